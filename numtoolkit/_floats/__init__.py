@@ -1,0 +1,1 @@
+"""Number formats as data, exact rounding, and errors in ULPs."""

@@ -1,0 +1,164 @@
+"""The number formats, each a small record. Code branches on properties, never on names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from numtoolkit._errors import InputError, unknown
+
+
+@dataclass(frozen=True, repr=False)
+class Format:
+    """A floating-point or integer format."""
+
+    name: str
+    dtype: np.dtype[Any]  # what stores it: TF32 lives in float32, and float4 takes a byte
+    precision: int  # significant bits, the implicit one included
+    lowest: float
+    largest: float
+    min_exponent: int = 0  # of the smallest normal number
+    is_integer: bool = False
+    has_infinity: bool = True
+    has_nan: bool = True
+    has_negative_zero: bool = True
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def epsilon(self) -> float:
+        """The spacing at 1."""
+        return 2.0 ** (1 - self.precision)
+
+    @property
+    def unit_roundoff(self) -> float:
+        """The largest relative error of one rounding to nearest. Integer arithmetic has none."""
+        return 0.0 if self.is_integer else self.epsilon / 2
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return 0.0 if self.is_integer else self.smallest_normal * self.epsilon
+
+    @property
+    def bit_pattern(self) -> np.dtype[Any]:
+        """The unsigned type of the same size."""
+        return np.dtype(f"u{self.dtype.itemsize}")
+
+    def holds(self, other: "Format") -> bool:
+        """Whether every finite number of `other` is also a number of this format."""
+        in_range = self.lowest <= other.lowest and other.largest <= self.largest
+        if self.is_integer:
+            return other.is_integer and in_range
+        as_fine = other.is_integer or self.smallest_subnormal <= other.smallest_subnormal
+        return in_range and as_fine and self.precision >= other.precision
+
+
+def _floating(dtype: Any, precision: int, min_exponent: int, top: float, **traits: Any) -> Format:
+    name = traits.pop("name", np.dtype(dtype).name)
+    return Format(name, np.dtype(dtype), precision, -top, top, min_exponent, **traits)
+
+
+def _integer(name: str) -> Format:
+    limits = np.iinfo(name)
+    return Format(
+        name,
+        np.dtype(name),
+        limits.max.bit_length(),
+        limits.min,
+        limits.max,
+        is_integer=True,
+        has_infinity=False,
+        has_nan=False,
+        has_negative_zero=False,
+    )
+
+
+FLOAT64 = _floating(np.float64, 53, -1022, (2 - 2.0**-52) * 2.0**1023)
+FLOAT32 = _floating(np.float32, 24, -126, (2 - 2.0**-23) * 2.0**127)
+TF32 = _floating(np.float32, 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
+FLOAT16 = _floating(np.float16, 11, -14, 65504.0)
+BFLOAT16 = _floating(ml_dtypes.bfloat16, 8, -126, (2 - 2.0**-7) * 2.0**127)
+INT64 = _integer("int64")
+
+_FNUZ = {"has_infinity": False, "has_negative_zero": False}
+FORMATS = {
+    fmt.name: fmt
+    for fmt in (
+        FLOAT64,
+        FLOAT32,
+        TF32,
+        FLOAT16,
+        BFLOAT16,
+        _floating(ml_dtypes.float8_e4m3fn, 4, -6, 448.0, has_infinity=False),
+        _floating(ml_dtypes.float8_e5m2, 3, -14, 57344.0),
+        _floating(ml_dtypes.float8_e4m3fnuz, 4, -7, 240.0, **_FNUZ),
+        _floating(ml_dtypes.float8_e5m2fnuz, 3, -15, 57344.0, **_FNUZ),
+        _floating(ml_dtypes.float4_e2m1fn, 2, 0, 6.0, has_infinity=False, has_nan=False),
+        *(_integer(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+}
+
+# Compared without case, underscores or a library's prefix. "float" is C's and PyTorch's.
+_SPELLINGS = {
+    "float64": "f64 fp64 double",
+    "float32": "f32 fp32 float single",
+    "tf32": "tfloat32 tensorfloat32",
+    "float16": "f16 fp16 half mlfloat16",
+    "bfloat16": "bf16 bhalf nvbfloat16 hipbfloat16 bfp16",
+    "float8_e4m3fn": "e4m3 e4m3fn f8e4m3 f8e4m3fn fp8e4m3 fp8e4m3fn nvfp8e4m3 float8e4nv",
+    "float8_e5m2": "e5m2 f8e5m2 fp8e5m2 nvfp8e5m2 float8e5",
+    "float8_e4m3fnuz": "e4m3fnuz f8e4m3fnuz fp8e4m3fnuz float8e4b8",
+    "float8_e5m2fnuz": "e5m2fnuz f8e5m2fnuz fp8e5m2fnuz float8e5b16",
+    "float4_e2m1fn": "e2m1 fp4 float4 f4e2m1 f4e2m1fn fp4e2m1 float4e2m1",
+    "int8": "i8 s8 char",
+    "int16": "i16 s16 short",
+    "int32": "i32 s32 int",
+    "int64": "i64 s64 long",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+}
+_BY_SPELLING = {
+    spelling: FORMATS[name]
+    for name, spellings in _SPELLINGS.items()
+    for spelling in (name.replace("_", ""), *spellings.split())
+}
+_BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values() if fmt is not TF32}
+
+
+def format_of(dtype: object) -> Format:
+    """The format of a NumPy, JAX or PyTorch dtype, or of its name in any usual spelling."""
+    if isinstance(dtype, Format):
+        return dtype
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return _format_named(str(dtype))
+    try:
+        found = None if dtype is None else np.dtype(dtype).newbyteorder("=")  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        found = None
+    if found is None or found not in _BY_DTYPE:
+        raise InputError(
+            f"The dtype {dtype if found is None else found} is not supported. "
+            f"Convert the values to one of: {', '.join(FORMATS)}."
+        )
+    return _BY_DTYPE[found]
+
+
+def _format_named(name: str) -> Format:
+    bare = name.strip().lower().replace("::", ".").rpartition(".")[2].removesuffix("_t")
+    bare = bare.replace("_", "").replace("-", "")
+    # PyTorch's and TensorRT's C++ constants start with k, and TensorFlow's with DT_.
+    for spelling in (bare, bare.removeprefix("k"), bare.removeprefix("dt")):
+        if spelling in _BY_SPELLING:
+            return _BY_SPELLING[spelling]
+    raise unknown("dtype", name, FORMATS)

@@ -1,0 +1,123 @@
+"""One exact rounder for every format. Values are carried in float64 or wider."""
+
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
+
+RoundingMode: TypeAlias = Literal[
+    "nearest_even", "nearest_away", "toward_zero", "toward_positive", "toward_negative"
+]
+ROUNDING_MODES: tuple[RoundingMode, ...] = get_args(RoundingMode)
+
+_EXPONENT_FIELD = 0x7FF << 52
+
+
+def binade(values: Array) -> Array:
+    """The largest power of two not above each magnitude; 0 for zero and float64's subnormals."""
+    xp = namespace(values)
+    if values.dtype == np.float64:
+        return (xp.asarray(values).view(np.int64) & _EXPONENT_FIELD).view(np.float64)
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.ceil(np.abs(fraction)), exponent - 1)
+
+
+def spacing(values: Array, fmt: Format) -> Array:
+    """The gap between neighbours in `fmt` at each magnitude, never finer than its subnormals'.
+
+    The binades go on past the format's largest number. The gap at NaN and infinity is not finite.
+    """
+    xp = namespace(values)
+    if fmt.is_integer:
+        return xp.ones_like(values)
+    return xp.maximum(binade(values), fmt.smallest_normal) * fmt.epsilon
+
+
+def round_to(
+    values: Array,
+    fmt: Format,
+    rounding_mode: RoundingMode = "nearest_even",
+    *,
+    saturate: bool = False,
+) -> Array:
+    """Round float64 or wider `values` to numbers of `fmt`, once, keeping the carrier's dtype.
+
+    Overflow follows IEEE 754, with NaN for infinity in a format that has none, and saturation in
+    one that has neither. `saturate` clamps at both ends, infinities included. NaN stays NaN, and
+    also marks a value outside an integer's range. Zero keeps its sign where the format has both.
+    """
+    xp = namespace(values)
+    with np.errstate(all="ignore"):
+        if fmt.is_integer:
+            return _confine_integer(_to_whole(values, rounding_mode), fmt, saturate)
+        if fmt is FLOAT64 and values.dtype == np.float64:
+            rounded = values
+        elif xp is np and fmt is FLOAT32 and rounding_mode == "nearest_even" and not saturate:
+            return values.astype(np.float32).astype(values.dtype)
+        else:
+            # Scaling by a power of two is exact, so the only rounding is to a whole number.
+            gap = xp.fmin(spacing(values, fmt), 2.0 ** (1024 - fmt.precision))
+            steps = values / gap
+            if rounding_mode in ("toward_positive", "toward_negative"):
+                steps = xp.where(steps == 0, xp.sign(values) * 0.25 + steps, steps)  # underflowed
+                steps = xp.copysign(steps, values)
+            rounded = _to_whole(steps, rounding_mode) * gap
+        if not fmt.has_negative_zero:
+            rounded = xp.where(rounded == 0, 0.0, rounded)
+        if saturate or not fmt.has_nan:
+            return xp.clip(rounded, fmt.lowest, fmt.largest)
+        return _overflow(values, rounded, fmt, rounding_mode)
+
+
+def _to_whole(values: Array, rounding_mode: RoundingMode) -> Array:
+    xp = namespace(values)
+    if rounding_mode == "nearest_away":
+        whole = xp.trunc(values)
+        return xp.where(xp.abs(values - whole) >= 0.5, whole + xp.sign(values), whole)
+    return {
+        "nearest_even": xp.rint,
+        "toward_zero": xp.trunc,
+        "toward_positive": xp.ceil,
+        "toward_negative": xp.floor,
+    }[rounding_mode](values)
+
+
+def _confine_integer(whole: Array, fmt: Format, saturate: bool) -> Array:
+    xp = namespace(whole)
+    past_end = float(fmt.largest + 1)  # a power of two, so exact where the largest is not
+    whole = xp.where(whole == 0, 0.0, whole)
+    if saturate:
+        return xp.clip(whole, float(fmt.lowest), xp.asarray(past_end, whole.dtype) - 1)
+    return xp.where((whole >= float(fmt.lowest)) & (whole < past_end), whole, np.nan)
+
+
+def _overflow(values: Array, rounded: Array, fmt: Format, rounding_mode: RoundingMode) -> Array:
+    xp = namespace(values)
+    too_large = xp.abs(rounded) > fmt.largest
+    if xp is np and not too_large.any():
+        return rounded
+    beyond = xp.copysign(np.inf, values) if fmt.has_infinity else np.nan
+    if not rounding_mode.startswith("nearest"):
+        inward = {"toward_positive": values < 0, "toward_negative": values > 0}
+        stops = xp.isfinite(values) & inward.get(rounding_mode, True)
+        beyond = xp.where(stops, xp.copysign(fmt.largest, values), beyond)
+    return xp.where(too_large, beyond, rounded)
+
+
+def encode(rounded: Array, fmt: Format) -> Array:
+    """Store numbers of `fmt`, as `round_to` returns them, in its dtype.
+
+    A format without NaN stores zero in its place.
+    """
+    xp = namespace(rounded)
+    with np.errstate(all="ignore"):
+        if not fmt.has_nan:
+            rounded = xp.where(rounded != rounded, 0.0, rounded)
+        if fmt.is_integer:
+            top = xp.asarray(fmt.largest, fmt.dtype)
+            return xp.where(rounded >= float(fmt.largest + 1), top, rounded.astype(fmt.dtype))
+        if fmt.dtype.itemsize < 4:
+            rounded = rounded.astype(np.float32)  # exact, and every library converts from it
+        return rounded.astype(fmt.dtype)
