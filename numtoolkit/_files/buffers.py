@@ -1,0 +1,105 @@
+"""What every format shares: a file's bytes, and checked arrays over them."""
+
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+
+# A file's tensors by name. Each is read only when called, so one bad or huge tensor does not
+# stand in the way of its neighbours.
+Tensors: TypeAlias = dict[str, Callable[[], np.ndarray]]
+
+# A mapped array changes when a rerun of the test overwrites its file, so small files are read.
+MAPPED_FROM_BYTES = 16 << 20
+MAX_RANK = 32
+MAX_NESTING = 64
+# What a broadcast view or a compressed member may grow to regardless of the bytes behind it.
+FREE_EXPANSION_BYTES = 256 << 20
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Put `source` at the head of any refusal in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error.__cause__
+
+
+def damaged(cause: str) -> InputError:
+    return InputError(f"{cause}. The file is cut short or corrupt; save or copy it again.")
+
+
+def contents(path: str | os.PathLike[str]) -> memoryview:
+    """The bytes of a file that is not empty, read-only, and mapped if there are many."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            if os.fstat(file.fileno()).st_size >= MAPPED_FROM_BYTES:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = file.read(MAPPED_FROM_BYTES)
+            if file.read(1):
+                raise InputError("This is a long stream, not a file. Save it to a file first.")
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Check the path.") from error
+    if not data:
+        raise InputError("The file is empty (0 bytes). Check that the run finished writing it.")
+    return memoryview(data)
+
+
+def are_counts(values: object) -> bool:
+    """Whether `values` can be a shape: a short list of whole numbers, none negative."""
+    return (
+        isinstance(values, list | tuple)
+        and len(values) <= MAX_RANK
+        and all(type(value) is int and value >= 0 for value in values)
+        and math.prod(max(value, 1) for value in values) < 2**59  # NumPy's bound, even when empty
+    )
+
+
+def packed(data: memoryview, dtype: np.dtype[Any], shape: Sequence[int]) -> np.ndarray:
+    """The row-major array that a header describes, which must fill `data`."""
+    if not are_counts(shape):
+        raise damaged(f"The header gives the impossible shape {shape!r:.80}")
+    needed = math.prod(shape) * dtype.itemsize
+    if needed != len(data):
+        raise damaged(
+            f"The header promises {dtype.name} of shape {tuple(shape)}, which takes {needed} "
+            f"bytes, but {len(data)} are there"
+        )
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def strided(
+    flat: np.ndarray, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> np.ndarray:
+    """A view of `flat`, with strides and offset in elements, that is sure to stay inside it."""
+    if 0 in shape:
+        return np.empty(shape, flat.dtype)
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    first = offset + sum(reach for reach in reaches if reach < 0)
+    last = offset + sum(reach for reach in reaches if reach > 0)
+    if first < 0 or last >= flat.size:
+        raise InputError(
+            f"A view of shape {tuple(shape)} with strides {tuple(strides)} and offset {offset} "
+            f"reaches elements {first} to {last}, but there are {flat.size} ({flat.nbytes} bytes "
+            f"of {flat.dtype.name}). Strides and offset count elements, not bytes."
+        )
+    steps = [
+        stride * flat.strides[0] if reach else 0
+        for stride, reach in zip(strides, reaches, strict=True)
+    ]
+    # As bit patterns, because the array interface cannot name the ml_dtypes types.
+    start = flat[offset:].view(f"V{flat.itemsize}")
+    return np.lib.stride_tricks.as_strided(start, shape, steps, writeable=False).view(flat.dtype)
+
+
+def unpack_nibbles(data: memoryview) -> memoryview:
+    """Give each four-bit element a byte of its own. The low half of a byte comes first."""
+    pairs = np.frombuffer(data, np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).ravel().data

@@ -1,0 +1,151 @@
+"""The safetensors format: a length, a JSON header, then the tensors' bytes end to end.
+
+The `safetensors` library is not used, because for NumPy it copies every tensor into memory, when
+reading and when writing, and refuses float8. The tests hold this module to that library.
+"""
+
+import io
+import json
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.atomic import replacing
+from numtoolkit._files.buffers import (
+    Tensors,
+    are_counts,
+    contents,
+    damaged,
+    naming,
+    packed,
+    unpack_nibbles,
+)
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+}
+_FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
+# The format's own F4 packs pairs and cannot hold an odd count. So float4 is written as U8, a value
+# to a byte, and this prefix with the tensor's name marks it in the metadata.
+_TRUE_DTYPE = "numtoolkit.dtype."
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {_FLOAT4: "U8"}
+_MAX_HEADER_BYTES = 100_000_000  # the format's limit
+_ELEMENTS_PER_WRITE = 1 << 20
+
+
+def read_safetensors(
+    source: str | os.PathLike[str] | bytes,
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The read-only tensors and the metadata of a file, which is mapped if large, or of bytes."""
+    with naming("safetensors data" if isinstance(source, bytes) else source):
+        tensors, metadata = _parse(
+            memoryview(source) if isinstance(source, bytes) else contents(source)
+        )
+        return {name: fetch() for name, fetch in tensors.items()}, metadata
+
+
+def write_safetensors(
+    path: str | os.PathLike[str], tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]
+) -> None:
+    """Replace `path` atomically, with every bit kept and no whole tensor copied in memory."""
+    with replacing(path) as file:
+        _write(file, tensors, metadata)
+
+
+def safetensors_bytes(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> bytes:
+    file = io.BytesIO()
+    _write(file, tensors, metadata)
+    return file.getvalue()
+
+
+def recognises(data: memoryview) -> bool:
+    return data[4:8] == bytes(4) and bytes(data[8:10]) in (b'{"', b"{}")
+
+
+def read(data: memoryview) -> Tensors:
+    return _parse(data)[0]
+
+
+def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
+    if data[8:9] != b"{":
+        raise InputError("This is not a safetensors file: it has no header. Check the path.")
+    length = int.from_bytes(data[:8], "little")
+    if length > min(len(data) - 8, _MAX_HEADER_BYTES):
+        raise damaged(f"The header claims {length} bytes, in a file of {len(data)}")
+    body = data[8 + length :]
+    try:
+        header = json.loads(bytes(data[8 : 8 + length]))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        spans = sorted(entry["data_offsets"] for entry in header.values())
+        starts, ends = [start for start, _ in spans], [end for _, end in spans]
+        tensors: Tensors = {
+            name: partial(
+                _tensor,
+                body[slice(*entry["data_offsets"])],
+                str(entry["dtype"]),
+                entry["shape"],
+                metadata.pop(_TRUE_DTYPE + name, None) == _FLOAT4.name,
+            )
+            for name, entry in header.items()
+        }
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise damaged("The safetensors header cannot be read") from error
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise damaged("The metadata holds something other than text")
+    if [*starts, len(body)] != [0, *ends]:
+        raise damaged(
+            f"The header lays out {max(ends, default=0)} bytes of tensors, which do not tile "
+            f"the {len(body)} that follow it"
+        )
+    return tensors, metadata
+
+
+def _tensor(data: memoryview, code: str, shape: list[int], is_float4: bool) -> np.ndarray:
+    if code == "F4" and are_counts(shape):
+        return packed(unpack_nibbles(data), _FLOAT4, shape)
+    if code not in _DTYPES:
+        raise InputError(
+            f"The dtype {code!r} is not supported. Save the tensor as one of: {', '.join(_DTYPES)}."
+        )
+    return packed(data, _FLOAT4 if is_float4 else _DTYPES[code], shape)
+
+
+def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
+    # Widest first, after a padded header, so that every tensor is aligned when mapped.
+    arrays = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, array in arrays:
+        dtype = array.dtype.newbyteorder("=")
+        if dtype not in _CODES:
+            raise InputError(f"`{name}` has the dtype {dtype}, which a file cannot hold. Cast it.")
+        if dtype == _FLOAT4:
+            header["__metadata__"][_TRUE_DTYPE + name] = _FLOAT4.name
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": _CODES[dtype], "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, array in arrays:
+        bits = np.dtype(f"u{array.dtype.itemsize}")
+        for chunk in np.nditer(
+            np.asarray(array).view(bits.newbyteorder(array.dtype.byteorder)),
+            flags=["external_loop", "buffered", "zerosize_ok"],
+            op_dtypes=[bits.newbyteorder("<")],
+            order="C",
+            buffersize=_ELEMENTS_PER_WRITE,
+        ):
+            file.write(np.asarray(chunk).tobytes())
