@@ -3,8 +3,9 @@
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +37,11 @@ def damaged(cause: str) -> InputError:
     return InputError(f"{cause}. The file is cut short or corrupt; save or copy it again.")
 
 
+def listing(names: Collection[str], most: int = 40) -> str:
+    shown = ", ".join(f"{name!r:.100}" for name in islice(names, most))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
 def contents(path: str | os.PathLike[str]) -> memoryview:
     """The bytes of a file that is not empty, read-only, and mapped if there are many."""
     try:
@@ -43,10 +49,12 @@ def contents(path: str | os.PathLike[str]) -> memoryview:
             if os.fstat(file.fileno()).st_size >= MAPPED_FROM_BYTES:
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             data = file.read(MAPPED_FROM_BYTES)
-            if file.read(1):
-                raise InputError("This is a long stream, not a file. Save it to a file first.")
-    except OSError as error:
-        raise InputError(f"{error.strerror}. Check the path.") from error
+            is_endless = bool(file.read(1))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{cause}. Check the path.") from error
+    if is_endless:
+        raise InputError("This is a long stream, not a file. Save it to a file first.")
     if not data:
         raise InputError("The file is empty (0 bytes). Check that the run finished writing it.")
     return memoryview(data)
@@ -89,6 +97,11 @@ def strided(
             f"A view of shape {tuple(shape)} with strides {tuple(strides)} and offset {offset} "
             f"reaches elements {first} to {last}, but there are {flat.size} ({flat.nbytes} bytes "
             f"of {flat.dtype.name}). Strides and offset count elements, not bytes."
+        )
+    if math.prod(shape) * flat.itemsize > max(flat.nbytes, FREE_EXPANSION_BYTES):
+        raise InputError(
+            f"A view of shape {tuple(shape)} repeats {flat.size} elements past the limit of "
+            f"{FREE_EXPANSION_BYTES >> 20} MiB. Save the tensor before it is expanded, or a copy."
         )
     steps = [
         stride * flat.strides[0] if reach else 0

@@ -18,7 +18,6 @@ from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.buffers import (
     Tensors,
-    are_counts,
     contents,
     damaged,
     naming,
@@ -72,7 +71,7 @@ def safetensors_bytes(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
 
 
 def recognises(data: memoryview) -> bool:
-    return data[4:8] == bytes(4) and bytes(data[8:10]) in (b'{"', b"{}")
+    return data[8:10] == b'{"' and 0 < int.from_bytes(data[:8], "little") < len(data)
 
 
 def read(data: memoryview) -> Tensors:
@@ -81,7 +80,7 @@ def read(data: memoryview) -> Tensors:
 
 def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
     if data[8:9] != b"{":
-        raise InputError("This is not a safetensors file: it has no header. Check the path.")
+        raise InputError("This is not a safetensors file, or it is cut short. Check the path.")
     length = int.from_bytes(data[:8], "little")
     if length > min(len(data) - 8, _MAX_HEADER_BYTES):
         raise damaged(f"The header claims {length} bytes, in a file of {len(data)}")
@@ -114,7 +113,7 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
 
 
 def _tensor(data: memoryview, code: str, shape: list[int], is_float4: bool) -> np.ndarray:
-    if code == "F4" and are_counts(shape):
+    if code == "F4":
         return packed(unpack_nibbles(data), _FLOAT4, shape)
     if code not in _DTYPES:
         raise InputError(

@@ -1,0 +1,102 @@
+"""Zip archives, as `.npz` and `.pt` are: stored members are used in place, and bombs refused."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.buffers import FREE_EXPANSION_BYTES, MAPPED_FROM_BYTES, damaged
+
+MAX_EXPANSION = 100
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+
+class Archive:
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        with _refusing_damage():
+            self._zip = zipfile.ZipFile(_InPlace(data))
+        self.names = self._zip.namelist()
+        members = self._zip.infolist()
+        unpacked = sum(member.file_size for member in members)
+        if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * len(data)):
+            raise InputError(
+                f"The archive's {len(data)} bytes claim to unpack to {unpacked}, like a zip bomb. "
+                f"The limit is {FREE_EXPANSION_BYTES >> 20} MiB or {MAX_EXPANSION} times its size. "
+                "Save it uncompressed, with np.savez."
+            )
+        # The other methods cannot be told to stop at the size that was claimed.
+        if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+            raise InputError(
+                "The archive is compressed by a method other than deflate. Unpack it, and load "
+                "the files inside."
+            )
+
+    @staticmethod
+    def recognises(data: memoryview) -> bool:
+        return bytes(data[:4]) in (b"PK\x03\x04", b"PK\x05\x06")
+
+    def head(self, name: str, length: int) -> memoryview:
+        with _refusing_damage(), self._zip.open(name) as member:
+            return memoryview(member.read(length))
+
+    def member(self, name: str) -> memoryview:
+        """A member's bytes. The checksum is verified, unless they are many and can be mapped."""
+        with _refusing_damage():
+            info = self._zip.getinfo(name)
+            if info.compress_type != zipfile.ZIP_STORED:
+                return self.head(name, info.file_size)
+            self._zip.open(name).close()  # checks the local header
+            lengths = _LOCAL_HEADER.unpack_from(self._data, info.header_offset)
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        data = self._data[start : start + info.file_size]
+        # PyTorch can be told to write 0 in place of checksums.
+        if len(data) < MAPPED_FROM_BYTES and info.CRC not in (0, zlib.crc32(data)):
+            raise damaged(f"The checksum of {name!r} in the archive is wrong")
+        return data
+
+
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        KeyError,
+        OSError,
+        OverflowError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        raise damaged(f"The zip archive cannot be read ({error})") from error
+
+
+class _InPlace(io.RawIOBase):
+    """A file over a buffer. `io.BytesIO` would copy it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("a position before the start")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._data[self._position :][: None if size < 0 else size]
+        self._position += len(chunk)
+        return bytes(chunk)

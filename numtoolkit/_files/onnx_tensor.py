@@ -1,0 +1,63 @@
+"""One ONNX TensorProto, as in test folders and ONNX Runtime's node dumps."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.buffers import Tensors, are_counts, damaged
+from numtoolkit._floats.formats import format_of
+
+SUFFIXES = (".pb", ".tensorproto")
+
+
+def import_onnx() -> ModuleType:
+    try:
+        import onnx
+    except ImportError as error:
+        raise InputError("ONNX files need the onnx package. Run: pip install onnx") from error
+    return onnx
+
+
+def parsed(message: str, data: memoryview) -> Any:
+    """`data` as the ONNX message of that name."""
+    proto = getattr(import_onnx(), message)()
+    from google.protobuf.message import DecodeError
+
+    try:
+        proto.ParseFromString(data)
+    except (DecodeError, UnicodeError) as error:
+        raise damaged(f"It cannot be read as an ONNX {message}") from error
+    return proto
+
+
+def read(data: memoryview) -> Tensors:
+    proto = parsed("TensorProto", data)
+    return {str(proto.name): lambda: array(proto)}
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    onnx = import_onnx()
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise damaged(f"It is not an ONNX tensor of a known type (data_type is {code})")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    return dtype if dtype.kind == "b" else format_of(dtype).dtype
+
+
+def array(proto: Any) -> np.ndarray:
+    onnx = import_onnx()
+    dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise InputError(
+            "The tensor's data is in another file. Load that one as raw bytes, with "
+            f'dtype="{dtype.name}", shape={shape}.'
+        )
+    misfit = damaged(f"The tensor's {proto.ByteSize()} bytes do not make {dtype.name} {shape}")
+    if not are_counts(shape) or math.prod(shape) > 2 * proto.ByteSize():  # two float4 to a byte
+        raise misfit
+    try:
+        return onnx.numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise misfit from error

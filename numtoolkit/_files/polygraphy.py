@@ -1,0 +1,63 @@
+"""Polygraphy's `--save-inputs` and `--save-outputs`: JSON around base64 `.npy` or `.pt` files."""
+
+import base64
+import json
+import re
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._files import npy, npz, pytorch
+from numtoolkit._files.archive import Archive
+from numtoolkit._files.buffers import Tensors, damaged
+
+_TAG = re.compile(rb'"(?:polygraphy_class|__polygraphy_encoded_\w+|lst)"\s*:|"k05VTVBZ')
+
+
+def recognises(data: memoryview) -> bool:
+    return _TAG.search(data) is not None
+
+
+def read(data: memoryview) -> Tensors:
+    """Names are `runner.iteration.tensor`, less the runner or iteration if there is only one."""
+    tensors: Tensors = {}
+    try:
+        saved = json.loads(bytes(data))
+        runs = saved["lst"] if isinstance(saved, dict) and "lst" in saved else [("", saved)]
+        runners = [runner for runner, _ in runs]
+        for position, (runner, iterations) in enumerate(runs):
+            if runners.count(runner) > 1:
+                runner = f"{runner}-{position}"
+            iterations = iterations if isinstance(iterations, list) else [iterations]
+            for index, iteration in enumerate(iterations):
+                prefix = f"{runner}." * (len(runs) > 1) + f"{index}." * (len(iterations) > 1)
+                for name, encoded in _by_name(iteration).items():
+                    tensors[prefix + name] = partial(_array, encoded.get("values", encoded))
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
+        raise damaged(f"It cannot be read as Polygraphy's JSON ({error})") from error
+    return tensors
+
+
+def _by_name(iteration: dict[str, Any]) -> dict[str, Any]:
+    if not any("polygraphy_" in key for key in iteration):
+        return iteration  # a plain feed dict
+    return iteration.get("outputs", {"": iteration})
+
+
+def _array(encoded: Any) -> np.ndarray:
+    try:
+        text = encoded["array"] if "array" in encoded else encoded["tensor"]
+        is_latin = text.startswith(("\x93NUMPY", "PK\x03"))  # as early releases wrote
+        data = memoryview(
+            text.encode("latin-1") if is_latin else base64.b64decode(text, validate=True)
+        )
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        raise damaged("An entry is not an encoded array") from error
+    if not Archive.recognises(data):
+        return npy.array(data)
+    archive = Archive(data)
+    tensors = pytorch.read(archive) if pytorch.recognises(archive) else npz.read(archive)
+    if len(tensors) != 1:
+        raise damaged(f"An entry holds {len(tensors)} arrays in place of one")
+    return tensors.popitem()[1]()

@@ -1,0 +1,190 @@
+"""PyTorch's zip files, without PyTorch: a pickle of views, beside one member for each storage."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.archive import Archive
+from numtoolkit._files.buffers import (
+    MAX_NESTING,
+    Tensors,
+    are_counts,
+    damaged,
+    packed,
+    strided,
+    unpack_nibbles,
+)
+from numtoolkit._files.unpickling import unpickle
+from numtoolkit._floats.formats import FORMATS
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_FLOAT4_PAIRS = "float4_e2m1fn_x2"
+_DTYPES = {name: fmt.dtype for name, fmt in FORMATS.items()} | {
+    "bool": np.dtype(bool),
+    _FLOAT4_PAIRS: np.dtype(np.uint8),
+}
+_STORAGES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+}
+
+
+@dataclass(frozen=True)
+class _Storage:
+    dtype: str
+    key: str
+    count: int
+
+
+@dataclass(frozen=True)
+class _View:
+    storage: _Storage
+    dtype: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_negated: bool
+
+
+def recognises(archive: Archive) -> bool:
+    return _folder(archive) is not None
+
+
+def is_legacy(data: memoryview) -> bool:
+    return _LEGACY_MAGIC in bytes(data[:32])
+
+
+def read(archive: Archive) -> Tensors:
+    """Tensors in containers are named by their path, such as `inputs.y` or `0`."""
+    folder = _folder(archive)
+    if folder is None:
+        raise damaged("The archive has no data.pkl")
+    pickled = archive.member(f"{folder}data.pkl")
+    order = f"{folder}byteorder"
+    is_big_endian = order in archive.names and archive.member(order) == b"big"
+    # A pickle can list one container many times over, so the walk gets a budget.
+    views = _named_views(unpickle(pickled, _ALLOWED, _storage), 100_000 + len(pickled))
+    return {
+        name: partial(_array, archive, folder, view, is_big_endian) for name, view in views.items()
+    }
+
+
+def _folder(archive: Archive) -> str | None:
+    pickles = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl"]
+    return min(pickles, key=len).removesuffix("data.pkl") if pickles else None
+
+
+def _named_views(root: object, budget: int) -> dict[str, _View]:
+    views: dict[str, _View] = {}
+    pending: list[tuple[tuple[str, ...], object]] = [((), root)]
+    while pending:
+        path, item = pending.pop()
+        if isinstance(item, _View):
+            if views.setdefault(".".join(path), item) is not item:
+                raise InputError(f"Two tensors are named {'.'.join(path)!r}. Rename one key.")
+        elif isinstance(item, dict | list | tuple):
+            budget -= len(item)
+            if len(path) >= MAX_NESTING or budget < 0:
+                raise InputError(
+                    f"Containers are nested more than {MAX_NESTING} deep, or hold each other "
+                    "over and over. Save the tensors in a flat dict."
+                )
+            children = item.items() if isinstance(item, dict) else enumerate(item)
+            pending += reversed([((*path, f"{key!s:.1000}"), child) for key, child in children])
+    return views
+
+
+def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> np.ndarray:
+    storage, dtype = view.storage, _DTYPES[view.dtype]
+    data = archive.member(f"{folder}data/{storage.key}")
+    packed(data, _DTYPES[storage.dtype], (storage.count,))
+    flat = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    array = strided(flat, view.shape, view.strides, view.offset)
+    if is_big_endian:
+        array = array.view(f"u{dtype.itemsize}").byteswap().view(dtype)
+    if view.dtype == _FLOAT4_PAIRS:
+        *rows, pairs = view.shape or (1,)
+        nibbles = unpack_nibbles(memoryview(array.tobytes()))
+        return packed(nibbles, _DTYPES["float4_e2m1fn"], (*rows, 2 * pairs))
+    return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
+
+
+def _storage(reference: Any) -> _Storage:
+    _, dtype, key, _device, count = reference
+    if not (_is_dtype(dtype) and isinstance(key, str) and are_counts([count])):
+        raise damaged("A storage's description is impossible")
+    return _Storage(dtype, key, count)
+
+
+def _is_dtype(name: object) -> bool:
+    return isinstance(name, str) and name in _DTYPES
+
+
+def _tensor_v3(
+    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any,
+    flags: Any = None,
+) -> _View:  # fmt: skip
+    is_sound = isinstance(storage, _Storage) and _is_dtype(dtype) and are_counts([offset])
+    if not (is_sound and are_counts(shape) and len(strides) == len(shape)):
+        raise damaged("A tensor's shape, offset or dtype is impossible")
+    if not all(are_counts([stride]) for stride in strides):
+        raise damaged("A tensor's strides are impossible")
+    is_negated = bool(flags and flags.get("neg"))
+    return _View(storage, dtype, offset, tuple(shape), tuple(strides), is_negated)
+
+
+def _tensor_v2(
+    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any = None, _hooks: Any = None,
+    flags: Any = None,
+) -> _View:  # fmt: skip
+    return _tensor_v3(storage, offset, shape, strides, None, None, storage.dtype, flags)
+
+
+def _tensor_with_attributes(rebuild: Any, _type: Any, arguments: Any, _state: Any) -> _View:
+    if rebuild not in (_tensor_v2, _tensor_v3):
+        raise damaged("A tensor's description is impossible")
+    return rebuild(*arguments)
+
+
+def _first(value: object, *_: object) -> object:
+    return value
+
+
+def _nothing(*_: object) -> None:
+    """Stands in for what is harmless and holds no tensor, such as a device."""
+
+
+_ALLOWED: dict[str, object] = {
+    **{f"torch.{name}": name for name in _DTYPES},
+    **{f"torch.{kind}Storage": name for kind, name in _STORAGES.items()},
+    **{f"torch.cuda.{kind}Storage": name for kind, name in _STORAGES.items()},
+    "torch.storage.UntypedStorage": "uint8",
+    "torch._utils._rebuild_tensor": _tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch.jit._pickle.build_tensorlist": _first,  # these two come from C++'s pickle_save
+    "torch.jit._pickle.restore_type_tag": _first,
+    **{f"torch.return_types.{name}": _first for name in ("max", "min", "topk", "sort", "aminmax")},
+    "collections.OrderedDict": lambda: {},
+    "collections.defaultdict": lambda _factory=None: {},
+    **dict.fromkeys(("torch.Tensor", "torch.Size", "torch.device"), _nothing),
+    **{
+        f"{module}.{name}": _nothing
+        for module in ("builtins", "__builtin__")
+        for name in ("list", "dict", "set")
+    },
+}

@@ -1,0 +1,240 @@
+"""Finding the bracketed arrays in a text, and reading their nesting."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.buffers import MAX_NESTING, MAX_RANK, are_counts
+from numtoolkit._files.text import declarations
+from numtoolkit._files.text.numbers import NUMBER, Printout, is_number, is_whole
+
+_CLOSERS = {"[": "]", "{": "}", "(": ")"}
+_BRACKET = re.compile(r"[\[\]{}()]")
+_START = re.compile(
+    rf"(?P<xla>{declarations.XLA_SHAPE})\s*|(?P<call>(?<![\w.])[\w.]++)\(\s*|[\[{{(]"
+)
+_SCALAR = re.compile(rf"(?:{NUMBER})(?![\w.])")
+_LABEL = re.compile(r"""([A-Za-z_][\w.]*+)["'`*]*+(?:\[\w*\]|\s*+\([^()]*\))*+\s*+[:=]?\s*+$""")
+_ABOUT_SHAPE = re.compile(r"(?i)(?:shape|size|dims?|strides?|axes|axis|\bIn)\W*$")
+_CONTEXT = 160  # characters looked at before an array, for its label or declaration
+
+# Elements written as small expressions, and how they reduce to a number.
+_WRAPPED = re.compile(
+    rf"""(?<![\w.:])(?P<type>[A-Za-z_][\w.:<>]*+)\(\s*["']?(?P<number>{NUMBER})["']?\s*\)"""
+)
+_WRAPPER = re.compile(r"float|half|double|bf16|int\d*(_t)?>?$|fromhex")
+_DECORATION = re.compile(
+    r"\b(?:np|numpy|jnp|math|torch)\.(?=(?i:inf|nan))|(?<=(?i:nan))\(\w*\)"
+    r"|\((?:float|double|_*half|_Float16)\)"
+)
+
+
+@dataclass(frozen=True)
+class Literal:
+    """Where an array is in a text, and what the words around it say."""
+
+    text: str
+    start: int
+    end: int
+    name: str
+    declared: declarations.Declared
+    is_remark: bool = False  # a few whole numbers among words, such as a shape or a log's prefix
+
+    @property
+    def is_declared(self) -> bool:
+        return self.declared != declarations.Declared()
+
+    def parse(self) -> Printout:
+        body, element_types = _unwrapped(self.text[self.start : self.end])
+        if "..." in body:
+            raise self._refusal(
+                "The printout is elided with '...', so values are missing. Print it in full, after "
+                "np.set_printoptions(threshold=sys.maxsize) or "
+                "torch.set_printoptions(profile='full'), or save the tensor to a file."
+            )
+        if self.declared.objection:
+            raise self._refusal(self.declared.objection)
+        tokens, shape = self._nesting(body)
+        declared = self.declared
+        if element_types and not self.is_declared:
+            declared = replace(declared, writer="exact", dtypes=element_types)
+        elif not self.is_declared and body[0] == "[" and "," not in body:
+            declared = replace(declared, writer="numpy")
+        if declared.shape is not None:
+            shape = self._reshaped(len(tokens), declared.shape)
+        return Printout(
+            self.name, tokens, shape, declared.writer, declared.dtypes, declared.defaults
+        )
+
+    def _nesting(self, body: str) -> tuple[list[str], tuple[int, ...]]:
+        tokens: list[str] = []
+        levels: list[list[tuple[int, ...]]] = [[]]  # the shapes found so far in each open bracket
+        position = 0
+        for piece in re.split(r"([\[\]{}()])", body):
+            position += piece.count("\n")
+            if piece in _CLOSERS:
+                levels.append([])
+            elif piece in _CLOSERS.values() and len(levels) > 1:
+                items = levels.pop()
+                levels[-1].append((len(items), *(items[0] if items else ())))
+                if len(levels) > MAX_RANK:
+                    raise self._refusal(f"Brackets nest past the limit of {MAX_RANK}. Flatten it.")
+                if odd := {*items} - {*items[:1]}:
+                    raise self._ragged(items[0], odd.pop(), position)
+                if len(levels[-1]) > 1 and levels[-1][-1] != levels[-1][0]:
+                    raise self._ragged(levels[-1][0], levels[-1][-1], position)
+            else:
+                row = self._row(piece, position)
+                tokens += row
+                levels[-1] += [()] * len(row)
+        if len(levels) > 1 or len(levels[0]) != 1:
+            raise self._refusal("A bracket is never closed: the text is cut short. Copy all of it.")
+        return tokens, levels[0][0]
+
+    def _row(self, piece: str, lines_down: int) -> list[str]:
+        row = piece.replace(",", " ").split()
+        for token in row:
+            if not is_number(token):
+                lines_down -= piece[piece.index(token) :].count("\n")
+                raise self._refusal(
+                    f"{token[:40]!r} is not a number, and code is never run. Write out the value.",
+                    lines_down,
+                )
+        if "," in piece and piece.strip().strip(",").count(",") != max(len(row) - 1, 0):
+            raise self._refusal(
+                f"The row {piece.strip()[:60]!r} has a missing or an extra comma. Separate every "
+                "value in the same way, and use a point for decimals.",
+                lines_down,
+            )
+        return row
+
+    def _reshaped(self, count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if shape.count(-1) == 1 and (others := -math.prod(shape)) > 0:
+            shape = tuple(count // others if length == -1 else length for length in shape)
+        if not are_counts(shape) or math.prod(shape) != count:
+            raise self._refusal(
+                f"The shape is given as {shape}, but {count} values follow. Copy all of them."
+            )
+        return shape
+
+    def _ragged(self, one: tuple[int, ...], other: tuple[int, ...], lines_down: int) -> InputError:
+        return self._refusal(
+            f"The rows are ragged: one has shape {one} and another {other}. Check for a missing "
+            "value or bracket.",
+            lines_down,
+        )
+
+    def _refusal(self, message: str, lines_down: int = 0) -> InputError:
+        line = self.text.count("\n", 0, self.start) + 1 + lines_down
+        return InputError(f"line {line}: {message}")
+
+
+def find_literals(text: str) -> list[Literal]:
+    ends = _matching_brackets(text)
+    literals = []
+    position = 0
+    while start := _START.search(text, position) if ends else None:
+        literal, position = _literal_at(text, start, ends)
+        if literal is not None:
+            literals.append(literal)
+    return literals
+
+
+def _matching_brackets(text: str) -> dict[int, int]:
+    """Where each opening bracket's group ends: at the end of the text, if it is never closed."""
+    ends, unclosed = {}, []
+    for bracket in _BRACKET.finditer(text):
+        if bracket[0] in _CLOSERS:
+            unclosed.append(bracket.start())
+            if len(unclosed) > MAX_NESTING:
+                raise InputError(f"Brackets nest past the limit of {MAX_NESTING}. Flatten them.")
+        elif unclosed:
+            ends[unclosed.pop()] = bracket.end()
+        elif bracket[0] != ")":
+            line = text.count("\n", 0, bracket.start()) + 1
+            raise InputError(
+                f"line {line}: A {bracket[0]!r} closes nothing, so the start of the text is cut "
+                "off. Copy all of it."
+            )
+    return ends | dict.fromkeys(unclosed, len(text))
+
+
+def _literal_at(
+    text: str, start: re.Match[str], ends: dict[int, int]
+) -> tuple[Literal | None, int]:
+    """The array that begins at `start`, if one does, and where to look for the next."""
+    before = text[max(start.start() - _CONTEXT, 0) : start.start()]
+    opening = start.end() if start["xla"] or start["call"] else start.start()
+    scalar = _SCALAR.match(text, opening)
+    end = ends.get(opening) or (scalar.end() if scalar else opening)
+
+    if start["xla"]:
+        declared = declarations.of_xla(start[0])
+        if not (text.startswith("{", opening) or (scalar and declared.shape == ())):
+            return None, start.end()
+        return Literal(text, opening, end, _name(before), declared), end
+
+    if start["call"]:
+        function, call_end = start["call"], ends[start.end("call")]
+        if _ABOUT_SHAPE.search(function):
+            return None, call_end
+        is_builder = declarations.builds_array(function)
+        if not (end > opening if is_builder else text.startswith(("[", "{"), opening)):
+            return None, start.end()
+        if not is_builder and not _is_numeric(text[opening:end]):
+            return None, start.end()
+        declared, after = declarations.of_call(function, before, text, end, call_end, ends)
+        return Literal(text, opening, end, _name(before), declared), after
+
+    line_before = before.rpartition("\n")[2]
+    line_after = text[end : end + _CONTEXT].partition("\n")[0]
+    is_attached = bool(re.search(r"[\w\]]$", before[-1:]))
+    if (start[0] == "[" and is_attached) or _ABOUT_SHAPE.search(line_before[-20:]):
+        return None, end  # a subscript, a C array's length, or a shape
+    body = text[opening:end]
+    is_alone = not re.search(r"\w", line_before + line_after)
+    is_assigned = line_before.rstrip().endswith(("=", ":"))
+    if not _is_numeric(body) or (start[0] == "(" and not (is_alone or is_assigned)):
+        return None, start.end()
+    declared = declarations.of_c(before) if start[0] == "{" else declarations.Declared()
+    if declarations.is_computed("", line_after):
+        declared = declarations.Declared(objection=declarations.ARITHMETIC)
+    are_few_integers = len(body) < 60 and all(map(is_whole, body[1:-1].replace(",", " ").split()))
+    is_remark = start[0] != "{" and are_few_integers and not (is_alone or is_assigned)
+    is_remark |= start[0] == "(" and are_few_integers
+    is_remark |= body[0] + body[-1] in ("[)", "(]")  # a half-open interval
+    return Literal(text, opening, end, _name(before), declared, is_remark), end
+
+
+def _name(before: str) -> str:
+    label = _LABEL.search(before[-80:])
+    return label[1] if label else ""
+
+
+def _is_numeric(body: str) -> bool:
+    """Whether a bracketed group is an array, if perhaps a damaged one, and not words or a dict."""
+    head = _unwrapped(body[:400])[0]
+    if re.match(r"""[\[{(\s]*+(?:["']|[A-Za-z_][\w.]*+[(\[])""", head):
+        return False
+    words = re.findall(r"[^\s,\[\]{}()]+", head)
+    return (
+        2 * sum(word == "..." or bool(is_number(word)) for word in words) > len(words) or not words
+    )
+
+
+def _unwrapped(body: str) -> tuple[str, tuple[str, ...]]:
+    """`body` with the likes of `np.float32(1.5)` and `-np.inf` as numbers, and their one dtype."""
+    if "(" not in body and "n" not in body:
+        return body, ()
+    types = set()
+
+    def number(call: re.Match[str]) -> str:
+        if not _WRAPPER.search(call["type"]):
+            return call[0]
+        types.add(call["type"])
+        return call["number"]
+
+    body = _WRAPPED.sub(number, _DECORATION.sub("", body))
+    dtypes = {declarations.element_dtype(name) for name in types} - {""}
+    return body, tuple(dtypes) if len(dtypes) == 1 else ()

@@ -1,0 +1,157 @@
+"""From the spellings of numbers to an array."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.text.digits import uncertainty_of
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.printed import with_uncertainty
+from numtoolkit._floats.rounding import encode, round_to, spacing
+
+_HEX = r"0x(?:[\da-f]++\.?+[\da-f]*+|\.[\da-f]++)(?:p[-+]?\d{1,5}+)?"
+_DECIMAL = r"(?:\d++\.?+\d*+|\.\d++)(?:[ed][-+]?\d{1,5}+)?"
+_SPECIAL = r"inf(?:inity)?|[qs]?nan(?:\(\w*\))?|1\.\#(?:inf|ind|[qs]nan)0*"
+_C_SUFFIX = r"(?:b?f16|f32|f64|[fh]|u?l{0,2})"
+NUMBER = rf"(?a:(?i:[-+]?(?:{_HEX}{_C_SUFFIX}|{_DECIMAL}{_C_SUFFIX}|{_SPECIAL})|true|false))"
+is_number = re.compile(NUMBER).fullmatch
+is_whole = re.compile(r"[-+]?\d+").fullmatch
+
+_PARTS = re.compile(rf"([-+]?(?:{_HEX}|{_DECIMAL}))({_C_SUFFIX})")
+_NOT_PLAIN = re.compile(r"[^-+.\de ]")
+_MAX_DIGITS = 1100  # float64's smallest number, written out in full
+
+# Python source, C source and XLA give exact values; the others may have cut digits off.
+Writer: TypeAlias = Literal["python", "exact", "numpy", "torch", "unknown"]
+
+
+@dataclass(frozen=True)
+class Printout:
+    """One tensor as it is written."""
+
+    name: str
+    tokens: list[str]
+    shape: tuple[int, ...]
+    writer: Writer = "unknown"
+    dtypes: tuple[str, ...] = ()  # those stated, in the order that they are applied
+    defaults: tuple[Format, Format] = (FLOAT64, INT64)  # the writer's float and integer types
+
+
+def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
+    """The values in the dtype that the text states, or else `asked`, or else the writer's default.
+
+    A value that the dtype cannot hold is refused.
+    """
+    tokens, suffixes = _plain(printout.tokens)
+    stated = [format_of(name) for name in printout.dtypes if name != "bool"]
+    if "bool" in printout.dtypes or (suffixes == {"bool"} and not (stated or asked)):
+        return (_floats(tokens) != 0).reshape(printout.shape)
+    is_bits = bool(tokens) and all(re.fullmatch(r"0x[\da-f]+|0", token) for token in tokens)
+    is_bits = is_bits and any(token != "0" for token in tokens)
+    if is_bits and not (stated or asked):
+        raise InputError(
+            f"Values such as {tokens[0]} look like bit patterns. Say of what, with dtype=."
+        )
+    fmt, *casts = stated or [asked or _default(tokens, suffixes, printout.defaults)]
+    uncertainty = None
+    if is_bits and not (stated and fmt.is_integer):
+        array = _integers(tokens, format_of(fmt.bit_pattern)).view(fmt.dtype)
+    elif fmt.is_integer:
+        array = _integers(tokens, fmt)
+    else:
+        shown = _floats(tokens)
+        exact = shown if printout.writer == "python" else _off_midpoints(shown, tokens, fmt)
+        array = _rounded(exact, tokens, fmt)
+        if printout.writer not in ("python", "exact") and not suffixes - {""}:
+            uncertainty = uncertainty_of(tokens, shown, fmt, printout.writer)
+    for cast in casts:
+        array = _rounded(array.astype(np.float64), tokens, cast)
+    array = array.reshape(printout.shape)
+    return array if uncertainty is None else with_uncertainty(array, uncertainty)
+
+
+def _plain(tokens: list[str]) -> tuple[list[str], set[str]]:
+    """The tokens as Python spells them, and the kinds of suffix that they had."""
+    longest = max(tokens, key=len, default="")
+    if len(longest) > _MAX_DIGITS:
+        raise InputError(f"{longest[:20]}... is too long for a number. Separate the values.")
+    if not _NOT_PLAIN.search(" ".join(tokens)):
+        return tokens, set()
+    pairs = [_split_suffix(token.lower()) for token in tokens]
+    return [number for number, _ in pairs], {suffix for _, suffix in pairs}
+
+
+def _split_suffix(token: str) -> tuple[str, str]:
+    if token in ("true", "false"):
+        return str(int(token == "true")), "bool"
+    if not (parts := _PARTS.fullmatch(token)):
+        return "-" * token.startswith("-") + ("inf" if "inf" in token else "nan"), ""
+    return parts[1] if "x" in token else parts[1].replace("d", "e"), parts[2]
+
+
+def _default(tokens: list[str], suffixes: set[str], defaults: tuple[Format, Format]) -> Format:
+    if "f" in suffixes:
+        return FLOAT32
+    if sized := suffixes & {"f16", "bf16", "f32", "f64"}:
+        return format_of(max(sized))
+    are_integers = tokens and all(map(is_whole, tokens)) and "-0" not in tokens
+    return defaults[1] if are_integers else defaults[0]
+
+
+def _floats(tokens: list[str]) -> np.ndarray:
+    try:
+        return np.array([float.fromhex(t) if "x" in t else float(t) for t in tokens], np.float64)
+    except OverflowError:
+        raise InputError("A hex float is beyond the range of float64. Check the text.") from None
+
+
+def _integers(tokens: list[str], fmt: Format) -> np.ndarray:
+    values = []
+    for token in tokens:
+        is_hex = re.fullmatch(r"[-+]?0x[\da-f]+", token) if "x" in token else None
+        value = Decimal(int(token, 16) if is_hex else "nan" if "x" in token else token)
+        in_range = value.is_finite() and int(fmt.lowest) <= value <= int(fmt.largest)
+        if not in_range or value != int(value):
+            raise _unfit(token, fmt)
+        values.append(int(value))
+    return np.array(values, fmt.dtype)
+
+
+def _off_midpoints(shown: np.ndarray, tokens: list[str], fmt: Format) -> np.ndarray:
+    """Move a decimal that float64 put on a midpoint of `fmt` back to its own side.
+
+    Otherwise it would be rounded twice: float32's 7.038531e-26 would come back as its neighbour.
+    """
+    moved = shown.copy()
+    with np.errstate(all="ignore"):
+        on_midpoint = np.abs(shown / spacing(shown, fmt)) % 1 == 0.5
+    for index in np.flatnonzero(on_midpoint):
+        if "x" not in tokens[index] and (
+            side := Decimal(tokens[index]).compare(Decimal(shown[index]))
+        ):
+            moved[index] = np.nextafter(shown[index], float(side) * np.inf)
+    return moved
+
+
+def _rounded(values: np.ndarray, tokens: list[str], fmt: Format) -> np.ndarray:
+    rounded = round_to(values, fmt, "toward_zero" if fmt.is_integer else "nearest_even")
+    if fmt.has_nan:
+        suspects = np.flatnonzero(~np.isfinite(rounded))
+        spellings = ("nan", "inf") if fmt.has_infinity else ("nan",)
+        unfit = [index for index in suspects if not tokens[index].endswith(spellings)]
+    else:
+        unfit = list(np.flatnonzero(~(np.abs(rounded - values) < spacing(values, fmt) / 2 + 0.5)))
+    if unfit:
+        raise _unfit(tokens[unfit[0]], fmt)
+    return encode(rounded, fmt)
+
+
+def _unfit(token: str, fmt: Format) -> InputError:
+    return InputError(
+        f"The value {token:.40} does not fit {fmt}, which holds "
+        f"{'whole ' * fmt.is_integer}numbers from {fmt.lowest} to {fmt.largest}. Check the dtype."
+    )
