@@ -1,0 +1,71 @@
+"""Whether a correct kernel could have produced an output."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from numtoolkit._analysis.comparison import Errors, measure
+from numtoolkit._analysis.wording import counted
+from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Judgement:
+    case: Case
+    comparison: Errors
+    outside: int  # elements outside their error budget
+    wrong_indices: int  # of a selection that also gave indices
+    stray_writes: int  # elements of the destination that changed outside its view
+    _indices: Errors | None = field(kw_only=True)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.outside or self.wrong_indices or self.stray_writes)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _headline(self) -> str:
+        size, working = self.comparison.size, self.case._plan.problem.working
+        budget = "exact result" if working.is_integer else f"error budget of {working} arithmetic"
+        if self.passed:
+            judged = size - self.comparison.unjudged
+            if not judged:
+                return "there is no element to judge"
+            return f"all {counted(judged, 'element')} within the {budget}".removeprefix(
+                "all " if judged == 1 else ""
+            )
+        faults = {
+            f"{self.outside:,} of {counted(size, 'element')} outside the {budget}": self.outside,
+            f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
+            f"{counted(self.stray_writes, 'element')} changed outside the view": self.stray_writes,
+        }
+        return "; ".join(text for text, count in faults.items() if count)
+
+    def __repr__(self) -> str:
+        outcome = "passed" if self.passed else "FAILED"
+        return f"{outcome}: {self._headline()}\n{self.case}\n{self.comparison}"
+
+
+def judge_case(case: Case) -> Judgement:
+    """The case must have an `actual`."""
+    errors = measure(case._plan.problem, case._plan.shape)
+    twin = case._index_plan
+    indices = None if twin is None else measure(twin.problem, twin.shape)
+    return Judgement(
+        case,
+        errors,
+        errors._summary.outside,
+        0 if indices is None else indices._summary.outside,
+        0 if case.destination is None else len(stray_addresses(case.destination)),
+        _indices=indices,
+    )
+
+
+def stray_addresses(destination: Destination) -> np.ndarray:
+    """The flat indices of the buffer whose bits changed outside the view."""
+    bits = f"u{destination.after.itemsize}"
+    changed = (destination.before.view(bits) != destination.after.view(bits)).reshape(-1)
+    destination._view(changed)[...] = False
+    return np.flatnonzero(changed)

@@ -1,0 +1,186 @@
+"""How far one tensor is from another, in ULPs."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._analysis.wording import amount, counted, json_ready, share
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._engine.host import collect
+from numtoolkit._engine.passes import summarise_problem
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Placed
+from numtoolkit._engine.summary import HISTOGRAM_EDGES, Element, Summary
+from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._floats.store import Store
+from numtoolkit._floats.ulps import hex_bits
+
+RESULT_VERSION = 1  # of what `to_dict` returns
+
+_BINS = (
+    f"≤ {HISTOGRAM_EDGES[0]:g}",
+    *(f"{low:g} to {high:g}" for low, high in itertools.pairwise(HISTOGRAM_EDGES)),
+    f"> {HISTOGRAM_EDGES[-1]:g}",
+    "infinite",
+)
+
+
+@dataclass(frozen=True)
+class WorstElement:
+    index: tuple[int, ...]
+    ulps: float
+    actual: float | int
+    reference: float | int
+    actual_bits: str
+    reference_bits: str  # of the reference, correctly rounded to the output's type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Errors:
+    """Means and absolute or relative maxima leave out the elements whose error is infinite."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    max_ulp: float
+    mean_ulp: float
+    bias: float  # the mean signed error, in ULPs
+    histogram: dict[str, int]  # of the errors' sizes; each bin includes its upper end
+    correctly_rounded: float  # a share of the elements judged
+    max_absolute_error: float
+    max_relative_error: float
+    nan_mismatches: int
+    infinity_mismatches: int
+    signed_zero_mismatches: int
+    flushed: int  # zero where a subnormal belongs
+    unjudged: int  # with no right answer, such as a float outside an integer's range
+    worst: tuple[WorstElement, ...]  # up to ten, none of them exact
+    _problem: Problem = field(kw_only=True)
+    _summary: Summary = field(kw_only=True)
+
+    @property
+    def size(self) -> int:
+        return self._summary.size
+
+    @property
+    def worst_index(self) -> tuple[int, ...] | None:
+        """The first element with the largest error; None for an empty tensor."""
+        if self.worst:
+            return self.worst[0].index
+        return (0,) * len(self.shape) if self.size else None
+
+    @cached_property
+    def ulps(self) -> np.ndarray:
+        """The signed error of every element, in float64. Computed when first asked for."""
+        return collect(self._problem, lambda judged: judged.ulps, np.float64).reshape(self.shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = [name for name in Errors.__dataclass_fields__ if not name.startswith("_")]
+        facts = {name: getattr(self, name) for name in (*names, "size", "worst_index")}
+        facts["worst"] = [asdict(element) for element in self.worst]
+        return dict(json_ready({"version": RESULT_VERSION, **facts}))
+
+    def _facts(self) -> dict[str, str]:
+        """The figures worth a line, by label."""
+        if not self.size:
+            return {}
+        where = f" at {self.worst_index}" if self.worst and self.shape else ""
+        facts = {
+            "max error": f"{amount(self.max_ulp)} ULP{where}",
+            "mean error": f"{amount(self.mean_ulp)} ULP, bias {self.bias:+.3g}",
+            "correctly rounded": share(self.correctly_rounded),
+            "max absolute error": f"{self.max_absolute_error:.3g}",
+            "max relative error": f"{self.max_relative_error:.3g}",
+        }
+        counts = {
+            "NaN mismatches": self.nan_mismatches,
+            "infinity mismatches": self.infinity_mismatches,
+            "zeros of the other sign": self.signed_zero_mismatches,
+            "flushed to zero": self.flushed,
+            "not judged": self.unjudged,
+        }
+        return facts | {label: f"{count:,}" for label, count in counts.items() if count}
+
+    def __repr__(self) -> str:
+        lines = [f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"]
+        lines += [f"  {label:<24}{text}" for label, text in self._facts().items()]
+        lines += [
+            f"  {e.index}: {e.actual!r} ({e.actual_bits}) for {e.reference!r} "
+            f"({e.reference_bits}), {e.ulps:+.3g} ULP"
+            for e in self.worst[:3]
+        ]
+        return "\n".join(lines)
+
+
+def measure(problem: Problem, shape: tuple[int, ...]) -> Errors:
+    """Run the pass. `shape` is the output's, as the user has it."""
+    summary = summarise_problem(problem)
+    judged = summary.size - summary.unjudged
+    finite = max(judged - summary.histogram[-1], 1)
+    return Errors(
+        shape=shape,
+        dtype=problem.store.format.name,
+        max_ulp=abs(summary.worst[0].ulps) if summary.worst else 0.0,
+        mean_ulp=summary.absolute_ulp_sum / finite,
+        bias=summary.signed_ulp_sum / finite,
+        histogram=dict(zip(_BINS, summary.histogram, strict=True)),
+        correctly_rounded=summary.correctly_rounded / judged if judged else 1.0,
+        max_absolute_error=summary.max_absolute_error,
+        max_relative_error=summary.max_relative_error,
+        nan_mismatches=summary.nan_mismatches,
+        infinity_mismatches=summary.infinity_mismatches,
+        signed_zero_mismatches=summary.signed_zero_mismatches,
+        flushed=summary.flushed,
+        unjudged=summary.unjudged,
+        worst=tuple(_describe(element, problem.store, shape) for element in summary.worst),
+        _problem=problem,
+        _summary=summary,
+    )
+
+
+def index_in(shape: tuple[int, ...], flat_index: int) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(flat_index, shape))
+
+
+def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
+    def shown(value: Any) -> float | int:
+        is_whole = store.format.is_integer and np.isfinite(value) and value == np.trunc(value)
+        return int(value) if is_whole else float(value)
+
+    with np.errstate(all="ignore"):
+        return WorstElement(
+            index_in(shape, element.flat_index),
+            element.ulps,
+            shown(element.actual),
+            shown(element.reference),
+            hex_bits(element.actual, store.format),
+            hex_bits(store.round(np.asarray(element.reference)), store.format),
+        )
+
+
+def compare_tensors(actual: Array, reference: Array) -> Errors:
+    actual, reference = as_tensor(actual, "actual"), as_tensor(reference, "reference")
+    shape = tuple(actual.shape)
+    if shape != tuple(reference.shape):
+        raise InputError(
+            f"`actual` has shape {shape} but `reference` has shape {tuple(reference.shape)}. "
+            "Nothing is broadcast: reshape one, or check which tensors were captured."
+        )
+    every = tuple(range(len(shape)))
+    problem = Problem(
+        Node("input", name="reference"),
+        {"reference": Placed(reference, every, shape)},
+        shape,
+        (),
+        FLOAT64,
+        Store(format_of(actual.dtype)),
+        Placed(actual, every, shape),
+        is_comparison=True,
+    )
+    problem.refuse_unrepresentable()
+    return measure(problem, shape)

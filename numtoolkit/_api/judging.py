@@ -1,0 +1,79 @@
+"""Compare, run, check and investigate."""
+
+import math
+import numbers
+
+import numpy as np
+
+from numtoolkit._analysis.check import judge_case
+from numtoolkit._analysis.comparison import compare_tensors
+from numtoolkit._analysis.investigate import investigate_case
+from numtoolkit._analysis.kernel_choices import run_kernel, with_output
+from numtoolkit._api.results import Check, Comparison, Investigation, promote
+from numtoolkit._case.case import Case
+from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._engine.host import reference_of
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import format_of
+
+
+def require_case(case: object) -> Case:
+    if not isinstance(case, Case):
+        raise InputError(
+            f"Expected an nt.Case, but got a {type(case).__name__}. "
+            "Build one with nt.Case(op, inputs, actual), or open a file with nt.Case.load(path)."
+        )
+    return case
+
+
+def compare(actual: Array, reference: Array) -> Comparison:
+    """Measure `actual` against `reference`, in ULPs of `actual`'s type. Shapes must match."""
+    return promote(compare_tensors(actual, reference), Comparison)
+
+
+def reference(case: Case) -> np.ndarray:
+    """The op's true result in float64; integers for indices and for casts between integers."""
+    plan = require_case(case)._plan
+    problem = plan.problem.but(formula=plan.strict)
+    from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
+    converts = problem.formula.stands_alone and from_integers and problem.store.format.is_integer
+    return reference_of(problem, problem.returns_indices or converts).reshape(plan.shape)
+
+
+def run(
+    case: Case,
+    *,
+    accumulator: object = None,
+    steps: object = None,
+    order: str | None = None,
+    lanes: int | None = None,
+    fused: bool = False,
+) -> np.ndarray:
+    """The output of the package's JAX kernel, on the GPU if there is one.
+
+    `accumulator` is the type of running sums and `steps` that of every other step; both default
+    to the case's working precision. `order` is "tree", "serial", or "strided" with `lanes` (256)
+    running totals and then a tree. `fused` rounds each multiply-add once.
+    """
+    return run_kernel(require_case(case), accumulator, steps, order, lanes, fused)
+
+
+def check(case: Case) -> Check:
+    """Whether every element is within the error budget of a correct kernel."""
+    return Check._of(judge_case(with_output(require_case(case))))
+
+
+def investigate(
+    case: Case, kernel: Kernel | None = None, *, seconds: float | None = None
+) -> Investigation:
+    """Say whether the error is rounding or a fault, and which.
+
+    A live `kernel` settles ties between causes, and gives the output if the case has none.
+    `seconds` limits the search for a cause: 20 by default, and more for a huge case.
+    """
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 <= seconds <= math.inf):
+        raise InputError(f"seconds={seconds!r} must be a number that is not negative.")
+    if require_case(case).actual is None and kernel is not None:
+        case = with_output_of(kernel, case)
+    return Investigation._of(investigate_case(with_output(case), kernel, seconds))

@@ -1,0 +1,213 @@
+"""The arithmetic that carries, beside each exact value, how far a correct kernel may be from it.
+
+docs/budget.md derives every constant here.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic import exact
+from numtoolkit._arithmetic.evaluate import Frame
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.propagation import inherited_error, own_error, total
+from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import round_to, spacing
+
+# What maths libraries promise of a function on its own, in ULPs of the working precision.
+LIBRARY_ULPS = {"exp": 4.0, "log": 4.0, "rsqrt": 4.0, "tanh": 5.0}
+_MAY_UNDERFLOW = ("mul", "div", "fma", "exp", "exp2", "tanh", "rsqrt")
+_CANCELLED = 2.0**-20  # a float64 sum this small a part of its terms has lost digits that matter
+
+
+class Estimate(NamedTuple):
+    value: Array
+    bound: Array | None = None  # None where a correct kernel has exactly `value`
+    also: tuple[Array, ...] = ()  # other right answers, where there are only a few
+
+
+class Partial(NamedTuple):
+    """A reduction over part of a row."""
+
+    value: Array
+    inherited: Array | None = None  # the terms' own errors, brought to the result
+    magnitude: Array | None = None  # the sum of the terms' absolute values
+    squares: Array | None = None  # the sum of their squares, for the typical bound alone
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`outlook` sizes the error of sums: in any order, in all but freak cases, or on unsorted
+    terms. Verdicts use "likely".
+    """
+
+    formula: Node
+    working: Format
+    carrier: np.dtype[Any]
+    xp: Any = np
+    outlook: Literal["worst", "likely", "typical"] = "likely"
+    uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
+
+    @cached_property
+    def _converts_inputs(self) -> bool:
+        return not self.formula.stands_alone and any(node.rounds for node in self.formula.nodes)
+
+    def _unit(self, fmt: Format | None) -> float:
+        unit = (fmt or self.working).unit_roundoff
+        # Where nothing wider than float64 exists, the reference errs as much as the kernel.
+        return 2 * unit if unit == np.finfo(self.carrier).eps / 2 else unit
+
+    def leaf(self, node: Node, array: Array) -> Estimate:
+        value = self.xp.asarray(array).astype(self.carrier)
+        printed = self.uncertainty.get(node.name) if node.step == "input" else None
+        bound = printed.around(value) if printed else None
+        if node.step == "input":
+            rounded = self._converts_inputs and not self.working.holds(format_of(array.dtype))
+        else:
+            rounded = node.step == "constant" and not _is_number_of(self.working, node.value)
+        if rounded or node.held_in:
+            bound = total(bound, self._unit(node.held_in) * abs(value))
+        return Estimate(value, bound)
+
+    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
+        xp, values = self.xp, [arg.value for arg in args]
+        value = ELEMENTWISE[node.step].compute(xp, *values)
+        bound = inherited_error(xp, node.step, value, values, [arg.bound for arg in args])
+        if node.slack:
+            bound = total(bound, node.slack * abs(value))
+        if node is self.formula and node.stands_alone and node.rounds and not node.held_in:
+            return self._on_its_own(node, value, values, bound)
+        if node.rounds or node.held_in:
+            bound = total(bound, own_error(node.step, value, values, self._unit(node.held_in)))
+        if bound is not None and node.step in _MAY_UNDERFLOW:
+            # fmax also clears the NaN of 0 * inf, which arises where the value itself is sure.
+            bound = xp.fmax(bound, 4 * (node.held_in or self.working).smallest_subnormal)
+        elif bound is not None and node.step in ("sqrt", "maximum", "minimum", "finite"):
+            bound = xp.fmax(bound, 0.0)
+        return Estimate(value, bound)
+
+    def _on_its_own(
+        self, node: Node, value: Array, values: list[Array], bound: Array | None
+    ) -> Estimate:
+        """An op of one step is held to what IEEE 754 or a maths library promises."""
+        xp = self.xp
+        if node.step in LIBRARY_ULPS:
+            bound = total(bound, LIBRARY_ULPS[node.step] * spacing(value, self.working))
+        if bound is not None:
+            return Estimate(value, xp.fmax(bound, 0.0))
+        compute = ELEMENTWISE[node.step].compute
+        if self.working is not FLOAT64:
+            loaded = compute(xp, *(round_to(operand, self.working) for operand in values))
+            return Estimate(value, also=tuple(round_to(v, self.working) for v in (value, loaded)))
+        native = compute(xp, *(v.astype(np.float64) for v in values)).astype(self.carrier)
+        if self.carrier.itemsize > 8:
+            # Rounded twice, a result can land on a float64 midpoint and then go the wrong way.
+            on_midpoint = 2 * abs(value - native) == spacing(value, FLOAT64)
+            value = np.where(on_midpoint, np.nextafter(value, native), value)
+        return Estimate(value, also=(native,))
+
+    def fold(
+        self, node: Node, args: list[Estimate], frame: Frame, carry: Partial | None
+    ) -> Partial:
+        return self.merge(node, carry, self._partial(node, args, frame.axes))
+
+    def merge(self, node: Node, earlier: Partial | None, later: Partial) -> Partial:
+        if earlier is None:
+            return later
+        if node.step in SELECTIONS:
+            ends = zip(earlier, later, strict=True)
+            return Partial(*(b if a is None else exact.select(node, b, (), a) for a, b in ends))
+        if node.step == "prod":
+            return Partial(earlier.value * later.value, total(earlier.inherited, later.inherited))
+        return Partial(*map(total, earlier, later))
+
+    def _partial(self, node: Node, args: list[Estimate], axes: tuple[int, ...]) -> Partial:
+        xp = self.xp
+        terms, error, _ = args[0]
+        if node.step in SELECTIONS:
+            extreme = exact.select(node, terms, axes, None)
+            if error is None:
+                return Partial(extreme)
+            # Here `inherited` is the furthest that the selected value could reach.
+            reach = xp.fmax(error, 0.0) * (1 if node.step == "max" else -1)
+            furthest = xp.where(xp.isfinite(terms), terms + reach, terms)
+            return Partial(extreme, exact.select(node, furthest, axes, None))
+        if node.step == "prod":
+            relative = None if error is None else xp.fmax(error / abs(terms), 0.0)
+            return Partial(terms.prod(axes, keepdims=True), self._add_errors(relative, axes))
+        if node.step == "dot":
+            return self._partial_dot(args[0], args[1], axes)
+        value = terms.sum(axes, keepdims=True)
+        never_negative = node.args[0].step in ("exp", "abs", "square")
+        magnitude = value if never_negative else abs(terms).sum(axes, keepdims=True)
+        if xp is np and (self.working is FLOAT64 or (abs(value) < _CANCELLED * magnitude).any()):
+            value = exact.compensated_sum(terms, magnitude, axes)
+        squares = (terms * terms).sum(axes, keepdims=True) if self.outlook == "typical" else None
+        return Partial(value, self._add_errors(error, axes), magnitude, squares)
+
+    def _partial_dot(self, a: Estimate, b: Estimate, axes: tuple[int, ...]) -> Partial:
+        inherited = None
+        if a.bound is not None:
+            inherited = exact.contract(a.bound, total(abs(b.value), b.bound), axes)
+        if b.bound is not None:
+            inherited = total(inherited, exact.contract(abs(a.value), b.bound, axes))
+        magnitude = exact.contract(abs(a.value), abs(b.value), axes)
+        typical = self.outlook == "typical"
+        squares = exact.contract(a.value**2, b.value**2, axes) if typical else None
+        return Partial(exact.contract(a.value, b.value, axes), inherited, magnitude, squares)
+
+    def _add_errors(self, errors: Array | None, axes: tuple[int, ...]) -> Array | None:
+        if errors is None:
+            return None
+        aligned = errors.sum(axes, keepdims=True)
+        if self.outlook != "typical":
+            return aligned
+        return self.xp.minimum(aligned, 4 * (errors * errors).sum(axes, keepdims=True) ** 0.5)
+
+    def finish(self, node: Node, carry: Partial, frame: Frame) -> Estimate:
+        xp, value, count = self.xp, carry.value, frame.count
+        if node.step in SELECTIONS:
+            bound = None if carry.inherited is None else xp.fmax(abs(carry.inherited - value), 0.0)
+            # Skipping every element leaves NaN in some libraries and the identity in others.
+            emptied = (xp.where(value != value, IDENTITY[node.step], value),)
+            return Estimate(value, bound, emptied if node.skips_nan else ())
+        fmt = node.accumulator or self.working
+        unit = self._unit(fmt)
+        if node.step == "prod":
+            relative = xp.expm1(total(carry.inherited, max(count - 1, 0) * unit))
+            bound = xp.fmax(relative * abs(value), count * fmt.smallest_subnormal)
+        else:
+            bound = total(carry.inherited, unit * self._summation_error(node, carry, count))
+        if node.step == "dot":
+            bound = bound + count * fmt.smallest_subnormal
+        if node.held_in:
+            bound = bound + self._unit(node.held_in) * abs(value)
+        return Estimate(value, bound)
+
+    def _summation_error(self, node: Node, carry: Partial, count: int) -> Array:
+        """In unit roundoffs."""
+        size, additions = abs(carry.value), max(count - 1, 0)
+        largest_partial = (carry.magnitude + size) / 2
+        if self.outlook == "worst":
+            error = additions * largest_partial * (2 if node.truncates else 1)
+        else:
+            error = min(additions, 2 * math.sqrt(count)) * largest_partial
+        if carry.squares is not None:
+            error = self.xp.minimum(error, 1.5 * math.sqrt(count) * (size + carry.squares**0.5))
+        if node.step == "dot":
+            error = error + carry.magnitude  # each product may be rounded
+        if node.truncates:
+            error = error + (count / 2 + 4) * size
+        # Kernels distribute an inner sum over a product, which rounds it twice more.
+        return error if node is self.formula else error + 2 * size
+
+
+def _is_number_of(fmt: Format, value: float) -> bool:
+    return not math.isfinite(value) or bool(round_to(np.asarray(value), fmt) == value)

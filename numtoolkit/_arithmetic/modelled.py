@@ -1,0 +1,153 @@
+"""The arithmetic that gives a kernel's very bits. On NumPy it is the replay; on JAX, the kernel.
+
+Every step is computed in float64 and then rounded by the package's own rounder. For formats of up
+to 24 bits that equals the native operation, and it leaves a compiler nothing to fuse or widen.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic import accumulate, exact
+from numtoolkit._arithmetic.evaluate import Frame
+from numtoolkit._arithmetic.fused import add_to_odd, fma_float64
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT64, TF32, Format, format_of
+from numtoolkit._floats.rounding import RoundingMode, round_to
+
+_LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
+
+
+@dataclass(frozen=True)
+class Modelled:
+    formula: Node
+    working: Format
+    carrier: np.dtype[Any]  # float64, unless the data are integers that need all 64 bits
+    xp: Any = np
+    runtime_zero: Array | None = None  # under jit: an int64 that the compiler cannot see is 0
+
+    @cached_property
+    def _converts_inputs(self) -> bool:
+        return any(node.rounds for node in self.formula.nodes)
+
+    def _opaque(self, value: Array, tied_to: Array | None = None) -> Array:
+        """`value`, hidden from algebraic rewrites; with `tied_to`, not even seen as a broadcast."""
+        if self.runtime_zero is None or value.dtype != np.float64:
+            return value
+        zero = self.runtime_zero if tied_to is None else tied_to.view(np.int64) & self.runtime_zero
+        return (value.view(np.int64) ^ zero).view(np.float64)
+
+    def _hold(self, value: Array, fmt: Format, mode: RoundingMode = "nearest_even") -> Array:
+        return value if fmt.is_integer else round_to(self._opaque(value), fmt, mode)
+
+    def _result(self, node: Node, value: Array, rounds: bool) -> Array:
+        if rounds or node.held_in:
+            return self._hold(value, node.held_in or self.working, node.rounding_mode)
+        return value
+
+    def _multiply_add(self, a: Array, b: Array, c: Array, fmt: Format) -> Array:
+        """`a * b + c`, in such a way that rounding it to `fmt` is its only rounding."""
+        if self.carrier != np.float64:
+            return a * b + c
+        if FLOAT64 in (fmt, self.working):
+            return fma_float64(a, b, c, self._opaque)
+        return add_to_odd(a * b, c) if fmt.precision > 11 or self.xp is not np else a * b + c
+
+    def leaf(self, node: Node, array: Array) -> Array:
+        if node.step == "constant" and self.carrier.kind != "f":
+            limits = np.iinfo(self.carrier)
+            array = self.carrier.type(min(max(node.value, limits.min), limits.max))
+        value = self._opaque(self.xp.asarray(array).astype(self.carrier))
+        if node.step != "input":
+            return self._result(node, value, node.step == "constant" and not node.is_index)
+        fits = self.working.holds(format_of(array.dtype))
+        return self._result(node, value, self._converts_inputs and not fits)
+
+    def apply(self, node: Node, args: list[Array]) -> Array:
+        if node.step == "fma":
+            value = self._multiply_add(*args, node.held_in or self.working)  # type: ignore[call-arg]
+        elif node.step == "div":
+            # XLA would multiply by the reciprocal of a broadcast divisor.
+            value = args[0] / self._opaque(args[1], tied_to=args[0])
+        elif node.step == "rsqrt":
+            value = 1 / self._opaque(self.xp.sqrt(args[0]))
+        else:
+            value = ELEMENTWISE[node.step].compute(self.xp, *args)
+        return self._result(node, value, node.rounds)
+
+    def fold(self, node: Node, args: list[Array], frame: Frame, carry: Array | None) -> Array:
+        if node.step in SELECTIONS:
+            return exact.select(node, args[0], frame.axes, carry)
+        if node.order is not None:
+            return self._fold_in_order(node, args, frame, carry)
+        if node.step == "prod":
+            return args[0].prod(frame.axes, keepdims=True) * (1 if carry is None else carry)
+        if node.step == "dot":
+            part = exact.contract(args[0], args[1], frame.axes)
+        else:
+            part = args[0].sum(frame.axes, keepdims=True)
+        return part if carry is None else carry + part
+
+    def _fold_in_order(
+        self, node: Node, args: list[Array], frame: Frame, carry: Array | None
+    ) -> Array:
+        """Each lane's running total."""
+        assert node.order is not None
+        xp, order, identity = self.xp, node.order, IDENTITY[node.step]
+        fmt = node.accumulator or self.working
+        rows = [accumulate.rows_last(arg, frame.axes) for arg in args]
+        turns = [accumulate.deal(row, order, frame.start, identity) for row in rows]
+        if carry is None:
+            lanes = np.broadcast_shapes(*(turn.shape[1:-1] for turn in turns))
+            carry = xp.full(lanes, identity, self.carrier)
+        if xp is np and len(args) == 1 and order.chunk == 1 and len(turns[0]) > _LONG_LOOP:
+            totals = _native_scan(node.step, carry, turns[0][..., 0], fmt)
+            if totals is not None:
+                return totals
+
+        def take(totals: Array, *operands: Array) -> Array:
+            if order.chunk > 1:
+                terms = operands if node.step == "dot" else (*operands, xp.ones(order.chunk))
+                joined = totals + xp.einsum("...k,...k->...", *terms)
+            elif node.step != "dot":
+                joined = _join(node, totals, operands[0][..., 0])
+            elif node.fused:
+                joined = self._multiply_add(operands[0][..., 0], operands[1][..., 0], totals, fmt)
+            else:
+                joined = totals + self._hold(operands[0][..., 0] * operands[1][..., 0], fmt)
+            return self._hold(joined, fmt, node.rounding_mode)
+
+        return accumulate.scan(take, carry, *turns)
+
+    def finish(self, node: Node, carry: Array, frame: Frame) -> Array:
+        if node.step in SELECTIONS:
+            return self._result(node, carry, rounds=False)
+        fmt = node.accumulator or self.working
+        if node.order is None:
+            return self._result(node, self._hold(carry, fmt, node.rounding_mode), rounds=False)
+
+        def join(a: Array, b: Array) -> Array:
+            return self._hold(_join(node, a, b), fmt, node.rounding_mode)
+
+        joined = accumulate.combine_lanes(carry, node.order, join, IDENTITY[node.step])
+        return self._result(node, self.xp.expand_dims(joined, frame.axes), rounds=False)
+
+
+def _join(node: Node, a: Array, b: Array) -> Array:
+    return a * b if node.step == "prod" else a + b
+
+
+def _native_scan(step: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
+    """The running totals by NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
+    if fmt is TF32 or fmt.is_integer or not fmt.has_infinity:
+        return None
+    narrow = turns.astype(fmt.dtype)
+    if not np.array_equal(narrow.astype(turns.dtype), turns, equal_nan=True):
+        return None
+    sequence = np.concatenate([totals.astype(fmt.dtype)[None], narrow])
+    ufunc = np.multiply if step == "prod" else np.add
+    return ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)

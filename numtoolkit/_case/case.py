@@ -1,0 +1,225 @@
+"""The case itself."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.destination import Destination
+from numtoolkit._case.file import read_case, to_record
+from numtoolkit._case.parameters import checked_parameters, checked_tolerance, plain
+from numtoolkit._case.plan import Plan, make_plan
+from numtoolkit._engine.tensors import as_tensor, native
+from numtoolkit._errors import InputError
+from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.printed import PrintedArray, with_uncertainty
+from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
+
+
+class Case:
+    """An op, its inputs, and what a kernel made of them.
+
+    `expected` and `tolerance` are the failing test's. `indices` go with a selection's values.
+    `destination` is the buffer around a strided output, which then stands in for `actual`.
+    Other keywords are the op's parameters. Tensors are not copied, and stay on their device.
+    """
+
+    __module__ = "numtoolkit"
+
+    def __init__(
+        self,
+        op: str | Op,
+        inputs: Mapping[str, Array],
+        actual: Array | None = None,
+        *,
+        expected: Array | None = None,
+        tolerance: tuple[float, float] | str | None = None,
+        indices: Array | None = None,
+        destination: Destination | Mapping[str, Any] | None = None,
+        note: str | None = None,
+        **params: Any,
+    ) -> None:
+        definition = definition_of(op)
+        self._take(definition.name, inputs, actual, expected, tolerance, indices, destination, note)
+        self._definition: Definition | None = definition
+        if indices is not None and definition.index_twin is None:
+            raise InputError(
+                f"`indices` go with the values of min, max or absmax, not with {self.op}. "
+                "For an op that gives indices alone, pass them as `actual`."
+            )
+        self.params = checked_parameters(definition, params, indices is not None)
+        plan, _ = self._plan, self._index_plan
+        if self.expected is not None:
+            plan.geometry.place_output("expected", self.expected)
+
+    def _take(
+        self,
+        op: str,
+        inputs: Mapping[str, Array],
+        actual: Array | None,
+        expected: Array | None,
+        tolerance: object,
+        indices: Array | None,
+        destination: Destination | Mapping[str, Any] | None,
+        note: str | None,
+    ) -> None:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"`inputs` is a {type(inputs).__name__}, but must name each tensor: {{'x': x}}."
+            )
+        if not isinstance(note, str | None):
+            raise InputError(f"note={note!r} must be a string.")
+        self.op = op
+        self.inputs = {name: _tensor(value, name) for name, value in inputs.items()}
+        self.destination = _destination(destination)
+        self.actual = _output(actual, self.destination)
+        self.expected = None if expected is None else _tensor(expected, "expected")
+        self.indices = None if indices is None else as_tensor(indices, "indices")
+        self.tolerance = checked_tolerance(tolerance)
+        self.note = note
+        self.origin: dict[str, str] = {}
+
+    def _plan_for(self, definition: Definition, actual: Array, name: str, **changes: Any) -> Plan:
+        tensors = {**self.inputs, "actual": actual}
+        printed = {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
+        inputs = {
+            name: np.asarray(tensor) if isinstance(tensor, PrintedArray) else tensor
+            for name, tensor in self.inputs.items()
+            if name != "prior" or not definition.returns_indices
+        }
+        actual = np.asarray(actual) if isinstance(actual, PrintedArray) else actual
+        return make_plan(definition, inputs, actual, self.params | changes, printed, name)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        if self._definition is None:
+            raise InputError(_undefined(self.op))
+        return self._plan_for(self._definition, self.actual, "actual")
+
+    @cached_property
+    def _index_plan(self) -> Plan | None:
+        """The plan for the indices that go with a selection's values."""
+        if self.indices is None or self._definition is None:
+            return None
+        twin = definition_of(self._definition.index_twin)
+        return self._plan_for(twin, self.indices, "indices", to=None, clamp=False)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        names = ("op", "inputs", "actual", "expected", "tolerance", "indices", "destination")
+        return {name: getattr(self, name) for name in (*names, "note", "params", "origin")}
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> "Case":
+        rest = dict(arguments)
+        params, origin = rest.pop("params"), rest.pop("origin")
+        for name in params.keys() & rest.keys():
+            raise InputError(f"{name!r} cannot be a parameter. Save the case again.")
+        if isinstance(rest["op"], Op) or rest["op"] in REGISTRY:
+            case = cls(**rest, **params)
+        else:
+            case = cls.__new__(cls)
+            case._take(**rest)
+            case._definition, case.params = None, {k: plain(v) for k, v in params.items()}
+        case.origin = {str(key): str(value) for key, value in origin.items()}
+        return case
+
+    def _replace(self, **changes: Any) -> "Case":
+        """A copy with other arguments. `params` and `origin` are each replaced as a whole."""
+        op = self.op if self._definition is None else Op(self._definition)
+        return self._from_arguments(self._arguments | {"op": op} | changes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (self._to_bytes(),)
+
+    def _to_bytes(self) -> bytes:
+        return safetensors_bytes(*to_record(self._arguments))
+
+    def save(
+        self, path: str | os.PathLike[str], *, origin: Mapping[str, str] | None = None
+    ) -> None:
+        """Write one safetensors file, atomically. `origin` adds facts such as a test's name."""
+        facts = self.origin | {str(key): str(value) for key, value in (origin or {}).items()}
+        write_safetensors(path, *to_record(self._arguments | {"origin": facts}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Case":
+        """Open a saved case, or the one in an HTML report. Large tensors are memory-mapped."""
+        arguments = read_case(path)
+        try:
+            case = cls._from_arguments(arguments)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        if case._definition is None:
+            warnings.warn(_undefined(case.op), stacklevel=2)
+        return case
+
+    @classmethod
+    def from_onnx(cls, folder: str | os.PathLike[str]) -> "Case":
+        """The case in a one-node ONNX test folder, with the stored output as `expected`."""
+        from numtoolkit._files.onnx_folder import case_arguments
+
+        return cls(**case_arguments(folder))
+
+    @classmethod
+    def from_miopen(cls, command: str, dumps: str | os.PathLike[str] | None = None) -> "Case":
+        """The case that an MIOpenDriver line runs, from its dump files or from its generator."""
+        from numtoolkit._files.miopen import case_arguments
+
+        return cls(**case_arguments(command, dumps))
+
+    def __repr__(self) -> str:
+        def show(tensor: Array) -> str:
+            return f"{format_of(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
+
+        parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
+        parts += [f"{name}={value!r}" for name, value in self.params.items()]
+        result = "" if self.actual is None else f" -> {show(self.actual)}"
+        return f"{self.op}({', '.join(parts)}){result}"
+
+
+def _from_bytes(data: bytes) -> Case:
+    return Case._from_arguments(read_case(data))
+
+
+def _tensor(value: object, name: str) -> Array:
+    tensor = as_tensor(value, name)
+    printed = value.uncertainty if isinstance(value, PrintedArray) else None
+    return with_uncertainty(tensor, printed) if printed else tensor
+
+
+def _destination(given: object) -> Destination | None:
+    if isinstance(given, Destination | None):
+        return given
+    try:
+        return Destination(**given)  # type: ignore[arg-type]
+    except TypeError:
+        raise InputError(
+            f"`destination` is a {type(given).__name__} that does not describe a view. "
+            "Pass nt.Destination(before, after, shape, strides, offset)."
+        ) from None
+
+
+def _output(actual: Array | None, destination: Destination | None) -> Array | None:
+    given = None if actual is None else _tensor(actual, "actual")
+    if destination is None:
+        return given
+    view = destination._view(destination.after)
+    if given is not None and (given.shape, native(given).tobytes()) != (view.shape, view.tobytes()):
+        raise InputError(
+            "`actual` is not what the destination's view holds afterwards. "
+            "Leave `actual` out, or check the view's shape, strides and offset."
+        )
+    return view
+
+
+def _undefined(op: str) -> str:
+    return (
+        f"The op {op!r} is not defined here, and a case file holds only its name. Define it with "
+        "@nt.op and load the case again. Until then, nt.compare can still take its tensors."
+    )

@@ -1,0 +1,155 @@
+"""How a case's tensors line up with one another."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._engine.sources import Placed
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._ops.definition import Definition
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Every tensor lies along some axes of one `shape`. Rows run along `axes`."""
+
+    shape: Shape
+    axes: Shape
+    places: Mapping[str, Shape]  # for each input, where in `shape` each of its own axes lies
+    output_axes: Shape  # the same for an output that drops the reduced axes
+    is_matrix_product: bool = False
+
+    def place_input(self, name: str, tensor: Array, per_row: bool) -> Placed:
+        """An input that varies along a row is stretched to the whole of it."""
+        sizes = dict(zip(self.places[name], tensor.shape, strict=True))
+        if not per_row:
+            sizes |= {axis: self.shape[axis] for axis in self.axes}
+        shape = tuple(sizes.get(axis, 1) for axis in range(len(self.shape)))
+        return Placed(tensor, self.places[name], shape)
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.output_axes)
+
+    def place_output(self, name: str, tensor: Array) -> Placed:
+        full = tuple(n if a in self.output_axes else 1 for a, n in enumerate(self.shape))
+        given = tuple(tensor.shape)
+        if given == self.output_shape:
+            return Placed(tensor, self.output_axes, full)
+        if given == full and not self.is_matrix_product:
+            return Placed(tensor, tuple(range(len(full))), full)
+        if given == (1,) and not self.output_axes and full:
+            return Placed(tensor, (0,), full)
+        kept = f" or {full}" if full != self.output_shape and not self.is_matrix_product else ""
+        advice = "the axis, and whether it was" if self.axes else "whether it was"
+        raise InputError(
+            f"`{name}` has shape {given}, but these inputs give {self.output_shape}{kept}. "
+            f"Check {advice} captured flat, transposed or with padding."
+        )
+
+
+def uses_axis(formula: Node) -> bool:
+    if any(formula.find("dot")):
+        return False
+    return any(node.reduces or node.step in ("count", "position") for node in formula.nodes)
+
+
+def line_up(
+    definition: Definition, formula: Node, shapes: Mapping[str, Shape], axis: Any
+) -> Geometry:
+    """`shapes` leaves out the prior, which is placed as an output is."""
+    if any(formula.find("dot")):
+        return _line_up_matrices(definition.name, formula, shapes)
+    special = definition.along_axis + definition.per_row
+    main = {name: shape for name, shape in shapes.items() if name not in special} or shapes
+    shape = _common_shape(definition.name, main, definition.broadcast)
+    every = tuple(range(len(shape)))
+    axes = _normalise_axes(axis, shape) if uses_axis(formula) else ()
+    kept = tuple(axis for axis in every if axis not in axes)
+    places = {name: every[len(shape) - len(own) :] for name, own in main.items()}
+    for name in shapes.keys() - main.keys():
+        along = axes if name in definition.along_axis else kept
+        places[name] = _place_along(name, shapes[name], shape, along)
+    return Geometry(shape, axes, places, every if formula.varies else kept)
+
+
+def _common_shape(op: str, shapes: Mapping[str, Shape], broadcast: bool) -> Shape:
+    listing = " but ".join(f"`{name}` has shape {shape}" for name, shape in shapes.items())
+    if broadcast:
+        try:
+            return np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            raise InputError(f"{listing}. {op} needs them to broadcast. Reshape one.") from None
+    if len(set(shapes.values())) > 1:
+        raise InputError(
+            f"{listing}. {op} needs them to match. "
+            "Check whether one was captured flat, transposed or with padding."
+        )
+    return next(iter(shapes.values()))
+
+
+def _normalise_axes(axis: Any, shape: Shape) -> Shape:
+    rank = len(shape)
+    if axis is None:
+        return tuple(range(rank))
+    listed = axis if isinstance(axis, tuple) else (axis,)
+    if not all(isinstance(a, int) and not isinstance(a, bool) for a in listed):
+        raise InputError(f"axis={axis!r} must be a whole number or a tuple of them, as in (0, 2).")
+    if rank == 0 and listed in ((0,), (-1,)):
+        return ()  # a scalar is a row of one
+    for one in listed:
+        if not -rank <= one < rank:
+            raise InputError(
+                f"axis {one} is out of range for shape {shape}. Use {-rank} to {rank - 1}."
+            )
+    axes = sorted(operator.mod(one, rank) for one in listed)
+    if len(set(axes)) < len(axes):
+        raise InputError(f"axis={axis} repeats an axis of shape {shape}. Name each axis once.")
+    return tuple(axes)
+
+
+def _place_along(name: str, own: Shape, shape: Shape, along: Shape) -> Shape:
+    wanted = tuple(shape[axis] for axis in along)
+    if own == tuple(size if axis in along else 1 for axis, size in enumerate(shape)):
+        return tuple(range(len(shape)))
+    pairs = zip(reversed(own), reversed(wanted), strict=False)
+    if len(own) <= len(wanted) and all(have in (1, want) for have, want in pairs):
+        return along[len(along) - len(own) :]
+    raise InputError(
+        f"`{name}` has shape {own}, but must have shape {wanted} to lie along axes {along} of "
+        f"{shape}. Check the axis, or reshape it."
+    )
+
+
+def _line_up_matrices(op: str, formula: Node, shapes: Mapping[str, Shape]) -> Geometry:
+    """As (..., M, N, K). Inputs outside the product broadcast against its result."""
+    left, right = (
+        {node.name for dot in formula.find("dot") for node in dot.args[side].find("input")}
+        for side in (0, 1)
+    )
+    reductions = [node for node in formula.nodes if node.reduces]
+    if left & right or formula.varies or any(n.step != "dot" or n.depth > 1 for n in reductions):
+        raise InputError(
+            f"{op} is too much for one op: beside a matrix product there can be no other "
+            "reduction, and each input must be left of @, right of it, or outside. Split it."
+        )
+    a, b = (_common_shape(op, {n: shapes[n] for n in sorted(s)}, False) for s in (left, right))
+    sides = f"`{min(left)}` has shape {a} and `{min(right)}` has shape {b}"
+    if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
+        raise InputError(f"{sides}, but {op} needs (..., M, K) and (..., K, N). Transpose one?")
+    batch = _common_shape(op, {f"{min(left)}'s batch": a[:-2], f"{min(right)}'s": b[:-2]}, True)
+    m, n, k = range(len(batch), len(batch) + 3)
+    shape = (*batch, a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1, a[-1])
+    output = (*range(m), *[m][: len(a) - 1], *[n][: len(b) - 1])
+    places = dict.fromkeys(left, (*range(m), m, k)[-len(a) :])
+    places |= dict.fromkeys(right, (*range(m), k, n)[-len(b) :] if len(b) > 1 else (k,))
+    for name in shapes.keys() - places.keys():
+        places[name] = _place_along(name, shapes[name], shape, output)
+    return Geometry(shape, (k,), places, output, is_matrix_product=True)

@@ -1,0 +1,102 @@
+"""Check a case's parameters, and put them in the plain form that a file can hold."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._case.geometry import uses_axis
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.rounding import ROUNDING_MODES
+from numtoolkit._ops.definition import SCALING, Definition
+
+TOLERANCE_NAMES = (
+    *("numpy", "torch", "jax", "tvm", "onnx", "onnxruntime"),
+    *("ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
+)
+
+
+def plain(value: Any) -> Any:
+    """Tuples for sequences, and Python numbers for NumPy's."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def _defaults(definition: Definition, formula: Node, has_indices: bool) -> dict[str, Any]:
+    defaults = dict(definition.parameters) | {"to": None, "accumulate": None}
+    if uses_axis(formula):
+        defaults["axis"] = definition.axis
+    if definition.scaled:
+        defaults |= SCALING
+    if has_indices:
+        defaults["ties"] = "first"
+    correctly_rounded = formula.stands_alone and formula.step in ("sqrt", "div")
+    if not (definition.returns_indices or correctly_rounded):
+        defaults |= {"rounding": "nearest_even", "clamp": False}
+    return defaults
+
+
+def checked_parameters(
+    definition: Definition, given: Mapping[str, Any], has_indices: bool
+) -> dict[str, Any]:
+    defaults = _defaults(definition, definition.trace(list(definition.inputs), {}), has_indices)
+    choices = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any"), **definition.choices}
+    checked = {}
+    for name, value in given.items():
+        if name not in defaults:
+            raise unknown(f"parameter of {definition.name}:", name, defaults)
+        if name in ("to", "accumulate", "rounding") and value is None:
+            continue
+        checked[name] = _checked(name, plain(value), defaults[name], choices.get(name))
+    return checked
+
+
+def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | None) -> Any:
+    if name == "axis":
+        return value
+    if name in ("to", "accumulate"):
+        fmt = format_of(value)
+        if name == "accumulate" and fmt.is_integer:
+            raise InputError(
+                f"accumulate={fmt} is not a floating-point type. Leave it out: arithmetic from "
+                "integers to integers is exact by default."
+            )
+        return fmt.name
+    if choices is not None:
+        if value not in choices:
+            raise unknown(f"value of {name}:", value, choices)
+    elif isinstance(default, bool):
+        if value not in (True, False):
+            raise InputError(f"{name}={value!r} must be True or False.")
+        return bool(value)
+    elif isinstance(default, str):
+        if not isinstance(value, str):
+            raise InputError(f"{name}={value!r} must be a string, such as {default!r}.")
+    elif not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise InputError(f"{name}={value!r} must be a finite number, such as {default}.")
+    elif not isinstance(value, int):
+        return float(value)
+    return value
+
+
+def checked_tolerance(tolerance: object) -> str | tuple[float, float] | None:
+    if tolerance is None:
+        return None
+    if isinstance(tolerance, str):
+        if tolerance.lower() not in TOLERANCE_NAMES:
+            raise unknown("tolerance", tolerance, TOLERANCE_NAMES)
+        return tolerance.lower()
+    pair = plain(tolerance)
+    if isinstance(pair, tuple) and len(pair) == 2:
+        rtol, atol = pair
+        if all(isinstance(v, numbers.Real) and 0 <= float(v) < math.inf for v in pair):
+            return float(rtol), float(atol)
+    raise InputError(
+        f"tolerance={tolerance!r} must be (rtol, atol), finite and not negative, or one of: "
+        f"{', '.join(TOLERANCE_NAMES)}."
+    )

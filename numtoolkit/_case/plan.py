@@ -1,0 +1,167 @@
+"""From an op, its tensors and its parameters to the engine's problem."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.rewrites import on_tensor_cores
+from numtoolkit._arithmetic.steps import FUNCTIONS
+from numtoolkit._case.geometry import Geometry, line_up
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.sources import Source
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._floats.store import Store
+from numtoolkit._ops.definition import Definition, Form
+from numtoolkit._ops.selections import accepting
+
+_CHOSEN = "@chosen"  # not an identifier, so no op has an input of this name
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    geometry: Geometry
+    shape: tuple[int, ...]  # of the output, as the user has it
+    forms: Mapping[Form, Node]  # the op's other forms, for these inputs and parameters
+    strict: Node  # the formula that a kernel runs: it has not seen which tie the output chose
+
+
+def make_plan(
+    definition: Definition,
+    inputs: Mapping[str, Array],
+    actual: Array | None,
+    params: Mapping[str, Any],
+    uncertainty: Mapping[str, Uncertainty],
+    actual_name: str = ACTUAL,
+) -> Plan:
+    _check_inputs(definition, inputs, params)
+    formats = {name: format_of(tensor.dtype) for name, tensor in inputs.items()}
+    output = _output_format(definition, formats, actual, params.get("to"), actual_name)
+    traced = definition.trace(list(inputs), params)
+    working = _working_format(traced, [*formats.values(), output], params.get("accumulate"))
+
+    def prepare(formula: Node) -> Node:
+        return on_tensor_cores(_bind(formula, working), formats.__getitem__)
+
+    formula = strict = prepare(traced)
+    shapes = {name: tuple(t.shape) for name, t in inputs.items() if name in definition.inputs}
+    geometry = line_up(definition, formula, shapes, params.get("axis", definition.axis))
+    per_row = {node.name: node.per_row for node in formula.find("input")}
+    sources: dict[str, Source] = {
+        name: geometry.place_input(name, tensor, per_row.get(name, True))
+        if name in shapes
+        else geometry.place_output(name, tensor)
+        for name, tensor in inputs.items()
+    }
+    placed = None if actual is None else geometry.place_output(actual_name, actual)
+    if placed is not None and definition.returns_indices and params.get("ties") == "any":
+        sources[_CHOSEN] = placed
+        formula = accepting(formula, Node("input", name=_CHOSEN, per_row=True))
+    problem = Problem(
+        formula,
+        sources,
+        geometry.shape,
+        geometry.axes,
+        working,
+        _store(output, params, wraps=formula.step == "input" and working.is_integer),
+        placed,
+        uncertainty,
+        geometry.is_matrix_product,
+        definition.returns_indices,
+    )
+    _check_answerable(definition, problem)
+    forms = {f: prepare(definition.trace(list(inputs), params, f)) for f in definition.forms}
+    shape = geometry.output_shape if actual is None else tuple(actual.shape)
+    return Plan(problem, geometry, shape, forms, strict)
+
+
+def _check_inputs(definition: Definition, inputs: Mapping[str, Array], params: Mapping) -> None:
+    allowed = [*definition.inputs, *(["prior"] if definition.scaled else [])]
+    for name in inputs:
+        if name not in allowed:
+            raise unknown(f"input of {definition.name}:", name, allowed)
+    for name, required in definition.inputs.items():
+        if required and name not in inputs:
+            raise InputError(f"{definition.name} needs the input {name!r}. Add it to `inputs`.")
+    if definition.scaled and params.get("beta", 0) != 0 and "prior" not in inputs:
+        raise InputError(
+            f"beta={params['beta']} blends in what the output held before. "
+            "Add that to `inputs` as 'prior', or leave beta out."
+        )
+
+
+def _output_format(
+    definition: Definition, inputs: Mapping[str, Format], actual: Array, to: str | None, name: str
+) -> Format:
+    if to is not None:
+        output = format_of(to)
+        if actual is not None and format_of(actual.dtype).dtype != output.dtype:
+            raise InputError(
+                f"`{name}` is {format_of(actual.dtype)}, but to={to!r}. "
+                "Pass the output in the type that the kernel wrote, or leave `to` out."
+            )
+    elif actual is not None:
+        output = format_of(actual.dtype)
+    else:
+        first = next(name for name in definition.inputs if name in inputs)
+        output = INT64 if definition.returns_indices else inputs[first]
+    if definition.returns_indices and not output.is_integer:
+        raise InputError(
+            f"{definition.name} gives indices, but `{name}` is {output}. "
+            f"Pass integers, or use {definition.name.removeprefix('arg')!r} for the values."
+        )
+    return output
+
+
+def _working_format(formula: Node, data: list[Format], declared: str | None) -> Format:
+    def keeps_whole(node: Node) -> bool:
+        if node.step == "constant":
+            return node.is_index or np.isinf(node.value)
+        return node.step not in FUNCTIONS
+
+    is_whole = all(fmt.is_integer for fmt in data) and all(map(keeps_whole, formula.nodes))
+    if is_whole and not (declared and any(node.rounds for node in formula.nodes)):
+        return INT64
+    if declared:
+        return format_of(declared)
+    return FLOAT64 if FLOAT64 in data else FLOAT32
+
+
+def _bind(formula: Node, working: Format) -> Node:
+    """Hold the parameters in the working precision, and tell a product's inputs from the rest."""
+    in_products = {node for dot in formula.find("dot") for node in dot.find("input")}
+
+    def change(old: Node, node: Node) -> Node:
+        if node.step == "constant" and node.name:
+            return node.but(value=float(round_to(np.asarray(node.value), working)))
+        if node.step == "input" and in_products and old not in in_products:
+            return node.but(per_row=True)
+        return node
+
+    return formula.rewrite(change)
+
+
+def _store(output: Format, params: Mapping[str, Any], wraps: bool) -> Store:
+    mode = params.get("rounding", "toward_zero" if output.is_integer else "nearest_even")
+    return Store(output, mode, "clamp" if params.get("clamp") else "wrap" if wraps else "default")
+
+
+def _check_answerable(definition: Definition, problem: Problem) -> None:
+    if definition.returns_indices and problem.row_length == 0 and problem.row_count:
+        raise InputError(
+            f"{definition.name} over axes {problem.axes} of shape {problem.shape} has no element "
+            "to point at. Reduce over axes that are not empty."
+        )
+    if definition.returns_indices and problem.row_length - 1 > problem.store.format.largest:
+        raise InputError(
+            f"{problem.store.format} cannot hold indices up to {problem.row_length - 1}. "
+            "Pass them in the type that the kernel wrote."
+        )
+    problem.refuse_unrepresentable()

@@ -1,0 +1,1 @@
+"""Run a formula over real tensors: in NumPy tiles on the host, or through JAX."""

@@ -1,0 +1,27 @@
+"""JAX, imported when first needed."""
+
+import functools
+import os
+from typing import Any
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+@functools.cache
+def load_jax() -> Any:
+    """JAX with its back end started. If we start it, it takes GPU memory only as needed."""
+    import jax
+
+    ours = _PREALLOCATE not in os.environ
+    if ours:
+        os.environ[_PREALLOCATE] = "false"
+    try:
+        jax.devices()
+    finally:
+        if ours:
+            del os.environ[_PREALLOCATE]
+    return jax
+
+
+def has_gpu() -> bool:
+    return bool(load_jax().default_backend() == "gpu")

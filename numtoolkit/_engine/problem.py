@@ -1,0 +1,154 @@
+"""A formula bound to tensors: all that the engine needs to know."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from numtoolkit._arithmetic.budget import Budget
+from numtoolkit._arithmetic.modelled import Modelled
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._engine.sources import Box, Placed, Source, gather, read
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import EXTENDED
+from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.store import Store
+
+ACTUAL = "actual"
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Every source has the rank of `shape`, and along each axis its length or length 1.
+
+    A row is what lies along `axes`. Without them, each element is a row. For a matrix product,
+    `shape` is (..., M, N, K), and no tensor has all of it.
+    """
+
+    formula: Node
+    inputs: Mapping[str, Source]
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    working: Format
+    store: Store
+    actual: Source | None = None
+    uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
+    is_matrix_product: bool = False
+    returns_indices: bool = False
+    is_comparison: bool = False  # the formula is a given reference, so every element has an answer
+
+    def but(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
+
+    @property
+    def kept_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.kept_axes)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """With length 1 along the reduced axes, where the output has one value a row."""
+        reduced = () if self.formula.varies else self.axes
+        return tuple(1 if axis in reduced else size for axis, size in enumerate(self.shape))
+
+    @property
+    def everything(self) -> Box:
+        return tuple(slice(0, size) for size in self.shape)
+
+    @cached_property
+    def _has_long_integers(self) -> bool:
+        data = [format_of(s.dtype) for name, s in self.inputs.items() if name.isidentifier()]
+        formats = data if self.returns_indices else [*data, self.store.format]
+        return any(fmt.precision > FLOAT64.precision for fmt in formats)
+
+    @cached_property
+    def carrier(self) -> np.dtype[Any]:
+        """The dtype of the reference: wider than float64 where float64 would be no better."""
+        computes = any(node.rounds for node in self.formula.nodes)
+        wide = self._has_long_integers or (computes and self.working is FLOAT64)
+        return EXTENDED if wide else np.dtype(np.float64)
+
+    def refuse_unrepresentable(self) -> None:
+        """Without a type wider than float64, integers past 2**53 cannot be judged exactly."""
+        if EXTENDED.itemsize > 8 or not self._has_long_integers:
+            return
+        host = self.on_host()
+        for name, source in {**host.inputs, ACTUAL: host.actual}.items():
+            if isinstance(source, np.ndarray) and source.dtype.kind in "iu":
+                largest = max(int(source.max(initial=0)), -int(source.min(initial=0)))
+                if largest > 2**53:
+                    raise InputError(
+                        f"`{name}` reaches {largest} in size, and NumPy on this platform has no "
+                        "type that holds that exactly beside fractions. Run this case on Linux."
+                    )
+
+    def budget(
+        self, xp: Any = np, outlook: Literal["worst", "likely", "typical"] = "likely"
+    ) -> Budget:
+        return Budget(self.formula, self.working, self.carrier, xp, outlook, self.uncertainty)
+
+    def model(self) -> Modelled:
+        """The NumPy replay of the kernel that the formula's annotations describe."""
+        rounds = not self.working.is_integer and any(node.rounds for node in self.formula.nodes)
+        return Modelled(
+            self.formula, self.working, np.dtype(np.float64) if rounds else self.carrier
+        )
+
+    def on_host(self) -> "Problem":
+        """The same, with plain NumPy views for sources. Tensors on a device are downloaded."""
+
+        def fetch(source: Any) -> Any:
+            return source.on_host() if isinstance(source, Placed) else source
+
+        inputs = {name: fetch(source) for name, source in self.inputs.items()}
+        return self.but(inputs=inputs, actual=fetch(self.actual))
+
+    def within(self, box: Box) -> "Problem":
+        """The rows that pass through `box`, whole. Host tensors are not copied."""
+        box = tuple(self.everything[a] if a in self.axes else part for a, part in enumerate(box))
+        shape = tuple(len(range(*p.indices(n))) for p, n in zip(box, self.shape, strict=True))
+        inputs = {name: read(source, box) for name, source in self.inputs.items()}
+        actual = None if self.actual is None else read(self.actual, box)
+        return self.but(inputs=inputs, shape=shape, actual=actual)
+
+    def rows_of(self, outputs: np.ndarray) -> np.ndarray:
+        """The number of the row that each flat index into the output belongs to."""
+        if not self.kept_axes:
+            return np.zeros(len(outputs), np.intp)
+        index = np.unravel_index(outputs, self.output_shape)
+        kept = self.kept_axes
+        return np.ravel_multi_index([index[a] for a in kept], [self.shape[a] for a in kept])
+
+    def gather_rows(self, source: Source, rows: np.ndarray) -> np.ndarray:
+        """Some rows of `source`, as (rows, length); (rows, 1) if it has one value a row."""
+        grid: dict[int, np.ndarray] = {}
+        along = np.arange(self.row_length)[None, :]
+        for axes, numbers in ((self.kept_axes, rows[:, None]), (self.axes, along)):
+            if axes:
+                parts = np.unravel_index(numbers.ravel(), [self.shape[axis] for axis in axes])
+                grid |= {
+                    a: part.reshape(numbers.shape) for a, part in zip(axes, parts, strict=True)
+                }
+        picked = np.atleast_2d(gather(source, tuple(grid[axis] for axis in sorted(grid))))
+        return np.ascontiguousarray(np.broadcast_to(picked, (len(rows), picked.shape[1])))
+
+    def rows(self, rows: np.ndarray) -> "Problem":
+        """A two-dimensional copy of some rows."""
+        return self.but(
+            inputs={name: self.gather_rows(source, rows) for name, source in self.inputs.items()},
+            shape=(len(rows), self.row_length),
+            axes=(1,),
+            actual=None if self.actual is None else self.gather_rows(self.actual, rows),
+            is_matrix_product=False,
+        )

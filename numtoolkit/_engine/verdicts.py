@@ -1,0 +1,50 @@
+"""Judge each element of a tile. The same code runs on NumPy and under JAX."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic.budget import Estimate
+from numtoolkit._arithmetic.propagation import total
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.ulps import ulp_error
+
+
+class Judged(NamedTuple):
+    """Arrays of one shape, in the problem's carrier or boolean."""
+
+    actual: Array
+    reference: Array  # clamped or wrapped as the case says; equal to `actual` where unjudged
+    bound: Array | None
+    ulps: Array
+    correctly_rounded: Array
+    outside: Array  # the budget
+    unjudged: Array | None  # where there is no right answer; None if there always is one
+
+
+def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
+    """`stored` is the kernel's output over the same box as `estimate`."""
+    xp, store = namespace(stored, estimate.value), problem.store
+    actual = stored.astype(problem.carrier)
+    value = xp.broadcast_to(estimate.value, actual.shape)
+    printed = problem.uncertainty.get(ACTUAL)
+    bound = total(estimate.bound, printed.around(xp.nan_to_num(actual)) if printed else None)
+    if bound is not None:
+        bound = xp.broadcast_to(bound, actual.shape)
+
+    correctly_rounded = inside = store.matches(actual, value)
+    if bound is not None and not (xp is np and inside.all()):
+        inside = inside | store.admits(actual, value, bound)
+    unjudged = None if problem.is_comparison else store.has_no_answer(value, bound)
+    for other in estimate.also:
+        inside = inside | store.matches(actual, other)
+        if unjudged is not None:
+            unjudged = unjudged | store.has_no_answer(other, None)
+
+    reference = store.confine(value)
+    if unjudged is not None:
+        reference = xp.where(unjudged, actual, reference)
+        inside, correctly_rounded = inside | unjudged, correctly_rounded & ~unjudged
+    ulps = ulp_error(actual, reference, store)
+    return Judged(actual, reference, bound, ulps, correctly_rounded, ~inside, unjudged)

@@ -1,0 +1,34 @@
+"""The versions and devices behind a result."""
+
+import importlib.metadata
+import platform
+import sys
+
+
+def describe_environment() -> dict[str, str]:
+    """Library versions, and the GPU if JAX or PyTorch is already using one. Starts neither."""
+    found = {"python": platform.python_version(), "platform": platform.platform(terse=True)}
+    for name in ("numtoolkit", "numpy", "ml_dtypes", "jax"):
+        found[name] = _installed(name)
+    for name in ("torch", "triton", "onnxruntime"):
+        if name in sys.modules:
+            found[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
+    return found | {"device": _device()}
+
+
+def _installed(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _device() -> str:
+    torch, bridge = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
+    if torch is not None and torch.cuda.is_initialized():
+        return str(torch.cuda.get_device_name())
+    if bridge is not None and bridge.backends_are_initialized():
+        device = sys.modules["jax"].devices()[0]
+        if device.platform != "cpu":
+            return str(device.device_kind)
+    return f"CPU ({platform.machine()})"

@@ -1,0 +1,195 @@
+"""What an op is, how one is defined, and the registry of them."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+from numtoolkit._arithmetic.nodes import Node, constant
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._ops.tracing import Steps, Term, node_of, translate_failure
+
+Function = Callable[..., Any]
+
+# Names that a case gives its own meaning.
+RESERVED = (
+    *("op", "inputs", "actual", "expected", "tolerance", "indices", "destination", "note"),
+    *("axis", "to", "accumulate", "rounding", "clamp", "params", "origin"),
+)
+SCALING = {"alpha": 1.0, "beta": 0.0}
+
+
+@dataclass(frozen=True)
+class Form:
+    """Another way in which real kernels write an op."""
+
+    function: Function
+    description: str
+    fix: str | None = None  # None for a healthy form
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    function: Function
+    inputs: Mapping[str, bool]  # whether each is required
+    parameters: Mapping[str, Any]  # with their defaults
+    axis: int | tuple[int, ...] | None = -1  # the default; None is every axis
+    along_axis: tuple[str, ...] = ()
+    per_row: tuple[str, ...] = ()
+    broadcast: bool = False
+    scaled: bool = False  # takes alpha, beta and prior
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    index_twin: str | None = None  # the op that gives the indices of this one's values
+    returns_indices: bool = False
+    forms: list[Form] = field(default_factory=list)
+
+    def trace(
+        self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
+    ) -> Node:
+        """The formula for the inputs in `given` and the parameters in `settings`."""
+        arguments: dict[str, Any] = {
+            name: Term(Node("input", name=name, per_row=name in self.per_row))
+            if name in given
+            else None
+            for name in self.inputs
+        }
+        for name, default in self.parameters.items():
+            value = settings.get(name, default)
+            arguments[name] = Term(constant(value, name)) if isinstance(default, float) else value
+        try:
+            result = Term(node_of((form.function if form else self.function)(Steps(), **arguments)))
+        except (TypeError, AttributeError) as error:
+            translate_failure(self.name, error)
+        if self.scaled:
+            alpha, beta = (settings.get(name, default) for name, default in SCALING.items())
+            if alpha != 1:
+                result = Term(constant(alpha, "alpha")) * result
+            if beta != 0:  # as in BLAS, a zero beta does not read the prior, even if it is NaN
+                prior = Node("input", name="prior", per_row=not node_of(result).varies)
+                result = result + Term(constant(beta, "beta")) * Term(prior)
+        return node_of(result)
+
+
+class Op:
+    """An op made by `op`. Give it, or its name, to `Case`."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self.name = definition.name
+        self.__doc__ = definition.function.__doc__
+
+    def __repr__(self) -> str:
+        definition = self._definition
+        formula = definition.trace(list(definition.inputs), {})
+        return f"{self.name}({', '.join(definition.inputs)}) = {formula}"
+
+    def form(self, description: str, *, fix: str | None = None) -> Callable[[Function], Function]:
+        """Decorate another way to write the op, with the same arguments, for the replay to try.
+
+        With `fix`, the form is one that cancels or underflows, and is an `unstable_formula`.
+        """
+
+        def add(function: Function) -> Function:
+            form = Form(function, description, fix)
+            self._definition.trace(list(self._definition.inputs), {}, form)
+            self._definition.forms.append(form)
+            return function
+
+        return add
+
+
+REGISTRY: dict[str, Definition] = {}
+_BUILT_IN: set[str] = set()
+
+
+def definition_of(op: object) -> Definition:
+    if isinstance(op, Op):
+        return op._definition
+    if not isinstance(op, str) or op not in REGISTRY:
+        raise unknown("op", op, sorted(REGISTRY))
+    return REGISTRY[op]
+
+
+def built_in(**options: Any) -> Callable[[Function], Op]:
+    """`op`, for the package's own ops: they cannot be redefined, and have a few more options."""
+
+    def register(function: Function) -> Op:
+        defined = _define(function, **options)
+        _BUILT_IN.add(defined.name)
+        return defined
+
+    return register
+
+
+@overload
+def op(function: Function, /) -> Op: ...
+@overload
+def op(
+    *,
+    axis: int | tuple[int, ...] | None = -1,
+    along_axis: str | Sequence[str] = (),
+    per_row: str | Sequence[str] = (),
+    broadcast: bool = False,
+) -> Callable[[Function], Op]: ...
+def op(
+    function: Function | None = None,
+    /,
+    *,
+    axis: int | tuple[int, ...] | None = -1,
+    along_axis: str | Sequence[str] = (),
+    per_row: str | Sequence[str] = (),
+    broadcast: bool = False,
+) -> Op | Callable[[Function], Op]:
+    """Define an op by its formula: `def name(m, inputs..., *, parameters...)`.
+
+    Inputs share one shape, except those named in `along_axis` (shaped like one row, as a weight
+    is) and `per_row` (one value a row, as a label is); `broadcast` lets them broadcast instead.
+    `axis` is the default for cases, and None means every axis. Defining a name again replaces it.
+    """
+    options = {"axis": axis, "along_axis": along_axis, "per_row": per_row, "broadcast": broadcast}
+    if function is None:
+        return lambda decorated: _define(decorated, **options)
+    return _define(function, **options)
+
+
+def _define(function: Function, name: str | None = None, **options: Any) -> Op:
+    name = name or getattr(function, "__name__", "")
+    if not (callable(function) and name.isidentifier()):
+        raise InputError(f"nt.op decorates a function made with def, not {function!r}.")
+    if name in _BUILT_IN:
+        raise InputError(f"{name!r} is one of the package's ops. Give yours another name.")
+    inputs, parameters = _read_signature(name, function)
+    for role in ("along_axis", "per_row"):
+        named = options.get(role, ())
+        options[role] = (named,) if isinstance(named, str) else tuple(named)
+        for stranger in set(options[role]) - set(inputs):
+            raise unknown(f"input in {role}", stranger, inputs)
+    definition = Definition(name, function, inputs, parameters, **options)
+    if not any(definition.trace(list(inputs), {}).find("input")):
+        raise InputError(f"{name!r} must return a value computed from its inputs.")
+    REGISTRY[name] = definition
+    return Op(definition)
+
+
+def _read_signature(name: str, function: Function) -> tuple[dict[str, bool], dict[str, Any]]:
+    inputs, parameters = {}, {}
+    for argument in list(inspect.signature(function).parameters.values())[1:]:
+        label, default = argument.name, argument.default
+        if label in RESERVED:
+            raise InputError(
+                f"{name!r} cannot have an argument named {label!r}, which a case already uses. "
+                "Rename it, or leave it out: reductions follow the case's axis by themselves."
+            )
+        if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+            raise InputError(f"{name!r} cannot take {argument}. Name each input and parameter.")
+        if isinstance(default, numbers.Real | str):
+            parameters[label] = default
+        elif argument.kind is not argument.KEYWORD_ONLY and default in (argument.empty, None):
+            inputs[label] = default is argument.empty
+        else:
+            raise InputError(f"Give {name!r}'s parameter {label!r} a number or string as default.")
+    if not any(inputs.values()):
+        raise InputError(f"{name!r} needs the steps and then its inputs: def {name}(m, x).")
+    return inputs, parameters

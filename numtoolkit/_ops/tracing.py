@@ -1,0 +1,184 @@
+"""Turn a Python function into a formula, by calling it on terms that record what is done."""
+
+import numbers
+from typing import Any, NoReturn, TypeAlias, Union
+
+from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, constant, step
+from numtoolkit._errors import InputError
+
+Operand: TypeAlias = Union["Term", float]
+
+
+def _refuse(what: str, advice: str = "") -> NoReturn:
+    steps = ", ".join(name for name in vars(Steps) if not name.startswith("_"))
+    raise InputError(
+        f"A formula cannot use {what}. {advice + ' ' if advice else ''}It may use the operators "
+        f"+ - * / ** @ < > <= >= == != and abs(), and these steps of its first argument: {steps}."
+    )
+
+
+def node_of(operand: object) -> Node:
+    if isinstance(operand, Term):
+        return operand._node
+    if isinstance(operand, numbers.Real):
+        return constant(float(operand))
+    _refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
+
+
+def _term(kind: str, *operands: object, **annotations: Any) -> "Term":
+    return Term(step(kind, *map(node_of, operands), **annotations))
+
+
+def _reduction(kind: str, *operands: object, **annotations: Any) -> "Term":
+    for node in map(node_of, operands):
+        if not node.varies:
+            _refuse(f"{kind} on {node}, which has one value a row and nothing left to reduce")
+    return _term(kind, *operands, **annotations)
+
+
+def _operator(kind: str, swapped: bool = False, negated: bool = False) -> Any:
+    def method(self: "Term", other: Operand) -> "Term":
+        result = _term(kind, other, self) if swapped else _term(kind, self, other)
+        return _term("where", result, 0, 1) if negated else result
+
+    return method
+
+
+def _unsupported(what: str, advice: str = "") -> Any:
+    return lambda *_, **__: _refuse(what, advice)
+
+
+class Term:
+    """A value inside a formula."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __repr__(self) -> str:
+        return str(self._node)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __rmul__ = _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __eq__, __ne__ = _operator("equal"), _operator("equal", negated=True)
+
+    def __mul__(self, other: Operand) -> "Term":
+        same = node_of(other) == self._node
+        return _term("square", self) if same else _term("mul", self, other)
+
+    def __le__(self, other: Operand) -> "Term":
+        return _term("maximum", self < other, self == other)
+
+    def __ge__(self, other: Operand) -> "Term":
+        return _term("maximum", self > other, self == other)
+
+    def __neg__(self) -> "Term":
+        return _term("neg", self)
+
+    def __abs__(self) -> "Term":
+        return _term("abs", self)
+
+    def __matmul__(self, other: "Term") -> "Term":
+        return _reduction("dot", self, other)
+
+    def __pow__(self, exponent: Operand) -> "Term":
+        node = node_of(exponent)
+        power = node.value if node.step == "constant" else None
+        if power in (0.5, -0.5):
+            return _term("sqrt" if power == 0.5 else "rsqrt", self)
+        if power is None or not (power.is_integer() and 1 <= abs(power) <= 8):
+            _refuse(f"the power {node}", "Powers are 0.5, -0.5, or whole and at most 8 in size.")
+        if power < 0:
+            return 1 / self**-power
+        return self if power == 1 else self ** (power - 1) * self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: object, **_: object) -> "Term":
+        # A NumPy scalar on the left of an operator arrives here.
+        kind = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+        if method == "__call__" and ufunc.__name__ in kind:
+            return _term(kind[ufunc.__name__], *operands)
+        _refuse(f"numpy.{ufunc.__name__}")
+
+    def __array_function__(self, function: Any, *_: object) -> NoReturn:
+        _refuse(f"numpy.{function.__name__}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(f"the attribute .{name}")
+
+    __bool__ = _unsupported("if, and, or, not, max() or min() on a tensor", "Try m.where.")
+    __float__ = __index__ = _unsupported("a tensor as a Python number, as the math module does")
+    __getitem__ = __iter__ = __len__ = _unsupported("indexing", "Try m.position() with m.where.")
+    __floordiv__ = __rfloordiv__ = _unsupported("//")
+    __mod__ = __rmod__ = _unsupported("%")
+    __rpow__ = _unsupported("a tensor as an exponent", "Try m.exp.")
+    __and__ = __or__ = __xor__ = __invert__ = _unsupported("& | ^ or ~", "Nest m.where instead.")
+
+
+class Steps:
+    """A formula's first argument. Reductions run along the case's `axis`."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse(f"m.{name}")
+
+    def sum(self, x: Term) -> Term:
+        return _reduction("sum", x)
+
+    def mean(self, x: Term) -> Term:
+        return self.sum(x) / self.count()
+
+    def prod(self, x: Term) -> Term:
+        return _reduction("prod", x)
+
+    def max(self, x: Term, *, skip_nan: bool = False) -> Term:
+        return _reduction("max", x, skips_nan=skip_nan)
+
+    def min(self, x: Term, *, skip_nan: bool = False) -> Term:
+        return _reduction("min", x, skips_nan=skip_nan)
+
+    def count(self) -> Term:
+        """The length of a row."""
+        return Term(COUNT)
+
+    def position(self) -> Term:
+        """Each element's index in its row, row-major over the reduced axes."""
+        return Term(POSITION)
+
+    def exp(self, x: Operand) -> Term:
+        return _term("exp", x)
+
+    def log(self, x: Operand) -> Term:
+        return _term("log", x)
+
+    def sqrt(self, x: Operand) -> Term:
+        return _term("sqrt", x)
+
+    def rsqrt(self, x: Operand) -> Term:
+        return _term("rsqrt", x)
+
+    def tanh(self, x: Operand) -> Term:
+        return _term("tanh", x)
+
+    def maximum(self, a: Operand, b: Operand) -> Term:
+        """The larger of two values; NaN if either is."""
+        return _term("maximum", a, b)
+
+    def minimum(self, a: Operand, b: Operand) -> Term:
+        return _term("minimum", a, b)
+
+    def where(self, condition: Term, if_true: Operand, if_false: Operand) -> Term:
+        return _term("where", condition, if_true, if_false)
+
+    def finite_or_zero(self, x: Operand) -> Term:
+        """0 in place of NaN and infinities: the guard for subtracting a row's maximum."""
+        return _term("finite", x)
+
+
+def translate_failure(name: str, error: Exception) -> NoReturn:
+    """Reword what another library raised on meeting a term."""
+    _refuse(f"what {name!r} does here: {type(error).__name__}: {error}".rstrip("."))
