@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,9 @@ _NOISE = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+_LONGEST_PATH = 1024
+_FILE_NAME = re.compile(r"\D\.[A-Za-z]\w*$|\.[A-Za-z]{2}\w*$|^[^=]*[/\\][^()]*$")
+_OPENS_ARRAY = re.compile(r"\(\s*\[|[\[{].*[,.\s].*[\]}]")
 _ONE_LINE = re.compile(
     rf"[\[{{(].*[\]}});,]|[\[{{(]\s*(?:{NUMBER})[\s,]|[\]:=]\s*(?:{NUMBER})$"
     rf"|(?:^|\s)(?:{NUMBER})(?:[\s,;]+(?:{NUMBER}))+[,;]?$|^(?!\d+$)(?:{NUMBER})$"
@@ -37,13 +41,12 @@ _ONE_LINE = re.compile(
 
 def is_printout(string: str) -> bool:
     """Whether a string that names no file is meant as numbers, and is not a mistyped path."""
-    string = string.strip().translate(_PLAIN)
-    if len(string) > 1024 or "\n" in string or "\r" in string:
+    line = string.strip()
+    if len(line) > _LONGEST_PATH or "\n" in line or "\r" in line:
         return True
-    is_file_name = re.search(r"[^\])]\.[A-Za-z]\w*$|^[^=]*[/\\][^()]*$", string) and not re.search(
-        r"\(\s*\[|\{.*,|\de[-+]?\d+$|\d\.f$", string
-    )
-    return not is_file_name and bool(_ONE_LINE.search(string))
+    if _FILE_NAME.search(line) and not _OPENS_ARRAY.search(line):
+        return False
+    return string.endswith("\n") or bool(_ONE_LINE.search(line.translate(_PLAIN)))
 
 
 def recognises(data: memoryview) -> bool:
@@ -70,7 +73,7 @@ def read(text: str, *, fmt: Format | None, shape: tuple[int, ...] | None) -> Ten
         )
     literals = find_literals(text)
     arrays = [literal for literal in literals if not literal.is_remark]
-    found: list[Literal] | list[Printout]
+    found: Sequence[Literal | Printout]
     if not arrays:
         found = find_tables(text, fmt, shape) or literals
     else:

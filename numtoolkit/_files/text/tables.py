@@ -36,6 +36,10 @@ def _grouped(lines: list[Line]) -> list[_Table]:
         if not line.values or is_title:
             _refuse_if_data(line, is_inside=bool(tables) and heading is None)
             heading = line
+        elif line.label and _lost_a_value(
+            line, [following, *(tables[-1].rows[-1:] if tables else [])]
+        ):
+            raise _not_a_number(line)
         elif tables and heading is None and _continues(tables[-1], line):
             tables[-1].rows.append(line)
         else:
@@ -65,6 +69,13 @@ def _is_title(line: Line, following: Line | None) -> bool:
     return not is_alike and (are_whole or not following.text.startswith("  "))
 
 
+def _lost_a_value(line: Line, neighbours: list[Line | None]) -> bool:
+    """Whether a label stands where the rows around it have a number."""
+    return any(
+        row and not row.label and len(row.values) == len(line.values) + 1 for row in neighbours
+    )
+
+
 def _continues(table: _Table, line: Line) -> bool:
     first = table.rows[0].label
     return not line.label or (bool(first) and _without_digits(line.label) == _without_digits(first))
@@ -79,23 +90,25 @@ def _refuse_if_data(line: Line, is_inside: bool) -> None:
     if line.values:
         return
     cells = [cell for cell in line.cells if cell]
-    odd = line.first_non_number()
     measured = sum(Line.is_value(cell) and not is_whole(cell) for cell in cells)
     counted = sum(map(Line.is_value, cells))
     is_damaged_row = 2 * measured >= len(cells) and Line.is_value(cells[0])
     is_damaged_row |= len(cells) > 2 and counted >= len(cells) - 1
-    is_damaged_row |= len(cells) == 1 and bool(_MISSING.fullmatch(odd))
+    is_damaged_row |= len(cells) == 1 and bool(_MISSING.fullmatch(cells[0]))
     is_label = line.follows_blank or line.text.rstrip().endswith((":", "="))
-    if not (is_damaged_row or (is_inside and not is_label)):
-        return
+    if is_damaged_row or (is_inside and not is_label):
+        raise _not_a_number(line)
+
+
+def _not_a_number(line: Line) -> InputError:
     if "..." in line.text:
-        raise InputError(
+        return InputError(
             f"line {line.number}: The printout is elided with '...', so values are missing. Print "
             "it in full, or save the tensor to a file."
         )
-    raise InputError(
-        f"line {line.number}: {odd[:40]!r} is not a number. Correct it or delete the line; write "
-        "nan for a value that is not there."
+    return InputError(
+        f"line {line.number}: {line.first_non_number()[:40]!r} is not a number. Correct it or "
+        "delete the line; write nan for a value that is not there."
     )
 
 

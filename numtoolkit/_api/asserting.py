@@ -1,0 +1,29 @@
+"""An assertion for tests that needs no tolerance."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numtoolkit._api.judging import investigate
+from numtoolkit._case.case import Case
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._ops.definition import Op
+
+
+def assert_accurate(
+    actual: Array, op: str | Op, inputs: Mapping[str, Array], **params: Any
+) -> None:
+    """Raise `AssertionError` unless a correct kernel for `op` could have made `actual`.
+
+    The message is the finding. Keywords are those of `Case`: the op's parameters, `indices` and so
+    on. Under pytest, a case that fails its test is saved to a file.
+    """
+    __tracebackhide__ = True
+    case = Case(op, inputs, actual, **params)
+    if case.actual is None:  # the package's own kernel would be judged in its place, and pass
+        raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
+    found = investigate(case)
+    if found.verdict != "rounding":
+        error = AssertionError(repr(found))
+        vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin
+        raise error

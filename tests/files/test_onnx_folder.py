@@ -1,0 +1,137 @@
+import json
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+import numtoolkit as nt
+
+onnx = pytest.importorskip("onnx")
+
+OPERATORS = {
+    *("Softmax", "LogSoftmax", "ArgMin", "ArgMax", "Cast", "CastLike", "Identity", "MatMul"),
+    *("Sqrt", "Exp", "Log", "Tanh", "Div", "LayerNormalization", "RMSNormalization"),
+    *(f"Reduce{name}" for name in ("Sum", "Prod", "Mean", "Min", "Max", "L1", "L2", "LogSumExp")),
+}
+OUT_OF_SCOPE = re.compile(r"bool|div_u?int|INT[24]|E8M0|identity_(sequence|opt)")
+X = np.random.default_rng(0).uniform(-1, 1, (2, 3, 4)).astype("f4")
+
+
+@pytest.fixture(scope="module")
+def node_tests():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        tests = collect_testcases(None)
+    return [test for test in tests if test.model and len(test.model.graph.node) == 1]
+
+
+def write_folder(folder, model, inputs, outputs, data_set=0):
+    data = folder / f"test_data_set_{data_set}"
+    data.mkdir(parents=True)
+    onnx.save(model, folder / "model.onnx")
+    for kind, tensors in (("input", inputs), ("output", outputs)):
+        for k, tensor in enumerate(tensors):
+            if not isinstance(tensor, onnx.TensorProto):
+                tensor = onnx.numpy_helper.from_array(np.asarray(tensor))
+            onnx.save_tensor(tensor, data / f"{kind}_{k}.pb")
+    return folder
+
+
+def one_node(folder, op_type, inputs, output, opset=13, constants=(), data_set=0, **attributes):
+    helper = onnx.helper
+    names = [f"in{k}" for k in range(len(inputs))]
+    initializers = [onnx.numpy_helper.from_array(c, f"c{k}") for k, c in enumerate(constants)]
+    node = helper.make_node(op_type, names + [c.name for c in initializers], ["out"], **attributes)
+    ends = [[helper.make_empty_tensor_value_info(n) for n in side] for side in (names, ["out"])]
+    graph = helper.make_graph([node], "test", *ends, initializers)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    return write_folder(folder, model, inputs, [output], data_set)
+
+
+def verdict_on_stored_output(folder):
+    case = nt.Case.from_onnx(folder)
+    return nt.investigate(nt.Case(case.op, case.inputs, case.expected, **case.params)).verdict
+
+
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
+def test_the_stored_outputs_of_onnx_node_tests_are_rounding(operator, node_tests, tmp_path):
+    verdicts = {}
+    for test in node_tests:
+        if test.model.graph.node[0].op_type == operator and not OUT_OF_SCOPE.search(test.name):
+            folder = write_folder(tmp_path / test.name, test.model, *test.data_sets[0])
+            verdicts[test.name] = verdict_on_stored_output(folder)
+    assert verdicts
+    assert {name: said for name, said in verdicts.items() if said != "rounding"} == {}
+
+
+def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
+    names = ("div_uint8", "reduce_max_bool_inputs", "cast_FLOAT_to_INT4", "relu", "gemm_alpha")
+    by_name = {test.name: test for test in node_tests}
+    for test in (by_name[f"test_{name}"] for name in names):
+        with pytest.raises(nt.InputError):
+            nt.Case.from_onnx(write_folder(tmp_path / test.name, test.model, *test.data_sets[0]))
+
+
+@pytest.mark.parametrize(
+    ("opset", "attributes", "axes"),
+    [(11, {}, (1, 2)), (11, {"axis": -3}, (0, 1, 2)), (13, {}, 2), (13, {"axis": 1}, 1)],
+)
+def test_the_opset_decides_what_a_softmax_axis_means(opset, attributes, axes, tmp_path):
+    powers = np.exp(X.astype(float))
+    y = (powers / powers.sum(axes, keepdims=True)).astype("f4")
+    folder = one_node(tmp_path, "Softmax", [X], y, opset, **attributes)
+    assert verdict_on_stored_output(folder) == "rounding"
+
+
+@pytest.mark.parametrize("is_log", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "attributes", "axes"),
+    [("", {}, (1, 2)), ("", {"axis": 0}, (0, 1, 2)), ("_13", {}, 2), ("_13", {"axis": 0}, 0)],
+)
+def test_onnx_runtime_gradients(is_log, suffix, attributes, axes, tmp_path):
+    dy, y = X.astype(float), X[::-1].astype(float)
+    if is_log:
+        dx = dy - np.exp(y) * dy.sum(axes, keepdims=True)
+    else:
+        dx = y * (dy - (y * dy).sum(axes, keepdims=True))
+    name = "Log" * is_log + "SoftmaxGrad" + suffix
+    one_node(tmp_path, name, [X, X[::-1]], dx.astype("f4"), domain="com.microsoft", **attributes)
+    assert verdict_on_stored_output(tmp_path) == "rounding"
+
+
+@pytest.mark.parametrize(
+    "how", [{"opset": 11, "axes": [0, -1]}, {"opset": 18, "constants": [np.array([0, -1])]}]
+)
+def test_axes_as_attribute_or_initializer(how, tmp_path):
+    one_node(tmp_path, "ReduceMax", [X], X.max((0, 2)), keepdims=0, **how)
+    assert np.array_equal(nt.reference(nt.Case.from_onnx(tmp_path)), X.max((0, 2)))
+
+
+def test_a_gemm_that_only_transposes_is_a_matmul(tmp_path):
+    product = (X[0].astype(float) @ X[1].T).astype("f4")
+    assert verdict_on_stored_output(one_node(tmp_path, "Gemm", X, product, transB=1)) == "rounding"
+
+
+def test_a_data_set_and_a_tolerance_can_be_chosen(tmp_path):
+    for index in (0, 1):
+        one_node(tmp_path, "Identity", [X[index]], X[index], data_set=index)
+    assert nt.Case.from_onnx(tmp_path).tolerance == "onnx"
+    assert np.array_equal(nt.Case.from_onnx(tmp_path).expected, X[0])
+    (tmp_path / "data.json").write_text(json.dumps({"rtol": 0.01}))
+    case = nt.Case.from_onnx(tmp_path / "test_data_set_1")
+    assert case.tolerance == (0.01, 1e-7)
+    assert np.array_equal(case.expected, X[1])
+
+
+@pytest.mark.parametrize("lost", ["model.onnx", "input_0.pb", "output_0.pb"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_missing_or_cut_file_is_named(lost, is_cut, tmp_path):
+    path = next(one_node(tmp_path, "Identity", [X], X).rglob(lost))
+    if is_cut:
+        path.write_bytes(path.read_bytes()[:20])
+    else:
+        path.unlink()
+    with pytest.raises(nt.InputError, match=lost):
+        nt.Case.from_onnx(tmp_path)
