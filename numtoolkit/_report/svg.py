@@ -1,0 +1,141 @@
+"""Draw a chart as SVG.
+
+Pages and widgets use this in place of matplotlib: it takes milliseconds, where a figure takes a
+tenth of a second, and its text follows the page's theme.
+"""
+
+import base64
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from PIL import Image
+
+from numtoolkit._report.templating import render
+from numtoolkit.plots._chart import Cells, Chart, Series
+from numtoolkit.plots._numbers import short
+
+WIDE, HALF = 820, 410
+MOST_CELLS = (64, 168)  # of a wide heatmap, at about four pixels each
+_ON_ANY_PAGE = "#7a808a"  # an image cannot see the page's colours
+_LETTER = 6.1  # the usual width of one, in pixels
+_FEW_POINTS = 48
+_ROOM_FOR_A_NUMBER = (16, 44)
+_SHAPES = {
+    "cross": "m-3.5-3.5l7 7m0-7l-7 7",
+    "triangle": "m0-4.5l4.5 8h-9z",
+    "ring": "m-8 0a8 8 0 1 0 16 0a8 8 0 1 0-16 0",
+    "dots": "h0",
+}
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """The plot's rectangle, in pixels."""
+
+    chart: Chart
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def across(self, values: Any) -> np.ndarray:
+        return np.round(self.left + self.width * self.chart.x.fraction(values), 1)
+
+    def down(self, values: Any) -> np.ndarray:
+        return np.round(self.top + self.height * (1 - self.chart.y.fraction(values)), 1)
+
+
+def as_svg(chart: Chart, width: int = WIDE, height: int = 0, colour: str | None = None) -> Markup:
+    """`height` is the plot's own. Without `colour`, text takes that of the page."""
+    height = height or (64 if chart.is_strip else 256 if chart.cells else 180)
+    left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
+    top = 12 + 16 * bool(chart.title) + 16 * bool(chart.note)
+    frame = _Frame(chart, left, top, width - left - (96 if chart.cells else 14), height)
+    legend, place = [], float(left)
+    for series in chart.legend:
+        legend.append((round(place), series))
+        place += _LETTER * len(series.label) + 34
+    return render(
+        "chart.svg",
+        chart=chart,
+        frame=frame,
+        width=width,
+        colour=colour,
+        paths=[path for series in chart.series if len(series.x) for path in _paths(series, frame)],
+        picture=chart.cells and _picture(chart.cells, frame),
+        legend=legend,
+        shapes=_SHAPES,
+    )
+
+
+def as_image(chart: Chart) -> str:
+    """The address for an <img>."""
+    drawing = as_svg(chart, WIDE if chart.cells else HALF + 100, colour=_ON_ANY_PAGE)
+    return _address("image/svg+xml", drawing.encode())
+
+
+def _address(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _png(colours: np.ndarray) -> str:
+    Image.fromarray(colours).save(file := io.BytesIO(), "png")
+    return _address("image/png", file.getvalue())
+
+
+def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
+    x, y, scale = frame.chart.x, frame.chart.y, cells.scale
+    tall = cells.size[0] * frame.height / (y.start - y.end)
+    wide = cells.size[1] * frame.width / (x.end - x.start)
+    numbers = []
+    if tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]:
+        numbers = [
+            (round((column + 0.5) * wide), round((row + 0.5) * tall), short(value), strength)
+            for (row, column), value in np.ndenumerate(cells.values)
+            if np.isfinite(value) and not frame.chart.message
+            for strength in [abs(float(scale.position(value)))]
+        ]
+    return {
+        "cells": _png(scale.colours(cells.values)),
+        "width": round(wide * cells.values.shape[1], 1),
+        "height": round(tall * cells.values.shape[0], 1),
+        "numbers": numbers,
+        "bar": _png(np.ascontiguousarray(scale.bar()[::-1, None])),
+        "ticks": [
+            (round(frame.height * (1 - place) / (1 + scale.is_signed), 1), text)
+            for place, text in scale.ticks(frame.chart.is_strip)
+        ],
+    }
+
+
+def _paths(series: Series, frame: _Frame) -> Iterator[tuple[str, str | None, str, float]]:
+    """(kind, colour, path, opacity)."""
+    xs, ys = frame.across(series.x), frame.down(series.y)
+    kind, colour = series.kind, series.colour
+
+    def stamps(shape: str, where: np.ndarray) -> str:
+        return "".join(f"M{x} {y}{shape}" for x, y in zip(xs[where], ys[where], strict=True))
+
+    drawn = ~np.isnan(ys)
+    if kind == "bars":
+        lefts, rights = (frame.across(series.x + side * series.extra) for side in (-0.5, 0.5))
+        base = frame.top + frame.height
+        sides = zip(lefts, ys, rights, strict=True)
+        yield kind, colour, "".join(f"M{a} {base}V{y}H{b}V{base}z" for a, y, b in sides), 1
+    elif kind == "band":
+        edge = zip([*xs, *xs[::-1]], [*ys, *frame.down(series.extra)[::-1]], strict=True)
+        yield kind, colour, "M" + "L".join(f"{x} {y}" for x, y in edge) + "z", 0.28
+    elif kind in ("line", "dashes"):
+        moves = np.where(np.append(False, drawn[:-1]), "L", "M")[drawn]
+        points = zip(moves, xs[drawn], ys[drawn], strict=True)
+        yield kind, colour, "".join(f"{move}{x} {y}" for move, x, y in points), 1
+        if kind == "line" and len(xs) <= _FEW_POINTS:
+            yield "dots", colour, stamps(_SHAPES["dots"], drawn), 1
+    else:
+        opacities = np.broadcast_to(np.round(series.extra, 1), xs.shape)
+        for opacity in np.unique(opacities):
+            yield kind, colour, stamps(_SHAPES[kind], drawn & (opacities == opacity)), opacity
