@@ -1,17 +1,54 @@
 """Call a user's kernel on a case's inputs."""
 
 import inspect
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import Format
 from numtoolkit._ops.definition import SCALING
 
 Kernel: TypeAlias = Callable[..., Any]
+
+_GUARD = 64  # elements on each side of an output for which the case has no buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Where a kernel that names `destination` writes: `view`, inside the flat `buffer`.
+
+    `strides` and `offset` count elements.
+    """
+
+    buffer: Array
+    view: Array
+    strides: tuple[int, ...]
+    offset: int
+
+
+def require_kernel(kernel: object) -> Kernel:
+    if not callable(kernel):
+        raise InputError(
+            f"The kernel {kernel!r} is not callable. Pass a function of the inputs, or make one "
+            "with an adapter from nt.kernels."
+        )
+    return kernel
+
+
+def parameters_of(kernel: Kernel) -> dict[str, inspect.Parameter]:
+    require_kernel(kernel)
+    try:
+        return dict(inspect.signature(kernel).parameters)
+    except ValueError:  # built in, with no signature to read
+        return {}
 
 
 def settings_of(case: Case) -> dict[str, Any]:
@@ -21,7 +58,9 @@ def settings_of(case: Case) -> dict[str, Any]:
     defaults = {
         **(SCALING if definition.scaled else {}),
         **definition.parameters,
+        **({"ties": "first"} if definition.index_twin else {}),
         "axis": problem.axes if definition.axis is None else definition.axis,
+        "accumulate": problem.working.name,
         "rounding": problem.store.rounding_mode,
         "clamp": False,
     }
@@ -29,28 +68,60 @@ def settings_of(case: Case) -> dict[str, Any]:
     return defaults | given | {"op": case.op, "to": problem.store.format.dtype}
 
 
-def with_output_of(kernel: Kernel, case: Case) -> Case:
-    """The case, with the kernel's output as `actual`. The kernel gets copies of the inputs.
+def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
+    named = parameters_of(kernel)
+    return {name: value for name, value in settings_of(case).items() if name in named}
 
-    A selection may return (values, indices). Any failure is an InputError with the kernel's words.
+
+def with_output_of(kernel: Kernel, case: Case) -> Case:
+    """The case, with the kernel's output as `actual`. The kernel gets packed copies of the inputs.
+
+    A selection may return (values, indices). A kernel that names `destination` writes there
+    instead of returning. Any failure is an InputError with the kernel's words.
     """
-    if not callable(kernel):
-        raise InputError(f"The kernel {kernel!r} is not callable. Pass a function of the inputs.")
-    try:
-        named = set(inspect.signature(kernel).parameters)
-    except ValueError:  # built in, with no signature to read
-        named = set()
-    arguments = {name: value for name, value in settings_of(case).items() if name in named}
-    arguments |= {name: np.array(native(t), order="C") for name, t in case.inputs.items()}
+    arguments = settings_for(kernel, case)
+    assert case._definition is not None
+    names = [name for name in (*case._definition.inputs, "prior") if name in case.inputs]
+    arguments |= {name: np.array(native(case.inputs[name]), order="C") for name in names}
+    destination = None
+    if "destination" in parameters_of(kernel):
+        destination = _fresh_destination(case)
+        buffer = destination.after.reshape(-1)
+        arguments["destination"] = Target(
+            buffer, destination._view(buffer), destination.strides, destination.offset
+        )
     try:
         output = kernel(**arguments)
-    except Exception as error:
-        raise InputError(f"The kernel failed on {case}: {type(error).__name__}: {error}") from error
-    indices = None
-    if isinstance(output, tuple) and len(output) == 2:
-        output, indices = output
+    except (Exception, SystemExit) as error:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(f"The kernel failed on {case}: {kind}{error}") from error
+    if destination is not None:
+        return case._replace(actual=None, indices=None, destination=destination)
+    values, indices = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     try:
-        actual = np.array(native(as_tensor(output, "the kernel's output")))
-        return case._replace(actual=actual, indices=indices, destination=None)
+        return case._replace(
+            actual=_copied(values, "the kernel's output"),
+            indices=None if indices is None else _copied(indices, "the kernel's indices"),
+            destination=None,
+        )
     except InputError as error:
         raise InputError(f"The kernel's output does not fit {case}: {error}") from None
+
+
+def _copied(tensor: object, name: str) -> np.ndarray:
+    """A kernel may reuse its output's memory in the next call."""
+    return np.array(native(as_tensor(tensor, name)))
+
+
+def _fresh_destination(case: Case) -> Destination:
+    if (given := case.destination) is not None:
+        before, view = np.ascontiguousarray(given.before), (given.shape, given.strides)
+        return Destination(before, before.copy(), *view, given.offset)
+    shape = case._plan.shape
+    before = untouched(math.prod(shape) + 2 * _GUARD, case._plan.problem.store.format)
+    return Destination(before, before.copy(), shape, offset=_GUARD)
+
+
+def untouched(size: int, fmt: Format) -> np.ndarray:
+    """A buffer of a value that kernels seldom write, so that a write to it shows."""
+    return np.full(size, min(104, fmt.largest), fmt.dtype)

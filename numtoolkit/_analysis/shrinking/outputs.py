@@ -1,0 +1,53 @@
+"""The three places a candidate's output can come from: the dump, a model, or the kernel."""
+
+import numpy as np
+
+from numtoolkit._analysis.shrinking.sample import Sample
+from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
+from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._engine.host import replay
+from numtoolkit._errors import InputError
+from numtoolkit._faults.hypothesis import Hypothesis
+
+LARGEST_COPIED = 1 << 23  # input elements; more stay in the dump's file, and are not rerun
+
+
+def recorded(original: Case, sample: Sample) -> Case:
+    def own(tensor: np.ndarray) -> np.ndarray:
+        return tensor.copy() if sample.elements <= LARGEST_COPIED else tensor
+
+    inputs = {name: own(tensor) for name, tensor in sample.inputs.items()}
+    outputs = {name: own(tensor) for name, tensor in sample.outputs.items()}
+    return original._replace(inputs=inputs, destination=None, **outputs)
+
+
+def modelled(original: Case, model: Hypothesis, sample: Sample) -> Case:
+    case = _awaiting_output(original, sample)
+    actual = replay(model.applied_to(case._plan.problem)).reshape(case._plan.shape)
+    return case._replace(actual=actual, origin=case.origin | {"actual": "model"})
+
+
+def live(original: Case, kernel: Kernel, sample: Sample) -> Case:
+    case = _awaiting_output(original, sample)
+    if (view := original.destination) is not None:
+        smaller = Destination(view.before, view.before, case._plan.shape, view.strides, view.offset)
+        case = case._replace(actual=None, destination=smaller)
+    case = with_output_of(kernel, case)
+    before, now = original._plan.problem.store.format, case._plan.problem.store.format
+    if now != before:
+        raise InputError(f"The kernel gave {now} on {case}, but {before} on the original.")
+    return case
+
+
+def _awaiting_output(original: Case, sample: Sample) -> Case:
+    """The sample as a case, with zeros that say only the output's type and shape."""
+    assert original.actual is not None
+    lengths = zip(sample.places["actual"], original.actual.shape, strict=True)
+    shape = [sample.shape[axis] if length > 1 else 1 for axis, length in lengths]
+    return original._replace(
+        inputs={name: tensor.copy() for name, tensor in sample.inputs.items()},
+        actual=np.zeros(shape, original._plan.problem.store.format.dtype),
+        **dict.fromkeys(("expected", "indices", "destination")),
+        origin={key: fact for key, fact in original.origin.items() if key != "actual"},
+    )

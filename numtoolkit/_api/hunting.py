@@ -1,0 +1,146 @@
+"""Hunt for failing inputs, sweep a list of cases, and estimate how flaky a test is."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._analysis.flakiness import FailureRates, estimate
+from numtoolkit._analysis.hunting import hunting_cases
+from numtoolkit._analysis.hunting.families import FAMILIES
+from numtoolkit._analysis.survey import Survey, survey
+from numtoolkit._api.judging import require_case
+from numtoolkit._api.limits import checked_count, checked_seconds, progress_bar
+from numtoolkit._api.results import Investigation, promote
+from numtoolkit._case.case import Case
+from numtoolkit._case.live import Kernel, require_kernel
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import format_of
+from numtoolkit._ops.definition import Op, definition_of
+
+
+class Sweep(Survey):
+    """One of `rows` for each case, and the `findings` grouped by cause."""
+
+    @classmethod
+    def _of(cls, found: Survey) -> "Sweep":
+        groups = tuple(replace(g, finding=Investigation._of(g.finding)) for g in found.findings)
+        return promote(replace(found, findings=groups), cls)
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.display import card
+
+        verdict = "passed" if self.passed else "failed" if self.findings else None
+        return card(self._title(), verdict=verdict, sections=self._sections(), table=self._table())
+
+
+class Flakiness(FailureRates):
+    """How often a test fails: `rate` with this kernel, and `correct_rate` with a correct one."""
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.display import card
+
+        return card(self._title(), sections=self._sections())
+
+
+def sweep(
+    cases: Iterable[Case],
+    kernel: Kernel | None = None,
+    *,
+    seconds: float = math.inf,
+    progress: bool = True,
+) -> Sweep:
+    """Run each case through `kernel`, investigate it, and group the failures by cause.
+
+    Without a kernel, each case's own `actual` is judged, or else the package's JAX kernel runs.
+    """
+    if not isinstance(cases, Iterable) or isinstance(cases, str):
+        raise InputError(f"`cases` is a {type(cases).__name__}. Pass a list of nt.Case.")
+    kernel, seconds = None if kernel is None else require_kernel(kernel), checked_seconds(seconds)
+    with progress_bar(progress, len(cases) if isinstance(cases, Sized) else None, "case") as bar:
+        found = survey(map(require_case, cases), kernel, seconds=seconds, on_case=bar.update)
+    if not (found.rows or found.stopped_by):
+        raise InputError("There is no case to sweep. Check the filter that made the list.")
+    return Sweep._of(found)
+
+
+def hunt(
+    op: str | Op,
+    kernel: Kernel,
+    dtypes: object = "float32",
+    *,
+    shapes: Iterable[Sequence[int]] | None = None,
+    families: str | Iterable[str] | None = None,
+    seed: int = 0,
+    seconds: float = 300.0,
+    progress: bool = True,
+    **params: Any,
+) -> Sweep:
+    """Look for inputs on which `kernel` fails, among shapes around tile boundaries.
+
+    `dtypes` is the inputs' type, or a list of them. `shapes` and `families` of values replace the
+    usual ones. Other keywords are the op's parameters. A correct kernel yields no finding.
+    """
+    formats = [format_of(dtype) for dtype in _listed("dtypes", dtypes)]
+    names = list(FAMILIES) if families is None else _listed("families", families)
+    for name in names:
+        if name not in FAMILIES:
+            raise unknown("family", name, FAMILIES)
+    sizes = None if shapes is None else [_shape(shape) for shape in _listed("shapes", shapes)]
+    seed, seconds = checked_count("seed", seed, 0), checked_seconds(seconds)
+    total, cases = hunting_cases(definition_of(op), kernel, formats, sizes, names, seed, params)
+    with progress_bar(progress, total, "case") as bar:
+        found = survey(cases, kernel, seconds=seconds, on_case=bar.update, trusts_budget=True)
+    if not (found.rows or found.stopped_by):
+        raise InputError(
+            f"No family among {names} has a right answer within range for this op and type. "
+            "Leave `families` out, or give a wider output type as `to`."
+        )
+    return Sweep._of(found)
+
+
+def flakiness(
+    op: str | Op,
+    draw: Callable[[np.random.Generator], Mapping[str, Array]],
+    kernel: Kernel | None = None,
+    *,
+    tolerance: tuple[float, float] | str,
+    expected: Kernel | None = None,
+    trials: int = 1000,
+    seed: int = 0,
+    progress: bool = True,
+    **params: Any,
+) -> Flakiness:
+    """Run a test on random inputs many times, with `kernel` and with a correct kernel.
+
+    `draw(rng)` gives the inputs as the test makes them. `expected` is a kernel for what the test
+    compares with; by default that is the correctly rounded result.
+    """
+    if not callable(draw):
+        raise InputError(
+            f"`draw` is a {type(draw).__name__}, but must make new inputs for each trial: "
+            "lambda rng: {'x': rng.random(8, np.float32)}."
+        )
+    if tolerance is None:
+        raise InputError("Give the test's `tolerance`: (rtol, atol), or a name such as 'torch'.")
+    trials = checked_count("trials", trials)
+    rng = np.random.default_rng(checked_count("seed", seed, 0))
+    cases = (Case(op, draw(rng), tolerance=tolerance, **params) for _ in range(trials))
+    with progress_bar(progress, trials, "trial") as bar:
+        return promote(estimate(cases, kernel, expected, bar.update), Flakiness)
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not listed:
+        raise InputError(f"`{name}` is empty. Give at least one, or leave it out.")
+    return listed
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or isinstance(shape, str):
+        raise InputError(f"`shapes` holds {shape!r}, but must list shapes, as in [(4, 1025)].")
+    return tuple(checked_count("a length in `shapes`", length) for length in shape)

@@ -1,0 +1,50 @@
+"""PyTorch functions, and so Triton launchers, as kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.live import Kernel
+from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._errors import InputError
+from numtoolkit.kernels._wrapping import adapt, call_with
+
+
+def from_torch(function: Kernel, *, device: object = None) -> Kernel:
+    """A kernel that calls `function` on PyTorch tensors, bfloat16 and float8 included.
+
+    `device` defaults to the GPU if there is one. `to` arrives as a PyTorch dtype, and a
+    `destination` holds tensors on the device.
+    """
+    try:
+        import torch
+    except ImportError:
+        raise InputError("from_torch needs PyTorch, which is not installed. Install it.") from None
+
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def upload(array: np.ndarray) -> Any:
+        # NumPy's narrow types are unknown to PyTorch, so the bits travel as integers.
+        bits = torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}"))
+        return bits.to(device).view(getattr(torch, array.dtype.name))
+
+    def download(tensor: Any) -> Any:
+        return as_tensor(tensor.cpu(), "output") if isinstance(tensor, torch.Tensor) else tensor
+
+    def call(**arguments: Any) -> Any:
+        inputs = {name: upload(a) for name, a in arguments.items() if isinstance(a, np.ndarray)}
+        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        if "to" in settings:
+            settings["to"] = getattr(torch, settings["to"].name)
+        if (target := settings.get("destination")) is not None:
+            buffer = upload(target.buffer)
+            view = buffer.as_strided(target.view.shape, target.strides, target.offset)
+            settings["destination"] = replace(target, buffer=buffer, view=view)
+        output = call_with(function, inputs, settings)
+        if target is not None:
+            target.buffer[...] = download(buffer)
+        return tuple(map(download, output)) if isinstance(output, tuple) else download(output)
+
+    return adapt(function, call, "from_torch")

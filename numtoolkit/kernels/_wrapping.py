@@ -1,0 +1,40 @@
+"""What the adapters of Python functions share."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from numtoolkit._case.live import Kernel, parameters_of
+
+
+class Adapter:
+    """A kernel that asks for `names`, as a function does in its signature."""
+
+    def __init__(self, call: Callable[..., Any], names: Iterable[str], description: str) -> None:
+        self._call, self._description = call, description
+        self.__signature__ = inspect.Signature(
+            [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in dict.fromkeys(names)]
+        )
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._call(**arguments)
+
+    def __repr__(self) -> str:
+        return self._description
+
+
+def adapt(function: Kernel, call: Callable[..., Any], adapter: str) -> Kernel:
+    name = getattr(function, "__name__", type(function).__name__)
+    return Adapter(call, parameters_of(function), f"{adapter}({name})")
+
+
+def call_with(function: Kernel, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """A library's function has its own names for the inputs, so it gets them in the op's order."""
+    takes_names = any(
+        parameter.kind is parameter.VAR_KEYWORD
+        or (name in inputs and parameter.kind is not parameter.POSITIONAL_ONLY)
+        for name, parameter in parameters_of(function).items()
+    )
+    if takes_names:
+        return function(**inputs, **settings)
+    return function(*inputs.values(), **settings)
