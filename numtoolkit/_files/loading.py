@@ -17,6 +17,7 @@ from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import with_uncertainty
 
 _SIGNED_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+_FOREIGN_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".h5", ".hdf5", ".mat", ".onnx", ".parquet")
 _RAW_SUFFIXES = (".bin", ".raw")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 
@@ -43,7 +44,7 @@ def load(
     """
     label = _label(path)
     with naming(label):
-        fmt = None if dtype is None else format_of(dtype)
+        fmt = _format(dtype)
         layout = Layout.checked(shape, strides, offset)
         stored = _choose(_open(path, fmt, layout), name)()
         return _finished(layout.apply(retyped(stored, fmt)), stored, label)
@@ -58,13 +59,22 @@ def load_all(path: str | os.PathLike[str], *, dtype: object = None) -> dict[str,
     label = _label(path)
     loaded = {}
     with naming(label):
-        fmt = None if dtype is None else format_of(dtype)
+        fmt = _format(dtype)
         for name, fetch in _open(path, fmt, Layout()).items():
             with naming(f"tensor {name!r}"):
                 stored = fetch()
                 typed = retyped(stored, fmt if fmt and holds_bits_of(stored, fmt) else None)
             loaded[name] = _finished(typed, stored, f"{label}, tensor {name!r}")
     return loaded
+
+
+def _format(dtype: object) -> Format | None:
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        raise InputError(
+            f"dtype is the big-endian {dtype.str}. Give {dtype.name}, and if the bytes are raw, "
+            "call .byteswap() on the result."
+        )
+    return None if dtype is None else format_of(dtype)
 
 
 def _label(path: object) -> str:
@@ -109,6 +119,8 @@ def _read(
         )
     if suffix in _SIGNED_SUFFIXES:
         raise damaged(f"It starts with {bytes(data[:12])!r}, as no {suffix} file does")
+    if suffix in _FOREIGN_SUFFIXES:  # not to be taken for raw elements
+        raise InputError(f"A {suffix} file is not read. Unpack it, or save its tensors as .npz.")
     if suffix in onnx_tensor.SUFFIXES:
         return onnx_tensor.read(data)
     if suffix in _RAW_SUFFIXES or not (suffix in _TEXT_SUFFIXES or text.recognises(data)):

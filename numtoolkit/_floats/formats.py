@@ -109,13 +109,13 @@ FORMATS = {
 
 # Compared without case, underscores or a library's prefix. "float" is C's and PyTorch's.
 _SPELLINGS = {
-    "float64": "f64 fp64 double",
-    "float32": "f32 fp32 float single",
+    "float64": "f64 fp64 double <f8",
+    "float32": "f32 fp32 float single <f4",
     "tf32": "tfloat32 tensorfloat32",
-    "float16": "f16 fp16 half mlfloat16",
+    "float16": "f16 fp16 half mlfloat16 <f2",
     "bfloat16": "bf16 bhalf nvbfloat16 hipbfloat16 bfp16",
-    "float8_e4m3fn": "e4m3 e4m3fn f8e4m3 f8e4m3fn fp8e4m3 fp8e4m3fn nvfp8e4m3 float8e4nv",
-    "float8_e5m2": "e5m2 f8e5m2 fp8e5m2 nvfp8e5m2 float8e5",
+    "float8_e4m3fn": "e4m3 e4m3fn f8e4m3 f8e4m3fn fp8e4m3 fp8e4m3fn nvfp8e4m3 float8e4nv floate4m3",
+    "float8_e5m2": "e5m2 f8e5m2 fp8e5m2 nvfp8e5m2 float8e5 floate5m2",
     "float8_e4m3fnuz": "e4m3fnuz f8e4m3fnuz fp8e4m3fnuz float8e4b8",
     "float8_e5m2fnuz": "e5m2fnuz f8e5m2fnuz fp8e5m2fnuz float8e5b16",
     "float4_e2m1fn": "e2m1 fp4 float4 f4e2m1 f4e2m1fn fp4e2m1 float4e2m1",
@@ -123,7 +123,7 @@ _SPELLINGS = {
     "int16": "i16 s16 short",
     "int32": "i32 s32 int",
     "int64": "i64 s64 long",
-    "uint8": "u8",
+    "uint8": "u8 uchar",
     "uint16": "u16",
     "uint32": "u32",
     "uint64": "u64",

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import warnings
@@ -135,3 +136,16 @@ def test_a_missing_or_cut_file_is_named(lost, is_cut, tmp_path):
         path.unlink()
     with pytest.raises(nt.InputError, match=lost):
         nt.Case.from_onnx(tmp_path)
+
+
+def test_a_damaged_model_gives_a_case_or_an_input_error(tmp_path):
+    one_node(tmp_path, "ReduceSum", [X], X.sum(1), constants=[np.array([1])], keepdims=0)
+    model, refusals = (tmp_path / "model.onnx").read_bytes(), 0
+    for position, byte in itertools.product(range(len(model)), (0, 2, 0x10, 0xFF)):
+        damaged = model[:position] + bytes([byte]) + model[position + 1 :]
+        (tmp_path / "model.onnx").write_bytes(damaged)
+        try:
+            assert nt.Case.from_onnx(tmp_path).op == "sum"
+        except nt.InputError:
+            refusals += 1
+    assert refusals > len(model)

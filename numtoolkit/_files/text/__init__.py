@@ -15,7 +15,8 @@ from numtoolkit._files.text.numbers import NUMBER, Printout, to_array
 from numtoolkit._files.text.tables import find_tables
 from numtoolkit._floats.formats import Format
 
-MAX_TEXT_BYTES = 128 << 20
+MAX_TEXT_BYTES = 64 << 20
+MAX_ROWS = 4_200_000  # lines and brackets, each of which costs far more memory than a value
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _PLAIN = str.maketrans({"−": "-", "–": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "})
@@ -35,7 +36,7 @@ _FILE_NAME = re.compile(r"\D\.[A-Za-z]\w*$|\.[A-Za-z]{2}\w*$|^[^=]*[/\\][^()]*$"
 _OPENS_ARRAY = re.compile(r"\(\s*\[|[\[{].*[,.\s].*[\]}]")
 _ONE_LINE = re.compile(
     rf"[\[{{(].*[\]}});,]|[\[{{(]\s*(?:{NUMBER})[\s,]|[\]:=]\s*(?:{NUMBER})$"
-    rf"|(?:^|\s)(?:{NUMBER})(?:[\s,;]+(?:{NUMBER}))+[,;]?$|^(?!\d+$)(?:{NUMBER})$"
+    rf"|(?:^|[\s,])(?:{NUMBER})(?:[\s,;]+(?:{NUMBER}))+[,;]?$|^(?!\d+$)(?:{NUMBER})$"
 )
 
 
@@ -64,8 +65,12 @@ def read(text: str, *, fmt: Format | None, shape: tuple[int, ...] | None) -> Ten
     """Several tensors are named by their labels, or else by position."""
     _check_size(len(text))
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text if text.isascii() and "\x1a" not in text else text.translate(_PLAIN)
-    text = _NOISE.sub(lambda noise: "\n" * noise[0].count("\n"), text)
+    if (rows := sum(map(text.count, "\n[{("))) > MAX_ROWS:
+        raise InputError(
+            f"The text has {rows} lines and brackets; the limit is {MAX_ROWS}. Save the tensor in "
+            "a binary format."
+        )
+    text = _NOISE.sub(lambda noise: "\n" * noise[0].count("\n"), text.translate(_PLAIN))
     if _CONTROL.search(text):
         raise InputError(
             "It holds binary data, not text. If these are raw elements, give the file the "

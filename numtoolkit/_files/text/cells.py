@@ -55,11 +55,11 @@ def split_lines(text: str, fmt: Format | None, shape: tuple[int, ...] | None) ->
 
 
 def _fit(rows: list[str], delimiter: str) -> tuple[int, int]:
-    """How well `delimiter` explains the rows: by the rows made values, then by its being there."""
-    found = [(row, *_labelled(_cells(row, delimiter))) for row in rows]
-    score = sum(len(row) - len(label) for row, label, values in found if values)
-    is_used = any(delimiter in row.strip() and len(values) > 1 for row, _, values in found)
-    return score, is_used
+    """How well `delimiter` explains the rows: by the text it makes values, then by their count."""
+    split = [_cells(row, delimiter) for row in rows]
+    found = zip(rows, map(_labelled, split), strict=True)
+    score = sum(len(row) - len(label) for row, (label, values) in found if values)
+    return score, sum(Line.is_value(cell) for cells in split for cell in cells if len(cells) > 1)
 
 
 def _cells(row: str, delimiter: str) -> list[str]:
@@ -100,7 +100,8 @@ def _is_column_with_decimal_commas(
         for row in rows
         if not re.search(r"(?i)[a-z]{2}|^\W*[a-z]", row) or _is_integer_pair(row)
     ]
-    if not body or not all(map(_is_integer_pair, body)) or (fmt is not None and fmt.is_integer):
+    example = next((row.strip() for row in body if "," in row), None)
+    if not example or not all(map(_is_integer_pair, body)) or (fmt and fmt.is_integer):
         return False
     if any(re.search(r",0\d|-0,", row) for row in body):
         return True
@@ -108,7 +109,6 @@ def _is_column_with_decimal_commas(
         return math.prod(shape) == len(body)
     if rows[0] != body[0] and rows[rows.index(body[0]) - 1].count(",") == 1:
         return False  # under two headings
-    example = next(row for row in body if "," in row).strip()
     raise InputError(
         f"The row {example!r} is ambiguous: one number with a decimal comma, or two whole numbers"
         f"{'' if all(',' in row for row in body) else ' in ragged rows'}. Give shape= to say which."

@@ -12,6 +12,7 @@ XLA_SHAPE = (
     r"\b(?i:pred|[su]\d{1,2}|b?f\d{1,2}(?:e\dm\d\w*)?)\[[\d, ]*\]"
     r"(?:\{[\d,]*(?::[^{}]*)?\}(?=\s*(?:\{|constant\()))?(?:\s*constant\()?"
 )
+ABOUT_SHAPE = re.compile(r"(?i)(?<![a-z])(?:shape|size|dims?|strides?|axes|axis)\W*$")
 ARITHMETIC = "The array is part of a calculation, and code is never run. Print its result."
 
 _ARRAY_FUNCTIONS = ("array", "asarray", "devicearray", "matrix", "tensor", "as_tensor", "constant")
@@ -130,7 +131,7 @@ def _of_function(function: str) -> Declared:
 def _with_arguments(declared: Declared, arguments: str) -> Declared:
     if arguments.strip()[:1] not in ("", ","):
         return Declared(objection=ARITHMETIC)
-    for keyword, value, positional in _KEYWORD.findall(arguments[:1000]):
+    for keyword, value, positional in _KEYWORD.findall(arguments[:1000].lower()):
         if keyword == "dtype" or positional.strip():
             name = re.sub(r"^[\w.]*dtype\(|[\s'\")]", "", value or positional)
             declared = replace(declared, dtypes=(_python_dtype(name, declared),))

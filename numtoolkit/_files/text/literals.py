@@ -12,11 +12,12 @@ from numtoolkit._files.text.numbers import NUMBER, Printout, is_number, is_whole
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _BRACKET = re.compile(r"[\[\]{}()]")
 _START = re.compile(
-    rf"(?P<xla>{declarations.XLA_SHAPE})\s*|(?P<call>(?<![\w.])[\w.]++)\(\s*|[\[{{(]"
+    rf"(?P<xla>{declarations.XLA_SHAPE})\s*"
+    r"|(?P<call>(?<![\w.])[\w.]++)\(\s*(?:(?:data|object)\s*=\s*)?|[\[{(]"
 )
 _SCALAR = re.compile(rf"(?:{NUMBER})(?![\w.])")
 _LABEL = re.compile(r"""([A-Za-z_][\w.]*+)["'`*]*+(?:\[\w*\]|\s*+\([^()]*\))*+\s*+[:=]?\s*+$""")
-_ABOUT_SHAPE = re.compile(r"(?i)(?:shape|size|dims?|strides?|axes|axis|\bIn)\W*$")
+_LOG_PREFIX = re.compile(r"\w:\d+\]$")  # glog's ends in "file.cc:45]"
 _CONTEXT = 160  # characters looked at before an array, for its label or declaration
 
 # Elements written as small expressions, and how they reduce to a number.
@@ -151,7 +152,9 @@ def _matching_brackets(text: str) -> dict[int, int]:
                 raise InputError(f"Brackets nest past the limit of {MAX_NESTING}. Flatten them.")
         elif unclosed:
             ends[unclosed.pop()] = bracket.end()
-        elif bracket[0] != ")":
+        elif bracket[0] != ")" and not _LOG_PREFIX.search(
+            text, bracket.start() - 20, bracket.end()
+        ):
             line = text.count("\n", 0, bracket.start()) + 1
             raise InputError(
                 f"line {line}: A {bracket[0]!r} closes nothing, so the start of the text is cut "
@@ -177,7 +180,7 @@ def _literal_at(
 
     if start["call"]:
         function, call_end = start["call"], ends[start.end("call")]
-        if _ABOUT_SHAPE.search(function):
+        if declarations.ABOUT_SHAPE.search(function):
             return None, call_end
         is_builder = declarations.builds_array(function)
         if not (end > opening if is_builder else text.startswith(("[", "{"), opening)):
@@ -190,8 +193,8 @@ def _literal_at(
     line_before = before.rpartition("\n")[2]
     line_after = text[end : end + _CONTEXT].partition("\n")[0]
     is_attached = bool(re.search(r"[\w\]]$", before[-1:]))
-    if (start[0] == "[" and is_attached) or _ABOUT_SHAPE.search(line_before[-20:]):
-        return None, end  # a subscript, a C array's length, or a shape
+    if start[0] == "[" and is_attached:
+        return None, end  # a subscript, or a C array's length
     body = text[opening:end]
     is_alone = not re.search(r"\w", line_before + line_after)
     is_assigned = line_before.rstrip().endswith(("=", ":"))
@@ -201,8 +204,9 @@ def _literal_at(
     if declarations.is_computed("", line_after):
         declared = declarations.Declared(objection=declarations.ARITHMETIC)
     are_few_integers = len(body) < 60 and all(map(is_whole, body[1:-1].replace(",", " ").split()))
-    is_remark = start[0] != "{" and are_few_integers and not (is_alone or is_assigned)
-    is_remark |= start[0] == "(" and are_few_integers
+    is_aside = start[0] == "[" and not (is_alone or is_assigned)
+    is_shape = start[0] == "(" or bool(declarations.ABOUT_SHAPE.search(line_before[-20:]))
+    is_remark = are_few_integers and (is_aside or is_shape)
     is_remark |= body[0] + body[-1] in ("[)", "(]")  # a half-open interval
     return Literal(text, opening, end, _name(before), declared, is_remark), end
 

@@ -3,9 +3,11 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.text.cells import Line, split_lines, with_decimal_points
+from numtoolkit._files.text.declarations import ABOUT_SHAPE
 from numtoolkit._files.text.numbers import Printout, is_whole
 from numtoolkit._floats.formats import Format
 
@@ -43,15 +45,15 @@ def _grouped(lines: list[Line]) -> list[_Table]:
         elif tables and heading is None and _continues(tables[-1], line):
             tables[-1].rows.append(line)
         else:
-            name = line.label or (heading.text if heading and len(heading.text) < 40 else "")
-            tables.append(_Table(name.strip(" \t:=,;"), heading, [line]))
+            name = (line.label or (heading.text if heading else "")).strip(" \t:=,;")
+            tables.append(_Table(name if name.isidentifier() else "", heading, [line]))
             heading = None
     # Above a real table, a lone labelled number is a setting, such as "seed: 42".
-    while len(tables) > 1 and len(tables[0].rows) == len(tables[0].rows[0].values) == 1:
-        if len(tables[-1].rows) * len(tables[-1].rows[0].values) == 1:
-            break
-        del tables[0]
-    return tables
+    return list(dropwhile(_is_one_number, tables)) or tables
+
+
+def _is_one_number(table: _Table) -> bool:
+    return len(table.rows) == len(table.rows[0].values) == 1 and bool(table.rows[0].label)
 
 
 def _is_title(line: Line, following: Line | None) -> bool:
@@ -60,6 +62,8 @@ def _is_title(line: Line, following: Line | None) -> bool:
         return False
     is_above_rows = bool(following.values) and not following.label
     are_whole = all(map(is_whole, line.values))
+    if are_whole and ABOUT_SHAPE.search(line.label):
+        return True
     if not is_above_rows or len(line.values) != len(following.values):
         return are_whole or len(line.values) == 1
     if len(line.values) > 1:
@@ -93,7 +97,9 @@ def _refuse_if_data(line: Line, is_inside: bool) -> None:
     measured = sum(Line.is_value(cell) and not is_whole(cell) for cell in cells)
     counted = sum(map(Line.is_value, cells))
     is_damaged_row = 2 * measured >= len(cells) and Line.is_value(cells[0])
-    is_damaged_row |= len(cells) > 2 and counted >= len(cells) - 1
+    is_damaged_row |= (
+        len(cells) > 2 and counted >= len(cells) - 1 and "x" not in cells
+    )  # as in 3 x 4
     is_damaged_row |= len(cells) == 1 and bool(_MISSING.fullmatch(cells[0]))
     is_label = line.follows_blank or line.text.rstrip().endswith((":", "="))
     if is_damaged_row or (is_inside and not is_label):
