@@ -121,12 +121,10 @@ class Profile:
 
     def lines(self) -> tuple[np.ndarray, ...]:
         """(position, worst, mean, holds an infinite error). NaN where no error is finite."""
-        starts = np.arange(0, self.length, self.step)
-        middles = (starts + np.minimum(starts + self.step, self.length) - 1) / 2
         count = np.where(self._finite.cells[0] > 0, self._finite.cells[0], np.nan)
         worst = np.where(np.isnan(count), np.nan, self._worst.cells[0])
         return (
-            middles,
+            self._worst.middles,
             worst,
             np.minimum(self._total.cells[0] / count, worst),
             self._broken.cells[0],

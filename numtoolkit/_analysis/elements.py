@@ -17,6 +17,8 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import ulp_error
 
+MOST_HELD = 1 << 25
+
 
 @dataclass(frozen=True, eq=False)
 class Tile:
@@ -76,7 +78,7 @@ def around(index: tuple[int, ...]) -> Box:
 
 
 class Elements:
-    """Verdicts are computed afresh on each visit, until `hold` is called. A scalar has rank 1."""
+    """Verdicts are computed afresh on each visit, unless they are `held`. A scalar has rank 1."""
 
     def __init__(self, errors: Errors, expected: Array | None = None) -> None:
         self.errors = errors
@@ -93,14 +95,17 @@ class Elements:
             for shape in (self.shape, self.problem.output_shape)
         )
         self._places = dict(zip(mine, theirs, strict=True))
+        self.row_axes = [a for a, place in self._places.items() if place in self.problem.axes]
 
-    def in_problem(self, box: Box) -> Box:
-        """The whole rows of the problem from which the elements in `box` are computed."""
-        parts = {place: box[axis] for axis, place in self._places.items()}
-        return tuple(
-            part if place in self.problem.axes else parts.get(place, part)
-            for place, part in enumerate(self.problem.everything)
-        )
+    @property
+    def is_held(self) -> bool:
+        return bool(self._held)
+
+    def in_problem(self, box: Box, whole_rows: bool = True) -> Box:
+        """Where in the problem the elements in `box` lie, or the rows that they come from."""
+        pairs = self._places.items()
+        parts = {p: box[a] for a, p in pairs if not (whole_rows and a in self.row_axes)}
+        return tuple(parts.get(place, part) for place, part in enumerate(self.problem.everything))
 
     def visit(self, *visitors: Visitor, box: Box | None = None) -> None:
         """One pass, in which each visitor gets every tile. They are called from several threads."""
@@ -114,8 +119,10 @@ class Elements:
             for visitor in visitors:
                 visitor(tile)
 
-        if math.prod(box_shape(box)):
-            (self._recall if self._held else self._compute)(box, offer)
+        if self.is_held:
+            self.over_tiles(box, lambda part: offer(part, [array[part] for array in self._held]))
+        elif self.errors.size:
+            self._compute(box, offer)
 
     def at(self, box: Box) -> Tile:
         """A small box as one tile."""
@@ -124,9 +131,22 @@ class Elements:
         stored = read(self.actual, box)
         return Tile(box, self.problem.store, stored, reference, bound, outside, given)
 
-    def hold(self) -> None:
-        """Keep the verdicts in memory: 17 bytes an element, or 25 for float64 data."""
-        self._held = self._gather(whole(self.shape))
+    def held(self) -> "Elements":
+        """Keep the verdicts in memory, unless they are too many: 17 bytes an element, or 25."""
+        if not self.is_held and math.prod(self.shape) <= MOST_HELD:
+            self._held = self._gather(whole(self.shape))
+        return self
+
+    def over_tiles(self, box: Box, work: Callable[[Box], object], size: int | None = None) -> None:
+        """Cut `box` up, and work on the parts in several threads."""
+
+        def place(local: Box) -> None:
+            pairs = zip(box, local, strict=True)
+            work(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs))
+
+        pointwise = self.problem.but(shape=box_shape(box), axes=(), is_matrix_product=False)
+        for _ in Tiling.of(pointwise, size).map(place):
+            pass
 
     def _gather(self, box: Box) -> list[np.ndarray]:
         arrays = [np.empty(box_shape(box), kind) for kind in (self.problem.carrier, float, bool)]
@@ -154,14 +174,4 @@ class Elements:
                 offer(wanted, [array.reshape(shape)[crop] for array in tiled])
 
         for _ in over_verdicts(self.problem.within(rows), visit):
-            pass
-
-    def _recall(self, box: Box, offer: Callable[[Box, list[np.ndarray]], None]) -> None:
-        def work(local: Box) -> None:
-            pairs = zip(box, local, strict=True)
-            part = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
-            offer(part, [array[part] for array in self._held])
-
-        pointwise = self.problem.but(shape=box_shape(box), axes=(), is_matrix_product=False)
-        for _ in Tiling.of(pointwise).map(work):
             pass

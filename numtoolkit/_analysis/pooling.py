@@ -100,6 +100,13 @@ class Grid:
         return np.asarray(self._combine.reduce(runs, axis + 1))
 
     @property
+    def middles(self) -> np.ndarray:
+        """The index at the middle of each column of cells."""
+        part, step = self.view.box[self.view.columns], self.steps[self.view.columns]
+        starts = np.arange(part.start, part.stop, step)
+        return np.asarray(starts + np.minimum(starts + step, part.stop) - 1) / 2
+
+    @property
     def cells(self) -> np.ndarray:
         """As (rows, columns)."""
         moved = np.moveaxis(self._cells, self.view.shown, range(len(self.view.shown)))

@@ -76,4 +76,4 @@ def investigate(
         raise InputError(f"seconds={seconds!r} must be a number that is not negative.")
     if require_case(case).actual is None and kernel is not None:
         case = with_output_of(kernel, case)
-    return Investigation._of(investigate_case(with_output(case), kernel, seconds))
+    return Investigation._of(investigate_case(with_output(case), kernel, seconds), kernel)

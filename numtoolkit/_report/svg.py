@@ -42,6 +42,12 @@ class _Frame:
     width: int
     height: int
 
+    @property
+    def element(self) -> tuple[float, float]:
+        """The height and width of one, in a heatmap."""
+        x, y = self.chart.x, self.chart.y
+        return self.height / (y.start - y.end), self.width / (x.end - x.start)
+
     def across(self, values: Any) -> np.ndarray:
         return np.round(self.left + self.width * self.chart.x.fraction(values), 1)
 
@@ -49,16 +55,16 @@ class _Frame:
         return np.round(self.top + self.height * (1 - self.chart.y.fraction(values)), 1)
 
 
-def as_svg(chart: Chart, width: int = WIDE, height: int = 0, colour: str | None = None) -> Markup:
+def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | None = None) -> Markup:
     """`height` is the plot's own. Without `colour`, text takes that of the page."""
-    height = height or (64 if chart.is_strip else 256 if chart.cells else 180)
+    height = min(height, 64) if chart.cells and chart.is_strip else height
     left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
     top = 12 + 16 * bool(chart.title) + 16 * bool(chart.note)
     frame = _Frame(chart, left, top, width - left - (96 if chart.cells else 14), height)
-    legend, place = [], float(left)
+    legend, place = [], float(left if chart.cells else 24)
     for series in chart.legend:
         legend.append((round(place), series))
-        place += _LETTER * len(series.label) + 34
+        place += _LETTER * len(series.label) + 38
     return render(
         "chart.svg",
         chart=chart,
@@ -74,7 +80,8 @@ def as_svg(chart: Chart, width: int = WIDE, height: int = 0, colour: str | None 
 
 def as_image(chart: Chart) -> str:
     """The address for an <img>."""
-    drawing = as_svg(chart, WIDE if chart.cells else HALF + 100, colour=_ON_ANY_PAGE)
+    width, height = (WIDE, 168) if chart.cells else (HALF + 100, 150)
+    drawing = as_svg(chart, width, height, _ON_ANY_PAGE)
     return _address("image/svg+xml", drawing.encode())
 
 
@@ -88,9 +95,7 @@ def _png(colours: np.ndarray) -> str:
 
 
 def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
-    x, y, scale = frame.chart.x, frame.chart.y, cells.scale
-    tall = cells.size[0] * frame.height / (y.start - y.end)
-    wide = cells.size[1] * frame.width / (x.end - x.start)
+    scale, (tall, wide) = cells.scale, np.multiply(cells.size, frame.element).tolist()
     numbers = []
     if tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]:
         numbers = [
@@ -112,6 +117,15 @@ def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
     }
 
 
+def _cell_outline(frame: _Frame) -> str:
+    """Where an element is large enough to hold its number, which a ring would hide."""
+    if frame.chart.cells is None:
+        return ""
+    tall, wide = frame.element
+    fits = tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]
+    return f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z" * fits
+
+
 def _paths(series: Series, frame: _Frame) -> Iterator[tuple[str, str | None, str, float]]:
     """(kind, colour, path, opacity)."""
     xs, ys = frame.across(series.x), frame.down(series.y)
@@ -129,6 +143,8 @@ def _paths(series: Series, frame: _Frame) -> Iterator[tuple[str, str | None, str
     elif kind == "band":
         edge = zip([*xs, *xs[::-1]], [*ys, *frame.down(series.extra)[::-1]], strict=True)
         yield kind, colour, "M" + "L".join(f"{x} {y}" for x, y in edge) + "z", 0.28
+    elif kind == "ring" and (outline := _cell_outline(frame)):
+        yield kind, colour, stamps(outline, drawn), 1
     elif kind in ("line", "dashes"):
         moves = np.where(np.append(False, drawn[:-1]), "L", "M")[drawn]
         points = zip(moves, xs[drawn], ys[drawn], strict=True)

@@ -1,9 +1,10 @@
 """The templates. Whatever they are given is escaped, unless it is `Markup`."""
 
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 _TEMPLATES = Environment(
     loader=PackageLoader("numtoolkit._report"),
@@ -13,6 +14,20 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+
+
+def _prose(text: str) -> Markup:
+    """Escaped, with `names` set as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+
+
+def _headline(fact: str) -> tuple[str, str]:
+    """A figure, and what is said after it."""
+    figure, *rest = re.split(r", | (?=at |of )", fact, maxsplit=1)
+    return figure, "".join(rest)
+
+
+_TEMPLATES.filters |= {"prose": _prose, "headline": _headline, "literal": repr}
 
 
 def render(template: str, **values: Any) -> Markup:

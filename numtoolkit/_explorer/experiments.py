@@ -1,0 +1,120 @@
+"""The panels that ask "what if": with another tolerance, or with another kernel."""
+
+import math
+from functools import cached_property, partial
+
+import ipywidgets as widgets
+import numpy as np
+
+from numtoolkit._analysis.check import Judgement, judge_case
+from numtoolkit._analysis.elements import Elements
+from numtoolkit._analysis.finding import Finding
+from numtoolkit._analysis.kernel_choices import ORDERS, run_kernel
+from numtoolkit._analysis.layers import Layer
+from numtoolkit._analysis.measures import ULPS, over_tolerance
+from numtoolkit._analysis.tolerance import Auditor
+from numtoolkit._analysis.wording import amount, counted, share
+from numtoolkit._case.parameters import checked_tolerance
+from numtoolkit._engine.tensors import native
+from numtoolkit._explorer.controls import Controls
+from numtoolkit._explorer.heatmap import Heatmap
+from numtoolkit._report.templating import render
+
+_LIVE_UP_TO = 1 << 18  # elements; a larger tensor is judged when the slider is let go
+_EXPONENTS = (-16, 2)
+_TYPES = ("float64", "float32", "tf32", "float16", "bfloat16")
+_RUNS_SHOWN = 8
+
+
+class TolerancePanel(widgets.VBox):
+    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Finding | None) -> None:
+        self._heatmap, self._finding = heatmap, finding
+        self._boxes, self._sliders, rows = [], [], []
+        for side, name in enumerate(("rtol", "atol")):
+            box = controls.field(widgets.FloatText, name, self.apply, "170px", step=None)
+            slider = controls.field(widgets.FloatLogSlider, "", partial(self._slide, side), "460px")
+            slider.min, slider.max = _EXPONENTS
+            slider.readout = False
+            slider.continuous_update = heatmap.elements.errors.size <= _LIVE_UP_TO
+            self._boxes.append(box)
+            self._sliders.append(slider)
+            rows.append(widgets.HBox([box, slider]))
+        self._outcome = widgets.HTML()
+        super().__init__([*rows, self._outcome])
+
+    @cached_property
+    def _auditor(self) -> Auditor | None:
+        return None if self._finding is None else Auditor(self._finding.case)
+
+    def reveal(self) -> None:
+        """The first time, start from the test's own tolerance, or else from a sound one."""
+        if not self._outcome.value:
+            given = self._finding and self._finding.case.tolerance
+            start = given if isinstance(given, tuple) else None
+            start = start or (self._auditor and self._auditor.audit(None).suggested)
+            epsilon = self._heatmap.elements.problem.store.format.unit_roundoff * 2
+            self._boxes[0].value, self._boxes[1].value = start or (float(f"{epsilon:.2g}"), 0.0)
+        self.apply()
+
+    def _slide(self, side: int) -> None:
+        value = self._sliders[side].value
+        self._boxes[side].value = float(f"{value:.2g}") if math.log10(value) > _EXPONENTS[0] else 0
+        self.apply(moved=side)
+
+    def apply(self, moved: int | None = None) -> None:
+        rtol, atol = (box.value for box in self._boxes)
+        checked_tolerance((rtol, atol))
+        for side, value in enumerate((rtol, atol)):
+            if side != moved:
+                self._sliders[side].value = value
+        elements, measure = self._heatmap.elements, over_tolerance(rtol, atol)
+        failing = self._heatmap.show(measure.label, lambda: Layer(elements, measure)).count_above(1)
+        has_expected = self._finding is not None and self._finding.case.expected is not None
+        self._outcome.value = render(
+            "tolerance.html",
+            failing=failing,
+            size=counted(elements.errors.size, "element"),
+            against="the test’s own values" if has_expected else "the correctly rounded reference",
+            audit=self._auditor and self._auditor.audit((rtol, atol)),
+        )
+
+
+class WhatIfPanel(widgets.VBox):
+    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Finding) -> None:
+        self._heatmap, self._case = heatmap, finding.case
+
+        def choice(label: str, options: tuple[object, ...]) -> widgets.Dropdown:
+            pairs = [("default", None), *((str(option), option) for option in options)]
+            return controls.field(widgets.Dropdown, label, options=pairs)
+
+        self._fields = {
+            "accumulator": choice("accumulator", _TYPES),
+            "steps": choice("other steps", _TYPES),
+            "order": choice("order", ORDERS),
+            "lanes": choice("lanes", tuple(1 << power for power in range(1, 11))),
+            "fused": controls.field(widgets.Checkbox, "fused multiply-add", indent=False),
+        }
+        self._yours = _figures("yours", finding._judgement, heatmap.elements)
+        self._runs: list[list[str]] = []
+        self._table = widgets.HTML(render("what_if.html", rows=[self._yours]))
+        run = controls.button("Run", self._run, "Run the JAX kernel with these roundings")
+        super().__init__([widgets.HBox([*self._fields.values(), run]), self._table])
+
+    def _run(self) -> None:
+        chosen = {name: field.value for name, field in self._fields.items() if field.value}
+        output = run_kernel(self._case, **chosen)
+        judgement = judge_case(self._case._replace(actual=output, indices=None, destination=None))
+        name = ", ".join(key if on is True else f"{key}={on}" for key, on in chosen.items())
+        self._runs.append(_figures(name or "default", judgement, self._heatmap.elements))
+        self._table.value = render("what_if.html", rows=[self._yours, *self._runs[-_RUNS_SHOWN:]])
+        elements = Elements(judgement.comparison)
+        self._heatmap.outputs["what-if"] = elements.actual
+        self._heatmap.show("what-if error (ULP)", lambda: Layer(elements.held(), ULPS))
+
+
+def _figures(name: str, judgement: Judgement, yours: Elements) -> list[str]:
+    errors, bits = judgement.comparison, yours.problem.store.format.bit_pattern
+    output = native(judgement.case.actual).reshape(yours.shape)
+    same = float(np.mean(output.view(bits) == native(yours.actual).view(bits)))
+    sizes = amount(errors.max_ulp), amount(errors.mean_ulp)
+    return [name, *sizes, f"{judgement.outside:,}", share(same)]

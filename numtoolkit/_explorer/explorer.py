@@ -1,0 +1,69 @@
+"""The explorer: a heatmap above a row of panels."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import ipywidgets as widgets
+
+from numtoolkit._analysis.comparison import Errors
+from numtoolkit._analysis.elements import Elements
+from numtoolkit._analysis.finding import Finding, sentence
+from numtoolkit._analysis.layers import Layer
+from numtoolkit._analysis.measures import MEASURES, after_replay
+from numtoolkit._case.live import Kernel
+from numtoolkit._explorer.controls import Controls
+from numtoolkit._explorer.experiments import TolerancePanel, WhatIfPanel
+from numtoolkit._explorer.heatmap import Heatmap
+from numtoolkit._explorer.keeping import BisectPanel, SavePanel
+from numtoolkit._report.contents import Contents
+from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
+from numtoolkit._report.templating import render
+
+
+class Explorer(widgets.VBox):
+    def __init__(
+        self, errors: Errors, finding: Finding | None = None, kernel: Kernel | None = None
+    ) -> None:
+        controls, contents = Controls(), Contents(errors, finding, kernel)
+        self._subject = contents.subject
+        heading = render(
+            "heading.html",
+            report=contents,
+            accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
+            detail=sentence(finding.detail) if finding else "",
+        )
+        panels: dict[str, widgets.Widget] = {}
+        top = widgets.Label("The tensor is empty.")
+        if errors.size:
+            elements = Elements(errors, finding.case.expected if finding else None).held()
+            top = Heatmap(controls, elements, _layers(elements, finding))
+            panels = {"Element": top.detail, "Tolerance": TolerancePanel(controls, top, finding)}
+            if finding is not None:
+                panels["What if"] = WhatIfPanel(controls, top, finding)
+        if finding is not None and finding.cause is not None:
+            panels["Bisect"] = BisectPanel(controls, contents)
+        panels["Save"] = SavePanel(controls, contents, panels.get("Bisect"))
+        tabs = widgets.Tab(list(panels.values()), titles=list(panels))
+
+        def on_tab(change: dict[str, int]) -> None:
+            if isinstance(panel := tabs.children[change["new"] or 0], TolerancePanel):
+                with controls.acting():
+                    panel.reveal()
+
+        tabs.observe(on_tab, "selected_index")
+        super().__init__([widgets.HTML(heading), top, controls.status, tabs])
+        self.add_class("nt-explorer")
+
+    def __repr__(self) -> str:
+        return f"Explorer of {self._subject}. Run this cell to use it."
+
+
+def _layers(elements: Elements, finding: Finding | None) -> dict[str, Callable[[], Layer]]:
+    names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
+    layers: dict[str, Callable[[], Layer]] = {
+        MEASURES[name].label: partial(Layer, elements, MEASURES[name]) for name in names
+    }
+    if finding is not None and finding._model is not None:
+        residual = MEASURES["residual"]
+        layers[residual.label] = cache(lambda: Layer(after_replay(finding).held(), residual))
+    return layers

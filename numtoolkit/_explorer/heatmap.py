@@ -1,0 +1,191 @@
+"""The explorer's heatmap, with the controls that move over it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from numtoolkit._analysis.elements import Elements, whole
+from numtoolkit._analysis.layers import Layer
+from numtoolkit._analysis.measures import ULPS
+from numtoolkit._analysis.pooling import View
+from numtoolkit._explorer import navigation
+from numtoolkit._explorer.canvas import Canvas
+from numtoolkit._explorer.controls import Controls
+from numtoolkit._explorer.element import element_panel
+from numtoolkit._explorer.navigation import Index
+from numtoolkit._report.svg import MOST_CELLS, as_svg
+from numtoolkit.plots._colours import Scale
+from numtoolkit.plots._heatmap import heatmap_chart
+
+_ZOOM = 4
+_RANKED = 500
+_EASY_TO_HIT = 80  # cells across; with more, a click may miss by one
+
+
+class Heatmap(widgets.VBox):
+    """`layers` says how to make each thing that it can show."""
+
+    def __init__(
+        self, controls: Controls, elements: Elements, layers: dict[str, Callable[[], Layer]]
+    ) -> None:
+        self.elements, self.shape, self._layers = elements, elements.shape, layers
+        self.view = View.of(self.shape)
+        self.selected: Index = elements.errors.worst_index or (0,) * len(self.shape)
+        self.outputs: dict[str, np.ndarray] = {}  # listed beside `actual`, by label
+        self.canvas, self.detail = Canvas(), widgets.HTML()
+        self._controls = controls
+        self.canvas.on_msg(self._on_gesture)
+
+        def dropdown(
+            label: str, action: Callable[[], object], options: list[Any], value: Any
+        ) -> Any:
+            return controls.field(widgets.Dropdown, label, action, options=options, value=value)
+
+        self._choice = dropdown(
+            "show", lambda: self.show(self._choice.value), [*layers], ULPS.label
+        )
+        long = [axis for axis, size in enumerate(self.shape) if size > 1]
+        names = [(f"axis {axis} ({self.shape[axis]:,})", axis) for axis in long]
+        self._axes = [
+            dropdown(label, partial(self._turn, side), names, axis)
+            for side, (label, axis) in enumerate(
+                zip(("down", "across"), self.view.shown, strict=False)
+            )
+            if len(long) > 1
+        ]
+        self._sliders = {axis: self._slider(axis) for axis in long if len(long) > 2}
+        buttons = [
+            controls.button(
+                "Next worst", self._next_worst, "Select the elements from the worst down"
+            ),
+            controls.button(
+                "Zoom in", partial(self._zoom, _ZOOM), "Or double-click, or drag a box"
+            ),
+            controls.button(
+                "Zoom out", partial(self._zoom, 1 / _ZOOM), "Or shift and double-click"
+            ),
+            controls.button("Show all", self._show_all),
+        ]
+        toolbar = widgets.HBox([self._choice, *self._axes, *buttons])
+        super().__init__([toolbar, *self._sliders.values(), self.canvas])
+        self.show(ULPS.label)
+
+    def show(self, name: str, make: Callable[[], Layer] | None = None) -> Layer:
+        """Switch to a layer; with `make`, to a new one of that name."""
+        self._layers[name] = make or self._layers[name]
+        self.layer = self._layers[name]()
+        self._ranking: list[Index] | None = None
+        everything = View(whole(self.shape), self.view.rows, self.view.columns)
+        self._pool = self.layer.pool(everything, MOST_CELLS)
+        # Colours keep their meaning at every zoom.
+        self._scale = Scale.of(self.layer.measure, self._pool.worst)
+        if self._choice.value != name:
+            self._choice.options, self._choice.value = [*self._layers], name
+        self._select(self.selected)
+        return self.layer
+
+    def _look(self, view: View) -> None:
+        if view != self._pool.view:
+            self._pool = self.layer.pool(view, MOST_CELLS)
+        self.view = view
+        ring = (f"selected: {list(self.selected)}", self.selected)
+        chart = heatmap_chart(
+            self._pool, ring if self.elements.errors.shape else None, self._scale, ""
+        )
+        down = slice(0, 1) if view.rows is None else view.box[view.rows]
+        across = view.box[view.columns]
+        with self.canvas.hold_sync():
+            self.canvas.picture = str(as_svg(chart))
+            self.canvas.extent = [down.start, down.stop, across.start, across.stop]
+            self.canvas.names = [chart.y.label, chart.x.label]
+        for dropdown, axis in zip(self._axes, view.shown, strict=False):
+            dropdown.value = axis
+        for axis, row in self._sliders.items():
+            slider, pooled = row.children
+            row.layout.display = "none" if axis in view.shown else None
+            pooled.value = view.box[axis] == slice(0, self.shape[axis])
+            slider.value = self.selected[axis] if pooled.value else view.box[axis].start
+
+    def _select(self, index: Index, view: View | None = None) -> None:
+        self.selected = index
+        self._look(view or self.view)
+        self.detail.value = element_panel(self.elements, index, self.view.columns, self.outputs)
+
+    def _go_to(self, index: Index) -> None:
+        self._select(index, navigation.showing(self.view, self.shape, index))
+
+    def _slider(self, axis: int) -> widgets.HBox:
+        def slide(is_pooled: bool = False) -> None:
+            part = (
+                slice(0, self.shape[axis]) if is_pooled else slice(slider.value, slider.value + 1)
+            )
+            index = (*self.selected[:axis], slider.value, *self.selected[axis + 1 :])
+            self._select(index, self.view.along(axis, part))
+
+        field, last = self._controls.field, self.shape[axis] - 1
+        slider = field(widgets.IntSlider, f"axis {axis}", slide, "340px", max=last)
+        slider.continuous_update = self.elements.is_held
+        pooled = field(
+            widgets.Checkbox, "worst over all", lambda: slide(pooled.value), indent=False
+        )
+        return widgets.HBox([slider, pooled])
+
+    def _turn(self, side: int) -> None:
+        chosen = [dropdown.value for dropdown in self._axes]
+        if chosen[0] == chosen[1]:
+            chosen[1 - side] = self.view.shown[side]
+        view = View(self.view.box, *chosen)
+        for axis in set(view.shown) ^ set(self.view.shown):
+            view = view.along(axis, slice(0, self.shape[axis]))
+        self._select(self.selected, view)
+
+    def _zoom(self, factor: float, middle: dict[int, int] | None = None) -> None:
+        """Towards the selected element if it is in view."""
+        middle = middle or {
+            axis: i if part.start <= i < part.stop else (part.start + part.stop) // 2
+            for axis, (part, i) in enumerate(zip(self.view.box, self.selected, strict=True))
+        }
+        self._look(navigation.zoomed(self.view, self.shape, middle, factor))
+
+    def _show_all(self) -> None:
+        self._look(View(whole(self.shape), self.view.rows, self.view.columns))
+
+    def _next_worst(self) -> None:
+        if self._ranking is None:
+            self._ranking = [index for index, _ in self.layer.worst(whole(self.shape), _RANKED)]
+        ranking = self._ranking or [self.selected]
+        rank = ranking.index(self.selected) + 1 if self.selected in ranking else 0
+        self._go_to(ranking[rank % len(ranking)])
+
+    def _pick(self, point: list[int]) -> None:
+        """The worst element of the cell; or of a neighbour, if this one is small and harmless."""
+        cell, near = (
+            navigation.cells_around(self.view, self._pool.steps, point, r) for r in (0, 1)
+        )
+        boxes = [cell.box, near.box] if max(self._pool.cells.shape) > _EASY_TO_HIT else [cell.box]
+        found = [element for box in boxes for element in self.layer.worst(box, 1)]
+        notable = [index for index, error in found if not abs(error) <= self._scale.low]
+        own = [index for index, _ in self.layer.worst(cell.box, 1)] if not notable else []
+        self._select([*notable, *own, tuple(part.start for part in cell.box)][0])
+
+    def _step(self, move: list[int]) -> None:
+        index = list(self.selected)
+        for axis, by in zip(self.view.shown, move[-len(self.view.shown) :], strict=True):
+            index[axis] = min(max(index[axis] + by, 0), self.shape[axis] - 1)
+        self._go_to(tuple(index))
+
+    def _on_gesture(self, _: object, message: dict[str, Any], __: object) -> None:
+        with self._controls.acting():
+            action, point = message["action"], message["at"]
+            if action == "pick":
+                self._pick(point)
+            elif action == "step":
+                self._step(point)
+            elif action == "frame":
+                self._look(navigation.framed(self.view, point, message["to"]))
+            else:
+                factor = _ZOOM if action == "close_in" else 1 / _ZOOM
+                self._zoom(factor, navigation.on_axes(self.view, point))

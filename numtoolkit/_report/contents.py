@@ -1,0 +1,104 @@
+"""What goes into a report, whatever its format."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from numtoolkit._analysis.comparison import Errors
+from numtoolkit._analysis.finding import Finding
+from numtoolkit._analysis.reproducer import python_reproducer
+from numtoolkit._analysis.shrinking import Shrunk, shrink
+from numtoolkit._analysis.wording import amount, share
+from numtoolkit._case.live import Kernel
+from numtoolkit._environment import describe_environment
+from numtoolkit._errors import InputError
+from numtoolkit._report.tables import FROM_A_MODEL, describe, is_modelled, shortened, worst_table
+
+# A report is written in passing, so its search is shorter than that of `nt.bisect`.
+_AGAINST_A_KERNEL = (300, 30.0)  # calls, seconds
+_AGAINST_A_DUMP = (300, 5.0)
+_LONGEST_NOTE, _LONGEST_FACT, _MOST_FACTS = 4000, 300, 40
+_LONGEST_SCRIPT = 100_000
+_REVEALING = ("max absolute error", "max relative error")  # their ratio can be a tensor's value
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Each part is computed when a format first asks for it."""
+
+    errors: Errors
+    finding: Finding | None = None  # None for two bare tensors
+    kernel: Kernel | None = None
+    values: bool = True
+    bisected: Shrunk | None = None
+
+    @property
+    def subject(self) -> str:
+        return shortened(repr(self.finding.case) if self.finding else describe(self.errors), 1000)
+
+    @property
+    def title(self) -> str:
+        if self.finding is None:
+            return f"max error {amount(self.errors.max_ulp)} ULP"
+        return self.finding.cause or "no fault found"
+
+    @property
+    def sections(self) -> list[tuple[str, str]]:
+        """The finding in words. The tolerance has its own heading."""
+        if self.finding is None:
+            return []
+        sections = [part for part in self.finding._sections() if part[0] != "Tolerance" and part[1]]
+        return sections + [("Origin", FROM_A_MODEL)] * is_modelled(self.finding.case)
+
+    @property
+    def note(self) -> str:
+        return shortened(self.finding.case.note or "", _LONGEST_NOTE) if self.finding else ""
+
+    @property
+    def figures(self) -> dict[str, str]:
+        facts = self.errors._facts()
+        if self.finding and facts:
+            outside = f"{self.finding._judgement.outside:,} of {self.errors.size:,}"
+            facts = {"outside the budget": outside} | facts
+            if self.finding.support in ("replayed", "tied") and self.finding.replay:
+                facts["replayed bit for bit"] = share(self.finding.replay)
+        return {k: text for k, text in facts.items() if self.values or k not in _REVEALING}
+
+    @property
+    def worst(self) -> list[list[str]]:
+        return worst_table(self.errors, values=self.values)
+
+    @property
+    def environments(self) -> dict[str, dict[str, str]]:
+        origin = list(self.finding.case.origin.items())[:_MOST_FACTS] if self.finding else []
+        facts = {shortened(k, _LONGEST_FACT): shortened(v, _LONGEST_FACT) for k, v in origin}
+        both = {"Where the case came from": facts, "Where it was judged": describe_environment()}
+        return {heading: found for heading, found in both.items() if found}
+
+    @cached_property
+    def shrunk(self) -> Shrunk | None:
+        finding = self.finding
+        if finding is None or finding.cause is None or not self.values:
+            return None
+        if self.bisected is not None:
+            return self.bisected
+        if self.kernel is not None:
+            calls, seconds = _AGAINST_A_KERNEL
+            try:
+                return shrink(
+                    finding.case, self.kernel, finding=finding, calls=calls, seconds=seconds
+                )
+            except InputError:
+                pass  # The kernel no longer fails, or no longer runs. The dump still shows it.
+        calls, seconds = _AGAINST_A_DUMP
+        return shrink(finding.case, finding=finding, calls=calls, seconds=seconds)
+
+    @cached_property
+    def script(self) -> str | None:
+        """The reproducer, unless the smallest case has too many values to write out."""
+        if self.shrunk is None:
+            return None
+        try:
+            script = python_reproducer(self.shrunk.case, self.shrunk._kernel)
+        except InputError:
+            return None
+        return script if len(script) <= _LONGEST_SCRIPT else None

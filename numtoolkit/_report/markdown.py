@@ -1,0 +1,58 @@
+"""The Markdown report, which fits in a pull request's comment."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from numtoolkit._report.contents import Contents
+
+_LONGEST_SCRIPT = 20_000  # GitHub takes 65,536 characters in all
+_WORST_SHOWN = 5
+
+
+def markdown(contents: Contents) -> str:
+    finding, shrunk = contents.finding, contents.shrunk
+    blocks = [f"### {finding.verdict}: {contents.title}" if finding else f"### {contents.title}"]
+    blocks += [_fenced(contents.subject), *_labelled(contents.sections)]
+    blocks += [_fenced(contents.note)] * bool(contents.note)
+    blocks += _table([("figure", "value"), *contents.figures.items()])
+    blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
+    if finding and (audit := finding.audit):
+        line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
+        blocks += _folded("The test's tolerance", [*map(_prose, audit.summary), *line])
+    if shrunk:
+        script = contents.script or ""
+        code = [_fenced(script, "python")] * (0 < len(script) <= _LONGEST_SCRIPT)
+        blocks += _folded("Smallest failing case", [*_labelled(shrunk._sections()), *code])
+    for heading, facts in contents.environments.items():
+        blocks += _folded(heading, [_fenced("\n".join(f"{k}: {v}" for k, v in facts.items()))])
+    return "\n\n".join(blocks) + "\n"
+
+
+def _prose(text: str) -> str:
+    """One line in which only `names` are markup."""
+
+    def escape(found: re.Match[str]) -> str:
+        return found[0] if found[1] else f"\\{found[0]}"
+
+    return re.sub(r"(`\w+`)|[\\`*\[\]<>|~$&#@]|\b_|_\b", escape, " ".join(text.split()))
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    """Nothing in here is markup, a link or a mention."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _labelled(sections: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"**{label}:** {_prose(text)}" for label, text in sections]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    if len(rows) < 2:
+        return []
+    header, *body = (f"| {' | '.join(map(_prose, row))} |" for row in rows)
+    return ["\n".join([header, "|---" * len(rows[0]) + "|", *body])]
+
+
+def _folded(summary: str, blocks: list[str]) -> list[str]:
+    return [f"<details><summary>{summary}</summary>", *blocks, "</details>"] if blocks else []

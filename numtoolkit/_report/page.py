@@ -1,0 +1,83 @@
+"""The HTML report: one file, with no script to run and nothing to fetch."""
+
+import base64
+from pathlib import Path
+
+from numtoolkit._analysis.distributions import ByMagnitude, Histogram, Profile
+from numtoolkit._analysis.elements import Elements
+from numtoolkit._analysis.measures import ULPS
+from numtoolkit._analysis.pooling import Pool, View
+from numtoolkit._case.case import Case
+from numtoolkit._report import svg
+from numtoolkit._report.contents import Contents
+from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
+from numtoolkit._report.tables import is_modelled
+from numtoolkit._report.templating import render
+from numtoolkit.plots import _spreads
+from numtoolkit.plots._chart import Chart
+from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
+
+# With its base64, the pictures and the longest reproducer, a page stays under 2 MB.
+_LARGEST_CASE = 1_050_000
+
+
+def page(contents: Contents, path: Path) -> str:
+    finding, shrunk = contents.finding, contents.shrunk
+    case = shrunk.case if shrunk else finding.case if finding and contents.values else None
+    packed = b"" if case is None else _packed(case)
+    progress = _spreads.bisection_chart(shrunk.steps) if shrunk and shrunk.steps[2:] else None
+    return str(
+        render(
+            "report.html",
+            report=contents,
+            finding=finding,
+            shrunk=shrunk,
+            accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
+            pictures=[
+                (bool(chart.cells), svg.as_svg(chart) if chart.cells else _half_width(chart))
+                for chart in _charts(contents)
+            ],
+            progress=progress and _half_width(progress),
+            embedded=base64.b64encode(packed).decode(),
+            is_modelled=case is not None and is_modelled(case),
+            name=path.name,
+            case_name=path.with_suffix(".safetensors").name,
+        )
+    )
+
+
+def _half_width(chart: Chart) -> str:
+    return svg.as_svg(chart, svg.HALF, 170)
+
+
+def _packed(case: Case) -> bytes:
+    """The case's file, if it fits."""
+    tensors = [*case.inputs.values(), case.actual, case.expected, case.indices]
+    tensors += [case.destination.after] if case.destination else []
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > 2 * _LARGEST_CASE:
+        return b""
+    packed = case._to_bytes()
+    return packed if len(packed) <= _LARGEST_CASE else b""
+
+
+def _charts(contents: Contents) -> list[Chart]:
+    """All from one pass."""
+    errors = contents.errors
+    if errors.size <= 1:
+        return []
+    expected = contents.finding.case.expected if contents.finding else None
+    elements = Elements(errors, expected)
+    view = View.of(elements.shape)
+    pool, histogram = Pool(view, ULPS, svg.MOST_CELLS), Histogram()
+    profiles = [Profile(elements.shape, axis, 160) for axis in view.shown]
+    # Magnitudes are the tensor's values, however coarse.
+    spreads = [ByMagnitude()] if contents.values else []
+    rivals = [Histogram(of_expected=True)] if expected is not None else []
+    elements.visit(pool, histogram, *spreads, *profiles, *rivals)
+    return [
+        heatmap_chart(pool, worst_ring(errors)),
+        _spreads.histogram_chart(histogram, elements.has_budget),
+        *(_spreads.magnitude_chart(spread, elements.has_budget) for spread in spreads),
+        *(_spreads.profile_chart(profile, errors.size) for profile in profiles),
+        *(_spreads.expected_chart(histogram, rival) for rival in rivals),
+    ]

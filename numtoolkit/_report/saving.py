@@ -1,0 +1,41 @@
+"""Write a report in the format that its file name asks for."""
+
+import json
+import os
+from pathlib import Path
+
+from numtoolkit._environment import describe_environment
+from numtoolkit._errors import InputError
+from numtoolkit._files.atomic import replacing
+from numtoolkit._report.contents import Contents
+from numtoolkit._report.markdown import markdown
+from numtoolkit._report.page import page
+
+
+def _json(contents: Contents) -> str:
+    finding = contents.finding
+    facts = (finding or contents.errors).to_dict()
+    if not contents.values:
+        comparison = facts["comparison"] if finding else facts
+        comparison["worst"] = [{k: e[k] for k in ("index", "ulps")} for e in comparison["worst"]]
+        del comparison["max_absolute_error"], comparison["max_relative_error"]
+    facts |= {"origin": finding.case.origin} if finding else {}
+    return json.dumps(facts | {"environment": describe_environment()}, indent=2, allow_nan=False)
+
+
+def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A report is named by a path, not a {type(path).__name__}.")
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".html", ".htm", ".md", ".markdown", ".json"):
+        raise InputError(
+            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "
+            ".md or .json. To save the tensors, use the case's own save."
+        )
+    # Opened first, so that a bad path is refused before the work is done.
+    with replacing(path) as file:
+        if suffix.startswith(".htm"):
+            text = page(contents, Path(path))
+        else:
+            text = f"{_json(contents)}\n" if suffix == ".json" else markdown(contents)
+        file.write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,56 @@
+"""Text that cards, reports and the explorer share."""
+
+import math
+
+from numtoolkit._analysis.comparison import Errors
+from numtoolkit._analysis.wording import amount, counted
+from numtoolkit._case.case import Case
+from numtoolkit._floats.formats import Format
+
+FROM_A_MODEL = (
+    "This output came from a model of the kernel, not from the kernel itself. "
+    "Run the kernel on these inputs to confirm it."
+)
+
+
+def is_modelled(case: Case) -> bool:
+    return case.origin.get("actual") == "model"
+
+
+def describe(errors: Errors) -> str:
+    return f"{counted(errors.size, 'element')} of {errors.dtype}, shape {errors.shape}"
+
+
+def value_text(value: float | int, fmt: Format, spare_digits: int = 0) -> str:
+    """With digits enough to tell any two numbers of `fmt` apart, and `spare_digits` more."""
+    if isinstance(value, int):
+        return str(value)
+    digits = math.ceil(fmt.precision * math.log10(2)) + 1 + spare_digits
+    return repr(value) if digits >= 17 else f"{value:.{digits}g}"
+
+
+def ulp_text(ulps: float) -> str:
+    return f"{'+' * (ulps > 0)}{amount(ulps)}"
+
+
+def worst_table(errors: Errors, most: int | None = None, values: bool = True) -> list[list[str]]:
+    """A header and the worst elements; nothing if all are correctly rounded."""
+    fmt = errors._problem.store.format
+    rows = [
+        [
+            str(list(element.index)),
+            ulp_text(element.ulps),
+            value_text(element.actual, fmt),
+            value_text(element.reference, fmt, spare_digits=3),
+            element.actual_bits,
+            element.reference_bits,
+        ]
+        for element in errors.worst[:most]
+        if element.actual_bits != element.reference_bits
+    ]
+    header = ["index", "error (ULP)", "actual", "reference", "actual bits", "correct bits"]
+    return [row[: None if values else 2] for row in (header, *rows)] if rows else []
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
