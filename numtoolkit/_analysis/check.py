@@ -27,17 +27,18 @@ class Judgement:
         return self.passed
 
     def _headline(self) -> str:
-        size, working = self.comparison.size, self.case._plan.problem.working
-        budget = "exact result" if working.is_integer else f"error budget of {working} arithmetic"
+        size, problem = self.comparison.size, self.case._plan.problem
+        budget = f"the error budget of {problem.working} arithmetic"
+        right, wrong = f"within {budget}", f"outside {budget}"
+        if problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
+            right, wrong = "exactly right", "not exactly right"
         if self.passed:
             judged = size - self.comparison.unjudged
             if not judged:
                 return "there is no element to judge"
-            return f"all {counted(judged, 'element')} within the {budget}".removeprefix(
-                "all " if judged == 1 else ""
-            )
+            return f"{'all ' * (judged > 1)}{counted(judged, 'element')} {right}"
         faults = {
-            f"{self.outside:,} of {counted(size, 'element')} outside the {budget}": self.outside,
+            f"{self.outside:,} of {counted(size, 'element')} {wrong}": self.outside,
             f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
             f"{counted(self.stray_writes, 'element')} changed outside the view": self.stray_writes,
         }

@@ -28,6 +28,8 @@ def run_kernel(
     lanes: int | None = None,
     fused: bool = False,
 ) -> np.ndarray:
+    if fused not in (True, False):
+        raise InputError(f"fused={fused!r} must be True or False.")
     problem = case._plan.problem.but(formula=case._plan.strict)
     chosen = _order(order, lanes)
     if chosen is None and not problem.is_matrix_product:
@@ -37,15 +39,18 @@ def run_kernel(
     if problem.is_matrix_product and chosen is not None:
         _refuse_huge(problem, chosen)
 
+    unbounded = False
     if accumulator is None and steps is None:
         working, totals = _with_wide_range(problem), None
+        unbounded = chosen == TREE and not fused and _may_outgrow_float64(problem)
     else:
         totals = problem.working if accumulator is None else _floating("accumulator", accumulator)
         working = problem.working if steps is None else _floating("steps", steps)
         working = FLOAT64 if working.is_integer else working
     formula = rewrites.fused(problem.formula) if fused else problem.formula
     formula = rewrites.accumulated(formula, chosen, totals)
-    return run_on_jax(problem.but(formula=formula, working=working)).reshape(case._plan.shape)
+    output = run_on_jax(problem.but(formula=formula, working=working), unbounded=unbounded)
+    return output.reshape(case._plan.shape)
 
 
 def with_output(case: Case) -> Case:
@@ -68,6 +73,13 @@ def _with_wide_range(problem: Problem) -> Format:
     )
 
 
+def _may_outgrow_float64(problem: Problem) -> bool:
+    formula, working = problem.formula, problem.working
+    if working.is_integer or formula.stands_alone or not any(n.rounds for n in formula.nodes):
+        return False
+    return working is FLOAT64 or any(formula.find("prod"))
+
+
 def _floating(role: str, dtype: object) -> Format:
     fmt = format_of(dtype)
     if fmt.is_integer:
@@ -82,7 +94,7 @@ def _order(name: str | None, lanes: int | None) -> Order | None:
         return {"serial": SERIAL, "tree": TREE, "strided": Order(_DEFAULT_LANES)}.get(name or "")
     if name not in (None, "strided"):
         raise InputError(f"lanes={lanes} goes with order='strided', not {name!r}. Drop one.")
-    if not (isinstance(lanes, numbers.Integral) and 1 <= lanes <= _MOST_LANES):
+    if not (isinstance(lanes, numbers.Integral) and 1 <= int(lanes) <= _MOST_LANES):
         raise InputError(f"lanes={lanes!r} must be a whole number from 1 to {_MOST_LANES}.")
     return Order(int(lanes))
 

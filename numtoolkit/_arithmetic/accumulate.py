@@ -63,7 +63,8 @@ def _combine(totals: Array, how: Combine, join: Callable[..., Any], identity: fl
     if how == "serial":
         lanes_first = namespace(totals).moveaxis(totals, -1, 0)
         return scan(join, lanes_first[0], lanes_first[1:])
-    totals = _pad(totals, 0, 1 << (totals.shape[-1] - 1).bit_length(), identity)
+    length = totals.shape[-1]
+    totals = _pad(totals, int(not length), 1 << max(length - 1, 0).bit_length(), identity)
     while (half := totals.shape[-1] // 2) > 0:
         if how == "halving":
             totals = join(totals[..., :half], totals[..., half:])

@@ -16,7 +16,7 @@ from numtoolkit._arithmetic.fused import add_to_odd, fma_float64
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, TF32, Format, format_of
+from numtoolkit._floats.formats import FLOAT64, INT64, TF32, Format, format_of
 from numtoolkit._floats.rounding import RoundingMode, round_to
 
 _LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
@@ -75,6 +75,8 @@ class Modelled:
             value = args[0] / self._opaque(args[1], tied_to=args[0])
         elif node.step == "rsqrt":
             value = 1 / self._opaque(self.xp.sqrt(args[0]))
+        elif node.step == "abs" and self.carrier == np.int64:
+            value = abs(self.xp.maximum(args[0], -INT64.largest))  # the lowest would wrap
         else:
             value = ELEMENTWISE[node.step].compute(self.xp, *args)
         return self._result(node, value, node.rounds)

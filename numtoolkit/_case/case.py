@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,6 +20,22 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
 
+_UNCHANGEABLE = (
+    "A case is checked when it is made, and cannot be changed. Make another: "
+    "nt.Case(case.op, case.inputs, actual, **case.params)."
+)
+
+
+class _FixedDict(dict[str, Any]):
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_UNCHANGEABLE)
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
 
 class Case:
     """An op, its inputs, and what a kernel made of them.
@@ -33,6 +49,7 @@ class Case:
 
     def __init__(
         self,
+        /,
         op: str | Op,
         inputs: Mapping[str, Array],
         actual: Array | None = None,
@@ -52,7 +69,8 @@ class Case:
                 f"`indices` go with the values of min, max or absmax, not with {self.op}. "
                 "For an op that gives indices alone, pass them as `actual`."
             )
-        self.params = checked_parameters(definition, params, indices is not None)
+        checked = checked_parameters(definition, params, indices is not None)
+        self.params: dict[str, Any] = _FixedDict(checked)
         plan, _ = self._plan, self._index_plan
         if self.expected is not None:
             plan.geometry.place_output("expected", self.expected)
@@ -75,7 +93,8 @@ class Case:
         if not isinstance(note, str | None):
             raise InputError(f"note={note!r} must be a string.")
         self.op = op
-        self.inputs = {name: _tensor(value, name) for name, value in inputs.items()}
+        given = {name: _tensor(value, name) for name, value in inputs.items() if value is not None}
+        self.inputs: dict[str, Array] = _FixedDict(given)
         self.destination = _destination(destination)
         self.actual = _output(actual, self.destination)
         self.expected = None if expected is None else _tensor(expected, "expected")
@@ -83,6 +102,11 @@ class Case:
         self.tolerance = checked_tolerance(tolerance)
         self.note = note
         self.origin: dict[str, str] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name not in ("note", "origin"):
+            raise AttributeError(_UNCHANGEABLE)
+        super().__setattr__(name, value)
 
     def _plan_for(self, definition: Definition, actual: Array, name: str, **changes: Any) -> Plan:
         tensors = {**self.inputs, "actual": actual}
@@ -125,7 +149,10 @@ class Case:
         else:
             case = cls.__new__(cls)
             case._take(**rest)
-            case._definition, case.params = None, {k: plain(v) for k, v in params.items()}
+            case._definition, case.params = (
+                None,
+                _FixedDict({k: plain(v) for k, v in params.items()}),
+            )
         case.origin = {str(key): str(value) for key, value in origin.items()}
         return case
 
@@ -145,12 +172,12 @@ class Case:
     ) -> None:
         """Write one safetensors file, atomically. `origin` adds facts such as a test's name."""
         facts = self.origin | {str(key): str(value) for key, value in (origin or {}).items()}
-        write_safetensors(path, *to_record(self._arguments | {"origin": facts}))
+        write_safetensors(_path(path), *to_record(self._arguments | {"origin": facts}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Case":
         """Open a saved case, or the one in an HTML report. Large tensors are memory-mapped."""
-        arguments = read_case(path)
+        arguments = read_case(_path(path))
         try:
             case = cls._from_arguments(arguments)
         except InputError as error:
@@ -185,6 +212,12 @@ class Case:
 
 def _from_bytes(data: bytes) -> Case:
     return Case._from_arguments(read_case(data))
+
+
+def _path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A case file is named by a path, not a {type(path).__name__}.")
+    return os.path.expanduser(path)
 
 
 def _tensor(value: object, name: str) -> Array:

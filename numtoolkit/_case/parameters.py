@@ -5,12 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._case.geometry import uses_axis
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
 from numtoolkit._ops.definition import SCALING, Definition
 
@@ -21,8 +19,8 @@ TOLERANCE_NAMES = (
 
 
 def plain(value: Any) -> Any:
-    """Tuples for sequences, and Python numbers for NumPy's."""
-    if isinstance(value, np.ndarray | np.generic):
+    """Tuples for sequences, and Python numbers for an array library's."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
@@ -77,7 +75,7 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     elif isinstance(default, str):
         if not isinstance(value, str):
             raise InputError(f"{name}={value!r} must be a string, such as {default!r}.")
-    elif not (isinstance(value, numbers.Real) and math.isfinite(value)):
+    elif not (isinstance(value, numbers.Real) and abs(value) <= FLOAT64.largest):
         raise InputError(f"{name}={value!r} must be a finite number, such as {default}.")
     elif not isinstance(value, int):
         return float(value)

@@ -48,7 +48,7 @@ def make_plan(
     working = _working_format(traced, [*formats.values(), output], params.get("accumulate"))
 
     def prepare(formula: Node) -> Node:
-        return on_tensor_cores(_bind(formula, working), formats.__getitem__)
+        return on_tensor_cores(_bind(formula, working, formats), formats.__getitem__)
 
     formula = strict = prepare(traced)
     shapes = {name: tuple(t.shape) for name, t in inputs.items() if name in definition.inputs}
@@ -134,13 +134,25 @@ def _working_format(formula: Node, data: list[Format], declared: str | None) -> 
     return FLOAT64 if FLOAT64 in data else FLOAT32
 
 
-def _bind(formula: Node, working: Format) -> Node:
-    """Hold the parameters in the working precision, and tell a product's inputs from the rest."""
+def _labels(formula: Node, formats: Mapping[str, Format]) -> set[Node]:
+    """The integer inputs that are only compared with indices, which no kernel rounds."""
+    integers = {node for node in formula.find("input") if formats[node.name].is_integer}
+    for node in formula.nodes:
+        if not (node.step in ("equal", "less") and any(arg.is_index for arg in node.args)):
+            integers -= set(node.args)
+    return integers - {formula}
+
+
+def _bind(formula: Node, working: Format, formats: Mapping[str, Format]) -> Node:
+    """Give parameters and labels their types, and tell a product's inputs from the rest."""
     in_products = {node for dot in formula.find("dot") for node in dot.find("input")}
+    labels = _labels(formula, formats)
 
     def change(old: Node, node: Node) -> Node:
         if node.step == "constant" and node.name:
             return node.but(value=float(round_to(np.asarray(node.value), working)))
+        if old in labels:
+            node = node.but(held_in=formats[node.name])
         if node.step == "input" and in_products and old not in in_products:
             return node.but(per_row=True)
         return node

@@ -10,6 +10,7 @@ from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._arithmetic.fused import add_to_odd
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.unbounded import Unbounded
 from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed
@@ -20,22 +21,30 @@ from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
 
 
-def run_on_jax(problem: Problem) -> np.ndarray:
-    """The output of the kernel that the formula's annotations describe, in `output_shape`."""
+def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
+    """The output of the kernel that the formula's annotations describe, in `output_shape`.
+
+    With `unbounded`, its steps neither overflow nor underflow.
+    """
     sources: dict[str, Any] = {
         n.name: problem.inputs[n.name] for n in problem.formula.find("input")
     }
     places = tuple((name, source.axes, source.shape) for name, source in sources.items())
     tensors = [s.tensor if is_resident(s.tensor) else native(s.tensor) for s in sources.values()]
     geometry = (problem.shape, problem.axes, problem.row_length, problem.output_shape)
-    kernel = _compile(problem.formula, problem.working, problem.store, places, geometry)
+    kernel = _compile(problem.formula, problem.working, problem.store, places, geometry, unbounded)
     with load_jax().enable_x64(True):
         return np.array(kernel(np.int64(0), *tensors))
 
 
 @functools.lru_cache(maxsize=256)
 def _compile(
-    formula: Node, working: Format, store: Store, places: tuple[Any, ...], geometry: tuple[Any, ...]
+    formula: Node,
+    working: Format,
+    store: Store,
+    places: tuple[Any, ...],
+    geometry: tuple[Any, ...],
+    unbounded: bool,
 ) -> Callable[..., Array]:
     jax = load_jax()
     shape, axes, row_length, output_shape = geometry
@@ -47,7 +56,11 @@ def _compile(
         }
         carrier = _carrier(formula, working, [tensor.dtype for tensor in tensors])
         model = Modelled(formula, working, carrier, jax.numpy, runtime_zero)
-        value = evaluate(formula, model, Frame(inputs, shape, axes, row_length), {})
+        frame = Frame(inputs, shape, axes, row_length)
+        if unbounded:
+            value = evaluate(formula, Unbounded(model), frame, {}).over(0)
+        else:
+            value = evaluate(formula, model, frame, {})
         return jax.numpy.broadcast_to(_stored(value, store, jax.numpy), output_shape)
 
     return jax.jit(kernel)  # type: ignore[no-any-return]

@@ -59,11 +59,7 @@ def round_to(
         else:
             # Scaling by a power of two is exact, so the only rounding is to a whole number.
             gap = xp.fmin(spacing(values, fmt), 2.0 ** (1024 - fmt.precision))
-            steps = values / gap
-            if rounding_mode in ("toward_positive", "toward_negative"):
-                steps = xp.where(steps == 0, xp.sign(values) * 0.25 + steps, steps)  # underflowed
-                steps = xp.copysign(steps, values)
-            rounded = _to_whole(steps, rounding_mode) * gap
+            rounded = _to_whole(values / gap, rounding_mode) * gap
         if not fmt.has_negative_zero:
             rounded = xp.where(rounded == 0, 0.0, rounded)
         if saturate or not fmt.has_nan:

@@ -1,5 +1,6 @@
 """What an op is, how one is defined, and the registry of them."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -59,9 +60,14 @@ class Definition:
             value = settings.get(name, default)
             arguments[name] = Term(constant(value, name)) if isinstance(default, float) else value
         try:
-            result = Term(node_of((form.function if form else self.function)(Steps(), **arguments)))
+            result = (form.function if form else self.function)(Steps(), **arguments)
         except (TypeError, AttributeError) as error:
             translate_failure(self.name, error)
+        if not (isinstance(result, Term) and any(node_of(result).find("input"))):
+            raise InputError(
+                f"{self.name!r} returns {result!r}, but must return one value computed from its "
+                "inputs. Define an op for each output."
+            )
         if self.scaled:
             alpha, beta = (settings.get(name, default) for name, default in SCALING.items())
             if alpha != 1:
@@ -148,10 +154,10 @@ def op(
     is) and `per_row` (one value a row, as a label is); `broadcast` lets them broadcast instead.
     `axis` is the default for cases, and None means every axis. Defining a name again replaces it.
     """
-    options = {"axis": axis, "along_axis": along_axis, "per_row": per_row, "broadcast": broadcast}
-    if function is None:
-        return lambda decorated: _define(decorated, **options)
-    return _define(function, **options)
+    define = functools.partial(
+        _define, axis=axis, along_axis=along_axis, per_row=per_row, broadcast=broadcast
+    )
+    return define if function is None else define(function)
 
 
 def _define(function: Function, name: str | None = None, **options: Any) -> Op:
@@ -167,8 +173,7 @@ def _define(function: Function, name: str | None = None, **options: Any) -> Op:
         for stranger in set(options[role]) - set(inputs):
             raise unknown(f"input in {role}", stranger, inputs)
     definition = Definition(name, function, inputs, parameters, **options)
-    if not any(definition.trace(list(inputs), {}).find("input")):
-        raise InputError(f"{name!r} must return a value computed from its inputs.")
+    definition.trace(list(inputs), {})
     REGISTRY[name] = definition
     return Op(definition)
 

@@ -1,5 +1,6 @@
 """Turn a Python function into a formula, by calling it on terms that record what is done."""
 
+import math
 import numbers
 from typing import Any, NoReturn, TypeAlias, Union
 
@@ -22,6 +23,8 @@ def node_of(operand: object) -> Node:
         return operand._node
     if isinstance(operand, numbers.Real):
         return constant(float(operand))
+    if isinstance(operand, Steps):
+        _refuse("its first argument as a tensor", "Put `m` before the inputs: def name(m, x).")
     _refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
 
 
@@ -36,12 +39,8 @@ def _reduction(kind: str, *operands: object, **annotations: Any) -> "Term":
     return _term(kind, *operands, **annotations)
 
 
-def _operator(kind: str, swapped: bool = False, negated: bool = False) -> Any:
-    def method(self: "Term", other: Operand) -> "Term":
-        result = _term(kind, other, self) if swapped else _term(kind, self, other)
-        return _term("where", result, 0, 1) if negated else result
-
-    return method
+def _operator(kind: str, swapped: bool = False) -> Any:
+    return lambda self, other: _term(kind, other, self) if swapped else _term(kind, self, other)
 
 
 def _unsupported(what: str, advice: str = "") -> Any:
@@ -62,7 +61,15 @@ class Term:
     __rmul__ = _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
-    __eq__, __ne__ = _operator("equal"), _operator("equal", negated=True)
+
+    def __eq__(self, other: object) -> "Term":  # type: ignore[override]
+        # NaN equals NaN in a formula, but `x == x` keeps its usual meaning: x is not NaN.
+        if node_of(other) == self._node:
+            return _term("where", _term("equal", self, math.nan), 0, 1)
+        return _term("equal", self, other)
+
+    def __ne__(self, other: object) -> "Term":  # type: ignore[override]
+        return _term("where", self == other, 0, 1)
 
     def __mul__(self, other: Operand) -> "Term":
         same = node_of(other) == self._node
