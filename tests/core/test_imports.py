@@ -1,0 +1,61 @@
+"""Importing the package is light, and imports inside it point one way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import numtoolkit as nt
+
+PACKAGE = Path(nt.__file__).parent
+LAYERS = [
+    ("__main__",),
+    ("_cli", "_pytest_plugin"),
+    ("__init__",),
+    ("_triage",),
+    ("_api",),
+    ("_explorer", "_report"),
+    ("plots",),
+    ("_analysis",),
+    ("_faults", "kernels"),
+    ("_case",),
+    ("_files",),
+    ("_ops",),
+    ("_engine",),
+    ("_arithmetic",),
+    ("_floats",),
+    ("_errors", "_environment"),
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+
+
+def imported_by(path):
+    """The top-level parts of the package that a module imports, in functions too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        for package, part, *_ in (f"{name}.".split(".") for name in names):
+            if package == "numtoolkit":
+                yield part if part in DEPTH else "__init__"
+
+
+def test_imports_point_down():
+    upward = [
+        f"{path.relative_to(PACKAGE)} imports {part}"
+        for path in PACKAGE.rglob("*.py")
+        for part in imported_by(path)
+        if DEPTH[part] < DEPTH[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+    ]
+    assert upward == []
+
+
+def test_comparing_and_checking_small_tensors_loads_no_heavy_library():
+    script = """
+import sys, numpy as np, numtoolkit as nt
+x = np.ones(4, np.float32)
+nt.compare(x, x), nt.check(nt.Case("sqrt", {"x": x}, x))
+print(*{"jax", "matplotlib", "torch", "IPython", "distributed"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
