@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -78,11 +77,8 @@ def read(text: str, *, fmt: Format | None, shape: tuple[int, ...] | None) -> Ten
         )
     literals = find_literals(text)
     arrays = [literal for literal in literals if not literal.is_remark]
-    found: Sequence[Literal | Printout]
-    if not arrays:
-        found = find_tables(text, fmt, shape) or literals
-    else:
-        found = find_tables(text, fmt, shape) if _are_titles(arrays, text) else arrays
+    tables = find_tables(text, fmt, shape) if not arrays or _are_titles(arrays, text) else []
+    found: list[Literal | Printout] = [*tables] or [*(arrays or literals)]
     if not found:
         raise InputError(
             f"No array or row of numbers was found in {text.strip()[:60]!r}. Give the numbers "

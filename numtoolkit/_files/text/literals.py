@@ -190,22 +190,28 @@ def _literal_at(
         declared, after = declarations.of_call(function, before, text, end, call_end, ends)
         return Literal(text, opening, end, _name(before), declared), after
 
+    return _bare_literal(text, opening, end, before)
+
+
+def _bare_literal(text: str, opening: int, end: int, before: str) -> tuple[Literal | None, int]:
+    """As `_literal_at`, for brackets with no call or XLA shape to say that they are an array."""
+    bracket = text[opening]
     line_before = before.rpartition("\n")[2]
     line_after = text[end : end + _CONTEXT].partition("\n")[0]
     is_attached = bool(re.search(r"[\w\]]$", before[-1:]))
-    if start[0] == "[" and is_attached:
+    if bracket == "[" and is_attached:
         return None, end  # a subscript, or a C array's length
     body = text[opening:end]
     is_alone = not re.search(r"\w", line_before + line_after)
     is_assigned = line_before.rstrip().endswith(("=", ":"))
-    if not _is_numeric(body) or (start[0] == "(" and not (is_alone or is_assigned)):
-        return None, start.end()
-    declared = declarations.of_c(before) if start[0] == "{" else declarations.Declared()
+    if not _is_numeric(body) or (bracket == "(" and not (is_alone or is_assigned)):
+        return None, opening + 1
+    declared = declarations.of_c(before) if bracket == "{" else declarations.Declared()
     if declarations.is_computed("", line_after):
         declared = declarations.Declared(objection=declarations.ARITHMETIC)
     are_few_integers = len(body) < 60 and all(map(is_whole, body[1:-1].replace(",", " ").split()))
-    is_aside = start[0] == "[" and not (is_alone or is_assigned)
-    is_shape = start[0] == "(" or bool(declarations.ABOUT_SHAPE.search(line_before[-20:]))
+    is_aside = bracket == "[" and not (is_alone or is_assigned)
+    is_shape = bracket == "(" or bool(declarations.ABOUT_SHAPE.search(line_before[-20:]))
     is_remark = are_few_integers and (is_aside or is_shape)
     is_remark |= body[0] + body[-1] in ("[)", "(]")  # a half-open interval
     return Literal(text, opening, end, _name(before), declared, is_remark), end
