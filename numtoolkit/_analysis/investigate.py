@@ -1,20 +1,214 @@
 """From a case to a finding."""
 
 import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
 
-from numtoolkit._analysis.check import judge_case
-from numtoolkit._analysis.finding import Finding, Verdict
+import numpy as np
+
+from numtoolkit._analysis import evidence, ties, weighing
+from numtoolkit._analysis.check import Judgement, judge_case, stray_addresses
+from numtoolkit._analysis.comparison import Errors
+from numtoolkit._analysis.diagnosis import (
+    DEFAULT_SECONDS,
+    Diagnosis,
+    diagnose,
+    earlier_contents,
+    subject_of,
+)
+from numtoolkit._analysis.expected import review_expected
+from numtoolkit._analysis.finding import Alternative, Finding, Verdict
+from numtoolkit._analysis.tolerance import Auditor
+from numtoolkit._analysis.wording import amount, counted, share
+from numtoolkit._arithmetic.order import Order
+from numtoolkit._arithmetic.rewrites import accumulated
 from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
 from numtoolkit._case.live import Kernel
+from numtoolkit._case.plan import Plan
+from numtoolkit._engine.host import replay
+from numtoolkit._engine.passes import summarise_problem
+from numtoolkit._engine.summary import Summary
+from numtoolkit._faults import stray_write
+from numtoolkit._faults.catalogue import FAULTS
+from numtoolkit._floats.formats import FLOAT64
+
+_PASSES_ALLOWED = 8  # a huge case gets the time of this many checks, if that is more
+_FIXED_ELEMENTS = 1 << 20
+_LARGEST_FIXED_OUTPUT = 1 << 24
 
 
 def investigate_case(case: Case, kernel: Kernel | None, seconds: float | None) -> Finding:
+    started = time.monotonic()
     judgement = judge_case(case)
-    summary, fmt = judgement.comparison._summary, case._plan.problem.store.format
-    small = summary.error_norm < math.sqrt(fmt.epsilon) * summary.reference_norm
-    verdict: Verdict = "rounding" if judgement.passed else "imprecise" if small else "wrong"
-    share = judgement.comparison.correctly_rounded
+    if seconds is None:
+        seconds = max(DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
+    finding = _plain(judgement)
+    plan, summary = subject_of(judgement)
+    if summary.size > summary.unjudged:
+        diagnosis = diagnose(plan, summary, seconds, earlier_contents(case, plan))
+        finding = _diagnosed(finding, plan, diagnosis, kernel, seconds)
+    if judgement.stray_writes:
+        assert case.destination is not None
+        finding = _with_stray_writes(finding, case.destination)
+    return replace(
+        finding,
+        observations=(*finding.observations, *_asides(judgement)),
+        expected=None if case.expected is None else review_expected(judgement, case.expected),
+        audit=None if case.tolerance is None else Auditor(case).audit(case.tolerance),
+    )
+
+
+def _plain(judgement: Judgement) -> Finding:
+    """The finding for an output with nothing wrong and nothing to replay."""
     return Finding(
-        verdict, None if judgement.passed else "unexplained", judgement._headline(), None, share,
-        share, "", None, None, (), (), False, None, None, _judgement=judgement, _model=None,
-    )  # fmt: skip
+        verdict="rounding",
+        cause=None,
+        detail=judgement._headline(),
+        support=None,
+        replay=1.0,
+        healthy_replay=1.0,
+        evidence="There is nothing to replay.",
+        fix=None,
+        max_ulp_after_fix=None,
+        alternatives=(),
+        observations=(),
+        timed_out=False,
+        expected=None,
+        audit=None,
+        _judgement=judgement,
+        _model=None,
+    )
+
+
+def _diagnosed(
+    finding: Finding, plan: Plan, diagnosis: Diagnosis, kernel: Kernel | None, seconds: float
+) -> Finding:
+    case, scene, summary = finding.case, diagnosis.scene, diagnosis.scene.summary
+    is_of_values = plan is case._plan
+    notes: list[str] = []
+    if kernel is not None:
+        settled, notes = ties.settle(case, diagnosis.explanations, kernel)
+        diagnosis = replace(diagnosis, explanations=settled)
+    if diagnosis.timed_out:
+        notes.append(
+            f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
+            "Pass a larger `seconds`, or bisect the case first."
+        )
+    if summary.outside:
+        notes += evidence.how_unlikely(scene)
+    healthy = weighing.replay_share(scene.problem, diagnosis.healthy)
+    finding = replace(
+        finding,
+        replay=healthy.replay,
+        healthy_replay=healthy.replay,
+        evidence=evidence.healthy_evidence(healthy, summary.size),
+        observations=tuple(notes),
+        timed_out=diagnosis.timed_out,
+        _model=diagnosis.healthy if is_of_values else None,
+    )
+    if not diagnosis.explanations:
+        errors = finding.comparison if is_of_values else finding._judgement._indices
+        assert errors is not None
+        return _unexplained(finding, diagnosis, errors) if summary.outside else finding
+
+    best, *others = diagnosis.explanations
+    model, tally = best.hypothesis, best.confirmation
+    if tally is None and not model.reads_output:
+        tally = weighing.replay_share(scene.problem, model)
+    after_fix, outlook = _after_fix(plan)
+    return replace(
+        finding,
+        verdict=FAULTS[str(model.cause)].verdict,
+        cause=model.cause,
+        detail=model.detail if is_of_values else f"the values are right, but {model.detail}",
+        support=evidence.support_for(diagnosis),
+        # A formula that reads the output would reproduce it trivially.
+        replay=healthy.replay if tally is None else tally.replay,
+        evidence=evidence.evidence_for(diagnosis, healthy),
+        fix=f"{model.fix} {outlook}".strip(),
+        max_ulp_after_fix=after_fix,
+        alternatives=tuple(
+            Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others
+        ),
+        _model=finding._model if tally is None or not is_of_values else model,
+    )
+
+
+def _unexplained(finding: Finding, diagnosis: Diagnosis, errors: Errors) -> Finding:
+    return replace(
+        finding,
+        verdict=_by_size(diagnosis.scene.summary, diagnosis.scene.output.epsilon, errors),
+        cause="unexplained",
+        evidence=f"None of {counted(diagnosis.tried, 'model')} fits. {finding.evidence}",
+        fix="Bisect the case with the live kernel: the smallest failing input often shows why.",
+        observations=(*evidence.what_is_known(diagnosis, errors), *finding.observations),
+    )
+
+
+def _by_size(summary: Summary, epsilon: float, errors: Errors) -> Verdict:
+    """Imprecise while half the digits are right. A wrong index has no digits to be right in."""
+    is_small = summary.error_norm < math.sqrt(epsilon) * summary.reference_norm
+    is_finite = not summary.histogram[-1]
+    return (
+        "imprecise" if is_small and is_finite and not errors._problem.returns_indices else "wrong"
+    )
+
+
+def _after_fix(plan: Plan) -> tuple[float | None, str]:
+    """The largest error of a healthy kernel on these inputs, and the sentence that says so."""
+    whole = plan.problem.but(formula=plan.strict)
+    problem = weighing.portion(whole, _FIXED_ELEMENTS)
+    if math.prod(problem.output_shape) > _LARGEST_FIXED_OUTPUT:
+        return None, ""
+    order = None if plan.problem.is_matrix_product or problem.row_length > 1 << 18 else Order(256)
+    model = problem.but(formula=accumulated(problem.formula, order))
+    fixed = summarise_problem(problem.but(actual=replay(model)))
+    if fixed.outside:  # the working precision lacks the range, so a fix must add some
+        fixed = summarise_problem(problem.but(actual=replay(model.but(working=FLOAT64))))
+    if fixed.outside:
+        return None, ""
+    worst = abs(fixed.worst[0].ulps) if fixed.worst else 0.0
+    if not worst:
+        return worst, "The output would then be exact."
+    scope = "" if problem is whole else " on a sample of rows"
+    right = share(fixed.correctly_rounded / (fixed.size - fixed.unjudged))
+    return worst, (
+        f"A model of the mended kernel is{scope} at most {amount(worst)} ULP off, "
+        f"and {right} correctly rounded."
+    )
+
+
+def _with_stray_writes(finding: Finding, destination: Destination) -> Finding:
+    written = np.zeros(destination.after.size, bool)
+    destination._view(written)[...] = True
+    inside = "The values inside the view are right."
+    if finding.cause is not None:
+        inside = f"Inside the view there is also {finding.cause}: {finding.detail}."
+    return replace(
+        finding,
+        verdict=stray_write.FAULT.verdict,
+        cause=stray_write.FAULT.cause,
+        detail=stray_write.describe(stray_addresses(destination), written),
+        support="fits",
+        evidence=f"Seen directly, by comparing the buffer's bits before and after. {inside}",
+        fix=stray_write.FAULT.fix,
+        alternatives=(),
+    )
+
+
+def _asides(judgement: Judgement) -> Iterator[str]:
+    case, errors = judgement.case, judgement.comparison
+    if judgement.outside and judgement.wrong_indices:
+        yield f"{judgement.wrong_indices:,} of the indices are wrong too."
+    if errors.unjudged:
+        yield (
+            f"Not judged: {counted(errors.unjudged, 'element')} whose true value {errors.dtype} "
+            "cannot hold. To require saturation, pass clamp=True."
+        )
+    if printed := list(case._plan.problem.uncertainty):
+        yield (
+            f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the budget "
+            "was widened, and a small fault could hide in it. Dump the tensors in binary to be sure."
+        )

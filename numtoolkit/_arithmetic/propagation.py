@@ -49,7 +49,7 @@ def inherited_error(
         return xp.where(doubt > 0, abs(operands[1] - operands[2]) + if_true + if_false, chosen)
     if step in ("maximum", "minimum"):
         return functools.reduce(xp.fmax, [error for error in errors if error is not None])
-    if step in ("add", "sub", "neg", "abs", "copy", "mod"):
+    if step in ("add", "sub", "neg", "abs", "copy", "flush", "mod"):
         return total(*errors)
     return _through_function(xp, step, value, operands[0], errors[0])
 

@@ -37,6 +37,7 @@ ELEMENTWISE = {
     "maximum": Step(lambda xp, a, b: xp.maximum(a, b), "maximum({}, {})", rounds=False),
     "minimum": Step(lambda xp, a, b: xp.minimum(a, b), "minimum({}, {})", rounds=False),
     "finite": Step(lambda xp, a: xp.where(xp.isfinite(a), a, 0), "{}", rounds=False),
+    "flush": Step(lambda xp, a, least: xp.where(abs(a) < least, a * 0, a), "{}", rounds=False),
     "mod": Step(lambda xp, a, b: xp.mod(a, b), "{} % {}", rounds=False),
     "equal": Step(lambda xp, a, b: _flag(same_value(a, b), a), "{} == {}", rounds=False),
     "less": Step(lambda xp, a, b: _flag(a < b, a), "{} < {}", rounds=False),

@@ -1,0 +1,273 @@
+"""Search the faults for what explains an output, and rank what does."""
+
+import contextlib
+import math
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numtoolkit._analysis import weighing
+from numtoolkit._analysis.check import Judgement, judge_case
+from numtoolkit._analysis.weighing import Confirmation, Trial
+from numtoolkit._arithmetic.order import SERIAL
+from numtoolkit._arithmetic.rewrites import accumulated, at_working_precision
+from numtoolkit._case.case import Case
+from numtoolkit._case.plan import Plan
+from numtoolkit._engine.sources import Source
+from numtoolkit._engine.summary import Summary
+from numtoolkit._faults import styles
+from numtoolkit._faults.catalogue import FAULTS
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import OutOfTime, Scene
+
+REPLAYED = 0.99
+DEFAULT_SECONDS = 20.0
+_FEW = 2  # failing elements, at or below which a replay proves no more than a fingerprint
+_MOST_CONFIRMED = 4
+_HIDDEN_EVIDENCE = 24  # bits beyond what was guessed, to overrule the budget without a replay
+
+
+@dataclass(frozen=True)
+class Explanation:
+    trial: Trial
+    confirmation: Confirmation | None  # None for a fingerprint
+
+    @property
+    def hypothesis(self) -> Hypothesis:
+        return self.trial.hypothesis
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    scene: Scene
+    healthy: Hypothesis  # the healthy model that comes nearest
+    explanations: tuple[Explanation, ...]  # the best, and then one for each cause that ties
+    nearest_miss: Trial | None
+    tried: int
+    timed_out: bool
+
+
+class _Search:
+    def __init__(self, scene: Scene, baseline: np.ndarray, trusting: bool = False) -> None:
+        """`trusting` takes the causes as known, and so asks for no evidence beyond a fit."""
+        self.scene, self.baseline, self.trusting = scene, baseline, trusting
+        self.trials: list[Trial] = []
+        self.tried = 0
+        self.timed_out = False
+        self._confirmed: dict[Hypothesis, Explanation | None] = {}
+
+    def run(self, faults: Iterable[Fault]) -> None:
+        try:
+            for fault in faults:
+                for proposal in fault.propose(self.scene):
+                    self.tried += 1
+                    hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or fault.fix)
+                    if trial := weighing.weigh(self.scene, hypothesis, self.baseline):
+                        self.trials.append(trial)
+                        if self.trusting and trial.fits and self.confirmed(trial):
+                            return
+                if self._is_settled():
+                    return
+        except OutOfTime:
+            self.timed_out = True
+
+    def _accepts(self, trial: Trial) -> bool:
+        if not trial.fits:
+            return False
+        if not self.scene.summary.outside:
+            return self._overrules_budget(trial)
+        hypothesis = trial.hypothesis
+        return self.trusting or bool(hypothesis.fingerprint) or trial.evidence >= hypothesis.guessed
+
+    def _overrules_budget(self, trial: Trial) -> bool:
+        """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
+        scene, hypothesis = self.scene, trial.hypothesis
+        if hypothesis.fingerprint or hypothesis.guessed > 8:
+            return False
+        unnarrowed = at_working_precision(hypothesis.formula)
+        if unnarrowed != hypothesis.formula and scene.cost(unnarrowed) <= 2 * trial.bits:
+            return False
+        if trial.evidence >= hypothesis.guessed + _HIDDEN_EVIDENCE:
+            return trial.replay >= REPLAYED or trial.gain >= 3
+        is_unusual = scene.judge("typical").outside.any()
+        return bool(
+            is_unusual and trial.replay >= REPLAYED and trial.evidence >= hypothesis.guessed
+        )
+
+    def ranked(self) -> list[list[Trial]]:
+        """Groups that the data cannot tell apart, best first, each from the likeliest cause."""
+
+        def prior(trial: Trial) -> float:
+            hypothesis = trial.hypothesis
+            return (
+                hypothesis.rarity + min(hypothesis.guessed, 30) + 2 * bool(hypothesis.fingerprint)
+            )
+
+        accepted = sorted(filter(self._accepts, self.trials), key=lambda trial: trial.bits)
+        groups: list[list[Trial]] = []
+        for trial in accepted:
+            is_few = 0 < self.scene.summary.outside <= _FEW and math.isinf(trial.bits)
+            if groups and is_few:
+                groups[0].append(trial)
+            elif groups and trial.bits <= 1.5 * groups[-1][0].bits + 1:
+                groups[-1].append(trial)
+            else:
+                groups.append([trial])
+        return [sorted(group, key=lambda t: (prior(t), t.bits)) for group in groups]
+
+    def _is_settled(self) -> bool:
+        """Whether a model explains so many different values that no other cause could."""
+        scene = self.scene
+        values = scene.actual[scene.failing]
+        if scene.sample.has_whole_rows and len(np.unique(values[np.isfinite(values)])) < 32:
+            return False
+        for trial in next(iter(self.ranked()), [])[:1]:
+            is_close = trial.replay >= REPLAYED or (trial.gain >= 5 and trial.left_over == 0)
+            is_strong = trial.evidence >= trial.hypothesis.guessed + 16 or trial.replay >= REPLAYED
+            return is_close and is_strong and self.confirmed(trial) is not None
+        return False
+
+    def confirmed(self, trial: Trial) -> Explanation | None:
+        if trial.hypothesis not in self._confirmed:
+            self._confirmed[trial.hypothesis] = self._confirm(trial)
+        return self._confirmed[trial.hypothesis]
+
+    def _confirm(self, trial: Trial) -> Explanation | None:
+        scene, hypothesis = self.scene, trial.hypothesis
+        if hypothesis.fingerprint:
+            holds = weighing.holds_throughout(scene.problem, hypothesis)
+            return Explanation(trial, None) if holds else None
+        if trial.replay < 1 and not (hypothesis.changes or self.trusting):
+            with contextlib.suppress(OutOfTime):
+                polished = styles.closest_style(scene, hypothesis.formula)
+                trial = replace(trial, hypothesis=replace(hypothesis, formula=polished))
+        failing_share = scene.summary.outside / scene.summary.size
+        # Even a search that ran out of time gets a moment to check what it has.
+        deadline = max(scene.deadline, time.monotonic() + 2)
+        tally = weighing.confirm(scene.problem, trial.hypothesis, failing_share, deadline)
+        self.timed_out |= time.monotonic() > deadline
+        holds = tally.unexplained <= weighing.LEFT_OVER * failing_share * tally.size
+        return Explanation(trial, tally) if holds else None
+
+    def explanations(self) -> tuple[Explanation, ...]:
+        failures = 0
+        for group in self.ranked():
+            found: dict[str | None, Explanation] = {}
+            for trial in group:
+                if trial.hypothesis.cause in found or failures >= 2 * _MOST_CONFIRMED:
+                    continue
+                if explanation := self.confirmed(trial):
+                    found[trial.hypothesis.cause] = explanation
+                else:
+                    failures += self.scene.summary.size > 1 << 20
+            if found:
+                return tuple(found.values())[:_MOST_CONFIRMED]
+        return ()
+
+
+def _scene(plan: Plan, summary: Summary, before: Source | None, on_host: bool) -> Scene:
+    problem = plan.problem.on_host() if on_host else plan.problem
+    return Scene(problem, plan.strict, plan.forms, plan.shape, summary, before, math.inf)
+
+
+def _suspicious(scene: Scene) -> np.ndarray:
+    """Inside the budget, the elements that are odd enough to search for a hidden fault."""
+    unusual = scene.judge("typical").outside
+    inexact = ~scene.judged.correctly_rounded & np.isfinite(scene.judged.ulps)
+    if scene.problem.uncertainty or unusual.any():
+        return np.asarray(unusual & (not scene.problem.uncertainty))
+    # Rounding errors have either sign; a bias over many rows has a cause. Tensor cores have one.
+    rounded = scene.problem.store.round(scene.judged.reference)
+    leans = np.where(inexact, np.sign(abs(scene.actual) - abs(rounded)), 0).sum(1)
+    is_biased = abs(np.sign(leans).sum()) > 4 * math.sqrt(max(1, np.count_nonzero(leans)))
+    return np.asarray(inexact & (is_biased and not any(n.truncates for n in scene.formula.nodes)))
+
+
+def _nearest_healthy(scene: Scene, thorough: bool) -> Hypothesis:
+    formula = scene.formula
+    if scene.sample.has_whole_rows:
+        formula = styles.closest_style(scene, *scene.healthy_forms)
+    if thorough:
+        others = [accumulated(f, SERIAL) for f in styles.fusions(scene.formula)]
+        if scene.sample.has_whole_rows:
+            others += [accumulated(scene.formula, order) for order in styles.rarer_orders(scene)]
+        affordable = (other for other in others if styles.is_affordable(scene, other))
+        formula = min([formula, *affordable], key=scene.cost)
+    return Hypothesis("a healthy kernel", formula)
+
+
+def diagnose(
+    plan: Plan,
+    summary: Summary,
+    seconds: float,
+    before: Source | None = None,
+    known_causes: Collection[str] | None = None,
+) -> Diagnosis:
+    """The plan's output must not be empty. With `known_causes`, only those are tried."""
+    with np.errstate(all="ignore"):
+        deadline = time.monotonic() + seconds
+        # A healthy output on a GPU is judged from a few rows, and never downloaded.
+        scene = _scene(plan, summary, before, on_host=bool(summary.outside))
+        healthy = Hypothesis("a healthy kernel", scene.formula)
+        faults = [f for f in FAULTS.values() if known_causes is None or f.cause in known_causes]
+        baseline = scene.problem.store.round(scene.judged.reference)
+        if known_causes is None or not summary.outside:
+            healthy = _nearest_healthy(scene, thorough=False)
+        if not summary.outside:
+            if scene.cost(healthy.formula) == 0 or not (failing := _suspicious(scene)).any():
+                return Diagnosis(scene, healthy, (), None, 0, False)
+            healthy = _nearest_healthy(scene, thorough=True)
+            scene = _scene(plan, summary, before, on_host=True)
+            scene.failing, baseline = failing, scene.predict(healthy.formula)
+            faults = [fault for fault in faults if fault.can_hide and scene.cost(healthy.formula)]
+
+        search = _Search(scene, baseline, trusting=known_causes is not None)
+        scene.deadline = deadline
+        search.run(faults)
+        scene.deadline = max(deadline, time.monotonic() + 1)
+        try:
+            explanations = search.explanations()
+        except OutOfTime:
+            explanations, search.timed_out = (), True
+        scene.deadline = math.inf
+        misses = [t for t in search.trials if t.left_over < 0.5 and not t.hypothesis.guessed > 8]
+        nearest = min(misses, key=lambda trial: trial.left_over, default=None)
+        tried = search.tried + scene.models_tried
+        return Diagnosis(scene, healthy, explanations, nearest, tried, search.timed_out)
+
+
+def subject_of(judgement: Judgement) -> tuple[Plan, Summary]:
+    """What to diagnose: the values, or the indices if only they are wrong."""
+    case, indices = judgement.case, judgement._indices
+    if judgement.wrong_indices and not judgement.outside:
+        assert case._index_plan is not None
+        assert indices is not None
+        return case._index_plan, indices._summary
+    return case._plan, judgement.comparison._summary
+
+
+def earlier_contents(case: Case, plan: Plan) -> Source | None:
+    """What the output's buffer held before the kernel ran, if the case knows."""
+    if plan is not case._plan:
+        return None
+    if case.destination is not None:
+        view = case.destination._view(case.destination.before)
+        return plan.geometry.place_output("destination", view)
+    return plan.problem.inputs.get("prior")
+
+
+def has_cause(case: Case, causes: Collection[str]) -> bool:
+    """Whether the case fails and one of `causes` explains it; for "unexplained", that it fails."""
+    judgement = judge_case(case)
+    if "unexplained" in causes:
+        return not judgement.passed
+    if "stray_write" in causes and judgement.stray_writes:
+        return True
+    plan, summary = subject_of(judgement)
+    if not summary.size:
+        return False
+    before = earlier_contents(case, plan)
+    return bool(diagnose(plan, summary, DEFAULT_SECONDS, before, causes).explanations)

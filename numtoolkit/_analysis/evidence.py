@@ -1,0 +1,125 @@
+"""Say what a diagnosis rests on, and no more than was measured."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from numtoolkit._analysis.comparison import Errors, index_in
+from numtoolkit._analysis.diagnosis import REPLAYED, Diagnosis, Explanation
+from numtoolkit._analysis.weighing import Confirmation
+from numtoolkit._analysis.wording import amount, counted, share
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
+from numtoolkit._faults.scene import Scene
+
+_CHANCE_MARGIN = 4  # bits beyond the number of models tried
+
+
+def could_be_chance(diagnosis: Diagnosis, explanation: Explanation) -> bool:
+    """Whether, of so many models, one might match this little data by luck."""
+    failing = max(diagnosis.scene.summary.outside, np.count_nonzero(diagnosis.scene.failing))
+    needed = math.log2(max(diagnosis.tried, 2)) + _CHANCE_MARGIN
+    return explanation.confirmation is not None and explanation.trial.gain * failing < needed
+
+
+def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
+    best, *others = diagnosis.explanations
+    if others:
+        return "tied"
+    is_replayed = best.confirmation is not None and best.confirmation.replay >= REPLAYED
+    return "replayed" if is_replayed and not could_be_chance(diagnosis, best) else "fits"
+
+
+def _of(tally: Confirmation, size: int) -> str:
+    known = tally.size - tally.unknown
+    return f"the {counted(known, 'element')}" if known == size else f"{known:,} of the elements"
+
+
+def healthy_evidence(healthy: Confirmation, size: int) -> str:
+    sampled = "" if healthy.size == size else f" of {healthy.size:,} sampled elements"
+    return f"The nearest healthy model reproduces {share(healthy.replay)}{sampled} bit for bit."
+
+
+def evidence_for(diagnosis: Diagnosis, healthy: Confirmation) -> str:
+    best, *others = diagnosis.explanations
+    size, tally = diagnosis.scene.summary.size, best.confirmation
+    if tally is None:
+        sentences = [f"Not replayed; it only fits. {best.hypothesis.fingerprint}"]
+    else:
+        claim = (
+            f"A model of this reproduces {share(tally.replay)} of {_of(tally, size)} bit for bit"
+        )
+        if tally.replay < REPLAYED:
+            left = f" but {tally.unexplained:,}" if tally.unexplained else ""
+            claim += f", and is within rounding of all the others{left}"
+        sentences = [f"{claim}."]
+        if tally.unknown and best.hypothesis.reads_unknown_memory:
+            sentences.append(f"The other {tally.unknown:,} depend on memory outside the dump.")
+    sentences.append(healthy_evidence(healthy, size))
+    if not diagnosis.scene.summary.outside:
+        sentences.append("The error is inside the budget, but no healthy model comes near it.")
+    if could_be_chance(diagnosis, best):
+        sentences.append(
+            f"That is little data for {diagnosis.tried:,} models, so it could be chance: "
+            "a larger dump would tell."
+        )
+    elif tally is not None and _order_is_unsure(diagnosis.scene, best):
+        sentences.append("With so few rows, other orders may give the same totals.")
+    if others:
+        sentences.append("These data cannot tell it from what follows; a live kernel may.")
+    return " ".join(sentences)
+
+
+def _order_is_unsure(scene: Scene, best: Explanation) -> bool:
+    is_ordered = any(node.accumulator for node in best.hypothesis.formula.nodes)
+    return is_ordered and scene.problem.row_count < 4
+
+
+def how_unlikely(scene: Scene) -> Iterator[str]:
+    """The budget for sums is statistical, so say whether any order could give the error."""
+    if scene.working.is_integer or not any(scene.formula.find(*ACCUMULATIONS)):
+        return
+    with np.errstate(all="ignore"):
+        is_impossible = scene.judge("worst").outside.any()
+    if is_impossible:
+        yield f"No order of {scene.working} additions could give an error this large."
+    else:
+        yield (
+            f"On the rows sampled, some order of {scene.working} additions could give an error "
+            "this large, but only one whose roundings nearly all lean the same way."
+        )
+
+
+def what_is_known(diagnosis: Diagnosis, errors: Errors) -> Iterator[str]:
+    """For an unexplained output: where it fails, and how."""
+    scene = diagnosis.scene
+    pattern = scene.pattern
+    if pattern.count == 1:
+        yield f"The one failing element is at index {index_in(errors.shape, pattern.first)}."
+    else:
+        yield f"The failing elements {pattern.words()}."
+    if errors.nan_mismatches or errors.infinity_mismatches:
+        yield (
+            f"{errors.nan_mismatches:,} differ in being NaN, and "
+            f"{errors.infinity_mismatches:,} in being infinite."
+        )
+    with np.errstate(all="ignore"):
+        error = (scene.actual - scene.judged.reference)[scene.failing]
+        outward = error * np.sign(scene.judged.reference[scene.failing])
+    for signs, (above, below) in (
+        (error, ("too high", "too low")),
+        (outward, ("too large in size", "too small in size")),
+    ):
+        signs = np.sign(signs[np.isfinite(signs)])
+        if len(signs) >= 8 and abs(signs.mean()) > 0.8:
+            yield (
+                f"They are biased: {share(float((1 + abs(signs.mean())) / 2))} of those sampled are "
+                f"{above if signs.mean() > 0 else below}. The mean error is {amount(errors.bias)} ULP."
+            )
+            break
+    if miss := diagnosis.nearest_miss:
+        yield (
+            f"The nearest miss is {miss.hypothesis.cause} ({miss.hypothesis.detail}). It explains "
+            "only part of the output, so there may be a second fault."
+        )

@@ -1,0 +1,156 @@
+"""The pass rules of the test frameworks. docs/tolerances.md lists them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
+from numtoolkit._floats.rounding import encode, round_to
+
+# (rtol, atol) by the output's type; None stands for every type that is not listed.
+_PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
+    "numpy": {None: (1e-7, 0)},
+    "tvm": {None: (1e-7, 1e-7)},
+    "onnx": {None: (1e-3, 1e-7)},
+    "polygraphy": {None: (1e-5, 1e-5)},
+    "torch": {
+        "float16": (1e-3, 1e-5),
+        "bfloat16": (1.6e-2, 1e-5),
+        "float32": (1.3e-6, 1e-5),
+        "float64": (1e-7, 1e-7),
+        None: (0, 0),
+    },
+    "jax": {
+        "float16": (1e-3, 1e-3),
+        "bfloat16": (1e-2, 1e-2),
+        "float32": (1e-6, 1e-6),
+        "float64": (1e-15, 1e-15),
+        None: (0.1, 0.1),
+    },
+    "onnxruntime": {
+        "float16": (1e-3, 2.5e-3),
+        "bfloat16": (1e-2, 2e-2),
+        "float32": (1e-4, 1e-5),
+        "float64": (1e-5, 1e-5),
+        None: (0, 0),
+    },
+    "ck": {"float32": (1e-5, 3e-6), "float64": (1e-5, 3e-6), None: (1e-3, 1e-3)},
+}
+_EXACT_FOR_INTEGERS = ("torch", "jax", "onnxruntime", "ck")
+_FAILS_NAN = ("torch", "ck", "polygraphy")
+_FAILS_INFINITY = ("ck", "polygraphy")
+
+
+class Tally(NamedTuple):
+    """What a rule needs to know of one part of a tensor."""
+
+    failures: int = 0
+    size: int = 0
+    error_norm: float = 0.0
+    largest: float = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.failures + other.failures,
+            self.size + other.size,
+            math.hypot(self.error_norm, other.error_norm),
+            max(self.largest, other.largest),
+        )
+
+
+@dataclass(frozen=True)
+class Rule:
+    words: str
+    kind: Literal["sum", "either", "steps", "rms"]
+    rtol: float  # or the steps allowed, or the limit on the RMS error over the largest value
+    atol: float = 0.0
+    nan_passes: bool = True
+    infinity_passes: bool = True
+    counted_in: Format = FLOAT32  # for "steps"
+
+    def fails(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """For each element. A rule on the whole tensor's RMS fails only non-finite ones here."""
+        carrier = np.result_type(*(_wide(tensor.dtype) for tensor in (actual, expected)))
+        a, e = np.asarray(actual, carrier), np.asarray(expected, carrier)
+        with np.errstate(all="ignore"):
+            error = np.abs(a - e)
+            if self.kind == "sum":
+                close = error <= self.atol + self.rtol * np.abs(e)
+            elif self.kind == "either":
+                close = (error <= self.atol) | (error <= self.rtol * np.abs(e))
+            elif self.kind == "steps":
+                close = np.abs(_rank(a, self.counted_in) - _rank(e, self.counted_in)) <= self.rtol
+            else:
+                close = np.isfinite(error)
+        is_finite = np.isfinite(a) & np.isfinite(e)
+        agrees = (np.isnan(a) & np.isnan(e) & self.nan_passes) | ((a == e) & self.infinity_passes)
+        return np.asarray(~np.where(is_finite, close, agrees))
+
+    def tally(self, actual: np.ndarray, expected: np.ndarray) -> Tally:
+        failures = int(np.count_nonzero(self.fails(actual, expected)))
+        if self.kind != "rms" or failures:
+            return Tally(failures, actual.size)
+        a, e = np.asarray(actual, float), np.asarray(expected, float)
+        largest = float(max(np.abs(a).max(initial=0), np.abs(e).max(initial=0)))
+        scaled = (a / largest - e / largest) if largest else a
+        return Tally(0, a.size, largest * float(np.sqrt(np.square(scaled).sum())), largest)
+
+    def accepts(self, tally: Tally) -> bool:
+        limit = self.rtol * tally.largest * math.sqrt(tally.size)
+        return not tally.failures and tally.error_norm <= limit
+
+    def passes(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+        return self.accepts(self.tally(actual, expected))
+
+
+def _wide(dtype: np.dtype) -> type:
+    needs_64_bits = dtype.itemsize > 8 or (dtype.kind in "iu" and dtype.itemsize == 8)
+    return np.longdouble if needs_64_bits else np.float64
+
+
+def _rank(values: np.ndarray, fmt: Format) -> np.ndarray:
+    """Each number's place among those of `fmt`, counted from zero."""
+    bits = np.asarray(encode(round_to(np.abs(values), fmt), fmt)).view(fmt.bit_pattern)
+    return np.asarray(np.copysign(bits.astype(np.longdouble), values))
+
+
+def pair_rule(rtol: float, atol: float) -> Rule:
+    return Rule(f"rtol={rtol:g}, atol={atol:g}", "sum", rtol, atol)
+
+
+def rule_for(tolerance: str | tuple[float, float], case: Case) -> Rule:
+    """The rule that a checked `tolerance` means for this case's output type."""
+    if not isinstance(tolerance, str):
+        return pair_rule(*tolerance)
+    name, fmt = tolerance, case._plan.problem.store.format
+    if name in _PAIRS:
+        rtol, atol = _PAIRS[name].get(fmt.dtype.name, _PAIRS[name][None])
+        if fmt.is_integer and name in _EXACT_FOR_INTEGERS:
+            rtol, atol = 0, 0
+        if name == "jax":  # check_close scales both by the number of elements
+            rtol, atol = (limit * math.prod(case._plan.shape) for limit in (rtol, atol))
+        kind: Literal["sum", "either"] = "either" if name == "polygraphy" else "sum"
+        words = f"{name}'s rtol={rtol:g}{' or' if kind == 'either' else ','} atol={atol:g}"
+        return Rule(words, kind, rtol, atol, name not in _FAILS_NAN, name not in _FAILS_INFINITY)
+    if fmt.is_integer:
+        return Rule(f"{name}'s exact match", "sum", 0)
+    if name == "gtest":
+        counted_in = FLOAT64 if fmt is FLOAT64 else FLOAT32
+        words = f"gtest's 4 steps of {counted_in}"
+        return Rule(words, "steps", 4, nan_passes=False, counted_in=counted_in)
+    if name not in ("miopen", "miopen_driver"):
+        raise InputError(f"Unknown tolerance {name!r}. Pass (rtol, atol) instead.")
+    limit = 80 * fmt.epsilon if name == "miopen" else _driver_limit(case, fmt)
+    words = f"{name}'s limit of {limit:.3g} on the RMS error over the largest value"
+    return Rule(words, "rms", limit, nan_passes=False, infinity_passes=False)
+
+
+def _driver_limit(case: Case, fmt: Format) -> float:
+    is_narrow = fmt.precision < FLOAT32.precision
+    if "softmax" in case.op:
+        return 5e-2 if is_narrow else 1e-3
+    return 6e-4 if is_narrow else 1.8e-3 if case.op == "norm2" and fmt is FLOAT32 else 1.5e-4

@@ -1,0 +1,38 @@
+"""Every fault, in the order of the search: quick ones first."""
+
+from numtoolkit._faults import (
+    approximate_function,
+    bad_identity,
+    double_rounding,
+    dropped_elements,
+    extra_elements,
+    flush_to_zero,
+    intermediate_overflow,
+    nan_dropped,
+    nan_from_mask,
+    narrow_accumulator,
+    narrow_intermediate,
+    overflow_policy,
+    rounding_mode,
+    runner_up,
+    serial_sum,
+    stray_write,
+    tie_order,
+    unstable_formula,
+    unwritten_output,
+    wrong_axis,
+    wrong_format,
+    wrong_layout,
+    wrong_scale,
+)
+
+_QUICK = (
+    *(nan_dropped, nan_from_mask, tie_order, runner_up, overflow_policy, rounding_mode),
+    *(flush_to_zero, double_rounding, intermediate_overflow, wrong_scale, approximate_function),
+)
+_SLOW = (
+    *(serial_sum, dropped_elements, bad_identity, unstable_formula, narrow_intermediate),
+    *(narrow_accumulator, extra_elements, wrong_axis, wrong_format, wrong_layout),
+    *(unwritten_output, stray_write),
+)
+FAULTS = {module.FAULT.cause: module.FAULT for module in (*_QUICK, *_SLOW)}

@@ -1,0 +1,98 @@
+"""The kernel leaves elements out of a reduction."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
+from numtoolkit._arithmetic.steps import SELECTIONS
+from numtoolkit._engine.problem import Problem
+from numtoolkit._faults import masks, subsets
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.recovery import sums_of
+from numtoolkit._faults.scene import Scene, data_reductions
+from numtoolkit._faults.subsets import Subset
+from numtoolkit._faults.words import reduction_words
+
+
+def _without(formula: Node, reductions: list[Node], mask: Node) -> Node:
+    return masks.change_each(formula, reductions, lambda node: masks.without(node, mask))
+
+
+def _usual(length: int) -> Iterator[tuple[Subset, str]]:
+    """The slips that loop bounds make, each with what would explain it."""
+    yield subsets.last_elements(1, length, guessed=1), ""
+    for rest, tile in masks.partial_tiles(length):
+        tail = subsets.last_elements(rest, length, guessed=2)
+        mask = masks.last(step("mod", COUNT, tile))
+        yield tail._replace(mask=mask), f", as a tile of {tile} would leave them"
+    yield subsets.run_of_elements(0, 1, guessed=2), ""
+    for tile in (tile for tile in masks.TILES if tile < length):
+        if length % tile == 0:
+            yield subsets.last_elements(tile, length, guessed=4), ", which is one whole tile"
+        if 32 <= tile <= length // 2:
+            words = f"all but the first {tile:,} of {length:,} elements"
+            yield Subset(words, masks.from_position(tile), length - tile, guessed=4), ""
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if not scene.reductions or scene.length == 0:
+        return
+    candidates = list(_usual(scene.length))
+    for total in sums_of(scene):
+        candidates += [(subset, "") for subset in subsets.matching_subsets(scene, total, -1)]
+    candidates += [(subset, "") for subset in _holding_the_missed_extremes(scene)]
+    for subset, reason in candidates:
+        for rank, group in enumerate(masks.groups(scene.reductions)):
+            formula = _without(scene.formula, group, subset.mask)
+            verb = "is" if subset.count == 1 else "are"
+            detail = f"{subset.words} {verb} left out of {reduction_words(group)}{reason}"
+            yield Hypothesis(detail, formula, 2 + bool(rank), subset.guessed)
+            if rank == 0 and formula.varies and (scene.actual[scene.failing] == 0).any():
+                unwritten = step("where", subset.mask, 0, formula)
+                yield Hypothesis(f"{detail}, and out of the output", unwritten, 4, subset.guessed)
+
+
+def _holding_the_missed_extremes(scene: Scene) -> Iterator[Subset]:
+    """For a selection: what the places of the extremes that it missed have in common."""
+    if len(scene.reductions) != 1 or (extreme := scene.reductions[0]).step not in SELECTIONS:
+        return
+    is_extreme = step("equal", extreme.args[0], extreme)
+    places = scene.exact(step("min", step("where", is_extreme, POSITION, math.inf)))
+    missed = np.unique(places[scene.failing.any(1)])
+    missed = missed[np.isfinite(missed)].astype(int)
+    if not len(missed):
+        return
+    failures = np.count_nonzero(scene.failing.any(1))
+    # Any guess that covers the missed places replays, so only their agreement is evidence.
+    for lanes in (lanes for lanes in masks.TILES if lanes <= min(1024, scene.length - 1)):
+        if len(set(missed % lanes)) == 1:
+            agreement = (len(missed) - 1) * math.log2(lanes)
+            yield subsets.lane_of_elements(
+                missed[0] % lanes, lanes, 4 if agreement >= 6 else math.inf
+            )
+    start, stop = int(missed[0]), int(missed[-1]) + 1
+    is_agreed = (failures - 1) * math.log2(scene.length / (stop - start)) >= 6
+    yield subsets.run_of_elements(start, stop, 6 if is_agreed else math.inf)
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    reductions = data_reductions(problem.formula)
+    yield Hypothesis(
+        "the last element left out", _without(problem.formula, reductions, masks.last(1))
+    )
+    if problem.row_length > 128 and (rest := problem.row_length % 128) > 1:
+        formula = _without(problem.formula, reductions, masks.last(rest))
+        yield Hypothesis(f"the last partial tile ({rest} elements) left out", formula)
+
+
+FAULT = Fault(
+    "dropped_elements",
+    "wrong",
+    "Loop to the row's end: round the number of tiles up, and mask the last one.",
+    _propose,
+    _typical,
+    can_hide=True,
+)

@@ -1,0 +1,22 @@
+"""The interface that each fault's file fills in."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from numtoolkit._engine.problem import Problem
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    verdict: Literal["imprecise", "convention", "wrong"]
+    fix: str
+    # The ways in which this fault could have made the scene's output. They are only suggestions:
+    # the search tests each, so a bad one cannot become a finding.
+    propose: Callable[[Scene], Iterable[Hypothesis]]
+    # Everyday instances, which a tolerance ought to catch.
+    typical: Callable[[Problem], Iterable[Hypothesis]] = lambda problem: ()
+    can_hide: bool = False  # whether it is worth looking for inside the budget

@@ -1,0 +1,73 @@
+"""A step overflows although the result fits."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from numtoolkit._arithmetic import rewrites
+from numtoolkit._arithmetic.nodes import Node, constant, step
+from numtoolkit._arithmetic.order import SERIAL, TREE
+from numtoolkit._faults import precision, styles
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.flush_to_zero import with_steps_flushed
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+from numtoolkit._floats.formats import Format
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if scene.working.is_integer:
+        return
+    yield from _without_maximum(scene)
+    wrecked = ~np.isfinite(scene.actual) | (scene.actual == 0)
+    for fmt in (scene.working, *precision.narrow_formats(scene.problem)):
+        for node in scene.formula.nodes:
+            # An overflow leaves infinity, NaN or zero, unless something is added afterwards.
+            if node.rounds and _can_overflow(scene, node, fmt):
+                rarity = 2 if wrecked[scene.failing].all() else 10
+                for formula in _overflowing(scene, node, fmt):
+                    yield Hypothesis(f"{node} overflows {fmt}", formula, rarity)
+
+
+def _without_maximum(scene: Scene) -> Iterator[Hypothesis]:
+    exponents = [node.args[0] for node in scene.formula.find("exp")]
+    shifts = [e.args[1] for e in exponents if e.step == "sub" and any(e.args[1].find("max"))]
+    if not shifts:
+        return
+    unshifted = scene.formula.substitute({shift: constant(0) for shift in shifts})
+    ways = {scene.working: [unshifted, with_steps_flushed(unshifted, scene.working)]}
+    for fmt in precision.stored_formats(scene.problem):
+        among = precision.roundable(scene.problem, unshifted, fmt)
+        ways[fmt] = [rewrites.held(unshifted, n, fmt) for n in (list(unshifted.find("exp")), among)]
+    for fmt, formulas in ways.items():
+        for formula in formulas:
+            yield Hypothesis(
+                f"no maximum is subtracted before exp, whose values then leave {fmt}'s range",
+                formula,
+                rarity=1 if fmt is scene.working else 7,
+                fix="Subtract each row's maximum before exp.",
+            )
+
+
+def _can_overflow(scene: Scene, node: Node, fmt: Format) -> bool:
+    if node.step == "sum":  # a running total can overflow where the whole one does not
+        node = node.but(args=(step("abs", node.args[0]),))
+    elif node.step == "prod":
+        node = node.but(args=(step("maximum", step("abs", node.args[0]), 1),))
+    return bool((np.abs(scene.exact(node)) > fmt.largest).any())
+
+
+def _overflowing(scene: Scene, node: Node, fmt: Format) -> Iterator[Node]:
+    among = precision.roundable(scene.problem, scene.formula, fmt)
+    for nodes in ([node], among):
+        held = rewrites.held(scene.formula, nodes, fmt)
+        ordered = [rewrites.accumulated(held, order, fmt) for order in (TREE, SERIAL)]
+        yield from (f for f in (held, *ordered) if styles.is_affordable(scene, f))
+
+
+FAULT = Fault(
+    "intermediate_overflow",
+    "wrong",
+    "Compute that step in a type with more range, or scale by the largest magnitude first.",
+    _propose,
+)

@@ -1,0 +1,173 @@
+"""The kernel holds a running sum in a narrower type."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic import rewrites
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.order import SERIAL, Order
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._faults import precision, styles
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.recovery import recover, sums_of
+from numtoolkit._faults.scene import Scene
+from numtoolkit._faults.words import reduction_words
+from numtoolkit._floats.formats import Format
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import round_to, spacing
+
+
+class _Model(NamedTuple):
+    base: Node
+    narrow: frozenset[Node]  # the other steps of `base` that are rounded to `fmt`
+    order: Order
+    fmt: Format
+
+    def formula(self) -> Node:
+        held = rewrites.held(self.base, self.narrow, self.fmt)
+        return rewrites.accumulated(held, self.order, self.fmt)
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if not any(scene.formula.find(*ACCUMULATIONS)) or scene.length < 2:
+        return
+    for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
+        extremes = _best_and_worst(scene, fmt)
+        sizes = [scene.error_bits(scene.predict(formula)) for formula in extremes]
+        # Only a type whose errors are of the size seen is worth hundreds of replays.
+        if not min(sizes) - 6 <= scene.error_bits() <= max(sizes) + 6:
+            continue
+        model, is_common = _search(scene, fmt)
+        yield Hypothesis(_words(scene, model), model.formula(), rank + (3 if is_common else 9))
+        if scene.is_reproduced_by(model.formula()):
+            return
+        yield from _in_unknown_order(scene, fmt, extremes)
+
+
+def _starts(scene: Scene, fmt: Format) -> Iterator[tuple[Node, frozenset[Node]]]:
+    for form in scene.healthy_forms:
+        for base in (s for r in styles.with_reciprocals(form) for s in styles.fusions(r)):
+            among = _other_steps(scene, base, fmt)
+            terms = [n for n in among if any(n in t.nodes for t in base.find(*ACCUMULATIONS))]
+            yield from ((base, frozenset(nodes)) for nodes in (among, terms, ()))
+
+
+def _other_steps(scene: Scene, base: Node, fmt: Format) -> list[Node]:
+    return [node for node in precision.roundable(scene.problem, base, fmt) if not node.reduces]
+
+
+def _search(scene: Scene, fmt: Format) -> tuple[_Model, bool]:
+    """The best model, and whether its order is a common one."""
+    starts = list(dict.fromkeys(_starts(scene, fmt)))
+    costs: dict[_Model, float] = {}
+
+    def try_out(models: Iterable[_Model]) -> bool:
+        for model in models:
+            if styles.is_affordable(scene, formula := model.formula()):
+                costs[model] = scene.cost(formula)
+                if scene.is_reproduced_by(formula):
+                    return True
+        return False
+
+    def leaders(count: int) -> list[_Model]:
+        return sorted(costs, key=costs.__getitem__)[:count]
+
+    def refined(model: _Model) -> _Model:
+        def build(narrow: frozenset[Node]) -> Node:
+            formula = model._replace(narrow=narrow).formula()
+            return formula if styles.is_affordable(scene, formula) else scene.formula
+
+        among = _other_steps(scene, model.base, fmt)
+        return model._replace(narrow=precision.refine(scene, build, model.narrow, among))
+
+    def distinct_sums() -> list[_Model]:
+        """The leading model for each way to form the terms, which alone decides the totals."""
+        by_terms: dict[tuple[Node, ...], _Model] = {}
+        for model in leaders(len(costs)):
+            first = next(model.formula().find(*ACCUMULATIONS))
+            by_terms.setdefault((*first.args, Node("", fused=first.fused)), model)
+        return list(by_terms.values())[:3]
+
+    common = styles.common_orders(scene)
+    plain = itertools.product(common, starts)
+    if not (
+        try_out(_Model(*s, order, fmt) for order, s in plain) or try_out(map(refined, leaders(3)))
+    ):
+        rare = itertools.product(styles.rarer_orders(scene), distinct_sums())
+        if scene.sample.has_whole_rows and not try_out(m._replace(order=o) for o, m in rare):
+            try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
+            try_out(map(refined, leaders(3)))
+    best = refined(leaders(1)[0])
+    return best, best.order in common
+
+
+def _words(scene: Scene, model: _Model) -> str:
+    totals = list(model.base.find(*ACCUMULATIONS))
+    verb = "is" if len(totals) == 1 else "are"
+    words = f"{reduction_words(totals)} {verb} held in {model.fmt}, {model.order}"
+    if model.narrow:
+        among = _other_steps(scene, model.base, model.fmt)
+        words += f"; {precision.rounded_words(model.narrow, among, model.base, model.fmt)} too"
+    is_fused = any(node.fused or node.step == "fma" for node in model.base.nodes)
+    return words + ("; multiply-adds are fused" if is_fused else "")
+
+
+def _best_and_worst(scene: Scene, fmt: Format) -> list[Node]:
+    """The most and the least accurate that a kernel with this accumulator can be."""
+    everything = frozenset(_other_steps(scene, scene.formula, fmt))
+    orders = [SERIAL, *reversed(styles.common_orders(scene))]
+    worst = (_Model(scene.formula, everything, order, fmt).formula() for order in orders)
+    best = rewrites.accumulated(scene.formula, None, fmt)
+    return [best, next((f for f in worst if styles.is_affordable(scene, f)), best)]
+
+
+def _in_unknown_order(scene: Scene, fmt: Format, extremes: list[Node]) -> Iterator[Hypothesis]:
+    """For atomics and unknown trees: evidence that needs no order."""
+    totals = sums_of(scene) or scene.reductions
+    if not (scene.errs_like(*extremes) and any(_looks_narrow(scene, t, fmt) for t in totals)):
+        return
+    # In order, a sum can stall, and then leaves even a narrow accumulator's budget.
+    shortfall = abs(scene.judged.reference / scene.predict(extremes[1]) - 1)
+    stalled = float(np.median(shortfall)) if scene.errs_like(extremes[1]) else 0.0
+    allowance = {ACTUAL: Uncertainty(relative=np.nan_to_num(1.5 * stalled))}
+    yield Hypothesis(
+        f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}, in an "
+        "order that no model replays, as with atomics",
+        extremes[1],
+        rarity=5,
+        changes={"uncertainty": allowance},
+        fingerprint=f"The totals that the outputs imply are {fmt} numbers, and are off by as much "
+        f"as a {fmt} accumulator makes them.",
+    )
+
+
+def _looks_narrow(scene: Scene, total: Node, fmt: Format) -> bool:
+    value, excess, noise = recover(scene, total)
+    known = np.isfinite(value + noise)
+    on_grid = abs(round_to(value, fmt) - value) <= 4 * noise
+    beyond_one_rounding = abs(excess) > np.maximum(spacing(value, fmt) / 2, 2 * noise)
+    usual = known & scene.sample.unbiased
+    return bool(
+        usual.any() and on_grid[known].mean() > 0.9 and beyond_one_rounding[usual].mean() > 0.15
+    )
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    order = Order(chunk=16) if problem.is_matrix_product else Order(256)
+    for fmt in precision.narrow_formats(problem)[:1]:
+        yield Hypothesis(f"a {fmt} accumulator", rewrites.accumulated(problem.formula, order, fmt))
+
+
+FAULT = Fault(
+    "narrow_accumulator",
+    "imprecise",
+    "Accumulate in the working precision, keep the later steps in it, and round once, when storing.",
+    _propose,
+    _typical,
+    can_hide=True,
+)

@@ -1,0 +1,110 @@
+"""The kernel rounds an input, or a step other than a running sum, to a narrower type."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._engine.problem import Problem
+from numtoolkit._faults import precision, styles
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.formats import BFLOAT16, FLOAT32, TF32, Format
+from numtoolkit._floats.rounding import RoundingMode, round_to
+
+_TF32_FIX = "Switch TF32 off for this product, or declare it by rounding the inputs in the test."
+_INPUT_MODES: dict[RoundingMode, str] = {
+    "nearest_even": "rounded",
+    "nearest_away": "rounded",
+    "toward_zero": "truncated",
+}
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if not scene.formula.args:
+        return  # a bare conversion through a third type is double rounding
+    yield from _narrow_inputs(scene)
+    for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
+        yield (best := _search(scene, fmt, rarity=4 + rank))
+        if scene.is_reproduced_by(best.formula):
+            return
+        yield from _by_size(scene, fmt)
+
+
+def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:
+    for fmt in (TF32, BFLOAT16):
+        among = precision.roundable(scene.problem, scene.formula, fmt)
+        in_products = [node for dot in scene.formula.find("dot") for node in dot.args]
+        inputs = frozenset(n for n in in_products or scene.inputs if n in among)
+        held = precision.narrowed(scene.problem, scene.formula, inputs, fmt)
+        for mode, verb in _INPUT_MODES.items() if inputs else ():
+            detail = precision.rounded_words(inputs, among, scene.formula, fmt)
+            yield Hypothesis(
+                detail.replace("rounded", verb).replace("tf32", "TF32"),
+                held.rewrite(lambda _, n, m=mode: n.but(rounding_mode=m) if n.held_in else n),  # type: ignore[misc]
+                rarity=4 if fmt is TF32 and in_products else 8,
+                fix=_TF32_FIX if fmt is TF32 else "",
+            )
+
+
+def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
+    found = []
+    for form, words in scene.healthy_forms.items():
+        for base in (s for r in styles.with_reciprocals(form) for s in styles.fusions(r)[:3]):
+            among = precision.roundable(scene.problem, base, fmt)
+            build = functools.cache(
+                functools.partial(precision.narrowed, scene.problem, base, fmt=fmt)
+            )
+            starts = [among, *([node] for node in among)]
+            starts += [[n for n in among if n in cut.nodes] for cut in among if cut.args]
+            starts += [among[place:] for place, cut in enumerate(among) if cut.reduces]
+            start = min(map(frozenset, starts), key=lambda nodes: scene.cost(build(nodes)))
+            found.append((scene.cost(build(start)), start, base, among, build, words))
+    found.sort(key=lambda entry: entry[0])
+    refined = []
+    for _, start, base, among, build, words in found[:3]:
+        narrow = precision.refine(scene, build, start, among)
+        detail = precision.rounded_words(narrow, among, base, fmt)
+        detail += f", in the form {words}" if words and " = " in words else ""
+        refined.append(Hypothesis(detail, build(narrow), rarity + len(narrow) / 4))
+        if scene.is_reproduced_by(build(narrow)):
+            break
+    return min(refined, key=lambda hypothesis: scene.cost(hypothesis.formula))
+
+
+def _by_size(scene: Scene, fmt: Format) -> Iterator[Hypothesis]:
+    """For steps that no model has, such as a narrow exp that is not correctly rounded."""
+    among = precision.roundable(scene.problem, scene.formula, fmt)
+    everything = precision.narrowed(scene.problem, scene.formula, among, fmt)
+    is_stored = same_value(round_to(scene.actual, fmt), scene.actual).all() and np.any(scene.actual)
+    if is_stored and scene.errs_like(everything):
+        yield Hypothesis(
+            f"some steps are rounded to {fmt}, in a way that no model replays",
+            everything,
+            rarity=6,
+            fingerprint=f"Every output is a {fmt} number, and the errors are as large as "
+            f"rounding each step to {fmt} makes them.",
+        )
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    is_product = problem.is_matrix_product and problem.working is FLOAT32
+    for fmt in precision.stored_formats(problem)[:1] or precision.narrow_formats(problem)[:1]:
+        fmt = TF32 if is_product and not precision.stored_formats(problem) else fmt
+        among: list[Node] = precision.roundable(problem, problem.formula, fmt)
+        among = [node for node in among if node.step == "input"] if fmt is TF32 else among
+        what = "TF32 inputs" if fmt is TF32 else f"every step rounded to {fmt}"
+        yield Hypothesis(what, precision.narrowed(problem, problem.formula, among, fmt))
+
+
+FAULT = Fault(
+    "narrow_intermediate",
+    "imprecise",
+    "Keep every step in the working precision, and round once, when storing.",
+    _propose,
+    _typical,
+    can_hide=True,
+)

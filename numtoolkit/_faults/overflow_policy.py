@@ -1,0 +1,58 @@
+"""The kernel wraps, saturates or gives NaN where the case says otherwise."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from numtoolkit._arithmetic.nodes import step
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    store, fmt, formula = scene.problem.store, scene.output, scene.formula
+    # Past the end of the range, or on its one value that has no negative.
+    too_low = step("less", formula, max(fmt.lowest, -fmt.largest))
+    beyond = step("maximum", too_low, step("less", fmt.largest, formula))
+    if scene.problem.returns_indices or not scene.exact(beyond).any():
+        return
+    natural = "become infinite" if fmt.has_infinity else "become NaN"
+    words = {"clamp": "saturate", "wrap": "wrap around", "default": natural}
+    unclamped = replace(store, overflow="wrap" if fmt.is_integer else "default")
+    clamped = replace(store, overflow="clamp")
+    loose, instead = (
+        words[unclamped.overflow],
+        f"where the case says that they {words[store.overflow]}",
+    )
+    kept = step("where", step("equal", step("abs", formula), float("inf")), formula, 0)
+    ways = [
+        (loose, formula, unclamped),
+        ("saturate", formula, clamped),
+        (f"saturate above but {loose} below", step("minimum", formula, fmt.largest), unclamped),
+        (f"saturate below but {loose} above", step("maximum", formula, fmt.lowest), unclamped),
+        (f"saturate at ±{fmt.largest:g}", step("maximum", formula, -fmt.largest), clamped),
+    ]
+    if fmt.is_integer:
+        ways.append((f"become {fmt.lowest}", step("where", beyond, fmt.lowest, formula), clamped))
+    else:
+        finite = step("maximum", step("minimum", formula, fmt.largest), fmt.lowest)
+        ways.append(("saturate unless infinite", step("where", kept, kept, finite), unclamped))
+    subject = f"values outside {fmt}'s range"
+    for rank, (what, variant, other) in enumerate(ways):
+        detail = f"{subject} {what}, {instead}"
+        yield Hypothesis(detail, variant, rarity=1 + rank / 4, changes={"store": other})
+    yield Hypothesis(
+        f"{subject} are stored in some other way, {instead}",
+        step("where", beyond, scene.observed, formula),
+        rarity=2,
+        changes={"store": clamped if fmt.is_integer else unclamped},
+        fingerprint="Only the elements whose true value is out of range are wrong.",
+    )
+
+
+FAULT = Fault(
+    "overflow_policy",
+    "convention",
+    "Treat both ends of the range as the case says; or, if the kernel's way is meant, set `clamp=`.",
+    _propose,
+)

@@ -1,0 +1,72 @@
+"""Work back from a kernel's outputs to the sum that it must have had for each row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node, step
+from numtoolkit._faults.scene import Scene
+
+_MOST_STEPS = 24  # Newton's method on 1/s from far below only doubles s each time
+
+
+class Recovered(NamedTuple):
+    """One value for each sampled row, NaN where the outputs say nothing."""
+
+    value: np.ndarray
+    excess: np.ndarray  # over the true sum
+    noise: np.ndarray  # the standard error of `value`
+
+
+def sums_of(scene: Scene) -> list[Node]:
+    return [node for node in scene.reductions if node.step in ("sum", "dot")]
+
+
+def terms_of(scene: Scene, total: Node) -> np.ndarray:
+    terms = scene.exact(step("mul", *total.args) if total.step == "dot" else total.args[0])
+    return np.broadcast_to(terms, scene.sample.frame.shape).astype(float)
+
+
+def recover(scene: Scene, total: Node) -> Recovered:
+    """The least-squares value of `total` in each row, with all else exact."""
+    if total not in scene.recovered:
+        scene.recovered[total] = _fit(scene, total)
+    return scene.recovered[total]  # type: ignore[no-any-return]
+
+
+def _fit(scene: Scene, total: Node) -> Recovered:
+    true, bound, _ = scene.estimate(total)
+    later = [node for node in scene.reductions if node != total]
+    weight = 1 / np.maximum(scene.resolution, 1e-300)
+    stays_positive = total.args[0].step in ("exp", "square", "abs")
+
+    def row_sum(values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.where(np.isfinite(values), values, 0).sum(1, keepdims=True))
+
+    value = true
+    for _ in range(_MOST_STEPS):
+        nudge = 1e-6 * (abs(value) + bound) + 1e-300
+        here, there = (scene.exact_given({total: v}, later) for v in (value, value + nudge))
+        residual, slope = (scene.actual - here) * weight, (there - here) / nudge * weight
+        information = row_sum(slope * slope + 0 * residual)
+        move = row_sum(slope * residual) / information
+        value = np.maximum(value + move, value / 8) if stays_positive else value + move
+        if not (abs(move) > 1e-3 / np.sqrt(information)).any():
+            break
+    outputs = scene.actual.shape[1]
+    scatter = row_sum(residual * residual) / (outputs - 1) if outputs > 1 else 1 / 3
+    noise = np.sqrt(scatter / information)
+    return Recovered(*(np.ravel(part).astype(float) for part in (value, value - true, noise)))
+
+
+def best_match(scene: Scene, total: Node, excesses: np.ndarray) -> int | None:
+    """Which column of (rows, candidates) `excesses` is what each row's sum is off by, if any."""
+    recovered = recover(scene, total)
+    allowed = 4 * recovered.noise + 2 * np.ravel(scene.estimate(total).bound).astype(float)
+    misfit = abs(excesses - recovered.excess[:, None]) / allowed[:, None]
+    known = np.isfinite(misfit)
+    if not known.any():
+        return None
+    score = np.where(known, misfit**2, 0).sum(0) / known.sum(0)
+    best = int(np.nanargmin(score))
+    return best if score[best] < 1 else None

@@ -1,0 +1,70 @@
+"""The kernel truncates, or breaks ties another way."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from numtoolkit._arithmetic.nodes import step
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+from numtoolkit._floats.formats import FLOAT64
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import RoundingMode
+
+_WORDS: dict[RoundingMode, str] = {
+    "toward_zero": "toward zero",
+    "nearest_even": "to nearest, ties to even",
+    "nearest_away": "to nearest, ties away from zero",
+    "toward_negative": "down",
+    "toward_positive": "up",
+}
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    store, formula = scene.problem.store, scene.formula
+    if scene.problem.returns_indices:
+        return
+    instead = f"where the case says {_WORDS[store.rounding_mode]}"
+    # Where the output is in the working precision, the last step is what rounds.
+    last_steps = [formula, formula.but(held_in=FLOAT64)] if formula.rounds else [formula]
+    for rank, (mode, words) in enumerate(_WORDS.items()):
+        for variant in last_steps if mode != store.rounding_mode else ():
+            detail = f"the result is rounded {words}, {instead}"
+            changes = {"store": replace(store, rounding_mode=mode)}
+            yield Hypothesis(detail, variant, rarity=2 + rank / 4, changes=changes)
+    if scene.output.is_integer:
+        for mode, words in (("toward_negative", "floor"), ("toward_zero", "truncation")):
+            yield Hypothesis(
+                f"the result is the {words} of x + 0.5, {instead}",
+                step("add", formula, 0.5),
+                rarity=4,
+                changes={"store": replace(store, rounding_mode=mode)},
+            )
+    if formula.stands_alone and formula.step in ("input", "mul") and scene.summary.outside > 1:
+        gap = 1.0 if scene.output.is_integer else scene.output.smallest_subnormal
+        relative = 0.0 if scene.output.is_integer else scene.output.epsilon
+        if abs(scene.judged.ulps).max() < 1:
+            yield Hypothesis(
+                f"the result is rounded by no fixed rule, as in stochastic rounding, {instead}",
+                formula,
+                rarity=8,
+                changes={"uncertainty": {ACTUAL: Uncertainty(gap, relative)}},
+                fingerprint="Every output is one of the true value's two neighbours.",
+            )
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    if problem.store.rounding_mode == "nearest_even":
+        truncating = replace(problem.store, rounding_mode="toward_zero")
+        yield Hypothesis("a truncating store", problem.formula, changes={"store": truncating})
+
+
+FAULT = Fault(
+    "rounding_mode",
+    "convention",
+    "Convert with the rounding that the case names; or, if the kernel's is meant, pass `rounding=`.",
+    _propose,
+    _typical,
+    can_hide=True,
+)

@@ -1,0 +1,172 @@
+"""What a fault may look at when it proposes hypotheses."""
+
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from numtoolkit._arithmetic.budget import Budget, Estimate
+from numtoolkit._arithmetic.nodes import POSITION, Node
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Source
+from numtoolkit._engine.summary import Summary
+from numtoolkit._engine.verdicts import Judged, judge
+from numtoolkit._faults.distance import description_bits, steps_apart
+from numtoolkit._faults.hypothesis import OBSERVED
+from numtoolkit._faults.pattern import Pattern, find_pattern
+from numtoolkit._faults.sample import Sample
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.rounding import spacing
+from numtoolkit._ops.definition import Form
+
+
+class OutOfTime(Exception):
+    """The search's time is up."""
+
+
+class Scene:
+    """A problem on the host, and a sample of its rows. Arrays here are (rows, outputs a row)."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        formula: Node,
+        forms: Mapping[Form, Node],
+        shape: tuple[int, ...],
+        summary: Summary,
+        before: Source | None,
+        deadline: float,
+    ) -> None:
+        self.problem = problem
+        self.formula = formula  # as a healthy kernel runs it
+        self.forms = forms
+        self.shape = shape  # of the output, as the user has it
+        self.summary = summary
+        self.before = before  # what the output's buffer held before the kernel ran, if known
+        self.deadline = deadline
+        worst = [element.flat_index for element in summary.worst]
+        self.suspects = np.array([*summary.suspects, *worst], np.intp)
+        self.sample = Sample(problem, self.suspects)
+        self.actual = self.sample.actual
+        self.judged = self.judge("likely")
+        self.failing = self.judged.outside  # the search may widen this, inside the budget
+        self.recovered: dict[Node, Any] = {}  # what `recovery` has worked out so far
+        self._estimates: dict[Node, Estimate] = {}
+        self._costs: dict[Node, float] = {}
+
+    def keep_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+    def judge(self, outlook: Literal["worst", "likely", "typical"]) -> Judged:
+        estimate = self.sample.run(self.problem.budget(outlook=outlook), self.problem.formula, {})
+        return judge(self.problem, estimate, self.sample.stored)
+
+    @property
+    def working(self) -> Format:
+        return self.problem.working
+
+    @property
+    def output(self) -> Format:
+        return self.problem.store.format
+
+    @property
+    def length(self) -> int:
+        return self.problem.row_length
+
+    @property
+    def observed(self) -> Node:
+        """The kernel's output, as an input to a formula."""
+        return Node("input", name=OBSERVED, per_row=not self.formula.varies)
+
+    @cached_property
+    def inputs(self) -> dict[Node, Format]:
+        sources = self.problem.inputs
+        return {node: format_of(sources[node.name].dtype) for node in self.formula.find("input")}
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return data_reductions(self.formula)
+
+    @cached_property
+    def healthy_forms(self) -> dict[Node, str]:
+        """Each way to write the op, and the words for those other than the usual one."""
+        others = {node: form.description for form, node in self.forms.items() if form.fix is None}
+        return {self.formula: "", **others}
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        return find_pattern(self.problem, self.shape)
+
+    @cached_property
+    def _budget(self) -> Budget:
+        return self.problem.budget()
+
+    def estimate(self, node: Node) -> Estimate:
+        self.keep_time()
+        return Estimate(*self.sample.run(self._budget, node, self._estimates))
+
+    def exact(self, node: Node) -> np.ndarray:
+        return np.asarray(self.estimate(node).value)
+
+    def exact_given(self, values: Mapping[Node, np.ndarray], frozen: Iterable[Node] = ()) -> Any:
+        """The exact output if some nodes had other values, and the `frozen` ones kept theirs."""
+        changed = {node: Estimate(value) for node, value in values.items()}
+        same = [n for n in self.formula.nodes if not any(m in changed for m in n.nodes)]
+        known = {node: Estimate(self.exact(node)) for node in (*same, *frozen)} | changed
+        return self.sample.run(self._budget, self.formula, known).value
+
+    def predict(self, formula: Node) -> np.ndarray:
+        """The stored output of the kernel that `formula` describes."""
+        self.keep_time()
+        value = self.sample.replay(self.sample.problem.but(formula=formula))
+        return np.asarray(self.problem.store.round(value))
+
+    def cost(self, formula: Node) -> float:
+        """Zero for a model that reproduces the sample."""
+        if formula not in self._costs:
+            apart = steps_apart(self.actual, self.predict(formula), self.output)
+            if self.judged.unjudged is not None:
+                apart[self.judged.unjudged] = 0
+            self._costs[formula] = description_bits(apart)
+        return self._costs[formula]
+
+    def is_reproduced_by(self, formula: Node) -> bool:
+        """Whether so little is left that searching on is pointless."""
+        return self.cost(formula) <= 0.01 * np.count_nonzero(self.failing)
+
+    @property
+    def models_tried(self) -> int:
+        return len(self._costs)
+
+    @cached_property
+    def resolution(self) -> np.ndarray:
+        """How far a healthy kernel's stored output may be from the reference."""
+        gap = spacing(self.judged.reference, self.output) / 2
+        return np.asarray(gap if self.judged.bound is None else gap + self.judged.bound)
+
+    @cached_property
+    def is_gross(self) -> bool:
+        """Whether the errors are too large for an output that merely lost a few bits."""
+        error = np.abs(self.actual - self.judged.reference)
+        return bool((self.failing & ~(error < 4 * self.resolution)).any())
+
+    def error_bits(self, output: np.ndarray | None = None) -> float:
+        """How much worse than healthy an output usually is, in bits an element."""
+        output = self.actual if output is None else output
+        apart = steps_apart(output, self.problem.store.round(self.judged.reference), self.output)
+        healthy = np.fmax(self.resolution / spacing(self.judged.reference, self.output), 0.5)
+        return float(np.log2(1 + apart / healthy)[self.sample.unbiased].mean())
+
+    def errs_like(self, *formulas: Node) -> bool:
+        """Whether the output's errors are about as large as, or between, those of some models."""
+        sizes = [self.error_bits(self.predict(formula)) for formula in formulas]
+        low, high = max(min(sizes) / 3, min(sizes) - 2.5), min(max(sizes) * 3, max(sizes) + 2.5)
+        return low <= self.error_bits() <= high and high > 0
+
+
+def data_reductions(formula: Node) -> list[Node]:
+    """The reductions over data, as against those that look for a position."""
+    return [n for n in formula.nodes if n.reduces and POSITION not in n.args[0].args[1:]]

@@ -1,0 +1,89 @@
+"""The harmless ways in which kernels differ: order, fusion, reciprocals. A replay must match them."""
+
+from collections.abc import Iterator
+
+from numtoolkit._arithmetic import rewrites
+from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.order import SERIAL, TREE, Combine, Order
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
+from numtoolkit._faults.scene import Scene
+
+_LANES = (256, 32, 64, 128, 512, 1024, 16, 8, 4, 2)  # commonest first
+_LONGEST_PYTHON_LOOP = 8192
+_LONGEST_ROW_IN_MEMORY = 1 << 23
+
+
+def common_orders(scene: Scene) -> list[Order]:
+    strided = [Order(lanes) for lanes in _LANES if lanes < scene.length]
+    if scene.problem.is_matrix_product:
+        return [*(Order(chunk=k) for k in (16, 8, 32, 64, 128, 4) if k < scene.length), SERIAL]
+    return [*strided[:1], SERIAL, TREE, *strided[1:], Order(0, combine="adjacent")]
+
+
+def rarer_orders(scene: Scene) -> Iterator[Order]:
+    if scene.problem.is_matrix_product:
+        yield from (Order(lanes) for lanes in (2, 4, 8, 16, 32) if lanes < scene.length)
+        return
+    combines: tuple[Combine, ...] = ("halving", "adjacent", "serial")
+    for vector in (1, 2, 4, 8):
+        for lanes in (lanes for lanes in _LANES if (lanes * vector) // 2 < scene.length):
+            yield from (Order(lanes, vector, combine=how) for how in combines)
+            for warp in (warp for warp in (32, 64) if warp < lanes):
+                yield from (Order(lanes, vector, warp=warp, across=how) for how in combines[::2])
+                yield Order(lanes, vector, warp=warp, combine="adjacent", across="serial")
+    blocks = {2**power for power in range(2, 13)} | {-(-scene.length // lanes) for lanes in _LANES}
+    for block in sorted(block for block in blocks if 1 < block < scene.length):
+        yield from (Order(block=block, combine=how) for how in combines)
+        yield Order(chunk=block)
+
+
+def is_affordable(scene: Scene, formula: Node) -> bool:
+    """Whether every sum is either short, or of a kind that NumPy can loop over by itself."""
+
+    def is_quick(node: Node) -> bool:
+        if node.order is None:
+            return True
+        if not node.order.streams and scene.length > _LONGEST_ROW_IN_MEMORY:
+            return False
+        lanes = node.order.layout(scene.length)[0] if node.order.combine == "serial" else 0
+        if node.order.turns(scene.length) + lanes <= _LONGEST_PYTHON_LOOP:
+            return True
+        term = node.args[0]
+        while term.step in ("abs", "neg") and not term.held_in:
+            term = term.args[0]
+        held = term.held_in or scene.inputs.get(term, scene.working)
+        is_native = node.step != "dot" and node.order.chunk == 1 and lanes <= _LONGEST_PYTHON_LOOP
+        return is_native and (node.accumulator or scene.working).holds(held)
+
+    return all(map(is_quick, formula.nodes))
+
+
+def fusions(formula: Node) -> list[Node]:
+    """The formula, and each distinct way to fuse its multiply-adds."""
+    ways = ((True, True), (False, True), (True, False))
+    fused = (rewrites.fused(formula, in_sums=sums, elsewhere=rest) for sums, rest in ways)
+    return list(dict.fromkeys([formula, *fused]))
+
+
+def with_reciprocals(formula: Node) -> list[Node]:
+    """The formula, and with each row's divisor inverted once."""
+    inverted = rewrites.by_reciprocal(formula, lambda node: not node.args[1].varies)
+    return [formula] if formula.stands_alone else list(dict.fromkeys([formula, inverted]))
+
+
+def closest_style(scene: Scene, *formulas: Node) -> Node:
+    """The best match among the harmless variations of `formulas`. Stated orders are kept."""
+    best = formulas[0]
+    if scene.cost(best) == 0:
+        return best
+    styles = [s for f in formulas for r in with_reciprocals(f) for s in fusions(r)]
+    best = min((style for style in styles if is_affordable(scene, style)), key=scene.cost)
+    is_open = [node.order is None for node in best.find(*ACCUMULATIONS)]
+    if not (is_open and all(is_open) and scene.sample.has_whole_rows):
+        return best
+    bases = dict.fromkeys([best, rewrites.fused(best, elsewhere=False)])
+    for order in common_orders(scene):
+        for ordered in (rewrites.accumulated(base, order) for base in bases):
+            if scene.cost(best) and order.turns(scene.length) <= 2048:
+                best = min(best, ordered, key=scene.cost)
+    return best

@@ -1,0 +1,64 @@
+"""The kernel reduces over other axes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+
+_EVERY_SUBSET_UP_TO = 6  # axes; beyond that, only neighbouring ones are tried together
+_LONGEST_NEW_ROW = 1 << 22
+
+
+def _subsets(axes: list[int]) -> Iterator[tuple[int, ...]]:
+    for count in range(1, len(axes) + 1):
+        if len(axes) <= _EVERY_SUBSET_UP_TO:
+            yield from itertools.combinations(axes, count)
+        else:
+            yield from (tuple(axes[i : i + count]) for i in range(len(axes) - count + 1))
+
+
+def _words(axes: tuple[int, ...]) -> str:
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    problem = scene.problem
+    if not scene.reductions or problem.is_matrix_product:
+        return
+    own = tuple(axis for axis in problem.axes if problem.shape[axis] > 1)
+    for axes in _subsets([axis for axis, size in enumerate(problem.shape) if size > 1]):
+        other = problem.but(axes=axes)
+        is_same_size = math.prod(other.output_shape) == math.prod(problem.output_shape)
+        if (
+            axes == own
+            or not is_same_size
+            or other.row_length > max(_LONGEST_NEW_ROW, scene.length)
+        ):
+            continue
+        inputs = {
+            node.name: np.broadcast_to(problem.inputs[node.name], problem.shape)
+            if node.varies or scene.formula.varies
+            else np.reshape(problem.inputs[node.name], other.output_shape)
+            for node in scene.inputs
+        }
+        actual = np.reshape(problem.actual, other.output_shape)
+        yield Hypothesis(
+            f"the kernel reduces over {_words(axes)}, where the case says {_words(problem.axes)}",
+            scene.formula,
+            rarity=3,
+            changes={"axes": axes, "inputs": inputs, "actual": actual},
+        )
+
+
+FAULT = Fault(
+    "wrong_axis",
+    "wrong",
+    "Check what the kernel means by `axis`: some flatten everything from it onwards. If its "
+    "meaning is the intended one, give the case those axes.",
+    _propose,
+)

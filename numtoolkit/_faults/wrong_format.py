@@ -1,0 +1,78 @@
+"""The kernel reads or writes the bits as another type."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._engine.sources import Strided, row_major_strides
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+from numtoolkit._floats.formats import FORMATS, TF32, Format
+
+_LARGEST_COPIED = 1 << 24  # elements, for a type of another size
+
+
+def _others(fmt: Format) -> list[Format]:
+    whole_bytes = (f for f in FORMATS.values() if f is not TF32 and (f.has_nan or f.is_integer))
+    return [other for other in whole_bytes if other.dtype != fmt.dtype]
+
+
+def _as(tensor: np.ndarray, fmt: Format) -> Any:
+    """The first bytes of `tensor`'s buffer as as many elements of `fmt`, or None if too costly."""
+    if fmt.dtype.itemsize == tensor.itemsize:
+        return tensor.view(fmt.dtype)
+    if fmt.is_integer or fmt.dtype.itemsize == 1 or tensor.size > _LARGEST_COPIED:
+        return None
+    raw = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    values = raw[: raw.size - raw.size % fmt.dtype.itemsize].view(fmt.dtype)
+    if values.size >= tensor.size:
+        return values[: tensor.size].reshape(tensor.shape)
+    return Strided(values, tensor.shape, row_major_strides(tensor.shape)) if values.size else None
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    problem = scene.problem
+    if not scene.is_gross:
+        return
+    tensors: dict[str, Any] = {node.name: problem.inputs[node.name] for node in scene.inputs}
+    for fmt in set(scene.inputs.values()):
+        alike = [node.name for node, own in scene.inputs.items() if own == fmt]
+        for names in [alike] + [[name] for name in alike if len(alike) > 1]:
+            subject = f"the {fmt} bits of {' and '.join(names)} are read as"
+            for other in _others(fmt):
+                misread = {name: _as(tensors[name], other) for name in names}
+                if all(source is not None for source in misread.values()):
+                    yield from _reading(scene, f"{subject} {other}", misread, fmt, other)
+    for other in _others(scene.output):
+        if isinstance(written := _as(np.asarray(problem.actual), other), np.ndarray):
+            yield Hypothesis(
+                f"the output holds {other} bits, where the case says {scene.output}",
+                scene.formula,
+                rarity=3,
+                changes={"actual": written, "store": replace(problem.store, format=other)},
+            )
+
+
+def _reading(
+    scene: Scene, detail: str, misread: dict[str, Any], fmt: Format, other: Format
+) -> Iterator[Hypothesis]:
+    problem = scene.problem
+    changes = {"inputs": {**problem.inputs, **misread}}
+    runs_out = other.dtype.itemsize > fmt.dtype.itemsize
+    yield Hypothesis(detail, scene.formula, 3, changes=changes, reads_unknown_memory=runs_out)
+    if scene.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
+        written = {"actual": _as(np.asarray(problem.actual), other)}
+        written["store"] = replace(problem.store, format=other)
+        yield Hypothesis(f"{detail}, and written so", scene.formula, 4, changes=changes | written)
+
+
+FAULT = Fault(
+    "wrong_format",
+    "wrong",
+    "Make the kernel, its dispatch and the dump agree on the type. Of two types of one size, "
+    "such as float16 and bfloat16 or the fn and fnuz float8s, neither can stand for the other.",
+    _propose,
+)

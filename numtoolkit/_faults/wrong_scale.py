@@ -1,0 +1,118 @@
+"""The kernel is off by a constant factor: a parameter, or the divisor."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import COUNT, Node, constant, step
+from numtoolkit._engine.problem import Problem
+from numtoolkit._faults import masks
+from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.scene import Scene
+
+_TINY = 1e-2  # a parameter below this is a guard such as eps, which libraries set differently
+
+
+def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if scene.problem.returns_indices:
+        return
+    yield from _parameters(scene)
+    yield from _divisors(scene)
+    for factor, words, guessed in _factors(scene):
+        scaled = step("mul", scene.formula, factor)
+        yield Hypothesis(f"every output is {words} times the true value", scaled, 4, guessed)
+    for node in scene.formula.find("exp", "log"):
+        other_base = scene.formula.substitute({node: node.but(step=f"{node.step}2")})
+        yield Hypothesis(
+            f"{node.step}2 stands in for {node.step}, without its factor", other_base, 6
+        )
+
+
+def _parameters(scene: Scene) -> Iterator[Hypothesis]:
+    parameters = [node for node in scene.formula.find("constant") if node.name]
+    for node in parameters:
+        others = {1.0: "is taken as 1", 0.0: "is taken as 0"}
+        if node.value:
+            others |= {1 / node.value: "is inverted", node.value**2: "is applied twice"}
+        if abs(node.value) < _TINY:
+            others |= {10.0**-power: f"is taken as 1e-{power}" for power in (3, 4, 5, 6, 8, 12)}
+        for value, words in others.items():
+            formula = scene.formula.substitute({node: constant(value, node.name)})
+            # A product with 0 is no evidence of a scale: any unwritten output looks the same.
+            if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(scene.actual):
+                yield Hypothesis(f"{node.name}={node.value:.7g} {words}", formula, 2, guessed=1)
+    if len(parameters) == 2:
+        a, b = parameters
+        swapped = scene.formula.substitute({a: b, b: a})
+        yield Hypothesis(f"{a.name} and {b.name} are swapped", swapped, 4, guessed=1)
+        ignored = scene.formula.substitute({a: constant(1), b: constant(0)})
+        yield Hypothesis(f"{a.name} and {b.name} are ignored", ignored, 3, guessed=1)
+
+
+def _by_length(formula: Node) -> list[Node]:
+    def is_length(node: Node) -> bool:
+        return COUNT in node.nodes and not any(node.find("input"))
+
+    return [node for node in formula.find("div") if is_length(node.args[1])]
+
+
+def _dividing_by(formula: Node, divisions: list[Node], divisor: Node) -> Node:
+    return masks.change_each(
+        formula, divisions, lambda node: node.but(args=(node.args[0], divisor))
+    )
+
+
+def _divisors(scene: Scene) -> Iterator[Hypothesis]:
+    divisions, length = _by_length(scene.formula), scene.length
+    others = {"n - 1": step("sub", COUNT, 1), "n": COUNT, "n + 1": step("add", COUNT, 1)}
+    for extra, tile in masks.paddings(length):
+        words = f"{length + extra:,}, the length padded to a multiple of {tile}"
+        others[words] = step("add", COUNT, masks.padding(tile))
+    for size in (1, *scene.problem.shape, math.prod(scene.problem.shape)):
+        others[f"{size:,}"] = constant(size)
+    for group in masks.groups(divisions) if divisions else ():
+        right = float(scene.exact(group[-1].args[1]))
+        what = f"{group[0].args[0]} is" if len(group) == 1 else "each sum is"
+        for words, divisor in others.items():
+            if float(scene.exact(divisor)) != right:
+                detail = f"{what} divided by {words}, where the divisor is {right:,.0f}"
+                yield Hypothesis(detail, _dividing_by(scene.formula, group, divisor), 2, guessed=2)
+
+
+def _factors(scene: Scene) -> Iterator[tuple[float, str, float]]:
+    named = {-1.0: "-1", 2.0: "2", 0.5: "1/2"}
+    if scene.length > 1:
+        named |= {scene.length: "n", 1 / scene.length: "1/n"}
+    yield from ((factor, words, 3) for factor, words in named.items())
+    reference = scene.judged.reference
+    ratios = (scene.actual / reference)[scene.failing]
+    usable = np.isfinite(ratios) & (ratios != 0)
+    if not usable.any():
+        return
+    # The largest values have the most digits to give.
+    largest = np.argsort(np.abs(reference[scene.failing][usable]))[-max(1, usable.sum() // 2) :]
+    fitted = float(np.median(ratios[usable][largest]))
+    for digits in (1, 2, 3, 4, 6, 9, 17):
+        guessed = 3.3 * digits + 4
+        yield float(f"{fitted:.{digits}g}"), f"{fitted:.{digits}g}", guessed
+        yield 1 / float(f"{1 / fitted:.{digits}g}"), f"1/{1 / fitted:.{digits}g}", guessed
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    if divisions := _by_length(problem.formula)[-1:]:
+        shorter = step("sub", divisions[0].args[1], 1)
+        yield Hypothesis("a divisor off by one", _dividing_by(problem.formula, divisions, shorter))
+    if not problem.returns_indices:
+        yield Hypothesis("every output 1% too large", step("mul", problem.formula, 1.01))
+
+
+FAULT = Fault(
+    "wrong_scale",
+    "wrong",
+    "Check the factors and the divisor that reach the kernel against the case's parameters.",
+    _propose,
+    _typical,
+    can_hide=True,
+)
