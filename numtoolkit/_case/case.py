@@ -143,7 +143,7 @@ class Case:
         rest = dict(arguments)
         params, origin = rest.pop("params"), rest.pop("origin")
         for name in params.keys() & rest.keys():
-            raise InputError(f"{name!r} cannot be a parameter. Save the case again.")
+            raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
         if isinstance(rest["op"], Op) or rest["op"] in REGISTRY:
             case = cls(**rest, **params)
         else:

@@ -1,0 +1,52 @@
+"""Open cases outside the program that made them, where the user's ops must be imported first."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from numtoolkit._case.case import Case
+from numtoolkit._errors import InputError
+
+
+def import_ops(module: str) -> ModuleType:
+    """Import a module, by its name or its file's path, for the ops that it defines."""
+    file = Path(module).expanduser().absolute() if module.endswith(".py") else None
+    folder = str(file.parent if file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        with redirect_stdout(sys.stderr):  # what it prints would spoil a command's JSON
+            return _run_file(file) if file else importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"Cannot import {module}: {type(error).__name__}: {error}. Give a module's name, or "
+            "the path of a .py file, that Python can import."
+        ) from error
+
+
+def _run_file(file: Path) -> ModuleType:
+    # Under a name of ours, so that a file such as math.py hides no other module.
+    spec = importlib.util.spec_from_file_location(f"_numtoolkit_ops_{file.stem}", file)
+    assert spec is not None
+    assert spec.loader is not None
+    loaded = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+def open_case(path: str | os.PathLike[str]) -> Case:
+    """`Case.load`, for callers that can do nothing with an op that is not defined."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The op .* is not defined")
+        case = Case.load(path)
+    if case._definition is None:
+        raise InputError(
+            f"{path}: the op {case.op!r} is not defined here, and a case file holds only its name. "
+            "Name the module that defines it with --import, or with imports= in nt.triage."
+        )
+    return case

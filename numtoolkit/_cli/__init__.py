@@ -1,0 +1,52 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import io
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+from numtoolkit._cli import compare, investigate
+from numtoolkit._errors import InputError
+
+_COMMANDS = {"investigate": investigate, "compare": compare}
+_BAD_INPUT, _OUR_FAULT, _INTERRUPTED = 2, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return int(_COMMANDS[args.command].run(args))
+    except InputError as error:
+        print(f"numtoolkit: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception:  # Python's own status for this is 1, which here is a verdict
+        traceback.print_exc()
+        return _OUR_FAULT
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"numtoolkit: warning: {message}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="numtoolkit",
+        description="Find out why a kernel's numerical test failed: rounding or a fault.",
+        epilog="Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = str(module.__doc__).partition("\n")[0]
+        module.add_arguments(
+            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
