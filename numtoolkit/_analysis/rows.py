@@ -5,21 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._analysis.elements import Elements, around, whole
-from numtoolkit._analysis.measures import ULPS, Measure, budget_in_ulps
+from numtoolkit._analysis.measures import MEASURES, ULPS, Measure
 from numtoolkit._analysis.pooling import Pool, View, to_keys
 from numtoolkit._engine.sources import read
 
 _POINTS = (1, 360)
 _LONGEST_ROW = 1 << 17  # of errors, around the element
 _MOST_TERMS = 1 << 20
-_BUDGET = Measure("budget", budget_in_ulps)
+_OVER_BUDGET = Measure(
+    "error ÷ budget", lambda tile: np.copysign(MEASURES["budget"].of(tile), tile.ulps), True
+)
 
 
 class Row(NamedTuple):
     errors: Pool
-    budget: Pool
     position: int  # of the element, and
-    ulps: float  # its own error
+    error: float  # its own error
 
 
 def inputs_at(elements: Elements, index: tuple[int, ...]) -> dict[str, np.ndarray]:
@@ -45,11 +46,7 @@ def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> Row:
     start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
     part = slice(start, min(start + _LONGEST_ROW, elements.shape[axis]))
     view = View(around(index), None, axis).along(axis, part)
-    errors, budget, tile = (
-        Pool(view, ULPS, _POINTS),
-        Pool(view, _BUDGET, _POINTS),
-        elements.at(view.box),
-    )
-    errors(tile)
-    budget(tile)
-    return Row(errors, budget, index[axis], float(tile.ulps.flat[index[axis] - start]))
+    pool = Pool(view, _OVER_BUDGET if elements.has_budget else ULPS, _POINTS)
+    errors = pool.measure.of(elements.at(view.box))
+    pool.add(view.box, to_keys(errors))
+    return Row(pool, index[axis], float(errors.flat[index[axis] - start]))

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from numtoolkit._analysis.builds import Change
 from numtoolkit._analysis.check import Judgement
 from numtoolkit._analysis.comparison import Errors
 from numtoolkit._analysis.finding import Finding
@@ -92,3 +93,21 @@ class Investigation(Finding):
         from numtoolkit._report.notebook import finding_card
 
         return finding_card(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BuildComparison(Change):
+    """Two builds' outputs for the same inputs: what `changed`, and each one's investigation."""
+
+    before: Investigation
+    after: Investigation
+
+    @classmethod
+    def _of(cls, change: Change) -> "BuildComparison":
+        before, after = map(Investigation._of, (change.before, change.after))
+        return promote(change, cls, before=before, after=after)
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.notebook import change_card
+
+        return change_card(self)

@@ -18,16 +18,23 @@ class Controls:
         self._is_busy = False
 
     @contextmanager
-    def acting(self) -> Iterator[None]:
+    def quietly(self) -> Iterator[None]:
         """Fields that are set in here do not call back."""
-        self._is_busy, self.status.value = True, ""
+        self._is_busy = True
         try:
             yield
+        finally:
+            self._is_busy = False
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        self.status.value = ""
+        try:
+            with self.quietly():
+                yield
         except (Exception, KeyboardInterrupt) as error:
             text = str(error) if isinstance(error, InputError) else repr(error)
             self.status.value = Markup('<p class="nt-error" role="alert">{}</p>').format(text)
-        finally:
-            self._is_busy = False
 
     def button(self, label: str, action: Callable[[], object], tooltip: str = "") -> widgets.Button:
         def press(_: object) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 
 from numtoolkit._analysis.check import Judgement, judge_case
 from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.finding import Finding
+from numtoolkit._analysis.finding import Audit, Finding
 from numtoolkit._analysis.kernel_choices import ORDERS, run_kernel
 from numtoolkit._analysis.layers import Layer
 from numtoolkit._analysis.measures import ULPS, over_tolerance
 from numtoolkit._analysis.tolerance import Auditor
+from numtoolkit._analysis.tolerance_rules import pair_rule, rule_for
 from numtoolkit._analysis.wording import amount, counted, share
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.tensors import native
@@ -46,14 +47,23 @@ class TolerancePanel(widgets.VBox):
     def _auditor(self) -> Auditor | None:
         return None if self._finding is None else Auditor(self._finding.case)
 
+    @cached_property
+    def _advice(self) -> Audit | None:
+        return None if self._auditor is None else self._auditor.audit(None)
+
+    def _first_pair(self) -> tuple[float, float]:
+        """The test's own tolerance if it is a pair, or else a sound one."""
+        if self._finding and (case := self._finding.case).tolerance is not None:
+            rule = rule_for(case.tolerance, case)
+            if rule.kind == "sum":
+                return rule.rtol, rule.atol
+        if self._advice and self._advice.suggested:
+            return self._advice.suggested
+        return float(f"{2 * self._heatmap.elements.problem.store.format.unit_roundoff:.2g}"), 0.0
+
     def reveal(self) -> None:
-        """The first time, start from the test's own tolerance, or else from a sound one."""
         if not self._outcome.value:
-            given = self._finding and self._finding.case.tolerance
-            start = given if isinstance(given, tuple) else None
-            start = start or (self._auditor and self._auditor.audit(None).suggested)
-            epsilon = self._heatmap.elements.problem.store.format.unit_roundoff * 2
-            self._boxes[0].value, self._boxes[1].value = start or (float(f"{epsilon:.2g}"), 0.0)
+            self._boxes[0].value, self._boxes[1].value = self._first_pair()
         self.apply()
 
     def _slide(self, side: int) -> None:
@@ -69,13 +79,16 @@ class TolerancePanel(widgets.VBox):
                 self._sliders[side].value = value
         elements, measure = self._heatmap.elements, over_tolerance(rtol, atol)
         failing = self._heatmap.show(measure.label, lambda: Layer(elements, measure)).count_above(1)
+        rule = pair_rule(rtol, atol)
         has_expected = self._finding is not None and self._finding.case.expected is not None
         self._outcome.value = render(
             "tolerance.html",
             failing=failing,
             size=counted(elements.errors.size, "element"),
             against="the test’s own values" if has_expected else "the correctly rounded reference",
-            audit=self._auditor and self._auditor.audit((rtol, atol)),
+            advice=self._advice,
+            through=self._auditor and self._auditor.passing(rule),
+            too_tight=self._auditor and not self._auditor.passes_when_healthy(rule),
         )
 
 
@@ -89,10 +102,10 @@ class WhatIfPanel(widgets.VBox):
 
         self._fields = {
             "accumulator": choice("accumulator", _TYPES),
-            "steps": choice("other steps", _TYPES),
+            "steps": choice("steps", _TYPES),
             "order": choice("order", ORDERS),
             "lanes": choice("lanes", tuple(1 << power for power in range(1, 11))),
-            "fused": controls.field(widgets.Checkbox, "fused multiply-add", indent=False),
+            "fused": controls.field(widgets.Checkbox, "fused", indent=False),
         }
         self._yours = _figures("yours", finding._judgement, heatmap.elements)
         self._runs: list[list[str]] = []

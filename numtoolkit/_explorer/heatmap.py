@@ -48,7 +48,7 @@ class Heatmap(widgets.VBox):
             "show", lambda: self.show(self._choice.value), [*layers], ULPS.label
         )
         long = [axis for axis, size in enumerate(self.shape) if size > 1]
-        names = [(f"axis {axis} ({self.shape[axis]:,})", axis) for axis in long]
+        names = [(f"axis {axis}", axis) for axis in long]
         self._axes = [
             dropdown(label, partial(self._turn, side), names, axis)
             for side, (label, axis) in enumerate(
@@ -69,9 +69,11 @@ class Heatmap(widgets.VBox):
             ),
             controls.button("Show all", self._show_all),
         ]
-        toolbar = widgets.HBox([self._choice, *self._axes, *buttons])
+        toolbar = widgets.HBox([self._choice, *self._axes, widgets.HBox(buttons)])
         super().__init__([toolbar, *self._sliders.values(), self.canvas])
-        self.show(ULPS.label)
+        self.layout.display = None if long else "none"  # one element needs no map
+        with controls.quietly():
+            self.show(ULPS.label)
 
     def show(self, name: str, make: Callable[[], Layer] | None = None) -> Layer:
         """Switch to a layer; with `make`, to a new one of that name."""
@@ -92,9 +94,7 @@ class Heatmap(widgets.VBox):
             self._pool = self.layer.pool(view, MOST_CELLS)
         self.view = view
         ring = (f"selected: {list(self.selected)}", self.selected)
-        chart = heatmap_chart(
-            self._pool, ring if self.elements.errors.shape else None, self._scale, ""
-        )
+        chart = heatmap_chart(self._pool, ring, self._scale, title="")
         down = slice(0, 1) if view.rows is None else view.box[view.rows]
         across = view.box[view.columns]
         with self.canvas.hold_sync():

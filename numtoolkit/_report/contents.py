@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.finding import Finding
+from numtoolkit._analysis.finding import Audit, Finding
 from numtoolkit._analysis.reproducer import python_reproducer
 from numtoolkit._analysis.shrinking import Shrunk, shrink
+from numtoolkit._analysis.tolerance import Auditor
 from numtoolkit._analysis.wording import amount, share
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
@@ -73,6 +74,13 @@ class Contents:
         facts = {shortened(k, _LONGEST_FACT): shortened(v, _LONGEST_FACT) for k, v in origin}
         both = {"Where the case came from": facts, "Where it was judged": describe_environment()}
         return {heading: found for heading, found in both.items() if found}
+
+    @cached_property
+    def audit(self) -> Audit | None:
+        """Of the test's tolerance; without one, only what the budget suggests."""
+        if self.finding is None or not self.errors.size:
+            return None
+        return self.finding.audit or Auditor(self.finding.case).audit(None)
 
     @cached_property
     def shrunk(self) -> Shrunk | None:

@@ -26,7 +26,7 @@ def card(
     sections: Iterable[tuple[str, str]] = (),
     table: Iterable[Sequence[object]] | None = None,
     code: str | None = None,
-    charts: Iterable[Chart] = (),
+    charts: Sequence[Chart] = (),
     footer: str | None = None,
 ) -> str:
     """HTML in which all text is escaped. `table` is a header row and then the other rows.
@@ -44,7 +44,9 @@ def card(
             sections=list(sections),
             table=list(table or ()),
             code=code,
-            pictures=[(chart.title, as_image(chart)) for chart in charts],
+            pictures=[
+                (chart.title, as_image(chart, is_paired=len(charts) > 1)) for chart in charts
+            ],
             footer=footer,
         )
     )

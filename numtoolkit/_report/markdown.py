@@ -16,9 +16,9 @@ def markdown(contents: Contents) -> str:
     blocks += [_fenced(contents.note)] * bool(contents.note)
     blocks += _table([("figure", "value"), *contents.figures.items()])
     blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
-    if finding and (audit := finding.audit):
+    if audit := contents.audit:
         line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
-        blocks += _folded("The test's tolerance", [*map(_prose, audit.summary), *line])
+        blocks += _folded("Tolerance", [*map(_prose, audit.summary), *line])
     if shrunk:
         script = contents.script or ""
         code = [_fenced(script, "python")] * (0 < len(script) <= _LONGEST_SCRIPT)

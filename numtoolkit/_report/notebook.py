@@ -1,7 +1,11 @@
 """Each result's card."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
+
+from numtoolkit._analysis.builds import Change
 from numtoolkit._analysis.check import Judgement
 from numtoolkit._analysis.comparison import Errors
 from numtoolkit._analysis.elements import Elements
@@ -13,8 +17,10 @@ from numtoolkit._report.display import card
 from numtoolkit._report.svg import MOST_CELLS
 from numtoolkit._report.tables import FROM_A_MODEL, describe, is_modelled, worst_table
 from numtoolkit.plots._chart import Chart
+from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
 
+_ROWS = 42
 _MOST_DRAWN = 1 << 24  # elements; more would keep the user waiting for a picture not asked for
 
 
@@ -62,17 +68,48 @@ def finding_card(finding: Finding) -> str:
     )
 
 
+def change_card(change: Change) -> str:
+    sides = {"before": change.before.comparison, "after": change.after.comparison}
+    charts = []
+    if all(map(_is_quick, sides.values())) and any(map(_is_worth_drawing, sides.values())):
+        pools = [_pooled(errors, MOST_CELLS[1] // 3) for errors in sides.values()]
+        scale = Scale.of(ULPS, np.concatenate([pool.worst.ravel() for pool in pools]))
+        charts = [
+            replace(heatmap_chart(pool, worst_ring(errors), scale, title), note="")
+            for pool, (title, errors) in zip(pools, sides.items(), strict=True)
+        ]
+    return card(
+        change.summary[0],
+        subtitle=repr(change.after.case),
+        sections=[("Change", text) for text in change.summary[1:]],
+        charts=charts,
+        table=[("", *sides), *change._rows()],
+    )
+
+
 def _about(case: Case) -> list[tuple[str, str]]:
     return [("Origin", FROM_A_MODEL)] * is_modelled(case)
 
 
 def _picture(errors: Errors) -> tuple[list[Chart], str | None]:
     """The heatmap if there is something to see, or else how to get it."""
-    if errors.size <= 1 or errors.max_ulp <= 0.5:
+    if not _is_worth_drawing(errors):
         return [], None
-    problem = errors._problem
-    if (errors.size if problem.is_matrix_product else math.prod(problem.shape)) > _MOST_DRAWN:
+    if not _is_quick(errors):
         return [], "A heatmap of so many elements takes a while: ask nt.plots.heatmap for it."
+    return [heatmap_chart(_pooled(errors, MOST_CELLS[1]), worst_ring(errors), title="")], None
+
+
+def _is_worth_drawing(errors: Errors) -> bool:
+    return errors.size > 1 and errors.max_ulp > 0.5
+
+
+def _is_quick(errors: Errors) -> bool:
+    problem = errors._problem
+    return (errors.size if problem.is_matrix_product else math.prod(problem.shape)) <= _MOST_DRAWN
+
+
+def _pooled(errors: Errors, columns: int) -> Pool:
     elements = Elements(errors)
-    elements.visit(pool := Pool(View.of(elements.shape), ULPS, (42, MOST_CELLS[1])))
-    return [heatmap_chart(pool, worst_ring(errors), title="")], None
+    elements.visit(pool := Pool(View.of(elements.shape), ULPS, (_ROWS, columns)))
+    return pool

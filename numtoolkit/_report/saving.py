@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from numtoolkit._environment import describe_environment
@@ -10,6 +11,7 @@ from numtoolkit._files.atomic import replacing
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.markdown import markdown
 from numtoolkit._report.page import page
+from numtoolkit._report.redaction import without_values
 
 
 def _json(contents: Contents) -> str:
@@ -32,6 +34,8 @@ def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
             f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "
             ".md or .json. To save the tensors, use the case's own save."
         )
+    if contents.finding and not contents.values:
+        contents = replace(contents, finding=without_values(contents.finding))
     # Opened first, so that a bad path is refused before the work is done.
     with replacing(path) as file:
         if suffix.startswith(".htm"):

@@ -78,10 +78,10 @@ def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | Non
     )
 
 
-def as_image(chart: Chart) -> str:
+def as_image(chart: Chart, is_paired: bool) -> str:
     """The address for an <img>."""
-    width, height = (WIDE, 168) if chart.cells else (HALF + 100, 150)
-    drawing = as_svg(chart, width, height, _ON_ANY_PAGE)
+    width = HALF - 4 if is_paired else WIDE if chart.cells else HALF + 100
+    drawing = as_svg(chart, width, 168, _ON_ANY_PAGE)
     return _address("image/svg+xml", drawing.encode())
 
 

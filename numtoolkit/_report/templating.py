@@ -18,7 +18,7 @@ _TEMPLATES = Environment(
 
 def _prose(text: str) -> Markup:
     """Escaped, with `names` set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _headline(fact: str) -> tuple[str, str]:

@@ -45,7 +45,7 @@ class Axis:
         low, high = low - margin, high + margin
         step = _round_step((high - low) / 6)
         ticks = (k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1))
-        return cls(label, low, high, tuple((t, f"{t:.5g}".replace("-", "−")) for t in ticks))
+        return cls(label, low, high, tuple((t, f"{t:,.6g}".replace("-", "−")) for t in ticks))
 
     @classmethod
     def logarithmic(cls, label: str, low: float, high: float) -> "Axis":

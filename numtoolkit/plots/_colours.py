@@ -34,6 +34,7 @@ class Scale:
     low: float
     high: float
     is_signed: bool
+    palest: float = 0.0  # where on the ramp of colours `low` lies
 
     @classmethod
     def of(cls, measure: Measure, values: np.ndarray) -> "Scale":
@@ -41,7 +42,9 @@ class Scale:
         high = min(float(sizes.max(initial=0)), 1e300)
         if measure.harmless is not None:
             # A healthy kernel's few ULPs stay pale, even when nothing is worse.
-            return cls(measure.harmless, max(high, _LEAST_TOP), measure.is_signed)
+            # Past a budget or a tolerance, though, the least excess must stand out.
+            palest = 0.0 if measure.is_signed else 0.4
+            return cls(measure.harmless, max(high, _LEAST_TOP), measure.is_signed, palest)
         high = max(high, 1e-300) if high else 1.0
         least = float(sizes.min(initial=high, where=sizes > 0))
         return cls(min(max(least / 2, high / 1e4), high / 100), high, measure.is_signed)
@@ -55,13 +58,13 @@ class Scale:
 
     def colours(self, values: np.ndarray) -> np.ndarray:
         """RGBA bytes."""
-        colours = _shade(self.position(values))
+        colours = _shade(self.position(values), self.palest)
         colours[np.isinf(values)], colours[np.isnan(values)] = _INFINITE, _NAN
         return colours
 
     def bar(self) -> np.ndarray:
         """The colour bar, from its low end up."""
-        return _shade(np.linspace(-1 if self.is_signed else 0, 1, 200))
+        return _shade(np.linspace(-1 if self.is_signed else 0, 1, 200), self.palest)
 
     def ticks(self, ends_only: bool) -> list[tuple[float, str]]:
         """(position, label)."""
@@ -78,8 +81,8 @@ class Scale:
         return [*below, (0, f"±{self.low:g}"), *((p, f"+{text}") for p, text in found)]
 
 
-def _shade(positions: np.ndarray) -> np.ndarray:
-    steps = np.linspace(0, 1, _SHADES)
+def _shade(positions: np.ndarray, palest: float) -> np.ndarray:
+    steps = np.linspace(palest, 1, _SHADES)
     above, below = (
         np.stack([np.interp(steps, _STOPS, channel) for channel in ramp.T], axis=-1)
         for ramp in (_ABOVE, _BELOW)

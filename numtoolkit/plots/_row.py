@@ -19,25 +19,26 @@ def _line(pool: Pool) -> tuple[np.ndarray, np.ndarray]:
 def _broken(places: np.ndarray, values: np.ndarray, y: Axis) -> Series:
     where = places[np.isnan(values)]
     where = where[:: len(where) // 60 + 1]
-    return Series("cross", "NaN or infinite", None, where, np.full(len(where), y.end))
+    return Series(
+        "cross", "NaN or infinite", None, where, np.full(len(where), 0.95 * y.end + 0.05 * y.start)
+    )
 
 
 def row_chart(row: Row, has_budget: bool) -> Chart:
     axis = row.errors.view.columns
-    (places, errors), budget = _line(row.errors), row.budget.worst[0]
-    budget = np.where(np.isfinite(budget), budget, 0.5)
-    typical = float(np.median(budget))
+    places, errors = _line(row.errors)
     finite = np.nan_to_num(errors)
-    y = Axis.linear("error (ULP)", min(finite.min(), -typical), max(finite.max(), typical))
-    series = [Series("band", "budget", GREY, places, budget, -budget)] * has_budget
+    y = Axis.linear(row.errors.measure.label, min(finite.min(), -1), max(finite.max(), 1))
+    x = Axis.indices(f"axis {axis}", row.errors.view.box[axis], 8)
+    ends = np.array([x.start, x.end])
+    series = [Series("band", "budget", GREY, ends, np.ones(2), -np.ones(2))] * has_budget
     series += [
         Series("line", "error", BLUE, places, errors),
         _broken(places, errors, y),
-        Series("ring", "this element", None, np.array([row.position]), np.array([row.ulps])),
+        Series("ring", "this element", None, np.array([row.position]), np.array([row.error])),
     ]
     step = row.errors.steps[axis]
     note = f"Its row, showing the worst of every {step:,} elements." if step > 1 else "Its row."
-    x = Axis.indices(f"axis {axis}", row.errors.view.box[axis], 8)
     return Chart("", x, y, tuple(series), note=note)
 
 
@@ -51,7 +52,8 @@ def terms_chart(inputs: Mapping[str, tuple[Pool, int]]) -> Chart:
     y = Axis.linear("value", float(values.min()), float(values.max()))
     colours = (BLUE, ORANGE, GREEN, GREY)
     series = [
-        Series("line", n, c, *line) for (n, line), c in zip(lines.items(), colours, strict=False)
+        Series("dots" if step > 1 else "line", n, c, *line)
+        for (n, line), c in zip(lines.items(), colours, strict=False)
     ]
     series += [_broken(pool.middles, np.sum([0 * v for _, v in lines.values()], axis=0), y)]
     note = "Its terms" if part.stop == size else f"Its first {part.stop:,} terms"

@@ -1,0 +1,29 @@
+"""Take the tensor values out of a finding's sentences."""
+
+import re
+from dataclasses import replace
+
+from numtoolkit._analysis.finding import Finding
+
+# These causes quote a value, and always at the end of a clause.
+_QUOTING = ("bad_identity", "runner_up", "unwritten_output")
+_INDEX_OR_VALUE = re.compile(
+    r"(\([\d, ]+\))|(?<= )-?\d+(?:\.\d+)?(?:e[+-]\d+)?(?=[,.;)]+(?: |$)|$)"
+)
+
+
+def without_values(finding: Finding) -> Finding:
+    def clean(text: str, cause: str | None = None) -> str:
+        if cause not in _QUOTING and not any(name in text for name in _QUOTING):
+            return text
+        return _INDEX_OR_VALUE.sub(lambda found: found[1] or "(a value left out)", text)
+
+    return replace(
+        finding,
+        detail=clean(finding.detail, finding.cause),
+        evidence=clean(finding.evidence, finding.cause),
+        alternatives=tuple(
+            replace(a, detail=clean(a.detail, a.cause)) for a in finding.alternatives
+        ),
+        observations=tuple(map(clean, finding.observations)),
+    )
