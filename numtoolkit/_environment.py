@@ -9,14 +9,14 @@ def describe_environment() -> dict[str, str]:
     """Library versions, and the GPU if JAX or PyTorch is already using one. Starts neither."""
     found = {"python": platform.python_version(), "platform": platform.platform(terse=True)}
     for name in ("numtoolkit", "numpy", "ml_dtypes", "jax"):
-        found[name] = _installed(name)
+        found[name] = installed_version(name)
     for name in ("torch", "triton", "onnxruntime"):
         if name in sys.modules:
             found[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
     return found | {"device": _device()}
 
 
-def _installed(name: str) -> str:
+def installed_version(name: str) -> str:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:

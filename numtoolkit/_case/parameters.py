@@ -75,10 +75,8 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     elif isinstance(default, str):
         if not isinstance(value, str):
             raise InputError(f"{name}={value!r} must be a string, such as {default!r}.")
-    elif not (isinstance(value, numbers.Real) and abs(value) <= FLOAT64.largest):
+    elif not (isinstance(value, int | float) and abs(value) <= FLOAT64.largest):
         raise InputError(f"{name}={value!r} must be a finite number, such as {default}.")
-    elif not isinstance(value, int):
-        return float(value)
     return value
 
 

@@ -1,0 +1,1 @@
+"""Investigate a whole folder of saved cases, and index the findings by op and cause."""

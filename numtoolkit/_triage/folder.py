@@ -1,0 +1,165 @@
+"""Find a folder's cases, investigate those not yet done, and write the index."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numtoolkit._api.limits import checked_count, checked_seconds, progress_bar
+from numtoolkit._case.opening import import_ops
+from numtoolkit._environment import installed_version
+from numtoolkit._errors import InputError
+from numtoolkit._files.atomic import replacing
+from numtoolkit._triage import processes
+from numtoolkit._triage.result import Finding, Skipped, Triage, grouped
+
+_MOST_DEFAULT_WORKERS = 8  # each may start JAX on the one GPU
+
+
+def triage(
+    folder: str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    imports: str | Sequence[str] = (),
+    seconds: float | None = None,
+) -> Triage:
+    """Investigate every `.safetensors` case under `folder`, and group them by op and cause.
+
+    Writes index.html, index.json and a report for each case into `output`, by default the
+    subfolder `triage`. Findings are saved as they finish, and a rerun skips unchanged cases.
+    A case that cannot be read, or whose process dies, is listed in `.skipped`.
+
+    The work runs in `workers` local processes, or on the Dask `scheduler` at that address, whose
+    workers must see both folders. `imports` names the modules or .py files that define your ops.
+    `seconds` limits each search for a cause.
+    """
+    root = _absolute("folder", folder)
+    target = root / "triage" if output is None else _absolute("output", output)
+    if workers is not None and scheduler is not None:
+        raise InputError("`workers` counts local processes. With a scheduler, leave it out.")
+    default_workers = min(os.cpu_count() or 1, _MOST_DEFAULT_WORKERS)
+    workers = default_workers if workers is None else checked_count("workers", workers)
+    modules = [imports] if isinstance(imports, str | os.PathLike) else imports
+    settings: dict[str, Any] = {
+        "imports": [_module(os.fspath(module)) for module in modules],
+        "seconds": None if seconds is None else checked_seconds(seconds),
+    }
+    records = {name: _Record(name, target) for name in _case_files(root)}
+    stamp = [installed_version("numtoolkit"), seconds, *map(_source_digest, settings["imports"])]
+    _make_folder(target / "reports")
+
+    replies, jobs, keys = {}, {}, {}
+    for name, record in records.items():
+        try:
+            keys[name] = f"{_digest(root / name)} {stamp}"
+        except OSError as error:
+            replies[name] = {"error": f"Cannot read it: {error.strerror}."}
+            continue
+        if saved := record.load(keys[name]):
+            replies[name] = saved
+        else:
+            jobs[name] = {"path": str(root / name), "report": str(record.report), **settings}
+    reused = sum("error" not in reply for reply in replies.values())
+
+    if scheduler is None:
+        finishing = processes.locally(jobs, workers)
+    else:
+        finishing = processes.on_cluster(jobs, scheduler)
+    with closing(finishing), progress_bar(True, len(jobs), "case") as progress:
+        for name, reply in finishing:
+            replies[name] = reply
+            records[name].save(keys[name], reply)
+            progress.update()
+
+    findings = [records[name].finding(r) for name, r in replies.items() if "error" not in r]
+    skipped = [
+        Skipped(name, replies[name]["error"]) for name in records if "error" in replies[name]
+    ]
+    result = Triage(grouped(findings), tuple(skipped), reused, target / "index.html")
+    _write(target / "index.json", json.dumps(result.to_dict(), indent=2))
+    _write(result.index, result._page(root))
+    return result
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What the output folder keeps of one case: its report, and beside it the finding."""
+
+    name: str
+    target: Path
+
+    @property
+    def report(self) -> Path:
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", Path(self.name).stem)[:100]
+        unique = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
+        return self.target / "reports" / f"{readable}-{unique}.html"
+
+    def finding(self, reply: dict[str, Any]) -> Finding:
+        return Finding(file=self.name, report=f"reports/{self.report.name}", **reply)
+
+    def load(self, key: str) -> dict[str, Any] | None:
+        """An earlier run's reply, if it is whole and was for the same bytes and settings."""
+        try:
+            reply = json.loads(self.report.with_suffix(".json").read_bytes())[key]
+            self.finding(reply)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return dict(reply) if self.report.exists() else None
+
+    def save(self, key: str, reply: dict[str, Any]) -> None:
+        if "error" in reply:
+            self.report.unlink(missing_ok=True)  # an earlier run's, of another case
+        else:
+            _write(self.report.with_suffix(".json"), json.dumps({key: reply}))
+
+
+def _absolute(role: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"`{role}` is named by a path, not a {type(path).__name__}.")
+    return Path(path).expanduser().resolve()
+
+
+def _module(name: str) -> str:
+    return str(_absolute("imports", name)) if name.endswith(".py") else name
+
+
+def _case_files(root: Path) -> list[str]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give the one in which the cases were saved.")
+    paths = (p for p in root.rglob("*") if p.suffix.lower() == ".safetensors" and not p.is_dir())
+    if not (names := sorted(path.relative_to(root).as_posix() for path in paths)):
+        raise InputError(
+            f"There is no .safetensors case under {root}. Give the folder that pytest's summary "
+            "names, or one that Case.save wrote to."
+        )
+    return names
+
+
+def _digest(path: str | Path) -> str:
+    # Not the time of the last change, which copying a CI run's artifacts loses.
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _source_digest(module: str) -> str:
+    file = import_ops(module).__file__
+    return module if file is None else _digest(file)
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make {path}: {error.strerror}. Choose another output.") from None
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

@@ -1,0 +1,111 @@
+"""What a triage found, as data, text and an index page."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from numtoolkit._analysis.comparison import RESULT_VERSION
+from numtoolkit._analysis.wording import amount, counted, json_ready
+
+_WORST_FIRST = ("wrong", "imprecise", "convention", "rounding")
+
+
+@dataclass(frozen=True)
+class Finding:
+    file: str  # relative to the folder
+    test: str | None  # the id that the pytest plugin recorded
+    case: str  # the op with its types, shapes and parameters
+    op: str
+    verdict: str
+    cause: str | None
+    detail: str
+    fix: str | None
+    max_ulp: float
+    report: str  # relative to the index page
+
+
+@dataclass(frozen=True)
+class Skipped:
+    file: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    op: str
+    verdict: str
+    cause: str | None
+    cases: tuple[Finding, ...]
+
+
+def grouped(findings: list[Finding]) -> tuple[Group, ...]:
+    """The worst verdicts first, and among those the largest groups."""
+    members: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: finding.file):
+        members.setdefault((finding.op, finding.verdict, finding.cause), []).append(finding)
+    groups = (Group(*key, tuple(cases)) for key, cases in members.items())
+    return tuple(sorted(groups, key=lambda g: (_WORST_FIRST.index(g.verdict), -len(g.cases), g.op)))
+
+
+@dataclass(frozen=True, repr=False)
+class Triage:
+    """`groups` of cases with one op and cause, the files `skipped`, and the `index` page."""
+
+    __module__ = "numtoolkit"
+
+    groups: tuple[Group, ...]
+    skipped: tuple[Skipped, ...]
+    reused: int  # findings that an earlier run had saved
+    index: Path
+
+    @property
+    def _counts(self) -> dict[str, int]:
+        counts = Counter(case.verdict for group in self.groups for case in group.cases)
+        return dict(counts + Counter(skipped=len(self.skipped)))
+
+    def _headline(self) -> str:
+        parts = ", ".join(f"{count:,} {word}" for word, count in self._counts.items())
+        return f"{counted(sum(self._counts.values()), 'case')}: {parts}"
+
+    def _table(self) -> list[tuple[str, ...]]:
+        rows = [(g.verdict, g.op, g.cause or "", f"{len(g.cases):,}") for g in self.groups]
+        return [("verdict", "op", "cause", "cases"), *rows] if rows else []
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, as in index.json. An infinite error is the string "inf"."""
+        facts = {"version": RESULT_VERSION, "counts": self._counts} | asdict(self)
+        return dict(json_ready(facts | {"index": str(self.index)}))
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        skipped = (f"Skipped {entry.file}: {entry.reason}" for entry in self.skipped)
+        parts = (self._headline(), "\n".join(rows), "\n".join(skipped), f"Index: {self.index}")
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.display import card
+
+        return card(
+            self._headline(),
+            sections=[("Skipped", f"{entry.file}: {entry.reason}") for entry in self.skipped],
+            table=self._table(),
+            footer=f"Index: {self.index}",
+        )
+
+    def _page(self, folder: Path) -> str:
+        from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
+        from numtoolkit._report.templating import render
+
+        colours = VERDICT_COLOURS | {"skipped": NEUTRAL}
+        return render(
+            "triage.html",
+            triage=self,
+            title=self._headline(),
+            counts=self._counts,
+            folder=folder.name,
+            colours=colours,
+            amount=amount,
+        )
