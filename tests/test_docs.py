@@ -1,0 +1,75 @@
+"""The examples in the README and docs/ run: each page in order, beside a copy of data/."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+PATH = re.compile(r"[\w./-]*(?:\.[a-z]\w*|/[a-z_]*)(?=:|$)|^[A-Z]+$")
+WRITING_OPTIONS = ("--report", "--output", "--case", "--script", "--save")
+
+
+def commands_in(block):
+    for line in block.replace("\\\n", " ").splitlines():
+        if re.match(r"(\$ )?(\.venv/bin/|python -m )?numtoolkit ", line):
+            words = shlex.split(line.partition("numtoolkit ")[2], comments=True)
+            yield words[: next((i for i, w in enumerate(words) if w in (">", "|", "||")), None)]
+
+
+def needs_the_readers_files(words):
+    """Whether it names a file, outside data/, that the page has not made."""
+    read = (w for last, w in zip(["", *words], words, strict=False) if last not in WRITING_OPTIONS)
+    paths = (path for word in read for path in PATH.findall(word))
+    return any(not (path.startswith("data/") or Path(path).exists()) for path in paths)
+
+
+@pytest.mark.filterwarnings("default")  # as for a reader: some examples show a warning
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        language, code = block[1], textwrap.dedent(block[2])
+        if language == "python":
+            at_its_line = "\n" * text.count("\n", 0, block.start(2)) + code
+            exec(compile(at_its_line, page, "exec"), namespace)
+            plt.close("all")
+        for words in commands_in(code) if language == "sh" else ():
+            if not needs_the_readers_files(words):
+                command = [sys.executable, "-m", "numtoolkit", *words]
+                result = subprocess.run(command, capture_output=True, text=True)
+                assert result.returncode in (0, 1), (
+                    f"numtoolkit {shlex.join(words)}\n{result.stderr}"
+                )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", re.sub(r"`[^`\n]*`", "", prose))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_only_commands_on_missing_files_are_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("made.npy").touch()
+    block = """
+numtoolkit investigate data/mistyped.safetensors --report new.html  # a comment
+numtoolkit investigate --op cast --input x=made.npy:dtype=bf16 \\
+    --param alpha=1/127 --tolerance 0.001,1e-5
+numtoolkit compare made.npy yours.bin:dtype=bf16
+numtoolkit triage FOLDER
+make test
+"""
+    assert list(map(needs_the_readers_files, commands_in(block))) == [False, False, True, True]
