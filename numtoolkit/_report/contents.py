@@ -1,5 +1,6 @@
 """What goes into a report, whatever its format."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +20,7 @@ _AGAINST_A_KERNEL = (300, 30.0)  # calls, seconds
 _AGAINST_A_DUMP = (300, 5.0)
 _LONGEST_NOTE, _LONGEST_FACT, _MOST_FACTS = 4000, 300, 40
 _LONGEST_SCRIPT = 100_000
+_MOST_ADVISED = 1 << 24  # elements; advice that nobody asked for is not worth a longer pass
 _REVEALING = ("max absolute error", "max relative error")  # their ratio can be a tensor's value
 
 
@@ -78,9 +80,11 @@ class Contents:
     @cached_property
     def audit(self) -> Audit | None:
         """Of the test's tolerance; without one, only what the budget suggests."""
-        if self.finding is None or not self.errors.size:
+        if self.finding is None:
             return None
-        return self.finding.audit or Auditor(self.finding.case).audit(None)
+        if self.finding.audit or not 0 < math.prod(self.errors._problem.shape) <= _MOST_ADVISED:
+            return self.finding.audit
+        return Auditor(self.finding.case).audit(None)
 
     @cached_property
     def shrunk(self) -> Shrunk | None:
@@ -89,6 +93,8 @@ class Contents:
             return None
         if self.bisected is not None:
             return self.bisected
+        if 0 in self.errors._problem.shape:  # a reduction over nothing is as small as can be
+            return None
         if self.kernel is not None:
             calls, seconds = _AGAINST_A_KERNEL
             try:

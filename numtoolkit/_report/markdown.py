@@ -34,7 +34,7 @@ def _prose(text: str) -> str:
     def escape(found: re.Match[str]) -> str:
         return found[0] if found[1] else f"\\{found[0]}"
 
-    return re.sub(r"(`\w+`)|[\\`*\[\]<>|~$&#@]|\b_|_\b", escape, " ".join(text.split()))
+    return re.sub(r"(`\w+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split()))
 
 
 def _fenced(text: str, language: str = "text") -> str:
