@@ -1,6 +1,7 @@
 """Search the faults for what explains an output, and rank what does."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Collection, Iterable
@@ -27,6 +28,8 @@ REPLAYED = 0.99
 DEFAULT_SECONDS = 20.0
 _FEW = 2  # failing elements, at or below which a replay proves no more than a fingerprint
 _MOST_CONFIRMED = 4
+_MOST_ROUNDS = 4
+_TIE = 5  # bits of surprise beyond the best, past which a cause that also fits is not listed
 _HIDDEN_EVIDENCE = 24  # bits beyond what was guessed, to overrule the budget without a replay
 
 
@@ -50,6 +53,12 @@ class Diagnosis:
     timed_out: bool
 
 
+def _prior(trial: Trial) -> float:
+    """How surprising a hypothesis is before the data are seen, in bits."""
+    hypothesis = trial.hypothesis
+    return hypothesis.rarity + min(hypothesis.guessed, 30) + 2 * bool(hypothesis.fingerprint)
+
+
 class _Search:
     def __init__(self, scene: Scene, baseline: np.ndarray, trusting: bool = False) -> None:
         """`trusting` takes the causes as known, and so asks for no evidence beyond a fit."""
@@ -57,6 +66,7 @@ class _Search:
         self.trials: list[Trial] = []
         self.tried = 0
         self.timed_out = False
+        self.refuted: dict[str, tuple[int, ...]] = {}  # where a cause's best model went wrong
         self._confirmed: dict[Hypothesis, Explanation | None] = {}
 
     def run(self, faults: Iterable[Fault]) -> None:
@@ -69,6 +79,11 @@ class _Search:
                         self.trials.append(trial)
                         if self.trusting and trial.fits and self.confirmed(trial):
                             return
+                self.scene.is_explained = any(
+                    trial.gain >= 5 or 0 < trial.hypothesis.rarity < 3
+                    for group in self.ranked()
+                    for trial in group
+                )
                 if self._is_settled():
                     return
         except OutOfTime:
@@ -99,13 +114,6 @@ class _Search:
 
     def ranked(self) -> list[list[Trial]]:
         """Groups that the data cannot tell apart, best first, each from the likeliest cause."""
-
-        def prior(trial: Trial) -> float:
-            hypothesis = trial.hypothesis
-            return (
-                hypothesis.rarity + min(hypothesis.guessed, 30) + 2 * bool(hypothesis.fingerprint)
-            )
-
         accepted = sorted(filter(self._accepts, self.trials), key=lambda trial: trial.bits)
         groups: list[list[Trial]] = []
         for trial in accepted:
@@ -116,15 +124,16 @@ class _Search:
                 groups[-1].append(trial)
             else:
                 groups.append([trial])
-        return [sorted(group, key=lambda t: (prior(t), t.bits)) for group in groups]
+        return [sorted(group, key=lambda t: (_prior(t), t.bits)) for group in groups]
 
     def _is_settled(self) -> bool:
         """Whether a model explains so many different values that no other cause could."""
         scene = self.scene
         values = scene.actual[scene.failing]
-        if scene.sample.has_whole_rows and len(np.unique(values[np.isfinite(values)])) < 32:
-            return False
+        distinct = len(np.unique(values[np.isfinite(values)]))
         for trial in next(iter(self.ranked()), [])[:1]:
+            if distinct < (6 if trial.evidence > 60 else 32) and scene.sample.has_whole_rows:
+                return False
             is_close = trial.replay >= REPLAYED or (trial.gain >= 5 and trial.left_over == 0)
             is_strong = trial.evidence >= trial.hypothesis.guessed + 16 or trial.replay >= REPLAYED
             return is_close and is_strong and self.confirmed(trial) is not None
@@ -150,14 +159,24 @@ class _Search:
         tally = weighing.confirm(scene.problem, trial.hypothesis, failing_share, deadline)
         self.timed_out |= time.monotonic() > deadline
         holds = tally.unexplained <= weighing.LEFT_OVER * failing_share * tally.size
+        if tally.counterexamples and trial.replay >= REPLAYED > tally.replay:
+            self.refuted.setdefault(str(hypothesis.cause), tally.counterexamples)
         return Explanation(trial, tally) if holds else None
+
+    def conclude(self, faults: Iterable[Fault], deadline: float) -> tuple[Explanation, ...]:
+        self.scene.deadline = deadline
+        self.run(faults)
+        explanations = self.explanations()
+        self.scene.deadline = math.inf
+        return explanations
 
     def explanations(self) -> tuple[Explanation, ...]:
         failures = 0
         for group in self.ranked():
             found: dict[str | None, Explanation] = {}
             for trial in group:
-                if trial.hypothesis.cause in found or failures >= 2 * _MOST_CONFIRMED:
+                is_far_fetched = any(_prior(trial) > _prior(e.trial) + _TIE for e in found.values())
+                if trial.hypothesis.cause in found or is_far_fetched or failures > _MOST_CONFIRMED:
                     continue
                 if explanation := self.confirmed(trial):
                     found[trial.hypothesis.cause] = explanation
@@ -168,9 +187,11 @@ class _Search:
         return ()
 
 
-def _scene(plan: Plan, summary: Summary, before: Source | None, on_host: bool) -> Scene:
+def _scene(
+    plan: Plan, summary: Summary, before: Source | None, on_host: bool, extra: Iterable[int] = ()
+) -> Scene:
     problem = plan.problem.on_host() if on_host else plan.problem
-    return Scene(problem, plan.strict, plan.forms, plan.shape, summary, before, math.inf)
+    return Scene(problem, plan.strict, plan.forms, plan.shape, summary, before, extra)
 
 
 def _suspicious(scene: Scene) -> np.ndarray:
@@ -213,7 +234,7 @@ def diagnose(
         scene = _scene(plan, summary, before, on_host=bool(summary.outside))
         healthy = Hypothesis("a healthy kernel", scene.formula)
         faults = [f for f in FAULTS.values() if known_causes is None or f.cause in known_causes]
-        baseline = scene.problem.store.round(scene.judged.reference)
+        baseline = _rounded_reference(scene)
         if known_causes is None or not summary.outside:
             healthy = _nearest_healthy(scene, thorough=False)
         if not summary.outside:
@@ -225,18 +246,37 @@ def diagnose(
             faults = [fault for fault in faults if fault.can_hide and scene.cost(healthy.formula)]
 
         search = _Search(scene, baseline, trusting=known_causes is not None)
-        scene.deadline = deadline
-        search.run(faults)
-        scene.deadline = max(deadline, time.monotonic() + 1)
-        try:
-            explanations = search.explanations()
-        except OutOfTime:
-            explanations, search.timed_out = (), True
-        scene.deadline = math.inf
-        misses = [t for t in search.trials if t.left_over < 0.5 and not t.hypothesis.guessed > 8]
+        explanations = search.conclude(faults, deadline)
+        misses = [t for t in search.trials if t.left_over < 0.5 and t.hypothesis.guessed <= 8]
         nearest = min(misses, key=lambda trial: trial.left_over, default=None)
-        tried = search.tried + scene.models_tried
-        return Diagnosis(scene, healthy, explanations, nearest, tried, search.timed_out)
+        tried, timed_out = search.tried + scene.models_tried, search.timed_out
+        # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
+        for _ in range(_MOST_ROUNDS if summary.outside and scene.sample.has_whole_rows else 0):
+            if not search.refuted or timed_out or any(map(_is_replayed, explanations[:1])):
+                break
+            extra = [*search.scene.extra, *itertools.chain(*search.refuted.values())]
+            wider = _scene(plan, summary, before, True, extra)
+            again = [FAULTS[cause] for cause in search.refuted]
+            search = _Search(wider, _rounded_reference(wider), search.trusting)
+            found = search.conclude(again, deadline)
+            explanations = found if _merit(found) > _merit(explanations) else explanations
+            tried, timed_out = tried + search.tried + wider.models_tried, search.timed_out
+        return Diagnosis(scene, healthy, explanations, nearest, tried, timed_out)
+
+
+def _rounded_reference(scene: Scene) -> np.ndarray:
+    return np.asarray(scene.problem.store.round(scene.judged.reference))
+
+
+def _is_replayed(explanation: Explanation) -> bool:
+    return explanation.confirmation is not None and explanation.confirmation.replay >= REPLAYED
+
+
+def _merit(explanations: tuple[Explanation, ...]) -> tuple[float, float]:
+    if not explanations:
+        return -1, 0
+    best = explanations[0]
+    return 0 if best.confirmation is None else best.confirmation.replay, -_prior(best.trial)
 
 
 def subject_of(judgement: Judgement) -> tuple[Plan, Summary]:

@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._analysis.comparison import Errors, index_in
 from numtoolkit._analysis.diagnosis import REPLAYED, Diagnosis, Explanation
 from numtoolkit._analysis.weighing import Confirmation
-from numtoolkit._analysis.wording import amount, counted, share
+from numtoolkit._analysis.wording import counted, share
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._faults.scene import Scene
 
@@ -113,9 +113,9 @@ def what_is_known(diagnosis: Diagnosis, errors: Errors) -> Iterator[str]:
     ):
         signs = np.sign(signs[np.isfinite(signs)])
         if len(signs) >= 8 and abs(signs.mean()) > 0.8:
+            most = share(float((1 + abs(signs.mean())) / 2))
             yield (
-                f"They are biased: {share(float((1 + abs(signs.mean())) / 2))} of those sampled are "
-                f"{above if signs.mean() > 0 else below}. The mean error is {amount(errors.bias)} ULP."
+                f"They are biased: {most} of those sampled are {above if signs.mean() > 0 else below}."
             )
             break
     if miss := diagnosis.nearest_miss:

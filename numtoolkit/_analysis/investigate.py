@@ -209,6 +209,6 @@ def _asides(judgement: Judgement) -> Iterator[str]:
         )
     if printed := list(case._plan.problem.uncertainty):
         yield (
-            f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the budget "
-            "was widened, and a small fault could hide in it. Dump the tensors in binary to be sure."
+            f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the "
+            "budget was widened, and a small fault could hide in it. A binary dump would tell."
         )

@@ -1,6 +1,5 @@
 """Settle a tie between causes, by running the live kernel on inputs where they differ."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -54,13 +53,15 @@ def settle(
     if len(tied) < 2 or max(tensor.size for tensor in case.inputs.values()) > _LARGEST_PROBE:
         return tied, []
     left, calls = tied, 0
-    for probe in itertools.takewhile(lambda _: len(left) > 1, _probes(case)):
+    for probe in _probes(case):
         try:
             probe = with_output_of(kernel, probe)
         except InputError as error:
             return left, [f"The kernel could not be used to settle the tie. {error}"]
         calls += 1
         left = tuple(e for e in left if _predicts(e, probe)) or left
+        if len(left) == 1:
+            break
     beaten = ", ".join(str(e.hypothesis.cause) for e in tied if e not in left)
     outcome = f"ruled out {beaten}" if beaten else "did not settle the tie"
     return left, [f"Running the kernel on {calls} other input{'s' * (calls > 1)} {outcome}."]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -11,19 +11,21 @@ from numtoolkit._arithmetic.rewrites import at_working_precision
 from numtoolkit._engine.passes import summarise_problem
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Box, read
-from numtoolkit._engine.tiles import Tiling
+from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import judge
 from numtoolkit._faults.distance import description_bits, same_bits, steps_apart
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.sample import LONGEST_WHOLE_ROW, Sample, spread
+from numtoolkit._faults.sample import LONGEST_WHOLE_ROW, spread
 from numtoolkit._faults.scene import Scene
 
 # A model cannot know the last bit of a vendor's exp, so a narrow step now and then rounds the
 # other way. It may leave this share of the failing elements unexplained.
 LEFT_OVER = 0.05
 _LEAST_GAIN = 1.7  # bits for each failing element: a one-ULP error, reproduced three times in four
+_MOST_BITS_LEFT = 0.9
+_COUNTEREXAMPLES = 6
 _WIDTH = 1.5  # budgets around a model's output: one for the kernel, and some for the model
-_LARGEST_LOOPED_PRODUCT = 1 << 26
+_LARGEST_LOOPED_PRODUCT = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Confirmation:
     matched: int = 0
     unknown: int = 0  # the elements that depend on memory outside the dump, or have no answer
     unexplained: int = 0
+    counterexamples: tuple[int, ...] = ()  # a few flat indices of the unexplained
 
     def __add__(self, other: "Confirmation") -> "Confirmation":
-        return Confirmation(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
+        sums = [a + b for a, b in zip(astuple(self), astuple(other), strict=True)]
+        return Confirmation(*sums[:-1], counterexamples=sums[-1][:_COUNTEREXAMPLES])
 
     @property
     def replay(self) -> float:
@@ -77,7 +81,7 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
     scene.keep_time()
     problem, sample = hypothesis.applied_to(scene.sample.problem), scene.sample
     if hypothesis.changes.keys() - {"store", "uncertainty"}:
-        sample = Sample(problem, scene.suspects)
+        sample = scene.sample_of(problem)
     if hypothesis.fingerprint:
         estimate = sample.run(problem.budget(), problem.formula, {})
         outside = np.count_nonzero(judge(problem, estimate, sample.stored).outside)
@@ -97,7 +101,9 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
     if count == 0 or (is_aligned and 2 * count < np.count_nonzero(scene.failing)):
         return None
     gains = np.log2((before + 0.25) / (apart + 0.25)) * failing
-    if gains.sum() < _LEAST_GAIN * count:
+    bits = description_bits(apart)
+    # Any shift mends the elements that err its way, so the model must do better overall too.
+    if gains.sum() < _LEAST_GAIN * count or bits > _MOST_BITS_LEFT * description_bits(before):
         return None
 
     reached = apart == 0
@@ -108,7 +114,7 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
     whole = max(1.0, scene.summary.outside / max(1, np.count_nonzero(scene.failing)))
     return Trial(
         hypothesis,
-        bits=description_bits(apart) * scene.actual.size / actual.size,
+        bits=bits * scene.actual.size / actual.size,
         replay=float(np.count_nonzero((apart == 0) & known) / np.count_nonzero(known)),
         gain=float(gains.sum() / count),
         evidence=whole * float((gains.sum(1) / np.maximum(failing.sum(1), 1)).sum()),
@@ -131,7 +137,7 @@ def confirm(
     """Replay the hypothesis on all of `problem`, or on as much as there is time for."""
     problem = hypothesis.applied_to(problem).on_host()
     if problem.is_matrix_product and any(node.order for node in problem.formula.nodes):
-        problem = portion(problem, _LARGEST_LOOPED_PRODUCT >> 3)
+        problem = portion(problem, _LARGEST_LOOPED_PRODUCT)
     tiling, model, budget = Tiling.of(problem), problem.model(), _structure(problem).budget()
     store, output = problem.store, problem.actual
     assert output is not None
@@ -147,15 +153,17 @@ def confirm(
             if hypothesis.reads_unknown_memory or not store.format.has_nan:
                 settled = settled | np.isnan(predicted)
             unknown = np.count_nonzero(settled) - matched
-            unexplained = actual.size - matched - unknown
+            unexplained, missed = actual.size - matched - unknown, ()
             # A few mismatches could not sink the hypothesis, and are not worth a budget.
             if unexplained > actual.size * failing_share * LEFT_OVER / 5:
                 for _ in range(place + 1 - passed):
                     _, estimate = next(bounds)
                 passed = place + 1
                 reached = settled | _within_reach(problem, actual, value, estimate.bound)
-                unexplained = np.count_nonzero(~reached)
-            tally += Confirmation(actual.size, matched, int(unknown), int(unexplained))
+                local = np.flatnonzero(~reached)
+                unexplained, picked = len(local), local[spread(len(local), _COUNTEREXAMPLES)]
+                missed = tuple(flat_indices(box, picked, problem.output_shape).tolist())
+            tally += Confirmation(actual.size, matched, int(unknown), int(unexplained), missed)
         return tally
 
     tally = Confirmation()

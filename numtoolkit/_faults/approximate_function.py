@@ -87,7 +87,7 @@ def _within_promise(scene: Scene, node: Node) -> Iterator[Hypothesis]:
         slight = abs(scene.judged.ulps).max() < 1
         if is_widespread < 0.02 * errors.size and not slight:
             return
-    elif not (node.varies and node.args[-1].varies):
+    elif not (scene.formula.varies and node.args[-1].varies):
         return  # one rough value a row cannot be told from a rough sum
     is_curve = _follows_argument(scene, node)
     unit = scene.working.unit_roundoff

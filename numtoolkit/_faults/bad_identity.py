@@ -70,10 +70,10 @@ def _padded(scene: Scene) -> Iterator[tuple[str, Node, float, float]]:
         for group in masks.groups(scene.reductions):
             pad = functools.partial(with_zeros, tile=tile)
             detail = (
-                f"{extra} zero{'s' * (extra > 1)} that pad the row to a multiple of {tile} take "
-                f"part in {reduction_words(group)}"
+                f"the row is padded with zeros to {scene.length + extra:,}, a multiple of {tile}, "
+                f"and they take part in {reduction_words(group)}"
             )
-            yield detail, masks.change_each(scene.formula, group, pad), 2, 3
+            yield detail, masks.change_each(scene.formula, group, pad), 2 + (len(group) > 1) / 4, 3
 
 
 FAULT = Fault(

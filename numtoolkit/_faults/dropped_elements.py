@@ -49,7 +49,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             formula = _without(scene.formula, group, subset.mask)
             verb = "is" if subset.count == 1 else "are"
             detail = f"{subset.words} {verb} left out of {reduction_words(group)}{reason}"
-            yield Hypothesis(detail, formula, 2 + bool(rank), subset.guessed)
+            yield Hypothesis(detail, formula, 2.25 + (len(group) > 1) / 4, subset.guessed)
             if rank == 0 and formula.varies and (scene.actual[scene.failing] == 0).any():
                 unwritten = step("where", subset.mask, 0, formula)
                 yield Hypothesis(f"{detail}, and out of the output", unwritten, 4, subset.guessed)

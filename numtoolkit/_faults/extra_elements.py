@@ -85,12 +85,12 @@ def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
     reasons = {extra: f", up to a multiple of {tile}" for extra, tile in masks.paddings(length)}
     changes = {"inputs": {**problem.inputs, **following}}
     for extra in (extra for extra in dict.fromkeys([*reasons, 1, 2, 3, 4]) if extra <= length):
-        for rank, group in enumerate(masks.groups(scene.reductions)):
+        for group in masks.groups(scene.reductions):
             yield Hypothesis(
                 f"{reduction_words(group)} {'reads' if len(group) == 1 else 'read'} {extra} "
                 f"element{'s' * (extra > 1)} past the row's end{reasons.get(extra, '')}",
                 masks.change_each(scene.formula, group, functools.partial(read_on, extra=extra)),
-                3 + bool(rank),
+                3 + (len(group) > 1) / 4,
                 guessed=3,
                 changes=changes,
                 reads_unknown_memory=True,

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from numtoolkit._arithmetic import rewrites
-from numtoolkit._arithmetic.nodes import Node, step
-from numtoolkit._arithmetic.order import SERIAL, TREE
+import numpy as np
+
+from numtoolkit._arithmetic.nodes import Node, constant, step
 from numtoolkit._engine.problem import Problem
-from numtoolkit._faults import styles
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FLOAT64, Format
 
 
 def _flushed(node: Node, fmt: Format) -> Node:
@@ -22,22 +21,32 @@ def with_steps_flushed(formula: Node, fmt: Format) -> Node:
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    formula, output = scene.formula, scene.output
+    formula, output, working = scene.formula, scene.output, scene.working
     read_as_zero = formula.substitute({n: _flushed(n, fmt) for n, fmt in scene.inputs.items()})
-    ways = {"results": _flushed(formula, output), "inputs": read_as_zero}
-    ways["inputs and results"] = _flushed(read_as_zero, output)
-    ways["steps"] = with_steps_flushed(formula, scene.working)
-    ways["inputs and steps"] = _flushed(with_steps_flushed(read_as_zero, scene.working), output)
-    ways["inputs and steps "] = with_steps_flushed(read_as_zero, scene.working)
+    ways = [
+        ("results", _flushed(formula, output)),
+        ("inputs", read_as_zero),
+        ("inputs and results", _flushed(read_as_zero, output)),
+        ("steps", with_steps_flushed(formula, working)),
+        ("inputs and steps", with_steps_flushed(read_as_zero, working)),
+    ]
     if not output.is_integer:
-        ways["results, once rounded,"] = _flushed(step("copy", formula, held_in=output), output)
-    for rank, (what, flushed) in enumerate(ways.items()):
-        yield Hypothesis(f"subnormal {what.strip()} are treated as zero", flushed, 2 + rank / 4)
-    # A running product that passes through the subnormals never comes back from zero.
-    for order in (SERIAL, TREE) if any(formula.find("prod")) else ():
-        ordered = with_steps_flushed(rewrites.accumulated(read_as_zero, order), scene.working)
-        if styles.is_affordable(scene, ordered):
-            yield Hypothesis("subnormal products are treated as zero", ordered, rarity=4)
+        rounds_up = output.smallest_normal - output.smallest_subnormal / 2
+        least = constant(rounds_up).but(held_in=FLOAT64)
+        ways.append(("results, once rounded,", step("flush", formula, least)))
+    # Hardware flushes float32. It takes code to flush a type with less range.
+    rarity = 2 if output.is_integer or output.min_exponent <= working.min_exponent else 4
+    keeps_sign = np.signbit(scene.actual[scene.failing]).any()
+    for rank, (what, flushed) in enumerate(ways):
+        flushed = flushed if keeps_sign else flushed.rewrite(_to_positive_zero)
+        yield Hypothesis(f"subnormal {what} are treated as zero", flushed, rarity + rank / 8)
+
+
+def _to_positive_zero(_: Node, node: Node) -> Node:
+    if node.step != "flush":
+        return node
+    value, least = node.args
+    return step("where", step("less", step("abs", value), least), 0, value)
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:

@@ -38,15 +38,14 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return
     for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
         extremes = _best_and_worst(scene, fmt)
-        sizes = [scene.error_bits(scene.predict(formula)) for formula in extremes]
         # Only a type whose errors are of the size seen is worth hundreds of replays.
-        if not min(sizes) - 6 <= scene.error_bits() <= max(sizes) + 6:
+        if not scene.errs_like(*extremes, margin=1e6 if scene.actual.size < 8 else 8):
             continue
         model, is_common = _search(scene, fmt)
         yield Hypothesis(_words(scene, model), model.formula(), rank + (3 if is_common else 9))
+        yield from _in_unknown_order(scene, fmt, extremes)
         if scene.is_reproduced_by(model.formula()):
             return
-        yield from _in_unknown_order(scene, fmt, extremes)
 
 
 def _starts(scene: Scene, fmt: Format) -> Iterator[tuple[Node, frozenset[Node]]]:
@@ -94,12 +93,11 @@ def _search(scene: Scene, fmt: Format) -> tuple[_Model, bool]:
         return list(by_terms.values())[:3]
 
     common = styles.common_orders(scene)
-    plain = itertools.product(common, starts)
-    if not (
-        try_out(_Model(*s, order, fmt) for order, s in plain) or try_out(map(refined, leaders(3)))
-    ):
+    found = try_out(_Model(*start, order, fmt) for order in common for start in starts)
+    found = found or try_out(map(refined, leaders(3)))
+    if not (found or scene.is_explained) and scene.sample.has_whole_rows:
         rare = itertools.product(styles.rarer_orders(scene), distinct_sums())
-        if scene.sample.has_whole_rows and not try_out(m._replace(order=o) for o, m in rare):
+        if not try_out(model._replace(order=order) for order, model in rare):
             try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
             try_out(map(refined, leaders(3)))
     best = refined(leaders(1)[0])
@@ -137,7 +135,7 @@ def _in_unknown_order(scene: Scene, fmt: Format, extremes: list[Node]) -> Iterat
     allowance = {ACTUAL: Uncertainty(relative=np.nan_to_num(1.5 * stalled))}
     yield Hypothesis(
         f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}, in an "
-        "order that no model replays, as with atomics",
+        "order that no model replays, as with atomics or tensor cores",
         extremes[1],
         rarity=5,
         changes={"uncertainty": allowance},
@@ -166,7 +164,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "narrow_accumulator",
     "imprecise",
-    "Accumulate in the working precision, keep the later steps in it, and round once, when storing.",
+    "Accumulate in the working precision, keep later steps in it, and round once, when storing.",
     _propose,
     _typical,
     can_hide=True,

@@ -53,6 +53,6 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "overflow_policy",
     "convention",
-    "Treat both ends of the range as the case says; or, if the kernel's way is meant, set `clamp=`.",
+    "Treat both ends of the range as the case says; or, if this way is meant, set `clamp=`.",
     _propose,
 )

@@ -63,7 +63,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "rounding_mode",
     "convention",
-    "Convert with the rounding that the case names; or, if the kernel's is meant, pass `rounding=`.",
+    "Convert with the rounding that the case names; or, if this one is meant, pass `rounding=`.",
     _propose,
     _typical,
     can_hide=True,

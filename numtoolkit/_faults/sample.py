@@ -14,7 +14,7 @@ from numtoolkit._faults.hypothesis import OBSERVED
 
 LONGEST_WHOLE_ROW = 1 << 18
 _WINDOW = 1 << 13
-_ELEMENTS = 6000  # enough for the replay to tell models apart, and still inside the cache
+_ELEMENTS = 8192  # enough for the replay to tell models apart, and still inside the cache
 _ELEMENTS_REDUCED = 1 << 15  # more where each row gives just one output
 _REMEMBERED_BYTES = 1 << 27
 
@@ -32,8 +32,10 @@ class Sample:
     reductions stream over the rest.
     """
 
-    def __init__(self, problem: Problem, suspects: np.ndarray) -> None:
-        """Up to half of the rows are those of `suspects`, which are flat output indices."""
+    def __init__(self, problem: Problem, suspects: np.ndarray, extra: np.ndarray) -> None:
+        """Up to half of the rows are those of `suspects`; those of `extra` are added. Both are
+        flat output indices.
+        """
         assert problem.actual is not None
         self.problem = problem = problem.but(inputs={**problem.inputs, OBSERVED: problem.actual})
         length = problem.row_length
@@ -43,7 +45,8 @@ class Sample:
         wanted = min(max(room, fewest), _ELEMENTS)
         suspected = list(dict.fromkeys(problem.rows_of(suspects).tolist()))[: (wanted + 1) // 2]
         others = spread(problem.row_count, wanted - len(suspected) * (problem.row_count > wanted))
-        rows = np.array(list(dict.fromkeys([*suspected, *others.tolist()])), np.intp)
+        chosen = [*suspected, *others.tolist(), *problem.rows_of(extra).tolist()]
+        rows = np.array(list(dict.fromkeys(chosen)), np.intp)
         self.rows = rows if self.has_whole_rows else rows[:1]
         # The rows that were not picked for their errors, and so show what is usual.
         self.unbiased = np.isin(self.rows, others) | (not self.has_whole_rows)

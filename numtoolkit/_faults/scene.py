@@ -1,5 +1,6 @@
 """What a fault may look at when it proposes hypotheses."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -37,7 +38,7 @@ class Scene:
         shape: tuple[int, ...],
         summary: Summary,
         before: Source | None,
-        deadline: float,
+        extra: Iterable[int] = (),
     ) -> None:
         self.problem = problem
         self.formula = formula  # as a healthy kernel runs it
@@ -45,16 +46,21 @@ class Scene:
         self.shape = shape  # of the output, as the user has it
         self.summary = summary
         self.before = before  # what the output's buffer held before the kernel ran, if known
-        self.deadline = deadline
+        self.deadline = math.inf
+        self.is_explained = False  # once true, faults skip their long shots
+        self.extra = np.array(list(extra), np.intp)  # outputs that the sample must include
         worst = [element.flat_index for element in summary.worst]
         self.suspects = np.array([*summary.suspects, *worst], np.intp)
-        self.sample = Sample(problem, self.suspects)
+        self.sample = self.sample_of(problem)
         self.actual = self.sample.actual
         self.judged = self.judge("likely")
         self.failing = self.judged.outside  # the search may widen this, inside the budget
         self.recovered: dict[Node, Any] = {}  # what `recovery` has worked out so far
         self._estimates: dict[Node, Estimate] = {}
         self._costs: dict[Node, float] = {}
+
+    def sample_of(self, problem: Problem) -> Sample:
+        return Sample(problem, self.suspects, self.extra)
 
     def keep_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -153,18 +159,21 @@ class Scene:
         error = np.abs(self.actual - self.judged.reference)
         return bool((self.failing & ~(error < 4 * self.resolution)).any())
 
-    def error_bits(self, output: np.ndarray | None = None) -> float:
-        """How much worse than healthy an output usually is, in bits an element."""
-        output = self.actual if output is None else output
+    def error_profile(self, output: np.ndarray) -> np.ndarray:
+        """How many bits worse than healthy an output is: on average, at the median, and at worst."""
         apart = steps_apart(output, self.problem.store.round(self.judged.reference), self.output)
         healthy = np.fmax(self.resolution / spacing(self.judged.reference, self.output), 0.5)
-        return float(np.log2(1 + apart / healthy)[self.sample.unbiased].mean())
+        bits = np.log2(1 + apart / healthy).astype(float)
+        usual = bits[self.sample.unbiased]
+        return np.array([usual.mean(), np.median(usual), np.quantile(bits, 0.98)])
 
-    def errs_like(self, *formulas: Node) -> bool:
+    def errs_like(self, *formulas: Node, margin: float = 2.5) -> bool:
         """Whether the output's errors are about as large as, or between, those of some models."""
-        sizes = [self.error_bits(self.predict(formula)) for formula in formulas]
-        low, high = max(min(sizes) / 3, min(sizes) - 2.5), min(max(sizes) * 3, max(sizes) + 2.5)
-        return low <= self.error_bits() <= high and high > 0
+        seen = self.error_profile(self.actual)
+        models = np.array([self.error_profile(self.predict(formula)) for formula in formulas])
+        low, high = models.min(0), models.max(0)
+        is_as_common = low[0] / (1 + margin) <= seen[0] <= high[0] * (1 + margin)
+        return bool(is_as_common and ((low - margin <= seen) & (seen <= high + margin)).all())
 
 
 def data_reductions(formula: Node) -> list[Node]:

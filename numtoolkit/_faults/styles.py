@@ -1,4 +1,4 @@
-"""The harmless ways in which kernels differ: order, fusion, reciprocals. A replay must match them."""
+"""The harmless ways in which kernels differ, which a replay must match: order, fusion, division."""
 
 from collections.abc import Iterator
 

@@ -31,7 +31,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
 def _looks_like_fill(scene: Scene, value: float) -> bool:
     """Buffers start as zero or a marker. One odd element, or NaN everywhere, could be anything."""
     size, failures = scene.summary.size, scene.summary.outside
-    if math.isinf(value) or (math.isnan(value) and failures == size):
+    if abs(value) >= scene.output.largest or (math.isnan(value) and failures == size):
         return False
     if value == 0 or math.isnan(value):
         return failures > 1 or scene.pattern.last == size - 1
