@@ -45,6 +45,14 @@ def test_the_main_job_in_a_process_of_its_own():
     assert "imprecise" in Path("report.html").read_text(encoding="utf-8")
 
 
+def test_a_closed_pipe_loses_neither_the_report_nor_the_status():
+    command = [sys.executable, "-m", "numtoolkit", "investigate", "sum.safetensors"]
+    with subprocess.Popen([*command, "--report", "report.json"], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert json.loads(Path("report.json").read_text())["verdict"] == "rounding"
+
+
 @pytest.mark.parametrize(
     ("line", "status"),
     [

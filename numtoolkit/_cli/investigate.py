@@ -26,5 +26,5 @@ def run(args: argparse.Namespace) -> int:
     if args.report is not None:
         found.save(args.report)
         if not args.json:
-            print(f"\nReport: {args.report}")
+            print(f"Report: {args.report}", file=sys.stderr)
     return int(found.verdict != "rounding")

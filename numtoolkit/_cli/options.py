@@ -4,6 +4,7 @@ import argparse
 import ast
 import json
 import os
+import sys
 from fractions import Fraction
 from typing import Any
 
@@ -58,7 +59,10 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def show(result: Any, args: argparse.Namespace) -> None:
-    print(json.dumps(result.to_dict(), indent=2) if args.json else result, flush=True)
+    try:
+        print(json.dumps(result.to_dict(), indent=2) if args.json else result, flush=True)
+    except BrokenPipeError:  # as after `| head`; the report and the status are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def case_from(args: argparse.Namespace) -> Case:
