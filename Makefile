@@ -7,9 +7,10 @@ WITH := $(if $(EXTRAS),$(comma)$(EXTRAS))
 
 .PHONY: demo lab test lint
 
-# Status 1 is the finding: the bundled kernel is imprecise.
+# The command exits with 1 because the bundled kernel is imprecise, so go by the report.
 demo: .venv/installed-onnx$(WITH)
-	$(BIN)/numtoolkit investigate data/log_softmax_grad_miopen.safetensors --report report.html || test $$? -eq 1
+	@rm -f report.html
+	$(BIN)/numtoolkit investigate data/log_softmax_grad_miopen.safetensors --report report.html || test -s report.html
 
 lab: .venv/installed-onnx$(WITH)
 	$(BIN)/jupyter lab notebooks
