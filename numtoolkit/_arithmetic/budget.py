@@ -40,6 +40,7 @@ class Partial(NamedTuple):
     inherited: Array | None = None  # the terms' own errors, brought to the result
     magnitude: Array | None = None  # the sum of the terms' absolute values
     squares: Array | None = None  # the sum of their squares, for the typical bound alone
+    exponent: Array | None = None  # a product is `value` times two to this
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,10 @@ class Budget:
             ends = zip(earlier, later, strict=True)
             return Partial(*(b if a is None else exact.select(node, b, (), a) for a, b in ends))
         if node.step == "prod":
-            return Partial(earlier.value * later.value, total(earlier.inherited, later.inherited))
+            fraction, carried = self.xp.frexp(earlier.value * later.value)
+            inherited = total(earlier.inherited, later.inherited)
+            exponent = total(earlier.exponent, later.exponent, carried)
+            return Partial(fraction, inherited, exponent=exponent)
         return Partial(*map(total, earlier, later))
 
     def _partial(self, node: Node, args: list[Estimate], axes: tuple[int, ...]) -> Partial:
@@ -141,7 +145,8 @@ class Budget:
             return Partial(extreme, exact.select(node, furthest, axes, None))
         if node.step == "prod":
             relative = None if error is None else xp.fmax(error / abs(terms), 0.0)
-            return Partial(terms.prod(axes, keepdims=True), self._add_errors(relative, axes))
+            fraction, exponent = exact.scaled_product(terms, axes)
+            return Partial(fraction, self._add_errors(relative, axes), exponent=exponent)
         if node.step == "dot":
             return self._partial_dot(args[0], args[1], axes)
         value = terms.sum(axes, keepdims=True)
@@ -181,6 +186,7 @@ class Budget:
         fmt = node.accumulator or self.working
         unit = self._unit(fmt)
         if node.step == "prod":
+            value = xp.ldexp(value, xp.clip(carry.exponent, -(1 << 15), 1 << 15).astype(np.int32))
             relative = xp.expm1(total(carry.inherited, max(count - 1, 0) * unit))
             bound = xp.fmax(relative * abs(value), count * fmt.smallest_subnormal)
         else:

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 
+from numtoolkit._arithmetic import accumulate
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.steps import IDENTITY
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.rounding import binade
+
+_SAFE_FRACTIONS = 512  # each is at least 1/2, so their product is a normal float64
 
 
 def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> Array:
@@ -21,6 +24,21 @@ def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> Ar
     total = coarse.sum(axes, keepdims=True) + (terms - coarse).sum(axes, keepdims=True)
     usable = np.isfinite(total) & (magnitude > 0)
     return total if usable.all() else np.where(usable, total, terms.sum(axes, keepdims=True))
+
+
+def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """A product as a fraction and a power of two, so that nothing overflows on the way."""
+    xp, exponent = namespace(factors), 0
+    rows = accumulate.rows_last(factors, axes)
+    while True:
+        rows, exponents = xp.frexp(rows)
+        exponent = exponent + exponents.astype(np.int64).sum(-1)
+        if rows.shape[-1] == 1:
+            return xp.expand_dims(rows[..., 0], axes), xp.expand_dims(exponent, axes)
+        group = min(max(rows.shape[-1], 1), _SAFE_FRACTIONS)
+        groups = max(1, -(-rows.shape[-1] // group))
+        filler = xp.ones((*rows.shape[:-1], groups * group - rows.shape[-1]), rows.dtype)
+        rows = xp.concatenate([rows, filler], -1).reshape(*rows.shape[:-1], groups, group).prod(-1)
 
 
 def contract(a: Array, b: Array, axes: tuple[int, ...]) -> Array:
