@@ -69,25 +69,33 @@ class _Search:
         self.refuted: dict[str, tuple[int, ...]] = {}  # where a cause's best model went wrong
         self._confirmed: dict[Hypothesis, Explanation | None] = {}
 
-    def run(self, faults: Iterable[Fault]) -> None:
-        try:
-            for fault in faults:
-                for proposal in fault.propose(self.scene):
-                    self.tried += 1
-                    hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or fault.fix)
-                    if trial := weighing.weigh(self.scene, hypothesis, self.baseline):
-                        self.trials.append(trial)
-                        if self.trusting and trial.fits and self.confirmed(trial):
-                            return
-                self.scene.is_explained = any(
-                    trial.gain >= 5 or 0 < trial.hypothesis.rarity < 3
-                    for group in self.ranked()
-                    for trial in group
-                )
-                if self._is_settled():
-                    return
-        except OutOfTime:
-            self.timed_out = True
+    def _run(self, faults: list[Fault]) -> None:
+        for fault in faults:
+            if self._try(fault, fault.propose(self.scene)) or self._is_settled():
+                return
+        for fault in faults:
+            if self._is_well_explained() or self._try(fault, fault.long_shots(self.scene)):
+                return
+
+    def _try(self, fault: Fault, proposals: Iterable[Hypothesis]) -> bool:
+        """Whether a trusting search has its answer."""
+        for proposal in proposals:
+            self.tried += 1
+            hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or fault.fix)
+            if trial := weighing.weigh(self.scene, hypothesis, self.baseline):
+                self.trials.append(trial)
+                if self.trusting and self._accepts(trial) and self.confirmed(trial):
+                    return True
+        return False
+
+    def _is_well_explained(self) -> bool:
+        """Whether a long shot could at best tie."""
+        return any(
+            trial.replay >= REPLAYED or trial.gain >= 5 or trial.hypothesis.rarity < 3
+            for group in self.ranked()
+            for trial in group
+            if _prior(trial) < 9
+        )
 
     def _accepts(self, trial: Trial) -> bool:
         if not trial.fits:
@@ -135,7 +143,7 @@ class _Search:
             if distinct < (6 if trial.evidence > 60 else 32) and scene.sample.has_whole_rows:
                 return False
             is_close = trial.replay >= REPLAYED or (trial.gain >= 5 and trial.left_over == 0)
-            is_strong = trial.evidence >= trial.hypothesis.guessed + 16 or trial.replay >= REPLAYED
+            is_strong = trial.evidence >= trial.hypothesis.guessed + 16
             return is_close and is_strong and self.confirmed(trial) is not None
         return False
 
@@ -163,9 +171,12 @@ class _Search:
             self.refuted.setdefault(str(hypothesis.cause), tally.counterexamples)
         return Explanation(trial, tally) if holds else None
 
-    def conclude(self, faults: Iterable[Fault], deadline: float) -> tuple[Explanation, ...]:
+    def conclude(self, faults: list[Fault], deadline: float) -> tuple[Explanation, ...]:
         self.scene.deadline = deadline
-        self.run(faults)
+        try:
+            self._run(faults)
+        except OutOfTime:
+            self.timed_out = True
         explanations = self.explanations()
         self.scene.deadline = math.inf
         return explanations

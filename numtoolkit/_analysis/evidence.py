@@ -114,9 +114,8 @@ def what_is_known(diagnosis: Diagnosis, errors: Errors) -> Iterator[str]:
         signs = np.sign(signs[np.isfinite(signs)])
         if len(signs) >= 8 and abs(signs.mean()) > 0.8:
             most = share(float((1 + abs(signs.mean())) / 2))
-            yield (
-                f"They are biased: {most} of those sampled are {above if signs.mean() > 0 else below}."
-            )
+            lean = above if signs.mean() > 0 else below
+            yield f"They are biased: {most} of those sampled are {lean}."
             break
     if miss := diagnosis.nearest_miss:
         yield (

@@ -69,7 +69,7 @@ def _holding_the_missed_extremes(scene: Scene) -> Iterator[Subset]:
     # Any guess that covers the missed places replays, so only their agreement is evidence.
     for lanes in (lanes for lanes in masks.TILES if lanes <= min(1024, scene.length - 1)):
         if len(set(missed % lanes)) == 1:
-            agreement = (len(missed) - 1) * math.log2(lanes)
+            agreement = (failures - 1) * math.log2(lanes)
             yield subsets.lane_of_elements(
                 missed[0] % lanes, lanes, 4 if agreement >= 6 else math.inf
             )

@@ -19,4 +19,6 @@ class Fault:
     propose: Callable[[Scene], Iterable[Hypothesis]]
     # Everyday instances, which a tolerance ought to catch.
     typical: Callable[[Problem], Iterable[Hypothesis]] = lambda problem: ()
+    # Costly proposals, made only if no fault's first ones have explained the output.
+    long_shots: Callable[[Scene], Iterable[Hypothesis]] = lambda scene: ()
     can_hide: bool = False  # whether it is worth looking for inside the budget

@@ -10,15 +10,14 @@ from numtoolkit._arithmetic import rewrites
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.order import SERIAL, Order
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
-from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import precision, styles
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.recovery import recover, sums_of
+from numtoolkit._faults.recovery import loosened, recover, sums_of
 from numtoolkit._faults.scene import Scene
 from numtoolkit._faults.words import reduction_words
 from numtoolkit._floats.formats import Format
-from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to, spacing
 
 
@@ -33,19 +32,31 @@ class _Model(NamedTuple):
         return rewrites.accumulated(held, self.order, self.fmt)
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    if not any(scene.formula.find(*ACCUMULATIONS)) or scene.length < 2:
-        return
-    for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
-        extremes = _best_and_worst(scene, fmt)
-        # Only a type whose errors are of the size seen is worth hundreds of replays.
-        if not scene.errs_like(*extremes, margin=1e6 if scene.actual.size < 8 else 8):
-            continue
-        model, is_common = _search(scene, fmt)
-        yield Hypothesis(_words(scene, model), model.formula(), rank + (3 if is_common else 9))
-        yield from _in_unknown_order(scene, fmt, extremes)
+def _plausible_formats(scene: Scene) -> Iterator[tuple[int, Format]]:
+    """Only a type whose errors are about the size seen is worth hundreds of replays."""
+    if any(scene.formula.find(*ACCUMULATIONS)) and scene.length > 1:
+        for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
+            if scene.actual.size < 8 or scene.errs_like(*_best_and_worst(scene, fmt), margin=8):
+                yield rank, fmt
+
+
+def _propose(scene: Scene, rare_orders: bool = False) -> Iterator[Hypothesis]:
+    for rank, fmt in _plausible_formats(scene):
+        model = _search(scene, fmt, rare_orders)
+        cost, held = scene.cost(model.formula()), rewrites.held(model.base, model.narrow, fmt)
+        if cost < scene.cost(held):  # or else the other narrow steps are the whole story
+            rarity = rank + (3 if model.order in styles.common_orders(scene) else 9)
+            rounded_once = scene.cost(rewrites.accumulated(held, None, fmt)) <= cost
+            yield Hypothesis(_words(scene, model), model.formula(), rarity + 2 * rounded_once)
+        if not rare_orders:
+            yield from _in_unknown_order(scene, fmt)
         if scene.is_reproduced_by(model.formula()):
             return
+
+
+def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
+    if scene.sample.has_whole_rows:
+        yield from _propose(scene, rare_orders=True)
 
 
 def _starts(scene: Scene, fmt: Format) -> Iterator[tuple[Node, frozenset[Node]]]:
@@ -60,8 +71,7 @@ def _other_steps(scene: Scene, base: Node, fmt: Format) -> list[Node]:
     return [node for node in precision.roundable(scene.problem, base, fmt) if not node.reduces]
 
 
-def _search(scene: Scene, fmt: Format) -> tuple[_Model, bool]:
-    """The best model, and whether its order is a common one."""
+def _search(scene: Scene, fmt: Format, rare_orders: bool) -> _Model:
     starts = list(dict.fromkeys(_starts(scene, fmt)))
     costs: dict[_Model, float] = {}
 
@@ -95,13 +105,12 @@ def _search(scene: Scene, fmt: Format) -> tuple[_Model, bool]:
     common = styles.common_orders(scene)
     found = try_out(_Model(*start, order, fmt) for order in common for start in starts)
     found = found or try_out(map(refined, leaders(3)))
-    if not (found or scene.is_explained) and scene.sample.has_whole_rows:
+    if rare_orders and not found:
         rare = itertools.product(styles.rarer_orders(scene), distinct_sums())
         if not try_out(model._replace(order=order) for order, model in rare):
             try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
             try_out(map(refined, leaders(3)))
-    best = refined(leaders(1)[0])
-    return best, best.order in common
+    return refined(leaders(1)[0])
 
 
 def _words(scene: Scene, model: _Model) -> str:
@@ -124,21 +133,17 @@ def _best_and_worst(scene: Scene, fmt: Format) -> list[Node]:
     return [best, next((f for f in worst if styles.is_affordable(scene, f)), best)]
 
 
-def _in_unknown_order(scene: Scene, fmt: Format, extremes: list[Node]) -> Iterator[Hypothesis]:
+def _in_unknown_order(scene: Scene, fmt: Format) -> Iterator[Hypothesis]:
     """For atomics and unknown trees: evidence that needs no order."""
+    extremes = _best_and_worst(scene, fmt)
     totals = sums_of(scene) or scene.reductions
     if not (scene.errs_like(*extremes) and any(_looks_narrow(scene, t, fmt) for t in totals)):
         return
-    # In order, a sum can stall, and then leaves even a narrow accumulator's budget.
-    shortfall = abs(scene.judged.reference / scene.predict(extremes[1]) - 1)
-    stalled = float(np.median(shortfall)) if scene.errs_like(extremes[1]) else 0.0
-    allowance = {ACTUAL: Uncertainty(relative=np.nan_to_num(1.5 * stalled))}
     yield Hypothesis(
         f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}, in an "
         "order that no model replays, as with atomics or tensor cores",
-        extremes[1],
+        loosened(scene, extremes[1]),
         rarity=5,
-        changes={"uncertainty": allowance},
         fingerprint=f"The totals that the outputs imply are {fmt} numbers, and are off by as much "
         f"as a {fmt} accumulator makes them.",
     )
@@ -167,5 +172,6 @@ FAULT = Fault(
     "Accumulate in the working precision, keep later steps in it, and round once, when storing.",
     _propose,
     _typical,
+    _long_shots,
     can_hide=True,
 )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._arithmetic.nodes import Node, step
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._faults.scene import Scene
 
 _MOST_STEPS = 24  # Newton's method on 1/s from far below only doubles s each time
@@ -59,14 +60,27 @@ def _fit(scene: Scene, total: Node) -> Recovered:
     return Recovered(*(np.ravel(part).astype(float) for part in (value, value - true, noise)))
 
 
-def best_match(scene: Scene, total: Node, excesses: np.ndarray) -> int | None:
-    """Which column of (rows, candidates) `excesses` is what each row's sum is off by, if any."""
+def best_matches(scene: Scene, total: Node, excesses: np.ndarray) -> list[int]:
+    """The few columns of (rows, candidates) `excesses` that are what each row's sum is off by."""
     recovered = recover(scene, total)
     allowed = 4 * recovered.noise + 2 * np.ravel(scene.estimate(total).bound).astype(float)
     misfit = abs(excesses - recovered.excess[:, None]) / allowed[:, None]
     known = np.isfinite(misfit)
-    if not known.any():
-        return None
     score = np.where(known, misfit**2, 0).sum(0) / known.sum(0)
-    best = int(np.nanargmin(score))
-    return best if score[best] < 1 else None
+    return [int(column) for column in np.argsort(score)[:3] if score[column] < 1]
+
+
+def loosened(scene: Scene, model: Node) -> Node:
+    """`model`, with each total allowed twice the drift that it shows here.
+
+    In order, a sum can stall, and then it leaves even a narrow accumulator's budget.
+    """
+
+    def change(old: Node, new: Node) -> Node:
+        if old.step not in ACCUMULATIONS:
+            return new
+        modelled = scene.sample.replay(scene.sample.problem.but(formula=old))[:, :1]
+        drift = np.median(np.fmin(abs(modelled / scene.exact(old) - 1), 1))
+        return step("copy", new, slack=2 * float(drift))
+
+    return model.rewrite(change)

@@ -47,7 +47,6 @@ class Scene:
         self.summary = summary
         self.before = before  # what the output's buffer held before the kernel ran, if known
         self.deadline = math.inf
-        self.is_explained = False  # once true, faults skip their long shots
         self.extra = np.array(list(extra), np.intp)  # outputs that the sample must include
         worst = [element.flat_index for element in summary.worst]
         self.suspects = np.array([*summary.suspects, *worst], np.intp)
@@ -153,14 +152,8 @@ class Scene:
         gap = spacing(self.judged.reference, self.output) / 2
         return np.asarray(gap if self.judged.bound is None else gap + self.judged.bound)
 
-    @cached_property
-    def is_gross(self) -> bool:
-        """Whether the errors are too large for an output that merely lost a few bits."""
-        error = np.abs(self.actual - self.judged.reference)
-        return bool((self.failing & ~(error < 4 * self.resolution)).any())
-
     def error_profile(self, output: np.ndarray) -> np.ndarray:
-        """How many bits worse than healthy an output is: on average, at the median, and at worst."""
+        """How many bits worse than healthy an output is: the mean, the median, and the worst."""
         apart = steps_apart(output, self.problem.store.round(self.judged.reference), self.output)
         healthy = np.fmax(self.resolution / spacing(self.judged.reference, self.output), 0.5)
         bits = np.log2(1 + apart / healthy).astype(float)

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from numtoolkit._arithmetic import rewrites
 from numtoolkit._arithmetic.order import SERIAL, Order
-from numtoolkit._engine.problem import ACTUAL
 from numtoolkit._faults import styles
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.recovery import sums_of
+from numtoolkit._faults.recovery import loosened, sums_of
 from numtoolkit._faults.scene import Scene
 from numtoolkit._faults.words import reduction_words
-from numtoolkit._floats.printed import Uncertainty
 
 _SHORTEST = 16  # additions in a row below which the budget already covers the worst case
 
@@ -42,12 +38,10 @@ def _in_unknown_order(scene: Scene, what: str) -> Iterator[Hypothesis]:
     serial = rewrites.accumulated(scene.formula, SERIAL)
     if not (styles.is_affordable(scene, serial) and scene.errs_like(serial)):
         return
-    drift = np.abs(scene.judged.reference / scene.predict(serial) - 1)[scene.failing]
     yield Hypothesis(
         f"{what} long runs of terms one after another in {scene.working}, as atomics do",
-        serial,
+        loosened(scene, serial),
         rarity=4,
-        changes={"uncertainty": {ACTUAL: Uncertainty(relative=4 * float(np.fmin(drift, 1).max()))}},
         fingerprint="The errors are as large as adding in order makes them on these inputs, "
         "though the order is not the stored one.",
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._faults import masks
-from numtoolkit._faults.recovery import best_match, terms_of
+from numtoolkit._faults.recovery import best_matches, terms_of
 from numtoolkit._faults.scene import Scene
 
 
@@ -40,13 +40,13 @@ def matching_subsets(scene: Scene, total: Node, sign: int) -> Iterator[Subset]:
         return
     length, terms = scene.length, sign * terms_of(scene, total)
     choice = math.log2(length) + 3
-    if (found := best_match(scene, total, terms[:, ::-1].cumsum(1))) is not None:
+    for found in best_matches(scene, total, terms[:, ::-1].cumsum(1)):
         yield last_elements(found + 1, length, choice)
-    if (found := best_match(scene, total, terms.cumsum(1))) is not None:
+    for found in best_matches(scene, total, terms.cumsum(1)):
         yield run_of_elements(0, found + 1, choice)
     for size in (size for size in (1, *masks.TILES) if size < length):
         padded = np.pad(terms, ((0, 0), (0, -length % size))).reshape(len(terms), -1, size)
-        if (found := best_match(scene, total, padded.sum(2))) is not None:
+        for found in best_matches(scene, total, padded.sum(2)):
             yield run_of_elements(found * size, min(length, (found + 1) * size), choice)
-        if 1 < size <= 1024 and (found := best_match(scene, total, padded.sum(1))) is not None:
+        for found in best_matches(scene, total, padded.sum(1)) if 1 < size <= 1024 else ():
             yield lane_of_elements(found, size, math.log2(size) + 3)

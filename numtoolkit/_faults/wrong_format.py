@@ -37,7 +37,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     problem = scene.problem
     # Misread bits give all sorts of values. Zero and NaN look the same in every type.
     seen = scene.actual[scene.failing]
-    if not (scene.is_gross and (np.isfinite(seen) & (seen != 0)).any()):
+    if not (np.isfinite(seen) & (seen != 0)).any():
         return
     tensors: dict[str, Any] = {node.name: problem.inputs[node.name] for node in scene.inputs}
     for fmt in set(scene.inputs.values()):

@@ -84,8 +84,6 @@ def _looked_up(scene: Scene) -> Iterator[Reading]:
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     problem = scene.problem
-    if not scene.is_gross:
-        return
     tensors: dict[str, Any] = {n.name: problem.inputs[n.name] for n in scene.inputs}
     full = [name for name, tensor in tensors.items() if tensor.shape == problem.shape]
     for names in [full] * (len(full) > 1) + [[name] for name in tensors]:
