@@ -1,11 +1,13 @@
 """Run many cases through a kernel, and group what fails by its cause."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._analysis.check import judge_case
+from numtoolkit._analysis.diagnosis import has_cause
 from numtoolkit._analysis.finding import Finding, Verdict
 from numtoolkit._analysis.investigate import investigate_case
 from numtoolkit._analysis.kernel_choices import with_output
@@ -14,6 +16,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
 from numtoolkit._errors import InputError
 
+_ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried first
 _ROWS_SHOWN = 16  # up to so many cases, the table lists each
 
 
@@ -24,8 +27,13 @@ class Row:
     name: str  # the case's note, or else its op and shapes
     verdict: Verdict | Literal["error"]
     cause: str | None
+    alternatives: tuple[str, ...]  # causes that explain this case as well
     max_ulp: float | None
     detail: str
+
+    def _cells(self) -> tuple[str, str, str, str]:
+        causes = " or ".join((self.cause or "", *self.alternatives))
+        return self.name, self.verdict, causes, "" if self.max_ulp is None else amount(self.max_ulp)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,10 +78,7 @@ class Survey:
 
     def _table(self) -> list[tuple[str, str, str, str]]:
         if len(self.rows) <= _ROWS_SHOWN:
-            return [("case", "verdict", "cause", "max ULP")] + [
-                (r.name, r.verdict, r.cause or "", "" if r.max_ulp is None else amount(r.max_ulp))
-                for r in self.rows
-            ]
+            return [("case", "verdict", "cause", "max ULP")] + [row._cells() for row in self.rows]
         lines = [
             (g.cause, g.finding.verdict, f"{len(g.rows):,}", _name_of(g.case))
             for g in self.findings
@@ -104,14 +109,14 @@ def survey(
     *,
     seconds: float,
     on_case: Callable[[], object],
-    trusts_budget: bool = False,
+    quick: bool = False,
 ) -> Survey:
     """Only one case of each cause is kept, so that a long list need not fit in memory.
 
-    With `trusts_budget`, a case inside its error budget is not searched for a fault's exact bits.
+    `quick` passes a case that is inside its budget, and tries the causes that keep recurring
+    before it searches all the others.
     """
-    rows: list[Row] = []
-    examples: dict[str, Finding] = {}
+    tally = _Tally(kernel, quick)
     stopped_by: Literal["seconds", "interrupt"] | None = None
     deadline = time.monotonic() + seconds
     try:
@@ -120,39 +125,58 @@ def survey(
                 stopped_by = "seconds"
                 break
             if case is not None:
-                row, finding = _examine(case, kernel, trusts_budget)
-                if finding is not None and finding.cause is not None:
-                    rivals = examples.get(finding.cause, finding), finding
-                    examples[finding.cause] = min(rivals, key=_obscurity)
-                rows.append(row)
+                tally.rows.append(tally.examine(case))
             on_case()
     except KeyboardInterrupt:
         stopped_by = "interrupt"
-    if rows and all(row.verdict == "error" for row in rows):
-        raise InputError(f"The kernel gave no output on any case. {rows[0].detail}")
-    groups = [
-        Group(finding, tuple(row for row in rows if row.cause == cause))
-        for cause, finding in examples.items()
-    ]
-    return Survey(tuple(rows), tuple(sorted(groups, key=lambda g: -len(g.rows))), stopped_by)
+    if tally.rows and all(row.verdict == "error" for row in tally.rows):
+        raise InputError(f"The kernel gave no output on any case. {tally.rows[0].detail}")
+    return Survey(tuple(tally.rows), tally.groups(), stopped_by)
 
 
-def _examine(case: Case, kernel: Kernel | None, trusts_budget: bool) -> tuple[Row, Finding | None]:
-    name = _name_of(case)
-    if kernel is None:
-        case = with_output(case)
-    else:
+@dataclass
+class _Tally:
+    kernel: Kernel | None
+    quick: bool
+    rows: list[Row] = field(default_factory=list)
+    examples: dict[str, Finding] = field(default_factory=dict)
+    sure: Counter[str] = field(default_factory=Counter)  # how often each cause had no rival
+
+    def examine(self, case: Case) -> Row:
+        name = _name_of(case)
         try:
-            case = with_output_of(kernel, case)
+            case = with_output(case) if self.kernel is None else with_output_of(self.kernel, case)
         except InputError as error:
-            return Row(name, "error", None, None, str(error)), None
-    if trusts_budget and (judgement := judge_case(case)):
-        return Row(
-            name, "rounding", None, judgement.comparison.max_ulp, judgement._headline()
-        ), None
-    finding = investigate_case(case, None, None)
-    row = Row(name, finding.verdict, finding.cause, finding.comparison.max_ulp, finding.detail)
-    return row, finding
+            return Row(name, "error", None, (), None, str(error))
+        if self.quick and (row := self._at_a_glance(name, case)):
+            return row
+        found = investigate_case(case, None, None)
+        if found.cause is not None:
+            rivals = self.examples.get(found.cause, found), found
+            self.examples[found.cause] = min(rivals, key=_obscurity)
+            self.sure[found.cause] += found.support is not None and not found.alternatives
+        others = tuple(other.cause for other in found.alternatives)
+        return Row(name, found.verdict, found.cause, others, found.comparison.max_ulp, found.detail)
+
+    def _at_a_glance(self, name: str, case: Case) -> Row | None:
+        judgement = judge_case(case)
+        facts = judgement.comparison.max_ulp, judgement._headline()
+        if judgement.passed:
+            return Row(name, "rounding", None, (), *facts)
+        for cause, count in self.sure.most_common():
+            if count >= _ESTABLISHED and has_cause(case, [cause]):
+                return Row(name, self.examples[cause].verdict, cause, (), *facts)
+        return None
+
+    def groups(self) -> tuple[Group, ...]:
+        """A case that two causes explain goes with the one that other cases leave in no doubt."""
+        members: dict[str, list[Row]] = {}
+        for row in self.rows:
+            if row.cause is not None:
+                likeliest = max((row.cause, *row.alternatives), key=self.sure.__getitem__)
+                members.setdefault(likeliest, []).append(row)
+        groups = (Group(self.examples[cause], tuple(rows)) for cause, rows in members.items())
+        return tuple(sorted(groups, key=lambda group: -len(group.rows)))
 
 
 def _obscurity(finding: Finding) -> tuple[bool, bool, int]:

@@ -1,6 +1,5 @@
 """Bisect a failing case."""
 
-from numtoolkit._analysis.reproducer import cpp_reproducer, python_reproducer
 from numtoolkit._analysis.shrinking import Shrunk, Step, shrink
 from numtoolkit._api.judging import require_case
 from numtoolkit._api.limits import checked_count, checked_seconds, progress_bar
@@ -15,6 +14,8 @@ class Bisection(Shrunk):
 
     def reproducer(self, *, language: str = "python") -> str:
         """A pytest file that needs only NumPy, or with "cpp" its values as C++ initialisers."""
+        from numtoolkit._analysis.reproducer import cpp_reproducer, python_reproducer
+
         if language not in ("python", "cpp"):
             raise unknown("language", language, ("python", "cpp"))
         if language == "cpp":

@@ -93,7 +93,7 @@ def hunt(
     seed, seconds = checked_count("seed", seed, 0), checked_seconds(seconds)
     total, cases = hunting_cases(definition_of(op), kernel, formats, sizes, names, seed, params)
     with progress_bar(progress, total, "case") as bar:
-        found = survey(cases, kernel, seconds=seconds, on_case=bar.update, trusts_budget=True)
+        found = survey(cases, kernel, seconds=seconds, on_case=bar.update, quick=True)
     if not (found.rows or found.stopped_by):
         raise InputError(
             f"No family among {names} has a right answer within range for this op and type. "

@@ -7,10 +7,10 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from numtoolkit._cli import compare, investigate, triage
+from numtoolkit._cli import bisect, compare, investigate, triage
 from numtoolkit._errors import InputError
 
-_COMMANDS = {"investigate": investigate, "compare": compare, "triage": triage}
+_COMMANDS = {"investigate": investigate, "compare": compare, "bisect": bisect, "triage": triage}
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED = 2, 3, 130
 
 

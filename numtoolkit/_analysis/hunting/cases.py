@@ -41,7 +41,7 @@ def hunting_cases(
     names = [name for name, needed in definition.inputs.items() if needed or name in named]
     names += ["prior"] * bool(definition.scaled and params.get("beta"))
     formula = definition.trace(names, params)
-    if uses_axis(formula) and "axis" in named and definition.axis is None and shapes is None:
+    if uses_axis(formula) and "axis" in named and definition.axis is None:
         params.setdefault("axis", -1)
     axis = params.get("axis", definition.axis) if uses_axis(formula) else -1
     if not all(isinstance(a, int | None) for a in (axis if isinstance(axis, tuple) else [axis])):

@@ -62,17 +62,17 @@ def _spike(draw: Draw) -> np.ndarray:
 
 
 def _masked(draw: Draw) -> np.ndarray | None:
-    """Left padding in the first row, a causal mask in the second, and holes in the others."""
+    """Left padding in the first row and a causal mask in the second. The others have holes, or
+    nothing but -inf where the op has an answer for that.
+    """
     if not draw.format.has_infinity:
         return None
-    rows, length = draw.shape
+    length = draw.shape[1]
     hidden = draw.rng.random(draw.shape) < 0.5
-    hidden[np.arange(rows), draw.rng.integers(length, size=rows)] = length == 1
-    if length > 1:
-        hidden[:1] = np.arange(length) < 3 * length // 4
-        hidden[1:2] = np.arange(length) >= (length + 3) // 4
-    else:
-        hidden[1::2] = False
+    hidden[:, draw.rng.integers(length)] = False
+    hidden[:1] = np.arange(length) < 3 * length // 4
+    hidden[1:2] = np.arange(length) >= (length + 3) // 4
+    hidden[2:3] |= draw.spread == 1
     return np.where(hidden, -np.inf, draw.normal())
 
 
@@ -91,6 +91,11 @@ def _subnormal(draw: Draw) -> np.ndarray | None:
         return None
     # Near the top of the subnormals, where an average or a product with them is not yet zero.
     return draw.signs() * draw.powers_of_two(-3, -0.5) * draw.format.smallest_normal
+
+
+def _ties(draw: Draw) -> np.ndarray:
+    """A few small whole numbers, with zero among them where the op allows it."""
+    return draw.rng.choice([-2.0, -1.0, float(draw.spread < 1), 1.0, 2.0], draw.shape)
 
 
 def _near_ties(draw: Draw) -> np.ndarray | None:
@@ -135,7 +140,7 @@ FAMILIES = {
     "masked": Family(_masked, one_input=True),
     "nan": Family(_nan, one_input=True, gives_nan=True),
     "subnormal": Family(_subnormal, one_input=True),
-    "ties": Family(lambda d: d.rng.integers(-2, 3, d.shape).astype(np.float64)),
+    "ties": Family(_ties),
     "near_ties": Family(_near_ties),
     "midpoints": Family(_midpoints),
     "small_divisors": Family(_small_divisors, one_input=True),

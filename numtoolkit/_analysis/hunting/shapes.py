@@ -10,6 +10,7 @@ from numtoolkit._ops.definition import Definition
 # Warps, blocks and the lengths at which libraries change kernels, from both sides.
 _TILES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 LENGTHS = tuple(sorted((1, 2, 3, 7, 96, 1500, *(t + d for t in _TILES for d in (-1, 0, 1)))))
+_ROWS = 7  # enough for one wrong output a row to show its cause
 _MANY_ROWS = (33, 129, 1025)
 _MATRIX_SIDES = (3, 16, 17, 33, 65, 129)
 
@@ -29,7 +30,7 @@ def default_shapes(formula: Node, axis: int | Shape | None) -> Iterator[Shape]:
     rank = max(max((0, *(a + 1 for a in axes))) - min((0, *axes)), 2)
     reduced = sorted(a % rank for a in axes)
     kept = [a for a in range(rank) if a not in reduced]
-    for length, rows in (*((n, 3) for n in LENGTHS), *((5, n) for n in _MANY_ROWS if kept)):
+    for length, rows in (*((n, _ROWS) for n in LENGTHS), *((5, n) for n in _MANY_ROWS if kept)):
         sizes = dict.fromkeys(kept[:1], rows) | dict.fromkeys(reduced[-1:], length)
         yield tuple(sizes.get(a, 2) for a in range(rank))
 

@@ -128,9 +128,9 @@ def _runner(case: Case, kernel: Kernel | None, answers: dict[str, Answer]) -> tu
     """The imports, and the function `kernel`."""
     if isinstance(kernel, Program):
         return [], _program_runner(case, kernel, answers)
-    if kernel is not None and case.destination is None and _is_importable(kernel):
+    if kernel is not None and case.destination is None and (home := _home_of(kernel)):
         settings = [f"{n}={_literal(value)}" for n, value in settings_for(kernel, case).items()]
-        source = f"\nfrom {kernel.__module__} import {kernel.__name__} as under_test"
+        source = f"\nfrom {home} import {kernel.__name__} as under_test"
         call = f"under_test({', '.join(['**inputs', *settings])})"
         return [source], f"def kernel(**inputs):\n    return {call}"
     advice = "Replace this with a call of the kernel."
@@ -140,12 +140,14 @@ def _runner(case: Case, kernel: Kernel | None, answers: dict[str, Answer]) -> tu
     return [], f"def kernel({', '.join(case.inputs)}):\n    # {advice}\n    return {observed}"
 
 
-def _is_importable(kernel: Kernel) -> bool:
+def _home_of(kernel: Kernel) -> str | None:
+    """The module that another program could import the kernel from."""
     module = inspect.getmodule(kernel)
-    if not inspect.isfunction(kernel) or module is None or module.__name__ == "__main__":
-        return False
-    is_name = all(part.isidentifier() for part in module.__name__.split("."))
-    return is_name and getattr(module, kernel.__name__, None) is kernel
+    if not inspect.isfunction(kernel) or getattr(module, kernel.__name__, None) is not kernel:
+        return None
+    name = kernel.__module__.removeprefix("_numtoolkit_ops_")  # a file named on the command line
+    is_name = name != "__main__" and all(part.isidentifier() for part in name.split("."))
+    return name if is_name else None
 
 
 def _program_runner(case: Case, program: Program, answers: dict[str, Answer]) -> str:

@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._analysis.check import judge_case
 from numtoolkit._analysis.finding import Finding
 from numtoolkit._analysis.investigate import investigate_case
 from numtoolkit._analysis.kernel_choices import with_output
 from numtoolkit._analysis.shrinking import cuts, outputs, values
 from numtoolkit._analysis.shrinking.neighbour import nearest_passing
 from numtoolkit._analysis.shrinking.result import Shrunk, Step, Survivor
-from numtoolkit._analysis.shrinking.sample import Sample, bits_of, standing_out
+from numtoolkit._analysis.shrinking.sample import Sample, standing_out
 from numtoolkit._analysis.shrinking.shrinker import Best, OutOfBudget, Shrinker
+from numtoolkit._analysis.shrinking.start import REPEATS, Start, nothing_to_bisect, start_live
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._case.live import Kernel
 from numtoolkit._errors import InputError
 
-_REPEATS = 3  # runs of the original, and of each candidate if those differ
 _KEPT_BACK = 8  # calls, to find the nearest passing input when the search uses up its own
 _SURVIVORS_KEPT = 64
 
@@ -42,16 +41,14 @@ def shrink(
     user, ends the search and keeps that.
     """
     if kernel is None:
-        runs = []
-        finding = finding or investigate_case(with_output(case), None, None)
+        first = Start(finding or investigate_case(with_output(case), None, None))
     else:
-        runs = [with_output_of(kernel, case) for _ in range(min(_REPEATS, calls))]
-        finding = _finding_for(runs, finding)
+        first = start_live(case, kernel, finding, calls)
+    finding = first.finding
     if finding.cause is None:
-        raise InputError(_nothing_to_bisect(case, finding, kernel))
+        raise InputError(nothing_to_bisect(case, finding, kernel))
 
     original = finding.case
-    varies = len({_output_bits(run) for run in runs}) > 1
     shrinker = Shrinker(
         Best(Sample.of(original), finding._judgement),
         partial(outputs.recorded, original),
@@ -59,8 +56,8 @@ def shrink(
         calls - min(_KEPT_BACK, calls // 10),
         time.monotonic() + seconds,
         on_step,
-        calls=len(runs),
-        attempts=_REPEATS if varies else 1,
+        calls=first.calls,
+        attempts=REPEATS if first.varies else 1,
     )
     stopped_by: Any = None
     neighbour = None
@@ -92,7 +89,7 @@ def shrink(
         nearest_passing=neighbour,
         stopped_by=stopped_by,
         kernel_errors=len(shrinker.errors),
-        nondeterministic=varies,
+        nondeterministic=first.varies,
         _judgement=best.judgement,
         _kernel=kernel,
         _first_error=next(iter(shrinker.errors), None),
@@ -136,34 +133,8 @@ def _shrink_against(shrinker: Shrinker, run: Callable[[Sample], Case]) -> None:
             values.simplify(shrinker, name)
 
 
-def _finding_for(runs: list[Case], known: Finding | None) -> Finding:
-    """Of the first run that fails, if any does."""
-    distinct = {_output_bits(run): run for run in runs}
-    if known is not None and known.cause is not None and _output_bits(known.case) in distinct:
-        return known
-    failing = (run for run in distinct.values() if len(distinct) == 1 or not judge_case(run))
-    return investigate_case(next(failing, runs[0]), None, None)
-
-
-def _output_bits(case: Case) -> tuple[bytes, ...]:
-    written = case.actual if case.destination is None else case.destination.after
-    return tuple(bits_of(t).tobytes() for t in (written, case.indices) if t is not None)
-
-
 def _is_modelled(case: Case) -> bool:
     return case.origin.get("actual") == "model"
-
-
-def _nothing_to_bisect(case: Case, finding: Finding, kernel: Kernel | None) -> str:
-    refusal = f"{finding.case} does not fail, so there is nothing to bisect: its error is rounding."
-    if kernel is None and case.actual is None:
-        return f"{refusal} It has no `actual`, so the package's own kernel ran. Pass yours."
-    if kernel is not None and case.actual is not None and not judge_case(case):
-        return (
-            f"The kernel does not fail on {case}, although the case's own `actual` does. Check "
-            "that it is the same build and device, or leave the kernel out to bisect the dump."
-        )
-    return f"{refusal} If a test rejects it, nt.investigate audits that test's tolerance."
 
 
 def _survivors(sample: Sample, original: Case) -> Iterator[Survivor]:
