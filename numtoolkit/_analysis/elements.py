@@ -1,9 +1,9 @@
 """Every element's verdict, a tile at a time, indexed as the user's tensor is."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakSet
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import ulp_error
 
 MOST_HELD = 1 << 25
+_HOLDERS: "WeakSet[Elements]" = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +99,9 @@ class Elements:
         self.row_axes = [a for a, place in self._places.items() if place in self.problem.axes]
 
     @property
-    def is_held(self) -> bool:
-        return bool(self._held)
+    def is_small(self) -> bool:
+        """Whether something may be kept for every element."""
+        return self.errors.size <= MOST_HELD
 
     def in_problem(self, box: Box, whole_rows: bool = True) -> Box:
         """Where in the problem the elements in `box` lie, or the rows that they come from."""
@@ -119,7 +121,7 @@ class Elements:
             for visitor in visitors:
                 visitor(tile)
 
-        if self.is_held:
+        if self._held:
             self.over_tiles(box, lambda part: offer(part, [array[part] for array in self._held]))
         elif self.errors.size:
             self._compute(box, offer)
@@ -132,9 +134,16 @@ class Elements:
         return Tile(box, self.problem.store, stored, reference, bound, outside, given)
 
     def held(self) -> "Elements":
-        """Keep the verdicts in memory, unless they are too many: 17 bytes an element, or 25."""
-        if not self.is_held and math.prod(self.shape) <= MOST_HELD:
+        """Keep the verdicts in memory, if they are few enough: 17 bytes an element, or 25.
+
+        A notebook never frees a widget, so earlier holders go back to computing when room is short.
+        """
+        if self.is_small:
+            if sum(holder.errors.size for holder in (self, *_HOLDERS)) > MOST_HELD:
+                while _HOLDERS:
+                    _HOLDERS.pop()._held = []
             self._held = self._gather(whole(self.shape))
+            _HOLDERS.add(self)
         return self
 
     def over_tiles(self, box: Box, work: Callable[[Box], object], size: int | None = None) -> None:

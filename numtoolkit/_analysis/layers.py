@@ -15,11 +15,11 @@ _SLAB = 1 << 20  # elements pooled at a time, which keeps temporary arrays small
 
 
 class Layer:
-    """Where the verdicts are held, so is each element's key. Otherwise every question is a pass."""
+    """Keeps each element's key, unless they are too many: then every question is a pass."""
 
     def __init__(self, elements: Elements, measure: Measure) -> None:
         self.elements, self.measure = elements, measure
-        self._keys = keys = np.empty(elements.shape, np.uint32) if elements.is_held else None
+        self._keys = keys = np.empty(elements.shape, np.uint32) if elements.is_small else None
         if keys is not None:
             elements.visit(lambda tile: keys.__setitem__(tile.box, to_keys(measure.of(tile))))
 

@@ -122,7 +122,7 @@ class WhatIfPanel(widgets.VBox):
         self._table.value = render("what_if.html", rows=[self._yours, *self._runs[-_RUNS_SHOWN:]])
         elements = Elements(judgement.comparison)
         self._heatmap.outputs["what-if"] = elements.actual
-        self._heatmap.show("what-if error (ULP)", lambda: Layer(elements.held(), ULPS))
+        self._heatmap.show("what-if error (ULP)", lambda: Layer(elements, ULPS))
 
 
 def _figures(name: str, judgement: Judgement, yours: Elements) -> list[str]:

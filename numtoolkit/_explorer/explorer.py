@@ -65,5 +65,5 @@ def _layers(elements: Elements, finding: Finding | None) -> dict[str, Callable[[
     }
     if finding is not None and finding._model is not None:
         residual = MEASURES["residual"]
-        layers[residual.label] = cache(lambda: Layer(after_replay(finding).held(), residual))
+        layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
     return layers

@@ -1,6 +1,7 @@
 """The explorer's heatmap, with the controls that move over it."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,7 @@ class Heatmap(widgets.VBox):
         """Switch to a layer; with `make`, to a new one of that name."""
         self._layers[name] = make or self._layers[name]
         self.layer = self._layers[name]()
-        self._ranking: list[Index] | None = None
+        self._ranking: Iterator[Index] | None = None
         everything = View(whole(self.shape), self.view.rows, self.view.columns)
         self._pool = self.layer.pool(everything, MOST_CELLS)
         # Colours keep their meaning at every zoom.
@@ -127,7 +128,7 @@ class Heatmap(widgets.VBox):
 
         field, last = self._controls.field, self.shape[axis] - 1
         slider = field(widgets.IntSlider, f"axis {axis}", slide, "340px", max=last)
-        slider.continuous_update = self.elements.is_held
+        slider.continuous_update = self.elements.is_small
         pooled = field(
             widgets.Checkbox, "worst over all", lambda: slide(pooled.value), indent=False
         )
@@ -155,10 +156,10 @@ class Heatmap(widgets.VBox):
 
     def _next_worst(self) -> None:
         if self._ranking is None:
-            self._ranking = [index for index, _ in self.layer.worst(whole(self.shape), _RANKED)]
-        ranking = self._ranking or [self.selected]
-        rank = ranking.index(self.selected) + 1 if self.selected in ranking else 0
-        self._go_to(ranking[rank % len(ranking)])
+            worst = [index for index, _ in self.layer.worst(whole(self.shape), _RANKED)]
+            self._ranking = itertools.cycle(worst or [self.selected])
+        index = next(self._ranking)
+        self._go_to(next(self._ranking) if index == self.selected else index)
 
     def _pick(self, point: list[int]) -> None:
         """The worst element of the cell; or of a neighbour, if this one is small and harmless."""
@@ -166,10 +167,10 @@ class Heatmap(widgets.VBox):
             navigation.cells_around(self.view, self._pool.steps, point, r) for r in (0, 1)
         )
         boxes = [cell.box, near.box] if max(self._pool.cells.shape) > _EASY_TO_HIT else [cell.box]
-        found = [element for box in boxes for element in self.layer.worst(box, 1)]
-        notable = [index for index, error in found if not abs(error) <= self._scale.low]
-        own = [index for index, _ in self.layer.worst(cell.box, 1)] if not notable else []
-        self._select([*notable, *own, tuple(part.start for part in cell.box)][0])
+        found = [self.layer.worst(box, 1) for box in boxes]
+        notable = [e for worst in found for e in worst if not abs(e[1]) <= self._scale.low]
+        chosen = notable or found[0]
+        self._select(chosen[0][0] if chosen else tuple(part.start for part in cell.box))
 
     def _step(self, move: list[int]) -> None:
         index = list(self.selected)

@@ -53,7 +53,7 @@ class BisectPanel(widgets.VBox):
         self._result.value = card(
             found._title(),
             sections=found._sections(),
-            charts=[bisection_chart(found.steps)] if steps[2:] else [],
+            charts=[bisection_chart(found)] if steps[2:] else [],
             table=[("step", "elements", "not zero", "calls"), *steps] if steps else None,
             code=replace(self._contents, bisected=found).script,
         )

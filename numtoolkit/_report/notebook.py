@@ -56,14 +56,15 @@ def finding_card(finding: Finding) -> str:
     sections = [(label, text) for label, text in finding._sections() if text]
     if facts:
         size = f"max error {facts['max error']}; {facts['correctly rounded']} correctly rounded"
-        sections += [("Error", sentence(size))]
+        sections.insert(1, ("Error", sentence(size)))
+    if finding.audit and finding.audit.suggested_line:
+        sections += [("Tolerance", f"`{finding.audit.suggested_line}`")]
     return card(
         finding.cause or "no fault found",
         verdict=finding.verdict,
         subtitle=repr(finding.case),
         sections=[*sections, *_about(finding.case)],
         charts=charts,
-        code=finding.audit.suggested_line if finding.audit else None,
         footer=footer,
     )
 

@@ -25,7 +25,7 @@ def page(contents: Contents, path: Path) -> str:
     finding, shrunk = contents.finding, contents.shrunk
     case = shrunk.case if shrunk else finding.case if finding and contents.values else None
     packed = b"" if case is None else _packed(case)
-    progress = _spreads.bisection_chart(shrunk.steps) if shrunk and shrunk.steps[2:] else None
+    progress = _spreads.bisection_chart(shrunk) if shrunk and shrunk.steps[2:] else None
     return str(
         render(
             "report.html",

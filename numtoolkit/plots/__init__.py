@@ -4,9 +4,10 @@ Each function draws on `ax`, or else on a new figure, and returns the axes. Each
 over the tensor, in tiles.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numtoolkit._analysis import distributions as _distributions
+from numtoolkit._analysis import pooling as _pooling
 from numtoolkit.plots import _arguments, _heatmap, _spreads
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
     from matplotlib.axes import Axes
 
+    from numtoolkit._analysis.shrinking import Shrunk
     from numtoolkit.plots._arguments import Result
     from numtoolkit.plots._chart import Chart
 
@@ -40,13 +42,12 @@ def heatmap(
     is left after an investigation's replay). `axes` are the tensor's axes to lay down and across;
     the others are pooled.
     """
-    from numtoolkit._analysis.pooling import Pool
     from numtoolkit.plots import _matplotlib
 
     elements, chosen = _arguments.measured(result, measure)
     view = _arguments.view_of(elements.shape, axes)
     ax = ax or _matplotlib.new_axes(is_wide=True, is_strip=view.rows is None)
-    elements.visit(pool := Pool(view, chosen, _matplotlib.room_in(ax)))
+    elements.visit(pool := _pooling.Pool(view, chosen, _matplotlib.room_in(ax)))
     ring = _heatmap.worst_ring(elements.errors) if chosen.is_signed else None
     return _matplotlib.draw(_heatmap.heatmap_chart(pool, ring), ax)
 
@@ -81,9 +82,9 @@ def against_expected(result: "Result", *, ax: "Axes | None" = None) -> "Axes":
     return _draw(_spreads.expected_chart(kernel, expected), ax)
 
 
-def bisection(result: Any, *, ax: "Axes | None" = None) -> "Axes":
+def bisection(result: "Shrunk", *, ax: "Axes | None" = None) -> "Axes":
     """How the input shrank, call by call. `result` is what `nt.bisect` returns."""
-    return _draw(_spreads.bisection_chart(_arguments.steps_of(result)), ax)
+    return _draw(_spreads.bisection_chart(_arguments.bisected(result)), ax)
 
 
 def _draw(chart: "Chart", ax: "Axes | None") -> "Axes":

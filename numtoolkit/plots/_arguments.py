@@ -10,6 +10,7 @@ from numtoolkit._analysis.elements import Elements, whole
 from numtoolkit._analysis.finding import Finding
 from numtoolkit._analysis.measures import MEASURES, Measure, after_replay
 from numtoolkit._analysis.pooling import View
+from numtoolkit._analysis.shrinking import Shrunk
 from numtoolkit._errors import InputError, unknown
 
 Result: TypeAlias = Errors | Judgement | Finding
@@ -63,7 +64,7 @@ def view_of(shape: tuple[int, ...], axes: Sequence[int] | None) -> View:
     return View(whole(shape), *chosen)
 
 
-def steps_of(result: Any) -> Sequence[Any]:
-    if not hasattr(result, "steps"):
+def bisected(result: object) -> Shrunk:
+    if not isinstance(result, Shrunk):
         raise InputError(f"A {type(result).__name__} has no steps. Pass what nt.bisect returns.")
-    return list(result.steps)
+    return result

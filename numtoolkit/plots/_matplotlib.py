@@ -77,6 +77,12 @@ def _scale(ax: Axes, name: str, axis: Axis) -> None:
     ax.set(**{f"{name}lim": (axis.start, axis.end), f"{name}label": axis.label})
 
 
+def _background(ax: Axes) -> np.ndarray:
+    """Behind transparent axes, it is taken to be the opposite of the text's colour."""
+    face, ink = (np.array(to_rgba(c)) for c in (ax.get_facecolor(), ax.title.get_color()))
+    return np.asarray(face[:3] * face[3] + (1 - ink[:3]) * (1 - face[3]))
+
+
 def _draw_cells(chart: Chart, cells: Cells, ax: Axes) -> None:
     height, width = np.multiply(cells.values.shape, cells.size).tolist()
     left, top = chart.x.start, chart.y.end
@@ -84,7 +90,7 @@ def _draw_cells(chart: Chart, cells: Cells, ax: Axes) -> None:
     ax.imshow(cells.scale.colours(cells.values), extent=extent, aspect="auto", interpolation="none")
     ax.grid(False)
     # Blended here, because a colour bar's translucent patches show their seams.
-    colours, behind = cells.scale.bar() / 255, np.array(to_rgba(ax.get_facecolor())[:3])
+    colours, behind = cells.scale.bar() / 255, _background(ax)
     opaque = colours[:, :3] * colours[:, 3:] + behind * (1 - colours[:, 3:])
     shades = ScalarMappable(Normalize(-cells.scale.is_signed, 1), ListedColormap(opaque))
     bar = ax.figure.colorbar(shades, ax=ax, label=cells.label, pad=0.02, aspect=22)
@@ -107,6 +113,6 @@ def _draw_series(series: Series, chart: Chart, ax: Axes, ink: Any) -> Any:
         marker = "." if len(x) <= _FEW_POINTS else ""
         return ax.plot(x, y, color=colour, linewidth=1.4, marker=marker)[0]
     marker, size = _SHAPES[series.kind]
-    halo = [withStroke(linewidth=2.8, foreground=ax.get_facecolor())]
+    halo = [withStroke(linewidth=2.8, foreground=_background(ax))]
     style: dict[str, Any] = {"fillstyle": "none", "clip_on": False, "path_effects": halo}
     return ax.plot(x, y, marker, color=colour, markersize=size, markeredgewidth=1.2, **style)[0]

@@ -16,12 +16,14 @@ def _line(pool: Pool) -> tuple[np.ndarray, np.ndarray]:
     return pool.middles, np.where(np.isfinite(values), values, np.nan)
 
 
+def _near_top(y: Axis) -> float:
+    return 0.95 * y.end + 0.05 * y.start
+
+
 def _broken(places: np.ndarray, values: np.ndarray, y: Axis) -> Series:
     where = places[np.isnan(values)]
     where = where[:: len(where) // 60 + 1]
-    return Series(
-        "cross", "NaN or infinite", None, where, np.full(len(where), 0.95 * y.end + 0.05 * y.start)
-    )
+    return Series("cross", "NaN or infinite", None, where, np.full(len(where), _near_top(y)))
 
 
 def row_chart(row: Row, has_budget: bool) -> Chart:
@@ -30,12 +32,13 @@ def row_chart(row: Row, has_budget: bool) -> Chart:
     finite = np.nan_to_num(errors)
     y = Axis.linear(row.errors.measure.label, min(finite.min(), -1), max(finite.max(), 1))
     x = Axis.indices(f"axis {axis}", row.errors.view.box[axis], 8)
+    height = row.error if np.isfinite(row.error) else _near_top(y)
     ends = np.array([x.start, x.end])
     series = [Series("band", "budget", GREY, ends, np.ones(2), -np.ones(2))] * has_budget
     series += [
         Series("line", "error", BLUE, places, errors),
         _broken(places, errors, y),
-        Series("ring", "this element", None, np.array([row.position]), np.array([row.error])),
+        Series("ring", "this element", None, np.array([row.position]), np.array([height])),
     ]
     step = row.errors.steps[axis]
     note = f"Its row, showing the worst of every {step:,} elements." if step > 1 else "Its row."

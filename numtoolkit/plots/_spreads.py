@@ -1,11 +1,9 @@
 """The charts of how errors are spread, and of a bisection's progress."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from numtoolkit._analysis.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
+from numtoolkit._analysis.shrinking import Shrunk
 from numtoolkit._analysis.wording import counted
 from numtoolkit.plots._chart import Axis, Chart, Series
 from numtoolkit.plots._colours import BLUE, GREY, ORANGE
@@ -115,23 +113,20 @@ def profile_chart(profile: Profile, size: int) -> Chart:
     return Chart(title, x, y, tuple(series), note=f"{note}Below ⅛ ULP is drawn at ⅛.")
 
 
-def bisection_chart(steps: Sequence[Any]) -> Chart:
-    """Each step has `calls`, `elements` and `nonzero`."""
+def bisection_chart(shrunk: Shrunk) -> Chart:
     title = "Bisection"
-    if not steps:
+    if not shrunk.steps:
         return Chart.blank(title, "No step made the case smaller.")
-    calls, elements, nonzero = np.array([(s.calls, s.elements, s.nonzero) for s in steps]).T
-    by_calls = calls[-1] > calls[0]
-    places = calls if by_calls else np.arange(len(steps))
-    x = Axis.indices("kernel calls" if by_calls else "step", slice(0, int(places[-1]) + 1))
-    y = Axis.logarithmic("input elements", 1, max(elements.max(), 10))
+    size = sum(tensor.size for tensor in shrunk.original.inputs.values())
+    steps = [(0, size, np.nan), *((s.calls, s.elements, s.nonzero) for s in shrunk.steps)]
+    calls, elements, nonzero = np.array(steps).T
+    x = Axis.indices("calls", slice(0, int(calls[-1]) + 1))
     margin = 0.02 * (x.end - x.start)
     x = Axis(x.label, x.start - margin, x.end + margin, x.ticks)
     series = []
-    for label, colour, counts in (("all", BLUE, elements), ("not zero", ORANGE, nonzero)):
+    for label, colour, counts in (("not zero", ORANGE, nonzero), ("all", BLUE, elements)):
         heights = np.maximum(counts, 1)
-        stairs = np.repeat(places, 2)[1:], np.repeat(heights, 2)[:-1]
-        series += [Series("line", label, colour, *stairs)]
-        series += [Series("dots", "", colour, places, heights)]
-    note = f"From {elements[0]:,} to {counted(int(elements[-1]), 'element')}."
+        series += [Series("line", label, colour, calls.repeat(2)[1:], heights.repeat(2)[:-1])]
+    note = f"From {size:,} to {counted(int(elements[-1]), 'element')}."
+    y = Axis.logarithmic("input elements", 1, max(size, 10))
     return Chart(title, x, y, tuple(series), note=note)

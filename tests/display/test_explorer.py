@@ -69,6 +69,14 @@ def test_zooming_reaches_single_elements_and_comes_back():
     assert canvas.extent == [10, 41, 90, 500]
 
 
+def test_an_explorer_still_answers_after_a_newer_one_takes_its_memory(monkeypatch):
+    monkeypatch.setattr(elements, "MOST_HELD", 200_000)
+    older, newer = (Driver(nt.check(one_bad_element()).comparison.explore()) for _ in range(2))
+    assert [bool(driver.heatmap.elements._held) for driver in (older, newer)] == [False, True]
+    older.gesture("pick", BAD)
+    assert older.read("Element") == newer.read("Element")
+
+
 def test_only_pooled_cells_go_to_the_browser():
     errors = np.random.default_rng(0).integers(-99, 99, (1500, 1500), np.int8)
     assert len(explore_errors(errors).heatmap.canvas.picture) < 60_000

@@ -148,8 +148,8 @@ def test_expected_values_are_measured_against_the_reference_too():
 
 def test_bisection_falls_to_the_smallest_case():
     smallest = nt.bisect(dropped_tail(), drops_the_tail, progress=False)
-    heights = nt.plots.bisection(smallest).lines[0].get_ydata()
-    assert heights[0] > heights[-1] == smallest.case.inputs["x"].size
+    heights = nt.plots.bisection(smallest).lines[-1].get_ydata()
+    assert (heights[0], heights[-1]) == (2400, smallest.case.inputs["x"].size)
 
 
 @pytest.mark.parametrize("name", AWKWARD)
