@@ -16,7 +16,7 @@ from numtoolkit._environment import installed_version
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._triage import processes
-from numtoolkit._triage.result import Finding, Skipped, Triage, grouped
+from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
 
 _MOST_DEFAULT_WORKERS = 8  # each may start JAX on the one GPU
 
@@ -78,11 +78,11 @@ def triage(
             records[name].save(keys[name], reply)
             progress.update()
 
-    findings = [records[name].finding(r) for name, r in replies.items() if "error" not in r]
+    entries = [records[name].entry(r) for name, r in replies.items() if "error" not in r]
     skipped = [
         Skipped(name, replies[name]["error"]) for name in records if "error" in replies[name]
     ]
-    result = Triage(grouped(findings), tuple(skipped), reused, target / "index.html")
+    result = Triage(grouped(entries), tuple(skipped), reused, target / "index.html")
     _write(target / "index.json", json.dumps(result.to_dict(), indent=2))
     _write(result.index, result._page(root))
     return result
@@ -101,14 +101,14 @@ class _Record:
         unique = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
         return self.target / "reports" / f"{readable}-{unique}.html"
 
-    def finding(self, reply: dict[str, Any]) -> Finding:
-        return Finding(file=self.name, report=f"reports/{self.report.name}", **reply)
+    def entry(self, reply: dict[str, Any]) -> Entry:
+        return Entry(file=self.name, report=f"reports/{self.report.name}", **reply)
 
     def load(self, key: str) -> dict[str, Any] | None:
         """An earlier run's reply, if it is whole and was for the same bytes and settings."""
         try:
             reply = json.loads(self.report.with_suffix(".json").read_bytes())[key]
-            self.finding(reply)
+            self.entry(reply)
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return dict(reply) if self.report.exists() else None

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from numtoolkit._analysis.comparison import RESULT_VERSION
+from numtoolkit._analysis.finding import sentence
 from numtoolkit._analysis.wording import amount, counted, json_ready
 
 _WORST_FIRST = ("wrong", "imprecise", "convention", "rounding")
 
 
 @dataclass(frozen=True)
-class Finding:
+class Entry:
     file: str  # relative to the folder
     test: str | None  # the id that the pytest plugin recorded
     case: str  # the op with its types, shapes and parameters
@@ -36,16 +37,20 @@ class Group:
     op: str
     verdict: str
     cause: str | None
-    cases: tuple[Finding, ...]
+    cases: tuple[Entry, ...]
 
 
-def grouped(findings: list[Finding]) -> tuple[Group, ...]:
-    """The worst verdicts first, and among those the largest groups."""
-    members: dict[tuple[str, str, str | None], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda finding: finding.file):
-        members.setdefault((finding.op, finding.verdict, finding.cause), []).append(finding)
+def grouped(entries: list[Entry]) -> tuple[Group, ...]:
+    members: dict[tuple[str, str, str | None], list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.file):
+        members.setdefault((entry.op, entry.verdict, entry.cause), []).append(entry)
     groups = (Group(*key, tuple(cases)) for key, cases in members.items())
-    return tuple(sorted(groups, key=lambda g: (_WORST_FIRST.index(g.verdict), -len(g.cases), g.op)))
+    return tuple(sorted(groups, key=_rank))
+
+
+def _rank(group: Group) -> tuple[int, int, str, str]:
+    """The worst verdicts first, and among those the largest groups."""
+    return _WORST_FIRST.index(group.verdict), -len(group.cases), group.op, group.cause or ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,4 +113,5 @@ class Triage:
             folder=folder.name,
             colours=colours,
             amount=amount,
+            sentence=sentence,
         )

@@ -12,7 +12,7 @@ LAYERS = [
     ("__main__",),
     ("_cli", "_pytest_plugin"),
     ("__init__",),
-    ("_triage",),
+    ("_triage", "suites"),
     ("_api",),
     ("_explorer", "_report"),
     ("plots",),
