@@ -16,7 +16,7 @@ from numtoolkit._arithmetic.evaluate import Frame
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.propagation import inherited_error, own_error, total
 from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, widen
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to, spacing
@@ -38,8 +38,9 @@ class Partial(NamedTuple):
 
     value: Array
     inherited: Array | None = None  # the terms' own errors, brought to the result
-    magnitude: Array | None = None  # the sum of the terms' absolute values
+    magnitude: Array | None = None  # the sum of the terms' absolute values, if not `value` itself
     squares: Array | None = None  # the sum of their squares, for the typical bound alone
+    rest: Array | None = None  # what the carrier's own rounding has left out of a sum's `value`
     exponent: Array | None = None  # a product is `value` times two to this
 
 
@@ -66,7 +67,7 @@ class Budget:
         return 2 * unit if unit == np.finfo(self.carrier).eps / 2 else unit
 
     def leaf(self, node: Node, array: Array) -> Estimate:
-        value = self.xp.asarray(array).astype(self.carrier)
+        value = widen(self.xp.asarray(array), self.carrier)
         printed = self.uncertainty.get(node.name) if node.step == "input" else None
         bound = printed.around(value) if printed else None
         if node.step == "input":
@@ -117,23 +118,26 @@ class Budget:
     def fold(
         self, node: Node, args: list[Estimate], frame: Frame, carry: Partial | None
     ) -> Partial:
-        return self.merge(node, carry, self._partial(node, args, frame.axes))
+        return self.merge(node, carry, self._partial(node, args, frame))
 
     def merge(self, node: Node, earlier: Partial | None, later: Partial) -> Partial:
         if earlier is None:
             return later
         if node.step in SELECTIONS:
             ends = zip(earlier, later, strict=True)
-            return Partial(*(b if a is None else exact.select(node, b, (), a) for a, b in ends))
+            return Partial(*(b if a is None else exact.extreme_of(node, a, b) for a, b in ends))
         if node.step == "prod":
             fraction, carried = self.xp.frexp(earlier.value * later.value)
             inherited = total(earlier.inherited, later.inherited)
             exponent = total(earlier.exponent, later.exponent, carried)
             return Partial(fraction, inherited, exponent=exponent)
-        return Partial(*map(total, earlier, later))
+        merged = Partial(*map(total, earlier, later))
+        if merged.rest is None:
+            return merged
+        return merged._replace(rest=merged.rest + exact.lost_in_sum(earlier.value, later.value))
 
-    def _partial(self, node: Node, args: list[Estimate], axes: tuple[int, ...]) -> Partial:
-        xp = self.xp
+    def _partial(self, node: Node, args: list[Estimate], frame: Frame) -> Partial:
+        xp, axes = self.xp, frame.axes
         terms, error, _ = args[0]
         if node.step in SELECTIONS:
             extreme = exact.select(node, terms, axes, None)
@@ -149,13 +153,21 @@ class Budget:
             return Partial(fraction, self._add_errors(relative, axes), exponent=exponent)
         if node.step == "dot":
             return self._partial_dot(args[0], args[1], axes)
-        value = terms.sum(axes, keepdims=True)
-        never_negative = node.args[0].step in ("exp", "abs", "square")
-        magnitude = value if never_negative else abs(terms).sum(axes, keepdims=True)
-        if xp is np and (self.working is FLOAT64 or (abs(value) < _CANCELLED * magnitude).any()):
-            value = exact.compensated_sum(terms, magnitude, axes)
+        value, rest = terms.sum(axes, keepdims=True), None
+        magnitude = abs(terms).sum(axes, keepdims=True) if may_cancel(node) else None
+        if self.working is FLOAT64 or self._may_have_cancelled(value, magnitude, frame):
+            size = value if magnitude is None else magnitude
+            value, rest = exact.compensated_sum(terms, size, axes)
         squares = (terms * terms).sum(axes, keepdims=True) if self.outlook == "typical" else None
-        return Partial(value, self._add_errors(error, axes), magnitude, squares)
+        return Partial(value, self._add_errors(error, axes), magnitude, squares, rest)
+
+    def _may_have_cancelled(self, value: Array, magnitude: Array | None, frame: Frame) -> bool:
+        if magnitude is None:
+            return False
+        # A piece of a row cannot tell whether the other pieces will cancel it.
+        if self.xp is not np or frame.length < frame.count:
+            return True
+        return bool((abs(value) < _CANCELLED * magnitude).any())
 
     def _partial_dot(self, a: Estimate, b: Estimate, axes: tuple[int, ...]) -> Partial:
         inherited = None
@@ -183,6 +195,9 @@ class Budget:
             # Skipping every element leaves NaN in some libraries and the identity in others.
             emptied = (xp.where(value != value, IDENTITY[node.step], value),)
             return Estimate(value, bound, emptied if node.skips_nan else ())
+        if carry.rest is not None:
+            value = xp.where(xp.isfinite(carry.rest), value + carry.rest, value)
+            carry = carry._replace(value=value)
         fmt = node.accumulator or self.working
         unit = self._unit(fmt)
         if node.step == "prod":
@@ -200,7 +215,7 @@ class Budget:
     def _summation_error(self, node: Node, carry: Partial, count: int) -> Array:
         """In unit roundoffs."""
         size, additions = abs(carry.value), max(count - 1, 0)
-        largest_partial = (carry.magnitude + size) / 2
+        largest_partial = size if carry.magnitude is None else (carry.magnitude + size) / 2
         if self.outlook == "worst":
             error = additions * largest_partial * (2 if node.truncates else 1)
         else:
@@ -213,6 +228,11 @@ class Budget:
             error = error + (count / 2 + 4) * size
         # Kernels distribute an inner sum over a product, which rounds it twice more.
         return error if node is self.formula else error + 2 * size
+
+
+def may_cancel(node: Node) -> bool:
+    """Whether the terms of a sum can differ in sign."""
+    return node.args[0].step not in ("exp", "abs", "square")
 
 
 def _is_number_of(fmt: Format, value: float) -> bool:

@@ -13,17 +13,25 @@ from numtoolkit._floats.rounding import binade
 _SAFE_FRACTIONS = 512  # each is at least 1/2, so their product is a normal float64
 
 
-def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> Array:
-    """A NumPy sum with about twice the carrier's digits. `magnitude` is the sum of `abs(terms)`.
+def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """A sum in two parts, with about twice the carrier's digits. `magnitude` sums `abs(terms)`.
 
     Adding and removing a power of two above `magnitude` splits each term into a part that sums
     without error and a small rest (Rump, Ogita and Oishi, "Accurate floating-point summation").
     """
+    xp = namespace(terms)
     anchor = 4 * binade(magnitude)
+    anchor = xp.where(anchor < np.inf, anchor, 0.0)  # which leaves a plain sum
     coarse = (terms + anchor) - anchor
-    total = coarse.sum(axes, keepdims=True) + (terms - coarse).sum(axes, keepdims=True)
-    usable = np.isfinite(total) & (magnitude > 0)
-    return total if usable.all() else np.where(usable, total, terms.sum(axes, keepdims=True))
+    rest = (terms - coarse).sum(axes, keepdims=True)
+    return coarse.sum(axes, keepdims=True), xp.where(xp.isfinite(rest), rest, 0.0)
+
+
+def lost_in_sum(a: Array, b: Array) -> Array:
+    """What rounding takes from `a + b`, exactly (Knuth's two-sum). NaN if that is not finite."""
+    rounded = a + b
+    b_part = rounded - a
+    return (a - (rounded - b_part)) + (b - b_part)
 
 
 def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -85,16 +93,22 @@ def select(node: Node, values: Array, axes: tuple[int, ...], so_far: Array | Non
     else:
         identity = IDENTITY[node.step]
     reduce = xp.max if largest else xp.min
-    if values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.skips_nan):
+    if not axes:
+        extreme = values
+    elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.skips_nan):
         extreme = reduce(values, axes, keepdims=True, initial=identity)
     else:
-        # XLA's own reductions cannot be trusted with NaN, so it never sees one.
+        # XLA's and Triton's own reductions cannot be trusted with NaN, so they never see one.
         is_nan = values != values
         extreme = reduce(xp.where(is_nan, identity, values), axes, keepdims=True)
-        poisoned = (xp.all if node.skips_nan else xp.any)(is_nan, axes, keepdims=True)
-        extreme = xp.where(poisoned, np.nan, extreme)
-    if so_far is None:
-        return extreme
-    if node.skips_nan:
-        return (xp.fmax if largest else xp.fmin)(so_far, extreme)
-    return (xp.maximum if largest else xp.minimum)(so_far, extreme)
+        poisoned = (xp.min if node.skips_nan else xp.max)(
+            is_nan.astype(np.int32), axes, keepdims=True
+        )
+        extreme = xp.where(poisoned != 0, np.nan, extreme)
+    return extreme if so_far is None else extreme_of(node, so_far, extreme)
+
+
+def extreme_of(node: Node, a: Array, b: Array) -> Array:
+    """The one that a max or min selects. It is a comparison, since Triton's maximum drops NaN."""
+    first = a > b if node.step == "max" else a < b
+    return namespace(a, b).where(first | ((b != b) if node.skips_nan else (a != a)), a, b)

@@ -40,7 +40,10 @@ def inherited_error(
     if step == "div":
         if errors[1] is None:
             return errors[0] / abs(operands[1])
-        return total(errors[0], abs(value) * errors[1]) / _least(xp, operands[1], errors[1])
+        least = _least(xp, operands[1], errors[1])
+        moved = total(errors[0], abs(value) * errors[1])
+        # A divisor that a whole row shares is inverted once.
+        return moved * (1 / least) if least.size < moved.size else moved / least
     if step in ("equal", "less"):  # 1 where the comparison could go either way
         return (abs(operands[0] - operands[1]) < total(*errors)).astype(value.dtype)
     if step == "where":

@@ -1,16 +1,18 @@
 """The passes over a problem in NumPy tiles."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
+from numtoolkit._arithmetic.budget import Estimate
+from numtoolkit._engine.ordinary import summarise_ordinary
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Box, read
+from numtoolkit._engine.sources import Box, read, row_major_strides
 from numtoolkit._engine.summary import Summary, summarise
-from numtoolkit._engine.tiles import Tiling, flat_indices
-from numtoolkit._engine.verdicts import Judged, judge
+from numtoolkit._engine.tiles import Tiling, relocated
+from numtoolkit._engine.verdicts import Judged, judge, rounds_plainly
 from numtoolkit._floats.rounding import encode
 
 Result = TypeVar("Result")
@@ -19,28 +21,33 @@ Result = TypeVar("Result")
 def over_verdicts(problem: Problem, visit: Callable[[Box, Judged], Result]) -> Iterator[Result]:
     """`visit(box, judged)` for every box of the output. It may be called from several threads."""
     problem = problem.on_host()
-    tiling, budget, actual = Tiling.of(problem), problem.budget(), problem.actual
+    actual = problem.actual
     assert actual is not None
-
-    def work(panel: Box) -> list[Result]:
-        estimates = tiling.evaluate(panel, budget)
-        return [visit(box, judge(problem, value, read(actual, box))) for box, value in estimates]
-
-    for results in tiling.map(work):
-        yield from results
+    return Tiling.of(problem).estimates(
+        lambda box, estimate: visit(box, judge(problem, estimate, read(actual, box)))
+    )
 
 
 def summarise_on_host(problem: Problem) -> Summary:
-    def visit(box: Box, judged: Judged) -> Summary:
-        def place(local: list[int] | tuple[int, ...]) -> list[int]:
-            return list(flat_indices(box, np.array(local, np.intp), problem.output_shape).tolist())
+    problem = problem.on_host()
+    actual, shape, so_far = problem.actual, problem.output_shape, Summary()
+    assert actual is not None
+    strides = row_major_strides(shape)
 
-        tile = summarise(judged, problem.store.format)
-        places = place([element.flat_index for element in tile.worst])
-        worst = (replace(e, flat_index=i) for e, i in zip(tile.worst, places, strict=True))
-        return replace(tile, worst=tuple(worst), suspects=tuple(place(tile.suspects)))
+    def visit(box: Box, estimate: Estimate) -> Summary:
+        stored, tile = read(actual, box), None
+        if rounds_plainly(problem):
+            first = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
+            tile = summarise_ordinary(problem.store, estimate, stored, so_far.to_beat(first))
+        if tile is None:
+            tile = summarise(judge(problem, estimate, stored), problem.store.format)
+        return relocated(tile, box, shape)
 
-    return sum(over_verdicts(problem, visit), Summary())
+    # Merging costs less in batches, and the first ones soon show the others what to beat.
+    tiles, batch = Tiling.of(problem).estimates(visit), 1
+    while summaries := list(islice(tiles, batch)):
+        so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
+    return so_far
 
 
 def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: type) -> np.ndarray:
@@ -54,16 +61,15 @@ def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: type)
 def reference_of(problem: Problem, as_output: bool) -> np.ndarray:
     """The reference in float64, or with `as_output` rounded to the output's format."""
     problem = problem.on_host()
-    tiling, budget, store = Tiling.of(problem), problem.budget(), problem.store
+    store = problem.store
     whole = np.empty(problem.output_shape, store.format.dtype if as_output else np.float64)
 
-    def work(panel: Box) -> None:
-        for box, (value, *_) in tiling.evaluate(panel, budget):
-            whole[box] = (
-                encode(store.round(value), store.format) if as_output else store.confine(value)
-            )
+    def write(box: Box, estimate: Estimate) -> None:
+        value = estimate.value
+        whole[box] = encode(store.round(value), store.format) if as_output else store.confine(value)
 
-    list(tiling.map(work))
+    for _ in Tiling.of(problem).estimates(write):
+        pass
     return whole
 
 

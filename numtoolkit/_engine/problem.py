@@ -12,6 +12,7 @@ from numtoolkit._arithmetic.budget import Budget
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.sources import Box, Placed, Source, gather, read
+from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
@@ -65,6 +66,18 @@ class Problem:
     @property
     def everything(self) -> Box:
         return tuple(slice(0, size) for size in self.shape)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """All that a pass reads."""
+        used = {node.name: self.inputs[node.name] for node in self.formula.find("input")}
+        return used if self.actual is None else used | {ACTUAL: self.actual}
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the largest tensor is on a GPU."""
+        tensors = [s.tensor if isinstance(s, Placed) else s for s in self.sources.values()]
+        return is_resident(max(tensors, key=lambda tensor: math.prod(tensor.shape)))
 
     @cached_property
     def _has_long_integers(self) -> bool:

@@ -1,7 +1,10 @@
 """What one pass keeps of a tensor's errors: small, and the same whichever way it was tiled."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -43,22 +46,63 @@ class Summary:
     worst: tuple[Element, ...] = ()  # by |ULP error|, then by index
     suspects: tuple[int, ...] = ()  # flat indices of some elements outside the budget, far apart
 
+    @classmethod
+    def of(cls, parts: Sequence["Summary"]) -> "Summary":
+        """The summary of a whole, from those of its parts."""
+        if len(parts) == 1:
+            return parts[0]
+        columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(cls)}
+        return cls(**{name: _MERGES.get(name, sum)(column) for name, column in columns.items()})
+
     def __add__(self, other: "Summary") -> "Summary":
-        merged = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
-        for name in ("max_absolute_error", "max_relative_error"):
-            merged[name] = max(getattr(self, name), getattr(other, name))
-        for name in ("error_norm", "reference_norm"):
-            merged[name] = math.hypot(getattr(self, name), getattr(other, name))
-        merged["histogram"] = tuple(map(sum, zip(self.histogram, other.histogram, strict=True)))
-        ranked = sorted(merged["worst"], key=lambda e: (-abs(e.ulps), e.flat_index))
-        merged["worst"] = tuple(ranked[:WORST_KEPT])
-        merged["suspects"] = tuple(sorted(merged["suspects"], key=_scatter)[:SUSPECTS_KEPT])
-        return Summary(**merged)
+        return Summary.of([self, other])
+
+    def to_beat(self, first_index: int) -> float:
+        """The smallest error that would be among the worst, at `first_index` or after."""
+        if len(self.worst) < WORST_KEPT:
+            return math.ulp(0)
+        last = self.worst[-1]
+        size = abs(last.ulps)
+        return size if first_index < last.flat_index else math.nextafter(size, math.inf)
+
+
+def _rank(element: Element) -> tuple[float, int]:
+    return -abs(element.ulps), element.flat_index
 
 
 def _scatter(index: int) -> int:
     """A fixed shuffle, so that the suspects kept come from all over the tensor."""
     return (index + 1) * 0x9E3779B97F4A7C15 % (1 << 64)
+
+
+_MERGES: dict[str, Callable[[list[Any]], Any]] = {
+    "max_absolute_error": max,
+    "max_relative_error": max,
+    "error_norm": lambda norms: math.hypot(*norms),
+    "reference_norm": lambda norms: math.hypot(*norms),
+    "histogram": lambda histograms: tuple(map(sum, zip(*histograms, strict=True))),
+    "worst": lambda lists: tuple(sorted(chain(*lists), key=_rank)[:WORST_KEPT]),
+    "suspects": lambda lists: tuple(sorted(chain(*lists), key=_scatter)[:SUSPECTS_KEPT]),
+}
+
+
+def worst_of(
+    actual: np.ndarray, reference: np.ndarray, ulps: np.ndarray, to_beat: float
+) -> tuple[Element, ...]:
+    """The worst elements of a flat tile, among those whose error is at least `to_beat`."""
+    size = np.abs(ulps)
+    places = np.flatnonzero(size >= to_beat)
+    if places.size > WORST_KEPT:
+        size = size[places]
+        cut = np.partition(size, -WORST_KEPT)[-WORST_KEPT]
+        places = np.concatenate([places[size > cut], places[size == cut][:WORST_KEPT]])
+    worst = [Element(i, actual[i], reference[i], float(ulps[i])) for i in places.tolist()]
+    return tuple(sorted(worst, key=_rank)[:WORST_KEPT])
+
+
+def suspects_of(outside: np.ndarray) -> tuple[int, ...]:
+    """Some of a tile's indices."""
+    return tuple(outside[:: max(1, outside.size // 32)].tolist())
 
 
 def _norm(values: np.ndarray) -> float:
@@ -74,9 +118,7 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
     above = [np.count_nonzero(size > edge) for edge in HISTOGRAM_EDGES]
     above = [size.size - unjudged, *above, np.count_nonzero(size == np.inf), 0]
 
-    cut = np.partition(size, -WORST_KEPT)[-WORST_KEPT] if size.size > WORST_KEPT else 0
-    ranked = [*np.flatnonzero(size > cut), *np.flatnonzero(size == cut)[:WORST_KEPT]]
-    worst = [Element(int(i), actual[i], reference[i], float(ulps[i])) for i in ranked if size[i]]
+    worst = worst_of(actual, reference, ulps, math.ulp(0))
     outside = np.flatnonzero(judged.outside)
 
     broken = size == np.inf
@@ -105,6 +147,6 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
         error_norm=_norm(error),
         reference_norm=_norm(reference),
         histogram=tuple(int(count) for count in -np.diff(above)),
-        worst=tuple(worst),
-        suspects=tuple(outside[:: max(1, outside.size // 32)].tolist()),
+        worst=worst,
+        suspects=suspects_of(outside),
     )

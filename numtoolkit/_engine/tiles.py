@@ -2,24 +2,27 @@
 
 import itertools
 import math
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
+from numtoolkit._arithmetic.budget import Budget, Estimate, Partial
 from numtoolkit._arithmetic.evaluate import Arithmetic, Frame, Value, evaluate, reduce_in_pieces
+from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.sources import Box, read, row_major_strides
+from numtoolkit._engine.summary import Summary
+from numtoolkit._engine.threads import host_workers, in_order
 
 Result = TypeVar("Result")
 
 TILE_ELEMENTS = 1 << 16
-_CONTIGUOUS_RUN = 256  # elements to read side by side where rows run across memory
-_MATRIX_TILE = (512, 512, 2048)
+_ROWS_ACROSS = 64  # where rows run across memory, a tile has this much of each, and is wide
+_LONG_PANEL = 16  # tiles, from which the threads share a panel
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,6 @@ class Tiling:
         room, shape = elements or TILE_ELEMENTS, [max(size, 1) for size in problem.shape]
         tile = [1] * len(shape)
         needs_whole_rows = any(n.order and not n.order.streams for n in problem.formula.nodes)
-        if problem.is_matrix_product:
-            tile[-3:] = map(min, shape[-3:], _MATRIX_TILE)
-            tile[-1] = shape[-1] if needs_whole_rows else tile[-1]
-            return cls(problem, tuple(tile))
 
         def widen(axes: tuple[int, ...], limit: int) -> None:
             for axis in reversed(axes):
@@ -45,11 +44,19 @@ class Tiling:
                 if tile[axis] < shape[axis]:
                     break
 
+        if problem.is_matrix_product:
+            # A product does much work for each element that it reads, so its tiles are larger.
+            side = math.isqrt(4 * room)
+            m, n, k = tile[-3:] = list(map(min, shape[-3:], (side, side, 4 * side)))
+            tile[-1] = shape[-1] if needs_whole_rows else k
+            together = room // max(m * n, m * k, n * k)
+            widen(tuple(range(len(shape) - 3)), together * math.prod(tile))
+            return cls(problem, tuple(tile))
         innermost = max(problem.axes, default=-1)
         if needs_whole_rows:
             room = max(room, problem.row_length)
         else:
-            widen(tuple(a for a in problem.kept_axes if a > innermost), min(room, _CONTIGUOUS_RUN))
+            widen(tuple(a for a in problem.kept_axes if a > innermost), room // _ROWS_ACROSS)
         widen(problem.axes, room)
         widen(problem.kept_axes, room)
         return cls(problem, tuple(tile))
@@ -66,54 +73,108 @@ class Tiling:
     def panels(self) -> Iterator[Box]:
         return self._cut(self.problem.everything, self.problem.kept_axes)
 
-    def _frame(self, box: Box) -> Frame:
-        problem = self.problem
-        strides = row_major_strides([problem.shape[axis] for axis in problem.axes])
-        return Frame(
-            {
-                node.name: read(problem.inputs[node.name], box)
-                for node in problem.formula.find("input")
-            },
-            tuple(part.stop - part.start for part in box),
-            problem.axes,
-            problem.row_length,
-            sum(
-                box[axis].start * stride for axis, stride in zip(problem.axes, strides, strict=True)
-            ),
+    def tiles(self, panel: Box) -> Iterator[Box]:
+        return self._cut(panel, self.problem.axes)
+
+    @cached_property
+    def tiles_per_panel(self) -> int:
+        return math.prod(
+            max(-(-self.problem.shape[a] // self.tile[a]), 1) for a in self.problem.axes
         )
+
+    @property
+    def passes(self) -> int:
+        """How many times each tile is read."""
+        formula = self.problem.formula
+        return 1 if self.tiles_per_panel == 1 else formula.depth + formula.varies
+
+    @cached_property
+    def progress(self) -> Progress:
+        """Of one pass at a time, in elements read."""
+        return Progress(self.passes * math.prod(self.problem.shape))
+
+    def start_of(self, box: Box) -> int:
+        """The position in its row of the box's first element."""
+        axes = self.problem.axes
+        strides = row_major_strides([self.problem.shape[axis] for axis in axes])
+        return sum(box[axis].start * stride for axis, stride in zip(axes, strides, strict=True))
+
+    def in_output(self, box: Box) -> Box:
+        if self.problem.formula.varies:
+            return box
+        return tuple(slice(0, 1) if a in self.problem.axes else part for a, part in enumerate(box))
+
+    def _frame(self, box: Box) -> Frame:
+        problem, shape = self.problem, box_shape(box)
+        self.progress.advance(math.prod(shape))
+        inputs = {n.name: read(problem.inputs[n.name], box) for n in problem.formula.find("input")}
+        return Frame(inputs, shape, problem.axes, problem.row_length, self.start_of(box))
 
     def evaluate(self, panel: Box, arithmetic: Arithmetic[Value]) -> Iterator[tuple[Box, Value]]:
         """Each box of the output that the panel covers, with the formula's value there."""
-        problem, formula = self.problem, arithmetic.formula
-        boxes = list(self._cut(panel, problem.axes))
-        known = {}
+        formula, boxes, known = arithmetic.formula, list(self.tiles(panel)), {}
         if len(boxes) > 1:
             known = reduce_in_pieces(formula, arithmetic, lambda: map(self._frame, boxes))
         for box in boxes if formula.varies else boxes[:1]:
-            value = evaluate(formula, arithmetic, self._frame(box), dict(known))
-            reduced = () if formula.varies else problem.axes
-            yield tuple(slice(0, 1) if a in reduced else part for a, part in enumerate(box)), value
+            yield self.in_output(box), evaluate(formula, arithmetic, self._frame(box), dict(known))
 
     def map(self, work: Callable[[Box], Result]) -> Iterator[Result]:
         """`work(panel)` for each panel, in order, with floating-point warnings off."""
+        with self.progress:
+            yield from in_order(work, self.panels(), self._workers)
 
-        def quietly(panel: Box) -> Result:
-            with np.errstate(all="ignore"):
-                return work(panel)
+    @property
+    def _workers(self) -> int:
+        _keep_freed_memory()
+        return 1 if self.problem.is_matrix_product else host_workers()  # BLAS has its own threads
 
-        rows_per_panel = math.prod(self.tile[axis] for axis in self.problem.kept_axes)
-        # A matrix product already runs on BLAS's threads.
-        if self.problem.is_matrix_product or self.problem.row_count <= 2 * rows_per_panel:
-            yield from map(quietly, self.panels())
+    def estimates(self, visit: Callable[[Box, Estimate], Result]) -> Iterator[Result]:
+        """`visit` each box of the output, in order and on threads, however long the rows are."""
+        budget = self.problem.budget()
+        if self.tiles_per_panel < _LONG_PANEL:
+            panels = self.map(lambda panel: [visit(*at) for at in self.evaluate(panel, budget)])
+            yield from itertools.chain.from_iterable(panels)
             return
-        workers = min(os.cpu_count() or 1, 8)
-        with ThreadPoolExecutor(workers) as pool:
-            running: deque[Future[Result]] = deque()
+
+        def work(known: dict[Node, Estimate], box: Box) -> Result:
+            estimate = evaluate(budget.formula, budget, self._frame(box), dict(known))
+            return visit(self.in_output(box), estimate)
+
+        with self.progress:
             for panel in self.panels():
-                running.append(pool.submit(quietly, panel))
-                if len(running) > 4 * workers:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+                known = self._reduce_on_threads(panel, budget)
+                boxes = itertools.islice(self.tiles(panel), None if budget.formula.varies else 1)
+                yield from in_order(partial(work, known), boxes, self._workers)
+
+    def _reduce_on_threads(self, panel: Box, budget: Budget) -> dict[Node, Estimate]:
+        known: dict[Node, Estimate] = {}
+
+        def fold(nodes: list[Node], box: Box) -> tuple[Frame, list[Partial]]:
+            frame, scratch = self._frame(box), dict(known)
+            args = [[evaluate(arg, budget, frame, scratch) for arg in node.args] for node in nodes]
+            return frame, [
+                budget.fold(*pair, frame, None) for pair in zip(nodes, args, strict=True)
+            ]
+
+        for depth in range(1, budget.formula.depth + 1):
+            nodes = [node for node in budget.formula.nodes if node.reduces and node.depth == depth]
+            pieces = in_order(partial(fold, nodes), self.tiles(panel), self._workers)
+            frame, carries = next(pieces)
+            with np.errstate(all="ignore"):
+                for _, later in pieces:
+                    carries = list(map(budget.merge, nodes, carries, later))
+                for node, carry in zip(nodes, carries, strict=True):
+                    known[node] = budget.finish(node, carry, frame)
+        return known
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it stops returning smaller ones to the system.
+
+    Otherwise each tile's arrays are faulted in afresh, which takes longer than the arithmetic.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
@@ -128,3 +189,13 @@ def flat_indices(box: Box, local: np.ndarray, shape: tuple[int, ...]) -> np.ndar
     return np.ravel_multi_index(
         [i + part.start for i, part in zip(inside, box, strict=True)], shape
     )
+
+
+def relocated(summary: Summary, box: Box, shape: tuple[int, ...]) -> Summary:
+    """The summary of a box, with its indices into the `shape` that it was cut from."""
+    local = [element.flat_index for element in summary.worst] + list(summary.suspects)
+    if not local:
+        return summary
+    places = iter(flat_indices(box, np.array(local, np.intp), shape).tolist())
+    worst = tuple(replace(element, flat_index=next(places)) for element in summary.worst)
+    return replace(summary, worst=worst, suspects=tuple(places))

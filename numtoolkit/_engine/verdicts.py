@@ -7,7 +7,8 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._arithmetic.propagation import total
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.arrays import Array, namespace, widen
+from numtoolkit._floats.formats import FLOAT64, TF32
 from numtoolkit._floats.ulps import ulp_error
 
 
@@ -23,10 +24,18 @@ class Judged(NamedTuple):
     unjudged: Array | None  # where there is no right answer; None if there always is one
 
 
+def rounds_plainly(problem: Problem) -> bool:
+    """Whether the output is the usual kind: an IEEE float narrower than 64 bits, to nearest."""
+    store = problem.store
+    plain = store.rounding_mode == "nearest_even" and store.overflow == "default"
+    narrow = store.format.has_infinity and store.format not in (FLOAT64, TF32)
+    return plain and narrow and problem.carrier == np.float64 and ACTUAL not in problem.uncertainty
+
+
 def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
     """`stored` is the kernel's output over the same box as `estimate`."""
     xp, store = namespace(stored, estimate.value), problem.store
-    actual = stored.astype(problem.carrier)
+    actual = widen(stored, problem.carrier)
     value = xp.broadcast_to(estimate.value, actual.shape)
     printed = problem.uncertainty.get(ACTUAL)
     bound = total(estimate.bound, printed.around(xp.nan_to_num(actual)) if printed else None)

@@ -1,5 +1,6 @@
 """The little that differs between NumPy and JAX arrays, so that one code serves both."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,14 +11,42 @@ Array: TypeAlias = Any  # a NumPy array, or a JAX array or tracer
 # Windows and Apple silicon it is float64, and budgets then allow for the reference's own error.
 EXTENDED = np.dtype(np.longdouble)
 
+_ON_HOST = (np.ndarray, np.generic, float, int)
+_WORTH_A_TABLE = 1 << 14  # elements
+
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any argument is a JAX array, else `numpy`."""
-    if all(isinstance(array, np.ndarray | np.generic | float | int) for array in arrays):
-        return np
-    import jax.numpy as jnp
+    for array in arrays:
+        if not isinstance(array, _ON_HOST):
+            import jax.numpy as jnp
 
-    return jnp
+            return jnp
+    return np
+
+
+def widen(array: Array, carrier: np.dtype[Any]) -> Array:
+    """A copy in float64 or wider, exact for every format that the carrier holds."""
+    if namespace(array) is np:
+        if array.dtype == np.float16 and carrier == np.float64 and array.size >= _WORTH_A_TABLE:
+            return _every_float16().take(array.view(np.uint16), mode="wrap")
+        return array.astype(carrier)
+    import jax
+
+    if jax.default_backend() != "cpu" or array.dtype.name not in ("float32", "bfloat16"):
+        return array.astype(carrier)
+    # On a CPU, XLA's conversion reads these formats' subnormals as zero.
+    width = 8 * array.dtype.itemsize
+    bits = jax.lax.bitcast_convert_type(array, f"int{width}").astype(np.int32) << (32 - width)
+    magnitude = bits & 0x7FFFFFFF
+    tiny = magnitude.astype(carrier) * jax.numpy.where(bits < 0, -(2.0**-149), 2.0**-149)
+    return jax.numpy.where(magnitude < 1 << 23, tiny, array.astype(carrier))
+
+
+@functools.cache
+def _every_float16() -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 def same_value(a: Array, b: Array) -> Array:

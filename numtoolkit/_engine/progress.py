@@ -1,0 +1,44 @@
+"""A progress bar for passes that turn out to be long."""
+
+import threading
+import time
+from typing import Any, Self
+
+PATIENCE = 2.0  # seconds
+
+
+class Progress:
+    """It shows in a terminal or a notebook, never in a log, and is cleared at the end."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done = total, 0
+        self._started: float | None = None
+        self._bar: Any = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._done, self._started = 0, time.monotonic()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = self._started = None
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self._done += amount
+            if self._bar is not None:
+                self._bar.update(amount)
+            elif self._started is not None and time.monotonic() - self._started >= PATIENCE:
+                from tqdm.auto import tqdm
+
+                self._bar = tqdm(
+                    desc="numtoolkit",
+                    total=self._total,
+                    initial=self._done,
+                    bar_format="{l_bar}{bar}| {remaining} left",
+                    leave=False,
+                    disable=None,
+                )

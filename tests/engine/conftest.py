@@ -1,0 +1,69 @@
+import contextlib
+import math
+
+import pytest
+
+from numtoolkit._engine import host, passes, tiles
+from numtoolkit._engine.device import load_jax
+
+
+@pytest.fixture
+def on_path(monkeypatch):
+    """A context in which the main pass takes one path, in tiles of some size.
+
+    "plain" judges one tile with the general code. Without a GPU, "xla" runs on the CPU and
+    "pallas" is interpreted.
+    """
+
+    @contextlib.contextmanager
+    def forced(path, elements=None):
+        with monkeypatch.context() as patch:
+            patch.setenv("NUMTOOLKIT_DEVICE", "cpu" if path in ("plain", "numpy") else "gpu")
+            if path == "plain":
+                patch.setattr(host, "rounds_plainly", lambda problem: False)
+                patch.setattr(tiles, "TILE_ELEMENTS", 1 << 30)
+            elif path == "numpy":
+                patch.setattr(tiles, "TILE_ELEMENTS", elements or tiles.TILE_ELEMENTS)
+            else:
+                _force_device(patch, path == "pallas", elements)
+            yield
+
+    return forced
+
+
+def _force_device(patch, by_pallas, elements):
+    load_jax()
+    from numtoolkit._engine.fused import stream
+
+    def refuse(*_, **__):
+        pytest.fail("The pass left the path under test.")
+
+    patch.setattr(passes, "has_gpu", lambda: True)
+    patch.setattr(passes, "summarise_on_host", refuse)
+    patch.setattr(stream, "_is_on_device", lambda problem: by_pallas)
+    patch.setattr(stream._log, "info", refuse)
+    if elements:
+        patch.setattr(stream, "SLAB_ELEMENTS", elements)
+        patch.setattr(stream, "_pallas_tiling", lambda problem: tiles.Tiling.of(problem, elements))
+
+
+@pytest.fixture
+def assert_same():
+    def compare(got, want):
+        """Counts and places are equal. Figures may differ by float64's rounding of a reference."""
+        assert getattr(got, "outside", None) == getattr(want, "outside", None)
+        got, want = (getattr(result, "comparison", result) for result in (got, want))
+        assert [element.index for element in got.worst] == [e.index for e in want.worst]
+        assert [element.actual_bits for element in got.worst] == [e.actual_bits for e in want.worst]
+        assert got.histogram == want.histogram
+        for name, value in vars(want._summary).items():
+            found = getattr(got._summary, name)
+            if isinstance(value, int):
+                assert found == value, name
+            elif isinstance(value, float):
+                # 2**-53 of a reference is 2**-29 of a float32 ULP, before any cancellation.
+                slack = 1e-6 * want._summary.absolute_ulp_sum * (name == "signed_ulp_sum")
+                assert math.isclose(found, value, rel_tol=1e-6, abs_tol=slack), name
+        assert bool(got._summary.suspects) == bool(want._summary.outside)
+
+    return compare
