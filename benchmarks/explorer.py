@@ -51,11 +51,13 @@ def gestures(explorer):
     points = np.random.default_rng(1).integers((bottom, right), size=(REPEATS, 2)).tolist()
     times, sent = {}, 0
     for point in points:
-        message = {"action": "pick", "at": point}
+        buttons["Show all"].click()
+        click = {"action": "pick", "at": point}
+        drag = {"action": "frame", "at": [1, 0], "to": [bottom, right - 2]}  # the dearest zoom
         for name, action, *arguments in (
-            ("click", heatmap.canvas._handle_custom_msg, message, []),
+            ("click", heatmap.canvas._handle_custom_msg, click, []),
+            ("drag", heatmap.canvas._handle_custom_msg, drag, []),
             ("zoom in", buttons["Zoom in"].click),
-            ("zoom out", buttons["Show all"].click),
         ):
             times.setdefault(name, []).append(timed(action, *arguments)[0])
             sent = max(sent, len(heatmap.canvas.picture) + len(heatmap.detail.value))
@@ -70,9 +72,7 @@ def imshow(errors):
 
 
 def main():
-    print(
-        f"{'shape':<20}{'open':>8}{'click':>9}{'zoom in':>9}{'zoom out':>9}{'sent':>8}{'report':>8}"
-    )
+    print(f"{'shape':<20}{'open':>8}{'click':>9}{'drag':>9}{'zoom in':>9}{'sent':>8}{'report':>8}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.html")
         for shape in SHAPES:

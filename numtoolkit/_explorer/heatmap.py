@@ -82,7 +82,7 @@ class Heatmap(widgets.VBox):
         self.layer = self._layers[name]()
         self._ranking: Iterator[Index] | None = None
         everything = View(whole(self.shape), self.view.rows, self.view.columns)
-        self._pool = self.layer.pool(everything, MOST_CELLS)
+        self._pool = self._overview = self.layer.pool(everything, MOST_CELLS)
         # Colours keep their meaning at every zoom.
         self._scale = Scale.of(self.layer.measure, self._pool.worst)
         if self._choice.value != name:
@@ -91,7 +91,9 @@ class Heatmap(widgets.VBox):
         return self.layer
 
     def _look(self, view: View) -> None:
-        if view != self._pool.view:
+        if view == self._overview.view:  # which a huge tensor would need a pass to draw again
+            self._pool = self._overview
+        elif view != self._pool.view:
             self._pool = self.layer.pool(view, MOST_CELLS)
         self.view = view
         ring = (f"selected: {list(self.selected)}", self.selected)
