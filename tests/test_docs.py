@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 PATH = re.compile(r"[\w./-]*(?:\.[a-z]\w*|/[a-z_]*)(?=:|$)|^[A-Z]+$")
-WRITING_OPTIONS = ("--report", "--output", "--case", "--script", "--save")
+WRITING_OPTIONS = ("--report", "--output", "--out", "--reproducer")
 
 
 def commands_in(block):
