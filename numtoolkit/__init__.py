@@ -2,9 +2,10 @@
 
 from numtoolkit._api.asserting import assert_accurate
 from numtoolkit._api.bisecting import Bisection, bisect
+from numtoolkit._api.builds import compare_builds
 from numtoolkit._api.hunting import Flakiness, Sweep, flakiness, hunt, sweep
 from numtoolkit._api.judging import check, compare, investigate, reference, run
-from numtoolkit._api.results import Check, Comparison, Investigation
+from numtoolkit._api.results import BuildComparison, Check, Comparison, Investigation
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._errors import InputError
@@ -15,6 +16,7 @@ from numtoolkit._triage.result import Triage
 
 __all__ = [
     "Bisection",
+    "BuildComparison",
     "Case",
     "Check",
     "Comparison",
@@ -28,6 +30,7 @@ __all__ = [
     "bisect",
     "check",
     "compare",
+    "compare_builds",
     "flakiness",
     "hunt",
     "investigate",

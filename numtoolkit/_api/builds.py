@@ -1,0 +1,17 @@
+"""Compare two builds of a kernel."""
+
+from numtoolkit._analysis.builds import describe_change
+from numtoolkit._api.judging import investigate, require_case
+from numtoolkit._api.results import BuildComparison
+from numtoolkit._case.case import Case
+from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._floats.arrays import Array
+
+
+def compare_builds(case: Case, before: Array, after: Array) -> BuildComparison:
+    """Investigate two outputs for the case's inputs, and say what changed between them."""
+    cases = []
+    for name, output in (("before", before), ("after", after)):
+        as_tensor(output, name)
+        cases.append(require_case(case)._replace(actual=output, indices=None, destination=None))
+    return BuildComparison._of(describe_change(*map(investigate, cases)))
