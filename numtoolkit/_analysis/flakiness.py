@@ -81,9 +81,11 @@ def estimate(
         case = blank if kernel is None else with_output_of(kernel, blank)
         correct = _correct_output(case)
         wanted = _expected_output(case, expected)
-        case = case._replace(actual=correct if kernel is None else case.actual, expected=wanted)
+        actual = correct if case.actual is None else case.actual
+        case = case._replace(actual=actual, expected=wanted)
+        assert case.tolerance is not None
         rule = rule_for(case.tolerance, case)
-        fails, is_outside = not rule.passes(case.actual, wanted), not judge_case(case)
+        fails, is_outside = not rule.passes(actual, wanted), not judge_case(case)
         if (is_outside, fails) > example_rank:
             example, example_rank = case, (is_outside, fails)
         trials += 1
@@ -108,6 +110,5 @@ def _expected_output(case: Case, expected: Kernel | None) -> np.ndarray:
         return reference_of(plan.problem.but(formula=plan.strict), True).reshape(plan.shape)
     # The test's own reference may well be of a wider type than the kernel's output.
     params = {name: value for name, value in case.params.items() if name != "to"}
-    return np.asarray(with_output_of(expected, case._replace(params=params)).actual).reshape(
-        plan.shape
-    )
+    output = with_output_of(expected, case._replace(params=params)).actual
+    return np.asarray(output).reshape(plan.shape)

@@ -10,10 +10,10 @@ from numtoolkit._analysis.check import judge_case
 from numtoolkit._analysis.diagnosis import has_cause
 from numtoolkit._analysis.finding import Finding, Verdict
 from numtoolkit._analysis.investigate import investigate_case
-from numtoolkit._analysis.kernel_choices import with_output
+from numtoolkit._analysis.kernel_choices import run_kernel
 from numtoolkit._analysis.wording import amount, counted
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._case.live import Kernel, awaits_output, with_output_of, with_outputs
 from numtoolkit._errors import InputError
 
 _ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried first
@@ -144,10 +144,13 @@ class _Tally:
 
     def examine(self, case: Case) -> Row:
         name = _name_of(case)
-        try:
-            case = with_output(case) if self.kernel is None else with_output_of(self.kernel, case)
-        except InputError as error:
-            return Row(name, "error", None, (), None, str(error))
+        if self.kernel is not None:
+            try:
+                case = with_output_of(self.kernel, case)
+            except InputError as error:
+                return Row(name, "error", None, (), None, str(error))
+        elif awaits_output(case):
+            case = with_outputs(case, run_kernel(case))
         if self.quick and (row := self._at_a_glance(name, case)):
             return row
         found = investigate_case(case, None, None)

@@ -19,6 +19,7 @@ from numtoolkit._ops.definition import SCALING
 Kernel: TypeAlias = Callable[..., Any]
 
 _GUARD = 64  # elements on each side of an output for which the case has no buffer
+_ABOUT_OUTPUT = ("actual", "bisected_for")  # facts of origin that a new output makes stale
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,16 +97,34 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(f"The kernel failed on {case}: {kind}{error}") from error
     if destination is not None:
-        return case._replace(actual=None, indices=None, destination=destination)
+        return with_outputs(case, None, destination=destination)
     values, indices = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     try:
-        return case._replace(
-            actual=_copied(values, "the kernel's output"),
-            indices=None if indices is None else _copied(indices, "the kernel's indices"),
-            destination=None,
-        )
+        values = _copied(values, "the kernel's output")
+        indices = None if indices is None else _copied(indices, "the kernel's indices")
+        return with_outputs(case, values, indices)
     except InputError as error:
         raise InputError(f"The kernel's output does not fit {case}: {error}") from None
+
+
+def with_outputs(
+    case: Case,
+    actual: np.ndarray | None,
+    indices: np.ndarray | None = None,
+    destination: Destination | None = None,
+) -> Case:
+    """The case with these outputs and no others. A rule for ties goes when the indices do."""
+    loses_indices = case.indices is not None and indices is None
+    params = {k: value for k, value in case.params.items() if not (k == "ties" and loses_indices)}
+    origin = {key: fact for key, fact in case.origin.items() if key not in _ABOUT_OUTPUT}
+    outputs = {"actual": actual, "indices": indices, "destination": destination}
+    return case._replace(**outputs, params=params, origin=origin)
+
+
+def awaits_output(case: Case) -> bool:
+    """A destination given the same buffer as `before` and `after` has not been written yet."""
+    view = case.destination
+    return case.actual is None or (view is not None and view.before is view.after)
 
 
 def _copied(tensor: object, name: str) -> np.ndarray:

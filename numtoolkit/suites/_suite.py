@@ -42,7 +42,7 @@ class Suite(Sequence[Case]):
 
         So "float16" does not match "bfloat16", nor "-R 0" match "-R 0,1".
         """
-        patterns = [rf"(?<![a-z0-9,]){re.escape(phrase)}(?![a-z0-9,])" for phrase in phrases]
+        patterns = [rf"(?<![a-z0-9,]){re.escape(phrase)}(?![a-z0-9,/^])" for phrase in phrases]
         names = [n for n in self.names if all(re.search(p, n, re.IGNORECASE) for p in patterns)]
         if not names:
             example = f" Names look like {self.names[0]!r}." if self.names else ""

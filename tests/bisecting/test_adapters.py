@@ -98,7 +98,7 @@ def test_torch_writes_into_a_strided_destination(device):
         copy(x, destination)
         destination.buffer[destination.offset - 1] = 0
 
-    cases = nt.suites.miopen_casts().matching("float32 to bfloat16", "alpha=1", "clamp=False")[-1:]
+    cases = nt.suites.miopen_casts().matching("float32 to bfloat16", "alpha=1", "clamp=False")
     assert nt.sweep(cases, nt.kernels.from_torch(copy, device=device)).passed
     found = nt.sweep(cases, nt.kernels.from_torch(careless, device=device))
     assert [group.cause for group in found.findings] == ["stray_write"]

@@ -149,6 +149,27 @@ def test_wrong_indices_are_bisected_with_their_values():
     assert small.case.indices.tolist() == [1]
 
 
+def test_a_rule_for_ties_stays_with_the_indices():
+    def first_of_the_ties(x):
+        return x.max(-1), x.argmax(-1)
+
+    x = np.round(uniform((6, 90)) * 4)
+    values, indices = first_of_the_ties(x)
+    case = nt.Case("max", {"x": x}, values, indices=indices, axis=-1, ties="last")
+    small = nt.bisect(case, first_of_the_ties)
+    assert (small.case.inputs["x"].shape, small.kernel_errors) == ((1, 2), 0)
+    assert nt.bisect(case).case.indices.shape == (1,)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 0)])
+def test_a_case_with_nothing_to_cut(shape):
+    case = nt.Case("sum", {"x": np.full(shape, 0.3, np.float32)}, axis=-1)
+    small = nt.bisect(case, lambda x: np.atleast_1d(x).sum(-1) + np.float32(5))
+    assert small.case.inputs["x"].size <= 1
+    assert not nt.check(small.case).passed
+    compile(small.reproducer(), "test_small.py", "exec")
+
+
 def test_the_search_does_not_slip_into_another_fault():
     def two_faults(x):
         return sum_skipping_the_partial_tile(x) * np.float32(3 if x.shape[-1] < 100 else 1)

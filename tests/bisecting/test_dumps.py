@@ -17,6 +17,7 @@ def test_a_replayed_dump_is_shrunk_against_its_model_and_says_so():
     assert (small.method, small.cause) == ("model", "narrow_accumulator")
     assert small.case.inputs["dy"].size <= 4
     assert small.case.inputs["dy"].ndim == 3
+    assert np.count_nonzero(small.case.inputs["dy"]) >= 2  # or there would be no sum to round
     assert small.case.origin["actual"] == "model"
     assert not nt.check(small.case).passed
     assert "model" in repr(small)
@@ -41,7 +42,8 @@ def test_a_live_kernel_replaces_a_models_output():
     x = uniform((16, 1000))
     modelled = nt.Case("sum", {"x": x}, sum_skipping_the_partial_tile(x), axis=-1)
     modelled.origin["actual"] = "model"
-    assert nt.bisect(modelled, sum_skipping_the_partial_tile).case.origin == {}
+    small = nt.bisect(modelled, sum_skipping_the_partial_tile)
+    assert small.case.origin == {"bisected_for": "dropped_elements"}
 
 
 def test_a_healthy_dump_is_refused():

@@ -120,6 +120,7 @@ def test_faults_of_a_strided_write_are_found():
     assert nt.sweep(cases, ignoring_the_offset).rows[0].verdict == "wrong"
     assert nt.sweep(cases, rounding_rows_up).rows[0].cause == "stray_write"
     assert nt.sweep(cases, lambda x: x).passed
+    assert nt.sweep(cases).passed
     unguarded = nt.Case("cast", {"x": cases[0].inputs["x"][0, 0]})
     assert nt.sweep([unguarded], rounding_rows_up).rows[0].cause == "stray_write"
 

@@ -5,7 +5,7 @@ import numpy as np
 from numtoolkit._analysis.shrinking.sample import Sample
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._case.live import Kernel, with_output_of, with_outputs
 from numtoolkit._engine.host import replay
 from numtoolkit._errors import InputError
 from numtoolkit._faults.hypothesis import Hypothesis
@@ -25,7 +25,8 @@ def recorded(original: Case, sample: Sample) -> Case:
 def modelled(original: Case, model: Hypothesis, sample: Sample) -> Case:
     case = _awaiting_output(original, sample)
     actual = replay(model.applied_to(case._plan.problem)).reshape(case._plan.shape)
-    return case._replace(actual=actual, origin=case.origin | {"actual": "model"})
+    case = with_outputs(case, actual)
+    return case._replace(origin=case.origin | {"actual": "model"})
 
 
 def live(original: Case, kernel: Kernel, sample: Sample) -> Case:
@@ -41,13 +42,18 @@ def live(original: Case, kernel: Kernel, sample: Sample) -> Case:
 
 
 def _awaiting_output(original: Case, sample: Sample) -> Case:
-    """The sample as a case, with zeros that say only the output's type and shape."""
-    assert original.actual is not None
-    lengths = zip(sample.places["actual"], original.actual.shape, strict=True)
-    shape = [sample.shape[axis] if length > 1 else 1 for axis, length in lengths]
+    """The sample as a case, with zeros that say only each output's type and shape."""
+
+    def blank(name: str) -> np.ndarray | None:
+        if (tensor := getattr(original, name)) is None:
+            return None
+        lengths = zip(sample.places[name], tensor.shape, strict=True)
+        return np.zeros([sample.shape[axis] if n > 1 else n for axis, n in lengths], tensor.dtype)
+
     return original._replace(
         inputs={name: tensor.copy() for name, tensor in sample.inputs.items()},
-        actual=np.zeros(shape, original._plan.problem.store.format.dtype),
-        **dict.fromkeys(("expected", "indices", "destination")),
-        origin={key: fact for key, fact in original.origin.items() if key != "actual"},
+        actual=blank("actual"),
+        indices=blank("indices"),
+        expected=None,
+        destination=None,
     )

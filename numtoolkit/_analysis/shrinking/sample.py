@@ -25,7 +25,7 @@ class Origin:
     earlier: "Origin | None" = None
 
     def of(self, index: Sequence[int]) -> Shape:
-        place = [int(kept[i]) for kept, i in zip(self.kept, index, strict=True)]
+        place = [int(kept[i]) if len(kept) else 0 for kept, i in zip(self.kept, index, strict=True)]
         if self.earlier is None:
             return tuple(place)
         lengths = [len(self.earlier.kept[axis]) for axis in self.merged]

@@ -70,7 +70,8 @@ def shrink(
         except OutOfBudget as spent:
             (stopped_by,) = spent.args
         shrinker.most_calls = calls
-        if kernel is not None or _is_modelled(shrinker.best.judgement.case):
+        can_run = not shrinker.sample.outputs
+        if can_run and (kernel is not None or _is_modelled(shrinker.best.judgement.case)):
             with suppress(OutOfBudget):
                 neighbour = nearest_passing(shrinker)
     except KeyboardInterrupt:
@@ -78,6 +79,9 @@ def shrink(
 
     best = shrinker.best
     smallest = best.judgement.case
+    if best.steps and finding.support in ("replayed", "fits"):
+        # A few numbers fit several causes, so keep what the whole case showed.
+        smallest = smallest._replace(origin=smallest.origin | {"bisected_for": finding.cause})
     return Shrunk(
         case=smallest,
         original=original,

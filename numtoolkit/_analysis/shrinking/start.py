@@ -32,7 +32,6 @@ def start_live(case: Case, kernel: Kernel, known: Finding | None, most_calls: in
         calls += 1
         return kernel(**arguments)
 
-    case = case._replace(origin={k: fact for k, fact in case.origin.items() if k != "actual"})
     runs = (with_output_of(counted, case) for _ in range(min(REPEATS, most_calls)))
     distinct = {_output_bits(run): run for run in runs}
     varies = len(distinct) > 1
