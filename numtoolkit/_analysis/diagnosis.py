@@ -22,6 +22,7 @@ from numtoolkit._faults import styles
 from numtoolkit._faults.catalogue import FAULTS
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.sample import spread
 from numtoolkit._faults.scene import OutOfTime, Scene
 
 REPLAYED = 0.99
@@ -29,6 +30,8 @@ DEFAULT_SECONDS = 20.0
 _FEW = 2  # failing elements, at or below which a replay proves no more than a fingerprint
 _MOST_CONFIRMED = 4
 _MOST_ROUNDS = 4
+_ROWS_FOR_A_BIAS = 6
+_GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
 _TIE = 5  # bits of surprise beyond the best, past which a cause that also fits is not listed
 _HIDDEN_EVIDENCE = 24  # bits beyond what was guessed, to overrule the budget without a replay
 
@@ -70,8 +73,13 @@ class _Search:
         self._confirmed: dict[Hypothesis, Explanation | None] = {}
 
     def _run(self, faults: list[Fault]) -> None:
-        for fault in faults:
-            if self._try(fault, fault.propose(self.scene)) or self._is_settled():
+        for place, fault in enumerate(faults):
+            if self._try(fault, fault.propose(self.scene)):
+                return
+            if self._is_settled():
+                for rival in faults[place + 1 :]:
+                    if rival.cause in fault.resembles and self.scene.problem.row_count < 32:
+                        self._try(rival, rival.propose(self.scene))
                 return
         for fault in faults:
             if self._is_well_explained() or self._try(fault, fault.long_shots(self.scene)):
@@ -214,7 +222,10 @@ def _suspicious(scene: Scene) -> np.ndarray:
     # Rounding errors have either sign; a bias over many rows has a cause. Tensor cores have one.
     rounded = scene.problem.store.round(scene.judged.reference)
     leans = np.where(inexact, np.sign(abs(scene.actual) - abs(rounded)), 0).sum(1)
-    is_biased = abs(np.sign(leans).sum()) > 4 * math.sqrt(max(1, np.count_nonzero(leans)))
+    is_biased = abs(np.sign(leans).sum()) > 4 * math.sqrt(np.count_nonzero(leans))
+    whole = scene.summary
+    if scene.problem.row_count >= 16 and whole.absolute_ulp_sum > 2 * whole.size:
+        is_biased |= abs(whole.signed_ulp_sum) > 0.9 * whole.absolute_ulp_sum
     return np.asarray(inexact & (is_biased and not any(n.truncates for n in scene.formula.nodes)))
 
 
@@ -245,15 +256,20 @@ def diagnose(
         scene = _scene(plan, summary, before, on_host=bool(summary.outside))
         healthy = Hypothesis("a healthy kernel", scene.formula)
         faults = [f for f in FAULTS.values() if known_causes is None or f.cause in known_causes]
+        if summary.error_norm > _GROSS * summary.reference_norm:
+            faults.sort(key=lambda fault: fault.verdict == "imprecise")
         baseline = _rounded_reference(scene)
+        # If the unchanged formula already fails this way, so does any harmless change to it.
+        if summary.outside and (plain := weighing.weigh(scene, healthy, baseline)) and plain.fits:
+            faults = [fault for fault in faults if fault.is_in_the_formula]
         if known_causes is None or not summary.outside:
             healthy = _nearest_healthy(scene, thorough=False)
         if not summary.outside:
-            if scene.cost(healthy.formula) == 0 or not (failing := _suspicious(scene)).any():
+            if scene.cost(healthy.formula) == 0 or not _suspicious(scene).any():
                 return Diagnosis(scene, healthy, (), None, 0, False)
+            scene = _scene(plan, summary, before, True, spread(summary.size, _ROWS_FOR_A_BIAS))
             healthy = _nearest_healthy(scene, thorough=True)
-            scene = _scene(plan, summary, before, on_host=True)
-            scene.failing, baseline = failing, scene.predict(healthy.formula)
+            scene.failing, baseline = _suspicious(scene), scene.predict(healthy.formula)
             faults = [fault for fault in faults if fault.can_hide and scene.cost(healthy.formula)]
 
         search = _Search(scene, baseline, trusting=known_causes is not None)

@@ -127,7 +127,11 @@ class Auditor:
         size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
         relative = (allowed[size > 0] / size[size > 0])[np.isfinite(allowed[size > 0])]
         # Even the least budget can reach the next number, and a step is at most epsilon.
-        candidates = [0.0, some.store.format.epsilon * (not some.store.format.is_integer)]
+        fmt, formula = some.store.format, some.formula
+        computes = any(node.rounds for node in formula.nodes)
+        is_exact = not computes or (formula.stands_alone and not allowed.any())
+        least = 0.0 if is_exact or fmt.is_integer else fmt.epsilon
+        candidates = [least]
         if relative.size:
             candidates += np.quantile(relative, [0.1, 0.5, 0.9, 0.99, 1], method="higher").tolist()
 
@@ -135,7 +139,7 @@ class Auditor:
             atol = max(0.0, (allowed - rtol * size).max(initial=0))
             return float(np.log(atol + rtol * size + 1e-300).sum())
 
-        rtol = _round_up(min(candidates, key=looseness))
+        rtol = _round_up(min((rtol for rtol in candidates if rtol >= least), key=looseness))
 
         def shortfall(_: Box, judged: Judged) -> float:
             part = _part(self._whole, judged)

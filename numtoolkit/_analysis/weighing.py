@@ -1,8 +1,9 @@
 """Test a hypothesis: first on the sampled rows, then on the whole tensor."""
 
 import math
+import operator
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,8 +54,8 @@ class Confirmation:
     counterexamples: tuple[int, ...] = ()  # a few flat indices of the unexplained
 
     def __add__(self, other: "Confirmation") -> "Confirmation":
-        sums = [a + b for a, b in zip(astuple(self), astuple(other), strict=True)]
-        return Confirmation(*sums[:-1], counterexamples=sums[-1][:_COUNTEREXAMPLES])
+        joined = Confirmation(*map(operator.add, vars(self).values(), vars(other).values()))
+        return replace(joined, counterexamples=joined.counterexamples[:_COUNTEREXAMPLES])
 
     @property
     def replay(self) -> float:
@@ -97,8 +98,8 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
         failing, before = scene.failing & known, steps_apart(actual, baseline, scene.output)
     else:  # other rows, or the output rearranged: nothing may be left that is not rounding
         failing, before = known, np.full(actual.shape, 2.0**problem.store.format.precision)
-    count = np.count_nonzero(failing)
-    if count == 0 or (is_aligned and 2 * count < np.count_nonzero(scene.failing)):
+    count = int(np.count_nonzero(failing))
+    if count == 0 or (is_aligned and 2 * count < scene.failures):
         return None
     gains = np.log2((before + 0.25) / (apart + 0.25)) * failing
     bits = description_bits(apart)
@@ -111,14 +112,15 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
         structure = _structure(problem)
         bound = sample.run(structure.budget(), structure.formula, {}).bound
         reached |= _within_reach(problem, actual, value, bound)
-    whole = max(1.0, scene.summary.outside / max(1, np.count_nonzero(scene.failing)))
+    unseen = scene.summary.outside / max(1, scene.failures)
+    whole = max(1.0, min(unseen, scene.problem.row_count / len(scene.actual)))
     return Trial(
         hypothesis,
         bits=bits * scene.actual.size / actual.size,
         replay=float(np.count_nonzero((apart == 0) & known) / np.count_nonzero(known)),
         gain=float(gains.sum() / count),
         evidence=whole * float((gains.sum(1) / np.maximum(failing.sum(1), 1)).sum()),
-        left_over=np.count_nonzero(~reached) / min(count, np.count_nonzero(scene.failing)),
+        left_over=int(np.count_nonzero(~reached)) / min(count, scene.failures),
     )
 
 
@@ -152,7 +154,7 @@ def confirm(
             matched = int(np.count_nonzero(settled))
             if hypothesis.reads_unknown_memory or not store.format.has_nan:
                 settled = settled | np.isnan(predicted)
-            unknown = np.count_nonzero(settled) - matched
+            unknown = int(np.count_nonzero(settled)) - matched
             unexplained, missed = actual.size - matched - unknown, ()
             # A few mismatches could not sink the hypothesis, and are not worth a budget.
             if unexplained > actual.size * failing_share * LEFT_OVER / 5:
@@ -163,7 +165,7 @@ def confirm(
                 local = np.flatnonzero(~reached)
                 unexplained, picked = len(local), local[spread(len(local), _COUNTEREXAMPLES)]
                 missed = tuple(flat_indices(box, picked, problem.output_shape).tolist())
-            tally += Confirmation(actual.size, matched, int(unknown), int(unexplained), missed)
+            tally += Confirmation(actual.size, matched, unknown, unexplained, missed)
         return tally
 
     tally = Confirmation()

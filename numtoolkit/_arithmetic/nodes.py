@@ -1,7 +1,8 @@
 """A formula is an immutable graph of nodes. A model of a kernel is a formula with annotations."""
 
+import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -35,7 +36,7 @@ class Node:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         # As text, NaN equals itself and the two zeros differ.
-        return (repr(self.value), *(getattr(self, name) for name in _KEY_FIELDS))
+        return repr(self.value), _other_fields(self)
 
     @cached_property
     def _hash(self) -> int:
@@ -83,7 +84,14 @@ class Node:
     @cached_property
     def nodes(self) -> tuple["Node", ...]:
         """Every distinct node of the formula, each after its operands."""
-        return (*dict.fromkeys(node for arg in self.args for node in arg.nodes), self)
+        return tuple(self._walk({}))
+
+    def _walk(self, seen: dict["Node", None]) -> dict["Node", None]:
+        for arg in self.args:
+            if arg not in seen:
+                arg._walk(seen)
+        seen[self] = None
+        return seen
 
     @property
     def stands_alone(self) -> bool:
@@ -94,7 +102,10 @@ class Node:
         return (node for node in self.nodes if node.step in steps)
 
     def but(self, **changes: Any) -> "Node":
-        return replace(self, **changes)
+        # The search makes nodes by the ten thousand, and dataclasses.replace is most of the cost.
+        copy = object.__new__(Node)
+        copy.__dict__.update(zip(_FIELDS, _all_fields(self), strict=True), **changes)
+        return copy
 
     def rewrite(self, change: Callable[["Node", "Node"], "Node"]) -> "Node":
         """Rebuild from the leaves up: `change(old, new)` gets `new` with rebuilt operands."""
@@ -122,7 +133,9 @@ class Node:
         return ELEMENTWISE[self.step].template.format(*operands)
 
 
-_KEY_FIELDS = [field.name for field in fields(Node) if field.name != "value"]
+_FIELDS = [field.name for field in fields(Node)]
+_all_fields = operator.attrgetter(*_FIELDS)
+_other_fields = operator.attrgetter(*(name for name in _FIELDS if name != "value"))
 
 
 def _operand(node: Node, rank: int) -> str:

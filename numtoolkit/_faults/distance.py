@@ -3,12 +3,14 @@
 import numpy as np
 
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import spacing
 
 
 def steps_apart(actual: np.ndarray, predicted: np.ndarray, fmt: Format) -> np.ndarray:
     """The distance in ULPs, up to the number of bit patterns, which stands for "unrelated"."""
+    if fmt.precision <= FLOAT64.precision:  # long doubles are slow, and add nothing here
+        actual, predicted = np.asarray(actual, float), np.asarray(predicted, float)
     apart = np.abs(actual - predicted) / spacing(np.maximum(abs(actual), abs(predicted)), fmt)
     unrelated = 2.0 ** (8 * fmt.dtype.itemsize)
     return np.where(same_value(actual, predicted), 0.0, np.fmin(apart, unrelated)).astype(float)

@@ -47,7 +47,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     for subset, reason in candidates:
         for rank, group in enumerate(masks.groups(scene.reductions)):
             formula = _without(scene.formula, group, subset.mask)
-            verb = "is" if subset.count == 1 else "are"
+            verb = "is" if subset.size == 1 else "are"
             detail = f"{subset.words} {verb} left out of {reduction_words(group)}{reason}"
             yield Hypothesis(detail, formula, 2.25 + (len(group) > 1) / 4, subset.guessed)
             if rank == 0 and formula.varies and (scene.actual[scene.failing] == 0).any():

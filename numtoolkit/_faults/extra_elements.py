@@ -41,7 +41,7 @@ def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
                     lambda node, mask: _and_also(node, node, mask), mask=subset.mask
                 )
                 yield Hypothesis(
-                    f"{subset.words} {'is' if subset.count == 1 else 'are'} counted twice in "
+                    f"{subset.words} {'is' if subset.size == 1 else 'are'} counted twice in "
                     f"{reduction_words(group)}",
                     masks.change_each(scene.formula, group, twice),
                     4,

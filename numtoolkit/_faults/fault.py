@@ -21,4 +21,6 @@ class Fault:
     typical: Callable[[Problem], Iterable[Hypothesis]] = lambda problem: ()
     # Costly proposals, made only if no fault's first ones have explained the output.
     long_shots: Callable[[Scene], Iterable[Hypothesis]] = lambda scene: ()
+    resembles: tuple[str, ...] = ()  # causes that must be tried before this one is believed
+    is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget

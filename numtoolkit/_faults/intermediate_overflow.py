@@ -70,4 +70,5 @@ FAULT = Fault(
     "wrong",
     "Compute that step in a type with more range, or scale by the largest magnitude first.",
     _propose,
+    is_in_the_formula=True,
 )

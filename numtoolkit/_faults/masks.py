@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
 from numtoolkit._arithmetic.steps import IDENTITY
 
-TILES = tuple(2**power for power in range(1, 15))
+TILES = tuple(2**power for power in range(1, 25))
 NAN = math.nan
 # The step that joins two partial results of each reduction.
 JOIN = {"sum": "add", "dot": "add", "prod": "mul", "max": "maximum", "min": "minimum"}

@@ -153,6 +153,8 @@ def _looks_narrow(scene: Scene, total: Node, fmt: Format) -> bool:
     value, excess, noise = recover(scene, total)
     known = np.isfinite(value + noise)
     on_grid = abs(round_to(value, fmt) - value) <= 4 * noise
+    if fmt not in precision.stored_formats(scene.problem):  # then the grid must really be seen
+        on_grid &= 8 * noise < spacing(value, fmt)
     beyond_one_rounding = abs(excess) > np.maximum(spacing(value, fmt) / 2, 2 * noise)
     usual = known & scene.sample.unbiased
     return bool(

@@ -28,10 +28,14 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return  # a bare conversion through a third type is double rounding
     yield from _narrow_inputs(scene)
     for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
+        among = precision.roundable(scene.problem, scene.formula, fmt)
+        everything = precision.narrowed(scene.problem, scene.formula, among, fmt)
+        if scene.actual.size >= 8 and not scene.errs_like(scene.formula, everything, margin=6):
+            continue  # far worse than this type could do
         yield (best := _search(scene, fmt, rarity=4 + rank))
         if scene.is_reproduced_by(best.formula):
             return
-        yield from _by_size(scene, fmt)
+        yield from _by_size(scene, fmt, everything)
 
 
 def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:
@@ -75,10 +79,8 @@ def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
     return min(refined, key=lambda hypothesis: scene.cost(hypothesis.formula))
 
 
-def _by_size(scene: Scene, fmt: Format) -> Iterator[Hypothesis]:
+def _by_size(scene: Scene, fmt: Format, everything: Node) -> Iterator[Hypothesis]:
     """For steps that no model has, such as a narrow exp that is not correctly rounded."""
-    among = precision.roundable(scene.problem, scene.formula, fmt)
-    everything = precision.narrowed(scene.problem, scene.formula, among, fmt)
     is_stored = same_value(round_to(scene.actual, fmt), scene.actual).all() and np.any(scene.actual)
     if is_stored and scene.errs_like(everything):
         yield Hypothesis(
@@ -106,5 +108,6 @@ FAULT = Fault(
     "Keep every step in the working precision, and round once, when storing.",
     _propose,
     _typical,
+    resembles=("narrow_accumulator",),  # which may round a total just once, by chance
     can_hide=True,
 )

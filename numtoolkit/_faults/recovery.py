@@ -7,6 +7,7 @@ import numpy as np
 from numtoolkit._arithmetic.nodes import Node, step
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._faults.scene import Scene
+from numtoolkit._floats.rounding import spacing
 
 _MOST_STEPS = 24  # Newton's method on 1/s from far below only doubles s each time
 
@@ -38,7 +39,7 @@ def recover(scene: Scene, total: Node) -> Recovered:
 def _fit(scene: Scene, total: Node) -> Recovered:
     true, bound, _ = scene.estimate(total)
     later = [node for node in scene.reductions if node != total]
-    weight = 1 / np.maximum(scene.resolution, 1e-300)
+    weight = 1 / (scene.resolution + spacing(scene.actual, scene.output) / 2 + 1e-300)
     stays_positive = total.args[0].step in ("exp", "square", "abs")
 
     def row_sum(values: np.ndarray) -> np.ndarray:
@@ -63,7 +64,11 @@ def _fit(scene: Scene, total: Node) -> Recovered:
 def best_matches(scene: Scene, total: Node, excesses: np.ndarray) -> list[int]:
     """The few columns of (rows, candidates) `excesses` that are what each row's sum is off by."""
     recovered = recover(scene, total)
-    allowed = 4 * recovered.noise + 2 * np.ravel(scene.estimate(total).bound).astype(float)
+    allowed = 4 * recovered.noise + 2 * np.asarray(scene.estimate(total).bound, float).ravel()
+    # Where other sums share the fault, this one's recovered value is only roughly right.
+    allowed = (
+        allowed + (len(sums_of(scene)) > 1) * np.median(np.nan_to_num(abs(recovered.excess))) / 3
+    )
     misfit = abs(excesses - recovered.excess[:, None]) / allowed[:, None]
     known = np.isfinite(misfit)
     score = np.where(known, misfit**2, 0).sum(0) / known.sum(0)

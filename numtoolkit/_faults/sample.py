@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
@@ -98,9 +99,9 @@ class Sample:
             ((_, value),) = Tiling.of(row).evaluate(
                 row.everything, replace(arithmetic, formula=node)
             )
-            if isinstance(value, tuple):
-                parts = (None if part is None else np.reshape(part, (1, 1)) for part in value[:2])
-                self._streamed[key] = type(value)(*parts)
+            if isinstance(value, Estimate):
+                bound = None if value.bound is None else np.reshape(value.bound, (1, 1))
+                self._streamed[key] = Estimate(np.reshape(value.value, (1, 1)), bound)
             else:
                 self._streamed[key] = np.reshape(value, (1, 1))
         return self._streamed[key]
@@ -115,4 +116,5 @@ class Sample:
         # A formula without roundings reads its inputs as they are, so it shares nothing.
         shares = any(node.rounds for node in problem.formula.nodes) and model.carrier == np.float64
         value = self.run(model, problem.formula, self._replayed if shares else {})
-        return np.broadcast_to(np.asarray(value, problem.carrier), self.actual.shape)
+        carrier = problem.carrier if problem.store.format.is_integer else model.carrier
+        return np.broadcast_to(np.asarray(value, carrier), self.actual.shape)

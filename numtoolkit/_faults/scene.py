@@ -69,6 +69,12 @@ class Scene:
         estimate = self.sample.run(self.problem.budget(outlook=outlook), self.problem.formula, {})
         return judge(self.problem, estimate, self.sample.stored)
 
+    def tensor(self, name: str = OBSERVED) -> np.ndarray:
+        """A whole input, or the whole output. Faults are only shown problems on the host."""
+        source = self.sample.problem.inputs[name]
+        assert isinstance(source, np.ndarray)
+        return source
+
     @property
     def working(self) -> Format:
         return self.problem.working
@@ -140,7 +146,12 @@ class Scene:
 
     def is_reproduced_by(self, formula: Node) -> bool:
         """Whether so little is left that searching on is pointless."""
-        return self.cost(formula) <= 0.01 * np.count_nonzero(self.failing)
+        return self.cost(formula) <= 0.01 * self.failures
+
+    @property
+    def failures(self) -> int:
+        """How many of the sampled elements are to be explained."""
+        return int(np.count_nonzero(self.failing))
 
     @property
     def models_tried(self) -> int:

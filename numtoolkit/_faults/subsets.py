@@ -15,7 +15,7 @@ from numtoolkit._faults.scene import Scene
 class Subset(NamedTuple):
     words: str
     mask: Node
-    count: int
+    size: int
     guessed: float = 0.0
 
 

@@ -56,4 +56,5 @@ FAULT = Fault(
     "imprecise",
     "Scale the values by their largest magnitude first, or compute in a type with more range.",
     _propose,
+    is_in_the_formula=True,
 )

@@ -41,12 +41,12 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         ):
             continue
         inputs = {
-            node.name: np.broadcast_to(problem.inputs[node.name], problem.shape)
+            node.name: np.broadcast_to(scene.tensor(node.name), problem.shape)
             if node.varies or scene.formula.varies
-            else np.reshape(problem.inputs[node.name], other.output_shape)
+            else np.reshape(scene.tensor(node.name), other.output_shape)
             for node in scene.inputs
         }
-        actual = np.reshape(problem.actual, other.output_shape)
+        actual = np.reshape(scene.tensor(), other.output_shape)
         yield Hypothesis(
             f"the kernel reduces over {_words(axes)}, where the case says {_words(problem.axes)}",
             scene.formula,

@@ -39,8 +39,8 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     seen = scene.actual[scene.failing]
     if not (np.isfinite(seen) & (seen != 0)).any():
         return
-    tensors: dict[str, Any] = {node.name: problem.inputs[node.name] for node in scene.inputs}
-    for fmt in set(scene.inputs.values()):
+    tensors = {node.name: scene.tensor(node.name) for node in scene.inputs}
+    for fmt in dict.fromkeys(scene.inputs.values()):
         alike = [node.name for node, own in scene.inputs.items() if own == fmt]
         for names in [alike] + [[name] for name in alike if len(alike) > 1]:
             subject = f"the {fmt} bits of {' and '.join(names)} are read as"
@@ -49,7 +49,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 if all(source is not None for source in misread.values()):
                     yield from _reading(scene, f"{subject} {other}", misread, fmt, other)
     for other in _others(scene.output):
-        if isinstance(written := _as(np.asarray(problem.actual), other), np.ndarray):
+        if isinstance(written := _as(scene.tensor(), other), np.ndarray):
             yield Hypothesis(
                 f"the output holds {other} bits, where the case says {scene.output}",
                 scene.formula,
@@ -66,7 +66,7 @@ def _reading(
     runs_out = other.dtype.itemsize > fmt.dtype.itemsize
     yield Hypothesis(detail, scene.formula, 3, changes=changes, reads_unknown_memory=runs_out)
     if scene.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
-        written = {"actual": _as(np.asarray(problem.actual), other)}
+        written = {"actual": _as(scene.tensor(), other)}
         written["store"] = replace(problem.store, format=other)
         yield Hypothesis(f"{detail}, and written so", scene.formula, 4, changes=changes | written)
 

@@ -41,8 +41,9 @@ def _order_words(order: tuple[int, ...]) -> str:
 def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
     packed = row_major_strides(shape)
     for order in _permutations(shape):
-        strides = np.array(row_major_strides([shape[a] for a in order]))[np.argsort(order)]
-        yield f"as if it were {_order_words(order)}", tuple(strides.tolist()), 0, 3
+        by_axis = dict(zip(order, row_major_strides([shape[a] for a in order]), strict=True))
+        strides = tuple(by_axis[axis] for axis in range(len(shape)))
+        yield f"as if it were {_order_words(order)}", strides, 0, 3
     rows = [stride for stride, size in zip(packed, shape, strict=True) if size > 1]
     for offset in dict.fromkeys([*range(1, 17), 32, 64, *rows]):
         for signed in (offset, -offset):
@@ -61,7 +62,7 @@ def _looked_up(scene: Scene) -> Iterator[Reading]:
     problem, shape = scene.problem, scene.problem.shape
     if problem.axes or not shape or math.prod(shape) > _LARGEST_SEARCHED or shape[-1] < 3:
         return
-    truth, actual = reference_of(problem, False).ravel(), np.asarray(problem.actual)
+    truth, actual = reference_of(problem, False).ravel(), scene.tensor()
     allowed = (
         4 * spacing(truth, scene.output) * (not scene.output.is_integer) + scene.output.is_integer
     )
@@ -84,7 +85,7 @@ def _looked_up(scene: Scene) -> Iterator[Reading]:
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     problem = scene.problem
-    tensors: dict[str, Any] = {n.name: problem.inputs[n.name] for n in scene.inputs}
+    tensors = {node.name: scene.tensor(node.name) for node in scene.inputs}
     full = [name for name, tensor in tensors.items() if tensor.shape == problem.shape]
     for names in [full] * (len(full) > 1) + [[name] for name in tensors]:
         shape = tensors[names[0]].shape
@@ -105,7 +106,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             yield reading(f"{subject} as if packed, but lies {_order_words(order)}", misread, 4)
     shape = problem.output_shape
     for order in _permutations(shape):
-        written = np.reshape(problem.actual, [shape[axis] for axis in order])
+        written = np.reshape(scene.tensor(), [shape[axis] for axis in order])
         changes = {"actual": written.transpose(np.argsort(order))}
         yield Hypothesis(
             f"the output is written {_order_words(order)}", scene.formula, 4, changes=changes

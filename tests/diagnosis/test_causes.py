@@ -1,0 +1,184 @@
+"""The causes that need their own inputs, and what each finding says."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import planted
+from support.planted import BF16, F16, F32, Kernel
+
+import numtoolkit as nt
+
+
+def normal(*shape, dtype=F32, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def investigate(op, x, actual, **params):
+    return nt.investigate(nt.Case(op, {"x": x}, actual, **params))
+
+
+def test_a_narrow_accumulator_is_described_with_its_order():
+    x = normal(24, 3000, dtype=F16)
+    found = investigate("sum", x, Kernel("narrow_sum", "lanes", 64)("sum", x=x), axis=-1)
+    assert found.detail == "the sum of x is held in float16, in 64 strided lanes and then a tree"
+    assert (found.support, found.replay) == ("replayed", 1.0)
+    assert found.healthy_replay < 0.7
+    assert found.max_ulp_after_fix < 1
+
+
+def test_float16_atomics_fit_but_are_not_replayed():
+    x = normal(32, 900, dtype=F16)
+    found = investigate("sum", x, Kernel("narrow_sum", "shuffled")("sum", x=x), axis=-1)
+    assert (found.cause, found.support) == ("narrow_accumulator", "fits")
+    assert "only fits" in found.evidence
+
+
+def test_a_dropped_tile_is_described():
+    x = normal(8, 1100)
+    found = investigate("sum", x, x[:, :1024].sum(-1), axis=-1)
+    assert "the last 76 of 1,100 elements are left out" in found.detail
+    assert "a tile of 128" in found.detail
+
+
+@pytest.mark.parametrize("axis", [0, (0, 2)])
+def test_faults_are_found_along_any_axes(axis):
+    x = normal(70, 12, 3)
+    assert investigate("sum", x, x[:64].sum(axis), axis=axis).cause == "dropped_elements"
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_long_serial_sum(shuffle):
+    x = np.full((3, 60_000), 0.1, F32) + np.float32([[0], [0.2], [1]])
+    x[:, ::7] = 0.3
+    terms = np.random.default_rng(0).permuted(x, axis=1) if shuffle else x
+    found = investigate("sum", x, np.cumsum(terms, 1)[:, -1], axis=1)
+    assert (found.cause, found.support == "replayed") == ("serial_sum", not shuffle)
+    assert any("some order of float32 additions could" in note for note in found.observations)
+
+
+def test_a_fault_inside_the_budget_is_found_by_its_replay():
+    x = normal(24, 40_000, dtype=F16)
+    x[:, 20_000:] = -x[:, :20_000]
+    x[:, -1] = 0.01
+    case = nt.Case("sum", {"x": x}, x[:, :-1].sum(-1, dtype=np.float64).astype(F32), axis=-1)
+    assert nt.check(case).passed
+    found = nt.investigate(case)
+    assert found.verdict == "wrong"
+    assert "dropped_elements" in [found.cause, *(other.cause for other in found.alternatives)]
+    assert "inside the budget" in found.evidence
+
+
+def test_a_bias_inside_the_budget_is_found():
+    x = np.random.default_rng(1).random((64, 200_000), F32)[:, :100_000]
+    case = nt.Case("mean", {"x": x}, F32(x.sum(-1, dtype=float) / (100_000 - 1)), axis=-1)
+    assert nt.check(case).passed
+    assert nt.investigate(case).cause == "wrong_scale"
+
+
+@pytest.mark.parametrize(
+    ("kernel_axis", "case_axis", "op"), [(0, 1, "softmax"), ((1, 2), 1, "softmax"), (0, 2, "sum")]
+)
+def test_wrong_axis(kernel_axis, case_axis, op):
+    x = normal(6, 9, 6)
+    actual = np.exp(x) / np.exp(x).sum(kernel_axis, keepdims=True) if op == "softmax" else x.sum(0)
+    actual = actual if op == "softmax" else actual.reshape(6, 9)
+    found = investigate(op, x, actual, axis=case_axis)
+    assert found.cause == "wrong_axis"
+    assert str(kernel_axis) in found.detail
+
+
+CASTS = {
+    "rounding_mode": (BF16, {}, lambda x: planted.truncate(x, BF16)),
+    "flush_to_zero": (F16, {"alpha": 2**-13}, lambda x: F16(x / 8192 * (abs(x) >= 0.5))),
+    "double_rounding": (ml_dtypes.float8_e4m3fn, {}, lambda x: x.astype(BF16)),
+    "overflow_policy": (np.int8, {"alpha": 64, "clamp": True}, lambda x: np.int32(x * 64)),
+    "wrong_scale": (F16, {"alpha": 0.3}, lambda x: x),
+    "wrong_format": (F16, {}, lambda x: x.astype(BF16).view(F16)),
+    "wrong_layout": (F16, {}, lambda x: np.roll(x, -37)),
+    "unwritten_output": (F16, {}, lambda x: x * (np.arange(len(x)) < 28)[:, None] + 0),
+}
+
+
+@pytest.mark.parametrize("cause", CASTS)
+def test_casts(cause):
+    dtype, params, kernel = CASTS[cause]
+    x = normal(30, 110)
+    assert investigate("cast", x, kernel(x).astype(dtype), **params).cause == cause
+
+
+def test_a_padded_row_pitch_is_read_off_the_output():
+    x = normal(20, 50)
+    misread = np.resize(x, 20 * 57).reshape(20, 57)[:, :50]
+    assert "strides (57, 1)" in investigate("cast", x, F16(misread)).detail
+
+
+def test_ties_rounded_away_from_zero():
+    x = F32(np.arange(-40, 40) / 4)
+    away = np.int8(np.trunc(x + np.copysign(0.5, x)))
+    found = investigate("cast", x, away, rounding="nearest_even")
+    assert (found.verdict, found.cause) == ("convention", "rounding_mode")
+    assert "ties away" in found.detail
+
+
+def test_online_softmax_on_a_masked_first_tile():
+    x = normal(6, 100)
+    x[::2, :32] = x[1, 50:] = -np.inf
+    actual = Kernel()("softmax", x=x)
+    actual[::2] = np.nan
+    assert investigate("softmax", x, actual).cause == "nan_from_mask"
+
+
+@pytest.mark.parametrize(
+    ("scale", "cause"), [(1e25, "intermediate_overflow"), (1e-25, "unstable_formula")]
+)
+def test_squares_that_leave_the_range(scale, cause):
+    x = normal(5, 40) * F32(scale)
+    assert investigate("norm2", x, Kernel()("norm2", x=x), axis=-1).cause == cause
+
+
+def test_division_by_a_reciprocal():
+    x, y = normal(500), normal(500, seed=1)
+    found = nt.investigate(nt.Case("div", {"x": x, "y": y}, x * (1 / y)))
+    assert (found.cause, found.support) == ("approximate_function", "replayed")
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_tf32_inputs(truncated):
+    a, b = normal(24, 200), normal(200, 16, seed=1)
+    short = [
+        ((m.view(np.uint32) + 0x1000 * (not truncated)) & 0xFFFFE000).view(F32) for m in (a, b)
+    ]
+    found = nt.investigate(nt.Case("matmul", {"a": a, "b": b}, short[0] @ short[1]))
+    assert found.detail == f"a and b are {'truncated' if truncated else 'rounded'} to TF32"
+
+
+def test_rounding_before_the_weight():
+    x, weight = normal(4, 700, dtype=BF16), normal(700, dtype=BF16, seed=1)
+    normalised = (F32(x) / np.sqrt(np.mean(F32(x) ** 2, -1, keepdims=True) + 1e-5)).astype(BF16)
+    found = nt.investigate(nt.Case("rms_norm", {"x": x, "weight": weight}, normalised * weight))
+    assert (found.cause, found.support) == ("narrow_intermediate", "replayed")
+
+
+def test_right_values_with_wrong_indices():
+    x = np.round(normal(30, 200)).clip(None, 1)
+    last = 199 - x[:, ::-1].argmax(1)
+    found = investigate("max", x, x.max(1), indices=last, axis=1)
+    assert found.cause == "tie_order"
+    assert investigate("max", x, x.max(1), indices=last, axis=1, ties="any").verdict == "rounding"
+
+
+def test_a_view_that_keeps_its_earlier_contents():
+    x, before = normal(8, 20), normal(200, seed=1)
+    after = before.copy()
+    after.reshape(8, 25)[:, :16] = x[:, :16]
+    found = investigate(
+        "cast", x, None, destination=nt.Destination(before, after, (8, 20), (25, 1))
+    )
+    assert found.cause == "unwritten_output"
+    assert "16 to 19 on axis 1" in found.detail
+
+
+def test_a_fault_in_a_row_too_long_to_sample():
+    x = np.random.default_rng(0).random(300_011, F32)
+    total = np.exp(x[:262_144]).sum(dtype=float)
+    assert investigate("softmax", x, F32(np.exp(x) / total)).cause == "dropped_elements"

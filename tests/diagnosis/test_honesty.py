@@ -1,0 +1,96 @@
+"""A finding claims no more than its data show."""
+
+import json
+
+import numpy as np
+import pytest
+from support.planted import BF16, F16, F32, Kernel
+
+import numtoolkit as nt
+
+X = F32(np.random.default_rng(0).normal(size=(12, 256)))
+SOFTMAX = Kernel()("softmax", x=X)
+
+
+def investigate(actual, **options):
+    return nt.investigate(nt.Case("softmax", {"x": X}, F32(actual)), **options)
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(3e-5, "imprecise"), (3e-2, "wrong")])
+def test_noise_is_unexplained_and_judged_by_size(noise, verdict):
+    found = investigate(SOFTMAX * np.random.default_rng(1).normal(1, noise, X.shape))
+    assert (found.verdict, found.cause, found.support) == (verdict, "unexplained", None)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_wrong_factor_in_each_row_is_not_blamed_on_a_narrow_type(dtype):
+    x = X.astype(dtype)
+    scaled = Kernel()("softmax", x=F32(x)) * np.random.default_rng(2).uniform(1.1, 1.4, (12, 1))
+    assert nt.investigate(nt.Case("softmax", {"x": x}, scaled.astype(dtype))).cause == "unexplained"
+
+
+@pytest.mark.parametrize(
+    ("where", "said"),
+    [
+        (np.s_[7, 100], "index (7, 100)"),
+        (np.s_[3], "index 3 on axis 0"),
+        (np.s_[:, 5::32], "5 modulo 32"),
+        (np.s_[:, 200:], "200 to 255 on axis 1"),
+    ],
+)
+def test_an_unexplained_error_is_located(where, said):
+    actual = SOFTMAX.copy()
+    actual[where] *= np.random.default_rng(3).uniform(1.5, 3, actual[where].shape)
+    found = investigate(actual)
+    assert found.cause == "unexplained"
+    assert said in " ".join(found.observations)
+    assert ("too high" in " ".join(found.observations)) == (actual[where].size > 1)
+
+
+def test_a_tie_is_listed_and_a_live_kernel_settles_it():
+    def starts_at_zero(x):
+        with np.errstate(all="ignore"):
+            weights = np.exp(x - np.maximum(x.max(-1, keepdims=True), 0))
+            return weights / weights.sum(-1, keepdims=True)
+
+    case = nt.Case("softmax", {"x": X - 200}, starts_at_zero(X - 200))
+    tied = nt.investigate(case)
+    assert tied.support == "tied"
+    assert {tied.cause, *(other.cause for other in tied.alternatives)} >= {
+        "bad_identity",
+        "intermediate_overflow",
+    }
+    settled = nt.investigate(case, starts_at_zero)
+    assert (settled.cause, settled.alternatives) == ("bad_identity", ())
+
+
+def test_a_match_on_one_element_is_not_called_a_replay():
+    x = F32([2.5])
+    found = nt.investigate(nt.Case("cast", {"x": x}, np.int8([3]), rounding="nearest_even"))
+    assert found.support != "replayed"
+    assert "chance" in found.evidence
+
+
+def test_the_search_says_when_its_time_ran_out():
+    found = investigate(SOFTMAX * np.random.default_rng(1).normal(1, 1e-3, X.shape), seconds=0)
+    assert found.timed_out
+    assert found.cause == "unexplained"
+    assert "ran out" in repr(found)
+
+
+@pytest.mark.parametrize("op", ["softmax", "sum", "max", "argmax", "var", "sqrt", "cast", "prod"])
+@pytest.mark.parametrize("shape", [(), (1,), (0, 3), (3, 40)])
+@pytest.mark.parametrize("fill", [np.nan, np.inf, 0.0, 7.0])
+def test_degenerate_inputs_and_outputs_end_in_a_finding(op, shape, fill):
+    params = {} if op in ("sqrt", "cast") else {"axis": -1}
+    case = nt.Case(op, {"x": np.full(shape, fill, F32)}, **params)
+    truth = nt.reference(case)
+    wrong = np.full(truth.shape, 99 if op == "argmax" else -3, np.int64 if op == "argmax" else F32)
+    found = nt.investigate(nt.Case(op, case.inputs, wrong, tolerance="numpy", **params))
+    assert (found.verdict == "rounding") == (truth.size == 0)
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["cause"] == found.cause
+
+
+def test_an_all_nan_output_is_wrong_but_not_guessed_at():
+    found = investigate(np.full_like(X, np.nan))
+    assert (found.verdict, found.cause) == ("wrong", "unexplained")

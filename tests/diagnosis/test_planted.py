@@ -1,0 +1,70 @@
+"""Faults planted in kernels written apart from the package, at seeded shapes, types and orders."""
+
+import jax.nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import planted
+
+import numtoolkit as nt
+
+OPS = (*planted.ADDING, *planted.SELECTIONS)
+
+
+def drawn_case(op, fault, seed):
+    kernel, inputs = planted.draw(op, fault, seed)
+    return nt.Case(op, inputs, kernel(op, **inputs), **({} if op == "matmul" else {"axis": -1}))
+
+
+@pytest.mark.parametrize("fault", planted.FAULTS)
+def test_a_planted_fault_is_named_in_each_op_that_it_applies_to(fault):
+    ops, causes = planted.FAULTS[fault]
+    misnamed = {}
+    for op in ops:
+        # A fault can change no stored bit on some draws, and then there is nothing to find.
+        cases = (drawn_case(op, fault, seed) for seed in range(4))
+        found = nt.investigate(
+            next(case for case in cases if not nt.check(case).passed), seconds=120
+        )
+        if found.cause not in causes:
+            misnamed[op] = found
+    # Another cause may come first only where the data cannot tell, and the finding must say so.
+    for found in misnamed.values():
+        assert causes & {other.cause for other in found.alternatives} or found.support != "replayed"
+    assert len(misnamed) <= round(len(ops) / 10), misnamed
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_healthy_kernels_in_any_order_raise_no_false_alarm(op):
+    findings = [nt.investigate(drawn_case(op, None, seed)) for seed in range(25)]
+    assert [found for found in findings if found.verdict != "rounding"] == []
+
+
+LIBRARY_CALLS = {
+    "sum": lambda xp, x: xp.sum(x, -1),
+    "mean": lambda xp, x: xp.mean(x, -1),
+    "prod": lambda xp, x: xp.prod(x, -1),
+    "var": lambda xp, x: xp.var(x, -1),
+    "norm2": lambda xp, x: xp.linalg.norm(x, axis=-1),
+    "argmax": lambda xp, x: xp.argmax(x, -1),
+    "softmax": lambda xp, x: jax.nn.softmax(x),
+    "log_softmax": lambda xp, x: jax.nn.log_softmax(x),
+    "logsumexp": lambda xp, x: jax.nn.logsumexp(x, -1),
+}
+
+
+@pytest.mark.parametrize("op", LIBRARY_CALLS)
+def test_numpy_and_jax_raise_no_false_alarm(op):
+    rng = np.random.default_rng(list(op.encode()))
+    for shape in ((40, 7), (9, 1000), (2, 20011)):
+        for x in (rng.normal(size=shape), rng.random(shape), rng.normal(5, 3, shape)):
+            x = np.float32(1 + x / 10_000 if op == "prod" else x)
+            for xp in (np, jnp):
+                found = nt.investigate(nt.Case(op, {"x": x}, LIBRARY_CALLS[op](xp, x), axis=-1))
+                assert found.verdict == "rounding", found
+
+
+@pytest.mark.parametrize("op", ["exp", "log", "tanh"])
+def test_numpy_functions_raise_no_false_alarm(op):
+    x = np.float32(np.random.default_rng(0).lognormal(-1, 1.5, 20_000).clip(None, 80))
+    assert nt.investigate(nt.Case(op, {"x": x}, getattr(np, op)(x))).verdict == "rounding"
