@@ -8,9 +8,10 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._engine.summary import HISTOGRAM_EDGES, Summary, suspects_of, worst_of
 from numtoolkit._floats.arrays import widen
-from numtoolkit._floats.rounding import spacing
+from numtoolkit._floats.rounding import binade
 from numtoolkit._floats.store import Store
 
+_DOT_LENGTH = 4096
 _FEW = 8  # one element in this many is quicker picked out than computed with the rest
 
 
@@ -30,20 +31,21 @@ def summarise_ordinary(
     error_squares, reference_squares = _squares(error), _squares(reference)
     if not (1e-280 < reference_squares < np.inf and error_squares < np.inf):
         return None
-    ulps = spacing(reference, fmt)
-    np.divide(error, ulps, out=ulps)
+    # Errors are kept as shares of their binade. Scaling them all to ULPs would cost a pass.
+    share = binade(reference)
+    np.divide(error, share.clip(fmt.smallest_normal, np.inf, out=share), out=share)
     np.abs(error, out=error)
-    size = np.abs(ulps)
-    largest, largest_error = float(size.max()), float(error.max())
+    size, ulp = np.abs(share), fmt.epsilon
+    largest, largest_error = float(size.max()) / ulp, float(error.max())
     if 0 < largest_error < 1e-140:  # its square has underflowed
         return None
 
-    above = [int(np.count_nonzero(size > e)) if largest > e else 0 for e in HISTOGRAM_EDGES]
-    wrong = size >= 0.5
+    above = [int(np.count_nonzero(size > e * ulp)) if largest > e else 0 for e in HISTOGRAM_EDGES]
+    wrong = size >= ulp / 2
     if np.count_nonzero(wrong) > above[0]:
-        ties = np.flatnonzero(size == 0.5)
+        ties = np.flatnonzero(size == ulp / 2)
         wrong[ties] = store.round(reference[ties]) != actual[ties]
-    absolute_ulp_sum = float(size.sum())
+    absolute_ulp_sum = float(np.einsum("i->", size)) / ulp
 
     outside = wrong
     if estimate.bound is not None and wrong.any():
@@ -51,7 +53,6 @@ def summarise_ordinary(
         outside = _beyond(store, actual, reference, bound, wrong & ~(error < bound))
     for other in estimate.also:
         outside = outside & (store.round(flat(other)) != actual)
-    places = np.flatnonzero(outside)
 
     signed_zeros = flushed = 0
     if (zero := actual == 0).any():
@@ -65,24 +66,27 @@ def summarise_ordinary(
         largest_relative = np.where(reference == 0, 0.0, relative).max()
     return Summary(
         size=actual.size,
-        outside=places.size,
+        outside=int(np.count_nonzero(outside)),
         correctly_rounded=actual.size - int(np.count_nonzero(wrong)),
         signed_zero_mismatches=signed_zeros,
         flushed=flushed,
         absolute_ulp_sum=absolute_ulp_sum,
-        signed_ulp_sum=float(ulps.sum()),
+        signed_ulp_sum=float(np.einsum("i->", share)) / ulp,
         max_absolute_error=largest_error,
         max_relative_error=float(largest_relative),
         error_norm=math.sqrt(error_squares),
         reference_norm=math.sqrt(reference_squares),
         histogram=(*map(operator.sub, [actual.size, *above], [*above, 0]), 0),
-        worst=worst_of(actual, reference, ulps, to_beat) if largest >= to_beat else (),
-        suspects=suspects_of(places),
+        worst=worst_of(actual, reference, share / ulp, to_beat) if largest >= to_beat else (),
+        suspects=suspects_of(outside),
     )
 
 
 def _squares(values: np.ndarray) -> float:
-    return float(np.einsum("i,i", values, values))  # np.dot would wake BLAS's threads
+    """In rows so short that BLAS does not wake its own threads."""
+    cut = values.size - values.size % _DOT_LENGTH
+    rows, rest = values[:cut].reshape(-1, _DOT_LENGTH), values[cut:]
+    return float(np.vecdot(rows, rows).sum() + rest @ rest)
 
 
 def _beyond(

@@ -28,6 +28,7 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         with self._lock:
+            amount = min(amount, self._total - self._done)
             self._done += amount
             if self._bar is not None:
                 self._bar.update(amount)

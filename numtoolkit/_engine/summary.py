@@ -101,8 +101,13 @@ def worst_of(
 
 
 def suspects_of(outside: np.ndarray) -> tuple[int, ...]:
-    """Some of a tile's indices."""
-    return tuple(outside[:: max(1, outside.size // 32)].tolist())
+    """Some of the places where a flat tile is true: a few dozen, and one if there are any."""
+    count = np.count_nonzero(outside)
+    if not count:
+        return ()
+    stride = count // 256 | 1
+    places = np.flatnonzero(outside[::stride]) * stride
+    return tuple(places[:: max(1, places.size // 32)].tolist()) or (int(outside.argmax()),)
 
 
 def _norm(values: np.ndarray) -> float:
@@ -119,7 +124,7 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
     above = [size.size - unjudged, *above, np.count_nonzero(size == np.inf), 0]
 
     worst = worst_of(actual, reference, ulps, math.ulp(0))
-    outside = np.flatnonzero(judged.outside)
+    outside = np.ravel(judged.outside)
 
     broken = size == np.inf
     is_nan = broken & (np.isnan(actual) | np.isnan(reference))
@@ -132,7 +137,7 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
     return Summary(
         size=size.size,
         unjudged=int(unjudged),
-        outside=outside.size,
+        outside=int(np.count_nonzero(outside)),
         correctly_rounded=int(np.count_nonzero(right)),
         nan_mismatches=int(np.count_nonzero(is_nan)),
         infinity_mismatches=int(np.count_nonzero(is_infinite)),

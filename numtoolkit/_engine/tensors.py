@@ -59,6 +59,18 @@ def is_resident(tensor: Array) -> bool:
     return jax is not None and isinstance(tensor, jax.Array)
 
 
+def download(result: Array) -> list[float]:
+    """A small JAX vector, as soon as it is computed.
+
+    JAX hands a download from thread to thread, which can take longer than the pass itself. If
+    PyTorch is using the GPU, it waits in this thread.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized() and has_gpu():
+        return list(torch.from_dlpack(result).tolist())
+    return list(np.asarray(result).tolist())
+
+
 def native(tensor: Array) -> np.ndarray:
     """The tensor on the host, in the machine's byte order."""
     array = np.asarray(tensor)

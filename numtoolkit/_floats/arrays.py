@@ -1,6 +1,5 @@
 """The little that differs between NumPy and JAX arrays, so that one code serves both."""
 
-import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +11,6 @@ Array: TypeAlias = Any  # a NumPy array, or a JAX array or tracer
 EXTENDED = np.dtype(np.longdouble)
 
 _ON_HOST = (np.ndarray, np.generic, float, int)
-_WORTH_A_TABLE = 1 << 14  # elements
 
 
 def namespace(*arrays: Array) -> Any:
@@ -28,8 +26,6 @@ def namespace(*arrays: Array) -> Any:
 def widen(array: Array, carrier: np.dtype[Any]) -> Array:
     """A copy in float64 or wider, exact for every format that the carrier holds."""
     if namespace(array) is np:
-        if array.dtype == np.float16 and carrier == np.float64 and array.size >= _WORTH_A_TABLE:
-            return _every_float16().take(array.view(np.uint16), mode="wrap")
         return array.astype(carrier)
     import jax
 
@@ -41,12 +37,6 @@ def widen(array: Array, carrier: np.dtype[Any]) -> Array:
     magnitude = bits & 0x7FFFFFFF
     tiny = magnitude.astype(carrier) * jax.numpy.where(bits < 0, -(2.0**-149), 2.0**-149)
     return jax.numpy.where(magnitude < 1 << 23, tiny, array.astype(carrier))
-
-
-@functools.cache
-def _every_float16() -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 def same_value(a: Array, b: Array) -> Array:

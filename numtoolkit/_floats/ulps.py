@@ -30,6 +30,8 @@ def ulp_error(actual: Array, reference: Array, store: Store) -> Array:
 def hex_bits(value: Array, fmt: Format) -> str:
     """The bit pattern of one number of `fmt`, given in its own dtype or in a wider one."""
     stored = np.asarray(value)
-    if stored.dtype != fmt.dtype:
+    if stored.dtype != fmt.dtype and fmt.has_infinity:
+        stored = np.array(float(stored), fmt.dtype)  # exact, and far quicker
+    elif stored.dtype != fmt.dtype:
         stored = encode(stored.astype(np.longdouble), fmt)
     return f"0x{int(np.asarray(stored).view(fmt.bit_pattern)):0{2 * fmt.dtype.itemsize}x}"

@@ -170,10 +170,10 @@ def test_every_midpoint_rounds_to_even(dtype, path, on_path):
 
 
 def test_programs_that_take_several_blocks(on_path, assert_same, monkeypatch):
-    from numtoolkit._engine.fused import blocks, tally
+    from numtoolkit._engine.fused import blocks, record
 
     monkeypatch.setattr(blocks, "_PROGRAMS", 20)
-    monkeypatch.setattr(tally, "_RANKED_AT_ONCE", 16)
+    monkeypatch.setattr(record, "_RANKED_AT_ONCE", 16)
     case = gradient((301, 500))
     with on_path("plain"):
         want = nt.check(case)

@@ -4,16 +4,18 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 Shape = tuple[int, ...]
+# Judge whole rows, judge elements whose rows' totals are known, or take terms into such totals.
+Work = Literal["rows", "elements", "terms"]
 
 # A block belongs to one warp, whose threads reduce without barriers. More elements for each
 # thread would take so many registers that too few warps fit to hide the memory's latency.
 WARP = 32
-BLOCK_ELEMENTS = 8 * WARP
-LONGEST_ROW = 256  # that stays in registers between a reduction and its use
+SMALL_BLOCK = 2 * WARP
+LARGE_BLOCK = 4 * WARP
 _PROGRAMS = 16384  # enough to keep a large GPU evenly busy
-ACROSS = 32
 
 
 def power_of_two(at_least: int) -> int:
@@ -37,15 +39,18 @@ class Blocks:
     block: Shape
 
     @classmethod
-    def of(cls, shape: Shape, axes: Shape, whole_rows: bool) -> "Blocks":
-        block = [power_of_two(n) if whole_rows and a in axes else 1 for a, n in enumerate(shape)]
+    def of(cls, shape: Shape, axes: Shape, work: Work) -> "Blocks":
+        block = [
+            power_of_two(n) if work == "rows" and a in axes else 1 for a, n in enumerate(shape)
+        ]
         last = len(shape) - 1
+        # Where rows run across memory, a thread keeps to one row and reuses its totals.
+        across = work == "elements" and bool(axes) and last not in axes
+        elements = SMALL_BLOCK if work == "elements" and not across else LARGE_BLOCK
         for axis in reversed(range(len(shape))):
             if block[axis] == 1:
-                room = max(BLOCK_ELEMENTS // math.prod(block), 1)
-                # Where rows run across memory, a thread keeps to one row and reuses its totals.
-                across = axis == last and axes and last not in axes
-                block[axis] = _side(shape[axis], min(ACROSS, room) if across else room)
+                room = max(elements // math.prod(block), 1)
+                block[axis] = _side(shape[axis], WARP if across and axis == last else room)
         return cls(shape, axes, tuple(block))
 
     @property
@@ -55,10 +60,6 @@ class Blocks:
     def steps(self, count: int, groups: int = 1) -> int:
         """How many of `count` blocks one program takes, in each of `groups` such runs."""
         return max(1, min(count, count * groups // _PROGRAMS))
-
-    @property
-    def warps(self) -> int:
-        return max(1, math.prod(self.block) // BLOCK_ELEMENTS)
 
 
 def _side(size: int, limit: int) -> int:
@@ -73,9 +74,9 @@ def holds_rows(shape: Shape, axes: Shape) -> bool:
     """Whether a block can have whole rows, and enough of them side by side to read well."""
     length = math.prod(power_of_two(shape[axis]) for axis in axes)
     across = any(size > 1 for size in shape[max(axes, default=len(shape)) + 1 :])
-    return length * (WARP if across else 1) <= LONGEST_ROW
+    return length * (WARP if across else 1) <= LARGE_BLOCK
 
 
 def is_plain_rows(shape: Shape, axes: Shape) -> bool:
-    """Whether each row is consecutive in memory, which is when XLA reduces it without copies."""
+    """Whether each row is consecutive in memory."""
     return all(axis in axes or shape[axis] == 1 for axis in range(min(axes, default=0), len(shape)))

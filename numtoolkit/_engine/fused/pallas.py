@@ -16,7 +16,8 @@ from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.fused.blocks import Blocks, Shape, merge_axes
 from numtoolkit._engine.fused.nearest import judge_nearest
 from numtoolkit._engine.fused.place import Place, unravel
-from numtoolkit._engine.fused.tally import Candidates, Tally, record, tally
+from numtoolkit._engine.fused.record import Candidates, record
+from numtoolkit._engine.fused.tally import MOST_GROUPS, Tally, tally
 from numtoolkit._engine.fused.windows import (
     TritonNumpy,
     Window,
@@ -49,7 +50,8 @@ class _Kernel:
         needed = _needed(problem.formula, roots, known)
         self.given = [node for node in needed if node in known]
         names = [node.name for node in needed if node.step == "input"]
-        names += [ACTUAL] if roots == (problem.formula,) else []
+        judges = roots == (problem.formula,)
+        names += [ACTUAL] if judges else []
         start = window.start if any(node.step == "position" for node in needed) else None
         used = {name: tensors[name] for name in names}, [known[n] for n in self.given], start
         arrays, self.structure = jax.tree.flatten(used)
@@ -61,8 +63,10 @@ class _Kernel:
             for sizes in (shape, *shapes)
         )
         axes = tuple(axis for axis, run in enumerate(runs) if run and run[0] in problem.axes)
-        whole_rows = any(node.reduces and node not in known for node in needed)
-        self.blocks = Blocks.of(shape, axes, whole_rows)
+        reduces = any(node.reduces and node not in known for node in needed)
+        self.blocks = Blocks.of(
+            shape, axes, "rows" if reduces else "elements" if judges else "terms"
+        )
         self.budget = WindowBudget(
             problem.formula,
             problem.working,
@@ -72,11 +76,12 @@ class _Kernel:
             problem.uncertainty,
         )
 
-    def read(self, refs: list[Any], place: Place) -> tuple[Window, dict[Node, Estimate]]:
+    def load(self, refs: list[Any], place: Place) -> list[Array]:
+        return list(map(place.load, refs, self.shapes))
+
+    def window(self, loaded: list[Array], place: Place) -> tuple[Window, dict[Node, Estimate]]:
         blocks = self.blocks
-        tensors, totals, start = jax.tree.unflatten(
-            self.structure, map(place.load, refs, self.shapes)
-        )
+        tensors, totals, start = jax.tree.unflatten(self.structure, loaded)
         row = [size if axis in blocks.axes else 1 for axis, size in enumerate(blocks.shape)]
         window = Window(
             along_rows(self.problem.formula, tensors, place.shape, place.axes),
@@ -95,7 +100,7 @@ class _Kernel:
             kernel,
             out_shape=outputs,
             grid=grid,
-            compiler_params=triton.CompilerParams(num_warps=self.blocks.warps, num_stages=1),
+            compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
             interpret=jax.default_backend() != "gpu",
         )(self.operands, *more)
 
@@ -127,7 +132,7 @@ def reduce_by_pallas(
 
     def terms(refs: list[Any], group: Array, step: Array) -> Partial:
         place = Place(blocks, list(map(jnp.add, unravel(group, across), unravel(step, along))))
-        window, totals = kernel.read(refs, place)
+        window, totals = kernel.window(kernel.load(refs, place), place)
         args = [evaluate(arg, budget, window, totals) for arg in node.args]
         term = one_term(budget, node, without_padding(node, args, window.in_row))
         return Partial(*jax.tree.map(place.flat, term))
@@ -187,12 +192,14 @@ def record_by_pallas(
     kernel = _Kernel(problem, (problem.formula,), problem.output_shape, window, tensors, known)
     blocks = kernel.blocks
     count, size = math.prod(blocks.grid), math.prod(blocks.block)
-    steps = blocks.steps(count)
+    steps = min(blocks.steps(count), MOST_GROUPS)
     programs = -(-count // steps)
 
-    def judge_block(refs: list[Any], number: Array) -> tuple[Judged, Array]:
-        place = Place(blocks, unravel(number, blocks.grid))
-        window, totals = kernel.read(refs, place)
+    def place_of(number: Array) -> Place:
+        return Place(blocks, unravel(jnp.minimum(number, count - 1), blocks.grid))
+
+    def judge_block(loaded: list[Array], place: Place) -> tuple[Judged, Array]:
+        window, totals = kernel.window(loaded, place)
         estimate = evaluate(problem.formula, kernel.budget, window, totals)
         if (inside := place.inside(range(len(blocks.shape)))) is not None:
             estimate = estimate._replace(value=jnp.where(inside, estimate.value, 0.0))
@@ -201,13 +208,17 @@ def record_by_pallas(
         return judge_nearest(problem, estimate, stored, finite), index
 
     def tally_blocks(refs: list[Any], *outputs: Any) -> None:
-        def step(number: Array, so_far: Tally) -> Tally:
-            return tally(so_far, *judge_block(refs, number), problem.store.format, finite)
+        def step(number: Array, state: tuple[Tally, list[Array]]) -> tuple[Tally, list[Array]]:
+            so_far, loaded = state
+            upcoming = kernel.load(refs, place_of(number + 1))  # it arrives during the arithmetic
+            place, fmt = place_of(number), problem.store.format
+            return tally(so_far, *judge_block(loaded, place), place.first, fmt, finite), upcoming
 
         program = pl.program_id(0)
         first = program * steps
-        total = jax.lax.fori_loop(first, jnp.minimum(first + steps, count), step, Tally.empty())
-        for output, statistics in zip(outputs, total, strict=True):
+        start = Tally.empty(size), kernel.load(refs, place_of(first))
+        total, _ = jax.lax.fori_loop(first, jnp.minimum(first + steps, count), step, start)
+        for output, statistics in zip(outputs, total.totalled(), strict=True):
             if isinstance(statistics, tuple):
                 for row, statistic in enumerate(statistics):
                     output[np.int32(row), program] = statistic
@@ -217,7 +228,8 @@ def record_by_pallas(
     def examine_block(refs: list[Any], chosen: Any, *outputs: Any) -> None:
         turn, step = pl.program_id(0), pl.program_id(1)
         number = chosen[turn] * steps + step
-        judged, index = judge_block(refs, jnp.minimum(number, count - 1))
+        place = place_of(number)
+        judged, index = judge_block(kernel.load(refs, place), place)
         ulps = jnp.where(number < count, judged.ulps, 0.0)
         fields = Candidates(index, judged.actual, judged.reference, ulps)
         for output, field in zip(outputs, fields, strict=True):
@@ -228,6 +240,6 @@ def record_by_pallas(
         outputs = [jax.ShapeDtypeStruct((*grid, size), dtype) for dtype in dtypes]
         return Candidates(*kernel.call(examine_block, grid, outputs, chosen))
 
-    empty = map(np.asarray, Tally.empty())
-    outputs = [jax.ShapeDtypeStruct((*field.shape, programs), field.dtype) for field in empty]
+    one = jax.eval_shape(lambda: [jnp.asarray(field) for field in Tally.empty(size).totalled()])
+    outputs = [jax.ShapeDtypeStruct((*field.shape, programs), field.dtype) for field in one]
     return record(Tally(*kernel.call(tally_blocks, (programs,), outputs)), examine)

@@ -30,6 +30,7 @@ class Place:
         self.shape = tuple(blocks.block[axis] for axis in long)
         self.axes = tuple(long.index(axis) for axis in blocks.axes if axis in long)
         self.coordinates = [step * side for step, side in zip(steps, blocks.block, strict=True)]
+        self.first = self.offset(blocks.shape)
         for dimension, axis in enumerate(long):
             line = [blocks.block[axis] if other == axis else 1 for other in long]
             self.coordinates[axis] += jax.lax.broadcasted_iota(np.int32, line, dimension)

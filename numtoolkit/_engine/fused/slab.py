@@ -15,7 +15,8 @@ from numtoolkit._arithmetic.budget import Estimate, Partial
 from numtoolkit._arithmetic.evaluate import evaluate
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.fused.blocks import Shape, holds_rows, is_plain_rows
-from numtoolkit._engine.fused.tally import Candidates, Tally, in_rows_of, record, tally
+from numtoolkit._engine.fused.record import Candidates, in_rows_of, record
+from numtoolkit._engine.fused.tally import Tally, tally
 from numtoolkit._engine.fused.windows import Window, XlaBudget, along_rows
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.verdicts import Judged, judge
@@ -28,6 +29,7 @@ from numtoolkit._floats.store import Store
 # output or the reference, its error norm says so.
 Method = Literal["xla", "pallas", "pallas, finite"]
 
+_LONG_ROW = 1 << 14  # from which the totals of the lanes of a Pallas kernel cost little
 _GROUP = 1024  # elements that share a tally under XLA
 
 
@@ -115,10 +117,18 @@ class Slab:
         }
 
 
+def _pallas_reduces_sooner(slab: Slab, node: Node) -> bool:
+    """XLA reads plain rows at the memory's speed. For others, it stores the terms in float64."""
+    if node.step == "dot":
+        return False
+    does_arithmetic = bool(node.args[0].args) and slab.count >= _LONG_ROW
+    return does_arithmetic or not is_plain_rows(slab.shape, slab.axes)
+
+
 def _partial(slab: Slab, piece: Piece, node: Node, known: dict[Node, Estimate]) -> Partial:
     """One reduction over the slab. Those inside it are `known`."""
     window = slab.window(piece)
-    if slab.method != "xla" and node.step != "dot" and not is_plain_rows(slab.shape, slab.axes):
+    if slab.method != "xla" and _pallas_reduces_sooner(slab, node):
         from numtoolkit._engine.fused.pallas import reduce_by_pallas
 
         return reduce_by_pallas(slab.problem, node, window, slab.placed(piece), known)
@@ -175,7 +185,9 @@ def _record_by_xla(judged: Judged, inside: Array | None, fmt: Format) -> Array:
     groups = Judged(*map(grouped, judged, paddings))
     index = jnp.arange(groups.ulps.size, dtype=np.int32).reshape(groups.ulps.shape)
     fields = Candidates(index, groups.actual, groups.reference, groups.ulps)
-    tallies = jax.vmap(functools.partial(tally, Tally.empty(), fmt=fmt, finite=False))(
-        groups, index
-    )
+
+    def tally_group(group: Judged, index: Array) -> Tally:
+        return tally(Tally.empty(length), group, index, index[0], fmt, finite=False).totalled()
+
+    tallies = jax.vmap(tally_group)(groups, index)
     return record(tallies, lambda chosen: Candidates(*(field[chosen] for field in fields)))

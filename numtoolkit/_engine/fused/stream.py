@@ -15,12 +15,12 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Partial
 from numtoolkit._engine.fused.blocks import Shape, power_of_two
+from numtoolkit._engine.fused.record import read_record
 from numtoolkit._engine.fused.slab import Method, Piece, Slab, fold, summarise
-from numtoolkit._engine.fused.tally import read_record
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Box, Placed, Source, read
 from numtoolkit._engine.summary import Summary
-from numtoolkit._engine.tensors import is_resident, native
+from numtoolkit._engine.tensors import download, is_resident, native
 from numtoolkit._engine.threads import in_order
 from numtoolkit._engine.tiles import Tiling, box_shape, relocated
 from numtoolkit._engine.verdicts import rounds_plainly
@@ -133,7 +133,7 @@ class _Stream:
 
     def _read(self, box: Box, slab: Slab, record: Array) -> Summary:
         box = self.tiling.in_output(box)
-        summary = read_record(np.asarray(record), math.prod(box_shape(box)))
+        summary = read_record(download(record), math.prod(box_shape(box)))
         if slab.problem.output_shape == self.problem.output_shape:
             return summary
         corner = zip(box, slab.problem.output_shape, strict=True)
@@ -162,7 +162,6 @@ class _Stream:
             )
             for box, slab, piece in rest:
                 record = summarise(slab, piece, partials)
-                record.copy_to_host_async()
                 yield box, slab, record
 
     def _pieces(self) -> Iterator[tuple[Box, Slab, Piece]]:

@@ -1,42 +1,47 @@
-"""`summary.summarise` on a device: a tally for each group of elements, then one small record."""
+"""`summary.summarise` on a device: a running tally of groups of elements."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._engine.fused.nearest import upper_word
-from numtoolkit._engine.summary import HISTOGRAM_EDGES, SUSPECTS_KEPT, WORST_KEPT, Element, Summary
+from numtoolkit._engine.summary import HISTOGRAM_EDGES
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
 
-_NO_INDEX = 2**31 - 1
-NOWHERE = np.int32(_NO_INDEX)
-_RANKED_AT_ONCE = 1024
-_ABOVE = (*(f"above {edge:g}" for edge in HISTOGRAM_EDGES), "infinite")
-_COUNTS = (
-    "unjudged",
-    "outside",
+NOWHERE = np.int32(2**31 - 1)  # the index of no element
+# Each edge is a power of two, so the upper word of the next float64 below a size settles its bin.
+_EDGE_WORDS = [int(np.float64(edge).view(np.int64) >> 32) for edge in HISTOGRAM_EDGES]
+ABOVE = (*(f"above {edge:g}" for edge in HISTOGRAM_EDGES), "infinite")
+COUNTS = (
     "misrounded",
-    "nan_mismatches",
-    "infinity_mismatches",
+    *ABOVE[:-1],
+    "outside",
+    "unjudged",
     "signed_zero_mismatches",
     "flushed",
-    *_ABOVE,
+    "nan_mismatches",
+    "infinity_mismatches",
+    ABOVE[-1],
 )
+MOST_GROUPS = 255  # that one tally can take in, since each lane counts in bytes
+_BYTES = [divmod(number, 4) for number in range(len(COUNTS))]  # which word, and where in it
 
 
 class Tally(NamedTuple):
-    """Indices are flat, into the slab's output."""
+    """Indices are flat, into the slab's output.
 
-    counts: tuple[Array, ...]  # in the order of `_COUNTS`
+    Until it is `totalled`, each place in a group is a lane with counts and sums of its own, so
+    that threads seldom need to talk to each other.
+    """
+
+    counts: tuple[Array, ...]  # in the order of `COUNTS`; four to a word until totalled
     sums: tuple[Array, ...]  # of |ULPs|, ULPs, squared errors and squared references
     maxima: tuple[Array, ...]  # absolute and relative errors
     worst_size: Array
@@ -44,48 +49,51 @@ class Tally(NamedTuple):
     suspect: Array
 
     @classmethod
-    def empty(cls) -> "Tally":
+    def empty(cls, lanes: int) -> "Tally":
+        counts = (jnp.zeros(lanes, np.int32),) * (_BYTES[-1][0] + 1)
         zero = np.float64(0)
-        return cls((np.int32(0),) * len(_COUNTS), (zero,) * 4, (zero,) * 2, zero, NOWHERE, NOWHERE)
+        return cls(counts, (jnp.zeros(lanes, np.float64),) * 4, (zero,) * 2, zero, NOWHERE, NOWHERE)
 
     def counting(self, **flags: Array) -> "Tally":
-        counts = dict(zip(_COUNTS, self.counts, strict=True))
+        words = list(self.counts)
         for name, flag in flags.items():
-            counts[name] = counts[name] + flag.sum(dtype=np.int32)
-        return self._replace(counts=tuple(counts.values()))
+            word, byte = _BYTES[COUNTS.index(name)]
+            words[word] = jnp.where(flag, words[word] + (1 << 8 * byte), words[word])
+        return self._replace(counts=tuple(words))
 
     def only_if(self, possible: Array, update: Callable[["Tally"], "Tally"]) -> "Tally":
         """`update` must change nothing unless `possible`."""
         return Tally(*jax.lax.cond(possible, update, lambda same: same, self))
 
-
-class Candidates(NamedTuple):
-    """Elements that may be among the worst."""
-
-    index: Array
-    actual: Array
-    reference: Array
-    ulps: Array
+    def totalled(self) -> "Tally":
+        counts = ((self.counts[word] >> 8 * byte) & 0xFF for word, byte in _BYTES)
+        return self._replace(
+            counts=tuple(lanes.sum(dtype=np.int32) for lanes in counts),
+            sums=tuple(lanes.sum() for lanes in self.sums),
+        )
 
 
-def _precedes(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+def precedes(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
     """Of two pairs of size and index, the larger comes first, and then the earlier."""
     return (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
 
 
-def _worse(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-    first = _precedes(a, b)
+def worse(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    first = precedes(a, b)
     return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
 
 
-def tally(so_far: Tally, judged: Judged, index: Array, fmt: Format, finite: bool) -> Tally:
+def tally(
+    so_far: Tally, judged: Judged, index: Array, first: Array, fmt: Format, finite: bool
+) -> Tally:
     """Take in a group of elements, whose padding must be judged as an exact zero.
 
-    Most groups set no record and have nothing to count in most places, so such work is skipped
-    after a cheap test. If `finite` is not true of the group, the sum of squares is not finite.
+    `first` is the least of `index`. If `finite` is not true of the group, the sum of squared
+    errors is not finite either. Most groups set no record and have nothing rare to count, so that
+    work is skipped after a cheap test.
     """
     actual, reference, bound, ulps, right, outside, unjudged = judged
-    size, error, doubtful = abs(ulps), abs(actual - reference), ~right
+    size, error = abs(ulps), abs(actual - reference)
     if unjudged is not None:
         so_far = so_far.counting(unjudged=unjudged)
     if not finite:
@@ -95,15 +103,20 @@ def tally(so_far: Tally, judged: Judged, index: Array, fmt: Format, finite: bool
         so_far = so_far.only_if(_any(broken), partial(Tally.counting, infinite=broken, **kinds))
         error, reference = (jnp.where(both_finite, values, 0.0) for values in (error, reference))
         ulps = jnp.where(broken, 0.0, ulps)
-    elif bound is not None:
-        doubtful &= ~(error < bound)
     terms = (abs(ulps), ulps, error * error, reference * reference)
-    sums = tuple(total + term.sum() for total, term in zip(so_far.sums, terms, strict=True))
-    so_far = so_far._replace(sums=sums).counting(misrounded=~right)
+    so_far = so_far._replace(sums=tuple(map(operator.add, so_far.sums, terms)))
+
+    # The exact test against a bound is dear, and the compiler moves it into `take_outside`.
+    deferred = finite and bound is not None
+    if deferred:
+        doubtful = ~right & ~(error < bound)
+    else:
+        doubtful, so_far = outside & (so_far.suspect == NOWHERE), so_far.counting(outside=outside)
 
     def take_outside(tally: Tally) -> Tally:
+        tally = tally.counting(outside=outside) if deferred else tally
         suspect = jnp.minimum(tally.suspect, jnp.where(outside, index, NOWHERE).min())
-        return tally.counting(outside=outside)._replace(suspect=suspect)
+        return tally._replace(suspect=suspect)
 
     def take_zeros(tally: Tally) -> Tally:
         zero, exact = actual == 0, judged.reference
@@ -118,25 +131,25 @@ def tally(so_far: Tally, judged: Judged, index: Array, fmt: Format, finite: bool
         maxima = tuple(map(jnp.maximum, tally.maxima, (error.max(), relative.max())))
         largest = size.max()
         here = largest, jnp.where(size == largest, index, NOWHERE).min()
-        worst_size, worst_index = _worse((tally.worst_size, tally.worst_index), here)
+        worst_size, worst_index = worse((tally.worst_size, tally.worst_index), here)
         return tally._replace(maxima=maxima, worst_size=worst_size, worst_index=worst_index)
 
-    def take_above(name: str, word: int, tally: Tally) -> Tally:
-        return tally.counting(**{name: below >= word})
+    def take_bins(tally: Tally) -> Tally:
+        edges = zip(ABOVE[:-1], _EDGE_WORDS, strict=True)
+        return tally.counting(**{name: below >= word for name, word in edges})
 
-    so_far = so_far.only_if(_any(doubtful), take_outside)
-    if not fmt.is_integer:
-        so_far = so_far.only_if(_any(actual == 0), take_zeros)
-    # Each edge is a power of two, so the upper word of the next float64 down settles the bin.
-    below = _word_below(size)
-    top = below.max()
-    for name, edge in zip(_ABOVE, HISTOGRAM_EDGES, strict=False):
-        word = int(np.float64(edge).view(np.int64) >> 32)
-        so_far = so_far.only_if(top >= word, partial(take_above, name, word))
-    wins_ties = index.min() < so_far.worst_index
-    to_beat = jnp.where(wins_ties, _word_below(so_far.worst_size), upper_word(so_far.worst_size))
-    larger = (error > so_far.maxima[0]) | (error > so_far.maxima[1] * abs(reference))
-    return so_far.only_if(_any(larger | (top >= to_beat)), take_records)
+    def take_rarities(tally: Tally) -> Tally:
+        tally = tally.only_if(_any(doubtful), take_outside)
+        tally = tally if fmt.is_integer else tally.only_if(_any(actual == 0), take_zeros)
+        return tally.only_if(_any(sets_record), take_records)
+
+    below, worst = _word_below(size), so_far.worst_size
+    to_beat = jnp.where(first < so_far.worst_index, _word_below(worst), upper_word(worst))
+    sets_record = (error > so_far.maxima[0]) | (error > so_far.maxima[1] * abs(reference))
+    sets_record |= below >= to_beat
+    has_rarities = _any(doubtful | sets_record | (actual == 0))
+    so_far = so_far.counting(misrounded=~right).only_if(below.max() >= _EDGE_WORDS[0], take_bins)
+    return so_far.only_if(has_rarities, take_rarities)
 
 
 def _word_below(sizes: Array) -> Array:
@@ -145,74 +158,3 @@ def _word_below(sizes: Array) -> Array:
 
 def _any(flags: Array) -> Array:
     return flags.astype(np.int32).max() != 0  # Triton reduces no booleans
-
-
-def in_rows_of(values: Array, length: int, padding: Array) -> Array:
-    flat = values.ravel()
-    return jnp.pad(flat, (0, -flat.size % length), constant_values=padding).reshape(-1, length)
-
-
-def _worst_places(size: Array, index: Array) -> Array:
-    """Where in two flat arrays the worst entries are, in order. Sorting would be much slower."""
-    if size.size > _RANKED_AT_ONCE:
-        # The worst ten are all in the ten groups whose own worst are worst.
-        length = max(math.isqrt(size.size // WORST_KEPT), 2)
-        length = 1 << (length - 1).bit_length()
-        groups = in_rows_of(size, length, -1.0), in_rows_of(index, length, NOWHERE)
-        chosen = _ranked(*jax.lax.reduce(groups, (np.float64(-1), NOWHERE), _worse, (1,)))
-        inner = _ranked(*(group[chosen].ravel() for group in groups))
-        return chosen[inner // length] * length + inner % length
-    return _ranked(size, index)
-
-
-def _ranked(size: Array, index: Array) -> Array:
-    place = jnp.arange(size.size, dtype=np.int32)
-    # Padding and repeats tie on both keys.
-    key = index.astype(np.int64) << 32 | place
-    rank = _precedes((size[None, :], key[None, :]), (size[:, None], key[:, None])).sum(1, np.int32)
-    wanted = jnp.arange(min(WORST_KEPT, size.size), dtype=np.int32)[:, None]
-    return jnp.where(rank == wanted, place, 0).max(1)
-
-
-def record(tallies: Tally, examine: Callable[[Array], Candidates]) -> Array:
-    """One float64 vector, for one download. `examine` gives the elements of some groups."""
-    candidates = examine(_worst_places(tallies.worst_size, tallies.worst_index))
-    candidates = Candidates(*(field.ravel() for field in candidates))
-    places = _worst_places(abs(candidates.ulps), candidates.index)
-    spare = (0, WORST_KEPT - places.size)
-    suspects = in_rows_of(tallies.suspect, -(-tallies.suspect.size // SUSPECTS_KEPT), NOWHERE)
-    parts = (
-        jnp.asarray(tallies.counts).sum(1, np.int32),
-        jnp.asarray(tallies.sums).sum(1),
-        jnp.asarray(tallies.maxima).max(1),
-        *(jnp.pad(field[places], spare) for field in candidates),
-        suspects.min(1),
-    )
-    return jnp.concatenate([part.astype(np.float64) for part in parts])
-
-
-def read_record(vector: np.ndarray, size: int) -> Summary:
-    """The summary of a slab with `size` elements, less its padding."""
-    values = iter(vector.tolist())
-    counts, sums, maxima = (list(islice(values, len(group))) for group in Tally.empty()[:3])
-    fields = [list(islice(values, WORST_KEPT)) for _ in Candidates._fields]
-    named: dict[str, Any] = dict(zip(_COUNTS, map(int, counts), strict=True))
-    above = [size - named["unjudged"], *map(named.pop, _ABOVE), 0]
-    return Summary(
-        size=size,
-        correctly_rounded=size - named.pop("misrounded"),
-        absolute_ulp_sum=sums[0],
-        signed_ulp_sum=sums[1],
-        max_absolute_error=maxima[0],
-        max_relative_error=maxima[1],
-        error_norm=math.sqrt(sums[2]),
-        reference_norm=math.sqrt(sums[3]),
-        histogram=tuple(map(operator.sub, above, above[1:])),
-        worst=tuple(
-            Element(int(index), np.float64(actual), np.float64(reference), ulps)
-            for index, actual, reference, ulps in zip(*fields, strict=True)
-            if ulps
-        ),
-        suspects=tuple(index for index in map(int, values) if index < _NO_INDEX),
-        **named,
-    )

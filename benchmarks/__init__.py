@@ -1,0 +1,1 @@
+"""Speed beside a peer and a floor. Run `python -m benchmarks` in the checkout."""

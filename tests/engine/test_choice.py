@@ -1,0 +1,109 @@
+"""Which device a pass runs on, and what it costs to get there."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import numtoolkit as nt
+from numtoolkit._engine import passes
+from numtoolkit._engine.device import has_gpu, load_jax
+
+
+def softmax(rows, length=100, dtype=np.float32):
+    x = np.random.default_rng(rows).normal(size=(rows, length)).astype(dtype)
+    return nt.Case("softmax", {"x": x}, np.exp(x) / np.exp(x).sum(-1, keepdims=True))
+
+
+def test_small_host_tensors_never_import_jax(monkeypatch):
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
+    script = """if True:
+        import sys, numpy as np, numtoolkit as nt
+        x = np.ones((300, 1000), np.float32)
+        nt.compare(x, x), nt.check(nt.Case("softmax", {"x": x}, x / 1000))
+        print(sorted({"jax", "tqdm"} & set(sys.modules)))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_a_device_that_is_not_there_is_refused(monkeypatch):
+    monkeypatch.setattr(passes, "has_gpu", lambda: False)
+    for value, message in (("tpu", "names no device"), ("GPU", "finds no GPU")):
+        monkeypatch.setenv("NUMTOOLKIT_DEVICE", value)
+        with pytest.raises(nt.InputError, match=message):
+            nt.check(softmax(2))
+    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "cpu")
+    assert nt.check(softmax(2)).passed
+
+
+def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
+    monkeypatch.setattr(passes, "has_gpu", lambda: True)
+    monkeypatch.setattr(passes, "_jax_has_plugin", lambda: True)
+    monkeypatch.setattr(passes, "_regret", {})
+
+    def choices(*shape):
+        x = np.broadcast_to(np.float16(1), shape)
+        problem = nt.Case("softmax", {"x": x}, x)._plan.problem
+        return [passes._belongs_on_gpu(problem) for _ in range(1000)]
+
+    assert not any(choices(10, 100))
+    assert all(choices(1 << 20, 1 << 12))
+    middling = choices(1 << 12, 1 << 12)
+    assert (middling[0], middling[-1]) == (False, True)
+    assert middling == sorted(middling)
+
+
+def test_what_the_device_cannot_judge_exactly_stays_on_the_host(monkeypatch):
+    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "gpu")
+    monkeypatch.setattr(passes, "has_gpu", lambda: True)
+    large = np.array([2**62 + 1, 5])
+    assert nt.compare(large, large - 1).mean_ulp == 1
+    assert nt.compare(np.ones((0, 3)), np.ones((0, 3))).size == 0
+    huge = np.array([3e200, 4e200])
+    assert nt.compare(2 * huge, huge)._summary.error_norm == pytest.approx(5e200)
+
+
+def test_host_tensors_with_other_row_counts_share_a_program(on_path):
+    load_jax()
+    from numtoolkit._engine.fused.slab import summarise
+
+    before = summarise._cache_size()
+    with on_path("xla"):
+        assert all(nt.check(softmax(rows, 17)).passed for rows in (33, 47, 64))
+    assert summarise._cache_size() == before + 1
+
+
+def test_xla_takes_over_where_pallas_fails(monkeypatch, assert_same):
+    case = softmax(40, 17)
+    want = nt.check(case)
+    load_jax()
+    from numtoolkit._engine.fused import stream
+
+    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "gpu")
+    monkeypatch.setattr(passes, "has_gpu", lambda: True)
+    monkeypatch.setattr(stream, "_is_on_device", lambda problem: True)
+    monkeypatch.setattr(stream, "_refused_by_pallas", set())
+    monkeypatch.setitem(sys.modules, "numtoolkit._engine.fused.pallas", None)
+    assert_same(nt.check(case), want)
+    assert len(stream._refused_by_pallas) == 1
+
+
+@pytest.mark.parametrize("output", ["bfloat16", "float8_e4m3fn"])
+def test_pytorch_tensors_are_judged_on_their_gpu(output, on_path, assert_same, monkeypatch):
+    torch = pytest.importorskip("torch")
+    if not (torch.cuda.is_available() and has_gpu()):
+        pytest.skip("there is no GPU")
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
+    x = torch.randn(1501, 3001, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+    weight = np.linspace(1, 2, 3001, dtype=np.float32)  # on the host
+    actual = torch.rms_norm(x, (3001,), torch.from_numpy(weight).cuda(), 1e-5)
+    actual[700, 5] += 1
+    case = nt.Case("rms_norm", {"x": x, "weight": weight}, actual.to(getattr(torch, output)))
+    with on_path("numpy"):
+        want = nt.check(case)
+    monkeypatch.setattr(passes, "summarise_on_host", None)
+    got = nt.check(case)
+    assert_same(got, want)
+    assert got.outside == 1
