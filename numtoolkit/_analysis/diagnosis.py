@@ -30,6 +30,7 @@ DEFAULT_SECONDS = 20.0
 _FEW = 2  # failing elements, at or below which a replay proves no more than a fingerprint
 _MOST_CONFIRMED = 4
 _MOST_ROUNDS = 4
+_FITTED = 8  # guessed bits past which a hypothesis has a free number, and could mimic another
 _ROWS_FOR_A_BIAS = 6
 _GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
 _TIE = 5  # bits of surprise beyond the best, past which a cause that also fits is not listed
@@ -63,9 +64,14 @@ def _prior(trial: Trial) -> float:
 
 
 class _Search:
-    def __init__(self, scene: Scene, baseline: np.ndarray, trusting: bool = False) -> None:
-        """`trusting` takes the causes as known, and so asks for no evidence beyond a fit."""
-        self.scene, self.baseline, self.trusting = scene, baseline, trusting
+    def __init__(
+        self, scene: Scene, baseline: np.ndarray, trusting: bool, favoured: str | None
+    ) -> None:
+        """`trusting` takes the causes as known, and so asks for no evidence beyond a fit.
+        `favoured` is a cause that wins ties.
+        """
+        self.scene, self.baseline = scene, baseline
+        self.trusting, self.favoured = trusting, favoured
         self.trials: list[Trial] = []
         self.tried = 0
         self.timed_out = False
@@ -116,7 +122,7 @@ class _Search:
     def _overrules_budget(self, trial: Trial) -> bool:
         """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
         scene, hypothesis = self.scene, trial.hypothesis
-        if hypothesis.fingerprint or hypothesis.guessed > 8:
+        if hypothesis.fingerprint or hypothesis.guessed > _FITTED:
             return False
         unnarrowed = at_working_precision(hypothesis.formula)
         if unnarrowed != hypothesis.formula and scene.cost(unnarrowed) <= 2 * trial.bits:
@@ -140,7 +146,10 @@ class _Search:
                 groups[-1].append(trial)
             else:
                 groups.append([trial])
-        return [sorted(group, key=lambda t: (_prior(t), t.bits)) for group in groups]
+        return [
+            sorted(group, key=lambda t: (t.hypothesis.cause != self.favoured, _prior(t), t.bits))
+            for group in groups
+        ]
 
     def _is_settled(self) -> bool:
         """Whether a model explains so many different values that no other cause could."""
@@ -152,6 +161,7 @@ class _Search:
                 return False
             is_close = trial.replay >= REPLAYED or (trial.gain >= 5 and trial.left_over == 0)
             is_strong = trial.evidence >= trial.hypothesis.guessed + 16
+            is_strong &= trial.hypothesis.guessed <= _FITTED
             return is_close and is_strong and self.confirmed(trial) is not None
         return False
 
@@ -248,6 +258,7 @@ def diagnose(
     seconds: float,
     before: Source | None = None,
     known_causes: Collection[str] | None = None,
+    favoured: str | None = None,
 ) -> Diagnosis:
     """The plan's output must not be empty. With `known_causes`, only those are tried."""
     with np.errstate(all="ignore"):
@@ -272,9 +283,9 @@ def diagnose(
             scene.failing, baseline = _suspicious(scene), scene.predict(healthy.formula)
             faults = [fault for fault in faults if fault.can_hide and scene.cost(healthy.formula)]
 
-        search = _Search(scene, baseline, trusting=known_causes is not None)
+        search = _Search(scene, baseline, known_causes is not None, favoured)
         explanations = search.conclude(faults, deadline)
-        misses = [t for t in search.trials if t.left_over < 0.5 and t.hypothesis.guessed <= 8]
+        misses = [t for t in search.trials if t.left_over < 0.5 and t.hypothesis.guessed <= _FITTED]
         nearest = min(misses, key=lambda trial: trial.left_over, default=None)
         tried, timed_out = search.tried + scene.models_tried, search.timed_out
         # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
@@ -284,7 +295,7 @@ def diagnose(
             extra = [*search.scene.extra, *itertools.chain(*search.refuted.values())]
             wider = _scene(plan, summary, before, True, extra)
             again = [FAULTS[cause] for cause in search.refuted]
-            search = _Search(wider, _rounded_reference(wider), search.trusting)
+            search = _Search(wider, _rounded_reference(wider), search.trusting, favoured)
             found = search.conclude(again, deadline)
             explanations = found if _merit(found) > _merit(explanations) else explanations
             tried, timed_out = tried + search.tried + wider.models_tried, search.timed_out

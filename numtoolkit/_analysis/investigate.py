@@ -47,7 +47,8 @@ def investigate_case(case: Case, kernel: Kernel | None, seconds: float | None) -
     finding = _plain(judgement)
     plan, summary = subject_of(judgement)
     if summary.size > summary.unjudged:
-        diagnosis = diagnose(plan, summary, seconds, earlier_contents(case, plan))
+        before, favoured = earlier_contents(case, plan), case.origin.get("bisected_for")
+        diagnosis = diagnose(plan, summary, seconds, before, favoured=favoured)
         finding = _diagnosed(finding, plan, diagnosis, kernel, seconds)
     if judgement.stray_writes:
         assert case.destination is not None
@@ -91,6 +92,9 @@ def _diagnosed(
     if kernel is not None:
         settled, notes = ties.settle(case, diagnosis.explanations, kernel)
         diagnosis = replace(diagnosis, explanations=settled)
+    causes = [explanation.hypothesis.cause for explanation in diagnosis.explanations]
+    if len(causes) > 1 and causes[0] == case.origin.get("bisected_for"):
+        notes.append(f"The larger case that this was cut from showed {causes[0]}.")
     if diagnosis.timed_out:
         notes.append(
             f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "

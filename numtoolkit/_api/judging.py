@@ -11,7 +11,7 @@ from numtoolkit._analysis.investigate import investigate_case
 from numtoolkit._analysis.kernel_choices import run_kernel, with_output
 from numtoolkit._api.results import Check, Comparison, Investigation, promote
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._engine.host import reference_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
@@ -74,6 +74,6 @@ def investigate(
     """
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 <= seconds <= math.inf):
         raise InputError(f"seconds={seconds!r} must be a number that is not negative.")
-    if require_case(case).actual is None and kernel is not None:
+    if awaits_output(require_case(case)) and kernel is not None:
         case = with_output_of(kernel, case)
     return Investigation._of(investigate_case(with_output(case), kernel, seconds), kernel)

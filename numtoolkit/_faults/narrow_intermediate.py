@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.nodes import Node, step
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import precision, styles
 from numtoolkit._faults.fault import Fault
@@ -46,11 +47,30 @@ def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:
         held = precision.narrowed(scene.problem, scene.formula, inputs, fmt)
         for mode, verb in _INPUT_MODES.items() if inputs else ():
             detail = precision.rounded_words(inputs, among, scene.formula, fmt)
-            yield Hypothesis(
+            hypothesis = Hypothesis(
                 detail.replace("rounded", verb).replace("tf32", "TF32"),
-                held.rewrite(lambda _, n, m=mode: n.but(rounding_mode=m) if n.held_in else n),  # type: ignore[misc]
+                _rounded_by(held, mode),
                 rarity=4 if fmt is TF32 and in_products else 8,
                 fix=_TF32_FIX if fmt is TF32 else "",
+            )
+            yield hypothesis
+            yield from _with_truncated_totals(scene, hypothesis)
+
+
+def _rounded_by(formula: Node, mode: RoundingMode) -> Node:
+    return formula.rewrite(lambda _, node: node.but(rounding_mode=mode) if node.held_in else node)
+
+
+def _with_truncated_totals(scene: Scene, hypothesis: Hypothesis) -> Iterator[Hypothesis]:
+    """Over many terms of one sign, a tensor core's truncation outweighs the inputs' rounding."""
+    if hypothesis.formula.truncates:
+        bias = float(np.median(1 - scene.actual / scene.predict(hypothesis.formula)))
+        if 4 < bias / scene.working.unit_roundoff <= scene.length / 2:
+            yield replace(
+                hypothesis,
+                detail=f"{hypothesis.detail}, and tensor cores truncate as they add",
+                formula=step("mul", hypothesis.formula, 1 - bias),
+                guessed=2,
             )
 
 

@@ -55,7 +55,7 @@ def test_a_healthy_dump_is_refused():
 
 
 def test_a_mapped_dump_is_not_loaded_whole(tmp_path):
-    x = np.tile(uniform((16, 1000)), (512, 1))
+    x = np.tile(uniform((16, 1000)), (2048, 1))  # far more than the tiles of eight threads
     nt.Case("sum", {"x": x}, sum_skipping_the_partial_tile(x), axis=-1).save(tmp_path / "big")
     case = nt.Case.load(tmp_path / "big")
     tracemalloc.start()

@@ -182,3 +182,14 @@ def test_a_fault_in_a_row_too_long_to_sample():
     x = np.random.default_rng(0).random(300_011, F32)
     total = np.exp(x[:262_144]).sum(dtype=float)
     assert investigate("softmax", x, F32(np.exp(x) / total)).cause == "dropped_elements"
+
+
+def test_tf32_is_named_where_the_tensor_cores_truncation_dominates():
+    rng = np.random.default_rng(0)
+    a, b = rng.random((12, 4096), F32), rng.random((4096, 10), F32)
+    left, right = (np.float64(((m.view("u4") + 0x1000) & 0xFFFFE000).view(F32)) for m in (a, b))
+    total = np.zeros((12, 10), F32)
+    for k in range(0, 4096, 2):
+        total = planted.truncate(total + left[:, k : k + 2] @ right[k : k + 2], F32)
+    found = nt.investigate(nt.Case("matmul", {"a": a, "b": b}, total))
+    assert found.detail == "a and b are rounded to TF32, and tensor cores truncate as they add"

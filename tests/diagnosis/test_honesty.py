@@ -94,3 +94,14 @@ def test_degenerate_inputs_and_outputs_end_in_a_finding(op, shape, fill):
 def test_an_all_nan_output_is_wrong_but_not_guessed_at():
     found = investigate(np.full_like(X, np.nan))
     assert (found.verdict, found.cause) == ("wrong", "unexplained")
+
+
+def test_a_bisected_case_keeps_the_cause_of_the_whole():
+    x = X.astype(F16)
+
+    def kernel(x):
+        return Kernel("narrow_sum", "serial")("mean", x=x)
+
+    small = nt.bisect(nt.Case("mean", {"x": x}, axis=-1), kernel).case
+    assert small.inputs["x"].size < 8
+    assert nt.investigate(small).cause == "narrow_accumulator"
