@@ -64,12 +64,13 @@ def with_output(case: Case) -> Case:
 
 
 def _with_wide_range(problem: Problem) -> Format:
-    """The working precision, with room for any step of a formula whose result fits."""
+    """The working precision with float64's range, so that steps do not overflow."""
     working = problem.working
     if working.is_integer or working is FLOAT64 or problem.formula.stands_alone:
         return working
+    top = (2 - working.epsilon) * 2.0**1023
     return replace(
-        working, min_exponent=-900, lowest=-(2.0**1000), largest=2.0**1000, has_infinity=True
+        FLOAT64, name=working.name, precision=working.precision, lowest=-top, largest=top
     )
 
 

@@ -42,7 +42,18 @@ class Modelled:
         return (value.view(np.int64) ^ zero).view(np.float64)
 
     def _hold(self, value: Array, fmt: Format, mode: RoundingMode = "nearest_even") -> Array:
-        return value if fmt.is_integer else round_to(self._opaque(value), fmt, mode)
+        if fmt.is_integer:
+            return value
+        if (
+            self.xp is not np
+            and fmt.min_exponent == FLOAT64.min_exponent
+            and mode == "nearest_even"
+        ):
+            import jax
+
+            # With float64's own range, only the digits need rounding. One op compiles far sooner.
+            return jax.lax.reduce_precision(self._opaque(value), 11, fmt.precision - 1)
+        return round_to(self._opaque(value), fmt, mode)
 
     def _result(self, node: Node, value: Array, rounds: bool) -> Array:
         if rounds or node.held_in:

@@ -122,3 +122,10 @@ def test_running_leaves_jaxs_settings_and_the_inputs_alone():
     output[1] = 7
     assert (x.tolist(), output[0]) == ([1 + 2.0**-40, 3], x[0])
     assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_default_kernel_adds_in_a_tree_at_the_working_precision(dtype):
+    x = draw((5, 60), dtype)
+    output = nt.run(nt.Case("sum", {"x": x}, axis=1, accumulate=dtype))
+    assert numbers_of(output) == [added(row, dtype, 60) for row in fractions(x)]
