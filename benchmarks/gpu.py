@@ -1,13 +1,16 @@
 """Tensors of 2^28 elements that PyTorch holds on a GPU, against PyTorch's own check.
 
 Times include Python and the download of the result. The floor is a device copy that moves as
-many bytes as the tensors have, half of them read and half written.
+many bytes as the tensors have, half of them read and half written. A check's peer computes the
+reference in float64 and asserts against that.
 """
 
 import importlib.util
+import os
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numtoolkit as nt
 from benchmarks.timing import MIB, fails, median_seconds, print_heading, print_row
@@ -65,7 +68,9 @@ def time_check(
 
     def peer() -> None:
         reference = formula(*(tensor.double() for tensor in inputs.values()))
-        fails(torch.testing.assert_close, actual, reference.to(actual.dtype))
+        fails(
+            torch.testing.assert_close, actual, reference, check_dtype=False, rtol=1e-3, atol=1e-5
+        )
 
     case = nt.Case(op, inputs, actual, **params)
     if nt.check(case).passed:
@@ -94,6 +99,12 @@ def gradient(torch: Any) -> None:
     theirs = torch.cuda.max_memory_allocated() - held
     ours = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     print(f"  extra memory: {ours / MIB:.0f} MiB against {theirs / MIB:.0f} MiB; target a tenth")
+
+    def rounding_first() -> None:
+        fails(torch.testing.assert_close, actual, formula(dy.double(), y.double()).half())
+
+    quicker = gpu_seconds(torch, rounding_first, 3)
+    print(f"  the peer, if it rounds its reference to float16 first: {1e3 * quicker:.2f} ms")
     whole = gpu_seconds(torch, lambda: nt.check(nt.Case(op, inputs, actual)))
     print(f"  with the making of the nt.Case: {1e3 * whole:.2f} ms")
 
@@ -131,9 +142,25 @@ def shapes(torch: Any) -> None:
     time_check(torch, work, "cast", {"x": x}, x.half(), lambda x: x, "ours/floor ≤ 4")
 
 
+def from_host(torch: Any) -> None:
+    """The peer here is our own CPU pass, and the floor a plain upload."""
+    x = torch.randn(ELEMENTS // 4096, 4096, device="cuda")
+    tensors = x.cpu(), x.softmax(-1).cpu()
+    case = nt.Case("softmax", {"x": tensors[0]}, tensors[1])
+
+    def seconds_on(device: str, warm_ups: int) -> float:
+        with mock.patch.dict(os.environ, NUMTOOLKIT_DEVICE=device):
+            return median_seconds(lambda: nt.check(case), 3, warm_ups)
+
+    upload = gpu_seconds(torch, lambda: [tensor.cuda() for tensor in tensors], 3)
+    work = "check, softmax from the host; peer is our CPU pass"
+    print_row(work, seconds_on("gpu", 1), seconds_on("cpu", 0), upload, "none")
+
+
 def main() -> None:
     if torch := torch_on_gpu():
         print_heading()
         gradient(torch)  # first, because JAX's peak of memory cannot be reset
         compare(torch)
         shapes(torch)
+        from_host(torch)

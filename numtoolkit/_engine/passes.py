@@ -19,10 +19,10 @@ DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"
 
 # Rough costs in seconds, from docs/performance.md. Only their order of magnitude matters.
 _START_JAX = 3.0
-_COMPILE = 2.0
+_COMPILE = 1.5
 _LAUNCH = 1e-3
-_UPLOAD_PER_BYTE = 1.5e-10
-_HOST_PER_STEP = 5e-10  # for each element and node; judging an element counts as four more
+_UPLOAD_PER_BYTE = 1e-10
+_HOST_PER_STEP = 1e-9  # for each element and node; judging an element counts as four more
 _HOST_PER_MULTIPLY_ADD = 2e-11
 
 _LEFT_IN_PLACE = 1 << 22  # elements, from which a tensor on a GPU is never downloaded
@@ -55,7 +55,12 @@ def _belongs_on_gpu(problem: Problem) -> bool:
             f"{DEVICE_VARIABLE}=gpu, but JAX finds no GPU. "
             "Install numtoolkit's `cuda` extra, or unset the variable."
         )
-    if choice == "cpu" or problem.carrier != np.float64 or 0 in problem.shape:
+    if (
+        choice == "cpu"
+        or problem.carrier != np.float64
+        or 0 in problem.shape
+        or problem.spans_devices
+    ):
         return False
     if choice == "gpu" or (problem.is_resident and math.prod(problem.shape) >= _LEFT_IN_PLACE):
         return True

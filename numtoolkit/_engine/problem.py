@@ -73,11 +73,18 @@ class Problem:
         used = {node.name: self.inputs[node.name] for node in self.formula.find("input")}
         return used if self.actual is None else used | {ACTUAL: self.actual}
 
-    @property
+    @cached_property
+    def _tensors(self) -> list[Any]:
+        return [s.tensor if isinstance(s, Placed) else s for s in self.sources.values()]
+
+    @cached_property
     def is_resident(self) -> bool:
         """Whether the largest tensor is on a GPU."""
-        tensors = [s.tensor if isinstance(s, Placed) else s for s in self.sources.values()]
-        return is_resident(max(tensors, key=lambda tensor: math.prod(tensor.shape)))
+        return is_resident(max(self._tensors, key=lambda tensor: math.prod(tensor.shape)))
+
+    @property
+    def spans_devices(self) -> bool:
+        return len({tensor.device for tensor in self._tensors if is_resident(tensor)}) > 1
 
     @cached_property
     def _has_long_integers(self) -> bool:

@@ -120,8 +120,8 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
     actual, reference, ulps = (np.ravel(a) for a in (judged.actual, judged.reference, judged.ulps))
     size = np.abs(ulps)
     unjudged = 0 if judged.unjudged is None else np.count_nonzero(judged.unjudged)
-    above = [np.count_nonzero(size > edge) for edge in HISTOGRAM_EDGES]
-    above = [size.size - unjudged, *above, np.count_nonzero(size == np.inf), 0]
+    beyond = [np.count_nonzero(size > edge) for edge in HISTOGRAM_EDGES]
+    above = [size.size - unjudged, *beyond, np.count_nonzero(size == np.inf), 0]
 
     worst = worst_of(actual, reference, ulps, math.ulp(0))
     outside = np.ravel(judged.outside)

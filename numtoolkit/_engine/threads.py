@@ -12,8 +12,6 @@ import numpy as np
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# NumPy copies a broadcast operand into its buffer unless the rows are longer than that.
-_BUFFER = 1024
 _MOST_WORKERS = 4  # beyond this, they only queue for the interpreter's lock
 
 
@@ -29,7 +27,6 @@ def in_order(
 
     def quietly(item: Item) -> Result:
         with np.errstate(all="ignore"):
-            np.setbufsize(_BUFFER)  # until the end of this block
             return work(item)
 
     items = iter(items)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
+from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host import collect
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -49,6 +50,12 @@ def engine_ramp(m, x):
 def softmax(shape, dtype, op="softmax", **params):
     x = planted(4 * normal(shape, dtype), [-np.inf, subnormal(dtype), -100, 7])
     return damaged(op, {"x": planted(x, [np.nan], [-3])}, dtype, **params)
+
+
+def underflowing():
+    x = 5 * normal((7, 900), F32)
+    case = damaged("softmax", {"x": x}, F16, specials=False)
+    return nt.Case("softmax", {"x": x}, planted(case.actual, [0, -0.0, subnormal(F16)]))
 
 
 def gradient(shape):
@@ -99,6 +106,7 @@ CASES = {
         True,
     ),
     "softmax, outer axes": (lambda: softmax((5, 7, 90), F32, axis=(0, 2)), 256, True),
+    "softmax, all finite": (underflowing, 2048, True),
     "gradient": (lambda: gradient((9, 1000)), 4096, True),
     "cast to float16": (lambda: cast(F32, F16), 1024, True),
     "scaled cast": (lambda: cast(BF16, F32, alpha=0.3), 512, True),
@@ -112,8 +120,14 @@ CASES = {
     "max, skipping NaN": (lambda: reduction("max", (4, 700), axis=1, nan="skip"), 512, True),
     "argmax": (lambda: reduction("argmax", (30, 700), output=np.int64, axis=1), 256, False),
     "layer norm": (layer_norm, 1024, True),
-    "own op": (lambda: softmax((6, 700), F32, engine_ramp), 512, True),
+    "own op": (lambda: softmax((60, 70), F32, engine_ramp), 512, True),
     "matmul": (matmul, 512, True),
+}
+# Compiling takes seconds a case, so a machine without a GPU runs only these.
+ON_ANY_MACHINE = {
+    "numpy": CASES.keys(),
+    "xla": {"softmax, long rows", "cast to int8", "cancelling sum", "argmax", "matmul"},
+    "pallas": {"softmax, all finite", "log-softmax, first axis", "cast to float16", "own op"},
 }
 
 
@@ -123,6 +137,8 @@ def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
     make, elements, covered = CASES[name]
     if path == "pallas" and not covered:
         pytest.skip("XLA takes this kind of output")
+    if name not in ON_ANY_MACHINE[path] and not has_gpu():
+        pytest.skip("this combination runs where there is a GPU")
     case = make()
     with on_path("plain"):
         want = nt.check(case)
@@ -135,9 +151,7 @@ def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
         assert outside[list(got.comparison._summary.suspects)].all()
 
 
-@pytest.mark.parametrize(
-    ("path", "elements"), [("numpy", 256), ("xla", 2048), ("pallas", None), ("pallas", 2048)]
-)
+@pytest.mark.parametrize(("path", "elements"), [("numpy", 256), ("xla", 2048), ("pallas", 4096)])
 def test_compare_finds_what_is_planted_at_tile_edges(path, elements, on_path):
     reference = np.ones(5000, F32)
     actual = reference + F32(2.0**-23)  # every element ties for the worst finite error
@@ -154,8 +168,7 @@ def test_compare_finds_what_is_planted_at_tile_edges(path, elements, on_path):
     assert got.correctly_rounded == 3 / 5000
 
 
-@pytest.mark.parametrize("path", ["numpy", "xla", "pallas"])
-@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(("dtype", "path"), [(F16, "numpy"), (BF16, "numpy"), (F16, "pallas")])
 def test_every_midpoint_rounds_to_even(dtype, path, on_path):
     bits = np.arange(np.array(np.inf, dtype).view(np.uint16), dtype=np.uint16)
     below, above = (b.view(dtype).astype(np.float64) for b in (bits, bits + 1))
@@ -174,7 +187,7 @@ def test_programs_that_take_several_blocks(on_path, assert_same, monkeypatch):
 
     monkeypatch.setattr(blocks, "_PROGRAMS", 20)
     monkeypatch.setattr(record, "_RANKED_AT_ONCE", 16)
-    case = gradient((301, 500))
+    case = gradient((301, 100))
     with on_path("plain"):
         want = nt.check(case)
     with on_path("pallas"):

@@ -96,6 +96,8 @@ class Slab:
 
     def inside(self, piece: Piece, axes: Shape) -> Array | None:
         """False in the padding along `axes`."""
+        if piece.where is None:
+            return None
         tests = []
         for axis in set(axes) & set(self.padded_axes):
             line = [size if other == axis else 1 for other, size in enumerate(self.shape)]
@@ -139,7 +141,7 @@ def _partial(slab: Slab, piece: Piece, node: Node, known: dict[Node, Estimate]) 
 
 @functools.partial(jax.jit, static_argnums=0)
 def fold(
-    slab: Slab, piece: Piece, partials: list[list[Partial]], carries: list[Partial] | None
+    slab: Slab, piece: Piece, partials: list[list[Partial]], carries: list[Partial]
 ) -> list[Partial]:
     """Take one more piece of the rows into the first level of reductions not in `partials`."""
     known, nodes = slab.finished(partials, slab.window(piece)), slab.reductions(len(partials) + 1)
@@ -175,7 +177,7 @@ def _record_by_xla(judged: Judged, inside: Array | None, fmt: Format) -> Array:
     shape = judged.actual.shape
     length = max(min(_GROUP, math.prod(shape)), 1)
 
-    def grouped(field: Array | None, padding: float | bool) -> Array | None:
+    def grouped(field: Array | None, padding: Array) -> Array | None:
         if field is None:
             return None
         field = field if inside is None else jnp.where(inside, field, padding)

@@ -41,7 +41,12 @@ _refused_by_pallas: set[Slab] = set()
 
 def summarise_on_device(problem: Problem) -> Summary:
     """The problem's carrier must be float64, and no axis empty."""
-    with jax.enable_x64(True):
+    with (
+        jax.enable_x64(True),
+        jax.debug_nans(False),  # the user's own strictness is not meant for this code
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         summary = _by_pallas(problem) if _suits_pallas(problem) else None
         return summary or _Stream(Tiling.of(problem, SLAB_ELEMENTS), "xla").summary()
 
@@ -147,7 +152,7 @@ class _Stream:
         for _ in self.tiling.panels():
             partials: list[list[Partial]] = []
             for _ in range(formula.depth if per_panel > 1 else 0):
-                carries = None
+                carries: list[Partial] = []
                 for number in range(per_panel):
                     box, slab, piece = next(pieces)
                     carries = fold(slab, piece, partials, carries)

@@ -103,10 +103,15 @@ def merge_along(budget: Budget, node: Node, parts: Partial, axes: tuple[int, ...
 
 
 class TritonNumpy:
-    """`jax.numpy`, mended where Triton departs from it: its maximum and minimum drop NaN."""
+    """`jax.numpy`, mended where Triton departs from it. Its maximum and minimum drop NaN."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
+
+    @staticmethod
+    def asarray(values: Array) -> Array:
+        # The bits of a literal cannot be taken, but those of a product can.
+        return jnp.float64(values) * 1 if isinstance(values, int | float) else values
 
     @staticmethod
     def maximum(a: Array, b: Array) -> Array:
