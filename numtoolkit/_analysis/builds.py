@@ -43,7 +43,7 @@ def describe_change(before: Finding, after: Finding) -> Change:
     means = [amount(finding.comparison.mean_ulp) for finding in (before, after)]
     extent = (
         f"{changed:,} of {between.size:,} elements changed, by up to "
-        f"{amount(between.max_ulp)} ULP; the mean error went from {means[0]} to {means[1]} ULP."
+        f"{between.max_absolute_error:.3g}; the mean error went from {means[0]} to {means[1]} ULP."
     )
     if after.cause is None and before.cause is None:
         story = ["Both builds are within rounding: the change is harmless, as a new order is."]

@@ -27,9 +27,10 @@ from numtoolkit._faults.scene import OutOfTime, Scene
 
 REPLAYED = 0.99
 DEFAULT_SECONDS = 20.0
-_FEW = 2  # failing elements, at or below which a replay proves no more than a fingerprint
+_FEW = 2  # different failing values, up to which a replay proves no more than a fingerprint
 _MOST_CONFIRMED = 4
 _MOST_ROUNDS = 4
+_NEAR_MISS = 10  # bits in all that an inexact model must gain: of 1,000, one gains this by luck
 _FITTED = 8  # guessed bits past which a hypothesis has a free number, and could mimic another
 _ROWS_FOR_A_BIAS = 6
 _GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
@@ -117,7 +118,10 @@ class _Search:
         if not self.scene.summary.outside:
             return self._overrules_budget(trial)
         hypothesis = trial.hypothesis
-        return self.trusting or bool(hypothesis.fingerprint) or trial.evidence >= hypothesis.guessed
+        if self.trusting or hypothesis.fingerprint:
+            return True
+        is_telling = trial.bits == 0 or trial.gain * self.scene.summary.outside >= _NEAR_MISS
+        return is_telling and trial.evidence >= hypothesis.guessed
 
     def _overrules_budget(self, trial: Trial) -> bool:
         """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
@@ -139,8 +143,7 @@ class _Search:
         accepted = sorted(filter(self._accepts, self.trials), key=lambda trial: trial.bits)
         groups: list[list[Trial]] = []
         for trial in accepted:
-            is_few = 0 < self.scene.summary.outside <= _FEW and math.isinf(trial.bits)
-            if groups and is_few:
+            if groups and math.isinf(trial.bits) and 0 < self.scene.variety <= _FEW:
                 groups[0].append(trial)
             elif groups and trial.bits <= 1.5 * groups[-1][0].bits + 1:
                 groups[-1].append(trial)
@@ -153,15 +156,14 @@ class _Search:
 
     def _is_settled(self) -> bool:
         """Whether a model explains so many different values that no other cause could."""
-        scene = self.scene
-        values = scene.actual[scene.failing]
-        distinct = len(np.unique(values[np.isfinite(values)]))
         for trial in next(iter(self.ranked()), [])[:1]:
-            if distinct < (6 if trial.evidence > 60 else 32) and scene.sample.has_whole_rows:
-                return False
+            guessed = trial.hypothesis.guessed
+            if not self.scene.sample.has_whole_rows:  # where each further model costs a pass
+                is_strong = trial.evidence >= guessed + _NEAR_MISS and _prior(trial) < 6
+            else:
+                is_varied = self.scene.variety >= (6 if trial.evidence > 60 else 32)
+                is_strong = is_varied and trial.evidence >= guessed + 16 and guessed <= _FITTED
             is_close = trial.replay >= REPLAYED or (trial.gain >= 5 and trial.left_over == 0)
-            is_strong = trial.evidence >= trial.hypothesis.guessed + 16
-            is_strong &= trial.hypothesis.guessed <= _FITTED
             return is_close and is_strong and self.confirmed(trial) is not None
         return False
 
@@ -267,7 +269,7 @@ def diagnose(
         scene = _scene(plan, summary, before, on_host=bool(summary.outside))
         healthy = Hypothesis("a healthy kernel", scene.formula)
         faults = [f for f in FAULTS.values() if known_causes is None or f.cause in known_causes]
-        if summary.error_norm > _GROSS * summary.reference_norm:
+        if scene.sample.has_whole_rows and summary.error_norm > _GROSS * summary.reference_norm:
             faults.sort(key=lambda fault: fault.verdict == "imprecise")
         baseline = _rounded_reference(scene)
         # If the unchanged formula already fails this way, so does any harmless change to it.

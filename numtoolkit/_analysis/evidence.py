@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._analysis.comparison import Errors, index_in
 from numtoolkit._analysis.diagnosis import REPLAYED, Diagnosis, Explanation
 from numtoolkit._analysis.weighing import Confirmation
-from numtoolkit._analysis.wording import counted, share
+from numtoolkit._analysis.wording import share
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._faults.scene import Scene
 
@@ -33,7 +33,9 @@ def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
 
 def _of(tally: Confirmation, size: int) -> str:
     known = tally.size - tally.unknown
-    return f"the {counted(known, 'element')}" if known == size else f"{known:,} of the elements"
+    if known != size:
+        return f"{known:,} of the elements"
+    return f"the {known:,} elements" if known > 1 else "the output"
 
 
 def healthy_evidence(healthy: Confirmation, size: int) -> str:
@@ -76,7 +78,7 @@ def _order_is_unsure(scene: Scene, best: Explanation) -> bool:
     return is_ordered and scene.problem.row_count < 4
 
 
-def how_unlikely(scene: Scene) -> Iterator[str]:
+def how_unlikely(scene: Scene, is_replayed: bool) -> Iterator[str]:
     """The budget for sums is statistical, so say whether any order could give the error."""
     if scene.working.is_integer or not any(scene.formula.find(*ACCUMULATIONS)):
         return
@@ -84,7 +86,7 @@ def how_unlikely(scene: Scene) -> Iterator[str]:
         is_impossible = scene.judge("worst").outside.any()
     if is_impossible:
         yield f"No order of {scene.working} additions could give an error this large."
-    else:
+    elif not is_replayed:
         yield (
             f"On the rows sampled, some order of {scene.working} additions could give an error "
             "this large, but only one whose roundings nearly all lean the same way."

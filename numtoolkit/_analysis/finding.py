@@ -122,6 +122,6 @@ class Finding:
 
 def sentence(clause: str) -> str:
     """Capitalise a clause that starts with a word, and end it. Formulas keep their case."""
-    first = clause.split(" ", 1)[0]
-    is_name = not first.isalpha() or (len(first) < 3 and first not in ("a", "an", "no", "it"))
+    first, second, *_ = f"{clause}  ".split(" ")
+    is_name = not first.isalpha() or second in ("and", "is", "are", "-", "+", "overflows")
     return f"{clause if is_name else clause[0].upper() + clause[1:]}."

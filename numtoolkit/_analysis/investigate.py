@@ -101,7 +101,9 @@ def _diagnosed(
             "Pass a larger `seconds`, or bisect the case first."
         )
     if summary.outside:
-        notes += evidence.how_unlikely(scene)
+        notes += evidence.how_unlikely(
+            scene, bool(causes) and evidence.support_for(diagnosis) == "replayed"
+        )
     healthy = weighing.replay_share(scene.problem, diagnosis.healthy)
     finding = replace(
         finding,
@@ -131,7 +133,7 @@ def _diagnosed(
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
         evidence=evidence.evidence_for(diagnosis, healthy),
-        fix=f"{model.fix} {outlook}".strip(),
+        fix=f"{model.fix.replace('the working precision', scene.working.name)} {outlook}".strip(),
         max_ulp_after_fix=after_fix,
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others
@@ -205,7 +207,7 @@ def _with_stray_writes(finding: Finding, destination: Destination) -> Finding:
 def _asides(judgement: Judgement) -> Iterator[str]:
     case, errors = judgement.case, judgement.comparison
     if judgement.outside and judgement.wrong_indices:
-        yield f"{judgement.wrong_indices:,} of the indices are wrong too."
+        yield f"The indices are wrong too, in {judgement.wrong_indices:,} of {errors.size:,}."
     if errors.unjudged:
         yield (
             f"Not judged: {counted(errors.unjudged, 'element')} whose true value {errors.dtype} "

@@ -9,6 +9,8 @@ import numpy as np
 from numtoolkit._arithmetic import rewrites
 from numtoolkit._arithmetic.order import SERIAL, TREE, Order
 from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
+from numtoolkit._case.live import awaits_output
 from numtoolkit._engine.jax_kernel import run_on_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
@@ -55,9 +57,14 @@ def run_kernel(
 
 def with_output(case: Case) -> Case:
     """The case, run through the default kernel if it has no output yet."""
-    if case.actual is not None:
+    if not awaits_output(case):
         return case
     actual = run_kernel(case)
+    if (unwritten := case.destination) is not None:
+        view = unwritten.shape, unwritten.strides, unwritten.offset
+        written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
+        written._view(written.after)[...] = actual
+        return case._replace(actual=None, destination=written)
     if case.expected is not None:
         actual = actual.reshape(case.expected.shape)
     return case._replace(actual=actual)

@@ -14,7 +14,7 @@ from numtoolkit._arithmetic import accumulate, exact
 from numtoolkit._arithmetic.evaluate import Frame
 from numtoolkit._arithmetic.fused import add_to_odd, fma_float64
 from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
+from numtoolkit._arithmetic.steps import ELEMENTWISE, FUNCTIONS, IDENTITY, SELECTIONS
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, TF32, Format, format_of
 from numtoolkit._floats.rounding import RoundingMode, round_to
@@ -90,6 +90,12 @@ class Modelled:
             value = abs(self.xp.maximum(args[0], -INT64.largest))  # the lowest would wrap
         else:
             value = ELEMENTWISE[node.step].compute(self.xp, *args)
+        if (
+            node.step in FUNCTIONS
+            and node.held_in
+            and node.held_in.precision < self.working.precision
+        ):
+            value = self._hold(value, self.working)  # a narrow exp is the usual one, rounded again
         return self._result(node, value, node.rounds)
 
     def fold(self, node: Node, args: list[Array], frame: Frame, carry: Array | None) -> Array:

@@ -13,7 +13,7 @@ from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
-from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.printed import Uncertainty
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
@@ -36,6 +36,8 @@ def _recipes(node: Node) -> Iterator[tuple[str, Node]]:
     if node.step == "div":
         y = node.args[1]
         yield "multiplies by a rounded reciprocal", step("mul", x, step("div", 1, y))
+        tiny = step("flush", step("div", 1, y), FLOAT32.smallest_normal)
+        yield "multiplies by a reciprocal, which is 0 for huge divisors", step("mul", x, tiny)
         yield "multiplies by a 12-bit reciprocal estimate", step("mul", x, _looked_up(y, "div"))
     elif node.step == "sqrt":
         root = step("mul", x, estimate := _looked_up(x, "rsqrt"))

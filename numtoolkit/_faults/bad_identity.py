@@ -17,6 +17,12 @@ from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
+    if scene.before is not None and not scene.formula.varies:
+        before, changes = scene.with_input("before", scene.before)
+        for node in scene.reductions:
+            formula = scene.formula.substitute({node: step(masks.JOIN[node.step], node, before)})
+            detail = f"{reduction_words([node])} starts at what the output held before"
+            yield Hypothesis(detail, formula, rarity=2, changes=changes)
     for detail, formula, rarity, guessed in (*_started(scene), *_padded(scene)):
         if not scene.problem.returns_indices:
             yield Hypothesis(detail, formula, rarity, guessed)

@@ -26,13 +26,11 @@ from numtoolkit._faults import (
     wrong_scale,
 )
 
-_QUICK = (
-    *(nan_dropped, nan_from_mask, tie_order, runner_up, overflow_policy, rounding_mode),
-    *(flush_to_zero, double_rounding, intermediate_overflow, wrong_scale, approximate_function),
-    *(unwritten_output, stray_write),
+_MODULES = (
+    *(nan_dropped, nan_from_mask, tie_order, runner_up, overflow_policy, stray_write, serial_sum),
+    *(rounding_mode, flush_to_zero, double_rounding, intermediate_overflow, wrong_scale),
+    *(approximate_function, unwritten_output, dropped_elements, bad_identity, unstable_formula),
+    *(narrow_intermediate, narrow_accumulator, extra_elements, wrong_axis, wrong_format),
+    wrong_layout,
 )
-_SLOW = (
-    *(serial_sum, dropped_elements, bad_identity, unstable_formula, narrow_intermediate),
-    *(narrow_accumulator, extra_elements, wrong_axis, wrong_format, wrong_layout),
-)
-FAULTS = {module.FAULT.cause: module.FAULT for module in (*_QUICK, *_SLOW)}
+FAULTS = {module.FAULT.cause: module.FAULT for module in _MODULES}

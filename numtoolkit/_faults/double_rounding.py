@@ -13,12 +13,14 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     is_conversion = scene.formula.stands_alone and scene.formula.step in ("input", "mul")
     for rank, fmt in enumerate(FORMATS.values()):
         is_third = not fmt.is_integer and fmt not in (scene.output, *scene.inputs.values())
+        # A very coarse type would explain any zero.
+        is_third &= fmt.dtype.itemsize > 1 or scene.variety > 2
         # After arithmetic, a detour that is coarser than the output is a narrow step instead.
         if is_third and (is_conversion or fmt.precision > scene.output.precision):
             yield Hypothesis(
                 f"the result is rounded to {fmt} and then again to {scene.output}",
                 step("copy", scene.formula, held_in=fmt),
-                rarity=3 + rank / 8,
+                rarity=(3 if fmt.dtype.itemsize > 1 else 8) + rank / 8,
             )
 
 

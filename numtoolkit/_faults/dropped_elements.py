@@ -37,10 +37,44 @@ def _usual(length: int) -> Iterator[tuple[Subset, str]]:
             yield Subset(words, masks.from_position(tile), length - tile, guessed=4), ""
 
 
+def _lost_warps(length: int) -> Iterator[tuple[Subset, str]]:
+    for lanes in (lanes for lanes in (64, 128, 256, 512, 1024) if lanes < length):
+        for kept in sorted({32, lanes // 2, lanes - 32}):
+            mask = step("less", kept - 1, step("mod", POSITION, lanes))
+            words = f"the elements of lanes {kept} to {lanes - 1} of {lanes}"
+            yield Subset(words, mask, 2, guessed=6), ", as when some warps are never combined"
+
+
+def _tile_by_tile(scene: Scene) -> Iterator[Hypothesis]:
+    problem, length = scene.problem, scene.length
+    if not scene.formula.varies or problem.axes != (len(problem.shape) - 1,):
+        return
+    for tile in (tile for tile in masks.TILES if 16 <= tile < length and length % tile == 0):
+
+        def cut(tensor: np.ndarray, tile: int = tile) -> np.ndarray:
+            return tensor.reshape(*tensor.shape[:-1], -1, min(tile, tensor.shape[-1]))
+
+        actual = cut(scene.tensor())
+        inputs = {node.name: cut(scene.tensor(node.name)) for node in scene.inputs}
+        yield Hypothesis(
+            f"each tile of {tile} is reduced alone, and the tiles are never combined",
+            scene.formula,
+            rarity=5,
+            fix="Combine the tiles' totals across the row before using them.",
+            changes={
+                "shape": actual.shape,
+                "axes": (actual.ndim - 1,),
+                "inputs": inputs,
+                "actual": actual,
+            },
+        )
+
+
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if not scene.reductions or scene.length == 0:
         return
-    candidates = list(_usual(scene.length))
+    yield from _tile_by_tile(scene)
+    candidates = [*_usual(scene.length), *_lost_warps(scene.length)]
     for total in sums_of(scene):
         candidates += [(subset, "") for subset in subsets.matching_subsets(scene, total, -1)]
     candidates += [(subset, "") for subset in _holding_the_missed_extremes(scene)]

@@ -7,16 +7,18 @@ import numpy as np
 from numtoolkit._arithmetic import rewrites
 from numtoolkit._arithmetic.nodes import Node, constant, step
 from numtoolkit._arithmetic.order import SERIAL, TREE
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._faults import precision, styles
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FORMATS, Format
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if scene.working.is_integer:
+        yield from _wrapped_totals(scene)
         return
     yield from _without_maximum(scene)
     wrecked = ~np.isfinite(scene.actual) | (scene.actual == 0)
@@ -27,6 +29,14 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 rarity = 2 if wrecked[scene.failing].all() else 10
                 for formula in _overflowing(scene, node, fmt):
                     yield Hypothesis(f"{node} overflows {fmt}", formula, rarity)
+
+
+def _wrapped_totals(scene: Scene) -> Iterator[Hypothesis]:
+    for node in scene.formula.find(*ACCUMULATIONS):
+        for fmt in (fmt for fmt in FORMATS.values() if fmt.is_integer and fmt.precision <= 32):
+            wrapped = step("mod", step("sub", node, fmt.lowest), fmt.largest - fmt.lowest + 1)
+            formula = scene.formula.substitute({node: step("add", wrapped, fmt.lowest)})
+            yield Hypothesis(f"{node} wraps around in {fmt}", formula, rarity=2)
 
 
 def _without_maximum(scene: Scene) -> Iterator[Hypothesis]:

@@ -36,7 +36,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         yield (best := _search(scene, fmt, rarity=4 + rank))
         if scene.is_reproduced_by(best.formula):
             return
-        yield from _by_size(scene, fmt, everything)
+        yield from _by_size(scene, fmt, everything, best.formula)
 
 
 def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:
@@ -99,16 +99,20 @@ def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
     return min(refined, key=lambda hypothesis: scene.cost(hypothesis.formula))
 
 
-def _by_size(scene: Scene, fmt: Format, everything: Node) -> Iterator[Hypothesis]:
+def _by_size(scene: Scene, fmt: Format, everything: Node, best: Node) -> Iterator[Hypothesis]:
     """For steps that no model has, such as a narrow exp that is not correctly rounded."""
-    is_stored = same_value(round_to(scene.actual, fmt), scene.actual).all() and np.any(scene.actual)
-    if is_stored and scene.errs_like(everything):
+    if same_value(round_to(scene.actual, fmt), scene.actual).all() and np.any(scene.actual):
+        sign = f"Every output is a {fmt} number"
+    elif scene.cost(best) < scene.cost(scene.formula) - scene.actual.size / 2 - 16:
+        sign = f"A model with {fmt} steps predicts part of each error"
+    else:
+        return
+    if scene.errs_like(best, everything) and scene.errs_like(everything, margin=4):
         yield Hypothesis(
             f"some steps are rounded to {fmt}, in a way that no model replays",
             everything,
             rarity=6,
-            fingerprint=f"Every output is a {fmt} number, and the errors are as large as "
-            f"rounding each step to {fmt} makes them.",
+            fingerprint=f"{sign}, and the errors are as large as such steps make them.",
         )
 
 

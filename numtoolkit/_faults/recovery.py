@@ -39,7 +39,7 @@ def recover(scene: Scene, total: Node) -> Recovered:
 def _fit(scene: Scene, total: Node) -> Recovered:
     true, bound, _ = scene.estimate(total)
     later = [node for node in scene.reductions if node != total]
-    weight = 1 / (scene.resolution + spacing(scene.actual, scene.output) / 2 + 1e-300)
+    weight = 1 / (np.fmax(scene.resolution, spacing(scene.actual, scene.output) / 2) + 1e-300)
     stays_positive = total.args[0].step in ("exp", "square", "abs")
 
     def row_sum(values: np.ndarray) -> np.ndarray:

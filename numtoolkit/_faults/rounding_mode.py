@@ -32,7 +32,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         for variant in last_steps if mode != store.rounding_mode else ():
             detail = f"the result is rounded {words}, {instead}"
             changes = {"store": replace(store, rounding_mode=mode)}
-            yield Hypothesis(detail, variant, rarity=2 + rank / 4, changes=changes)
+            yield Hypothesis(detail, variant, rarity=2 if rank < 3 else 5, changes=changes)
     if scene.output.is_integer:
         for mode, words in (("toward_negative", "floor"), ("toward_zero", "truncation")):
             yield Hypothesis(

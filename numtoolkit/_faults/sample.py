@@ -59,7 +59,7 @@ class Sample:
         self.stored = inputs[OBSERVED]
         self.actual = self.stored.astype(problem.carrier)
         self._replayed: dict[Node, Any] = {}
-        self._streamed: dict[tuple[type, Node], Any] = {}
+        self._streamed: dict[tuple[str | None, Node], Any] = {}
 
     def _window_start(self, suspects: np.ndarray) -> int:
         problem = self.problem
@@ -92,7 +92,7 @@ class Sample:
         return evaluate(node, arithmetic, self.frame, known)
 
     def _stream(self, arithmetic: Any, node: Node) -> Any:
-        key = (type(arithmetic), node)
+        key = (getattr(arithmetic, "outlook", None), node)  # only a budget has an outlook
         if key not in self._streamed:
             box = tuple(slice(int(i), int(i) + 1) for i in self.index_of(0, 0))
             row = self.problem.within(box).but(formula=node)

@@ -49,7 +49,9 @@ class Scene:
         self.deadline = math.inf
         self.extra = np.array(list(extra), np.intp)  # outputs that the sample must include
         worst = [element.flat_index for element in summary.worst]
-        self.suspects = np.array([*summary.suspects, *worst], np.intp)
+        self.suspects = np.array(
+            [*summary.suspects[:1], *worst[:1], *summary.suspects[1:], *worst[1:]], np.intp
+        )
         self.sample = self.sample_of(problem)
         self.actual = self.sample.actual
         self.judged = self.judge("likely")
@@ -91,6 +93,11 @@ class Scene:
     def observed(self) -> Node:
         """The kernel's output, as an input to a formula."""
         return Node("input", name=OBSERVED, per_row=not self.formula.varies)
+
+    def with_input(self, name: str, source: Source) -> tuple[Node, dict[str, Any]]:
+        """A further input shaped like the output: its node, and the changes that supply it."""
+        inputs = {**self.problem.inputs, f"@{name}": source}
+        return self.observed.but(name=f"@{name}"), {"inputs": inputs}
 
     @cached_property
     def inputs(self) -> dict[Node, Format]:
@@ -152,6 +159,11 @@ class Scene:
     def failures(self) -> int:
         """How many of the sampled elements are to be explained."""
         return int(np.count_nonzero(self.failing))
+
+    @property
+    def variety(self) -> int:
+        """How many different values they have. Many faults give all zeros, or all NaN."""
+        return len(np.unique(self.actual[self.failing]))
 
     @property
     def models_tried(self) -> int:

@@ -15,6 +15,8 @@ _LONGEST_ROW_IN_MEMORY = 1 << 23
 
 def common_orders(scene: Scene) -> list[Order]:
     strided = [Order(lanes) for lanes in _LANES if lanes < scene.length]
+    if not scene.sample.has_whole_rows:  # each costs a pass over the row
+        return [*strided[:1], SERIAL]
     if scene.problem.is_matrix_product:
         return [*(Order(chunk=k) for k in (16, 8, 32, 64, 128, 4) if k < scene.length), SERIAL]
     return [*strided[:1], SERIAL, TREE, *strided[1:], Order(0, combine="adjacent")]

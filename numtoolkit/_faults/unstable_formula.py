@@ -28,7 +28,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             for nodes in ([node for node in formula.args if node in among], among):
                 variants.append(rewrites.held(formula, nodes, fmt))
         for rank, variant in enumerate(variants):
-            yield Hypothesis(form.description, variant, rarity=3 + rank / 4, fix=form.fix)
+            yield Hypothesis(form.description, variant, rarity=3 if rank < 2 else 7, fix=form.fix)
         ordered = [rewrites.accumulated(formula, order) for order in (TREE, SERIAL)]
         if scene.errs_like(formula, *(f for f in ordered if styles.is_affordable(scene, f))):
             yield Hypothesis(

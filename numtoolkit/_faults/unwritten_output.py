@@ -2,30 +2,61 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from numtoolkit._arithmetic.nodes import Node, constant, step
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Strided, row_major_strides
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.arrays import same_value
 
-_BEFORE = "@before"
+_SMALLEST_TILE = 8
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     seen = scene.actual[scene.failing]
     if not seen.size:
         return
-    if scene.before is not None:
-        earlier = scene.sample.gather(scene.before).astype(seen.dtype)
-        if same_value(earlier[scene.failing], seen).all():
-            before = scene.observed.but(name=_BEFORE)
-            yield _holding(scene, before, "what the buffer held before", {_BEFORE: scene.before})
-    if same_value(seen, seen[0]).all() and _looks_like_fill(scene, float(seen[0])):
-        yield _holding(scene, constant(float(seen[0])), f"{float(seen[0]):.9g}", {})
+    earlier = {"what the buffer held before": scene.before}
+    for node in scene.inputs:
+        earlier[f"the input {node.name}, as when working in place"] = scene.problem.inputs[
+            node.name
+        ]
+    for words, source in earlier.items():
+        if source is not None and source.shape == scene.problem.output_shape:
+            held = scene.sample.gather(source).astype(seen.dtype)[scene.failing]
+            if same_value(held, seen).all() and (source is scene.before or len(seen) >= 8):
+                yield _holding(scene, words, *scene.with_input("before", source))
+    if not same_value(seen, seen[0]).all():
+        yield from _stale_tail(scene, seen)
+    elif _looks_like_fill(scene, float(seen[0])):
+        yield _holding(scene, f"{float(seen[0]):.9g}", constant(float(seen[0])), {})
+
+
+def _stale_tail(scene: Scene, seen: np.ndarray) -> Iterator[Hypothesis]:
+    """Old memory is unknown, but is unrelated to the truth, and starts where a tile ends."""
+    truth = scene.judged.reference[scene.failing]
+    ranks = [np.argsort(np.argsort(values)) for values in (seen, truth)]
+    if scene.failing.all() or len(seen) < 16 or np.min(np.corrcoef(ranks)) > 3 / math.sqrt(len(seen)):
+        return
+    shape, pattern = scene.problem.output_shape, scene.pattern
+    address, changes = scene.with_input("address", Strided(None, shape, row_major_strides(shape)))
+    size, width = scene.summary.size, pattern.shape[-1]
+    for period, start in ((width, pattern.first % width), (size, pattern.first)):
+        is_dense = pattern.count >= 0.9 * (period - start) * (size // period)
+        if start and start % _SMALLEST_TILE == 0 and is_dense:
+            in_tail = step("less", start - 1, step("mod", address, period))
+            yield Hypothesis(
+                _words(scene),
+                step("where", in_tail, scene.observed, scene.formula),
+                rarity=5,
+                changes=changes,
+                fingerprint="They fill the end from a tile's edge on, with unrelated values.",
+            )
 
 
 def _looks_like_fill(scene: Scene, value: float) -> bool:
@@ -38,14 +69,18 @@ def _looks_like_fill(scene: Scene, value: float) -> bool:
     return len(np.unique(scene.judged.reference[scene.failing])) > 1
 
 
-def _holding(scene: Scene, fill: Node, words: str, inputs: dict[str, object]) -> Hypothesis:
+def _words(scene: Scene) -> str:
     pattern = scene.pattern
     subject = f"{pattern.count:,} elements are" if pattern.count > 1 else "one element is"
+    return f"{subject} never written; the failing elements {pattern.words()}"
+
+
+def _holding(scene: Scene, words: str, fill: Node, changes: dict[str, Any]) -> Hypothesis:
     return Hypothesis(
-        f"{subject} never written; the failing elements {pattern.words()}",
+        _words(scene),
         step("where", step("equal", scene.observed, fill), fill, scene.formula),
         rarity=2.5,
-        changes={"inputs": {**scene.problem.inputs, **inputs}},
+        changes=changes,
         fingerprint=f"Every failing element holds {words}.",
     )
 

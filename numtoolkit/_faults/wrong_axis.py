@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._arithmetic.nodes import constant
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
@@ -26,10 +27,20 @@ def _words(axes: tuple[int, ...]) -> str:
     return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
 
 
+def _one_maximum(scene: Scene) -> Iterator[Hypothesis]:
+    """A maximum over the whole tensor serves as each row's, until a low row underflows."""
+    for node in scene.formula.find("max") if any(scene.formula.find("exp")) else ():
+        if node.args[0] in scene.inputs and scene.problem.row_count > 1:
+            largest = constant(float(scene.tensor(node.args[0].name).max()))
+            detail = f"{node} is taken over the whole tensor, not over each row"
+            yield Hypothesis(detail, scene.formula.substitute({node: largest}), rarity=4)
+
+
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     problem = scene.problem
     if not scene.reductions or problem.is_matrix_product:
         return
+    yield from _one_maximum(scene)
     own = tuple(axis for axis in problem.axes if problem.shape[axis] > 1)
     for axes in _subsets([axis for axis, size in enumerate(problem.shape) if size > 1]):
         other = problem.but(axes=axes)

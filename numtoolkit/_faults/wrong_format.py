@@ -11,6 +11,7 @@ from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FORMATS, TF32, Format
+from numtoolkit._floats.store import Store
 
 _LARGEST_COPIED = 1 << 24  # elements, for a type of another size
 
@@ -31,6 +32,12 @@ def _as(tensor: np.ndarray, fmt: Format) -> Any:
     if values.size >= tensor.size:
         return values[: tensor.size].reshape(tensor.shape)
     return Strided(values, tensor.shape, row_major_strides(tensor.shape)) if values.size else None
+
+
+def _storing(store: Store, fmt: Format) -> Store:
+    if fmt.is_integer == store.format.is_integer:
+        return replace(store, format=fmt)
+    return Store(fmt, "toward_zero" if fmt.is_integer else "nearest_even")
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
@@ -54,7 +61,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 f"the output holds {other} bits, where the case says {scene.output}",
                 scene.formula,
                 rarity=3,
-                changes={"actual": written, "store": replace(problem.store, format=other)},
+                changes={"actual": written, "store": _storing(problem.store, other)},
             )
 
 
@@ -67,7 +74,7 @@ def _reading(
     yield Hypothesis(detail, scene.formula, 3, changes=changes, reads_unknown_memory=runs_out)
     if scene.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
         written = {"actual": _as(scene.tensor(), other)}
-        written["store"] = replace(problem.store, format=other)
+        written["store"] = _storing(problem.store, other)
         yield Hypothesis(f"{detail}, and written so", scene.formula, 4, changes=changes | written)
 
 

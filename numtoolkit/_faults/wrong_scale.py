@@ -42,7 +42,8 @@ def _parameters(scene: Scene) -> Iterator[Hypothesis]:
             formula = scene.formula.substitute({node: constant(value, node.name)})
             # A product with 0 is no evidence of a scale: any unwritten output looks the same.
             if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(scene.actual):
-                yield Hypothesis(f"{node.name}={node.value:.7g} {words}", formula, 2, guessed=1)
+                detail = f"{node.name}={node.value:.7g} {words}"
+                yield Hypothesis(detail, formula, 2 if "taken" in words else 4, guessed=1)
     if len(parameters) == 2:
         a, b = parameters
         swapped = scene.formula.substitute({a: b, b: a})

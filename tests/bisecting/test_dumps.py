@@ -66,3 +66,8 @@ def test_a_mapped_dump_is_not_loaded_whole(tmp_path):
         tracemalloc.stop()
     assert len(small.case.inputs["x"]) == 1
     assert peak < x.nbytes / 2
+
+
+def test_a_wrong_reduction_over_nothing_has_no_input_to_cut():
+    case = nt.Case("sum", {"x": np.ones((4, 0, 6), "f4")}, np.ones((4, 6), "f4"), axis=1)
+    assert "from 0 input elements to 0" in repr(nt.bisect(case))

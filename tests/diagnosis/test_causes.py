@@ -53,7 +53,7 @@ def test_a_long_serial_sum(shuffle):
     terms = np.random.default_rng(0).permuted(x, axis=1) if shuffle else x
     found = investigate("sum", x, np.cumsum(terms, 1)[:, -1], axis=1)
     assert (found.cause, found.support == "replayed") == ("serial_sum", not shuffle)
-    assert any("some order of float32 additions could" in note for note in found.observations)
+    assert any("some order of float32" in note for note in found.observations) == shuffle
 
 
 def test_a_fault_inside_the_budget_is_found_by_its_replay():
@@ -193,3 +193,59 @@ def test_tf32_is_named_where_the_tensor_cores_truncation_dominates():
         total = planted.truncate(total + left[:, k : k + 2] @ right[k : k + 2], F32)
     found = nt.investigate(nt.Case("matmul", {"a": a, "b": b}, total))
     assert found.detail == "a and b are rounded to TF32, and tensor cores truncate as they add"
+
+
+def test_miopens_host_reference_is_a_serial_sum_of_millions():
+    x = np.random.default_rng(0).random(3_000_000, F32)
+    found = investigate("norm2", x, np.sqrt(np.cumsum(x * x)[-1]))
+    assert (found.cause, found.replay) == ("serial_sum", 1.0)
+
+
+def softmax(x):
+    return Kernel()("softmax", x=x)
+
+
+def with_tail(output, tail):
+    return np.concatenate([output[:, :256], tail[:, 256:]], axis=1)
+
+
+SOFTMAX_SLIPS = {
+    "each tile of 128": lambda x: softmax(x.reshape(-1, 128)).reshape(x.shape),
+    "lanes 32 to 127": lambda x: (
+        np.exp(x) / np.exp(x).reshape(6, 3, 128)[..., :32].sum((1, 2))[:, None]
+    ),
+    "never written": lambda x: with_tail(softmax(x), normal(*x.shape, seed=9)),
+}
+
+
+@pytest.mark.parametrize("said", SOFTMAX_SLIPS)
+def test_slips_in_combining_and_storing(said):
+    x = normal(6, 384)
+    assert said in investigate("softmax", x, SOFTMAX_SLIPS[said](x)).detail
+
+
+def test_one_maximum_for_every_row():
+    x = normal(4, 50) + F32([[40], [-70], [41], [-55]])
+    with np.errstate(all="ignore"):
+        weights = np.exp(x - x.max())
+        found = investigate("softmax", x, weights / weights.sum(-1, keepdims=True))
+    assert "over the whole tensor" in found.detail
+
+
+def test_an_output_that_was_not_zeroed_first():
+    x, prior = normal(20, 90), normal(20, seed=1)
+    case = nt.Case("sum", {"x": x, "prior": prior}, prior + x.sum(-1), axis=-1)
+    assert nt.investigate(case).detail == "the sum of x starts at what the output held before"
+
+
+def test_an_integer_total_that_wraps():
+    x = np.random.default_rng(0).integers(0, 100, (9, 99), np.int8)
+    found = investigate("sum", x, np.int32(x.sum(-1, dtype=np.int8)), axis=-1)
+    assert (found.cause, found.detail) == ("intermediate_overflow", "sum(x) wraps around in int8")
+
+
+def test_a_float32_exp_in_a_float64_kernel():
+    x = normal(4, 900, dtype=np.float64)
+    weights = np.float64(np.exp(F32(x - x.max(-1, keepdims=True))))
+    found = investigate("softmax", x, weights / weights.sum(-1, keepdims=True))
+    assert found.cause == "narrow_intermediate"

@@ -74,7 +74,7 @@ def test_miopens_maximum_returned_the_runner_up(op):
     assert (found.verdict, found.cause) == ("wrong", "runner_up")
     assert "2nd largest" in found.detail
     assert str(tuple(int(i) for i in np.unravel_index(first, x.shape))) in found.detail
-    assert "1 of the indices are wrong too." in found.observations
+    assert "The indices are wrong too, in 1 of 1." in found.observations
     assert found.audit.passes
     assert "the runner-up in place of the extreme" in found.audit.lets_through
 

@@ -107,7 +107,8 @@ class Sample:
             name: [own for axis in long if (own := self.own_axis(name, tensor, axis)) is not None]
             for name, tensor in {**self.inputs, **self.outputs}.items()
         }
-        if len(long) < 2 or any(0 < len(own) < len(long) for own in spans.values()):
+        is_partial = any(0 < len(own) < len(long) for own in spans.values())
+        if len(long) < 2 or is_partial or 0 in self.shape:
             return None
 
         def lay(name: str, tensor: np.ndarray) -> np.ndarray:
