@@ -78,7 +78,7 @@ def test_a_folder_that_cannot_be_made_does_not_end_the_run(tmp_path):
 
 
 def test_it_is_free_when_unused(tmp_path):
-    tests = "import sys\ndef test(): assert not {'jax', 'matplotlib', 'onnx'} & {*sys.modules}"
+    tests = "import sys\ndef test(): assert not {'jax', 'matplotlib', 'numpy'} & {*sys.modules}"
     output = run_pytest(tmp_path, tests=tests)
     assert "1 passed" in output
     assert "failing cases" not in output
