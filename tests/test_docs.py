@@ -39,6 +39,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    if ".explore()" in text:
+        pytest.importorskip("anywidget")
     for block in BLOCK.finditer(text):
         language, code = block[1], textwrap.dedent(block[2])
         if language == "python":
