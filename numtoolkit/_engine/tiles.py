@@ -20,8 +20,9 @@ from numtoolkit._engine.threads import host_workers, in_order
 
 Result = TypeVar("Result")
 
-TILE_ELEMENTS = 1 << 16
-_ROWS_ACROSS = 64  # where rows run across memory, a tile has this much of each, and is wide
+# Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
+TILE_ELEMENTS = 1 << 17
+_ROWS_ACROSS = 128  # where rows run across memory, a tile has this much of each, and is wide
 _LONG_PANEL = 16  # tiles, from which the threads share a panel
 
 
@@ -46,7 +47,7 @@ class Tiling:
 
         if problem.is_matrix_product:
             # A product does much work for each element that it reads, so its tiles are larger.
-            side = math.isqrt(4 * room)
+            side = math.isqrt(2 * room)
             m, n, k = tile[-3:] = list(map(min, shape[-3:], (side, side, 4 * side)))
             tile[-1] = shape[-1] if needs_whole_rows else k
             together = room // max(m * n, m * k, n * k)
@@ -174,7 +175,7 @@ def _keep_freed_memory() -> None:
 
     Otherwise each tile's arrays are faulted in afresh, which takes longer than the arithmetic.
     """
-    np.empty(16 << 20, np.uint8)
+    np.empty(30 << 20, np.uint8)
 
 
 def box_shape(box: Box) -> tuple[int, ...]:

@@ -115,6 +115,7 @@ CASES = {
     "sum of rows": (lambda: reduction("sum", (700, 33), axis=1), 8192, True),
     "mean of columns": (lambda: reduction("mean", (70, 333), F16, axis=0), 4096, True),
     "sum of everything": (lambda: damaged("sum", {"x": normal((50, 99), F32)}, F32), 256, True),
+    "variance of narrow columns": (lambda: reduction("var", (6, 4), axis=0), 256, True),
     "product": (lambda: reduction("prod", (40, 30), axis=0), 256, False),
     "cancelling sum": (cancelling, 512, True),
     "max, skipping NaN": (lambda: reduction("max", (4, 700), axis=1, nan="skip"), 512, True),

@@ -31,6 +31,8 @@ from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
 
+Fetched = tuple[list[Array], list[Array]]  # a block's position in the grid, and its data
+
 _FEWEST_TERMS = 32  # that a lane adds up, so that the lanes' totals are small beside the input
 
 
@@ -149,36 +151,27 @@ def reduce_by_pallas(
         for output, part in zip(outputs, jax.tree.leaves(lanes), strict=True):
             output[split, group, :] = part
 
-    scratch = dict(known)
-    like = jax.eval_shape(
-        lambda: one_term(
-            budget, node, [evaluate(arg, budget, window, scratch) for arg in node.args]
-        )
-    )
-    leaves, structure = jax.tree.flatten(like)
+    def any_term() -> Partial:
+        scratch = dict(known)
+        return one_term(budget, node, [evaluate(arg, budget, window, scratch) for arg in node.args])
+
+    leaves, structure = jax.tree.flatten(jax.eval_shape(any_term))
     outputs = [jax.ShapeDtypeStruct((splits, groups, size), np.float64) for _ in leaves]
-    lanes = [
-        part.reshape(splits, *across, *blocks.block)
-        for part in kernel.call(reduce_lanes, (groups, splits), outputs)
-    ]
-    rank = len(across)
-    merged = merge_along(
-        budget,
-        node,
-        jax.tree.unflatten(structure, lanes),
-        (0, *(1 + rank + axis for axis in blocks.axes)),
+    written = kernel.call(reduce_lanes, (groups, splits), outputs)
+    lanes = structure.unflatten(part.reshape(splits, *across, *blocks.block) for part in written)
+    merged = merge_along(node, lanes, (0, *(1 + len(across) + axis for axis in blocks.axes)))
+    shape = [1 if axis in problem.axes else size for axis, size in enumerate(problem.shape)]
+    return Partial(
+        *jax.tree.map(lambda part: _joined(part[0], blocks.shape).reshape(shape), merged)
     )
 
-    def in_rows(totals: Array) -> Array:
-        """From blocks side by side to the slab's own shape."""
-        paired = totals[0].transpose([axis + half for axis in range(rank) for half in (0, rank)])
-        padded = paired.reshape(
-            [a * b for a, b in zip(paired.shape[::2], paired.shape[1::2], strict=True)]
-        )
-        shape = [1 if axis in problem.axes else size for axis, size in enumerate(problem.shape)]
-        return padded[tuple(map(slice, blocks.shape))].reshape(shape)
 
-    return jax.tree.map(in_rows, merged)  # type: ignore[no-any-return]
+def _joined(blocks: Array, limits: Shape) -> Array:
+    """An array of blocks, with the grid's axes first, as one array without the overhang."""
+    rank = len(limits)
+    paired = blocks.transpose([axis + half for axis in range(rank) for half in (0, rank)])
+    joined = paired.reshape([blocks.shape[a] * blocks.shape[a + rank] for a in range(rank)])
+    return joined[tuple(map(slice, limits))]
 
 
 def record_by_pallas(
@@ -195,28 +188,29 @@ def record_by_pallas(
     steps = min(blocks.steps(count), MOST_GROUPS)
     programs = -(-count // steps)
 
-    def place_of(number: Array) -> Place:
-        return Place(blocks, unravel(jnp.minimum(number, count - 1), blocks.grid))
+    def fetch(refs: list[Any], number: Array) -> Fetched:
+        position = unravel(jnp.minimum(number, count - 1), blocks.grid)
+        return position, kernel.load(refs, Place(blocks, position))
 
-    def judge_block(loaded: list[Array], place: Place) -> tuple[Judged, Array]:
+    def judge_block(position: list[Array], loaded: list[Array]) -> tuple[Judged, Array, Array]:
+        place = Place(blocks, position)
         window, totals = kernel.window(loaded, place)
         estimate = evaluate(problem.formula, kernel.budget, window, totals)
         if (inside := place.inside(range(len(blocks.shape)))) is not None:
             estimate = estimate._replace(value=jnp.where(inside, estimate.value, 0.0))
         whole = estimate, window.inputs[ACTUAL], place.offset(blocks.shape)
         estimate, stored, index = jax.tree.map(place.flat, whole)
-        return judge_nearest(problem, estimate, stored, finite), index
+        return judge_nearest(problem, estimate, stored, finite), index, place.first
 
     def tally_blocks(refs: list[Any], *outputs: Any) -> None:
-        def step(number: Array, state: tuple[Tally, list[Array]]) -> tuple[Tally, list[Array]]:
-            so_far, loaded = state
-            upcoming = kernel.load(refs, place_of(number + 1))  # it arrives during the arithmetic
-            place, fmt = place_of(number), problem.store.format
-            return tally(so_far, *judge_block(loaded, place), place.first, fmt, finite), upcoming
+        def step(number: Array, state: tuple[Tally, Fetched]) -> tuple[Tally, Fetched]:
+            so_far, block = state
+            upcoming = fetch(refs, number + 1)  # it arrives during the arithmetic
+            return tally(so_far, *judge_block(*block), problem.store.format, finite), upcoming
 
         program = pl.program_id(0)
         first = program * steps
-        start = Tally.empty(size), kernel.load(refs, place_of(first))
+        start = Tally.empty(size), fetch(refs, first)
         total, _ = jax.lax.fori_loop(first, jnp.minimum(first + steps, count), step, start)
         for output, statistics in zip(outputs, total.totalled(), strict=True):
             if isinstance(statistics, tuple):
@@ -228,8 +222,7 @@ def record_by_pallas(
     def examine_block(refs: list[Any], chosen: Any, *outputs: Any) -> None:
         turn, step = pl.program_id(0), pl.program_id(1)
         number = chosen[turn] * steps + step
-        place = place_of(number)
-        judged, index = judge_block(kernel.load(refs, place), place)
+        judged, index, _ = judge_block(*fetch(refs, number))
         ulps = jnp.where(number < count, judged.ulps, 0.0)
         fields = Candidates(index, judged.actual, judged.reference, ulps)
         for output, field in zip(outputs, fields, strict=True):

@@ -16,9 +16,13 @@ from numtoolkit._floats.arrays import Array
 
 
 def unravel(number: Array, grid: Sequence[int]) -> list[Array]:
-    number = jnp.asarray(number, np.uint32)  # which divides in fewer instructions
-    steps = zip(row_major_strides(grid), grid, strict=True)
-    return [(number // stride % count).astype(np.int32) for stride, count in steps]
+    """`number` must be within the grid."""
+    rest, steps = jnp.asarray(number, np.uint32), []  # unsigned, it divides in fewer instructions
+    for stride in row_major_strides(grid):
+        step = rest // stride
+        rest = rest - step * stride
+        steps.append(step.astype(np.int32))
+    return steps
 
 
 class Place:

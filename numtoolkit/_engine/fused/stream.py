@@ -90,7 +90,7 @@ def _suits_pallas(problem: Problem) -> bool:
 def _pallas_tiling(problem: Problem) -> Tiling:
     """One slab if it can be, since cutting a tensor on the device copies it."""
     if problem.is_matrix_product:
-        return Tiling.of(problem, _IN_PLACE_TOTALS // 4)
+        return Tiling.of(problem, _IN_PLACE_TOTALS // 2)
     few_totals = problem.formula.depth == 0 or problem.row_count <= _IN_PLACE_TOTALS
     if few_totals and math.prod(problem.shape) <= _IN_PLACE_ELEMENTS:
         return Tiling(problem, problem.shape)

@@ -11,8 +11,10 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate, Partial, may_cancel
 from numtoolkit._arithmetic.evaluate import Frame
+from numtoolkit._arithmetic.exact import compensated_sum, select
 from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.steps import IDENTITY, SELECTIONS
+from numtoolkit._engine.fused.blocks import is_plain_rows
 from numtoolkit._floats.arrays import Array
 
 
@@ -40,17 +42,14 @@ def along_rows(
     return {name: stretched(array) if name in varying else array for name, array in inputs.items()}
 
 
-def _ignored_by(node: Node) -> np.float64:
-    return np.float64(np.nan if node.skips_nan else IDENTITY[node.step])
-
-
 def without_padding(node: Node, args: list[Estimate], in_row: Array | None) -> list[Estimate]:
     """A reduction's operands, with what it ignores in place of the padding."""
     if in_row is None:
         return args
+    ignored = np.nan if node.skips_nan else IDENTITY[node.step]
     return [
         Estimate(
-            jnp.where(in_row, value, _ignored_by(node)),
+            jnp.where(in_row, value, ignored),
             None if bound is None else jnp.where(in_row, bound, 0.0),
         )
         for value, bound, _ in args
@@ -76,10 +75,13 @@ class XlaBudget(WindowBudget):
         return super().apply(node, args)
 
     def _partial(self, node: Node, args: list[Estimate], frame: Frame) -> Partial:
-        """A sum is one reduction with several results, so that its terms are never stored."""
-        if node.step != "sum":
+        """A plain row's sum is one reduction with several results, which reads each term once."""
+        if node.step != "sum" or not is_plain_rows(frame.shape, frame.axes):
             return super()._partial(node, args, frame)
-        return merge_along(self, node, one_term(self, node, args), frame.axes)
+        terms = one_term(self, node, args)
+        zeros = jax.tree.map(lambda _: np.float64(0), terms)
+        totals = jax.lax.reduce(terms, zeros, partial(self.merge, node), frame.axes)
+        return Partial(*jax.tree.map(lambda total: jnp.expand_dims(total, frame.axes), totals))
 
 
 def one_term(budget: Budget, node: Node, args: list[Estimate]) -> Partial:
@@ -93,13 +95,15 @@ def one_term(budget: Budget, node: Node, args: list[Estimate]) -> Partial:
     return Partial(terms, error, abs(terms), rest=jnp.zeros_like(terms))
 
 
-def merge_along(budget: Budget, node: Node, parts: Partial, axes: tuple[int, ...]) -> Partial:
-    identity = _ignored_by(node)
-    nothing = jax.tree.map(lambda _: identity if node.step in SELECTIONS else np.float64(0), parts)
-    merged = jax.lax.reduce(
-        parts, nothing._replace(value=identity), partial(budget.merge, node), axes
-    )
-    return Partial(*jax.tree.map(lambda total: jnp.expand_dims(total, axes), merged))
+def merge_along(node: Node, parts: Partial, axes: tuple[int, ...]) -> Partial:
+    """Merge the partial sums, maxima or minima that lie along `axes`."""
+    if node.step in SELECTIONS:
+        return Partial(*jax.tree.map(lambda part: select(node, part, axes, None), parts))
+    totals = Partial(*jax.tree.map(lambda part: part.sum(axes, keepdims=True), parts))
+    if totals.rest is None:
+        return totals
+    value, rest = compensated_sum(parts.value, totals.magnitude, axes)
+    return totals._replace(value=value, rest=totals.rest + rest)
 
 
 class TritonNumpy:
