@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from numtoolkit._analysis.comparison import Errors, index_in
-from numtoolkit._analysis.diagnosis import REPLAYED, Diagnosis, Explanation
+from numtoolkit._analysis.diagnosis import Diagnosis
+from numtoolkit._analysis.search import REPLAYED, Explanation
 from numtoolkit._analysis.weighing import Confirmation
 from numtoolkit._analysis.wording import share
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
@@ -27,7 +28,7 @@ def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
     best, *others = diagnosis.explanations
     if others:
         return "tied"
-    is_replayed = best.confirmation is not None and best.confirmation.replay >= REPLAYED
+    is_replayed = best.replay >= REPLAYED
     return "replayed" if is_replayed and not could_be_chance(diagnosis, best) else "fits"
 
 

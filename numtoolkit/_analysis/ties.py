@@ -6,7 +6,8 @@ import numpy as np
 
 from numtoolkit._analysis import weighing
 from numtoolkit._analysis.check import judge_case
-from numtoolkit._analysis.diagnosis import Explanation, has_cause
+from numtoolkit._analysis.diagnosis import has_cause
+from numtoolkit._analysis.search import Explanation
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
 from numtoolkit._engine.tensors import native

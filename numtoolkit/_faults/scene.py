@@ -77,6 +77,16 @@ class Scene:
         assert isinstance(source, np.ndarray)
         return source
 
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """The reference, as a correct kernel would store it."""
+        return np.asarray(self.problem.store.round(self.judged.reference))
+
+    @cached_property
+    def unusual(self) -> np.ndarray:
+        """The elements that are further off than rounding makes them on unsorted terms."""
+        return np.asarray(self.judge("typical").outside)
+
     @property
     def working(self) -> Format:
         return self.problem.working
@@ -177,7 +187,7 @@ class Scene:
 
     def error_profile(self, output: np.ndarray) -> np.ndarray:
         """How many bits worse than healthy an output is: the mean, the median, and the worst."""
-        apart = steps_apart(output, self.problem.store.round(self.judged.reference), self.output)
+        apart = steps_apart(output, self.truth, self.output)
         healthy = np.fmax(self.resolution / spacing(self.judged.reference, self.output), 0.5)
         bits = np.log2(1 + apart / healthy).astype(float)
         usual = bits[self.sample.unbiased]

@@ -41,7 +41,11 @@ def _stale_tail(scene: Scene, seen: np.ndarray) -> Iterator[Hypothesis]:
     """Old memory is unknown, but is unrelated to the truth, and starts where a tile ends."""
     truth = scene.judged.reference[scene.failing]
     ranks = [np.argsort(np.argsort(values)) for values in (seen, truth)]
-    if scene.failing.all() or len(seen) < 16 or np.min(np.corrcoef(ranks)) > 3 / math.sqrt(len(seen)):
+    if (
+        scene.failing.all()
+        or len(seen) < 16
+        or np.min(np.corrcoef(ranks)) > 3 / math.sqrt(len(seen))
+    ):
         return
     shape, pattern = scene.problem.output_shape, scene.pattern
     address, changes = scene.with_input("address", Strided(None, shape, row_major_strides(shape)))

@@ -68,3 +68,25 @@ def test_numpy_and_jax_raise_no_false_alarm(op):
 def test_numpy_functions_raise_no_false_alarm(op):
     x = np.float32(np.random.default_rng(0).lognormal(-1, 1.5, 20_000).clip(None, 80))
     assert nt.investigate(nt.Case(op, {"x": x}, getattr(np, op)(x))).verdict == "rounding"
+
+
+# Values whose roundings are not independent, or that a narrow type holds exactly.
+ORDERLY = {
+    "sorted": lambda rng, shape: np.sort(rng.normal(size=shape)),
+    "whole": lambda rng, shape: rng.integers(-5, 6, shape),
+    "tenths": lambda rng, shape: rng.integers(0, 10, shape) / 10,
+    "constant": lambda rng, shape: np.full(shape, rng.random()),
+    "offset": lambda rng, shape: rng.normal(20, 1, shape),
+    "sparse": lambda rng, shape: rng.normal(size=shape) * (rng.random(shape) < 0.02),
+}
+
+
+@pytest.mark.parametrize("family", ORDERLY)
+def test_orderly_values_raise_no_false_alarm(family):
+    rng = np.random.default_rng(list(family.encode()))
+    for op in (*planted.SUMS, "softmax", "log_softmax") * 5:
+        x = np.float32(ORDERLY[family](rng, (rng.choice([1, 5, 100]), rng.choice([2, 7, 33, 500]))))
+        orders = planted.ORDERS if x.shape[1] < 100 else ("numpy", "tree", "lanes", "blocked")
+        actual = planted.Kernel(order=rng.choice(orders))(op, x=x)
+        found = nt.investigate(nt.Case(op, {"x": x}, actual, axis=-1))
+        assert found.verdict == "rounding", found
