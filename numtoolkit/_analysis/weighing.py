@@ -114,12 +114,13 @@ def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial |
         reached |= _within_reach(problem, actual, value, bound)
     unseen = scene.summary.outside / max(1, scene.failures)
     whole = max(1.0, min(unseen, scene.problem.row_count / len(scene.actual)))
+    by_row = gains.sum(1) / np.maximum(failing.sum(1), 1)
     return Trial(
         hypothesis,
         bits=bits * scene.actual.size / actual.size,
         replay=float(np.count_nonzero((apart == 0) & known) / np.count_nonzero(known)),
         gain=float(gains.sum() / count),
-        evidence=whole * float((gains.sum(1) / np.maximum(failing.sum(1), 1)).sum()),
+        evidence=whole * float(by_row.sum()) * scene.distinct_share,
         left_over=int(np.count_nonzero(~reached)) / min(count, scene.failures),
     )
 

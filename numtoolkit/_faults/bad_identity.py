@@ -88,5 +88,4 @@ FAULT = Fault(
     "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
     "mask the terms themselves, not only the loads.",
     _propose,
-    can_hide=True,
 )

@@ -175,6 +175,13 @@ class Scene:
         """How many different values they have. Many faults give all zeros, or all NaN."""
         return len(np.unique(self.actual[self.failing]))
 
+    @cached_property
+    def distinct_share(self) -> float:
+        """Of the sampled rows. One that repeats another, inputs and all, is no further evidence."""
+        tensors = self.sample.frame.inputs.values()
+        rows = {tuple(hash(t[row].tobytes()) for t in tensors) for row in range(len(self.actual))}
+        return len(rows) / len(self.actual)
+
     @property
     def models_tried(self) -> int:
         return len(self._costs)
