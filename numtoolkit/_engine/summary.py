@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
     size = np.abs(ulps)
     unjudged = 0 if judged.unjudged is None else np.count_nonzero(judged.unjudged)
     beyond = [np.count_nonzero(size > edge) for edge in HISTOGRAM_EDGES]
-    above = [size.size - unjudged, *beyond, np.count_nonzero(size == np.inf), 0]
+    above: list[Any] = [size.size - unjudged, *beyond, np.count_nonzero(size == np.inf), 0]
 
     worst = worst_of(actual, reference, ulps, math.ulp(0))
     outside = np.ravel(judged.outside)
@@ -151,7 +151,7 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
         max_relative_error=float((error / abs(reference)).max(initial=0, where=reference != 0)),
         error_norm=_norm(error),
         reference_norm=_norm(reference),
-        histogram=tuple(int(count) for count in -np.diff(above)),
+        histogram=tuple(int(more - fewer) for more, fewer in pairwise(above)),
         worst=worst,
         suspects=suspects_of(outside),
     )

@@ -152,7 +152,7 @@ def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
         assert outside[list(got.comparison._summary.suspects)].all()
 
 
-@pytest.mark.parametrize(("path", "elements"), [("numpy", 256), ("xla", 2048), ("pallas", 4096)])
+@pytest.mark.parametrize(("path", "elements"), [("numpy", 256), ("xla", 2048), ("pallas", 2500)])
 def test_compare_finds_what_is_planted_at_tile_edges(path, elements, on_path):
     reference = np.ones(5000, F32)
     actual = reference + F32(2.0**-23)  # every element ties for the worst finite error
@@ -181,6 +181,13 @@ def test_every_midpoint_rounds_to_even(dtype, path, on_path):
     with on_path(path):
         assert nt.compare(right.view(dtype), reference).correctly_rounded == 1
         assert nt.compare(wrong.view(dtype), reference).correctly_rounded == 0
+
+
+def test_a_slab_padded_to_the_whole_shape_still_knows_its_place(on_path):
+    actual = np.ones(64, F32)
+    actual[60] = 2
+    with on_path("xla", 48):
+        assert nt.compare(actual, np.ones(64, F32)).worst_index == (60,)
 
 
 def test_programs_that_take_several_blocks(on_path, assert_same, monkeypatch):

@@ -158,7 +158,9 @@ def reduce_by_pallas(
     leaves, structure = jax.tree.flatten(jax.eval_shape(any_term))
     outputs = [jax.ShapeDtypeStruct((splits, groups, size), np.float64) for _ in leaves]
     written = kernel.call(reduce_lanes, (groups, splits), outputs)
-    lanes = structure.unflatten(part.reshape(splits, *across, *blocks.block) for part in written)
+    lanes = jax.tree.unflatten(
+        structure, [part.reshape(splits, *across, *blocks.block) for part in written]
+    )
     merged = merge_along(node, lanes, (0, *(1 + len(across) + axis for axis in blocks.axes)))
     shape = [1 if axis in problem.axes else size for axis, size in enumerate(problem.shape)]
     return Partial(

@@ -139,7 +139,7 @@ class _Stream:
     def _read(self, box: Box, slab: Slab, record: Array) -> Summary:
         box = self.tiling.in_output(box)
         summary = read_record(download(record), math.prod(box_shape(box)))
-        if slab.problem.output_shape == self.problem.output_shape:
+        if box_shape(box) == slab.problem.output_shape == self.problem.output_shape:
             return summary
         corner = zip(box, slab.problem.output_shape, strict=True)
         padded = tuple(slice(part.start, part.start + side) for part, side in corner)
@@ -166,16 +166,14 @@ class _Stream:
                 else islice(pieces, per_panel)
             )
             for box, slab, piece in rest:
-                record = summarise(slab, piece, partials)
-                yield box, slab, record
+                yield box, slab, summarise(slab, piece, partials)
 
     def _pieces(self) -> Iterator[tuple[Box, Slab, Piece]]:
         """In the order in which `_records` takes them."""
         tiling = self.tiling
         boxes = (b for p in tiling.panels() for _ in range(tiling.passes) for b in tiling.tiles(p))
-        for box, slab, piece in in_order(
-            self._piece, boxes, 1 if self.problem.is_resident else _UPLOADERS
-        ):
+        uploaders = 1 if self.problem.is_resident else _UPLOADERS
+        for box, slab, piece in in_order(self._piece, boxes, uploaders):
             tiling.progress.advance(math.prod(box_shape(box)))
             yield box, slab, piece
 
