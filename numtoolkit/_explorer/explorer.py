@@ -25,7 +25,6 @@ class Explorer(widgets.VBox):
         self, errors: Errors, finding: Finding | None = None, kernel: Kernel | None = None
     ) -> None:
         controls, contents = Controls(), Contents(errors, finding, kernel)
-        self._subject = contents.subject
         heading = render(
             "heading.html",
             report=contents,
@@ -55,7 +54,7 @@ class Explorer(widgets.VBox):
         self.add_class("nt-explorer")
 
     def __repr__(self) -> str:
-        return f"Explorer of {self._subject}. Run this cell to use it."
+        return "The explorer appears here when you run this cell."
 
 
 def _layers(elements: Elements, finding: Finding | None) -> dict[str, Callable[[], Layer]]:

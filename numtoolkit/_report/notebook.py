@@ -80,9 +80,9 @@ def change_card(change: Change) -> str:
             for pool, (title, errors) in zip(pools, sides.items(), strict=True)
         ]
     return card(
-        change.summary[0],
+        " → ".join(side.cause or side.verdict for side in (change.before, change.after)),
         subtitle=repr(change.after.case),
-        sections=[("Change", text) for text in change.summary[1:]],
+        sections=[("Change", text) for text in change.summary],
         charts=charts,
         table=[("", *sides), *change._rows()],
     )

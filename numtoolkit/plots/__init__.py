@@ -49,7 +49,8 @@ def heatmap(
     ax = ax or _matplotlib.new_axes(is_wide=True, is_strip=view.rows is None)
     elements.visit(pool := _pooling.Pool(view, chosen, _matplotlib.room_in(ax)))
     ring = _heatmap.worst_ring(elements.errors) if chosen.is_signed else None
-    return _matplotlib.draw(_heatmap.heatmap_chart(pool, ring), ax)
+    title = "What the model leaves unexplained" if measure == "residual" else _heatmap.TITLE
+    return _matplotlib.draw(_heatmap.heatmap_chart(pool, ring, title=title), ax)
 
 
 def histogram(result: "Result", *, ax: "Axes | None" = None) -> "Axes":

@@ -56,7 +56,7 @@ def heatmap_chart(
         tuple(series),
         Cells(values, scale, pool.measure.label, size),
         _pooling_note(pool),
-        f"No {pool.measure.label} is above {scale.low:g}." if is_clean and not ring else "",
+        f"Nothing to show: no element is above {scale.low:g}." if is_clean and not ring else "",
     )
 
 
