@@ -100,7 +100,7 @@ def _diagnosed(
             f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
             "Pass a larger `seconds`, or bisect the case first."
         )
-    if summary.outside:
+    if summary.outside and all(FAULTS[str(c)].verdict == "imprecise" for c in causes[:1]):
         notes += evidence.how_unlikely(
             scene, bool(causes) and evidence.support_for(diagnosis) == "replayed"
         )

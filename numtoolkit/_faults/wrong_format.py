@@ -37,7 +37,7 @@ def _as(tensor: np.ndarray, fmt: Format) -> Any:
 def _storing(store: Store, fmt: Format) -> Store:
     if fmt.is_integer == store.format.is_integer:
         return replace(store, format=fmt)
-    return Store(fmt, "toward_zero" if fmt.is_integer else "nearest_even")
+    return Store(fmt, "toward_zero", "wrap") if fmt.is_integer else Store(fmt)
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:

@@ -47,7 +47,7 @@ def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
     rows = [stride for stride, size in zip(packed, shape, strict=True) if size > 1]
     for offset in dict.fromkeys([*range(1, 17), 32, 64, *rows]):
         for signed in (offset, -offset):
-            yield f"with its offset off by {signed:+}", packed, signed, 6
+            yield f"with its offset off by {signed:+}", packed, signed, 6.5
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
         stride = packed[axis]
         padded = [stride + extra for extra, tile in masks.paddings(stride) if tile <= 256]
