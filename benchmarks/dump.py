@@ -2,7 +2,7 @@
 
 Memory is the process's peak of anonymous pages, which leaves out the file's mapping. The floor
 copies the file through a small buffer. The peer is NumPy's float64 reference and its assertion,
-run on the smaller file alone because it holds several float64 copies.
+run on a far smaller file because it needs fourteen times the file's size in memory.
 """
 
 import multiprocessing
@@ -91,8 +91,9 @@ def main(size: int = 8 << 30) -> None:
     print(f"{'':<14}{'GiB':>6}{'seconds':>10}{'floor':>10}{'memory, MiB':>13}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case.safetensors")
-        write_case(path, size // 10)
+        write_case(path, size // 80)
         row("peer", with_numpy, path)
+        write_case(path, size // 10)
         small = row("to a report", to_report, path)
         write_case(path, size)
         large = row("to a report", to_report, path)
