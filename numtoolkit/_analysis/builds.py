@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
-from numtoolkit._analysis.comparison import compare_tensors
+import numpy as np
+
 from numtoolkit._analysis.finding import Finding, sentence
 from numtoolkit._analysis.wording import amount, share
+from numtoolkit._floats.arrays import EXTENDED, same_value
+
+_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,6 +22,7 @@ class Change:
         def facts(finding: Finding) -> dict[str, str]:
             errors = finding.comparison
             return {
+                "type": errors.dtype,
                 "verdict": finding.verdict,
                 "cause": finding.cause or "none",
                 "outside the budget": f"{finding._judgement.outside:,}",
@@ -35,18 +40,28 @@ class Change:
         return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in rows)])
 
 
+def _count_changes(before: Finding, after: Finding) -> int:
+    old, new = (np.asarray(finding.case.actual) for finding in (before, after))
+    changed = 0
+    for start in range(0, old.size, _CHUNK):
+        with np.errstate(invalid="ignore"):
+            parts = (output.flat[start : start + _CHUNK].astype(EXTENDED) for output in (old, new))
+            changed += int(np.count_nonzero(~same_value(*parts)))
+    return changed
+
+
 def describe_change(before: Finding, after: Finding) -> Change:
-    between = compare_tensors(after.case.actual, before.case.actual)
-    changed = between.size - between._summary.correctly_rounded
-    if not changed:
+    changed, (old, new) = _count_changes(before, after), (before.comparison, after.comparison)
+    if not changed and old.dtype == new.dtype:
         return Change(before, after, 0, ("The two outputs are the same: nothing changed here.",))
-    means = [amount(finding.comparison.mean_ulp) for finding in (before, after)]
     extent = (
-        f"{changed:,} of {between.size:,} elements changed, by up to "
-        f"{between.max_absolute_error:.3g}; the mean error went from {means[0]} to {means[1]} ULP."
+        f"{changed:,} of {new.size:,} elements changed, and the largest error went from "
+        f"{old.max_absolute_error:.3g} to {new.max_absolute_error:.3g}."
     )
+    if old.dtype != new.dtype:
+        extent += f" The output went from {old.dtype} to {new.dtype}, so their ULPs differ in size."
     if after.cause is None and before.cause is None:
-        story = ["Both builds are within rounding: the change is harmless, as a new order is."]
+        story = ["Both builds are within rounding."]
     elif after.cause is None:
         story = [f"The new build mends {before.cause}: before, {before.detail}."]
     elif before.cause is None:

@@ -59,7 +59,6 @@ class Errors:
     signed_zero_mismatches: int
     flushed: int  # zero where a subnormal belongs
     unjudged: int  # with no right answer, such as a float outside an integer's range
-    worst: tuple[WorstElement, ...]  # up to ten, none of them exact
     _problem: Problem = field(kw_only=True)
     _summary: Summary = field(kw_only=True)
 
@@ -67,11 +66,16 @@ class Errors:
     def size(self) -> int:
         return self._summary.size
 
+    @cached_property
+    def worst(self) -> tuple[WorstElement, ...]:
+        """Up to ten elements, none of them exact."""
+        return tuple(_describe(e, self._problem.store, self.shape) for e in self._summary.worst)
+
     @property
     def worst_index(self) -> tuple[int, ...] | None:
         """The first element with the largest error; None for an empty tensor."""
-        if self.worst:
-            return self.worst[0].index
+        if worst := self._summary.worst:
+            return index_in(self.shape, worst[0].flat_index)
         return (0,) * len(self.shape) if self.size else None
 
     @cached_property
@@ -137,7 +141,6 @@ def measure(problem: Problem, shape: tuple[int, ...]) -> Errors:
         signed_zero_mismatches=summary.signed_zero_mismatches,
         flushed=summary.flushed,
         unjudged=summary.unjudged,
-        worst=tuple(_describe(element, problem.store, shape) for element in summary.worst),
         _problem=problem,
         _summary=summary,
     )

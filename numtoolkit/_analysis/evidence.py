@@ -20,7 +20,7 @@ _CHANCE_MARGIN = 4  # bits beyond the number of models tried
 def could_be_chance(diagnosis: Diagnosis, explanation: Explanation) -> bool:
     """Whether, of so many models, one might match this little data by luck."""
     failing = max(diagnosis.scene.summary.outside, diagnosis.scene.failures)
-    needed = math.log2(max(diagnosis.tried, 2)) + _CHANCE_MARGIN
+    needed = math.log2(max(diagnosis.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
     return explanation.confirmation is not None and explanation.trial.gain * failing < needed
 
 

@@ -214,6 +214,8 @@ def _asides(judgement: Judgement) -> Iterator[str]:
             "cannot hold. To require saturation, pass clamp=True."
         )
     if printed := list(case._plan.problem.uncertainty):
+        if case._plan.problem.working is FLOAT64:
+            yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
         yield (
             f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the "
             "budget was widened, and a small fault could hide in it. A binary dump would tell."

@@ -97,9 +97,8 @@ class Search:
             if self._try(fault, fault.propose(self.scene)):
                 return
             if self._is_settled():
-                for rival in faults[place + 1 :]:
-                    if rival.cause in fault.resembles and self.scene.problem.row_count < 32:
-                        self._try(rival, rival.propose(self.scene))
+                for rival in (f for f in faults[place + 1 :] if f.cause in fault.resembles):
+                    self._try(rival, rival.propose(self.scene))
                 return
         for fault in faults:
             if self._is_well_explained() or self._try(fault, fault.long_shots(self.scene)):

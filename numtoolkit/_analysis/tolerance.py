@@ -78,10 +78,11 @@ class Auditor:
         inputs = dict(plan.problem.inputs)
         if case.expected is not None:
             inputs[_EXPECTED] = plan.geometry.place_output("expected", case.expected)
-        self._whole = plan.problem.but(inputs=inputs).on_host()
+        self._whole = plan.problem.but(inputs=inputs, formula=plan.strict).on_host()
+        self._takes_any_tie = plan.problem.formula != plan.strict
         some = portion(self._whole, _PLANTED_ELEMENTS << 3 * (not plan.problem.formula.varies))
         self._is_whole = some is self._whole
-        self._some = some.but(formula=plan.strict)
+        self._some = some
         if math.prod(some.output_shape) > _LARGEST_KEPT:  # one huge row: plant in its start
             start = np.arange(LONGEST_WHOLE_ROW)
             self._some, self._is_whole = _start_of_row(self._some, start), False
@@ -122,6 +123,8 @@ class Auditor:
     @functools.cached_property
     def _suggested(self) -> tuple[float, float] | None:
         """The pair that covers every element's budget, and hugs them most closely."""
+        if self._takes_any_tie:
+            return None
         some = self._some
         allowed = collect(some, lambda judged: _part(some, judged).allowed, float).ravel()
         size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
@@ -160,6 +163,8 @@ class Auditor:
         tallies = [Tally()] * 3
         for parts in over_verdicts(whole, visit):
             tallies = [so_far.plus(part) for so_far, part in zip(tallies, parts, strict=True)]
+        if self._takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
+            tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 
     def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
@@ -183,7 +188,8 @@ class Auditor:
                 if tolerance == "torch"
                 else "np.testing.assert_allclose"
             )
-            line = f"{call}(actual, expected, rtol={suggested[0]:g}, atol={suggested[1]:g})"
+            nan = ", equal_nan=True" * (tolerance == "torch")
+            line = f"{call}(actual, expected, rtol={suggested[0]:g}, atol={suggested[1]:g}{nan})"
         advice = tuple(self._advice(suggested, missed))
         if tolerance is None:
             return Audit(None, None, None, (), suggested, line, missed, advice)
@@ -202,7 +208,13 @@ class Auditor:
         outcome = "passes" if rule.accepts(tally) else "fails"
         yield f"Against {target}, the output {outcome} {rule.words}{where}."
         if not self.passes_when_healthy(rule):
-            yield "It is too tight: a model of a correct kernel fails it on these inputs."
+            fails_nan = not rule.nan_passes and np.isnan(self._truth).any()
+            why = (
+                "fails NaN even where NaN is right"
+                if fails_nan
+                else "fails a correct kernel's model"
+            )
+            yield f"It is too tight: it {why}."
         elif too_tight:
             yield "Our models of correct kernels pass it, but the budget allows one that does not."
         scope = "these inputs" if self._is_whole else "a sample of these rows"
@@ -213,7 +225,7 @@ class Auditor:
 
     def _advice(self, pair: tuple[float, float] | None, missed: tuple[str, ...]) -> Iterator[str]:
         if pair is None:
-            yield "No finite (rtol, atol) covers the budget here. Use nt.assert_accurate."
+            yield "No (rtol, atol) covers every right answer here. Use nt.assert_accurate."
             return
         words = f"rtol={pair[0]:g}, atol={pair[1]:g}"
         yield f"The budget suggests {words}, against a float64 reference cast to the output's type."

@@ -80,6 +80,8 @@ def _structure(problem: Problem) -> Problem:
 def weigh(scene: Scene, hypothesis: Hypothesis, baseline: np.ndarray) -> Trial | None:
     """None unless the model comes far nearer to the failing outputs than `baseline` does."""
     scene.keep_time()
+    if hypothesis.formula.varies > scene.formula.varies:
+        return None  # it has a value for each element, and the output has one a row
     problem, sample = hypothesis.applied_to(scene.sample.problem), scene.sample
     if hypothesis.changes.keys() - {"store", "uncertainty"}:
         sample = scene.sample_of(problem)

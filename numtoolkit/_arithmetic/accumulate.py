@@ -21,9 +21,17 @@ def _pad(values: Array, before: int, multiple: int, identity: float) -> Array:
     after = -(before + values.shape[-1]) % multiple
     if not (before or after):
         return values
-    xp = namespace(values)
-    ends = [xp.full((*values.shape[:-1], size), identity, values.dtype) for size in (before, after)]
-    return xp.concatenate([ends[0], values, ends[1]], axis=-1)
+    widths = [(0, 0)] * (values.ndim - 1) + [(before, after)]
+    return _materialised(namespace(values).pad(values, widths, constant_values=identity))
+
+
+def _materialised(values: Array) -> Array:
+    """XLA would fuse a whole padded tree into one GPU kernel, and that reads out of bounds."""
+    if namespace(values) is np:
+        return values
+    import jax
+
+    return jax.lax.optimization_barrier(values)
 
 
 def deal(rows: Array, order: Order, start: int, identity: float) -> Array:
@@ -70,4 +78,5 @@ def _combine(totals: Array, how: Combine, join: Callable[..., Any], identity: fl
             totals = join(totals[..., :half], totals[..., half:])
         else:
             totals = join(totals[..., 0::2], totals[..., 1::2])
+        totals = _materialised(totals)
     return totals[..., 0]

@@ -75,7 +75,11 @@ class Budget:
         else:
             rounded = node.step == "constant" and not _is_number_of(self.working, node.value)
         if rounded or node.held_in:
-            bound = total(bound, self._unit(node.held_in) * abs(value))
+            error = self._unit(node.held_in) * abs(value)
+            if node.step == "input" and array.dtype.kind in "iu":  # small ones convert exactly
+                is_small = abs(value) <= 2.0 ** (node.held_in or self.working).precision
+                error = self.xp.where(is_small, 0.0, error)
+            bound = total(bound, error)
         return Estimate(value, bound)
 
     def apply(self, node: Node, args: list[Estimate]) -> Estimate:

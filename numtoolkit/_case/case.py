@@ -191,14 +191,14 @@ class Case:
         """The case in a one-node ONNX test folder, with the stored output as `expected`."""
         from numtoolkit._files.onnx_folder import case_arguments
 
-        return cls(**case_arguments(folder))
+        return cls(**case_arguments(_path(folder)))
 
     @classmethod
     def from_miopen(cls, command: str, dumps: str | os.PathLike[str] | None = None) -> "Case":
         """The case that an MIOpenDriver line runs, from its dump files or from its generator."""
         from numtoolkit._files.miopen import case_arguments
 
-        return cls(**case_arguments(command, dumps))
+        return cls(**case_arguments(command, None if dumps is None else _path(dumps)))
 
     def __repr__(self) -> str:
         def show(tensor: Array) -> str:
@@ -216,7 +216,7 @@ def _from_bytes(data: bytes) -> Case:
 
 def _path(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"A case file is named by a path, not a {type(path).__name__}.")
+        raise InputError(f"A file or folder is named by a path, not a {type(path).__name__}.")
     return os.path.expanduser(path)
 
 

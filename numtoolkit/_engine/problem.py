@@ -88,7 +88,10 @@ class Problem:
 
     @cached_property
     def _has_long_integers(self) -> bool:
-        data = [format_of(s.dtype) for name, s in self.inputs.items() if name.isidentifier()]
+        # A label is held in its own type, and only meets positions, which float64 holds.
+        labels = {n.name for n in self.formula.find("input") if n.held_in and n.held_in.is_integer}
+        names = (name for name in self.inputs if name.isidentifier() and name not in labels)
+        data = [format_of(self.inputs[name].dtype) for name in names]
         formats = data if self.returns_indices else [*data, self.store.format]
         return any(fmt.precision > FLOAT64.precision for fmt in formats)
 

@@ -55,7 +55,8 @@ def _propose(scene: Scene, rare_orders: bool = False) -> Iterator[Hypothesis]:
 
 
 def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
-    if scene.sample.has_whole_rows:
+    # Among hundreds of orders, one would match an output or two by chance.
+    if scene.sample.has_whole_rows and scene.actual.size > 2:
         yield from _propose(scene, rare_orders=True)
 
 

@@ -29,14 +29,19 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return  # a bare conversion through a third type is double rounding
     yield from _narrow_inputs(scene)
     for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
-        among = precision.roundable(scene.problem, scene.formula, fmt)
-        everything = precision.narrowed(scene.problem, scene.formula, among, fmt)
-        if scene.actual.size >= 8 and not scene.errs_like(scene.formula, everything, margin=6):
+        worst = [_all_narrow(scene.problem, form, fmt) for form in scene.healthy_forms]
+        if scene.actual.size >= 8 and not scene.errs_like(scene.formula, *worst, margin=6):
             continue  # far worse than this type could do
-        yield (best := _search(scene, fmt, rarity=4 + rank))
-        if scene.is_reproduced_by(best.formula):
-            return
-        yield from _by_size(scene, fmt, everything, best.formula)
+        best = _search(scene, fmt, rarity=4 + rank)
+        if any(node.held_in is fmt for node in best.formula.nodes):
+            yield best
+            if scene.is_reproduced_by(best.formula):
+                return
+        yield from _by_size(scene, fmt, worst[0], best.formula)
+
+
+def _all_narrow(problem: Problem, formula: Node, fmt: Format) -> Node:
+    return precision.narrowed(problem, formula, precision.roundable(problem, formula, fmt), fmt)
 
 
 def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:

@@ -7,7 +7,7 @@ from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults.scene import Scene
 from numtoolkit._faults.words import listing
-from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
 
 
 def stored_formats(problem: Problem) -> list[Format]:
@@ -19,7 +19,7 @@ def stored_formats(problem: Problem) -> list[Format]:
 
 def narrow_formats(problem: Problem) -> list[Format]:
     """The types that a kernel might use by mistake, likeliest first."""
-    return _narrower(problem, [*stored_formats(problem), FLOAT32, FLOAT16, BFLOAT16])
+    return _narrower(problem, [*stored_formats(problem), FLOAT64, FLOAT32, FLOAT16, BFLOAT16])
 
 
 def _narrower(problem: Problem, formats: list[Format]) -> list[Format]:

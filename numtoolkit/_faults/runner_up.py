@@ -12,7 +12,7 @@ from numtoolkit._faults import masks
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene, data_reductions
-from numtoolkit._faults.words import ordinal
+from numtoolkit._faults.words import ordinal, reduction_words
 
 
 def _selection(formula: Node) -> Node | None:
@@ -32,6 +32,13 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return
     key, observed = extreme.args[0], scene.observed
     yield Hypothesis(_words(scene, extreme, rank=2), _second(scene.formula, extreme), rarity=2)
+    opposite = extreme.but(step="min" if extreme.step == "max" else "max")
+    yield Hypothesis(
+        f"the comparison is the wrong way round, and finds {reduction_words([opposite])}",
+        scene.formula.substitute({extreme: opposite}),
+        rarity=2.5,
+        fix="Turn the comparison round, and its start value with it.",
+    )
     if any(node.rounds for node in scene.formula.nodes):
         return
     by_index = scene.problem.returns_indices
@@ -41,7 +48,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     row = int(np.argmax(scene.failing.any(1)))
     rank = int(scene.exact(step("sum", beats))[row, 0]) + 1
     in_row = step("minimum", step("less", -1, observed), step("less", observed, COUNT))
-    if rank > 1:
+    if 1 < rank <= scene.length:
         yield Hypothesis(
             _words(scene, extreme, rank),
             step("where", in_row, observed, scene.formula) if by_index else picked,
@@ -59,7 +66,7 @@ def _words(scene: Scene, extreme: Node, rank: int) -> str:
     if not np.isfinite(position):
         return words
     index = tuple(int(i) for i in scene.sample.index_of(row, int(position)))
-    example = " in one row" * (scene.summary.outside > 1)
+    example = f" in one of {scene.summary.outside:,} wrong rows" * (scene.summary.outside > 1)
     return f"{words}{example}; the {most}, {scene.exact(extreme)[row, 0]:.9g}, is at index {index}"
 
 

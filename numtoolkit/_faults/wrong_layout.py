@@ -83,9 +83,16 @@ def _looked_up(scene: Scene) -> Iterator[Reading]:
         yield f"with strides {strides} and offset {offset}, not {packed} and 0", strides, offset, 10
 
 
+def _fits_float64(tensor: np.ndarray) -> bool:
+    """A misread tensor is carried in float64, which must not change it any further."""
+    is_long = tensor.dtype.kind in "iu" and tensor.itemsize == 8
+    return not is_long or max(int(tensor.max(initial=0)), -int(tensor.min(initial=0))) <= 2**53
+
+
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     problem = scene.problem
     tensors = {node.name: scene.tensor(node.name) for node in scene.inputs}
+    tensors = {name: tensor for name, tensor in tensors.items() if _fits_float64(tensor)}
     full = [name for name, tensor in tensors.items() if tensor.shape == problem.shape]
     for names in [full] * (len(full) > 1) + [[name] for name in tensors]:
         shape = tensors[names[0]].shape

@@ -115,5 +115,6 @@ FAULT = Fault(
     "Check the factors and the divisor that reach the kernel against the case's parameters.",
     _propose,
     _typical,
+    resembles=("wrong_format",),  # the fn and fnuz float8 types differ by a factor of 2
     can_hide=True,
 )

@@ -20,6 +20,11 @@ def rsqrt(m: Steps, x: Term) -> Term:
     return m.rsqrt(x)
 
 
+@rsqrt.form("dividing by the square root")
+def _(m: Steps, x: Term) -> Term:
+    return 1 / m.sqrt(x)
+
+
 @built_in()
 def exp(m: Steps, x: Term) -> Term:
     return m.exp(x)

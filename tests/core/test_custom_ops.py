@@ -156,3 +156,16 @@ def test_defining_a_name_again_leaves_earlier_cases_alone():
     defined(lambda m, x: x + 2)
     assert (nt.reference(earlier), nt.reference(nt.Case("trial", x))) == (4, 5)
     assert nt.check(earlier).case.actual == 4
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_length_that_is_also_a_divisor_masks_exactly(dtype):
+    @nt.op(per_row="length")
+    def masked_mean(m, x, length):
+        return m.sum(m.where(m.position() < length, x, 0)) / length
+
+    length = np.array([3, 50, 7, 100, 12, 999], dtype)
+    for extra, passes in ((0, True), (1, False)):
+        totals = np.where(np.arange(3000) < length[:, None] + extra, LOGITS, 0).sum(1)
+        case = nt.Case(masked_mean, {"x": LOGITS, "length": length}, np.float32(totals / length))
+        assert nt.check(case).passed == passes

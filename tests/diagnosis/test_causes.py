@@ -249,3 +249,39 @@ def test_a_float32_exp_in_a_float64_kernel():
     weights = np.float64(np.exp(F32(x - x.max(-1, keepdims=True))))
     found = investigate("softmax", x, weights / weights.sum(-1, keepdims=True))
     assert found.cause == "narrow_intermediate"
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_the_other_vendors_float8(name):
+    ours, theirs = (getattr(ml_dtypes, n) for n in (name, name.removesuffix("fn") + "fnuz"))
+    x = normal(8, 300)
+    assert investigate("cast", x, x.astype(theirs).view(ours)).cause == "wrong_format"
+
+
+def test_a_flipped_comparison():
+    x = normal(8, 300)
+    assert "wrong way round" in investigate("argmax", x, x.argmin(1), axis=1).detail
+
+
+def test_long_integers_that_went_through_float64():
+    x = np.random.default_rng(0).integers(2**60, 2**61, (5, 10))
+    assert "float64" in investigate("max", x, np.int64(np.float64(x).max(1)), axis=1).detail
+    assert investigate("max", x, x.max(1) + 1, axis=1).cause == "unexplained"
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_narrow_square_root_inside_rsqrt(dtype):
+    x = (abs(normal(2000)) + 0.1).astype(dtype)
+    assert (
+        investigate("rsqrt", x, (1 / F32(np.sqrt(x))).astype(dtype)).cause == "narrow_intermediate"
+    )
+
+
+def test_a_reduction_that_picks_by_label():
+    @nt.op(per_row="label")
+    def picked(m, x, label):
+        return m.sum(m.where(m.position() == label, x, 0))
+
+    x, label = normal(8, 300), np.arange(8)
+    found = nt.investigate(nt.Case(picked, {"x": x, "label": label}, x[label, label] + 1))
+    assert found.cause == "bad_identity"

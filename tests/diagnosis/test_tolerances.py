@@ -110,3 +110,23 @@ def test_two_builds():
     assert "brings in narrow_accumulator" in repr(change)
     assert "mends narrow_accumulator" in repr(nt.compare_builds(case, new, old))
     assert "nothing changed" in repr(nt.compare_builds(case, old, old))
+
+
+def test_builds_that_differ_in_type_and_shape():
+    old = X.sum(1)
+    change = nt.compare_builds(nt.Case("sum", {"x": X}, axis=1), old, F16(old)[:, None])
+    assert change.changed == np.count_nonzero(F16(old) != old)
+    assert "from float32 to float16" in repr(change)
+
+
+def test_a_rule_that_fails_a_right_nan_is_too_tight():
+    x = F32([4, -1])
+    result = nt.investigate(nt.Case("sqrt", {"x": x}, F32([2, np.nan]), tolerance="torch")).audit
+    assert "NaN" in " ".join(result.summary)
+    assert "equal_nan=True" in result.suggested_line
+
+
+def test_no_tolerance_suits_indices_where_any_tie_will_do():
+    case = nt.Case("argmax", {"x": F32([5, 5])}, np.int64(1), ties="any", tolerance="torch")
+    result = nt.investigate(case).audit
+    assert (result.passes, result.too_tight, result.suggested) == (False, True, None)

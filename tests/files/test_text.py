@@ -245,3 +245,37 @@ def test_decimals_are_rounded_once_and_python_source_as_python_does():
     # By way of float64, this decimal lands on a midpoint of float32 and goes the wrong way.
     assert load("[7.038531e-26]", dtype="float32").view("u4").tolist() == [0x15AE43FD]
     assert load("np.array([1.0000000596046448], np.float32)").tolist() == [1.0]
+
+
+def test_indexed_lines_are_placed_by_their_indices():
+    assert nt.load("out[1] = 1.5\nout[0] = 2.5").tolist() == [2.5, 1.5]
+    grid = "c[1][0] = 3.5\nc[0][1] = 2.5\nc[1][1] = 4.5\nc[0][0] = 1.5"
+    assert nt.load(grid).tolist() == [[1.5, 2.5], [3.5, 4.5]]
+
+
+def test_a_shape_settles_separators_of_thousands():
+    assert nt.load("1,234.5\n2,345.5", shape=(2,)).tolist() == [1234.5, 2345.5]
+    assert nt.load("1,234.5\n2,345.5", shape=(2, 2)).tolist() == [[1, 234.5], [2, 345.5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("out[0] = 1.5\nout[5] = 2.5", "every element once"),
+        ("out[0] = 1.5\nout[1] = 2.5\nout[1] = 3.5", "every element once"),
+        ("1,234.5\n2,345.5", "ambiguous"),
+        ("int x[] = {010, 011};", "octal"),
+        ("x = np.array([1., 2.]); x *= 2", "changed"),
+        ("x = np.array([1., 2.])\nx[0] = 5", "changed"),
+    ],
+)
+def test_text_that_would_be_misread_is_refused(text, cause):
+    with pytest.raises(nt.InputError, match=cause):
+        nt.load(text)
+
+
+def test_a_float32_printout_with_no_dtype_does_not_blame_the_kernel():
+    x = np.random.default_rng(0).standard_normal((3, 5), np.float32)
+    with pytest.warns(UserWarning, match="digits"):
+        case = nt.Case("exp", {"x": nt.load(str(x))}, nt.load(str(np.exp(x))))
+    assert nt.investigate(case).verdict == "rounding"

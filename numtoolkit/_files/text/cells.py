@@ -21,6 +21,9 @@ _is_integer_pair = re.compile(
 ).fullmatch
 
 
+_has_thousands = re.compile(rf"\s*(?:{_GROUPED % ','}|[-+]?\d{{1,3}})\.\d+\s*").fullmatch
+
+
 class Line(NamedTuple):
     number: int
     text: str
@@ -44,7 +47,7 @@ def split_lines(text: str, fmt: Format | None, shape: tuple[int, ...] | None) ->
     rows = [line for _, line in numbered]
     sample = [row[:4000] for row in rows[:_SAMPLE] + rows[_SAMPLE:][-_SAMPLE:]]
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter))
-    if delimiter == "," and _is_column_with_decimal_commas(rows, fmt, shape):
+    if delimiter == "," and _is_one_column(rows, fmt, shape):
         delimiter = ";"
     lines, previous = [], 0
     for number, row in numbered:
@@ -91,17 +94,16 @@ def _labelled(cells: list[str]) -> tuple[str, list[str]]:
     return " ".join(words), cells[numbers[0] : numbers[-1] + 1]
 
 
-def _is_column_with_decimal_commas(
-    rows: list[str], fmt: Format | None, shape: tuple[int, ...] | None
-) -> bool:
-    """Whether rows like `1,5` are one number each, and not two whole numbers."""
+def _is_one_column(rows: list[str], fmt: Format | None, shape: tuple[int, ...] | None) -> bool:
+    """Whether rows like `1,5` or `1,234.5` are one number each, and not two."""
     body = [
         row
         for row in rows
         if not re.search(r"(?i)[a-z]{2}|^\W*[a-z]", row) or _is_integer_pair(row)
     ]
     example = next((row.strip() for row in body if "," in row), None)
-    if not example or not all(map(_is_integer_pair, body)) or (fmt and fmt.is_integer):
+    is_one_number = all(map(_is_integer_pair, body)) or all(map(_has_thousands, body))
+    if not example or not is_one_number or (fmt and fmt.is_integer):
         return False
     if any(re.search(r",0\d|-0,", row) for row in body):
         return True
@@ -110,7 +112,7 @@ def _is_column_with_decimal_commas(
     if rows[0] != body[0] and rows[rows.index(body[0]) - 1].count(",") == 1:
         return False  # under two headings
     raise InputError(
-        f"The row {example!r} is ambiguous: one number with a decimal comma, or two whole numbers"
+        f"The row {example!r} is ambiguous: one number with a comma in it, or two numbers"
         f"{'' if all(',' in row for row in body) else ' in ragged rows'}. Give shape= to say which."
     )
 

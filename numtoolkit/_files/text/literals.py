@@ -18,6 +18,7 @@ _START = re.compile(
 _SCALAR = re.compile(rf"(?:{NUMBER})(?![\w.])")
 _LABEL = re.compile(r"""([A-Za-z_][\w.]*+)["'`*]*+(?:\[\w*\]|\s*+\([^()]*\))*+\s*+[:=]?\s*+$""")
 _LOG_PREFIX = re.compile(r"\w:\d+\]$")  # glog's ends in "file.cc:45]"
+_UPDATE = r"(?:(?:[-+*/%@]|\*\*|//)=|\[[^\]\n]{0,80}\]\s*[-+*/]?=(?!=))"  # x *= 2, or x[0] = 2
 _CONTEXT = 160  # characters looked at before an array, for its label or declaration
 
 # Elements written as small expressions, and how they reduce to a number.
@@ -56,6 +57,11 @@ class Literal:
             )
         if self.declared.objection:
             raise self._refusal(self.declared.objection)
+        changed = rf"\b{re.escape(self.name)}\s*{_UPDATE}"
+        if self.name and re.search(changed, self.text[self.end : self.end + _CONTEXT]):
+            raise self._refusal(f"{self.name} is then changed, and code is never run. Print it.")
+        if body[0] == "{" and (octal := re.search(r"[{,\s][-+]?(0\d+)[\s,}]", body)):
+            raise self._refusal(f"C reads {octal[1]} as octal. Write it without the leading zero.")
         tokens, shape = self._nesting(body)
         declared = self.declared
         if element_types and not self.is_declared:

@@ -1,7 +1,7 @@
 """From the spellings of numbers to an array."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
@@ -68,6 +68,9 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
         array = _rounded(exact, tokens, fmt)
         if printout.writer not in ("python", "exact") and not suffixes - {""}:
             uncertainty = uncertainty_of(tokens, shown, fmt, printout.writer)
+        if uncertainty and fmt is FLOAT64 and not (stated or asked):
+            # NumPy's print does not say that its values were float32, and they often were.
+            uncertainty = replace(uncertainty, relative=uncertainty.relative + 4 * FLOAT32.epsilon)
     for cast in casts:
         array = _rounded(array.astype(np.float64), tokens, cast)
     array = array.reshape(printout.shape)

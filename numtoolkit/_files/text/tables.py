@@ -8,6 +8,7 @@ from itertools import dropwhile
 from numtoolkit._errors import InputError
 from numtoolkit._files.text.cells import Line, split_lines, with_decimal_points
 from numtoolkit._files.text.declarations import ABOUT_SHAPE
+from numtoolkit._files.text.indexed import in_index_order
 from numtoolkit._files.text.numbers import Printout, is_whole
 from numtoolkit._floats.formats import Format
 
@@ -119,7 +120,7 @@ def _not_a_number(line: Line) -> InputError:
 
 
 def _printout(table: _Table, shape: tuple[int, ...] | None) -> Printout:
-    lines = _without_numbering(table)
+    lines, indexed = in_index_order(_without_numbering(table))
     width = len(lines[0].values)
     count = sum(len(line.values) for line in lines)
     ragged = [line for line in lines if len(line.values) != width]
@@ -136,6 +137,8 @@ def _printout(table: _Table, shape: tuple[int, ...] | None) -> Printout:
         if "" in line.values or (margin is not None and line.cells[margin : margin + 1] == [""]):
             raise InputError(f"line {line.number}: A cell is empty. Fill it in, or write nan.")
     tokens = with_decimal_points([value for line in lines for value in line.values])
+    if len(indexed) > 1 and not ragged:
+        return Printout(table.name, tokens, indexed if width == 1 else (*indexed, width))
     is_flat = is_wrapped or 1 in (width, len(lines))
     return Printout(table.name, tokens, (count,) if is_flat else (len(lines), width))
 
