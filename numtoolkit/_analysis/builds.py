@@ -22,9 +22,9 @@ class Change:
         def facts(finding: Finding) -> dict[str, str]:
             errors = finding.comparison
             return {
-                "type": errors.dtype,
                 "verdict": finding.verdict,
                 "cause": finding.cause or "none",
+                "type": errors.dtype,
                 "outside the budget": f"{finding._judgement.outside:,}",
                 "max error": f"{amount(errors.max_ulp)} ULP",
                 "mean error": f"{amount(errors.mean_ulp)} ULP",

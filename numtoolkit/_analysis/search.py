@@ -56,6 +56,11 @@ def _is_close(trial: Trial) -> bool:
     return trial.replay >= REPLAYED or (trial.gain >= _CLOSE and trial.left_over == 0)
 
 
+def _could_mimic(trial: Trial) -> bool:
+    """A fitted number can account for most of another fault's error, but not for all of it."""
+    return trial.hypothesis.guessed > _FITTED and trial.replay < REPLAYED and trial.gain < _LUCK
+
+
 class Search:
     """A model must come nearer to the output than `baseline`. A `trusting` search takes the causes
     as known, and stops at the first fit. The `favoured` cause wins ties.
@@ -160,7 +165,7 @@ class Search:
         spare = best.evidence - best.hypothesis.guessed
         if self.scene.sample.has_whole_rows:
             is_varied = self.scene.variety >= (6 if spare >= 4 * _CONCLUSIVE else 32)
-            is_strong = is_varied and spare >= _CONCLUSIVE and best.hypothesis.guessed <= _FITTED
+            is_strong = is_varied and spare >= _CONCLUSIVE and not _could_mimic(best)
         else:  # each further model costs a pass over the row, so a common fault is enough
             is_strong = spare >= _LUCK and surprise(best) <= _TIE
         return is_strong and _is_close(best) and self._confirm(best) is not None
@@ -168,7 +173,7 @@ class Search:
     def _is_well_explained(self) -> bool:
         """Whether a long shot could at best tie."""
         accepted = (trial for group in self._ranked() for trial in group)
-        return any(surprise(t) < (_FITTED + 1 if _is_close(t) else _TIE) for t in accepted)
+        return any(surprise(t) < _TIE or (_is_close(t) and not _could_mimic(t)) for t in accepted)
 
     def _explanations(self) -> tuple[Explanation, ...]:
         wasted = 0
