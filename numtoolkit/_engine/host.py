@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate
+from numtoolkit._arithmetic.deferred import Deferring, Pending, resolved
 from numtoolkit._engine.ordinary import summarise_ordinary
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Box, read, row_major_strides
@@ -32,19 +33,22 @@ def summarise_on_host(problem: Problem) -> Summary:
     problem = problem.on_host()
     actual, shape, so_far = problem.actual, problem.output_shape, Summary()
     assert actual is not None
-    strides = row_major_strides(shape)
+    strides, budget = row_major_strides(shape), problem.budget()
+    # In the working precision, few outputs are correctly rounded, and every bound is needed.
+    if rounds_plainly(problem) and problem.store.format.precision < problem.working.precision:
+        budget = Deferring.of(budget)
 
-    def visit(box: Box, estimate: Estimate) -> Summary:
+    def visit(box: Box, estimate: Pending | Estimate) -> Summary:
         stored, tile = read(actual, box), None
         if rounds_plainly(problem):
             first = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
             tile = summarise_ordinary(problem.store, estimate, stored, so_far.to_beat(first))
         if tile is None:
-            tile = summarise(judge(problem, estimate, stored), problem.store.format)
+            tile = summarise(judge(problem, resolved(estimate), stored), problem.store.format)
         return relocated(tile, box, shape)
 
     # Merging costs less in batches, and the first ones soon show the others what to beat.
-    tiles, batch = Tiling.of(problem).estimates(visit), 1
+    tiles, batch = Tiling.of(problem).estimates(visit, budget), 1
     while summaries := list(islice(tiles, batch)):
         so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
     return so_far

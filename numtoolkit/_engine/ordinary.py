@@ -2,10 +2,12 @@
 
 import math
 import operator
+from typing import Any
 
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate
+from numtoolkit._arithmetic.deferred import Pending, resolved
 from numtoolkit._engine.summary import HISTOGRAM_EDGES, Summary, suspects_of, worst_of
 from numtoolkit._floats.arrays import widen
 from numtoolkit._floats.rounding import binade
@@ -16,7 +18,7 @@ _FEW = 8  # one element in this many is quicker picked out than computed with th
 
 
 def summarise_ordinary(
-    store: Store, estimate: Estimate, stored: np.ndarray, to_beat: float
+    store: Store, estimate: Pending | Estimate, stored: np.ndarray, to_beat: float
 ) -> Summary | None:
     """None if the tile is not ordinary. Errors below `to_beat` are left out of the worst."""
 
@@ -48,11 +50,17 @@ def summarise_ordinary(
     absolute_ulp_sum = float(np.einsum("i->", size)) / ulp
 
     outside = wrong
-    if estimate.bound is not None and wrong.any():
-        bound = flat(estimate.bound)
-        outside = _beyond(store, actual, reference, bound, wrong & ~(error < bound))
-    for other in estimate.also:
-        outside = outside & (store.round(flat(other)) != actual)
+    if misrounded := np.count_nonzero(wrong):
+        at = np.flatnonzero(wrong) if misrounded * _FEW < wrong.size and stored.ndim else None
+        index = ... if at is None else np.unravel_index(at, stored.shape)
+        exact = resolved(estimate, lambda array: _picked(array, stored.shape, index))
+        places, outside = slice(None) if at is None else at, wrong.copy()
+        if exact.bound is not None:
+            bound = exact.bound if at is not None else flat(exact.bound)
+            doubtful = wrong[places] & ~(error[places] < bound)
+            outside[places] = _beyond(store, actual[places], reference[places], bound, doubtful)
+        for other in exact.also:
+            outside[places] &= store.round(flat(other) if at is None else other) != actual[places]
 
     signed_zeros = flushed = 0
     if (zero := actual == 0).any():
@@ -67,7 +75,7 @@ def summarise_ordinary(
     return Summary(
         size=actual.size,
         outside=int(np.count_nonzero(outside)),
-        correctly_rounded=actual.size - int(np.count_nonzero(wrong)),
+        correctly_rounded=actual.size - int(misrounded),
         signed_zero_mismatches=signed_zeros,
         flushed=flushed,
         absolute_ulp_sum=absolute_ulp_sum,
@@ -80,6 +88,10 @@ def summarise_ordinary(
         worst=worst_of(actual, reference, share / ulp, to_beat) if largest >= to_beat else (),
         suspects=suspects_of(outside),
     )
+
+
+def _picked(array: np.ndarray, shape: tuple[int, ...], index: Any) -> np.ndarray:
+    return array if index is ... else np.asarray(np.broadcast_to(array, shape)[index])
 
 
 def _squares(values: np.ndarray) -> float:

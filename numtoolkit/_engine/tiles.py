@@ -129,9 +129,11 @@ class Tiling:
         _keep_freed_memory()
         return 1 if self.problem.is_matrix_product else host_workers()  # BLAS has its own threads
 
-    def estimates(self, visit: Callable[[Box, Estimate], Result]) -> Iterator[Result]:
+    def estimates(
+        self, visit: Callable[[Box, Estimate], Result], budget: Budget | None = None
+    ) -> Iterator[Result]:
         """`visit` each box of the output, in order and on threads, however long the rows are."""
-        budget = self.problem.budget()
+        budget = budget or self.problem.budget()
         if self.tiles_per_panel < _LONG_PANEL:
             panels = self.map(lambda panel: [visit(*at) for at in self.evaluate(panel, budget)])
             yield from itertools.chain.from_iterable(panels)

@@ -18,14 +18,12 @@ from numtoolkit._files.buffers import (
     unpack_nibbles,
 )
 from numtoolkit._files.unpickling import unpickle
-from numtoolkit._floats.formats import FORMATS
+from numtoolkit._floats.formats import FORMATS, dtype_named
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
-_DTYPES = {name: fmt.dtype for name, fmt in FORMATS.items()} | {
-    "bool": np.dtype(bool),
-    _FLOAT4_PAIRS: np.dtype(np.uint8),
-}
+_DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()}
+_DTYPES |= {"bool": "bool", _FLOAT4_PAIRS: "uint8"}
 _STORAGES = {
     "Double": "float64",
     "Float": "float32",
@@ -106,9 +104,9 @@ def _named_views(root: object, budget: int) -> dict[str, _View]:
 
 
 def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> np.ndarray:
-    storage, dtype = view.storage, _DTYPES[view.dtype]
+    storage, dtype = view.storage, dtype_named(_DTYPES[view.dtype])
     data = archive.member(f"{folder}data/{storage.key}")
-    packed(data, _DTYPES[storage.dtype], (storage.count,))
+    packed(data, dtype_named(_DTYPES[storage.dtype]), (storage.count,))
     flat = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
     array = strided(flat, view.shape, view.strides, view.offset)
     if is_big_endian:
@@ -116,7 +114,7 @@ def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> n
     if view.dtype == _FLOAT4_PAIRS:
         *rows, pairs = view.shape or (1,)
         nibbles = unpack_nibbles(memoryview(array.tobytes()))
-        return packed(nibbles, _DTYPES["float4_e2m1fn"], (*rows, 2 * pairs))
+        return packed(nibbles, dtype_named("float4_e2m1fn"), (*rows, 2 * pairs))
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from numtoolkit._errors import InputError
@@ -24,19 +23,20 @@ from numtoolkit._files.buffers import (
     packed,
     unpack_nibbles,
 )
+from numtoolkit._floats.formats import dtype_named
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
-_FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
+_FLOAT4 = "float4_e2m1fn"
 # The format's own F4 packs pairs and cannot hold an odd count. So float4 is written as U8, a value
 # to a byte, and this prefix with the tensor's name marks it in the metadata.
 _TRUE_DTYPE = "numtoolkit.dtype."
@@ -96,7 +96,7 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
                 body[slice(*entry["data_offsets"])],
                 str(entry["dtype"]),
                 entry["shape"],
-                metadata.pop(_TRUE_DTYPE + name, None) == _FLOAT4.name,
+                metadata.pop(_TRUE_DTYPE + name, None) == _FLOAT4,
             )
             for name, entry in header.items()
         }
@@ -114,12 +114,12 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
 
 def _tensor(data: memoryview, code: str, shape: list[int], is_float4: bool) -> np.ndarray:
     if code == "F4":
-        return packed(unpack_nibbles(data), _FLOAT4, shape)
+        return packed(unpack_nibbles(data), dtype_named(_FLOAT4), shape)
     if code not in _DTYPES:
         raise InputError(
             f"The dtype {code!r} is not supported. Save the tensor as one of: {', '.join(_DTYPES)}."
         )
-    return packed(data, _FLOAT4 if is_float4 else _DTYPES[code], shape)
+    return packed(data, dtype_named(_FLOAT4 if is_float4 else _DTYPES[code]), shape)
 
 
 def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
@@ -129,12 +129,16 @@ def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[
     end = 0
     for name, array in arrays:
         dtype = array.dtype.newbyteorder("=")
-        if dtype not in _CODES:
+        if dtype.name not in _CODES:
             raise InputError(f"`{name}` has the dtype {dtype}, which a file cannot hold. Cast it.")
-        if dtype == _FLOAT4:
-            header["__metadata__"][_TRUE_DTYPE + name] = _FLOAT4.name
+        if dtype.name == _FLOAT4:
+            header["__metadata__"][_TRUE_DTYPE + name] = _FLOAT4
         start, end = end, end + array.nbytes
-        header[name] = {"dtype": _CODES[dtype], "shape": array.shape, "data_offsets": [start, end]}
+        header[name] = {
+            "dtype": _CODES[dtype.name],
+            "shape": array.shape,
+            "data_offsets": [start, end],
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

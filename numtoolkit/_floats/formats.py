@@ -1,12 +1,22 @@
 """The number formats, each a small record. Code branches on properties, never on names."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from numtoolkit._errors import InputError, unknown
+
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Importing ml_dtypes can take longer than a small comparison, so it waits until needed."""
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,7 +24,7 @@ class Format:
     """A floating-point or integer format."""
 
     name: str
-    dtype: np.dtype[Any]  # what stores it: TF32 lives in float32, and float4 takes a byte
+    storage: str  # the dtype's name: TF32 lives in float32, and float4 takes a byte
     precision: int  # significant bits, the implicit one included
     lowest: float
     largest: float
@@ -29,6 +39,10 @@ class Format:
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return dtype_named(self.storage)
 
     @property
     def epsilon(self) -> float:
@@ -62,16 +76,17 @@ class Format:
         return in_range and as_fine and self.precision >= other.precision
 
 
-def _floating(dtype: Any, precision: int, min_exponent: int, top: float, **traits: Any) -> Format:
-    name = traits.pop("name", np.dtype(dtype).name)
-    return Format(name, np.dtype(dtype), precision, -top, top, min_exponent, **traits)
+def _floating(storage: str, precision: int, min_exponent: int, top: float, **traits: Any) -> Format:
+    return Format(
+        traits.pop("name", storage), storage, precision, -top, top, min_exponent, **traits
+    )
 
 
 def _integer(name: str) -> Format:
     limits = np.iinfo(name)
     return Format(
         name,
-        np.dtype(name),
+        name,
         limits.max.bit_length(),
         limits.min,
         limits.max,
@@ -82,11 +97,11 @@ def _integer(name: str) -> Format:
     )
 
 
-FLOAT64 = _floating(np.float64, 53, -1022, (2 - 2.0**-52) * 2.0**1023)
-FLOAT32 = _floating(np.float32, 24, -126, (2 - 2.0**-23) * 2.0**127)
-TF32 = _floating(np.float32, 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
-FLOAT16 = _floating(np.float16, 11, -14, 65504.0)
-BFLOAT16 = _floating(ml_dtypes.bfloat16, 8, -126, (2 - 2.0**-7) * 2.0**127)
+FLOAT64 = _floating("float64", 53, -1022, (2 - 2.0**-52) * 2.0**1023)
+FLOAT32 = _floating("float32", 24, -126, (2 - 2.0**-23) * 2.0**127)
+TF32 = _floating("float32", 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
+FLOAT16 = _floating("float16", 11, -14, 65504.0)
+BFLOAT16 = _floating("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
 INT64 = _integer("int64")
 
 _FNUZ = {"has_infinity": False, "has_negative_zero": False}
@@ -98,11 +113,11 @@ FORMATS = {
         TF32,
         FLOAT16,
         BFLOAT16,
-        _floating(ml_dtypes.float8_e4m3fn, 4, -6, 448.0, has_infinity=False),
-        _floating(ml_dtypes.float8_e5m2, 3, -14, 57344.0),
-        _floating(ml_dtypes.float8_e4m3fnuz, 4, -7, 240.0, **_FNUZ),
-        _floating(ml_dtypes.float8_e5m2fnuz, 3, -15, 57344.0, **_FNUZ),
-        _floating(ml_dtypes.float4_e2m1fn, 2, 0, 6.0, has_infinity=False, has_nan=False),
+        _floating("float8_e4m3fn", 4, -6, 448.0, has_infinity=False),
+        _floating("float8_e5m2", 3, -14, 57344.0),
+        _floating("float8_e4m3fnuz", 4, -7, 240.0, **_FNUZ),
+        _floating("float8_e5m2fnuz", 3, -15, 57344.0, **_FNUZ),
+        _floating("float4_e2m1fn", 2, 0, 6.0, has_infinity=False, has_nan=False),
         *(_integer(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
@@ -133,7 +148,11 @@ _BY_SPELLING = {
     for name, spellings in _SPELLINGS.items()
     for spelling in (name.replace("_", ""), *spellings.split())
 }
-_BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS.values() if fmt is not TF32}
+
+
+@cache
+def _format_stored_as(dtype: np.dtype[Any]) -> Format | None:
+    return FORMATS.get(dtype.name)
 
 
 def format_of(dtype: object) -> Format:
@@ -146,12 +165,12 @@ def format_of(dtype: object) -> Format:
         found = None if dtype is None else np.dtype(dtype).newbyteorder("=")  # type: ignore[call-overload]
     except (TypeError, ValueError):
         found = None
-    if found is None or found not in _BY_DTYPE:
+    if found is None or (fmt := _format_stored_as(found)) is None:
         raise InputError(
             f"The dtype {dtype if found is None else found} is not supported. "
             f"Convert the values to one of: {', '.join(FORMATS)}."
         )
-    return _BY_DTYPE[found]
+    return fmt
 
 
 def _format_named(name: str) -> Format:

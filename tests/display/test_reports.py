@@ -100,7 +100,7 @@ def test_a_huge_note_is_cut_short(saved):
 
 
 def test_pictures_stream(saved, monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("numtoolkit._engine.threads._MOST_WORKERS", 2)
     actual = np.broadcast_to(np.arange(4096, dtype=np.float32), (4096, 4096))
     comparison = nt.compare(actual, np.broadcast_to(np.float32(3), actual.shape))
     tracemalloc.start()
