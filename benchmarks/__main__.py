@@ -14,6 +14,7 @@ NAMES = (
     "triage",
     "investigation",
     "explorer",
+    "causes",
     "miopen_lines",
 )
 

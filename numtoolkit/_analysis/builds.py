@@ -55,7 +55,7 @@ def describe_change(before: Finding, after: Finding) -> Change:
     if not changed and old.dtype == new.dtype:
         return Change(before, after, 0, ("The two outputs are the same: nothing changed here.",))
     extent = (
-        f"{changed:,} of {new.size:,} elements changed, and the largest error went from "
+        f"{changed:,} of {new.size:,} elements changed, and the largest absolute error went from "
         f"{old.max_absolute_error:.3g} to {new.max_absolute_error:.3g}."
     )
     if old.dtype != new.dtype:

@@ -46,6 +46,7 @@ class Case:
     """
 
     __module__ = "numtoolkit"
+    _file_name: str | None = None  # of the file that it was loaded from
 
     def __init__(
         self,
@@ -184,6 +185,7 @@ class Case:
             raise InputError(f"{path}: {error}") from None
         if case._definition is None:
             warnings.warn(_undefined(case.op), stacklevel=2)
+        case._file_name = os.path.basename(path)
         return case
 
     @classmethod

@@ -41,6 +41,7 @@ def page(contents: Contents, path: Path) -> str:
             embedded=base64.b64encode(packed).decode(),
             is_modelled=case is not None and is_modelled(case),
             name=path.name,
+            case_file=finding and finding.case._file_name,
             case_name=path.with_suffix(".safetensors").name,
         )
     )

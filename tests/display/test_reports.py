@@ -82,6 +82,9 @@ def test_a_case_that_cannot_fit_is_named_instead(saved, tmp_path):
     assert "case.save('report.safetensors')" in Page(html).text
     with pytest.raises(nt.InputError, match="embeds no case"):
         nt.Case.load(tmp_path / "report.html")
+    nt.Case("sum", {"x": x}, np.float32(12345)).save(tmp_path / "nightly.safetensors")
+    found = nt.investigate(nt.Case.load(tmp_path / "nightly.safetensors"), seconds=0)
+    assert "along with it: nightly.safetensors" in Page(saved(found, "html")).text
 
 
 def test_the_fullest_page_is_under_two_megabytes(saved, tmp_path):
