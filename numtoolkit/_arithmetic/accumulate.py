@@ -26,7 +26,7 @@ def _pad(values: Array, before: int, multiple: int, identity: float) -> Array:
 
 
 def _materialised(values: Array) -> Array:
-    """XLA would fuse a whole padded tree into one GPU kernel, and that reads out of bounds."""
+    """Keeps XLA from fusing a whole padded tree, which hit an illegal address on a GPU."""
     if namespace(values) is np:
         return values
     import jax
