@@ -12,8 +12,9 @@ demo: .venv/installed-onnx$(WITH)
 	@rm -f report.html
 	$(BIN)/numtoolkit investigate data/log_softmax_grad_miopen.safetensors --report report.html || test -s report.html
 
+# GPU containers usually run as root.
 lab: .venv/installed-onnx$(WITH)
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --allow-root notebooks
 
 test: .venv/installed-test$(WITH)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
