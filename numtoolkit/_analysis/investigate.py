@@ -32,6 +32,8 @@ from numtoolkit._engine.passes import summarise_problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import stray_write
 from numtoolkit._faults.catalogue import FAULTS
+from numtoolkit._faults.fault import WORKING
+from numtoolkit._faults.sample import LONGEST_WHOLE_ROW
 from numtoolkit._floats.formats import FLOAT64
 
 _PASSES_ALLOWED = 8  # a huge case gets the time of this many checks, if that is more
@@ -133,7 +135,7 @@ def _diagnosed(
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
         evidence=evidence.evidence_for(diagnosis, healthy),
-        fix=f"{model.fix.replace('the working precision', scene.working.name)} {outlook}".strip(),
+        fix=f"{model.fix.replace(WORKING, scene.working.name)} {outlook}".strip(),
         max_ulp_after_fix=after_fix,
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others
@@ -168,7 +170,8 @@ def _after_fix(plan: Plan) -> tuple[float | None, str]:
     problem = weighing.portion(whole, _FIXED_ELEMENTS)
     if math.prod(problem.output_shape) > _LARGEST_FIXED_OUTPUT:
         return None, ""
-    order = None if plan.problem.is_matrix_product or problem.row_length > 1 << 18 else Order(256)
+    is_ordered = not plan.problem.is_matrix_product and problem.row_length <= LONGEST_WHOLE_ROW
+    order = Order(256) if is_ordered else None
     model = problem.but(formula=accumulated(problem.formula, order))
     fixed = summarise_problem(problem.but(actual=replay(model)))
     if fixed.outside:  # the working precision lacks the range, so a fix must add some

@@ -1,14 +1,12 @@
 """Compare, run, check and investigate."""
 
-import math
-import numbers
-
 import numpy as np
 
 from numtoolkit._analysis.check import judge_case
 from numtoolkit._analysis.comparison import compare_tensors
 from numtoolkit._analysis.investigate import investigate_case
 from numtoolkit._analysis.kernel_choices import run_kernel, with_output
+from numtoolkit._api.limits import checked_seconds
 from numtoolkit._api.results import Check, Comparison, Investigation, promote
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
@@ -72,8 +70,7 @@ def investigate(
     A live `kernel` settles ties between causes, and gives the output if the case has none.
     `seconds` limits the search for a cause: 20 by default, and more for a huge case.
     """
-    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 <= seconds <= math.inf):
-        raise InputError(f"seconds={seconds!r} must be a number that is not negative.")
+    seconds = None if seconds is None else checked_seconds(seconds)
     if awaits_output(require_case(case)) and kernel is not None:
         case = with_output_of(kernel, case)
     return Investigation._of(investigate_case(with_output(case), kernel, seconds), kernel)

@@ -14,6 +14,7 @@ from numtoolkit._case.parameters import checked_parameters, checked_tolerance, p
 from numtoolkit._case.plan import Plan, make_plan
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
+from numtoolkit._files.paths import checked_path
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
@@ -168,17 +169,22 @@ class Case:
     def _to_bytes(self) -> bytes:
         return safetensors_bytes(*to_record(self._arguments))
 
+    @property
+    def _is_modelled(self) -> bool:
+        """Whether `actual` came from a model of the kernel."""
+        return self.origin.get("actual") == "model"
+
     def save(
         self, path: str | os.PathLike[str], *, origin: Mapping[str, str] | None = None
     ) -> None:
         """Write one safetensors file, atomically. `origin` adds facts such as a test's name."""
         facts = self.origin | {str(key): str(value) for key, value in (origin or {}).items()}
-        write_safetensors(_path(path), *to_record(self._arguments | {"origin": facts}))
+        write_safetensors(checked_path(path), *to_record(self._arguments | {"origin": facts}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Case":
         """Open a saved case, or the one in an HTML report. Large tensors are memory-mapped."""
-        arguments = read_case(_path(path))
+        arguments = read_case(checked_path(path))
         try:
             case = cls._from_arguments(arguments)
         except InputError as error:
@@ -193,14 +199,14 @@ class Case:
         """The case in a one-node ONNX test folder, with the stored output as `expected`."""
         from numtoolkit._files.onnx_folder import case_arguments
 
-        return cls(**case_arguments(_path(folder)))
+        return cls(**case_arguments(checked_path(folder)))
 
     @classmethod
     def from_miopen(cls, command: str, dumps: str | os.PathLike[str] | None = None) -> "Case":
         """The case that an MIOpenDriver line runs, from its dump files or from its generator."""
         from numtoolkit._files.miopen import case_arguments
 
-        return cls(**case_arguments(command, None if dumps is None else _path(dumps)))
+        return cls(**case_arguments(command, None if dumps is None else checked_path(dumps)))
 
     def __repr__(self) -> str:
         def show(tensor: Array) -> str:
@@ -214,12 +220,6 @@ class Case:
 
 def _from_bytes(data: bytes) -> Case:
     return Case._from_arguments(read_case(data))
-
-
-def _path(path: object) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"A file or folder is named by a path, not a {type(path).__name__}.")
-    return os.path.expanduser(path)
 
 
 def _tensor(value: object, name: str) -> Array:

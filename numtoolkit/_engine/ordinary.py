@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,14 +21,9 @@ def summarise_ordinary(
     store: Store, estimate: Pending | Estimate, stored: np.ndarray, to_beat: float
 ) -> Summary | None:
     """None if the tile is not ordinary. Errors below `to_beat` are left out of the worst."""
-
-    def flat(array: np.ndarray) -> np.ndarray:
-        return (
-            array if array.shape == stored.shape else np.broadcast_to(array, stored.shape)
-        ).ravel()
-
     fmt = store.format
-    actual, reference = flat(widen(stored, np.dtype(np.float64))), flat(estimate.value)
+    actual = widen(stored, np.dtype(np.float64)).ravel()
+    reference = _flat(estimate.value, stored.shape)
     error = actual - reference
     error_squares, reference_squares = _squares(error), _squares(reference)
     if not (1e-280 < reference_squares < np.inf and error_squares < np.inf):
@@ -49,18 +44,17 @@ def summarise_ordinary(
         wrong[ties] = store.round(reference[ties]) != actual[ties]
     absolute_ulp_sum = float(np.einsum("i->", size)) / ulp
 
-    outside = wrong
+    outside = wrong.copy()
     if misrounded := np.count_nonzero(wrong):
-        at = np.flatnonzero(wrong) if misrounded * _FEW < wrong.size and stored.ndim else None
-        index = ... if at is None else np.unravel_index(at, stored.shape)
-        exact = resolved(estimate, lambda array: _picked(array, stored.shape, index))
-        places, outside = slice(None) if at is None else at, wrong.copy()
-        if exact.bound is not None:
-            bound = exact.bound if at is not None else flat(exact.bound)
-            doubtful = wrong[places] & ~(error[places] < bound)
-            outside[places] = _beyond(store, actual[places], reference[places], bound, doubtful)
-        for other in exact.also:
-            outside[places] &= store.round(flat(other) if at is None else other) != actual[places]
+        places, pick = _picking(wrong, stored.shape)
+        _, bound, also = resolved(estimate, pick)
+        seen, doubtful = actual[places], outside[places]
+        if bound is not None:
+            doubtful &= ~(error[places] < bound)
+            doubtful = _beyond(store, seen, reference[places], bound, doubtful)
+        for other in also:
+            doubtful &= store.round(other) != seen
+        outside[places] = doubtful
 
     signed_zeros = flushed = 0
     if (zero := actual == 0).any():
@@ -90,8 +84,19 @@ def summarise_ordinary(
     )
 
 
-def _picked(array: np.ndarray, shape: tuple[int, ...], index: Any) -> np.ndarray:
-    return array if index is ... else np.asarray(np.broadcast_to(array, shape)[index])
+def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel()
+
+
+def _picking(
+    wanted: np.ndarray, shape: tuple[int, ...]
+) -> tuple[np.ndarray | slice, Callable[[np.ndarray], np.ndarray]]:
+    """Flat places that cover `wanted`, and how to take them from what broadcasts to `shape`."""
+    if not shape or np.count_nonzero(wanted) * _FEW >= wanted.size:
+        return slice(None), lambda array: _flat(array, shape)
+    places = np.flatnonzero(wanted)
+    index = np.unravel_index(places, shape)
+    return places, lambda array: np.broadcast_to(array, shape)[index]
 
 
 def _squares(values: np.ndarray) -> float:

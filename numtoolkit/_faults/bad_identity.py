@@ -88,4 +88,5 @@ FAULT = Fault(
     "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
     "mask the terms themselves, not only the loads.",
     _propose,
+    quotes_values=True,
 )

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
-from numtoolkit._arithmetic.steps import SELECTIONS
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import masks, subsets
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.recovery import sums_of
-from numtoolkit._faults.scene import Scene, data_reductions
+from numtoolkit._faults.scene import Scene, data_reductions, lone_selection
 from numtoolkit._faults.subsets import Subset
 from numtoolkit._faults.words import reduction_words
 
@@ -91,10 +90,9 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
 
 def _holding_the_missed_extremes(scene: Scene) -> Iterator[Subset]:
     """For a selection: what the places of the extremes that it missed have in common."""
-    if len(scene.reductions) != 1 or (extreme := scene.reductions[0]).step not in SELECTIONS:
+    if (extreme := lone_selection(scene.formula)) is None:
         return
-    is_extreme = step("equal", extreme.args[0], extreme)
-    places = scene.exact(step("min", step("where", is_extreme, POSITION, math.inf)))
+    places = scene.exact(masks.first_position(masks.is_extreme(extreme)))
     missed = np.unique(places[scene.failing.any(1)])
     missed = missed[np.isfinite(missed)].astype(int)
     if not len(missed):

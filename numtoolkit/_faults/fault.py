@@ -8,6 +8,8 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
 
+WORKING = "the working precision"  # in a fix, a finding puts the type's name in its place
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -24,3 +26,4 @@ class Fault:
     resembles: tuple[str, ...] = ()  # causes that must be tried before this one is believed
     is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
+    quotes_values: bool = False  # whether its words end a clause with one of a tensor's values

@@ -50,6 +50,15 @@ def without(reduction: Node, mask: Node) -> Node:
     return reduction.but(args=(step("where", mask, IDENTITY[reduction.step], first), *rest))
 
 
+def is_extreme(selection: Node) -> Node:
+    return step("equal", selection.args[0], selection)
+
+
+def first_position(mask: Node) -> Node:
+    """Infinite in a row where `mask` picks nothing."""
+    return step("min", step("where", mask, POSITION, math.inf))
+
+
 def change_each(formula: Node, nodes: Collection[Node], change: Callable[[Node], Node]) -> Node:
     return formula.rewrite(lambda old, new: change(new) if old in nodes else new)
 

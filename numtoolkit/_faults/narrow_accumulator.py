@@ -12,7 +12,7 @@ from numtoolkit._arithmetic.order import SERIAL, Order
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import precision, styles
-from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.fault import WORKING, Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.recovery import loosened, recover, sums_of
 from numtoolkit._faults.scene import Scene
@@ -172,7 +172,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "narrow_accumulator",
     "imprecise",
-    "Accumulate in the working precision, keep later steps in it, and round once, when storing.",
+    f"Accumulate in {WORKING}, keep later steps in it, and round once, when storing.",
     _propose,
     _typical,
     _long_shots,

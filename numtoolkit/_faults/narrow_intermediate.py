@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._arithmetic.nodes import Node, step
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import precision, styles
-from numtoolkit._faults.fault import Fault
+from numtoolkit._faults.fault import WORKING, Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.arrays import same_value
@@ -134,7 +134,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "narrow_intermediate",
     "imprecise",
-    "Keep every step in the working precision, and round once, when storing.",
+    f"Keep every step in {WORKING}, and round once, when storing.",
     _propose,
     _typical,
     resembles=("narrow_accumulator",),  # which may round a total just once, by chance

@@ -1,33 +1,25 @@
 """The kernel selects a value that is not the extreme."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
-from numtoolkit._arithmetic.steps import IDENTITY, SELECTIONS
+from numtoolkit._arithmetic.steps import IDENTITY
 from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import masks
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene, data_reductions
+from numtoolkit._faults.scene import Scene, lone_selection
 from numtoolkit._faults.words import ordinal, reduction_words
 
 
-def _selection(formula: Node) -> Node | None:
-    """The formula's reduction, if all it does is select."""
-    reductions = data_reductions(formula)
-    return reductions[0] if len(reductions) == 1 and reductions[0].step in SELECTIONS else None
-
-
 def _second(formula: Node, extreme: Node) -> Node:
-    is_extreme = step("equal", extreme.args[0], extreme)
-    return formula.substitute({extreme: masks.without(extreme, is_extreme)})
+    return formula.substitute({extreme: masks.without(extreme, masks.is_extreme(extreme))})
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    extreme = _selection(scene.formula)
+    extreme = lone_selection(scene.formula)
     if extreme is None or not scene.failing.any():
         return
     key, observed = extreme.args[0], scene.observed
@@ -59,8 +51,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
 
 def _words(scene: Scene, extreme: Node, rank: int) -> str:
     row = int(np.argmax(scene.failing.any(1)))
-    is_extreme = step("equal", extreme.args[0], extreme)
-    position = scene.exact(step("min", step("where", is_extreme, POSITION, math.inf)))[row, 0]
+    position = scene.exact(masks.first_position(masks.is_extreme(extreme)))[row, 0]
     most = "largest" if extreme.step == "max" else "smallest"
     words = f"the kernel returned the {ordinal(rank)} {most} value"
     if not np.isfinite(position):
@@ -71,7 +62,7 @@ def _words(scene: Scene, extreme: Node, rank: int) -> str:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if extreme := _selection(problem.formula):
+    if extreme := lone_selection(problem.formula):
         yield Hypothesis("the runner-up in place of the extreme", _second(problem.formula, extreme))
 
 
@@ -82,4 +73,5 @@ FAULT = Fault(
     "extreme. Test selections for exact equality.",
     _propose,
     _typical,
+    quotes_values=True,
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate
 from numtoolkit._arithmetic.nodes import POSITION, Node
+from numtoolkit._arithmetic.steps import SELECTIONS
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Source
 from numtoolkit._engine.summary import Summary
@@ -212,3 +213,9 @@ class Scene:
 def data_reductions(formula: Node) -> list[Node]:
     """The reductions over data, as against those that look for a position."""
     return [n for n in formula.nodes if n.reduces and POSITION not in n.args[0].args[1:]]
+
+
+def lone_selection(formula: Node) -> Node | None:
+    """The formula's reduction, if all it does is select."""
+    reductions = data_reductions(formula)
+    return reductions[0] if len(reductions) == 1 and reductions[0].step in SELECTIONS else None

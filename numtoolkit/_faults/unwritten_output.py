@@ -100,4 +100,5 @@ FAULT = Fault(
     "Check the launch grid and the store's mask: round the number of blocks up.",
     _propose,
     _typical,
+    quotes_values=True,
 )

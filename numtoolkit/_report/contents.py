@@ -13,7 +13,7 @@ from numtoolkit._analysis.wording import amount, share
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
-from numtoolkit._report.tables import FROM_A_MODEL, describe, is_modelled, shortened, worst_table
+from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, worst_table
 
 # A report is written in passing, so its search is shorter than that of `nt.bisect`.
 _AGAINST_A_KERNEL = (300, 30.0)  # calls, seconds
@@ -50,7 +50,7 @@ class Contents:
         if self.finding is None:
             return []
         sections = [part for part in self.finding._sections() if part[0] != "Tolerance" and part[1]]
-        return sections + [("Origin", FROM_A_MODEL)] * is_modelled(self.finding.case)
+        return sections + [("Origin", FROM_A_MODEL)] * self.finding.case._is_modelled
 
     @property
     def note(self) -> str:

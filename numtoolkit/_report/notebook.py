@@ -15,7 +15,7 @@ from numtoolkit._analysis.pooling import Pool, View
 from numtoolkit._case.case import Case
 from numtoolkit._report.display import card
 from numtoolkit._report.svg import MOST_CELLS
-from numtoolkit._report.tables import FROM_A_MODEL, describe, is_modelled, worst_table
+from numtoolkit._report.tables import FROM_A_MODEL, describe, worst_table
 from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
@@ -89,7 +89,7 @@ def change_card(change: Change) -> str:
 
 
 def _about(case: Case) -> list[tuple[str, str]]:
-    return [("Origin", FROM_A_MODEL)] * is_modelled(case)
+    return [("Origin", FROM_A_MODEL)] * case._is_modelled
 
 
 def _picture(errors: Errors) -> tuple[list[Chart], str | None]:

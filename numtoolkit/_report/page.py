@@ -11,7 +11,6 @@ from numtoolkit._case.case import Case
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
-from numtoolkit._report.tables import is_modelled
 from numtoolkit._report.templating import render
 from numtoolkit.plots import _spreads
 from numtoolkit.plots._chart import Chart
@@ -39,7 +38,7 @@ def page(contents: Contents, path: Path) -> str:
             ],
             progress=progress and _half_width(progress),
             embedded=base64.b64encode(packed).decode(),
-            is_modelled=case is not None and is_modelled(case),
+            is_modelled=case is not None and case._is_modelled,
             name=path.name,
             case_file=finding and finding.case._file_name,
             case_name=path.with_suffix(".safetensors").name,

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from numtoolkit._analysis.finding import Finding
+from numtoolkit._faults.catalogue import FAULTS
 
-# These causes quote a value, and always at the end of a clause.
-_QUOTING = ("bad_identity", "runner_up", "unwritten_output")
+_QUOTING = [cause for cause, fault in FAULTS.items() if fault.quotes_values]
 _INDEX_OR_VALUE = re.compile(
     r"(\([\d, ]+\))|(?<= )-?\d+(?:\.\d+)?(?:e[+-]\d+)?(?=[,.;)]+(?: |$)|$)"
 )

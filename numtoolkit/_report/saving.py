@@ -8,6 +8,7 @@ from pathlib import Path
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
+from numtoolkit._files.paths import checked_path
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.markdown import markdown
 from numtoolkit._report.page import page
@@ -26,9 +27,7 @@ def _json(contents: Contents) -> str:
 
 
 def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"A report is named by a path, not a {type(path).__name__}.")
-    suffix = Path(path).suffix.lower()
+    suffix = Path(checked_path(path, "A report")).suffix.lower()
     if suffix not in (".html", ".htm", ".md", ".markdown", ".json"):
         raise InputError(
             f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "

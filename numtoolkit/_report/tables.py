@@ -4,17 +4,12 @@ import math
 
 from numtoolkit._analysis.comparison import Errors
 from numtoolkit._analysis.wording import amount, counted
-from numtoolkit._case.case import Case
 from numtoolkit._floats.formats import Format
 
 FROM_A_MODEL = (
     "This output came from a model of the kernel, not from the kernel itself. "
     "Run the kernel on these inputs to confirm it."
 )
-
-
-def is_modelled(case: Case) -> bool:
-    return case.origin.get("actual") == "model"
 
 
 def describe(errors: Errors) -> str:

@@ -15,6 +15,7 @@ from numtoolkit._case.opening import import_ops
 from numtoolkit._environment import installed_version
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
+from numtoolkit._files.paths import checked_path
 from numtoolkit._triage import processes
 from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
 
@@ -121,9 +122,7 @@ class _Record:
 
 
 def _absolute(role: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"`{role}` is named by a path, not a {type(path).__name__}.")
-    return Path(path).expanduser().resolve()
+    return Path(checked_path(path, f"`{role}`")).resolve()
 
 
 def _module(name: str) -> str:

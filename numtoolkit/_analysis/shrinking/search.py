@@ -71,7 +71,7 @@ def shrink(
             (stopped_by,) = spent.args
         shrinker.most_calls = calls
         can_run = not shrinker.sample.outputs
-        if can_run and (kernel is not None or _is_modelled(shrinker.best.judgement.case)):
+        if can_run and (kernel is not None or shrinker.best.judgement.case._is_modelled):
             with suppress(OutOfBudget):
                 neighbour = nearest_passing(shrinker)
     except KeyboardInterrupt:
@@ -86,7 +86,7 @@ def shrink(
         case=smallest,
         original=original,
         cause=finding.cause,
-        method="kernel" if kernel is not None else "model" if _is_modelled(smallest) else "rows",
+        method="kernel" if kernel is not None else "model" if smallest._is_modelled else "rows",
         calls=shrinker.calls,
         steps=best.steps,
         survivors=tuple(_survivors(best.sample, original)),
@@ -135,10 +135,6 @@ def _shrink_against(shrinker: Shrinker, run: Callable[[Sample], Case]) -> None:
             cuts.drop_odd_tiles(shrinker, axis)
         for name in names:
             values.simplify(shrinker, name)
-
-
-def _is_modelled(case: Case) -> bool:
-    return case.origin.get("actual") == "model"
 
 
 def _survivors(sample: Sample, original: Case) -> Iterator[Survivor]:
