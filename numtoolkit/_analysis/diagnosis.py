@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numtoolkit._analysis import weighing
+from numtoolkit._analysis import regions, weighing
 from numtoolkit._analysis.check import Judgement, judge_case
 from numtoolkit._analysis.search import REPLAYED, Explanation, Search, surprise
 from numtoolkit._arithmetic.order import SERIAL
 from numtoolkit._arithmetic.rewrites import accumulated
 from numtoolkit._case.case import Case
 from numtoolkit._case.plan import Plan
+from numtoolkit._engine.host import summarise_on_host
 from numtoolkit._engine.sources import Source
 from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import styles
@@ -27,6 +28,7 @@ from numtoolkit._faults.scene import Scene
 DEFAULT_SECONDS = 20.0
 _MOST_ROUNDS = 4
 _ROWS_FOR_A_BIAS = 6
+_CHANCE_MARGIN = 4  # bits beyond the number of models tried
 _GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
 
 
@@ -38,6 +40,13 @@ class Diagnosis:
     nearest_miss: weighing.Trial | None = None
     tried: int = 0
     timed_out: bool = False
+    region: str = ""  # if all the above is about a part of the output, where that lies
+
+    def could_be_chance(self, explanation: Explanation) -> bool:
+        """Whether, of so many models, one might match this little data by luck."""
+        failing = max(self.scene.summary.outside, self.scene.failures)
+        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
+        return explanation.confirmation is not None and explanation.trial.gain * failing < needed
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ def diagnose(
     )
     with np.errstate(all="ignore"):
         if summary.outside:
-            return _outside_budget(request)
+            return _anywhere(request)
         # A healthy output on a GPU is judged from a few rows, and never downloaded.
         return _inside_budget(request, Scene(plan.problem, *rest))
 
@@ -102,6 +111,31 @@ def _outside_budget(request: _Request) -> Diagnosis:
         tried = best.tried + again.tried
         best = replace(best, explanations=found, tried=tried, timed_out=again.timed_out)
     return best
+
+
+def _anywhere(request: _Request) -> Diagnosis:
+    """The whole output first, and then only the rows around its failures."""
+    whole = _outside_budget(request)
+    if whole.explanations or whole.timed_out:
+        return whole
+    for region in regions.around_failures(whole.scene.problem, whole.scene.pattern):
+        found = _in_region(request, whole, region)
+        if found.explanations:
+            return found
+        whole = replace(whole, tried=found.tried, timed_out=found.timed_out)
+    return whole
+
+
+def _in_region(request: _Request, whole: Diagnosis, region: regions.Region) -> Diagnosis:
+    part, scene = region.problem, whole.scene
+    rest = scene.formula, scene.forms, part.output_shape, summarise_on_host(part), None
+    faults = [fault for fault in request.faults if not fault.is_about_places]
+    request = replace(request, scene=lambda extra: Scene(part, *rest, extra), faults=faults)
+    found = _outside_budget(request)
+    found = replace(found, tried=whole.tried + found.tried, region=region.words)
+    # The region was drawn around the failures, so only a model that beats chance will do.
+    models = (e for e in found.explanations if e.hypothesis.is_portable)
+    return replace(found, explanations=tuple(e for e in models if not found.could_be_chance(e)))
 
 
 def _merit(diagnosis: Diagnosis) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """Say what a diagnosis rests on, and no more than was measured."""
 
-import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,18 +9,11 @@ from numtoolkit._analysis.comparison import Errors, index_in
 from numtoolkit._analysis.diagnosis import Diagnosis
 from numtoolkit._analysis.search import REPLAYED, Explanation
 from numtoolkit._analysis.weighing import Confirmation
-from numtoolkit._analysis.wording import share
+from numtoolkit._analysis.wording import amount, share
 from numtoolkit._arithmetic.steps import ACCUMULATIONS
+from numtoolkit._faults.recovery import lone_wrong_sum, recover
 from numtoolkit._faults.scene import Scene
-
-_CHANCE_MARGIN = 4  # bits beyond the number of models tried
-
-
-def could_be_chance(diagnosis: Diagnosis, explanation: Explanation) -> bool:
-    """Whether, of so many models, one might match this little data by luck."""
-    failing = max(diagnosis.scene.summary.outside, diagnosis.scene.failures)
-    needed = math.log2(max(diagnosis.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
-    return explanation.confirmation is not None and explanation.trial.gain * failing < needed
+from numtoolkit._faults.words import reduction_words
 
 
 def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
@@ -29,7 +21,7 @@ def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
     if others:
         return "tied"
     is_replayed = best.replay >= REPLAYED
-    return "replayed" if is_replayed and not could_be_chance(diagnosis, best) else "fits"
+    return "replayed" if is_replayed and not diagnosis.could_be_chance(best) else "fits"
 
 
 def _of(tally: Confirmation, size: int) -> str:
@@ -60,9 +52,11 @@ def evidence_for(diagnosis: Diagnosis, healthy: Confirmation) -> str:
         if tally.unknown and best.hypothesis.reads_unknown_memory:
             sentences.append(f"The other {tally.unknown:,} depend on memory outside the dump.")
     sentences.append(healthy_evidence(healthy, size))
+    if diagnosis.region:
+        sentences.append("Those figures are of that part alone; the rest is within the budget.")
     if not diagnosis.scene.summary.outside:
         sentences.append("The error is inside the budget, but no healthy model comes near it.")
-    if could_be_chance(diagnosis, best):
+    if diagnosis.could_be_chance(best):
         sentences.append(
             f"That is little data for {diagnosis.tried:,} models, so it could be chance: "
             "a larger dump would tell."
@@ -120,8 +114,22 @@ def what_is_known(diagnosis: Diagnosis, errors: Errors) -> Iterator[str]:
             lean = above if signs.mean() > 0 else below
             yield f"They are biased: {most} of those sampled are {lean}."
             break
+    yield from _wrong_sum(scene)
     if miss := diagnosis.nearest_miss:
         yield (
             f"The nearest miss is {miss.hypothesis.cause} ({miss.hypothesis.detail}). It explains "
             "only part of the output, so there may be a second fault."
         )
+
+
+def _wrong_sum(scene: Scene) -> list[str]:
+    with np.errstate(all="ignore"):
+        if (total := lone_wrong_sum(scene)) is None:
+            return []
+        value, excess, _ = recover(scene, total)
+        percentages = (100 * excess / abs(value - excess))[scene.failing.any(1)]
+    ends = dict.fromkeys(f"{amount(end)}%" for end in (percentages.min(), percentages.max()))
+    return [
+        f"Each sampled row is right but for one number, as if {reduction_words([total])} were off "
+        f"by {' to '.join(ends)}. Look at that sum, and at what is done with it once for each row."
+    ]

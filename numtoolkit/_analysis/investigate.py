@@ -90,8 +90,9 @@ def _diagnosed(
 ) -> Finding:
     case, scene, summary = finding.case, diagnosis.scene, diagnosis.scene.summary
     is_of_values = plan is case._plan
+    models_the_output = is_of_values and not diagnosis.region
     notes: list[str] = []
-    if kernel is not None:
+    if kernel is not None and not diagnosis.region:
         settled, notes = ties.settle(case, diagnosis.explanations, kernel)
         diagnosis = replace(diagnosis, explanations=settled)
     causes = [explanation.hypothesis.cause for explanation in diagnosis.explanations]
@@ -114,7 +115,7 @@ def _diagnosed(
         evidence=evidence.healthy_evidence(healthy, summary.size),
         observations=tuple(notes),
         timed_out=diagnosis.timed_out,
-        _model=diagnosis.healthy if is_of_values else None,
+        _model=diagnosis.healthy if models_the_output else None,
     )
     if not diagnosis.explanations:
         errors = finding.comparison if is_of_values else finding._judgement._indices
@@ -125,12 +126,13 @@ def _diagnosed(
     model, tally = best.hypothesis, best.confirmation
     if tally is None and not model.reads_output:
         tally = weighing.replay_share(scene.problem, model)
+    detail = model.detail + f", but only at {diagnosis.region}" * bool(diagnosis.region)
     after_fix, outlook = _after_fix(plan)
     return replace(
         finding,
         verdict=FAULTS[str(model.cause)].verdict,
         cause=model.cause,
-        detail=model.detail if is_of_values else f"the values are right, but {model.detail}",
+        detail=detail if is_of_values else f"the values are right, but {detail}",
         support=evidence.support_for(diagnosis),
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
@@ -140,7 +142,7 @@ def _diagnosed(
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others
         ),
-        _model=finding._model if tally is None or not is_of_values else model,
+        _model=finding._model if tally is None or not models_the_output else model,
     )
 
 

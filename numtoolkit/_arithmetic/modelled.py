@@ -117,7 +117,7 @@ class Modelled:
         """Each lane's running total."""
         assert node.order is not None
         xp, order, identity = self.xp, node.order, IDENTITY[node.step]
-        fmt = node.accumulator or self.working
+        fmt = self.working if order.wide == "lanes" else node.accumulator or self.working
         rows = [accumulate.rows_last(arg, frame.axes) for arg in args]
         turns = [accumulate.deal(row, order, frame.start, identity) for row in rows]
         if carry is None:
@@ -137,7 +137,8 @@ class Modelled:
             elif node.fused:
                 joined = self._multiply_add(operands[0][..., 0], operands[1][..., 0], totals, fmt)
             else:
-                joined = totals + self._hold(operands[0][..., 0] * operands[1][..., 0], fmt)
+                products = operands[0][..., 0] * operands[1][..., 0]
+                joined = totals + self._hold(products, node.products_in or fmt)
             return self._hold(joined, fmt, node.rounding_mode)
 
         return accumulate.scan(take, carry, *turns)
@@ -148,6 +149,11 @@ class Modelled:
         fmt = node.accumulator or self.working
         if node.order is None:
             return self._result(node, self._hold(carry, fmt, node.rounding_mode), rounds=False)
+
+        if node.order.wide == "lanes":
+            carry = self._hold(carry, fmt, node.rounding_mode)
+        elif node.order.wide == "combining":
+            fmt = self.working
 
         def join(a: Array, b: Array) -> Array:
             return self._hold(_join(node, a, b), fmt, node.rounding_mode)

@@ -31,6 +31,7 @@ class Node:
     accumulator: Format | None = None
     order: Order | None = None  # None adds exactly and rounds once
     fused: bool = False  # a dot that does not round its products
+    products_in: Format | None = None  # what a dot rounds them to, if not its accumulator
     slack: float = 0.0  # further relative error that the budget allows a rough function
 
     @cached_property

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Combine: TypeAlias = Literal["halving", "adjacent", "serial"]
+Stage: TypeAlias = Literal["lanes", "combining"]
 
 _COMBINE_WORDS = {"halving": "a tree", "adjacent": "a tree of neighbours", "serial": "in order"}
 
@@ -19,6 +20,7 @@ class Order:
     warp: int = 0  # if set, lanes are combined in groups of this many first
     combine: Combine = "halving"
     across: Combine = "halving"  # how the warps are then combined
+    wide: Stage | None = None  # a stage that keeps the working precision, whatever the accumulator
 
     @property
     def streams(self) -> bool:
@@ -38,6 +40,12 @@ class Order:
 
     def __str__(self) -> str:
         then = _COMBINE_WORDS[self.combine]
+        loads = f" of {self.vector} elements a load" if self.vector > 1 else ""
+        if self.wide == "lanes":
+            return f"only while {self.lanes} strided lanes{loads} are combined"
+        if self.wide == "combining":
+            parts = f"parts of {self.chunk:,} terms" if self.chunk > 1 else f"strided lanes{loads}"
+            return f"in {self.lanes} {parts}, but not while they are combined"
         if self.warp:
             then += f" in each warp of {self.warp} and {_COMBINE_WORDS[self.across]} across warps"
         if self.block:
@@ -46,7 +54,6 @@ class Order:
             return f"in order, {self.chunk} terms at a time"
         if self.lanes <= 1:
             return "in order" if self.lanes else f"in {then}"
-        loads = f" of {self.vector} elements a load" if self.vector > 1 else ""
         return f"in {self.lanes} strided lanes{loads} and then {then}"
 
 

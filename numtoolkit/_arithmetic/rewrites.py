@@ -1,5 +1,6 @@
 """The choices that a kernel's author or compiler makes, as changes to a formula."""
 
+import math
 from collections.abc import Callable, Collection
 
 from numtoolkit._arithmetic.nodes import Node, constant, step
@@ -59,6 +60,10 @@ def by_reciprocal(formula: Node, applies: Callable[[Node], bool]) -> Node:
     return formula.rewrite(change)
 
 
+def in_base_two(exponential: Node) -> Node:
+    return step("exp2", step("mul", exponential.args[0], constant(math.log2(math.e), "log2(e)")))
+
+
 def on_tensor_cores(formula: Node, format_of_input: Callable[[str], Format]) -> Node:
     """Mark the matrix products whose operands are narrow enough for tensor cores."""
 
@@ -77,8 +82,8 @@ def at_working_precision(formula: Node) -> Node:
     """Drop the narrow types and rough functions, and keep the formula's structure."""
 
     def change(_: Node, node: Node) -> Node:
-        if node.held_in or node.accumulator or node.slack:
-            return node.but(held_in=None, accumulator=None, slack=0.0)
+        if node.held_in or node.accumulator or node.products_in or node.slack:
+            return node.but(held_in=None, accumulator=None, products_in=None, slack=0.0)
         return node
 
     return formula.rewrite(change)

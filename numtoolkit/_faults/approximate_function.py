@@ -2,53 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node, step
+from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._arithmetic.steps import FUNCTIONS
 from numtoolkit._engine.host import reference_of, replay
 from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._faults import fast_functions
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.printed import Uncertainty
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
 _CRUDEST = 2.0**-4  # the bit trick for exp
-
-
-def _bits(precision: int) -> Format:
-    return replace(FLOAT64, name=f"{precision} bits", precision=precision, min_exponent=-900)
-
-
-def _looked_up(x: Node, function: str) -> Node:
-    """A table's estimate: 10 fraction bits pick an interval, whose middle gives 12."""
-    low = step("copy", x, held_in=_bits(11), rounding_mode="toward_zero")
-    middle = step("mul", low, 1 + 2.0**-20, held_in=_bits(12), rounding_mode="toward_positive")
-    return step(function, *([1] if function == "div" else []), middle, held_in=_bits(13))
-
-
-def _recipes(node: Node) -> Iterator[tuple[str, Node]]:
-    x = node.args[0]
-    if node.step == "div":
-        y = node.args[1]
-        yield "multiplies by a rounded reciprocal", step("mul", x, step("div", 1, y))
-        tiny = step("flush", step("div", 1, y), FLOAT32.smallest_normal)
-        yield "multiplies by a reciprocal, which is 0 for huge divisors", step("mul", x, tiny)
-        yield "multiplies by a 12-bit reciprocal estimate", step("mul", x, _looked_up(y, "div"))
-    elif node.step == "sqrt":
-        root = step("mul", x, estimate := _looked_up(x, "rsqrt"))
-        refined = step("mul", step("mul", -0.5, root), step("sub", step("mul", root, estimate), 3))
-        yield "is x*rsqrt(x)", step("mul", x, step("rsqrt", x))
-        yield "is 1/rsqrt(x)", step("div", 1, step("rsqrt", x))
-        yield "is a 12-bit reciprocal-root estimate and one Newton step", refined
-    elif node.step == "rsqrt":
-        yield "is a 12-bit estimate", _looked_up(x, "rsqrt")
-    elif node.step == "exp":
-        yield "is exp2(x*log2(e))", step("exp2", step("mul", x, math.log2(math.e)))
 
 
 def _name(node: Node) -> str:
@@ -57,14 +25,20 @@ def _name(node: Node) -> str:
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     for node in scene.formula.find(*FUNCTIONS):
-        for words, recipe in _recipes(node):
+        slight = fast_functions.nearly_exact(node) if scene.formula.stands_alone else ()
+        for words, recipe in (*slight, *fast_functions.from_a_table(node)):
             formula = scene.formula.substitute({node: recipe})
-            if not scene.formula.stands_alone and "12-bit" not in words:
-                continue  # inside a larger op, the budget allows these
             is_root = scene.formula.stands_alone and "sqrt" in node.step
             fix = _keep_or_fix(scene, formula) if is_root and scene.cost(formula) == 0 else ""
             yield Hypothesis(f"{_name(node)} {words}", formula, rarity=3, fix=fix)
         yield from _within_promise(scene, node)
+
+
+def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
+    for node in scene.formula.find(*FUNCTIONS):
+        for words, recipe in (*fast_functions.bit_tricks(node), *fast_functions.cut_short(node)):
+            formula = scene.formula.substitute({node: recipe})
+            yield Hypothesis(f"{_name(node)} {words}", formula, rarity=5, guessed=4)
 
 
 def _keep_or_fix(scene: Scene, formula: Node) -> str:
@@ -128,7 +102,7 @@ def _follows_argument(scene: Scene, node: Node) -> bool:
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
     for node in problem.formula.find(*FUNCTIONS):
-        rough = problem.formula.substitute({node: node.but(held_in=_bits(12))})
+        rough = problem.formula.substitute({node: node.but(held_in=fast_functions.with_bits(12))})
         yield Hypothesis(f"{_name(node)} good to only 12 bits", rough)
         return
 
@@ -140,4 +114,5 @@ FAULT = Fault(
     "on purpose and give the test its documented error.",
     _propose,
     _typical,
+    _long_shots,
 )

@@ -7,6 +7,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.nodes import Node, constant, step
 from numtoolkit._arithmetic.steps import IDENTITY, SELECTIONS
+from numtoolkit._engine.sources import Strided, row_major_strides
 from numtoolkit._faults import masks
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
@@ -23,6 +24,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             formula = scene.formula.substitute({node: step(masks.JOIN[node.step], node, before)})
             detail = f"{reduction_words([node])} starts at what the output held before"
             yield Hypothesis(detail, formula, rarity=2, changes=changes)
+    yield from _carried_over(scene)
     for detail, formula, rarity, guessed in (*_started(scene), *_padded(scene)):
         if not scene.problem.returns_indices:
             yield Hypothesis(detail, formula, rarity, guessed)
@@ -31,6 +33,31 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         found = step("equal", step("finite", formula), formula)
         for index in (0, -1, scene.length):
             yield Hypothesis(detail, step("where", found, formula, index), rarity, guessed)
+
+
+def _carried_over(scene: Scene) -> Iterator[Hypothesis]:
+    """A block that takes several rows in turn may start each at the result of the last."""
+    problem, shape = scene.problem, scene.problem.output_shape
+    if scene.formula.varies or problem.returns_indices or len(scene.reductions) != 1:
+        return
+    (node,), packed = scene.reductions, row_major_strides(shape)
+    previous, first = scene.with_input("previous", Strided(scene.tensor(), shape, packed, -1))
+    row, second = scene.with_input("row", Strided(None, shape, packed))
+    changes = {"inputs": first["inputs"] | second["inputs"]}
+    joined = step(masks.JOIN[node.step], scene.formula, previous)
+    for rows in (
+        *(rows for rows in masks.TILES[:8] if rows < problem.row_count),
+        problem.row_count,
+    ):
+        yield Hypothesis(
+            f"{reduction_words([node])} starts at the result of the row before, and is reset only "
+            f"once in {rows:,} rows",
+            step("where", step("mod", row, rows), joined, scene.formula),
+            rarity=5,
+            guessed=3,
+            fix="Reset the running result for each row.",
+            changes=changes,
+        )
 
 
 def _started(scene: Scene) -> Iterator[tuple[str, Node, float, float]]:
@@ -64,17 +91,19 @@ def _starts(scene: Scene, node: Node) -> Iterator[tuple[float, float]]:
 def _padded(scene: Scene) -> Iterator[tuple[str, Node, float, float]]:
     """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
 
-    def with_zeros(node: Node, tile: int) -> Node:
+    def with_zeros(node: Node, count: Node | int) -> Node:
         zero = masks.reading(node.args[0], lambda _: constant(0))
         if node.step in ("sum", "dot"):
-            return step("add", node, step("mul", masks.padding(tile), zero))
-        return step("where", masks.padding(tile), step(masks.JOIN[node.step], node, zero), node)
+            return step("add", node, step("mul", count, zero))
+        return step("where", count, step(masks.JOIN[node.step], node, zero), node)
 
     if not any(node.step == "sum" and node.args[0].args for node in scene.reductions):
         return
+    everywhere = masks.change_each(scene.formula, scene.reductions, lambda n: with_zeros(n, 1))
+    yield "the reduction starts as if the row had one more element, a zero", everywhere, 4, 2
     for extra, tile in masks.paddings(scene.length):
         for group in masks.groups(scene.reductions):
-            pad = functools.partial(with_zeros, tile=tile)
+            pad = functools.partial(with_zeros, count=masks.padding(tile))
             detail = (
                 f"the row is padded with zeros to {scene.length + extra:,}, a multiple of {tile}, "
                 f"and they take part in {reduction_words(group)}"

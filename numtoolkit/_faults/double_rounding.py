@@ -17,11 +17,14 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         is_third &= fmt.dtype.itemsize > 1 or scene.variety > 2
         # After arithmetic, a detour that is coarser than the output is a narrow step instead.
         if is_third and (is_conversion or fmt.precision > scene.output.precision):
+            rarity = (3 if fmt.dtype.itemsize > 1 else 8) + rank / 8
+            detour = step("copy", scene.formula, held_in=fmt)
             yield Hypothesis(
-                f"the result is rounded to {fmt} and then again to {scene.output}",
-                step("copy", scene.formula, held_in=fmt),
-                rarity=(3 if fmt.dtype.itemsize > 1 else 8) + rank / 8,
+                f"the result is rounded to {fmt} and then again to {scene.output}", detour, rarity
             )
+            if is_conversion and fmt.dtype.itemsize > 1:
+                detail = f"the result is truncated to {fmt} on its way to {scene.output}"
+                yield Hypothesis(detail, detour.but(rounding_mode="toward_zero"), rarity + 3)
 
 
 FAULT = Fault(

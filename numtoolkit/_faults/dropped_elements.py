@@ -1,7 +1,9 @@
 """The kernel leaves elements out of a reduction."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from numtoolkit._faults import masks, subsets
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.recovery import sums_of
-from numtoolkit._faults.scene import Scene, data_reductions, lone_selection
+from numtoolkit._faults.scene import Scene, data_reductions, divisions_by_length, lone_selection
 from numtoolkit._faults.subsets import Subset
 from numtoolkit._faults.words import reduction_words
 
@@ -20,13 +22,17 @@ def _without(formula: Node, reductions: list[Node], mask: Node) -> Node:
     return masks.change_each(formula, reductions, lambda node: masks.without(node, mask))
 
 
-def _usual(length: int) -> Iterator[tuple[Subset, str]]:
-    """The slips that loop bounds make, each with what would explain it."""
+def _tails(length: int) -> Iterator[tuple[Subset, str]]:
     yield subsets.last_elements(1, length, guessed=1), ""
     for rest, tile in masks.partial_tiles(length):
         tail = subsets.last_elements(rest, length, guessed=2)
         mask = masks.last(step("mod", COUNT, tile))
         yield tail._replace(mask=mask), f", as a tile of {tile} would leave them"
+
+
+def _usual(length: int) -> Iterator[tuple[Subset, str]]:
+    """The slips that loop bounds make, each with what would explain it."""
+    yield from _tails(length)
     yield subsets.run_of_elements(0, 1, guessed=2), ""
     for tile in (tile for tile in masks.TILES if tile < length):
         if length % tile == 0:
@@ -34,6 +40,10 @@ def _usual(length: int) -> Iterator[tuple[Subset, str]]:
         if 32 <= tile <= length // 2:
             words = f"all but the first {tile:,} of {length:,} elements"
             yield Subset(words, masks.from_position(tile), length - tile, guessed=4), ""
+        if tile >= 16 and (lost := (length - 1) // tile * tile) > tile:
+            words = f"the first {lost:,} of {length:,} elements"
+            reason = f", as when each tile of {tile} overwrites the running result"
+            yield Subset(words, masks.before_last_tile(tile), lost, guessed=4), reason
 
 
 def _lost_warps(length: int) -> Iterator[tuple[Subset, str]]:
@@ -42,6 +52,38 @@ def _lost_warps(length: int) -> Iterator[tuple[Subset, str]]:
             mask = step("less", kept - 1, step("mod", POSITION, lanes))
             words = f"the elements of lanes {kept} to {lanes - 1} of {lanes}"
             yield Subset(words, mask, 2, guessed=6), ", as when some warps are never combined"
+    for odd, width in itertools.product((3, 5), (1, *masks.TILES[:9])):
+        if odd * width < length:
+            odd_one_out = subsets.part_of_every(odd * width, (odd - 1) * width, odd * width, 7)
+            yield odd_one_out, ", as when a tree halves a block whose size is no power of two"
+
+
+def _counted_short(scene: Scene) -> Iterator[Hypothesis]:
+    """A kernel that counts what it has read, as Welford's update does, divides by less."""
+    divisions = divisions_by_length(scene.formula)
+    inner = [d for d in divisions if any(d in node.nodes for node in scene.reductions)]
+    for subset, reason in _tails(scene.length) if divisions else ():
+        kept = step("sum", step("equal", subset.mask, 0))
+        for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
+            yield Hypothesis(
+                f"{_left_out(subset, scene.reductions)} and of the count{reason}",
+                scene.formula.rewrite(partial(_shortened, scene, group, subset.mask, kept)),
+                rarity=4,
+                guessed=subset.guessed,
+            )
+
+
+def _shortened(
+    scene: Scene, divisions: Collection[Node], mask: Node, kept: Node, old: Node, new: Node
+) -> Node:
+    if old in divisions:
+        return new.but(args=(new.args[0], new.args[1].substitute({COUNT: kept})))
+    return masks.without(new, mask) if old in scene.reductions else new
+
+
+def _left_out(subset: Subset, reductions: list[Node]) -> str:
+    verb = "is" if subset.size == 1 else "are"
+    return f"{subset.words} {verb} left out of {reduction_words(reductions)}"
 
 
 def _tile_by_tile(scene: Scene) -> Iterator[Hypothesis]:
@@ -73,6 +115,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if not scene.reductions or scene.length == 0:
         return
     yield from _tile_by_tile(scene)
+    yield from _counted_short(scene)
     candidates = [*_usual(scene.length), *_lost_warps(scene.length)]
     for total in sums_of(scene):
         candidates += [(subset, "") for subset in subsets.matching_subsets(scene, total, -1)]
@@ -80,8 +123,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     for subset, reason in candidates:
         for rank, group in enumerate(masks.groups(scene.reductions)):
             formula = _without(scene.formula, group, subset.mask)
-            verb = "is" if subset.size == 1 else "are"
-            detail = f"{subset.words} {verb} left out of {reduction_words(group)}{reason}"
+            detail = _left_out(subset, group) + reason
             yield Hypothesis(detail, formula, 2.25 + (len(group) > 1) / 4, subset.guessed)
             if rank == 0 and formula.varies and (scene.actual[scene.failing] == 0).any():
                 unwritten = step("where", subset.mask, 0, formula)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import POSITION, Node, step
+from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
+from numtoolkit._arithmetic.steps import ACCUMULATIONS
 from numtoolkit._engine.sources import Strided, row_major_strides
 from numtoolkit._faults import masks, subsets
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.recovery import sums_of
 from numtoolkit._faults.scene import Scene
 from numtoolkit._faults.words import reduction_words
 
@@ -26,16 +26,21 @@ def _and_also(reduction: Node, others: Node, mask: Node) -> Node:
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if scene.reductions and scene.length:
         yield from _counted_twice(scene)
+        yield from _last_repeated(scene)
         yield from _read_past_the_end(scene)
+
+
+def _totals(scene: Scene) -> list[Node]:
+    return [node for node in scene.reductions if node.step in ACCUMULATIONS]
 
 
 def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
     length = scene.length
-    totals = [node for node in scene.reductions if node.step in ("sum", "dot", "prod")]
+    totals = _totals(scene)
     usual = [subsets.run_of_elements(0, 1, guessed=2), subsets.last_elements(1, length, guessed=2)]
     for total in totals:
         fitted = subsets.matching_subsets(scene, total, +1) if total.step != "prod" else ()
-        for subset in (*usual, *fitted):
+        for subset in (*usual, *_overlaps(length), *fitted):
             for group in dict.fromkeys([(total,), tuple(totals)]):
                 twice = functools.partial(
                     lambda node, mask: _and_also(node, node, mask), mask=subset.mask
@@ -48,14 +53,36 @@ def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
                     subset.guessed,
                     fix="Give each element to exactly one lane or tile.",
                 )
-    for total in sums_of(scene):
-        for extra, tile in masks.paddings(length):
-            final = masks.without(total, step("equal", masks.last(1), 0))
-            repeated = step("add", total, step("mul", masks.padding(tile), final))
+
+
+def _overlaps(length: int) -> Iterator[subsets.Subset]:
+    """A last tile that is moved back to end with the row covers some of the one before."""
+    for tile in (tile for tile in masks.TILES[1:10] if tile < length and length % tile):
+        whole = step("sub", COUNT, step("mod", COUNT, tile))
+        mask = step("minimum", masks.last(tile), step("less", POSITION, whole))
+        words = (
+            f"the {-length % tile} elements that a last tile of {tile} shares with the one before"
+        )
+        yield subsets.Subset(words, mask, 2, guessed=3)
+
+
+def _last_repeated(scene: Scene) -> Iterator[Hypothesis]:
+    def repeating(total: Node, times: Node) -> Node:
+        final = masks.without(total, step("equal", masks.last(1), 0))
+        if total.step != "prod":
+            return step("add", total, step("mul", times, final))
+        size = step("exp", step("mul", times, step("log", step("abs", final))))
+        is_negative = step("minimum", step("less", final, 0), step("mod", times, 2))
+        return step("mul", total, step("where", is_negative, step("neg", size), size))
+
+    totals = _totals(scene)
+    for extra, tile in masks.paddings(scene.length) if totals else ():
+        for group in masks.groups(totals):
+            change = functools.partial(repeating, times=masks.padding(tile))
             yield Hypothesis(
-                f"the last element is read {extra} more times in {reduction_words([total])}, as "
-                f"by an index clamped to fill a tile of {tile}",
-                scene.formula.substitute({total: repeated}),
+                f"the last element is read {extra} more times in {reduction_words(group)}, as by "
+                f"an index clamped to fill a tile of {tile}",
+                masks.change_each(scene.formula, group, change),
                 5,
                 guessed=3,
             )
@@ -82,6 +109,15 @@ def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
         others = node.but(args=tuple(masks.reading(arg, next_row) for arg in node.args))
         return _and_also(node, others, step("less", POSITION, extra))
 
+    def reading_on(group: list[Node], extra: int) -> Node:
+        formula = masks.change_each(scene.formula, group, functools.partial(read_on, extra=extra))
+        if not problem.returns_indices:
+            return formula
+        key, extreme = masks.reading(group[0].args[0], next_row), read_on(group[0], extra)
+        beyond = step("add", COUNT, masks.first_position(step("equal", key, extreme)))
+        beyond = step("where", step("equal", extreme, masks.NAN), masks.NAN, beyond)
+        return step("where", step("equal", step("finite", formula), formula), formula, beyond)
+
     reasons = {extra: f", up to a multiple of {tile}" for extra, tile in masks.paddings(length)}
     changes = {"inputs": {**problem.inputs, **following}}
     for extra in (extra for extra in dict.fromkeys([*reasons, 1, 2, 3, 4]) if extra <= length):
@@ -89,7 +125,7 @@ def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
             yield Hypothesis(
                 f"{reduction_words(group)} {'reads' if len(group) == 1 else 'read'} {extra} "
                 f"element{'s' * (extra > 1)} past the row's end{reasons.get(extra, '')}",
-                masks.change_each(scene.formula, group, functools.partial(read_on, extra=extra)),
+                reading_on(group, extra),
                 3 + (len(group) > 1) / 4,
                 guessed=3,
                 changes=changes,

@@ -26,4 +26,5 @@ class Fault:
     resembles: tuple[str, ...] = ()  # causes that must be tried before this one is believed
     is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
+    is_about_places: bool = False  # if so, it cannot be looked for in a part of the tensor
     quotes_values: bool = False  # whether its words end a clause with one of a tensor's values

@@ -1,5 +1,6 @@
 """A step overflows although the result fits."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,13 +23,18 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return
     yield from _without_maximum(scene)
     wrecked = ~np.isfinite(scene.actual) | (scene.actual == 0)
-    for fmt in (scene.working, *precision.narrow_formats(scene.problem)):
-        for node in scene.formula.nodes:
-            # An overflow leaves infinity, NaN or zero, unless something is added afterwards.
-            if node.rounds and _can_overflow(scene, node, fmt):
-                rarity = 2 if wrecked[scene.failing].all() else 10
-                for formula in _overflowing(scene, node, fmt):
-                    yield Hypothesis(f"{node} overflows {fmt}", formula, rarity)
+    # An overflow leaves infinity, NaN or zero, unless something is added afterwards.
+    rarity = 2 if wrecked[scene.failing].all() else 10
+    tried: set[Node] = set()
+    for form in (scene.formula, *scene.forms.values()):
+        steps = [node for node in form.nodes if node.rounds and node not in tried]
+        tried.update(steps)
+        words = "" if form is scene.formula else f", in the form {form}"
+        for fmt in (scene.working, *precision.narrow_formats(scene.problem)):
+            for node in (node for node in steps if _can_overflow(scene, node, fmt)):
+                for formula in _overflowing(scene, form, node, fmt):
+                    detail = f"{node} overflows {fmt}{words}"
+                    yield Hypothesis(detail, formula, rarity + bool(words) / 2)
 
 
 def _wrapped_totals(scene: Scene) -> Iterator[Hypothesis]:
@@ -67,12 +73,15 @@ def _can_overflow(scene: Scene, node: Node, fmt: Format) -> bool:
     return bool((np.abs(scene.exact(node)) > fmt.largest).any())
 
 
-def _overflowing(scene: Scene, node: Node, fmt: Format) -> Iterator[Node]:
-    among = precision.roundable(scene.problem, scene.formula, fmt)
+def _overflowing(scene: Scene, form: Node, node: Node, fmt: Format) -> Iterator[Node]:
+    among = precision.roundable(scene.problem, form, fmt)
     for nodes in ([node], among):
-        held = rewrites.held(scene.formula, nodes, fmt)
+        held = rewrites.held(form, nodes, fmt)
         ordered = [rewrites.accumulated(held, order, fmt) for order in (TREE, SERIAL)]
         yield from (f for f in (held, *ordered) if styles.is_affordable(scene, f))
+    if fmt is not scene.working:  # whatever else the kernel rounds, it has this range
+        too_large = step("less", fmt.largest, step("abs", node))
+        yield form.substitute({node: step("where", too_large, step("mul", node, math.inf), node)})
 
 
 FAULT = Fault(

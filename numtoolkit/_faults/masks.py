@@ -28,6 +28,17 @@ def in_lane(lane: int, lanes: int) -> Node:
     return step("equal", step("mod", POSITION, lanes), lane)
 
 
+def in_every(period: int, start: int, stop: int) -> Node:
+    """From `start` up to `stop` in each stretch of `period` elements."""
+    place = step("mod", POSITION, period)
+    return step("minimum", step("less", start - 1, place), step("less", place, stop))
+
+
+def before_last_tile(tile: int) -> Node:
+    end = step("sub", COUNT, 1)
+    return step("less", POSITION, step("sub", end, step("mod", end, tile)))
+
+
 def partial_tiles(length: int) -> Iterator[tuple[int, int]]:
     """Each different remainder that tiles leave of a row, with the smallest tile that does."""
     remainders = {length % tile: tile for tile in reversed(TILES) if tile < length}

@@ -13,11 +13,17 @@ from numtoolkit._faults.scene import Scene
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    if not (scene.reductions and np.isnan(scene.actual[scene.failing]).all()):
+    if not np.isnan(scene.actual[scene.failing]).all():
         return
     flags = [step("equal", node, -math.inf) for node in scene.inputs]
-    masked, in_row = masks.anywhere(flags, along_rows=False), masks.anywhere(flags, along_rows=True)
+    masked, in_row = (masks.anywhere(flags, along) for along in (False, bool(scene.reductions)))
     if not (scene.exact(in_row) > 0).any():
+        return
+    if not scene.reductions:
+        formula = step("where", masked, masks.NAN, scene.formula)
+        yield Hypothesis(
+            "each -inf gives NaN", formula, 2, fix="Test for infinite arguments first."
+        )
         return
     triggers = {"a row that holds -inf": in_row, "a row of nothing but -inf": step("min", masked)}
     for tile in (1, *(tile for tile in masks.TILES if tile < scene.length)):

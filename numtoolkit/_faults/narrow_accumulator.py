@@ -107,7 +107,8 @@ def _search(scene: Scene, fmt: Format, rare_orders: bool) -> _Model:
     found = try_out(_Model(*start, order, fmt) for order in common for start in starts)
     found = found or try_out(map(refined, leaders(3)))
     if rare_orders and not found:
-        rare = itertools.product(styles.rarer_orders(scene), distinct_sums())
+        orders = (*styles.partly_narrow_orders(scene), *styles.rarer_orders(scene))
+        rare = itertools.product(orders, distinct_sums())
         if not try_out(model._replace(order=order) for order, model in rare):
             try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
             try_out(map(refined, leaders(3)))

@@ -2,37 +2,33 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node, step
+from numtoolkit._arithmetic import rewrites
+from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
-from numtoolkit._faults import precision, styles
+from numtoolkit._faults import narrow_operands, precision, styles
 from numtoolkit._faults.fault import WORKING, Fault
 from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.recovery import lone_wrong_sum, recover
 from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._floats.formats import BFLOAT16, FLOAT32, TF32, Format
-from numtoolkit._floats.rounding import RoundingMode, round_to
-
-_TF32_FIX = "Switch TF32 off for this product, or declare it by rounding the inputs in the test."
-_INPUT_MODES: dict[RoundingMode, str] = {
-    "nearest_even": "rounded",
-    "nearest_away": "rounded",
-    "toward_zero": "truncated",
-}
+from numtoolkit._floats.formats import FLOAT32, TF32, Format
+from numtoolkit._floats.rounding import round_to, spacing
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if not scene.formula.args:
         return  # a bare conversion through a third type is double rounding
-    yield from _narrow_inputs(scene)
+    yield from narrow_operands.inputs(scene)
+    yield from narrow_operands.products(scene)
+    forms = {form: words * (" = " in words) for form, words in scene.healthy_forms.items()}
     for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
         worst = [_all_narrow(scene.problem, form, fmt) for form in scene.healthy_forms]
         if scene.actual.size >= 8 and not scene.errs_like(scene.formula, *worst, margin=6):
             continue  # far worse than this type could do
-        best = _search(scene, fmt, rarity=4 + rank)
+        best = _search(scene, forms, fmt, rarity=4 + rank)
         if any(node.held_in is fmt for node in best.formula.nodes):
             yield best
             if scene.is_reproduced_by(best.formula):
@@ -44,44 +40,32 @@ def _all_narrow(problem: Problem, formula: Node, fmt: Format) -> Node:
     return precision.narrowed(problem, formula, precision.roundable(problem, formula, fmt), fmt)
 
 
-def _narrow_inputs(scene: Scene) -> Iterator[Hypothesis]:
-    for fmt in (TF32, BFLOAT16):
-        among = precision.roundable(scene.problem, scene.formula, fmt)
-        in_products = [node for dot in scene.formula.find("dot") for node in dot.args]
-        inputs = frozenset(n for n in in_products or scene.inputs if n in among)
-        held = precision.narrowed(scene.problem, scene.formula, inputs, fmt)
-        for mode, verb in _INPUT_MODES.items() if inputs else ():
-            detail = precision.rounded_words(inputs, among, scene.formula, fmt)
-            hypothesis = Hypothesis(
-                detail.replace("rounded", verb).replace("tf32", "TF32"),
-                _rounded_by(held, mode),
-                rarity=4 if fmt is TF32 and in_products else 8,
-                fix=_TF32_FIX if fmt is TF32 else "",
-            )
-            yield hypothesis
-            yield from _with_truncated_totals(scene, hypothesis)
+def _other_forms(scene: Scene) -> dict[Node, str]:
+    """Forms that do no harm on these inputs until one of their steps is narrow."""
+    in_base_two = scene.formula.rewrite(
+        lambda _, node: rewrites.in_base_two(node) if node.step == "exp" else node
+    )
+    harmless = (
+        form
+        for form in (in_base_two, *scene.forms.values())
+        if form not in scene.healthy_forms
+        and not (abs(scene.predict(form) - scene.truth) > 2 * scene.resolution).any()
+    )
+    return {form: f"{form}" for form in harmless}
 
 
-def _rounded_by(formula: Node, mode: RoundingMode) -> Node:
-    return formula.rewrite(lambda _, node: node.but(rounding_mode=mode) if node.held_in else node)
+def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
+    if np.isfinite(scene.actual[scene.failing]).all() and (forms := _other_forms(scene)):
+        for fmt in precision.stored_formats(scene.problem):
+            best = _search(scene, forms, fmt, rarity=6)
+            if any(node.held_in for node in best.formula.nodes):
+                yield best
 
 
-def _with_truncated_totals(scene: Scene, hypothesis: Hypothesis) -> Iterator[Hypothesis]:
-    """Over many terms of one sign, a tensor core's truncation outweighs the inputs' rounding."""
-    if hypothesis.formula.truncates:
-        bias = float(np.median(1 - scene.actual / scene.predict(hypothesis.formula)))
-        if 4 < bias / scene.working.unit_roundoff <= scene.length / 2:
-            yield replace(
-                hypothesis,
-                detail=f"{hypothesis.detail}, and tensor cores truncate as they add",
-                formula=step("mul", hypothesis.formula, 1 - bias),
-                guessed=2,
-            )
-
-
-def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
+def _search(scene: Scene, forms: dict[Node, str], fmt: Format, rarity: float) -> Hypothesis:
+    """`forms` has the words for each form that needs any."""
     found = []
-    for form, words in scene.healthy_forms.items():
+    for form, words in forms.items():
         for base in (s for r in styles.with_reciprocals(form) for s in styles.fusions(r)[:3]):
             among = precision.roundable(scene.problem, base, fmt)
             build = functools.cache(
@@ -91,13 +75,14 @@ def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
             starts += [[n for n in among if n in cut.nodes] for cut in among if cut.args]
             starts += [among[place:] for place, cut in enumerate(among) if cut.reduces]
             start = min(map(frozenset, starts), key=lambda nodes: scene.cost(build(nodes)))
-            found.append((scene.cost(build(start)), start, base, among, build, words))
+            for nodes in dict.fromkeys([start, frozenset(among)]):
+                found.append((scene.cost(build(nodes)), nodes, base, among, build, words))
     found.sort(key=lambda entry: entry[0])
     refined = []
-    for _, start, base, among, build, words in found[:3]:
+    for _, start, base, among, build, words in found[:6]:
         narrow = precision.refine(scene, build, start, among)
         detail = precision.rounded_words(narrow, among, base, fmt)
-        detail += f", in the form {words}" if words and " = " in words else ""
+        detail += f", in the form {words}" if words else ""
         refined.append(Hypothesis(detail, build(narrow), rarity + len(narrow) / 4))
         if scene.is_reproduced_by(build(narrow)):
             break
@@ -106,9 +91,17 @@ def _search(scene: Scene, fmt: Format, rarity: float) -> Hypothesis:
 
 def _by_size(scene: Scene, fmt: Format, everything: Node, best: Node) -> Iterator[Hypothesis]:
     """For steps that no model has, such as a narrow exp that is not correctly rounded."""
-    if same_value(round_to(scene.actual, fmt), scene.actual).all() and np.any(scene.actual):
+    is_stored = fmt in precision.stored_formats(scene.problem)
+    is_on_grid = same_value(round_to(scene.actual, fmt), scene.actual).all() and scene.actual.any()
+    is_nearer = scene.cost(best) < scene.cost(scene.formula) - scene.actual.size / 2 - 16
+    if is_on_grid and fmt.precision < scene.output.precision:
         sign = f"Every output is a {fmt} number"
-    elif scene.cost(best) < scene.cost(scene.formula) - scene.actual.size / 2 - 16:
+    elif is_on_grid and is_stored:
+        sign = f"The data are {fmt}"
+    elif (node := _narrow_for_each_row(scene, fmt)) is not None:
+        sign = f"The values of {node} that the outputs imply are {fmt} numbers"
+    # Where each row has just one error, some model comes nearer to a few rows by chance.
+    elif is_nearer and lone_wrong_sum(scene) is None:
         sign = f"A model with {fmt} steps predicts part of each error"
     else:
         return
@@ -116,9 +109,20 @@ def _by_size(scene: Scene, fmt: Format, everything: Node, best: Node) -> Iterato
         yield Hypothesis(
             f"some steps are rounded to {fmt}, in a way that no model replays",
             everything,
-            rarity=6,
+            rarity=6 if is_stored or is_on_grid else 8,
             fingerprint=f"{sign}, and the errors are as large as such steps make them.",
         )
+
+
+def _narrow_for_each_row(scene: Scene, fmt: Format) -> Node | None:
+    for node in reversed(scene.formula.nodes) if scene.formula.varies else ():
+        if node.rounds and not node.varies and any(node.find("input")):
+            value, _, noise = recover(scene, node)
+            gap = spacing(value, fmt)
+            on_grid = (abs(round_to(value, fmt) - value) <= 4 * noise) & (64 * noise < gap)
+            if len(value) >= 4 and on_grid.all():
+                return node
+    return None
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
@@ -137,6 +141,7 @@ FAULT = Fault(
     f"Keep every step in {WORKING}, and round once, when storing.",
     _propose,
     _typical,
+    _long_shots,
     resembles=("narrow_accumulator",),  # which may round a total just once, by chance
     can_hide=True,
 )

@@ -28,6 +28,15 @@ class Pattern:
     def is_one_run(self) -> bool:
         return self.last - self.first + 1 == self.count
 
+    @property
+    def is_solid(self) -> bool:
+        """Whether the failing elements fill a run, every n-th place, or whole rows and columns."""
+        spaced = (self.last - self.first) // max(self.period, 1) + 1
+        # Any failures at all fill their own coordinates on a lone axis.
+        hits = [len(hit) for axis, hit in self.hit.items() if self.shape[axis] > 1]
+        crossed = math.prod(hits) if len(hits) > 1 else spaced
+        return self.count >= 0.9 * min(spaced, crossed)
+
     def words(self) -> str:
         """A clause that completes "the failing elements ..."."""
         if self.count == math.prod(self.shape):

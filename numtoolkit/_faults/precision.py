@@ -1,6 +1,6 @@
 """Search over which steps of a formula are held in a narrower type."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from numtoolkit._arithmetic import rewrites
 from numtoolkit._arithmetic.nodes import Node
@@ -54,6 +54,14 @@ def refine(
 def narrowed(problem: Problem, formula: Node, nodes: Iterable[Node], fmt: Format) -> Node:
     held = rewrites.held(formula, frozenset(nodes), fmt)
     return rewrites.on_tensor_cores(held, lambda name: format_of(problem.inputs[name].dtype))
+
+
+def chained(problem: Problem, formula: Node) -> Iterator[tuple[Format, Node]]:
+    """As when the last step, or every step, is a kernel of its own that reads stored results."""
+    for fmt in stored_formats(problem):
+        among = roundable(problem, formula, fmt)
+        for nodes in ([node for node in formula.args if node in among], among):
+            yield fmt, rewrites.held(formula, nodes, fmt)
 
 
 def rounded_words(narrow: frozenset[Node], among: list[Node], formula: Node, fmt: Format) -> str:

@@ -10,6 +10,7 @@ from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.rounding import spacing
 
 _MOST_STEPS = 24  # Newton's method on 1/s from far below only doubles s each time
+_FEWEST_OUTPUTS = 8  # in a row, for one number not to account for them by chance
 
 
 class Recovered(NamedTuple):
@@ -59,6 +60,18 @@ def _fit(scene: Scene, total: Node) -> Recovered:
     scatter = row_sum(residual * residual) / (outputs - 1) if outputs > 1 else 1 / 3
     noise = np.sqrt(scatter / information)
     return Recovered(*(np.ravel(part).astype(float) for part in (value, value - true, noise)))
+
+
+def lone_wrong_sum(scene: Scene) -> Node | None:
+    """The sum, if there is one, whose recovered value makes all of each sampled row right."""
+    if scene.actual.shape[1] < _FEWEST_OUTPUTS or not np.isfinite(scene.actual).all():
+        return None
+    for total in reversed(sums_of(scene)):
+        others = [node for node in scene.reductions if node != total]
+        mended = scene.exact_given({total: recover(scene, total).value[:, None]}, others)
+        if (abs(scene.actual - mended) <= 2 * scene.resolution).all():
+            return total
+    return None
 
 
 def best_matches(scene: Scene, total: Node, excesses: np.ndarray) -> list[int]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from numtoolkit._arithmetic.nodes import step
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._faults.fault import Fault
@@ -10,7 +12,7 @@ from numtoolkit._faults.hypothesis import Hypothesis
 from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.printed import Uncertainty
-from numtoolkit._floats.rounding import RoundingMode
+from numtoolkit._floats.rounding import RoundingMode, spacing
 
 _WORDS: dict[RoundingMode, str] = {
     "toward_zero": "toward zero",
@@ -44,7 +46,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     if formula.stands_alone and formula.step in ("input", "mul") and scene.summary.outside > 1:
         gap = 1.0 if scene.output.is_integer else scene.output.smallest_subnormal
         relative = 0.0 if scene.output.is_integer else scene.output.epsilon
-        if abs(scene.judged.ulps).max() < 1:
+        if _looks_stochastic(scene):
             yield Hypothesis(
                 f"the result is rounded by no fixed rule, as in stochastic rounding, {instead}",
                 formula,
@@ -52,6 +54,17 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 changes={"uncertainty": {ACTUAL: Uncertainty(gap, relative)}},
                 fingerprint="Every output is one of the true value's two neighbours.",
             )
+
+
+def _looks_stochastic(scene: Scene) -> bool:
+    """Each value then takes the farther neighbour as often as it is near it, on either side."""
+    reference, usual = scene.judged.reference, scene.sample.unbiased
+    chances = np.nan_to_num(abs(scene.truth - reference) / spacing(reference, scene.output))
+    expected = chances[usual].mean() * scene.summary.size
+    outward = (abs(scene.actual) > abs(reference))[scene.failing]
+    is_one_sided = len(outward) >= 8 and outward.mean() in (0, 1)
+    is_common = scene.summary.outside > expected / 2
+    return bool(abs(scene.judged.ulps).max() < 1 and is_common and not is_one_sided)
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:

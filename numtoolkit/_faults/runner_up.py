@@ -74,4 +74,5 @@ FAULT = Fault(
     _propose,
     _typical,
     quotes_values=True,
+    is_about_places=True,
 )

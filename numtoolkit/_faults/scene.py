@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate
-from numtoolkit._arithmetic.nodes import POSITION, Node
+from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node
 from numtoolkit._arithmetic.steps import SELECTIONS
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Source
@@ -219,3 +219,10 @@ def lone_selection(formula: Node) -> Node | None:
     """The formula's reduction, if all it does is select."""
     reductions = data_reductions(formula)
     return reductions[0] if len(reductions) == 1 and reductions[0].step in SELECTIONS else None
+
+
+def divisions_by_length(formula: Node) -> list[Node]:
+    def is_length(node: Node) -> bool:
+        return COUNT in node.nodes and not any(node.find("input"))
+
+    return [node for node in formula.find("div") if is_length(node.args[1])]

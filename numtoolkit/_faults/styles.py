@@ -39,6 +39,18 @@ def rarer_orders(scene: Scene) -> Iterator[Order]:
         yield Order(chunk=block)
 
 
+def partly_narrow_orders(scene: Scene) -> Iterator[Order]:
+    """For a narrow type in the threads' registers alone, or only in what they hand on."""
+    for parts in (parts for parts in (2, 3, 4, 8, 16) if 2 * parts <= scene.length):
+        share = -(-scene.length // parts)
+        for size in dict.fromkeys(share + -share % tile for tile in (1, 16, 32, 64)):
+            yield Order(parts, chunk=size, wide="combining")
+    for vector in () if scene.problem.is_matrix_product else (1, 2, 4, 8):
+        for lanes in (lanes for lanes in _LANES if 32 <= lanes < scene.length / vector):
+            yield Order(lanes, vector, wide="combining")
+            yield Order(lanes, vector, wide="lanes")
+
+
 def is_affordable(scene: Scene, formula: Node) -> bool:
     """Whether every sum is either short, or of a kind that NumPy can loop over by itself."""
 

@@ -18,17 +18,13 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
     for form, formula in scene.forms.items():
         if form.fix is None:
             continue
-        variants = [
+        for variant in (
             styles.closest_style(scene, formula),
             with_steps_flushed(formula, scene.working),
-        ]
-        for fmt in precision.stored_formats(scene.problem):
-            among = precision.roundable(scene.problem, formula, fmt)
-            # As when two kernels are chained, and the first stores its result.
-            for nodes in ([node for node in formula.args if node in among], among):
-                variants.append(rewrites.held(formula, nodes, fmt))
-        for rank, variant in enumerate(variants):
-            yield Hypothesis(form.description, variant, rarity=3 if rank < 2 else 7, fix=form.fix)
+        ):
+            yield Hypothesis(form.description, variant, rarity=3, fix=form.fix)
+        for fmt, variant in precision.chained(scene.problem, formula):
+            yield Hypothesis(f"{form.description} in {fmt}", variant, rarity=7, fix=form.fix)
         ordered = [rewrites.accumulated(formula, order) for order in (TREE, SERIAL)]
         if scene.errs_like(formula, *(f for f in ordered if styles.is_affordable(scene, f))):
             yield Hypothesis(

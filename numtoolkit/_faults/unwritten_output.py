@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,11 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 yield _holding(scene, words, *scene.with_input("before", source))
     if not same_value(seen, seen[0]).all():
         yield from _stale_tail(scene, seen)
-    elif _looks_like_fill(scene, float(seen[0])):
-        yield _holding(scene, f"{float(seen[0]):.9g}", constant(float(seen[0])), {})
+    elif _looks_like_fill(scene, float(seen[0])) and not _follows_values(scene):
+        filled = _holding(scene, f"{float(seen[0]):.9g}", constant(float(seen[0])), {})
+        # A kernel that writes nothing at all seldom finds a marker waiting.
+        is_doubtful = seen[0] != 0 and scene.summary.outside == scene.summary.size
+        yield replace(filled, rarity=filled.rarity + 2 * is_doubtful)
 
 
 def _stale_tail(scene: Scene, seen: np.ndarray) -> Iterator[Hypothesis]:
@@ -52,7 +56,11 @@ def _stale_tail(scene: Scene, seen: np.ndarray) -> Iterator[Hypothesis]:
     size, width = scene.summary.size, pattern.shape[-1]
     for period, start in ((width, pattern.first % width), (size, pattern.first)):
         is_dense = pattern.count >= 0.9 * (period - start) * (size // period)
-        if start and start % _SMALLEST_TILE == 0 and is_dense:
+        # A size counted in elements, where bytes are meant, leaves a half or more.
+        is_short_copy = period == size and size in (2 * start, 4 * start, 8 * start)
+        is_edge = start % _SMALLEST_TILE == 0 or is_short_copy
+        is_like_a_wrong_stride = start == width < size / 2  # only the first row is right
+        if start and is_edge and is_dense and not is_like_a_wrong_stride:
             in_tail = step("less", start - 1, step("mod", address, period))
             yield Hypothesis(
                 _words(scene),
@@ -71,6 +79,30 @@ def _looks_like_fill(scene: Scene, value: float) -> bool:
     if value == 0 or math.isnan(value):
         return failures > 1 or scene.pattern.last == size - 1
     return len(np.unique(scene.judged.reference[scene.failing])) > 1
+
+
+def _follows_values(scene: Scene) -> bool:
+    """Whether the data pick the failing elements. A missed store goes by the index alone."""
+    if scene.pattern.is_solid:
+        return False
+    passing = ~scene.failing & ~same_value(scene.actual, scene.actual[scene.failing][0])
+    inputs = [scene.exact(node) for node in scene.inputs]
+    keys = [scene.judged.reference, *(x for x in inputs if x.shape == scene.actual.shape)]
+    return any(
+        _stand_apart(values[scene.failing], values[passing])
+        for key in keys
+        for values in (key, abs(key))
+    )
+
+
+def _stand_apart(some: np.ndarray, others: np.ndarray) -> bool:
+    """Whether nearly all of `some` lie to one side of `others`, and by more than chance."""
+    if not len(others):
+        return False
+    ordered = np.sort(others)
+    ranks = np.searchsorted(ordered, some, "left") + np.searchsorted(ordered, some, "right")
+    lean = abs(ranks.mean() / len(others) - 1)
+    return bool(lean > 0.9 and min(len(some), len(others)) >= 4)
 
 
 def _words(scene: Scene) -> str:
@@ -101,4 +133,5 @@ FAULT = Fault(
     _propose,
     _typical,
     quotes_values=True,
+    is_about_places=True,
 )

@@ -72,4 +72,5 @@ FAULT = Fault(
     "Check what the kernel means by `axis`: some flatten everything from it onwards. If its "
     "meaning is the intended one, give the case those axes.",
     _propose,
+    is_about_places=True,
 )

@@ -73,6 +73,8 @@ def _reading(
     runs_out = other.dtype.itemsize > fmt.dtype.itemsize
     yield Hypothesis(detail, scene.formula, 3, changes=changes, reads_unknown_memory=runs_out)
     if scene.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
+        if np.isnan(scene.sample.stored[scene.failing].view(other.dtype)).all():
+            return  # any wrong bits would match as NaN
         written = {"actual": _as(scene.tensor(), other)}
         written["store"] = _storing(problem.store, other)
         yield Hypothesis(f"{detail}, and written so", scene.formula, 4, changes=changes | written)

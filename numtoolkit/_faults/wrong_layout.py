@@ -1,49 +1,35 @@
 """The kernel reads or writes with the wrong strides or offset."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from numtoolkit._arithmetic.nodes import step
 from numtoolkit._engine.host import reference_of
 from numtoolkit._engine.sources import Strided, row_major_strides
-from numtoolkit._faults import masks
+from numtoolkit._faults import masks, rearrangements
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
+from numtoolkit._faults.rearrangements import axis_orders, order_words
 from numtoolkit._faults.scene import Scene
 from numtoolkit._faults.words import listing
 from numtoolkit._floats.rounding import spacing
 
 _LARGEST_SEARCHED = 1 << 22  # elements, for looking the output's values up in the reference
 _RUN = 8
+_FEWEST_MOVED = 4  # different values
 
 Reading = tuple[str, tuple[int, ...], int, float]  # words, strides, offset, rarity
 
 
-def _permutations(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Other orders in which the axes could lie in memory, slowest first."""
-    every = tuple(range(len(shape)))
-    swapped = (*every[:-2], *every[:-3:-1])
-    orders = itertools.permutations(every) if len(shape) <= 4 else ()
-    seen = {tuple(axis for axis in every if shape[axis] > 1)}
-    for order in (every[::-1], swapped, *orders):
-        if (effect := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
-            seen.add(effect)
-            yield order
-
-
-def _order_words(order: tuple[int, ...]) -> str:
-    return "column-major" if list(order) == sorted(order)[::-1] else f"in axis order {order}"
-
-
 def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
     packed = row_major_strides(shape)
-    for order in _permutations(shape):
+    for order in axis_orders(shape):
         by_axis = dict(zip(order, row_major_strides([shape[a] for a in order]), strict=True))
         strides = tuple(by_axis[axis] for axis in range(len(shape)))
-        yield f"as if it were {_order_words(order)}", strides, 0, 3
+        yield f"as if it were {order_words(order)}", strides, 0, 3
     rows = [stride for stride, size in zip(packed, shape, strict=True) if size > 1]
     for offset in dict.fromkeys([*range(1, 17), 32, 64, *rows]):
         for signed in (offset, -offset):
@@ -51,7 +37,9 @@ def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
         stride = packed[axis]
         padded = [stride + extra for extra, tile in masks.paddings(stride) if tile <= 256]
-        for other in dict.fromkeys([0, stride + 1, stride - 1, 2 * stride, *padded[: stride - 1]]):
+        for other in dict.fromkeys(
+            [0, stride + 1, stride - 1, 2 * stride, 3 * stride, *padded[: stride - 1]]
+        ):
             outer = row_major_strides(shape[: axis + 1])
             strides = (*(other * step for step in outer), *packed[axis + 1 :])
             yield f"with stride {other} on axis {axis}, where it is {stride}", strides, 0, 7
@@ -107,16 +95,72 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         for words, strides, offset, rarity in (*_readings(shape), *_looked_up(scene)):
             misread = {name: Strided(tensors[name], shape, strides, offset) for name in names}
             yield reading(f"{subject} {words}", misread, rarity)
-        for order in _permutations(shape):
+        for order in axis_orders(shape):
             packed = row_major_strides(shape)
             misread = {n: Strided(tensors[n].transpose(order), shape, packed) for n in names}
-            yield reading(f"{subject} as if packed, but lies {_order_words(order)}", misread, 4)
-    shape = problem.output_shape
-    for order in _permutations(shape):
-        written = np.reshape(scene.tensor(), [shape[axis] for axis in order])
-        changes = {"actual": written.transpose(np.argsort(order))}
+            yield reading(f"{subject} as if packed, but lies {order_words(order)}", misread, 4)
+    yield from _vectors_misaligned(scene, tensors)
+    for words, output, rarity in rearrangements.usual(scene.tensor()):
+        yield Hypothesis(words, scene.formula, rarity, changes={"actual": output})
+    if problem.returns_indices:
+        yield from _other_origins(scene)
+
+
+def _vectors_misaligned(scene: Scene, tensors: dict[str, np.ndarray]) -> Iterator[Hypothesis]:
+    ways: dict[str, dict[str, np.ndarray]] = {}
+    for node in (node for node in scene.inputs if node.varies and node.name in tensors):
+        name, tensor = node.name, tensors[node.name]
+        for words, misread in _misaligned(tensor, scene.problem.shape):
+            ways.setdefault(words, {})[name] = misread
+    for words, sources in ways.items():
+        for names in dict.fromkeys([tuple(sources), *((name,) for name in sources)]):
+            detail = f"{listing(names)} {'is' if len(names) == 1 else 'are'} {words}"
+            inputs = {**scene.problem.inputs, **{name: sources[name] for name in names}}
+            yield Hypothesis(detail, scene.formula, 5, changes={"inputs": inputs})
+
+
+def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    """Wrong ways to stretch a vector, such as a weight or a divisor, over a larger tensor."""
+    along = [axis for axis, size in enumerate(tensor.shape) if size > 1]
+    if len(along) != 1 or tensor.shape == shape:
+        return
+    vector = tensor.ravel()
+    for axis, size in enumerate(shape):
+        if axis != along[0] and size == len(vector):
+            words = f"broadcast along axis {axis}, and not along axis {along[0]}"
+            yield words, np.broadcast_to(np.swapaxes(tensor, axis, along[0]), shape)
+    for tile in (tile for tile in masks.TILES if 32 <= tile < len(vector)):
+        words = f"indexed by the place in a tile of {tile}, so that the first {tile} values repeat"
+        yield words, np.resize(vector[:tile], tensor.shape)
+
+
+def _other_origins(scene: Scene) -> Iterator[Hypothesis]:
+    """The right element is found, but its index is counted from elsewhere."""
+    problem, index = scene.problem, scene.formula
+    fix = "Count the index from the start of the row."
+    yield Hypothesis("the index counts from 1", step("add", index, 1), 4, fix=fix)
+    for tile in (tile for tile in masks.TILES if 16 <= tile < scene.length):
+        detail = f"the index counts from the start of its tile of {tile}"
+        yield Hypothesis(detail, step("mod", index, tile), 4, guessed=3, fix=fix)
+    if len(problem.axes) == 1:
+        packed = row_major_strides(problem.shape)
+        start, changes = scene.with_input("start", Strided(None, problem.output_shape, packed))
+        flat = step("add", start, step("mul", index, packed[problem.axes[0]]))
+        yield Hypothesis("the index counts from the tensor's start", flat, 4, 0, fix, changes)
+
+
+def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
+    is_varied = scene.variety >= _FEWEST_MOVED and not scene.problem.returns_indices
+    if is_varied and scene.summary.size <= _LARGEST_SEARCHED:
+        truth = reference_of(scene.problem, False)
         yield Hypothesis(
-            f"the output is written {_order_words(order)}", scene.formula, 4, changes=changes
+            f"the output has the right values in the wrong places; the failing elements "
+            f"{scene.pattern.words()}",
+            scene.formula,
+            rarity=8,
+            fix="Check the index arithmetic of the loads and the stores.",
+            changes={"actual": rearrangements.ranked_like(scene.tensor(), truth)},
+            fingerprint="Put in the order of the true values, every output is right.",
         )
 
 
@@ -125,4 +169,6 @@ FAULT = Fault(
     "wrong",
     "Pass the tensor's real strides and offset to the kernel, or make it contiguous first.",
     _propose,
+    long_shots=_long_shots,
+    is_about_places=True,
 )

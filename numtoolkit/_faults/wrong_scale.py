@@ -10,9 +10,12 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import masks
 from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
+from numtoolkit._faults.recovery import sums_of
+from numtoolkit._faults.scene import Scene, divisions_by_length
+from numtoolkit._faults.words import reduction_words
 
 _TINY = 1e-2  # a parameter below this is a guard such as eps, which libraries set differently
+_MOST_LEVELS = 2**16 + 2
 
 
 def _propose(scene: Scene) -> Iterator[Hypothesis]:
@@ -20,6 +23,10 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         return
     yield from _parameters(scene)
     yield from _divisors(scene)
+    for total in (total for total in sums_of(scene) if scene.formula.varies):
+        for factor, words in _usual_factors(scene).items():
+            scaled = scene.formula.substitute({total: step("mul", total, factor)})
+            yield Hypothesis(f"{reduction_words([total])} is multiplied by {words}", scaled, 5, 3)
     for factor, words, guessed in _factors(scene):
         scaled = step("mul", scene.formula, factor)
         yield Hypothesis(f"every output is {words} times the true value", scaled, 4, guessed)
@@ -36,6 +43,7 @@ def _parameters(scene: Scene) -> Iterator[Hypothesis]:
         others = {1.0: "is taken as 1", 0.0: "is taken as 0"}
         if node.value:
             others |= {1 / node.value: "is inverted", node.value**2: "is applied twice"}
+        others |= _off_by_one(node.value)
         if abs(node.value) < _TINY:
             others |= {10.0**-power: f"is taken as 1e-{power}" for power in (3, 4, 5, 6, 8, 12)}
         for value, words in others.items():
@@ -44,6 +52,13 @@ def _parameters(scene: Scene) -> Iterator[Hypothesis]:
             if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(scene.actual):
                 detail = f"{node.name}={node.value:.7g} {words}"
                 yield Hypothesis(detail, formula, 2 if "taken" in words else 4, guessed=1)
+    for root in scene.formula.find("sqrt", "rsqrt"):
+        if root.args[0].step == "add" and root.args[0].args[1] in parameters:
+            square, guard = root.args[0].args
+            outside = step("add", step("sqrt", square), guard)
+            moved = outside if root.step == "sqrt" else step("div", 1, outside)
+            detail = f"{guard.name} is added to the square root, and not under it"
+            yield Hypothesis(detail, scene.formula.substitute({root: moved}), 3, guessed=1)
     if len(parameters) == 2:
         a, b = parameters
         swapped = scene.formula.substitute({a: b, b: a})
@@ -52,11 +67,17 @@ def _parameters(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis(f"{a.name} and {b.name} are ignored", ignored, 3, guessed=1)
 
 
-def _by_length(formula: Node) -> list[Node]:
-    def is_length(node: Node) -> bool:
-        return COUNT in node.nodes and not any(node.find("input"))
-
-    return [node for node in formula.find("div") if is_length(node.args[1])]
+def _off_by_one(scale: float) -> dict[float, str]:
+    """Quantisers disagree on 127 or 128, and on 255 or 256."""
+    if not 1 / _MOST_LEVELS < scale < _MOST_LEVELS:
+        return {}
+    levels = max(scale, 1 / scale)
+    if levels < 3 or not math.isclose(levels, round(levels), rel_tol=1e-6):
+        return {}
+    others = (round(levels) - 1, round(levels) + 1)
+    if scale > 1:
+        return {other: f"is taken as {other}" for other in others}
+    return {1 / other: f"is taken as 1/{other}" for other in others}
 
 
 def _dividing_by(formula: Node, divisions: list[Node], divisor: Node) -> Node:
@@ -66,7 +87,7 @@ def _dividing_by(formula: Node, divisions: list[Node], divisor: Node) -> Node:
 
 
 def _divisors(scene: Scene) -> Iterator[Hypothesis]:
-    divisions, length = _by_length(scene.formula), scene.length
+    divisions, length = divisions_by_length(scene.formula), scene.length
     others = {"n - 1": step("sub", COUNT, 1), "n": COUNT, "n + 1": step("add", COUNT, 1)}
     for extra, tile in masks.paddings(length):
         words = f"{length + extra:,}, the length padded to a multiple of {tile}"
@@ -82,11 +103,13 @@ def _divisors(scene: Scene) -> Iterator[Hypothesis]:
                 yield Hypothesis(detail, _dividing_by(scene.formula, group, divisor), 2, guessed=2)
 
 
-def _factors(scene: Scene) -> Iterator[tuple[float, str, float]]:
+def _usual_factors(scene: Scene) -> dict[float, str]:
     named = {-1.0: "-1", 2.0: "2", 0.5: "1/2"}
-    if scene.length > 1:
-        named |= {scene.length: "n", 1 / scene.length: "1/n"}
-    yield from ((factor, words, 3) for factor, words in named.items())
+    return named | ({scene.length: "n", 1 / scene.length: "1/n"} if scene.length > 1 else {})
+
+
+def _factors(scene: Scene) -> Iterator[tuple[float, str, float]]:
+    yield from ((factor, words, 3) for factor, words in _usual_factors(scene).items())
     reference = scene.judged.reference
     ratios = (scene.actual / reference)[scene.failing]
     usable = np.isfinite(ratios) & (ratios != 0)
@@ -102,7 +125,7 @@ def _factors(scene: Scene) -> Iterator[tuple[float, str, float]]:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if divisions := _by_length(problem.formula)[-1:]:
+    if divisions := divisions_by_length(problem.formula)[-1:]:
         shorter = step("sub", divisions[0].args[1], 1)
         yield Hypothesis("a divisor off by one", _dividing_by(problem.formula, divisions, shorter))
     if not problem.returns_indices:

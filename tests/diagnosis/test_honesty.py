@@ -105,3 +105,41 @@ def test_a_bisected_case_keeps_the_cause_of_the_whole():
     small = nt.bisect(nt.Case("mean", {"x": x}, axis=-1), kernel).case
     assert small.inputs["x"].size < 8
     assert nt.investigate(small).cause == "narrow_accumulator"
+
+
+def test_one_unexplained_factor_in_each_row_is_traced_to_its_sum():
+    x = X[:6]
+    factors = 1 + F32([[1], [3], [2.1], [1.3], [2.7], [1.6]]) / 1000
+    actual = x / np.sqrt(factors * (x * x).mean(1, keepdims=True) + 1e-5)
+    found = nt.investigate(nt.Case("rms_norm", {"x": x}, actual))
+    assert found.cause == "unexplained"
+    assert "the sum of x**2 were off by 0.1% to 0.3%" in " ".join(found.observations)
+
+
+def test_negative_integers_are_not_taken_for_matching_nans():
+    x = np.int64([-5, -70, -900, 4, 60])
+    assert nt.investigate(nt.Case("cast", {"x": x}, x - [1, 7, 3, 0, 0])).cause == "unexplained"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("op", ["sum", "max", "argmax", "softmax", "cast", "div", "matmul"])
+def test_noise_in_any_type_and_shape_is_never_called_a_replay(op, seed):
+    rng = np.random.default_rng([seed, *op.encode()])
+    dtype, shape = (F32, BF16, np.int64)[seed], (3, rng.integers(2, 20), 3)
+
+    def draw(*shape):
+        return (rng.normal(size=shape) * 30 + 200).astype(dtype)
+
+    inputs, params = {"x": draw(*shape)}, {} if op in ("cast", "div") else {"axis": (1, 2)}
+    if op == "sum":
+        inputs, params = inputs | {"prior": draw(3)}, params | {"alpha": 3, "beta": 2}
+    elif op == "div":
+        inputs["y"] = draw(3)
+    elif op == "matmul":
+        inputs, params = {"a": inputs["x"], "b": draw(3, 4)}, {}
+    truth = nt.reference(nt.Case(op, inputs, **params))
+    noisy = truth * rng.uniform(1.1, 2, truth.shape) + rng.integers(1, 9, truth.shape)
+    actual = noisy.astype(np.int64 if op == "argmax" else dtype)
+    found = nt.investigate(nt.Case(op, inputs, actual, **params), seconds=2)
+    assert found.verdict != "rounding"
+    assert found.support != "replayed"
