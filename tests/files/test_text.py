@@ -66,6 +66,7 @@ SPELLINGS = [
     (f"In [3]: x\nOut[3]: \narray({LIST})", "float64", GRID),
     (f">>> print(x)\n{LIST}", "float64", GRID),
     (f"```python\n{LIST}\n```", "float64", GRID),
+    ("[rank3]: tensor([[1.5, -2.25, 0.],\n[rank3]:   [0.125, 4., 6.5]])", "float32", GRID),
     ("E    ACTUAL: array([[1.5, -2.25, 0.],\nE        [0.125, 4., 6.5]])", "float64", GRID),
     (f"[INFO] [12:00:01] [0] logits [2, 3] (run 7):\n{LIST}", "float64", GRID),
     (f"shape: [2, 3], torch.Size([2, 3]), in [0, 1)\ndx = {LIST}", "float64", GRID),

@@ -30,6 +30,7 @@ _NOISE = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+_RANK = re.compile(r"^\[(?:rank|default)\d+\]:", re.MULTILINE)  # as torchrun starts each line
 _LONGEST_PATH = 1024
 _FILE_NAME = re.compile(r"\D\.[A-Za-z]\w*$|\.[A-Za-z]{2}\w*$|^[^=]*[/\\][^()]*$")
 _OPENS_ARRAY = re.compile(r"\(\s*\[|[\[{].*[,.\s].*[\]}]")
@@ -69,6 +70,8 @@ def read(text: str, *, fmt: Format | None, shape: tuple[int, ...] | None) -> Ten
             f"The text has {rows} lines and brackets; the limit is {MAX_ROWS}. Save the tensor in "
             "a binary format."
         )
+    if len(set(_RANK.findall(text))) == 1:  # the lines of several ranks could be interleaved
+        text = _RANK.sub("", text)
     text = _NOISE.sub(lambda noise: "\n" * noise[0].count("\n"), text.translate(_PLAIN))
     if _CONTROL.search(text):
         raise InputError(
