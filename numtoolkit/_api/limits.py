@@ -1,8 +1,11 @@
 """Checks of the budgets that long searches take, and their progress bar."""
 
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from numtoolkit._engine.progress import showing_progress
 from numtoolkit._errors import InputError
 
 
@@ -18,8 +21,11 @@ def checked_seconds(value: object) -> float:
     return float(value)
 
 
-def progress_bar(shown: bool, total: int | None, unit: str) -> Any:
+@contextmanager
+def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Any]:
     """It appears after a second, in a terminal or a notebook, and leaves nothing behind."""
     from tqdm.auto import tqdm
 
-    return tqdm(total=total, unit=unit, disable=None if shown else True, delay=1, leave=False)
+    bar = tqdm(total=total, unit=unit, disable=None if shown else True, delay=1, leave=False)
+    with bar, showing_progress(shown):
+        yield bar

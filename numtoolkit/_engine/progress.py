@@ -2,9 +2,22 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 PATIENCE = 2.0  # seconds
+_WANTED = ContextVar("progress", default=True)
+
+
+@contextmanager
+def showing_progress(wanted: bool) -> Iterator[None]:
+    token = _WANTED.set(wanted and _WANTED.get())
+    try:
+        yield
+    finally:
+        _WANTED.reset(token)
 
 
 class Progress:
@@ -17,7 +30,7 @@ class Progress:
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._done, self._started = 0, time.monotonic()
+        self._done, self._started = 0, time.monotonic() if _WANTED.get() else None
         return self
 
     def __exit__(self, *_: object) -> None:

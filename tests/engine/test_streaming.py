@@ -64,3 +64,11 @@ def test_only_long_passes_show_progress_and_never_in_a_log(
     with on_path("numpy"):
         nt.check(long_row)
     assert ("%|" in sys.stderr.getvalue()) == shown
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_switching_progress_off_reaches_each_pass(wanted, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    nt.sweep([nt.Case("sum", {"x": np.ones(9)})], lambda x: x.sum(), progress=wanted)
+    assert bool(sys.stderr.getvalue()) == wanted
