@@ -104,7 +104,7 @@ def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
 
 
 def _source_of_output(case: Case) -> str:
-    if case.origin.get("actual") == "model":
+    if case._is_modelled:
         return "What a model of the kernel gave. The kernel itself has not run on this input."
     return "What the kernel gave."
 
