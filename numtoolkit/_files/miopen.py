@@ -28,7 +28,7 @@ def case_arguments(command: str, dumps: str | os.PathLike[str] | None = None) ->
     """The keyword arguments of `Case`. `dumps` is the folder where a run with `-o 1` wrote."""
     line = DriverLine.parse(command)
     if line.family == "reduce":
-        arguments = _reduce(line, None if dumps is None else Path(dumps).expanduser())
+        arguments = _reduce(line, None if dumps is None else Path(dumps))
     elif dumps is None:
         arguments = _softmax(line)
     else:

@@ -17,7 +17,7 @@ _DEFAULT_TOLERANCE = {"rtol": 1e-3, "atol": 1e-7}
 
 def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The keyword arguments of `Case`, for the first data set or for the one that `folder` is."""
-    root, data_set = _locate(Path(folder).expanduser())
+    root, data_set = _locate(Path(folder))
     with naming(root / "model.onnx"):
         model = onnx_tensor.parsed("ModelProto", contents(root / "model.onnx"))
         graph, node = model.graph, _only_node(model.graph)
