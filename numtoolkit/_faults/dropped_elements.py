@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -63,22 +63,22 @@ def _counted_short(scene: Scene) -> Iterator[Hypothesis]:
     divisions = divisions_by_length(scene.formula)
     inner = [d for d in divisions if any(d in node.nodes for node in scene.reductions)]
     for subset, reason in _tails(scene.length) if divisions else ():
-        kept = step("sum", step("equal", subset.mask, 0))
+        shortened = partial(_shortened, mask=subset.mask)
         for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
             yield Hypothesis(
                 f"{_left_out(subset, scene.reductions)} and of the count{reason}",
-                scene.formula.rewrite(partial(_shortened, scene, group, subset.mask, kept)),
+                masks.change_each(scene.formula, (*scene.reductions, *group), shortened),
                 rarity=4,
                 guessed=subset.guessed,
             )
 
 
-def _shortened(
-    scene: Scene, divisions: Collection[Node], mask: Node, kept: Node, old: Node, new: Node
-) -> Node:
-    if old in divisions:
-        return new.but(args=(new.args[0], new.args[1].substitute({COUNT: kept})))
-    return masks.without(new, mask) if old in scene.reductions else new
+def _shortened(node: Node, mask: Node) -> Node:
+    """A reduction, or a division by the length, without the masked elements."""
+    if node.reduces:
+        return masks.without(node, mask)
+    kept = step("sum", step("equal", mask, 0))
+    return node.but(args=(node.args[0], node.args[1].substitute({COUNT: kept})))
 
 
 def _left_out(subset: Subset, reductions: list[Node]) -> str:

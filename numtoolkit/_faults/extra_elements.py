@@ -38,9 +38,10 @@ def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
     length = scene.length
     totals = _totals(scene)
     usual = [subsets.run_of_elements(0, 1, guessed=2), subsets.last_elements(1, length, guessed=2)]
+    usual += _overlaps(length)
     for total in totals:
         fitted = subsets.matching_subsets(scene, total, +1) if total.step != "prod" else ()
-        for subset in (*usual, *_overlaps(length), *fitted):
+        for subset in (*usual, *fitted):
             for group in dict.fromkeys([(total,), tuple(totals)]):
                 twice = functools.partial(
                     lambda node, mask: _and_also(node, node, mask), mask=subset.mask
