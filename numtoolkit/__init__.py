@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 # Pytest imports this package for its plugin in every run, so names are loaded on first use.
 _HOMES = {
     "_api.asserting": ("assert_accurate",),
-    "_api.bisecting": ("Bisection", "bisect"),
+    "_api.bisecting": ("bisect",),
     "_api.builds": ("compare_builds",),
-    "_api.hunting": ("Flakiness", "Sweep", "flakiness", "hunt", "sweep"),
+    "_api.hunting": ("flakiness", "hunt", "sweep"),
     "_api.judging": ("check", "compare", "investigate", "reference", "run"),
-    "_api.results": ("BuildComparison", "Check", "Comparison", "Investigation"),
     "_case.case": ("Case",),
     "_case.destination": ("Destination",),
     "_errors": ("InputError",),
     "_files": ("load", "load_all"),
     "_ops.definition": ("op",),
+    "_results.bisection": ("Bisection",),
+    "_results.builds": ("BuildComparison",),
+    "_results.check": ("Check",),
+    "_results.comparison": ("Comparison",),
+    "_results.flakiness": ("Flakiness",),
+    "_results.investigation": ("Investigation",),
+    "_results.sweep": ("Sweep",),
     "_triage.folder": ("triage",),
     "_triage.result": ("Triage",),
 }
@@ -26,16 +32,22 @@ _SUBMODULES = ("kernels", "plots", "suites")
 
 if _TYPE_CHECKING:
     from numtoolkit._api.asserting import assert_accurate
-    from numtoolkit._api.bisecting import Bisection, bisect
+    from numtoolkit._api.bisecting import bisect
     from numtoolkit._api.builds import compare_builds
-    from numtoolkit._api.hunting import Flakiness, Sweep, flakiness, hunt, sweep
+    from numtoolkit._api.hunting import flakiness, hunt, sweep
     from numtoolkit._api.judging import check, compare, investigate, reference, run
-    from numtoolkit._api.results import BuildComparison, Check, Comparison, Investigation
     from numtoolkit._case.case import Case
     from numtoolkit._case.destination import Destination
     from numtoolkit._errors import InputError
     from numtoolkit._files import load, load_all
     from numtoolkit._ops.definition import op
+    from numtoolkit._results.bisection import Bisection
+    from numtoolkit._results.builds import BuildComparison
+    from numtoolkit._results.check import Check
+    from numtoolkit._results.comparison import Comparison
+    from numtoolkit._results.flakiness import Flakiness
+    from numtoolkit._results.investigation import Investigation
+    from numtoolkit._results.sweep import Sweep
     from numtoolkit._triage.folder import triage
     from numtoolkit._triage.result import Triage
 

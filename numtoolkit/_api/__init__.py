@@ -1,1 +1,1 @@
-"""The front door: public functions, and results that can display and save themselves."""
+"""The public functions: they check their arguments, and hand the work on."""

@@ -1,11 +1,11 @@
 """Compare two builds of a kernel."""
 
-from numtoolkit._analysis.builds import describe_change
 from numtoolkit._api.judging import investigate, require_case
-from numtoolkit._api.results import BuildComparison
 from numtoolkit._case.case import Case
+from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._floats.arrays import Array
+from numtoolkit._results.builds import BuildComparison
 
 
 def compare_builds(case: Case, before: Array, after: Array) -> BuildComparison:
@@ -14,4 +14,4 @@ def compare_builds(case: Case, before: Array, after: Array) -> BuildComparison:
     for name, output in (("before", before), ("after", after)):
         as_tensor(output, name)
         cases.append(require_case(case)._replace(actual=output, indices=None, destination=None))
-    return BuildComparison._of(describe_change(*map(investigate, cases)))
+    return describe_change(*map(investigate, cases))

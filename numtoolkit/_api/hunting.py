@@ -2,48 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._analysis.flakiness import FailureRates, estimate
-from numtoolkit._analysis.hunting import hunting_cases
-from numtoolkit._analysis.hunting.families import FAMILIES
-from numtoolkit._analysis.survey import Survey, survey
 from numtoolkit._api.judging import require_case
-from numtoolkit._api.limits import checked_count, checked_seconds, progress_bar
-from numtoolkit._api.results import Investigation, promote
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, require_kernel
+from numtoolkit._engine.progress import progress_bar
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
+from numtoolkit._hunting.cases import hunting_cases
+from numtoolkit._hunting.families import FAMILIES
+from numtoolkit._hunting.flakiness import estimate
+from numtoolkit._hunting.survey import survey
+from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
-
-
-class Sweep(Survey):
-    """One of `rows` for each case, and the `findings` grouped by cause."""
-
-    @classmethod
-    def _of(cls, found: Survey) -> "Sweep":
-        groups = tuple(replace(g, finding=Investigation._of(g.finding)) for g in found.findings)
-        return promote(replace(found, findings=groups), cls)
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.display import card
-
-        verdict = "passed" if self.passed else "failed" if self.findings else None
-        return card(self._title(), verdict=verdict, sections=self._sections(), table=self._table())
-
-
-class Flakiness(FailureRates):
-    """How often a test fails: `rate` with this kernel, and `correct_rate` with a correct one."""
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.display import card
-
-        return card(self._title(), sections=self._sections())
+from numtoolkit._results.flakiness import Flakiness
+from numtoolkit._results.sweep import Sweep
 
 
 def sweep(
@@ -64,7 +41,7 @@ def sweep(
         found = survey(map(require_case, cases), kernel, seconds=seconds, on_case=bar.update)
     if not (found.rows or found.stopped_by):
         raise InputError("There is no case to sweep. Check the filter that made the list.")
-    return Sweep._of(found)
+    return found
 
 
 def hunt(
@@ -99,7 +76,7 @@ def hunt(
             f"No family among {names} has a right answer within range for this op and type. "
             "Leave `families` out, or give a wider output type as `to`."
         )
-    return Sweep._of(found)
+    return found
 
 
 def flakiness(
@@ -130,7 +107,7 @@ def flakiness(
     rng = np.random.default_rng(checked_count("seed", seed, 0))
     cases = (Case(op, draw(rng), tolerance=tolerance, **params) for _ in range(trials))
     with progress_bar(progress, trials, "trial") as bar:
-        return promote(estimate(cases, kernel, expected, bar.update), Flakiness)
+        return estimate(cases, kernel, expected, bar.update)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

@@ -2,18 +2,20 @@
 
 import numpy as np
 
-from numtoolkit._analysis.check import judge_case
-from numtoolkit._analysis.comparison import compare_tensors
-from numtoolkit._analysis.investigate import investigate_case
-from numtoolkit._analysis.kernel_choices import run_kernel, with_output
-from numtoolkit._api.limits import checked_seconds
-from numtoolkit._api.results import Check, Comparison, Investigation, promote
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
-from numtoolkit._engine.host import reference_of
+from numtoolkit._case.own_kernel import run_kernel, with_output
+from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
+from numtoolkit._limits import checked_seconds
+from numtoolkit._measure.check import check_case
+from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._results.check import Check
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Investigation
 
 
 def require_case(case: object) -> Case:
@@ -27,7 +29,7 @@ def require_case(case: object) -> Case:
 
 def compare(actual: Array, reference: Array) -> Comparison:
     """Measure `actual` against `reference`, in ULPs of `actual`'s type. Shapes must match."""
-    return promote(compare_tensors(actual, reference), Comparison)
+    return compare_tensors(actual, reference)
 
 
 def reference(case: Case) -> np.ndarray:
@@ -59,7 +61,7 @@ def run(
 
 def check(case: Case) -> Check:
     """Whether every element is within the error budget of a correct kernel."""
-    return Check._of(judge_case(with_output(require_case(case))))
+    return check_case(with_output(require_case(case)))
 
 
 def investigate(
@@ -73,4 +75,4 @@ def investigate(
     seconds = None if seconds is None else checked_seconds(seconds)
     if awaits_output(require_case(case)) and kernel is not None:
         case = with_output_of(kernel, case)
-    return Investigation._of(investigate_case(with_output(case), kernel, seconds), kernel)
+    return investigate_case(with_output(case), kernel, seconds)

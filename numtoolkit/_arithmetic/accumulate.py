@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.order import Combine, Order
 from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._program.order import Combine, Order
 
 
 def rows_last(values: Array, axes: tuple[int, ...]) -> Array:

@@ -13,13 +13,13 @@ import numpy as np
 
 from numtoolkit._arithmetic import exact
 from numtoolkit._arithmetic.evaluate import Frame
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.propagation import inherited_error, own_error, total
-from numtoolkit._arithmetic.steps import ELEMENTWISE, IDENTITY, SELECTIONS
-from numtoolkit._floats.arrays import Array, widen
+from numtoolkit._arithmetic.propagation import inherited_error, own_error
+from numtoolkit._floats.arrays import Array, total, widen
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import ELEMENTWISE, IDENTITY, SELECTIONS
 
 # What maths libraries promise of a function on its own, in ULPs of the working precision.
 LIBRARY_ULPS = {"exp": 4.0, "log": 4.0, "rsqrt": 4.0, "tanh": 5.0}

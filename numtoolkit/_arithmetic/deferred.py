@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from numtoolkit._arithmetic.budget import Budget, Estimate
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.steps import ELEMENTWISE
 from numtoolkit._floats.arrays import Array
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import ELEMENTWISE
 
 
 @dataclass(frozen=True)

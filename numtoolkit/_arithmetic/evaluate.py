@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._floats.arrays import Array
+from numtoolkit._program.nodes import Node
 
 Value = TypeVar("Value")
 

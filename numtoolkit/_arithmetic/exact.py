@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from numtoolkit._arithmetic import accumulate
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.steps import IDENTITY
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.rounding import binade
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import IDENTITY
 
 _SAFE_FRACTIONS = 512  # each is at least 1/2, so their product is a normal float64
 
@@ -98,7 +98,7 @@ def select(node: Node, values: Array, axes: tuple[int, ...], so_far: Array | Non
     elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.skips_nan):
         extreme = reduce(values, axes, keepdims=True, initial=identity)
     else:
-        # XLA's and Triton's own reductions cannot be trusted with NaN, so they never see one.
+        # XLA's own reductions cannot be trusted with NaN, so they never see one.
         is_nan = values != values
         extreme = reduce(xp.where(is_nan, identity, values), axes, keepdims=True)
         poisoned = (xp.min if node.skips_nan else xp.max)(
@@ -109,6 +109,6 @@ def select(node: Node, values: Array, axes: tuple[int, ...], so_far: Array | Non
 
 
 def extreme_of(node: Node, a: Array, b: Array) -> Array:
-    """The one that a max or min selects. It is a comparison, since Triton's maximum drops NaN."""
+    """The one that a max or min selects."""
     first = a > b if node.step == "max" else a < b
     return namespace(a, b).where(first | ((b != b) if node.skips_nan else (a != a)), a, b)

@@ -12,12 +12,12 @@ import numpy as np
 
 from numtoolkit._arithmetic import accumulate, exact
 from numtoolkit._arithmetic.evaluate import Frame
-from numtoolkit._arithmetic.fused import add_to_odd, fma_float64
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.steps import ELEMENTWISE, FUNCTIONS, IDENTITY, SELECTIONS
+from numtoolkit._arithmetic.multiply_add import add_to_odd, fma_float64
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, TF32, Format, format_of
 from numtoolkit._floats.rounding import RoundingMode, round_to
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import ELEMENTWISE, FUNCTIONS, IDENTITY, SELECTIONS
 
 _LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
 

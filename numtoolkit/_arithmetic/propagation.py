@@ -1,18 +1,11 @@
 """How each elementwise step passes on its operands' errors, and what it adds of its own."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array
-
-
-def total(*errors: Array | None) -> Any:
-    """The sum of the errors that are not None, or None."""
-    present = [error for error in errors if error is not None]
-    return functools.reduce(operator.add, present) if present else None
+from numtoolkit._floats.arrays import Array, total
 
 
 def own_error(step: str, value: Array, operands: list[Array], unit: float) -> Array:

@@ -12,9 +12,9 @@ import numpy as np
 from numtoolkit._arithmetic import accumulate
 from numtoolkit._arithmetic.evaluate import Frame
 from numtoolkit._arithmetic.modelled import Modelled
-from numtoolkit._arithmetic.nodes import Node, step
-from numtoolkit._arithmetic.order import TREE
 from numtoolkit._floats.arrays import Array
+from numtoolkit._program.nodes import Node, step
+from numtoolkit._program.order import TREE
 
 _EXPONENT_OF_ZERO = -(1 << 48)  # so low that zero never sets the scale of a sum
 _MULTIPLY = step("mul", Node("input"), Node("input"))

@@ -197,14 +197,14 @@ class Case:
     @classmethod
     def from_onnx(cls, folder: str | os.PathLike[str]) -> "Case":
         """The case in a one-node ONNX test folder, with the stored output as `expected`."""
-        from numtoolkit._files.onnx_folder import case_arguments
+        from numtoolkit._vendors.onnx_folder import case_arguments
 
         return cls(**case_arguments(checked_path(folder)))
 
     @classmethod
     def from_miopen(cls, command: str, dumps: str | os.PathLike[str] | None = None) -> "Case":
         """The case that an MIOpenDriver line runs, from its dump files or from its generator."""
-        from numtoolkit._files.miopen import case_arguments
+        from numtoolkit._vendors.miopen import case_arguments
 
         return cls(**case_arguments(command, None if dumps is None else checked_path(dumps)))
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._engine.sources import row_major_strides
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, row_major_strides
 
 
 @dataclass(frozen=True, init=False, eq=False)

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.sources import Placed
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._ops.definition import Definition
-
-Shape = tuple[int, ...]
+from numtoolkit._program.nodes import Node
 
 
 @dataclass(frozen=True)

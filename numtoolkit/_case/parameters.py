@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._case.geometry import uses_axis
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
 from numtoolkit._ops.definition import SCALING, Definition
+from numtoolkit._program.nodes import Node
 
 TOLERANCE_NAMES = (
     *("numpy", "torch", "jax", "tvm", "onnx", "onnxruntime"),

@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.rewrites import on_tensor_cores
-from numtoolkit._arithmetic.steps import FUNCTIONS
 from numtoolkit._case.geometry import Geometry, line_up
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Source
@@ -20,6 +17,9 @@ from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
 from numtoolkit._ops.definition import Definition, Form
 from numtoolkit._ops.selections import accepting
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.rewrites import on_tensor_cores
+from numtoolkit._program.steps import FUNCTIONS
 
 _CHOSEN = "@chosen"  # not an identifier, so no op has an input of this name
 

@@ -9,12 +9,13 @@ import functools
 import shlex
 from pathlib import Path
 
-from numtoolkit._api.bisecting import Bisection, bisect
+from numtoolkit._api.bisecting import bisect
 from numtoolkit._case.live import Kernel, require_kernel
-from numtoolkit._case.opening import import_ops
+from numtoolkit._case.op_imports import import_ops
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
+from numtoolkit._results.bisection import Bisection
 
 _LANGUAGES = {".py": "python"} | dict.fromkeys((".h", ".hpp", ".cc", ".cpp", ".cu", ".hip"), "cpp")
 

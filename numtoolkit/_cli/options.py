@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.opening import import_ops, open_case
+from numtoolkit._case.op_imports import import_ops, open_case
 from numtoolkit._cli import tensor_files
 from numtoolkit._errors import InputError
 from numtoolkit._ops.definition import definition_of

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -25,3 +27,17 @@ def load_jax() -> Any:
 
 def has_gpu() -> bool:
     return bool(load_jax().default_backend() == "gpu")
+
+
+@contextmanager
+def own_jax_settings() -> Iterator[None]:
+    """64-bit types, and none of the user's strictness, which is not meant for this code."""
+    jax = load_jax()
+    with (
+        jax.enable_x64(True),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield

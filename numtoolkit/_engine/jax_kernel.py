@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._arithmetic.evaluate import Frame, evaluate
-from numtoolkit._arithmetic.fused import add_to_odd
 from numtoolkit._arithmetic.modelled import Modelled
-from numtoolkit._arithmetic.nodes import Node
+from numtoolkit._arithmetic.multiply_add import add_to_odd
 from numtoolkit._arithmetic.unbounded import Unbounded
 from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.problem import Problem
@@ -19,6 +18,7 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, Format
 from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
+from numtoolkit._program.nodes import Node
 
 
 def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget
 from numtoolkit._arithmetic.modelled import Modelled
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.sources import Box, Placed, Source, gather, read
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
@@ -18,6 +17,7 @@ from numtoolkit._floats.arrays import EXTENDED
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
+from numtoolkit._program.nodes import Node
 
 ACTUAL = "actual"
 

@@ -56,3 +56,13 @@ class Progress:
                     leave=False,
                     disable=None,
                 )
+
+
+@contextmanager
+def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Any]:
+    """It appears after a second, in a terminal or a notebook, and leaves nothing behind."""
+    from tqdm.auto import tqdm
+
+    bar = tqdm(total=total, unit=unit, disable=None if shown else True, delay=1, leave=False)
+    with bar, showing_progress(shown):
+        yield bar

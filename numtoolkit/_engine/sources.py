@@ -1,7 +1,5 @@
 """Tensors as the engine reads them: by box or by index, and only the part asked for."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,10 +10,6 @@ from numtoolkit._engine.tensors import is_resident, native
 from numtoolkit._floats.arrays import Array
 
 Box: TypeAlias = tuple[slice, ...]
-
-
-def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,13 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate, Partial
 from numtoolkit._arithmetic.evaluate import Arithmetic, Frame, Value, evaluate, reduce_in_pieces
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
-from numtoolkit._engine.sources import Box, read, row_major_strides
+from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.summary import Summary
 from numtoolkit._engine.threads import host_workers, in_order
+from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._program.nodes import Node
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate
-from numtoolkit._arithmetic.propagation import total
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._floats.arrays import Array, namespace, widen
+from numtoolkit._floats.arrays import Array, namespace, total, widen
 from numtoolkit._floats.formats import FLOAT64, TF32
 from numtoolkit._floats.ulps import ulp_error
 

@@ -7,16 +7,16 @@ import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
-from numtoolkit._analysis.elements import Elements, around
-from numtoolkit._analysis.measures import budget_in_ulps
-from numtoolkit._analysis.rows import errors_along, inputs_at, terms_pooled
-from numtoolkit._analysis.wording import amount, counted
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
+from numtoolkit._measure.elements import Elements, around
+from numtoolkit._measure.measures import budget_in_ulps
+from numtoolkit._measure.rows import errors_along, inputs_at, terms_pooled
 from numtoolkit._report.svg import as_svg
 from numtoolkit._report.tables import ulp_text, value_text
 from numtoolkit._report.templating import render
+from numtoolkit._wording import amount, counted
 from numtoolkit.plots._row import row_chart, terms_chart
 
 Field = list[tuple[str, bool]]  # each bit, and whether it differs

@@ -6,20 +6,21 @@ from functools import cached_property, partial
 import ipywidgets as widgets
 import numpy as np
 
-from numtoolkit._analysis.check import Judgement, judge_case
-from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.finding import Audit, Finding
-from numtoolkit._analysis.kernel_choices import ORDERS, run_kernel
-from numtoolkit._analysis.layers import Layer
-from numtoolkit._analysis.measures import ULPS, over_tolerance
-from numtoolkit._analysis.tolerance import Auditor
-from numtoolkit._analysis.tolerance_rules import pair_rule, rule_for
-from numtoolkit._analysis.wording import amount, counted, share
+from numtoolkit._case.own_kernel import ORDERS, run_kernel
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.tensors import native
 from numtoolkit._explorer.controls import Controls
 from numtoolkit._explorer.heatmap import Heatmap
+from numtoolkit._measure.check import check_case
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.measures import ULPS, over_tolerance
 from numtoolkit._report.templating import render
+from numtoolkit._results.check import Check
+from numtoolkit._results.investigation import Audit, Investigation
+from numtoolkit._tolerance.audit import Auditor
+from numtoolkit._tolerance.rules import pair_rule, rule_for
+from numtoolkit._wording import amount, counted, share
 
 _LIVE_UP_TO = 1 << 18  # elements; a larger tensor is judged when the slider is let go
 _EXPONENTS = (-16, 2)
@@ -28,7 +29,7 @@ _RUNS_SHOWN = 8
 
 
 class TolerancePanel(widgets.VBox):
-    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Finding | None) -> None:
+    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Investigation | None) -> None:
         self._heatmap, self._finding = heatmap, finding
         self._boxes, self._sliders, rows = [], [], []
         for side, name in enumerate(("rtol", "atol")):
@@ -93,7 +94,7 @@ class TolerancePanel(widgets.VBox):
 
 
 class WhatIfPanel(widgets.VBox):
-    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Finding) -> None:
+    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Investigation) -> None:
         self._heatmap, self._case = heatmap, finding.case
 
         def choice(label: str, options: tuple[object, ...]) -> widgets.Dropdown:
@@ -107,7 +108,7 @@ class WhatIfPanel(widgets.VBox):
             "lanes": choice("lanes", tuple(1 << power for power in range(1, 11))),
             "fused": controls.field(widgets.Checkbox, "fused", indent=False),
         }
-        self._yours = _figures("yours", finding._judgement, heatmap.elements)
+        self._yours = _figures("yours", finding._check, heatmap.elements)
         self._runs: list[list[str]] = []
         self._table = widgets.HTML(render("what_if.html", rows=[self._yours]))
         run = controls.button("Run", self._run, "Run the JAX kernel with these roundings")
@@ -116,18 +117,18 @@ class WhatIfPanel(widgets.VBox):
     def _run(self) -> None:
         chosen = {name: field.value for name, field in self._fields.items() if field.value}
         output = run_kernel(self._case, **chosen)
-        judgement = judge_case(self._case._replace(actual=output, indices=None, destination=None))
+        check = check_case(self._case._replace(actual=output, indices=None, destination=None))
         name = ", ".join(key if on is True else f"{key}={on}" for key, on in chosen.items())
-        self._runs.append(_figures(name or "default", judgement, self._heatmap.elements))
+        self._runs.append(_figures(name or "default", check, self._heatmap.elements))
         self._table.value = render("what_if.html", rows=[self._yours, *self._runs[-_RUNS_SHOWN:]])
-        elements = Elements(judgement.comparison)
+        elements = Elements(check.comparison)
         self._heatmap.outputs["what-if"] = elements.actual
         self._heatmap.show("what-if error (ULP)", lambda: Layer(elements, ULPS))
 
 
-def _figures(name: str, judgement: Judgement, yours: Elements) -> list[str]:
-    errors, bits = judgement.comparison, yours.problem.store.format.bit_pattern
-    output = native(judgement.case.actual).reshape(yours.shape)
+def _figures(name: str, check: Check, yours: Elements) -> list[str]:
+    errors, bits = check.comparison, yours.problem.store.format.bit_pattern
+    output = native(check.case.actual).reshape(yours.shape)
     same = float(np.mean(output.view(bits) == native(yours.actual).view(bits)))
     sizes = amount(errors.max_ulp), amount(errors.mean_ulp)
-    return [name, *sizes, f"{judgement.outside:,}", share(same)]
+    return [name, *sizes, f"{check.outside:,}", share(same)]

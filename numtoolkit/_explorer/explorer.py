@@ -5,24 +5,25 @@ from functools import cache, partial
 
 import ipywidgets as widgets
 
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.finding import Finding, sentence
-from numtoolkit._analysis.layers import Layer
-from numtoolkit._analysis.measures import MEASURES, after_replay
 from numtoolkit._case.live import Kernel
 from numtoolkit._explorer.controls import Controls
 from numtoolkit._explorer.experiments import TolerancePanel, WhatIfPanel
 from numtoolkit._explorer.heatmap import Heatmap
-from numtoolkit._explorer.keeping import BisectPanel, SavePanel
+from numtoolkit._explorer.saving import BisectPanel, SavePanel
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.measures import MEASURES, after_replay
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
 from numtoolkit._report.templating import render
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import sentence
 
 
 class Explorer(widgets.VBox):
     def __init__(
-        self, errors: Errors, finding: Finding | None = None, kernel: Kernel | None = None
+        self, errors: Comparison, finding: Investigation | None = None, kernel: Kernel | None = None
     ) -> None:
         controls, contents = Controls(), Contents(errors, finding, kernel)
         heading = render(
@@ -57,7 +58,7 @@ class Explorer(widgets.VBox):
         return "The explorer appears here when you run this cell."
 
 
-def _layers(elements: Elements, finding: Finding | None) -> dict[str, Callable[[], Layer]]:
+def _layers(elements: Elements, finding: Investigation | None) -> dict[str, Callable[[], Layer]]:
     names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
     layers: dict[str, Callable[[], Layer]] = {
         MEASURES[name].label: partial(Layer, elements, MEASURES[name]) for name in names

@@ -8,15 +8,15 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from numtoolkit._analysis.elements import Elements, whole
-from numtoolkit._analysis.layers import Layer
-from numtoolkit._analysis.measures import ULPS
-from numtoolkit._analysis.pooling import View
 from numtoolkit._explorer import navigation
 from numtoolkit._explorer.canvas import Canvas
 from numtoolkit._explorer.controls import Controls
 from numtoolkit._explorer.element import element_panel
 from numtoolkit._explorer.navigation import Index
+from numtoolkit._measure.elements import Elements, whole
+from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.measures import ULPS
+from numtoolkit._measure.pooling import View
 from numtoolkit._report.svg import MOST_CELLS, as_svg
 from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from numtoolkit._analysis.pooling import View
+from numtoolkit._measure.pooling import View
 
 Index = tuple[int, ...]
 

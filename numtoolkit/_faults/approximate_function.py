@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node
-from numtoolkit._arithmetic.steps import FUNCTIONS
-from numtoolkit._engine.host import reference_of, replay
+from numtoolkit._engine.host.passes import reference_of, replay
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._faults import fast_functions
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._hypotheses import fast_functions
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import FUNCTIONS
+from numtoolkit._results.hypothesis import Hypothesis
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
 _CRUDEST = 2.0**-4  # the bit trick for exp
@@ -23,58 +23,62 @@ def _name(node: Node) -> str:
     return "the division" if node.step == "div" else node.step
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    for node in scene.formula.find(*FUNCTIONS):
-        slight = fast_functions.nearly_exact(node) if scene.formula.stands_alone else ()
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    for node in sampled.formula.find(*FUNCTIONS):
+        slight = fast_functions.nearly_exact(node) if sampled.formula.stands_alone else ()
         for words, recipe in (*slight, *fast_functions.from_a_table(node)):
-            formula = scene.formula.substitute({node: recipe})
-            is_root = scene.formula.stands_alone and "sqrt" in node.step
-            fix = _keep_or_fix(scene, formula) if is_root and scene.cost(formula) == 0 else ""
+            formula = sampled.formula.substitute({node: recipe})
+            is_root = sampled.formula.stands_alone and "sqrt" in node.step
+            fix = _keep_or_fix(sampled, formula) if is_root and sampled.cost(formula) == 0 else ""
             yield Hypothesis(f"{_name(node)} {words}", formula, rarity=3, fix=fix)
-        yield from _within_promise(scene, node)
+        yield from _within_promise(sampled, node)
 
 
-def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
-    for node in scene.formula.find(*FUNCTIONS):
+def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    for node in sampled.formula.find(*FUNCTIONS):
         for words, recipe in (*fast_functions.bit_tricks(node), *fast_functions.cut_short(node)):
-            formula = scene.formula.substitute({node: recipe})
+            formula = sampled.formula.substitute({node: recipe})
             yield Hypothesis(f"{_name(node)} {words}", formula, rarity=5, guessed=4)
 
 
-def _keep_or_fix(scene: Scene, formula: Node) -> str:
+def _keep_or_fix(sampled: SampledProblem, formula: Node) -> str:
     """A root's relative error repeats every two binades, so a sweep of [1, 4) shows its worst."""
     sweep = {
         node.name: np.linspace(1, 4, 1 << 18).astype(fmt.dtype)
-        for node, fmt in scene.inputs.items()
+        for node, fmt in sampled.inputs.items()
     }
-    problem = Problem(scene.formula, sweep, (1 << 18,), (), scene.working, scene.problem.store)
+    problem = Problem(
+        sampled.formula, sweep, (1 << 18,), (), sampled.working, sampled.problem.store
+    )
     error = replay(problem.but(formula=formula)).astype(float) / reference_of(problem, False) - 1
-    worst = float(np.abs(error).max()) + scene.output.unit_roundoff
+    worst = float(np.abs(error).max()) + sampled.output.unit_roundoff
     unit = 10.0 ** math.floor(math.log10(worst))
     rtol = math.ceil(worst / unit) * unit
     return f"{FAULT.fix} For this method, rtol={rtol:.0e} covered a sweep of [1, 4)."
 
 
-def _within_promise(scene: Scene, node: Node) -> Iterator[Hypothesis]:
+def _within_promise(sampled: SampledProblem, node: Node) -> Iterator[Hypothesis]:
     """No model has a vendor's tables, so ask whether the error is of the size and kind promised."""
-    if scene.formula.stands_alone:
-        errors = (scene.actual - scene.judged.reference)[scene.sample.unbiased]
-        is_widespread = np.count_nonzero(abs(errors) > scene.resolution[scene.sample.unbiased] / 2)
-        slight = abs(scene.judged.ulps).max() < 1
+    if sampled.formula.stands_alone:
+        errors = (sampled.actual - sampled.judged.reference)[sampled.rows.unbiased]
+        is_widespread = np.count_nonzero(
+            abs(errors) > sampled.resolution[sampled.rows.unbiased] / 2
+        )
+        slight = abs(sampled.judged.ulps).max() < 1
         if is_widespread < 0.02 * errors.size and not slight:
             return
-    elif not (scene.formula.varies and node.args[-1].varies):
+    elif not (sampled.formula.varies and node.args[-1].varies):
         return  # one rough value a row cannot be told from a rough sum
-    is_curve = _follows_argument(scene, node)
-    unit = scene.working.unit_roundoff
+    is_curve = _follows_argument(sampled, node)
+    unit = sampled.working.unit_roundoff
     for level in (16 * unit, 256 * unit, 2.0**-16, _HARDWARE_ESTIMATE, 2.0**-7, _CRUDEST):
-        if is_curve or (scene.formula.stands_alone and level <= _HARDWARE_ESTIMATE):
+        if is_curve or (sampled.formula.stands_alone and level <= _HARDWARE_ESTIMATE):
             # Fast logarithms promise an absolute error near 1, where the result is near 0.
             near_one = {ACTUAL: Uncertainty(absolute=level)} if node.step == "log" else {}
             kind = "absolute or relative" if near_one else "relative"
             yield Hypothesis(
                 f"{_name(node)} is a fast approximation",
-                scene.formula.substitute({node: node.but(slack=level)}),
+                sampled.formula.substitute({node: node.but(slack=level)}),
                 rarity=7 + level,
                 changes={"uncertainty": near_one},
                 fingerprint=f"Allowing {_name(node)} {level:.1e} of {kind} error accounts for the "
@@ -82,13 +86,13 @@ def _within_promise(scene: Scene, node: Node) -> Iterator[Hypothesis]:
             )
 
 
-def _follows_argument(scene: Scene, node: Node) -> bool:
+def _follows_argument(sampled: SampledProblem, node: Node) -> bool:
     """Whether close arguments have close errors, as with a polynomial and not with noise."""
-    nudged = scene.exact_given({node: scene.exact(node) * (1 + 1e-6)}, scene.reductions)
-    sensitivity = (nudged - scene.exact(scene.formula)) / 1e-6
-    error = ((scene.actual - scene.judged.reference) / sensitivity).astype(float)
-    argument = np.broadcast_to(scene.exact(node.args[-1]), error.shape)
-    if not scene.problem.axes:
+    nudged = sampled.exact_given({node: sampled.exact(node) * (1 + 1e-6)}, sampled.reductions)
+    sensitivity = (nudged - sampled.exact(sampled.formula)) / 1e-6
+    error = ((sampled.actual - sampled.judged.reference) / sensitivity).astype(float)
+    argument = np.broadcast_to(sampled.exact(node.args[-1]), error.shape)
+    if not sampled.problem.axes:
         error, argument = error.reshape(1, -1), argument.reshape(1, -1)
     alike = unlike = 0.0
     for errors, arguments in zip(error, argument, strict=True):

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 
-from numtoolkit._arithmetic.nodes import step
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import step
+from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    is_conversion = scene.formula.stands_alone and scene.formula.step in ("input", "mul")
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    is_conversion = sampled.formula.stands_alone and sampled.formula.step in ("input", "mul")
     for rank, fmt in enumerate(FORMATS.values()):
-        is_third = not fmt.is_integer and fmt not in (scene.output, *scene.inputs.values())
+        is_third = not fmt.is_integer and fmt not in (sampled.output, *sampled.inputs.values())
         # A very coarse type would explain any zero.
-        is_third &= fmt.dtype.itemsize > 1 or scene.variety > 2
+        is_third &= fmt.dtype.itemsize > 1 or sampled.variety > 2
         # After arithmetic, a detour that is coarser than the output is a narrow step instead.
-        if is_third and (is_conversion or fmt.precision > scene.output.precision):
+        if is_third and (is_conversion or fmt.precision > sampled.output.precision):
             rarity = (3 if fmt.dtype.itemsize > 1 else 8) + rank / 8
-            detour = step("copy", scene.formula, held_in=fmt)
+            detour = step("copy", sampled.formula, held_in=fmt)
             yield Hypothesis(
-                f"the result is rounded to {fmt} and then again to {scene.output}", detour, rarity
+                f"the result is rounded to {fmt} and then again to {sampled.output}", detour, rarity
             )
             if is_conversion and fmt.dtype.itemsize > 1:
-                detail = f"the result is truncated to {fmt} on its way to {scene.output}"
+                detail = f"the result is truncated to {fmt} on its way to {sampled.output}"
                 yield Hypothesis(detail, detour.but(rounding_mode="toward_zero"), rarity + 3)
 
 

@@ -7,15 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
 from numtoolkit._engine.problem import Problem
-from numtoolkit._faults import masks, subsets
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.recovery import sums_of
-from numtoolkit._faults.scene import Scene, data_reductions, divisions_by_length, lone_selection
-from numtoolkit._faults.subsets import Subset
-from numtoolkit._faults.words import reduction_words
+from numtoolkit._hypotheses import masks, subsets
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.recovery import sums_of
+from numtoolkit._hypotheses.sampled_problem import (
+    SampledProblem,
+    data_reductions,
+    divisions_by_length,
+    lone_selection,
+)
+from numtoolkit._hypotheses.subsets import Subset
+from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._program.nodes import COUNT, POSITION, Node, step
+from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _without(formula: Node, reductions: list[Node], mask: Node) -> Node:
@@ -58,16 +63,16 @@ def _lost_warps(length: int) -> Iterator[tuple[Subset, str]]:
             yield odd_one_out, ", as when a tree halves a block whose size is no power of two"
 
 
-def _counted_short(scene: Scene) -> Iterator[Hypothesis]:
+def _counted_short(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """A kernel that counts what it has read, as Welford's update does, divides by less."""
-    divisions = divisions_by_length(scene.formula)
-    inner = [d for d in divisions if any(d in node.nodes for node in scene.reductions)]
-    for subset, reason in _tails(scene.length) if divisions else ():
+    divisions = divisions_by_length(sampled.formula)
+    inner = [d for d in divisions if any(d in node.nodes for node in sampled.reductions)]
+    for subset, reason in _tails(sampled.length) if divisions else ():
         shortened = partial(_shortened, mask=subset.mask)
         for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
             yield Hypothesis(
-                f"{_left_out(subset, scene.reductions)} and of the count{reason}",
-                masks.change_each(scene.formula, (*scene.reductions, *group), shortened),
+                f"{_left_out(subset, sampled.reductions)} and of the count{reason}",
+                masks.change_each(sampled.formula, (*sampled.reductions, *group), shortened),
                 rarity=4,
                 guessed=subset.guessed,
             )
@@ -86,20 +91,20 @@ def _left_out(subset: Subset, reductions: list[Node]) -> str:
     return f"{subset.words} {verb} left out of {reduction_words(reductions)}"
 
 
-def _tile_by_tile(scene: Scene) -> Iterator[Hypothesis]:
-    problem, length = scene.problem, scene.length
-    if not scene.formula.varies or problem.axes != (len(problem.shape) - 1,):
+def _tile_by_tile(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    problem, length = sampled.problem, sampled.length
+    if not sampled.formula.varies or problem.axes != (len(problem.shape) - 1,):
         return
     for tile in (tile for tile in masks.TILES if 16 <= tile < length and length % tile == 0):
 
         def cut(tensor: np.ndarray, tile: int = tile) -> np.ndarray:
             return tensor.reshape(*tensor.shape[:-1], -1, min(tile, tensor.shape[-1]))
 
-        actual = cut(scene.tensor())
-        inputs = {node.name: cut(scene.tensor(node.name)) for node in scene.inputs}
+        actual = cut(sampled.tensor())
+        inputs = {node.name: cut(sampled.tensor(node.name)) for node in sampled.inputs}
         yield Hypothesis(
             f"each tile of {tile} is reduced alone, and the tiles are never combined",
-            scene.formula,
+            sampled.formula,
             rarity=5,
             fix="Combine the tiles' totals across the row before using them.",
             changes={
@@ -111,44 +116,44 @@ def _tile_by_tile(scene: Scene) -> Iterator[Hypothesis]:
         )
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    if not scene.reductions or scene.length == 0:
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    if not sampled.reductions or sampled.length == 0:
         return
-    yield from _tile_by_tile(scene)
-    yield from _counted_short(scene)
-    candidates = [*_usual(scene.length), *_lost_warps(scene.length)]
-    for total in sums_of(scene):
-        candidates += [(subset, "") for subset in subsets.matching_subsets(scene, total, -1)]
-    candidates += [(subset, "") for subset in _holding_the_missed_extremes(scene)]
+    yield from _tile_by_tile(sampled)
+    yield from _counted_short(sampled)
+    candidates = [*_usual(sampled.length), *_lost_warps(sampled.length)]
+    for total in sums_of(sampled):
+        candidates += [(subset, "") for subset in subsets.matching_subsets(sampled, total, -1)]
+    candidates += [(subset, "") for subset in _holding_the_missed_extremes(sampled)]
     for subset, reason in candidates:
-        for rank, group in enumerate(masks.groups(scene.reductions)):
-            formula = _without(scene.formula, group, subset.mask)
+        for rank, group in enumerate(masks.groups(sampled.reductions)):
+            formula = _without(sampled.formula, group, subset.mask)
             detail = _left_out(subset, group) + reason
             yield Hypothesis(detail, formula, 2.25 + (len(group) > 1) / 4, subset.guessed)
-            if rank == 0 and formula.varies and (scene.actual[scene.failing] == 0).any():
+            if rank == 0 and formula.varies and (sampled.actual[sampled.failing] == 0).any():
                 unwritten = step("where", subset.mask, 0, formula)
                 yield Hypothesis(f"{detail}, and out of the output", unwritten, 4, subset.guessed)
 
 
-def _holding_the_missed_extremes(scene: Scene) -> Iterator[Subset]:
+def _holding_the_missed_extremes(sampled: SampledProblem) -> Iterator[Subset]:
     """For a selection: what the places of the extremes that it missed have in common."""
-    if (extreme := lone_selection(scene.formula)) is None:
+    if (extreme := lone_selection(sampled.formula)) is None:
         return
-    places = scene.exact(masks.first_position(masks.is_extreme(extreme)))
-    missed = np.unique(places[scene.failing.any(1)])
+    places = sampled.exact(masks.first_position(masks.is_extreme(extreme)))
+    missed = np.unique(places[sampled.failing.any(1)])
     missed = missed[np.isfinite(missed)].astype(int)
     if not len(missed):
         return
-    failures = np.count_nonzero(scene.failing.any(1))
+    failures = np.count_nonzero(sampled.failing.any(1))
     # Any guess that covers the missed places replays, so only their agreement is evidence.
-    for lanes in (lanes for lanes in masks.TILES if lanes <= min(1024, scene.length - 1)):
+    for lanes in (lanes for lanes in masks.TILES if lanes <= min(1024, sampled.length - 1)):
         if len(set(missed % lanes)) == 1:
             agreement = (failures - 1) * math.log2(lanes)
             yield subsets.lane_of_elements(
                 missed[0] % lanes, lanes, 4 if agreement >= 6 else math.inf
             )
     start, stop = int(missed[0]), int(missed[-1]) + 1
-    is_agreed = (failures - 1) * math.log2(scene.length / (stop - start)) >= 6
+    is_agreed = (failures - 1) * math.log2(sampled.length / (stop - start)) >= 6
     yield subsets.run_of_elements(start, stop, 6 if is_agreed else math.inf)
 
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, step
-from numtoolkit._arithmetic.steps import ACCUMULATIONS
-from numtoolkit._engine.sources import Strided, row_major_strides
-from numtoolkit._faults import masks, subsets
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
-from numtoolkit._faults.words import reduction_words
+from numtoolkit._engine.sources import Strided
+from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._hypotheses import masks, subsets
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._program.nodes import COUNT, POSITION, Node, step
+from numtoolkit._program.steps import ACCUMULATIONS
+from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _and_also(reduction: Node, others: Node, mask: Node) -> Node:
@@ -23,24 +24,24 @@ def _and_also(reduction: Node, others: Node, mask: Node) -> Node:
     )
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    if scene.reductions and scene.length:
-        yield from _counted_twice(scene)
-        yield from _last_repeated(scene)
-        yield from _read_past_the_end(scene)
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    if sampled.reductions and sampled.length:
+        yield from _counted_twice(sampled)
+        yield from _last_repeated(sampled)
+        yield from _read_past_the_end(sampled)
 
 
-def _totals(scene: Scene) -> list[Node]:
-    return [node for node in scene.reductions if node.step in ACCUMULATIONS]
+def _totals(sampled: SampledProblem) -> list[Node]:
+    return [node for node in sampled.reductions if node.step in ACCUMULATIONS]
 
 
-def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
-    length = scene.length
-    totals = _totals(scene)
+def _counted_twice(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    length = sampled.length
+    totals = _totals(sampled)
     usual = [subsets.run_of_elements(0, 1, guessed=2), subsets.last_elements(1, length, guessed=2)]
     usual += _overlaps(length)
     for total in totals:
-        fitted = subsets.matching_subsets(scene, total, +1) if total.step != "prod" else ()
+        fitted = subsets.matching_subsets(sampled, total, +1) if total.step != "prod" else ()
         for subset in (*usual, *fitted):
             for group in dict.fromkeys([(total,), tuple(totals)]):
                 twice = functools.partial(
@@ -49,7 +50,7 @@ def _counted_twice(scene: Scene) -> Iterator[Hypothesis]:
                 yield Hypothesis(
                     f"{subset.words} {'is' if subset.size == 1 else 'are'} counted twice in "
                     f"{reduction_words(group)}",
-                    masks.change_each(scene.formula, group, twice),
+                    masks.change_each(sampled.formula, group, twice),
                     4,
                     subset.guessed,
                     fix="Give each element to exactly one lane or tile.",
@@ -67,7 +68,7 @@ def _overlaps(length: int) -> Iterator[subsets.Subset]:
         yield subsets.Subset(words, mask, 2, guessed=3)
 
 
-def _last_repeated(scene: Scene) -> Iterator[Hypothesis]:
+def _last_repeated(sampled: SampledProblem) -> Iterator[Hypothesis]:
     def repeating(total: Node, times: Node) -> Node:
         final = masks.without(total, step("equal", masks.last(1), 0))
         if total.step != "prod":
@@ -76,22 +77,22 @@ def _last_repeated(scene: Scene) -> Iterator[Hypothesis]:
         is_negative = step("minimum", step("less", final, 0), step("mod", times, 2))
         return step("mul", total, step("where", is_negative, step("neg", size), size))
 
-    totals = _totals(scene)
-    for extra, tile in masks.paddings(scene.length) if totals else ():
+    totals = _totals(sampled)
+    for extra, tile in masks.paddings(sampled.length) if totals else ():
         for group in masks.groups(totals):
             change = functools.partial(repeating, times=masks.padding(tile))
             yield Hypothesis(
                 f"the last element is read {extra} more times in {reduction_words(group)}, as by "
                 f"an index clamped to fill a tile of {tile}",
-                masks.change_each(scene.formula, group, change),
+                masks.change_each(sampled.formula, group, change),
                 5,
                 guessed=3,
             )
 
 
-def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
+def _read_past_the_end(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """What follows a row in memory is the next row; after the last row, it is unknown."""
-    problem, length = scene.problem, scene.length
+    problem, length = sampled.problem, sampled.length
     first = problem.axes[0] if problem.axes else 0
     is_one_run = problem.axes == tuple(range(first, first + len(problem.axes)))
     if problem.is_matrix_product or not (problem.axes and is_one_run):
@@ -111,7 +112,7 @@ def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
         return _and_also(node, others, step("less", POSITION, extra))
 
     def reading_on(group: list[Node], extra: int) -> Node:
-        formula = masks.change_each(scene.formula, group, functools.partial(read_on, extra=extra))
+        formula = masks.change_each(sampled.formula, group, functools.partial(read_on, extra=extra))
         if not problem.returns_indices:
             return formula
         key, extreme = masks.reading(group[0].args[0], next_row), read_on(group[0], extra)
@@ -122,7 +123,7 @@ def _read_past_the_end(scene: Scene) -> Iterator[Hypothesis]:
     reasons = {extra: f", up to a multiple of {tile}" for extra, tile in masks.paddings(length)}
     changes = {"inputs": {**problem.inputs, **following}}
     for extra in (extra for extra in dict.fromkeys([*reasons, 1, 2, 3, 4]) if extra <= length):
-        for group in masks.groups(scene.reductions):
+        for group in masks.groups(sampled.reductions):
             yield Hypothesis(
                 f"{reduction_words(group)} {'reads' if len(group) == 1 else 'read'} {extra} "
                 f"element{'s' * (extra > 1)} past the row's end{reasons.get(extra, '')}",

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node, constant, step
 from numtoolkit._engine.problem import Problem
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import Node, constant, step
+from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _flushed(node: Node, fmt: Format) -> Node:
@@ -20,9 +20,9 @@ def with_steps_flushed(formula: Node, fmt: Format) -> Node:
     return formula.rewrite(lambda old, new: _flushed(new, fmt) if old.rounds else new)
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    formula, output, working = scene.formula, scene.output, scene.working
-    read_as_zero = formula.substitute({n: _flushed(n, fmt) for n, fmt in scene.inputs.items()})
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    formula, output, working = sampled.formula, sampled.output, sampled.working
+    read_as_zero = formula.substitute({n: _flushed(n, fmt) for n, fmt in sampled.inputs.items()})
     ways = [
         ("results", _flushed(formula, output)),
         ("inputs", read_as_zero),
@@ -36,7 +36,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         ways.append(("results, once rounded,", step("flush", formula, least)))
     # Hardware flushes float32. It takes code to flush a type with less range.
     rarity = 2 if output.is_integer or output.min_exponent <= working.min_exponent else 4
-    keeps_sign = np.signbit(scene.actual[scene.failing]).any()
+    keeps_sign = np.signbit(sampled.actual[sampled.failing]).any()
     for rank, (what, flushed) in enumerate(ways):
         flushed = flushed if keeps_sign else flushed.rewrite(_to_positive_zero)
         yield Hypothesis(f"subnormal {what} are treated as zero", flushed, rarity + rank / 8)

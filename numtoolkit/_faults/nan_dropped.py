@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import Node, step
-from numtoolkit._arithmetic.steps import SELECTIONS
-from numtoolkit._faults import masks
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
-from numtoolkit._faults.words import reduction_words
+from numtoolkit._hypotheses import masks
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._program.nodes import Node, step
+from numtoolkit._program.steps import SELECTIONS
+from numtoolkit._results.hypothesis import Hypothesis
 
 _SKIP_FIX = "Use fmax or fmin, which skip NaN; or, if NaN should win, pass nan='propagate'."
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    flags = [step("equal", node, masks.NAN) for node in scene.inputs]
-    has_nan = masks.anywhere(flags, along_rows=bool(scene.reductions))
-    if not (scene.exact(has_nan) > 0).any():
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    flags = [step("equal", node, masks.NAN) for node in sampled.inputs]
+    has_nan = masks.anywhere(flags, along_rows=bool(sampled.reductions))
+    if not (sampled.exact(has_nan) > 0).any():
         return
 
     def toggled(node: Node) -> Node:
@@ -26,18 +26,18 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             return node.but(skips_nan=not node.skips_nan)
         return masks.without(node, step("equal", node.args[0], masks.NAN))
 
-    skips = any(node.skips_nan for node in scene.reductions)
+    skips = any(node.skips_nan for node in sampled.reductions)
     fix = _SKIP_FIX if skips else ""
-    if scene.reductions:
+    if sampled.reductions:
         verb = "propagates NaN, where the case says to skip it" if skips else "skips NaN"
-        other = masks.change_each(scene.formula, scene.reductions, toggled)
-        yield Hypothesis(f"{reduction_words(scene.reductions[-1:])} {verb}", other, 1, fix=fix)
-    lost = np.isnan(scene.judged.reference) & ~np.isnan(scene.actual)
-    if skips or scene.problem.returns_indices or lost[scene.failing].all():
+        other = masks.change_each(sampled.formula, sampled.reductions, toggled)
+        yield Hypothesis(f"{reduction_words(sampled.reductions[-1:])} {verb}", other, 1, fix=fix)
+    lost = np.isnan(sampled.judged.reference) & ~np.isnan(sampled.actual)
+    if skips or sampled.problem.returns_indices or lost[sampled.failing].all():
         effect = "changes the result" if skips else "is lost"
         yield Hypothesis(
             f"a NaN in the input {effect}, as with a comparison that is false for NaN",
-            step("where", has_nan, scene.observed, scene.formula),
+            step("where", has_nan, sampled.observed, sampled.formula),
             rarity=1,
             fix=fix,
             fingerprint="Only the outputs that have a NaN among their inputs are wrong.",

@@ -5,107 +5,117 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic import rewrites
-from numtoolkit._arithmetic.nodes import Node
 from numtoolkit._engine.problem import Problem
-from numtoolkit._faults import narrow_operands, precision, styles
-from numtoolkit._faults.fault import WORKING, Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.recovery import lone_wrong_sum, recover
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._hypotheses import healthy_variants, narrow_operands, precision
+from numtoolkit._hypotheses.fault import WORKING, Fault
+from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program import rewrites
+from numtoolkit._program.nodes import Node
+from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    if not scene.formula.args:
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    if not sampled.formula.args:
         return  # a bare conversion through a third type is double rounding
-    yield from narrow_operands.inputs(scene)
-    yield from narrow_operands.products(scene)
-    forms = {form: words * (" = " in words) for form, words in scene.healthy_forms.items()}
-    for rank, fmt in enumerate(precision.narrow_formats(scene.problem)):
-        worst = [_all_narrow(scene.problem, form, fmt) for form in scene.healthy_forms]
-        if scene.actual.size >= 8 and not scene.errs_like(scene.formula, *worst, margin=6):
+    yield from narrow_operands.inputs(sampled)
+    yield from narrow_operands.products(sampled)
+    forms = {form: words * (" = " in words) for form, words in sampled.healthy_forms.items()}
+    for rank, fmt in enumerate(precision.narrow_formats(sampled.problem)):
+        worst = [_all_narrow(sampled.problem, form, fmt) for form in sampled.healthy_forms]
+        if sampled.actual.size >= 8 and not sampled.errs_like(sampled.formula, *worst, margin=6):
             continue  # far worse than this type could do
-        best = _search(scene, forms, fmt, rarity=4 + rank)
+        best = _search(sampled, forms, fmt, rarity=4 + rank)
         if any(node.held_in is fmt for node in best.formula.nodes):
             yield best
-            if scene.is_reproduced_by(best.formula):
+            if sampled.is_reproduced_by(best.formula):
                 return
-        yield from _by_size(scene, fmt, worst[0], best.formula)
+        yield from _by_size(sampled, fmt, worst[0], best.formula)
 
 
 def _all_narrow(problem: Problem, formula: Node, fmt: Format) -> Node:
     return precision.narrowed(problem, formula, precision.roundable(problem, formula, fmt), fmt)
 
 
-def _other_forms(scene: Scene) -> dict[Node, str]:
+def _other_forms(sampled: SampledProblem) -> dict[Node, str]:
     """Forms that do no harm on these inputs until one of their steps is narrow."""
-    in_base_two = scene.formula.rewrite(
+    in_base_two = sampled.formula.rewrite(
         lambda _, node: rewrites.in_base_two(node) if node.step == "exp" else node
     )
     harmless = (
         form
-        for form in (in_base_two, *scene.forms.values())
-        if form not in scene.healthy_forms
-        and not (abs(scene.predict(form) - scene.truth) > 2 * scene.resolution).any()
+        for form in (in_base_two, *sampled.forms.values())
+        if form not in sampled.healthy_forms
+        and not (abs(sampled.predict(form) - sampled.truth) > 2 * sampled.resolution).any()
     )
     return {form: f"{form}" for form in harmless}
 
 
-def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
-    if np.isfinite(scene.actual[scene.failing]).all() and (forms := _other_forms(scene)):
-        for fmt in precision.stored_formats(scene.problem):
-            best = _search(scene, forms, fmt, rarity=6)
+def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    if np.isfinite(sampled.actual[sampled.failing]).all() and (forms := _other_forms(sampled)):
+        for fmt in precision.stored_formats(sampled.problem):
+            best = _search(sampled, forms, fmt, rarity=6)
             if any(node.held_in for node in best.formula.nodes):
                 yield best
 
 
-def _search(scene: Scene, forms: dict[Node, str], fmt: Format, rarity: float) -> Hypothesis:
+def _search(
+    sampled: SampledProblem, forms: dict[Node, str], fmt: Format, rarity: float
+) -> Hypothesis:
     """`forms` has the words for each form that needs any."""
     found = []
     for form, words in forms.items():
-        for base in (s for r in styles.with_reciprocals(form) for s in styles.fusions(r)[:3]):
-            among = precision.roundable(scene.problem, base, fmt)
+        for base in (
+            s
+            for r in healthy_variants.with_reciprocals(form)
+            for s in healthy_variants.fusions(r)[:3]
+        ):
+            among = precision.roundable(sampled.problem, base, fmt)
             build = functools.cache(
-                functools.partial(precision.narrowed, scene.problem, base, fmt=fmt)
+                functools.partial(precision.narrowed, sampled.problem, base, fmt=fmt)
             )
             starts = [among, *([node] for node in among)]
             starts += [[n for n in among if n in cut.nodes] for cut in among if cut.args]
             starts += [among[place:] for place, cut in enumerate(among) if cut.reduces]
-            start = min(map(frozenset, starts), key=lambda nodes: scene.cost(build(nodes)))
+            start = min(map(frozenset, starts), key=lambda nodes: sampled.cost(build(nodes)))
             for nodes in dict.fromkeys([start, frozenset(among)]):
-                found.append((scene.cost(build(nodes)), nodes, base, among, build, words))
+                found.append((sampled.cost(build(nodes)), nodes, base, among, build, words))
     found.sort(key=lambda entry: entry[0])
     refined = []
     for _, start, base, among, build, words in found[:6]:
-        narrow = precision.refine(scene, build, start, among)
+        narrow = precision.refine(sampled, build, start, among)
         detail = precision.rounded_words(narrow, among, base, fmt)
         detail += f", in the form {words}" if words else ""
         refined.append(Hypothesis(detail, build(narrow), rarity + len(narrow) / 4))
-        if scene.is_reproduced_by(build(narrow)):
+        if sampled.is_reproduced_by(build(narrow)):
             break
-    return min(refined, key=lambda hypothesis: scene.cost(hypothesis.formula))
+    return min(refined, key=lambda hypothesis: sampled.cost(hypothesis.formula))
 
 
-def _by_size(scene: Scene, fmt: Format, everything: Node, best: Node) -> Iterator[Hypothesis]:
+def _by_size(
+    sampled: SampledProblem, fmt: Format, everything: Node, best: Node
+) -> Iterator[Hypothesis]:
     """For steps that no model has, such as a narrow exp that is not correctly rounded."""
-    is_stored = fmt in precision.stored_formats(scene.problem)
-    is_on_grid = same_value(round_to(scene.actual, fmt), scene.actual).all() and scene.actual.any()
-    is_nearer = scene.cost(best) < scene.cost(scene.formula) - scene.actual.size / 2 - 16
-    if is_on_grid and fmt.precision < scene.output.precision:
+    is_stored = fmt in precision.stored_formats(sampled.problem)
+    is_on_grid = (
+        same_value(round_to(sampled.actual, fmt), sampled.actual).all() and sampled.actual.any()
+    )
+    is_nearer = sampled.cost(best) < sampled.cost(sampled.formula) - sampled.actual.size / 2 - 16
+    if is_on_grid and fmt.precision < sampled.output.precision:
         sign = f"Every output is a {fmt} number"
     elif is_on_grid and is_stored:
         sign = f"The data are {fmt}"
-    elif (node := _narrow_for_each_row(scene, fmt)) is not None:
+    elif (node := _narrow_for_each_row(sampled, fmt)) is not None:
         sign = f"The values of {node} that the outputs imply are {fmt} numbers"
     # Where each row has just one error, some model comes nearer to a few rows by chance.
-    elif is_nearer and lone_wrong_sum(scene) is None:
+    elif is_nearer and lone_wrong_sum(sampled) is None:
         sign = f"A model with {fmt} steps predicts part of each error"
     else:
         return
-    if scene.errs_like(best, everything) and scene.errs_like(everything, margin=4):
+    if sampled.errs_like(best, everything) and sampled.errs_like(everything, margin=4):
         yield Hypothesis(
             f"some steps are rounded to {fmt}, in a way that no model replays",
             everything,
@@ -114,10 +124,10 @@ def _by_size(scene: Scene, fmt: Format, everything: Node, best: Node) -> Iterato
         )
 
 
-def _narrow_for_each_row(scene: Scene, fmt: Format) -> Node | None:
-    for node in reversed(scene.formula.nodes) if scene.formula.varies else ():
+def _narrow_for_each_row(sampled: SampledProblem, fmt: Format) -> Node | None:
+    for node in reversed(sampled.formula.nodes) if sampled.formula.varies else ():
         if node.rounds and not node.varies and any(node.find("input")):
-            value, _, noise = recover(scene, node)
+            value, _, noise = recover(sampled, node)
             gap = spacing(value, fmt)
             on_grid = (abs(round_to(value, fmt) - value) <= 4 * noise) & (64 * noise < gap)
             if len(value) >= 4 and on_grid.all():

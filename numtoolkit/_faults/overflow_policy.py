@@ -5,26 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import step
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import step
+from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    store, fmt, formula = scene.problem.store, scene.output, scene.formula
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    store, fmt, formula = sampled.problem.store, sampled.output, sampled.formula
     # Past the end of the range, or on its one value that has no negative.
     too_low = step("less", formula, max(fmt.lowest, -fmt.largest))
     beyond = step("maximum", too_low, step("less", fmt.largest, formula))
-    if scene.problem.returns_indices:
+    if sampled.problem.returns_indices:
         return
-    yield from _saturating_early(scene)
-    is_beyond = scene.exact(beyond) > 0
+    yield from _saturating_early(sampled)
+    is_beyond = sampled.exact(beyond) > 0
     if not is_beyond.any():
         return
     # A reduction whose true value is infinite has not overflowed: suspect its start value first.
-    is_overflow = not scene.reductions or (is_beyond & np.isfinite(scene.exact(formula))).any()
+    is_overflow = not sampled.reductions or (is_beyond & np.isfinite(sampled.exact(formula))).any()
     rarity = 1 if is_overflow else 5
     natural = "become infinite" if fmt.has_infinity else "become NaN"
     words = {"clamp": "saturate", "wrap": "wrap around", "default": natural}
@@ -53,26 +53,26 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         yield Hypothesis(detail, variant, rarity=rarity + rank / 4, changes={"store": other})
     yield Hypothesis(
         f"{subject} are stored in some other way, {instead}",
-        step("where", beyond, scene.observed, formula),
+        step("where", beyond, sampled.observed, formula),
         rarity=rarity + 1,
         changes={"store": clamped if fmt.is_integer else unclamped},
         fingerprint="Only the elements whose true value is out of range are wrong.",
     )
 
 
-def _saturating_early(scene: Scene) -> Iterator[Hypothesis]:
+def _saturating_early(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """At another type's limit, such as 240 for 448 among the float8s."""
-    limits = np.unique(abs(scene.actual[scene.failing]))
-    if not scene.reductions and len(limits) == 1 and 1 < limits[0] < scene.output.largest:
+    limits = np.unique(abs(sampled.actual[sampled.failing]))
+    if not sampled.reductions and len(limits) == 1 and 1 < limits[0] < sampled.output.largest:
         limit = float(limits[0])
         for fmt in FORMATS.values():
             if limit == fmt.largest:
                 yield Hypothesis(
                     f"values saturate at ±{limit:g}, the end of {fmt}'s range and not of "
-                    f"{scene.output}'s",
-                    step("maximum", step("minimum", scene.formula, limit), -limit),
+                    f"{sampled.output}'s",
+                    step("maximum", step("minimum", sampled.formula, limit), -limit),
                     rarity=4,
-                    fix=f"Clamp to {scene.output}'s own range.",
+                    fix=f"Clamp to {sampled.output}'s own range.",
                 )
 
 

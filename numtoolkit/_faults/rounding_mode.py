@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import step
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode, spacing
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import step
+from numtoolkit._results.hypothesis import Hypothesis
 
 _WORDS: dict[RoundingMode, str] = {
     "toward_zero": "toward zero",
@@ -23,9 +23,9 @@ _WORDS: dict[RoundingMode, str] = {
 }
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    store, formula = scene.problem.store, scene.formula
-    if scene.problem.returns_indices:
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    store, formula = sampled.problem.store, sampled.formula
+    if sampled.problem.returns_indices:
         return
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
     # Where the output is in the working precision, the last step is what rounds.
@@ -35,7 +35,7 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             detail = f"the result is rounded {words}, {instead}"
             changes = {"store": replace(store, rounding_mode=mode)}
             yield Hypothesis(detail, variant, rarity=2 if rank < 3 else 5, changes=changes)
-    if scene.output.is_integer:
+    if sampled.output.is_integer:
         for mode, words in (("toward_negative", "floor"), ("toward_zero", "truncation")):
             yield Hypothesis(
                 f"the result is the {words} of x + 0.5, {instead}",
@@ -43,10 +43,10 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
                 rarity=4,
                 changes={"store": replace(store, rounding_mode=mode)},
             )
-    if formula.stands_alone and formula.step in ("input", "mul") and scene.summary.outside > 1:
-        gap = 1.0 if scene.output.is_integer else scene.output.smallest_subnormal
-        relative = 0.0 if scene.output.is_integer else scene.output.epsilon
-        if _looks_stochastic(scene):
+    if formula.stands_alone and formula.step in ("input", "mul") and sampled.summary.outside > 1:
+        gap = 1.0 if sampled.output.is_integer else sampled.output.smallest_subnormal
+        relative = 0.0 if sampled.output.is_integer else sampled.output.epsilon
+        if _looks_stochastic(sampled):
             yield Hypothesis(
                 f"the result is rounded by no fixed rule, as in stochastic rounding, {instead}",
                 formula,
@@ -56,15 +56,15 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             )
 
 
-def _looks_stochastic(scene: Scene) -> bool:
+def _looks_stochastic(sampled: SampledProblem) -> bool:
     """Each value then takes the farther neighbour as often as it is near it, on either side."""
-    reference, usual = scene.judged.reference, scene.sample.unbiased
-    chances = np.nan_to_num(abs(scene.truth - reference) / spacing(reference, scene.output))
-    expected = chances[usual].mean() * scene.summary.size
-    outward = (abs(scene.actual) > abs(reference))[scene.failing]
+    reference, usual = sampled.judged.reference, sampled.rows.unbiased
+    chances = np.nan_to_num(abs(sampled.truth - reference) / spacing(reference, sampled.output))
+    expected = chances[usual].mean() * sampled.summary.size
+    outward = (abs(sampled.actual) > abs(reference))[sampled.failing]
     is_one_sided = len(outward) >= 8 and outward.mean() in (0, 1)
-    is_common = scene.summary.outside > expected / 2
-    return bool(abs(scene.judged.ulps).max() < 1 and is_common and not is_one_sided)
+    is_common = sampled.summary.outside > expected / 2
+    return bool(abs(sampled.judged.ulps).max() < 1 and is_common and not is_one_sided)
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:

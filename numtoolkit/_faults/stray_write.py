@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numtoolkit._faults.fault import Fault
+from numtoolkit._hypotheses.fault import Fault
 
 
 def describe(addresses: np.ndarray, written: np.ndarray) -> str:
@@ -25,5 +25,5 @@ FAULT = Fault(
     "stray_write",
     "wrong",
     "Mask the stores to the view's shape, and use the destination's own strides and offset.",
-    lambda scene: (),
+    lambda sampled: (),
 )

@@ -4,29 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic import rewrites
-from numtoolkit._arithmetic.order import SERIAL, TREE
-from numtoolkit._faults import precision, styles
-from numtoolkit._faults.fault import Fault
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
+from numtoolkit._hypotheses import healthy_variants, precision
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program import rewrites
+from numtoolkit._program.order import SERIAL, TREE
+from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    yield from _underflows(scene)
-    for form, formula in scene.forms.items():
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    yield from _underflows(sampled)
+    for form, formula in sampled.forms.items():
         if form.fix is None:
             continue
         for variant in (
-            styles.closest_style(scene, formula),
-            with_steps_flushed(formula, scene.working),
+            healthy_variants.closest(sampled, formula),
+            with_steps_flushed(formula, sampled.working),
         ):
             yield Hypothesis(form.description, variant, rarity=3, fix=form.fix)
-        for fmt, variant in precision.chained(scene.problem, formula):
+        for fmt, variant in precision.chained(sampled.problem, formula):
             yield Hypothesis(f"{form.description} in {fmt}", variant, rarity=7, fix=form.fix)
         ordered = [rewrites.accumulated(formula, order) for order in (TREE, SERIAL)]
-        if scene.errs_like(formula, *(f for f in ordered if styles.is_affordable(scene, f))):
+        if sampled.errs_like(
+            formula, *(f for f in ordered if healthy_variants.is_affordable(sampled, f))
+        ):
             yield Hypothesis(
                 form.description,
                 formula,
@@ -36,15 +38,18 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
             )
 
 
-def _underflows(scene: Scene) -> Iterator[Hypothesis]:
+def _underflows(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """The op's own formula can lose everything to underflow, as squares of tiny values do."""
-    for node in scene.formula.find("square", "mul", "prod"):
-        size = np.abs(scene.exact(node))
-        if node.step == "prod" or ((size > 0) & (size < scene.working.smallest_normal)).any():
+    for node in sampled.formula.find("square", "mul", "prod"):
+        size = np.abs(sampled.exact(node))
+        if node.step == "prod" or ((size > 0) & (size < sampled.working.smallest_normal)).any():
             orders = (None, SERIAL, TREE) if node.step == "prod" else (None,)
-            for formula in (rewrites.accumulated(scene.formula, order) for order in orders):
-                if styles.is_affordable(scene, formula) and np.isfinite(scene.actual).all():
-                    yield Hypothesis(f"{node} underflows in {scene.working}", formula, rarity=2)
+            for formula in (rewrites.accumulated(sampled.formula, order) for order in orders):
+                if (
+                    healthy_variants.is_affordable(sampled, formula)
+                    and np.isfinite(sampled.actual).all()
+                ):
+                    yield Hypothesis(f"{node} underflows in {sampled.working}", formula, rarity=2)
 
 
 FAULT = Fault(

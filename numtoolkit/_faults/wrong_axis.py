@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import constant
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import constant
+from numtoolkit._results.hypothesis import Hypothesis
 
 _EVERY_SUBSET_UP_TO = 6  # axes; beyond that, only neighbouring ones are tried together
 _LONGEST_NEW_ROW = 1 << 22
@@ -27,20 +27,20 @@ def _words(axes: tuple[int, ...]) -> str:
     return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
 
 
-def _one_maximum(scene: Scene) -> Iterator[Hypothesis]:
+def _one_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """A maximum over the whole tensor serves as each row's, until a low row underflows."""
-    for node in scene.formula.find("max") if any(scene.formula.find("exp")) else ():
-        if node.args[0] in scene.inputs and scene.problem.row_count > 1:
-            largest = constant(float(scene.tensor(node.args[0].name).max()))
+    for node in sampled.formula.find("max") if any(sampled.formula.find("exp")) else ():
+        if node.args[0] in sampled.inputs and sampled.problem.row_count > 1:
+            largest = constant(float(sampled.tensor(node.args[0].name).max()))
             detail = f"{node} is taken over the whole tensor, not over each row"
-            yield Hypothesis(detail, scene.formula.substitute({node: largest}), rarity=4)
+            yield Hypothesis(detail, sampled.formula.substitute({node: largest}), rarity=4)
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    problem = scene.problem
-    if not scene.reductions or problem.is_matrix_product:
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    problem = sampled.problem
+    if not sampled.reductions or problem.is_matrix_product:
         return
-    yield from _one_maximum(scene)
+    yield from _one_maximum(sampled)
     own = tuple(axis for axis in problem.axes if problem.shape[axis] > 1)
     for axes in _subsets([axis for axis, size in enumerate(problem.shape) if size > 1]):
         other = problem.but(axes=axes)
@@ -48,19 +48,19 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         if (
             axes == own
             or not is_same_size
-            or other.row_length > max(_LONGEST_NEW_ROW, scene.length)
+            or other.row_length > max(_LONGEST_NEW_ROW, sampled.length)
         ):
             continue
         inputs = {
-            node.name: np.broadcast_to(scene.tensor(node.name), problem.shape)
-            if node.varies or scene.formula.varies
-            else np.reshape(scene.tensor(node.name), other.output_shape)
-            for node in scene.inputs
+            node.name: np.broadcast_to(sampled.tensor(node.name), problem.shape)
+            if node.varies or sampled.formula.varies
+            else np.reshape(sampled.tensor(node.name), other.output_shape)
+            for node in sampled.inputs
         }
-        actual = np.reshape(scene.tensor(), other.output_shape)
+        actual = np.reshape(sampled.tensor(), other.output_shape)
         yield Hypothesis(
             f"the kernel reduces over {_words(axes)}, where the case says {_words(problem.axes)}",
-            scene.formula,
+            sampled.formula,
             rarity=3,
             changes={"axes": axes, "inputs": inputs, "actual": actual},
         )

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.sources import Strided, row_major_strides
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.scene import Scene
+from numtoolkit._engine.sources import Strided
+from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FORMATS, TF32, Format
 from numtoolkit._floats.store import Store
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._results.hypothesis import Hypothesis
 
 _LARGEST_COPIED = 1 << 24  # elements, for a type of another size
 
@@ -40,44 +41,44 @@ def _storing(store: Store, fmt: Format) -> Store:
     return Store(fmt, "toward_zero", "wrap") if fmt.is_integer else Store(fmt)
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    problem = scene.problem
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    problem = sampled.problem
     # Misread bits give all sorts of values. Zero and NaN look the same in every type.
-    seen = scene.actual[scene.failing]
+    seen = sampled.actual[sampled.failing]
     if not (np.isfinite(seen) & (seen != 0)).any():
         return
-    tensors = {node.name: scene.tensor(node.name) for node in scene.inputs}
-    for fmt in dict.fromkeys(scene.inputs.values()):
-        alike = [node.name for node, own in scene.inputs.items() if own == fmt]
+    tensors = {node.name: sampled.tensor(node.name) for node in sampled.inputs}
+    for fmt in dict.fromkeys(sampled.inputs.values()):
+        alike = [node.name for node, own in sampled.inputs.items() if own == fmt]
         for names in [alike] + [[name] for name in alike if len(alike) > 1]:
             subject = f"the {fmt} bits of {' and '.join(names)} are read as"
             for other in _others(fmt):
                 misread = {name: _as(tensors[name], other) for name in names}
                 if all(source is not None for source in misread.values()):
-                    yield from _reading(scene, f"{subject} {other}", misread, fmt, other)
-    for other in _others(scene.output):
-        if isinstance(written := _as(scene.tensor(), other), np.ndarray):
+                    yield from _reading(sampled, f"{subject} {other}", misread, fmt, other)
+    for other in _others(sampled.output):
+        if isinstance(written := _as(sampled.tensor(), other), np.ndarray):
             yield Hypothesis(
-                f"the output holds {other} bits, where the case says {scene.output}",
-                scene.formula,
+                f"the output holds {other} bits, where the case says {sampled.output}",
+                sampled.formula,
                 rarity=3,
                 changes={"actual": written, "store": _storing(problem.store, other)},
             )
 
 
 def _reading(
-    scene: Scene, detail: str, misread: dict[str, Any], fmt: Format, other: Format
+    sampled: SampledProblem, detail: str, misread: dict[str, Any], fmt: Format, other: Format
 ) -> Iterator[Hypothesis]:
-    problem = scene.problem
+    problem = sampled.problem
     changes = {"inputs": {**problem.inputs, **misread}}
     runs_out = other.dtype.itemsize > fmt.dtype.itemsize
-    yield Hypothesis(detail, scene.formula, 3, changes=changes, reads_unknown_memory=runs_out)
-    if scene.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
-        if np.isnan(scene.sample.stored[scene.failing].view(other.dtype)).all():
+    yield Hypothesis(detail, sampled.formula, 3, changes=changes, reads_unknown_memory=runs_out)
+    if sampled.output == fmt and other.dtype.itemsize == fmt.dtype.itemsize:
+        if np.isnan(sampled.rows.stored[sampled.failing].view(other.dtype)).all():
             return  # any wrong bits would match as NaN
-        written = {"actual": _as(scene.tensor(), other)}
+        written = {"actual": _as(sampled.tensor(), other)}
         written["store"] = _storing(problem.store, other)
-        yield Hypothesis(f"{detail}, and written so", scene.formula, 4, changes=changes | written)
+        yield Hypothesis(f"{detail}, and written so", sampled.formula, 4, changes=changes | written)
 
 
 FAULT = Fault(

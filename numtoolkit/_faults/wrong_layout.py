@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.nodes import step
-from numtoolkit._engine.host import reference_of
-from numtoolkit._engine.sources import Strided, row_major_strides
-from numtoolkit._faults import masks, rearrangements
-from numtoolkit._faults.fault import Fault
-from numtoolkit._faults.hypothesis import Hypothesis
-from numtoolkit._faults.rearrangements import axis_orders, order_words
-from numtoolkit._faults.scene import Scene
-from numtoolkit._faults.words import listing
+from numtoolkit._engine.host.passes import reference_of
+from numtoolkit._engine.sources import Strided
+from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._hypotheses import masks, rearrangements
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.rearrangements import axis_orders, order_words
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program.nodes import step
+from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._wording import listing
 
 _LARGEST_SEARCHED = 1 << 22  # elements, for looking the output's values up in the reference
 _RUN = 8
@@ -45,14 +46,15 @@ def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
             yield f"with stride {other} on axis {axis}, where it is {stride}", strides, 0, 7
 
 
-def _looked_up(scene: Scene) -> Iterator[Reading]:
+def _looked_up(sampled: SampledProblem) -> Iterator[Reading]:
     """For an elementwise op: find where in the right answer the output's values lie."""
-    problem, shape = scene.problem, scene.problem.shape
+    problem, shape = sampled.problem, sampled.problem.shape
     if problem.axes or not shape or math.prod(shape) > _LARGEST_SEARCHED or shape[-1] < 3:
         return
-    truth, actual = reference_of(problem, False).ravel(), scene.tensor()
+    truth, actual = reference_of(problem, False).ravel(), sampled.tensor()
     allowed = (
-        4 * spacing(truth, scene.output) * (not scene.output.is_integer) + scene.output.is_integer
+        4 * spacing(truth, sampled.output) * (not sampled.output.is_integer)
+        + sampled.output.is_integer
     )
 
     def address(index: tuple[int, ...]) -> int | None:
@@ -77,9 +79,9 @@ def _fits_float64(tensor: np.ndarray) -> bool:
     return not is_long or max(int(tensor.max(initial=0)), -int(tensor.min(initial=0))) <= 2**53
 
 
-def _propose(scene: Scene) -> Iterator[Hypothesis]:
-    problem = scene.problem
-    tensors = {node.name: scene.tensor(node.name) for node in scene.inputs}
+def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    problem = sampled.problem
+    tensors = {node.name: sampled.tensor(node.name) for node in sampled.inputs}
     tensors = {name: tensor for name, tensor in tensors.items() if _fits_float64(tensor)}
     full = [name for name, tensor in tensors.items() if tensor.shape == problem.shape]
     for names in [full] * (len(full) > 1) + [[name] for name in tensors]:
@@ -89,34 +91,36 @@ def _propose(scene: Scene) -> Iterator[Hypothesis]:
         def reading(words: str, sources: dict[str, Any], rarity: float) -> Hypothesis:
             changes = {"inputs": {**problem.inputs, **sources}}
             return Hypothesis(
-                words, scene.formula, rarity, 0, "", changes, reads_unknown_memory=True
+                words, sampled.formula, rarity, 0, "", changes, reads_unknown_memory=True
             )
 
-        for words, strides, offset, rarity in (*_readings(shape), *_looked_up(scene)):
+        for words, strides, offset, rarity in (*_readings(shape), *_looked_up(sampled)):
             misread = {name: Strided(tensors[name], shape, strides, offset) for name in names}
             yield reading(f"{subject} {words}", misread, rarity)
         for order in axis_orders(shape):
             packed = row_major_strides(shape)
             misread = {n: Strided(tensors[n].transpose(order), shape, packed) for n in names}
             yield reading(f"{subject} as if packed, but lies {order_words(order)}", misread, 4)
-    yield from _vectors_misaligned(scene, tensors)
-    for words, output, rarity in rearrangements.usual(scene.tensor()):
-        yield Hypothesis(words, scene.formula, rarity, changes={"actual": output})
+    yield from _vectors_misaligned(sampled, tensors)
+    for words, output, rarity in rearrangements.usual(sampled.tensor()):
+        yield Hypothesis(words, sampled.formula, rarity, changes={"actual": output})
     if problem.returns_indices:
-        yield from _other_origins(scene)
+        yield from _other_origins(sampled)
 
 
-def _vectors_misaligned(scene: Scene, tensors: dict[str, np.ndarray]) -> Iterator[Hypothesis]:
+def _vectors_misaligned(
+    sampled: SampledProblem, tensors: dict[str, np.ndarray]
+) -> Iterator[Hypothesis]:
     ways: dict[str, dict[str, np.ndarray]] = {}
-    for node in (node for node in scene.inputs if node.varies and node.name in tensors):
+    for node in (node for node in sampled.inputs if node.varies and node.name in tensors):
         name, tensor = node.name, tensors[node.name]
-        for words, misread in _misaligned(tensor, scene.problem.shape):
+        for words, misread in _misaligned(tensor, sampled.problem.shape):
             ways.setdefault(words, {})[name] = misread
     for words, sources in ways.items():
         for names in dict.fromkeys([tuple(sources), *((name,) for name in sources)]):
             detail = f"{listing(names)} {'is' if len(names) == 1 else 'are'} {words}"
-            inputs = {**scene.problem.inputs, **{name: sources[name] for name in names}}
-            yield Hypothesis(detail, scene.formula, 5, changes={"inputs": inputs})
+            inputs = {**sampled.problem.inputs, **{name: sources[name] for name in names}}
+            yield Hypothesis(detail, sampled.formula, 5, changes={"inputs": inputs})
 
 
 def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
@@ -134,32 +138,32 @@ def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[st
         yield words, np.resize(vector[:tile], tensor.shape)
 
 
-def _other_origins(scene: Scene) -> Iterator[Hypothesis]:
+def _other_origins(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """The right element is found, but its index is counted from elsewhere."""
-    problem, index = scene.problem, scene.formula
+    problem, index = sampled.problem, sampled.formula
     fix = "Count the index from the start of the row."
     yield Hypothesis("the index counts from 1", step("add", index, 1), 4, fix=fix)
-    for tile in (tile for tile in masks.TILES if 16 <= tile < scene.length):
+    for tile in (tile for tile in masks.TILES if 16 <= tile < sampled.length):
         detail = f"the index counts from the start of its tile of {tile}"
         yield Hypothesis(detail, step("mod", index, tile), 4, guessed=3, fix=fix)
     if len(problem.axes) == 1:
         packed = row_major_strides(problem.shape)
-        start, changes = scene.with_input("start", Strided(None, problem.output_shape, packed))
+        start, changes = sampled.with_input("start", Strided(None, problem.output_shape, packed))
         flat = step("add", start, step("mul", index, packed[problem.axes[0]]))
         yield Hypothesis("the index counts from the tensor's start", flat, 4, 0, fix, changes)
 
 
-def _long_shots(scene: Scene) -> Iterator[Hypothesis]:
-    is_varied = scene.variety >= _FEWEST_MOVED and not scene.problem.returns_indices
-    if is_varied and scene.summary.size <= _LARGEST_SEARCHED:
-        truth = reference_of(scene.problem, False)
+def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    is_varied = sampled.variety >= _FEWEST_MOVED and not sampled.problem.returns_indices
+    if is_varied and sampled.summary.size <= _LARGEST_SEARCHED:
+        truth = reference_of(sampled.problem, False)
         yield Hypothesis(
             f"the output has the right values in the wrong places; the failing elements "
-            f"{scene.pattern.words()}",
-            scene.formula,
+            f"{sampled.pattern.words()}",
+            sampled.formula,
             rarity=8,
             fix="Check the index arithmetic of the loads and the stores.",
-            changes={"actual": rearrangements.ranked_like(scene.tensor(), truth)},
+            changes={"actual": rearrangements.ranked_like(sampled.tensor(), truth)},
             fingerprint="Put in the order of the true values, every output is right.",
         )
 

@@ -1,10 +1,15 @@
 """The little that differs between NumPy and JAX arrays, so that one code serves both."""
 
+import functools
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy array, or a JAX array or tracer
+Shape: TypeAlias = tuple[int, ...]
 
 # The carrier for float64 and 64-bit integer data: 64 bits on x86-64, 113 on Linux on Arm. On
 # Windows and Apple silicon it is float64, and budgets then allow for the reference's own error.
@@ -42,3 +47,13 @@ def widen(array: Array, carrier: np.dtype[Any]) -> Array:
 def same_value(a: Array, b: Array) -> Array:
     """Equality in which NaN equals NaN, and the two zeros are equal."""
     return (a == b) | ((a != a) & (b != b))
+
+
+def total(*errors: Array | None) -> Any:
+    """The sum of the errors that are not None, or None."""
+    present = [error for error in errors if error is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

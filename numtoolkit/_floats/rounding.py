@@ -72,12 +72,6 @@ def _to_whole(values: Array, rounding_mode: RoundingMode) -> Array:
     if rounding_mode == "nearest_away":
         whole = xp.trunc(values)
         return xp.where(xp.abs(values - whole) >= 0.5, whole + xp.sign(values), whole)
-    if rounding_mode == "nearest_even" and xp is not np:
-        # Triton has no rint. From 2**52 on, every float64 is whole, so this addition rounds.
-        anchor = xp.copysign(2.0**52, values)
-        return xp.where(
-            abs(values) < 2.0**52, xp.copysign((values + anchor) - anchor, values), values
-        )
     return {
         "nearest_even": xp.rint,
         "toward_zero": xp.trunc,

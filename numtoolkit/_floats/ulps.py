@@ -1,4 +1,4 @@
-"""Errors in units in the last place, and the bits behind a value."""
+"""Comparison in units in the last place, and the bits behind a value."""
 
 import numpy as np
 

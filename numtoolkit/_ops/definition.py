@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
-from numtoolkit._arithmetic.nodes import Node, constant
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._ops.tracing import Steps, Term, node_of, translate_failure
+from numtoolkit._program.nodes import Node, constant
 
 Function = Callable[..., Any]
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from numtoolkit._arithmetic.nodes import POSITION, Node, step
 from numtoolkit._ops.definition import built_in
 from numtoolkit._ops.tracing import Steps, Term
+from numtoolkit._program.nodes import POSITION, Node, step
 
 _NAN = {"nan": ("propagate", "skip")}
 _TIES = {"ties": ("first", "last", "any")}

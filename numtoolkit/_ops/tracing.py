@@ -4,8 +4,8 @@ import math
 import numbers
 from typing import Any, NoReturn, TypeAlias, Union
 
-from numtoolkit._arithmetic.nodes import COUNT, POSITION, Node, constant, step
 from numtoolkit._errors import InputError
+from numtoolkit._program.nodes import COUNT, POSITION, Node, constant, step
 
 Operand: TypeAlias = Union["Term", float]
 

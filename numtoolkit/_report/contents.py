@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.finding import Audit, Finding
-from numtoolkit._analysis.reproducer import python_reproducer
-from numtoolkit._analysis.shrinking import Shrunk, shrink
-from numtoolkit._analysis.tolerance import Auditor
-from numtoolkit._analysis.wording import amount, share
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
 from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, worst_table
+from numtoolkit._reproducer.scripts import python_reproducer
+from numtoolkit._results.bisection import Bisection
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Audit, Investigation
+from numtoolkit._shrinking.search import shrink
+from numtoolkit._tolerance.audit import Auditor
+from numtoolkit._wording import amount, share
 
 # A report is written in passing, so its search is shorter than that of `nt.bisect`.
 _AGAINST_A_KERNEL = (300, 30.0)  # calls, seconds
@@ -28,11 +29,11 @@ _REVEALING = ("max absolute error", "max relative error")  # their ratio can be 
 class Contents:
     """Each part is computed when a format first asks for it."""
 
-    errors: Errors
-    finding: Finding | None = None  # None for two bare tensors
+    errors: Comparison
+    finding: Investigation | None = None  # None for two bare tensors
     kernel: Kernel | None = None
     values: bool = True
-    bisected: Shrunk | None = None
+    bisected: Bisection | None = None
 
     @property
     def subject(self) -> str:
@@ -60,7 +61,7 @@ class Contents:
     def figures(self) -> dict[str, str]:
         facts = self.errors._facts()
         if self.finding and facts:
-            outside = f"{self.finding._judgement.outside:,} of {self.errors.size:,}"
+            outside = f"{self.finding._check.outside:,} of {self.errors.size:,}"
             facts = {"outside the budget": outside} | facts
             if self.finding.support in ("replayed", "tied") and self.finding.replay:
                 facts["replayed bit for bit"] = share(self.finding.replay)
@@ -87,7 +88,7 @@ class Contents:
         return Auditor(self.finding.case).audit(None)
 
     @cached_property
-    def shrunk(self) -> Shrunk | None:
+    def shrunk(self) -> Bisection | None:
         finding = self.finding
         if finding is None or finding.cause is None or not self.values:
             return None

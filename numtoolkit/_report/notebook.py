@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._analysis.builds import Change
-from numtoolkit._analysis.check import Judgement
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.finding import Finding, sentence
-from numtoolkit._analysis.measures import ULPS
-from numtoolkit._analysis.pooling import Pool, View
 from numtoolkit._case.case import Case
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.measures import ULPS
+from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report.display import card
 from numtoolkit._report.svg import MOST_CELLS
 from numtoolkit._report.tables import FROM_A_MODEL, describe, worst_table
+from numtoolkit._results.builds import BuildComparison
+from numtoolkit._results.check import Check
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import sentence
 from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
@@ -24,7 +25,7 @@ _ROWS = 42
 _MOST_DRAWN = 1 << 24  # elements; more would keep the user waiting for a picture not asked for
 
 
-def comparison_card(errors: Errors) -> str:
+def comparison_card(errors: Comparison) -> str:
     charts, footer = _picture(errors)
     table = worst_table(errors, 5)
     return card(
@@ -36,21 +37,21 @@ def comparison_card(errors: Errors) -> str:
     )
 
 
-def check_card(judgement: Judgement) -> str:
-    errors = judgement.comparison
-    charts, footer = ([], None) if judgement.passed else _picture(errors)
+def check_card(check: Check) -> str:
+    errors = check.comparison
+    charts, footer = ([], None) if check.passed else _picture(errors)
     return card(
-        judgement._headline(),
-        verdict="passed" if judgement.passed else "failed",
-        subtitle=repr(judgement.case),
-        sections=[*errors._facts().items(), *_about(judgement.case)],
+        check._headline(),
+        verdict="passed" if check.passed else "failed",
+        subtitle=repr(check.case),
+        sections=[*errors._facts().items(), *_about(check.case)],
         charts=charts,
-        table=None if judgement.passed else worst_table(errors, 3),
+        table=None if check.passed else worst_table(errors, 3),
         footer=footer,
     )
 
 
-def finding_card(finding: Finding) -> str:
+def finding_card(finding: Investigation) -> str:
     errors, facts = finding.comparison, finding.comparison._facts()
     charts, footer = ([], None) if finding.cause is None else _picture(errors)
     sections = [(label, text) for label, text in finding._sections() if text]
@@ -69,7 +70,7 @@ def finding_card(finding: Finding) -> str:
     )
 
 
-def change_card(change: Change) -> str:
+def change_card(change: BuildComparison) -> str:
     sides = {"before": change.before.comparison, "after": change.after.comparison}
     charts = []
     if all(map(_is_quick, sides.values())) and any(map(_is_worth_drawing, sides.values())):
@@ -92,7 +93,7 @@ def _about(case: Case) -> list[tuple[str, str]]:
     return [("Origin", FROM_A_MODEL)] * case._is_modelled
 
 
-def _picture(errors: Errors) -> tuple[list[Chart], str | None]:
+def _picture(errors: Comparison) -> tuple[list[Chart], str | None]:
     """The heatmap if there is something to see, or else how to get it."""
     if not _is_worth_drawing(errors):
         return [], None
@@ -101,16 +102,16 @@ def _picture(errors: Errors) -> tuple[list[Chart], str | None]:
     return [heatmap_chart(_pooled(errors, MOST_CELLS[1]), worst_ring(errors), title="")], None
 
 
-def _is_worth_drawing(errors: Errors) -> bool:
+def _is_worth_drawing(errors: Comparison) -> bool:
     return errors.size > 1 and errors.max_ulp > 0.5
 
 
-def _is_quick(errors: Errors) -> bool:
+def _is_quick(errors: Comparison) -> bool:
     problem = errors._problem
     return (errors.size if problem.is_matrix_product else math.prod(problem.shape)) <= _MOST_DRAWN
 
 
-def _pooled(errors: Errors, columns: int) -> Pool:
+def _pooled(errors: Comparison, columns: int) -> Pool:
     elements = Elements(errors)
     elements.visit(pool := Pool(View.of(elements.shape), ULPS, (_ROWS, columns)))
     return pool

@@ -3,11 +3,11 @@
 import base64
 from pathlib import Path
 
-from numtoolkit._analysis.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.measures import ULPS
-from numtoolkit._analysis.pooling import Pool, View
 from numtoolkit._case.case import Case
+from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.measures import ULPS
+from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS

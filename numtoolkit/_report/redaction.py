@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from numtoolkit._analysis.finding import Finding
-from numtoolkit._faults.catalogue import FAULTS
+from numtoolkit._faults import FAULTS
+from numtoolkit._results.investigation import Investigation
 
 _QUOTING = [cause for cause, fault in FAULTS.items() if fault.quotes_values]
 _INDEX_OR_VALUE = re.compile(
@@ -12,7 +12,7 @@ _INDEX_OR_VALUE = re.compile(
 )
 
 
-def without_values(finding: Finding) -> Finding:
+def without_values(finding: Investigation) -> Investigation:
     def clean(text: str, cause: str | None = None) -> str:
         if cause not in _QUOTING and not any(name in text for name in _QUOTING):
             return text

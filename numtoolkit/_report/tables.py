@@ -2,9 +2,9 @@
 
 import math
 
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.wording import amount, counted
 from numtoolkit._floats.formats import Format
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._wording import amount, counted
 
 FROM_A_MODEL = (
     "This output came from a model of the kernel, not from the kernel itself. "
@@ -12,7 +12,7 @@ FROM_A_MODEL = (
 )
 
 
-def describe(errors: Errors) -> str:
+def describe(errors: Comparison) -> str:
     return f"{counted(errors.size, 'element')} of {errors.dtype}, shape {errors.shape}"
 
 
@@ -28,7 +28,9 @@ def ulp_text(ulps: float) -> str:
     return f"{'+' * (ulps > 0)}{amount(ulps)}"
 
 
-def worst_table(errors: Errors, most: int | None = None, values: bool = True) -> list[list[str]]:
+def worst_table(
+    errors: Comparison, most: int | None = None, values: bool = True
+) -> list[list[str]]:
     """A header and the worst elements; nothing if all are correctly rounded."""
     fmt = errors._problem.store.format
     rows = [

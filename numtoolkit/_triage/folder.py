@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numtoolkit._api.limits import checked_count, checked_seconds, progress_bar
-from numtoolkit._case.opening import import_ops
+from numtoolkit._case.op_imports import import_ops
+from numtoolkit._engine.progress import progress_bar
 from numtoolkit._environment import installed_version
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
+from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._triage import processes
 from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
 

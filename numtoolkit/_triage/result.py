@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from numtoolkit._analysis.comparison import RESULT_VERSION
-from numtoolkit._analysis.finding import sentence
-from numtoolkit._analysis.wording import amount, counted, json_ready
+from numtoolkit._results.comparison import RESULT_VERSION
+from numtoolkit._wording import amount, counted, json_ready, sentence
 
 _WORST_FIRST = ("wrong", "imprecise", "convention", "rounding")
 

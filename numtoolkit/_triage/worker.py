@@ -6,8 +6,8 @@ import signal
 import sys
 from typing import Any
 
-from numtoolkit._api.judging import investigate
-from numtoolkit._case.opening import import_ops, open_case
+from numtoolkit._case.op_imports import import_ops, open_case
+from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 
 
@@ -15,7 +15,7 @@ def _examine(path: str, report: str, seconds: float | None) -> dict[str, Any]:
     case = open_case(path)
     if case.actual is None:  # our own kernel would be judged in its place, and pass
         raise InputError("The case has no output to judge. Save it with `actual`.")
-    found = investigate(case, seconds=seconds)
+    found = investigate_case(case, None, seconds)
     found.save(report)
     facts = {name: getattr(found, name) for name in ("verdict", "cause", "detail", "fix")}
     about = {"test": case.origin.get("test"), "case": repr(case), "op": case.op}

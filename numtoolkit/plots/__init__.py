@@ -6,8 +6,8 @@ over the tensor, in tiles.
 
 from typing import TYPE_CHECKING
 
-from numtoolkit._analysis import distributions as _distributions
-from numtoolkit._analysis import pooling as _pooling
+from numtoolkit._measure import distributions as _distributions
+from numtoolkit._measure import pooling as _pooling
 from numtoolkit.plots import _arguments, _heatmap, _spreads
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from matplotlib.axes import Axes
 
-    from numtoolkit._analysis.shrinking import Shrunk
+    from numtoolkit._results.bisection import Bisection
     from numtoolkit.plots._arguments import Result
     from numtoolkit.plots._chart import Chart
 
@@ -83,7 +83,7 @@ def against_expected(result: "Result", *, ax: "Axes | None" = None) -> "Axes":
     return _draw(_spreads.expected_chart(kernel, expected), ax)
 
 
-def bisection(result: "Shrunk", *, ax: "Axes | None" = None) -> "Axes":
+def bisection(result: "Bisection", *, ax: "Axes | None" = None) -> "Axes":
     """How the input shrank, call by call. `result` is what `nt.bisect` returns."""
     return _draw(_spreads.bisection_chart(_arguments.bisected(result)), ax)
 

@@ -4,16 +4,16 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from numtoolkit._analysis.check import Judgement
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.elements import Elements, whole
-from numtoolkit._analysis.finding import Finding
-from numtoolkit._analysis.measures import MEASURES, Measure, after_replay
-from numtoolkit._analysis.pooling import View
-from numtoolkit._analysis.shrinking import Shrunk
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._measure.elements import Elements, whole
+from numtoolkit._measure.measures import MEASURES, Measure, after_replay
+from numtoolkit._measure.pooling import View
+from numtoolkit._results.bisection import Bisection
+from numtoolkit._results.check import Check
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Investigation
 
-Result: TypeAlias = Errors | Judgement | Finding
+Result: TypeAlias = Comparison | Check | Investigation
 
 
 def elements_of(result: Result, needs_expected: bool = False) -> Elements:
@@ -23,8 +23,8 @@ def elements_of(result: Result, needs_expected: bool = False) -> Elements:
             "Pass what nt.compare, nt.check or nt.investigate returns."
         )
     if not needs_expected:
-        return Elements(result if isinstance(result, Errors) else result.comparison)
-    if isinstance(result, Errors) or result.case.expected is None:
+        return Elements(result if isinstance(result, Comparison) else result.comparison)
+    if isinstance(result, Comparison) or result.case.expected is None:
         raise InputError(
             "This result has no expected values. "
             "Check or investigate an nt.Case(..., expected=what_the_test_compared_with)."
@@ -39,7 +39,7 @@ def measured(result: Result, name: str) -> tuple[Elements, Measure]:
     if name == "budget" and not elements.has_budget:
         raise InputError("Two bare tensors have no error budget. Plot nt.check(case) instead.")
     if name == "residual":
-        if not isinstance(result, Finding) or result._model is None:
+        if not isinstance(result, Investigation) or result._model is None:
             raise InputError(
                 "measure='residual' needs an investigation in which a model was replayed, "
                 "and this result has none. Try measure='ulps'."
@@ -64,7 +64,7 @@ def view_of(shape: tuple[int, ...], axes: Sequence[int] | None) -> View:
     return View(whole(shape), *chosen)
 
 
-def bisected(result: object) -> Shrunk:
-    if not isinstance(result, Shrunk):
+def bisected(result: object) -> Bisection:
+    if not isinstance(result, Bisection):
         raise InputError(f"A {type(result).__name__} has no steps. Pass what nt.bisect returns.")
     return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._analysis.measures import Measure
+from numtoolkit._measure.measures import Measure
 from numtoolkit.plots._numbers import power, short
 
 BLUE, ORANGE, GREY, GREEN = "#3b8bd6", "#e8701a", "#8a8f98", "#12a37f"

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from numtoolkit._analysis.comparison import Errors
-from numtoolkit._analysis.pooling import Pool
-from numtoolkit._analysis.wording import amount
 from numtoolkit._engine.tiles import box_shape
+from numtoolkit._measure.pooling import Pool
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._wording import amount
 from numtoolkit.plots._chart import Axis, Cells, Chart, Series
 from numtoolkit.plots._colours import Scale
 
@@ -60,7 +60,7 @@ def heatmap_chart(
     )
 
 
-def worst_ring(errors: Errors) -> tuple[str, tuple[int, ...]] | None:
+def worst_ring(errors: Comparison) -> tuple[str, tuple[int, ...]] | None:
     if errors.max_ulp <= 0.5 or not errors.shape:
         return None
     worst = errors.worst[0]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numtoolkit._analysis.pooling import Pool
-from numtoolkit._analysis.rows import Row
+from numtoolkit._measure.pooling import Pool
+from numtoolkit._measure.rows import Row
 from numtoolkit.plots._chart import Axis, Chart, Series
 from numtoolkit.plots._colours import BLUE, GREEN, GREY, ORANGE
 

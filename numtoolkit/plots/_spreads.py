@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from numtoolkit._analysis.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
-from numtoolkit._analysis.shrinking import Shrunk
-from numtoolkit._analysis.wording import counted
+from numtoolkit._measure.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
+from numtoolkit._results.bisection import Bisection
+from numtoolkit._wording import counted
 from numtoolkit.plots._chart import Axis, Chart, Series
 from numtoolkit.plots._colours import BLUE, GREY, ORANGE
 from numtoolkit.plots._numbers import power
@@ -113,7 +113,7 @@ def profile_chart(profile: Profile, size: int) -> Chart:
     return Chart(title, x, y, tuple(series), note=f"{note}Below ⅛ ULP is drawn at ⅛.")
 
 
-def bisection_chart(shrunk: Shrunk) -> Chart:
+def bisection_chart(shrunk: Bisection) -> Chart:
     title = "Bisection"
     if not shrunk.steps:
         return Chart.blank(title, "No step made the case smaller.")

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.geometry import Shape
+from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import INT64
 from numtoolkit._floats.rounding import round_to
 from numtoolkit.suites._draws import between, mersenne_uniform

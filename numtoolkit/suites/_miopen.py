@@ -7,9 +7,8 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.geometry import Shape
 from numtoolkit._case.live import untouched
-from numtoolkit._engine.sources import row_major_strides
+from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit.suites._suite import Suite

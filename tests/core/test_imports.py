@@ -12,20 +12,32 @@ LAYERS = [
     ("__main__",),
     ("_cli", "_pytest_plugin"),
     ("__init__",),
-    ("_triage", "suites"),
     ("_api",),
-    ("_explorer", "_report"),
+    ("_triage", "_models", "suites"),
+    ("_explorer",),
+    ("_report",),
     ("plots",),
-    ("_analysis",),
-    ("_faults", "kernels"),
+    ("_hunting", "_reproducer"),
+    ("_shrinking",),
+    ("_diagnosis",),
+    ("_tolerance",),
+    ("_faults",),
+    ("_hypotheses",),
+    ("_measure", "kernels", "quantised"),
+    ("_results",),
     ("_case",),
-    ("_files",),
+    ("_vendors", "_importers"),
     ("_ops",),
     ("_engine",),
     ("_arithmetic",),
+    ("_program",),
+    ("_files",),
     ("_floats",),
+    ("_limits", "_wording"),
     ("_errors", "_environment"),
 ]
+# The one exception: a result imports what shows it, inside the method that is asked to.
+SHOWING = {"_explorer", "_report", "_reproducer"}
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
 
@@ -37,16 +49,18 @@ def imported_by(path):
             assert not node.level, f"{path} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         for package, part, *_ in (f"{name}.".split(".") for name in names):
-            if package == "numtoolkit":
+            shows = path.parent.name == "_results" and node.col_offset > 4 and part in SHOWING
+            if package == "numtoolkit" and not shows:
                 yield part if part in DEPTH else "__init__"
 
 
 def test_imports_point_down():
+    homes = {p: p.relative_to(PACKAGE).parts[0].removesuffix(".py") for p in PACKAGE.rglob("*.py")}
     upward = [
         f"{path.relative_to(PACKAGE)} imports {part}"
-        for path in PACKAGE.rglob("*.py")
+        for path, home in homes.items()
         for part in imported_by(path)
-        if DEPTH[part] < DEPTH[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        if part != home and DEPTH[part] <= DEPTH[home]
     ]
     assert upward == []
 

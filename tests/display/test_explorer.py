@@ -11,7 +11,7 @@ from support.displays import (
 )
 
 import numtoolkit as nt
-from numtoolkit._analysis import elements
+from numtoolkit._measure import elements
 
 pytest.importorskip("anywidget")
 

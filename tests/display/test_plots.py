@@ -7,11 +7,11 @@ import pytest
 from support.displays import BAD, awkward_cases, dropped_tail, drops_the_tail, one_bad_element
 
 import numtoolkit as nt
-from numtoolkit._analysis.elements import Elements
-from numtoolkit._analysis.layers import Layer
-from numtoolkit._analysis.measures import MEASURES, ULPS
-from numtoolkit._analysis.pooling import View
 from numtoolkit._engine import tiles
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.measures import MEASURES, ULPS
+from numtoolkit._measure.pooling import View
 
 AWKWARD = awkward_cases()
 

@@ -10,8 +10,7 @@ import pytest
 from support.displays import Page, awkward_cases, dropped_tail, drops_the_tail, one_bad_element
 
 import numtoolkit as nt
-from numtoolkit._analysis.builds import describe_change
-from numtoolkit._api.results import BuildComparison
+from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._report.display import card
 
 AWKWARD = awkward_cases()
@@ -183,7 +182,7 @@ def test_a_card_has_a_heatmap_only_if_there_is_something_to_see():
 def test_two_builds_stand_side_by_side():
     faulty = dropped_tail()
     mended = nt.Case("sum", faulty.inputs, faulty.inputs["x"].sum(1), axis=1)
-    builds = BuildComparison._of(describe_change(*map(nt.investigate, (mended, faulty))))
+    builds = describe_change(*map(nt.investigate, (mended, faulty)))
     assert "before after verdict rounding wrong" in Page(builds._repr_html_()).text
     assert [picture.get("aria-label") for picture in pictures(builds._repr_html_())] == [
         "before",

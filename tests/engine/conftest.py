@@ -3,16 +3,16 @@ import math
 
 import pytest
 
-from numtoolkit._engine import host, passes, tiles
+from numtoolkit._engine import main_pass, tiles
 from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.host import passes
 
 
 @pytest.fixture
 def on_path(monkeypatch):
     """A context in which the main pass takes one path, in tiles of some size.
 
-    "plain" judges one tile with the general code. Without a GPU, "xla" runs on the CPU and
-    "pallas" is interpreted.
+    "plain" judges one tile with the general code. Without a GPU, "xla" runs on the CPU.
     """
 
     @contextlib.contextmanager
@@ -20,31 +20,28 @@ def on_path(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("NUMTOOLKIT_DEVICE", "cpu" if path in ("plain", "numpy") else "gpu")
             if path == "plain":
-                patch.setattr(host, "rounds_plainly", lambda problem: False)
+                patch.setattr(passes, "rounds_plainly", lambda problem: False)
                 patch.setattr(tiles, "TILE_ELEMENTS", 1 << 30)
             elif path == "numpy":
                 patch.setattr(tiles, "TILE_ELEMENTS", elements or tiles.TILE_ELEMENTS)
             else:
-                _force_device(patch, path == "pallas", elements)
+                _force_device(patch, elements)
             yield
 
     return forced
 
 
-def _force_device(patch, by_pallas, elements):
+def _force_device(patch, elements):
     load_jax()
-    from numtoolkit._engine.fused import stream
+    from numtoolkit._engine.gpu import stream
 
     def refuse(*_, **__):
         pytest.fail("The pass left the path under test.")
 
-    patch.setattr(passes, "has_gpu", lambda: True)
-    patch.setattr(passes, "summarise_on_host", refuse)
-    patch.setattr(stream, "_is_on_device", lambda problem: by_pallas)
-    patch.setattr(stream._log, "info", refuse)
+    patch.setattr(main_pass, "has_gpu", lambda: True)
+    patch.setattr(main_pass, "summarise_on_host", refuse)
     if elements:
-        patch.setattr(stream, "SLAB_ELEMENTS", elements)
-        patch.setattr(stream, "_pallas_tiling", lambda problem: tiles.Tiling.of(problem, elements))
+        patch.setattr(stream, "TILE_ELEMENTS", elements)
 
 
 @pytest.fixture

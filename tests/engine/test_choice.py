@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._engine import passes
+from numtoolkit._engine import main_pass
 from numtoolkit._engine.device import has_gpu, load_jax
 
 
@@ -28,7 +28,7 @@ def test_small_host_tensors_never_import_jax(monkeypatch):
 
 
 def test_a_device_that_is_not_there_is_refused(monkeypatch):
-    monkeypatch.setattr(passes, "has_gpu", lambda: False)
+    monkeypatch.setattr(main_pass, "has_gpu", lambda: False)
     for value, message in (("tpu", "names no device"), ("GPU", "finds no GPU")):
         monkeypatch.setenv("NUMTOOLKIT_DEVICE", value)
         with pytest.raises(nt.InputError, match=message):
@@ -39,14 +39,14 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch):
 
 def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
     monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
-    monkeypatch.setattr(passes, "has_gpu", lambda: True)
-    monkeypatch.setattr(passes, "_jax_has_plugin", lambda: True)
-    monkeypatch.setattr(passes, "_regret", {})
+    monkeypatch.setattr(main_pass, "has_gpu", lambda: True)
+    monkeypatch.setattr(main_pass, "_jax_has_plugin", lambda: True)
+    monkeypatch.setattr(main_pass, "_regret", {})
 
     def choices(*shape):
         x = np.broadcast_to(np.float16(1), shape)
         problem = nt.Case("softmax", {"x": x}, x)._plan.problem
-        return [passes._belongs_on_gpu(problem) for _ in range(1000)]
+        return [main_pass._belongs_on_gpu(problem) for _ in range(1000)]
 
     assert not any(choices(10, 100))
     assert all(choices(1 << 20, 1 << 12))
@@ -57,7 +57,7 @@ def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
 
 def test_what_the_device_cannot_judge_exactly_stays_on_the_host(monkeypatch):
     monkeypatch.setenv("NUMTOOLKIT_DEVICE", "gpu")
-    monkeypatch.setattr(passes, "has_gpu", lambda: True)
+    monkeypatch.setattr(main_pass, "has_gpu", lambda: True)
     large = np.array([2**62 + 1, 5])
     assert nt.compare(large, large - 1).mean_ulp == 1
     assert nt.compare(np.ones((0, 3)), np.ones((0, 3))).size == 0
@@ -67,27 +67,12 @@ def test_what_the_device_cannot_judge_exactly_stays_on_the_host(monkeypatch):
 
 def test_host_tensors_with_other_row_counts_share_a_program(on_path):
     load_jax()
-    from numtoolkit._engine.fused.slab import summarise
+    from numtoolkit._engine.gpu.compiled import summarise
 
     before = summarise._cache_size()
     with on_path("xla"):
         assert all(nt.check(softmax(rows, 17)).passed for rows in (33, 47, 64))
     assert summarise._cache_size() == before + 1
-
-
-def test_xla_takes_over_where_pallas_fails(monkeypatch, assert_same):
-    case = softmax(40, 17)
-    want = nt.check(case)
-    load_jax()
-    from numtoolkit._engine.fused import stream
-
-    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "gpu")
-    monkeypatch.setattr(passes, "has_gpu", lambda: True)
-    monkeypatch.setattr(stream, "_is_on_device", lambda problem: True)
-    monkeypatch.setattr(stream, "_refused_by_pallas", set())
-    monkeypatch.setitem(sys.modules, "numtoolkit._engine.fused.pallas", None)
-    assert_same(nt.check(case), want)
-    assert len(stream._refused_by_pallas) == 1
 
 
 @pytest.mark.parametrize("output", ["bfloat16", "float8_e4m3fn"])
@@ -103,7 +88,7 @@ def test_pytorch_tensors_are_judged_on_their_gpu(output, on_path, assert_same, m
     case = nt.Case("rms_norm", {"x": x, "weight": weight}, actual.to(getattr(torch, output)))
     with on_path("numpy"):
         want = nt.check(case)
-    monkeypatch.setattr(passes, "summarise_on_host", None)
+    monkeypatch.setattr(main_pass, "summarise_on_host", None)
     got = nt.check(case)
     assert_same(got, want)
     assert got.outside == 1

@@ -6,10 +6,10 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine.device import has_gpu
-from numtoolkit._engine.host import collect
+from numtoolkit._engine.host.passes import collect
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
-EDGES = (0, 255, 256, 511, 512, 1023, 1024, 2047, 2048, -1)  # of tiles, blocks and slabs
+EDGES = (0, 255, 256, 511, 512, 1023, 1024, 2047, 2048, -1)  # of tiles and groups
 
 
 def normal(shape, dtype, seed=0):
@@ -96,63 +96,59 @@ def matmul():
     return damaged("matmul", {"a": a, "b": normal((300, 50), F16, 1)}, F16)
 
 
-# Each case, with a tile size that cuts it awkwardly, and whether Pallas covers it.
+# Each case, with a tile size that cuts it awkwardly.
 CASES = {
-    "softmax, short rows": (lambda: softmax((333, 10), F32), 1024, True),
-    "softmax, long rows": (lambda: softmax((3, 5003), F16), 2048, True),
+    "softmax, short rows": (lambda: softmax((333, 10), F32), 1024),
+    "softmax, long rows": (lambda: softmax((3, 5003), F16), 2048),
     "log-softmax, first axis": (
         lambda: softmax((200, 37), BF16, "log_softmax", axis=0),
         4096,
-        True,
     ),
-    "softmax, outer axes": (lambda: softmax((5, 7, 90), F32, axis=(0, 2)), 256, True),
-    "softmax, all finite": (underflowing, 2048, True),
-    "gradient": (lambda: gradient((9, 1000)), 4096, True),
-    "cast to float16": (lambda: cast(F32, F16), 1024, True),
-    "scaled cast": (lambda: cast(BF16, F32, alpha=0.3), 512, True),
-    "cast to int8": (lambda: cast(F32, np.int8), 1024, False),
-    "saturating cast": (lambda: cast(F32, ml_dtypes.float8_e4m3fn, clamp=True), 512, False),
-    "sum of rows": (lambda: reduction("sum", (700, 33), axis=1), 8192, True),
-    "mean of columns": (lambda: reduction("mean", (70, 333), F16, axis=0), 4096, True),
-    "sum of everything": (lambda: damaged("sum", {"x": normal((50, 99), F32)}, F32), 256, True),
-    "variance of narrow columns": (lambda: reduction("var", (6, 4), axis=0), 256, True),
-    "product": (lambda: reduction("prod", (40, 30), axis=0), 256, False),
-    "cancelling sum": (cancelling, 512, True),
-    "max, skipping NaN": (lambda: reduction("max", (4, 700), axis=1, nan="skip"), 512, True),
-    "argmax": (lambda: reduction("argmax", (30, 700), output=np.int64, axis=1), 256, False),
-    "layer norm": (layer_norm, 1024, True),
-    "own op": (lambda: softmax((60, 70), F32, engine_ramp), 512, True),
-    "matmul": (matmul, 512, True),
+    "softmax, outer axes": (lambda: softmax((5, 7, 90), F32, axis=(0, 2)), 256),
+    "softmax, all finite": (underflowing, 2048),
+    "gradient": (lambda: gradient((9, 1000)), 4096),
+    "cast to float16": (lambda: cast(F32, F16), 1024),
+    "scaled cast": (lambda: cast(BF16, F32, alpha=0.3), 512),
+    "cast to int8": (lambda: cast(F32, np.int8), 1024),
+    "saturating cast": (lambda: cast(F32, ml_dtypes.float8_e4m3fn, clamp=True), 512),
+    "sum of rows": (lambda: reduction("sum", (700, 33), axis=1), 8192),
+    "mean of columns": (lambda: reduction("mean", (70, 333), F16, axis=0), 4096),
+    "sum of everything": (lambda: damaged("sum", {"x": normal((50, 99), F32)}, F32), 256),
+    "variance of narrow columns": (lambda: reduction("var", (6, 4), axis=0), 256),
+    "product": (lambda: reduction("prod", (40, 30), axis=0), 256),
+    "cancelling sum": (cancelling, 512),
+    "max, skipping NaN": (lambda: reduction("max", (4, 700), axis=1, nan="skip"), 512),
+    "argmax": (lambda: reduction("argmax", (30, 700), output=np.int64, axis=1), 256),
+    "layer norm": (layer_norm, 1024),
+    "own op": (lambda: softmax((60, 70), F32, engine_ramp), 512),
+    "matmul": (matmul, 512),
 }
 # Compiling takes seconds a case, so a machine without a GPU runs only these.
 ON_ANY_MACHINE = {
     "numpy": CASES.keys(),
-    "xla": {"softmax, long rows", "cast to int8", "cancelling sum", "argmax", "matmul"},
-    "pallas": {"softmax, all finite", "log-softmax, first axis", "cast to float16", "own op"},
+    "xla": {"softmax, long rows", "cast to int8", "cancelling sum", "argmax", "matmul", "own op"},
 }
 
 
-@pytest.mark.parametrize("path", ["numpy", "xla", "pallas"])
+@pytest.mark.parametrize("path", ["numpy", "xla"])
 @pytest.mark.parametrize("name", CASES)
 def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
-    make, elements, covered = CASES[name]
-    if path == "pallas" and not covered:
-        pytest.skip("XLA takes this kind of output")
+    make, elements = CASES[name]
     if name not in ON_ANY_MACHINE[path] and not has_gpu():
         pytest.skip("this combination runs where there is a GPU")
     case = make()
     with on_path("plain"):
         want = nt.check(case)
     outside = collect(case._plan.problem, lambda judged: judged.outside, bool).ravel()
-    # Each shape costs a compilation. Pallas is meant for whole tensors, and XLA for slabs.
-    for size in {"numpy": (100, elements, None), "xla": (elements,), "pallas": (None,)}[path]:
+    # Each shape costs a compilation.
+    for size in {"numpy": (100, elements, None), "xla": (elements,)}[path]:
         with on_path(path, size):
             got = nt.check(case)
         assert_same(got, want)
         assert outside[list(got.comparison._summary.suspects)].all()
 
 
-@pytest.mark.parametrize(("path", "elements"), [("numpy", 256), ("xla", 2048), ("pallas", 2500)])
+@pytest.mark.parametrize(("path", "elements"), [("numpy", 256), ("xla", 2048)])
 def test_compare_finds_what_is_planted_at_tile_edges(path, elements, on_path):
     reference = np.ones(5000, F32)
     actual = reference + F32(2.0**-23)  # every element ties for the worst finite error
@@ -169,7 +165,7 @@ def test_compare_finds_what_is_planted_at_tile_edges(path, elements, on_path):
     assert got.correctly_rounded == 3 / 5000
 
 
-@pytest.mark.parametrize(("dtype", "path"), [(F16, "numpy"), (BF16, "numpy"), (F16, "pallas")])
+@pytest.mark.parametrize(("dtype", "path"), [(F16, "numpy"), (BF16, "numpy"), (F16, "xla")])
 def test_every_midpoint_rounds_to_even(dtype, path, on_path):
     bits = np.arange(np.array(np.inf, dtype).view(np.uint16), dtype=np.uint16)
     below, above = (b.view(dtype).astype(np.float64) for b in (bits, bits + 1))
@@ -183,20 +179,19 @@ def test_every_midpoint_rounds_to_even(dtype, path, on_path):
         assert nt.compare(wrong.view(dtype), reference).correctly_rounded == 0
 
 
-def test_a_slab_padded_to_the_whole_shape_still_knows_its_place(on_path):
+def test_a_tile_padded_to_the_whole_shape_still_knows_its_place(on_path):
     actual = np.ones(64, F32)
     actual[60] = 2
     with on_path("xla", 48):
         assert nt.compare(actual, np.ones(64, F32)).worst_index == (60,)
 
 
-def test_programs_that_take_several_blocks(on_path, assert_same, monkeypatch):
-    from numtoolkit._engine.fused import blocks, record
+def test_the_worst_are_found_among_many_groups(on_path, assert_same, monkeypatch):
+    from numtoolkit._engine.gpu import record
 
-    monkeypatch.setattr(blocks, "_PROGRAMS", 20)
-    monkeypatch.setattr(record, "_RANKED_AT_ONCE", 16)
+    monkeypatch.setattr(record, "_GROUP", 64)
     case = gradient((301, 100))
     with on_path("plain"):
         want = nt.check(case)
-    with on_path("pallas"):
+    with on_path("xla"):
         assert_same(nt.check(case), want)

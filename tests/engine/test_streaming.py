@@ -9,7 +9,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine import progress
-from numtoolkit._engine.host import over_verdicts
+from numtoolkit._engine.host.passes import over_verdicts
 
 LENGTH = 1 << 22
 

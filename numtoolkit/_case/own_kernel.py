@@ -1,0 +1,116 @@
+"""The package's JAX kernel for a case, with the roundings that the user chose."""
+
+import math
+import numbers
+from dataclasses import replace
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
+from numtoolkit._case.live import awaits_output
+from numtoolkit._engine.jax_kernel import run_on_jax
+from numtoolkit._engine.problem import Problem
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._program import rewrites
+from numtoolkit._program.order import SERIAL, TREE, Order
+
+ORDERS = ("serial", "tree", "strided")
+_DEFAULT_LANES = 256
+_MOST_LANES = 1 << 16
+_MOST_RUNNING_TOTALS = 1 << 28  # of a matrix product: M * N * lanes
+
+
+def run_kernel(
+    case: Case,
+    accumulator: object = None,
+    steps: object = None,
+    order: str | None = None,
+    lanes: int | None = None,
+    fused: bool = False,
+) -> np.ndarray:
+    if fused not in (True, False):
+        raise InputError(f"fused={fused!r} must be True or False.")
+    problem = case._plan.problem.but(formula=case._plan.strict)
+    chosen = _order(order, lanes)
+    if chosen is None and not problem.is_matrix_product:
+        chosen = TREE
+    elif chosen is None and (accumulator is not None or fused):
+        chosen = SERIAL
+    if problem.is_matrix_product and chosen is not None:
+        _refuse_huge(problem, chosen)
+
+    unbounded = False
+    if accumulator is None and steps is None:
+        working, totals = _with_wide_range(problem), None
+        unbounded = chosen == TREE and not fused and _may_outgrow_float64(problem)
+    else:
+        totals = problem.working if accumulator is None else _floating("accumulator", accumulator)
+        working = problem.working if steps is None else _floating("steps", steps)
+        working = FLOAT64 if working.is_integer else working
+    formula = rewrites.fused(problem.formula) if fused else problem.formula
+    formula = rewrites.accumulated(formula, chosen, totals)
+    output = run_on_jax(problem.but(formula=formula, working=working), unbounded=unbounded)
+    return output.reshape(case._plan.shape)
+
+
+def with_output(case: Case) -> Case:
+    """The case, run through the default kernel if it has no output yet."""
+    if not awaits_output(case):
+        return case
+    actual = run_kernel(case)
+    if (unwritten := case.destination) is not None:
+        view = unwritten.shape, unwritten.strides, unwritten.offset
+        written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
+        written._view(written.after)[...] = actual
+        return case._replace(actual=None, destination=written)
+    if case.expected is not None:
+        actual = actual.reshape(case.expected.shape)
+    return case._replace(actual=actual)
+
+
+def _with_wide_range(problem: Problem) -> Format:
+    """The working precision with float64's range, so that steps do not overflow."""
+    working = problem.working
+    if working.is_integer or working is FLOAT64 or problem.formula.stands_alone:
+        return working
+    top = (2 - working.epsilon) * 2.0**1023
+    return replace(
+        FLOAT64, name=working.name, precision=working.precision, lowest=-top, largest=top
+    )
+
+
+def _may_outgrow_float64(problem: Problem) -> bool:
+    formula, working = problem.formula, problem.working
+    if working.is_integer or formula.stands_alone or not any(n.rounds for n in formula.nodes):
+        return False
+    return working is FLOAT64 or any(formula.find("prod"))
+
+
+def _floating(role: str, dtype: object) -> Format:
+    fmt = format_of(dtype)
+    if fmt.is_integer:
+        raise InputError(f"{role}={fmt} is not a floating-point type. Try 'float32'.")
+    return fmt
+
+
+def _order(name: str | None, lanes: int | None) -> Order | None:
+    if name is not None and name not in ORDERS:
+        raise unknown("order", name, ORDERS)
+    if lanes is None:
+        return {"serial": SERIAL, "tree": TREE, "strided": Order(_DEFAULT_LANES)}.get(name or "")
+    if name not in (None, "strided"):
+        raise InputError(f"lanes={lanes} goes with order='strided', not {name!r}. Drop one.")
+    if not (isinstance(lanes, numbers.Integral) and 1 <= int(lanes) <= _MOST_LANES):
+        raise InputError(f"lanes={lanes!r} must be a whole number from 1 to {_MOST_LANES}.")
+    return Order(int(lanes))
+
+
+def _refuse_huge(problem: Problem, order: Order) -> None:
+    totals = math.prod(problem.output_shape) * order.layout(problem.row_length)[0]
+    if order != SERIAL and totals > _MOST_RUNNING_TOTALS:
+        raise InputError(
+            f"Summing this product {order} keeps {totals:,} running totals, and the limit is "
+            f"{_MOST_RUNNING_TOTALS:,}. Use order='serial', fewer lanes or smaller matrices."
+        )

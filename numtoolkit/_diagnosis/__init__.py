@@ -1,0 +1,1 @@
+"""Why an output is wrong. `investigate.py` shows the order of the work."""

@@ -1,0 +1,220 @@
+"""Decide which faults to search for, on which rows, and against which healthy model."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.plan import Plan
+from numtoolkit._diagnosis import regions, weighing
+from numtoolkit._diagnosis.search import REPLAYED, Explanation, Search, surprise
+from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.sources import Source
+from numtoolkit._engine.summary import Summary
+from numtoolkit._faults import FAULTS
+from numtoolkit._hypotheses import healthy_variants
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._hypotheses.sampled_rows import spread
+from numtoolkit._measure.check import check_case
+from numtoolkit._program.order import SERIAL
+from numtoolkit._program.rewrites import accumulated
+from numtoolkit._results.check import Check
+from numtoolkit._results.hypothesis import Hypothesis
+
+DEFAULT_SECONDS = 20.0
+_MOST_ROUNDS = 4
+_ROWS_FOR_A_BIAS = 6
+_CHANCE_MARGIN = 4  # bits beyond the number of models tried
+_GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sampled: SampledProblem
+    healthy: Hypothesis  # the healthy model that comes nearest
+    explanations: tuple[Explanation, ...] = ()  # the best, and then one for each cause that ties
+    nearest_miss: weighing.Trial | None = None
+    tried: int = 0
+    timed_out: bool = False
+    region: str = ""  # if all the above is about a part of the output, where that lies
+
+    def could_be_chance(self, explanation: Explanation) -> bool:
+        """Whether, of so many models, one might match this little data by luck."""
+        failing = max(self.sampled.summary.outside, self.sampled.failures)
+        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
+        return explanation.confirmation is not None and explanation.trial.gain * failing < needed
+
+
+@dataclass(frozen=True)
+class _Request:
+    sampled: Callable[
+        [Iterable[int]], SampledProblem
+    ]  # on the host, with the rows of these outputs sampled
+    faults: list[Fault]
+    deadline: float
+    trusting: bool
+    favoured: str | None
+
+    def diagnose(self, search: Search, faults: list[Fault], healthy: Hypothesis) -> Diagnosis:
+        found = search.run(faults, self.deadline)
+        progress = search.nearest_miss, search.tried, search.timed_out
+        return Diagnosis(search.sampled, healthy, found, *progress)
+
+
+def diagnose(
+    plan: Plan,
+    summary: Summary,
+    seconds: float,
+    before: Source | None = None,
+    known_causes: Collection[str] | None = None,
+    favoured: str | None = None,
+) -> Diagnosis:
+    """The plan's output must not be empty. With `known_causes`, only those are tried."""
+    rest = plan.strict, plan.forms, plan.shape, summary, before
+    request = _Request(
+        lambda extra: SampledProblem(plan.problem.on_host(), *rest, extra),
+        [fault for fault in FAULTS.values() if known_causes is None or fault.cause in known_causes],
+        time.monotonic() + seconds,
+        known_causes is not None,
+        favoured,
+    )
+    with np.errstate(all="ignore"):
+        if summary.outside:
+            return _anywhere(request)
+        # A healthy output on a GPU is judged from a few rows, and never downloaded.
+        return _inside_budget(request, SampledProblem(plan.problem, *rest))
+
+
+def _outside_budget(request: _Request) -> Diagnosis:
+    sampled, faults = request.sampled(()), request.faults
+    summary, healthy = sampled.summary, Hypothesis("a healthy kernel", sampled.formula)
+    if sampled.rows.has_whole_rows and summary.error_norm > _GROSS * summary.reference_norm:
+        faults = sorted(faults, key=lambda fault: fault.verdict == "imprecise")
+    # If the unchanged formula already fails this way, so does any harmless change to it.
+    if (plain := weighing.weigh(sampled, healthy, sampled.truth)) and plain.fits:
+        faults = [fault for fault in faults if fault.is_in_the_formula]
+    healthy = healthy if request.trusting else _nearest_healthy(sampled)
+    search = Search(sampled, sampled.truth, request.trusting, request.favoured)
+    best = request.diagnose(search, faults, healthy)
+
+    # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
+    for _ in range(_MOST_ROUNDS if sampled.rows.has_whole_rows else 0):
+        if not search.refuted or best.timed_out or _merit(best)[0] >= REPLAYED:
+            break
+        faults = [FAULTS[cause] for cause in search.refuted]
+        wider = request.sampled([*search.sampled.extra, *itertools.chain(*search.refuted.values())])
+        search = Search(wider, wider.truth, request.trusting, request.favoured)
+        again = request.diagnose(search, faults, healthy)
+        found = max(best, again, key=_merit).explanations
+        tried = best.tried + again.tried
+        best = replace(best, explanations=found, tried=tried, timed_out=again.timed_out)
+    return best
+
+
+def _anywhere(request: _Request) -> Diagnosis:
+    """The whole output first, and then only the rows around its failures."""
+    whole = _outside_budget(request)
+    if whole.explanations or whole.timed_out:
+        return whole
+    for region in regions.around_failures(whole.sampled.problem, whole.sampled.pattern):
+        found = _in_region(request, whole, region)
+        if found.explanations:
+            return found
+        whole = replace(whole, tried=found.tried, timed_out=found.timed_out)
+    return whole
+
+
+def _in_region(request: _Request, whole: Diagnosis, region: regions.Region) -> Diagnosis:
+    part, sampled = region.problem, whole.sampled
+    rest = sampled.formula, sampled.forms, part.output_shape, summarise_on_host(part), None
+    faults = [fault for fault in request.faults if not fault.is_about_places]
+    request = replace(
+        request, sampled=lambda extra: SampledProblem(part, *rest, extra), faults=faults
+    )
+    found = _outside_budget(request)
+    found = replace(found, tried=whole.tried + found.tried, region=region.words)
+    # The region was drawn around the failures, so only a model that beats chance will do.
+    models = (e for e in found.explanations if e.hypothesis.is_portable)
+    return replace(found, explanations=tuple(e for e in models if not found.could_be_chance(e)))
+
+
+def _merit(diagnosis: Diagnosis) -> tuple[float, float]:
+    return next(((e.replay, -surprise(e.trial)) for e in diagnosis.explanations), (-1.0, 0.0))
+
+
+def _inside_budget(request: _Request, sampled: SampledProblem) -> Diagnosis:
+    healthy = _nearest_healthy(sampled)
+    if sampled.cost(healthy.formula) == 0 or not _suspicious(sampled).any():
+        return Diagnosis(sampled, healthy)
+    sampled = request.sampled(spread(sampled.summary.size, _ROWS_FOR_A_BIAS))
+    others = [accumulated(formula, SERIAL) for formula in healthy_variants.fusions(sampled.formula)]
+    if sampled.rows.has_whole_rows:
+        others += [
+            accumulated(sampled.formula, order) for order in healthy_variants.rarer_orders(sampled)
+        ]
+    affordable = (other for other in others if healthy_variants.is_affordable(sampled, other))
+    healthy = replace(healthy, formula=min([healthy.formula, *affordable], key=sampled.cost))
+    sampled.failing = _suspicious(sampled)
+    if sampled.cost(healthy.formula) == 0 or not sampled.failures:
+        return Diagnosis(sampled, healthy)
+    search = Search(sampled, sampled.predict(healthy.formula), request.trusting, request.favoured)
+    return request.diagnose(search, [fault for fault in request.faults if fault.can_hide], healthy)
+
+
+def _suspicious(sampled: SampledProblem) -> np.ndarray:
+    """Inside the budget, the elements that are odd enough to search for a hidden fault."""
+    if sampled.problem.uncertainty or sampled.unusual.any():
+        return sampled.unusual & (not sampled.problem.uncertainty)
+    # Rounding errors have either sign; a bias over many rows has a cause. Tensor cores have one.
+    inexact = ~sampled.judged.correctly_rounded & np.isfinite(sampled.judged.ulps)
+    leans = np.where(inexact, np.sign(abs(sampled.actual) - abs(sampled.truth)), 0).sum(1)
+    is_biased = abs(np.sign(leans).sum()) > 4 * math.sqrt(np.count_nonzero(leans))
+    whole = sampled.summary
+    if sampled.problem.row_count >= 16 and whole.absolute_ulp_sum > 2 * whole.size:
+        is_biased |= abs(whole.signed_ulp_sum) > 0.9 * whole.absolute_ulp_sum
+    return np.asarray(inexact & (is_biased and not any(n.truncates for n in sampled.formula.nodes)))
+
+
+def _nearest_healthy(sampled: SampledProblem) -> Hypothesis:
+    if not sampled.rows.has_whole_rows:
+        return Hypothesis("a healthy kernel", sampled.formula)
+    return Hypothesis("a healthy kernel", healthy_variants.closest(sampled, *sampled.healthy_forms))
+
+
+def subject_of(check: Check) -> tuple[Plan, Summary]:
+    """What to diagnose: the values, or the indices if only they are wrong."""
+    case, indices = check.case, check._indices
+    if check.wrong_indices and not check.outside:
+        assert case._index_plan is not None
+        assert indices is not None
+        return case._index_plan, indices._summary
+    return case._plan, check.comparison._summary
+
+
+def earlier_contents(case: Case, plan: Plan) -> Source | None:
+    """What the output's buffer held before the kernel ran, if the case knows."""
+    if plan is not case._plan:
+        return None
+    if case.destination is not None:
+        view = case.destination._view(case.destination.before)
+        return plan.geometry.place_output("destination", view)
+    return plan.problem.inputs.get("prior")
+
+
+def has_cause(case: Case, causes: Collection[str]) -> bool:
+    """Whether the case fails and one of `causes` explains it; for "unexplained", that it fails."""
+    check = check_case(case)
+    if "unexplained" in causes:
+        return not check.passed
+    if "stray_write" in causes and check.stray_writes:
+        return True
+    plan, summary = subject_of(check)
+    if not summary.size:
+        return False
+    before = earlier_contents(case, plan)
+    return bool(diagnose(plan, summary, DEFAULT_SECONDS, before, causes).explanations)

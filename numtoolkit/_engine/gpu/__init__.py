@@ -1,0 +1,1 @@
+"""The passes compiled by XLA. Import these modules only after `load_jax()`."""

@@ -1,0 +1,83 @@
+"""The budget over boxes that overhang their tensors, in code that XLA compiles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numtoolkit._arithmetic.budget import Budget, Estimate, Partial, may_cancel
+from numtoolkit._arithmetic.evaluate import Frame
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.steps import IDENTITY
+
+
+@dataclass(frozen=True)
+class Window(Frame):
+    """A frame of a fixed shape, of which the end may be padding."""
+
+    in_row: Array | None = None  # False past the end of the rows; None if nothing is
+
+
+def along_rows(
+    formula: Node, inputs: Mapping[str, Array], shape: tuple[int, ...], axes: tuple[int, ...]
+) -> dict[str, Array]:
+    """Stretch each input that varies along a row to the row's whole length."""
+
+    def stretched(array: Array) -> Array:
+        own = array.shape or (1,) * len(shape)
+        return jnp.broadcast_to(array, [shape[a] if a in axes else n for a, n in enumerate(own)])
+
+    varying = {node.name for node in formula.find("input") if node.varies}
+    return {name: stretched(array) if name in varying else array for name, array in inputs.items()}
+
+
+def _without_padding(node: Node, args: list[Estimate], in_row: Array | None) -> list[Estimate]:
+    """A reduction's operands, with what it ignores in place of the padding."""
+    if in_row is None:
+        return args
+    ignored = np.nan if node.skips_nan else IDENTITY[node.step]
+    return [
+        Estimate(
+            jnp.where(in_row, value, ignored),
+            None if bound is None else jnp.where(in_row, bound, 0.0),
+        )
+        for value, bound, _ in args
+    ]
+
+
+class XlaBudget(Budget):
+    def fold(
+        self, node: Node, args: list[Estimate], frame: Frame, carry: Partial | None
+    ) -> Partial:
+        assert isinstance(frame, Window)
+        return super().fold(node, _without_padding(node, args, frame.in_row), frame, carry)
+
+    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
+        if node.step == "div":
+            # XLA would multiply by the reciprocal of a shared divisor, and 3x/3 would not be x.
+            top, bottom = args
+            opaque = jnp.where(top.value != top.value, top.value, bottom.value)
+            quotient = super().apply(node, [top, bottom._replace(value=opaque)]).value
+            return super().apply(node, args)._replace(value=quotient)
+        return super().apply(node, args)
+
+    def _partial(self, node: Node, args: list[Estimate], frame: Frame) -> Partial:
+        """A plain row's sum is one reduction with several results, which reads each term once."""
+        if node.step != "sum" or not _is_consecutive(frame.shape, frame.axes):
+            return super()._partial(node, args, frame)
+        value, error, _ = args[0]
+        terms = Partial(value, None if error is None else jnp.broadcast_to(error, value.shape))
+        if may_cancel(node):
+            terms = terms._replace(magnitude=abs(value), rest=jnp.zeros_like(value))
+        zeros = jax.tree.map(lambda _: np.float64(0), terms)
+        totals = jax.lax.reduce(terms, zeros, partial(self.merge, node), frame.axes)
+        return Partial(*jax.tree.map(lambda total: jnp.expand_dims(total, frame.axes), totals))
+
+
+def _is_consecutive(shape: Shape, axes: Shape) -> bool:
+    """Whether each row is one run in memory."""
+    return all(axis in axes or shape[axis] == 1 for axis in range(min(axes, default=0), len(shape)))

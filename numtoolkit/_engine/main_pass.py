@@ -1,0 +1,94 @@
+"""Choose where the main pass runs: wherever it will be done sooner."""
+
+import importlib.util
+import math
+import os
+import sys
+from collections.abc import Hashable
+from functools import cache
+
+import numpy as np
+
+from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.summary import Summary
+from numtoolkit._errors import InputError
+
+DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"
+
+# Rough costs in seconds, from docs/performance.md. Only their order of magnitude matters.
+_START_JAX = 3.0
+_COMPILE = 1.5
+_LAUNCH = 1e-3
+_UPLOAD_PER_BYTE = 1e-10
+_HOST_PER_STEP = 1e-9  # for each element and node; judging an element counts as four more
+_HOST_PER_MULTIPLY_ADD = 2e-11
+
+_LEFT_IN_PLACE = 1 << 22  # elements, from which a tensor on a GPU is never downloaded
+
+# For each kind of problem, the time that running it on the host has lost so far.
+_regret: dict[Hashable, float] = {}
+
+
+def summarise_problem(problem: Problem) -> Summary:
+    """Reference, budget and statistics, in one pass."""
+    if _belongs_on_gpu(problem):
+        from numtoolkit._engine.gpu.stream import summarise_on_device
+
+        summary = summarise_on_device(problem)
+        # The device adds plain squares, which leave float64's range at about 1e±154.
+        in_range = summary.error_norm < math.inf and summary.reference_norm < math.inf
+        if in_range and not 0 < summary.max_absolute_error < 1e-140:
+            return summary
+    return summarise_on_host(problem)
+
+
+def _belongs_on_gpu(problem: Problem) -> bool:
+    choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
+    if choice not in ("", "cpu", "gpu"):
+        raise InputError(
+            f"{DEVICE_VARIABLE}={choice!r} names no device. Set it to cpu or gpu, or unset it."
+        )
+    if choice == "gpu" and not has_gpu():
+        raise InputError(
+            f"{DEVICE_VARIABLE}=gpu, but JAX finds no GPU. "
+            "Install numtoolkit's `cuda` extra, or unset the variable."
+        )
+    if (
+        choice == "cpu"
+        or problem.carrier != np.float64
+        or 0 in problem.shape
+        or problem.spans_devices
+    ):
+        return False
+    if choice == "gpu" or (problem.is_resident and math.prod(problem.shape) >= _LEFT_IN_PLACE):
+        return True
+    return _repays_compiling(problem) and _jax_has_plugin() and has_gpu()
+
+
+def _repays_compiling(problem: Problem) -> bool:
+    """Like renting skis: pay for the compiler once going without it has cost as much."""
+    sources, elements = problem.sources.values(), math.prod(problem.shape)
+    on_host = elements * _HOST_PER_STEP * (len(problem.formula.nodes) + 4)
+    if problem.is_matrix_product:
+        on_host = elements * _HOST_PER_MULTIPLY_ADD
+    transfer = _UPLOAD_PER_BYTE * sum(math.prod(s.shape) * s.dtype.itemsize for s in sources)
+    saving = on_host - _LAUNCH + (transfer if problem.is_resident else -transfer)
+    if saving <= 0:
+        return False
+    kind = (
+        problem.formula,
+        problem.shape,
+        problem.axes,
+        problem.store,
+        *(s.dtype for s in sources),
+    )
+    _regret[kind] = _regret.get(kind, 0.0) + saving
+    return _regret[kind] > _COMPILE + (0 if "jax" in sys.modules else _START_JAX)
+
+
+@cache
+def _jax_has_plugin() -> bool:
+    """JAX reaches a GPU through a plugin. Looking for one is far quicker than importing JAX."""
+    return importlib.util.find_spec("jax_plugins") is not None

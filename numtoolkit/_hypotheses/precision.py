@@ -1,0 +1,76 @@
+"""Search over which steps of a formula are held in a narrower type."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from numtoolkit._engine.problem import Problem
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._program import rewrites
+from numtoolkit._program.nodes import Node
+from numtoolkit._wording import listing
+
+
+def stored_formats(problem: Problem) -> list[Format]:
+    """The data's own floating-point types that are narrower than the working precision."""
+    inputs = (problem.inputs[node.name] for node in problem.formula.find("input"))
+    formats = [*(format_of(source.dtype) for source in inputs), problem.store.format]
+    return _narrower(problem, [fmt for fmt in formats if fmt.has_infinity])
+
+
+def narrow_formats(problem: Problem) -> list[Format]:
+    """The types that a kernel might use by mistake, likeliest first."""
+    return _narrower(problem, [*stored_formats(problem), FLOAT64, FLOAT32, FLOAT16, BFLOAT16])
+
+
+def _narrower(problem: Problem, formats: list[Format]) -> list[Format]:
+    return [fmt for fmt in dict.fromkeys(formats) if fmt.precision < problem.working.precision]
+
+
+def roundable(problem: Problem, formula: Node, fmt: Format) -> list[Node]:
+    """The steps, inputs and parameters whose values could lose bits in `fmt`."""
+
+    def could_lose(node: Node) -> bool:
+        if node.step == "input":
+            return not fmt.holds(format_of(problem.inputs[node.name].dtype))
+        return node.rounds or bool(node.name)
+
+    return [node for node in formula.nodes if could_lose(node)]
+
+
+def refine(
+    sampled: SampledProblem,
+    build: Callable[[frozenset[Node]], Node],
+    start: Iterable[Node],
+    among: list[Node],
+) -> frozenset[Node]:
+    """Add or drop one narrow step at a time while that helps. A step that changes nothing goes."""
+
+    def rank(narrow: frozenset[Node]) -> tuple[float, int]:
+        return sampled.cost(build(narrow)), len(narrow)
+
+    best = frozenset(start)
+    while (better := min([best, *(best ^ {node} for node in among)], key=rank)) != best:
+        best = better
+    return best
+
+
+def narrowed(problem: Problem, formula: Node, nodes: Iterable[Node], fmt: Format) -> Node:
+    held = rewrites.held(formula, frozenset(nodes), fmt)
+    return rewrites.on_tensor_cores(held, lambda name: format_of(problem.inputs[name].dtype))
+
+
+def chained(problem: Problem, formula: Node) -> Iterator[tuple[Format, Node]]:
+    """As when the last step, or every step, is a kernel of its own that reads stored results."""
+    for fmt in stored_formats(problem):
+        among = roundable(problem, formula, fmt)
+        for nodes in ([node for node in formula.args if node in among], among):
+            yield fmt, rewrites.held(formula, nodes, fmt)
+
+
+def rounded_words(narrow: frozenset[Node], among: list[Node], formula: Node, fmt: Format) -> str:
+    """Such as "exp(y) is rounded to float16"."""
+    inner = [node for node in among if node.rounds and not node.reduces and node != formula]
+    if len(inner) > 2 and narrow.issuperset(inner):
+        return f"every step is rounded to {fmt}"
+    names = [str(node) for node in among if node in narrow]
+    return f"{listing(names)} {'is' if len(names) == 1 else 'are'} rounded to {fmt}"

@@ -1,0 +1,96 @@
+"""The ways to measure an element's error.
+
+Each gives NaN where exactly one side is NaN, and an infinity for any other non-finite mismatch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from numtoolkit._engine.host.passes import replay
+from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.rounding import spacing
+from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._results.investigation import Investigation
+
+_LARGEST = np.finfo(np.float64).max
+_JUST_OVER = np.nextafter(1.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    of: Callable[[Tile], np.ndarray]
+    is_signed: bool = False
+    harmless: float | None = None  # the size up to which there is nothing to see
+
+
+def _marked(values: np.ndarray, tile: Tile) -> np.ndarray:
+    """`values`, with the marks of the elements where either side is not finite."""
+    finite = np.isfinite(tile.actual) & np.isfinite(tile.reference)
+    values = np.clip(values, -_LARGEST, _LARGEST).astype(np.float64, copy=False)
+    if finite.all():
+        return values
+    is_nan = (np.isnan(tile.actual) | np.isnan(tile.reference)) & (tile.ulps != 0)
+    return np.where(finite, values, np.where(is_nan, np.nan, tile.ulps))
+
+
+def _absolute(tile: Tile) -> np.ndarray:
+    return np.abs(_marked(tile.actual - tile.reference, tile))
+
+
+def _relative(tile: Tile) -> np.ndarray:
+    # Against a reference of zero, the smallest step of the format stands in.
+    scale = np.where(tile.reference == 0, _spacing(tile), tile.reference)
+    return np.abs(_marked((tile.actual - tile.reference) / scale, tile))
+
+
+def _spacing(tile: Tile) -> np.ndarray:
+    return np.asarray(spacing(tile.reference, tile.store.format))
+
+
+def budget_in_ulps(tile: Tile) -> np.ndarray:
+    """The error allowed: the bound on the arithmetic, and the last rounding."""
+    last_rounding = 0.5 if tile.store.rounding_mode.startswith("nearest") else 1.0
+    return np.asarray(tile.bound / _spacing(tile) + last_rounding, np.float64)
+
+
+def _over_budget(tile: Tile) -> np.ndarray:
+    # The verdict rounds both ends of the budget, so near 1 it overrules this ratio.
+    ratio = np.abs(_marked(tile.ulps / budget_in_ulps(tile), tile))
+    return np.where(tile.outside, np.maximum(ratio, _JUST_OVER), np.fmin(ratio, 1))
+
+
+def over_tolerance(rtol: float, atol: float) -> Measure:
+    """Above 1 where |actual - expected| > atol + rtol |expected|. NaN equals NaN."""
+
+    def of(tile: Tile) -> np.ndarray:
+        actual, expected = tile.actual, tile.expected
+        error = np.abs(actual - expected)
+        ratio = np.fmin(error / (atol + rtol * np.abs(expected)), _LARGEST)
+        ratio = np.where(np.isfinite(error), ratio, error)
+        return np.where(same_value(actual, expected), 0.0, ratio).astype(np.float64, copy=False)
+
+    return Measure("error ÷ tolerance", of, harmless=1.0)
+
+
+ULPS = Measure("error (ULP)", lambda tile: _marked(tile.ulps, tile), True, 0.5)
+MEASURES = {
+    "ulps": ULPS,
+    "absolute": Measure("absolute error", _absolute),
+    "relative": Measure("relative error", _relative),
+    "budget": Measure("error ÷ budget", _over_budget, harmless=1.0),
+    "residual": Measure("left after replay (ULP)", ULPS.of, True, 0.5),
+}
+
+
+def after_replay(finding: Investigation) -> Elements:
+    """The output against that of the finding's model, which it must have."""
+    assert finding._model is not None
+    output = Elements(finding.comparison)
+    modelled = replay(finding._model.applied_to(output.problem))
+    actual = output.actual.reshape(finding.comparison.shape)
+    same_bits = modelled.view(output.problem.store.format.dtype).reshape(actual.shape)
+    return Elements(compare_tensors(actual, same_bits))

@@ -1,0 +1,97 @@
+"""Where in the output the failing elements lie."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from numtoolkit._engine.host.passes import over_verdicts
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Box
+from numtoolkit._engine.tiles import flat_indices
+from numtoolkit._engine.verdicts import Judged
+from numtoolkit._wording import listing
+
+_LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
+
+
+@dataclass(frozen=True)
+class Pattern:
+    shape: tuple[int, ...]  # as the user has it
+    count: int
+    first: int  # flat indices
+    last: int
+    period: int  # the largest that all failing flat indices agree in; 0 for a single one
+    hit: dict[int, np.ndarray]  # for each axis, the coordinates at which something fails
+
+    @property
+    def is_one_run(self) -> bool:
+        return self.last - self.first + 1 == self.count
+
+    @property
+    def is_solid(self) -> bool:
+        """Whether the failing elements fill a run, every n-th place, or whole rows and columns."""
+        spaced = (self.last - self.first) // max(self.period, 1) + 1
+        # Any failures at all fill their own coordinates on a lone axis.
+        hits = [len(hit) for axis, hit in self.hit.items() if self.shape[axis] > 1]
+        crossed = math.prod(hits) if len(hits) > 1 else spaced
+        return self.count >= 0.9 * min(spaced, crossed)
+
+    def words(self) -> str:
+        """A clause that completes "the failing elements ..."."""
+        if self.count == math.prod(self.shape):
+            return "are the whole output"
+        places = [
+            f"{_coordinates(hit, self.shape[axis])} on axis {axis}"
+            for axis, hit in self.hit.items()
+            if len(hit) < self.shape[axis] and _has_structure(hit, self.shape[axis], self.count)
+        ]
+        if self.period > 1 and self.count > 3 and len(self.shape) > 1:
+            places.append(f"flat indices {self.first % self.period} modulo {self.period}")
+        if self.is_one_run and self.count > 1 and len(places) != 1:
+            places = [f"flat indices {self.first:,} to {self.last:,}"]
+        return f"lie only at {listing(places)}" if places else "show no pattern along any axis"
+
+
+def _has_structure(hit: np.ndarray, size: int, count: int) -> bool:
+    """Whether scattering `count` failures at random would be unlikely to hit just these."""
+    return len(hit) <= 3 or _period(hit) > 1 or count >= 4 * len(hit) or hit[-1] - hit[0] < size / 2
+
+
+def _period(hit: np.ndarray) -> int:
+    return int(np.gcd.reduce(np.diff(hit))) if len(hit) > 3 else 0
+
+
+def _coordinates(hit: np.ndarray, size: int) -> str:
+    if len(hit) == 1:
+        return f"index {hit[0]:,}"
+    if (period := _period(hit)) > 1:
+        return f"indices {hit[0] % period} modulo {period} (a period of {period})"
+    runs = np.split(hit, np.flatnonzero(np.diff(hit) > 1) + 1)
+    if len(runs) > 3 and (period := _period(np.array([run[0] for run in runs]))) > 1:
+        residues = np.unique(hit % period)
+        if len(residues) <= period // 2:
+            return f"{_coordinates(residues, period)} modulo {period} (a period of {period})"
+    if len(runs) > 6:
+        return f"{len(hit):,} indices from {hit[0]:,} to {hit[-1]:,}"
+    spans = [f"{run[0]:,} to {run[-1]:,}" if len(run) > 1 else f"{run[0]:,}" for run in runs]
+    return f"indices {listing(spans)}"
+
+
+def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
+    """One more pass over a problem that has failing elements."""
+
+    def failing(box: Box, judged: Judged) -> np.ndarray:
+        return flat_indices(box, np.flatnonzero(judged.outside), problem.output_shape)
+
+    seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
+    count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
+    for flat in filter(len, over_verdicts(problem, failing)):
+        anchor = int(flat[0]) if anchor is None else anchor
+        count, first, last = count + len(flat), min(first, flat.min()), max(last, flat.max())
+        period = period if period == 1 else math.gcd(period, int(np.gcd.reduce(flat - anchor)))
+        index = np.unravel_index(flat, shape) if shape else ()
+        for axis, marks in seen.items():
+            marks[index[axis]] = True
+    hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
+    return Pattern(shape, count, int(first), int(last), period, hit)

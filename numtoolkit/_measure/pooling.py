@@ -1,0 +1,128 @@
+"""Shrink a tensor of errors to a grid of cells, each of which keeps its worst."""
+
+import math
+import threading
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numtoolkit._engine.sources import Box
+from numtoolkit._engine.tiles import box_shape
+from numtoolkit._measure.elements import Tile, relative_to, whole
+from numtoolkit._measure.measures import Measure
+
+_SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
+
+
+def to_keys(values: np.ndarray) -> np.ndarray:
+    """Comparison as 32-bit keys, of which the largest is the worst: NaN, infinity, then by size.
+
+    A key is the top half of a float64, with the sign moved to the end. It keeps the whole range
+    and six digits, and is rounded to odd, so that a value just above 0.5 or 1 stays above it.
+    """
+    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    top = (bits >> np.uint64(32)).astype(np.uint32) | (bits.astype(np.uint32) != 0)
+    return np.asarray(top << np.uint32(1) | top >> np.uint32(31))
+
+
+def from_keys(keys: np.ndarray) -> np.ndarray:
+    top = keys >> np.uint32(1) | keys << np.uint32(31)
+    return np.asarray(top.astype(np.uint64) << np.uint64(32)).view(np.float64)
+
+
+@dataclass(frozen=True)
+class View:
+    """A box of a tensor, seen along two axes. Without `rows` it is a strip."""
+
+    box: Box
+    rows: int | None
+    columns: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "View":
+        """All of it: the last axis across, and the longest of the others down."""
+        long = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
+        rows = max(reversed(long[:-1]), key=shape.__getitem__, default=None)
+        return cls(whole(shape), rows, long[-1])
+
+    @property
+    def shown(self) -> tuple[int, ...]:
+        return (self.columns,) if self.rows is None else (self.rows, self.columns)
+
+    def along(self, axis: int, part: slice) -> "View":
+        return replace(self, box=(*self.box[:axis], part, *self.box[axis + 1 :]))
+
+
+class Grid:
+    """Cells of `steps` elements over a view, in which `combine` gathers what is added."""
+
+    def __init__(self, view: View, most: tuple[int, int], combine: np.ufunc, dtype: type) -> None:
+        limits = {view.rows: most[0], view.columns: most[1]}
+        sizes = box_shape(view.box)
+        self.view = view
+        self.steps = [max(1, -(-size // limits.get(axis, 1))) for axis, size in enumerate(sizes)]
+        self._cells: np.ndarray = np.zeros(
+            [-(-size // step) for size, step in zip(sizes, self.steps, strict=True)], dtype
+        )
+        self._combine, self._lock = combine, threading.Lock()
+
+    def add(self, box: Box, values: np.ndarray) -> None:
+        place = []
+        for axis, part in enumerate(relative_to(box, self.view.box)):
+            step = self.steps[axis]
+            values = self._pool(values, axis, -part.start % step, step)
+            place.append(slice(part.start // step, part.start // step + values.shape[axis]))
+        with self._lock:
+            cells = self._cells[tuple(place)]
+            self._combine(cells, values, out=cells)
+
+    def _pool(self, values: np.ndarray, axis: int, head: int, step: int) -> np.ndarray:
+        """Combine runs of `step` along `axis`, after a first run of `head`."""
+        size = values.shape[axis]
+        if step == 1 or size == 1:
+            return values
+        head = min(head, size)
+        first, middle, last = np.split(values, [head, size - (size - head) % step], axis)
+        pieces = ((first, head), (middle, step), (last, last.shape[axis]))
+        return np.concatenate([self._runs(p, axis, run) for p, run in pieces if p.size], axis)
+
+    def _runs(self, values: np.ndarray, axis: int, run: int) -> np.ndarray:
+        before, after = values.shape[:axis], values.shape[axis + 1 :]
+        runs = values.reshape(*before, -1, run, *after)
+        if 1 < math.prod(after) < _SHORT_RUN:
+            # Folding a run in half keeps the inner loop long.
+            while runs.shape[axis + 1] > 2:
+                half = runs.shape[axis + 1] // 2
+                one, other, odd = np.split(runs, [half, 2 * half], axis + 1)
+                runs = self._combine(one, other)
+                start = runs[(slice(None),) * (axis + 1) + (slice(odd.shape[axis + 1]),)]
+                self._combine(start, odd, out=start)
+        return np.asarray(self._combine.reduce(runs, axis + 1))
+
+    @property
+    def middles(self) -> np.ndarray:
+        """The index at the middle of each column of cells."""
+        part, step = self.view.box[self.view.columns], self.steps[self.view.columns]
+        starts = np.arange(part.start, part.stop, step)
+        return np.asarray(starts + np.minimum(starts + step, part.stop) - 1) / 2
+
+    @property
+    def cells(self) -> np.ndarray:
+        """As (rows, columns)."""
+        moved = np.moveaxis(self._cells, self.view.shown, range(len(self.view.shown)))
+        return moved.reshape(math.prod(moved.shape[: len(self.view.shown) - 1]), -1)
+
+
+class Pool(Grid):
+    """The worst error in each cell."""
+
+    def __init__(self, view: View, measure: Measure, most: tuple[int, int]) -> None:
+        super().__init__(view, most, np.maximum, np.uint32)
+        self.measure = measure
+
+    def __call__(self, tile: Tile) -> None:
+        self.add(tile.box, to_keys(self.measure.of(tile)))
+
+    @property
+    def worst(self) -> np.ndarray:
+        return from_keys(self.cells)

@@ -1,0 +1,156 @@
+"""A formula is an immutable graph of nodes. A model of a kernel is a formula with annotations."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from numtoolkit._floats.formats import Format
+from numtoolkit._floats.rounding import RoundingMode
+from numtoolkit._program.order import Order
+from numtoolkit._program.steps import ACCUMULATIONS, ELEMENTWISE, IDENTITY
+
+_INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One step. The leaves are `input`, `constant`, `count` (row length) and `position`."""
+
+    step: str
+    args: tuple["Node", ...] = ()
+    name: str = ""  # of an input, or of the parameter that a constant came from
+    value: float = 0.0
+    per_row: bool = False  # an input with one value for each row
+    skips_nan: bool = False  # a max or min that ignores NaN
+    truncates: bool = False  # a dot that may run on tensor cores
+    # What a particular kernel does here. The defaults describe the declared working precision.
+    held_in: Format | None = None
+    rounding_mode: RoundingMode = "nearest_even"
+    accumulator: Format | None = None
+    order: Order | None = None  # None adds exactly and rounds once
+    fused: bool = False  # a dot that does not round its products
+    products_in: Format | None = None  # what a dot rounds them to, if not its accumulator
+    slack: float = 0.0  # further relative error that the budget allows a rough function
+
+    @cached_property
+    def _key(self) -> tuple[Any, ...]:
+        # As text, NaN equals itself and the two zeros differ.
+        return repr(self.value), _other_fields(self)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Node) and self._hash == other._hash and self._key == other._key
+        )
+
+    @property
+    def reduces(self) -> bool:
+        return self.step in IDENTITY
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether the value changes along a row."""
+        if self.step == "input":
+            return not self.per_row
+        return self.step == "position" or (not self.reduces and any(a.varies for a in self.args))
+
+    @cached_property
+    def is_index(self) -> bool:
+        """Whether this is whole-number arithmetic on positions and lengths, which is exact."""
+        if self.step == "constant":
+            return not self.name and self.value.is_integer()
+        if self.step in ("add", "sub", "mul", "mod"):
+            return all(arg.is_index for arg in self.args)
+        return self.step in ("count", "position")
+
+    @cached_property
+    def rounds(self) -> bool:
+        if self.step in ELEMENTWISE:
+            return ELEMENTWISE[self.step].rounds and not self.is_index
+        return self.step in ACCUMULATIONS
+
+    @cached_property
+    def depth(self) -> int:
+        """How many passes over a row must end before this value is known."""
+        return max((arg.depth for arg in self.args), default=0) + self.reduces
+
+    @cached_property
+    def nodes(self) -> tuple["Node", ...]:
+        """Every distinct node of the formula, each after its operands."""
+        return tuple(self._walk({}))
+
+    def _walk(self, seen: dict["Node", None]) -> dict["Node", None]:
+        for arg in self.args:
+            if arg not in seen:
+                arg._walk(seen)
+        seen[self] = None
+        return seen
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether the formula is one elementwise step on its inputs, as the op `sqrt` is."""
+        return not self.reduces and not any(arg.args for arg in self.args)
+
+    def find(self, *steps: str) -> Iterator["Node"]:
+        return (node for node in self.nodes if node.step in steps)
+
+    def but(self, **changes: Any) -> "Node":
+        # The search makes nodes by the ten thousand, and dataclasses.replace is most of the cost.
+        copy = object.__new__(Node)
+        copy.__dict__.update(zip(_FIELDS, _all_fields(self), strict=True), **changes)
+        return copy
+
+    def rewrite(self, change: Callable[["Node", "Node"], "Node"]) -> "Node":
+        """Rebuild from the leaves up: `change(old, new)` gets `new` with rebuilt operands."""
+        done: dict[Node, Node] = {}
+        for old in self.nodes:
+            args = tuple(done[arg] for arg in old.args)
+            same = all(a is b for a, b in zip(args, old.args, strict=True))
+            done[old] = change(old, old if same else old.but(args=args))
+        return done[self]
+
+    def substitute(self, replacements: dict["Node", "Node"]) -> "Node":
+        return self.rewrite(lambda old, new: replacements.get(old, new))
+
+    def __str__(self) -> str:
+        if self.step == "constant":
+            return self.name or f"{self.value:.9g}"
+        if not self.args:
+            return self.name or {"count": "n"}.get(self.step, self.step)
+        if self.step == "dot":
+            return "sum({}*{})".format(*(_operand(arg, 2) for arg in self.args))
+        if self.reduces:
+            return f"{self.step}({self.args[0]})"
+        rank = 4 if self.step == "square" else _INFIX_RANK.get(self.step, -1)
+        operands = [_operand(arg, rank + bool(place)) for place, arg in enumerate(self.args)]
+        return ELEMENTWISE[self.step].template.format(*operands)
+
+
+_FIELDS = [field.name for field in fields(Node)]
+_all_fields = operator.attrgetter(*_FIELDS)
+_other_fields = operator.attrgetter(*(name for name in _FIELDS if name != "value"))
+
+
+def _operand(node: Node, rank: int) -> str:
+    return f"({node})" if _INFIX_RANK.get(node.step, 9) < rank else str(node)
+
+
+COUNT = Node("count")
+POSITION = Node("position")
+
+
+def constant(value: float, name: str = "") -> Node:
+    return Node("constant", value=float(value), name=name)
+
+
+def step(kind: str, *args: Node | float, **annotations: Any) -> Node:
+    operands = tuple(arg if isinstance(arg, Node) else constant(arg) for arg in args)
+    return Node(kind, operands, **annotations)

@@ -1,0 +1,94 @@
+"""Tensors as Python and C++ source, bit for bit. A value that fills most of one is written once."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._shrinking.candidate import bits_of, standing_out, widened
+
+MOST_LISTED = 10_000
+_LARGEST = 1 << 24  # elements
+_ONE_A_LINE = 12  # up to so many values each get a line, with the decimal beside the bits
+
+
+def refuse_long(tensors: Sequence[Array]) -> None:
+    size = sum(tensor.size for tensor in tensors)
+    listed = size if size > _LARGEST else sum(int(standing_out(t).sum()) for t in tensors)
+    if listed > MOST_LISTED:
+        raise InputError(
+            f"A reproducer would have to list {listed:,} values, and the limit is {MOST_LISTED:,}. "
+            "Bisect further with a live kernel, or hand over the file from case.save(path)."
+        )
+
+
+def python_dtype(dtype: np.dtype[Any]) -> str:
+    return f"{'np' if dtype.type.__module__ == 'numpy' else 'ml_dtypes'}.{dtype.name}"
+
+
+def python_tensor(tensor: np.ndarray) -> str:
+    """A call of the reproducer's `tensor` function."""
+    listed, filler = _split(tensor)
+    start = f"tensor({python_dtype(tensor.dtype)}, {tensor.shape}"
+    if filler is None:
+        entries = [(f"{_hex(tensor, i)},", i) for i in listed]
+        return f"{start}, [\n{_lines(entries, tensor, '#')}\n])"
+    if not listed:
+        return f"{start}, [\n    {_hex(tensor, filler)},  # {tensor.flat[filler]!s} throughout\n])"
+    entries = [(f"{i}: {_hex(tensor, i)},", i) for i in listed]
+    start += f", [{_hex(tensor, filler)}], at={{  # {tensor.flat[filler]!s}, except:"
+    return f"{start}\n{_lines(entries, tensor, '#')}\n}})"
+
+
+def cpp_vector(name: str, tensor: np.ndarray) -> str:
+    """Hexadecimal floats where C++ has the type and the values, and otherwise bit patterns."""
+    is_native = tensor.dtype in (np.float32, np.float64) and np.isfinite(widened(tensor)).all()
+    is_integer = tensor.dtype.kind in "iu" and tensor.itemsize < 8
+
+    def literal(index: int) -> str:
+        if not is_native:
+            return str(tensor.flat[index]) if is_integer else _hex(tensor, index)
+        digits, _, exponent = float(tensor.flat[index]).hex().partition("p")
+        return f"{digits.rstrip('0').rstrip('.')}p{exponent}{'f' * (tensor.itemsize == 4)}"
+
+    if is_native:
+        kind = "float" if tensor.itemsize == 4 else "double"
+    else:
+        kind = f"std::{tensor.dtype.name if is_integer else f'uint{8 * tensor.itemsize}'}_t"
+    about = f"// {tensor.dtype.name}{'' if is_native or is_integer else ' bits'}, {tensor.shape}"
+    listed, filler = _split(tensor)
+    start = f"{about}\nconst std::vector<{kind}> {name} = "
+    if filler is None:
+        return f"{start}{{\n{_lines([(f'{literal(i)},', i) for i in listed], tensor, '//')}\n}};"
+    made = f"std::vector<{kind}> v({tensor.size}, {literal(filler)});"
+    if not listed:
+        size = f"{tensor.size}, {literal(filler)}"
+        return f"{about}\nconst std::vector<{kind}> {name}({size});  // {tensor.flat[filler]!s}"
+    entries = [(made, filler), *((f"v[{i}] = {literal(i)};", i) for i in listed)]
+    return f"{start}[] {{\n{_lines(entries, tensor, '//')}\n    return v;\n}}();"
+
+
+def _split(tensor: np.ndarray) -> tuple[list[int], int | None]:
+    """The flat indices to list, and one at which the value that fills the rest is found."""
+    stands_out = standing_out(tensor).reshape(-1)
+    if tensor.size <= 4 or stands_out.all():
+        return list(range(tensor.size)), None
+    return np.flatnonzero(stands_out).tolist(), int(np.argmin(stands_out))
+
+
+def _hex(tensor: np.ndarray, index: int) -> str:
+    return f"0x{int(bits_of(tensor).flat[index]):0{2 * tensor.itemsize}x}"
+
+
+def _lines(entries: Sequence[tuple[str, int]], tensor: np.ndarray, marker: str) -> str:
+    lines: Iterable[str]
+    if len(entries) <= _ONE_A_LINE:
+        lines = (f"{code}  {marker} {tensor.flat[index]!s}" for code, index in entries)
+    else:
+        each = max(88 // (max(len(code) for code, _ in entries[1:]) + 1), 1)
+        codes = [code for code, _ in entries]
+        lines = (" ".join(codes[i : i + each]) for i in range(0, len(codes), each))
+    return textwrap.indent("\n".join(lines), "    ")

@@ -1,0 +1,1 @@
+"""One class for each result. They hold data, and import the drawing code only when shown."""

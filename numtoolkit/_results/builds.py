@@ -1,0 +1,42 @@
+"""Two builds' outputs for the same inputs, side by side."""
+
+from dataclasses import dataclass
+
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import amount, share
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BuildComparison:
+    """Two builds' outputs for the same inputs: what `changed`, and each one's investigation."""
+
+    before: Investigation
+    after: Investigation
+    changed: int  # elements whose value differs
+    summary: tuple[str, ...]
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        def facts(finding: Investigation) -> dict[str, str]:
+            errors = finding.comparison
+            return {
+                "verdict": finding.verdict,
+                "cause": finding.cause or "none",
+                "type": errors.dtype,
+                "outside the budget": f"{finding._check.outside:,}",
+                "max error": f"{amount(errors.max_ulp)} ULP",
+                "mean error": f"{amount(errors.mean_ulp)} ULP",
+                "bias": f"{errors.bias:+.3g} ULP",
+                "correctly rounded": share(errors.correctly_rounded),
+            }
+
+        before, after = facts(self.before), facts(self.after)
+        return [(label, before[label], after[label]) for label in before]
+
+    def __repr__(self) -> str:
+        rows = [("", "before", "after"), *self._rows()]
+        return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in rows)])
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.notebook import change_card
+
+        return change_card(self)

@@ -1,0 +1,53 @@
+"""Whether a correct kernel could have produced an output."""
+
+from dataclasses import dataclass, field
+
+from numtoolkit._case.case import Case
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._wording import counted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """Whether every element is within its error budget: `passed`, and the `comparison`."""
+
+    case: Case
+    comparison: Comparison
+    outside: int  # elements outside their error budget
+    wrong_indices: int  # of a selection that also gave indices
+    stray_writes: int  # elements of the destination that changed outside its view
+    _indices: Comparison | None = field(kw_only=True)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.outside or self.wrong_indices or self.stray_writes)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _headline(self) -> str:
+        size, problem = self.comparison.size, self.case._plan.problem
+        budget = f"the error budget of {problem.working} arithmetic"
+        right, wrong = f"within {budget}", f"outside {budget}"
+        if problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
+            right, wrong = "exactly right", "not exactly right"
+        if self.passed:
+            judged = size - self.comparison.unjudged
+            if not judged:
+                return "there is no element to judge"
+            return f"{'all ' * (judged > 1)}{counted(judged, 'element')} {right}"
+        faults = {
+            f"{self.outside:,} of {counted(size, 'element')} {wrong}": self.outside,
+            f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
+            f"{counted(self.stray_writes, 'element')} changed outside the view": self.stray_writes,
+        }
+        return "; ".join(text for text, count in faults.items() if count)
+
+    def __repr__(self) -> str:
+        outcome = "passed" if self.passed else "FAILED"
+        return f"{outcome}: {self._headline()}\n{self.case}\n{self.comparison}"
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.notebook import check_card
+
+        return check_card(self)

@@ -1,0 +1,151 @@
+"""How far one tensor is from another, in ULPs."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.summary import Element, Summary
+from numtoolkit._floats.store import Store
+from numtoolkit._floats.ulps import hex_bits
+from numtoolkit._wording import amount, counted, json_ready, share
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
+RESULT_VERSION = 1  # of what `to_dict` returns
+
+
+@dataclass(frozen=True)
+class WorstElement:
+    index: tuple[int, ...]
+    ulps: float
+    actual: float | int
+    reference: float | int
+    actual_bits: str
+    reference_bits: str  # of the reference, correctly rounded to the output's type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """How far a tensor is from its reference, in ULPs of its own type.
+
+    Means and absolute or relative maxima leave out the elements whose error is infinite.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    max_ulp: float
+    mean_ulp: float
+    bias: float  # the mean signed error, in ULPs
+    histogram: dict[str, int]  # of the errors' sizes; each bin includes its upper end
+    correctly_rounded: float  # a share of the elements judged
+    max_absolute_error: float
+    max_relative_error: float
+    nan_mismatches: int
+    infinity_mismatches: int
+    signed_zero_mismatches: int
+    flushed: int  # zero where a subnormal belongs
+    unjudged: int  # with no right answer, such as a float outside an integer's range
+    _problem: Problem = field(kw_only=True)
+    _summary: Summary = field(kw_only=True)
+
+    @property
+    def size(self) -> int:
+        return self._summary.size
+
+    @cached_property
+    def worst(self) -> tuple[WorstElement, ...]:
+        """Up to ten elements, none of them exact."""
+        return tuple(_describe(e, self._problem.store, self.shape) for e in self._summary.worst)
+
+    @property
+    def worst_index(self) -> tuple[int, ...] | None:
+        """The first element with the largest error; None for an empty tensor."""
+        if worst := self._summary.worst:
+            return index_in(self.shape, worst[0].flat_index)
+        return (0,) * len(self.shape) if self.size else None
+
+    @cached_property
+    def ulps(self) -> np.ndarray:
+        """The signed error of every element, in float64. Computed when first asked for."""
+        return collect(self._problem, lambda judged: judged.ulps, np.float64).reshape(self.shape)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = [name for name in Comparison.__dataclass_fields__ if not name.startswith("_")]
+        facts = {name: getattr(self, name) for name in (*names, "size", "worst_index")}
+        facts["worst"] = [asdict(element) for element in self.worst]
+        return dict(json_ready({"version": RESULT_VERSION, **facts}))
+
+    def explore(self) -> "Widget":
+        """A notebook widget to zoom into the errors and read single elements."""
+        from numtoolkit._explorer.explorer import Explorer
+
+        return Explorer(self)
+
+    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
+        """Write a report: .html, .md or .json. `values=False` leaves tensor values out."""
+        from numtoolkit._report.contents import Contents
+        from numtoolkit._report.saving import save_report
+
+        save_report(Contents(self, values=values), path)
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.notebook import comparison_card
+
+        return comparison_card(self)
+
+    def _facts(self) -> dict[str, str]:
+        """The figures worth a line, by label."""
+        if not self.size:
+            return {}
+        where = f" at {self.worst_index}" if self.worst and self.shape else ""
+        facts = {
+            "max error": f"{amount(self.max_ulp)} ULP{where}",
+            "mean error": f"{amount(self.mean_ulp)} ULP, bias {self.bias:+.3g}",
+            "correctly rounded": share(self.correctly_rounded),
+            "max absolute error": f"{self.max_absolute_error:.3g}",
+            "max relative error": f"{self.max_relative_error:.3g}",
+        }
+        counts = {
+            "NaN mismatches": self.nan_mismatches,
+            "infinity mismatches": self.infinity_mismatches,
+            "zeros of the other sign": self.signed_zero_mismatches,
+            "flushed to zero": self.flushed,
+            "not judged": self.unjudged,
+        }
+        return facts | {label: f"{count:,}" for label, count in counts.items() if count}
+
+    def __repr__(self) -> str:
+        lines = [f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"]
+        lines += [f"  {label:<24}{text}" for label, text in self._facts().items()]
+        lines += [
+            f"  {e.index}: {e.actual!r} ({e.actual_bits}) for {e.reference!r} "
+            f"({e.reference_bits}), {e.ulps:+.3g} ULP"
+            for e in self.worst[:3]
+        ]
+        return "\n".join(lines)
+
+
+def index_in(shape: tuple[int, ...], flat_index: int) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(flat_index, shape))
+
+
+def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
+    def shown(value: Any) -> float | int:
+        is_whole = store.format.is_integer and np.isfinite(value) and value == np.trunc(value)
+        return int(value) if is_whole else float(value)
+
+    with np.errstate(all="ignore"):
+        return WorstElement(
+            index_in(shape, element.flat_index),
+            element.ulps,
+            shown(element.actual),
+            shown(element.reference),
+            hex_bits(element.actual, store.format),
+            hex_bits(store.round(np.asarray(element.reference)), store.format),
+        )

@@ -1,0 +1,142 @@
+"""What an investigation found, as plain data and as text."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.live import Kernel
+from numtoolkit._results.check import Check
+from numtoolkit._results.comparison import RESULT_VERSION, Comparison
+from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._wording import json_ready, labelled_lines, sentence
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
+Verdict = Literal["rounding", "imprecise", "convention", "wrong"]
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Another cause that explains the output as well."""
+
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class ExpectedReview:
+    """The test's own expected values, held to the same standard as the kernel."""
+
+    closer: Literal["actual", "expected", "neither"]  # to the reference, by mean error in ULPs
+    at_fault: bool  # whether they are outside the error budget
+    max_ulp: float
+    summary: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A test's tolerance, against what correct and faulty kernels do on these inputs."""
+
+    rule: str | None  # in words; None, like the next two, when the case has no tolerance
+    passes: bool | None
+    too_tight: bool | None  # whether a correct kernel can fail it
+    lets_through: tuple[str, ...]  # planted faults that pass it, in words
+    suggested: tuple[float, float] | None  # (rtol, atol) from the budget; None if none is finite
+    suggested_line: str | None  # to paste into the test
+    suggested_lets_through: tuple[str, ...]  # if any, no (rtol, atol) tells correct from faulty
+    summary: tuple[str, ...]  # all of the above, in sentences
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Investigation:
+    """A verdict, its cause, the evidence and the fix."""
+
+    verdict: Verdict
+    cause: str | None
+    detail: str  # the cause with its particulars, or what is known; a clause with no full stop
+    support: Literal["replayed", "fits", "tied"] | None  # None where no cause is named
+    replay: float  # the share that the cause's model, or else a healthy one, reproduces
+    healthy_replay: float
+    evidence: str
+    fix: str | None
+    max_ulp_after_fix: float | None
+    alternatives: tuple[Alternative, ...]
+    observations: tuple[str, ...]
+    timed_out: bool
+    expected: ExpectedReview | None
+    audit: Audit | None  # given a tolerance
+    _check: Check = field(kw_only=True)
+    _model: Hypothesis | None = field(kw_only=True)  # the one that `replay` is the share of
+    _kernel: Kernel | None = field(default=None, kw_only=True)
+
+    @property
+    def case(self) -> Case:
+        return self._check.case
+
+    @property
+    def comparison(self) -> Comparison:
+        return self._check.comparison
+
+    def _title(self) -> str:
+        return self.verdict if self.cause is None else f"{self.verdict}: {self.cause}"
+
+    def _sections(self) -> list[tuple[str, str]]:
+        """(label, sentences), in reading order. A label may repeat."""
+        sections = [("Finding" if self.cause is None else "Cause", f"{sentence(self.detail)}")]
+        sections += [("Evidence", self.evidence)]
+        sections += [("Or", f"{a.cause}: {a.detail}.") for a in self.alternatives]
+        sections += [("Fix", self.fix)] if self.fix else []
+        sections += [("Note", text) for text in self.observations]
+        sections += [("Expected", self.expected.summary)] if self.expected else []
+        return sections + [
+            ("Tolerance", text) for text in (self.audit.summary if self.audit else ())
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        case, check = self.case, self._check
+        facts: dict[str, Any] = {"version": RESULT_VERSION, "op": case.op, "params": case.params}
+        names = (name for name in Investigation.__dataclass_fields__ if not name.startswith("_"))
+        facts |= {name: getattr(self, name) for name in names}
+        facts |= {
+            "alternatives": [asdict(alternative) for alternative in self.alternatives],
+            "expected": self.expected and asdict(self.expected),
+            "audit": self.audit and asdict(self.audit),
+            **{n: getattr(check, n) for n in ("outside", "wrong_indices", "stray_writes")},
+            "comparison": self.comparison.to_dict(),
+            "note": case.note,
+        }
+        return dict(json_ready(facts))
+
+    def explore(self) -> "Widget":
+        """A notebook widget to zoom into the errors, try tolerances and kernels, and bisect."""
+        from numtoolkit._explorer.explorer import Explorer
+
+        return Explorer(self.comparison, self, self._kernel)
+
+    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
+        """Write a report: .html, .md or .json. `values=False` leaves tensor values out.
+
+        HTML and Markdown include a short bisection, which calls the live kernel if there is one.
+        """
+        from numtoolkit._report.contents import Contents
+        from numtoolkit._report.saving import save_report
+
+        save_report(Contents(self.comparison, self, self._kernel, values), path)
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.notebook import finding_card
+
+        return finding_card(self)
+
+    def __repr__(self) -> str:
+        sections = self._sections()
+        if figures := self.comparison._facts():
+            error = "; ".join(f"{k} {figures[k]}" for k in ("max error", "correctly rounded"))
+            sections.append(("Error", sentence(error)))
+        lines = [self._title(), repr(self.case), "", *labelled_lines(sections)]
+        if self.audit and self.audit.suggested_line:
+            lines += ["", self.audit.suggested_line]
+        return "\n".join(lines)

@@ -1,0 +1,104 @@
+"""What became of many cases, and their failures grouped by cause."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from numtoolkit._case.case import Case
+from numtoolkit._results.investigation import Investigation, Verdict
+from numtoolkit._wording import amount, counted
+
+_ROWS_SHOWN = 16  # up to so many cases, the table lists each
+
+
+@dataclass(frozen=True)
+class Row:
+    """What became of one case. `error` means that the kernel gave no usable output."""
+
+    name: str  # the case's note, or else its op and shapes
+    verdict: Verdict | Literal["error"]
+    cause: str | None
+    alternatives: tuple[str, ...]  # causes that explain this case as well
+    max_ulp: float | None
+    detail: str
+
+    def _cells(self) -> tuple[str, str, str, str]:
+        causes = " or ".join((self.cause or "", *self.alternatives))
+        return self.name, self.verdict, causes, "" if self.max_ulp is None else amount(self.max_ulp)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Group:
+    """The cases that fail for one cause, and the finding for the clearest and smallest of them."""
+
+    finding: Investigation
+    rows: tuple[Row, ...]
+
+    @property
+    def cause(self) -> str:
+        return str(self.finding.cause)
+
+    @property
+    def case(self) -> Case:
+        return self.finding.case
+
+    def __repr__(self) -> str:
+        return f"{self.cause} in {counted(len(self.rows), 'case')}, such as {name_of(self.case)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """One of `rows` for each case, and the `findings` grouped by cause."""
+
+    rows: tuple[Row, ...]
+    findings: tuple[Group, ...]  # the most frequent cause first
+    stopped_by: Literal["seconds", "interrupt"] | None
+
+    @property
+    def passed(self) -> bool:
+        """Whether every case was run, and gave nothing worse than rounding."""
+        return self.stopped_by is None and all(row.verdict == "rounding" for row in self.rows)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _title(self) -> str:
+        failing = sum(len(group.rows) for group in self.findings)
+        cases = counted(sum(row.verdict != "error" for row in self.rows), "case")
+        if not failing:
+            return f"no fault in {cases}"
+        return f"{failing:,} of {cases} fail, for {counted(len(self.findings), 'cause')}"
+
+    def _table(self) -> list[tuple[str, str, str, str]]:
+        if len(self.rows) <= _ROWS_SHOWN:
+            return [("case", "verdict", "cause", "max ULP")] + [row._cells() for row in self.rows]
+        lines = [
+            (g.cause, g.finding.verdict, f"{len(g.rows):,}", name_of(g.case)) for g in self.findings
+        ]
+        return [("cause", "verdict", "cases", "example"), *lines] if lines else []
+
+    def _sections(self) -> list[tuple[str, str]]:
+        sections = [(group.cause, f"{group.finding.detail}.") for group in self.findings]
+        if errors := [row for row in self.rows if row.verdict == "error"]:
+            lost = f"The kernel gave no usable output on {counted(len(errors), 'case')}."
+            sections += [("Errors", f"{lost} The first time: {errors[0].detail}")]
+        if self.stopped_by:
+            why = "the time ran out" if self.stopped_by == "seconds" else "it was interrupted"
+            sections += [("Note", f"Not every case was run: {why}.")]
+        return sections
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        notes = [f"{label}: {text}" for label, text in self._sections()]
+        return "\n\n".join("\n".join(part) for part in ([self._title()], lines, notes) if part)
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._report.display import card
+
+        verdict = "passed" if self.passed else "failed" if self.findings else None
+        return card(self._title(), verdict=verdict, sections=self._sections(), table=self._table())
+
+
+def name_of(case: Case) -> str:
+    return case.note or repr(case)

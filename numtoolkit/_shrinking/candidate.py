@@ -1,0 +1,183 @@
+"""A case's tensors in a form that can be cut, whatever the op."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._engine.tensors import native
+from numtoolkit._floats.arrays import Shape
+
+Selection = slice | np.ndarray
+_OUTPUTS = ("actual", "expected", "indices")
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where each position of the common shape was in the original."""
+
+    kept: tuple[range | np.ndarray, ...]  # along each axis; a range costs nothing on a huge one
+    merged: Shape = ()  # the axes of `earlier` that were laid end to end along the last of them
+    earlier: "Origin | None" = None
+
+    def of(self, index: Sequence[int]) -> Shape:
+        place = [int(kept[i]) if len(kept) else 0 for kept, i in zip(self.kept, index, strict=True)]
+        if self.earlier is None:
+            return tuple(place)
+        lengths = [len(self.earlier.kept[axis]) for axis in self.merged]
+        parts = np.unravel_index(place[self.merged[-1]], lengths)
+        for axis, part in zip(self.merged, parts, strict=True):
+            place[axis] = int(part)
+        return self.earlier.of(place)
+
+    def take(self, axis: int, selection: Selection) -> "Origin":
+        kept, old = list(self.kept), self.kept[axis]
+        if isinstance(old, range) and not isinstance(selection, slice):
+            kept[axis] = old.start + selection
+        else:
+            kept[axis] = old[selection]  # type: ignore[index, assignment]
+        return replace(self, kept=tuple(kept))
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """Every tensor lies along some axes of one shape, so cutting an axis cuts them all."""
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]  # as recorded, while only whole rows have been cut
+    places: Mapping[str, Shape]
+    reduced: Shape
+    origin: Origin
+
+    @classmethod
+    def of(cls, case: Case) -> "Candidate":
+        geometry = case._plan.geometry
+        outputs = {name: t for name in _OUTPUTS if (t := getattr(case, name)) is not None}
+        shaped_as_output = {**outputs, **case.inputs}.items()
+        places = {
+            name: geometry.places[name]
+            if name in geometry.places
+            else geometry.place_output(name, tensor).axes
+            for name, tensor in shaped_as_output
+        }
+        origin = Origin(tuple(map(range, geometry.shape)))
+        return cls(_on_host(case.inputs), _on_host(outputs), places, geometry.axes, origin)
+
+    def for_running(self) -> "Candidate":
+        """Without the recorded outputs, and with printed inputs taken as exact."""
+        return replace(self, inputs={n: native(t) for n, t in self.inputs.items()}, outputs={})
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(len, self.origin.kept))
+
+    @property
+    def independent(self) -> Shape:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.reduced)
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.size for tensor in self.inputs.values())
+
+    @cached_property
+    def nonzero(self) -> int:
+        return sum(int(np.count_nonzero(tensor)) for tensor in self.inputs.values())
+
+    def own_axis(self, name: str, tensor: np.ndarray, axis: int) -> int | None:
+        """Which axis of the tensor runs along `axis`; None if it is broadcast there."""
+        places = self.places[name]
+        runs_along = axis in places and tensor.shape[places.index(axis)] == self.shape[axis]
+        return places.index(axis) if runs_along else None
+
+    def take(self, axis: int, selection: Selection) -> "Candidate":
+        def cut(name: str, tensor: np.ndarray) -> np.ndarray:
+            own = self.own_axis(name, tensor, axis)
+            return tensor if own is None else tensor[(*[slice(None)] * own, selection)]
+
+        return self._map(cut, self.origin.take(axis, selection))
+
+    def merge(self, axes: Shape) -> "Candidate | None":
+        """With `axes` laid end to end along the last of them; None if a tensor spans only some."""
+        long = [axis for axis in axes if self.shape[axis] > 1]
+        spans = {
+            name: [own for axis in long if (own := self.own_axis(name, tensor, axis)) is not None]
+            for name, tensor in {**self.inputs, **self.outputs}.items()
+        }
+        is_partial = any(0 < len(own) < len(long) for own in spans.values())
+        if len(long) < 2 or is_partial or 0 in self.shape:
+            return None
+
+        def lay(name: str, tensor: np.ndarray) -> np.ndarray:
+            if not (own := spans[name]):
+                return tensor
+            ends = range(-len(own), 0)
+            moved = np.moveaxis(tensor, own, ends)
+            laid = moved.reshape(*moved.shape[: -len(own)], *[1] * (len(own) - 1), -1)
+            return np.moveaxis(laid, ends, own)
+
+        shape = [1 if axis in long else length for axis, length in enumerate(self.shape)]
+        shape[long[-1]] = math.prod(self.shape[axis] for axis in long)
+        return self._map(lay, Origin(tuple(map(range, shape)), tuple(long), self.origin))
+
+    def _map(self, change: Callable[[str, np.ndarray], np.ndarray], origin: Origin) -> "Candidate":
+        inputs = {name: change(name, tensor) for name, tensor in self.inputs.items()}
+        outputs = {name: change(name, tensor) for name, tensor in self.outputs.items()}
+        return replace(self, inputs=inputs, outputs=outputs, origin=origin)
+
+    def with_input(self, name: str, tensor: np.ndarray) -> "Candidate":
+        return replace(self, inputs={**self.inputs, name: tensor})
+
+    def is_simpler_than(self, other: "Candidate") -> bool:
+        """A strict order with no endless descent, so that shrinking ends."""
+        if self.elements != other.elements:
+            return self.elements < other.elements
+        if self.nonzero != other.nonzero:
+            return self.nonzero < other.nonzero
+        return self._intricacy < other._intricacy
+
+    @cached_property
+    def _intricacy(self) -> tuple[int, ...]:
+        """Significant bits, then distance from 1, then minus signs, then distance from index 0."""
+        totals = np.zeros(4, np.int64)
+        for tensor in self.inputs.values():
+            positions = np.flatnonzero(tensor)
+            values = widened(tensor.flat[positions])
+            # NaN and the infinities count as more intricate than any number.
+            fraction, exponent = np.frexp(np.where(np.isfinite(values), values, 2.0**1023 / 3))
+            whole = np.ldexp(abs(fraction), 53).astype(np.int64)
+            bits = 53 - np.bitwise_count((whole & -whole) - 1).astype(np.int64)
+            totals += [bits.sum(), abs(exponent - 1).sum(), (values < 0).sum(), positions.sum()]
+        return tuple(totals.tolist())
+
+    def digest(self) -> bytes:
+        summary = hashlib.sha256(repr(self.shape).encode())
+        for tensor in (*self.inputs.values(), *self.outputs.values()):
+            summary.update(np.ascontiguousarray(bits_of(tensor)).data)
+        return summary.digest()
+
+
+def _on_host(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: t if isinstance(t, np.ndarray) else native(t) for name, t in tensors.items()}
+
+
+def widened(tensor: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return tensor.astype(np.float64)
+
+
+def bits_of(tensor: np.ndarray) -> np.ndarray:
+    return native(tensor).view(f"u{tensor.itemsize}")
+
+
+def standing_out(tensor: np.ndarray) -> np.ndarray:
+    """Where the tensor differs from a value that fills most of it; everywhere if none does."""
+    bits = bits_of(tensor)
+    if not bits.size:
+        return np.ones(bits.shape, bool)
+    # A value that fills more than half of a tensor is its median.
+    differs = np.asarray(bits != np.partition(bits, bits.size // 2, axis=None)[bits.size // 2])
+    return differs if 2 * np.count_nonzero(differs) < bits.size else np.ones(bits.shape, bool)

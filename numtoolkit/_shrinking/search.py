@@ -1,0 +1,150 @@
+"""From a failing case to the smallest one found."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.live import Kernel
+from numtoolkit._case.own_kernel import with_output
+from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._errors import InputError
+from numtoolkit._results.bisection import Bisection, Cut, Survivor
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._shrinking import cuts, outputs, values
+from numtoolkit._shrinking.candidate import Candidate, standing_out
+from numtoolkit._shrinking.neighbour import nearest_passing
+from numtoolkit._shrinking.shrinker import Best, OutOfBudget, Shrinker
+from numtoolkit._shrinking.start import REPEATS, Start, nothing_to_bisect, start_live
+
+_KEPT_BACK = 8  # calls, to find the nearest passing input when the search uses up its own
+_SURVIVORS_KEPT = 64
+
+
+def shrink(
+    case: Case,
+    kernel: Kernel | None = None,
+    *,
+    finding: Investigation | None = None,
+    calls: int = 1000,
+    seconds: float = 300.0,
+    on_step: Callable[[Cut], object] | None = None,
+) -> Bisection:
+    """`finding` is the case's own, if known. `seconds` start once the cause is known.
+
+    `on_step` is told the best so far after every call. A KeyboardInterrupt, from it or from the
+    user, ends the search and keeps that.
+    """
+    if kernel is None:
+        first = Start(finding or investigate_case(with_output(case), None, None))
+    else:
+        first = start_live(case, kernel, finding, calls)
+    finding = first.finding
+    if finding.cause is None:
+        raise InputError(nothing_to_bisect(case, finding, kernel))
+
+    original = finding.case
+    shrinker = Shrinker(
+        Best(Candidate.of(original), finding._check),
+        partial(outputs.recorded, original),
+        {finding.cause, *(other.cause for other in finding.alternatives)},
+        calls - min(_KEPT_BACK, calls // 10),
+        time.monotonic() + seconds,
+        on_step,
+        calls=first.calls,
+        attempts=REPEATS if first.varies else 1,
+    )
+    stopped_by: Any = None
+    neighbour = None
+    try:
+        try:
+            if kernel is None:
+                _shrink_dump(shrinker, finding)
+            else:
+                _shrink_against(shrinker, partial(outputs.live, original, kernel))
+        except OutOfBudget as spent:
+            (stopped_by,) = spent.args
+        shrinker.most_calls = calls
+        can_run = not shrinker.smallest.outputs
+        if can_run and (kernel is not None or shrinker.best.check.case._is_modelled):
+            with suppress(OutOfBudget):
+                neighbour = nearest_passing(shrinker)
+    except KeyboardInterrupt:
+        stopped_by = "interrupt"
+
+    best = shrinker.best
+    smallest = best.check.case
+    if best.steps and finding.support in ("replayed", "fits"):
+        # A few numbers fit several causes, so keep what the whole case showed.
+        smallest = smallest._replace(origin=smallest.origin | {"bisected_for": finding.cause})
+    return Bisection(
+        case=smallest,
+        original=original,
+        cause=finding.cause,
+        method="kernel" if kernel is not None else "model" if smallest._is_modelled else "rows",
+        calls=shrinker.calls,
+        steps=best.steps,
+        survivors=tuple(_survivors(best.sample, original)),
+        nearest_passing=neighbour,
+        stopped_by=stopped_by,
+        kernel_errors=len(shrinker.errors),
+        nondeterministic=first.varies,
+        _check=best.check,
+        _kernel=kernel,
+        _first_error=next(iter(shrinker.errors), None),
+        _replay=finding.replay,
+    )
+
+
+def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
+    cuts.isolate_row(shrinker)
+    if shrinker.smallest.elements > outputs.LARGEST_COPIED:
+        return
+    # One row may be too little to show the cause.
+    for axis in shrinker.smallest.independent:
+        cuts.thin(shrinker, axis)
+    model = finding._model
+    if model is not None and model.cause and model.is_portable and finding._check.outside:
+        _shrink_against(shrinker, partial(outputs.modelled, finding.case, model))
+
+
+def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case]) -> None:
+    """Cheap cuts first, and round again until nothing helps."""
+    shrinker.run = run
+    shrinker.best = replace(shrinker.best, sample=shrinker.smallest.for_running())
+    axes = (*shrinker.smallest.independent, *shrinker.smallest.reduced)
+    names = list(shrinker.smallest.inputs)
+    cuts.isolate_row(shrinker)
+    before = None
+    while shrinker.best is not before:
+        before = shrinker.best
+        for axis in axes:
+            cuts.shorten(shrinker, axis)
+            cuts.thin(shrinker, axis)
+        for fill in (values.zero, values.level):
+            for name in names:
+                fill(shrinker, name)
+        cuts.flatten(shrinker)
+        for axis in axes:
+            cuts.squeeze(shrinker, axis)
+            cuts.drop_odd_tiles(shrinker, axis)
+        for name in names:
+            values.simplify(shrinker, name)
+
+
+def _survivors(sample: Candidate, original: Case) -> Iterator[Survivor]:
+    if sample.elements > outputs.LARGEST_COPIED:
+        return
+    for name, tensor in sample.inputs.items():
+        source, axes = original.inputs[name], sample.places[name]
+        for position in np.flatnonzero(standing_out(tensor))[:_SURVIVORS_KEPT]:
+            index = tuple(int(i) for i in np.unravel_index(position, tensor.shape))
+            along = dict(zip(axes, index, strict=True))
+            place = sample.origin.of([along.get(axis, 0) for axis in range(len(sample.shape))])
+            was = tuple(min(place[a], n - 1) for a, n in zip(axes, source.shape, strict=True))
+            yield Survivor(name, index, tensor[index].item(), was, np.asarray(source)[was].item())

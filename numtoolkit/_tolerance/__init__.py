@@ -1,0 +1,1 @@
+"""A test's own tolerance and expected values, held to the kernel's standard."""

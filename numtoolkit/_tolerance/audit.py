@@ -1,0 +1,235 @@
+"""Audit a test's tolerance against what correct and faulty kernels do on its inputs."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.parameters import checked_tolerance
+from numtoolkit._engine.host.passes import collect, over_verdicts, replay
+from numtoolkit._engine.main_pass import summarise_problem
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Box, gather, read
+from numtoolkit._engine.verdicts import Judged
+from numtoolkit._faults import FAULTS
+from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion
+from numtoolkit._program.order import SERIAL, TREE, Order
+from numtoolkit._program.rewrites import accumulated
+from numtoolkit._results.investigation import Audit
+from numtoolkit._tolerance.rules import Rule, Tally, pair_rule, rule_for
+from numtoolkit._wording import listing
+
+_EXPECTED = "@expected"
+_PLANTED_ELEMENTS = 1 << 18
+_LARGEST_KEPT = 1 << 22  # outputs, for each planted fault
+
+
+class _Part(NamedTuple):
+    """Some outputs, each with the lowest and highest that a correct kernel may store."""
+
+    truth: np.ndarray  # the reference, rounded to the output's type
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def allowed(self) -> np.ndarray:
+        reach = np.fmax(self.high - self.truth, self.truth - self.low)
+        return np.asarray(np.where(np.isfinite(self.truth), reach, 0), float)
+
+
+def _part(problem: Problem, judged: Judged) -> _Part:
+    reference, bound, store = judged.reference, judged.bound, problem.store
+    if bound is None:  # a scaled cast may also round its product to the working precision
+        is_scaled = problem.formula.step == "mul"
+        bound = abs(reference) * problem.working.unit_roundoff * is_scaled
+    bound = np.where(np.isfinite(reference), bound, 0)
+    if judged.unjudged is not None:
+        bound = np.where(judged.unjudged, 0, bound)
+    return _Part(*(store.round(np.asarray(reference + side * bound)) for side in (0, -1, 1)))
+
+
+def _start_of_row(problem: Problem, positions: np.ndarray) -> Problem:
+    """A problem of one row, cut down to `positions`."""
+    grid = np.unravel_index(positions, problem.shape)
+    inputs = {name: gather(source, grid).reshape(1, -1) for name, source in problem.inputs.items()}
+    assert problem.actual is not None
+    actual = gather(problem.actual, grid).reshape(1, -1)
+    return problem.but(inputs=inputs, actual=actual, shape=(1, len(positions)), axes=(1,))
+
+
+def _round_up(value: float) -> float:
+    """To two digits."""
+    if not 0 < value < 1e300:
+        return value
+    digits, exponent = f"{value:.1e}".split("e")
+    nearest = float(f"{digits}e{exponent}")
+    return nearest if nearest >= value else float(f"{float(digits) + 0.1:.1f}e{exponent}")
+
+
+class Auditor:
+    """Plants each everyday fault once, so that any number of tolerances can then be tried."""
+
+    def __init__(self, case: Case) -> None:
+        self._case, plan = case, case._plan
+        inputs = dict(plan.problem.inputs)
+        if case.expected is not None:
+            inputs[_EXPECTED] = plan.geometry.place_output("expected", case.expected)
+        self._whole = plan.problem.but(inputs=inputs, formula=plan.strict).on_host()
+        self._takes_any_tie = plan.problem.formula != plan.strict
+        some = portion(self._whole, _PLANTED_ELEMENTS << 3 * (not plan.problem.formula.varies))
+        self._is_whole = some is self._whole
+        self._some = some
+        if math.prod(some.output_shape) > _LARGEST_KEPT:  # one huge row: plant in its start
+            start = np.arange(LONGEST_WHOLE_ROW)
+            self._some, self._is_whole = _start_of_row(self._some, start), False
+
+    @functools.cached_property
+    def _truth(self) -> np.ndarray:
+        store = self._some.store
+        return collect(self._some, lambda judged: store.round(judged.reference), np.longdouble)
+
+    @functools.cached_property
+    def _target(self) -> np.ndarray:
+        given = self._some.inputs.get(_EXPECTED)
+        return self._truth.astype(self._some.carrier) if given is None else np.asarray(given)
+
+    @functools.cached_property
+    def _planted(self) -> dict[str, np.ndarray]:
+        """The output under each everyday fault that takes it outside the budget."""
+        some, planted = self._some, {}
+        for fault in FAULTS.values():
+            for hypothesis in fault.typical(some):
+                if hypothesis.formula != some.formula or hypothesis.changes:
+                    output = replay(hypothesis.applied_to(some))
+                    if summarise_problem(some.but(actual=output)).outside:
+                        planted[hypothesis.detail] = output
+        return planted
+
+    @functools.cached_property
+    def _healthy(self) -> list[np.ndarray]:
+        """The outputs of correct kernels with different orders."""
+        some = self._some
+        orders: list[Order | None] = [None]
+        if not some.is_matrix_product and some.row_length <= LONGEST_WHOLE_ROW:
+            orders += [TREE, Order(32), *[SERIAL] * (some.row_length <= 4096)]
+        formulas = dict.fromkeys(accumulated(some.formula, order) for order in orders)
+        outputs = (replay(some.but(formula=formula)) for formula in formulas)
+        return [o for o in outputs if not summarise_problem(some.but(actual=o)).outside]
+
+    @functools.cached_property
+    def _suggested(self) -> tuple[float, float] | None:
+        """The pair that covers every element's budget, and hugs them most closely."""
+        if self._takes_any_tie:
+            return None
+        some = self._some
+        allowed = collect(some, lambda judged: _part(some, judged).allowed, float).ravel()
+        size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
+        relative = (allowed[size > 0] / size[size > 0])[np.isfinite(allowed[size > 0])]
+        # Even the least budget can reach the next number, and a step is at most epsilon.
+        fmt, formula = some.store.format, some.formula
+        computes = any(node.rounds for node in formula.nodes)
+        is_exact = not computes or (formula.stands_alone and not allowed.any())
+        least = 0.0 if is_exact or fmt.is_integer else fmt.epsilon
+        candidates = [least]
+        if relative.size:
+            candidates += np.quantile(relative, [0.1, 0.5, 0.9, 0.99, 1], method="higher").tolist()
+
+        def looseness(rtol: float) -> float:
+            atol = max(0.0, (allowed - rtol * size).max(initial=0))
+            return float(np.log(atol + rtol * size + 1e-300).sum())
+
+        rtol = _round_up(min((rtol for rtol in candidates if rtol >= least), key=looseness))
+
+        def shortfall(_: Box, judged: Judged) -> float:
+            part = _part(self._whole, judged)
+            return float(np.fmax(part.allowed - rtol * abs(part.truth), 0).max(initial=0))
+
+        atol = _round_up(max(over_verdicts(self._whole, shortfall), default=0.0))
+        return (rtol, atol) if math.isfinite(rtol + atol) else None
+
+    def _on_whole(self, rule: Rule) -> tuple[Tally, bool]:
+        """How the output does, and whether the edge of the budget would fail."""
+        whole = self._whole
+
+        def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
+            part, given = _part(whole, judged), whole.inputs.get(_EXPECTED)
+            target = part.truth if given is None else read(given, box)
+            return tuple(rule.tally(output, target) for output in (judged.actual, *part[1:]))
+
+        tallies = [Tally()] * 3
+        for parts in over_verdicts(whole, visit):
+            tallies = [so_far.plus(part) for so_far, part in zip(tallies, parts, strict=True)]
+        if self._takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
+            tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
+        return tallies[0], not all(map(rule.accepts, tallies[1:]))
+
+    def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
+        """The planted faults that `rule` lets through. Quick, whatever the case's size."""
+        target = self._target if target is None else target
+        return tuple(name for name, output in self._planted.items() if rule.passes(output, target))
+
+    def passes_when_healthy(self, rule: Rule) -> bool:
+        return all(rule.passes(output, self._target) for output in self._healthy)
+
+    def audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
+        with np.errstate(all="ignore"):
+            return self._audit(checked_tolerance(tolerance))
+
+    def _audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
+        suggested, line = self._suggested, None
+        missed = self.passing(pair_rule(*suggested), self._truth) if suggested else ()
+        if suggested:
+            call = (
+                "torch.testing.assert_close"
+                if tolerance == "torch"
+                else "np.testing.assert_allclose"
+            )
+            nan = ", equal_nan=True" * (tolerance == "torch")
+            line = f"{call}(actual, expected, rtol={suggested[0]:g}, atol={suggested[1]:g}{nan})"
+        advice = tuple(self._advice(suggested, missed))
+        if tolerance is None:
+            return Audit(None, None, None, (), suggested, line, missed, advice)
+        rule = rule_for(tolerance, self._case)
+        (tally, too_tight), through = self._on_whole(rule), self.passing(rule)
+        summary = (*self._review(rule, tally, too_tight, through), *advice)
+        return Audit(
+            rule.words, rule.accepts(tally), too_tight, through, suggested, line, missed, summary
+        )
+
+    def _review(
+        self, rule: Rule, tally: Tally, too_tight: bool, through: tuple[str, ...]
+    ) -> Iterator[str]:
+        target = "the reference" if self._case.expected is None else "the expected values"
+        where = f" at {tally.failures:,} of {tally.size:,} elements" if tally.failures else ""
+        outcome = "passes" if rule.accepts(tally) else "fails"
+        yield f"Against {target}, the output {outcome} {rule.words}{where}."
+        if not self.passes_when_healthy(rule):
+            fails_nan = not rule.nan_passes and np.isnan(self._truth).any()
+            why = (
+                "fails NaN even where NaN is right"
+                if fails_nan
+                else "fails a correct kernel's model"
+            )
+            yield f"It is too tight: it {why}."
+        elif too_tight:
+            yield "Our models of correct kernels pass it, but the budget allows one that does not."
+        scope = "these inputs" if self._is_whole else "a sample of these rows"
+        if through:
+            yield f"On {scope} it lets through {listing(through, most=12)}."
+        elif self._planted:
+            yield f"On {scope} it catches all {len(self._planted)} faults that we planted."
+
+    def _advice(self, pair: tuple[float, float] | None, missed: tuple[str, ...]) -> Iterator[str]:
+        if pair is None:
+            yield "No (rtol, atol) covers every right answer here. Use nt.assert_accurate."
+            return
+        words = f"rtol={pair[0]:g}, atol={pair[1]:g}"
+        yield f"The budget suggests {words}, against a float64 reference cast to the output's type."
+        if missed:
+            yield (
+                f"Even that lets through {listing(missed, most=12)}: one (rtol, atol) that covers "
+                "the budget cannot separate correct from faulty here. nt.assert_accurate can."
+            )

@@ -1,0 +1,1 @@
+"""The arguments of a case, from ONNX test folders and MIOpenDriver's lines."""

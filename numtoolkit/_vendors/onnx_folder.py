@@ -1,0 +1,101 @@
+"""The case in an ONNX test folder: `model.onnx`, beside `test_data_set_N/` of tensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files import onnx_tensor
+from numtoolkit._files.buffers import contents, damaged, listing, naming
+from numtoolkit._vendors.onnx_ops import Node, op_arguments
+
+_DEFAULT_TOLERANCE = {"rtol": 1e-3, "atol": 1e-7}
+
+
+def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keyword arguments of `Case`, for the first data set or for the one that `folder` is."""
+    root, data_set = _locate(Path(folder))
+    with naming(root / "model.onnx"):
+        model = onnx_tensor.parsed("ModelProto", contents(root / "model.onnx"))
+        graph, node = model.graph, _only_node(model.graph)
+        tensors = _constants(graph)
+    fed = [value.name for value in graph.input if value.name not in tensors]
+    tensors |= {name: _tensor(data_set / f"input_{k}.pb") for k, name in enumerate(fed)}
+    outputs = [value.name for value in graph.output]
+    with naming(root / "model.onnx"):
+        if absent := {*node.input} - {"", *tensors} or {node.output[0]} - {*outputs}:
+            raise damaged(f"The node uses {listing(absent)}, which the graph does not have")
+        versions = [o.version for o in model.opset_import if o.domain in ("", "ai.onnx")]
+        inputs = [tensors.get(name) for name in node.input]
+        arguments = op_arguments(
+            Node(node.op_type, max(versions, default=1), inputs, _attributes(node))
+        )
+    expected = _tensor(data_set / f"output_{outputs.index(node.output[0])}.pb")
+    if expected.dtype != next(iter(arguments["inputs"].values())).dtype and "ties" not in arguments:
+        arguments.setdefault("to", expected.dtype.name)
+    note = f"ONNX {node.op_type} test {root.resolve().name}/{data_set.name}"
+    return {**arguments, "expected": expected, "tolerance": _tolerance(root), "note": note}
+
+
+def _locate(given: Path) -> tuple[Path, Path]:
+    """The folder with the model, and the one with the tensors."""
+    folder = given.parent if given.name == "model.onnx" else given
+    if not folder.is_dir():
+        raise InputError(f"{given} is not a folder. Give the one that holds model.onnx.")
+    root = folder if (folder / "model.onnx").exists() else folder.resolve().parent
+    if not (root / "model.onnx").exists():
+        raise InputError(f"There is no model.onnx in {given}. Give the folder of one test.")
+    data_sets = sorted(folder.glob("test_data_set*"), key=lambda path: (len(path.name), path.name))
+    if not data_sets and not (folder / "output_0.pb").exists():
+        raise InputError(
+            f"{given} has no test data. Put input_0.pb and output_0.pb in {root}/test_data_set_0."
+        )
+    return root, data_sets[0] if data_sets else folder
+
+
+def _only_node(graph: Any) -> Any:
+    nodes = [node for node in graph.node if node.op_type != "Constant"]
+    if len(nodes) != 1 or not nodes[0].output:
+        raise InputError(
+            f"The graph has {len(nodes)} nodes ({listing([node.op_type for node in nodes], 8)}), "
+            "but a case is one op. Cut one out with onnx.utils.extract_model, or read the tensors "
+            "with nt.load."
+        )
+    return nodes[0]
+
+
+def _constants(graph: Any) -> dict[str, np.ndarray]:
+    tensors = {tensor.name: onnx_tensor.array(tensor) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant":
+            for name, value in zip(node.output, _attributes(node).values(), strict=False):
+                is_proto = hasattr(value, "data_type")
+                tensors[name] = onnx_tensor.array(value) if is_proto else np.asarray(value)
+    return tensors
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    value_of = onnx_tensor.import_onnx().helper.get_attribute_value
+    try:
+        return {attribute.name: value_of(attribute) for attribute in node.attribute}
+    except ValueError as error:
+        raise damaged(f"An attribute of {node.op_type} cannot be read") from error
+
+
+def _tensor(path: Path) -> np.ndarray:
+    with naming(path):
+        return onnx_tensor.array(onnx_tensor.parsed("TensorProto", contents(path)))
+
+
+def _tolerance(root: Path) -> str | tuple[float, float]:
+    if not (path := root / "data.json").exists():
+        return "onnx"
+    with naming(path):
+        try:
+            given = _DEFAULT_TOLERANCE | json.loads(bytes(contents(path)))
+            return float(given["rtol"]), float(given["atol"])
+        except (ValueError, TypeError, RecursionError) as error:
+            raise damaged("It is not a JSON object with numbers for rtol and atol") from error
