@@ -7,7 +7,7 @@ from numtoolkit._api.judging import investigate
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
-from numtoolkit._ops.definition import Op
+from numtoolkit._ops.definition import Op, definition_of
 
 
 def assert_accurate(
@@ -15,14 +15,15 @@ def assert_accurate(
 ) -> None:
     """Raise `AssertionError` unless a correct kernel for `op` could have made `actual`.
 
-    The message is the finding. Keywords are those of `Case`: the op's parameters, `indices` and so
-    on. Under pytest, a case that fails its test is saved to a file.
+    The message is the finding. Keywords are those of `Case`: the op's parameters, `allow` and so on.
+    `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
     """
     __tracebackhide__ = True
+    seconds = None if "seconds" in definition_of(op).parameters else params.pop("seconds", None)
     case = Case(op, inputs, actual, **params)
     if case.actual is None:  # the package's own kernel would be judged in its place, and pass
         raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
-    found = investigate(case)
+    found = investigate(case, seconds=seconds)
     if found.verdict != "rounding":
         error = AssertionError(repr(found))
         vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin

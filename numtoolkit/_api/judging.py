@@ -5,13 +5,12 @@ import numpy as np
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, with_output
-from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._diagnosis.investigate import check_allowing, investigate_case
 from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._limits import checked_seconds
-from numtoolkit._measure.check import check_case
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
@@ -60,8 +59,8 @@ def run(
 
 
 def check(case: Case) -> Check:
-    """Whether every element is within the error budget of a correct kernel."""
-    return check_case(with_output(require_case(case)))
+    """Whether every element is within the error budget, or is off only as `allow` says."""
+    return check_allowing(with_output(require_case(case)))
 
 
 def investigate(

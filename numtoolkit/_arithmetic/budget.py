@@ -21,6 +21,9 @@ from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.steps import ELEMENTWISE, IDENTITY, SELECTIONS
 
+# The error allowed to sums: in any order, in all but freak cases, or on unsorted terms.
+Outlook = Literal["worst", "likely", "typical"]
+
 # What maths libraries promise of a function on its own, in ULPs of the working precision.
 LIBRARY_ULPS = {"exp": 4.0, "log": 4.0, "rsqrt": 4.0, "tanh": 5.0}
 _MAY_UNDERFLOW = ("mul", "div", "fma", "exp", "exp2", "tanh", "rsqrt")
@@ -31,6 +34,10 @@ class Estimate(NamedTuple):
     value: Array
     bound: Array | None = None  # None where a correct kernel has exactly `value`
     also: tuple[Array, ...] = ()  # other right answers, where there are only a few
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.bound is not None and not self.bound.max(initial=0) < np.inf
 
 
 class Partial(NamedTuple):
@@ -46,15 +53,11 @@ class Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """`outlook` sizes the error of sums: in any order, in all but freak cases, or on unsorted
-    terms. Verdicts use "likely".
-    """
-
     formula: Node
     working: Format
     carrier: np.dtype[Any]
     xp: Any = np
-    outlook: Literal["worst", "likely", "typical"] = "likely"
+    outlook: Outlook = "likely"
     uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
 
     @cached_property

@@ -33,6 +33,11 @@ def resolved(
     return Estimate(pick(value), None if bound is None else pick(bound), tuple(map(pick, also)))
 
 
+def _is_lost(total: Estimate) -> bool:
+    """A row's total with no digit left can leave its elements with no bound, and so unjudged."""
+    return total.bound is not None and bool((total.bound > abs(total.value)).any())
+
+
 class Deferring(Budget):
     @cached_property
     def _last_steps(self) -> set[Node]:
@@ -47,6 +52,8 @@ class Deferring(Budget):
     def apply(self, node: Node, args: list[Any]) -> Any:
         if node not in self._last_steps:
             return super().apply(node, args)
+        if any(not n.varies and _is_lost(arg) for n, arg in zip(node.args, args, strict=True)):
+            return super().apply(node, list(map(resolved, args)))
         value = ELEMENTWISE[node.step].compute(self.xp, *(arg.value for arg in args))
         return Pending(value, args, partial(super().apply, node))
 

@@ -14,7 +14,7 @@ from numtoolkit._arithmetic import accumulate, exact
 from numtoolkit._arithmetic.evaluate import Frame
 from numtoolkit._arithmetic.multiply_add import add_to_odd, fma_float64
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, INT64, TF32, Format, format_of
+from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
 from numtoolkit._floats.rounding import RoundingMode, round_to
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.steps import ELEMENTWISE, FUNCTIONS, IDENTITY, SELECTIONS
@@ -168,11 +168,15 @@ def _join(node: Node, a: Array, b: Array) -> Array:
 
 def _native_scan(step: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
     """The running totals by NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
-    if fmt is TF32 or fmt.is_integer or not fmt.has_infinity:
+    if fmt.precision != format_of(fmt.dtype).precision:
+        return None
+    if fmt.is_integer or not format_of(fmt.dtype).has_infinity:
         return None
     narrow = turns.astype(fmt.dtype)
     if not np.array_equal(narrow.astype(turns.dtype), turns, equal_nan=True):
         return None
     sequence = np.concatenate([totals.astype(fmt.dtype)[None], narrow])
     ufunc = np.multiply if step == "prod" else np.add
-    return ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)
+    ends = ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)
+    has_own_range = fmt.largest == format_of(fmt.dtype).largest
+    return ends if has_own_range or np.isfinite(ends).all() else None

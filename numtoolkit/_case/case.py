@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from numtoolkit._case.destination import Destination
 from numtoolkit._case.file import read_case, to_record
 from numtoolkit._case.parameters import checked_parameters, checked_tolerance, plain
 from numtoolkit._case.plan import Plan, make_plan
+from numtoolkit._causes import CAUSES
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
@@ -43,6 +44,7 @@ class Case:
 
     `expected` and `tolerance` are the failing test's. `indices` go with a selection's values.
     `destination` is the buffer around a strided output, which then stands in for `actual`.
+    `allow` lists causes that the kernel is meant to have.
     Other keywords are the op's parameters. Tensors are not copied, and stay on their device.
     """
 
@@ -168,6 +170,21 @@ class Case:
 
     def _to_bytes(self) -> bytes:
         return safetensors_bytes(*to_record(self._arguments))
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        """The causes that the kernel is meant to have."""
+        return () if "allow" in self._own_parameters else tuple(self.params.get("allow", ()))
+
+    @property
+    def _own_parameters(self) -> Collection[str]:
+        """The op's, which shadow any of the same name that a case has."""
+        return () if self._definition is None else self._definition.parameters
+
+    @property
+    def _bisected_for(self) -> str | None:
+        """The cause that a larger case showed, if this one was cut from it."""
+        return cause if (cause := self.origin.get("bisected_for")) in CAUSES else None
 
     @property
     def _is_modelled(self) -> bool:

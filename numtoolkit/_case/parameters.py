@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from numtoolkit._case.geometry import uses_axis
+from numtoolkit._causes import CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
@@ -26,7 +27,7 @@ def plain(value: Any) -> Any:
 
 
 def _defaults(definition: Definition, formula: Node, has_indices: bool) -> dict[str, Any]:
-    defaults = dict(definition.parameters) | {"to": None, "accumulate": None}
+    defaults = {"allow": None, **definition.parameters, "to": None, "accumulate": None}
     if uses_axis(formula):
         defaults["axis"] = definition.axis
     if definition.scaled:
@@ -48,9 +49,10 @@ def checked_parameters(
     for name, value in given.items():
         if name not in defaults:
             raise unknown(f"parameter of {definition.name}:", name, defaults)
-        if name in ("to", "accumulate", "rounding") and value is None:
-            continue
-        checked[name] = _checked(name, plain(value), defaults[name], choices.get(name))
+        if name == "allow" and name not in definition.parameters:
+            checked |= {name: causes} if (causes := checked_causes(value)) else {}
+        elif value is not None or name not in ("to", "accumulate", "rounding"):
+            checked[name] = _checked(name, plain(value), defaults[name], choices.get(name))
     return checked
 
 
@@ -96,3 +98,14 @@ def checked_tolerance(tolerance: object) -> str | tuple[float, float] | None:
         f"tolerance={tolerance!r} must be (rtol, atol), finite and not negative, or one of: "
         f"{', '.join(TOLERANCE_NAMES)}."
     )
+
+
+def checked_causes(allow: object) -> tuple[str, ...]:
+    listed = () if allow is None else (allow,) if isinstance(allow, str) else allow
+    if not isinstance(listed, Iterable):
+        raise InputError(f"allow={allow!r} must list causes, as in ['narrow_intermediate'].")
+    causes = list(listed)
+    for cause in causes:
+        if cause not in CAUSES:
+            raise unknown("cause in `allow`:", cause, sorted(CAUSES))
+    return tuple(sorted(set(causes)))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,6 +30,7 @@ DEFAULT_SECONDS = 20.0
 _MOST_ROUNDS = 4
 _ROWS_FOR_A_BIAS = 6
 _CHANCE_MARGIN = 4  # bits beyond the number of models tried
+_FEWEST_TELLING = 3  # elements; one or two have too many explanations, however exactly they match
 _GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
 
 
@@ -38,87 +39,88 @@ class Diagnosis:
     sampled: SampledProblem
     healthy: Hypothesis  # the healthy model that comes nearest
     explanations: tuple[Explanation, ...] = ()  # the best, and then one for each cause that ties
-    nearest_miss: weighing.Trial | None = None
+    near_misses: tuple[weighing.Trial, ...] = ()  # models that explain a part, the nearest first
     tried: int = 0
     timed_out: bool = False
     region: str = ""  # if all the above is about a part of the output, where that lies
+    together: float | None = None  # the share replayed with a second cause, if it needs one
 
     def could_be_chance(self, explanation: Explanation) -> bool:
         """Whether, of so many models, one might match this little data by luck."""
-        failing = max(self.sampled.summary.outside, self.sampled.failures)
         needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
-        return explanation.confirmation is not None and explanation.trial.gain * failing < needed
+        is_little = self.telling < _FEWEST_TELLING or explanation.trial.gain * self.telling < needed
+        return explanation.confirmation is not None and is_little
+
+    @property
+    def telling(self) -> int:
+        """How many elements tell a cause from a healthy kernel."""
+        return max(self.sampled.summary.outside, self.sampled.failures)
 
 
 @dataclass(frozen=True)
-class _Request:
-    sampled: Callable[
-        [Iterable[int]], SampledProblem
-    ]  # on the host, with the rows of these outputs sampled
+class Request:
+    """What to look for, and for how long."""
+
     faults: list[Fault]
     deadline: float
-    trusting: bool
-    favoured: str | None
+    favoured: Collection[str] = ()  # causes that win a tie
+    before: Source | None = None  # what the output's buffer held before the kernel ran
+    trusting: bool = False  # whether the faults are known to be there, so the first fit will do
 
-    def diagnose(self, search: Search, faults: list[Fault], healthy: Hypothesis) -> Diagnosis:
-        found = search.run(faults, self.deadline)
-        progress = search.nearest_miss, search.tried, search.timed_out
-        return Diagnosis(search.sampled, healthy, found, *progress)
+    @classmethod
+    def of(cls, case: Case, plan: Plan, seconds: float) -> "Request":
+        favoured = (*case.allow, *filter(None, [case._bisected_for]))
+        deadline = time.monotonic() + seconds
+        return cls(list(FAULTS.values()), deadline, favoured, _earlier_contents(case, plan))
+
+    def search(
+        self, sampled: SampledProblem, baseline: np.ndarray, healthy: Hypothesis
+    ) -> tuple[Diagnosis, Search]:
+        search = Search(sampled, baseline, self.trusting, self.favoured)
+        found = search.run(self.faults, self.deadline)
+        progress = search.near_misses, search.tried, search.timed_out
+        return Diagnosis(sampled, healthy, found, *progress), search
+
+    def only(self, wanted: Callable[[Fault], bool]) -> "Request":
+        return replace(self, faults=list(filter(wanted, self.faults)))
 
 
-def diagnose(
-    plan: Plan,
-    summary: Summary,
-    seconds: float,
-    before: Source | None = None,
-    known_causes: Collection[str] | None = None,
-    favoured: str | None = None,
-) -> Diagnosis:
-    """The plan's output must not be empty. With `known_causes`, only those are tried."""
-    rest = plan.strict, plan.forms, plan.shape, summary, before
-    request = _Request(
-        lambda extra: SampledProblem(plan.problem.on_host(), *rest, extra),
-        [fault for fault in FAULTS.values() if known_causes is None or fault.cause in known_causes],
-        time.monotonic() + seconds,
-        known_causes is not None,
-        favoured,
-    )
+def diagnose(plan: Plan, summary: Summary, request: Request) -> Diagnosis:
+    """The plan's output must not be empty."""
+    rest = plan.strict, plan.forms, plan.shape, summary, request.before
     with np.errstate(all="ignore"):
         if summary.outside:
-            return _anywhere(request)
+            return _anywhere(SampledProblem(plan.problem.on_host(), *rest), request)
         # A healthy output on a GPU is judged from a few rows, and never downloaded.
-        return _inside_budget(request, SampledProblem(plan.problem, *rest))
+        return _inside_budget(SampledProblem(plan.problem, *rest), request)
 
 
-def _outside_budget(request: _Request) -> Diagnosis:
-    sampled, faults = request.sampled(()), request.faults
+def _outside_budget(sampled: SampledProblem, request: Request) -> Diagnosis:
     summary, healthy = sampled.summary, Hypothesis("a healthy kernel", sampled.formula)
     if sampled.rows.has_whole_rows and summary.error_norm > _GROSS * summary.reference_norm:
-        faults = sorted(faults, key=lambda fault: fault.verdict == "imprecise")
+        faults = sorted(request.faults, key=lambda fault: fault.verdict == "imprecise")
+        request = replace(request, faults=faults)
     # If the unchanged formula already fails this way, so does any harmless change to it.
     if (plain := weighing.weigh(sampled, healthy, sampled.truth)) and plain.fits:
-        faults = [fault for fault in faults if fault.is_in_the_formula]
+        request = request.only(lambda fault: fault.is_in_the_formula)
     healthy = healthy if request.trusting else _nearest_healthy(sampled)
-    search = Search(sampled, sampled.truth, request.trusting, request.favoured)
-    best = request.diagnose(search, faults, healthy)
-
+    best, search = request.search(sampled, sampled.truth, healthy)
     # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
     for _ in range(_MOST_ROUNDS if sampled.rows.has_whole_rows else 0):
         if not search.refuted or best.timed_out or _merit(best)[0] >= REPLAYED:
             break
-        faults = [FAULTS[cause] for cause in search.refuted]
-        wider = request.sampled([*search.sampled.extra, *itertools.chain(*search.refuted.values())])
-        search = Search(wider, wider.truth, request.trusting, request.favoured)
-        again = request.diagnose(search, faults, healthy)
+        request = replace(request, faults=[FAULTS[cause] for cause in search.refuted])
+        sampled = sampled.including(itertools.chain(*search.refuted.values()))
+        again, search = request.search(sampled, sampled.truth, healthy)
         found = max(best, again, key=_merit).explanations
         tried = best.tried + again.tried
         best = replace(best, explanations=found, tried=tried, timed_out=again.timed_out)
     return best
 
 
-def _anywhere(request: _Request) -> Diagnosis:
+def _anywhere(sampled: SampledProblem, request: Request) -> Diagnosis:
     """The whole output first, and then only the rows around its failures."""
-    whole = _outside_budget(request)
+    whole = _outside_budget(sampled, request)
     if whole.explanations or whole.timed_out:
         return whole
     for region in regions.around_failures(whole.sampled.problem, whole.sampled.pattern):
@@ -129,14 +131,11 @@ def _anywhere(request: _Request) -> Diagnosis:
     return whole
 
 
-def _in_region(request: _Request, whole: Diagnosis, region: regions.Region) -> Diagnosis:
+def _in_region(request: Request, whole: Diagnosis, region: regions.Region) -> Diagnosis:
     part, sampled = region.problem, whole.sampled
     rest = sampled.formula, sampled.forms, part.output_shape, summarise_on_host(part), None
-    faults = [fault for fault in request.faults if not fault.is_about_places]
-    request = replace(
-        request, sampled=lambda extra: SampledProblem(part, *rest, extra), faults=faults
-    )
-    found = _outside_budget(request)
+    request = request.only(lambda fault: not fault.is_about_places)
+    found = _outside_budget(SampledProblem(part, *rest), request)
     found = replace(found, tried=whole.tried + found.tried, region=region.words)
     # The region was drawn around the failures, so only a model that beats chance will do.
     models = (e for e in found.explanations if e.hypothesis.is_portable)
@@ -147,11 +146,11 @@ def _merit(diagnosis: Diagnosis) -> tuple[float, float]:
     return next(((e.replay, -surprise(e.trial)) for e in diagnosis.explanations), (-1.0, 0.0))
 
 
-def _inside_budget(request: _Request, sampled: SampledProblem) -> Diagnosis:
+def _inside_budget(sampled: SampledProblem, request: Request) -> Diagnosis:
     healthy = _nearest_healthy(sampled)
     if sampled.cost(healthy.formula) == 0 or not _suspicious(sampled).any():
         return Diagnosis(sampled, healthy)
-    sampled = request.sampled(spread(sampled.summary.size, _ROWS_FOR_A_BIAS))
+    sampled = sampled.including(spread(sampled.summary.size, _ROWS_FOR_A_BIAS))
     others = [accumulated(formula, SERIAL) for formula in healthy_variants.fusions(sampled.formula)]
     if sampled.rows.has_whole_rows:
         others += [
@@ -162,8 +161,8 @@ def _inside_budget(request: _Request, sampled: SampledProblem) -> Diagnosis:
     sampled.failing = _suspicious(sampled)
     if sampled.cost(healthy.formula) == 0 or not sampled.failures:
         return Diagnosis(sampled, healthy)
-    search = Search(sampled, sampled.predict(healthy.formula), request.trusting, request.favoured)
-    return request.diagnose(search, [fault for fault in request.faults if fault.can_hide], healthy)
+    request = request.only(lambda fault: fault.can_hide)
+    return request.search(sampled, sampled.predict(healthy.formula), healthy)[0]
 
 
 def _suspicious(sampled: SampledProblem) -> np.ndarray:
@@ -196,7 +195,7 @@ def subject_of(check: Check) -> tuple[Plan, Summary]:
     return case._plan, check.comparison._summary
 
 
-def earlier_contents(case: Case, plan: Plan) -> Source | None:
+def _earlier_contents(case: Case, plan: Plan) -> Source | None:
     """What the output's buffer held before the kernel ran, if the case knows."""
     if plan is not case._plan:
         return None
@@ -216,5 +215,6 @@ def has_cause(case: Case, causes: Collection[str]) -> bool:
     plan, summary = subject_of(check)
     if not summary.size:
         return False
-    before = earlier_contents(case, plan)
-    return bool(diagnose(plan, summary, DEFAULT_SECONDS, before, causes).explanations)
+    request = replace(Request.of(case, plan, DEFAULT_SECONDS), trusting=True)
+    request = request.only(lambda fault: fault.cause in causes)
+    return bool(diagnose(plan, summary, request).explanations)

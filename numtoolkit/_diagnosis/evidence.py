@@ -6,21 +6,23 @@ from typing import Literal
 import numpy as np
 
 from numtoolkit._diagnosis.diagnosis import Diagnosis
-from numtoolkit._diagnosis.search import REPLAYED, Explanation
+from numtoolkit._diagnosis.search import FITTED, REPLAYED, Explanation
 from numtoolkit._diagnosis.weighing import Confirmation
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._program.steps import ACCUMULATIONS
-from numtoolkit._results.comparison import Comparison, index_in
+from numtoolkit._results.comparison import index_in
 from numtoolkit._wording import amount, share
+
+_MOST_TELLING = 0.9  # of the failing elements, that a replay must give
 
 
 def support_for(diagnosis: Diagnosis) -> Literal["replayed", "fits", "tied"]:
     best, *others = diagnosis.explanations
     if others:
         return "tied"
-    is_replayed = best.replay >= REPLAYED
+    is_replayed = best.replay >= REPLAYED and best.trial.telling_replay >= _MOST_TELLING
     return "replayed" if is_replayed and not diagnosis.could_be_chance(best) else "fits"
 
 
@@ -41,6 +43,11 @@ def evidence_for(diagnosis: Diagnosis, healthy: Confirmation) -> str:
     size, tally = diagnosis.sampled.summary.size, best.confirmation
     if tally is None:
         sentences = [f"Not replayed; it only fits. {best.hypothesis.fingerprint}"]
+    elif diagnosis.together is not None:
+        sentences = [
+            f"With the other cause, a model of this reproduces {share(diagnosis.together)} of "
+            f"{_of(tally, size)} bit for bit, and is within rounding of the rest."
+        ]
     else:
         claim = (
             f"A model of this reproduces {share(tally.replay)} of {_of(tally, size)} bit for bit"
@@ -49,6 +56,11 @@ def evidence_for(diagnosis: Diagnosis, healthy: Confirmation) -> str:
             left = f" but {tally.unexplained:,}" if tally.unexplained else ""
             claim += f", and is within rounding of all the others{left}"
         sentences = [f"{claim}."]
+        if diagnosis.telling < size / 10:
+            sentences.append(
+                f"Only {diagnosis.telling:,} can tell it from a healthy kernel, and it gives "
+                f"{share(best.trial.telling_replay)} of those sampled."
+            )
         if tally.unknown and best.hypothesis.reads_unknown_memory:
             sentences.append(f"The other {tally.unknown:,} depend on memory outside the dump.")
     sentences.append(healthy_evidence(healthy, size))
@@ -88,12 +100,12 @@ def how_unlikely(sampled: SampledProblem, is_replayed: bool) -> Iterator[str]:
         )
 
 
-def what_is_known(diagnosis: Diagnosis, errors: Comparison) -> Iterator[str]:
+def what_is_known(diagnosis: Diagnosis) -> Iterator[str]:
     """For an unexplained output: where it fails, and how."""
     sampled = diagnosis.sampled
-    pattern = sampled.pattern
+    pattern, errors = sampled.pattern, sampled.summary
     if pattern.count == 1:
-        yield f"The one failing element is at index {index_in(errors.shape, pattern.first)}."
+        yield f"The one failing element is at index {index_in(pattern.shape, pattern.first)}."
     else:
         yield f"The failing elements {pattern.words()}."
     if errors.nan_mismatches or errors.infinity_mismatches:
@@ -115,7 +127,10 @@ def what_is_known(diagnosis: Diagnosis, errors: Comparison) -> Iterator[str]:
             yield f"They are biased: {most} of those sampled are {lean}."
             break
     yield from _wrong_sum(sampled)
-    if miss := diagnosis.nearest_miss:
+    misses = (
+        t for t in diagnosis.near_misses if t.left_over < 0.5 and t.hypothesis.guessed <= FITTED
+    )
+    if miss := next(misses, None):
         yield (
             f"The nearest miss is {miss.hypothesis.cause} ({miss.hypothesis.detail}). It explains "
             "only part of the output, so there may be a second fault."

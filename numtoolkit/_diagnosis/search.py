@@ -6,7 +6,7 @@ Evidence, guesses and surprise are all in bits, so that they can be set against 
 import contextlib
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,16 +16,17 @@ from numtoolkit._diagnosis.weighing import Confirmation, Trial
 from numtoolkit._hypotheses import healthy_variants
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import OutOfTime, SampledProblem
+from numtoolkit._program import rewrites
 from numtoolkit._program.rewrites import at_working_precision
 from numtoolkit._results.hypothesis import Hypothesis
 
 REPLAYED = 0.99
 _FEW = 2  # different failing values, up to which a replay proves no more than a fingerprint
 _LUCK = 10  # of a thousand models, one gains this much by chance
-_FITTED = 8  # guessed bits past which a hypothesis has a free number, and could mimic another
+FITTED = 8  # guessed bits past which a hypothesis has a free number, and could mimic another
 _CONCLUSIVE = 16  # evidence beyond the guess, to stop searching
 _OVERRULING = 24  # evidence beyond the guess, to overrule the budget
-_CLOSE = 5  # a gain that leaves a thirtieth of each error
+CLOSE = 5  # a gain that leaves a thirtieth of each error
 _TIE = 5  # surprise beyond the best, past which a cause that also fits is not listed
 _MOST_LISTED = 4
 _MOST_WASTED_PASSES = 4
@@ -53,21 +54,25 @@ def surprise(trial: Trial) -> float:
 
 
 def _is_close(trial: Trial) -> bool:
-    return trial.replay >= REPLAYED or (trial.gain >= _CLOSE and trial.left_over == 0)
+    return trial.replay >= REPLAYED or (trial.gain >= CLOSE and trial.left_over == 0)
 
 
 def _could_mimic(trial: Trial) -> bool:
     """A fitted number can account for most of another fault's error, but not for all of it."""
-    return trial.hypothesis.guessed > _FITTED and trial.replay < REPLAYED and trial.gain < _LUCK
+    return trial.hypothesis.guessed > FITTED and trial.replay < REPLAYED and trial.gain < _LUCK
 
 
 class Search:
     """A model must come nearer to the output than `baseline`. A `trusting` search takes the causes
-    as known, and stops at the first fit. The `favoured` cause wins ties.
+    as known, and stops at the first fit. The `favoured` causes win ties.
     """
 
     def __init__(
-        self, sampled: SampledProblem, baseline: np.ndarray, trusting: bool, favoured: str | None
+        self,
+        sampled: SampledProblem,
+        baseline: np.ndarray,
+        trusting: bool,
+        favoured: Collection[str],
     ) -> None:
         self.sampled, self.baseline = sampled, baseline
         self.trusting, self.favoured = trusting, favoured
@@ -82,9 +87,14 @@ class Search:
         return self._proposals + self.sampled.models_tried
 
     @property
-    def nearest_miss(self) -> Trial | None:
-        partial = (t for t in self._trials if t.left_over < 0.5 and t.hypothesis.guessed <= _FITTED)
-        return min(partial, key=lambda trial: trial.left_over, default=None)
+    def near_misses(self) -> tuple[Trial, ...]:
+        """For each cause, its best model among those that leave too much unexplained."""
+        best: dict[str | None, Trial] = {}
+        for trial in sorted(self._trials, key=lambda trial: trial.bits + surprise(trial)):
+            is_sound = trial.evidence >= trial.hypothesis.guessed + _LUCK
+            if is_sound and not (trial.fits and self._confirmed.get(trial.hypothesis, True)):
+                best.setdefault(trial.hypothesis.cause, trial)
+        return tuple(best.values())
 
     def run(self, faults: list[Fault], deadline: float) -> tuple[Explanation, ...]:
         """The best explanation, and then one for each cause that ties with it."""
@@ -114,6 +124,9 @@ class Search:
         for proposal in proposals:
             self._proposals += 1
             hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or fault.fix)
+            if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
+                formula = rewrites.with_range_of(proposal.formula, self.sampled.working)
+                hypothesis = replace(hypothesis, formula=formula)
             if trial := weighing.weigh(self.sampled, hypothesis, self.baseline):
                 self._trials.append(trial)
                 if self.trusting and self._accepts(trial) and self._confirm(trial):
@@ -133,7 +146,7 @@ class Search:
     def _overrules_budget(self, trial: Trial) -> bool:
         """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
         sampled, hypothesis = self.sampled, trial.hypothesis
-        if hypothesis.fingerprint or hypothesis.guessed > min(_FITTED, trial.evidence):
+        if hypothesis.fingerprint or hypothesis.guessed > min(FITTED, trial.evidence):
             return False
         if trial.evidence >= hypothesis.guessed + _OVERRULING:
             is_proved = trial.replay >= REPLAYED or trial.gain >= 3
@@ -155,7 +168,9 @@ class Search:
             else:
                 groups.append([trial])
         return [
-            sorted(group, key=lambda t: (t.hypothesis.cause != self.favoured, surprise(t), t.bits))
+            sorted(
+                group, key=lambda t: (t.hypothesis.cause not in self.favoured, surprise(t), t.bits)
+            )
             for group in groups
         ]
 

@@ -36,6 +36,7 @@ class Trial:
     hypothesis: Hypothesis
     bits: float  # to correct its output into the kernel's
     replay: float
+    telling_replay: float  # of the failing elements alone, which a healthy kernel does not give
     gain: float  # the mean over the failing elements
     evidence: float  # the sum over rows: one wrong total moves a whole row, so a row counts once
     left_over: float  # elements that it leaves unexplained, as a share of the failing ones
@@ -62,7 +63,7 @@ class Confirmation:
         return self.matched / (self.size - self.unknown) if self.size > self.unknown else 1.0
 
 
-def _within_reach(
+def within_reach(
     problem: Problem, actual: np.ndarray, value: np.ndarray, bound: np.ndarray | None
 ) -> np.ndarray:
     printed = problem.uncertainty.get(ACTUAL)
@@ -88,7 +89,7 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
     if hypothesis.fingerprint:
         estimate = sample.run(problem.budget(), problem.formula, {})
         outside = np.count_nonzero(judge(problem, estimate, sample.stored).outside)
-        return None if outside else Trial(hypothesis, math.inf, 0.0, 0.0, 0.0, 0.0)
+        return None if outside else Trial(hypothesis, math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 
     value, actual = sample.replay(problem), sample.actual
     predicted = problem.store.round(value)
@@ -113,7 +114,7 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
     if not reached.all():
         structure = _structure(problem)
         bound = sample.run(structure.budget(), structure.formula, {}).bound
-        reached |= _within_reach(problem, actual, value, bound)
+        reached |= within_reach(problem, actual, value, bound)
     unseen = sampled.summary.outside / max(1, sampled.failures)
     whole = max(1.0, min(unseen, sampled.problem.row_count / len(sampled.actual)))
     by_row = gains.sum(1) / np.maximum(failing.sum(1), 1)
@@ -121,6 +122,7 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
         hypothesis,
         bits=bits * sampled.actual.size / actual.size,
         replay=float(np.count_nonzero((apart == 0) & known) / np.count_nonzero(known)),
+        telling_replay=float(np.mean(apart[failing] == 0)),
         gain=float(gains.sum() / count),
         evidence=whole * float(by_row.sum()) * sampled.distinct_share,
         left_over=int(np.count_nonzero(~reached)) / min(count, sampled.failures),
@@ -155,7 +157,7 @@ def confirm(
                 for _ in range(place + 1 - passed):
                     _, estimate = next(bounds)
                 passed = place + 1
-                reached = settled | _within_reach(problem, actual, value, estimate.bound)
+                reached = settled | within_reach(problem, actual, value, estimate.bound)
                 local = np.flatnonzero(~reached)
                 unexplained, picked = len(local), local[spread(len(local), _COUNTEREXAMPLES)]
                 missed = tuple(flat_indices(box, picked, problem.output_shape).tolist())

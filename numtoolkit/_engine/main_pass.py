@@ -58,6 +58,7 @@ def _belongs_on_gpu(problem: Problem) -> bool:
     if (
         choice == "cpu"
         or problem.carrier != np.float64
+        or problem.outlook != "likely"
         or 0 in problem.shape
         or problem.spans_devices
     ):

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget
+from numtoolkit._arithmetic.budget import Budget, Outlook
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.sources import Box, Placed, Source, gather, read
 from numtoolkit._engine.tensors import is_resident
@@ -41,6 +41,7 @@ class Problem:
     is_matrix_product: bool = False
     returns_indices: bool = False
     is_comparison: bool = False  # the formula is a given reference, so every element has an answer
+    outlook: Outlook = "likely"
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -116,10 +117,8 @@ class Problem:
                         "type that holds that exactly beside fractions. Run this case on Linux."
                     )
 
-    def budget(
-        self, xp: Any = np, outlook: Literal["worst", "likely", "typical"] = "likely"
-    ) -> Budget:
-        return Budget(self.formula, self.working, self.carrier, xp, outlook, self.uncertainty)
+    def budget(self) -> Budget:
+        return Budget(self.formula, self.working, self.carrier, np, self.outlook, self.uncertainty)
 
     def model(self) -> Modelled:
         """The NumPy replay of the kernel that the formula's annotations describe."""

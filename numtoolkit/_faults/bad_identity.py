@@ -16,6 +16,9 @@ from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._program.nodes import Node, constant, step
 from numtoolkit._program.steps import IDENTITY, SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._wording import quoted
+
+_READ_OFF = 5  # bits
 
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
@@ -69,7 +72,9 @@ def _started(sampled: SampledProblem) -> Iterator[tuple[str, Node, float, float]
                 formula = sampled.formula.substitute(
                     {node: step(masks.JOIN[node.step], node, value)}
                 )
-                yield f"{reduction_words([node])} {verb} {value:.9g}", formula, 2, guessed
+                # A number that took this much guessing was read off the output.
+                start = quoted(f"{value:.9g}") if guessed >= _READ_OFF else f"{value:.9g}"
+                yield f"{reduction_words([node])} {verb} {start}", formula, 2, guessed
 
 
 def _starts(sampled: SampledProblem, node: Node) -> Iterator[tuple[float, float]]:
@@ -83,7 +88,7 @@ def _starts(sampled: SampledProblem, node: Node) -> Iterator[tuple[float, float]
         seen = np.unique(sampled.actual[sampled.failing])
         truths = np.unique(sampled.judged.reference[sampled.failing])
         if len(seen) == 1 < len(truths) and failures < sampled.problem.row_count:
-            yield float(seen[0]), sampled.output.precision
+            yield float(seen[0]), max(sampled.output.precision, _READ_OFF)
         yield from ((sign * 10.0**power, 4) for power in (3, 4, 6, 9, 10, 20, 30))
     elif node.step != "prod" and failures > 2:
         offset = float(np.median(recover(sampled, node).excess))
@@ -125,5 +130,4 @@ FAULT = Fault(
     "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
     "mask the terms themselves, not only the loads.",
     _propose,
-    quotes_values=True,
 )

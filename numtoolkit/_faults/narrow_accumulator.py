@@ -148,14 +148,22 @@ def _in_unknown_order(sampled: SampledProblem, fmt: Format) -> Iterator[Hypothes
     totals = sums_of(sampled) or sampled.reductions
     if not (sampled.errs_like(*extremes) and any(_looks_narrow(sampled, t, fmt) for t in totals)):
         return
+    size = f"off by as much as a {fmt} accumulator makes them"
     yield Hypothesis(
         f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}, in an "
         "order that no model replays, as with atomics or tensor cores",
         loosened(sampled, extremes[1]),
         rarity=5,
-        fingerprint=f"The totals that the outputs imply are {fmt} numbers, and are off by as much "
-        f"as a {fmt} accumulator makes them.",
+        fingerprint=f"The totals that the outputs imply are {fmt} numbers, and are {size}."
+        if _shows_grid(sampled, totals, fmt)
+        else f"The totals are {size}. Only that size points to it.",
     )
+
+
+def _shows_grid(sampled: SampledProblem, totals: list[Node], fmt: Format) -> bool:
+    """Whether the outputs give the totals more finely than `fmt` holds them."""
+    known = (recover(sampled, total) for total in totals)
+    return any(np.mean(8 * noise < spacing(value, fmt)) > 0.5 for value, _, noise in known)
 
 
 def _looks_narrow(sampled: SampledProblem, total: Node, fmt: Format) -> bool:

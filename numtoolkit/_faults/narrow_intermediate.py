@@ -23,7 +23,10 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
         return  # a bare conversion through a third type is double rounding
     yield from narrow_operands.inputs(sampled)
     yield from narrow_operands.products(sampled)
-    forms = {form: words * (" = " in words) for form, words in sampled.healthy_forms.items()}
+    forms = {sampled.formula: ""}
+    for form, formula in sampled.forms.items():
+        if form.fix is None:
+            forms.setdefault(formula, form.description if form.has_more_steps else "")
     for rank, fmt in enumerate(precision.narrow_formats(sampled.problem)):
         worst = [_all_narrow(sampled.problem, form, fmt) for form in sampled.healthy_forms]
         if sampled.actual.size >= 8 and not sampled.errs_like(sampled.formula, *worst, margin=6):
@@ -107,7 +110,7 @@ def _by_size(
     if is_on_grid and fmt.precision < sampled.output.precision:
         sign = f"Every output is a {fmt} number"
     elif is_on_grid and is_stored:
-        sign = f"The data are {fmt}"
+        sign = f"Only their size points to it: the data are {fmt}"
     elif (node := _narrow_for_each_row(sampled, fmt)) is not None:
         sign = f"The values of {node} that the outputs imply are {fmt} numbers"
     # Where each row has just one error, some model comes nearer to a few rows by chance.

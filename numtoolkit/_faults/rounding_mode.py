@@ -23,18 +23,24 @@ _WORDS: dict[RoundingMode, str] = {
 }
 
 
+_IEEE_FIX = "Use the instruction that rounds to nearest, as IEEE 754 asks."
+
+
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     store, formula = sampled.problem.store, sampled.formula
     if sampled.problem.returns_indices:
         return
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
+    # These have no parameter for their rounding, and a fast version can mimic a directed one.
+    is_ieee = formula.stands_alone and formula.step in ("sqrt", "div")
     # Where the output is in the working precision, the last step is what rounds.
     last_steps = [formula, formula.but(held_in=FLOAT64)] if formula.rounds else [formula]
     for rank, (mode, words) in enumerate(_WORDS.items()):
         for variant in last_steps if mode != store.rounding_mode else ():
             detail = f"the result is rounded {words}, {instead}"
             changes = {"store": replace(store, rounding_mode=mode)}
-            yield Hypothesis(detail, variant, rarity=2 if rank < 3 else 5, changes=changes)
+            rarity = 2 if rank < 3 and not is_ieee else 5
+            yield Hypothesis(detail, variant, rarity, fix=_IEEE_FIX * is_ieee, changes=changes)
     if sampled.output.is_integer:
         for mode, words in (("toward_negative", "floor"), ("toward_zero", "truncation")):
             yield Hypothesis(
@@ -79,5 +85,6 @@ FAULT = Fault(
     "Convert with the rounding that the case names; or, if this one is meant, pass `rounding=`.",
     _propose,
     _typical,
+    resembles=("approximate_function",),
     can_hide=True,
 )

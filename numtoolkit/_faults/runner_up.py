@@ -12,7 +12,7 @@ from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._program.nodes import COUNT, POSITION, Node, step
 from numtoolkit._program.steps import IDENTITY
 from numtoolkit._results.hypothesis import Hypothesis
-from numtoolkit._wording import ordinal
+from numtoolkit._wording import ordinal, quoted
 
 
 def _second(formula: Node, extreme: Node) -> Node:
@@ -59,9 +59,8 @@ def _words(sampled: SampledProblem, extreme: Node, rank: int) -> str:
         return words
     index = tuple(int(i) for i in sampled.rows.index_of(row, int(position)))
     example = f" in one of {sampled.summary.outside:,} wrong rows" * (sampled.summary.outside > 1)
-    return (
-        f"{words}{example}; the {most}, {sampled.exact(extreme)[row, 0]:.9g}, is at index {index}"
-    )
+    value = quoted(f"{sampled.exact(extreme)[row, 0]:.9g}")
+    return f"{words}{example}; the {most}, {value}, is at index {index}"
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
@@ -76,6 +75,5 @@ FAULT = Fault(
     "extreme. Test selections for exact equality.",
     _propose,
     _typical,
-    quotes_values=True,
     is_about_places=True,
 )

@@ -14,6 +14,7 @@ from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program.nodes import Node, constant, step
 from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._wording import quoted
 
 _SMALLEST_TILE = 8
 
@@ -35,7 +36,9 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     if not same_value(seen, seen[0]).all():
         yield from _stale_tail(sampled, seen)
     elif _looks_like_fill(sampled, float(seen[0])) and not _follows_values(sampled):
-        filled = _holding(sampled, f"{float(seen[0]):.9g}", constant(float(seen[0])), {})
+        fill = float(seen[0])
+        words = quoted(f"{fill:.9g}") if 0 < abs(fill) < math.inf else f"{fill:g}"
+        filled = _holding(sampled, words, constant(fill), {})
         # A kernel that writes nothing at all seldom finds a marker waiting.
         is_doubtful = seen[0] != 0 and sampled.summary.outside == sampled.summary.size
         yield replace(filled, rarity=filled.rarity + 2 * is_doubtful)
@@ -134,6 +137,5 @@ FAULT = Fault(
     "Check the launch grid and the store's mask: round the number of blocks up.",
     _propose,
     _typical,
-    quotes_values=True,
     is_about_places=True,
 )

@@ -1,7 +1,8 @@
 """The kernel reads or writes with the wrong strides or offset."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,26 +102,30 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
             packed = row_major_strides(shape)
             misread = {n: Strided(tensors[n].transpose(order), shape, packed) for n in names}
             yield reading(f"{subject} as if packed, but lies {order_words(order)}", misread, 4)
-    yield from _vectors_misaligned(sampled, tensors)
+    yield from _misread(sampled, tensors, rearrangements.without_gaps)
+    along_rows = {n.name: tensors[n.name] for n in sampled.inputs if n.varies and n.name in tensors}
+    yield from _misread(sampled, along_rows, partial(_misaligned, shape=problem.shape))
     for words, output, rarity in rearrangements.usual(sampled.tensor()):
         yield Hypothesis(words, sampled.formula, rarity, changes={"actual": output})
     if problem.returns_indices:
         yield from _other_origins(sampled)
 
 
-def _vectors_misaligned(
-    sampled: SampledProblem, tensors: dict[str, np.ndarray]
+def _misread(
+    sampled: SampledProblem,
+    tensors: dict[str, np.ndarray],
+    misreadings: Callable[[np.ndarray], Iterable[tuple[str, np.ndarray]]],
 ) -> Iterator[Hypothesis]:
+    """Each way to misread an input, for every input that it applies to and for each alone."""
     ways: dict[str, dict[str, np.ndarray]] = {}
-    for node in (node for node in sampled.inputs if node.varies and node.name in tensors):
-        name, tensor = node.name, tensors[node.name]
-        for words, misread in _misaligned(tensor, sampled.problem.shape):
+    for name, tensor in tensors.items():
+        for words, misread in misreadings(tensor):
             ways.setdefault(words, {})[name] = misread
     for words, sources in ways.items():
         for names in dict.fromkeys([tuple(sources), *((name,) for name in sources)]):
             detail = f"{listing(names)} {'is' if len(names) == 1 else 'are'} {words}"
-            inputs = {**sampled.problem.inputs, **{name: sources[name] for name in names}}
-            yield Hypothesis(detail, sampled.formula, 5, changes={"inputs": inputs})
+            changes = {"inputs": {**sampled.problem.inputs, **{n: sources[n] for n in names}}}
+            yield Hypothesis(detail, sampled.formula, 5, changes=changes, reads_unknown_memory=True)
 
 
 def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:

@@ -40,18 +40,20 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
 def _parameters(sampled: SampledProblem) -> Iterator[Hypothesis]:
     parameters = [node for node in sampled.formula.find("constant") if node.name]
     for node in parameters:
-        others = {1.0: "is taken as 1", 0.0: "is taken as 0"}
-        if node.value:
-            others |= {1 / node.value: "is inverted", node.value**2: "is applied twice"}
-        others |= _off_by_one(node.value)
+        misapplied = (
+            {1 / node.value: "inverted", node.value**2: "applied twice"} if node.value else {}
+        )
+        mistaken = {1.0: "1", 0.0: "0"} | _off_by_one(node.value)
         if abs(node.value) < _TINY:
-            others |= {10.0**-power: f"is taken as 1e-{power}" for power in (3, 4, 5, 6, 8, 12)}
-        for value, words in others.items():
+            mistaken |= {10.0**-power: f"1e-{power}" for power in (3, 4, 5, 6, 8, 12)}
+        ways = [(value, f"is taken as {text}", 2) for value, text in mistaken.items()]
+        ways += [(value, f"is {text}", 4) for value, text in misapplied.items()]
+        for value, words, rarity in ways:
             formula = sampled.formula.substitute({node: constant(value, node.name)})
             # A product with 0 is no evidence of a scale: any unwritten output looks the same.
             if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(sampled.actual):
                 detail = f"{node.name}={node.value:.7g} {words}"
-                yield Hypothesis(detail, formula, 2 if "taken" in words else 4, guessed=1)
+                yield Hypothesis(detail, formula, rarity, guessed=1)
     for root in sampled.formula.find("sqrt", "rsqrt"):
         if root.args[0].step == "add" and root.args[0].args[1] in parameters:
             square, guard = root.args[0].args
@@ -76,8 +78,8 @@ def _off_by_one(scale: float) -> dict[float, str]:
         return {}
     others = (round(levels) - 1, round(levels) + 1)
     if scale > 1:
-        return {other: f"is taken as {other}" for other in others}
-    return {1 / other: f"is taken as 1/{other}" for other in others}
+        return {other: str(other) for other in others}
+    return {1 / other: f"1/{other}" for other in others}
 
 
 def _dividing_by(formula: Node, divisions: list[Node], divisor: Node) -> Node:

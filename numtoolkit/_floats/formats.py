@@ -1,6 +1,6 @@
 """The number formats, each a small record. Code branches on properties, never on names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -66,6 +66,10 @@ class Format:
     def bit_pattern(self) -> np.dtype[Any]:
         """The unsigned type of the same size."""
         return np.dtype(f"u{self.dtype.itemsize}")
+
+    def reaching(self, largest: float) -> "Format":
+        """A format with these digits and another upper end."""
+        return replace(self, lowest=-largest, largest=largest, has_infinity=True, has_nan=True)
 
     def holds(self, other: "Format") -> bool:
         """Whether every finite number of `other` is also a number of this format."""

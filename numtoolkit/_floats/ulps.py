@@ -1,4 +1,4 @@
-"""Comparison in units in the last place, and the bits behind a value."""
+"""Errors in units in the last place, and the bits behind a value."""
 
 import numpy as np
 

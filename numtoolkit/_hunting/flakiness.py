@@ -6,8 +6,8 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._diagnosis.investigate import check_allowing
 from numtoolkit._engine.host.passes import reference_of, replay
-from numtoolkit._measure.check import check_case
 from numtoolkit._program import rewrites
 from numtoolkit._program.order import TREE
 from numtoolkit._results.flakiness import Flakiness
@@ -31,7 +31,7 @@ def estimate(
         case = case._replace(actual=actual, expected=wanted)
         assert case.tolerance is not None
         rule = rule_for(case.tolerance, case)
-        fails, is_outside = not rule.passes(actual, wanted), not check_case(case)
+        fails, is_outside = not rule.passes(actual, wanted), not check_allowing(case)
         if (is_outside, fails) > example_rank:
             example, example_rank = case, (is_outside, fails)
         trials += 1

@@ -27,4 +27,3 @@ class Fault:
     is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
     is_about_places: bool = False  # if so, it cannot be looked for in a part of the tensor
-    quotes_values: bool = False  # whether its words end a clause with one of a tensor's values

@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate
+from numtoolkit._arithmetic.budget import Budget, Estimate, Outlook
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Source
 from numtoolkit._engine.summary import Summary
@@ -55,11 +55,16 @@ class SampledProblem:
         )
         self.rows = self.rows_of(problem)
         self.actual = self.rows.actual
-        self.judged = self.judge("likely")
+        self.judged = self.judge(problem.outlook)
         self.failing = self.judged.outside  # the search may widen this, inside the budget
         self.recovered: dict[Node, Any] = {}  # what `recovery` has worked out so far
         self._estimates: dict[Node, Estimate] = {}
         self._costs: dict[Node, float] = {}
+
+    def including(self, outputs: Iterable[int]) -> "SampledProblem":
+        """The same on the host, with the rows of these outputs sampled too."""
+        rest = self.formula, self.forms, self.shape, self.summary, self.before
+        return SampledProblem(self.problem.on_host(), *rest, [*self.extra, *outputs])
 
     def rows_of(self, problem: Problem) -> SampledRows:
         return SampledRows(problem, self.suspects, self.extra)
@@ -68,8 +73,10 @@ class SampledProblem:
         if time.monotonic() > self.deadline:
             raise OutOfTime
 
-    def judge(self, outlook: Literal["worst", "likely", "typical"]) -> Judged:
-        estimate = self.rows.run(self.problem.budget(outlook=outlook), self.problem.formula, {})
+    def judge(self, outlook: Outlook) -> Judged:
+        estimate = self.rows.run(
+            self.problem.but(outlook=outlook).budget(), self.problem.formula, {}
+        )
         return judge(self.problem, estimate, self.rows.stored)
 
     def tensor(self, name: str = OBSERVED) -> np.ndarray:
@@ -120,10 +127,10 @@ class SampledProblem:
         return data_reductions(self.formula)
 
     @cached_property
-    def healthy_forms(self) -> dict[Node, str]:
-        """Each way to write the op, and the words for those other than the usual one."""
-        others = {node: form.description for form, node in self.forms.items() if form.fix is None}
-        return {self.formula: "", **others}
+    def healthy_forms(self) -> list[Node]:
+        """Each way to write the op, the usual one first."""
+        others = (node for form, node in self.forms.items() if form.fix is None)
+        return list(dict.fromkeys([self.formula, *others]))
 
     @cached_property
     def pattern(self) -> Pattern:

@@ -15,7 +15,7 @@ _SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
 
 
 def to_keys(values: np.ndarray) -> np.ndarray:
-    """Comparison as 32-bit keys, of which the largest is the worst: NaN, infinity, then by size.
+    """Errors as 32-bit keys, of which the largest is the worst: NaN, infinity, then by size.
 
     A key is the top half of a float64, with the sign moved to the end. It keeps the whole range
     and six digits, and is rounded to odd, so that a value just above 0.5 or 1 stays above it.

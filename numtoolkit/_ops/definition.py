@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from numtoolkit._errors import InputError, unknown
@@ -28,6 +28,7 @@ class Form:
     function: Function
     description: str
     fix: str | None = None  # None for a healthy form
+    has_more_steps: bool = False  # than the op; a finding about its steps then names the form
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +99,10 @@ class Op:
         """
 
         def add(function: Function) -> Function:
-            form = Form(function, description, fix)
-            self._definition.trace(list(self._definition.inputs), {}, form)
-            self._definition.forms.append(form)
+            definition, form = self._definition, Form(function, description, fix)
+            usual, other = (definition.trace(list(definition.inputs), {}, f) for f in (None, form))
+            is_new = sum(node.rounds for node in other.nodes) > sum(n.rounds for n in usual.nodes)
+            definition.forms.append(replace(form, has_more_steps=is_new))
             return function
 
         return add

@@ -99,6 +99,19 @@ class Node:
         """Whether the formula is one elementwise step on its inputs, as the op `sqrt` is."""
         return not self.reduces and not any(arg.args for arg in self.args)
 
+    @cached_property
+    def may_divide_by_zero(self) -> bool:
+        """Whether rounding could leave zero in a divisor, or less under a root or a logarithm."""
+        guarded: set[Node] = set()  # computed without cancellation
+        for node in self.nodes:
+            is_positive = node.step in ("exp", "count") or node.value > 0
+            passes_on = node.step in ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
+            squares = node.step == "sum" and node.args[0].step in ("square", "abs")
+            if is_positive or squares or (passes_on and guarded.issuperset(node.args)):
+                guarded.add(node)
+        divisors = (node.args[-1] for node in self.find("div", "sqrt", "rsqrt", "log"))
+        return any(node.args and node not in guarded for node in divisors)
+
     def find(self, *steps: str) -> Iterator["Node"]:
         return (node for node in self.nodes if node.step in steps)
 

@@ -8,6 +8,8 @@ from numtoolkit._program.nodes import Node, constant, step
 from numtoolkit._program.order import Order
 from numtoolkit._program.steps import ACCUMULATIONS
 
+_NARROW_TYPES = ("held_in", "accumulator", "products_in")
+
 
 def accumulated(formula: Node, order: Order | None, accumulator: Format | None = None) -> Node:
     """Run every sum and product in `order`, and in `accumulator` if one is given."""
@@ -85,5 +87,19 @@ def at_working_precision(formula: Node) -> Node:
         if node.held_in or node.accumulator or node.products_in or node.slack:
             return node.but(held_in=None, accumulator=None, products_in=None, slack=0.0)
         return node
+
+    return formula.rewrite(change)
+
+
+def with_range_of(formula: Node, wide: Format) -> Node:
+    """Keep the digits of every narrow type, but let it overflow no sooner than `wide`."""
+
+    def widened(fmt: Format | None) -> Format | None:
+        is_short = fmt is not None and not fmt.is_integer and fmt.largest < wide.largest / 2
+        return fmt.reaching(wide.largest) if fmt is not None and is_short else fmt
+
+    def change(_: Node, node: Node) -> Node:
+        formats = {name: widened(getattr(node, name)) for name in _NARROW_TYPES}
+        return node.but(**formats) if any(formats.values()) else node
 
     return formula.rewrite(change)

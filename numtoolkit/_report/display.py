@@ -12,6 +12,7 @@ VERDICT_COLOURS = {
     "passed": "#15805f",
     "imprecise": "#b45f06",
     "convention": "#2b6cc4",
+    "inconclusive": "#7451b8",
     "wrong": "#c62839",
     "failed": "#c62839",
 }

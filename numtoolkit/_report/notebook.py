@@ -42,7 +42,7 @@ def check_card(check: Check) -> str:
     charts, footer = ([], None) if check.passed else _picture(errors)
     return card(
         check._headline(),
-        verdict="passed" if check.passed else "failed",
+        verdict="passed" if check.passed else "inconclusive" if check.inconclusive else "failed",
         subtitle=repr(check.case),
         sections=[*errors._facts().items(), *_about(check.case)],
         charts=charts,

@@ -1,16 +1,18 @@
 """The HTML report: one file, with no script to run and nothing to fetch."""
 
 import base64
+from dataclasses import replace
 from pathlib import Path
 
 from numtoolkit._case.case import Case
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.measures import ULPS
 from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
+from numtoolkit._report.redaction import coarsened
 from numtoolkit._report.templating import render
 from numtoolkit.plots import _spreads
 from numtoolkit.plots._chart import Chart
@@ -73,7 +75,14 @@ def _charts(contents: Contents) -> list[Chart]:
     # Magnitudes are the tensor's values, however coarse.
     spreads = [ByMagnitude()] if contents.values else []
     rivals = [Histogram(of_expected=True)] if expected is not None else []
-    elements.visit(pool, histogram, *spreads, *profiles, *rivals)
+
+    def draw(tile: Tile) -> None:
+        if not contents.values:
+            tile = replace(tile, known_ulps=coarsened(tile.ulps, tile.store.format))
+        for visitor in (pool, *profiles):
+            visitor(tile)
+
+    elements.visit(draw, histogram, *spreads, *rivals)
     return [
         heatmap_chart(pool, worst_ring(errors)),
         _spreads.histogram_chart(histogram, elements.has_budget),

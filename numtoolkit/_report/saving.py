@@ -12,7 +12,7 @@ from numtoolkit._files.paths import checked_path
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.markdown import markdown
 from numtoolkit._report.page import page
-from numtoolkit._report.redaction import without_values
+from numtoolkit._report.redaction import comparison_without_values, finding_without_values
 
 
 def _json(contents: Contents) -> str:
@@ -21,6 +21,7 @@ def _json(contents: Contents) -> str:
     if not contents.values:
         comparison = facts["comparison"] if finding else facts
         comparison["worst"] = [{k: e[k] for k in ("index", "ulps")} for e in comparison["worst"]]
+        comparison["large_errors"] = "rounded up to a power of two"
         del comparison["max_absolute_error"], comparison["max_relative_error"]
     facts |= {"origin": finding.case.origin} if finding else {}
     return json.dumps(facts | {"environment": describe_environment()}, indent=2, allow_nan=False)
@@ -33,8 +34,10 @@ def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
             f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "
             ".md or .json. To save the tensors, use the case's own save."
         )
-    if contents.finding and not contents.values:
-        contents = replace(contents, finding=without_values(contents.finding))
+    if not contents.values:
+        finding = contents.finding and finding_without_values(contents.finding)
+        errors = finding.comparison if finding else comparison_without_values(contents.errors)
+        contents = replace(contents, errors=errors, finding=finding)
     # Opened first, so that a bad path is refused before the work is done.
     with replacing(path) as file:
         if suffix.startswith(".htm"):

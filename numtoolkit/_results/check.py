@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from numtoolkit._case.case import Case
 from numtoolkit._results.comparison import Comparison
-from numtoolkit._wording import counted
+from numtoolkit._wording import counted, listing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,10 +17,17 @@ class Check:
     wrong_indices: int  # of a selection that also gave indices
     stray_writes: int  # elements of the destination that changed outside its view
     _indices: Comparison | None = field(kw_only=True)
+    # Whether the output is only inside a budget so wide that zeros would pass too.
+    inconclusive: bool = field(default=False, kw_only=True)
+    _allowed: tuple[str, ...] = field(default=(), kw_only=True)  # causes that explain all errors
 
     @property
     def passed(self) -> bool:
-        return not (self.outside or self.wrong_indices or self.stray_writes)
+        return bool(self._allowed) or not (self._has_errors or self.inconclusive)
+
+    @property
+    def _has_errors(self) -> bool:
+        return bool(self.outside or self.wrong_indices or self.stray_writes)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -31,11 +38,16 @@ class Check:
         right, wrong = f"within {budget}", f"outside {budget}"
         if problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
             right, wrong = "exactly right", "not exactly right"
+        if self._allowed:
+            return f"the only error beyond rounding is the allowed {listing(self._allowed)}"
+        if self.inconclusive:
+            return f"the output is {right}, but that is so wide here that zeros would pass too"
         if self.passed:
             judged = size - self.comparison.unjudged
             if not judged:
                 return "there is no element to judge"
-            return f"{'all ' * (judged > 1)}{counted(judged, 'element')} {right}"
+            rest = f", and {size - judged:,} not judged" * (judged < size)
+            return f"{'all ' * (judged > 1 and not rest)}{counted(judged, 'element')} {right}{rest}"
         faults = {
             f"{self.outside:,} of {counted(size, 'element')} {wrong}": self.outside,
             f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
@@ -44,7 +56,7 @@ class Check:
         return "; ".join(text for text, count in faults.items() if count)
 
     def __repr__(self) -> str:
-        outcome = "passed" if self.passed else "FAILED"
+        outcome = "passed" if self.passed else "INCONCLUSIVE" if self.inconclusive else "FAILED"
         return f"{outcome}: {self._headline()}\n{self.case}\n{self.comparison}"
 
     def _repr_html_(self) -> str:

@@ -1,7 +1,8 @@
 """What an investigation found, as plain data and as text."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from numtoolkit._case.case import Case
@@ -14,12 +15,13 @@ from numtoolkit._wording import json_ready, labelled_lines, sentence
 if TYPE_CHECKING:
     from ipywidgets import Widget
 
-Verdict = Literal["rounding", "imprecise", "convention", "wrong"]
+# From the least grave to the gravest.
+Verdict = Literal["rounding", "inconclusive", "imprecise", "convention", "wrong"]
 
 
 @dataclass(frozen=True)
 class Alternative:
-    """Another cause that explains the output as well."""
+    """Another cause, with its particulars."""
 
     cause: str
     detail: str
@@ -56,20 +58,30 @@ class Investigation:
     verdict: Verdict
     cause: str | None
     detail: str  # the cause with its particulars, or what is known; a clause with no full stop
-    support: Literal["replayed", "fits", "tied"] | None  # None where no cause is named
-    replay: float  # the share that the cause's model, or else a healthy one, reproduces
-    healthy_replay: float
-    evidence: str
-    fix: str | None
-    max_ulp_after_fix: float | None
-    alternatives: tuple[Alternative, ...]
-    observations: tuple[str, ...]
-    timed_out: bool
-    expected: ExpectedReview | None
-    audit: Audit | None  # given a tolerance
-    _check: Check = field(kw_only=True)
-    _model: Hypothesis | None = field(kw_only=True)  # the one that `replay` is the share of
-    _kernel: Kernel | None = field(default=None, kw_only=True)
+    support: Literal["replayed", "fits", "tied"] | None = None  # None where no cause is named
+    replay: float = 1.0  # the share that the cause's model, or else a healthy one, reproduces
+    healthy_replay: float = 1.0
+    evidence: str = "There is nothing to replay."
+    fix: str | None = None
+    max_ulp_after_fix: float | None = None
+    alternatives: tuple[Alternative, ...] = ()
+    observations: tuple[str, ...] = ()
+    timed_out: bool = False
+    expected: ExpectedReview | None = None
+    audit: Audit | None = None  # given a tolerance
+    _: KW_ONLY
+    allowed: tuple[str, ...] = ()  # the causes in the case's `allow` that the output shows
+    _check: Check
+    _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
+    _model: Hypothesis | None = None  # the one that `replay` is the share of
+    _kernel: Kernel | None = None
+    _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """Every cause found, the gravest first."""
+        found = (self.cause, *(other.cause for other in self._further))
+        return tuple(dict.fromkeys(cause for cause in found if cause is not None))
 
     @property
     def case(self) -> Case:
@@ -87,6 +99,7 @@ class Investigation:
         sections = [("Finding" if self.cause is None else "Cause", f"{sentence(self.detail)}")]
         sections += [("Evidence", self.evidence)]
         sections += [("Or", f"{a.cause}: {a.detail}.") for a in self.alternatives]
+        sections += [("Also", f"{a.cause}: {a.detail}.") for a in self._further]
         sections += [("Fix", self.fix)] if self.fix else []
         sections += [("Note", text) for text in self.observations]
         sections += [("Expected", self.expected.summary)] if self.expected else []
@@ -101,6 +114,7 @@ class Investigation:
         names = (name for name in Investigation.__dataclass_fields__ if not name.startswith("_"))
         facts |= {name: getattr(self, name) for name in names}
         facts |= {
+            "causes": self.causes,
             "alternatives": [asdict(alternative) for alternative in self.alternatives],
             "expected": self.expected and asdict(self.expected),
             "audit": self.audit and asdict(self.audit),

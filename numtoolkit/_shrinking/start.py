@@ -48,6 +48,8 @@ def _output_bits(case: Case) -> tuple[bytes, ...]:
 
 
 def nothing_to_bisect(case: Case, finding: Investigation, kernel: Kernel | None) -> str:
+    if finding.verdict == "inconclusive":
+        return f"{finding.case} shows no cause to bisect for: {finding.detail}. {finding.fix}"
     refusal = f"{finding.case} does not fail, so there is nothing to bisect: its error is rounding."
     if kernel is None and case.actual is None:
         return f"{refusal} It has no `actual`, so the package's own kernel ran. Pass yours."

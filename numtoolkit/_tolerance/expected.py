@@ -11,7 +11,7 @@ from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._measure.compare import measure
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import ExpectedReview
-from numtoolkit._wording import amount, counted
+from numtoolkit._wording import amount, counted, quoted
 
 
 def review_expected(check: Check, expected: Array) -> ExpectedReview:
@@ -33,7 +33,8 @@ def review_expected(check: Check, expected: Array) -> ExpectedReview:
     closer: Literal["actual", "expected", "neither"]
     closer = "actual" if ours < theirs else "expected" if theirs < ours else "neither"
     figures = (
-        f"{amount(errors.max_ulp)} ULP at worst, against the kernel's {amount(kernel.max_ulp)}"
+        f"{quoted(amount(errors.max_ulp))} ULP at worst, "
+        f"against the kernel's {quoted(amount(kernel.max_ulp))}"
     )
     relation = {"actual": "further from", "expected": "closer to", "neither": "as close to"}[closer]
     summary = (

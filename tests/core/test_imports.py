@@ -33,7 +33,7 @@ LAYERS = [
     ("_program",),
     ("_files",),
     ("_floats",),
-    ("_limits", "_wording"),
+    ("_causes", "_limits", "_wording"),
     ("_errors", "_environment"),
 ]
 # The one exception: a result imports what shows it, inside the method that is asked to.

@@ -28,7 +28,7 @@ def summarise_finite(
     error_squares, reference_squares = _squares(error), _squares(reference)
     if not (1e-280 < reference_squares < np.inf and error_squares < np.inf):
         return None
-    # Comparison are kept as shares of their binade. Scaling them all to ULPs would cost a pass.
+    # Errors are kept as shares of their binade. Scaling them all to ULPs would cost a pass.
     share = binade(reference)
     np.divide(error, share.clip(fmt.smallest_normal, np.inf, out=share), out=share)
     np.abs(error, out=error)
@@ -45,6 +45,8 @@ def summarise_finite(
     absolute_ulp_sum = float(np.einsum("i->", size)) / ulp
 
     outside = wrong.copy()
+    if isinstance(estimate, Estimate) and estimate.is_unbounded:
+        return None
     if misrounded := np.count_nonzero(wrong):
         places, pick = _picking(wrong, stored.shape)
         _, bound, also = resolved(estimate, pick)

@@ -1,0 +1,155 @@
+"""The parts of a finding that do not depend on the search, and how several become one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import numpy as np
+
+from numtoolkit._engine.problem import Problem
+from numtoolkit._faults import stray_write
+from numtoolkit._floats.formats import FLOAT64
+from numtoolkit._measure.check import stray_addresses
+from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._results.check import Check
+from numtoolkit._results.investigation import Alternative, Investigation, Verdict
+from numtoolkit._wording import counted, unmarked
+
+_GRAVITY = get_args(Verdict)
+_ALLOWABLE = (
+    "narrow_intermediate",
+    "narrow_accumulator",
+    "approximate_function",
+    "double_rounding",
+)
+
+
+def plain(check: Check) -> Investigation:
+    """The finding for an output in which no cause was found."""
+    return Investigation("rounding", None, check._headline(), _check=check)
+
+
+def stray_writes(check: Check) -> Iterator[Investigation]:
+    if (destination := check.case.destination) is None or not check.stray_writes:
+        return
+    written = np.zeros(destination.after.size, bool)
+    destination._view(written)[...] = True
+    inside = "" if check.outside else " The values inside the view are right."
+    yield Investigation(
+        stray_write.FAULT.verdict,
+        stray_write.FAULT.cause,
+        stray_write.describe(stray_addresses(destination), written),
+        support="fits",
+        evidence=f"Seen directly, by comparing the buffer's bits before and after.{inside}",
+        fix=stray_write.FAULT.fix,
+        _check=check,
+    )
+
+
+def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
+    """One finding for all. Of equally grave causes, a named one leads, and then the first found."""
+    faults = sorted(
+        (f for f in found if f.cause is not None and f.cause not in check.case.allow),
+        key=lambda f: (-_GRAVITY.index(f.verdict), f.cause == "unexplained"),
+    )
+    allowed = [f for f in found if f.cause in check.case.allow]
+    shared: dict[str, Any] = {
+        "allowed": tuple(dict.fromkeys(str(f.cause) for f in allowed)),
+        "timed_out": any(f.timed_out for f in found),
+    }
+    if not faults:
+        healthy = _as_allowed(allowed) if allowed else found[0] if found else plain(check)
+        return replace(_inconclusive(healthy) if healthy._check.inconclusive else healthy, **shared)
+    first, *rest = faults
+    notes = [note for f in faults for note in f.observations]
+    notes += [f"Allowed, and also there: {f.cause} ({f.detail})." for f in allowed]
+    offers = not rest and first.cause in _ALLOWABLE and "allow" not in check.case._own_parameters
+    offer = f" If it is meant, pass allow={[*check.case.allow, first.cause]}." * offers
+    return replace(
+        first,
+        **shared,
+        fix=f"{first.fix}{offer}",
+        observations=tuple(dict.fromkeys(notes)),
+        _further=tuple(Alternative(str(f.cause), f.detail) for f in rest),
+    )
+
+
+def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
+    last, causes = allowed[-1], tuple(dict.fromkeys(str(f.cause) for f in allowed))
+    check = replace(last._check, inconclusive=False, _allowed=causes)
+    return replace(
+        plain(check),
+        detail=f"{check._headline()}: {'; '.join(f.detail for f in allowed)}",
+        replay=last.replay,
+        healthy_replay=last.healthy_replay,
+        evidence=last.evidence,
+        _model=last._model,
+    )
+
+
+def _inconclusive(finding: Investigation) -> Investigation:
+    fix = (
+        "Leave `accumulate` out, so that the search can name the narrow type, and accept that "
+        "with allow=['narrow_accumulator']. Or test with shorter sums."
+        if "accumulate" in finding.case.params
+        else "Test on inputs that leave more digits: smaller offsets and masks, or shorter sums."
+    )
+    return replace(finding, verdict="inconclusive", fix=fix)
+
+
+def unexplained(
+    finding: Investigation, problem: Problem, tried: int, known: Iterable[str]
+) -> Investigation:
+    return replace(
+        finding,
+        verdict="wrong" if has_gross_errors(problem) else "imprecise",
+        cause="unexplained",
+        evidence=f"None of {counted(tried, 'model')} fits. {finding.evidence}".strip(),
+        fix="Bisect the case with the live kernel: the smallest failing input often shows why.",
+        observations=(*known, *finding.observations),
+    )
+
+
+def finished(finding: Investigation, seconds: float) -> Investigation:
+    """With the notes that any finding may need, and its sentences as the user reads them."""
+    notes = [*finding.observations, *_asides(finding._check)]
+    if finding.timed_out:
+        notes.append(
+            f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
+            "Pass a larger `seconds`, or bisect the case first."
+        )
+
+    def texts(values: bool) -> dict[str, Any]:
+        shown, review = partial(unmarked, values=values), finding.expected
+        others = {name: getattr(finding, name) for name in ("alternatives", "_further")}
+        return {
+            "detail": shown(finding.detail),
+            "evidence": shown(finding.evidence),
+            "observations": tuple(map(shown, notes)),
+            "expected": review and replace(review, summary=shown(review.summary)),
+            **{n: tuple(replace(a, detail=shown(a.detail)) for a in t) for n, t in others.items()},
+        }
+
+    return replace(finding, **texts(True), _without_values=texts(False))
+
+
+def _asides(check: Check) -> Iterator[str]:
+    case, errors = check.case, check.comparison
+    if check.outside and check.wrong_indices:
+        yield f"The indices are wrong too, in {check.wrong_indices:,} of {errors.size:,}."
+    if errors.unjudged:
+        why = (
+            "that rounding alone could move anywhere, as when a mask swamps a whole row."
+            if errors._problem.store.format.has_nan
+            else f"whose true value {errors.dtype} cannot hold. To require saturation, pass "
+            "clamp=True."
+        )
+        yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
+    if printed := list(case._plan.problem.uncertainty):
+        if case._plan.problem.working is FLOAT64:
+            yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
+        yield (
+            f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the "
+            "budget was widened, and a small fault could hide in it. A binary dump would tell."
+        )
