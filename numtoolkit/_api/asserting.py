@@ -15,8 +15,8 @@ def assert_accurate(
 ) -> None:
     """Raise `AssertionError` unless a correct kernel for `op` could have made `actual`.
 
-    The message is the finding. Keywords are those of `Case`: the op's parameters, `allow` and so on.
-    `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
+    The message is the finding. Keywords are those of `Case`: the op's parameters, `allow` and so
+    on. `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
     """
     __tracebackhide__ = True
     seconds = None if "seconds" in definition_of(op).parameters else params.pop("seconds", None)

@@ -22,7 +22,6 @@ class Geometry:
     axes: Shape
     places: Mapping[str, Shape]  # for each input, where in `shape` each of its own axes lies
     output_axes: Shape  # the same for an output that drops the reduced axes
-    is_matrix_product: bool = False
 
     def place_input(self, name: str, tensor: Array, per_row: bool) -> Placed:
         """An input that varies along a row is stretched to the whole of it."""
@@ -36,16 +35,21 @@ class Geometry:
     def output_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.output_axes)
 
+    @property
+    def _may_keep_axes(self) -> bool:
+        """An output can keep reduced axes at length 1 only if some input has every axis."""
+        return any(len(own) == len(self.shape) for own in self.places.values())
+
     def place_output(self, name: str, tensor: Array) -> Placed:
         full = tuple(n if a in self.output_axes else 1 for a, n in enumerate(self.shape))
         given = tuple(tensor.shape)
         if given == self.output_shape:
             return Placed(tensor, self.output_axes, full)
-        if given == full and not self.is_matrix_product:
+        if given == full and self._may_keep_axes:
             return Placed(tensor, tuple(range(len(full))), full)
         if given == (1,) and not self.output_axes and full:
             return Placed(tensor, (0,), full)
-        kept = f" or {full}" if full != self.output_shape and not self.is_matrix_product else ""
+        kept = f" or {full}" if full != self.output_shape and self._may_keep_axes else ""
         advice = "the axis, and whether it was" if self.axes else "whether it was"
         raise InputError(
             f"`{name}` has shape {given}, but these inputs give {self.output_shape}{kept}. "
@@ -150,4 +154,4 @@ def _line_up_matrices(op: str, formula: Node, shapes: Mapping[str, Shape]) -> Ge
     places |= dict.fromkeys(right, (*range(m), k, n)[-len(b) :] if len(b) > 1 else (k,))
     for name in shapes.keys() - places.keys():
         places[name] = _place_along(name, shapes[name], shape, output)
-    return Geometry(shape, (k,), places, output, is_matrix_product=True)
+    return Geometry(shape, (k,), places, output)

@@ -34,11 +34,11 @@ def run_kernel(
         raise InputError(f"fused={fused!r} must be True or False.")
     problem = case._plan.problem.but(formula=case._plan.strict)
     chosen = _order(order, lanes)
-    if chosen is None and not problem.is_matrix_product:
+    if chosen is None and problem.is_quick_in_order:
         chosen = TREE
     elif chosen is None and (accumulator is not None or fused):
         chosen = SERIAL
-    if problem.is_matrix_product and chosen is not None:
+    if not problem.is_quick_in_order and chosen is not None:
         _refuse_huge(problem, chosen)
 
     unbounded = False

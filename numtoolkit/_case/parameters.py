@@ -45,7 +45,7 @@ def checked_parameters(
 ) -> dict[str, Any]:
     defaults = _defaults(definition, definition.trace(list(definition.inputs), {}), has_indices)
     choices = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any"), **definition.choices}
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in given.items():
         if name not in defaults:
             raise unknown(f"parameter of {definition.name}:", name, defaults)

@@ -73,7 +73,6 @@ def make_plan(
         _store(output, params, wraps=formula.step == "input" and working.is_integer),
         placed,
         uncertainty,
-        geometry.is_matrix_product,
         definition.returns_indices,
     )
     _check_answerable(definition, problem)

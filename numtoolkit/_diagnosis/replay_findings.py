@@ -109,7 +109,7 @@ def _after_fix(plan: Plan) -> tuple[float | None, str]:
     problem = weighing.portion(whole, _FIXED_ELEMENTS)
     if math.prod(problem.output_shape) > _LARGEST_FIXED_OUTPUT:
         return None, ""
-    is_ordered = not plan.problem.is_matrix_product and problem.row_length <= LONGEST_WHOLE_ROW
+    is_ordered = problem.is_quick_in_order and problem.row_length <= LONGEST_WHOLE_ROW
     order = Order(256) if is_ordered else None
     model = problem.but(formula=accumulated(problem.formula, order))
     fixed = summarise_problem(problem.but(actual=replay(model)))

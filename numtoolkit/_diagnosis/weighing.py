@@ -134,7 +134,7 @@ def confirm(
 ) -> Confirmation:
     """Replay the hypothesis on all of `problem`, or on as much as there is time for."""
     problem = hypothesis.applied_to(problem).on_host()
-    if problem.is_matrix_product and any(node.order for node in problem.formula.nodes):
+    if not problem.is_quick_in_order and any(node.order for node in problem.formula.nodes):
         problem = portion(problem, _LARGEST_LOOPED_PRODUCT)
     tiling, model, budget = Tiling.of(problem), problem.model(), _structure(problem).budget()
     store, output = problem.store, problem.actual

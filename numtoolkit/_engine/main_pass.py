@@ -72,7 +72,7 @@ def _repays_compiling(problem: Problem) -> bool:
     """Like renting skis: pay for the compiler once going without it has cost as much."""
     sources, elements = problem.sources.values(), math.prod(problem.shape)
     on_host = elements * _HOST_PER_STEP * (len(problem.formula.nodes) + 4)
-    if problem.is_matrix_product:
+    if problem.is_contraction:
         on_host = elements * _HOST_PER_MULTIPLY_ADD
     transfer = _UPLOAD_PER_BYTE * sum(math.prod(s.shape) * s.dtype.itemsize for s in sources)
     saving = on_host - _LAUNCH + (transfer if problem.is_resident else -transfer)

@@ -26,7 +26,7 @@ ACTUAL = "actual"
 class Problem:
     """Every source has the rank of `shape`, and along each axis its length or length 1.
 
-    A row is what lies along `axes`. Without them, each element is a row. For a matrix product,
+    A row is what lies along `axes`. Without them, each element is a row. For a contraction,
     `shape` is (..., M, N, K), and no tensor has all of it.
     """
 
@@ -38,7 +38,6 @@ class Problem:
     store: Store
     actual: Source | None = None
     uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
-    is_matrix_product: bool = False
     returns_indices: bool = False
     is_comparison: bool = False  # the formula is a given reference, so every element has an answer
     outlook: Outlook = "likely"
@@ -63,6 +62,39 @@ class Problem:
         """With length 1 along the reduced axes, where the output has one value a row."""
         reduced = () if self.formula.varies else self.axes
         return tuple(1 if axis in reduced else size for axis, size in enumerate(self.shape))
+
+    @cached_property
+    def is_contraction(self) -> bool:
+        """Whether a `dot` pairs each of M rows with each of N columns, as a matrix product does."""
+        rank = len(self.shape)
+        if rank < 3 or self.axes != (rank - 1,) or self.formula.varies:
+            return False
+
+        def is_broadcast(operand: Node, axis: int) -> bool:
+            return all(self.inputs[n.name].shape[axis] == 1 for n in operand.find("input"))
+
+        pairs = (dot.args for dot in self.formula.find("dot"))
+        return any(is_broadcast(left, -2) and is_broadcast(right, -3) for left, right in pairs)
+
+    @property
+    def elements_held(self) -> int:
+        """How many values a step computes. A contraction never holds its single products."""
+        return math.prod(self.output_shape if self.is_contraction else self.shape)
+
+    @property
+    def has_stored_rows(self) -> bool:
+        """Whether rows lie in a tensor, so that a kernel can overrun one or take another axis."""
+        return bool(self.axes) and not self.is_contraction
+
+    @property
+    def adds_in_blocks(self) -> bool:
+        """Whether kernels walk a row block by block, instead of sharing it among threads."""
+        return self.is_contraction
+
+    @property
+    def is_quick_in_order(self) -> bool:
+        """Whether adding in a given order costs about as much as adding in any. BLAS takes none."""
+        return not self.is_contraction
 
     @property
     def everything(self) -> Box:
@@ -172,5 +204,4 @@ class Problem:
             shape=(len(rows), self.row_length),
             axes=(1,),
             actual=None if self.actual is None else self.gather_rows(self.actual, rows),
-            is_matrix_product=False,
         )

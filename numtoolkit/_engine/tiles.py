@@ -46,7 +46,7 @@ class Tiling:
                 if tile[axis] < shape[axis]:
                     break
 
-        if problem.is_matrix_product:
+        if problem.is_contraction:
             # A product does much work for each element that it reads, so its tiles are larger.
             side = math.isqrt(2 * room)
             m, n, k = tile[-3:] = list(map(min, shape[-3:], (side, side, 4 * side)))
@@ -128,7 +128,7 @@ class Tiling:
     @property
     def _workers(self) -> int:
         _keep_freed_memory()
-        return 1 if self.problem.is_matrix_product else host_workers()  # BLAS has its own threads
+        return 1 if self.problem.is_contraction else host_workers()  # BLAS has its own threads
 
     def estimates(
         self, visit: Callable[[Box, Estimate], Result], budget: Budget | None = None

@@ -95,7 +95,7 @@ def _read_past_the_end(sampled: SampledProblem) -> Iterator[Hypothesis]:
     problem, length = sampled.problem, sampled.length
     first = problem.axes[0] if problem.axes else 0
     is_one_run = problem.axes == tuple(range(first, first + len(problem.axes)))
-    if problem.is_matrix_product or not (problem.axes and is_one_run):
+    if not (problem.has_stored_rows and is_one_run):
         return
     strides = row_major_strides(problem.shape)
     following = {

@@ -180,7 +180,7 @@ def _looks_narrow(sampled: SampledProblem, total: Node, fmt: Format) -> bool:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    order = Order(chunk=16) if problem.is_matrix_product else Order(256)
+    order = Order(chunk=16) if problem.adds_in_blocks else Order(256)
     for fmt in precision.narrow_formats(problem)[:1]:
         yield Hypothesis(f"a {fmt} accumulator", rewrites.accumulated(problem.formula, order, fmt))
 

@@ -139,7 +139,7 @@ def _narrow_for_each_row(sampled: SampledProblem, fmt: Format) -> Node | None:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    is_product = problem.is_matrix_product and problem.working is FLOAT32
+    is_product = problem.is_contraction and problem.working is FLOAT32
     for fmt in precision.stored_formats(problem)[:1] or precision.narrow_formats(problem)[:1]:
         fmt = TF32 if is_product and not precision.stored_formats(problem) else fmt
         among: list[Node] = precision.roundable(problem, problem.formula, fmt)

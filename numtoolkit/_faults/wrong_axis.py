@@ -38,7 +38,7 @@ def _one_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     problem = sampled.problem
-    if not sampled.reductions or problem.is_matrix_product:
+    if not sampled.reductions or not problem.has_stored_rows:
         return
     yield from _one_maximum(sampled)
     own = tuple(axis for axis in problem.axes if problem.shape[axis] > 1)

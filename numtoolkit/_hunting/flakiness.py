@@ -45,7 +45,7 @@ def estimate(
 def _correct_output(case: Case) -> np.ndarray:
     """Every step correctly rounded in the working precision, and sums by a tree."""
     plan = case._plan
-    order = None if plan.problem.is_matrix_product else TREE
+    order = TREE if plan.problem.is_quick_in_order else None
     formula = rewrites.accumulated(plan.strict, order, None)
     return replay(plan.problem.but(formula=formula)).reshape(plan.shape)
 

@@ -17,13 +17,13 @@ def common_orders(sampled: SampledProblem) -> list[Order]:
     strided = [Order(lanes) for lanes in _LANES if lanes < sampled.length]
     if not sampled.rows.has_whole_rows:  # each costs a pass over the row
         return [*strided[:1], SERIAL]
-    if sampled.problem.is_matrix_product:
+    if sampled.problem.adds_in_blocks:
         return [*(Order(chunk=k) for k in (16, 8, 32, 64, 128, 4) if k < sampled.length), SERIAL]
     return [*strided[:1], SERIAL, TREE, *strided[1:], Order(0, combine="adjacent")]
 
 
 def rarer_orders(sampled: SampledProblem) -> Iterator[Order]:
-    if sampled.problem.is_matrix_product:
+    if sampled.problem.adds_in_blocks:
         yield from (Order(lanes) for lanes in (2, 4, 8, 16, 32) if lanes < sampled.length)
         return
     combines: tuple[Combine, ...] = ("halving", "adjacent", "serial")
@@ -47,7 +47,7 @@ def partly_narrow_orders(sampled: SampledProblem) -> Iterator[Order]:
         share = -(-sampled.length // parts)
         for size in dict.fromkeys(share + -share % tile for tile in (1, 16, 32, 64)):
             yield Order(parts, chunk=size, wide="combining")
-    for vector in () if sampled.problem.is_matrix_product else (1, 2, 4, 8):
+    for vector in () if sampled.problem.adds_in_blocks else (1, 2, 4, 8):
         for lanes in (lanes for lanes in _LANES if 32 <= lanes < sampled.length / vector):
             yield Order(lanes, vector, wide="combining")
             yield Order(lanes, vector, wide="lanes")

@@ -153,7 +153,7 @@ class Elements:
             pairs = zip(box, local, strict=True)
             work(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs))
 
-        pointwise = self.problem.but(shape=box_shape(box), axes=(), is_matrix_product=False)
+        pointwise = self.problem.but(shape=box_shape(box), axes=())
         for _ in Tiling.of(pointwise, size).map(place):
             pass
 

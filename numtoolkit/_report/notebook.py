@@ -1,6 +1,5 @@
 """Each result's card."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -107,8 +106,7 @@ def _is_worth_drawing(errors: Comparison) -> bool:
 
 
 def _is_quick(errors: Comparison) -> bool:
-    problem = errors._problem
-    return (errors.size if problem.is_matrix_product else math.prod(problem.shape)) <= _MOST_DRAWN
+    return errors._problem.elements_held <= _MOST_DRAWN
 
 
 def _pooled(errors: Comparison, columns: int) -> Pool:

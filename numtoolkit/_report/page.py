@@ -79,8 +79,9 @@ def _charts(contents: Contents) -> list[Chart]:
     def draw(tile: Tile) -> None:
         if not contents.values:
             tile = replace(tile, known_ulps=coarsened(tile.ulps, tile.store.format))
-        for visitor in (pool, *profiles):
-            visitor(tile)
+        pool(tile)
+        for profile in profiles:
+            profile(tile)
 
     elements.visit(draw, histogram, *spreads, *rivals)
     return [

@@ -113,7 +113,7 @@ class Auditor:
         """The outputs of correct kernels with different orders."""
         some = self._some
         orders: list[Order | None] = [None]
-        if not some.is_matrix_product and some.row_length <= LONGEST_WHOLE_ROW:
+        if some.is_quick_in_order and some.row_length <= LONGEST_WHOLE_ROW:
             orders += [TREE, Order(32), *[SERIAL] * (some.row_length <= 4096)]
         formulas = dict.fromkeys(accumulated(some.formula, order) for order in orders)
         outputs = (replay(some.but(formula=formula)) for formula in formulas)
