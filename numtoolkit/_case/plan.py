@@ -175,4 +175,6 @@ def _check_answerable(definition: Definition, problem: Problem) -> None:
             f"{problem.store.format} cannot hold indices up to {problem.row_length - 1}. "
             "Pass them in the type that the kernel wrote."
         )
+    if problem.store.format.is_bool and problem.row_length == 0 and problem.formula.find("max"):
+        raise InputError("A maximum of no elements is -inf, which bool cannot hold. Cast to float.")
     problem.refuse_unrepresentable()

@@ -75,6 +75,8 @@ def _carrier(formula: Node, working: Format, dtypes: list[np.dtype[Any]]) -> np.
 
 def _stored(value: Array, store: Store, xp: Any) -> Array:
     fmt = store.format
+    if fmt.is_bool:
+        return value != 0
     if value.dtype.kind != "f" and fmt.is_integer:
         if store.overflow != "wrap":
             limits, scalar = np.iinfo(value.dtype), value.dtype.type

@@ -39,7 +39,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 def _wrapped_totals(sampled: SampledProblem) -> Iterator[Hypothesis]:
     for node in sampled.formula.find(*ACCUMULATIONS):
-        for fmt in (fmt for fmt in FORMATS.values() if fmt.is_integer and fmt.precision <= 32):
+        for fmt in (fmt for fmt in FORMATS.values() if fmt.is_integer and 7 <= fmt.precision <= 32):
             wrapped = step("mod", step("sub", node, fmt.lowest), fmt.largest - fmt.lowest + 1)
             formula = sampled.formula.substitute({node: step("add", wrapped, fmt.lowest)})
             yield Hypothesis(f"{node} wraps around in {fmt}", formula, rarity=2)

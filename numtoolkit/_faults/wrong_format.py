@@ -19,7 +19,7 @@ _LARGEST_COPIED = 1 << 24  # elements, for a type of another size
 
 def _others(fmt: Format) -> list[Format]:
     whole_bytes = (f for f in FORMATS.values() if f is not TF32 and (f.has_nan or f.is_integer))
-    return [other for other in whole_bytes if other.dtype != fmt.dtype]
+    return [other for other in whole_bytes if other.dtype != fmt.dtype and not other.is_bool]
 
 
 def _as(tensor: np.ndarray, fmt: Format) -> Any:

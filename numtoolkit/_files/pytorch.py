@@ -23,7 +23,7 @@ from numtoolkit._floats.formats import FORMATS, dtype_named
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 _DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()}
-_DTYPES |= {"bool": "bool", _FLOAT4_PAIRS: "uint8"}
+_DTYPES |= {_FLOAT4_PAIRS: "uint8"}
 _STORAGES = {
     "Double": "float64",
     "Float": "float32",

@@ -21,6 +21,8 @@ def read(data: memoryview, fmt: Format | None) -> Tensors:
             f"{fmt.dtype.itemsize} bytes each. The file is cut short, or its dtype is one of: "
             f"{', '.join(formats_of_size(size))}."
         )
+    if fmt.is_bool and np.frombuffer(data, np.uint8).max() > 1:
+        raise InputError('Some bytes are neither 0 nor 1. Load them with dtype="uint8".')
     # A byte whose high half is in use cannot be one four-bit value: such a buffer holds pairs.
     if not (fmt.is_integer or fmt.has_nan) and np.frombuffer(data, np.uint8).max() > 15:
         data = unpack_nibbles(data)

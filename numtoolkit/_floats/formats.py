@@ -33,6 +33,7 @@ class Format:
     has_infinity: bool = True
     has_nan: bool = True
     has_negative_zero: bool = True
+    case_version: int = 1  # of the first case files that can hold it
 
     def __repr__(self) -> str:
         return self.name
@@ -43,6 +44,14 @@ class Format:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         return dtype_named(self.storage)
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return self.case_version == 1
+
+    @property
+    def is_bool(self) -> bool:
+        return self.is_integer and self.largest == 1
 
     @property
     def epsilon(self) -> float:
@@ -107,6 +116,7 @@ TF32 = _floating("float32", 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
 FLOAT16 = _floating("float16", 11, -14, 65504.0)
 BFLOAT16 = _floating("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
 INT64 = _integer("int64")
+BOOL = replace(INT64, name="bool", storage="bool", precision=1, lowest=0, largest=1, case_version=2)
 
 _FNUZ = {"has_infinity": False, "has_negative_zero": False}
 FORMATS = {
@@ -123,6 +133,7 @@ FORMATS = {
         _floating("float8_e5m2fnuz", 3, -15, 57344.0, **_FNUZ),
         _floating("float4_e2m1fn", 2, 0, 6.0, has_infinity=False, has_nan=False),
         *(_integer(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        BOOL,
     )
 }
 
@@ -146,6 +157,7 @@ _SPELLINGS = {
     "uint16": "u16",
     "uint32": "u32",
     "uint64": "u64",
+    "bool": "boolean pred i1 int1",
 }
 _BY_SPELLING = {
     spelling: FORMATS[name]

@@ -19,6 +19,8 @@ class Store:
     def confine(self, values: Array) -> Array:
         """Apply the clamp or the wrap-around, without rounding to the format."""
         xp, fmt = namespace(values), self.format
+        if fmt.is_bool:
+            return (values != 0).astype(values.dtype)
         if self.overflow == "default":
             return values
         if not fmt.is_integer:
@@ -40,6 +42,8 @@ class Store:
         """Whether `actual` is what some number within `bound` of `value` would be stored as."""
         xp, fmt = namespace(actual, value), self.format
         bound = xp.where(xp.isfinite(value), bound, 0.0)
+        if fmt.is_bool:
+            return xp.where(actual == 0, abs(value) <= bound, (value != 0) | (bound > 0))
         if fmt.has_nan and not fmt.has_infinity:
             # NaN has no order, so the ends are compared as the infinities it stands for.
             ordered = replace(self, format=replace(fmt, has_infinity=True))

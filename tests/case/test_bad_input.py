@@ -39,7 +39,6 @@ REFUSALS = {
     "axis=1.0 must be a whole number": lambda: case(axis=1.0),
     "axis=True": lambda: case(axis=True),
     "dtype complex64": lambda: nt.Case("sum", {"x": X.astype(np.complex64)}),
-    "dtype bool": lambda: nt.compare(X > 0, X > 0),
     "`x` is a list": lambda: nt.Case("sum", {"x": [1.0]}),
     "masked array": lambda: nt.compare(np.ma.masked_array(X), X),
     "to='float16'": lambda: case("cast", X, to="float16"),

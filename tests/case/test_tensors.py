@@ -94,3 +94,24 @@ def test_a_destination_is_judged_inside_and_outside_its_view():
     assert (check().passed, check().outside, check().stray_writes) == (False, 0, 1)
     after[13] = 0
     assert check().comparison.worst_index == (1, 1)
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax", "torch"])
+def test_bool_tensors_are_judged_and_saved(library, tmp_path):
+    mask = np.random.default_rng(0).random((6, 9)) < 0.5
+    convert = {"numpy": np.array, "jax": in_jax}.get(library)
+    given = (convert or pytest.importorskip("torch").from_numpy)(mask)
+    nt.Case("sum", {"x": given}, mask.sum(1), axis=1).save(tmp_path / "case.safetensors")
+    loaded = nt.Case.load(tmp_path / "case.safetensors")
+    np.testing.assert_array_equal(loaded.inputs["x"], mask, strict=True)
+    assert nt.check(loaded).passed
+    assert nt.check(nt.Case("sum", {"x": given}, mask.sum(1) + 1, axis=1)).outside == 6
+    assert (nt.compare(given, mask).max_ulp, nt.compare(given, ~mask).max_ulp) == (0, 1)
+
+
+@pytest.mark.parametrize("x", [np.float32([0, -0.0, 0.25, -3, np.nan]), np.int32([0, 1, 2, -256])])
+def test_whatever_is_not_zero_is_stored_as_true(x):
+    case = nt.Case("cast", {"x": x}, x.astype(bool))
+    assert nt.investigate(case).verdict == "rounding"
+    np.testing.assert_array_equal(nt.run(case), x.astype(bool), strict=True)
+    assert nt.investigate(nt.Case("cast", {"x": x}, ~x.astype(bool))).verdict == "wrong"
