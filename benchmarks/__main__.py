@@ -9,6 +9,7 @@ NAMES = (
     "gpu",
     "matmul",
     "cpu",
+    "emulation",
     "dump",
     "command",
     "triage",

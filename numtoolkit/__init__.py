@@ -11,6 +11,7 @@ _HOMES = {
     "_api.asserting": ("assert_accurate",),
     "_api.bisecting": ("bisect",),
     "_api.builds": ("compare_builds",),
+    "_api.emulating": ("emulate_matmul",),
     "_api.hunting": ("flakiness", "hunt", "sweep"),
     "_api.judging": ("check", "compare", "investigate", "reference", "run"),
     "_case.case": ("Case",),
@@ -34,6 +35,7 @@ if _TYPE_CHECKING:
     from numtoolkit._api.asserting import assert_accurate
     from numtoolkit._api.bisecting import bisect
     from numtoolkit._api.builds import compare_builds
+    from numtoolkit._api.emulating import emulate_matmul
     from numtoolkit._api.hunting import flakiness, hunt, sweep
     from numtoolkit._api.judging import check, compare, investigate, reference, run
     from numtoolkit._case.case import Case
@@ -68,6 +70,7 @@ __all__ = [
     "check",
     "compare",
     "compare_builds",
+    "emulate_matmul",
     "flakiness",
     "hunt",
     "investigate",
