@@ -12,11 +12,8 @@ from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program.nodes import Node, step
 from numtoolkit._program.order import SERIAL
 from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._results.unit_match import TF32_FIX
 
-_TF32_FIX = (
-    "Switch TF32 off for this product (`allow_tf32` in PyTorch, `input_precision` in Triton), or "
-    "keep it on purpose and test against a tolerance that allows for it."
-)
 _INPUT_MODES: dict[RoundingMode, str] = {
     "nearest_even": "rounded",
     "nearest_away": "rounded",
@@ -36,7 +33,7 @@ def inputs(sampled: SampledProblem) -> Iterator[Hypothesis]:
                 detail.replace("rounded", verb).replace("tf32", "TF32"),
                 _rounded_by(held, mode),
                 rarity=4 if fmt is TF32 and in_products else 8,
-                fix=_TF32_FIX if fmt is TF32 else "",
+                fix=TF32_FIX if fmt is TF32 else "",
             )
             yield hypothesis
             yield from _with_truncated_totals(sampled, hypothesis)

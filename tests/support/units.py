@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
-from support.rationals import numbers_of, rounded
+from support.rationals import dtype_of, numbers_of, rounded
 
 TWO = Fraction(2)
 
@@ -111,3 +111,16 @@ def product(dot, a, b, c=None, **options):
         for i, row in enumerate(a)
     ]
     return np.array(sums, options.get("held", "float32"))
+
+
+def in_stretches(multiply, a, b, length):
+    """Split K, or promotion: each stretch from zero, and then float32 additions in order."""
+    total = np.zeros((), np.float32)
+    for first in range(0, a.shape[-1], length):
+        total = total + multiply(a[..., first : first + length], b[..., first : first + length, :])
+    return total
+
+
+def operands(name, m, k, n, draw="standard_normal", seed=0):
+    rng = np.random.default_rng(seed)
+    return tuple(getattr(rng, draw)(shape).astype(dtype_of(name)) for shape in ((m, k), (k, n)))
