@@ -105,7 +105,7 @@ class Auditor:
                 if hypothesis.formula != some.formula or hypothesis.changes:
                     output = replay(hypothesis.applied_to(some))
                     if summarise_problem(some.but(actual=output)).outside:
-                        planted[hypothesis.detail] = output
+                        planted[hypothesis.detail] = self._where_judged(output)
         return planted
 
     @functools.cached_property
@@ -117,7 +117,31 @@ class Auditor:
             orders += [TREE, Order(32), *[SERIAL] * (some.row_length <= 4096)]
         formulas = dict.fromkeys(accumulated(some.formula, order) for order in orders)
         outputs = (replay(some.but(formula=formula)) for formula in formulas)
-        return [o for o in outputs if not summarise_problem(some.but(actual=o)).outside]
+        inside = (o for o in outputs if not summarise_problem(some.but(actual=o)).outside)
+        return [self._where_judged(output) for output in inside]
+
+    @functools.cached_property
+    def _unjudged(self) -> np.ndarray:
+        return collect(
+            self._some, lambda j: np.asarray(j.unjudged is not None and j.unjudged), bool
+        )
+
+    def _where_judged(self, output: np.ndarray) -> np.ndarray:
+        """Where there is no right answer, a model's choice counts neither for nor against it."""
+        return np.where(self._unjudged, np.asarray(self._some.actual, output.dtype), output)
+
+    @property
+    def is_sampled(self) -> bool:
+        return not self._is_whole
+
+    @property
+    def scope(self) -> str:
+        """What the faults are planted in."""
+        return "these inputs" if self._is_whole else "a sample of these rows"
+
+    @property
+    def planted(self) -> int:
+        return len(self._planted)
 
     @functools.cached_property
     def _suggested(self) -> tuple[float, float] | None:
@@ -216,11 +240,10 @@ class Auditor:
             yield f"It is too tight: it {why}."
         elif too_tight:
             yield "Our models of correct kernels pass it, but the budget allows one that does not."
-        scope = "these inputs" if self._is_whole else "a sample of these rows"
         if through:
-            yield f"On {scope} it lets through {listing(through, most=12)}."
+            yield f"On {self.scope} it lets through {listing(through, most=12)}."
         elif self._planted:
-            yield f"On {scope} it catches all {len(self._planted)} faults that we planted."
+            yield f"On {self.scope} it catches all {len(self._planted)} faults that we planted."
 
     def _advice(self, pair: tuple[float, float] | None, missed: tuple[str, ...]) -> Iterator[str]:
         if pair is None:
@@ -230,6 +253,7 @@ class Auditor:
         yield f"The budget suggests {words}, against a float64 reference cast to the output's type."
         if missed:
             yield (
-                f"Even that lets through {listing(missed, most=12)}: one (rtol, atol) that covers "
-                "the budget cannot separate correct from faulty here. nt.assert_accurate can."
+                f"Even that lets through {listing(missed, most=12)}, on {self.scope}: one (rtol, "
+                "atol) that covers the budget cannot separate correct from faulty there. "
+                "nt.assert_accurate can."
             )
