@@ -91,4 +91,12 @@ def _lines(entries: Sequence[tuple[str, int]], tensor: np.ndarray, marker: str) 
         each = max(88 // (max(len(code) for code, _ in entries[1:]) + 1), 1)
         codes = [code for code, _ in entries]
         lines = (" ".join(codes[i : i + each]) for i in range(0, len(codes), each))
-    return textwrap.indent("\n".join(lines), "    ")
+    return indented("\n".join(lines))
+
+
+def comment(marker: str, text: str) -> list[str]:
+    return [f"{marker} {line}" for line in textwrap.wrap(text, 92)]
+
+
+def indented(text: str) -> str:
+    return textwrap.indent(text, "    ")

@@ -1,24 +1,24 @@
 """The pytest file and the C++ initialisers."""
 
-import inspect
-import textwrap
+import re
+import sys
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, settings_for
+from numtoolkit._case.live import Kernel
 from numtoolkit._engine.tensors import native
 from numtoolkit._measure.check import check_case
 from numtoolkit._reproducer.answers import Answer, answers_of
 from numtoolkit._reproducer.literals import (
+    comment,
     cpp_vector,
-    python_dtype,
+    indented,
     python_tensor,
     refuse_long,
 )
-from numtoolkit.kernels._program import Program
+from numtoolkit._reproducer.runners import runner_for
 
 _TENSOR = '''\
 def tensor(dtype, shape, bits, at=None):
@@ -29,39 +29,49 @@ def tensor(dtype, shape, bits, at=None):
     return patterns.view(dtype)'''
 
 _ASSERT_BETWEEN = """\
+def as_array(output):
+    if hasattr(output, "detach"):  # PyTorch's, of a type or on a device that NumPy may not read
+        output = output.detach().cpu()
+        output = output.double() if output.is_floating_point() else output
+    return np.asarray(output)
+
+
 def assert_between(actual, right, low, high):
-    actual = np.asarray(actual).reshape(right.shape)
+    actual = as_array(actual).reshape(right.shape)
     with np.errstate(invalid="ignore"):
         good = ((low <= actual) & (actual <= high)) | (np.isnan(actual) & np.isnan(right))
     assert good.all(), f"got {actual[~good]} for {right[~good]}, at {np.flatnonzero(~good)}\""""
 
 
 def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
-    """A pytest file. It runs `kernel` if that is a program, or a function that can be imported.
+    """A file for pytest or plain Python, which runs `kernel` if it can be called or copied.
 
     Raises InputError if the case has too many distinct values to write out.
     """
     answers, inputs = _contents(case)
-    imports, runner = _runner(case, kernel, answers)
-    data = [f"INPUTS = {{\n{_indented(_entries(inputs))}\n}}"]
+    data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
     if case.destination is not None:
         view = case.destination
         data += [f"BEFORE = {python_tensor(view.before.reshape(-1))}"]
         data += [f"SHAPE, STRIDES, OFFSET = {view.shape}, {view.strides}, {view.offset}"]
     for prefix, answer in answers.items():
         data += ["", *_python_answer(case, prefix, answer)]
-    body = [_TENSOR, "\n".join(data), runner, _ASSERT_BETWEEN, _test(case, answers)]
-    code = "\n\n\n".join(body)
-    libraries = ["import ml_dtypes"] * ("ml_dtypes." in code) + ["import numpy as np"]
-    standard = "import subprocess\nimport tempfile\n\n" if isinstance(kernel, Program) else ""
-    header = "\n".join(_comment("#", f"{case!r}"))
-    return f"{header}\n\n{standard}" + "\n".join([*libraries, *imports]) + f"\n\n\n{code}\n"
+    before = "\n\n\n".join([_TENSOR, "\n".join(data), _ASSERT_BETWEEN])
+    test = "test_" + re.sub(r"\W+", "_", case.op).strip("_")
+    taken = {test, *re.findall(r"(?<=^def )\w+|\b[A-Z_]+(?=,| =)", before, re.MULTILINE)}
+    runner = runner_for(case, kernel, answers, taken)
+    checks = f"def {test}():\n{indented(_checks(case, answers, runner.name))}"
+    main = f'if __name__ == "__main__":\n    {test}()\n    print("passed")'
+    code = "\n\n\n".join([before, *runner.code, checks, main])
+    imports = ["import numpy as np", *["import ml_dtypes"] * ("ml_dtypes." in code)]
+    header = "\n".join(comment("#", f"{case!r}"))
+    return f"{header}\n\n{_import_block(imports + runner.imports)}\n\n\n{code}\n"
 
 
 def cpp_reproducer(case: Case) -> str:
     """The same values as C++17 initialisers."""
     answers, inputs = _contents(case)
-    lines = [*_comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
+    lines = [*comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
     lines += [cpp_vector(f"input_{name}", tensor) for name, tensor in inputs.items()]
     if (view := case.destination) is not None:
         where = f"shape {view.shape}, strides {view.strides} and offset {view.offset}"
@@ -109,74 +119,26 @@ def _source_of_output(case: Case) -> str:
     return "What the kernel gave."
 
 
-def _test(case: Case, answers: dict[str, Answer]) -> str:
+def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
     results = ["actual", "indices"][: len(answers)]
-    lines = [f"{', '.join(results)} = kernel(**INPUTS)"]
+    lines = [f"{', '.join(results)} = {kernel}(**INPUTS)"]
     for result, (prefix, answer) in zip(results, answers.items(), strict=True):
         if answer.ties is None:
             lines += [f"assert_between({result}, {prefix}RIGHT, {prefix}LOW, {prefix}HIGH)"]
         else:
-            lines += [f"for index, right in zip(np.ravel({result}), {prefix}TIES, strict=True):"]
-            lines += ["    assert index in right"]
+            chosen = f"as_array({result}).flat"
+            lines += [f"for index, right in zip({chosen}, {prefix}TIES, strict=True):"]
+            lines += ["    assert index in right, f'got {index} for one of {right}'"]
     if check_case(case).passed:
         lines += ["# The fault stays inside those limits, and is known by its exact bits."]
-        lines += ["assert np.asarray(actual).tobytes() != OBSERVED.tobytes()"]
-    return f"def test_{case.op}():\n" + _indented("\n".join(lines))
+        lines += ["bits = as_array(actual).astype(OBSERVED.dtype).tobytes()"]
+        lines += ['assert bits != OBSERVED.tobytes(), "got the faulty bits again"']
+    return "\n".join(lines)
 
 
-def _runner(case: Case, kernel: Kernel | None, answers: dict[str, Answer]) -> tuple[list[str], str]:
-    """The imports, and the function `kernel`."""
-    if isinstance(kernel, Program):
-        return [], _program_runner(case, kernel, answers)
-    if kernel is not None and case.destination is None and (home := _home_of(kernel)):
-        settings = [f"{n}={_literal(value)}" for n, value in settings_for(kernel, case).items()]
-        source = f"\nfrom {home} import {kernel.__name__} as under_test"
-        call = f"under_test({', '.join(['**inputs', *settings])})"
-        return [source], f"def kernel(**inputs):\n    return {call}"
-    advice = "Replace this with a call of the kernel."
-    if case.destination is not None:
-        advice += " Let it write into a copy of BEFORE, and return that whole."
-    observed = ", ".join(f"{prefix}OBSERVED" for prefix in answers)
-    return [], f"def kernel({', '.join(case.inputs)}):\n    # {advice}\n    return {observed}"
-
-
-def _home_of(kernel: Kernel) -> str | None:
-    """The module that another program could import the kernel from."""
-    module = inspect.getmodule(kernel)
-    if not inspect.isfunction(kernel) or getattr(module, kernel.__name__, None) is not kernel:
-        return None
-    name = kernel.__module__.removeprefix("_numtoolkit_ops_")  # a file named on the command line
-    is_name = name != "__main__" and all(part.isidentifier() for part in name.split("."))
-    return name if is_name else None
-
-
-def _program_runner(case: Case, program: Program, answers: dict[str, Answer]) -> str:
-    command = program._command(case, settings_for(program, case), case.destination)
-    files = zip(("output", "indices"), answers, strict=False)
-    reads = [
-        f'np.fromfile(f"{{folder}}/{name}.bin", {prefix}RIGHT.dtype)' for name, prefix in files
-    ]
-    lines = [
-        "for name, values in inputs.items():",
-        '    values.tofile(f"{folder}/{name}.bin")',
-        *['BEFORE.tofile(f"{folder}/output.bin")'] * (case.destination is not None),
-        "arguments = [argument.format(folder=folder) for argument in COMMAND]",
-        f"subprocess.run(arguments, check=True, timeout={program._timeout:g})",
-        f"return {', '.join(reads)}",
-    ]
-    return (
-        f"COMMAND = {command!r}\n\n\ndef kernel(**inputs):\n"
-        "    with tempfile.TemporaryDirectory() as folder:\n"
-    ) + _indented(_indented("\n".join(lines)))
-
-
-def _literal(value: Any) -> str:
-    return f"np.dtype({python_dtype(value)})" if isinstance(value, np.dtype) else repr(value)
-
-
-def _comment(marker: str, text: str) -> list[str]:
-    return [f"{marker} {line}" for line in textwrap.wrap(text, 96)]
-
-
-def _indented(text: str) -> str:
-    return textwrap.indent(text, "    ")
+def _import_block(lines: list[str]) -> str:
+    """The standard library's first."""
+    groups: dict[bool, list[str]] = {True: [], False: []}
+    for line in sorted(set(lines), key=lambda line: (line.startswith("from"), line)):
+        groups[re.split(r"[ .]", line)[1] in sys.stdlib_module_names].append(line)
+    return "\n\n".join("\n".join(group) for group in groups.values() if group)

@@ -118,7 +118,7 @@ class Bisection:
         return f"{element} is {worst.actual!r}, and should be {worst.reference!r}."
 
     def reproducer(self, *, language: str = "python") -> str:
-        """A pytest file that needs only NumPy, or with "cpp" its values as C++ initialisers."""
+        """A test for pytest or plain Python, or with "cpp" its values as C++ initialisers."""
         from numtoolkit._reproducer.scripts import cpp_reproducer, python_reproducer
 
         if language not in ("python", "cpp"):

@@ -1,7 +1,7 @@
 """What the adapters of Python functions share."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from numtoolkit._case.live import Kernel, parameters_of
@@ -9,6 +9,8 @@ from numtoolkit._case.live import Kernel, parameters_of
 
 class Adapter:
     """A kernel that asks for `names`, as a function does in its signature."""
+
+    adapts: tuple[str, Kernel] | None = None  # the adapter's name, and the user's function
 
     def __init__(self, call: Callable[..., Any], names: Iterable[str], description: str) -> None:
         self._call, self._description = call, description
@@ -25,16 +27,21 @@ class Adapter:
 
 def adapt(function: Kernel, call: Callable[..., Any], adapter: str) -> Kernel:
     name = getattr(function, "__name__", type(function).__name__)
-    return Adapter(call, parameters_of(function), f"{adapter}({name})")
+    kernel = Adapter(call, parameters_of(function), f"{adapter}({name})")
+    kernel.adapts = adapter, function
+    return kernel
 
 
-def call_with(function: Kernel, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+def takes_names(function: Kernel, inputs: Collection[str]) -> bool:
     """A library's function has its own names for the inputs, so it gets them in the op's order."""
-    takes_names = any(
+    return any(
         parameter.kind is parameter.VAR_KEYWORD
         or (name in inputs and parameter.kind is not parameter.POSITIONAL_ONLY)
         for name, parameter in parameters_of(function).items()
     )
-    if takes_names:
+
+
+def call_with(function: Kernel, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    if takes_names(function, inputs):
         return function(**inputs, **settings)
     return function(*inputs.values(), **settings)

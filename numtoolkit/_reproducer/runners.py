@@ -1,0 +1,166 @@
+"""The part of a reproducer that runs the kernel."""
+
+import textwrap
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.live import Kernel, parameters_of, settings_for
+from numtoolkit._reproducer.literals import comment, indented, python_dtype
+from numtoolkit._reproducer.sources import NotCopied, copy_of, home_of
+from numtoolkit.kernels._program import Program
+from numtoolkit.kernels._wrapping import Adapter, takes_names
+
+_UPLOAD = """\
+def upload(array):
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return bits.to(device).view(getattr(torch, array.dtype.name))"""
+
+# For each adapter: its library, and how an array is given to that.
+_LIBRARIES = {
+    None: (None, "{}.copy()"),
+    "from_jax": ("jax", "jax.numpy.array({})"),
+    "from_torch": ("torch", "upload({})"),
+}
+_MODULES = {"np": "numpy", "jax": "jax", "torch": "torch", "ml_dtypes": "ml_dtypes"}
+
+
+@dataclass(frozen=True)
+class Runner:
+    code: list[str]  # blocks, of which the last defines `name`
+    imports: list[str] = field(default_factory=list)
+    name: str = "kernel"
+
+
+def runner_for(
+    case: Case, kernel: Kernel | None, prefixes: Collection[str], taken: Collection[str]
+) -> Runner:
+    """`prefixes` start the names of each output's values. The script defines those in `taken`."""
+    if kernel is None:
+        return _stand_in(case, prefixes, "No kernel was given.")
+    if isinstance(kernel, Program):
+        return _of_program(case, kernel, prefixes)
+    try:
+        return _of_function(case, kernel, {*taken, "upload", "SimpleNamespace"})
+    except NotCopied as reason:
+        return _stand_in(case, prefixes, f"The kernel could not be copied here: {reason}.")
+
+
+def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
+    advice = f"{why} Replace this with a call of it."
+    if case.destination is not None:
+        advice += " Let it write into a copy of BEFORE, and return that whole."
+    formula = textwrap.shorten(str(case._plan.strict), 400, placeholder=" ...")
+    lines = [*comment("#", advice), *comment("#", f"It should compute {formula}")]
+    lines += [f"return {', '.join(f'{prefix}OBSERVED' for prefix in prefixes)}"]
+    return Runner([f"def kernel({', '.join(case.inputs)}):\n" + indented("\n".join(lines))])
+
+
+def _of_function(case: Case, kernel: Kernel, taken: Collection[str]) -> Runner:
+    adapter, function = None, kernel
+    if isinstance(kernel, Adapter) and kernel.adapts:
+        adapter, function = kernel.adapts
+    if case.destination is not None and "destination" not in parameters_of(function):
+        raise NotCopied("it does not write to a `destination`")
+    imports, code, bound = _fetched(function, taken)
+    library, _ = _LIBRARIES[adapter]
+    imports += [f"import {library}"] * bool(library)
+    imports += ["from types import SimpleNamespace"] * ("destination" in parameters_of(kernel))
+    name = "kernel"
+    while name in bound:
+        name = f"run_{name}"
+    call = f"def {name}(**inputs):\n" + indented("\n".join(_call(case, function, adapter)))
+    return Runner([*code, *[_UPLOAD] * (library == "torch"), call], imports, name)
+
+
+def _fetched(function: Kernel, taken: Collection[str]) -> tuple[list[str], list[str], list[str]]:
+    """The imports and code that give `under_test`, and the names that they bind.
+
+    The owner's module comes first, so that the test follows their fix.
+    """
+    home = home_of(function)
+    original = home and f"from {home} import {function.__name__} as under_test"
+    try:
+        copy = copy_of(function)
+        for name, value in copy.bound.items():
+            if name in taken or _MODULES.get(name) not in (None, getattr(value, "__name__", "")):
+                raise NotCopied(f"it uses the name `{name}`, as this file does")
+    except NotCopied:
+        if not original:
+            raise
+        return [], [original], []
+    if not copy.definitions:
+        return [], [str(original)], []
+    code = [f"# A copy of the kernel's source.\n{copy.definitions[0]}", *copy.definitions[1:]]
+    chosen = f"under_test = {copy.name}"
+    if original:
+        notice = 'print(f"{error}, so this tests the copy above.")'
+        handler = f"except ModuleNotFoundError as error:\n    {notice}\n    {chosen}"
+        code += [f"try:\n    {original}\n{handler}"]
+    elif copy.name != "under_test":
+        code += [chosen]
+    return copy.imports, code, list(copy.bound)
+
+
+def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
+    """The body that calls it as the package did."""
+    library, given = _LIBRARIES[adapter]
+    settings = settings_for(function, case)
+    assert case._definition is not None
+    names = [name for name in (*case._definition.inputs, "prior") if name in case.inputs]
+    by_name = adapter is None or takes_names(function, names)
+    arguments = ["**arrays"] if by_name else [f'arrays["{name}"]' for name in names]
+    arguments += [f"{name}={_literal(value, library)}" for name, value in settings.items()]
+    lines = [f"arrays = {{name: {given.format('array')} for name, array in inputs.items()}}"]
+    if "destination" in parameters_of(function):
+        view = (
+            "buffer.as_strided(SHAPE, STRIDES, OFFSET)"
+            if library == "torch"
+            else "np.lib.stride_tricks.as_strided(bits[OFFSET:], SHAPE, steps).view(BEFORE.dtype)"
+        )
+        lines += [f"buffer = {given.format('BEFORE')}"]
+        if library is None:
+            lines += ['bits = buffer.view(f"u{buffer.itemsize}")']
+            lines += ["steps = [stride * buffer.itemsize for stride in STRIDES]"]
+        return [
+            *lines,
+            f"view = {view}",
+            "target = SimpleNamespace(buffer=buffer, view=view, strides=STRIDES, offset=OFFSET)",
+            f"under_test({', '.join(arguments)}, destination=target)",
+            "return buffer",
+        ]
+    lines += [f"return under_test({', '.join(arguments)})"]
+    kinds = [tensor.dtype for tensor in case.inputs.values()] + list(settings.values())
+    if library == "jax" and any(getattr(kind, "itemsize", 0) == 8 for kind in kinds):
+        return ["with jax.enable_x64(True):", *map(indented, lines)]
+    return lines
+
+
+def _literal(value: Any, library: str | None) -> str:
+    if not isinstance(value, np.dtype):
+        is_infinite = isinstance(value, float) and not np.isfinite(value)
+        return f'float("{value}")' if is_infinite else repr(value)
+    return f"torch.{value.name}" if library == "torch" else f"np.dtype({python_dtype(value)})"
+
+
+def _of_program(case: Case, program: Program, prefixes: Collection[str]) -> Runner:
+    command = program._command(case, settings_for(program, case), case.destination)
+    files = zip(("output", "indices"), prefixes, strict=False)
+    reads = [
+        f'np.fromfile(f"{{folder}}/{name}.bin", {prefix}RIGHT.dtype)' for name, prefix in files
+    ]
+    lines = [
+        "for name, values in inputs.items():",
+        '    values.tofile(f"{folder}/{name}.bin")',
+        *['BEFORE.tofile(f"{folder}/output.bin")'] * (case.destination is not None),
+        "arguments = [argument.format(folder=folder) for argument in COMMAND]",
+        f"subprocess.run(arguments, check=True, timeout={program._timeout:g})",
+        f"return {', '.join(reads)}",
+    ]
+    start = "def kernel(**inputs):\n    with tempfile.TemporaryDirectory() as folder:\n"
+    code = [f"COMMAND = {command!r}", start + indented(indented("\n".join(lines)))]
+    return Runner(code, ["import subprocess", "import tempfile"])
