@@ -27,7 +27,7 @@ def execute(notebook, folder):
     states = [widget["state"] for widget in widgets.values()]
     outputs = [out for owner in (*notebook.cells, *states) for out in owner.get("outputs", ())]
     errors = [out["evalue"] for out in outputs if out["output_type"] == "error"]
-    errors += [state["value"] for state in states if "nt-error" in str(state.get("value"))]
+    errors += [state["value"] for state in states if '"nt-error"' in str(state.get("value"))]
     assert not errors, errors
 
 

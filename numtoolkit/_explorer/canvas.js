@@ -1,17 +1,23 @@
-// Shows the heatmap that Python drew, and reports the pointer as positions in the tensor.
+// Shows the heatmap that Python drew, and reports keys, its width and the pointer's place.
 
 const DRAG = 6; // pixels; a shorter movement is a click
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+const KEYS = { "+": "close_in", "=": "close_in", "-": "widen", 0: "show_all", n: "next_worst" };
+const HELP = "Arrows select, with Shift in leaps. + and − zoom, 0 shows all, N is the next worst.";
+const SETTLE = 150; // ms that a width must last
 
 function render({ model, el }) {
   el.classList.add("nt-canvas");
   el.tabIndex = 0;
   el.dataset.lmSuppressShortcuts = "true";
-  const [picture, band, readout] = ["picture", "band", "readout"].map((name) => {
+  el.setAttribute("role", "application");
+  el.setAttribute("aria-label", `Heatmap. ${HELP}`);
+  const [picture, band, readout, help] = ["picture", "band", "readout", "help"].map((name) => {
     const part = el.appendChild(document.createElement("div"));
     part.className = `nt-${name}`;
     return part;
   });
+  help.textContent = HELP;
   const draw = () => (picture.innerHTML = model.get("picture"));
   model.on("change:picture", draw);
   draw();
@@ -69,11 +75,27 @@ function render({ model, el }) {
     if (point.inside) model.send({ action: event.shiftKey ? "widen" : "close_in", at: point.at });
   });
   el.addEventListener("keydown", (event) => {
-    if (!ARROWS[event.key]) return;
+    const [at, action] = [ARROWS[event.key], KEYS[event.key.toLowerCase()]];
+    if (!(at || action) || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    model.send({ action: "step", at: ARROWS[event.key] });
+    event.stopPropagation();
+    model.send(at ? { action: event.shiftKey ? "leap" : "step", at } : { action });
   });
-  return () => model.off("change:picture", draw);
+
+  let width = 0;
+  let timer;
+  const sizes = new ResizeObserver(() => {
+    if (!el.clientWidth || el.clientWidth === width) return;
+    clearTimeout(timer);
+    timer = setTimeout(() => model.send({ action: "resize", width }), width ? SETTLE : 0);
+    width = el.clientWidth;
+  });
+  sizes.observe(el);
+  return () => {
+    clearTimeout(timer);
+    sizes.disconnect();
+    model.off("change:picture", draw);
+  };
 }
 
 export default { render };

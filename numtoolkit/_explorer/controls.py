@@ -60,7 +60,7 @@ class Controls:
                 with self.acting():
                     action()
 
-        layout = {"width": width, "margin": "2px 10px 2px 2px"}
+        layout = {"width": width, "max_width": "calc(100% - 12px)", "margin": "2px 10px 2px 2px"}
         widget = kind(
             description=label, style={"description_width": "initial"}, layout=layout, **traits
         )

@@ -1,16 +1,16 @@
 """One element in full: its inputs, its bits, its budget and its row."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
+from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
-from numtoolkit._measure.elements import Elements, around
+from numtoolkit._measure.elements import Elements, Tile, around, relative_to
 from numtoolkit._measure.measures import budget_in_ulps
 from numtoolkit._measure.rows import errors_along, inputs_at, terms_pooled
 from numtoolkit._report.svg import as_svg
@@ -50,27 +50,56 @@ def _line(label: str, stored: np.ndarray, correct: np.ndarray | None = None) -> 
     return label, _text(stored, format_of(stored.dtype)), _fields(stored, correct)
 
 
+def _is_unjudged(elements: Elements, tile: Tile) -> bool:
+    if not elements.errors.unjudged or tile.ulps.item():  # it is given its own value as reference
+        return False
+    rows = elements.in_problem(tile.box)
+    marks = collect(elements.problem.within(rows), lambda j: np.asarray(j.unjudged, bool), bool)
+    return bool(marks[relative_to(elements.in_problem(tile.box, whole_rows=False), rows)].any())
+
+
+def _outcome(elements: Elements, tile: Tile, of_indices: bool) -> str:
+    if of_indices:
+        return "wrong" if tile.outside.item() else "right"
+    verdict = f", {'outside' if tile.outside.item() else 'within'} the budget"
+    return f"{ulp_text(tile.ulps.item())} ULP{verdict * elements.has_budget}"
+
+
 def element_panel(
-    elements: Elements, index: tuple[int, ...], axis: int, others: Mapping[str, np.ndarray]
+    elements: Elements,
+    index: tuple[int, ...],
+    axis: int,
+    width: int,
+    *,
+    of_indices: bool = False,
+    whose: str = "",
+    beside: np.ndarray | None = None,
 ) -> Markup:
-    """`others` are more outputs to list. The row runs along `axis`, unless the op has its own."""
+    """The row runs along `axis`, unless the op has its own.
+
+    For a model's output, `whose` names the model and `beside` is the user's own output.
+    """
     box, fmt = around(index), elements.problem.store.format
     tile, inputs = elements.at(box), inputs_at(elements, index)
     terms = {name: values for name, values in inputs.items() if values.size != 1}
     with np.errstate(all="ignore"):
+        is_judged = not _is_unjudged(elements, tile)
         correct = encode(tile.store.round(tile.reference), fmt)
-        ulps, budget = tile.ulps.item(), budget_in_ulps(tile).item()
         lines = [
             (name, counted(values.size, "term"), []) if name in terms else _line(name, values)
             for name, values in inputs.items()
         ]
-        lines += [_line("actual", tile.stored, correct)]
+        lines += [_line("what-if" if whose else "actual", tile.stored, correct)]
+        lines += [] if beside is None else [_line("yours", beside[box], correct)]
         lines += [] if tile.given is None else [_line("expected", tile.given, correct)]
-        lines += [_line(label, output[box], correct) for label, output in others.items()]
-        lines += [_line("correctly rounded", correct)]
-        lines += [("reference", _text(tile.reference, fmt, spare_digits=6), [])]
-        if elements.has_budget:
-            lines += [("budget", f"±{amount(budget)} ULP", [])]
+        if of_indices:
+            lines += [_line("right", correct)]
+        elif is_judged:
+            lines += [_line("correctly rounded", correct)]
+            lines += [("reference", _text(tile.reference, fmt, spare_digits=6), [])]
+            budget = f"±{amount(budget_in_ulps(tile).item())} ULP"
+            lines += [("budget", budget, [])] * elements.has_budget
+        outcome = _outcome(elements, tile, of_indices)
         if terms:
             chart = terms_chart({n: terms_pooled(values) for n, values in terms.items()})
         else:
@@ -79,9 +108,36 @@ def element_panel(
     return render(
         "element.html",
         index=list(index[: len(elements.errors.shape)]),
-        ulps=ulp_text(ulps),
-        outside=tile.outside.item() if elements.has_budget else None,
+        noun="The index at" if of_indices else "Element",
+        whose=whose,
+        outcome=outcome if is_judged else "not judged, since it has no one right answer",
         lines=lines,
-        legend="bits" if fmt.is_integer else "sign, exponent, mantissa",
-        picture=as_svg(chart, 780, 110) if has_row else "",
+        legend=_legend(fmt),
+        picture=as_svg(chart, width, 110) if has_row else "",
     )
+
+
+def buffer_panel(
+    before: np.ndarray, after: np.ndarray, is_in_view: np.ndarray, index: tuple[int, ...]
+) -> Markup:
+    old, new = before[around(index)], after[around(index)]
+    outcome = "outside the view, and unchanged"
+    if is_in_view[index]:
+        outcome = "inside the view"
+    elif old.tobytes() != new.tobytes():
+        outcome = "a stray write, outside the view"
+    address = f", at {np.ravel_multi_index(index, after.shape):,} in the flat buffer"
+    return render(
+        "element.html",
+        index=list(index),
+        noun="Buffer element",
+        whose="",
+        outcome=outcome + address * (after.ndim > 1),
+        lines=[_line("before", old), _line("after", new, old)],
+        legend=_legend(format_of(after.dtype)),
+        picture="",
+    )
+
+
+def _legend(fmt: Format) -> str:
+    return "bits" if fmt.is_integer else "sign, exponent, mantissa"

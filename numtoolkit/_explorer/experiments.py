@@ -10,6 +10,7 @@ from numtoolkit._case.own_kernel import ORDERS, run_kernel
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.tensors import native
 from numtoolkit._explorer.controls import Controls
+from numtoolkit._explorer.element import element_panel
 from numtoolkit._explorer.heatmap import Heatmap
 from numtoolkit._measure.check import check_case
 from numtoolkit._measure.elements import Elements
@@ -34,7 +35,8 @@ class TolerancePanel(widgets.VBox):
         self._boxes, self._sliders, rows = [], [], []
         for side, name in enumerate(("rtol", "atol")):
             box = controls.field(widgets.FloatText, name, self.apply, "170px", step=None)
-            slider = controls.field(widgets.FloatLogSlider, "", partial(self._slide, side), "460px")
+            slider = controls.field(widgets.FloatLogSlider, "", partial(self._slide, side))
+            slider.layout.flex = "1 1 160px"
             slider.min, slider.max = _EXPONENTS
             slider.readout = False
             slider.continuous_update = heatmap.elements.errors.size <= _LIVE_UP_TO
@@ -87,10 +89,17 @@ class TolerancePanel(widgets.VBox):
             failing=failing,
             size=counted(elements.errors.size, "element"),
             against="the test’s own values" if has_expected else "the correctly rounded reference",
+            unjudged=self._unjudged(has_expected),
+            auditor=self._auditor,
             advice=self._advice,
             through=self._auditor and self._auditor.passing(rule),
             too_tight=self._auditor and not self._auditor.passes_when_healthy(rule),
         )
+
+    def _unjudged(self, has_expected: bool) -> str:
+        count = self._heatmap.elements.errors.unjudged
+        treated = "still held to the test’s values" if has_expected else "counted as passing"
+        return f"With no right answer, and {treated}: {counted(count, 'element')}." * bool(count)
 
 
 class WhatIfPanel(widgets.VBox):
@@ -122,8 +131,13 @@ class WhatIfPanel(widgets.VBox):
         self._runs.append(_figures(name or "default", check, self._heatmap.elements))
         self._table.value = render("what_if.html", rows=[self._yours, *self._runs[-_RUNS_SHOWN:]])
         elements = Elements(check.comparison)
-        self._heatmap.outputs["what-if"] = elements.actual
-        self._heatmap.show("what-if error (ULP)", lambda: Layer(elements, ULPS))
+        describe = partial(
+            element_panel,
+            elements,
+            whose=f"the what-if kernel ({name or 'default'})",
+            beside=self._heatmap.elements.actual,
+        )
+        self._heatmap.show("what-if error (ULP)", lambda: Layer(elements, ULPS), describe)
 
 
 def _figures(name: str, check: Check, yours: Elements) -> list[str]:

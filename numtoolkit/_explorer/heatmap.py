@@ -6,36 +6,38 @@ from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
-import numpy as np
 
 from numtoolkit._explorer import navigation
-from numtoolkit._explorer.canvas import Canvas
 from numtoolkit._explorer.controls import Controls
-from numtoolkit._explorer.element import element_panel
+from numtoolkit._explorer.frontend import Canvas
 from numtoolkit._explorer.navigation import Index
-from numtoolkit._measure.elements import Elements, whole
+from numtoolkit._explorer.subjects import Describe, Subject
+from numtoolkit._measure.elements import whole
 from numtoolkit._measure.layers import Layer
-from numtoolkit._measure.measures import ULPS
 from numtoolkit._measure.pooling import View
-from numtoolkit._report.svg import MOST_CELLS, as_svg
+from numtoolkit._report.svg import WIDE, as_svg, most_cells
+from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart
 
 _ZOOM = 4
 _RANKED = 500
 _EASY_TO_HIT = 80  # cells across; with more, a click may miss by one
+_LEAST_WIDTH, _TAB_MARGINS = 240, 24  # pixels
+_LEAPS = 8  # across the view
 
 
 class Heatmap(widgets.VBox):
-    """`layers` says how to make each thing that it can show."""
-
-    def __init__(
-        self, controls: Controls, elements: Elements, layers: dict[str, Callable[[], Layer]]
-    ) -> None:
-        self.elements, self.shape, self._layers = elements, elements.shape, layers
+    def __init__(self, controls: Controls, subject: Subject) -> None:
+        self.elements, self.shape = subject.elements, subject.elements.shape
+        self._subject, self._layers = subject, dict(subject.layers)
+        self._describers: dict[str, Describe] = {}  # of the layers that are of another output
+        self._width = WIDE
         self.view = View.of(self.shape)
-        self.selected: Index = elements.errors.worst_index or (0,) * len(self.shape)
-        self.outputs: dict[str, np.ndarray] = {}  # listed beside `actual`, by label
+        first = next(iter(self._layers))
+        layer = self._layers[first]()
+        worst = layer.worst(whole(self.shape), 1)
+        self.selected: Index = worst[0][0] if worst else (0,) * len(self.shape)
         self.canvas, self.detail = Canvas(), widgets.HTML()
         self._controls = controls
         self.canvas.on_msg(self._on_gesture)
@@ -46,7 +48,7 @@ class Heatmap(widgets.VBox):
             return controls.field(widgets.Dropdown, label, action, options=options, value=value)
 
         self._choice = dropdown(
-            "show", lambda: self.show(self._choice.value), [*layers], ULPS.label
+            "show", lambda: self.show(self._choice.value), [*self._layers], first
         )
         long = [axis for axis, size in enumerate(self.shape) if size > 1]
         names = [(f"axis {axis}", axis) for axis in long]
@@ -72,36 +74,58 @@ class Heatmap(widgets.VBox):
         ]
         toolbar = widgets.HBox([self._choice, *self._axes, widgets.HBox(buttons)])
         super().__init__([toolbar, *self._sliders.values(), self.canvas])
-        self.layout.display = None if long else "none"  # one element needs no map
+        self.is_drawn = bool(long)  # one element needs no map
+        toolbar.layout.display = None if long else "none"
         with controls.quietly():
-            self.show(ULPS.label)
+            self._take(layer)
 
-    def show(self, name: str, make: Callable[[], Layer] | None = None) -> Layer:
+    def show(
+        self, name: str, make: Callable[[], Layer] | None = None, describe: Describe | None = None
+    ) -> Layer:
         """Switch to a layer; with `make`, to a new one of that name."""
         self._layers[name] = make or self._layers[name]
-        self.layer = self._layers[name]()
-        self._ranking: Iterator[Index] | None = None
-        everything = View(whole(self.shape), self.view.rows, self.view.columns)
-        self._pool = self._overview = self.layer.pool(everything, MOST_CELLS)
-        # Colours keep their meaning at every zoom.
-        self._scale = Scale.of(self.layer.measure, self._pool.worst)
+        self._describers |= {name: describe} if describe else {}
+        layer = self._layers[name]()
         if self._choice.value != name:
             self._choice.options, self._choice.value = [*self._layers], name
+        self._take(layer)
+        return layer
+
+    @property
+    def overview(self) -> Chart:
+        return heatmap_chart(self._overview, self._ring, self._scale, title="")
+
+    @property
+    def _ring(self) -> tuple[str, Index]:
+        return f"selected: {list(self.selected)}", self.selected
+
+    def _take(self, layer: Layer) -> None:
+        self.layer = layer
+        self._ranking: Iterator[Index] | None = None
+        everything = View(whole(self.shape), self.view.rows, self.view.columns)
+        self._pool = self._overview = layer.pool(everything, most_cells(self._width))
+        # Colours keep their meaning at every zoom.
+        self._scale = Scale.of(layer.measure, self._pool.worst)
         self._select(self.selected)
-        return self.layer
+
+    def _resize(self, width: int) -> None:
+        """Drawn again and not scaled, so that the text keeps its size."""
+        width = min(max(width, _LEAST_WIDTH), WIDE)
+        if width != self._width:
+            self._width = width
+            self._take(self.layer)
 
     def _look(self, view: View) -> None:
         if view == self._overview.view:  # which a huge tensor would need a pass to draw again
             self._pool = self._overview
         elif view != self._pool.view:
-            self._pool = self.layer.pool(view, MOST_CELLS)
+            self._pool = self.layer.pool(view, most_cells(self._width))
         self.view = view
-        ring = (f"selected: {list(self.selected)}", self.selected)
-        chart = heatmap_chart(self._pool, ring, self._scale, title="")
+        chart = heatmap_chart(self._pool, self._ring, self._scale, title="")
         down = slice(0, 1) if view.rows is None else view.box[view.rows]
         across = view.box[view.columns]
         with self.canvas.hold_sync():
-            self.canvas.picture = str(as_svg(chart))
+            self.canvas.picture = str(as_svg(chart, self._width)) if self.is_drawn else ""
             self.canvas.extent = [down.start, down.stop, across.start, across.stop]
             self.canvas.names = [chart.y.label, chart.x.label]
         for dropdown, axis in zip(self._axes, view.shown, strict=False):
@@ -115,7 +139,8 @@ class Heatmap(widgets.VBox):
     def _select(self, index: Index, view: View | None = None) -> None:
         self.selected = index
         self._look(view or self.view)
-        self.detail.value = element_panel(self.elements, index, self.view.columns, self.outputs)
+        describe = self._describers.get(self._choice.value, self._subject.describe)
+        self.detail.value = describe(index, self.view.columns, self._width - _TAB_MARGINS)
 
     def _go_to(self, index: Index) -> None:
         self._select(index, navigation.showing(self.view, self.shape, index))
@@ -180,15 +205,33 @@ class Heatmap(widgets.VBox):
             index[axis] = min(max(index[axis] + by, 0), self.shape[axis] - 1)
         self._go_to(tuple(index))
 
+    def _leap(self, move: list[int]) -> None:
+        """To the worst element of the next block, so that a few presses cross any view."""
+        block = self.view
+        for axis, by in zip(self.view.shown, move[-len(self.view.shown) :], strict=True):
+            part, size = self.view.box[axis], self.shape[axis]
+            step = -(-(part.stop - part.start) // _LEAPS)
+            start = min(max(self.selected[axis] // step + by, 0), (size - 1) // step) * step
+            block = block.along(axis, slice(start, min(start + step, size)))
+        worst = self.layer.worst(block.box, 1)
+        self._go_to(worst[0][0] if worst else tuple(part.start for part in block.box))
+
     def _on_gesture(self, _: object, message: dict[str, Any], __: object) -> None:
+        point: Any = message.get("at")
+
+        def zoom(factor: float) -> None:
+            self._zoom(factor, point and navigation.on_axes(self.view, point))
+
+        actions: dict[str, Callable[[], None]] = {
+            "pick": lambda: self._pick(point),
+            "step": lambda: self._step(point),
+            "leap": lambda: self._leap(point),
+            "frame": lambda: self._look(navigation.framed(self.view, point, message["to"])),
+            "close_in": lambda: zoom(_ZOOM),
+            "widen": lambda: zoom(1 / _ZOOM),
+            "show_all": self._show_all,
+            "next_worst": self._next_worst,
+            "resize": lambda: self._resize(message["width"]),
+        }
         with self._controls.acting():
-            action, point = message["action"], message["at"]
-            if action == "pick":
-                self._pick(point)
-            elif action == "step":
-                self._step(point)
-            elif action == "frame":
-                self._look(navigation.framed(self.view, point, message["to"]))
-            else:
-                factor = _ZOOM if action == "close_in" else 1 / _ZOOM
-                self._zoom(factor, navigation.on_axes(self.view, point))
+            actions[message["action"]]()

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
-from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, worst_table
+from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, title_of, worst_table
 from numtoolkit._reproducer.scripts import python_reproducer
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.comparison import Comparison
@@ -23,6 +24,12 @@ _LONGEST_NOTE, _LONGEST_FACT, _MOST_FACTS = 4000, 300, 40
 _LONGEST_SCRIPT = 100_000
 _MOST_ADVISED = 1 << 24  # elements; advice that nobody asked for is not worth a longer pass
 _REVEALING = ("max absolute error", "max relative error")  # their ratio can be a tensor's value
+TOO_LONG = "The reproducer is too long to show here. `nt.bisect(case).reproducer()` gives it."
+
+
+class Reproducer(NamedTuple):
+    script: str | None
+    why_not: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,22 @@ class Contents:
     kernel: Kernel | None = None
     values: bool = True
     bisected: Bisection | None = None
+    file_name: str | None = None  # of the case, if not just that of the file it was loaded from
 
     @property
     def subject(self) -> str:
         return shortened(repr(self.finding.case) if self.finding else describe(self.errors), 1000)
 
     @property
+    def file(self) -> str | None:
+        """The one that the case was loaded from."""
+        return self.file_name or (self.finding.case._file_name if self.finding else None)
+
+    @property
     def title(self) -> str:
         if self.finding is None:
             return f"max error {amount(self.errors.max_ulp)} ULP"
-        return self.finding.cause or "no fault found"
+        return title_of(self.finding)
 
     @property
     def sections(self) -> list[tuple[str, str]]:
@@ -108,12 +121,13 @@ class Contents:
         return shrink(finding.case, finding=finding, calls=calls, seconds=seconds)
 
     @cached_property
-    def script(self) -> str | None:
-        """The reproducer, unless the smallest case has too many values to write out."""
+    def reproducer(self) -> Reproducer | None:
         if self.shrunk is None:
             return None
         try:
             script = python_reproducer(self.shrunk.case, self.shrunk._kernel)
-        except InputError:
-            return None
-        return script if len(script) <= _LONGEST_SCRIPT else None
+        except InputError as error:
+            return Reproducer(None, f"There is no reproducer. {error}")
+        if len(script) > _LONGEST_SCRIPT:
+            return Reproducer(None, TOO_LONG)
+        return Reproducer(script)

@@ -46,7 +46,7 @@ def card(
             table=list(table or ()),
             code=code,
             pictures=[
-                (chart.title, as_image(chart, is_paired=len(charts) > 1)) for chart in charts
+                (chart.title, *as_image(chart, is_paired=len(charts) > 1)) for chart in charts
             ],
             footer=footer,
         )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from numtoolkit._report.contents import Contents
+from numtoolkit._report.contents import TOO_LONG, Contents
 
 _LONGEST_SCRIPT = 20_000  # GitHub takes 65,536 characters in all
 _WORST_SHOWN = 5
@@ -12,17 +12,19 @@ _WORST_SHOWN = 5
 def markdown(contents: Contents) -> str:
     finding, shrunk = contents.finding, contents.shrunk
     blocks = [f"### {finding.verdict}: {contents.title}" if finding else f"### {contents.title}"]
-    blocks += [_fenced(contents.subject), *_labelled(contents.sections)]
+    blocks += [_fenced("\n".join(filter(None, [contents.file, contents.subject])))]
+    blocks += _labelled(contents.sections)
     blocks += [_fenced(contents.note)] * bool(contents.note)
     blocks += _table([("figure", "value"), *contents.figures.items()])
     blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
     if audit := contents.audit:
         line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
         blocks += _folded("Tolerance", [*map(_prose, audit.summary), *line])
-    if shrunk:
-        script = contents.script or ""
-        code = [_fenced(script, "python")] * (0 < len(script) <= _LONGEST_SCRIPT)
-        blocks += _folded("Smallest failing case", [*_labelled(shrunk._sections()), *code])
+    if shrunk and contents.reproducer:
+        script, why_not = contents.reproducer
+        fits = script is not None and len(script) <= _LONGEST_SCRIPT
+        code = _fenced(str(script), "python") if fits else _prose(why_not or TOO_LONG)
+        blocks += _folded("Smallest failing case", [*_labelled(shrunk._sections()), code])
     for heading, facts in contents.environments.items():
         blocks += _folded(heading, [_fenced("\n".join(f"{k}: {v}" for k, v in facts.items()))])
     return "\n\n".join(blocks) + "\n"
@@ -34,7 +36,7 @@ def _prose(text: str) -> str:
     def escape(found: re.Match[str]) -> str:
         return found[0] if found[1] else f"\\{found[0]}"
 
-    return re.sub(r"(`\w+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split()))
+    return re.sub(r"(`[\w.()]+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split()))
 
 
 def _fenced(text: str, language: str = "text") -> str:

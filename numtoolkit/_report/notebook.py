@@ -9,8 +9,8 @@ from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import ULPS
 from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report.display import card
-from numtoolkit._report.svg import MOST_CELLS
-from numtoolkit._report.tables import FROM_A_MODEL, describe, worst_table
+from numtoolkit._report.svg import WIDE, most_cells
+from numtoolkit._report.tables import FROM_A_MODEL, describe, title_of, worst_table
 from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
@@ -20,7 +20,7 @@ from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._colours import Scale
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
 
-_ROWS = 42
+_ROWS, _COLUMNS = 42, most_cells(WIDE)[1]
 _MOST_DRAWN = 1 << 24  # elements; more would keep the user waiting for a picture not asked for
 
 
@@ -60,7 +60,7 @@ def finding_card(finding: Investigation) -> str:
     if finding.audit and finding.audit.suggested_line:
         sections += [("Tolerance", f"`{finding.audit.suggested_line}`")]
     return card(
-        finding.cause or "no fault found",
+        title_of(finding),
         verdict=finding.verdict,
         subtitle=repr(finding.case),
         sections=[*sections, *_about(finding.case)],
@@ -73,7 +73,7 @@ def change_card(change: BuildComparison) -> str:
     sides = {"before": change.before.comparison, "after": change.after.comparison}
     charts = []
     if all(map(_is_quick, sides.values())) and any(map(_is_worth_drawing, sides.values())):
-        pools = [_pooled(errors, MOST_CELLS[1] // 3) for errors in sides.values()]
+        pools = [_pooled(errors, _COLUMNS // 3) for errors in sides.values()]
         scale = Scale.of(ULPS, np.concatenate([pool.worst.ravel() for pool in pools]))
         charts = [
             replace(heatmap_chart(pool, worst_ring(errors), scale, title), note="")
@@ -98,7 +98,7 @@ def _picture(errors: Comparison) -> tuple[list[Chart], str | None]:
         return [], None
     if not _is_quick(errors):
         return [], "A heatmap of so many elements takes a while: ask nt.plots.heatmap for it."
-    return [heatmap_chart(_pooled(errors, MOST_CELLS[1]), worst_ring(errors), title="")], None
+    return [heatmap_chart(_pooled(errors, _COLUMNS), worst_ring(errors), title="")], None
 
 
 def _is_worth_drawing(errors: Comparison) -> bool:

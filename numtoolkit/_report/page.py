@@ -8,12 +8,14 @@ from numtoolkit._case.case import Case
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.measures import ULPS
-from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._measure.pooling import Pool, View, to_keys
+from numtoolkit._ops.definition import REGISTRY, Op
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
 from numtoolkit._report.redaction import coarsened
 from numtoolkit._report.templating import render
+from numtoolkit._reproducer.sources import NotCopied, copy_of
 from numtoolkit.plots import _spreads
 from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
@@ -26,6 +28,8 @@ def page(contents: Contents, path: Path) -> str:
     finding, shrunk = contents.finding, contents.shrunk
     case = shrunk.case if shrunk else finding.case if finding and contents.values else None
     packed = b"" if case is None else _packed(case)
+    heatmaps, spreads = _charts(contents)
+    script = contents.reproducer and contents.reproducer.script
     progress = _spreads.bisection_chart(shrunk) if shrunk and shrunk.steps[2:] else None
     return str(
         render(
@@ -34,18 +38,29 @@ def page(contents: Contents, path: Path) -> str:
             finding=finding,
             shrunk=shrunk,
             accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
-            pictures=[
-                (bool(chart.cells), svg.as_svg(chart) if chart.cells else _half_width(chart))
-                for chart in _charts(contents)
-            ],
+            heatmaps=heatmaps and [svg.as_svg(heatmaps[0]), svg.as_svg(heatmaps[1], svg.NARROW)],
+            pictures=[_half_width(chart) for chart in spreads],
             progress=progress and _half_width(progress),
             embedded=base64.b64encode(packed).decode(),
             is_modelled=case is not None and case._is_modelled,
             name=path.name,
-            case_file=finding and finding.case._file_name,
+            download=script and svg.address("text/x-python", script.encode(errors="replace")),
+            op_source=_op_source(case) if case is not None and packed else None,
             case_name=path.with_suffix(".safetensors").name,
         )
     )
+
+
+def _op_source(case: Case) -> str | None:
+    """What a colleague must run first for the user's own op: "" if it cannot be copied."""
+    definition = REGISTRY.get(case.op) and case._definition
+    if definition is None or definition.function.__module__.startswith("numtoolkit."):
+        return None
+    try:
+        copy = copy_of(Op(definition), definition.function)
+    except NotCopied:
+        return ""
+    return "\n\n\n".join(filter(None, ["\n".join(copy.imports), *copy.definitions]))
 
 
 def _half_width(chart: Chart) -> str:
@@ -62,15 +77,16 @@ def _packed(case: Case) -> bytes:
     return packed if len(packed) <= _LARGEST_CASE else b""
 
 
-def _charts(contents: Contents) -> list[Chart]:
-    """All from one pass."""
+def _charts(contents: Contents) -> tuple[list[Chart], list[Chart]]:
+    """The heatmap for a wide and for a narrow screen, and the other charts: all from one pass."""
     errors = contents.errors
     if errors.size <= 1:
-        return []
+        return [], []
     expected = contents.finding.case.expected if contents.finding else None
     elements = Elements(errors, expected)
     view = View.of(elements.shape)
-    pool, histogram = Pool(view, ULPS, svg.MOST_CELLS), Histogram()
+    pools = [Pool(view, ULPS, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
+    histogram = Histogram()
     profiles = [Profile(elements.shape, axis, 160) for axis in view.shown]
     # Magnitudes are the tensor's values, however coarse.
     spreads = [ByMagnitude()] if contents.values else []
@@ -79,13 +95,14 @@ def _charts(contents: Contents) -> list[Chart]:
     def draw(tile: Tile) -> None:
         if not contents.values:
             tile = replace(tile, known_ulps=coarsened(tile.ulps, tile.store.format))
-        pool(tile)
+        keys = to_keys(ULPS.of(tile))
+        for pool in pools:
+            pool.add(tile.box, keys)
         for profile in profiles:
             profile(tile)
 
     elements.visit(draw, histogram, *spreads, *rivals)
-    return [
-        heatmap_chart(pool, worst_ring(errors)),
+    return [heatmap_chart(pool, worst_ring(errors)) for pool in pools], [
         _spreads.histogram_chart(histogram, elements.has_budget),
         *(_spreads.magnitude_chart(spread, elements.has_budget) for spread in spreads),
         *(_spreads.profile_chart(profile, errors.size) for profile in profiles),

@@ -14,6 +14,16 @@ from numtoolkit._report.markdown import markdown
 from numtoolkit._report.page import page
 from numtoolkit._report.redaction import comparison_without_values, finding_without_values
 
+_SUFFIXES = (".html", ".htm", ".md", ".markdown", ".json")
+
+
+def refuse_report_name(path: str | os.PathLike[str]) -> None:
+    """A case under such a name would look like a report, and open as neither."""
+    if (suffix := Path(path).suffix).lower() in _SUFFIXES:
+        raise InputError(
+            f"A name that ends in {suffix} is a report's. End a case's name in .safetensors."
+        )
+
 
 def _json(contents: Contents) -> str:
     finding = contents.finding
@@ -29,7 +39,7 @@ def _json(contents: Contents) -> str:
 
 def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
     suffix = Path(checked_path(path, "A report")).suffix.lower()
-    if suffix not in (".html", ".htm", ".md", ".markdown", ".json"):
+    if suffix not in _SUFFIXES:
         raise InputError(
             f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "
             ".md or .json. To save the tensors, use the case's own save."

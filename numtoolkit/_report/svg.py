@@ -6,6 +6,7 @@ tenth of a second, and its text follows the page's theme.
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,10 @@ from markupsafe import Markup
 from PIL import Image
 
 from numtoolkit._report.templating import render
-from numtoolkit.plots._chart import Cells, Chart, Series
+from numtoolkit.plots._chart import Cells, Chart, Series, Ticks
 from numtoolkit.plots._numbers import short
 
-WIDE, HALF = 820, 410
-MOST_CELLS = (64, 168)  # of a wide heatmap, at about four pixels each
+WIDE, HALF, NARROW = 820, 410, 360
 _ON_ANY_PAGE = "#7a808a"  # an image cannot see the page's colours
 _LETTER = 6.1  # the usual width of one, in pixels
 _FEW_POINTS = 48
@@ -55,21 +55,28 @@ class _Frame:
         return np.round(self.top + self.height * (1 - self.chart.y.fraction(values)), 1)
 
 
+def most_cells(width: int) -> tuple[int, int]:
+    """Down and across a heatmap, at about four pixels each."""
+    return 64, (width - 148) // 4
+
+
 def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | None = None) -> Markup:
     """`height` is the plot's own. Without `colour`, text takes that of the page."""
     height = min(height, 64) if chart.cells and chart.is_strip else height
     left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
-    top = 12 + 16 * bool(chart.title) + 16 * bool(chart.note)
+    indent = left if width >= HALF else 0  # of the words above and below
+    note = textwrap.wrap(chart.note, int((width - indent) / _LETTER))
+    top = 12 + 16 * (bool(chart.title) + len(note))
     frame = _Frame(chart, left, top, width - left - (96 if chart.cells else 14), height)
-    legend, place = [], float(left if chart.cells else 24)
-    for series in chart.legend:
-        legend.append((round(place), series))
-        place += _LETTER * len(series.label) + 38
+    legend = list(_legend(chart, indent if chart.cells else min(indent, 24), width))
     return render(
         "chart.svg",
         chart=chart,
         frame=frame,
         width=width,
+        indent=indent,
+        note=note,
+        x_ticks=_x_ticks(frame),
         colour=colour,
         paths=[path for series in chart.series if len(series.x) for path in _paths(series, frame)],
         picture=chart.cells and _picture(chart.cells, frame),
@@ -78,20 +85,40 @@ def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | Non
     )
 
 
-def as_image(chart: Chart, is_paired: bool) -> str:
-    """The address for an <img>."""
+def _legend(chart: Chart, start: int, width: int) -> Iterator[tuple[int, int, Series]]:
+    """Each entry's distance from the left, and its line."""
+    place, line = float(start), 0
+    for series in chart.legend:
+        length = _LETTER * len(series.label) + 20
+        if place > start and place + length > width:
+            place, line = start, line + 1
+        yield round(place), line, series
+        place += length + 18
+
+
+def _x_ticks(frame: _Frame) -> Ticks:
+    """Of indices, as many as there is room for."""
+    ticks = frame.chart.x.ticks
+    room = _LETTER * max((len(text) for _, text in ticks), default=0) + 16
+    while frame.chart.x.is_index and ticks[2:] and room * len(ticks) > frame.width:
+        ticks = ticks[::2]
+    return ticks
+
+
+def as_image(chart: Chart, is_paired: bool) -> tuple[str, int]:
+    """The address for an <img>, and its width."""
     width = HALF - 4 if is_paired else WIDE if chart.cells else HALF + 100
     drawing = as_svg(chart, width, 168, _ON_ANY_PAGE)
-    return _address("image/svg+xml", drawing.encode())
+    return address("image/svg+xml", drawing.encode()), width
 
 
-def _address(kind: str, data: bytes) -> str:
+def address(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _png(colours: np.ndarray) -> str:
     Image.fromarray(colours).save(file := io.BytesIO(), "png")
-    return _address("image/png", file.getvalue())
+    return address("image/png", file.getvalue())
 
 
 def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import math
 
 from numtoolkit._floats.formats import Format
 from numtoolkit._results.comparison import Comparison
-from numtoolkit._wording import amount, counted
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import amount, counted, listing
 
 FROM_A_MODEL = (
     "This output came from a model of the kernel, not from the kernel itself. "
@@ -14,6 +15,19 @@ FROM_A_MODEL = (
 
 def describe(errors: Comparison) -> str:
     return f"{counted(errors.size, 'element')} of {errors.dtype}, shape {errors.shape}"
+
+
+def title_of(finding: Investigation) -> str:
+    """What follows the verdict. It claims no more than the finding does."""
+    if finding.cause is not None:
+        tied = dict.fromkeys((finding.cause, *(other.cause for other in finding.alternatives)))
+        further = finding.causes[1:]
+        return " or ".join(tied) + f", and also {listing(further)}" * bool(further)
+    if finding.verdict == "inconclusive":
+        return "too little can be judged"
+    title = f"only the allowed {listing(finding.allowed)}" if finding.allowed else "no fault found"
+    unjudged = finding.comparison.unjudged
+    return title + f", with {counted(unjudged, 'element')} not judged" * bool(unjudged)
 
 
 def value_text(value: float | int, fmt: Format, spare_digits: int = 0) -> str:

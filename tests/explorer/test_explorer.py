@@ -1,5 +1,8 @@
+import re
+
 import numpy as np
 import pytest
+from support import displays
 from support.displays import (
     BAD,
     Driver,
@@ -137,8 +140,7 @@ def test_tolerances_fail_the_elements_that_numpy_would():
 
 
 def test_what_if_finds_the_accumulator():
-    x = np.random.default_rng(0).uniform(1, 2, (8, 300)).astype(np.float16)
-    driver = explore(nt.Case("sum", {"x": x}, np.cumsum(x, 1)[:, -1], axis=1))
+    driver = explore(displays.narrow_sums())
     driver["Run"].click()
     driver["accumulator"].value, driver["order"].value = "float16", "serial"
     driver["Run"].click()
@@ -146,6 +148,11 @@ def test_what_if_finds_the_accumulator():
     assert Page(default).text.split()[3] == "0"  # outside the budget
     assert Page(narrow).text.split()[2:] == Page(yours).text.split()[1:]
     assert driver["show"].value == "what-if error (ULP)"
+    driver["accumulator"].value = None
+    driver["Run"].click()
+    assert re.match(r"Element \[\d\] of the what-if kernel .*, within the", driver.read("Element"))
+    driver["show"].value = "error (ULP)"
+    assert re.match(r"Element \[\d\]: .*, outside the", driver.read("Element"))
 
 
 def test_bisect_then_save(tmp_path, monkeypatch):
@@ -166,15 +173,91 @@ def test_bisect_then_save(tmp_path, monkeypatch):
     assert np.array_equal(smallest, embedded)
 
 
-def test_a_file_is_replaced_only_at_the_second_press(tmp_path, monkeypatch):
+def test_a_file_is_replaced_only_by_another_button(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "report.html").write_text("mine")
     driver = explore_errors(np.int8([1, 2]))
+    name = driver.open("Save").children[0].children[0]
     driver["Save report"].click()
-    assert (tmp_path / "report.html").read_text() == "mine"
-    assert "Press again" in driver.read("Save")
     driver["Save report"].click()
+    assert "report.html exists" in driver.read("Save")
+    name.value = "other.html"  # which withdraws the offer
+    driver["Replace it"].click()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    name.value = "report.html"
+    driver["Save report"].click()
+    driver["Replace it"].click()
     assert "max error 2 ULP" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (displays.tied, ["intermediate_overflow or bad_identity", "Or bad_identity: "]),
+        (displays.two_faults, ["stray_write, and also wrong_scale", "Also wrong_scale: "]),
+        (displays.beyond_int8, ["with 2 elements not judged", "pass clamp=True"]),
+        (displays.inconclusive, ["inconclusive too little", "Leave accumulate out"]),
+        (
+            lambda: displays.narrow_sums(allow=["narrow_accumulator"]),
+            ["rounding only the allowed narrow_accumulator"],
+        ),
+    ],
+)
+def test_every_view_is_as_careful_as_the_finding(make, words, tmp_path):
+    found = nt.investigate(make())
+    found.save(tmp_path / "report.html")
+    pages = [(tmp_path / "report.html").read_text("utf-8"), found._repr_html_()]
+    for text in (Driver(found.explore()).heading, *(Page(page).text for page in pages)):
+        assert [word for word in words if word not in text] == []
+
+
+def test_an_element_with_no_right_answer_is_not_called_right():
+    driver = explore(displays.beyond_int8())
+    driver.gesture("pick", (0, 1))
+    assert driver.read("Element").startswith("Element [0, 1]: not judged")
+    assert "reference" not in driver.read("Element")
+    driver.gesture("pick", (0, 2))
+    assert "within the budget" in driver.read("Element")
+
+
+@pytest.mark.parametrize("has_expected", [False, True])
+def test_values_beyond_int8_make_no_tolerance_too_tight(has_expected):
+    expected = displays.beyond_int8().actual if has_expected else None
+    driver = explore(displays.beyond_int8(expected=expected))
+    driver.open("Tolerance")
+    text = driver.read("Tolerance")
+    assert text.startswith("0 of 320 elements fail")
+    assert ("suggests rtol=0, atol=0" in text, "Too tight" in text) == (True, False)
+    driver["atol"].value = 1  # which 1% of these values is not above
+    assert "get through on these inputs: every output 1% too large" in driver.read("Tolerance")
+
+
+def test_what_gets_through_a_sample_is_labelled(monkeypatch):
+    monkeypatch.setattr("numtoolkit._tolerance.audit._PLANTED_ELEMENTS", 100)
+    driver = explore(dropped_tail(tolerance=(0.5, 0)))
+    driver.open("Tolerance")
+    assert "on a sample of these rows. The other rows may catch some" in driver.read("Tolerance")
+
+
+def test_a_stray_write_is_found_by_its_bits():
+    driver = explore(displays.stray_writes())
+    assert driver.read("Element").startswith("Buffer element [2, 10]: a stray write")
+    driver["Next worst"].click()
+    assert "[5, 12]: a stray write, outside the view, at 92 in the flat" in driver.read("Element")
+    driver["Next worst"].click()
+    assert driver.heatmap.selected == (2, 10)
+    driver.open("Tolerance")
+    assert driver.read("Element").startswith("Element [0, 0]: 0 ULP")
+
+
+def test_a_case_is_not_saved_under_a_reports_name(tmp_path):
+    driver = explore(dropped_tail())
+    for row in driver.open("Save").children[1:3]:
+        name, button = row.children
+        name.value = str(tmp_path / "case.HTML")
+        button.click()
+        assert "End a case&#39;s name in .safetensors" in driver.status.value
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_error_in_a_callback_is_shown_as_text_until_the_next_action():

@@ -2,15 +2,24 @@ import base64
 import json
 import re
 import tracemalloc
+from html import unescape
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support.displays import Page, awkward_cases, dropped_tail, drops_the_tail, one_bad_element
+from support.displays import (
+    Page,
+    awkward_cases,
+    dropped_tail,
+    drops_the_tail,
+    one_bad_element,
+    too_long_to_list,
+)
 
 import numtoolkit as nt
 from numtoolkit._diagnosis.builds import describe_change
+from numtoolkit._ops.definition import REGISTRY
 from numtoolkit._report.display import card
 
 AWKWARD = awkward_cases()
@@ -73,6 +82,28 @@ def test_a_kernel_that_has_stopped_working_costs_no_report(saved, tmp_path):
     assert not nt.check(nt.Case.load(tmp_path / "report.html")).passed
 
 
+def test_a_page_carries_the_users_own_op(saved, tmp_path, monkeypatch):
+    @nt.op
+    def tripled(m, x):
+        return 3 * x
+
+    x = np.float32([1, 2, 3, 5])
+    html = saved(nt.investigate(nt.Case(tripled, {"x": x}, 6 * x)), "html")
+    monkeypatch.delitem(REGISTRY, "tripled")  # as for a colleague
+    monkeypatch.chdir(tmp_path)
+    *_, script, snippet = map(unescape, re.findall("<pre[^>]*>(.*?)</pre>", html, re.DOTALL))
+    assert "It should compute 3*x" in script
+    exec(snippet.removesuffix(".explore()"), names := {})
+    assert nt.check(names["case"]).outside
+
+
+@pytest.mark.parametrize("suffix", ["html", "md"])
+def test_a_missing_reproducer_is_explained(suffix, saved):
+    assert "would have to list 12,000" in saved(
+        nt.investigate(too_long_to_list(), seconds=0), suffix
+    )
+
+
 def test_a_case_that_cannot_fit_is_named_instead(saved, tmp_path):
     x = np.random.default_rng(0).uniform(1, 2, 400_000).astype(np.float32)
     html = saved(nt.investigate(nt.Case("sum", {"x": x}, np.float32(12345)), seconds=0), "html")
@@ -103,7 +134,9 @@ def test_a_huge_note_is_cut_short(saved):
 
 def test_pictures_stream(saved, monkeypatch):
     monkeypatch.setattr("numtoolkit._engine.threads._MOST_WORKERS", 2)
-    actual = np.broadcast_to(np.arange(4096, dtype=np.float32), (4096, 4096))
+    monkeypatch.setattr("numtoolkit._engine.tiles.TILE_ELEMENTS", 1 << 13)
+    actual = np.broadcast_to(np.arange(2048, dtype=np.float32), (1024, 2048))
+    saved(nt.compare(actual[:2], actual[:2] + 1), "html")  # templates are compiled once
     comparison = nt.compare(actual, np.broadcast_to(np.float32(3), actual.shape))
     tracemalloc.start()
     saved(comparison, "html")

@@ -28,6 +28,59 @@ def dropped_tail(**more):
     return nt.Case("sum", {"x": x}, drops_the_tail(x), axis=1, **more)
 
 
+def wrong_index():
+    """The right maxima, with the index at [3, 7] one too far."""
+    x = np.random.default_rng(4).uniform(1, 2, (6, 20, 9)).astype(np.float32)
+    x[3, 7, 4] = 5
+    indices = x.argmax(-1)
+    indices[3, 7] = 5
+    return nt.Case("max", {"x": x}, x.max(-1), indices=indices, axis=-1)
+
+
+def stray_writes():
+    """A right 8 × 10 copy in rows of 16, with a 7 at [2, 10] and -0 over 0 at [5, 12]."""
+    x, before = np.ones((8, 10), np.float32), np.zeros((8, 16), np.float32)
+    after = before.copy()
+    after[:, :10], after[2, 10], after[5, 12] = x, 7, -0.0
+    return nt.Case("cast", {"x": x}, destination=nt.Destination(before, after, (8, 10), (16, 1)))
+
+
+def beyond_int8(**more):
+    """A right cast, but for two values that have no right answer."""
+    x = np.random.default_rng(5).uniform(-99, 99, (8, 40)).astype(np.float32)
+    actual = x.astype(np.int8)
+    x[0, :2], actual[0, :2] = (300, -999), (1, 2)
+    return nt.Case("cast", {"x": x}, actual, **more)
+
+
+def tied():
+    """NaN, as from a maximum that starts at zero, or from subtracting none at all."""
+    x = np.random.default_rng(6).uniform(-202, -200, (8, 33)).astype(np.float32)
+    return nt.Case("softmax", {"x": x}, x * np.nan)
+
+
+def inconclusive():
+    x = np.random.default_rng(7).standard_normal((4, 4096)).astype(np.float16)
+    return nt.Case("sum", {"x": x}, np.zeros(4, np.float16), axis=1, accumulate="float16")
+
+
+def narrow_sums(**more):
+    x = np.random.default_rng(0).uniform(1, 2, (8, 300)).astype(np.float16)
+    return nt.Case("sum", {"x": x}, np.cumsum(x, 1)[:, -1], axis=1, **more)
+
+
+def two_faults():
+    """Wrong values, and a stray write after them."""
+    x = np.float32([1, 4, 9, 16, 25, 36])
+    after = np.float32([*2 * np.sqrt(x), 9, 0])
+    return nt.Case("sqrt", {"x": x}, destination=nt.Destination(0 * after, after, (6,)))
+
+
+def too_long_to_list():
+    x = np.random.default_rng(8).uniform(1, 2, 12_000).astype(np.float32)
+    return nt.Case("sum", {"x": x}, np.float32(-12345))
+
+
 def awkward_cases():
     x = np.random.default_rng(2).uniform(1, 2, (2, 3, 4, 5, 6)).astype(np.float32)
     wide = np.array([0, 5e-324, 1e-300, 1.7e308, -1.7e308, np.inf, np.nan])
@@ -79,8 +132,16 @@ class Driver:
     """Works an explorer's controls as the browser would."""
 
     def __init__(self, explorer):
-        _, self.heatmap, self.status, self.tabs = explorer.children
+        self._top, _, self.status, self.tabs = explorer.children
         self._root = explorer
+
+    @property
+    def heatmap(self):
+        return self._root.children[1]
+
+    @property
+    def heading(self):
+        return Page(self._top.children[0].value).text
 
     def _descendants(self, widget):
         yield widget

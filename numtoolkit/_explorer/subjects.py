@@ -1,0 +1,67 @@
+"""What a heatmap can show: the output, a selection's indices, or the buffer around a view."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+from markupsafe import Markup
+
+from numtoolkit._case.destination import Destination
+from numtoolkit._engine.tensors import native
+from numtoolkit._explorer.element import buffer_panel, element_panel
+from numtoolkit._explorer.navigation import Index
+from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.measures import MEASURES, Measure, after_replay
+from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.investigation import Investigation
+
+# From an element's index, the axis across and the width in pixels.
+Describe = Callable[[Index, int, int], Markup]
+
+
+@dataclass(frozen=True)
+class Subject:
+    elements: Elements
+    layers: dict[str, Callable[[], Layer]]  # how to make each, by name; the first is shown
+    describe: Describe
+
+
+def of_output(errors: Comparison, finding: Investigation | None) -> Subject:
+    elements = Elements(errors, finding.case.expected if finding else None).held()
+    names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
+    layers = _layers(elements, *(MEASURES[name] for name in names))
+    if finding is not None and finding._model is not None:
+        residual = MEASURES["residual"]
+        layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
+    return Subject(elements, layers, partial(element_panel, elements))
+
+
+def of_indices(errors: Comparison) -> Subject:
+    elements = Elements(errors).held()
+    measure = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, harmless=0.5)
+    describe = partial(element_panel, elements, of_indices=True)
+    return Subject(elements, _layers(elements, measure), describe)
+
+
+def of_buffer(destination: Destination) -> Subject:
+    before, after = np.atleast_1d(destination.before, destination.after)
+    is_in_view = np.zeros(after.shape, bool)
+    destination._view(is_in_view)[...] = True
+    elements = Elements(compare_tensors(after, before), before).held()
+
+    def changed_bits(tile: Tile) -> np.ndarray:
+        """Not the values, since a NaN or a zero may have been written over another."""
+        old, new = (native(t).view(f"u{after.itemsize}") for t in (tile.given, tile.stored))
+        return np.where(is_in_view[tile.box], 0.0, np.bitwise_count(old ^ new))
+
+    layers = _layers(elements, Measure("stray bits changed", changed_bits, harmless=0.5))
+    return Subject(
+        elements, layers, lambda index, *_: buffer_panel(before, after, is_in_view, index)
+    )
+
+
+def _layers(elements: Elements, *measures: Measure) -> dict[str, Callable[[], Layer]]:
+    return {measure.label: partial(Layer, elements, measure) for measure in measures}
