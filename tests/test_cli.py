@@ -12,6 +12,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._cli import main
+from numtoolkit._ops.definition import REGISTRY
 
 FLAGSHIP = Path(__file__).parents[1] / "data" / "log_softmax_grad_miopen.safetensors"
 X = np.random.default_rng(0).standard_normal((2, 3, 4)).astype(np.float32)
@@ -53,6 +54,18 @@ def test_a_closed_pipe_loses_neither_the_report_nor_the_status():
     assert json.loads(Path("report.json").read_text())["verdict"] == "rounding"
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_one_line_and_loses_no_report():
+    command = [sys.executable, "-m", "numtoolkit", "investigate", "sum.safetensors", "--json"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([*command, "--report", "r.md"], stdout=full, stderr=subprocess.PIPE)
+    assert result.returncode == 2
+    assert (
+        result.stderr == b"numtoolkit: Cannot write to standard output: No space left on device.\n"
+    )
+    assert "sum.safetensors" in Path("r.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("line", "status"),
     [
@@ -91,11 +104,9 @@ def test_a_users_op_is_imported_on_request(numtoolkit, module):
     name = f"triple_from_{module.replace('.', '_')}"
     source = f"import numtoolkit as nt\nprint('hello')\n@nt.op\ndef {name}(m, x): return 3 * x"
     Path("my_ops.py").write_text(source)
-    script = f"""
-import numpy as np, numtoolkit as nt, my_ops
-nt.Case("{name}", {{"x": np.float32(2)}}, np.float32(6)).save("mine.safetensors")
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    exec(source, {})
+    nt.Case(name, {"x": np.float32(2)}, np.float32(6)).save("mine.safetensors")
+    del REGISTRY[name]  # as in another process
 
     status, _, err = numtoolkit("investigate mine.safetensors")
     assert (status, "--import" in err, err.count("\n")) == (2, True, 1)
@@ -147,6 +158,7 @@ def test_a_warning_is_one_line_beside_the_result(numtoolkit):
         ("investigate sum.safetensors --seconds -1", "seconds=-1"),
         ("investigate sum.safetensors --import missing.py", "Cannot import missing.py"),
         ("investigate sum.safetensors --report missing/report.json", "missing/report.json"),
+        ("bisect sum.safetensors --out small.html", "name in .safetensors"),
         ("compare x.npy sum.npy", "shape (3,)"),
         ("compare x.bin x.npy", ":dtype=bf16:shape="),
         ("compare both.npz x.npy", ":name="),

@@ -2,16 +2,23 @@
 
 import argparse
 import io
+import signal
 import sys
+import threading
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from numtoolkit._cli import bisect, compare, investigate, triage
 from numtoolkit._errors import InputError
 
 _COMMANDS = {"investigate": investigate, "compare": compare, "bisect": bisect, "triage": triage}
-_BAD_INPUT, _OUR_FAULT, _INTERRUPTED = 2, 3, 130
+_BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143
+
+
+class _Terminated(BaseException):
+    """Not a KeyboardInterrupt, after which a search would go on to save what it has."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = _show_warning
             return int(_COMMANDS[args.command].run(args))
     except InputError as error:
@@ -27,9 +34,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except _Terminated:
+        print(f"numtoolkit: {args.command} was stopped by SIGTERM.", file=sys.stderr)
+        return _TERMINATED
     except Exception:  # Python's own status for this is 1, which here is a verdict
         traceback.print_exc()
         return _OUR_FAULT
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that worker processes are stopped, and half-written files removed."""
+
+    def terminate(*_: object) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

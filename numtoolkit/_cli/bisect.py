@@ -15,6 +15,7 @@ from numtoolkit._case.op_imports import import_ops
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
+from numtoolkit._report.saving import refuse_report_name
 from numtoolkit._results.bisection import Bisection
 
 _LANGUAGES = {".py": "python"} | dict.fromkeys((".h", ".hpp", ".cc", ".cpp", ".cu", ".hip"), "cpp")
@@ -48,9 +49,11 @@ def run(args: argparse.Namespace) -> int:
     _check_paths(args)
     kernel = _kernel(args)  # first, since its module may define the case's op
     small = bisect(options.case_from(args), kernel, calls=args.calls, seconds=args.seconds)
-    print(small, flush=True)
-    small.case.save(args.out)
-    print(f"\nCase: {args.out}")
+    try:
+        options.say(f"{small}\n")
+    finally:
+        small.case.save(args.out)
+    options.say(f"Case: {args.out}")
     for path in args.reproducer:
         _write_reproducer(small, path)
     return 0
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_paths(args: argparse.Namespace) -> None:
     """Before a search whose result would otherwise be lost."""
+    refuse_report_name(args.out)
     for path in args.reproducer:
         if Path(path).suffix.lower() not in _LANGUAGES:
             raise InputError(f"--reproducer {path} must end in one of: {', '.join(_LANGUAGES)}.")
@@ -93,4 +97,4 @@ def _write_reproducer(small: Bisection, path: str) -> None:
     source = small.reproducer(language=_LANGUAGES[Path(path).suffix.lower()])
     with replacing(path) as file:
         file.write(source.encode())
-    print(f"Reproducer: {path}")
+    options.say(f"Reproducer: {path}")

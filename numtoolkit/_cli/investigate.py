@@ -22,9 +22,11 @@ def run(args: argparse.Namespace) -> int:
     if case.actual is None:
         print("numtoolkit: no --actual, so this judges the package's own kernel.", file=sys.stderr)
     found = investigate(case, seconds=args.seconds)
-    options.show(found, args)
-    if args.report is not None:
-        found.save(args.report)
-        if not args.json:
-            print(f"Report: {args.report}", file=sys.stderr)
+    try:
+        options.show(found, args)
+    finally:  # a report is still wanted where standard output is full
+        if args.report is not None:
+            found.save(args.report)
+    if args.report is not None and not args.json:
+        print(f"Report: {args.report}", file=sys.stderr)
     return int(found.verdict != "rounding")

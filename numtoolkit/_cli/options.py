@@ -59,10 +59,17 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def show(result: Any, args: argparse.Namespace) -> None:
+    say(json.dumps(result.to_dict(), indent=2) if args.json else result)
+
+
+def say(text: object) -> None:
     try:
-        print(json.dumps(result.to_dict(), indent=2) if args.json else result, flush=True)
-    except BrokenPipeError:  # as after `| head`; the report and the status are still wanted
+        print(text, flush=True)
+    except OSError as error:
+        # Or Python would try again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # after `| head`, the status is still wanted
+            raise InputError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def case_from(args: argparse.Namespace) -> Case:
@@ -85,6 +92,8 @@ def case_from(args: argparse.Namespace) -> Case:
         unset = dict.fromkeys((*_OUTPUTS, "tolerance", "destination", "note"))
         return Case._from_arguments(unset | given | changes)
     case = Case.from_onnx(args.case) if os.path.isdir(args.case) else open_case(args.case)
+    if not (changes or inputs or params):
+        return case
     if "actual" in changes:
         changes["destination"] = None
     return case._replace(inputs=case.inputs | inputs, params=case.params | params, **changes)
