@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.displays import Page, inconclusive
 
 import numtoolkit as nt
 from numtoolkit._cli import main
@@ -68,28 +70,39 @@ def test_a_run_is_grouped_indexed_and_resumed(folder, capsys):
     nt.Case("sqrt", {"x": X}).save(folder / "no_output.safetensors")
     save_doubled(folder / "b_crash.safetensors", "crash")
     save_doubled(folder / "mine.safetensors", "none")
-    ops = folder.parent / "ops.py"
+    ops, elsewhere = folder.parent / "ops.py", folder.parent / "elsewhere"
+    elsewhere.mkdir()
+    inconclusive().save(elsewhere / "wide.safetensors")
+    for link, to in {"linked": elsewhere, "again": "gpu 1", "gpu 1/up": "..", "z": "gone"}.items():
+        (folder / link).symlink_to(to)
 
     result = nt.triage(folder, workers=1, imports=[ops])
     assert list(files_by_verdict(result).items()) == [
         (("sum", "wrong"), ["a.safetensors", "gpu 1/a.SafeTensors"]),
+        (("sum", "inconclusive"), ["linked/wide.safetensors"]),
         (("doubled", "rounding"), ["mine.safetensors"]),
         (("sqrt", "rounding"), ["healthy.safetensors"]),
     ]
     assert result.groups[0].cause == nt.investigate(nt.Case.load(folder / "a.safetensors")).cause
-    cut, crashed, no_output = result.skipped
+    cut, crashed, no_output, broken = result.skipped
+    assert (broken.file, "link to gone" in broken.reason) == ("z", True)
     assert (cut.file, crashed.file) == ("<b>cut.safetensors", "b_crash.safetensors")
     assert ("status 7" in crashed.reason, "no output" in no_output.reason) == (True, True)
-    assert repr(result).startswith("7 cases: 2 wrong, 2 rounding, 3 skipped")
+    assert repr(result).startswith("9 cases: 2 wrong, 1 inconclusive, 2 rounding, 4 skipped")
 
     page = result.index.read_text(encoding="utf-8")
     links = set(re.findall(r'href="(reports/[^"]+)"', page))
-    assert [(result.index.parent / link).is_file() for link in links] == [True] * 4
+    assert [(result.index.parent / link).is_file() for link in links] == [True] * 5
+    for case in (case for group in result.groups for case in group.cases):
+        report = (result.index.parent / case.report).read_text(encoding="utf-8")
+        assert f"From the file {case.file}" in Page(report).text
     assert "test_sum[&lt;script&gt;" in page
     assert not re.search("<script|<b>cut", page + result._repr_html_())
     assert json.loads(result.index.with_suffix(".json").read_text()) == result.to_dict()
 
-    # Of the four findings, one case changes, one record is damaged, and two stay.
+    # Of the findings, one case goes, one changes, one record is damaged, and two stay.
+    (elsewhere / "wide.safetensors").unlink()
+    (mine := result.index.parent / "reports" / "notes-0123abcd.json").write_text("{}")
     for skipped in result.skipped:
         (folder / skipped.file).unlink()
     nt.Case("sqrt", {"x": X}, X).save(folder / "healthy.safetensors")
@@ -101,6 +114,31 @@ def test_a_run_is_grouped_indexed_and_resumed(folder, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert (facts["counts"], facts["reused"]) == ({"wrong": 3, "rounding": 1}, 2)
     assert kept.stat().st_mtime_ns == written
+    listed = {Path(case["report"]).stem for group in facts["groups"] for case in group["cases"]}
+    assert {file.stem for file in kept.parent.iterdir()} == {*listed, mine.stem}
+
+    for case in (case for group in facts["groups"] for case in group["cases"]):
+        (folder / case["file"]).unlink()
+    assert main(["triage", str(folder)]) == 2
+    assert [file for file in result.index.parent.rglob("*") if file.is_file()] == [mine]
+
+
+def test_sigterm_ends_the_workers_too_with_one_line(folder):
+    (folder / "stalled").mkdir()
+    save_doubled(folder / "stalled" / "a.safetensors", "stall")
+    marker = folder.parent / "busy"
+    command = [sys.executable, "-m", "numtoolkit", "triage", folder / "stalled"]
+    command += ["--import", folder.parent / "ops.py"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while process.poll() is None and not (marker.exists() and marker.read_text()):
+                time.sleep(0.05)
+            process.terminate()
+            _, err = process.communicate(timeout=60)  # a worker left running would hold the pipe
+        finally:
+            marker.write_text("")
+    assert process.returncode == 143
+    assert err.replace("noise\n", "") == "numtoolkit: triage was stopped by SIGTERM.\n"
 
 
 def test_an_interrupted_run_keeps_what_it_finished(folder, monkeypatch):
@@ -127,7 +165,7 @@ def test_a_dask_cluster_survives_a_killed_worker(folder):
     with (
         ThreadPoolExecutor(1) as background,
         distributed.LocalCluster(
-            n_workers=2,
+            n_workers=1,  # which its nanny starts again
             threads_per_worker=1,
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",

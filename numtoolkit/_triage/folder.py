@@ -1,10 +1,10 @@
-"""Find a folder's cases, investigate those not yet done, and write the index."""
+"""Investigate those of a folder's cases that are not yet done, and write the index."""
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,11 @@ from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._triage import processes
+from numtoolkit._triage.listing import case_files
 from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
 
 _MOST_DEFAULT_WORKERS = 8  # each may start JAX on the one GPU
+_RECORD = re.compile(rb'\{"[0-9a-f]{64} \[')  # how a record starts
 
 
 def triage(
@@ -53,11 +55,21 @@ def triage(
         "imports": [_module(os.fspath(module)) for module in modules],
         "seconds": None if seconds is None else checked_seconds(seconds),
     }
-    records = {name: _Record(name, target) for name in _case_files(root)}
+    names, unreadable = case_files(root)
+    if not names:
+        if output is None and _forget_all_but((), target):  # an earlier run of this very folder
+            for stale in ("index.html", "index.json"):
+                (target / stale).unlink(missing_ok=True)
+        raise InputError(
+            f"There is no .safetensors case under {root}. Give the folder that pytest's summary "
+            "names, or one that Case.save wrote to."
+        )
+    records = {name: _Record(name, target) for name in names}
     stamp = [installed_version("numtoolkit"), seconds, *map(_source_digest, settings["imports"])]
     _make_folder(target / "reports")
 
-    replies, jobs, keys = {}, {}, {}
+    replies: dict[str, dict[str, Any]] = {}
+    jobs, keys = {}, {}
     for name, record in records.items():
         try:
             keys[name] = f"{_digest(root / name)} {stamp}"
@@ -67,7 +79,8 @@ def triage(
         if saved := record.load(keys[name]):
             replies[name] = saved
         else:
-            jobs[name] = {"path": str(root / name), "report": str(record.report), **settings}
+            paths = {"path": str(root / name), "report": str(record.report)}
+            jobs[name] = {"name": name, **paths, **settings}
     reused = sum("error" not in reply for reply in replies.values())
 
     if scheduler is None:
@@ -80,13 +93,18 @@ def triage(
             records[name].save(keys[name], reply)
             progress.update()
 
-    entries = [records[name].entry(r) for name, r in replies.items() if "error" not in r]
-    skipped = [
-        Skipped(name, replies[name]["error"]) for name in records if "error" in replies[name]
-    ]
-    result = Triage(grouped(entries), tuple(skipped), reused, target / "index.html")
+    done = {name: reply for name, reply in replies.items() if "error" not in reply}
+    reasons = unreadable | {name: replies[name]["error"] for name in records.keys() - done}
+    result = Triage(
+        grouped([records[name].entry(reply) for name, reply in done.items()]),
+        tuple(Skipped(*item) for item in sorted(reasons.items())),
+        reused,
+        target / "index.html",
+        {name: reply["digest"] for name, reply in done.items()},
+    )
     _write(target / "index.json", json.dumps(result.to_dict(), indent=2))
     _write(result.index, result._page(root))
+    _forget_all_but({records[name].report for name in done}, target)
     return result
 
 
@@ -104,7 +122,9 @@ class _Record:
         return self.target / "reports" / f"{readable}-{unique}.html"
 
     def entry(self, reply: dict[str, Any]) -> Entry:
-        return Entry(file=self.name, report=f"reports/{self.report.name}", **reply)
+        facts: dict[str, Any] = reply | {"causes": tuple(reply["causes"])}
+        del facts["digest"]
+        return Entry(file=self.name, report=f"reports/{self.report.name}", **facts)
 
     def load(self, key: str) -> dict[str, Any] | None:
         """An earlier run's reply, if it is whole and was for the same bytes and settings."""
@@ -116,10 +136,18 @@ class _Record:
         return dict(reply) if self.report.exists() else None
 
     def save(self, key: str, reply: dict[str, Any]) -> None:
-        if "error" in reply:
-            self.report.unlink(missing_ok=True)  # an earlier run's, of another case
-        else:
+        if "error" not in reply:
             _write(self.report.with_suffix(".json"), json.dumps({key: reply}))
+
+
+def _forget_all_but(reports: Collection[Path], target: Path) -> bool:
+    """Remove the other reports that a run wrote, known by their records. Whether there were any."""
+    others = [f for f in target.glob("reports/*.json") if f.with_suffix(".html") not in reports]
+    ours = [file for file in others if file.is_file() and _RECORD.match(file.read_bytes())]
+    for file in ours:
+        file.with_suffix(".html").unlink(missing_ok=True)
+        file.unlink()
+    return bool(ours)
 
 
 def _absolute(role: str, path: object) -> Path:
@@ -128,18 +156,6 @@ def _absolute(role: str, path: object) -> Path:
 
 def _module(name: str) -> str:
     return str(_absolute("imports", name)) if name.endswith(".py") else name
-
-
-def _case_files(root: Path) -> list[str]:
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Give the one in which the cases were saved.")
-    paths = (p for p in root.rglob("*") if p.suffix.lower() == ".safetensors" and not p.is_dir())
-    if not (names := sorted(path.relative_to(root).as_posix() for path in paths)):
-        raise InputError(
-            f"There is no .safetensors case under {root}. Give the folder that pytest's summary "
-            "names, or one that Case.save wrote to."
-        )
-    return names
 
 
 def _digest(path: str | Path) -> str:

@@ -21,6 +21,7 @@ Message: TypeAlias = dict[str, Any]
 
 _CONNECT_SECONDS = 10
 _IDLE: defaultdict[str, list["subprocess.Popen[str]"]] = defaultdict(list)  # by run
+_STARTED: defaultdict[str, list["subprocess.Popen[str]"]] = defaultdict(list)
 
 
 def _start() -> "subprocess.Popen[str]":
@@ -37,7 +38,7 @@ def _perform(run: str, job: Message) -> Message:
     try:
         process = _IDLE[run].pop()
     except IndexError:
-        process = _start()
+        _STARTED[run].append(process := _start())
     assert process.stdin is not None
     assert process.stdout is not None
     with suppress(BrokenPipeError):
@@ -57,9 +58,12 @@ def _stop(process: "subprocess.Popen[str]") -> int:
     return process.wait()
 
 
-def _stop_idle(run: str) -> None:
+def _stop_all(run: str) -> None:
+    """A busy one's answer is no longer wanted. The thread that waits for it sees it end."""
     for process in _IDLE.pop(run, []):
         _stop(process)
+    for process in _STARTED.pop(run, []):
+        process.terminate()
 
 
 def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, Message]]:
@@ -70,8 +74,10 @@ def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, M
         for future in as_completed(names):
             yield names[future], future.result()
     finally:
-        threads.shutdown(cancel_futures=True)
-        _stop_idle(run)
+        threads.shutdown(wait=False, cancel_futures=True)
+        _stop_all(run)
+        threads.shutdown()
+        _stop_all(run)  # any that a thread was just starting, or giving back
 
 
 def on_cluster(jobs: Mapping[str, Message], scheduler: str) -> Generator[tuple[str, Message]]:
@@ -101,4 +107,4 @@ def on_cluster(jobs: Mapping[str, Message], scheduler: str) -> Generator[tuple[s
                 yield names[future], reply
         finally:
             client.cancel(list(names))
-            client.run(_stop_idle, run, on_error="ignore")
+            client.run(_stop_all, run, on_error="ignore")

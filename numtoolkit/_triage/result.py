@@ -1,14 +1,14 @@
 """What a triage found, as data, text and an index page."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._wording import amount, counted, json_ready, sentence
 
-_WORST_FIRST = ("wrong", "imprecise", "convention", "rounding")
+_WORST_FIRST = ("wrong", "imprecise", "convention", "inconclusive", "rounding")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Entry:
     fix: str | None
     max_ulp: float
     report: str  # relative to the index page
+    causes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Triage:
     skipped: tuple[Skipped, ...]
     reused: int  # findings that an earlier run had saved
     index: Path
+    # By file: the finding's title, sections and reproducer, which the index page shows.
+    _digests: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
 
     @property
     def _counts(self) -> dict[str, int]:
@@ -79,6 +82,7 @@ class Triage:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, as in index.json. An infinite error is the string "inf"."""
         facts = {"version": RESULT_VERSION, "counts": self._counts} | asdict(self)
+        del facts["_digests"]
         return dict(json_ready(facts | {"index": str(self.index)}))
 
     def __repr__(self) -> str:
