@@ -13,6 +13,8 @@ from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.measures import MEASURES, ULPS
 from numtoolkit._measure.pooling import View
 
+plt.switch_backend("agg")
+
 AWKWARD = awkward_cases()
 
 
