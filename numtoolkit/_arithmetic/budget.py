@@ -87,6 +87,8 @@ class Budget:
 
     def apply(self, node: Node, args: list[Estimate]) -> Estimate:
         xp, values = self.xp, [arg.value for arg in args]
+        if node.step == "within":
+            return Estimate(*values)
         value = ELEMENTWISE[node.step].compute(xp, *values)
         bound = inherited_error(xp, node.step, value, values, [arg.bound for arg in args])
         if node.slack:

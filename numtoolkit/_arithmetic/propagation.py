@@ -6,18 +6,13 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.arrays import Array, total
+from numtoolkit._program.steps import ELEMENTWISE
 
 
 def own_error(step: str, value: Array, operands: list[Array], unit: float) -> Array:
-    """What a step inside a kernel may add. Inner functions may be the hardware's fast ones."""
-    if step in ("exp", "exp2"):
-        return (8 * unit + 2 * unit * abs(operands[0])) * value
-    if step in ("log", "log2"):
-        return 8 * unit * (abs(value) + 1)
-    if step == "fma":  # as much as the two steps that it stands for
-        return unit * (abs(value) + abs(operands[0] * operands[1]))
-    roundings = {"div": 4, "sqrt": 4, "rsqrt": 4, "tanh": 10}.get(step, 1)
-    return roundings * unit * abs(value)
+    """What a step inside a kernel may add; for an exact step, what holding its result does."""
+    allowance = ELEMENTWISE[step].allowance
+    return unit * (abs(value) if allowance is None else allowance(value, *operands))
 
 
 def inherited_error(
@@ -47,7 +42,22 @@ def inherited_error(
         return functools.reduce(xp.fmax, [error for error in errors if error is not None])
     if step in ("add", "sub", "neg", "abs", "copy", "flush", "mod"):
         return total(*errors)
-    return _through_function(xp, step, value, operands[0], errors[0])
+    if step in ("finite", "square", "exp", "exp2", "tanh", "sqrt", "rsqrt", "log", "log2"):
+        return _through_function(xp, step, value, operands[0], errors[0])
+    return moved_by(xp, step, value, operands, errors)
+
+
+def moved_by(
+    xp: Any, step: str, value: Array, operands: list[Array], errors: list[Array | None]
+) -> Array:
+    """The same for any step, from its values at the two ends of each operand's range."""
+
+    def at(place: int, offset: Array) -> Array:
+        shifted = [*operands[:place], operands[place] + offset, *operands[place + 1 :]]
+        return xp.fmax(abs(ELEMENTWISE[step].compute(xp, *shifted) - value), 0.0)
+
+    uncertain = ((place, error) for place, error in enumerate(errors) if error is not None)
+    return total(*(xp.maximum(at(place, error), at(place, -error)) for place, error in uncertain))
 
 
 def _through_function(xp: Any, step: str, value: Array, operand: Array, error: Array) -> Array:

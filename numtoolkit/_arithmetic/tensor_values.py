@@ -1,0 +1,104 @@
+"""The float64 value of each kind of stage that computes, in NumPy or JAX."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic import exact
+from numtoolkit._floats.arrays import Array, Shape, namespace
+from numtoolkit._floats.formats import Format
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._floats.store import Store
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.stages import Stage
+from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
+
+_UFUNCS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def value_of(xp: Any, stage: Stage, args: list[Array]) -> Array:
+    """Axes that the stage works along are whole in its operands."""
+    x = args[0]
+    match stage.kind:
+        case "map":
+            return ELEMENTWISE[stage.step].compute(xp, *args)
+        case "declare" | "opaque":
+            return x
+        case "convert":
+            assert stage.format is not None
+            return converted(x, stage.format, stage.step)
+        case "contract":
+            return contracted(x, args[1], stage.axes)
+        case "reduce":
+            return reduced(stage.step, x, stage.axes)
+        case "scan":
+            return scanned(stage.step, x, stage.axis)
+        case "scatter":
+            return scattered(stage.step, x, args[1], stage.axis, stage.shape[stage.axis])
+        case "rank":
+            order = xp.argsort(x, stage.axis, stable=True)
+            return xp.take(order, xp.arange(stage.shape[stage.axis]), stage.axis).astype(float)
+    raise ValueError(f"{stage.kind} is not a kind of stage that computes")
+
+
+def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
+    if not fmt.is_integer:
+        return round_to(x, fmt, mode or "nearest_even")
+    # A 64-bit integer that float64 holds exactly cannot have wrapped.
+    wrap = Store(fmt, "toward_zero", "wrap")
+    return namespace(x).trunc(x) if fmt.precision > 53 else wrap.round(x)
+
+
+def contracted(a: Array, b: Array, axes: Shape) -> Array:
+    """The sum of `a * b` over `axes`, as one batched matrix product."""
+    kept = [axis for axis in range(a.ndim) if axis not in axes]
+    rows = [axis for axis in kept if b.shape[axis] == 1 != a.shape[axis]]
+    columns = [axis for axis in kept if a.shape[axis] == 1 != b.shape[axis]]
+    batch = [axis for axis in kept if axis not in rows and axis not in columns]
+
+    def matrices(x: Array, *groups: list[int]) -> Array:
+        order = [axis for group in groups for axis in group]
+        lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return x.transpose(order + [a for a in range(x.ndim) if a not in order]).reshape(lengths)
+
+    product = matrices(a, batch, rows, list(axes)) @ matrices(b, batch, list(axes), columns)
+    lengths = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns)]
+    order = np.argsort([*batch, *rows, *columns, *axes]).tolist()
+    return product.reshape(lengths + [1] * len(axes)).transpose(order)
+
+
+def reduced(step: str, x: Array, axes: Shape) -> Array:
+    if step in ("max", "min"):
+        return exact.select(Node(step), x, axes, None)
+    return getattr(x, step)(axes, keepdims=True)
+
+
+def scanned(step: str, x: Array, axis: int) -> Array:
+    if namespace(x) is np:
+        return getattr(np, _UFUNCS[step]).accumulate(x, axis)
+    import jax
+
+    return getattr(jax.lax, f"cum{step}")(x, axis)
+
+
+def _grid(xp: Any, shape: Shape, index: Array, axis: int) -> tuple[Array, ...]:
+    others = xp.indices(shape, sparse=True)
+    return (*others[:axis], index.astype(np.int64), *others[axis + 1 :])
+
+
+def scattered(step: str, values: Array, index: Array, axis: int, length: int) -> Array:
+    xp = namespace(values, index)
+    shape = (*values.shape[:axis], length, *values.shape[axis + 1 :])
+    result, grid = xp.full(shape, IDENTITY[step]), _grid(xp, shape, index, axis)
+    if xp is not np:
+        return getattr(result.at[grid], {"sum": "add", "prod": "multiply"}.get(step, step))(values)
+    getattr(np, _UFUNCS[step]).at(result, grid, values)
+    return result
+
+
+def gathered(x: Array, index: Array, axis: int) -> Array:
+    xp = namespace(x, index)
+    if index.size == index.shape[axis]:
+        return xp.take(x, index.reshape(-1).astype(np.int64), axis)
+    return xp.take_along_axis(x, index.astype(np.int64), axis)

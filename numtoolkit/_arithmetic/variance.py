@@ -1,0 +1,337 @@
+"""The arithmetic that carries a variance beside each float64 value of a program.
+
+docs/budget.md derives every constant here.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic.propagation import moved_by
+from numtoolkit._arithmetic.tensor_values import (
+    contracted,
+    converted,
+    reduced,
+    scanned,
+    scattered,
+    value_of,
+)
+from numtoolkit._floats.arrays import Array, total
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
+from numtoolkit._program.stages import Stage
+from numtoolkit._program.steps import ELEMENTWISE, on_arrays
+from numtoolkit._program.structure import is_held_by, sources_of, steadied
+
+DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
+UNKNOWN = 1e100  # the variance of a value that could be anything
+_JUMP = 3.5  # deviations in a jump that may go either way; a sum of a few stays within the limit
+_LONGEST_DRIFT = 256  # equal terms that one accumulator of a parallel sum may add in a row
+
+
+class Level(enum.IntEnum):
+    """What a kernel rounds to a narrow type. Each level includes those before it."""
+
+    WORKING = 0  # nothing
+    OPERANDS = 1  # each product's operands
+    SCALED_OPERANDS = 2  # an operand, after multiplying it by the product's scale
+    DECLARED = 3  # what the function, as written, holds in a narrow type
+    EVERYTHING = 4
+
+
+class Spread(NamedTuple):
+    value: Array
+    variance: Array | None = None  # None where a correct kernel has exactly `value`
+    # One signed deviation of the errors that neighbours have in common, as from a row's divisor.
+    # `variance` includes them; a sum needs them apart, since they do not average out.
+    shared: Array | None = None
+
+    def each(self, change: Callable[[Array], Array]) -> "Spread":
+        return Spread(*(None if part is None else change(part) for part in self))
+
+
+@dataclass(frozen=True)
+class Precision:
+    working: Format
+    storage: Format | None  # the case's 16-bit type, if it has one
+    level: Level = Level.WORKING
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """The arithmetic that carries values alone."""
+
+    xp: Any = np
+
+    def leaf(self, stage: Stage, value: Array) -> Spread:
+        return Spread(value)
+
+    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
+        return Spread(value_of(self.xp, stage, [arg.value for arg in args]))
+
+
+@dataclass(frozen=True, eq=False)
+class Variances:
+    precision: Precision
+    whole: Collection[Stage]  # those that are integers
+    scaled: Collection[Stage]  # the products whose result is then scaled
+    xp: Any = np
+
+    @cached_property
+    def _unit(self) -> float:
+        """In float64 the reference errs as much as the kernel."""
+        working = self.precision.working
+        return working.unit_roundoff * (2 if working is FLOAT64 else 1)
+
+    def leaf(self, stage: Stage, value: Array) -> Spread:
+        working = self.precision.working
+        if stage in self.whole or is_held_by(stage, working):
+            return Spread(value)
+        return Spread(value, self._sane(self._rounding(value.astype(float), working)))
+
+    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
+        value = value_of(self.xp, stage, [arg.value for arg in args])
+        result: Spread = getattr(self, f"_{stage.kind}")(stage, value, *args)
+        level, storage = self.precision.level, self.precision.storage
+        if level is Level.EVERYTHING and storage is not None and self._rounds(stage):
+            result = self._held(result, storage)
+        if result.variance is None or self.xp.isfinite(result.variance.sum()):
+            return result
+        return self._mended(result)
+
+    def _rounds(self, stage: Stage) -> bool:
+        if stage.kind == "map":
+            return ELEMENTWISE[stage.step].rounds and stage not in self.whole
+        return stage.step in ("sum", "dot", "prod") and stage not in self.whole
+
+    def _sane(self, variance: Array) -> Array:
+        return self.xp.where(self.xp.isfinite(variance), variance, 0.0)
+
+    def _mended(self, result: Spread) -> Spread:
+        """An infinite value is sure, and so is a finite one that met it only as 0 * inf."""
+        xp, variance = self.xp, result.variance
+        is_unknown = (variance == np.inf) & xp.isfinite(result.value)
+        shared = None if result.shared is None else self._sane(result.shared)
+        return Spread(result.value, xp.where(is_unknown, UNKNOWN, self._sane(variance)), shared)
+
+    def _rounding(self, value: Array, fmt: Format) -> Array:
+        """The variance of one rounding. Among subnormals it stays, until the value is smaller."""
+        size = abs(value)
+        deviation = size * (fmt.epsilon / 4)
+        if fmt.smallest_normal > FLOAT32.smallest_normal:
+            deviation = self.xp.maximum(
+                deviation, self.xp.minimum(size, fmt.smallest_subnormal / 3)
+            )
+        return deviation * deviation
+
+    def _held(self, x: Spread, fmt: Format) -> Spread:
+        return x._replace(variance=total(x.variance, self._rounding(x.value, fmt)))
+
+    def _declare(self, stage: Stage, value: Array, x: Spread) -> Spread:
+        fmt = stage.format
+        assert fmt is not None
+        # A hypothesis marks what it says that the kernel does round, at any level.
+        applies = self.precision.level >= Level.DECLARED or stage.step == "held"
+        if not applies or fmt.holds(self.precision.working) or is_held_by(stage, fmt):
+            return x
+        if stage in self.whole:
+            is_long = abs(value) > 2.0**fmt.precision
+            return x._replace(variance=total(x.variance, is_long * self._rounding(value, fmt)))
+        return self._held(x, fmt)
+
+    def _convert(self, stage: Stage, value: Array, x: Spread) -> Spread:
+        if x.variance is None or stage.format is None:
+            return Spread(value)
+        reach = DEVIATIONS * self.xp.sqrt(x.variance)
+        low, high = (converted(x.value + r, stage.format, stage.step) for r in (-reach, reach))
+        return Spread(value, (self.xp.fmax(abs(low - value), abs(high - value)) / _JUMP) ** 2)
+
+    def _opaque(self, stage: Stage, value: Array, _: Spread, deviation: Spread) -> Spread:
+        return Spread(value, deviation.value**2)
+
+    def _map(self, stage: Stage, value: Array, *args: Spread) -> Spread:
+        xp, step, values = self.xp, ELEMENTWISE[stage.step], [arg.value for arg in args]
+        if steadied(stage) is not None:  # whatever is subtracted cancels later
+            args = args[0], Spread(values[1])
+        variance = shared = None
+        if step.jumps and any(arg.variance is not None for arg in args):
+            reaches = [None if a.variance is None else DEVIATIONS * a.variance**0.5 for a in args]
+            variance = (moved_by(xp, stage.step, value, values, reaches) / _JUMP) ** 2
+        elif stage.step == "where":
+            return self._where(value, *args)
+        else:
+            for arg, source, slope in zip(args, stage.args, step.slopes, strict=False):
+                if arg.variance is None:
+                    continue
+                factor = slope(on_arrays(xp), value, *values)
+                common = arg.variance**0.5 if source.size < stage.size else arg.shared
+                is_one = isinstance(factor, float)
+                variance = total(variance, arg.variance if is_one else arg.variance * factor**2)
+                shared = shared if common is None else total(shared, common * factor)
+        if step.allowance is not None and stage not in self.whole:
+            deviation = step.allowance(value, *values) * (self._unit / 2)
+            if stage.step in ("add", "sub"):  # which cannot lose more than an operand
+                small = min(values, key=lambda operand: operand.size)
+                others = values if small.size == value.size else [small]
+                for operand in others:
+                    deviation = xp.minimum(deviation, abs(operand))
+            elif stage.step in ("exp", "exp2"):  # and these flush what is subnormal
+                deviation = deviation + self.precision.working.smallest_normal
+            variance = total(variance, deviation * deviation)
+        parts = (None if p is None else xp.broadcast_to(p, value.shape) for p in (variance, shared))
+        return Spread(value, *parts)
+
+    def _where(self, value: Array, condition: Spread, a: Spread, b: Spread) -> Spread:
+        xp = self.xp
+
+        def chosen(x: Array | None, y: Array | None) -> Array | None:
+            if x is None and y is None:
+                return None
+            sides = (0.0 if part is None else part for part in (x, y))
+            return xp.broadcast_to(xp.where(condition.value != 0, *sides), value.shape)
+
+        variance = chosen(a.variance, b.variance)
+        if condition.variance is not None:
+            gap = xp.minimum((a.value - b.value) ** 2, UNKNOWN)
+            variance = total(variance, xp.where(condition.variance > 0, gap / _JUMP**2, 0.0))
+        return Spread(value, variance, chosen(a.shared, b.shared))
+
+    def _summation(self, stage: Stage, count: Any, value: Array, magnitude: Array) -> Array:
+        """The variance that adding `count` terms adds; `magnitude` sums their sizes."""
+        unit = self._unit if stage.format is None else stage.format.unit_roundoff
+        run = count if stage.kind == "scan" else np.minimum(count, _LONGEST_DRIFT)
+        return (count * (unit / 4) ** 2) * magnitude**2 + (run * (unit / 16) * value) ** 2
+
+    def _combined(
+        self, stage: Stage, value: Array, x: Spread, count: Any, over: Callable[[str, Array], Array]
+    ) -> Spread:
+        """A reduction, scan or scatter. `over(step, terms)` combines terms as the stage does."""
+        xp = self.xp
+        if stage.step in ("max", "min"):
+            if x.variance is None:
+                return Spread(value)
+            reach = xp.sqrt(x.variance) * (DEVIATIONS if stage.step == "max" else -DEVIATIONS)
+            return Spread(value, ((over(stage.step, x.value + reach) - value) / DEVIATIONS) ** 2)
+        if stage.step == "prod":
+            relative = 0 if x.variance is None else over("sum", self._sane(x.variance / x.value**2))
+            return Spread(value, (relative + count * self._unit**2) * value**2)
+        inherited = None if x.variance is None else over("sum", x.variance)
+        common = None if x.shared is None else over("sum", x.shared) ** 2
+        if stage in self.whole and not bool((abs(value) > 1 / self._unit).any()):
+            return Spread(value, total(inherited, common))
+        own = self._summation(stage, count, value, over("sum", abs(x.value)))
+        return Spread(value, total(inherited, common, own, self._aligned(stage.args[0], value)))
+
+    def _aligned(self, terms: Stage, value: Array) -> Array | None:
+        """Equal terms all round the same way, which moves their sum by up to one roundoff."""
+        while terms.kind in ("arrange", "reshape"):
+            terms = terms.args[0]
+        is_held = self.precision.level >= Level.DECLARED and terms.kind == "declare"
+        if not is_held or terms.format is None or is_held_by(terms, terms.format):
+            return None
+        return (value * (terms.format.unit_roundoff / 5)) ** 2
+
+    def _reduce(self, stage: Stage, value: Array, x: Spread) -> Spread:
+        count = math.prod(x.value.shape[axis] for axis in stage.axes)
+        return self._combined(stage, value, x, count, lambda s, t: reduced(s, t, stage.axes))
+
+    def _scan(self, stage: Stage, value: Array, x: Spread) -> Spread:
+        shape = [-1 if axis == stage.axis else 1 for axis in range(value.ndim)]
+        counts = np.arange(1, value.shape[stage.axis] + 1).reshape(shape)
+        return self._combined(stage, value, x, counts, lambda s, t: scanned(s, t, stage.axis))
+
+    def _scatter(self, stage: Stage, value: Array, x: Spread, index: Spread) -> Spread:
+        def over(step: str, terms: Array) -> Array:
+            return scattered(step, terms, index.value, stage.axis, value.shape[stage.axis])
+
+        counts = np.asarray(over("sum", self.xp.ones(index.value.shape)))
+        result = self._combined(stage, value, x, np.maximum(counts - 1, 0), over)
+        if index.variance is None:
+            return result
+        doubt = UNKNOWN * (index.variance > 0).any(stage.axis, keepdims=True)
+        return Spread(value, self.xp.broadcast_to(total(result.variance, doubt), value.shape))
+
+    def _rank(self, stage: Stage, value: Array, x: Spread) -> Spread:
+        """A position is in doubt if its value could trade places with a neighbour in the order."""
+        xp, axis = self.xp, stage.axis
+        if x.variance is None and stage.step == "first":
+            return Spread(value)
+        order = xp.argsort(x.value, axis, stable=True)
+        ranked = x.each(lambda part: xp.moveaxis(xp.take_along_axis(part, order, axis), axis, -1))
+        gaps, variance = xp.diff(ranked.value), ranked.variance
+        reach = (
+            0 if variance is None else DEVIATIONS * (variance[..., 1:] + variance[..., :-1]) ** 0.5
+        )
+        is_close = (gaps <= reach) & ((gaps > 0) | (stage.step != "first"))
+        edge = xp.zeros((*gaps.shape[:-1], 1), bool)
+        doubt = xp.concatenate([edge, is_close], -1) | xp.concatenate([is_close, edge], -1)
+        doubt = xp.moveaxis(doubt[..., : value.shape[axis]], -1, axis)
+        return Spread(value, UNKNOWN * doubt if doubt.any() else None)
+
+    def _contract(self, stage: Stage, value: Array, a: Spread, b: Spread) -> Spread:
+        def over(left: Array, right: Array) -> Array:
+            return contracted(left, right, stage.axes)
+
+        storage, level = self.precision.storage, self.precision.level
+        count = math.prod(a.value.shape[axis] for axis in stage.axes)
+        operands, parts, roundings = [a, b], [], 0
+        if storage is not None and level >= Level.OPERANDS and stage not in self.whole:
+            for side, source in enumerate(stage.args):
+                if not is_held_by(source, storage) or (
+                    level >= Level.SCALED_OPERANDS and stage in self.scaled and not roundings
+                ):
+                    operands[side], roundings = self._held(operands[side], storage), roundings + 1
+            parts.append((value * (roundings * storage.unit_roundoff / 5)) ** 2)
+        a, b = operands
+        if a.variance is not None:
+            parts.append(over(a.variance, b.value**2))
+        if b.variance is not None:
+            parts.append(over(a.value**2, b.variance))
+        if a.shared is not None:
+            parts.append(over(a.shared, b.value) ** 2)
+        if b.shared is not None:
+            parts.append(over(a.value, b.shared) ** 2)
+        if stage not in self.whole or bool((abs(value) > 1 / self._unit).any()):
+            magnitude = over(abs(a.value), abs(b.value))
+            parts.append(self._summation(stage, count + 1, value, magnitude))
+            operand_type = operand_format(stage)
+            if storage is not None or (operand_type and TF32.holds(operand_type)):
+                parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
+            if operand_type is not None and operand_type.dtype.itemsize == 1:
+                parts.append((magnitude * 2.0**-12) ** 2)  # and keep few bits of float8 sums
+        return Spread(value, total(*parts))
+
+
+def quantised_source(operand: Stage) -> Stage | None:
+    """The stored tensor that an operand is, once the scales that multiply it are set aside."""
+    while len(sources := sources_of(operand)) == 1 and sources[0].is_map("mul", "div"):
+        factors = sources[0].args[: 1 + (sources[0].step == "mul")]
+        operand = max(factors, key=lambda factor: max(one.size for one in sources_of(factor)))
+    is_stored = len(sources) == 1 and sources[0].kind in ("input", "table", "convert")
+    return sources[0] if is_stored else None
+
+
+def operand_format(product: Stage) -> Format | None:
+    """The finer of a product's two stored float types; None if either operand is computed."""
+    sources = [quantised_source(operand) for operand in product.args]
+    formats = [source.format for source in sources if source is not None and source.format]
+    if len(formats) < 2 or any(fmt.is_integer for fmt in formats):
+        return None
+    return max(formats, key=lambda fmt: fmt.precision)
+
+
+def scaled_products(stages: Collection[Stage]) -> set[Stage]:
+    """The products of stored operands whose result is multiplied by a number.
+
+    Kernels often scale an operand instead, and must then round it again.
+    """
+    found = set()
+    for stage in stages:
+        if stage.is_map("mul", "div") and any(arg.size == 1 for arg in stage.args):
+            inner = sources_of(max(stage.args, key=lambda arg: arg.size))
+            found |= {one for one in inner if one.kind == "contract"}
+    return found

@@ -1,0 +1,149 @@
+"""Which part of each stage a part of an output needs."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Shape
+from numtoolkit._program.stages import NEW, Stage, walk
+
+Box: TypeAlias = tuple[range, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def lengths(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def with_part(box: Box, axis: int, part: range) -> Box:
+    return (*box[:axis], part, *box[axis + 1 :])
+
+
+def contains(outer: Box, inner: Box) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))
+
+
+def slices(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
+    """To take `inner` from an array that holds `outer`, or everything."""
+    starts = [0] * len(inner) if outer is None else [part.start for part in outer]
+    return tuple(slice(p.start - s, p.stop - s) for p, s in zip(inner, starts, strict=True))
+
+
+def demands(root: Stage, box: Box, is_known: Callable[[Stage, Box], bool]) -> dict[Stage, Box]:
+    """The box that each stage must give, operands first. Nothing is asked of what is known."""
+    asked, order = {root: box}, walk([root])
+    for stage in reversed(order):
+        if stage not in asked or not stage.args or is_known(stage, asked[stage]):
+            continue
+        for arg, part in operand_boxes(stage, asked[stage]):
+            asked[arg] = _around(asked[arg], part) if arg in asked else part
+    return {stage: asked[stage] for stage in order if stage in asked}
+
+
+def _around(a: Box, b: Box) -> Box:
+    pairs = zip(a, b, strict=True)
+    return (
+        a if a == b else tuple(range(min(p.start, q.start), max(p.stop, q.stop)) for p, q in pairs)
+    )
+
+
+def operand_boxes(stage: Stage, box: Box) -> list[tuple[Stage, Box]]:
+    first = stage.args[0]
+    if stage.kind == "arrange":
+        parts = {axis: part for axis, part in zip(stage.axes, box, strict=True) if axis != NEW}
+        return [(first, tuple(parts.get(axis, range(1)) for axis in range(first.ndim)))]
+    if stage.kind == "reshape":
+        runs = (_covering(first.shape[old], offsets) for old, offsets in _reshaped(stage, box))
+        return [(first, tuple(part for run in runs for part in run))]
+    if stage.kind == "concatenate":
+        return list(_joined(stage, box))
+    along = () if stage.kind == "gather" else stage.axes
+    boxes = [(arg, _broadcast(arg, box, along)) for arg in stage.args]
+    if stage.kind == "gather":
+        reach = _reach(*boxes[1], first.shape[stage.axis])
+        boxes[0] = first, with_part(boxes[0][1], stage.axis, reach)
+    return boxes
+
+
+def _broadcast(arg: Stage, box: Box, entire: Shape) -> Box:
+    pairs = enumerate(zip(arg.shape, box, strict=True))
+    return tuple(range(n) if n == 1 or axis in entire else part for axis, (n, part) in pairs)
+
+
+def _joined(stage: Stage, box: Box) -> Iterator[tuple[Stage, Box]]:
+    wanted, start = box[stage.axis], 0
+    for arg in stage.args:
+        length = arg.shape[stage.axis]
+        if part := range(max(wanted.start - start, 0), min(wanted.stop - start, length)):
+            yield arg, with_part(box, stage.axis, part)
+        start += length
+
+
+def _reach(index: Stage, box: Box, length: int) -> range:
+    """The positions that a part of an index can pick: all, unless it is fixed."""
+    if index.kind == "arrange":
+        ((index, box),) = operand_boxes(index, box)
+    if index.kind == "positions":
+        return range(index.value + box[0].start, index.value + box[0].stop)
+    if index.kind == "table" and isinstance(index.value, np.ndarray):
+        picked = index.value[slices(box)]
+        if picked.size and picked.min() >= 0 and picked.max() < length:
+            return range(int(picked.min()), int(picked.max()) + 1)
+    return range(length)
+
+
+def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that a reshape turns into one another."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        stop_i, stop_j = min(i + 1, len(old)), min(j + 1, len(new))
+        while (a := math.prod(old[i:stop_i])) != (b := math.prod(new[j:stop_j])):
+            stop_i, stop_j = stop_i + (a < b), stop_j + (a > b)
+        yield slice(i, stop_i), slice(j, stop_j)
+        i, j = stop_i, stop_j
+
+
+def _reshaped(stage: Stage, box: Box) -> Iterator[tuple[slice, range]]:
+    """For each run of the operand's axes, the flat offsets from the box's first to its last."""
+    for old, new in axis_groups(stage.args[0].shape, stage.shape):
+        first, last = (
+            _offset(stage.shape[new], [part[end] for part in box[new]]) for end in (0, -1)
+        )
+        yield old, range(first, last + 1)
+
+
+def _offset(shape: Shape, index: list[int]) -> int:
+    return sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(index))
+
+
+def _covering(shape: Shape, offsets: range) -> Box:
+    """The smallest box that is one unbroken run, and holds these offsets."""
+    box, first, last = [], offsets[0], offsets[-1]
+    for axis in range(len(shape)):
+        inner = math.prod(shape[axis + 1 :])
+        box.append(range(first // inner, last // inner + 1))
+        if len(box[-1]) > 1:
+            return (*box, *whole(shape[axis + 1 :]))
+        first, last = first % inner, last % inner
+    return tuple(box)
+
+
+def reshape_picks(stage: Stage, box: Box, held: Box) -> Mapping[int, tuple[int, np.ndarray | None]]:
+    """For each run of axes: how many elements `held` has there, and which of them `box` takes."""
+    picks = {}
+    for place, (old, new) in enumerate(axis_groups(stage.args[0].shape, stage.shape)):
+        count, wanted = volume(held[old]), None
+        if count != volume(box[new]):
+            start = _offset(stage.args[0].shape[old], [part.start for part in held[old]])
+            wanted = np.ravel_multi_index(np.ix_(*box[new]), stage.shape[new]).reshape(-1) - start
+        picks[place] = count, wanted
+    return picks

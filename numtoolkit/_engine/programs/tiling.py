@@ -1,0 +1,190 @@
+"""Evaluate a part of a stage, cut into tiles so that no intermediate is held whole."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import Spread, Values, Variances
+from numtoolkit._engine.programs import boxes
+from numtoolkit._engine.programs.boxes import Box, volume
+from numtoolkit._engine.programs.views import viewed
+from numtoolkit._floats.arrays import Array, widen
+from numtoolkit._program.stages import VIEWS, Stage
+
+_HOST_TILE, _DEVICE_TILE = 1 << 18, 1 << 26  # elements; on the host, what stays in a cache
+_FEWEST_ROWS = 64  # of a tile of a product, below which BLAS only waits for memory
+_FLOAT64 = np.dtype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluator:
+    inputs: Mapping[str, Array]
+    arithmetic: Values | Variances = field(default_factory=Values)
+    known: dict[Stage, tuple[Box, Spread]] = field(default_factory=dict)
+    tile: int | None = None
+
+    @property
+    def _limit(self) -> int:
+        return self.tile or (_HOST_TILE if self.arithmetic.xp is np else _DEVICE_TILE)
+
+    def __call__(self, stage: Stage, box: Box | None = None) -> Spread:
+        """The float64 value, and what else the arithmetic carries."""
+        box = boxes.whole(stage.shape) if box is None else box
+        with np.errstate(all="ignore"):
+            return _wide(self._evaluate(stage, box))
+
+    def remembering(self, stage: Stage, box: Box) -> "Evaluator":
+        """One that knows every stage that this box needs, so that a variant is quick to try."""
+        known = dict(self.known)
+        with np.errstate(all="ignore"):
+            self._run(self.demands(stage, box), known, forgets=False)
+        return replace(self, known=known)
+
+    def demands(self, stage: Stage, box: Box) -> dict[Stage, Box]:
+        return boxes.demands(stage, box, self._is_known)
+
+    def _is_known(self, stage: Stage, box: Box) -> bool:
+        return stage in self.known and boxes.contains(self.known[stage][0], box)
+
+    def _sizes(self, asked: Mapping[Stage, Box]) -> dict[Stage, int]:
+        """Of the stages that would have to be made. A view of what exists is free."""
+        sizes: dict[Stage, int] = {}
+        for stage, box in asked.items():
+            is_free = stage.kind == "arrange" or self._is_known(stage, box)
+            sizes[stage] = 0 if is_free else volume(box)
+        return sizes
+
+    def _evaluate(self, root: Stage, box: Box) -> Spread:
+        if not volume(box):
+            return Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
+        asked = self.demands(root, box)
+        if max(self._sizes(asked).values()) > self._limit and root.args:
+            cuts = [self._cut(root, asked, axis) for axis in range(len(box)) if len(box[axis]) > 1]
+            if useful := [cut for cut in cuts if cut.tiles > 1]:
+                return self._in_tiles(root, box, min(useful, key=lambda cut: cut.repeated))
+            # Nothing gets smaller with the output, so tile what it reduces.
+            small = self._worth_keeping(asked, set(asked) - {root})
+            if (ahead := self._with(small or self._operands(root, asked), asked)) is not self:
+                return ahead._evaluate(root, box)
+        return self._run(asked, dict(self.known))
+
+    def _operands(self, root: Stage, asked: Mapping[Stage, Box]) -> list[Stage]:
+        return [arg for arg in root.args if arg in asked and arg.args]
+
+    def _worth_keeping(self, asked: Mapping[Stage, Box], fixed: set[Stage]) -> list[Stage]:
+        """The reductions of large operands among `fixed`, such as each row's maximum."""
+        return [
+            stage
+            for stage, box in asked.items()
+            if stage in fixed
+            and stage.kind in ("reduce", "contract")
+            and not self._is_known(stage, box)
+            and max(volume(asked[arg]) for arg in stage.args) > max(8 * volume(box), self._limit)
+        ]
+
+    def _cut(self, root: Stage, asked: Mapping[Stage, Box], axis: int) -> "_Cut":
+        box = asked[root]
+        middle = len(box[axis]) // 2
+        halves = [boxes.with_part(box, axis, p) for p in (box[axis][:middle], box[axis][middle:])]
+
+        def fixed_for(evaluator: Evaluator) -> tuple[dict[Stage, Box], set[Stage]]:
+            entire = evaluator.demands(root, box)
+            a, b = (evaluator.demands(root, half) for half in halves)
+            return entire, {s for s, part in entire.items() if a.get(s) == part == b.get(s)}
+
+        entire, fixed = fixed_for(self)
+        ahead = self
+        if reductions := self._worth_keeping(entire, fixed):
+            promised = {stage: (entire[stage], Spread(None)) for stage in reductions}
+            ahead = replace(self, known=self.known | promised)
+            entire, fixed = fixed_for(ahead)
+        sizes = ahead._sizes(entire)
+        used = {arg for stage in entire if stage not in fixed for arg in stage.args}
+        shared = [stage for stage in entire if stage in fixed and stage in used]
+        tiles = math.ceil(max(n for s, n in sizes.items() if s not in fixed) / self._limit)
+        held = max((volume(entire[stage]) for stage in shared), default=0)
+        most = len(box[axis]) // (_FEWEST_ROWS if held > self._limit else 1)
+        repeated = sum(volume(entire[stage]) for stage in shared if stage.size > 1)
+        boxes_of = {stage: asked[stage] for stage in reductions} | {s: entire[s] for s in shared}
+        return _Cut(axis, min(tiles, most), boxes_of, repeated)
+
+    def _with(self, stages: list[Stage], asked: Mapping[Stage, Box]) -> "Evaluator":
+        ahead = self
+        for stage in stages:
+            if not ahead._is_known(stage, asked[stage]):
+                found = asked[stage], _wide(ahead._evaluate(stage, asked[stage]))
+                ahead = replace(ahead, known=ahead.known | {stage: found})
+        return ahead
+
+    def _in_tiles(self, root: Stage, box: Box, cut: "_Cut") -> Spread:
+        ahead, along = self._with(list(cut.shared), cut.shared), box[cut.axis]
+        step = math.ceil(len(along) / cut.tiles)
+        parts = [
+            ahead._evaluate(root, boxes.with_part(box, cut.axis, along[start : start + step]))
+            for start in range(0, len(along), step)
+        ]
+        joined = Stage("concatenate", (), root.shape, axes=(cut.axis,))
+        return viewed(self.arithmetic.xp, joined, box, parts, [])
+
+    def _run(
+        self,
+        asked: Mapping[Stage, Box],
+        done: dict[Stage, tuple[Box, Spread]],
+        forgets: bool = True,
+    ) -> Spread:
+        def part_of(stage: Stage, box: Box) -> Spread:
+            held, found = done[stage]
+            return found if held == box else found.each(lambda a: a[boxes.slices(box, held)])
+
+        todo = [stage for stage, box in asked.items() if not self._is_known(stage, box)]
+        readers = Counter(arg for stage in todo for arg in set(stage.args))
+        for stage in todo:
+            box = asked[stage]
+            if not volume(box):
+                done[stage] = box, Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
+                continue
+            wanted = boxes.operand_boxes(stage, box) if stage.args else []
+            args = [part_of(arg, part) for arg, part in wanted]
+            done[stage] = box, self._make(stage, box, args, [part for _, part in wanted])
+            readers.subtract(set(stage.args))
+            for arg in stage.args if forgets else ():
+                if not readers[arg]:
+                    done.pop(arg, None)
+        return part_of(*next(reversed(asked.items())))  # type: ignore[call-overload]
+
+    def _make(self, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
+        xp = self.arithmetic.xp
+        if stage.kind in VIEWS:
+            return viewed(xp, stage, box, args, held)
+        if stage.args:
+            result = self.arithmetic.compute(stage, [_wide(arg) for arg in args])
+            if stage.kind not in ("scan", "scatter", "rank"):
+                return result
+            made = boxes.with_part(box, stage.axis, range(stage.shape[stage.axis]))
+            return result.each(lambda part: part[boxes.slices(box, made)])
+        if stage.kind == "number":
+            value = xp.full(stage.shape, stage.value)
+        elif stage.kind == "positions":
+            value = xp.arange(len(box[0]), dtype=float) + (stage.value + box[0].start)
+        else:
+            tensor = self.inputs[stage.name] if stage.kind == "input" else stage.value
+            value = xp.asarray(tensor[boxes.slices(box)])
+        return self.arithmetic.leaf(stage, value)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A way to cut a box into tiles along one axis."""
+
+    axis: int
+    tiles: int
+    shared: Mapping[Stage, Box]  # what every tile needs, and so is made once
+    repeated: int  # the elements that every tile reads again
+
+
+def _wide(x: Spread) -> Spread:
+    """Tensors stay in their own type until a step reads them, as most of a table is never read."""
+    return x if x.value.dtype == _FLOAT64 else x._replace(value=widen(x.value, _FLOAT64))

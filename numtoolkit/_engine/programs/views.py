@@ -1,0 +1,64 @@
+"""Views move elements and compute nothing, so they treat a value and its variance alike."""
+
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.tensor_values import gathered
+from numtoolkit._arithmetic.variance import UNKNOWN, Spread
+from numtoolkit._engine.programs.boxes import Box, lengths, reshape_picks
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array, total
+from numtoolkit._program.stages import NEW, Stage
+from numtoolkit._program.structure import sources_of, unviewed
+
+
+def viewed(xp: Any, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
+    """`box` of a view, from the boxes `held` of its operands."""
+    x, shape = args[0], lengths(box)
+    if stage.kind == "arrange":
+        used = [axis for axis in stage.axes if axis != NEW]
+        order = used + [axis for axis in range(x.value.ndim) if axis not in used]
+        unit = [1 if axis == NEW else n for axis, n in zip(stage.axes, shape, strict=True)]
+        return x.each(lambda part: xp.broadcast_to(part.transpose(order).reshape(unit), shape))
+    if stage.kind == "reshape":
+        picks = reshape_picks(stage, box, held[0])
+
+        def reshaped(part: Array) -> Array:
+            part = part.reshape([count for count, _ in picks.values()])
+            for axis, (_, wanted) in picks.items():
+                part = part if wanted is None else xp.take(part, wanted, axis)
+            return part.reshape(shape)
+
+        return x.each(reshaped)
+    if stage.kind == "gather":
+        return _gather(xp, stage, x, args[1], held[0][stage.axis])
+
+    def joined(parts: tuple[Array | None, ...]) -> Array | None:
+        if all(part is None for part in parts):
+            return None
+        pairs = zip(parts, args, strict=True)
+        filled = [xp.zeros(a.value.shape) if p is None else p.astype(float) for p, a in pairs]
+        return xp.concatenate(filled, stage.axis)
+
+    return Spread(*map(joined, zip(*args, strict=True)))
+
+
+def _gather(xp: Any, stage: Stage, x: Spread, index: Spread, held: range) -> Spread:
+    order = unviewed(stage.args[1])
+    if order.kind == "positions" and index.value.size == index.value.shape[stage.axis] == len(held):
+        return x  # a slice, which the operand's box has made
+    picks = index.value.astype(np.int64) - held.start
+    if picks.size and not (picks.min() >= 0 and picks.max() < len(held)):
+        stray = int(picks.min() if picks.min() < 0 else picks.max()) + held.start
+        raise InputError(
+            f"The index {stray} is out of range for a length of {stage.args[0].shape[stage.axis]} "
+            f"({stage.origin or 'in the function'}). Check the integer inputs."
+        )
+    result = x.each(lambda part: gathered(part, picks, stage.axis))
+    # Values that trade places in their own order are equal, or nearly.
+    is_own = order.kind == "rank" and sources_of(order.args[0]) == sources_of(stage.args[0])
+    if index.variance is None or is_own:
+        return result
+    doubt = xp.broadcast_to(UNKNOWN * (index.variance > 0), result.value.shape)
+    return result._replace(variance=total(result.variance, doubt))

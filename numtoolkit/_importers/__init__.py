@@ -1,0 +1,1 @@
+"""Turn a PyTorch, JAX or NumPy function, or an ONNX graph, into a program."""

@@ -1,0 +1,103 @@
+"""A reference function, and how it becomes a program."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._importers.tracing import Tracing
+from numtoolkit._program.program import Listing, Program
+
+# Each of these modules has `trace(tracing)`, which gives the outputs' stages by name.
+_IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls"}
+
+
+@dataclass(frozen=True, repr=False)
+class Function:
+    """An op made by `nt.function` or `nt.backward`. Give it to `Case`."""
+
+    _code: Callable[..., Any]
+    _library: str | None = None  # None if the inputs are to say
+    _is_backward: bool = False
+
+    @property
+    def name(self) -> str:
+        code = _unwrapped(self._code)
+        name = getattr(code, "__name__", type(code).__name__).strip("<>")
+        return f"backward({name})" if self._is_backward else name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def _for(self, tensors: Iterable[object]) -> "Function":
+        """With the library that these inputs, as the user has them, belong to."""
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+        given = [self._code, *tensors]
+        if torch and any(isinstance(one, torch.Tensor | torch.nn.Module) for one in given):
+            found = "torch"
+        else:
+            found = "jax" if jax and any(isinstance(one, jax.Array) for one in given) else "numpy"
+        return replace(self, _library=self._library or found)
+
+    def _trace(self, tracing: Tracing) -> Program:
+        importer = import_module(f"numtoolkit._importers.{_IMPORTERS[str(self._library)]}")
+        outputs = importer.trace(tracing)
+        if not outputs:
+            raise InputError(f"{self.name} returns no tensor. Return what the kernel computes.")
+        listing = _listing(self._code)
+        return Program(outputs, listing, tracing.follows_values, tracing.formats).tidied()
+
+
+def function(code: Callable[..., Any], library: str) -> Function:
+    """Say which library a reference function is written in: "torch", "jax" or "numpy".
+
+    That is needed only where the inputs do not say so, as for dumps, which load as NumPy arrays.
+    """
+    name = str(library).lower().replace("pytorch", "torch")
+    if name not in ("torch", "jax", "numpy"):
+        raise unknown("library", library, ("torch", "jax", "numpy"))
+    return replace(as_function(code), _library=name)
+
+
+def backward(op: object) -> Function:
+    """The gradient of an op. It takes the same inputs, and `grad_output`.
+
+    A case's `actual` then maps the names of inputs to the gradients that the kernel gave.
+    """
+    forward = as_function(op)
+    if forward._is_backward:
+        raise InputError(f"{forward.name} is a gradient already. Second ones are not supported.")
+    return replace(forward, _is_backward=True)
+
+
+def is_function(op: object) -> bool:
+    """Whether a case of this op is traced to a program, and is not one formula."""
+    return isinstance(op, Function) or callable(op)
+
+
+def as_function(op: object) -> Function:
+    if isinstance(op, Function):
+        return op
+    if not callable(op):
+        raise InputError(f"{op!r} is not a function. Pass the test's reference function itself.")
+    return Function(op)
+
+
+def _unwrapped(code: Any) -> Any:
+    while isinstance(code, functools.partial):
+        code = code.func
+    return inspect.unwrap(code)
+
+
+def _listing(code: Any) -> Listing | None:
+    code = _unwrapped(code)
+    code = _unwrapped(getattr(code, "forward", code))
+    try:
+        lines, first = inspect.getsourcelines(code)
+        return Listing(code.__code__.co_filename, first, "".join(lines))
+    except (OSError, TypeError, AttributeError):  # built in, or typed at a prompt
+        return None

@@ -1,0 +1,182 @@
+"""What every importer is given, and the help that they share."""
+
+import functools
+import itertools
+import linecache
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import Precision, Spread, Variances
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._program import build
+from numtoolkit._program.program import SINGLE
+from numtoolkit._program.stages import Origin, Stage, given, table, walk
+from numtoolkit._program.structure import whole_numbers
+from numtoolkit._wording import listing
+
+GRAD_OUTPUT = "grad_output"
+_PROBES = 4  # runs on perturbed inputs, for a primitive that has no rule
+_LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "scipy", "einops", "opt_einsum", "numtoolkit")
+
+
+@dataclass
+class Tracing:
+    """One call of a function. An importer turns it into stages, by the names of the outputs."""
+
+    function: Callable[..., Any]
+    inputs: Mapping[str, Array]  # NumPy or JAX arrays; a gradient's are named as `seed_name` says
+    params: Mapping[str, Any]
+    gradients: Sequence[str] | None = None  # for a backward pass, the inputs whose gradient to give
+    device: Any = None  # where the user's PyTorch tensors were
+    follows_values: bool = False
+    formats: dict[str, Format] = field(default_factory=dict)  # of the outputs, as it returns them
+
+    @functools.cached_property
+    def stages(self) -> dict[str, Stage]:
+        return {n: given(n, t.shape, format_of(t.dtype)) for n, t in self.inputs.items()}
+
+    @property
+    def arguments(self) -> list[str]:
+        """The inputs that go to the function itself."""
+        is_backward = self.gradients is not None
+        return [n for n in self.inputs if not (is_backward and n.split(".")[0] == GRAD_OUTPUT)]
+
+    def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Stage]:
+        """The gradient given for each output that has one. Outputs need only a `shape`."""
+        found = {n: self.stages[seed_name(n)] for n in outputs if seed_name(n) in self.stages}
+        if not found and GRAD_OUTPUT in self.stages:
+            found = {next(iter(outputs)): self.stages[GRAD_OUTPUT]}
+        if not found:
+            raise InputError(
+                f"A backward pass needs the input {GRAD_OUTPUT!r}. Add it to `inputs`."
+            )
+        for name, seed in found.items():
+            if seed.shape != tuple(outputs[name].shape):
+                raise InputError(
+                    f"`{seed.name}` has shape {seed.shape}, but the function gives "
+                    f"{tuple(outputs[name].shape)}. Pass the gradient that the kernel was given."
+                )
+        return found
+
+    def failure(self, error: Exception, library: str) -> InputError:
+        """For what the function raised while it was traced."""
+        if isinstance(error, InputError):
+            return error
+        origin, entry = None, error.__traceback__
+        while entry is not None:
+            if is_users(entry.tb_frame.f_code.co_filename):
+                origin = origin_in(entry.tb_frame.f_code, entry.tb_lasti)
+            entry = entry.tb_next
+        advice = (
+            f"It was called with {listing([*self.arguments, *self.params], 12)} by name, as a "
+            f'{library} function. If it is in another library, say so: nt.function(f, "torch").'
+        )
+        said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return refusal(f"raised {said}", origin, advice)
+
+    def estimate(self, stage: Stage) -> Spread:
+        """A stage's value on these inputs, for code that branches on it or has no rule."""
+        stages = walk([stage])
+        self.follows_values |= any(one.kind == "input" for one in stages)
+        arithmetic = Variances(Precision(FLOAT32, None), whole_numbers(stages), ())
+        return Evaluator(self.inputs, arithmetic)(stage)
+
+    def opaque(
+        self, name: str, run: Callable[..., Sequence[np.ndarray]], operands: Sequence[Stage]
+    ) -> list[Stage]:
+        """The outputs of a primitive that has no rule, as the library computes them.
+
+        `run(dtype, *values)` calls it with its floats in `dtype`. The deviation is how far the
+        result moves when the operands do, and how far the library's own float32 run is off.
+        """
+        spreads = [self.estimate(operand) for operand in operands]
+        whole, random = whole_numbers(walk(operands)), np.random.default_rng(0)
+
+        def nudged(operand: Stage, x: Spread) -> np.ndarray:
+            if operand in whole:
+                return np.asarray(x.value)
+            variance = (x.value * FLOAT32.epsilon) ** 2 + (0 if x.variance is None else x.variance)
+            noise = np.nan_to_num(variance**0.5, posinf=0) * random.standard_normal(x.value.shape)
+            return np.asarray(x.value + noise)
+
+        def deviation(value: np.ndarray, single: np.ndarray, *probes: np.ndarray) -> np.ndarray:
+            moved = np.nan_to_num([(other - value) ** 2 for other in (single, *probes)], posinf=0)
+            rounding = np.nan_to_num(4 * FLOAT32.epsilon * value, posinf=0, neginf=0) ** 2
+            return np.sqrt(4 * moved[1:].mean(0) + moved[0] + moved[0].mean() + rounding)
+
+        values = [np.asarray(x.value) for x in spreads]
+        with np.errstate(all="ignore"):
+            runs = [run(np.float64, *values), run(np.float32, *values)]
+            runs += [run(np.float64, *map(nudged, operands, spreads)) for _ in range(_PROBES)]
+            return [
+                build.opaque(name, first, np.asarray(deviation(first, *rest)))
+                if first.dtype.kind == "f" and first.size
+                else table(first)
+                for first, *rest in zip(*runs, strict=True)
+            ]
+
+
+def seed_name(output: str) -> str:
+    return GRAD_OUTPUT if output == SINGLE else f"{GRAD_OUTPUT}.{output}"
+
+
+def named_leaves(tree: Any, prefix: str = SINGLE) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested tuples, lists and dicts, but for None, with names such as "0.keys"."""
+    if isinstance(tree, Mapping | tuple | list):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from named_leaves(item, f"{prefix}.{key}" if prefix else str(key))
+    elif tree is not None:
+        yield prefix, tree
+
+
+def refusal(what: str, origin: Origin | None, advice: str) -> InputError:
+    where = f" ({Path(origin.file).name}, {origin})" if origin else ""
+    return InputError(f"The function {what}{where}. {advice}")
+
+
+def is_random(name: str, origin: Origin | None) -> InputError:
+    advice = "Pass the random numbers or the mask as an input, or call .eval() on a module."
+    return refusal(f"is random: it uses {name}", origin, advice)
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether a file is the reference's own, and not an array library's or Python's."""
+    parts = Path(file).parts
+    if "site-packages" in parts:
+        return parts[parts.index("site-packages") + 1] not in _LIBRARIES
+    homes = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+    return not file.startswith(homes)
+
+
+def current_origin(boundary: Callable[..., Any] | None = None) -> Origin | None:
+    """The step that the user's innermost frame is at. Frames outside `boundary` do not count."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not getattr(boundary, "__code__", None):
+        if is_users(frame.f_code.co_filename):
+            return origin_in(frame.f_code, frame.f_lasti)
+        frame = frame.f_back
+    return None
+
+
+@functools.lru_cache(4096)
+def origin_in(code: CodeType, instruction: int) -> Origin:
+    first, last, start, stop = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    line = first or code.co_firstlineno
+    lines = [
+        linecache.getline(code.co_filename, n).encode() for n in range(line, (last or line) + 1)
+    ]
+    lines[-1] = lines[-1][:stop]
+    lines[0] = lines[0][start:]
+    text = " ".join(b" ".join(lines).decode(errors="replace").split())
+    return Origin(text or code.co_name, code.co_filename, line)

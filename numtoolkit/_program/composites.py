@@ -1,0 +1,188 @@
+"""Operations that take several stages, written once for every importer."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from numtoolkit._program import build
+from numtoolkit._program.build import Axes, contract, reduce, reshape, squeeze
+from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast
+
+Labels = Sequence[Hashable]
+
+
+def einsum(a: Stage, a_labels: Labels, b: Stage, b_labels: Labels, result: Labels) -> Stage:
+    """A product of two operands, with a label for each axis. None repeats within an operand."""
+    summed = [label for label in dict.fromkeys([*a_labels, *b_labels]) if label not in result]
+    joint = [*result, *summed]
+
+    def placed(x: Stage, labels: Labels) -> Stage:
+        return arrange(x, [list(labels).index(one) if one in labels else NEW for one in joint])
+
+    a, b, axes = placed(a, a_labels), placed(b, b_labels), range(len(result), len(joint))
+    return squeeze(contract(a, b, axes), axes) if summed else a * b
+
+
+def matmul(a: Stage, b: Stage) -> Stage:
+    """As `np.matmul`."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise ValueError(f"shapes {a.shape} and {b.shape} are not (..., M, K) and (..., K, N)")
+    rows, columns = ["m"][: a.ndim - 1], ["n"][: b.ndim - 1]
+    batch = [range(2 - x.ndim, 0) for x in (a, b)]
+    result = [*max(batch, key=len), *rows, *columns]
+    return einsum(a, [*batch[0], *rows, "k"], b, [*batch[1], "k", *columns], result)
+
+
+def mean(x: Stage, axes: Axes = None, keep: bool = True) -> Stage:
+    return reduce("sum", x, axes, keep) / math.prod(x.shape[a] for a in build.axes_of(x, axes))
+
+
+def variance(x: Stage, axes: Axes = None, keep: bool = True, correction: float = 0) -> Stage:
+    count = math.prod(x.shape[axis] for axis in build.axes_of(x, axes))
+    squares = reduce("sum", apply("square", x - mean(x, axes)), axes, keep)
+    return squares / max(count - correction, 0)
+
+
+def power(x: Operand, exponent: Operand) -> Stage:
+    """`pow`, by the plainer steps that kernels use for the usual exponents."""
+    if isinstance(exponent, Stage):
+        return apply("pow", x, exponent)
+    if exponent in (-1, -2):
+        return 1 / power(x, -exponent)
+    step = {1: "copy", 2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
+    return apply("pow", x, exponent) if step is None else apply(step, x)
+
+
+def softmax(x: Stage, axis: Axes, guarded: bool = False) -> Stage:
+    """A row that is masked throughout gives NaN, or zeros if `guarded`."""
+    top = reduce("max", x, axis)
+    weights = apply("exp", x - (apply("finite", top) if guarded else top))
+    total = reduce("sum", weights, axis)
+    return weights / (nonzero(total) if guarded else total)
+
+
+def nonzero(total: Stage) -> Stage:
+    """A divisor, with 1 for 0."""
+    return apply("where", apply("same", total, 0), 1, total)
+
+
+def log_softmax(x: Stage, axis: Axes) -> Stage:
+    shifted = x - reduce("max", x, axis)
+    return shifted - apply("log", reduce("sum", apply("exp", shifted), axis))
+
+
+def logsumexp(x: Stage, axes: Axes, keep: bool = True) -> Stage:
+    top = apply("finite", reduce("max", x, axes))
+    result = top + apply("log", reduce("sum", apply("exp", x - top), axes))
+    return result if keep else squeeze(result, axes)
+
+
+def triangle(x: Stage, diagonal: int, lower: bool) -> Stage:
+    rows, columns = build.positions(x.shape[-2], 0, 2), build.positions(x.shape[-1], 1, 2)
+    return apply("where", columns <= rows + diagonal if lower else columns >= rows + diagonal, x, 0)
+
+
+def wrapped(index: Stage, length: int) -> Stage:
+    """An index in which negative numbers count from the end."""
+    return apply("where", index < 0, index + length, index)
+
+
+def _flat_index(x: Stage, indices: Sequence[Stage]) -> tuple[Stage, Stage]:
+    flat = wrapped(indices[0], x.shape[0])
+    for index, length in zip(indices[1:], x.shape[1:], strict=False):
+        flat = flat * length + wrapped(index, length)
+    return reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), flat
+
+
+def pick(x: Stage, indices: Sequence[Stage]) -> Stage:
+    """`x[i, j, ...]`, for indices into the leading axes that broadcast together."""
+    return build.take(*_flat_index(x, indices), 0)
+
+
+def put_along(x: Stage, index: Stage, values: Operand, axis: int, step: str | None) -> Stage:
+    """`x` with values sent along `axis`: combined by a reduction, or else the last one written."""
+    axis, length = axis % x.ndim, x.shape[axis]
+    if step is not None:
+        combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[step]
+        return apply(combine, x, build.scatter(step, values, index, axis, length))  # type: ignore[arg-type]
+    if not index.size:
+        return x
+    order = build.positions(index.shape[axis], axis, x.ndim)
+    writer = build.scatter("max", order, index, axis, length)
+    sent = broadcast(values, build.with_length(x.shape, axis, index.shape[axis]))
+    return apply("where", writer < 0, x, build.gather(sent, apply("maximum", writer, 0), axis))
+
+
+def put(x: Stage, indices: Sequence[Stage], values: Operand, step: str | None = None) -> Stage:
+    """`x[i, j, ...] = values`, or `+=` and its like, with indices as for `pick`."""
+    rows, flat = _flat_index(x, indices)
+    sent = reshape(broadcast(values, (*flat.shape, *rows.shape[1:])), (flat.size, *rows.shape[1:]))
+    index = build.along(reshape(flat, (flat.size,)), 0, rows.ndim)
+    return reshape(put_along(rows, index, sent, 0, step), x.shape)
+
+
+def dilated(x: Stage, axis: int, gap: int, fill: Operand = 0.0) -> Stage:
+    """With `gap` fillers between neighbours."""
+    if not gap or not x.shape[axis]:
+        return x
+    spaced = build.pad(build.unsqueeze(x, axis + 1), axis + 1, 0, gap, fill)
+    merged = reshape(spaced, build.with_length(x.shape, axis, x.shape[axis] * (gap + 1)))
+    return build.pad(merged, axis, 0, -gap)
+
+
+def windows(
+    x: Stage,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    fill: Operand = 0.0,
+) -> Stage:
+    """Each of the last `len(sizes)` axes becomes two: the window, and the place within it."""
+    first = x.ndim - len(sizes)
+    for axis, (before, after) in enumerate(padding, first):
+        x = build.pad(x, axis, before, after, fill)
+    for place, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
+        axis = first + 2 * place
+        starts = np.arange(0, x.shape[axis] - dilation * (size - 1), stride)
+        x = build.take(x, starts[:, None] + dilation * np.arange(size), axis)
+    return x
+
+
+def convolution(
+    x: Stage,
+    weight: Stage,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    groups: int = 1,
+) -> Stage:
+    """`x` is (batch, channels, ...) and `weight` is (filters, channels / groups, ...)."""
+    sizes, spatial = weight.shape[2:], range(weight.ndim - 2)
+    x = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    grouped = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    places, taps = ([(role, axis) for axis in spatial] for role in ("place", "tap"))
+    paired = [label for pair in zip(places, taps, strict=True) for label in pair]
+    patches = windows(x, sizes, strides, padding, dilations)
+    out = einsum(patches, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
+    return reshape(out, (out.shape[0], weight.shape[0], *out.shape[3:]))
+
+
+def transposed_convolution(
+    x: Stage,
+    weight: Stage,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    groups: int = 1,
+) -> Stage:
+    """`weight` is (channels, filters / groups, ...), and `padding` is cut from the result."""
+    channels, filters, *sizes = weight.shape
+    weight = build.transpose(reshape(weight, (groups, channels // groups, filters, *sizes)), 1, 2)
+    weight = reshape(weight, (groups * filters, channels // groups, *sizes))
+    for axis, stride in enumerate(strides, 2):
+        x, weight = dilated(x, axis, stride - 1), build.sliced(weight, axis, slice(None, None, -1))
+    reaches = (dilation * (size - 1) for size, dilation in zip(sizes, dilations, strict=True))
+    full = [(n - before, n - after) for n, (before, after) in zip(reaches, padding, strict=True)]
+    return convolution(x, weight, [1] * len(sizes), full, dilations, groups)
