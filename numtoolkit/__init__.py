@@ -18,6 +18,7 @@ _HOMES = {
     "_case.destination": ("Destination",),
     "_errors": ("InputError",),
     "_files": ("load", "load_all"),
+    "_importers.function": ("backward", "function"),
     "_ops.definition": ("op",),
     "_results.bisection": ("Bisection",),
     "_results.builds": ("BuildComparison",),
@@ -42,6 +43,7 @@ if _TYPE_CHECKING:
     from numtoolkit._case.destination import Destination
     from numtoolkit._errors import InputError
     from numtoolkit._files import load, load_all
+    from numtoolkit._importers.function import backward, function
     from numtoolkit._ops.definition import op
     from numtoolkit._results.bisection import Bisection
     from numtoolkit._results.builds import BuildComparison
@@ -66,12 +68,14 @@ __all__ = [
     "Sweep",
     "Triage",
     "assert_accurate",
+    "backward",
     "bisect",
     "check",
     "compare",
     "compare_builds",
     "emulate_matmul",
     "flakiness",
+    "function",
     "hunt",
     "investigate",
     "load",

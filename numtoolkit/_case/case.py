@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
+from numtoolkit._importers.function import Function, is_function
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
 
 _UNCHANGEABLE = (
@@ -28,7 +29,7 @@ _UNCHANGEABLE = (
 )
 
 
-class _FixedDict(dict[str, Any]):
+class FixedDict(dict[str, Any]):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(_UNCHANGEABLE)
 
@@ -42,6 +43,8 @@ class _FixedDict(dict[str, Any]):
 class Case:
     """An op, its inputs, and what a kernel made of them.
 
+    The op is a PyTorch, JAX or NumPy function, a built-in op's name, or an `op`. For a function,
+    `actual` has the structure that it returns, with None for an output to leave out.
     `expected` and `tolerance` are the failing test's. `indices` go with a selection's values.
     `destination` is the buffer around a strided output, which then stands in for `actual`.
     `allow` lists causes that the kernel is meant to have.
@@ -51,10 +54,15 @@ class Case:
     __module__ = "numtoolkit"
     _file_name: str | None = None  # of the file that it was loaded from
 
+    def __new__(cls, /, op: object = None, *_: Any, **__: Any) -> "Case":
+        from numtoolkit._case.function_case import FunctionCase
+
+        return super().__new__(FunctionCase if is_function(op) else cls)
+
     def __init__(
         self,
         /,
-        op: str | Op,
+        op: str | Op | Function | Callable[..., Any],
         inputs: Mapping[str, Array],
         actual: Array | None = None,
         *,
@@ -74,7 +82,7 @@ class Case:
                 "For an op that gives indices alone, pass them as `actual`."
             )
         checked = checked_parameters(definition, params, indices is not None)
-        self.params: dict[str, Any] = _FixedDict(checked)
+        self.params: dict[str, Any] = FixedDict(checked)
         plan, _ = self._plan, self._index_plan
         if self.expected is not None:
             plan.geometry.place_output("expected", self.expected)
@@ -98,14 +106,18 @@ class Case:
             raise InputError(f"note={note!r} must be a string.")
         self.op = op
         given = {name: _tensor(value, name) for name, value in inputs.items() if value is not None}
-        self.inputs: dict[str, Array] = _FixedDict(given)
+        self.inputs: dict[str, Array] = FixedDict(given)
         self.destination = _destination(destination)
-        self.actual = _output(actual, self.destination)
-        self.expected = None if expected is None else _tensor(expected, "expected")
+        self.actual = self._as_output(actual, "actual", self.destination)
+        self.expected = self._as_output(expected, "expected")
         self.indices = None if indices is None else as_tensor(indices, "indices")
         self.tolerance = checked_tolerance(tolerance)
         self.note = note
         self.origin: dict[str, str] = {}
+
+    @staticmethod
+    def _as_output(given: Any, name: str, destination: Destination | None = None) -> Any:
+        return checked_output(given, name, destination)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and name not in ("note", "origin"):
@@ -148,14 +160,14 @@ class Case:
         params, origin = rest.pop("params"), rest.pop("origin")
         for name in params.keys() & rest.keys():
             raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
-        if isinstance(rest["op"], Op) or rest["op"] in REGISTRY:
-            case = cls(**rest, **params)
+        if isinstance(rest["op"], Op) or is_function(rest["op"]) or rest["op"] in REGISTRY:
+            case = Case(**rest, **params)
         else:
             case = cls.__new__(cls)
             case._take(**rest)
             case._definition, case.params = (
                 None,
-                _FixedDict({k: plain(v) for k, v in params.items()}),
+                FixedDict({k: plain(v) for k, v in params.items()}),
             )
         case.origin = {str(key): str(value) for key, value in origin.items()}
         return case
@@ -231,8 +243,12 @@ class Case:
 
         parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
         parts += [f"{name}={value!r}" for name, value in self.params.items()]
-        result = "" if self.actual is None else f" -> {show(self.actual)}"
-        return f"{self.op}({', '.join(parts)}){result}"
+        outputs = self._shown_outputs().items()
+        results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in outputs)
+        return f"{self.op}({', '.join(parts)}){' -> ' * bool(results)}{results}"
+
+    def _shown_outputs(self) -> dict[str, Array]:
+        return {} if self.actual is None else {"": self.actual}
 
 
 def _from_bytes(data: bytes) -> Case:
@@ -257,8 +273,8 @@ def _destination(given: object) -> Destination | None:
         ) from None
 
 
-def _output(actual: Array | None, destination: Destination | None) -> Array | None:
-    given = None if actual is None else _tensor(actual, "actual")
+def checked_output(tensor: Array | None, name: str, destination: Destination | None) -> Array:
+    given = None if tensor is None else _tensor(tensor, name)
     if destination is None:
         return given
     view = destination._view(destination.after)

@@ -60,13 +60,7 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     if name == "axis":
         return value
     if name in ("to", "accumulate"):
-        fmt = format_of(value)
-        if name == "accumulate" and fmt.is_integer:
-            raise InputError(
-                f"accumulate={fmt} is not a floating-point type. Leave it out: arithmetic from "
-                "integers to integers is exact by default."
-            )
-        return fmt.name
+        return format_of(value).name if name == "to" else checked_accumulator(value)
     if choices is not None:
         if value not in choices:
             raise unknown(f"value of {name}:", value, choices)
@@ -80,6 +74,15 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     elif not (isinstance(value, int | float) and abs(value) <= FLOAT64.largest):
         raise InputError(f"{name}={value!r} must be a finite number, such as {default}.")
     return value
+
+
+def checked_accumulator(dtype: object) -> str | None:
+    if dtype is not None and format_of(dtype).is_integer:
+        raise InputError(
+            f"accumulate={format_of(dtype)} is not a floating-point type. Leave it out: arithmetic "
+            "from integers to integers is exact by default."
+        )
+    return None if dtype is None else format_of(dtype).name
 
 
 def checked_tolerance(tolerance: object) -> str | tuple[float, float] | None:

@@ -37,7 +37,7 @@ class Tracing:
     inputs: Mapping[str, Array]  # NumPy or JAX arrays; a gradient's are named as `seed_name` says
     params: Mapping[str, Any]
     gradients: Sequence[str] | None = None  # for a backward pass, the inputs whose gradient to give
-    device: Any = None  # where the user's PyTorch tensors were
+    devices: Mapping[str, Any] = field(default_factory=dict)  # of the user's PyTorch tensors
     follows_values: bool = False
     formats: dict[str, Format] = field(default_factory=dict)  # of the outputs, as it returns them
 
@@ -50,6 +50,10 @@ class Tracing:
         """The inputs that go to the function itself."""
         is_backward = self.gradients is not None
         return [n for n in self.inputs if not (is_backward and n.split(".")[0] == GRAD_OUTPUT)]
+
+    def call(self, tensors: Mapping[str, Any]) -> Any:
+        """The function's result. Frames outside this call are not the function's."""
+        return self.function(**tensors, **self.params)
 
     def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Stage]:
         """The gradient given for each output that has one. Outputs need only a `shape`."""
@@ -159,10 +163,10 @@ def is_users(file: str) -> bool:
     return not file.startswith(homes)
 
 
-def current_origin(boundary: Callable[..., Any] | None = None) -> Origin | None:
-    """The step that the user's innermost frame is at. Frames outside `boundary` do not count."""
+def current_origin() -> Origin | None:
+    """The step that the innermost frame of the user's function is at."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not getattr(boundary, "__code__", None):
+    while frame is not None and frame.f_code is not Tracing.call.__code__:
         if is_users(frame.f_code.co_filename):
             return origin_in(frame.f_code, frame.f_lasti)
         frame = frame.f_back

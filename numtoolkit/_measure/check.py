@@ -4,17 +4,19 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
+from numtoolkit._measure.outputs import check_outputs, zeros_would_pass
 from numtoolkit._results.check import Check
-
-_FEW_TELLING = 0.1  # the share of non-zero elements at which a useless budget still rejects zero
 
 
 def check_case(case: Case) -> Check:
     """The case must have an `actual`."""
+    if isinstance(case, FunctionCase):
+        return _check_function(case)
     errors = measure(case._plan.problem, case._plan.shape)
     twin = case._index_plan
     indices = None if twin is None else measure(twin.problem, twin.shape)
@@ -23,10 +25,35 @@ def check_case(case: Case) -> Check:
         errors,
         errors._summary.outside,
         0 if indices is None else indices._summary.outside,
-        0 if case.destination is None else len(stray_addresses(case.destination)),
+        _stray_writes(case),
         _indices=indices,
         inconclusive=not errors._summary.outside and _proves_nothing(case, errors._summary),
     )
+
+
+def _check_function(case: FunctionCase) -> Check:
+    outputs = check_outputs(case._problem)
+
+    def gravity(name: str) -> tuple[float, bool, int]:
+        one = outputs[name]
+        return one.outside / max(one.comparison.size, 1), one.inconclusive, one.level
+
+    worst, outside = max(outputs, key=gravity), sum(one.outside for one in outputs.values())
+    return Check(
+        case,
+        outputs[worst].comparison,
+        outside,
+        0,
+        _stray_writes(case),
+        _indices=None,
+        inconclusive=not outside and outputs[worst].inconclusive,
+        _outputs=outputs,
+        _output=worst,
+    )
+
+
+def _stray_writes(case: Case) -> int:
+    return 0 if case.destination is None else len(stray_addresses(case.destination))
 
 
 def _proves_nothing(case: Case, summary: Summary) -> bool:
@@ -36,9 +63,7 @@ def _proves_nothing(case: Case, summary: Summary) -> bool:
         return bool(summary.size and problem.store.format.has_nan)
     if problem.working.precision >= FLOAT32.precision:
         return False
-    zero = np.zeros((), problem.store.format.dtype)
-    zeros = summarise_problem(problem.but(actual=np.broadcast_to(zero, problem.output_shape)))
-    if zeros.outside > _FEW_TELLING * (zeros.size - zeros.correctly_rounded):
+    if not zeros_would_pass(problem):
         return False
     return bool(summarise_problem(problem.but(working=FLOAT32)).outside)
 

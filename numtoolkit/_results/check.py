@@ -1,10 +1,25 @@
 """Whether a correct kernel could have produced an output."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._wording import counted, listing
+
+
+@dataclass(frozen=True, eq=False)
+class OutputCheck:
+    """One output of a function, at the tightest level that holds it, or else the widest."""
+
+    level: Level
+    comparison: Comparison
+    inconclusive: bool = False
+
+    @property
+    def outside(self) -> int:
+        return self.comparison._summary.outside
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,6 +35,9 @@ class Check:
     # Whether the output is only inside a budget so wide that zeros would pass too.
     inconclusive: bool = field(default=False, kw_only=True)
     _allowed: tuple[str, ...] = field(default=(), kw_only=True)  # causes that explain all errors
+    # For a function: all its outputs, and the name of the one that `comparison` is about.
+    _outputs: Mapping[str, OutputCheck] = field(default_factory=dict, kw_only=True)
+    _output: str = field(default="", kw_only=True)
 
     @property
     def passed(self) -> bool:
@@ -33,17 +51,20 @@ class Check:
         return self.passed
 
     def _headline(self) -> str:
-        size, problem = self.comparison.size, self.case._plan.problem
+        comparisons = [one.comparison for one in self._outputs.values()] or [self.comparison]
+        size, problem = sum(one.size for one in comparisons), self.comparison._problem
         budget = f"the error budget of {problem.working} arithmetic"
         right, wrong = f"within {budget}", f"outside {budget}"
-        if problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
+        if self._outputs:
+            right, wrong = "within the function's error budget", "outside the error budget"
+        elif problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
             right, wrong = "exactly right", "not exactly right"
         if self._allowed:
             return f"the only error beyond rounding is the allowed {listing(self._allowed)}"
         if self.inconclusive:
             return f"the output is {right}, but that is so wide here that zeros would pass too"
         if self.passed:
-            judged = size - self.comparison.unjudged
+            judged = size - sum(one.unjudged for one in comparisons)
             if not judged:
                 return "there is no element to judge"
             rest = f", and {size - judged:,} not judged" * (judged < size)

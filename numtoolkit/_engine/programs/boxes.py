@@ -1,7 +1,7 @@
 """Which part of each stage a part of an output needs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -147,3 +147,14 @@ def reshape_picks(stage: Stage, box: Box, held: Box) -> Mapping[int, tuple[int, 
             wanted = np.ravel_multi_index(np.ix_(*box[new]), stage.shape[new]).reshape(-1) - start
         picks[place] = count, wanted
     return picks
+
+
+def around(shape: Shape, index: Sequence[int], elements: int) -> Box:
+    """A box of about so many elements that holds `index`, and is as long as can be at the end."""
+    box: list[range] = []
+    for length, place in zip(reversed(shape), reversed(index), strict=True):
+        count = max(min(length, elements), 1)
+        start = min(place // count * count, length - count)
+        box.insert(0, range(start, start + count))
+        elements //= count
+    return tuple(box)

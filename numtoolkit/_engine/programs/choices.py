@@ -1,0 +1,61 @@
+"""Where a function has several right answers, take the kernel's if it is one of them."""
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import DEVIATIONS, Level
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.tensors import native
+from numtoolkit._floats.arrays import same_value
+from numtoolkit._program import composites
+from numtoolkit._program.stages import Stage, substitute, table, walk, written_at
+from numtoolkit._program.structure import softmaxes
+
+
+def following_orders(problem: ProgramProblem) -> ProgramProblem:
+    """With each order that is an output fixed, so that later steps follow the kernel's ties."""
+    for output, actual in problem.actual.items():
+        order = problem.program.outputs[output]
+        while _keeps_order(order):
+            order = order.args[0]
+        if order.kind == "rank" and order.size and problem.format_of(output).is_integer:
+            given = native(actual).astype(np.int64).reshape(order.shape)
+            chosen = table(_valid_or_ours(problem, order, given))
+            program = problem.program.rewritten(lambda old, new: chosen if old is order else new)  # noqa: B023
+            problem = problem.but(program=program)
+    return problem
+
+
+def _keeps_order(stage: Stage) -> bool:
+    if stage.kind == "arrange":
+        kept = [axis for axis in stage.axes if axis >= 0]
+        return kept == sorted(kept) and stage.size == stage.args[0].size
+    return stage.kind in ("reshape", "convert")
+
+
+def _valid_or_ours(problem: ProgramProblem, order: Stage, given: np.ndarray) -> np.ndarray:
+    keys, axis = order.args[0], order.axis
+    spread = problem.spread(keys, Level.DECLARED).each(np.asarray)
+    ours = np.argsort(spread.value, axis, stable=True).take(range(order.shape[axis]), axis)
+    if order.step == "first" and spread.variance is None:
+        return ours
+    theirs = np.clip(given, 0, keys.shape[axis] - 1)
+    is_distinct = (np.diff(np.sort(theirs, axis), axis=axis) > 0).all(axis, keepdims=True)
+    picked = theirs
+    if order.step == "unordered":
+        rising = np.argsort(np.take_along_axis(spread.value, theirs, axis), axis)
+        picked = np.take_along_axis(theirs, rising, axis)
+    a, b = (spread.each(lambda x, at=at: np.take_along_axis(x, at, axis)) for at in (ours, picked))  # type: ignore[misc]
+    reach = 0 if a.variance is None else DEVIATIONS * np.sqrt(a.variance + b.variance)
+    with np.errstate(invalid="ignore"):
+        is_tied = same_value(a.value, b.value) | (abs(a.value - b.value) <= reach)
+    is_valid = is_distinct & (is_tied & (theirs == given)).all(axis, keepdims=True)
+    return np.where(is_valid, theirs, ours)
+
+
+def with_empty_rows_as_zeros(stage: Stage) -> Stage:
+    """A softmax of a row that is masked throughout is NaN as written, and 0 in most kernels."""
+    guarded = {}
+    for found in softmaxes(walk([stage])):
+        with written_at(found.result.origin):
+            guarded[found.result] = composites.softmax(found.scores, found.total.axes, guarded=True)
+    return substitute([stage], guarded)[0]

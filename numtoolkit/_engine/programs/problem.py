@@ -1,0 +1,164 @@
+"""A program bound to tensors: all that the engine needs to judge a function's outputs."""
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import (
+    DEVIATIONS,
+    UNKNOWN,
+    Level,
+    Precision,
+    Spread,
+    Variances,
+    scaled_products,
+)
+from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.main_pass import DEVICE_VARIABLE
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.programs.boxes import Box, slices, whole
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.sources import Placed
+from numtoolkit._engine.tensors import is_resident, native
+from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._floats.store import Store
+from numtoolkit._program.nodes import Node
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import Stage, walk
+from numtoolkit._program.structure import is_held_by, whole_numbers
+
+_WITHIN = Node("within", (Node("input", name="@value"), Node("input", name="@bound")))
+_WORTH_A_GPU = 1 << 27  # elements over all stages; below it, compiling takes longer than the CPU
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramProblem:
+    program: Program
+    inputs: Mapping[str, Array]
+    actual: Mapping[str, Array]  # for some or all of the program's outputs
+    accumulate: Format | None = None
+
+    def but(self, **changes: Any) -> "ProgramProblem":
+        return replace(self, **changes)
+
+    @cached_property
+    def _float_formats(self) -> list[Format]:
+        tensors = (*self.inputs.values(), *self.actual.values())
+        weights = (s.format for s in self.program.stages if s.kind == "table" and s.name)
+        formats = (*(format_of(tensor.dtype) for tensor in tensors), *weights)
+        return [fmt for fmt in formats if fmt is not None and not fmt.is_integer]
+
+    @cached_property
+    def working(self) -> Format:
+        """float64 only if the case has nothing narrower."""
+        declared = (s.format for s in self.program.stages if s.kind == "declare")
+        is_double = {*self._float_formats, *declared} == {FLOAT64}
+        return self.accumulate or (FLOAT64 if is_double else FLOAT32)
+
+    @cached_property
+    def storage(self) -> Format | None:
+        """The coarser of the case's 16-bit types."""
+        narrow = (fmt for fmt in self._float_formats if fmt.dtype.itemsize == 2)
+        return min(narrow, key=lambda fmt: fmt.precision, default=None)
+
+    def format_of(self, output: str) -> Format:
+        return format_of(self.actual[output].dtype)
+
+    def stage_of(self, output: str) -> Stage:
+        """Without a last rounding to the output's own type, which every budget allows for."""
+        stage, views, fmt = self.program.outputs[output], [], self.format_of(output)
+        while stage.kind in ("arrange", "reshape"):
+            views.append(stage)
+            stage = stage.args[0]
+        is_stored = stage.kind in ("declare", "convert") and stage.format is fmt and not stage.step
+        if not is_stored or fmt.is_integer:
+            return self.program.outputs[output]
+        stage = stage.args[0]
+        for view in reversed(views):
+            stage = view.but(args=(stage,))
+        return stage
+
+    def levels(self, stage: Stage) -> list[Level]:
+        """Those at which a correct kernel may work and which differ here, the tightest first."""
+        stages, storage = walk([stage]), self.storage
+        products = [one for one in stages if one.kind == "contract" and storage is not None]
+        differs = {
+            Level.WORKING: True,
+            Level.OPERANDS: any(not is_held_by(x, storage) for p in products for x in p.args),  # type: ignore[arg-type]
+            Level.SCALED_OPERANDS: bool(products and scaled_products(stages)),
+            Level.DECLARED: any(self._is_narrow(one) for one in stages),
+        }
+        return [level for level, is_new in differs.items() if is_new]
+
+    def _is_narrow(self, stage: Stage) -> bool:
+        fmt = stage.format
+        if stage.kind != "declare" or fmt is None or stage.step:
+            return False
+        return not (fmt.holds(self.working) or is_held_by(stage, fmt))
+
+    @cached_property
+    def is_on_gpu(self) -> bool:
+        choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
+        is_large = sum(stage.size for stage in self.program.stages) >= _WORTH_A_GPU
+        is_there = any(map(is_resident, self.inputs.values()))
+        return choice == "gpu" or (choice != "cpu" and is_large and is_there)
+
+    @cached_property
+    def on_host(self) -> "ProgramProblem":
+        """The same, with every tensor downloaded."""
+
+        def download(_: Stage, stage: Stage) -> Stage:
+            return stage.but(value=native(stage.value)) if is_resident(stage.value) else stage
+
+        tensors = (*self.inputs.values(), *self.actual.values())
+        if not any(map(is_resident, (*tensors, *(s.value for s in self.program.stages)))):
+            return self
+        return self.but(
+            program=self.program.rewritten(download),
+            inputs={name: native(tensor) for name, tensor in self.inputs.items()},
+            actual={name: native(tensor) for name, tensor in self.actual.items()},
+        )
+
+    def spread(self, stage: Stage, level: Level, box: Box | None = None) -> Spread:
+        """The value and variance of a stage. A part of one is computed on the CPU."""
+        stages, on_gpu = walk([stage]), box is None and self.is_on_gpu
+        precision = Precision(self.working, self.storage, level)
+        xp = load_jax().numpy if on_gpu else np
+        arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
+        with own_jax_settings() if on_gpu else nullcontext():
+            return Evaluator(self.inputs, arithmetic)(stage, box)
+
+    def as_formula(self, output: str, spread: Spread, box: Box | None = None) -> Problem:
+        """The output, or the box of it that `spread` covers, for the pass that judges elements."""
+        fmt, actual = self.format_of(output), self.actual[output]
+        if box is not None and box != whole(actual.shape):
+            actual = actual[slices(box)]
+        shape, every = tuple(actual.shape), tuple(range(actual.ndim))
+        with own_jax_settings() if is_resident(spread.value) else np.errstate(all="ignore"):
+            parts = {"@value": spread.value, "@bound": bound_of(spread, fmt)}
+        return Problem(
+            _WITHIN,
+            {name: Placed(part, every, shape) for name, part in parts.items()},
+            shape,
+            (),
+            self.working,
+            Store(fmt, "toward_zero" if fmt.is_integer else "nearest_even"),
+            Placed(actual, every, shape),
+        )
+
+
+def bound_of(spread: Spread, fmt: Format) -> Array:
+    """How far from the value a correct kernel may be; infinite where nothing can be said."""
+    xp = namespace(spread.value)
+    if spread.variance is None:
+        return xp.zeros_like(spread.value)
+    bound = DEVIATIONS * xp.sqrt(spread.variance)
+    # A doubt stays enormous, whatever ordinary factors it has met since.
+    bound = xp.where(bound > UNKNOWN**0.25 * (1 + abs(spread.value)), np.inf, bound)
+    return xp.asarray(xp.floor(bound) if fmt.is_integer else bound)

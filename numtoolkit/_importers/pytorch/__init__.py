@@ -1,0 +1,82 @@
+"""Trace a PyTorch function or module, by running it on tensors that hold stages and no values."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.pytorch.attention import WrittenOutAttention
+from numtoolkit._importers.pytorch.dispatch import Tracer
+from numtoolkit._importers.tracing import Tracing, named_leaves
+from numtoolkit._program.stages import Stage, broadcast
+
+
+def trace(tracing: Tracing) -> dict[str, Stage]:
+    module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
+    weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
+    tracer = Tracer(tracing, weights)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(tracing.gradients is not None),
+            torch.autograd.set_multithreading_enabled(False),
+            sdpa_kernel(SDPBackend.MATH),
+            _restored(module),
+        ):
+            outputs = _run(tracing, tracer, weights)
+    except Exception as error:
+        raise tracing.failure(error, "PyTorch") from error
+    tracing.formats = {name: format_of(tensor.dtype) for name, tensor in outputs.items()}
+    return {name: tracer.stage_of(tensor) for name, tensor in outputs.items()}
+
+
+def _run(tracing: Tracing, tracer: Tracer, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    wanted = tracing.gradients or ()
+    leaves = {name: tracer.given(name) for name in tracing.arguments}
+    sources = {**weights, **leaves}
+    for name in wanted:
+        if name not in sources:
+            raise unknown("input for a gradient:", name, sources)
+        if not (
+            sources[name].is_floating_point() if name in leaves else sources[name].requires_grad
+        ):
+            raise InputError(f"{name!r} can have no gradient. Leave it out of `actual`.")
+        sources[name].requires_grad_()
+    with tracer, WrittenOutAttention():
+        # A copy, since autograd does not let a function change a leaf in place.
+        arguments = {name: x.clone() if name in wanted else x for name, x in leaves.items()}
+        result = tracing.call(arguments)
+    outputs = {name: x for name, x in named_leaves(result) if isinstance(x, torch.Tensor)}
+    if tracing.gradients is None or not outputs:
+        return outputs
+    seeds = {n: seed for n, seed in tracing.seeds(outputs).items() if outputs[n].requires_grad}
+    found: Any = [None] * len(wanted)
+    if seeds:
+        flowing = [tracer.like(outputs[name], seed) for name, seed in seeds.items()]
+        with tracer:
+            ends, starts = [outputs[name] for name in seeds], [sources[name] for name in wanted]
+            found = torch.autograd.grad(ends, starts, flowing, allow_unused=True)
+    return {
+        name: tracer.like(sources[name], broadcast(0, sources[name].shape)) if x is None else x
+        for name, x in zip(wanted, found, strict=True)
+    }
+
+
+@contextmanager
+def _restored(module: torch.nn.Module | None) -> Iterator[None]:
+    """A forward pass may replace a buffer or an attribute, as a cache of rotary angles does."""
+    parts = [] if module is None else list(module.modules())
+    states = [state for part in parts for state in (vars(part), part._buffers)]
+    copies = [dict(state) for state in states]
+    try:
+        yield
+    finally:
+        for state, copy in zip(states, copies, strict=True):
+            state.clear()
+            state.update(copy)

@@ -1,0 +1,246 @@
+"""Turn each ATen operator that a function calls into stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, format_of
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._importers.pytorch import unruled
+from numtoolkit._importers.pytorch.rules import COMPARISONS, RULES
+from numtoolkit._importers.pytorch.tensors import Slot, Traced, dtype_of, layout_of
+from numtoolkit._importers.pytorch.views import VIEWS, merged
+from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
+from numtoolkit._program import build
+from numtoolkit._program.stages import Origin, Stage, apply, broadcast, number, table, written_at
+from numtoolkit._program.structure import is_typed_as
+
+aten = torch.ops.aten
+_NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_CASTS = ("_to_copy", "copy")
+_MAY_WRAP = {"add", "sub", "rsub", "mul", "neg", "pow"}
+_MAY_WRAP |= {"bitwise_not", "bitwise_left_shift", "__lshift__"}
+_TAKE_MASKS = ("index", "index_put", "_index_put_impl")
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, tracing: Tracing, weights: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracing = tracing
+        self._names = {id(tensor): name for name, tensor in weights.items()}
+        # A real tensor is never changed. What the function writes to it goes to its slot.
+        self._real: dict[int, tuple[torch.Tensor, Slot]] = {}
+        self._open: list[Any] = []  # the operators that are being decomposed
+        self._origins: dict[int, Origin] = {}  # by the number of autograd's node
+
+    def given(self, name: str) -> Traced:
+        stage = self._tracing.stages[name]
+        assert stage.format is not None
+        layout = torch.empty(stage.shape, dtype=dtype_of(stage.format), device="meta")
+        return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(stage), self._tracing)
+
+    def like(self, tensor: torch.Tensor, stage: Stage) -> Traced:
+        layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return Traced.of(layout, tensor.device, Slot(stage), self._tracing)
+
+    def stage_of(self, tensor: torch.Tensor) -> Stage:
+        return self._slot(tensor).read()
+
+    def _slot(self, tensor: torch.Tensor) -> Slot:
+        if isinstance(tensor, Traced) and tensor.tracing is self._tracing:
+            return tensor.slot
+        if id(tensor) not in self._real:
+            name = self._names.get(id(tensor), "")
+            real = tensor.computed() if isinstance(tensor, Traced) else tensor
+            values = as_tensor(real, name or "a tensor that the function uses")
+            is_number = not values.ndim and not name
+            stage = number(float(values)) if is_number else table(values, name)
+            self._real[id(tensor)] = tensor, Slot(stage)
+        return self._real[id(tensor)][1]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags and not _is_switched_off(func, args):
+            raise is_random(str(func), current_origin())
+        if self._open:
+            return self._call(func, args, kwargs)
+        with written_at(self._origin(func)), torch._C.DisableTorchFunction():
+            result = self._call(func, args, kwargs)
+            # Inside one of its operators, PyTorch works in float32.
+            for tensor in () if func.is_view else tree_leaves(result):
+                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                    self._hold(tensor)
+            return result
+
+    def _origin(self, func: Any) -> Origin:
+        origin, node = current_origin(), torch._C._current_autograd_node()
+        if node is None:
+            origin = origin or Origin(func.overloadpacket.__name__, "", 0)
+            self._origins.setdefault(torch.autograd._get_sequence_nr() - 1, origin)  # type: ignore[attr-defined]
+            return origin
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and origin is not None:
+            return origin
+        forward = self._origins.get(node._sequence_nr()) or Origin(node.name(), "", 0)
+        return replace(forward, is_gradient=True)
+
+    def _hold(self, tensor: torch.Tensor) -> None:
+        fmt, slot = format_of(tensor.dtype), self._slot(tensor)
+        if fmt.precision < FLOAT32.precision and not is_typed_as(slot.read(), fmt):
+            slot.write(build.cast(slot.read(), fmt))
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
+        if func._schema.is_mutable and (twin := _out_of_place(func)) is not None:
+            return self._in_place(func, twin, args, kwargs)
+        if name in VIEWS and func is not aten.view.dtype:
+            return self._view(func, args, kwargs, lambda x: VIEWS[name](x, *args[1:], **kwargs))
+        if name in unruled.MOVES and func.is_view:
+            return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
+        if name in _TAKE_MASKS and any(_is_mask(index) for index in args[1]):
+            return self._decomposed(func, partial(_by_mask, func), args, kwargs)
+        for attempt in (self._by_rule, self._by_decomposition):
+            if (result := attempt(name, func, args, kwargs)) is not NotImplemented:
+                return result
+        if func._schema.is_mutable:
+            advice = "Write that step in plainer operators."
+            raise refusal(f"uses {func}, which cannot be judged", current_origin(), advice)
+        layouts, stages = unruled.opaque(self._tracing, func, (args, kwargs), self.stage_of)
+        return self._wrapped(layouts, [Slot(stage) for stage in stages], args, kwargs)
+
+    def _layouts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, layout_of, (args, kwargs))
+        if any(argument.name == "device" for argument in func._schema.arguments):
+            kwargs |= {"device": torch.device("meta"), "pin_memory": None}
+        return func(*args, **kwargs)
+
+    def _wrapped(self, layouts: Any, slots: Sequence[Slot], args: Any, kwargs: Any) -> Any:
+        devices = [x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        device = kwargs.get("device") or next((d for d in devices if d.type != "cpu"), "cpu")
+        (leaves, tree), pending = tree_flatten(layouts), iter(slots)
+        made = [
+            Traced.of(x, device, next(pending), self._tracing) if torch.is_tensor(x) else x
+            for x in leaves
+        ]
+        return tree_unflatten(made, tree)
+
+    def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], show: Any) -> Any:
+        layout, parent = self._layouts(func, args, kwargs), self._slot(args[0])
+        merge = partial(merged, func.overloadpacket.__name__, show, args[1:])
+        slot = Slot(show(parent.read()), parent, show, merge, parent.read())
+        return self._wrapped(layout, [slot], args, kwargs)
+
+    def _in_place(self, func: Any, twin: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        outs = [a.name for a in func._schema.arguments if a.is_out]
+        targets = [kwargs[name] for name in outs] or [args[0]]
+        results = self._call(twin, args, {k: v for k, v in kwargs.items() if k not in outs})
+        for target, result in zip(targets, tree_leaves(results), strict=True):
+            if isinstance(target, Traced) and (twin.is_view or target.shape != result.shape):
+                with no_dispatch():  # its own shape changes
+                    target.as_strided_(result.shape, result.stride(), result.storage_offset())
+                target.slot = self._slot(result)
+            else:
+                stage = _converted(self.stage_of(result), result.dtype, target.dtype)
+                self._slot(target).write(stage)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _by_rule(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name not in RULES and name not in unruled.MOVES:
+            return NotImplemented
+        layouts = self._layouts(func, args, kwargs)
+        if name in unruled.MOVES:
+            result = unruled.moved(func, args, kwargs)(self.stage_of(args[0]))
+        else:
+            settings = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_RULES}
+            operands, settings = tree_map_only(torch.Tensor, self.stage_of, (args, settings))
+            if name in COMPARISONS and isinstance(args[1], float) and args[0].is_floating_point():
+                operands = operands[0], _rounded(args[1], args[0].dtype)
+            is_truth = name == "bitwise_not" and args[0].dtype == torch.bool
+            result = RULES["logical_not" if is_truth else name](*operands, **settings)
+        if result is NotImplemented:
+            return result
+        slots = []
+        for layout, stage in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
+            if layout is not None:
+                typed = _typed(name, stage, args, layout.dtype)
+                slots.append(Slot(broadcast(typed, layout.shape)))
+        return self._wrapped(layouts, slots, args, kwargs)
+
+    def _by_decomposition(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A primitive runs as the ATen operator that may have been decomposed to it.
+        code = decomposition_table.get(func) or getattr(func, "impl_aten", func.decompose)
+        if func in self._open or name.startswith("as_strided"):
+            return NotImplemented
+        try:
+            return self._decomposed(func, code, args, kwargs)
+        except (RuntimeError, AssertionError, InputError):
+            if func._schema.is_mutable or func.is_view:
+                raise
+            return NotImplemented
+
+    def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._open.append(func)
+        try:
+            with self:
+                return code(*args, **kwargs)
+        finally:
+            self._open.pop()
+
+
+def _is_switched_off(func: Any, args: Sequence[Any]) -> bool:
+    named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+    return any(named.get(flag) is False for flag in ("train", "training"))
+
+
+def _out_of_place(func: Any) -> Any:
+    """The overload that returns what this one writes to its first argument, or to `out`."""
+    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    kept = [(a.name, str(a.type)) for a in arguments if not a.is_out]
+    packet = getattr(aten, plain, None) if func.namespace == "aten" else None
+    for overload in (getattr(packet, one) for one in (packet.overloads() if packet else ())):
+        schema = overload._schema
+        if not schema.is_mutable and [(a.name, str(a.type)) for a in schema.arguments] == kept:
+            return overload
+    return None
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _by_mask(func: Any, x: torch.Tensor, indices: Any, *rest: Any) -> Any:
+    if rest and len(indices) == 1 and rest[0].numel() == 1 and not any(rest[1:2]):
+        mask = indices[0].reshape(indices[0].shape + (1,) * (x.ndim - indices[0].ndim))
+        return torch.where(mask.bool(), rest[0].reshape(()), x)
+    spread = [index.nonzero().unbind(1) if _is_mask(index) else [index] for index in indices]
+    return func(x, [index for group in spread for index in group], *rest)
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return float(round_to(np.asarray(value), format_of(dtype)))
+
+
+def _typed(name: str, stage: Stage, args: Sequence[Any], dtype: torch.dtype) -> Stage:
+    if name in _CASTS:
+        return _converted(stage, getattr(args[name == "copy"], "dtype", torch.float64), dtype)
+    is_short = not dtype.is_floating_point and dtype != torch.int64
+    return _converted(stage, torch.int64, dtype) if is_short and name in _MAY_WRAP else stage
+
+
+def _converted(stage: Stage, source: torch.dtype, target: torch.dtype) -> Stage:
+    old, new = format_of(source), format_of(target)
+    if new.holds(old) or (new is FLOAT32 and old is not FLOAT64):
+        return stage
+    if new.is_bool:
+        return apply("not", apply("not", stage))
+    return stage if is_typed_as(stage, new) else build.cast(stage, new)

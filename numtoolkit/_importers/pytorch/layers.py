@@ -1,0 +1,118 @@
+"""Products, convolutions, softmaxes and activations, kept whole so that they can be recognised."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numtoolkit._program import build, composites
+from numtoolkit._program.gradient import gradients
+from numtoolkit._program.stages import Stage, apply, broadcast
+from numtoolkit._program.steps import ELEMENTWISE
+
+
+def _batch_of(x: Stage) -> tuple[int, ...]:
+    """The axes that PyTorch merged into the first, to call `bmm`."""
+    inner = x.args[0] if x.kind == "arrange" and x.args[0].ndim == 3 else x
+    is_merged = inner.kind == "reshape" and inner.args[0].shape[-2:] == inner.shape[-2:]
+    return inner.args[0].shape[:-2] if is_merged and inner.shape[0] == x.shape[0] else x.shape[:1]
+
+
+def _unmerged(x: Stage, batch: tuple[int, ...]) -> Stage:
+    if x.kind == "arrange" and x.axes == (0, 2, 1) and x.size == x.args[0].size:
+        return build.transpose(_unmerged(x.args[0], batch))
+    return build.reshape(x, (*batch, *x.shape[1:]))
+
+
+def _bmm(a: Stage, b: Stage) -> Stage:
+    batch = max(_batch_of(a), _batch_of(b), key=len)
+    product = composites.matmul(_unmerged(a, batch), _unmerged(b, batch))
+    return build.reshape(product, (a.shape[0], *product.shape[-2:]))
+
+
+def _plus(product: Callable[[Stage, Stage], Stage]) -> Callable[..., Stage]:
+    def rule(x: Stage, a: Stage, b: Stage, beta: float = 1, alpha: float = 1) -> Stage:
+        result = product(a, b) if alpha == 1 else product(a, b) * alpha
+        return result + (x if beta == 1 else x * beta) if beta else result
+
+    return rule
+
+
+def _scaled_mm(
+    a: Stage, b: Stage, a_scale: Stage, b_scale: Stage, bias: Any = None, *_: Any
+) -> Any:
+    if a_scale.shape[1:] > (1,) or b_scale.shape[:-1] > (1,):  # scales for blocks
+        return NotImplemented
+    product = composites.matmul(a, b) * a_scale * b_scale
+    return product if bias is None else product + bias
+
+
+def _convolution(
+    x: Stage,
+    weight: Stage,
+    bias: Stage | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Stage:
+    rank = weight.ndim - 2
+    stride, padding, dilation, extra = (
+        list(values) * (rank // len(values))
+        for values in (stride, padding, dilation, output_padding if transposed else [0])
+    )
+    ends = [(n, n - more) for n, more in zip(padding, extra, strict=True)]
+    convolve = composites.transposed_convolution if transposed else composites.convolution
+    out = convolve(x, weight, stride, ends, dilation, groups)
+    return out if bias is None else out + build.along(bias, 1, out.ndim)
+
+
+def _convolution_backward(
+    grad: Stage, x: Stage, weight: Stage, bias_sizes: Any, *settings: Any
+) -> list[Stage]:
+    sources = [apply("copy", x), apply("copy", weight)]  # apart, even if they are one tensor
+    out = _convolution(*sources, None, *settings[:-1])  # type: ignore[arg-type,call-arg]
+    others = [axis for axis in range(grad.ndim) if axis != 1]
+    return [*gradients({out: grad}, sources), build.reduce("sum", grad, others, keep=False)]
+
+
+def _gelu(approximate: str) -> str:
+    return "gelu_tanh" if approximate == "tanh" else "gelu"
+
+
+def _through(step: str, grad: Stage, y: Stage, x: Stage) -> Stage:
+    result: Stage = grad * ELEMENTWISE[step].slopes[0](apply, y, x)
+    return result
+
+
+def _silu_backward(grad: Stage, x: Stage) -> Stage:
+    gate = apply("sigmoid", x)
+    result: Stage = grad * (gate * (1 + x * (1 - gate)))
+    return result
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mm", "mv", "dot", "vdot", "_int_mm"), composites.matmul),
+    "bmm": _bmm,
+    "addmm": _plus(composites.matmul),
+    "addmv": _plus(composites.matmul),
+    "baddbmm": _plus(_bmm),
+    "addbmm": _plus(lambda a, b: composites.einsum(a, "bmk", b, "bkn", "mn")),
+    "_scaled_mm": _scaled_mm,
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "_softmax": lambda x, dim, half_to_float: composites.softmax(x, dim),
+    "_safe_softmax": lambda x, dim, dtype=None: composites.softmax(x, dim, guarded=True),
+    "_log_softmax": lambda x, dim, half_to_float: composites.log_softmax(x, dim),
+    "_softmax_backward_data": lambda grad, y, dim, dtype: (
+        y * (grad - build.reduce("sum", grad * y, dim))
+    ),
+    "_log_softmax_backward_data": lambda grad, y, dim, dtype: (
+        grad - apply("exp", y) * build.reduce("sum", broadcast(grad, y.shape), dim)
+    ),
+    "gelu": lambda x, approximate="none": apply(_gelu(approximate), x),
+    "gelu_backward": lambda grad, x, approximate="none": _through(_gelu(approximate), grad, x, x),
+    "silu_backward": _silu_backward,
+    "sigmoid_backward": lambda grad, y: _through("sigmoid", grad, y, y),
+    "tanh_backward": lambda grad, y: _through("tanh", grad, y, y),
+}

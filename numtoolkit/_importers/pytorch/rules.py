@@ -1,0 +1,201 @@
+"""ATen's operators as stages. A rule takes the operator's arguments, with stages for tensors.
+
+PyTorch decomposes the rest into these. A rule may return NotImplemented, to have it do so.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from numtoolkit._importers.pytorch import indexing, layers
+from numtoolkit._importers.pytorch.views import VIEWS, written
+from numtoolkit._program import build, composites
+from numtoolkit._program.stages import Operand, Stage, apply, as_stage, broadcast
+
+Rule = Callable[..., Any]
+
+
+def _times(x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else x * factor
+
+
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Stage:
+    if rounding_mode == "floor":
+        return apply("floor_div", a, b)
+    return apply("trunc", apply("div", a, b)) if rounding_mode else apply("div", a, b)
+
+
+def _clamp(x: Stage, min: Operand | None = None, max: Operand | None = None) -> Stage:
+    x = x if min is None else apply("maximum", x, min)
+    return x if max is None else apply("minimum", x, max)
+
+
+def _is_zero(x: Operand) -> Stage:
+    return apply("not", x)
+
+
+def _truth(x: Operand) -> Stage:
+    return _is_zero(_is_zero(x))
+
+
+def _reduction(combine: Rule) -> Rule:
+    return lambda x, dim=None, keepdim=False: combine(x, None if dim == [] else dim, keepdim)
+
+
+def _extreme(step: Any) -> Rule:
+    def rule(x: Stage, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Stage):
+            return apply(f"{step}imum", x, dim)
+        value = build.reduce(step, x, dim, keepdim)
+        return value if dim is None else (value, _position(step, x, dim, keepdim))
+
+    return rule
+
+
+def _position(step: str, x: Stage, dim: int | None = None, keepdim: bool = False) -> Stage:
+    if dim is None or not x.ndim:
+        found = _position(step, build.reshape(x, (x.size,)), 0)
+        return build.reshape(found, (1,) * x.ndim * keepdim)
+    keys = apply("where", apply("same", x, x), -x if step == "max" else x, -math.inf)
+    first = build.rank(keys, dim, 1)
+    return first if keepdim else build.squeeze(first, dim)
+
+
+def _ordered(x: Stage, dim: int, count: int | None, falling: bool, ties: build.Ties) -> Any:
+    if not x.ndim:
+        return x, as_stage(0)
+    order = build.rank(-x if falling else x, dim, count, ties)
+    return build.gather(x, order, dim), order
+
+
+def _sort(x: Stage, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
+    return _ordered(x, dim, None, descending, "first" if stable else "any")
+
+
+def _topk(x: Stage, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return _ordered(x, dim, k, largest, "any" if sorted else "unordered")
+
+
+def _variance(x: Stage, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Stage:
+    return composites.variance(x, dim or None, keepdim, 1 if correction is None else correction)
+
+
+def _arange(start: float, end: float | None = None, step: float = 1) -> Stage:
+    start, end = (0, start) if end is None else (start, end)
+    count = max(math.ceil((end - start) / step), 0)
+    if step == 1 and start == int(start):
+        return build.positions(count, start=int(start))
+    return build.positions(count) * step + start if start else build.positions(count) * step
+
+
+def _concatenate(parts: Sequence[Stage], dim: int = 0) -> Stage:
+    return build.concatenate([part for part in parts if part.shape != (0,)] or parts[:1], dim)
+
+
+def _pad(x: Stage, pad: Sequence[int], value: float = 0) -> Stage:
+    for place in range(len(pad) // 2):
+        x = build.pad(x, -1 - place, pad[2 * place], pad[2 * place + 1], value)
+    return x
+
+
+def _flip(x: Stage, dims: Sequence[int]) -> Stage:
+    for dim in dims if x.ndim else ():
+        x = build.sliced(x, dim, slice(None, None, -1))
+    return x
+
+
+def _repeat(x: Stage, repeats: Sequence[int]) -> Stage:
+    shape = (1,) * (len(repeats) - x.ndim) + x.shape
+    apart = build.reshape(x, [n for length in shape for n in (1, length)])
+    pairs = list(zip(repeats, shape, strict=True))
+    spread = broadcast(apart, [n for pair in pairs for n in pair])
+    return build.reshape(spread, [count * length for count, length in pairs])
+
+
+_SAME_NAME = (
+    *("abs", "neg", "mul", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin"),
+    *("cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc", "erfinv", "sigmoid", "silu", "relu"),
+    *("floor", "ceil", "trunc", "sign", "maximum", "minimum", "where"),
+)
+_STEPS = {
+    **{name: name for name in _SAME_NAME},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
+    **{"bitwise_left_shift": "shift_left", "__lshift__": "shift_left", "sgn": "sign"},
+    **{"bitwise_right_shift": "shift_right", "__rshift__": "shift_right", "logical_not": "not"},
+    **{"remainder": "mod", "floor_divide": "floor_div", "lt": "less", "le": "less_equal"},
+    "eq": "same",
+}
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+# The dispatcher broadcasts each result to the operator's shape, and gives it the operator's type.
+RULES: dict[str, Rule] = {
+    **{name: partial(apply, step) for name, step in _STEPS.items()},
+    **{f"{name}_copy": rule for name, rule in VIEWS.items()},
+    **{
+        form.format(name): lambda *_, fill=fill: as_stage(fill)
+        for name, fill in _FILLS.items()
+        for form in ("{}", "{}_like", "new_{}", "{}_strided", "new_{}_strided")
+    },
+    **dict.fromkeys(("full", "full_like", "new_full", "fill"), lambda *args: as_stage(args[-1])),
+    **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
+    "zero": lambda x: as_stage(0),
+    "scalar_tensor": as_stage,
+    "copy": lambda x, source, non_blocking=False: as_stage(source),
+    "arange": _arange,
+    "add": lambda a, b, alpha=1: apply("add", a, _times(b, alpha)),
+    "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),
+    "rsub": lambda a, b, alpha=1: apply("sub", b, _times(a, alpha)),
+    "div": _divide,
+    "reciprocal": lambda x: 1 / x,
+    "pow": composites.power,
+    "log10": lambda x: apply("log", x) * (1 / math.log(10)),
+    "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
+    "fmod": lambda a, b: apply("sign", a) * apply("mod", apply("abs", a), apply("abs", b)),
+    "gt": lambda a, b: apply("less", b, a),
+    "ge": lambda a, b: apply("less_equal", b, a),
+    "ne": lambda a, b: _is_zero(apply("same", a, b)),
+    "isnan": lambda x: _is_zero(apply("same", x, x)),
+    "isinf": lambda x: apply("same", apply("abs", x), math.inf),
+    "logical_and": lambda a, b: apply("and", _truth(a), _truth(b)),
+    "logical_or": lambda a, b: apply("or", _truth(a), _truth(b)),
+    "logical_xor": lambda a, b: apply("xor", _truth(a), _truth(b)),
+    "bitwise_not": lambda x: -1 - x,
+    "masked_fill": lambda x, mask, value: apply("where", mask, value, x),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "sum": _reduction(partial(build.reduce, "sum")),
+    "prod": _reduction(partial(build.reduce, "prod")),
+    "amax": _reduction(partial(build.reduce, "max")),
+    "amin": _reduction(partial(build.reduce, "min")),
+    "mean": _reduction(composites.mean),
+    "logsumexp": _reduction(composites.logsumexp),
+    "any": lambda x, dim=None, keepdim=False: build.reduce("sum", _truth(x), dim, keepdim) > 0,
+    "all": lambda x, dim=None, keepdim=False: build.reduce("sum", _is_zero(x), dim, keepdim) < 1,
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "argmax": partial(_position, "max"),
+    "argmin": partial(_position, "min"),
+    "var": _variance,
+    "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
+        _variance(x, dim, correction, keepdim),
+        composites.mean(x, dim or None, keepdim),
+    ),
+    "cumsum": partial(build.scan, "sum"),
+    "cumprod": partial(build.scan, "prod"),
+    "sort": _sort,
+    "topk": _topk,
+    "cat": _concatenate,
+    "constant_pad_nd": _pad,
+    "flip": _flip,
+    "repeat": _repeat,
+    "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=True),
+    "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=False),
+    "slice_scatter": written("slice"),
+    "select_scatter": written("select"),
+    **indexing.RULES,
+    **layers.RULES,
+}

@@ -1,0 +1,102 @@
+"""Tensors that hold a stage in place of values, and the way between the two."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._importers.tracing import Tracing, current_origin, refusal
+from numtoolkit._program.stages import Stage, written_at
+
+
+@dataclass(eq=False)
+class Slot:
+    """What a tensor holds now. A view reads and writes through its `parent`."""
+
+    stage: Stage
+    parent: "Slot | None" = None
+    show: Callable[[Stage], Stage] | None = None  # the view of the parent's stage
+    merge: Callable[[Stage, Stage], Stage] | None = None  # the parent's, with a new view in it
+    seen: Stage | None = None  # the parent's stage that `stage` was made from
+
+    def read(self) -> Stage:
+        if self.parent and self.show and (current := self.parent.read()) is not self.seen:
+            with written_at(self.stage.origin):
+                self.stage, self.seen = self.show(current), current
+        return self.stage
+
+    def write(self, stage: Stage) -> None:
+        self.stage = stage
+        if self.parent and self.merge:
+            self.parent.write(self.merge(self.parent.read(), stage))
+            self.seen = self.parent.read()
+
+
+class Traced(torch.Tensor):
+    slot: Slot
+    tracing: Tracing
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, layout: torch.Tensor, device: Any, slot: Slot, tracing: Tracing) -> "Traced":
+        made: Traced = torch.Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride(), layout.storage_offset(), None, layout.dtype,
+            torch.strided, device,
+        )  # fmt: skip
+        made.slot, made.tracing = slot, tracing
+        return made
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Outside tracing, as when the function has cached one, it is an ordinary tensor."""
+        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def computed(self) -> torch.Tensor:
+        value = np.asarray(self.tracing.estimate(self.slot.read()).value)
+        with _disable_current_modes():
+            return tensor_of(value, self.dtype).to(self.device)
+
+    def tolist(self) -> Any:
+        with _disable_current_modes():
+            return self.computed().tolist()
+
+    def __repr__(self, *_: Any, **__: Any) -> str:
+        return f"tensor(traced, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def data_ptr(self, *_: Any, **__: Any) -> NoReturn:
+        advice = "Write the reference in PyTorch's own operators; a kernel cannot be its own."
+        raise refusal("hands a tensor's memory to other code", current_origin(), advice)
+
+    numpy = __array__ = __dlpack__ = data_ptr
+
+
+def dtype_of(fmt: Format) -> torch.dtype:
+    """float32, or int8, stands in for a format that PyTorch cannot compute in."""
+    found: Any = getattr(torch, fmt.storage, None)
+    is_usable = found is not None and fmt.storage not in ("int4", "uint4")
+    return found if is_usable else torch.int8 if fmt.is_integer else torch.float32
+
+
+def tensor_of(value: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    """Rounded once. PyTorch rounds float64 to a narrow type by way of float32."""
+    if dtype.is_floating_point:
+        value = round_to(value, format_of(dtype))
+    return torch.tensor(np.array(value), device="cpu").to(dtype)
+
+
+def layout_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor with the same shape, strides and type."""
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n)
+    storage = torch.empty(tensor.storage_offset() + reach + 1, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,0 +1,75 @@
+"""ATen's views, and what writing through one does to the tensor that it shows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numtoolkit._program import build, composites
+from numtoolkit._program.stages import Stage, arrange, broadcast
+
+Show = Callable[[Stage], Stage]
+
+
+def _slice(x: Stage, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Stage:
+    return build.sliced(x, dim, slice(start, end, step))
+
+
+def _select(x: Stage, dim: int, index: int) -> Stage:
+    start = index % x.shape[dim]
+    return build.squeeze(_slice(x, dim, start, start + 1), dim)
+
+
+def _expand(x: Stage, size: Sequence[int], implicit: bool = False) -> Stage:
+    known = (1,) * (len(size) - x.ndim) + x.shape
+    return broadcast(x, [own if n == -1 else n for n, own in zip(size, known, strict=True)])
+
+
+def _same(x: Stage) -> Stage:
+    return x
+
+
+VIEWS: dict[str, Callable[..., Stage]] = {
+    "alias": _same,
+    "detach": _same,
+    "lift_fresh": _same,
+    "slice": _slice,
+    "select": _select,
+    "expand": _expand,
+    "view": build.reshape,
+    "_unsafe_view": build.reshape,
+    "_reshape_alias": lambda x, size, stride: build.reshape(x, size),
+    "permute": lambda x, dims: arrange(x, [dim % x.ndim for dim in dims]),
+    "t": lambda x: build.transpose(x, 0, -1),
+    "transpose": build.transpose,
+    "squeeze": lambda x, dim=None: build.squeeze(x, dim),
+    "unsqueeze": build.unsqueeze,
+}
+
+
+def merged(name: str, show: Show, args: Sequence[Any], whole: Stage, part: Stage) -> Stage:
+    """`whole`, after `part` was written to its view."""
+    if name == "select":
+        dim, start = args[0], args[1] % whole.shape[args[0]]
+        return merged("slice", show, (dim, start, start + 1), whole, build.unsqueeze(part, dim))
+    if name == "slice" and tuple(args[3:]) in ((), (1,)):
+        dim, *ends = (*args, None, None)[:3] if args else (0, None, None)
+        start, stop, _ = slice(*ends).indices(whole.shape[dim])
+        before, after = _slice(whole, dim, 0, start), _slice(whole, dim, max(start, stop))
+        return build.concatenate([before, part, after], dim)
+    if name in ("t", "transpose"):
+        return show(part)
+    if name == "permute":
+        dims = [dim % whole.ndim for dim in args[0]]
+        return arrange(part, [dims.index(axis) for axis in range(whole.ndim)])
+    if name in VIEWS and part.size == whole.size:
+        return build.reshape(part, whole.shape)
+    places, flat = show(build.flat_positions(whole.shape)), build.reshape(whole, (whole.size,))
+    return build.reshape(composites.put(flat, [places], part), whole.shape)
+
+
+def written(name: str) -> Callable[..., Stage]:
+    """The rule for `slice_scatter` and its like."""
+
+    def rule(whole: Stage, part: Stage, *args: Any) -> Stage:
+        return merged(name, lambda x: VIEWS[name](x, *args), args, whole, part)
+
+    return rule
