@@ -50,7 +50,7 @@ def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
         unjudged = unbounded if unjudged is None else unjudged | unbounded
     for other in estimate.also:
         inside = inside | store.matches(actual, other)
-        if unjudged is not None:
+        if unjudged is not None and not store.format.has_nan:
             unjudged = unjudged | store.has_no_answer(other, None)
 
     reference = store.confine(value)

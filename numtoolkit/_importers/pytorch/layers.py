@@ -1,12 +1,14 @@
 """Products, convolutions, softmaxes and activations, kept whole so that they can be recognised."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._program import build, composites
 from numtoolkit._program.gradient import gradients
 from numtoolkit._program.stages import Stage, apply, broadcast
 from numtoolkit._program.steps import ELEMENTWISE
+from numtoolkit._program.structure import is_typed_as
 
 
 def _batch_of(x: Stage) -> tuple[int, ...]:
@@ -23,7 +25,7 @@ def _unmerged(x: Stage, batch: tuple[int, ...]) -> Stage:
 
 
 def _bmm(a: Stage, b: Stage) -> Stage:
-    batch = max(_batch_of(a), _batch_of(b), key=len)
+    batch = min(_batch_of(a), _batch_of(b), key=len)
     product = composites.matmul(_unmerged(a, batch), _unmerged(b, batch))
     return build.reshape(product, (a.shape[0], *product.shape[-2:]))
 
@@ -45,35 +47,44 @@ def _scaled_mm(
     return product if bias is None else product + bias
 
 
-def _convolution(
-    x: Stage,
-    weight: Stage,
-    bias: Stage | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Stage:
-    rank = weight.ndim - 2
+def _convolution(x: Stage, weight: Stage, bias: Stage | None, *settings: Any) -> Stage:
+    transposed, *geometry = _geometry(weight, *settings)
+    convolve = composites.transposed_convolution if transposed else composites.convolution
+    out = convolve(x, weight, *geometry)
+    if bias is None:
+        return out
+    for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
+        out = build.cast(out, narrow) if is_typed_as(weight, narrow) else out
+    result: Stage = out + build.along(bias, 1, out.ndim)
+    return result
+
+
+def _geometry(weight: Stage, *settings: Any) -> tuple[Any, ...]:
+    stride, padding, dilation, transposed, output_padding, groups = settings
     stride, padding, dilation, extra = (
-        list(values) * (rank // len(values))
+        list(values) * ((weight.ndim - 2) // len(values))
         for values in (stride, padding, dilation, output_padding if transposed else [0])
     )
     ends = [(n, n - more) for n, more in zip(padding, extra, strict=True)]
-    convolve = composites.transposed_convolution if transposed else composites.convolution
-    out = convolve(x, weight, stride, ends, dilation, groups)
-    return out if bias is None else out + build.along(bias, 1, out.ndim)
+    return transposed, stride, ends, dilation, groups
 
 
 def _convolution_backward(
     grad: Stage, x: Stage, weight: Stage, bias_sizes: Any, *settings: Any
 ) -> list[Stage]:
-    sources = [apply("copy", x), apply("copy", weight)]  # apart, even if they are one tensor
-    out = _convolution(*sources, None, *settings[:-1])  # type: ignore[arg-type,call-arg]
+    transposed, stride, ends, *rest = _geometry(weight, *settings[:-1])
+    convolve = composites.convolution if transposed else composites.transposed_convolution
+    # The gradient of `x` is one product in a kernel too, once its length is right.
+    lengths = convolve(grad, weight, stride, ends, *rest).shape[2:]
+    short = [0 if transposed else want - n for want, n in zip(x.shape[2:], lengths, strict=True)]
+    ends = [(before, after - n) for (before, after), n in zip(ends, short, strict=True)]
+    of_x = convolve(grad, weight, stride, ends, *rest)
+    for axis, length in enumerate(x.shape):
+        of_x = build.sliced(of_x, axis, slice(length))
+    source = apply("copy", weight)  # apart from `x`, even if they are one tensor
+    (of_weight,) = gradients({_convolution(x, source, None, *settings[:-1]): grad}, [source])
     others = [axis for axis in range(grad.ndim) if axis != 1]
-    return [*gradients({out: grad}, sources), build.reduce("sum", grad, others, keep=False)]
+    return [of_x, of_weight, build.reduce("sum", grad, others, keep=False)]
 
 
 def _gelu(approximate: str) -> str:
