@@ -5,8 +5,10 @@ from typing import Any
 
 from numtoolkit._api.judging import investigate
 from numtoolkit._case.case import Case
+from numtoolkit._diagnosis.screen import is_plainly_accurate
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
+from numtoolkit._limits import checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 
 
@@ -23,6 +25,9 @@ def assert_accurate(
     case = Case(op, inputs, actual, **params)
     if case.actual is None:  # the package's own kernel would be judged in its place, and pass
         raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
+    seconds = None if seconds is None else checked_seconds(seconds)
+    if is_plainly_accurate(case):
+        return
     found = investigate(case, seconds=seconds)
     if found.verdict != "rounding":
         error = AssertionError(repr(found))

@@ -5,9 +5,9 @@ docs/budget.md derives every constant here.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -39,6 +39,11 @@ class Estimate(NamedTuple):
     def is_unbounded(self) -> bool:
         return self.bound is not None and not self.bound.max(initial=0) < np.inf
 
+    @property
+    def bounds_any(self) -> Array:
+        """Whether some element is not free to be anything."""
+        return self.bound is None or ((self.bound < np.inf) | ~(abs(self.value) < np.inf)).any()
+
 
 class Partial(NamedTuple):
     """A reduction over part of a row."""
@@ -59,6 +64,11 @@ class Budget:
     xp: Any = np
     outlook: Outlook = "likely"
     uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, budget: "Budget") -> Self:
+        """The same budget, worked out in a subclass's way."""
+        return cls(*(getattr(budget, each.name) for each in fields(budget)))
 
     @cached_property
     def _converts_inputs(self) -> bool:

@@ -4,20 +4,25 @@ Most outputs of a narrow type are correctly rounded, and those pass whatever the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate
 from numtoolkit._floats.arrays import Array
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.steps import ELEMENTWISE
 
+_UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "exp": np.exp}
+
 
 @dataclass(frozen=True)
 class Pending:
     """A step's value, and what its bound can be worked out from."""
 
+    node: Node
     value: Array
     args: list["Pending | Estimate"]
     estimate: Callable[[list[Estimate]], Estimate]
@@ -27,10 +32,18 @@ def resolved(
     result: Pending | Estimate, pick: Callable[[Array], Array] = lambda whole: whole
 ) -> Estimate:
     """The estimate, at the elements that `pick` takes from an array of the result's shape."""
-    if isinstance(result, Pending):
-        return result.estimate([resolved(arg, pick) for arg in result.args])
-    value, bound, also = result
-    return Estimate(pick(value), None if bound is None else pick(bound), tuple(map(pick, also)))
+    return _resolved(result, pick, {})
+
+
+def _resolved(
+    result: Pending | Estimate, pick: Callable[[Array], Array], done: dict[int, Estimate]
+) -> Estimate:
+    if isinstance(result, Estimate):
+        value, bound, also = result
+        return Estimate(pick(value), None if bound is None else pick(bound), tuple(map(pick, also)))
+    if id(result) not in done:
+        done[id(result)] = result.estimate([_resolved(arg, pick, done) for arg in result.args])
+    return done[id(result)]
 
 
 def _is_lost(total: Estimate) -> bool:
@@ -47,16 +60,28 @@ class Deferring(Budget):
         uses = [arg for node in formula.nodes for arg in node.args]
         last = {node for node in formula.nodes if node.varies and node not in needed}
         is_tree = all(uses.count(node) <= 1 for node in last if node.args)
+        last = {node for node in last if uses.count(node) <= 1}
         return last if is_tree and not formula.stands_alone else set()
+
+    def leaf(self, node: Node, array: Array) -> Any:
+        if node.step != "input" or node not in self._last_steps:
+            return super().leaf(node, array)
+        leaf = partial(super().leaf, node)
+        value = array.astype(self.carrier)
+        return Pending(node, value, [Estimate(array)], lambda args: leaf(args[0].value))
 
     def apply(self, node: Node, args: list[Any]) -> Any:
         if node not in self._last_steps:
             return super().apply(node, args)
         if any(not n.varies and _is_lost(arg) for n, arg in zip(node.args, args, strict=True)):
             return super().apply(node, list(map(resolved, args)))
-        value = ELEMENTWISE[node.step].compute(self.xp, *(arg.value for arg in args))
-        return Pending(value, args, partial(super().apply, node))
-
-    @classmethod
-    def of(cls, budget: Budget) -> "Deferring":
-        return cls(*(getattr(budget, field.name) for field in fields(budget)))
+        # Nothing else reads a pending operand's value. Writing over it keeps a tile in the cache.
+        values = [arg.value for arg in args]
+        shape = np.broadcast(*values).shape
+        spent = [a.value for a in args if isinstance(a, Pending) and a.value.shape == shape]
+        if spent and shape and node.step in _UFUNCS:
+            value = _UFUNCS[node.step](*values, out=spent[0])
+        else:
+            value = ELEMENTWISE[node.step].compute(np, *values)
+            value = value.copy() if any(value is operand for operand in values) else value
+        return Pending(node, value, args, partial(super().apply, node))

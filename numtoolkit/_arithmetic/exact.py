@@ -27,6 +27,14 @@ def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> tu
     return coarse.sum(axes, keepdims=True), xp.where(xp.isfinite(rest), rest, 0.0)
 
 
+def sum_of_squares(terms: Array, axes: tuple[int, ...]) -> Array:
+    if namespace(terms) is not np:
+        return (terms * terms).sum(axes, keepdims=True)
+    every = list(range(terms.ndim))
+    kept = [axis for axis in every if axis not in axes]
+    return np.expand_dims(np.einsum(terms, every, terms, every, kept), axes)
+
+
 def lost_in_sum(a: Array, b: Array) -> Array:
     """What rounding takes from `a + b`, exactly (Knuth's two-sum). NaN if that is not finite."""
     rounded = a + b

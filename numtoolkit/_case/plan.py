@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def make_plan(
     working = _working_format(traced, [*formats.values(), output], params.get("accumulate"))
 
     def prepare(formula: Node) -> Node:
-        return on_tensor_cores(_bind(formula, working, formats), formats.__getitem__)
+        return _prepared(formula, working, tuple(formats.items()))
 
     formula = strict = prepare(traced)
     shapes = {name: tuple(t.shape) for name, t in inputs.items() if name in definition.inputs}
@@ -140,6 +141,13 @@ def _labels(formula: Node, formats: Mapping[str, Format]) -> set[Node]:
         if not (node.step in ("equal", "less") and any(arg.is_index for arg in node.args)):
             integers -= set(node.args)
     return integers - {formula}
+
+
+@lru_cache(maxsize=1024)
+def _prepared(formula: Node, working: Format, types: tuple[tuple[str, Format], ...]) -> Node:
+    """Kept by what was traced and not by the op, whose closure or globals may have changed."""
+    formats = dict(types)
+    return on_tensor_cores(_bind(formula, working, formats), formats.__getitem__)
 
 
 def _bind(formula: Node, working: Format, formats: Mapping[str, Format]) -> Node:

@@ -11,7 +11,9 @@ import numpy as np
 
 from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.host.screen import screen_on_host
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.screening import Bias
 from numtoolkit._engine.summary import Summary
 from numtoolkit._errors import InputError
 
@@ -25,6 +27,7 @@ _UPLOAD_PER_BYTE = 1e-10
 _HOST_PER_STEP = 1e-9  # for each element and node; judging an element counts as four more
 _HOST_PER_MULTIPLY_ADD = 2e-11
 
+_FIRST_ROWS = 2  # of the doubtful ones, which are enough to show most faults
 _LEFT_IN_PLACE = 1 << 22  # elements, from which a tensor on a GPU is never downloaded
 
 # For each kind of problem, the time that running it on the host has lost so far.
@@ -42,6 +45,20 @@ def summarise_problem(problem: Problem) -> Summary:
         if in_range and not 0 < summary.max_absolute_error < 1e-140:
             return summary
     return summarise_on_host(problem)
+
+
+def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
+    """None unless every element is sure to be inside the budget for unsorted terms.
+
+    No axis may be empty. The rows that lean are counted only with `by_row`.
+    """
+    screening = screen_on_host(problem, by_row)
+    if screening is None:
+        return None
+    for rows in np.split(screening.doubtful_rows, [_FIRST_ROWS]):
+        if rows.size and summarise_on_host(problem.rows(rows).but(outlook="typical")).outside:
+            return None
+    return screening.bias
 
 
 def _belongs_on_gpu(problem: Problem) -> bool:

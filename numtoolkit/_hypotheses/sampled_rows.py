@@ -29,6 +29,13 @@ def spread(count: int, wanted: int) -> np.ndarray:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
+def rows_wanted(problem: Problem) -> int:
+    length = problem.row_length
+    room = (_ELEMENTS if problem.formula.varies else _ELEMENTS_REDUCED) // max(length, 1)
+    fewest = 2 if length > _ELEMENTS_REDUCED else 4 if problem.formula.varies else 8
+    return min(max(room, fewest), _ELEMENTS)
+
+
 class SampledRows:
     """Rows as a two-dimensional frame. Of a very long row the frame holds only a window, and
     reductions stream over the rest.
@@ -42,9 +49,7 @@ class SampledRows:
         self.problem = problem = problem.but(inputs={**problem.inputs, OBSERVED: problem.actual})
         length = problem.row_length
         self.has_whole_rows = length <= LONGEST_WHOLE_ROW
-        room = (_ELEMENTS if problem.formula.varies else _ELEMENTS_REDUCED) // max(length, 1)
-        fewest = 2 if length > _ELEMENTS_REDUCED else 4 if problem.formula.varies else 8
-        wanted = min(max(room, fewest), _ELEMENTS)
+        wanted = rows_wanted(problem)
         suspected = list(dict.fromkeys(problem.rows_of(suspects).tolist()))[: (wanted + 1) // 2]
         others = spread(problem.row_count, wanted - len(suspected) * (problem.row_count > wanted))
         chosen = [*suspected, *others.tolist(), *problem.rows_of(extra).tolist()]

@@ -3,118 +3,187 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._arithmetic.deferred import Pending, resolved
-from numtoolkit._engine.summary import HISTOGRAM_EDGES, Summary, suspects_of, worst_of
-from numtoolkit._floats.arrays import widen
-from numtoolkit._floats.rounding import binade
+from numtoolkit._engine.host.tile_errors import (
+    TileErrors,
+    is_sparse,
+    picking,
+    squares_of,
+    sum_of,
+)
+from numtoolkit._engine.summary import (
+    HISTOGRAM_EDGES,
+    WORST_KEPT,
+    Element,
+    Summary,
+    suspects_of,
+    worst_of,
+)
+from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
 
-_DOT_LENGTH = 4096
-_FEW = 8  # one element in this many is quicker picked out than computed with the rest
+_NEARLY = 1 - 2.0**-21  # covers the few roundings of a float32 figure
+# The least sum of squares that has lost nothing to underflow, by whether it is rough.
+_LEAST_SQUARES = {True: 1e-24, False: 1e-280}
 
 
 def summarise_finite(
-    store: Store, estimate: Pending | Estimate, stored: np.ndarray, to_beat: float
+    store: Store, estimate: Pending | Estimate, stored: np.ndarray, so_far: Summary, first: int
 ) -> Summary | None:
-    """None for a tile with extreme values. Errors below `to_beat` are left out of the worst."""
-    fmt = store.format
-    actual = widen(stored, np.dtype(np.float64)).ravel()
-    reference = _flat(estimate.value, stored.shape)
-    error = actual - reference
-    error_squares, reference_squares = _squares(error), _squares(reference)
-    if not (1e-280 < reference_squares < np.inf and error_squares < np.inf):
-        return None
-    # Errors are kept as shares of their binade. Scaling them all to ULPs would cost a pass.
-    share = binade(reference)
-    np.divide(error, share.clip(fmt.smallest_normal, np.inf, out=share), out=share)
-    np.abs(error, out=error)
-    size, ulp = np.abs(share), fmt.epsilon
-    largest, largest_error = float(size.max()) / ulp, float(error.max())
-    if 0 < largest_error < 1e-140:  # its square has underflowed
-        return None
+    """None for a tile with extreme values.
 
-    above = [int(np.count_nonzero(size > e * ulp)) if largest > e else 0 for e in HISTOGRAM_EDGES]
-    wrong = size >= ulp / 2
-    if np.count_nonzero(wrong) > above[0]:
-        ties = np.flatnonzero(size == ulp / 2)
-        wrong[ties] = store.round(reference[ties]) != actual[ties]
-    absolute_ulp_sum = float(np.einsum("i->", size)) / ulp
-
-    outside = wrong.copy()
+    Maxima and worst elements that cannot beat those `so_far` are left out. `first` is the flat
+    index at which the tile starts.
+    """
     if isinstance(estimate, Estimate) and estimate.is_unbounded:
         return None
-    if misrounded := np.count_nonzero(wrong):
-        places, pick = _picking(wrong, stored.shape)
-        _, bound, also = resolved(estimate, pick)
-        seen, doubtful = actual[places], outside[places]
-        if bound is not None:
-            doubtful &= ~(error[places] < bound)
-            doubtful = _beyond(store, seen, reference[places], bound, doubtful)
-        for other in also:
-            doubtful &= store.round(other) != seen
-        outside[places] = doubtful
+    for rough in (True, False):
+        errors = TileErrors.of(store.format, stored, estimate.value, rough)
+        found = _summarise(store, estimate, errors, stored.shape, so_far, first)
+        if found is not None or not errors.is_rough:
+            break
+    return found
 
-    signed_zeros = flushed = 0
-    if (zero := actual == 0).any():
-        other_sign = np.signbit(actual) != np.signbit(reference)
-        signed_zeros = int(np.count_nonzero(zero & other_sign & ~wrong))
-        flushed = int(np.count_nonzero(zero & wrong & (error < fmt.smallest_normal)))
 
-    relative = np.abs(np.divide(error, reference, out=size), out=size)
-    largest_relative = relative.max()
-    if not largest_relative < np.inf:
-        largest_relative = np.where(reference == 0, 0.0, relative).max()
+def _summarise(
+    store: Store,
+    estimate: Pending | Estimate,
+    errors: TileErrors,
+    shape: tuple[int, ...],
+    so_far: Summary,
+    first: int,
+) -> Summary | None:
+    ulp, least = store.format.epsilon, _LEAST_SQUARES[errors.is_rough]
+    signed_sum = sum_of(errors.share)
+    size = np.abs(errors.share, out=errors.share)
+    largest, absolute_sum = float(size.max()) / ulp, sum_of(size)
+    error_squares, reference_squares = squares_of(errors.error), squares_of(errors.reference)
+    in_range = least < reference_squares < np.inf and error_squares + absolute_sum < np.inf
+    if not in_range or (largest and error_squares < least):
+        return None
+
+    wrong = size >= ulp / 2
+    above = _counts_above(errors, size, wrong, largest)
+    if np.count_nonzero(wrong) > above[0]:
+        ties = np.flatnonzero(size == ulp / 2)
+        wrong[ties] = ~store.matches(*errors.at(ties))
+    misrounded = int(np.count_nonzero(wrong))
+    outside = _outside(store, estimate, errors, wrong, shape) if misrounded else wrong
+    to_beat = so_far.to_beat(first)
+    may_be_worst = largest >= to_beat * (1 if errors.is_exact_at(largest) else _NEARLY)
+    signed_zeros, flushed = _zeros(errors, wrong)
+    largest_error, largest_relative = _maxima(errors, so_far) if largest else (0.0, 0.0)
     return Summary(
-        size=actual.size,
+        size=size.size,
         outside=int(np.count_nonzero(outside)),
-        correctly_rounded=actual.size - int(misrounded),
+        correctly_rounded=size.size - misrounded,
         signed_zero_mismatches=signed_zeros,
         flushed=flushed,
-        absolute_ulp_sum=absolute_ulp_sum,
-        signed_ulp_sum=float(np.einsum("i->", share)) / ulp,
+        absolute_ulp_sum=absolute_sum / ulp,
+        signed_ulp_sum=signed_sum / ulp,
         max_absolute_error=largest_error,
-        max_relative_error=float(largest_relative),
+        max_relative_error=largest_relative,
         error_norm=math.sqrt(error_squares),
         reference_norm=math.sqrt(reference_squares),
-        histogram=(*map(operator.sub, [actual.size, *above], [*above, 0]), 0),
-        worst=worst_of(actual, reference, share / ulp, to_beat) if largest >= to_beat else (),
+        histogram=(*map(operator.sub, [size.size, *above], [*above, 0]), 0),
+        worst=_worst(errors, size, to_beat) if may_be_worst else (),
         suspects=suspects_of(outside),
     )
 
 
-def _flat(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return (array if array.shape == shape else np.broadcast_to(array, shape)).ravel()
+def _exact_ulps(errors: TileErrors, places: np.ndarray) -> np.ndarray:
+    actual, reference = errors.at(places)
+    return np.asarray((actual - reference) / spacing(reference, errors.fmt))
 
 
-def _picking(
-    wanted: np.ndarray, shape: tuple[int, ...]
-) -> tuple[np.ndarray | slice, Callable[[np.ndarray], np.ndarray]]:
-    """Flat places that cover `wanted`, and how to take them from what broadcasts to `shape`."""
-    if not shape or np.count_nonzero(wanted) * _FEW >= wanted.size:
-        return slice(None), lambda array: _flat(array, shape)
-    places = np.flatnonzero(wanted)
-    index = np.unravel_index(places, shape)
-    return places, lambda array: np.broadcast_to(array, shape)[index]
+def _counts_above(
+    errors: TileErrors, size: np.ndarray, from_half: np.ndarray, largest: float
+) -> list[int]:
+    if is_sparse(from_half):
+        exact = abs(_exact_ulps(errors, from_half.nonzero()[0]))
+        return [int(np.count_nonzero(exact > edge)) for edge in HISTOGRAM_EDGES]
+
+    def count(edge: float) -> int:
+        limit = edge * errors.fmt.epsilon
+        if largest < edge:
+            return 0
+        if errors.is_exact_at(edge):
+            return int(np.count_nonzero(size > limit))
+        ties = abs(_exact_ulps(errors, np.flatnonzero(size == limit)))
+        return int(np.count_nonzero(size > limit) + np.count_nonzero(ties > edge))
+
+    return list(map(count, HISTOGRAM_EDGES))
 
 
-def _squares(values: np.ndarray) -> float:
-    """In rows so short that BLAS does not wake its own threads."""
-    cut = values.size - values.size % _DOT_LENGTH
-    rows, rest = values[:cut].reshape(-1, _DOT_LENGTH), values[cut:]
-    return float(np.vecdot(rows, rows).sum() + rest @ rest)
-
-
-def _beyond(
-    store: Store, actual: np.ndarray, value: np.ndarray, bound: np.ndarray, doubtful: np.ndarray
+def _outside(
+    store: Store,
+    estimate: Pending | Estimate,
+    errors: TileErrors,
+    wrong: np.ndarray,
+    shape: tuple[int, ...],
 ) -> np.ndarray:
-    """Which doubtful elements the nearer end of their budget does not round to."""
-    count = np.count_nonzero(doubtful)
-    if count:
-        at = np.flatnonzero(doubtful) if count * _FEW < doubtful.size else slice(None)
-        actual, value = actual[at], value[at]
-        doubtful[at] &= store.round(value + np.copysign(bound[at], actual - value)) != actual
-    return doubtful
+    if isinstance(estimate, Estimate) and estimate.bound is None and not estimate.also:
+        return wrong
+    outside = wrong.copy()
+    places, pick = picking(wrong, shape)
+    _, bound, also = resolved(estimate, pick)
+    doubtful = outside[places]
+    if bound is not None:
+        doubtful &= ~(abs(errors.error[places]) < (_NEARLY * bound if errors.is_rough else bound))
+    if (left := doubtful.nonzero()[0]).size:
+        actual, value = errors.at(left if isinstance(places, slice) else places[left])
+        answers = [other[left] for other in also]
+        if bound is not None:
+            error = actual - value
+            answers.append(value + np.copysign(np.minimum(bound[left], abs(error)), error))
+        doubtful[left] = np.all([store.round(answer) != actual for answer in answers], 0)
+    outside[places] = doubtful
+    return outside
+
+
+def _worst(errors: TileErrors, size: np.ndarray, to_beat: float) -> tuple[Element, ...]:
+    places = np.flatnonzero(size >= _NEARLY * to_beat * errors.fmt.epsilon)
+    if places.size > WORST_KEPT:
+        size = size[places]
+        places = places[
+            (size >= _NEARLY * np.partition(size, -WORST_KEPT)[-WORST_KEPT]) & (size > 0)
+        ]
+    worst = worst_of(*errors.at(places), _exact_ulps(errors, places), to_beat)
+    return tuple(replace(each, flat_index=int(places[each.flat_index])) for each in worst)
+
+
+def _zeros(errors: TileErrors, wrong: np.ndarray) -> tuple[int, int]:
+    """How many zeros have the wrong sign, and how many stand for subnormals."""
+    bits = errors.stored.view(f"u{errors.stored.itemsize}") << 1
+    if bits.min():
+        return 0, 0
+    places = np.flatnonzero(bits == 0)
+    (actual, reference), wrong = errors.at(places), wrong[places]
+    other_sign = np.signbit(actual) != np.signbit(reference)
+    flushed = wrong & (abs(reference) < errors.fmt.smallest_normal)
+    return int(np.count_nonzero(other_sign & ~wrong)), int(np.count_nonzero(flushed))
+
+
+def _maxima(errors: TileErrors, so_far: Summary) -> tuple[float, float]:
+    """The largest absolute and relative errors. This overwrites the rough ones."""
+
+    def largest(rough: np.ndarray, to_beat: float, scale: Callable[..., np.ndarray]) -> float:
+        top = float(np.fmax(rough.max(), -rough.min()))
+        if not top < np.inf:
+            rough[errors.value == 0] = 0
+            top = float(abs(rough).max())
+        if top <= _NEARLY * to_beat:
+            return 0.0
+        if not errors.is_rough:
+            return top
+        actual, reference = errors.at(abs(rough) >= _NEARLY * top)
+        return float(abs((actual - reference) / scale(reference)).max())
+
+    absolute = largest(errors.error, so_far.max_absolute_error, np.ones_like)
+    relative = np.divide(errors.error, errors.reference, out=errors.error)
+    return absolute, largest(relative, so_far.max_relative_error, np.asarray)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
+from numtoolkit._arithmetic.budget import Budget, Estimate
 from numtoolkit._arithmetic.deferred import Deferring, Pending, resolved
 from numtoolkit._engine.host.finite_tiles import summarise_finite
 from numtoolkit._engine.problem import Problem
@@ -15,7 +15,9 @@ from numtoolkit._engine.summary import Summary, summarise
 from numtoolkit._engine.tiles import Tiling, relocated
 from numtoolkit._engine.verdicts import Judged, judge, rounds_plainly
 from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import encode
+from numtoolkit._program.nodes import Node
 
 Result = TypeVar("Result")
 
@@ -38,14 +40,18 @@ def summarise_on_host(problem: Problem) -> Summary:
     # In the working precision, few outputs are correctly rounded, and every bound is needed.
     if rounds_plainly(problem) and problem.store.format.precision < problem.working.precision:
         budget = Deferring.of(budget)
+    if rounds_plainly(problem) and _is_float32_copy(problem):
+        budget = _Copying.of(budget)
 
     def visit(box: Box, estimate: Pending | Estimate) -> Summary:
         stored, tile = read(actual, box), None
         if rounds_plainly(problem):
             first = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
-            tile = summarise_finite(problem.store, estimate, stored, so_far.to_beat(first))
+            tile = summarise_finite(problem.store, estimate, stored, so_far, first)
         if tile is None:
-            tile = summarise(judge(problem, resolved(estimate), stored), problem.store.format)
+            whole = resolved(estimate)
+            whole = whole._replace(value=np.asarray(whole.value, problem.carrier))
+            tile = summarise(judge(problem, whole, stored), problem.store.format)
         return relocated(tile, box, shape)
 
     # Merging costs less in batches, and the first ones soon show the others what to beat.
@@ -53,6 +59,19 @@ def summarise_on_host(problem: Problem) -> Summary:
     while summaries := list(islice(tiles, batch)):
         so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
     return so_far
+
+
+def _is_float32_copy(problem: Problem) -> bool:
+    formula = problem.formula
+    is_copy = formula.step == "input" and not (formula.held_in or problem.uncertainty)
+    return is_copy and FLOAT32.holds(format_of(problem.inputs[formula.name].dtype))
+
+
+class _Copying(Budget):
+    """For a comparison or a cast, whose reference need not be widened to be exact."""
+
+    def leaf(self, node: Node, array: np.ndarray) -> Estimate:
+        return Estimate(array.astype(np.float32, copy=False))
 
 
 def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: type) -> np.ndarray:

@@ -1,0 +1,69 @@
+"""What a screen keeps: where an error may be unusual, and the sums that would show a bias."""
+
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from numtoolkit._arithmetic.floor import GUARD
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.verdicts import Judged
+from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.formats import FLOAT32
+
+MOST_REJUDGED = 1 << 22  # elements of doubtful rows; beyond that a full check is as quick
+# An error must exceed this many ULPs to lean. A tie can fall either side of a half by path.
+LEANING = 0.5 + 2.0**-16
+
+
+@dataclass(frozen=True)
+class Bias:
+    """A row leans if more of its misrounded elements are too large than too small, or fewer."""
+
+    leaning_rows: int = 0
+    net_lean: int = 0  # those that lean outward, less those that lean inward
+    absolute_ulp_sum: float = 0.0
+    signed_ulp_sum: float = 0.0
+
+    def __add__(self, other: "Bias") -> "Bias":
+        return Bias(*map(operator.add, vars(self).values(), vars(other).values()))
+
+
+class Screening(NamedTuple):
+    doubtful_rows: np.ndarray  # every other row is inside the budget for unsorted terms
+    bias: Bias
+
+
+class Screened(NamedTuple):
+    """Arrays of a tile's shape."""
+
+    doubtful: Array
+    lean: Array  # 1 where a misrounded element is too large in size, and -1 where too small
+    ulps: Array  # 0 where they are not finite
+
+
+def screened(judged: Judged) -> Screened:
+    xp = namespace(judged.ulps)
+    ulps = xp.where(xp.isfinite(judged.ulps), judged.ulps, 0)
+    leans = ~judged.correctly_rounded & ((abs(ulps) > LEANING) | (abs(ulps) < 1 - LEANING))
+    outward = xp.signbit(ulps) == xp.signbit(judged.reference)
+    return Screened(judged.outside, xp.where(leans, xp.where(outward, 1, -1), 0), ulps)
+
+
+def nearest_allowed(actual: Array, value: Array, floor: Array | None) -> Array:
+    """The number nearest to a finite `actual` that a correct kernel is sure to be allowed."""
+    if floor is None:
+        return value
+    xp, error = namespace(actual, value), actual - value
+    reach = xp.where(floor > 0, GUARD * floor, 0.0)
+    return xp.where(abs(error) < np.inf, value + xp.clip(error, -reach, reach), value)
+
+
+def takes_floor(problem: Problem) -> bool:
+    """Whether plain float64 sums are so much finer than the kernel's that they can judge it."""
+    return problem.working is FLOAT32 and problem.carrier == np.float64
+
+
+def most_doubtful_rows(problem: Problem) -> int:
+    return MOST_REJUDGED // max(problem.row_length, 1)
