@@ -179,6 +179,31 @@ def test_every_midpoint_rounds_to_even(dtype, path, on_path):
         assert nt.compare(wrong.view(dtype), reference).correctly_rounded == 0
 
 
+@pytest.mark.parametrize("seed", range(18))
+def test_float32_statistics_agree_with_float64_at_every_limit(seed, on_path, assert_same):
+    rng = np.random.default_rng(seed)
+    dtype, wide = (F16, BF16, F32)[seed % 3], (F32, np.float64)[seed % 2]
+    scale = 2.0 ** rng.choice([0, 0, 0, -12, 8, -70, 70] if dtype is not F16 else [0, -12])
+    actual = (rng.normal(size=30_000) * scale).astype(dtype)
+    actual[rng.integers(30_000, size=200)] = scale * rng.choice([1, -2, seed // 12 - 1], 200)
+    # Errors at an edge of the histogram or a hair from it, some across a power of two.
+    ulps = rng.choice([0, 0.5, 1, 2, 16, 256], 30_000) * (
+        rng.random(30_000) < rng.choice([0.02, 1])
+    )
+    ulps *= rng.choice([-1, 1], 30_000) * (1 + rng.choice([0, -1e-9, 1e-9], 30_000))
+    exact = actual.astype(np.float64)
+    gap = 2.0 ** np.floor(np.log2(abs(exact) + 1e-30)) * float(ml_dtypes.finfo(dtype).eps)
+    reference = (exact + ulps * gap).astype(wide)
+    with on_path("plain"):
+        want = nt.compare(actual, reference)
+    for size in (5000, None):
+        with on_path("numpy", size):
+            got = nt.compare(actual, reference)
+        assert_same(got, want)
+        assert got.max_absolute_error == want.max_absolute_error
+        assert got.max_relative_error == want.max_relative_error
+
+
 def test_a_tile_padded_to_the_whole_shape_still_knows_its_place(on_path):
     actual = np.ones(64, F32)
     actual[60] = 2

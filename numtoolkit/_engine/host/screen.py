@@ -23,7 +23,7 @@ from numtoolkit._engine.screening import (
 from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import judge, rounds_plainly
-from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.arrays import Array, same_value
 from numtoolkit._floats.store import Store
 
 
@@ -56,7 +56,7 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
     rows, bias = np.zeros(0, np.intp), Bias()
     visited = Tiling.of(problem).estimates(visit, budget)
     for _, panel in itertools.groupby(visited, lambda pair: pair[0]):
-        lean = 0
+        lean: Array = 0
         for _, tile in panel:
             rows = np.union1d(rows, tile.doubtful) if tile.doubtful.size else rows
             if rows.size > most_doubtful_rows(problem):

@@ -18,7 +18,7 @@ _RUN = 1 << 10  # elements added in one go: few for float32's sake, and lest BLA
 # Times this, a number rounds to a float32 in its own binade and never up into the next.
 _INWARD = 1 - 2.0**-25
 _LEAST_BINADE = 2.0**-60  # of a float64 reference whose errors float32 still holds in full
-_EXPONENTS = {4: np.int32(0xFF << 23), 8: np.int64(0x7FF << 52)}
+_EXPONENTS: dict[int, Any] = {4: np.int32(0xFF << 23), 8: np.int64(0x7FF << 52)}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,148 @@
+"""The screen of a passing assertion never passes what the full budget or the search would not."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.ordinary import FORMULAS, ordinary_kernel
+
+import numtoolkit as nt
+from numtoolkit._api import asserting
+from numtoolkit._arithmetic.deferred import resolved
+from numtoolkit._arithmetic.floor import Floor
+from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.main_pass import bias_if_usual
+from numtoolkit._engine.tiles import Tiling
+
+F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
+NAMES = {
+    "softmax_grad": ("dy", "y"),
+    "log_softmax_grad": ("dy", "y"),
+    "div": ("x", "y"),
+    "matmul": ("a", "b"),
+}
+ELEMENTWISE = ("cast", "sqrt", "rsqrt", "exp", "log", "tanh", "div", "matmul")
+
+
+def drawn(op, seed, dtype=None, shape=None):
+    """Inputs of all scales and offsets, now and then with a mask or a NaN, and a healthy output."""
+    rng = np.random.default_rng(seed)
+    dtype = dtype or (F32, F16, BF16)[seed % 3]
+    shape = shape or tuple(rng.integers(1, (60, 200)))
+    scale, offset = 10.0 ** rng.choice([-22, -3, 0, 0, 0, 1]), rng.choice([0, 0, 3, 300])
+    shapes = (shape, shape[::-1] if op == "matmul" else shape)
+    inputs = {}
+    for name, own in zip(NAMES.get(op, ("x",)), shapes, strict=False):
+        values = scale * (rng.normal(size=own) + offset)
+        values.flat[rng.integers(values.size)] = rng.choice([0, 0, 1, -np.inf, np.nan])
+        inputs[name] = values.astype(dtype)
+    axis = 0 if seed % 4 == 3 else -1
+    actual = ordinary_kernel(op, axis, np.int64 if "arg" in op else dtype, **inputs)
+    return nt.Case(op, inputs, actual, **({} if op in ELEMENTWISE else {"axis": axis}))
+
+
+def typical(case):
+    return case._plan.problem.but(outlook="typical")
+
+
+def near_the_limit(case, seed, beyond):
+    """With one element moved to about the end of its budget, on either side of it."""
+    rng = np.random.default_rng(seed)
+    value = collect(typical(case), lambda j: j.reference, float).ravel()
+    bound = collect(typical(case), lambda j: 0 if j.bound is None else j.bound, float).ravel()
+    actual, at = case.actual.copy(), rng.integers(value.size)
+    step = 1 if "arg" in case.op else abs(value[at]) * float(ml_dtypes.finfo(actual.dtype).eps)
+    reach = bound[at] * rng.choice([0.9, 0.99, 1.01]) + step * beyond
+    with np.errstate(all="ignore"):
+        actual.flat[at] = value[at] + rng.choice([-1, 1]) * reach
+    return nt.Case(case.op, case.inputs, actual, **case.params)
+
+
+def assert_screened_as_judged(case):
+    problem = case._plan.problem
+    bias = bias_if_usual(problem, by_row=True)
+    outside = collect(typical(case), lambda j: j.outside, bool)
+    unjudged = collect(problem, lambda j: j.unjudged is not None and j.unjudged, bool)
+    if unjudged.any():
+        assert bias is None or not (outside.any() or unjudged.all()), case
+        return None
+    assert (bias is None) == outside.any(), case
+    if bias is not None:
+        ulps = collect(problem, lambda j: j.ulps, float)
+        sign = collect(problem, lambda j: np.where(np.signbit(j.reference), -1, 1), float)
+        leans = (np.sign(ulps) * sign * (abs(ulps) > 0.5 + 2**-16)).sum(problem.axes)
+        # A sum that cancels has fewer digits in the screen, which does not compensate it.
+        assert bias.leaning_rows == pytest.approx(np.count_nonzero(leans), abs=1), case
+        assert bias.net_lean == pytest.approx(np.sign(leans).sum(), abs=2), case
+        assert bias.absolute_ulp_sum == pytest.approx(abs(ulps).sum(), rel=1e-3, abs=1e-3), case
+    return bias is not None
+
+
+@pytest.mark.parametrize("op", FORMULAS)
+def test_the_screen_passes_just_what_the_budget_does(op, on_path):
+    outcomes = set()
+    for seed in range(6):
+        with on_path("numpy", (None, 2000)[seed // 4]):
+            case = drawn(op, seed)
+            for beyond in (0, 1):
+                outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))
+    assert outcomes >= {True, False}
+
+
+@pytest.mark.parametrize("op", [op for op in FORMULAS if "arg" not in op])
+def test_a_floor_is_never_above_the_budget(op):
+    for seed in range(4):
+        problem = typical(drawn(op, seed)).on_host()
+        budget, tiling = problem.budget(), Tiling.of(problem)
+        floor = Floor.of(budget)
+        (whole,), (least,) = (tiling.estimates(lambda _, e: e, b) for b in (budget, floor))
+        with np.errstate(all="ignore"):
+            for bound in (resolved(least).bound, floor.rough_bound(least)):
+                if bound is not None:
+                    assert not (np.isfinite(whole.value) & (bound > 1.001 * whole.bound)).any()
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+@pytest.mark.parametrize("op", ["softmax", "layer_norm", "log_softmax_grad", "sum", "matmul"])
+def test_a_healthy_kernel_passes_with_no_investigation(op, dtype, monkeypatch):
+    monkeypatch.setattr(asserting, "investigate", None)
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.normal(size=(150, 150)).astype(dtype) for name in NAMES.get(op, ("x",))}
+    params = {} if op == "matmul" else {"axis": -1}
+    assert (
+        nt.assert_accurate(ordinary_kernel(op, -1, dtype, **inputs), op, inputs, **params) is None
+    )
+
+
+def truncated(values):
+    rounded = values.astype(F32)
+    return np.where(abs(rounded) > abs(values), np.nextafter(rounded, F32(0)), rounded)
+
+
+def test_a_fault_that_shows_only_as_a_bias_is_still_caught():
+    x = np.random.default_rng(0).normal(size=(500, 64)).astype(F32)
+    actual = truncated(np.exp(x.astype(np.float64)))
+    assert bias_if_usual(nt.Case("exp", {"x": x}, actual)._plan.problem, by_row=True)
+    with pytest.raises(AssertionError, match="rounding_mode"):
+        nt.assert_accurate(actual, "exp", {"x": x})
+
+
+def test_an_output_that_nothing_bounds_does_not_pass():
+    x = (1e7 + np.random.default_rng(0).integers(2, size=(4, 1000))).astype(F32)
+    actual = nt.reference(nt.Case("layer_norm", {"x": x})).astype(F32)
+    with pytest.raises(AssertionError, match="inconclusive"):
+        nt.assert_accurate(actual, "layer_norm", {"x": x})
+
+
+def test_a_changed_closure_is_seen():
+    factor = [2.0]
+
+    @nt.op
+    def screen_scaled(m, x):
+        return x * factor[0] - m.sum(x)
+
+    x = np.random.default_rng(0).normal(size=(4, 30)).astype(F32)
+    actual = x * 2 - x.sum(-1, keepdims=True)
+    nt.assert_accurate(actual, screen_scaled, {"x": x})
+    factor[0] = 3.0
+    with pytest.raises(AssertionError):
+        nt.assert_accurate(actual, screen_scaled, {"x": x})
