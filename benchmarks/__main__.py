@@ -11,6 +11,7 @@ NAMES = (
     "cpu",
     "emulation",
     "dump",
+    "text",
     "command",
     "triage",
     "investigation",

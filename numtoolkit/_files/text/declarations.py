@@ -12,6 +12,21 @@ XLA_SHAPE = (
     r"\b(?i:pred|[su]\d{1,2}|b?f\d{1,2}(?:e\dm\d\w*)?)\[[\d, ]*\]"
     r"(?:\{[\d,]*(?::[^{}]*)?\}(?=\s*(?:\{|constant\()))?(?:\s*constant\()?"
 )
+# Other ways to state a type and lengths: before an array or a flat list of values, or on a line of
+# their own above or below a table. The values must then fill that shape.
+BEFORE_ARRAY = (
+    re.compile(r"\b(?P<lengths>(?:\d++x)++)(?P<dtype>[a-z]{1,2}\d\w*+)= *+"),  # IREE
+    re.compile(  # ggml, which lists the innermost length first
+        r"(?<!\S)(?P<name>\S++) = \((?P<dtype>\w++)\) .{1,400} = \{(?P<backwards>[\d, ]++)\}\s*+"
+    ),
+)
+ABOVE_TABLE = re.compile(  # Julia and MATLAB
+    r"(?<![\w.])(?P<lengths>\d++(?:[×x]\d++)++|\d++(?=-element))(?:-element)? "
+    r"(?:[^{\n]{0,40}\{|(?=\w+ .*(?:matrix|vector|array)\s*$))(?P<dtype>\w+)"
+)
+BELOW_TABLE = re.compile(  # PyTorch in C++
+    r"\[ (?:CPU|CUDA|XPU|MPS)(?P<dtype>\w+)Type\{(?P<lengths>[\d,]*)\} \]"
+)
 ABOUT_SHAPE = re.compile(r"(?i)(?<![a-z])(?:shape|size|dims?|strides?|axes|axis)\W*$")
 ARITHMETIC = "The array is part of a calculation, and code is never run. Print its result."
 
@@ -45,6 +60,14 @@ def of_xla(head: str) -> Declared:
     return Declared("exact", (_dtype(name) or name,), shape=_lengths(rest.partition("]")[0]))
 
 
+def of_statement(statement: re.Match[str]) -> Declared:
+    """From a match of BEFORE_ARRAY, ABOVE_TABLE or BELOW_TABLE."""
+    said = statement.groupdict()
+    shape = _lengths(said["lengths"]) if "lengths" in said else _lengths(said["backwards"])[::-1]
+    dtype = _dtype(said["dtype"])
+    return Declared(dtypes=(dtype,) if dtype else (), shape=shape)
+
+
 def of_c(before: str) -> Declared:
     """From the text before an initialiser's brace, such as `static const float x[2][3] = `."""
     statement = re.split(r"[;{}\n]", before.rstrip())[-1]
@@ -61,6 +84,13 @@ def of_c(before: str) -> Declared:
         lengths = [counted[1]]
     is_known = lengths and all(length.strip().isdecimal() for length in lengths)
     return Declared("exact", (dtypes[0],), shape=_lengths(",".join(lengths)) if is_known else None)
+
+
+def of_prefix(before: str) -> Declared:
+    """From the word that touches an array's bracket, as in Julia's `Float32[1.5, 2.0]`."""
+    word = re.search(r"\w*$", before[-40:])
+    dtype = _dtype(word[0]) if word else ""
+    return Declared(dtypes=(dtype,) if dtype else ())
 
 
 def builds_array(function: str) -> bool:

@@ -9,8 +9,15 @@ from numtoolkit._files.buffers import MAX_NESTING, MAX_RANK, are_counts
 from numtoolkit._files.text import declarations
 from numtoolkit._files.text.numbers import NUMBER, Printout, is_number, is_whole
 
+# Lines such as `out[3] = 1.5`, which are a table's: only whole numbers in their brackets.
+_INDEXED_ROW = r"(?:[^][{}()\n]*+(?<![=:] )(?:[\[(][\d ,]*+[])]))++[^][{}()\n]++(?<=[\w.;])(?:\n|$)"
+INDEXED_ROWS = re.compile(rf"^(?=.*[\d.] *;?$)(?:{_INDEXED_ROW}){{2,1000}}", re.MULTILINE)
+
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _BRACKET = re.compile(r"[\[\]{}()]")
+_NO_BRACKETS = str.maketrans("[]()", "    ")
+_BEFORE_GROUP = re.compile(rf"\s*+(?=\[[\s\[]*+(?:{NUMBER}|\.\.\.))")
+_BARE_VALUES = re.compile(r"""[^\n"']+""")
 _START = re.compile(
     rf"(?P<xla>{declarations.XLA_SHAPE})\s*"
     r"|(?P<call>(?<![\w.])[\w.]++)\(\s*(?:(?:data|object)\s*=\s*)?|[\[{(]"
@@ -19,6 +26,7 @@ _SCALAR = re.compile(rf"(?:{NUMBER})(?![\w.])")
 _LABEL = re.compile(r"""([A-Za-z_][\w.]*+)["'`*]*+(?:\[\w*\]|\s*+\([^()]*\))*+\s*+[:=]?\s*+$""")
 _LOG_PREFIX = re.compile(r"\w:\d+\]$")  # glog's ends in "file.cc:45]"
 _UPDATE = r"(?:(?:[-+*/%@]|\*\*|//)=|\[[^\]\n]{0,80}\]\s*[-+*/]?=(?!=))"  # x *= 2, or x[0] = 2
+_MARGIN = re.compile(r".*[:|]|.*(?:[A-Za-z>\])]| -)(?=\s)")
 _CONTEXT = 160  # characters looked at before an array, for its label or declaration
 
 # Elements written as small expressions, and how they reduce to a number.
@@ -27,8 +35,7 @@ _WRAPPED = re.compile(
 )
 _WRAPPER = re.compile(r"float|half|double|bf16|int\d*(_t)?>?$|fromhex")
 _DECORATION = re.compile(
-    r"\b(?:np|numpy|jnp|math|torch)\.(?=(?i:inf|nan))|(?<=(?i:nan))\(\w*\)"
-    r"|\((?:float|double|_*half|_Float16)\)"
+    r"\b(?:np|numpy|jnp|math|torch)\.(?=(?i:inf|nan))|\((?:float|double|_*half|_Float16)\)"
 )
 
 
@@ -42,13 +49,18 @@ class Literal:
     name: str
     declared: declarations.Declared
     is_remark: bool = False  # a few whole numbers among words, such as a shape or a log's prefix
+    is_open: bool = False  # the outermost brackets are left out
 
     @property
     def is_declared(self) -> bool:
         return self.declared != declarations.Declared()
 
     def parse(self) -> Printout:
-        body, element_types = _unwrapped(self.text[self.start : self.end])
+        body, element_types = _unwrapped(_body(self.text, self.start, self.end))
+        if self.is_open:
+            body = f"[{body}]"
+        if ";" in body and re.fullmatch(r"\[[^][]*\]", body):  # it ends a row, as in MATLAB
+            body = "[" + re.sub(r";(?!\s*\])", "][", body).replace(";", "") + "]"
         if "..." in body:
             raise self._refusal(
                 "The printout is elided with '...', so values are missing. Print it in full, after "
@@ -138,14 +150,39 @@ class Literal:
 
 
 def find_literals(text: str) -> list[Literal]:
+    if not any(sign in text for sign in "[]{}(="):
+        return []
+    text = INDEXED_ROWS.sub(lambda rows: rows[0].translate(_NO_BRACKETS), text)
     ends = _matching_brackets(text)
-    literals = []
-    position = 0
-    while start := _START.search(text, position) if ends else None:
-        literal, position = _literal_at(text, start, ends)
-        if literal is not None:
-            literals.append(literal)
+    last_opening = max(ends, default=-1)
+    statements = [
+        statement
+        for pattern, needed in zip(declarations.BEFORE_ARRAY, ("x", "= {"), strict=True)
+        if needed in text
+        for statement in pattern.finditer(text)
+    ]
+    literals, position = [], 0
+    for statement in (*sorted(statements, key=re.Match.start), None):
+        stop = statement.start() if statement else last_opening + _CONTEXT
+        while start := _START.search(text, position, stop) if ends else None:
+            literal, position = _literal_at(text, start, ends)
+            literals += [literal] if literal else []
+        if statement and statement.start() >= position:
+            literals.append(_stated_literal(text, statement, ends))
+            position = literals[-1].end
     return literals
+
+
+def _stated_literal(text: str, statement: re.Match[str], ends: dict[int, int]) -> Literal:
+    """The groups in brackets that follow a statement of type and shape, or else the bare values."""
+    start = end = statement.end()
+    while (gap := _BEFORE_GROUP.match(text, end)) and gap.end() in ends:
+        end = ends[gap.end()]
+    if end == start and (values := _BARE_VALUES.match(text, start)):
+        end = values.end()
+    before = text[max(statement.start() - _CONTEXT, 0) : statement.start()]
+    name = statement.groupdict().get("name") or _name(before)
+    return Literal(text, start, end, name, declarations.of_statement(statement), is_open=True)
 
 
 def _matching_brackets(text: str) -> dict[int, int]:
@@ -191,7 +228,7 @@ def _literal_at(
         is_builder = declarations.builds_array(function)
         if not (end > opening if is_builder else text.startswith(("[", "{"), opening)):
             return None, start.end()
-        if not is_builder and not _is_numeric(text[opening:end]):
+        if not is_builder and not _is_numeric(_body(text, opening, end)):
             return None, start.end()
         declared, after = declarations.of_call(function, before, text, end, call_end, ends)
         return Literal(text, opening, end, _name(before), declared), after
@@ -205,22 +242,38 @@ def _bare_literal(text: str, opening: int, end: int, before: str) -> tuple[Liter
     line_before = before.rpartition("\n")[2]
     line_after = text[end : end + _CONTEXT].partition("\n")[0]
     is_attached = bool(re.search(r"[\w\]]$", before[-1:]))
-    if bracket == "[" and is_attached:
+    body = _body(text, opening, end)
+    if bracket == "[" and is_attached and not re.search(r"\d\.\d", body):
         return None, end  # a subscript, or a C array's length
-    body = text[opening:end]
     is_alone = not re.search(r"\w", line_before + line_after)
     is_assigned = line_before.rstrip().endswith(("=", ":"))
     if not _is_numeric(body) or (bracket == "(" and not (is_alone or is_assigned)):
         return None, opening + 1
     declared = declarations.of_c(before) if bracket == "{" else declarations.Declared()
-    if declarations.is_computed("", line_after):
-        declared = declarations.Declared(objection=declarations.ARITHMETIC)
+    if bracket == "[" and is_attached:
+        declared = declarations.of_prefix(before)
     are_few_integers = len(body) < 60 and all(map(is_whole, body[1:-1].replace(",", " ").split()))
-    is_aside = bracket == "[" and not (is_alone or is_assigned)
+    is_aside = not (is_alone or is_assigned) and (bracket == "[" or is_attached)
+    is_aside &= declared == declarations.Declared()
+    if declarations.is_computed("", line_after) or (is_assigned and line_after.startswith("[")):
+        declared = declarations.Declared(objection=declarations.ARITHMETIC)
     is_shape = bracket == "(" or bool(declarations.ABOUT_SHAPE.search(line_before[-20:]))
     is_remark = are_few_integers and (is_aside or is_shape)
     is_remark |= body[0] + body[-1] in ("[)", "(]")  # a half-open interval
     return Literal(text, opening, end, _name(before), declared, is_remark), end
+
+
+def _body(text: str, start: int, end: int) -> str:
+    """An array's text, less the words that a log repeats at the start of each of its lines."""
+    body = text[start:end]
+    if second := text.find("\n", start, end) + 1:
+        lead = text[max(start - 2 * _CONTEXT, 0) : start].rpartition("\n")[2]
+        pairs = zip(lead, text[second : second + len(lead)], strict=False)
+        shared = next((at for at, (one, other) in enumerate(pairs) if one != other), len(lead))
+        margin = _MARGIN.match(lead[:shared])
+        if margin and not is_number(margin[0].strip()):
+            return body.replace("\n" + margin[0], "\n")
+    return body
 
 
 def _name(before: str) -> str:
@@ -231,7 +284,7 @@ def _name(before: str) -> str:
 def _is_numeric(body: str) -> bool:
     """Whether a bracketed group is an array, if perhaps a damaged one, and not words or a dict."""
     head = _unwrapped(body[:400])[0]
-    if re.match(r"""[\[{(\s]*+(?:["']|[A-Za-z_][\w.]*+[(\[])""", head):
+    if re.match(r"""[\[{(\s]*+(?:["']|[A-Za-z_][\w.]*+[(\[{])""", head):
         return False
     words = re.findall(r"[^\s,\[\]{}()]+", head)
     return (

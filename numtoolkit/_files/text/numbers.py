@@ -1,6 +1,7 @@
 """From the spellings of numbers to an array."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
@@ -14,15 +15,18 @@ from numtoolkit._floats.printed import with_uncertainty
 from numtoolkit._floats.rounding import encode, round_to, spacing
 
 _HEX = r"0x(?:[\da-f]++\.?+[\da-f]*+|\.[\da-f]++)(?:p[-+]?\d{1,5}+)?"
-_DECIMAL = r"(?:\d++\.?+\d*+|\.\d++)(?:[ed][-+]?\d{1,5}+)?"
-_SPECIAL = r"inf(?:inity)?|[qs]?nan(?:\(\w*\))?|1\.\#(?:inf|ind|[qs]nan)0*"
+# Julia writes a float32's exponent with an f.
+_DECIMAL = r"(?:(?:\d++\.?+\d*+|\.\d++)(?:[ed][-+]?\d{1,5}+)?|\d++\.\d++f[-+]?\d{1,2}+)"
+_SPECIAL = r"inf(?:inity|16|32)?|[qs]?nan(?:16|32)?|1\.\#(?:inf|ind|[qs]nan)0*"
 _C_SUFFIX = r"(?:b?f16|f32|f64|[fh]|u?l{0,2})"
 NUMBER = rf"(?a:(?i:[-+]?(?:{_HEX}{_C_SUFFIX}|{_DECIMAL}{_C_SUFFIX}|{_SPECIAL})|true|false))"
 is_number = re.compile(NUMBER).fullmatch
 is_whole = re.compile(r"[-+]?\d+").fullmatch
 
 _PARTS = re.compile(rf"([-+]?(?:{_HEX}|{_DECIMAL}))({_C_SUFFIX})")
-_NOT_PLAIN = re.compile(r"[^-+.\de ]")
+_PLAIN = b"0123456789-+.e "
+_JULIA = "f exponent"
+_SIZED = {"f16", "bf16", "f32", "f64"}
 _MAX_DIGITS = 1100  # float64's smallest number, written out in full
 
 # Python source, C source and XLA give exact values; the others may have cut digits off.
@@ -39,6 +43,7 @@ class Printout:
     writer: Writer = "unknown"
     dtypes: tuple[str, ...] = ()  # those stated, in the order that they are applied
     defaults: tuple[Format, Format] = (FLOAT64, INT64)  # the writer's float and integer types
+    decimals: int | None = None  # where the printer is known to have stopped
 
 
 def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
@@ -46,7 +51,7 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
 
     A value that the dtype cannot hold is refused.
     """
-    tokens, suffixes = _plain(printout.tokens)
+    tokens, suffixes = _plain(printout)
     stated = [format_of(name) for name in printout.dtypes if name != "bool"]
     if "bool" in printout.dtypes or (suffixes == {"bool"} and not (stated or asked)):
         return (_floats(tokens) != 0).reshape(printout.shape)
@@ -66,8 +71,8 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
         shown = _floats(tokens)
         exact = shown if printout.writer == "python" else _off_midpoints(shown, tokens, fmt)
         array = _rounded(exact, tokens, fmt)
-        if printout.writer not in ("python", "exact") and not suffixes - {""}:
-            uncertainty = uncertainty_of(tokens, shown, fmt, printout.writer)
+        if printout.writer not in ("python", "exact") and not suffixes - {"", _JULIA}:
+            uncertainty = uncertainty_of(tokens, shown, fmt, printout.writer, printout.decimals)
         if uncertainty and fmt is FLOAT64 and not (stated or asked):
             # NumPy's print does not say that its values were float32, and they often were.
             uncertainty = replace(uncertainty, relative=uncertainty.relative + 4 * FLOAT32.epsilon)
@@ -77,15 +82,26 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
     return array if uncertainty is None else with_uncertainty(array, uncertainty)
 
 
-def _plain(tokens: list[str]) -> tuple[list[str], set[str]]:
+def _plain(printout: Printout) -> tuple[list[str], set[str]]:
     """The tokens as Python spells them, and the kinds of suffix that they had."""
-    longest = max(tokens, key=len, default="")
-    if len(longest) > _MAX_DIGITS:
+    tokens = printout.tokens
+    joined = " ".join([*tokens, ""]).encode()
+    # Only a stretch without a space can be part of a token that is too long.
+    stretch = _MAX_DIGITS // 2
+    may_be_long = any(
+        b" " not in joined[at : at + stretch] for at in range(0, len(joined), stretch)
+    )
+    if may_be_long and len(longest := max(tokens, key=len)) > _MAX_DIGITS:
         raise InputError(f"{longest[:20]}... is too long for a number. Separate the values.")
-    if not _NOT_PLAIN.search(" ".join(tokens)):
-        return tokens, set()
+    lowered = joined.lower()
+    if not lowered.replace(b"inf ", b"").replace(b"nan ", b"").translate(None, _PLAIN):
+        return tokens if lowered == joined else lowered.decode().split(), set()
     pairs = [_split_suffix(token.lower()) for token in tokens]
-    return [number for number, _ in pairs], {suffix for _, suffix in pairs}
+    suffixes = {suffix for _, suffix in pairs}
+    if _JULIA in suffixes or (printout.writer == "unknown" and printout.dtypes):
+        # Among Julia's numbers, the f16 of 1.5f16 is no C suffix.
+        return [n + s.replace("f", "e") * (s in _SIZED) for n, s in pairs], suffixes - _SIZED
+    return [number for number, _ in pairs], suffixes
 
 
 def _split_suffix(token: str) -> tuple[str, str]:
@@ -93,19 +109,23 @@ def _split_suffix(token: str) -> tuple[str, str]:
         return str(int(token == "true")), "bool"
     if not (parts := _PARTS.fullmatch(token)):
         return "-" * token.startswith("-") + ("inf" if "inf" in token else "nan"), ""
-    return parts[1] if "x" in token else parts[1].replace("d", "e"), parts[2]
+    if "x" in token:
+        return parts[1], parts[2]
+    return re.sub("[df]", "e", parts[1]), _JULIA if "f" in parts[1] else parts[2]
 
 
 def _default(tokens: list[str], suffixes: set[str], defaults: tuple[Format, Format]) -> Format:
-    if "f" in suffixes:
+    if suffixes & {"f", _JULIA}:
         return FLOAT32
-    if sized := suffixes & {"f16", "bf16", "f32", "f64"}:
+    if sized := suffixes & _SIZED:
         return format_of(max(sized))
     are_integers = tokens and all(map(is_whole, tokens)) and "-0" not in tokens
     return defaults[1] if are_integers else defaults[0]
 
 
 def _floats(tokens: list[str]) -> np.ndarray:
+    with suppress(ValueError):  # hex floats
+        return np.fromiter(map(float, tokens), np.float64, len(tokens))
     try:
         return np.array([float.fromhex(t) if "x" in t else float(t) for t in tokens], np.float64)
     except OverflowError:
@@ -113,6 +133,10 @@ def _floats(tokens: list[str]) -> np.ndarray:
 
 
 def _integers(tokens: list[str], fmt: Format) -> np.ndarray:
+    with suppress(ValueError, OverflowError):  # other spellings, and values to refuse
+        plain = np.fromiter(map(int, tokens), np.int64, len(tokens))
+        if fmt.lowest <= int(plain.min()) and int(plain.max()) <= fmt.largest:
+            return plain.astype(fmt.dtype)
     values = []
     for token in tokens:
         is_hex = re.fullmatch(r"[-+]?0x[\da-f]+", token) if "x" in token else None
@@ -129,9 +153,12 @@ def _off_midpoints(shown: np.ndarray, tokens: list[str], fmt: Format) -> np.ndar
 
     Otherwise it would be rounded twice: float32's 7.038531e-26 would come back as its neighbour.
     """
+    if fmt is FLOAT64:
+        return shown
     moved = shown.copy()
     with np.errstate(all="ignore"):
-        on_midpoint = np.abs(shown / spacing(shown, fmt)) % 1 == 0.5
+        steps = shown / spacing(shown, fmt)
+        on_midpoint = steps - np.floor(steps) == 0.5
     for index in np.flatnonzero(on_midpoint):
         if "x" not in tokens[index] and (
             side := Decimal(tokens[index]).compare(Decimal(shown[index]))

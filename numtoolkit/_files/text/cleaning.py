@@ -1,0 +1,77 @@
+"""Taking out what terminals, logs and comments put around the numbers. Lines keep their places."""
+
+import re
+
+from numtoolkit._errors import InputError
+
+CONTROLS = [chr(code) for code in (*range(9), *range(14, 26), *range(28, 32))]
+PLAIN = str.maketrans({"−": "-", "–": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "∞": "inf"})
+PLAIN |= str.maketrans(dict.fromkeys("…⋮⋱", "...") | {"\ufeff": "", "\u200b": ""})
+
+# Each pattern comes with some text that it needs, which is far quicker to look for.
+_COLOURS = {"\x1b": r"\x1b\[[\d;]*[mK]", "\x1a": "\x1a"}
+_NOISE = {
+    "E ": r"^E(?:(?=[ ]{3})|[ ]*$)",  # pytest's margin
+    "`": r"^[ \t]*```\w*",
+    ">": r"^>+(?=[ ]|$)",  # a quotation
+    "/": r"/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/|//(?<!://).*",
+    "#": r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*|#(?<=[ \t,]#)[ \t].*",  # not a spreadsheet's #DIV/0!
+    "(": r"\((?<=(?i:nan)\()\w*\)",  # a NaN's payload
+}
+
+# A log's margin runs from the start of a line, over a stamp, to the last mark. Only words may
+# stand between these, so that no value is lost with it.
+CLOCK = r"\d\d?:\d\d:\d\d"
+_DATE = r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})"
+_DAY = rf"(?:{_DATE}|\d\d[-/]\d\d(?:[-/]\d\d)?|[A-Z][a-z]{{2}} +\d\d?|[IWEF]\d{{3,8}})"
+_TIME = (
+    rf"(?:{_DAY}[ T_,-]+)?"
+    rf"(?:{CLOCK}(?:[.:]\d++|,\d{{3}}(?=[] :]))?|\d\d:\d\d(?:\.\d+)?(?=[ \t]+\S))"
+    r"(?:Z|[-+]\d\d:?\d\d| ?[AP]M| UTC)?"
+)
+_LEVEL = r"(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL|[VDIWEF](?=[ :]))\b"
+_SOURCE = r"[\w/.-]{1,200}(?:\.(?:py|c|cc|cpp|cu|h|hpp|rs|go|jl)|:[\w<>]+(?=:\d+ - )):\d+\]?"
+# As dmesg and Docker count them. Other numbers in brackets may be arrays of one element.
+_SECONDS = r"(?:\[ *\d+\.(?:\d{6}\]:?(?= +[^\s\[])|\d+s\]:?)|\#\d+ \d+\.\d+)"
+_STAMP = rf"(?:\[[^][\n]{{0,40}}?{CLOCK}[^][\n]{{0,200}}\]|{_TIME}|{_DATE}|{_SECONDS})"
+_MARK = rf"(?:{_STAMP}|(?:\d+ +){{0,2}}(?:\[ *{_LEVEL} *\]|{_LEVEL}|\[?{_SOURCE}))(?![\w.])"
+_NAME = r"(?!(?i:nan|inf(?:inity)?|true|false)\b)[A-Za-z_]"
+_RANK = r"\[(?:rank|default)\d+\]"  # as torchrun starts each line
+_WORD = rf"(?:{_NAME}[\w./@-]*+|[\[(]{_NAME}[^][()\n]{{0,80}}[])]|[ \t|:,;]|-(?= ))"
+_MARGIN = re.compile(
+    rf"^({_WORD}{{0,40}}?(?:{_STAMP}(?![\w.])|{_RANK})(?:{_WORD}{{0,20}}?{_MARK}){{0,8}}"
+    r"(?:[:,;\t]| +[-|:](?= |$))?)",
+    re.MULTILINE,
+)
+_SAMPLE = 1 << 14  # characters at each end of a text
+
+
+def cleaned(text: str) -> str:
+    text = _without(_COLOURS, text if text.isascii() else text.translate(PLAIN))
+    if any(control in text for control in CONTROLS):
+        raise InputError(
+            "It holds binary data, not text. If these are raw elements, give the file the "
+            "suffix .bin and say their dtype."
+        )
+    if _MARGIN.search(text[:_SAMPLE]) or _MARGIN.search(text[-_SAMPLE:].partition("\n")[2]):
+        text = _without_margins(text)
+    return _without(_NOISE, text)
+
+
+def _without(patterns: dict[str, str], text: str) -> str:
+    for needed, pattern in patterns.items():
+        if needed[0] in text and needed in text:
+            text = re.sub(pattern, lambda noise: "\n" * noise[0].count("\n"), text, flags=re.M)
+    return text
+
+
+def _without_margins(text: str) -> str:
+    """The words stay if they differ from line to line: two ranks' lines may be interleaved."""
+    pieces = _MARGIN.split(text)
+    margins = " \0".join([*pieces[1::2], ""])  # some stamps count only with text after them
+    words = re.sub(rf"(?<![\w.]){_MARK}", "", margins).split("\0")[:-1]
+    tags = {margin: " ".join(re.findall(r"[^\s|:,;-]+", margin)) for margin in set(words)}
+    are_alike = len({*tags.values()} - {""}) <= 1
+    pieces[1::2] = ["" if are_alike or not tags[w] else f"{tags[w]}: " for w in words]
+    pieces[2::2] = [piece.removeprefix(" ") for piece in pieces[2::2]]
+    return "".join(pieces)
