@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from numtoolkit._api.judging import investigate
 from numtoolkit._case.case import Case
+from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._diagnosis.screen import is_plainly_accurate
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
@@ -28,7 +28,7 @@ def assert_accurate(
     seconds = None if seconds is None else checked_seconds(seconds)
     if is_plainly_accurate(case):
         return
-    found = investigate(case, seconds=seconds)
+    found = investigate_case(case, None, seconds, explains=False)
     if found.verdict != "rounding":
         error = AssertionError(repr(found))
         vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin

@@ -27,6 +27,7 @@ Outlook = Literal["worst", "likely", "typical"]
 # What maths libraries promise of a function on its own, in ULPs of the working precision.
 LIBRARY_ULPS = {"exp": 4.0, "log": 4.0, "rsqrt": 4.0, "tanh": 5.0}
 _MAY_UNDERFLOW = ("mul", "div", "fma", "exp", "exp2", "tanh", "rsqrt")
+_NARROW_STEP = 2.0**-13  # the last bit that a float8 tensor core keeps, beside its largest term
 _CANCELLED = 2.0**-20  # a float64 sum this small a part of its terms has lost digits that matter
 
 
@@ -227,6 +228,9 @@ class Budget:
             bound = total(carry.inherited, unit * self._summation_error(node, carry, count))
         if node.step == "dot":
             bound = bound + count * fmt.smallest_subnormal
+        if node.narrow_run:
+            lost = narrow_error(min(node.narrow_run, count), value, carry.magnitude, self.outlook)
+            bound = bound + node.narrow_share * lost
         if node.held_in:
             bound = bound + self._unit(node.held_in) * abs(value)
         return Estimate(value, bound)
@@ -247,6 +251,13 @@ class Budget:
             error = error + (count / 2 + 4) * size
         # Kernels distribute an inner sum over a product, which rounds it twice more.
         return error if node is self.formula else error + 2 * size
+
+
+def narrow_error(run: int, value: Array, magnitude: Array, outlook: Outlook = "likely") -> Array:
+    """What a float8 tensor core may lose, if it promotes its sum every `run` products."""
+    if outlook == "worst":  # a step for each term, and two for each block of 16
+        return _NARROW_STEP * (run * 9 / 8 + 2) * magnitude
+    return _NARROW_STEP * ((run / 2 + 4) * abs(value) + 4 * magnitude)
 
 
 def may_cancel(node: Node) -> bool:

@@ -59,6 +59,12 @@ class Schedule:
         return np.ascontiguousarray(runs.swapaxes(0, 1))
 
 
+def usual_schedule(formats: tuple[Format, Format]) -> Schedule | None:
+    """A narrow unit that is promoted as in cuBLAS, if one takes these formats."""
+    narrow = (unit for unit in units_for(*formats) if unit.is_narrow)
+    return next((Schedule(unit, formats, HEALTHY_RUN) for unit in narrow), None)
+
+
 def schedules(formats: tuple[Format, Format], depth: int) -> Iterator[Schedule]:
     """Commonest first, and each healthy one before the faulty ones that resemble it."""
     distinct: dict[tuple[object, ...], Unit] = {}

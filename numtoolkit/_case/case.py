@@ -177,6 +177,12 @@ class Case:
         op = self.op if self._definition is None else Op(self._definition)
         return self._from_arguments(self._arguments | {"op": op} | changes)
 
+    def _with_plan(self, plan: Plan) -> "Case":
+        """A copy that is judged by another budget. It saves, and is cut down, as this one is."""
+        other = object.__new__(Case)
+        vars(other).update(vars(self), _plan=plan)
+        return other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_bytes, (self._to_bytes(),)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from numtoolkit._diagnosis.unit_findings import as_two_gpus
 from numtoolkit._floats.arrays import EXTENDED, same_value
 from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.investigation import Investigation
@@ -32,8 +33,9 @@ def describe_change(before: Investigation, after: Investigation) -> BuildCompari
     )
     if old.dtype != new.dtype:
         extent += f" The output went from {old.dtype} to {new.dtype}, so their ULPs differ in size."
+    units = as_two_gpus(before, after)
     if after.cause is None and before.cause is None:
-        story = ["Both builds are within rounding."]
+        story = ["Both builds are within rounding.", *units]
     elif after.cause is None:
         story = [f"The new build mends {before.cause}: before, {before.detail}."]
     elif before.cause is None:
@@ -42,6 +44,8 @@ def describe_change(before: Investigation, after: Investigation) -> BuildCompari
         both = f"Both builds have {after.cause}."
         other = f"The cause went from {before.cause} to {after.cause}."
         story = [both if before.cause == after.cause else other]
-        if before.detail != after.detail:
+        if units:
+            story += units
+        elif before.detail != after.detail:
             story += [f"Before, {before.detail}.", f"Now, {after.detail}."]
     return BuildComparison(before, after, changed, (*story, extent))

@@ -215,6 +215,8 @@ def has_cause(case: Case, causes: Collection[str]) -> bool:
         return not check.passed
     if "stray_write" in causes and check.stray_writes:
         return True
+    if check._unit is not None and check._unit.cause in causes:
+        return True
     plan, summary = subject_of(check)
     if not summary.size:
         return False

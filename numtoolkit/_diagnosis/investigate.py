@@ -2,10 +2,11 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
-from numtoolkit._diagnosis import findings, replay_findings
+from numtoolkit._diagnosis import findings, replay_findings, unit_findings
 from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
@@ -16,19 +17,23 @@ from numtoolkit._tolerance.expected import review_expected
 _PASSES_ALLOWED = 8  # a huge case gets the time of this many checks, if that is more
 
 
-def investigate_case(case: Case, kernel: Kernel | None, seconds: float | None) -> Investigation:
+def investigate_case(
+    case: Case, kernel: Kernel | None, seconds: float | None, explains: bool = True
+) -> Investigation:
+    """Unless it `explains` a healthy output too, it spends nothing on naming the hardware."""
     started = time.monotonic()
     check = check_case(case)
     if seconds is None:
         seconds = max(DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
 
-    found = [*findings.stray_writes(check), *replay_findings.find(check, kernel, seconds)]
+    search = partial(replay_findings.find, kernel=kernel, seconds=seconds)
+    found = [*findings.stray_writes(check), *unit_findings.find(case, check, search, explains)]
     finding = findings.gravest(check, found)
 
     finding = replace(
         finding,
         expected=None if case.expected is None else review_expected(check, case.expected),
-        audit=None if case.tolerance is None else Auditor(case).audit(case.tolerance),
+        audit=None if case.tolerance is None else Auditor(check.case).audit(case.tolerance),
         _kernel=kernel,
     )
     return findings.finished(finding, seconds)
@@ -37,4 +42,4 @@ def investigate_case(case: Case, kernel: Kernel | None, seconds: float | None) -
 def check_allowing(case: Case) -> Check:
     """The check. Only a search can tell whether the causes in `allow` are the whole error."""
     check = check_case(case)
-    return investigate_case(case, None, None)._check if case.allow and not check else check
+    return investigate_case(case, None, None, False)._check if case.allow and not check else check

@@ -8,6 +8,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._hypotheses.sampled_rows import rows_wanted
 from numtoolkit._measure.check import stray_addresses
+from numtoolkit._measure.products import Products
 
 _FEWEST_ROWS = 16  # that can show a bias
 _WORST_ROWS = 10  # which a sample adds to those that it draws, and which are likely to lean
@@ -27,6 +28,8 @@ def looks_healthy(problem: Problem) -> bool:
     """Whether no error is larger than rounding makes it on unsorted terms, and none is biased."""
     if problem.working.precision < FLOAT32.precision or 0 in problem.shape:
         return False  # such a budget may be too wide to prove anything
+    if (products := Products.of(problem)) and products.may_be_narrow:
+        return False  # only a replay tells whether a float8 sum is promoted
     if any(node.truncates for node in problem.formula.nodes):  # tensor cores have a bias
         return bias_if_usual(problem, by_row=False) is not None
     sampled = min(rows_wanted(problem), problem.row_count)

@@ -1,7 +1,11 @@
 """Hold a case's output to its error budget."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from numtoolkit._arithmetic.budget import Outlook
+from numtoolkit._arithmetic.schedules import HEALTHY_RUN
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.function_case import FunctionCase
@@ -10,13 +14,85 @@ from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
 from numtoolkit._measure.outputs import check_outputs, zeros_would_pass
+from numtoolkit._measure.products import Products
+from numtoolkit._program.nodes import Node
 from numtoolkit._results.check import Check
+from numtoolkit._results.unit_match import UnitMatch
+
+_MARGIN = 2  # over the largest error in a sample
 
 
 def check_case(case: Case) -> Check:
     """The case must have an `actual`."""
     if isinstance(case, FunctionCase):
         return _check_function(case)
+    products = Products.of(case._plan.problem)
+    if products is None or not products.may_be_narrow:
+        return check_budget(case)
+    match = products.replay()
+    check = _check_float8(case, products, match)
+    if (
+        check.outside
+        and match is not None
+        and match.is_healthy
+        and match.is_exact
+        and products.gives_the_worst(match.schedule, check.comparison._summary)
+    ):
+        check = check_as_replayed(case, products, match)
+    return replace(check, _unit=match)
+
+
+def _check_float8(case: Case, products: Products, match: UnitMatch | None) -> Check:
+    """A narrow unit's budget is far wider than float32's, so an output must show that it is one."""
+    narrow = _on_units(case, HEALTHY_RUN)
+    if match is not None:
+        is_replayed = match.fits and match.is_telling and match.schedule.unit.is_narrow
+        if is_replayed or match.errors == "alike":
+            return check_budget(narrow)
+    strict = check_budget(case)
+    if not strict.outside or (match is not None and match.errors == "smaller"):
+        return strict
+    lenient = check_budget(narrow)
+    if lenient.outside or match is None:
+        return lenient
+    # The output fails. Its fault is best sought with just enough room for a narrow unit's errors.
+    snug = check_budget(
+        _on_units(case, HEALTHY_RUN, share=min(_MARGIN * products.narrow_share(), 1))
+    )
+    return snug if snug.outside else strict
+
+
+def check_as_replayed(case: Case, products: Products, match: UnitMatch) -> Check:
+    """Against the budget of the unit that gives the output, and if that unit also gives the
+    elements outside it, against the worst that the unit could do.
+    """
+    run = match.run if match.schedule.unit.is_narrow else 0
+    check = check_budget(_on_units(case, run))
+    if check.outside and products.gives_the_worst(match.schedule, check.comparison._summary):
+        return check_budget(_on_units(case, run, "worst"))
+    return check
+
+
+def _on_units(case: Case, narrow_run: int, outlook: Outlook = "likely", share: float = 1.0) -> Case:
+    """The same case, with a budget for products that stay so long in a narrow unit."""
+
+    def marked(formula: Node) -> Node:
+        marks = {"narrow_run": narrow_run, "narrow_share": share}
+        return formula.rewrite(lambda _, n: n.but(**marks) if n.step == "dot" else n)
+
+    plan = case._plan
+    return case._with_plan(
+        replace(
+            plan,
+            problem=plan.problem.but(formula=marked(plan.problem.formula), outlook=outlook),
+            forms={form: marked(formula) for form, formula in plan.forms.items()},
+            strict=marked(plan.strict),
+        )
+    )
+
+
+def check_budget(case: Case) -> Check:
+    """Against the budget in the case's plan, with no replay."""
     errors = measure(case._plan.problem, case._plan.shape)
     twin = case._index_plan
     indices = None if twin is None else measure(twin.problem, twin.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.block_sums import load
 from numtoolkit._arithmetic.matrix_units import Unit, operand_format, units_for
-from numtoolkit._arithmetic.schedules import HEALTHY_RUN, Schedule, schedules
+from numtoolkit._arithmetic.schedules import Schedule, schedules, usual_schedule
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import round_to, spacing
@@ -58,16 +58,20 @@ def replay_on_units(
         cells = sample.compared
         matched = same_value(outputs, sample.actual[:, cells])
         cut = (~same_value(load(x, TF32), x) for x in (sample.left, sample.right))
+        usual, healthy = usual_schedule(formats), sample.plain[:, cells]
+        if usual is not None:
+            healthy = outputs if usual == schedule else sample.outputs(usual, cells)
         return UnitMatch(
             schedule,
             (schedule.unit, *(_equals(sample, schedule) if matched.all() else ())),
             depth,
             matched.size,
             float(matched.mean()),
+            float(same_value(healthy, sample.actual[:, cells]).mean()),
             fits=bool(matched.all()) or sample.is_accounted_for(outputs),
             is_telling=sample.bits_reproduced(outputs) >= _BEYOND_CHANCE + math.log2(tried),
             cuts_operands=TF32 in formats and any(lost.any() for lost in cut),
-            errors=_beside_a_narrow_unit(sample, formats, schedule, outputs),
+            errors=None if usual is None else _beside(sample, healthy),
         )
 
 
@@ -178,21 +182,15 @@ def _equals(sample: _Sample, schedule: Schedule) -> Iterator[Unit]:
                 yield unit
 
 
-def _beside_a_narrow_unit(
-    sample: _Sample, formats: tuple[Format, Format], nearest: Schedule, outputs: np.ndarray
-) -> Literal["smaller", "alike", "larger"] | None:
+def _beside(sample: _Sample, usual: np.ndarray) -> Literal["smaller", "alike", "larger"] | None:
     """By the kernel's part of both errors, element by element, which no scale or outlier sways."""
-    unit = next((unit for unit in units_for(*formats) if unit.is_narrow), None)
-    if unit is None:
-        return None
-    cells, usual = sample.compared[: sample.unbiased], Schedule(unit, formats, HEALTHY_RUN)
-    model = outputs[:, : len(cells)] if usual == nearest else sample.outputs(usual, cells)
+    cells, model = sample.compared[: sample.unbiased], usual[:, : sample.unbiased]
     own, other = (abs(x - sample.plain[:, cells]) for x in (sample.actual[:, cells], model))
     parts = own / (own + other)
     parts = parts[np.isfinite(parts)]
     if not len(parts):
-        return "alike"
+        return None
     doubt = 1.5 / math.sqrt(len(parts))  # three deviations, at the most
     if parts.mean() - doubt > 0.55:  # a half is level, and this is about a third larger
         return "larger"
-    return "smaller" if parts.mean() < 0.05 and parts.mean() + doubt < 0.5 else "alike"
+    return "smaller" if parts.mean() < 0.05 else "alike"

@@ -25,6 +25,8 @@ class Node:
     per_row: bool = False  # an input with one value for each row
     skips_nan: bool = False  # a max or min that ignores NaN
     truncates: bool = False  # a dot that may run on tensor cores
+    narrow_run: int = 0  # float8 products that such a dot may sum in 14 bits before it promotes
+    narrow_share: float = 1.0  # how much of the budget for that is granted
     # What a particular kernel does here. The defaults describe the declared working precision.
     held_in: Format | None = None
     rounding_mode: RoundingMode = "nearest_even"

@@ -129,7 +129,7 @@ def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
             chosen = f"as_array({result}).flat"
             lines += [f"for index, right in zip({chosen}, {prefix}TIES, strict=True):"]
             lines += ["    assert index in right, f'got {index} for one of {right}'"]
-    if check_case(case).passed:
+    if (check := check_case(case)).passed or (check._unpromoted and not check.outside):
         lines += ["# The fault stays inside those limits, and is known by its exact bits."]
         lines += ["bits = as_array(actual).astype(OBSERVED.dtype).tobytes()"]
         lines += ['assert bits != OBSERVED.tobytes(), "got the faulty bits again"']

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing
 
 
@@ -38,6 +39,7 @@ class Check:
     # For a function: all its outputs, and the name of the one that `comparison` is about.
     _outputs: Mapping[str, OutputCheck] = field(default_factory=dict, kw_only=True)
     _output: str = field(default="", kw_only=True)
+    _unit: UnitMatch | None = field(default=None, kw_only=True)  # a float8 product's replay
 
     @property
     def passed(self) -> bool:
@@ -45,7 +47,13 @@ class Check:
 
     @property
     def _has_errors(self) -> bool:
-        return bool(self.outside or self.wrong_indices or self.stray_writes)
+        return bool(self.outside or self.wrong_indices or self.stray_writes or self._unpromoted)
+
+    @property
+    def _unpromoted(self) -> str:
+        """The one fault that no budget tells from a healthy kernel, in words, if it is there."""
+        unit = self._unit
+        return unit.sentence if unit and unit.cause and unit.schedule.unit.is_narrow else ""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -54,6 +62,8 @@ class Check:
         comparisons = [one.comparison for one in self._outputs.values()] or [self.comparison]
         size, problem = sum(one.size for one in comparisons), self.comparison._problem
         budget = f"the error budget of {problem.working} arithmetic"
+        if any(node.narrow_run for node in problem.formula.nodes):
+            budget = "the error budget of float8 tensor cores"
         right, wrong = f"within {budget}", f"outside {budget}"
         if self._outputs:
             right, wrong = "within the function's error budget", "outside the error budget"
@@ -73,6 +83,7 @@ class Check:
             f"{self.outside:,} of {counted(size, 'element')} {wrong}": self.outside,
             f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
             f"{counted(self.stray_writes, 'element')} changed outside the view": self.stray_writes,
+            self._unpromoted: len(self._unpromoted),
         }
         return "; ".join(text for text, count in faults.items() if count)
 

@@ -10,6 +10,7 @@ from numtoolkit._case.live import Kernel
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
 from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import json_ready, labelled_lines, sentence
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Investigation:
     _check: Check
     _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
     _model: Hypothesis | None = None  # the one that `replay` is the share of
+    _unit: UnitMatch | None = None  # if a matrix unit is that model
     _kernel: Kernel | None = None
     _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 

@@ -37,10 +37,11 @@ class UnitMatch:
     depth: int  # K
     compared: int  # elements
     share: float  # of those, reproduced bit for bit
+    healthy_share: float  # the same for the usual healthy model
     fits: bool  # whether it gives nearly every element's error, if not always to the last bit
     is_telling: bool  # whether those errors are too many to have matched by chance
     cuts_operands: bool  # whether float32 operands lose bits as TF32
-    # For float8: the errors beside those of a narrow unit that is promoted in time.
+    # For float8: the errors beside those of a narrow unit promoted in time. None if both are 0.
     errors: Literal["smaller", "alike", "larger"] | None
 
     @property

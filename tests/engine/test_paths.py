@@ -130,6 +130,17 @@ ON_ANY_MACHINE = {
 }
 
 
+def test_a_float8_product_is_replayed_from_the_device(on_path):
+    import jax.numpy as jnp
+
+    a, b = (normal(shape, ml_dtypes.float8_e4m3fn) for shape in ((24, 512), (512, 16)))
+    inputs = {"a": jnp.asarray(a), "b": jnp.asarray(b)}
+    with on_path("xla"):
+        for run, passes in ((128, True), (None, False)):
+            actual = jnp.asarray(nt.emulate_matmul(a, b, gpu="H100", promote_every=run))
+            assert nt.check(nt.Case("matmul", inputs, actual)).passed == passes
+
+
 @pytest.mark.parametrize("path", ["numpy", "xla"])
 @pytest.mark.parametrize("name", CASES)
 def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
