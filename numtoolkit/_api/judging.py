@@ -1,8 +1,10 @@
 """Compare, run, check and investigate."""
 
-import numpy as np
+from typing import Any
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.function_results import true_outputs
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, with_output
 from numtoolkit._diagnosis.investigate import check_allowing, investigate_case
@@ -31,8 +33,13 @@ def compare(actual: Array, reference: Array) -> Comparison:
     return compare_tensors(actual, reference)
 
 
-def reference(case: Case) -> np.ndarray:
-    """The op's true result in float64; integers for indices and for casts between integers."""
+def reference(case: Case) -> Any:
+    """The op's true result in float64; integers for indices and for casts between integers.
+
+    A function's has the structure that it returns.
+    """
+    if isinstance(case, FunctionCase):
+        return case._structured(true_outputs(case))
     plan = require_case(case)._plan
     problem = plan.problem.but(formula=plan.strict)
     from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
@@ -48,12 +55,13 @@ def run(
     order: str | None = None,
     lanes: int | None = None,
     fused: bool = False,
-) -> np.ndarray:
+) -> Any:
     """The output of the package's JAX kernel, on the GPU if there is one.
 
     `accumulator` is the type of running sums and `steps` that of every other step; both default
     to the case's working precision. `order` is "tree", "serial", or "strided" with `lanes` (256)
-    running totals and then a tree. `fused` rounds each multiply-add once.
+    running totals and then a tree. `fused` rounds each multiply-add once. A function takes none
+    of these: it gives its true result, rounded once to the types that it returns.
     """
     return run_kernel(require_case(case), accumulator, steps, order, lanes, fused)
 

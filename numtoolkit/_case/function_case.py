@@ -1,6 +1,7 @@
 """A case whose op is a function, traced to a program."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +13,9 @@ from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.function import as_function
-from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves
-from numtoolkit._program.program import SINGLE, Program
+from numtoolkit._importers.function import Function, as_function
+from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
+from numtoolkit._program.program import SINGLE
 from numtoolkit._wording import listing
 
 _OURS = ("allow", "accumulate")  # every other keyword goes to the function
@@ -47,11 +48,13 @@ class FunctionCase(Case):
             inputs = {n: t for n, t in inputs.items() if n != GRAD_OUTPUT} | dict(seeds)
         function = as_function(op)
         self._take(function.name, inputs, actual, expected, tolerance, None, destination, note)
-        self._function, self._definition = function._for(inputs.values()), None
+        self._definition = None
         ours = {"allow": checked_causes(params.pop("allow", None))}
         ours["accumulate"] = checked_accumulator(params.pop("accumulate", None))  # type: ignore[assignment]
         self.params = FixedDict(params | {name: value for name, value in ours.items() if value})
-        self._program = self._traced(inputs)
+        function = function._for(inputs.values())
+        self._trace = function._trace(self._call_of(function, inputs))
+        self._function, self._program = replace(function, _earlier=self._trace), self._trace.program
         self._outputs = self._matched("actual", self.actual)
         self._expected = self._matched("expected", self.expected)
 
@@ -65,23 +68,25 @@ class FunctionCase(Case):
             return FixedDict(items)
         return tuple(FunctionCase._as_output(t, f"{name}[{i}]") for i, t in enumerate(given))
 
-    def _traced(self, given: Mapping[str, Any]) -> Program:
+    def _call_of(self, function: Function, given: Mapping[str, Any]) -> Tracing:
         absent = {name: None for name, tensor in given.items() if tensor is None}
+        devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
+        if function._earlier is not None:  # a case keeps neither, so a copy of one lacks them
+            call = function._earlier.call
+            absent |= {n: None for n, v in call.params.items() if v is None and n not in given}
+            devices = {**call.devices, **devices}
         params = absent | {name: value for name, value in self.params.items() if name not in _OURS}
-        tracing = Tracing(self._function._code, self.inputs, params)
-        tracing.devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
-        if self._function._is_backward:
-            tracing.gradients = self._wanted_gradients()
-        return self._function._trace(tracing)
+        gradients = self._wanted_gradients(function) if function._is_backward else None
+        return Tracing(function._code, self.inputs, params, gradients, devices)
 
-    def _wanted_gradients(self) -> list[str]:
+    def _wanted_gradients(self, function: Function) -> list[str]:
         floats = [
             name
             for name, tensor in self.inputs.items()
             if not (format_of(tensor.dtype).is_integer or name.split(".")[0] == GRAD_OUTPUT)
         ]
         if self.actual is None:
-            return floats
+            return floats if function._earlier is None else list(function._earlier.program.outputs)
         if not isinstance(self.actual, Mapping):
             raise InputError(
                 "For a backward pass, `actual` must say whose gradient each tensor is, as in "
@@ -122,6 +127,12 @@ class FunctionCase(Case):
 
     def _replace(self, **changes: Any) -> Case:
         return self._from_arguments(self._arguments | {"op": self._function} | changes)
+
+    def _structured(self, tensors: Mapping[str, Any]) -> Any:
+        """Tensors by output name, in the structure that the op returns; None for any left out."""
+        if self._function._is_backward:
+            return dict(tensors)
+        return with_leaves(self._trace.call.structure, lambda name, _: tensors.get(name))
 
     def _shown_outputs(self) -> dict[str, Array]:
         return self._outputs

@@ -10,10 +10,13 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.function_results import returned_format
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
+from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._ops.definition import SCALING
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -54,6 +57,8 @@ def parameters_of(kernel: Kernel) -> dict[str, inspect.Parameter]:
 
 def settings_of(case: Case) -> dict[str, Any]:
     """All that a kernel may ask for by name, beside the inputs, with defaults filled in."""
+    if isinstance(case, FunctionCase):
+        return _function_settings(case)
     problem, definition = case._plan.problem, case._definition
     assert definition is not None
     defaults = {
@@ -69,6 +74,46 @@ def settings_of(case: Case) -> dict[str, Any]:
     return defaults | given | {"op": case.op, "to": problem.store.format.dtype}
 
 
+def _function_settings(case: FunctionCase) -> dict[str, Any]:
+    ours: dict[str, Any] = {"op": case.op, "accumulate": case._problem.working.name}
+    if len(case._program.outputs) == 1:
+        ours["to"] = _only_output(case)[1].dtype
+    settings = ours | case._function._defaults | dict(case._trace.call.params)
+    return {name: value for name, value in settings.items() if name not in case.inputs}
+
+
+def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
+    if not isinstance(case, FunctionCase):
+        return case._plan.shape, case._plan.problem.store.format
+    (name, stage), *others = case._program.outputs.items()
+    if others:
+        raise InputError(
+            f"{case.op} has several outputs, so its kernel cannot write to one `destination`. "
+            "Have it return them."
+        )
+    fmt = case._problem.format_of(name) if case._outputs else returned_format(case, name)
+    return stage.shape, fmt
+
+
+def input_names(case: Case) -> list[str]:
+    """In the order of the op's arguments."""
+    if isinstance(case, FunctionCase):
+        order = [*case._function._signature, *case.inputs]
+    else:
+        assert case._definition is not None
+        order = [*case._definition.inputs, "prior"]
+    return [name for name in dict.fromkeys(order) if name in case.inputs]
+
+
+def _packed_inputs(case: Case) -> dict[str, Any]:
+    arrays = {name: np.array(native(case.inputs[name]), order="C") for name in input_names(case)}
+    seeds = {n: arrays.pop(n) for n in list(arrays) if n.startswith(f"{GRAD_OUTPUT}.")}
+    if seeds and isinstance(case, FunctionCase):
+        structure = case._trace.call.structure
+        arrays[GRAD_OUTPUT] = with_leaves(structure, lambda name, _: seeds.get(name), GRAD_OUTPUT)
+    return arrays
+
+
 def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
     named = parameters_of(kernel)
     return {name: value for name, value in settings_of(case).items() if name in named}
@@ -77,13 +122,11 @@ def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
 def with_output_of(kernel: Kernel, case: Case) -> Case:
     """The case, with the kernel's output as `actual`. The kernel gets packed copies of the inputs.
 
-    A selection may return (values, indices). A kernel that names `destination` writes there
-    instead of returning. Any failure is an InputError with the kernel's words.
+    A selection may return (values, indices), and a function's kernel returns what the function
+    does. One that names `destination` writes there instead. Any failure is an InputError with the
+    kernel's words.
     """
-    arguments = settings_for(kernel, case)
-    assert case._definition is not None
-    names = [name for name in (*case._definition.inputs, "prior") if name in case.inputs]
-    arguments |= {name: np.array(native(case.inputs[name]), order="C") for name in names}
+    arguments = settings_for(kernel, case) | _packed_inputs(case)
     destination = None
     if "destination" in parameters_of(kernel):
         destination = _fresh_destination(case)
@@ -100,6 +143,8 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
         return with_outputs(case, None, destination=destination)
     values, indices = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     try:
+        if isinstance(case, FunctionCase):
+            return with_outputs(case, _judged_part(case, output))
         values = _copied(values, "the kernel's output")
         indices = None if indices is None else _copied(indices, "the kernel's indices")
         return with_outputs(case, values, indices)
@@ -107,9 +152,22 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
         raise InputError(f"The kernel's output does not fit {case}: {error}") from None
 
 
+def _judged_part(case: FunctionCase, output: Any) -> Any:
+    """Copies, with None for the outputs that the case leaves out."""
+    known = {*case._program.outputs, *(case.inputs if case._function._is_backward else ())}
+    left_out = known - set(case._outputs or case._program.outputs)
+    if not any(named_leaves(output)):
+        raise InputError("It holds no tensor. Does the kernel return its result?")
+
+    def copied(name: str, tensor: Any) -> np.ndarray | None:
+        return None if name in left_out else _copied(tensor, name or "the kernel's output")
+
+    return with_leaves(output, copied)
+
+
 def with_outputs(
     case: Case,
-    actual: np.ndarray | None,
+    actual: Any,
     indices: np.ndarray | None = None,
     destination: Destination | None = None,
 ) -> Case:
@@ -136,8 +194,8 @@ def _fresh_destination(case: Case) -> Destination:
     if (given := case.destination) is not None:
         before, view = np.ascontiguousarray(given.before), (given.shape, given.strides)
         return Destination(before, before.copy(), *view, given.offset)
-    shape = case._plan.shape
-    before = untouched(math.prod(shape) + 2 * _GUARD, case._plan.problem.store.format)
+    shape, fmt = _only_output(case)
+    before = untouched(math.prod(shape) + 2 * _GUARD, fmt)
     return Destination(before, before.copy(), shape, offset=_GUARD)
 
 

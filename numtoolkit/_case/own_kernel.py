@@ -3,16 +3,20 @@
 import math
 import numbers
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.function_results import rounded_outputs
 from numtoolkit._case.live import awaits_output
 from numtoolkit._engine.jax_kernel import run_on_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._program import rewrites
 from numtoolkit._program.order import SERIAL, TREE, Order
 
@@ -29,7 +33,14 @@ def run_kernel(
     order: str | None = None,
     lanes: int | None = None,
     fused: bool = False,
-) -> np.ndarray:
+) -> Any:
+    if isinstance(case, FunctionCase):
+        if fused or any(choice is not None for choice in (accumulator, steps, order, lanes)):
+            raise InputError(
+                f"There is no kernel of {case.op} whose roundings can be chosen: nt.run gives its "
+                "true result, rounded once. Write the roundings into the function, with casts."
+            )
+        return case._structured(rounded_outputs(case))
     if fused not in (True, False):
         raise InputError(f"fused={fused!r} must be True or False.")
     problem = case._plan.problem.but(formula=case._plan.strict)
@@ -63,9 +74,9 @@ def with_output(case: Case) -> Case:
     if (unwritten := case.destination) is not None:
         view = unwritten.shape, unwritten.strides, unwritten.offset
         written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
-        written._view(written.after)[...] = actual
+        written._view(written.after)[...] = next(named_leaves(actual))[1]
         return case._replace(actual=None, destination=written)
-    if case.expected is not None:
+    if case.expected is not None and not isinstance(case, FunctionCase):
         actual = actual.reshape(case.expected.shape)
     return case._replace(actual=actual)
 

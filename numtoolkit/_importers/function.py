@@ -3,12 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._program.program import Listing, Program
 
@@ -23,6 +24,7 @@ class Function:
     _code: Callable[..., Any]
     _library: str | None = None  # None if the inputs are to say
     _is_backward: bool = False
+    _earlier: Trace | None = None  # which stands in for the code wherever it holds
 
     @property
     def name(self) -> str:
@@ -32,6 +34,17 @@ class Function:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def _signature(self) -> Mapping[str, inspect.Parameter]:
+        try:
+            return inspect.signature(getattr(self._code, "forward", self._code)).parameters
+        except (TypeError, ValueError):  # built in, with no signature to read
+            return {}
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        return {n: p.default for n, p in self._signature.items() if p.default is not p.empty}
 
     def _for(self, tensors: Iterable[object]) -> "Function":
         """With the library that these inputs, as the user has them, belong to."""
@@ -43,13 +56,16 @@ class Function:
             found = "jax" if jax and any(isinstance(one, jax.Array) for one in given) else "numpy"
         return replace(self, _library=self._library or found)
 
-    def _trace(self, tracing: Tracing) -> Program:
+    def _trace(self, tracing: Tracing) -> Trace:
+        if self._earlier is not None and self._earlier.difference(tracing) is None:
+            return self._earlier.for_call(tracing)
         importer = import_module(f"numtoolkit._importers.{_IMPORTERS[str(self._library)]}")
         outputs = importer.trace(tracing)
         if not outputs:
             raise InputError(f"{self.name} returns no tensor. Return what the kernel computes.")
         listing = _listing(self._code)
-        return Program(outputs, listing, tracing.follows_values, tracing.formats).tidied()
+        program = Program(outputs, listing, tracing.follows_values, tracing.formats)
+        return Trace(program.tidied(), tracing)
 
 
 def function(code: Callable[..., Any], library: str) -> Function:

@@ -40,6 +40,7 @@ class Tracing:
     devices: Mapping[str, Any] = field(default_factory=dict)  # of the user's PyTorch tensors
     follows_values: bool = False
     formats: dict[str, Format] = field(default_factory=dict)  # of the outputs, as it returns them
+    structure: Any = True  # what the function returned, with True for each leaf
 
     @functools.cached_property
     def stages(self) -> dict[str, Stage]:
@@ -53,7 +54,9 @@ class Tracing:
 
     def call(self, tensors: Mapping[str, Any]) -> Any:
         """The function's result. Frames outside this call are not the function's."""
-        return self.function(**tensors, **self.params)
+        result = self.function(**tensors, **self.params)
+        self.structure = with_leaves(result, lambda *_: True)
+        return result
 
     def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Stage]:
         """The gradient given for each output that has one. Outputs need only a `shape`."""
@@ -141,6 +144,15 @@ def named_leaves(tree: Any, prefix: str = SINGLE) -> Iterator[tuple[str, Any]]:
             yield from named_leaves(item, f"{prefix}.{key}" if prefix else str(key))
     elif tree is not None:
         yield prefix, tree
+
+
+def with_leaves(tree: Any, change: Callable[[str, Any], Any], prefix: str = SINGLE) -> Any:
+    """The same structure, in dicts and tuples, with `change(name, leaf)` for each leaf."""
+    if not isinstance(tree, Mapping | tuple | list):
+        return None if tree is None else change(prefix, tree)
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    made = {k: with_leaves(v, change, f"{prefix}.{k}" if prefix else str(k)) for k, v in items}
+    return made if isinstance(tree, Mapping) else tuple(made.values())
 
 
 def refusal(what: str, origin: Origin | None, advice: str) -> InputError:
