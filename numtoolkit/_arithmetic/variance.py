@@ -181,6 +181,8 @@ class Variances:
                     deviation = xp.minimum(deviation, abs(operand))
             elif stage.step in ("exp", "exp2"):  # and these flush what is subnormal
                 deviation = deviation + self.precision.working.smallest_normal
+            if stage.format is not None and self.precision.level >= Level.DECLARED:
+                deviation = step.allowance(value, *values) * (stage.format.unit_roundoff / 8)
             variance = total(variance, deviation * deviation)
         parts = (None if p is None else xp.broadcast_to(p, value.shape) for p in (variance, shared))
         return Spread(value, *parts)

@@ -15,7 +15,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.variance import Precision, Spread, Variances
 from numtoolkit._engine.programs.tiling import Evaluator
-from numtoolkit._errors import InputError
+from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._program import build
@@ -58,6 +58,15 @@ class Tracing:
         self.structure = with_leaves(result, lambda *_: True)
         return result
 
+    def checked_gradients(self) -> Sequence[str]:
+        """`gradients`, for a function whose only float tensors to name are its inputs."""
+        for name in self.gradients or ():
+            if name not in self.arguments:
+                raise unknown("input for a gradient:", name, self.arguments)
+            if format_of(self.inputs[name].dtype).is_integer:
+                raise InputError(f"{name!r} can have no gradient. Leave it out of `actual`.")
+        return self.gradients or ()
+
     def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Stage]:
         """The gradient given for each output that has one. Outputs need only a `shape`."""
         found = {n: self.stages[seed_name(n)] for n in outputs if seed_name(n) in self.stages}
@@ -79,17 +88,12 @@ class Tracing:
         """For what the function raised while it was traced."""
         if isinstance(error, InputError):
             return error
-        origin, entry = None, error.__traceback__
-        while entry is not None:
-            if is_users(entry.tb_frame.f_code.co_filename):
-                origin = origin_in(entry.tb_frame.f_code, entry.tb_lasti)
-            entry = entry.tb_next
         advice = (
             f"It was called with {listing([*self.arguments, *self.params], 12)} by name, as a "
             f'{library} function. If it is in another library, say so: nt.function(f, "torch").'
         )
         said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        return refusal(f"raised {said}", origin, advice)
+        return refusal(f"raised {said}", raised_at(error), advice)
 
     def estimate(self, stage: Stage) -> Spread:
         """A stage's value on these inputs, for code that branches on it or has no rule."""
@@ -160,6 +164,13 @@ def refusal(what: str, origin: Origin | None, advice: str) -> InputError:
     return InputError(f"The function {what}{where}. {advice}")
 
 
+def cannot_judge(name: str, origin: Origin | None, library: str, error: Exception) -> InputError:
+    said = str(error).strip().partition("\n")[0].rstrip(".")
+    cause = f"{said}." if isinstance(error, InputError) else f"{library} says: {said}."
+    advice = f"{cause} Write that step in plainer operations."
+    return refusal(f"uses {name}, which cannot be judged", origin, advice)
+
+
 def is_random(name: str, origin: Origin | None) -> InputError:
     advice = "Pass the random numbers or the mask as an input, or call .eval() on a module."
     return refusal(f"is random: it uses {name}", origin, advice)
@@ -183,6 +194,15 @@ def current_origin() -> Origin | None:
             return origin_in(frame.f_code, frame.f_lasti)
         frame = frame.f_back
     return None
+
+
+def raised_at(error: Exception) -> Origin | None:
+    origin, entry = None, error.__traceback__
+    while entry is not None:
+        if is_users(entry.tb_frame.f_code.co_filename):
+            origin = origin_in(entry.tb_frame.f_code, entry.tb_lasti)
+        entry = entry.tb_next
+    return origin
 
 
 @functools.lru_cache(4096)

@@ -5,9 +5,11 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._program import build
 from numtoolkit._program.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast
+from numtoolkit._program.structure import is_typed_as
 
 Labels = Sequence[Hashable]
 
@@ -186,3 +188,58 @@ def transposed_convolution(
     reaches = (dilation * (size - 1) for size, dilation in zip(sizes, dilations, strict=True))
     full = [(n - before, n - after) for n, (before, after) in zip(reaches, padding, strict=True)]
     return convolution(x, weight, [1] * len(sizes), full, dilations, groups)
+
+
+def truth(x: Operand) -> Stage:
+    """1 where `x` is not zero."""
+    return apply("not", apply("not", x))
+
+
+def converted(x: Stage, old: Format, new: Format) -> Stage:
+    """A change of type. One that loses nothing, or only what float32 always may, is no step."""
+    if new.holds(old) or (new is FLOAT32 and old is not FLOAT64):
+        return x
+    if new.is_bool:
+        return truth(x)
+    return x if is_typed_as(x, new) else build.cast(x, new)
+
+
+def held(x: Stage, fmt: Format) -> Stage:
+    """The result of a library's operation, which gives it in `fmt`."""
+    is_narrow = not fmt.is_integer and fmt.precision < FLOAT32.precision
+    return build.cast(x, fmt) if is_narrow and not is_typed_as(x, fmt) else x
+
+
+def truncated_remainder(a: Operand, b: Operand) -> Stage:
+    """C's `fmod`, which has the sign of `a`."""
+    return apply("mul", apply("sign", a), apply("mod", apply("abs", a), apply("abs", b)))
+
+
+def flipped(x: Stage, axes: Axes) -> Stage:
+    for axis in build.axes_of(x, axes):
+        x = build.sliced(x, axis, slice(None, None, -1))
+    return x
+
+
+def stacked(parts: Sequence[Stage], axis: int) -> Stage:
+    return build.concatenate([build.unsqueeze(part, axis) for part in parts], axis)
+
+
+def tiled(x: Stage, repeats: Sequence[int]) -> Stage:
+    """As `np.tile`, with a count for every axis."""
+    shape = (1,) * (len(repeats) - x.ndim) + x.shape
+    apart = reshape(x, [n for length in shape for n in (1, length)])
+    pairs = list(zip(repeats, shape, strict=True))
+    spread = broadcast(apart, [n for pair in pairs for n in pair])
+    return reshape(spread, [count * length for count, length in pairs])
+
+
+def position_of(
+    step: str, x: Stage, axis: int | None = None, keep: bool = False, ties: build.Ties = "any"
+) -> Stage:
+    """Of the "max" or "min". NaN beats every number."""
+    if axis is None or not x.ndim:
+        return reshape(position_of(step, reshape(x, (x.size,)), 0), (1,) * x.ndim * keep)
+    keys = apply("where", apply("same", x, x), -x if step == "max" else x, -math.inf)
+    first = build.rank(keys, axis, 1, ties)
+    return first if keep else squeeze(first, axis)

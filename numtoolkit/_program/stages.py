@@ -82,7 +82,8 @@ class Stage:
     axes: Shape = ()
     name: str = ""
     value: Any = 0
-    format: Format | None = None  # also the type of an input or table, and of a narrow accumulator
+    # Also the type of an input or table, of a narrow accumulator, and of an activation's own steps.
+    format: Format | None = None
     origin: Origin | None = field(default_factory=_ORIGIN.get)
 
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to us

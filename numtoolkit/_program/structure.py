@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._program.stages import VIEWS, Stage, walk
@@ -53,7 +54,9 @@ def is_held_by(stage: Stage, fmt: Format) -> bool:
 
     def holds(source: Stage) -> bool:
         if source.kind == "number":
-            return bool(round_to(np.asarray(source.value), fmt) == source.value)
+            return bool(
+                same_value(round_to(np.asarray(source.value), fmt), np.asarray(source.value))
+            )
         if source.kind in ("input", "table", "convert"):
             return source.format is not None and fmt.holds(source.format)
         return source.is_map("less", "less_equal", "equal", "same", "not", "sign")

@@ -99,7 +99,7 @@ class ProgramProblem:
     def _is_narrow(self, stage: Stage) -> bool:
         fmt = stage.format
         if stage.kind != "declare" or fmt is None or stage.step:
-            return False
+            return stage.kind == "map" and fmt is not None
         return not (fmt.holds(self.working) or is_held_by(stage, fmt))
 
     @cached_property

@@ -14,16 +14,15 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, format_of
+from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._importers.pytorch import unruled
 from numtoolkit._importers.pytorch.rules import COMPARISONS, RULES
 from numtoolkit._importers.pytorch.tensors import Slot, Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import VIEWS, merged
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
-from numtoolkit._program import build
-from numtoolkit._program.stages import Origin, Stage, apply, broadcast, number, table, written_at
-from numtoolkit._program.structure import is_typed_as
+from numtoolkit._program import composites
+from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at
 
 aten = torch.ops.aten
 _NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -94,9 +93,9 @@ class Tracer(TorchDispatchMode):
         return replace(forward, is_gradient=True)
 
     def _hold(self, tensor: torch.Tensor) -> None:
-        fmt, slot = format_of(tensor.dtype), self._slot(tensor)
-        if fmt.precision < FLOAT32.precision and not is_typed_as(slot.read(), fmt):
-            slot.write(build.cast(slot.read(), fmt))
+        slot = self._slot(tensor)
+        if (held := composites.held(slot.read(), format_of(tensor.dtype))) is not slot.read():
+            slot.write(held)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
@@ -238,9 +237,4 @@ def _typed(name: str, stage: Stage, args: Sequence[Any], dtype: torch.dtype) -> 
 
 
 def _converted(stage: Stage, source: torch.dtype, target: torch.dtype) -> Stage:
-    old, new = format_of(source), format_of(target)
-    if new.holds(old) or (new is FLOAT32 and old is not FLOAT64):
-        return stage
-    if new.is_bool:
-        return apply("not", apply("not", stage))
-    return stage if is_typed_as(stage, new) else build.cast(stage, new)
+    return composites.converted(stage, format_of(source), format_of(target))

@@ -11,7 +11,8 @@ from typing import Any
 from numtoolkit._importers.pytorch import indexing, layers
 from numtoolkit._importers.pytorch.views import VIEWS, written
 from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Operand, Stage, apply, as_stage, broadcast
+from numtoolkit._program.composites import position_of, truth
+from numtoolkit._program.stages import Operand, Stage, apply, as_stage
 
 Rule = Callable[..., Any]
 
@@ -35,10 +36,6 @@ def _is_zero(x: Operand) -> Stage:
     return apply("not", x)
 
 
-def _truth(x: Operand) -> Stage:
-    return _is_zero(_is_zero(x))
-
-
 def _reduction(combine: Rule) -> Rule:
     return lambda x, dim=None, keepdim=False: combine(x, None if dim == [] else dim, keepdim)
 
@@ -48,18 +45,9 @@ def _extreme(step: Any) -> Rule:
         if isinstance(dim, Stage):
             return apply(f"{step}imum", x, dim)
         value = build.reduce(step, x, dim, keepdim)
-        return value if dim is None else (value, _position(step, x, dim, keepdim))
+        return value if dim is None else (value, position_of(step, x, dim, keepdim))
 
     return rule
-
-
-def _position(step: str, x: Stage, dim: int | None = None, keepdim: bool = False) -> Stage:
-    if dim is None or not x.ndim:
-        found = _position(step, build.reshape(x, (x.size,)), 0)
-        return build.reshape(found, (1,) * x.ndim * keepdim)
-    keys = apply("where", apply("same", x, x), -x if step == "max" else x, -math.inf)
-    first = build.rank(keys, dim, 1)
-    return first if keepdim else build.squeeze(first, dim)
 
 
 def _ordered(x: Stage, dim: int, count: int | None, falling: bool, ties: build.Ties) -> Any:
@@ -97,20 +85,6 @@ def _pad(x: Stage, pad: Sequence[int], value: float = 0) -> Stage:
     for place in range(len(pad) // 2):
         x = build.pad(x, -1 - place, pad[2 * place], pad[2 * place + 1], value)
     return x
-
-
-def _flip(x: Stage, dims: Sequence[int]) -> Stage:
-    for dim in dims if x.ndim else ():
-        x = build.sliced(x, dim, slice(None, None, -1))
-    return x
-
-
-def _repeat(x: Stage, repeats: Sequence[int]) -> Stage:
-    shape = (1,) * (len(repeats) - x.ndim) + x.shape
-    apart = build.reshape(x, [n for length in shape for n in (1, length)])
-    pairs = list(zip(repeats, shape, strict=True))
-    spread = broadcast(apart, [n for pair in pairs for n in pair])
-    return build.reshape(spread, [count * length for count, length in pairs])
 
 
 _SAME_NAME = (
@@ -153,15 +127,15 @@ RULES: dict[str, Rule] = {
     "pow": composites.power,
     "log10": lambda x: apply("log", x) * (1 / math.log(10)),
     "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
-    "fmod": lambda a, b: apply("sign", a) * apply("mod", apply("abs", a), apply("abs", b)),
+    "fmod": composites.truncated_remainder,
     "gt": lambda a, b: apply("less", b, a),
     "ge": lambda a, b: apply("less_equal", b, a),
     "ne": lambda a, b: _is_zero(apply("same", a, b)),
     "isnan": lambda x: _is_zero(apply("same", x, x)),
     "isinf": lambda x: apply("same", apply("abs", x), math.inf),
-    "logical_and": lambda a, b: apply("and", _truth(a), _truth(b)),
-    "logical_or": lambda a, b: apply("or", _truth(a), _truth(b)),
-    "logical_xor": lambda a, b: apply("xor", _truth(a), _truth(b)),
+    "logical_and": lambda a, b: apply("and", truth(a), truth(b)),
+    "logical_or": lambda a, b: apply("or", truth(a), truth(b)),
+    "logical_xor": lambda a, b: apply("xor", truth(a), truth(b)),
     "bitwise_not": lambda x: -1 - x,
     "masked_fill": lambda x, mask, value: apply("where", mask, value, x),
     "clamp": _clamp,
@@ -173,12 +147,12 @@ RULES: dict[str, Rule] = {
     "amin": _reduction(partial(build.reduce, "min")),
     "mean": _reduction(composites.mean),
     "logsumexp": _reduction(composites.logsumexp),
-    "any": lambda x, dim=None, keepdim=False: build.reduce("sum", _truth(x), dim, keepdim) > 0,
+    "any": lambda x, dim=None, keepdim=False: build.reduce("sum", truth(x), dim, keepdim) > 0,
     "all": lambda x, dim=None, keepdim=False: build.reduce("sum", _is_zero(x), dim, keepdim) < 1,
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "argmax": partial(_position, "max"),
-    "argmin": partial(_position, "min"),
+    "argmax": lambda x, dim=None, keepdim=False: position_of("max", x, dim, keepdim),
+    "argmin": lambda x, dim=None, keepdim=False: position_of("min", x, dim, keepdim),
     "var": _variance,
     "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
         _variance(x, dim, correction, keepdim),
@@ -190,8 +164,8 @@ RULES: dict[str, Rule] = {
     "topk": _topk,
     "cat": _concatenate,
     "constant_pad_nd": _pad,
-    "flip": _flip,
-    "repeat": _repeat,
+    "flip": composites.flipped,
+    "repeat": composites.tiled,
     "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=True),
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=False),
     "slice_scatter": written("slice"),

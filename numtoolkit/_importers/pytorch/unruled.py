@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._importers.pytorch.tensors import tensor_of
-from numtoolkit._importers.tracing import Tracing, current_origin, refusal
+from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin
 from numtoolkit._program import build
 from numtoolkit._program.stages import Stage, table
 
@@ -63,7 +63,5 @@ def opaque(
         else:
             stages = tracing.opaque(str(func), run, operands)
     except (RuntimeError, InputError) as error:
-        said = str(error).strip().partition("\n")[0]
-        advice = f"PyTorch says: {said.rstrip('.')}. Write that step in plainer operators."
-        raise refusal(f"uses {func}, which cannot be judged", current_origin(), advice) from None
+        raise cannot_judge(str(func), current_origin(), "PyTorch", error) from None
     return layouts[0], stages

@@ -1,0 +1,113 @@
+"""Trace a JAX function to a jaxpr, and read its equations as stages."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from numtoolkit._engine.device import load_jax
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._importers.jaxpr.equations import Reader, float_literals
+from numtoolkit._importers.tracing import Tracing, named_leaves, raised_at, refusal
+from numtoolkit._program.stages import Stage
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    IndexError,  # as for a slice whose ends are traced
+    TypeError,  # and for such a shape
+)
+
+
+def trace(tracing: Tracing) -> dict[str, Stage]:
+    load_jax()
+    types = {name: format_of(tensor.dtype).dtype for name, tensor in tracing.inputs.items()}
+    with (
+        warnings.catch_warnings(action="ignore"),
+        jax.enable_x64(True) if FLOAT64.dtype in types.values() else nullcontext(),
+    ):
+        try:
+            jaxpr, names, types = _traced_somehow(tracing, types)
+        except Exception as error:
+            raise _failure(tracing, error) from error
+        reader = Reader(tracing, _unrounded(tracing, jaxpr, types))
+    tracing.formats = {n: format_of(x.dtype) for n, x in zip(names, jaxpr.out_avals, strict=True)}
+    return dict(zip(names, reader.run(jaxpr, [tracing.stages[n] for n in types]), strict=True))
+
+
+def _traced_somehow(
+    tracing: Tracing, types: dict[str, np.dtype]
+) -> tuple[Any, list[str], dict[str, np.dtype]]:
+    """Code that needs its integers' values, as for the lengths of sequences, is given them."""
+    try:
+        return *_traced(tracing, types), types
+    except _NEEDS_VALUES:
+        floats = {name: one for name, one in types.items() if not format_of(one).is_integer}
+        if floats == types:
+            raise
+    tracing.follows_values = True
+    return *_traced(tracing, floats), floats
+
+
+def _traced(tracing: Tracing, types: Mapping[str, np.dtype]) -> tuple[Any, list[str]]:
+    """The jaxpr and the names of its outputs. Inputs that `types` lacks are constants."""
+    fixed = {n: jax.numpy.asarray(x) for n, x in tracing.inputs.items() if n not in types}
+    names: list[str] = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        given = fixed | dict(zip(types, tensors, strict=True))
+        with jax.ensure_compile_time_eval() if fixed else nullcontext():
+            outputs = (_forward if tracing.gradients is None else _backward)(tracing, given)
+        names[:] = outputs
+        return list(outputs.values())
+
+    shapes = (jax.ShapeDtypeStruct(tracing.inputs[n].shape, one) for n, one in types.items())
+    return jax.make_jaxpr(flat)(*shapes), names
+
+
+def _forward(tracing: Tracing, given: Mapping[str, Any]) -> dict[str, Any]:
+    result = tracing.call({name: given[name] for name in tracing.arguments})
+    return {name: x for name, x in named_leaves(result) if isinstance(x, jax.Array | np.ndarray)}
+
+
+def _backward(tracing: Tracing, given: Mapping[str, Any]) -> dict[str, Any]:
+    wanted = tracing.checked_gradients()
+    seeds: list[Any] = []
+
+    def seeded(*sources: Any) -> list[Any]:
+        outputs = _forward(tracing, {**given, **dict(zip(wanted, sources, strict=True))})
+        floats = {n: x for n, x in outputs.items() if not format_of(x.dtype).is_integer}
+        chosen = {n: seed for n, seed in tracing.seeds(outputs).items() if n in floats}
+        seeds[:] = [given[seed.name].astype(floats[name].dtype) for name, seed in chosen.items()]
+        return [floats[name] for name in chosen]
+
+    _, pull = jax.vjp(seeded, *(given[name] for name in wanted))
+    return dict(zip(wanted, pull(seeds), strict=True))
+
+
+def _unrounded(tracing: Tracing, jaxpr: Any, types: Mapping[str, np.dtype]) -> set[float]:
+    """The numbers that the function was written with.
+
+    JAX rounds a Python number to the type of the 16-bit array that it meets, and a kernel need not.
+    Tracing again with float32 inputs shows what the numbers were.
+    """
+    if all(literal.aval.dtype.itemsize > 2 for literal in float_literals(jaxpr)):
+        return set()
+    narrow = (n for n, one in types.items() if one.itemsize == 2 and not format_of(one).is_integer)
+    with suppress(Exception):  # the function may insist on its types
+        wide, _ = _traced(tracing, {**types, **dict.fromkeys(narrow, np.dtype(np.float32))})
+        return {float(literal.val) for literal in float_literals(wide)}
+    return set()
+
+
+def _failure(tracing: Tracing, error: Exception) -> InputError:
+    if not isinstance(error, _NEEDS_VALUES[:-2]):
+        return tracing.failure(error, "JAX")
+    advice = "Use jnp.where or lax.cond, and jax.numpy in place of NumPy, as under jax.jit."
+    return refusal("needs the values of a float array", raised_at(error), advice)

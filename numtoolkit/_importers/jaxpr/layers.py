@@ -1,0 +1,70 @@
+"""Products, convolutions and pools."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._program import build, composites
+from numtoolkit._program.pooling import Pool
+from numtoolkit._program.stages import Stage, arrange
+from numtoolkit._program.steps import IDENTITY
+
+
+def _dot_general(a: Stage, b: Stage, dimension_numbers: Any, **_: Any) -> Stage:
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    paired = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
+    b_labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    free = [label for label in (*range(a.ndim), *b_labels) if label not in paired.values()]
+    return composites.einsum(a, range(a.ndim), b, b_labels, [*a_batch, *free])
+
+
+def _convolution(x: Stage, weight: Stage, dimension_numbers: Any, **params: Any) -> Stage:
+    x, weight = arrange(x, dimension_numbers.lhs_spec), arrange(weight, dimension_numbers.rhs_spec)
+    for axis, spacing in enumerate(params["lhs_dilation"], 2):
+        x = composites.dilated(x, axis, spacing - 1)
+    groups = params["feature_group_count"]
+    if (count := params["batch_group_count"]) > 1:  # as in a grouped filter's gradient
+        batch, channels, *rest = x.shape
+        apart = build.transpose(build.reshape(x, (count, batch // count, channels, *rest)), 0, 1)
+        x, groups = build.reshape(apart, (batch // count, count * channels, *rest)), count
+    geometry = (params[name] for name in ("window_strides", "padding", "rhs_dilation"))
+    out = composites.convolution(x, weight, *geometry, groups)  # type: ignore[call-arg, arg-type]
+    return arrange(out, np.argsort(dimension_numbers.out_spec).tolist())
+
+
+def _pool(params: dict[str, Any]) -> Pool:
+    sizes, strides, padding = (
+        params[n] for n in ("window_dimensions", "window_strides", "padding")
+    )
+    dilations = params.get("window_dilation") or [1] * len(sizes)
+    moves = [
+        (n, step, *ends) != (1, 1, 0, 0)
+        for n, step, ends in zip(sizes, strides, padding, strict=True)
+    ]
+    axes = [axis for axis, is_moved in enumerate(moves) if is_moved] or [len(sizes) - 1]
+    fields: list[Sequence[Any]] = [sizes, strides, padding, dilations]
+    return Pool(axes, *([field[axis] for axis in axes] for field in fields))
+
+
+def _reduce_window(step: build.Reduction, x: Stage, **params: Any) -> Stage:
+    for axis, spacing in enumerate(params["base_dilation"]):
+        x = composites.dilated(x, axis, spacing - 1, IDENTITY[step])
+    return _pool(params).reduced(step, x)
+
+
+def _pool_gradient(grad: Stage, x: Stage, select_prim: Any, **params: Any) -> Stage:
+    pool = _pool(params)
+    chosen = pool.positions("max" if select_prim.name == "ge" else "min", x)
+    return pool.sent_back(grad, chosen, x.shape)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "dot_general": _dot_general,
+    "conv_general_dilated": _convolution,
+    "reduce_window_sum": partial(_reduce_window, "sum"),
+    "reduce_window_max": partial(_reduce_window, "max"),
+    "reduce_window_min": partial(_reduce_window, "min"),
+    "select_and_scatter_add": _pool_gradient,
+}

@@ -1,0 +1,61 @@
+"""`jax.nn` leaves only its steps in a jaxpr. Put them together again, so that they can be named."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from numtoolkit._floats.formats import FLOAT32, Format
+from numtoolkit._program import build, composites
+from numtoolkit._program.stages import Stage, apply
+from numtoolkit._program.structure import number_in, softmaxes, undeclared
+
+# A pattern is a number, a name for any stage, or a step with the patterns of its operands.
+Names = dict[str, Stage]
+_CUBIC = ("add", "x", ("mul", 0.044715, ("pow", "x", 3)))
+_TANH = ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC))
+_ACTIVATIONS = {
+    "sigmoid": ("sigmoid", "x"),  # which XLA takes apart itself
+    "silu": ("mul", "x", ("sigmoid", "x")),
+    "gelu": ("mul", ("mul", 0.5, "x"), ("erfc", ("mul", ("neg", "x"), math.sqrt(0.5)))),
+    "gelu_tanh": ("mul", "x", ("mul", 0.5, ("add", 1, _TANH))),
+}
+_OF_TOTAL = ("neg", ("sum", ("mul", ("mul", "grad", ("div", 1, ("square", "total"))), "weights")))
+_SOFTMAX_GRADIENT = ("mul", ("add", ("div", "grad", "total"), _OF_TOTAL), "weights")
+_TERMS = ("mul", "y", "grad")
+_CUSTOM_SOFTMAX_GRADIENT = ("add", _TERMS, ("mul", "y", ("sum", ("neg", _TERMS))))
+
+
+def whole_form(stage: Stage, fmt: Format) -> Stage:
+    """`stage`, which JAX computes in `fmt`, or the same as fewer steps."""
+    if not stage.is_map("add", "mul", "sigmoid"):
+        return stage
+    for step, pattern in _ACTIVATIONS.items():
+        for names in _matches(pattern, stage, {}, fmt):
+            whole = apply(step, names["x"])
+            if whole.kind == "map" and whole.shape == stage.shape:
+                return whole if fmt.holds(FLOAT32) else whole.but(format=fmt)
+    for names in _matches(_SOFTMAX_GRADIENT, stage, {}, fmt):
+        for found in softmaxes([names["weights"] / names["total"]]):
+            if found.total.axes == names["sum"].axes and found.result.shape == stage.shape:
+                return _through_softmax(composites.held(found.result, fmt), names, fmt)
+    for names in _matches(_CUSTOM_SOFTMAX_GRADIENT, stage, {}, fmt):
+        return _through_softmax(names["y"], names, fmt)
+    return stage
+
+
+def _through_softmax(y: Stage, names: Names, fmt: Format) -> Stage:
+    average = build.reduce("sum", composites.held(names["grad"] * y, fmt), names["sum"].axes)
+    return apply("mul", y, composites.held(names["grad"] - composites.held(average, fmt), fmt))
+
+
+def _matches(pattern: Any, stage: Stage, names: Names, fmt: Format) -> Iterator[Names]:
+    if isinstance(pattern, str):
+        if undeclared(names.get(pattern, stage)) is undeclared(stage):
+            yield {pattern: stage} | names
+    elif not isinstance(pattern, tuple):
+        if (value := number_in(stage)) and math.isclose(value, pattern, rel_tol=fmt.epsilon):
+            yield names
+    elif (inner := undeclared(stage)).step == pattern[0] and inner.kind in ("map", "reduce"):
+        for args in {inner.args, inner.args[::-1]} if inner.is_map("add", "mul") else [inner.args]:
+            for first in _matches(pattern[1], args[0], {inner.step: inner} | names, fmt):
+                yield from _matches(pattern[2], args[1], first, fmt) if args[1:] else [first]

@@ -1,0 +1,34 @@
+"""Help for tests in which a reference function is the op."""
+
+import numpy as np
+
+import numtoolkit as nt
+from numtoolkit._program.stages import VIEWS
+
+
+def draw(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def passes(function, inputs, actual, **params):
+    return nt.check(nt.Case(function, inputs, actual, **params)).passed
+
+
+def spoilt(actual):
+    """With the largest element of the first output 1% off."""
+    if isinstance(actual, dict):
+        first = next(iter(actual))
+        return actual | {first: spoilt(actual[first])}
+    changed = np.array(actual.detach().numpy() if hasattr(actual, "detach") else actual, order="C")
+    changed.reshape(-1)[abs(changed).argmax()] *= 1.01
+    return changed
+
+
+def is_judged_rightly(function, inputs, actual, **params):
+    assert passes(function, inputs, actual, **params), "a false alarm"
+    return not passes(function, inputs, spoilt(actual), **params)
+
+
+def steps_of(function, inputs):
+    stages = nt.Case(function, inputs)._program.stages
+    return [s.step or s.kind for s in stages if s.args and s.kind not in (*VIEWS, "declare")]
