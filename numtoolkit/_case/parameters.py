@@ -14,8 +14,8 @@ from numtoolkit._ops.definition import SCALING, Definition
 from numtoolkit._program.nodes import Node
 
 TOLERANCE_NAMES = (
-    *("numpy", "torch", "jax", "tvm", "onnx", "onnxruntime"),
-    *("ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
+    *("numpy", "torch", "jax", "jax_unscaled", "tvm", "onnx", "onnxruntime"),
+    *("onnxruntime_training", "ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
 )
 
 

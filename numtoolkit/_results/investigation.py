@@ -43,7 +43,7 @@ class Audit:
     """A test's tolerance, against what correct and faulty kernels do on these inputs."""
 
     rule: str | None  # in words; None, like the next two, when the case has no tolerance
-    passes: bool | None
+    passes: bool | None  # also None where printed digits cannot tell
     too_tight: bool | None  # whether a correct kernel can fail it
     lets_through: tuple[str, ...]  # planted faults that pass it, in words
     suggested: tuple[float, float] | None  # (rtol, atol) from the budget; None if none is finite

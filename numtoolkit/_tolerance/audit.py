@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.host.passes import collect, over_verdicts, replay
 from numtoolkit._engine.main_pass import summarise_problem
-from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Box, gather, read
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._faults import FAULTS
+from numtoolkit._floats.formats import Format
 from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion
 from numtoolkit._program.order import SERIAL, TREE, Order
 from numtoolkit._program.rewrites import accumulated
@@ -60,6 +61,13 @@ def _start_of_row(problem: Problem, positions: np.ndarray) -> Problem:
     return problem.but(inputs=inputs, actual=actual, shape=(1, len(positions)), axes=(1,))
 
 
+def _added(parts: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
+    tallies = [Tally()] * count
+    for part in parts:
+        tallies = [so_far.plus(one) for so_far, one in zip(tallies, part, strict=True)]
+    return tallies
+
+
 def _round_up(value: float) -> float:
     """To two digits."""
     if not 0 < value < 1e300:
@@ -67,6 +75,15 @@ def _round_up(value: float) -> float:
     digits, exponent = f"{value:.1e}".split("e")
     nearest = float(f"{digits}e{exponent}")
     return nearest if nearest >= value else float(f"{float(digits) + 0.1:.1f}e{exponent}")
+
+
+def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
+    limits = f"rtol={rtol:g}, atol={atol:g}"
+    if not is_torch:
+        return f"np.testing.assert_allclose(actual, expected, {limits})"
+    # PyTorch takes no tolerance for one-byte floats.
+    cast = ".float()" * (fmt.dtype.itemsize == 1 and not fmt.is_integer)
+    return f"torch.testing.assert_close(actual{cast}, expected{cast}, {limits}, equal_nan=True)"
 
 
 class Auditor:
@@ -77,7 +94,20 @@ class Auditor:
         inputs = dict(plan.problem.inputs)
         if case.expected is not None:
             inputs[_EXPECTED] = plan.geometry.place_output("expected", case.expected)
-        self._whole = plan.problem.but(inputs=inputs, formula=plan.strict).on_host()
+        # The test itself sees every bit, so lost digits must not loosen what it is told to use.
+        self._whole = plan.problem.but(inputs=inputs, formula=plan.strict, uncertainty={}).on_host()
+        self._printed_inputs = dict(plan.problem.uncertainty)
+        self._printed_outputs = [
+            printed
+            for printed in (
+                self._printed_inputs.pop(ACTUAL, None),
+                getattr(case.expected, "uncertainty", None),
+            )
+            if printed
+        ]
+        # Our models of kernels can be held to the expected values only if all is exact.
+        is_blurred = self._printed_inputs or getattr(case.expected, "uncertainty", None)
+        self._models_face_expected = case.expected is not None and not is_blurred
         self._takes_any_tie = plan.problem.formula != plan.strict
         some = portion(self._whole, _PLANTED_ELEMENTS << 3 * (not plan.problem.formula.varies))
         self._is_whole = some is self._whole
@@ -93,8 +123,9 @@ class Auditor:
 
     @functools.cached_property
     def _target(self) -> np.ndarray:
-        given = self._some.inputs.get(_EXPECTED)
-        return self._truth.astype(self._some.carrier) if given is None else np.asarray(given)
+        if self._models_face_expected:
+            return np.asarray(self._some.inputs[_EXPECTED])
+        return self._truth.astype(self._some.carrier)
 
     @functools.cached_property
     def _planted(self) -> dict[str, np.ndarray]:
@@ -181,14 +212,30 @@ class Auditor:
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
             part, given = _part(whole, judged), whole.inputs.get(_EXPECTED)
             target = part.truth if given is None else read(given, box)
-            return tuple(rule.tally(output, target) for output in (judged.actual, *part[1:]))
+            faced = target if self._models_face_expected else part.truth
+            return rule.tally(judged.actual, target), *(rule.tally(end, faced) for end in part[1:])
 
-        tallies = [Tally()] * 3
-        for parts in over_verdicts(whole, visit):
-            tallies = [so_far.plus(part) for so_far, part in zip(tallies, parts, strict=True)]
+        tallies = _added(over_verdicts(whole, visit), 3)
         if self._takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
+
+    def _at_best_and_worst(self, rule: Rule) -> list[Tally]:
+        """How the values behind the printed digits may have done."""
+        whole = self._whole.but(uncertainty=self._printed_inputs)
+
+        def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
+            part, given, actual = _part(whole, judged), whole.inputs.get(_EXPECTED), judged.actual
+            target = part.truth if given is None else read(given, box).astype(actual.dtype)
+            size = np.fmax(abs(actual), abs(target))
+            doubt = sum(printed.around(size) for printed in self._printed_outputs)
+            doubt += part.allowed if given is None and self._printed_inputs else 0
+            error = actual - target
+            reaches = np.maximum(abs(error) - doubt, 0), abs(error) + doubt
+            moved = (target + np.copysign(reach, error) for reach in reaches)
+            return tuple(rule.tally(np.where(np.isfinite(error), m, actual), target) for m in moved)
+
+        return _added(over_verdicts(whole, visit), 2)
 
     def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
         """The planted faults that `rule` lets through. Quick, whatever the case's size."""
@@ -206,30 +253,31 @@ class Auditor:
         suggested, line = self._suggested, None
         missed = self.passing(pair_rule(*suggested), self._truth) if suggested else ()
         if suggested:
-            call = (
-                "torch.testing.assert_close"
-                if tolerance == "torch"
-                else "np.testing.assert_allclose"
-            )
-            nan = ", equal_nan=True" * (tolerance == "torch")
-            line = f"{call}(actual, expected, rtol={suggested[0]:g}, atol={suggested[1]:g}{nan})"
+            line = _assertion(*suggested, self._whole.store.format, tolerance == "torch")
         advice = tuple(self._advice(suggested, missed))
         if tolerance is None:
             return Audit(None, None, None, (), suggested, line, missed, advice)
         rule = rule_for(tolerance, self._case)
         (tally, too_tight), through = self._on_whole(rule), self.passing(rule)
-        summary = (*self._review(rule, tally, too_tight, through), *advice)
-        return Audit(
-            rule.words, rule.accepts(tally), too_tight, through, suggested, line, missed, summary
-        )
+        passes, outcome = self._outcome(rule, tally)
+        summary = (outcome, *self._review(rule, too_tight, through), *advice)
+        return Audit(rule.words, passes, too_tight, through, suggested, line, missed, summary)
 
-    def _review(
-        self, rule: Rule, tally: Tally, too_tight: bool, through: tuple[str, ...]
-    ) -> Iterator[str]:
+    def _outcome(self, rule: Rule, tally: Tally) -> tuple[bool | None, str]:
         target = "the reference" if self._case.expected is None else "the expected values"
-        where = f" at {tally.failures:,} of {tally.size:,} elements" if tally.failures else ""
-        outcome = "passes" if rule.accepts(tally) else "fails"
-        yield f"Against {target}, the output {outcome} {rule.words}{where}."
+        is_printed = self._printed_outputs or self._printed_inputs
+        best, worst = self._at_best_and_worst(rule) if is_printed else (tally, tally)
+        if (passes := rule.accepts(best)) and not rule.accepts(worst):
+            return None, (
+                f"The printed digits cannot tell whether the output passes {rule.words} against "
+                f"{target}. Save the tensors with np.save or torch.save."
+            )
+        count = f"{'no fewer than ' * (best.failures < worst.failures)}{best.failures:,}"
+        where = f" at {count} of {best.size:,} elements" if best.failures else ""
+        outcome = "passes" if passes else "fails"
+        return passes, f"Against {target}, the output {outcome} {rule.words}{where}."
+
+    def _review(self, rule: Rule, too_tight: bool, through: tuple[str, ...]) -> Iterator[str]:
         if not self.passes_when_healthy(rule):
             fails_nan = not rule.nan_passes and np.isnan(self._truth).any()
             why = (

@@ -8,14 +8,14 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
+from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
 
 # (rtol, atol) by the output's type; None stands for every type that is not listed.
 _PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
     "numpy": {None: (1e-7, 0)},
     "tvm": {None: (1e-7, 1e-7)},
-    "onnx": {None: (1e-3, 1e-7)},
+    "onnx": {"bfloat16": (2**-6, 1e-7), None: (1e-3, 1e-7)},
     "polygraphy": {None: (1e-5, 1e-5)},
     "torch": {
         "float16": (1e-3, 1e-5),
@@ -29,6 +29,8 @@ _PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
         "bfloat16": (1e-2, 1e-2),
         "float32": (1e-6, 1e-6),
         "float64": (1e-15, 1e-15),
+        "float4_e2m1fn": (1, 1),
+        "float8_e8m0fnu": (1, 1),
         None: (0.1, 0.1),
     },
     "onnxruntime": {
@@ -38,9 +40,21 @@ _PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
         "float64": (1e-5, 1e-5),
         None: (0, 0),
     },
-    "ck": {"float32": (1e-5, 3e-6), "float64": (1e-5, 3e-6), None: (1e-3, 1e-3)},
+    "ck": {
+        "float32": (1e-5, 3e-6),
+        "float64": (1e-5, 3e-6),
+        "bfloat16": (0.1, 1e-3),
+        "float4_e2m1fn": (0.5, 0.5),
+        None: (1e-3, 1e-3),
+    },
 }
-_EXACT_FOR_INTEGERS = ("torch", "jax", "onnxruntime", "ck")
+_PAIRS["jax_unscaled"] = _PAIRS["jax"]
+_PAIRS["onnxruntime_training"] = {
+    **_PAIRS["onnxruntime"],
+    "float16": (1e-3, 5e-3),
+    "float32": (1e-4, 1e-3),
+}
+_EXACT_FOR_INTEGERS = ("torch", "jax", "jax_unscaled", "onnxruntime", "onnxruntime_training", "ck")
 _FAILS_NAN = ("torch", "ck", "polygraphy")
 _FAILS_INFINITY = ("ck", "polygraphy")
 
@@ -152,5 +166,5 @@ def rule_for(tolerance: str | tuple[float, float], case: Case) -> Rule:
 def _driver_limit(case: Case, fmt: Format) -> float:
     is_narrow = fmt.precision < FLOAT32.precision
     if "softmax" in case.op:
-        return 5e-2 if is_narrow else 1e-3
+        return 0.4 if fmt is BFLOAT16 else 5e-2 if is_narrow else 1e-3
     return 6e-4 if is_narrow else 1.8e-3 if case.op == "norm2" and fmt is FLOAT32 else 1.5e-4

@@ -23,7 +23,12 @@ def audit(actual, expected, tolerance):
         ("torch", F32, 1.26e-5),
         ("torch", BF16, 3.2e-2),
         ("jax", F32, 4 * 3e-6),
+        ("jax_unscaled", F32, 3e-6),
         ("onnx", F32, 2e-3),
+        ("onnx", BF16, 2**-5),
+        ("onnxruntime_training", F32, 1.2e-3),
+        ("onnxruntime_training", F16, 7e-3),
+        ("ck", BF16, 0.201),
         ("onnxruntime", F16, 4.5e-3),
         ("ck", F32, 2.3e-5),
         ("polygraphy", F32, 2e-5),
@@ -130,3 +135,42 @@ def test_no_tolerance_suits_indices_where_any_tie_will_do():
     case = nt.Case("argmax", {"x": F32([5, 5])}, np.int64(1), ties="any", tolerance="torch")
     result = nt.investigate(case).audit
     assert (result.passes, result.too_tight, result.suggested) == (False, True, None)
+
+
+def test_the_suggested_line_runs_on_pytorchs_float8():
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(X)
+    actual = (x * x).to(torch.float8_e4m3fn)
+    case = nt.Case("sqrt", {"x": x**4}, actual, tolerance="torch")
+    line = nt.investigate(case, seconds=0).audit.suggested_line
+    exec(line, {"torch": torch, "actual": actual, "expected": actual.clone()})
+    with pytest.raises(AssertionError):
+        exec(line, {"torch": torch, "actual": actual, "expected": torch.zeros_like(actual)})
+
+
+def printed(values):
+    with pytest.warns(UserWarning, match="printed digits"):
+        return nt.load(f"tensor([{', '.join(f'{value:.4f}' for value in values)}])")
+
+
+@pytest.mark.parametrize("which", ["x", "actual", "expected", "x actual expected"])
+@pytest.mark.parametrize("op", ["sqrt", "exp", "softmax"])
+def test_printed_digits_neither_fail_a_tolerance_nor_loosen_the_suggestion(op, which):
+    x = abs(X[0, :12]) + 0.5
+    y = F32(nt.reference(nt.Case(op, {"x": x})))
+
+    def finding(tolerance, shift=0, which=which):
+        given = {"x": x, "actual": y + F32(shift), "expected": y if "expected" in which else None}
+        given |= {name: printed(given[name]) for name in which.split()}
+        case = nt.Case(op, {"x": given.pop("x")}, **given, tolerance=tolerance)
+        return nt.investigate(case, seconds=0)
+
+    found, exact = finding((1e-6, 1e-7)), finding((1e-6, 1e-7), which="").audit
+    assert (found.audit.passes, exact.passes) == (None, True)
+    assert "digits cannot tell" in found.audit.summary[0]
+    assert not any("too tight" in sentence for sentence in found.audit.summary)
+    assert found.audit.suggested == pytest.approx(exact.suggested, rel=0.2, abs=1e-8)
+    if found.expected:
+        assert (found.expected.closer, found.expected.at_fault) == ("neither", False)
+    assert finding((0, 1e-2)).audit.passes is True
+    assert finding("torch", shift=1e-2).audit.passes is False
