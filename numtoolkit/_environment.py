@@ -3,17 +3,18 @@
 import importlib.metadata
 import platform
 import sys
+from collections.abc import Iterable
 
 
-def describe_environment() -> dict[str, str]:
-    """Library versions, and the GPU if JAX or PyTorch is already using one. Starts neither."""
+def describe_environment(tensors: Iterable[object] = ()) -> dict[str, str]:
+    """Library versions, and the GPU that holds `tensors` or is already in use. Starts none."""
     found = {"python": platform.python_version(), "platform": platform.platform(terse=True)}
     for name in ("numtoolkit", "numpy", "ml_dtypes", "jax"):
         found[name] = installed_version(name)
     for name in ("torch", "triton", "onnxruntime"):
         if name in sys.modules:
             found[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
-    return found | {"device": _device()}
+    return found | {"device": _device(tensors)}
 
 
 def installed_version(name: str) -> str:
@@ -23,7 +24,10 @@ def installed_version(name: str) -> str:
         return "unknown"
 
 
-def _device() -> str:
+def _device(tensors: Iterable[object]) -> str:
+    for tensor in tensors:
+        if kind := getattr(getattr(tensor, "device", None), "device_kind", None):
+            return str(kind)
     torch, bridge = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
     if torch is not None and torch.cuda.is_initialized():
         return str(torch.cuda.get_device_name())

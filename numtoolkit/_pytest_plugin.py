@@ -72,7 +72,8 @@ def _save(found: Any, item: pytest.Item) -> Iterator[str]:
     case_path, report_path = folder / f"{stem}.safetensors", folder / f"{stem}.html"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        found.case.origin |= {"test": item.nodeid, **describe_environment()}
+        environment = describe_environment(found.case.inputs.values())
+        found.case.origin |= {"test": item.nodeid, **environment}
         found.case.save(case_path)
         yield f"    {case_path}"
         report_path.unlink(missing_ok=True)  # an earlier run's would describe another case

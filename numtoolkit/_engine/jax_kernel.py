@@ -10,7 +10,7 @@ from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._arithmetic.multiply_add import add_to_odd
 from numtoolkit._arithmetic.unbounded import Unbounded
-from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
@@ -33,7 +33,7 @@ def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
     tensors = [s.tensor if is_resident(s.tensor) else native(s.tensor) for s in sources.values()]
     geometry = (problem.shape, problem.axes, problem.row_length, problem.output_shape)
     kernel = _compile(problem.formula, problem.working, problem.store, places, geometry, unbounded)
-    with load_jax().enable_x64(True):
+    with own_jax_settings():
         return np.array(kernel(np.int64(0), *tensors))
 
 

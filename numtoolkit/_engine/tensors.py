@@ -47,7 +47,8 @@ def _from_torch(tensor: Array, name: str) -> Array:
         tensor = tensor.contiguous()
         if tensor.data_ptr() % 256:  # XLA assumes the alignment of a fresh allocation
             tensor = tensor.clone()
-        with jax.enable_x64(True):
+        # PyTorch exports only from its current device.
+        with jax.enable_x64(True), torch.cuda.device(tensor.device):
             return jax.dlpack.from_dlpack(tensor)
     same_size = getattr(torch, f"int{8 * tensor.element_size()}")
     return tensor.cpu().view(same_size).numpy().view(format_of(tensor.dtype).dtype)

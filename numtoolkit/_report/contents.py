@@ -88,8 +88,12 @@ class Contents:
     def environments(self) -> dict[str, dict[str, str]]:
         origin = list(self.finding.case.origin.items())[:_MOST_FACTS] if self.finding else []
         facts = {shortened(k, _LONGEST_FACT): shortened(v, _LONGEST_FACT) for k, v in origin}
-        both = {"Where the case came from": facts, "Where it was judged": describe_environment()}
+        both = {"Where the case came from": facts, "Where it was judged": self.environment}
         return {heading: found for heading, found in both.items() if found}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return describe_environment(self.finding.case.inputs.values() if self.finding else ())
 
     @cached_property
     def audit(self) -> Audit | None:

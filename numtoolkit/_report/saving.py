@@ -5,7 +5,6 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
@@ -34,7 +33,7 @@ def _json(contents: Contents) -> str:
         comparison["large_errors"] = "rounded up to a power of two"
         del comparison["max_absolute_error"], comparison["max_relative_error"]
     facts |= {"origin": finding.case.origin} if finding else {}
-    return json.dumps(facts | {"environment": describe_environment()}, indent=2, allow_nan=False)
+    return json.dumps(facts | {"environment": contents.environment}, indent=2, allow_nan=False)
 
 
 def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:

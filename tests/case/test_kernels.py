@@ -129,3 +129,10 @@ def test_the_default_kernel_adds_in_a_tree_at_the_working_precision(dtype):
     x = draw((5, 60), dtype)
     output = nt.run(nt.Case("sum", {"x": x}, axis=1, accumulate=dtype))
     assert numbers_of(output) == [added(row, dtype, 60) for row in fractions(x)]
+
+
+def test_the_packages_kernel_ignores_jaxs_debugging_flags():
+    jax = pytest.importorskip("jax")
+    with jax.debug_nans(True), jax.debug_infs(True):
+        for x, right in ((-1, np.nan), (np.inf, np.inf)):
+            np.testing.assert_equal(nt.run(nt.Case("sqrt", {"x": np.float32([x])})), [right])
