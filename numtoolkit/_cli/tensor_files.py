@@ -8,6 +8,7 @@ import numpy as np
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._files import load
+from numtoolkit._files.buffers import MAPPED_FROM_BYTES
 
 HELP = (
     "Describe a FILE after its path: dump.pt:name=dy, or out.bin:dtype=bf16:shape=8,512. "
@@ -32,7 +33,8 @@ def load_tensor(argument: str) -> np.ndarray:
             raise unknown(f"description of {file}:", rest.partition("=")[0], _KEYS)
         raise InputError(f"There is no file {path}. To pick a tensor, write {file}:name={rest}.")
     try:
-        return load(path, **options)
+        is_large = os.path.isfile(path) and os.path.getsize(path) >= MAPPED_FROM_BYTES
+        return load(path, mmap=is_large, **options)
     except InputError as error:
         if any(f"{key}=" in str(error) for key in _KEYS):
             raise InputError(f"{error}\n{HELP}") from None

@@ -5,6 +5,7 @@ import mmap
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -16,12 +17,25 @@ from numtoolkit._errors import InputError
 # stand in the way of its neighbours.
 Tensors: TypeAlias = dict[str, Callable[[], np.ndarray]]
 
-# A mapped array changes when a rerun of the test overwrites its file, so small files are read.
+# A mapped array changes when its file is overwritten, so small files are read.
 MAPPED_FROM_BYTES = 16 << 20
 MAX_RANK = 32
 MAX_NESTING = 64
 # What a broadcast view or a compressed member may grow to regardless of the bytes behind it.
 FREE_EXPANSION_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Among a file's tensors, an object that may be or hold one, and cannot be read."""
+
+    kind: str
+
+    def __call__(self) -> np.ndarray:
+        raise InputError(
+            f"It holds a {self.kind:.100}, which is not a dense tensor of real numbers; unpickling "
+            "it could run code. Save only tensors, alone or in dicts, lists and tuples."
+        )
 
 
 @contextmanager
@@ -42,11 +56,11 @@ def listing(names: Collection[str], most: int = 40) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def contents(path: str | os.PathLike[str]) -> memoryview:
+def contents(path: str | os.PathLike[str], mapped_from: int = MAPPED_FROM_BYTES) -> memoryview:
     """The bytes of a file that is not empty, read-only, and mapped if there are many."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            if os.fstat(file.fileno()).st_size >= MAPPED_FROM_BYTES:
+            if os.fstat(file.fileno()).st_size >= mapped_from:
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             data = file.read(MAPPED_FROM_BYTES)
             is_endless = bool(file.read(1))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,17 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._files import npy, npz, onnx_tensor, polygraphy, pytorch, raw, safetensors, text
 from numtoolkit._files.archive import Archive
-from numtoolkit._files.buffers import MAPPED_FROM_BYTES, Tensors, contents, damaged, listing, naming
+from numtoolkit._files.buffers import (
+    MAPPED_FROM_BYTES,
+    Tensors,
+    Unread,
+    contents,
+    damaged,
+    listing,
+    naming,
+)
 from numtoolkit._files.layout import Layout, holds_bits_of, retyped
+from numtoolkit._files.memory import is_mapped, machine_bytes
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import with_uncertainty
 
@@ -30,15 +39,19 @@ def load(
     shape: int | Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
     offset: int = 0,
+    mmap: bool = False,
 ) -> np.ndarray:
     """Read one tensor, in its true dtype, from a file or from pasted text.
 
     Reads `.npy`, `.npz`, safetensors, PyTorch's `.pt`, ONNX tensors, Polygraphy's JSON, raw bytes
-    and printed numbers. No code in a file is ever run. A large file is mapped, read-only.
+    and printed numbers. No code in a file is ever run.
 
     `name` picks among several tensors. `dtype` says what raw bytes, bit patterns or printed
     numbers are. `shape` arranges the elements, and with `strides` and `offset`, which count
     elements, takes a view of them.
+
+    With `mmap`, the file is mapped, read-only, and must not be overwritten while the array is in
+    use. So it is, with a warning, if the tensor would take over a quarter of the machine's memory.
 
     Warns if printed digits do not pin down the bits; a case made from the result allows for that.
     """
@@ -46,25 +59,34 @@ def load(
     with naming(label):
         fmt = _format(dtype)
         layout = Layout.checked(shape, strides, offset)
-        stored = _choose(_open(path, fmt, layout), name)()
-        return _finished(layout.apply(retyped(stored, fmt)), stored, label)
+        stored = _choose(_open(path, fmt, layout, mmap), name)()
+        array = layout.apply(retyped(stored, fmt))
+    return _finished(array, stored, label, mmap or _crowds_memory([array], label))
 
 
-def load_all(path: str | os.PathLike[str], *, dtype: object = None) -> dict[str, np.ndarray]:
+def load_all(
+    path: str | os.PathLike[str], *, dtype: object = None, mmap: bool = False
+) -> dict[str, np.ndarray]:
     """Read every tensor in a file or in pasted text, by name. See `load` for the formats.
 
     `dtype` applies to the tensors stored as bit patterns of its size, or with no type; the others
-    keep their own. A lone tensor without a name takes the file's.
+    keep their own. A lone tensor without a name takes the file's. Objects that cannot be read are
+    left out, with a warning. The limit on memory is for all the tensors together.
     """
     label = _label(path)
-    loaded = {}
+    stored, typed, loaded = {}, {}, {}
     with naming(label):
         fmt = _format(dtype)
-        for name, fetch in _open(path, fmt, Layout()).items():
+        tensors = _open(path, fmt, Layout(), mmap)
+        for name, fetch in _readable(tensors).items():
             with naming(f"tensor {name!r}"):
-                stored = fetch()
-                typed = retyped(stored, fmt if fmt and holds_bits_of(stored, fmt) else None)
-            loaded[name] = _finished(typed, stored, f"{label}, tensor {name!r}")
+                stored[name] = array = fetch()
+                typed[name] = retyped(array, fmt if fmt and holds_bits_of(array, fmt) else None)
+    if unread := _unread(tensors):
+        warnings.warn(f"{label}: {unread} left out. Only dense tensors are read.", stacklevel=2)
+    in_place = mmap or _crowds_memory(typed.values(), label)
+    for name, array in typed.items():
+        loaded[name] = _finished(array, stored[name], f"{label}, tensor {name!r}", in_place)
     return loaded
 
 
@@ -89,14 +111,17 @@ def _is_pasted(path: object) -> bool:
     return isinstance(path, str) and not os.path.exists(path) and text.is_printout(path)
 
 
-def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout) -> Tensors:
+def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap: bool) -> Tensors:
     read_text = partial(text.read, fmt=fmt, shape=layout.shape)
     if _is_pasted(path):
         tensors, stem = read_text(str(path)), "0"
     else:
         file = Path(os.fsdecode(path))
-        tensors, stem = _read(contents(file), file.suffix.lower(), fmt, read_text), file.stem
-    if not tensors:
+        data = contents(file, 1 if mmap else MAPPED_FROM_BYTES)
+        tensors, stem = _read(data, file.suffix.lower(), fmt, read_text), file.stem
+    if not _readable(tensors):
+        for refuse in tensors.values():
+            refuse()
         raise InputError("There is no tensor in it. Check that this is the file the run saved.")
     return {name or stem: fetch for name, fetch in tensors.items()}
 
@@ -128,21 +153,51 @@ def _read(
     return polygraphy.read(data) if polygraphy.recognises(data) else read_text(text.decoded(data))
 
 
+def _readable(tensors: Tensors) -> Tensors:
+    return {name: fetch for name, fetch in tensors.items() if not isinstance(fetch, Unread)}
+
+
+def _unread(tensors: Tensors) -> str:
+    """The subject and verb of a sentence on the objects that are not read, if there are any."""
+    names = [f"{name} ({f.kind})" for name, f in tensors.items() if isinstance(f, Unread)]
+    return f"{listing(names, 8)} {'is' if len(names) == 1 else 'are'}" if names else ""
+
+
 def _choose(tensors: Tensors, name: object) -> Callable[[], np.ndarray]:
     if name is None and len(tensors) == 1:
         return next(iter(tensors.values()))
+    if name is None and (unread := _unread(tensors)):
+        raise InputError(
+            f"{unread} not read, and may hold the tensor that you mean. Choose one of the rest "
+            f"with name=: {listing(_readable(tensors))}."
+        )
     if name is None:
         raise InputError(
             f"There are {len(tensors)} tensors: {listing(tensors)}. Choose one with name=, or "
             "read them all with load_all."
         )
     if str(name) not in tensors:
-        raise InputError(f"No tensor has the name {name!r}. Choose from: {listing(tensors)}.")
+        raise InputError(
+            f"No tensor has the name {name!r}. Choose from: {listing(_readable(tensors))}."
+        )
     return tensors[str(name)]
 
 
-def _finished(array: np.ndarray, stored: np.ndarray, label: str) -> np.ndarray:
-    if array.nbytes < MAPPED_FROM_BYTES:
+def _crowds_memory(arrays: Iterable[np.ndarray], label: str) -> bool:
+    needed = sum(array.nbytes for array in arrays if is_mapped(array))
+    if not needed or needed <= machine_bytes() / 4:
+        return False
+    warnings.warn(
+        f"{label}: {needed / 2**30:.3g} GiB is over a quarter of this machine's memory, so the "
+        "file is mapped, read-only. Do not overwrite it while you use the result. mmap=True does "
+        "this without a warning.",
+        stacklevel=3,
+    )
+    return True
+
+
+def _finished(array: np.ndarray, stored: np.ndarray, label: str, in_place: bool) -> np.ndarray:
+    if not (in_place and is_mapped(array)):
         array = np.array(array, array.dtype.newbyteorder("="))
     uncertainty = getattr(stored, "uncertainty", None)
     if uncertainty is None:

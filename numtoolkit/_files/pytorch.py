@@ -11,13 +11,14 @@ from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import (
     MAX_NESTING,
     Tensors,
+    Unread,
     are_counts,
     damaged,
     packed,
     strided,
     unpack_nibbles,
 )
-from numtoolkit._files.unpickling import unpickle
+from numtoolkit._files.unpickling import Foreign, unpickle
 from numtoolkit._floats.formats import FORMATS, dtype_named
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -74,7 +75,10 @@ def read(archive: Archive) -> Tensors:
     # A pickle can list one container many times over, so the walk gets a budget.
     views = _named_views(unpickle(pickled, _ALLOWED, _storage), 100_000 + len(pickled))
     return {
-        name: partial(_array, archive, folder, view, is_big_endian) for name, view in views.items()
+        name: Unread(view.name)
+        if isinstance(view, Foreign)
+        else partial(_array, archive, folder, view, is_big_endian)
+        for name, view in views.items()
     }
 
 
@@ -83,12 +87,12 @@ def _folder(archive: Archive) -> str | None:
     return min(pickles, key=len).removesuffix("data.pkl") if pickles else None
 
 
-def _named_views(root: object, budget: int) -> dict[str, _View]:
-    views: dict[str, _View] = {}
+def _named_views(root: object, budget: int) -> dict[str, _View | Foreign]:
+    views: dict[str, _View | Foreign] = {}
     pending: list[tuple[tuple[str, ...], object]] = [((), root)]
     while pending:
         path, item = pending.pop()
-        if isinstance(item, _View):
+        if isinstance(item, _View) or (isinstance(item, Foreign) and item.is_built):
             if views.setdefault(".".join(path), item) is not item:
                 raise InputError(f"Two tensors are named {'.'.join(path)!r}. Rename one key.")
         elif isinstance(item, dict | list | tuple):
@@ -118,8 +122,10 @@ def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> n
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 
-def _storage(reference: Any) -> _Storage:
+def _storage(reference: Any) -> _Storage | Foreign:
     _, dtype, key, _device, count = reference
+    if isinstance(dtype, Foreign):
+        return dtype()
     if not (_is_dtype(dtype) and isinstance(key, str) and are_counts([count])):
         raise damaged("A storage's description is impossible")
     return _Storage(dtype, key, count)
@@ -132,7 +138,9 @@ def _is_dtype(name: object) -> bool:
 def _tensor_v3(
     storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any,
     flags: Any = None,
-) -> _View:  # fmt: skip
+) -> _View | Foreign:  # fmt: skip
+    if isinstance(dtype, Foreign):
+        return dtype()
     is_sound = isinstance(storage, _Storage) and _is_dtype(dtype) and are_counts([offset])
     if not (is_sound and are_counts(shape) and len(strides) == len(shape)):
         raise damaged("A tensor's shape, offset or dtype is impossible")
@@ -145,11 +153,17 @@ def _tensor_v3(
 def _tensor_v2(
     storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any = None, _hooks: Any = None,
     flags: Any = None,
-) -> _View:  # fmt: skip
-    return _tensor_v3(storage, offset, shape, strides, None, None, storage.dtype, flags)
+) -> _View | Foreign:  # fmt: skip
+    dtype = storage if isinstance(storage, Foreign) else storage.dtype
+    return _tensor_v3(storage, offset, shape, strides, None, None, dtype, flags)
 
 
-def _tensor_with_attributes(rebuild: Any, _type: Any, arguments: Any, _state: Any) -> _View:
+def _tensor_with_attributes(
+    rebuild: Any, kind: Any, arguments: Any, _state: Any
+) -> _View | Foreign:
+    for part in (kind, rebuild):  # a subclass may give the stored values another meaning
+        if isinstance(part, Foreign):
+            return part()
     if rebuild not in (_tensor_v2, _tensor_v3):
         raise damaged("A tensor's description is impossible")
     return rebuild(*arguments)
@@ -180,9 +194,25 @@ _ALLOWED: dict[str, object] = {
     "collections.OrderedDict": lambda: {},
     "collections.defaultdict": lambda _factory=None: {},
     **dict.fromkeys(("torch.Tensor", "torch.Size", "torch.device"), _nothing),
+    **dict.fromkeys(("_codecs.encode", "numpy.dtype"), _nothing),  # the first makes bytes
+    **{f"numpy.{core}.multiarray.scalar": _nothing for core in ("core", "_core")},
+    **{
+        f"numpy.{core}.multiarray._reconstruct": Foreign("numpy.ndarray")
+        for core in ("core", "_core")
+    },
     **{
         f"{module}.{name}": _nothing
         for module in ("builtins", "__builtin__")
-        for name in ("list", "dict", "set")
+        for name in (
+            "list",
+            "dict",
+            "set",
+            "frozenset",
+            "bytes",
+            "bytearray",
+            "complex",
+            "range",
+            "slice",
+        )
     },
 }

@@ -8,6 +8,7 @@ nested key.
 import pickletools
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from numtoolkit._errors import InputError
@@ -27,10 +28,26 @@ _CONSTANTS: dict[str, Callable[[], object]] = {
 }
 
 
+@dataclass(frozen=True)
+class Foreign:
+    """A global that is not allowed, or what calling it would build. It does and keeps nothing."""
+
+    name: str
+    is_built: bool = False
+
+    def __call__(self, *_: object) -> "Foreign":
+        return Foreign(self.name, is_built=True)
+
+    def extend(self, _items: object) -> None:
+        """It may be a kind of list or dict."""
+
+    update = extend
+
+
 def unpickle(
     data: memoryview, allowed: Mapping[str, object], persistent: Callable[[Any], object]
 ) -> object:
-    """The object in `data`, with each global replaced by its entry in `allowed`.
+    """The object in `data`, with each global replaced by its entry in `allowed` or a `Foreign`.
 
     Dictionary keys become text. `persistent` resolves references to data outside the pickle.
     """
@@ -86,8 +103,9 @@ class _Machine:
                 stack.append(self._global(".".join(self._take(2))))
             case "BINPERSID":
                 stack.append(self._persistent(stack.pop()))
-            case "REDUCE" | "NEWOBJ":
-                function, arguments = self._take(2)  # only `allowed` has put anything callable here
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                # Nothing is callable here but a `Foreign` and the entries of `allowed`.
+                function, arguments, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
                 stack.append(function(*arguments))
             case "BUILD":
                 stack.pop()  # attributes, such as a state dict's version numbers
@@ -111,12 +129,7 @@ class _Machine:
         return items
 
     def _global(self, name: str) -> object:
-        if name not in self._allowed:
-            raise InputError(
-                f"It holds a {name:.100}, which is not a dense tensor of real numbers; unpickling "
-                "it could run code. Save only tensors, alone or in dicts, lists and tuples."
-            )
-        return self._allowed[name]
+        return self._allowed.get(name, Foreign(name))
 
 
 def _key(key: object) -> str:

@@ -144,10 +144,11 @@ _SPELLINGS = {
     "tf32": "tfloat32 tensorfloat32",
     "float16": "f16 fp16 half mlfloat16 <f2",
     "bfloat16": "bf16 bhalf nvbfloat16 hipbfloat16 bfp16",
-    "float8_e4m3fn": "e4m3 e4m3fn f8e4m3 f8e4m3fn fp8e4m3 fp8e4m3fn nvfp8e4m3 float8e4nv floate4m3",
-    "float8_e5m2": "e5m2 f8e5m2 fp8e5m2 nvfp8e5m2 float8e5 floate5m2",
-    "float8_e4m3fnuz": "e4m3fnuz f8e4m3fnuz fp8e4m3fnuz float8e4b8",
-    "float8_e5m2fnuz": "e5m2fnuz f8e5m2fnuz fp8e5m2fnuz float8e5b16",
+    "float8_e4m3fn": "e4m3 e4m3fn f8e4m3 f8e4m3fn fp8e4m3 fp8e4m3fn nvfp8e4m3 floate4m3 "
+    "float8e4nv fp8e4nv",
+    "float8_e5m2": "e5m2 f8e5m2 fp8e5m2 nvfp8e5m2 floate5m2 float8e5 fp8e5",
+    "float8_e4m3fnuz": "e4m3fnuz f8e4m3fnuz fp8e4m3fnuz float8e4b8 fp8e4b8",
+    "float8_e5m2fnuz": "e5m2fnuz f8e5m2fnuz fp8e5m2fnuz float8e5b16 fp8e5b16",
     "float4_e2m1fn": "e2m1 fp4 float4 f4e2m1 f4e2m1fn fp4e2m1 float4e2m1",
     "int8": "i8 s8 char",
     "int16": "i16 s16 short",
@@ -172,10 +173,10 @@ def _format_stored_as(dtype: np.dtype[Any]) -> Format | None:
 
 
 def format_of(dtype: object) -> Format:
-    """The format of a NumPy, JAX or PyTorch dtype, or of its name in any usual spelling."""
+    """The format of a NumPy, JAX, PyTorch or Triton dtype, or of its name in any spelling."""
     if isinstance(dtype, Format):
         return dtype
-    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+    if isinstance(dtype, str) or type(dtype).__module__.split(".")[0] in ("torch", "triton"):
         return _format_named(str(dtype))
     try:
         found = None if dtype is None else np.dtype(dtype).newbyteorder("=")  # type: ignore[call-overload]

@@ -84,10 +84,10 @@ def _reduce_input(line: DriverLine, dumps: Path | None, shape: tuple[int, ...]) 
             )
         return load(dumps / "dump_in.bin", dtype=line.format, shape=shape)
     if not (file := line.flags["in_data"]):
-        return _uniform(line, shape)
+        return _uniform(line, shape, line.format)
     with naming(file):
         flat = raw.read(contents(file), line.format)[""]()
-        return Layout(shape).apply(flat[: math.prod(shape)])  # the driver ignores any more
+        return Layout(shape).apply(flat[: math.prod(shape)].copy())  # the driver ignores any more
 
 
 def _softmax(line: DriverLine) -> dict[str, Any]:
@@ -98,41 +98,50 @@ def _softmax(line: DriverLine) -> dict[str, Any]:
     direction = line.choice("forw", {0: "both", 1: "forward", 2: "backward"})
     op = "log_softmax" if algorithm == "log" else "softmax"
     arguments: dict[str, Any] = {"axis": (1, 2, 3) if mode == "instance" else 1}
+    # The driver draws all of x, then dy, then y, each in the order of memory.
+    order = line.choice("layout", {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)})
+    needs_y = direction == "backward" or (direction == "both" and line.real("beta") != 0)
+    stored = (3 if needs_y else 1, *(shape[axis] for axis in order))
+    draws = [draw.transpose(np.argsort(order)) for draw in _uniform(line, stored, FLOAT32)]
+    y = _centred(draws[2], 0.6, line.format) if needs_y else 0.0
     if direction == "backward":
-        # The driver draws all of x first, and does each step of the scaling in the tensor's type.
-        centred = _held(_uniform(line, (2, *shape))[1].astype(np.float64) - 0.5, line.format)
-        dy = _held(centred.astype(np.float64) * float(_held(0.001, line.format)), line.format)
-        arguments |= {"op": f"{op}_grad", "inputs": {"dy": dy, "y": np.zeros_like(dy)}}
-        arguments["remarks"] = ["(y is all zeros, as the driver runs no forward pass under -F 2)"]
+        centred = _centred(draws[1], 0.5, line.format).astype(np.float64)
+        dy = _held(centred * float(_held(0.001, line.format)), line.format)
+        arguments |= {"op": f"{op}_grad", "inputs": {"dy": dy, "y": y}}
+        arguments["remarks"] = ["(y is drawn as newer drivers do; those of 2024 leave it zero)"]
     else:
-        arguments |= {"op": op, "inputs": {"x": _uniform(line, shape)}}
+        arguments |= {"op": op, "inputs": {"x": _held(draws[0], line.format)}}
         arguments["remarks"] = ["(the forward pass)"] * (direction == "both")
-    _add_blending(arguments, line, shape, old=0.0)
+    _add_blending(arguments, line, shape, old=0.0 if direction == "backward" else y)
     return arguments
 
 
+def _centred(uniform: np.ndarray, limit: float, fmt: Format) -> np.ndarray:
+    """Between -`limit` and `limit`: scaled in float32, and then shifted in the tensor's type."""
+    limit = float(_held(limit, fmt))
+    return _held(_held(uniform * np.float32(2 * limit), fmt).astype(np.float64) - limit, fmt)
+
+
 def _add_blending(
-    arguments: dict[str, Any], line: DriverLine, shape: tuple[int, ...], old: float
+    arguments: dict[str, Any], line: DriverLine, shape: tuple[int, ...], old: float | np.ndarray
 ) -> None:
     """Add alpha, beta and what the output held before. The driver passes each through float32."""
-    alpha, beta, old = (
-        float(_held(value, FLOAT32)) for value in (line.real("alpha"), line.real("beta"), old)
-    )
+    alpha, beta = (float(_held(line.real(flag), FLOAT32)) for flag in ("alpha", "beta"))
     if alpha != 1:
         arguments["alpha"] = alpha
     if beta != 0:
         arguments["beta"] = beta
-        arguments["inputs"]["prior"] = np.full(shape, _held(old, line.format))
+        arguments["inputs"]["prior"] = np.full(shape, _held(_held(old, FLOAT32), line.format))
 
 
-def _uniform(line: DriverLine, shape: tuple[int, ...]) -> np.ndarray:
+def _uniform(line: DriverLine, shape: tuple[int, ...], fmt: Format) -> np.ndarray:
     if line.seed == 0:
         raise InputError("The seed 0 makes the driver's inputs random. Rerun it with another.")
     if (count := math.prod(shape)) > MAX_GENERATED:
         raise InputError(
             f"The line draws {count} values; the limit is {MAX_GENERATED}. Use smaller lengths."
         )
-    return miopen_uniform(count, line.format, seed=line.seed).reshape(shape)
+    return miopen_uniform(count, fmt, seed=line.seed).reshape(shape)
 
 
 def _held(values: float | np.ndarray, fmt: Format) -> np.ndarray:

@@ -5,10 +5,10 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64, Format
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._vendors.generators import MIOPEN_SEED
 
 Meaning = TypeVar("Meaning")
@@ -19,14 +19,16 @@ _FLAGS = {
     "reduce": f"{_COMMON} D:DimLengths:100,60,16,240 R:DimsToReduce:0,2 O:ReduceOp:0 C:CompType:1 "
     "N:NanPropagation:0 I:IndicesUsed:0 F:forw:1 i:iter:1 o:dump_output:0 d:in_data:",
     "softmax": f"{_COMMON} n:batchsize:100 c:in_channels:3 H:in_h:32 W:in_w:32 a:algorithm:1 "
-    "m:mode:1 F:forw:0 i:iter:10",
+    "m:mode:1 F:forw:0 i:iter:10 L:layout:NCHW",
 }
 _COMMANDS = {
     "reduce": ("reduce", FLOAT32),
+    "reducefp": ("reduce", FLOAT32),  # as MIOpen's log names it
     "reducefp16": ("reduce", FLOAT16),
     "reducefp64": ("reduce", FLOAT64),
     "softmax": ("softmax", FLOAT32),
     "softmaxfp16": ("softmax", FLOAT16),
+    "softmaxbfp16": ("softmax", BFLOAT16),
 }
 
 
@@ -67,7 +69,7 @@ class DriverLine:
             )
         return tuple(map(int, parts))
 
-    def choice(self, flag: str, meanings: Mapping[int, Meaning]) -> Meaning:
+    def choice(self, flag: str, meanings: Mapping[Any, Meaning]) -> Meaning:
         by_text = {str(code): meaning for code, meaning in meanings.items()}
         if self.flags[flag] not in by_text:
             options = ", ".join(f"{code} ({meaning})" for code, meaning in meanings.items())

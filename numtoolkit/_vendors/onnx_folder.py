@@ -10,9 +10,12 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._files import onnx_tensor
 from numtoolkit._files.buffers import contents, damaged, listing, naming
+from numtoolkit._files.layout import holds_bits_of, retyped
+from numtoolkit._floats.formats import BFLOAT16, format_of
 from numtoolkit._vendors.onnx_ops import Node, op_arguments
 
 _DEFAULT_TOLERANCE = {"rtol": 1e-3, "atol": 1e-7}
+_LEAST_BFLOAT16_RTOL = 2.0**-6  # ONNX's runner raises any smaller one to this
 
 
 def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -22,8 +25,10 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
         model = onnx_tensor.parsed("ModelProto", contents(root / "model.onnx"))
         graph, node = model.graph, _only_node(model.graph)
         tensors = _constants(graph)
-    fed = [value.name for value in graph.input if value.name not in tensors]
-    tensors |= {name: _tensor(data_set / f"input_{k}.pb") for k, name in enumerate(fed)}
+    fed = [value for value in graph.input if value.name not in tensors]
+    tensors |= {
+        value.name: _tensor(data_set / f"input_{k}.pb", value) for k, value in enumerate(fed)
+    }
     outputs = [value.name for value in graph.output]
     with naming(root / "model.onnx"):
         if absent := {*node.input} - {"", *tensors} or {node.output[0]} - {*outputs}:
@@ -33,11 +38,13 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
         arguments = op_arguments(
             Node(node.op_type, max(versions, default=1), inputs, _attributes(node))
         )
-    expected = _tensor(data_set / f"output_{outputs.index(node.output[0])}.pb")
+    position = outputs.index(node.output[0])
+    expected = _tensor(data_set / f"output_{position}.pb", graph.output[position])
     if expected.dtype != next(iter(arguments["inputs"].values())).dtype and "ties" not in arguments:
         arguments.setdefault("to", expected.dtype.name)
     note = f"ONNX {node.op_type} test {root.resolve().name}/{data_set.name}"
-    return {**arguments, "expected": expected, "tolerance": _tolerance(root), "note": note}
+    tolerance = _tolerance(root, expected)
+    return {**arguments, "expected": expected, "tolerance": tolerance, "note": note}
 
 
 def _locate(given: Path) -> tuple[Path, Path]:
@@ -85,17 +92,28 @@ def _attributes(node: Any) -> dict[str, Any]:
         raise damaged(f"An attribute of {node.op_type} cannot be read") from error
 
 
-def _tensor(path: Path) -> np.ndarray:
+def _tensor(path: Path, declared: Any) -> np.ndarray:
+    """In the type that the graph declares: ONNX 1.17 tags its bfloat16 tensors as uint16."""
     with naming(path):
-        return onnx_tensor.array(onnx_tensor.parsed("TensorProto", contents(path)))
+        array = onnx_tensor.array(onnx_tensor.parsed("TensorProto", contents(path)))
+        if not (code := declared.type.tensor_type.elem_type):
+            return array
+        fmt = format_of(onnx_tensor.dtype_of(code))
+        if array.dtype != fmt.dtype and not holds_bits_of(array, fmt):
+            raise InputError(
+                f"The tensor is {array.dtype.name}, but the model declares {declared.name!r} as "
+                f"{fmt}. Check that the data set belongs to this model."
+            )
+        return retyped(array, fmt)
 
 
-def _tolerance(root: Path) -> str | tuple[float, float]:
+def _tolerance(root: Path, expected: np.ndarray) -> str | tuple[float, float]:
     if not (path := root / "data.json").exists():
         return "onnx"
     with naming(path):
         try:
             given = _DEFAULT_TOLERANCE | json.loads(bytes(contents(path)))
-            return float(given["rtol"]), float(given["atol"])
+            least = _LEAST_BFLOAT16_RTOL if format_of(expected.dtype) is BFLOAT16 else 0.0
+            return max(float(given["rtol"]), least), float(given["atol"])
         except (ValueError, TypeError, RecursionError) as error:
             raise damaged("It is not a JSON object with numbers for rtol and atol") from error

@@ -197,12 +197,62 @@ def peak_bytes(action):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("suffix", ["npy", "npz", "bin"])
-def test_large_files_are_mapped(suffix, tmp_path):
+SAVERS = {
+    "npy": np.save,
+    "npz": np.savez,
+    "bin": lambda path, x: x.tofile(path),
+    "safetensors": lambda path, x: safetensors.numpy.save_file({"x": x}, path),
+}
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_a_large_file_is_mapped_only_when_asked(suffix, tmp_path):
     x, path = np.arange(5 << 20, dtype="f4"), tmp_path / f"x.{suffix}"
-    {"npy": np.save, "npz": np.savez, "bin": lambda path, x: x.tofile(path)}[suffix](path, x)
-    assert peak_bytes(lambda: nt.load(path, dtype="f32", shape=(5, -1))) < x.nbytes / 10
-    assert_same(nt.load(path, dtype="f32"), x)
+    SAVERS[suffix](path, x)
+    assert peak_bytes(lambda: nt.load(path, dtype="f32", shape=(5, -1), mmap=True)) < x.nbytes / 10
+    assert peak_bytes(lambda: nt.load_all(path, dtype="f32", mmap=True)) < x.nbytes / 10
+    for loaded in (nt.load(path, dtype="f32"), *nt.load_all(path, dtype="f32").values()):
+        assert loaded.flags.writeable
+        SAVERS[suffix](path, loaded)
+    mapped = nt.load(path, dtype="f32", mmap=True)
+    assert_same(mapped, x)
+    assert not mapped.flags.writeable
+
+
+def test_a_small_file_is_mapped_when_asked(tmp_path):
+    path = written(tmp_path / "x.bin", bytes(4))
+    mapped = nt.load(path, dtype="u8", shape=2, strides=[2], mmap=True)
+    with path.open("r+b") as file:
+        file.write(b"\7")
+    assert mapped.tolist() == [7, 0]
+
+
+def test_what_would_crowd_the_memory_is_mapped_with_a_warning(tmp_path, monkeypatch):
+    x, path = np.arange(3 << 20, dtype="f4"), tmp_path / "x.npz"
+    np.savez(path, a=x, b=x)
+    monkeypatch.setattr("numtoolkit._files.loading.machine_bytes", lambda: 6 * x.nbytes)
+    assert nt.load(path, "a").flags.writeable
+    with pytest.warns(UserWarning, match="quarter.*mapped"):
+        assert not nt.load_all(path)["a"].flags.writeable
+    monkeypatch.setattr("numtoolkit._files.loading.machine_bytes", lambda: 3 * x.nbytes)
+    with pytest.warns(UserWarning, match="quarter.*mapped"):
+        assert peak_bytes(lambda: nt.load(path, "a")) < x.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("fp8e4nv", "float8_e4m3fn"),
+        ("fp8e5", "float8_e5m2"),
+        ("fp8e4b8", "float8_e4m3fnuz"),
+        ("fp8e5b16", "float8_e5m2fnuz"),
+        ("fp32", "float32"),
+    ],
+)
+def test_tritons_dtypes_and_their_printed_names(name, dtype):
+    stand_in = type("dtype", (), {"__module__": "triton.language.core", "__str__": lambda _: name})
+    for given in (name, stand_in()):
+        assert nt.load("[1.5, 2.0]", dtype=given).dtype.name == dtype
 
 
 def test_false_claims_and_bombs_are_refused_without_allocating(tmp_path):

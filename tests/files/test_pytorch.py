@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 
+import numpy as np
 import pytest
 from support.torch_files import archive, tensor_pickle
 
@@ -35,7 +36,7 @@ def test_a_view_saved_on_a_gpu_opens_without_pytorch(order, tmp_path):
         (b"N" + b"q\x00h\x00\x86" * 50, "over and over"),
         (b"}N" + pickle.TUPLE1 * 50_000 + b"Ns", "no tensor"),
         (b"Nr\xff\xff\xff\xff", "no tensor"),
-        (b"ctorch\nload\n", r"torch\.load"),
+        (b"ctorch\nload\n)R", r"torch\.load"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -85,6 +86,16 @@ def test_containers_parameters_and_settings(protocol, torch, tmp_path):
         "best": x.max(1),
         "more": collections.defaultdict(list, a=[x]),
         "settings": [1e-5, 2**70, None, "sum", x.shape, x.dtype, x.device, {1}],
+        "harmless": [
+            np.float32(1.5),
+            np.int64(3),
+            b"\xff",
+            b"",
+            torch.complex64,
+            1j,
+            slice(2),
+            print,
+        ],
     }
     torch.save(saved, tmp_path / "x.pt", pickle_protocol=protocol)
     loaded = nt.load_all(tmp_path / "x.pt")
@@ -126,3 +137,25 @@ def test_what_is_not_plain_tensors_is_named(torch, tmp_path):
         torch.save(saved, tmp_path / "x.pt", **options)
         with pytest.raises(nt.InputError, match=mention):
             nt.load(tmp_path / "x.pt")
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_an_object_that_is_not_read_hides_none_of_its_neighbours(protocol, torch, tmp_path):
+    x, path = torch.tensor([1.5, 2.0]), tmp_path / "x.pt"
+    others = {
+        "args": argparse.Namespace(bias=x),
+        "mask": np.ones(2),
+        "spectrum": x.to(torch.complex64),
+        "layer": torch.nn.Linear(1, 1),
+        "sparse": x.to_sparse(),
+        "queue": collections.deque([x]),
+    }
+    torch.save({"x": x, **others}, path, pickle_protocol=protocol)
+    assert nt.load(path, "x").tolist() == [1.5, 2]
+    with pytest.warns(UserWarning, match=".*".join(others)):
+        assert list(nt.load_all(path)) == ["x"]
+    with pytest.raises(nt.InputError, match=r"Namespace.*name=: 'x'"):
+        nt.load(path)
+    for name in others:
+        with pytest.raises(nt.InputError, match="not a dense tensor"):
+            nt.load(path, name)

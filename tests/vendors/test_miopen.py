@@ -1,5 +1,6 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -86,7 +87,7 @@ def test_input_from_a_file(tmp_path):
 
 
 def test_softmax_lines():
-    stream = driver_stream(240).astype("f4").reshape(2, 2, 3, 4, 5)
+    stream = driver_stream(360).astype("f4").reshape(3, 2, 3, 4, 5)
     size = "-n 2 -c 3 --in_h 4 -W 5"
     forward = from_miopen(f"MIOpenDriver softmax {size}")
     assert (forward.op, forward.params) == ("softmax", {"axis": 1})
@@ -95,7 +96,20 @@ def test_softmax_lines():
     assert (backward.op, backward.params) == ("log_softmax_grad", {"axis": (1, 2, 3)})
     dy = np.float16(0.001) * (stream[1].astype("f2") - np.float16(0.5))
     assert backward.inputs["dy"].tobytes() == dy.tobytes()
-    assert not backward.inputs["y"].any()
+    y = (stream[2] * np.float32(np.float16(1.2))).astype("f2") - np.float16(0.6)
+    assert backward.inputs["y"].tobytes() == y.tobytes()
+    blended = from_miopen(f"softmaxfp16 {size} -B 1")
+    assert np.array_equal(blended.inputs["prior"], y)
+    assert not from_miopen(f"softmaxfp16 {size} -B 1 -F 1").inputs["prior"].any()
+
+
+def test_lines_as_the_log_prints_them():
+    assert from_miopen("MIOpenDriver reducefp -D 4,3 -R 0").inputs["x"].dtype == np.float32
+    case = from_miopen("MIOpenDriver softmaxbfp16 -n 2 -c 3 -H 4 -W 5 -F 1 --layout NHWC")
+    in_memory = driver_stream(120).astype("f4").astype(ml_dtypes.bfloat16).reshape(2, 4, 5, 3)
+    assert np.array_equal(case.inputs["x"], np.einsum("nhwc->nchw", in_memory))
+    assert case.params == {"axis": 1}
+    assert "limit of 0.4 " in nt.investigate(case).audit.rule
 
 
 @pytest.mark.parametrize(
@@ -115,6 +129,7 @@ def test_softmax_lines():
         ("reduce -D 99999,99999,99999", "limit"),
         ("reduce -d absent.bin", "absent.bin"),
         ("softmax -m 2", "channel"),
+        ("softmax -L CHWN", "NHWC"),
         ("MIOpenDriver reduce\nMIOpenDriver softmax", "one at a time"),
     ],
 )

@@ -3,6 +3,7 @@ import json
 import re
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -149,3 +150,23 @@ def test_a_damaged_model_gives_a_case_or_an_input_error(tmp_path):
         except nt.InputError:
             refusals += 1
     assert refusals > len(model)
+
+
+def test_tensors_have_the_types_that_the_graph_declares(tmp_path):
+    """ONNX 1.17 stores bfloat16 as uint16."""
+    narrow = X.astype(ml_dtypes.bfloat16)
+    one_node(tmp_path, "Identity", [narrow.view("u2")], narrow.view("u2"))
+    model = onnx.load(tmp_path / "model.onnx")
+
+    def declared_as(code):
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.elem_type = code
+        onnx.save(model, tmp_path / "model.onnx")
+        return nt.Case.from_onnx(tmp_path)
+
+    (tmp_path / "data.json").write_text(json.dumps({"rtol": 0.001}))
+    case = declared_as(onnx.TensorProto.BFLOAT16)
+    assert case.inputs["x"].tolist() == case.expected.tolist() == narrow.tolist()
+    assert case.tolerance == (2**-6, 1e-7)
+    with pytest.raises(nt.InputError, match=r"input_0.*uint16.*float32"):
+        declared_as(onnx.TensorProto.FLOAT)
