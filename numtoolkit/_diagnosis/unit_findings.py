@@ -11,7 +11,7 @@ from numtoolkit._floats.formats import TF32
 from numtoolkit._measure.check import check_as_replayed, check_budget
 from numtoolkit._measure.products import Products
 from numtoolkit._results.check import Check
-from numtoolkit._results.investigation import Investigation
+from numtoolkit._results.investigation import Alternative, Investigation
 from numtoolkit._results.unit_match import UnitMatch
 
 Search: TypeAlias = Callable[[Check], Iterable[Investigation]]
@@ -94,15 +94,27 @@ def _corrected(
         return found if held.outside else [replace(_finding(held, match), _model=model)]
     if match.is_healthy and first.cause is None and first.replay < 1:
         return [replace(_finding(check, match), _model=first._model)]
+    may_replace = is_whole or not check.case.allow  # `allow` must answer for every element
     if match.cause is None:
-        return found
+        is_stalled = first.cause and not match.is_healthy and match.schedule.unit.is_narrow
+        return [_on_little_data(first, check, match)] if is_stalled and may_replace else found
     finding = _finding(check, match)
     if match.cause == first.cause:
         kept = replace(finding, **{name: getattr(first, name) for name in _KEPT_FROM_THE_SEARCH})
         return [kept] if is_whole else [kept, *rest]
-    if is_whole or match.cause not in check.case.allow:  # `allow` must answer for every element
-        return [finding]
-    return found
+    return [finding] if may_replace else found
+
+
+def _on_little_data(rival: Investigation, check: Check, match: UnitMatch) -> Investigation:
+    """On constant inputs any fitted number gives the output. The unit gives it with none."""
+    finding = _finding(check, replace(match, is_telling=True))
+    is_tied = rival.replay == 1 and rival.cause != finding.cause
+    return replace(
+        finding,
+        support="tied" if is_tied else "fits",
+        evidence=match.evidence(check.comparison.size),
+        alternatives=(Alternative(str(rival.cause), rival.detail),) if is_tied else (),
+    )
 
 
 def _finding(check: Check, match: UnitMatch) -> Investigation:

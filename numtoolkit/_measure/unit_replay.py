@@ -141,11 +141,13 @@ class _Sample:
         return bool(np.mean(_NEARER * left[is_off] <= error[is_off]) >= _MOST)
 
     def bits_reproduced(self, outputs: np.ndarray) -> float:
-        """An element that repeats another is no further evidence, and nor is NaN or infinity."""
+        """A cell whose sums repeat another's is no further evidence, and nor is NaN or infinity."""
         cells, plain = self.compared, self.plain[:, self.compared]
         gains = self.bits_off(plain, cells) - self.bits_off(outputs, cells)
         gains[~np.isfinite(plain + outputs)] = 0
-        return float(gains.flat[np.unique(self.actual[:, cells], return_index=True)[1]].sum())
+        totals = self.true_totals.reshape(-1, self.actual.shape[1])[:, cells]
+        distinct = np.unique(totals, axis=1, return_index=True)[1]
+        return float(gains[:, distinct].sum())
 
 
 def _nearest(sample: _Sample, candidates: Iterator[Schedule]) -> tuple[Schedule, np.ndarray, int]:

@@ -81,6 +81,14 @@ def test_another_fault_is_named_through_a_narrow_units_errors():
     assert nt.investigate(product(a, b, promoted(a, b) * F32(1.005))).causes == ("wrong_scale",)
 
 
+def test_constant_inputs_that_stall_a_narrow_sum():
+    a = np.full((8, 1024), 1.875, ml_dtypes.float8_e4m3fn)
+    b = a.T
+    found = nt.investigate(product(a, b, fast(a, b)))
+    assert (found.cause, found.replay) == ("narrow_accumulator", 1)
+    assert found.support != "replayed"
+
+
 def test_one_element_is_too_little_to_convict():
     a, b = operands(E4M3, 1, 512, 1)
     found = nt.investigate(product(a, b, fast(a, b)))

@@ -85,6 +85,14 @@ def test_the_ways_to_load_tf32(half, verb):
     assert not match(a, b, a @ b).fits
 
 
+def test_evidence_counts_distinct_sums_and_not_distinct_outputs():
+    a, b = operands(E4M3, 64, 256, 64, "random")  # the outputs take only a few bfloat16 values
+    assert match(a, b, on("H100")(a, b).astype(BF16)).cause == "narrow_accumulator"
+    a, b = np.repeat(a[:1], 64, 0), np.repeat(b[:, :1], 64, 1)
+    repeated = match(a, b, on("H100")(a, b))
+    assert (repeated.is_exact, repeated.is_telling) == (True, False)
+
+
 def test_epilogues():
     a, b = operands(E4M3, 16, 512, 12)
     rows, columns = (np.random.default_rng(1).random(n, np.float32) for n in ((16, 1), 12))
