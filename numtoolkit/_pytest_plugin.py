@@ -67,7 +67,7 @@ def _save(found: Any, item: pytest.Item) -> Iterator[str]:
     """Write the files, and yield the summary's lines about them."""
     from numtoolkit._environment import describe_environment
 
-    yield f"{item.nodeid}: {found.verdict}, {found.cause}"
+    yield f"{item.nodeid}: {', '.join((found.verdict, *found.causes))}"
     folder, stem = _folder(item.config), _file_stem(item)
     case_path, report_path = folder / f"{stem}.safetensors", folder / f"{stem}.html"
     try:

@@ -71,6 +71,17 @@ def test_a_report_on_request_in_a_chosen_folder(tmp_path):
     assert "sqrt" in report.read_text("utf-8")
 
 
+def test_an_inconclusive_case_fails_and_is_saved(tmp_path):
+    tests = """
+import numpy as np, numtoolkit as nt
+def test_zeros():
+    x = np.float16(np.random.default_rng(0).normal(size=(4, 4096)))
+    nt.assert_accurate(np.zeros(4, "f2"), "sum", {"x": x}, axis=1, accumulate="bfloat16")
+"""
+    assert "test_zeros: inconclusive\n" in run_pytest(tmp_path, tests=tests)
+    assert len(list((tmp_path / "numtoolkit-failures").iterdir())) == 1
+
+
 def test_a_folder_that_cannot_be_made_does_not_end_the_run(tmp_path):
     output = run_pytest(tmp_path, "-k", "wrapped or meant", "--numtoolkit-dir=pytest.ini/cases")
     assert "1 failed, 1 passed" in output

@@ -34,7 +34,9 @@ def describe_change(before: Investigation, after: Investigation) -> BuildCompari
     if old.dtype != new.dtype:
         extent += f" The output went from {old.dtype} to {new.dtype}, so their ULPs differ in size."
     units = as_two_gpus(before, after)
-    if after.cause is None and before.cause is None:
+    if "inconclusive" in (before.verdict, after.verdict):
+        story = [f"Before, {before.detail}.", f"Now, {after.detail}."]
+    elif after.cause is None and before.cause is None:
         story = ["Both builds are within rounding.", *units]
     elif after.cause is None:
         story = [f"The new build mends {before.cause}: before, {before.detail}."]

@@ -188,14 +188,11 @@ def _nearest_healthy(sampled: SampledProblem) -> Hypothesis:
     return Hypothesis("a healthy kernel", healthy_variants.closest(sampled, *sampled.healthy_forms))
 
 
-def subject_of(check: Check) -> tuple[Plan, Summary]:
-    """What to diagnose: the values, or the indices if only they are wrong."""
-    case, indices = check.case, check._indices
-    if check.wrong_indices and not check.outside:
-        assert case._index_plan is not None
-        assert indices is not None
-        return case._index_plan, indices._summary
-    return case._plan, check.comparison._summary
+def subjects_of(check: Check) -> list[tuple[Plan, Summary]]:
+    """What to diagnose: each output that fails, or else the first."""
+    pairs = (check.case._plan, check.comparison), (check.case._index_plan, check._indices)
+    outputs = [(plan, errors._summary) for plan, errors in pairs if plan and errors is not None]
+    return [(plan, summary) for plan, summary in outputs if summary.outside] or outputs[:1]
 
 
 def _earlier_contents(case: Case, plan: Plan) -> Source | None:
@@ -212,12 +209,12 @@ def has_cause(case: Case, causes: Collection[str]) -> bool:
     """Whether the case fails and one of `causes` explains it; for "unexplained", that it fails."""
     check = check_case(case)
     if "unexplained" in causes:
-        return not check.passed
+        return check._has_errors
     if "stray_write" in causes and check.stray_writes:
         return True
     if check._unit is not None and check._unit.cause in causes:
         return True
-    plan, summary = subject_of(check)
+    plan, summary = subjects_of(check)[0]
     if not summary.size:
         return False
     request = replace(Request.of(case, plan, DEFAULT_SECONDS), trusting=True)

@@ -47,13 +47,18 @@ def stray_writes(check: Check) -> Iterator[Investigation]:
     )
 
 
+def is_allowed(finding: Investigation) -> bool:
+    """Errors that merely look like an allowed cause's could be anything of that size."""
+    return finding.cause in finding.case.allow and not finding._is_fingerprint
+
+
 def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
     """One finding for all. Of equally grave causes, a named one leads, and then the first found."""
+    allowed = list(filter(is_allowed, found))
     faults = sorted(
-        (f for f in found if f.cause is not None and f.cause not in check.case.allow),
+        (f for f in found if f.cause is not None and f not in allowed),
         key=lambda f: (-_GRAVITY.index(f.verdict), f.cause == "unexplained"),
     )
-    allowed = [f for f in found if f.cause in check.case.allow]
     shared: dict[str, Any] = {
         "allowed": tuple(dict.fromkeys(str(f.cause) for f in allowed)),
         "timed_out": any(f.timed_out for f in found),
@@ -64,7 +69,13 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
     first, *rest = faults
     notes = [note for f in faults for note in f.observations]
     notes += [f"Allowed, and also there: {f.cause} ({f.detail})." for f in allowed]
-    offers = not rest and first.cause in _ALLOWABLE and "allow" not in check.case._own_parameters
+    notes += [
+        f"`allow` names {f.cause}, but covers only errors that a model reproduces."
+        for f in faults
+        if f.cause in check.case.allow
+    ]
+    is_allowable = first.cause in _ALLOWABLE and not (rest or first._is_fingerprint)
+    offers = is_allowable and "allow" not in check.case._own_parameters
     offer = f" If it is meant, pass allow={[*check.case.allow, first.cause]}." * offers
     return replace(
         first,

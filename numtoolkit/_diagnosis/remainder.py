@@ -101,9 +101,11 @@ def _left_by(diagnosis: Diagnosis) -> Problem | None:
         _drop_replayed(problem, left, best.hypothesis.reads_unknown_memory)
     if not left.any():
         return None
-    store = problem.store
+    store, actual = problem.store, np.asarray(problem.actual)
+    if (actual[left] == 0).all():  # the cause's wider budget hides zeros whose truth is small
+        left |= actual == 0
     right = encode(store.round(reference_of(problem, False)), store.format)
-    return problem.but(actual=np.where(left, np.asarray(problem.actual), right))
+    return problem.but(actual=np.where(left, actual, right))
 
 
 def _drop_replayed(problem: Problem, left: np.ndarray, has_unknowns: bool) -> None:

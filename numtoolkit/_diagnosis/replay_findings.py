@@ -7,10 +7,11 @@ from dataclasses import replace
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.plan import Plan
 from numtoolkit._diagnosis import evidence, findings, ties, weighing
-from numtoolkit._diagnosis.diagnosis import Diagnosis, Request, subject_of
+from numtoolkit._diagnosis.diagnosis import Diagnosis, Request, subjects_of
 from numtoolkit._diagnosis.remainder import diagnose_everything
 from numtoolkit._engine.host.passes import replay
 from numtoolkit._engine.main_pass import summarise_problem
+from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import FAULTS
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._hypotheses.fault import WORKING
@@ -23,23 +24,31 @@ from numtoolkit._wording import amount, counted, share
 
 _PLAINLY_SMALL = 4  # ULPs
 _FIXED_ELEMENTS = 1 << 20
-
-
 _LARGEST_FIXED_OUTPUT = 1 << 24
 
 
 def find(check: Check, kernel: Kernel | None, seconds: float) -> Iterator[Investigation]:
     """A finding for each cause, or one that says how well a healthy kernel fits."""
-    case, (plan, summary) = check.case, subject_of(check)
+    for plan, summary in subjects_of(check):
+        found = list(_find_in(check, plan, summary, kernel, seconds))
+        yield from found
+        # A fault in one output is likely behind the others' errors; an allowed one excuses none.
+        if not all(map(findings.is_allowed, found)):
+            return
+
+
+def _find_in(
+    check: Check, plan: Plan, summary: Summary, kernel: Kernel | None, seconds: float
+) -> Iterator[Investigation]:
     if summary.size == summary.unjudged:
         return
-    request = Request.of(case, plan, seconds)
-    for place, diagnosis in enumerate(diagnose_everything(plan, summary, request)):
+    request = Request.of(check.case, plan, seconds)
+    for rank, diagnosis in enumerate(diagnose_everything(plan, summary, request)):
         notes: list[str] = []
-        if kernel is not None and not (place or diagnosis.region):
-            settled, notes = ties.settle(case, diagnosis.explanations, kernel)
+        if kernel is not None and not (rank or diagnosis.region):
+            settled, notes = ties.settle(check.case, diagnosis.explanations, kernel)
             diagnosis = replace(diagnosis, explanations=settled)
-        finding = _worded(check, plan, diagnosis, is_first=not place)
+        finding = _worded(check, plan, diagnosis, is_first=not rank)
         yield replace(finding, observations=(*notes, *finding.observations))
 
 
@@ -84,12 +93,14 @@ def _worded(check: Check, plan: Plan, diagnosis: Diagnosis, is_first: bool) -> I
     if tally is None and not model.reads_output:
         tally = weighing.replay_share(sampled.problem, model)
     detail = model.detail + f", but only at {diagnosis.region}" * bool(diagnosis.region)
+    if not is_of_values:
+        detail = f"{'for the indices,' if check.outside else 'the values are right, but'} {detail}"
     after_fix, outlook = _after_fix(plan)
     return replace(
         finding,
         verdict=FAULTS[str(model.cause)].verdict,
         cause=model.cause,
-        detail=detail if is_of_values else f"the values are right, but {detail}",
+        detail=detail,
         support=evidence.support_for(diagnosis),
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
@@ -99,6 +110,7 @@ def _worded(check: Check, plan: Plan, diagnosis: Diagnosis, is_first: bool) -> I
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others
         ),
+        _is_fingerprint=bool(model.fingerprint),
         _model=finding._model if tally is None or not models_the_output else model,
     )
 

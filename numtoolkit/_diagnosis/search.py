@@ -14,6 +14,7 @@ import numpy as np
 from numtoolkit._diagnosis import weighing
 from numtoolkit._diagnosis.weighing import Confirmation, Trial
 from numtoolkit._hypotheses import healthy_variants
+from numtoolkit._hypotheses.distance import description_bits, steps_apart
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import OutOfTime, SampledProblem
 from numtoolkit._program import rewrites
@@ -90,7 +91,12 @@ class Search:
     def near_misses(self) -> tuple[Trial, ...]:
         """For each cause, its best model among those that leave too much unexplained."""
         best: dict[str | None, Trial] = {}
-        for trial in sorted(self._trials, key=lambda trial: trial.bits + surprise(trial)):
+        # A model that moves the output was weighed against noise, and may be worse than none.
+        plain = description_bits(
+            steps_apart(self.sampled.actual, self.baseline, self.sampled.output)
+        )
+        nearer = (trial for trial in self._trials if trial.bits < plain)
+        for trial in sorted(nearer, key=lambda trial: trial.bits + surprise(trial)):
             is_sound = trial.evidence >= trial.hypothesis.guessed + _LUCK
             if is_sound and not (trial.fits and self._confirmed.get(trial.hypothesis, True)):
                 best.setdefault(trial.hypothesis.cause, trial)

@@ -115,6 +115,10 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
         structure = _structure(problem)
         bound = sample.run(structure.budget(), structure.formula, {}).bound
         reached |= within_reach(problem, actual, value, bound)
+        if is_aligned and "inputs" in hypothesis.changes and bound is not None:
+            # Misread inputs can be so large that their budget admits anything.
+            admits_anything = ~(bound < np.fmax(abs(value), abs(actual)))
+            reached &= ~(admits_anything & (apart > 4 * before))
     unseen = sampled.summary.outside / max(1, sampled.failures)
     whole = max(1.0, min(unseen, sampled.problem.row_count / len(sampled.actual)))
     by_row = gains.sum(1) / np.maximum(failing.sum(1), 1)

@@ -20,6 +20,8 @@ from numtoolkit._program.order import SERIAL, Order
 from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
+_FEWEST_TO_RECOVER = 32  # outputs in a row
+
 
 class _Model(NamedTuple):
     base: Node
@@ -36,9 +38,7 @@ def _plausible_formats(sampled: SampledProblem) -> Iterator[tuple[int, Format]]:
     """Only a type whose errors are about the size seen is worth hundreds of replays."""
     if any(sampled.formula.find(*ACCUMULATIONS)) and sampled.length > 1:
         for rank, fmt in enumerate(precision.narrow_formats(sampled.problem)):
-            if sampled.actual.size < 8 or sampled.errs_like(
-                *_best_and_worst(sampled, fmt), margin=8
-            ):
+            if sampled.might_err_like(*_best_and_worst(sampled, fmt), margin=8):
                 yield rank, fmt
 
 
@@ -58,8 +58,16 @@ def _propose(sampled: SampledProblem, rare_orders: bool = False) -> Iterator[Hyp
 
 def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
     # Among hundreds of orders, one would match an output or two by chance.
-    if sampled.rows.has_whole_rows and sampled.actual.size > 2:
+    if sampled.rows.has_whole_rows and sampled.actual.size > 2 and _may_be_off(sampled):
         yield from _propose(sampled, rare_orders=True)
+
+
+def _may_be_off(sampled: SampledProblem) -> bool:
+    """Where a row has many outputs they give its totals away, and no order mends right totals."""
+    if sampled.actual.shape[1] < _FEWEST_TO_RECOVER or not (totals := sums_of(sampled)):
+        return True
+    recovered = (recover(sampled, total) for total in totals)
+    return any(np.mean(abs(excess) <= 3 * noise) < 0.9 for _, excess, noise in recovered)
 
 
 def _starts(sampled: SampledProblem, fmt: Format) -> Iterator[tuple[Node, frozenset[Node]]]:

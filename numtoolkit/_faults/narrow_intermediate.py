@@ -29,7 +29,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
             forms.setdefault(formula, form.description if form.has_more_steps else "")
     for rank, fmt in enumerate(precision.narrow_formats(sampled.problem)):
         worst = [_all_narrow(sampled.problem, form, fmt) for form in sampled.healthy_forms]
-        if sampled.actual.size >= 8 and not sampled.errs_like(sampled.formula, *worst, margin=6):
+        if not sampled.might_err_like(sampled.formula, *worst, margin=6):
             continue  # far worse than this type could do
         best = _search(sampled, forms, fmt, rarity=4 + rank)
         if any(node.held_in is fmt for node in best.formula.nodes):

@@ -49,6 +49,13 @@ def round_to(
     also marks a value outside an integer's range. Zero keeps its sign where the format has both.
     """
     xp = namespace(values)
+    is_usual = xp is np and rounding_mode == "nearest_even" and values.dtype == np.float64
+    if is_usual and fmt.has_negative_zero and fmt.precision < FLOAT32.precision:
+        # A replay rounds short arrays a million times, so skip what cannot happen within range.
+        binades = (values.view(np.int64) & _EXPONENT_FIELD).view(np.float64)
+        if np.maximum.reduce(binades, None, initial=0.0) <= fmt.largest / 2:
+            gap = np.maximum(binades, fmt.smallest_normal) * fmt.epsilon
+            return np.rint(values / gap) * gap
     with np.errstate(all="ignore"):
         if fmt.is_integer:
             return _confine_integer(_to_whole(values, rounding_mode), fmt, saturate)

@@ -200,11 +200,15 @@ class SampledProblem:
         gap = spacing(self.judged.reference, self.output) / 2
         return np.asarray(gap if self.judged.bound is None else gap + self.judged.bound)
 
-    def error_profile(self, output: np.ndarray) -> np.ndarray:
-        """How many bits worse than healthy an output is: the mean, the median, and the worst."""
+    def _bits_lost(self, output: np.ndarray) -> np.ndarray:
+        """How many bits worse than healthy each element of an output is."""
         apart = steps_apart(output, self.truth, self.output)
         healthy = np.fmax(self.resolution / spacing(self.judged.reference, self.output), 0.5)
-        bits = np.log2(1 + apart / healthy).astype(float)
+        return np.asarray(np.log2(1 + apart / healthy), float)
+
+    def error_profile(self, output: np.ndarray) -> np.ndarray:
+        """The bits lost: the mean, the median, and the worst."""
+        bits = self._bits_lost(output)
         usual = bits[self.rows.unbiased]
         return np.array([usual.mean(), np.median(usual), np.quantile(bits, 0.98)])
 
@@ -215,6 +219,21 @@ class SampledProblem:
         low, high = models.min(0), models.max(0)
         is_as_common = low[0] / (1 + margin) <= seen[0] <= high[0] * (1 + margin)
         return bool(is_as_common and ((low - margin <= seen) & (seen <= high + margin)).all())
+
+    def _errs_in_part_like(self, *formulas: Node) -> bool:
+        """Whether a fair share of the errors have those models' size, whatever wrecked the rest."""
+        usual = self.rows.unbiased
+        seen = self._bits_lost(self.actual)[usual]
+        sizes = [np.median(self._bits_lost(self.predict(f))[usual]) for f in formulas]
+        return bool(np.mean((seen > max(min(sizes) - 3, 2)) & (seen < max(sizes) + 1)) > 0.1)
+
+    def might_err_like(self, *formulas: Node, margin: float) -> bool:
+        """Whether the errors' size leaves a search among such models any hope."""
+        return (
+            self.actual.size < 8
+            or self.errs_like(*formulas, margin=margin)
+            or self._errs_in_part_like(*formulas)
+        )
 
 
 def data_reductions(formula: Node) -> list[Node]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._arithmetic.evaluate import Frame, evaluate
+from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Source, gather
 from numtoolkit._engine.tiles import Tiling
@@ -65,6 +66,7 @@ class SampledRows:
         self.stored = inputs[OBSERVED]
         self.actual = self.stored.astype(problem.carrier)
         self._replayed: dict[Node, Any] = {}
+        self._lanes: dict[Node, Any] = {}
         self._streamed: dict[tuple[str | None, Node], Any] = {}
 
     def _window_start(self, suspects: np.ndarray) -> int:
@@ -119,11 +121,28 @@ class SampledRows:
         model = problem.model()
         if len(self._replayed) * 8 * np.prod(self.frame.shape) > _REMEMBERED_BYTES:
             self._replayed.clear()
+            self._lanes.clear()
         # A formula without roundings reads its inputs as they are, so it shares nothing.
         shares = any(node.rounds for node in problem.formula.nodes) and model.carrier == np.float64
-        value = self.run(model, problem.formula, self._replayed if shares else {})
+        arithmetic = _SharingLanes(model, self._lanes) if shares and self.has_whole_rows else model
+        value = self.run(arithmetic, problem.formula, self._replayed if shares else {})
         carrier = problem.carrier if problem.store.format.is_integer else model.carrier
         return np.broadcast_to(np.asarray(value, carrier), self.actual.shape)
+
+
+class _SharingLanes:
+    """A model that adds up each lane once, for all the orders that differ only afterwards."""
+
+    def __init__(self, model: Modelled, known: dict[Node, Any]) -> None:
+        self.formula, self.xp, self._model, self._known = model.formula, model.xp, model, known
+        self.leaf, self.apply, self.finish = model.leaf, model.apply, model.finish
+
+    def fold(self, node: Node, args: list[Any], frame: Frame, carry: None) -> Any:
+        order = node.order and replace(node.order, warp=0, combine="halving", across="halving")
+        key = node.but(order=order, held_in=None)
+        if key not in self._known:
+            self._known[key] = self._model.fold(node, args, frame, carry)
+        return self._known[key]
 
 
 def portion(problem: Problem, elements: int) -> Problem:

@@ -76,6 +76,7 @@ class Investigation:
     _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
     _model: Hypothesis | None = None  # the one that `replay` is the share of
     _unit: UnitMatch | None = None  # if a matrix unit is that model
+    _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
     _kernel: Kernel | None = None
     _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 

@@ -64,9 +64,14 @@ class Sweep:
     def _title(self) -> str:
         failing = sum(len(group.rows) for group in self.findings)
         cases = counted(sum(row.verdict != "error" for row in self.rows), "case")
+        unsure = len(self._with_verdict("inconclusive"))
+        rest = f"; {unsure:,} inconclusive" if unsure else ""
         if not failing:
-            return f"no fault in {cases}"
-        return f"{failing:,} of {cases} fail, for {counted(len(self.findings), 'cause')}"
+            return f"no fault{' found' * bool(unsure)} in {cases}{rest}"
+        return f"{failing:,} of {cases} fail, for {counted(len(self.findings), 'cause')}{rest}"
+
+    def _with_verdict(self, verdict: str) -> list[Row]:
+        return [row for row in self.rows if row.verdict == verdict]
 
     def _table(self) -> list[tuple[str, str, str, str]]:
         if len(self.rows) <= _ROWS_SHOWN:
@@ -78,7 +83,9 @@ class Sweep:
 
     def _sections(self) -> list[tuple[str, str]]:
         sections = [(group.cause, f"{group.finding.detail}.") for group in self.findings]
-        if errors := [row for row in self.rows if row.verdict == "error"]:
+        if unsure := self._with_verdict("inconclusive"):
+            sections += [("inconclusive", f"such as {unsure[0].name}: {unsure[0].detail}.")]
+        if errors := self._with_verdict("error"):
             lost = f"The kernel gave no usable output on {counted(len(errors), 'case')}."
             sections += [("Errors", f"{lost} The first time: {errors[0].detail}")]
         if self.stopped_by:

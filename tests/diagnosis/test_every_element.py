@@ -1,5 +1,6 @@
 """A finding accounts for every element, and its verdict follows the damage."""
 
+import itertools
 import json
 import re
 
@@ -103,10 +104,14 @@ def test_a_budget_that_anything_passes_is_inconclusive(op, output):
     wrong = {"negated": -truth, "zeros": 0 * truth, "noise": rng.normal(0, 64, truth.shape)}[output]
     case = nt.Case(op, inputs, wrong.astype(BF16), accumulate="bfloat16", **params)
     found = nt.investigate(case)
-    assert (found.verdict, found.cause, found.causes) == ("inconclusive", None, ())
-    assert "accumulate" in found.fix
+    if found.support == "replayed":  # bit for bit, which no budget is needed for
+        assert (output, found.verdict, found.cause) == ("negated", "wrong", "wrong_scale")
+    else:
+        assert (found.verdict, found.cause, found.causes) == ("inconclusive", None, ())
+        assert "accumulate" in found.fix
+    assert nt.check(case).inconclusive
     assert not nt.check(case)
-    with pytest.raises(AssertionError, match="inconclusive"):
+    with pytest.raises(AssertionError, match=found.verdict):
         nt.assert_accurate(case.actual, op, inputs, **case.params)
     nt.assert_accurate(truth.astype(BF16), op, inputs, **case.params)
 
@@ -159,7 +164,18 @@ def test_allowing_a_cause_does_not_widen_the_budget(damage):
     else:
         actual *= 1.008 if damage == "scale" else np.random.default_rng(1).normal(1, 4e-3, A.shape)
     case = nt.Case("rms_norm", inputs, actual.astype(BF16), allow=["narrow_intermediate"])
-    assert nt.investigate(case).verdict != "rounding"
+    found = nt.investigate(case)
+    assert found.verdict == ("imprecise" if damage == "noise" else "wrong")
+    assert "pass allow=" not in found.fix
+
+
+def test_allowing_a_cause_of_the_values_does_not_excuse_the_indices():
+    x = A[:64]
+    values, indices = HALF[:64].max(1), x.argmax(1)
+    options = {"axis": 1, "allow": "narrow_intermediate"}
+    assert investigate("max", {"x": x}, values, indices=indices, **options).verdict == "rounding"
+    found = investigate("max", {"x": x}, values, indices=indices + 1, **options)
+    assert (found.verdict, found.cause) == ("wrong", "wrong_layout")
 
 
 def test_a_formula_keeps_its_own_allow_and_seconds():
@@ -195,7 +211,10 @@ def test_a_reciprocal_is_not_taken_for_a_rounding_mode(divisor):
 
 
 def test_a_right_fix_does_not_read_as_a_failure():
-    found = investigate("matmul", {"a": A, "b": A}, HALF @ HALF)
+    # Each row all but cancels, so a float32 sum in any order is many of the total's ULPs off.
+    x = np.concatenate([A[:32], -A[:32, ::-1] * F32(1.0001)], 1)
+    found = investigate("sum", {"x": x}, through(F16, x).sum(1), axis=1)
+    assert found.cause == "narrow_intermediate"
     assert found.max_ulp_after_fix > 100
     assert "within the budget" in found.fix
     assert "ULP" not in found.fix
@@ -230,3 +249,26 @@ def test_a_report_without_values_gives_no_significand_away(suffix, tmp_path):
         assert json.loads(text)["comparison"]["max_ulp"] == 2**24
     else:
         assert "8.39e+06 to 1.68e+07" in text
+
+
+QUOTING = {  # faults whose sentences hold a value of the tensors
+    "runner_up": ("max", np.sort(A[:16])[:, -2]),
+    "bad_identity": ("max", np.maximum(A[:16].max(1), F32(2.8125))),
+    "unwritten_output": ("cast", np.where(np.arange(256) < 192, A[:16], F32(77.125))),
+}
+
+
+@pytest.mark.parametrize("cause", QUOTING)
+def test_the_marks_around_a_value_reach_no_reader(cause, tmp_path):
+    op, actual = QUOTING[cause]
+    params = {"axis": 1} if op == "max" else {}
+    case = nt.Case(op, {"x": A[:16]}, actual, expected=actual, tolerance="torch", **params)
+    found = nt.investigate(case)
+    assert found.cause == cause
+    texts = [repr(found), found._repr_html_(), json.dumps(found.to_dict(), ensure_ascii=False)]
+    texts += [repr(nt.sweep([case])), repr(nt.bisect(case, calls=5))]
+    for suffix, values in itertools.product(["html", "md", "json"], [True, False]):
+        found.save(path := tmp_path / f"report.{suffix}", values=values)
+        texts.append(path.read_text("utf-8"))
+        assert ("a value left out" in texts[-1]) != values
+    assert not re.search(r"[\ufdd0\ufdd1]|\\ufdd[01]", "".join(texts))
