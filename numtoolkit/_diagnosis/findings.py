@@ -152,7 +152,7 @@ def _asides(check: Check) -> Iterator[str]:
     if errors.unjudged:
         why = (
             "that rounding alone could move anywhere, as when a mask swamps a whole row."
-            if errors._problem.store.format.has_nan
+            if errors._problem.store.format.has_nan and errors._problem.store.format.has_zero
             else f"whose true value {errors.dtype} cannot hold. To require saturation, pass "
             "clamp=True."
         )

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from numtoolkit._floats.formats import Format
+
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -27,6 +29,11 @@ def load_jax() -> Any:
 
 def has_gpu() -> bool:
     return bool(load_jax().default_backend() == "gpu")
+
+
+def suits_xla(fmt: Format) -> bool:
+    """XLA has no six-bit types, and reaches E8M0's least number only through a subnormal."""
+    return fmt.bits != 6 and fmt.has_zero
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,12 @@ from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._arithmetic.multiply_add import add_to_odd
 from numtoolkit._arithmetic.unbounded import Unbounded
-from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, INT64, Format
+from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
 from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
 from numtoolkit._program.nodes import Node
@@ -30,11 +31,21 @@ def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
         n.name: problem.inputs[n.name] for n in problem.formula.find("input")
     }
     places = tuple((name, source.axes, source.shape) for name, source in sources.items())
-    tensors = [s.tensor if is_resident(s.tensor) else native(s.tensor) for s in sources.values()]
+    tensors = [_for_xla(source.tensor) for source in sources.values()]
+    store, fmt = problem.store, problem.store.format
+    if not suits_xla(fmt):  # its numbers come back in float64
+        store = replace(store, format=replace(fmt, storage="float64"))
     geometry = (problem.shape, problem.axes, problem.row_length, problem.output_shape)
-    kernel = _compile(problem.formula, problem.working, problem.store, places, geometry, unbounded)
+    kernel = _compile(problem.formula, problem.working, store, places, geometry, unbounded)
     with own_jax_settings():
-        return np.array(kernel(np.int64(0), *tensors))
+        output = np.array(kernel(np.int64(0), *tensors))
+    return output if suits_xla(fmt) else encode(output, fmt)
+
+
+def _for_xla(tensor: Array) -> Array:
+    if not suits_xla(format_of(tensor.dtype)):
+        return native(tensor).astype(np.float32)
+    return tensor if is_resident(tensor) else native(tensor)
 
 
 @functools.lru_cache(maxsize=256)

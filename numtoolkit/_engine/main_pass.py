@@ -9,13 +9,14 @@ from functools import cache
 
 import numpy as np
 
-from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.device import has_gpu, suits_xla
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.host.screen import screen_on_host
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import Bias
 from numtoolkit._engine.summary import Summary
 from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import format_of
 
 DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"
 
@@ -78,6 +79,7 @@ def _belongs_on_gpu(problem: Problem) -> bool:
         or problem.outlook != "likely"
         or 0 in problem.shape
         or problem.spans_devices
+        or not all(suits_xla(format_of(s.dtype)) for s in problem.sources.values())
     ):
         return False
     if choice == "gpu" or (problem.is_resident and math.prod(problem.shape) >= _LEFT_IN_PLACE):

@@ -7,7 +7,8 @@ import numpy as np
 from numtoolkit._engine.device import has_gpu, load_jax
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.formats import FLOAT4, format_of
+from numtoolkit._floats.packing import from_codes, nibbles
 
 
 def as_tensor(value: object, name: str) -> Array:
@@ -24,6 +25,8 @@ def as_tensor(value: object, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         raise InputError(f"`{name}` is a masked array. Fill or drop the masked values first.")
     tensor: Array = value
+    if torch is not None and is_torch and str(tensor.dtype) == "torch.float4_e2m1fn_x2":
+        return nibbles(tensor.detach().view(torch.uint8).cpu().numpy()).view(FLOAT4.dtype)
     try:
         format_of(tensor.dtype)
     except InputError as error:
@@ -42,7 +45,8 @@ def _from_torch(tensor: Array, name: str) -> Array:
     if tensor.layout != torch.strided or tensor.is_meta:
         raise InputError(f"`{name}` has no dense values. Pass a dense tensor, as from .to_dense().")
     tensor = tensor.detach().resolve_neg()
-    if tensor.is_cuda and tensor.numel() and has_gpu():
+    fmt = format_of(tensor.dtype)
+    if tensor.is_cuda and tensor.numel() and fmt.bits != 4 and has_gpu():
         jax = load_jax()
         tensor = tensor.contiguous()
         if tensor.data_ptr() % 256:  # XLA assumes the alignment of a fresh allocation
@@ -51,7 +55,7 @@ def _from_torch(tensor: Array, name: str) -> Array:
         with jax.enable_x64(True), torch.cuda.device(tensor.device):
             return jax.dlpack.from_dlpack(tensor)
     same_size = getattr(torch, f"int{8 * tensor.element_size()}")
-    return tensor.cpu().view(same_size).numpy().view(format_of(tensor.dtype).dtype)
+    return from_codes(tensor.view(same_size).cpu().numpy(), fmt)
 
 
 def is_resident(tensor: Array) -> bool:

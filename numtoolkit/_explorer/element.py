@@ -24,17 +24,16 @@ Field = list[tuple[str, bool]]  # each bit, and whether it differs
 
 def _bits(stored: np.ndarray) -> str:
     fmt = format_of(stored.dtype)
-    width = 8 * stored.itemsize if fmt.is_integer else ml_dtypes.finfo(fmt.dtype).bits
-    return f"{native(stored).view(fmt.bit_pattern).item():0{width}b}"[-width:]
+    return f"{native(stored).view(fmt.bit_pattern).item():0{fmt.bits}b}"[-fmt.bits :]
 
 
 def _fields(stored: np.ndarray, correct: np.ndarray | None) -> list[Field]:
-    """Sign, exponent and mantissa; an integer's bytes."""
+    """Sign, exponent and mantissa; the bytes of an integer or a lone exponent."""
     bits, fmt = _bits(stored), format_of(stored.dtype)
     comparable = correct is not None and format_of(correct.dtype) is fmt
     other = _bits(correct) if correct is not None and comparable else bits
     marked = [(bit, bit != right) for bit, right in zip(bits, other, strict=True)]
-    if fmt.is_integer:
+    if fmt.is_integer or not fmt.has_zero:
         return [marked[start : start + 8] for start in range(0, len(bits), 8)]
     mantissa = 1 + ml_dtypes.finfo(fmt.dtype).nexp
     return [marked[:1], marked[1:mantissa], marked[mantissa:]]

@@ -13,6 +13,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     is_conversion = sampled.formula.stands_alone and sampled.formula.step in ("input", "mul")
     for rank, fmt in enumerate(FORMATS.values()):
         is_third = not fmt.is_integer and fmt not in (sampled.output, *sampled.inputs.values())
+        is_third &= fmt.has_zero
         # A very coarse type would explain any zero.
         is_third &= fmt.dtype.itemsize > 1 or sampled.variety > 2
         # After arithmetic, a detour that is coarser than the output is a narrow step instead.

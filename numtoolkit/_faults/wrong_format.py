@@ -18,8 +18,9 @@ _LARGEST_COPIED = 1 << 24  # elements, for a type of another size
 
 
 def _others(fmt: Format) -> list[Format]:
-    whole_bytes = (f for f in FORMATS.values() if f is not TF32 and (f.has_nan or f.is_integer))
-    return [other for other in whole_bytes if other.dtype != fmt.dtype and not other.is_bool]
+    whole_bytes = (f for f in FORMATS.values() if f is not TF32 and not f.spare_bits)
+    # Exponents alone are often kept as integers, but pass for no other float.
+    return [f for f in whole_bytes if f.dtype != fmt.dtype and (f.has_zero or fmt.is_integer)]
 
 
 def _as(tensor: np.ndarray, fmt: Format) -> Any:

@@ -124,9 +124,3 @@ def strided(
     # As bit patterns, because the array interface cannot name the ml_dtypes types.
     start = flat[offset:].view(f"V{flat.itemsize}")
     return np.lib.stride_tricks.as_strided(start, shape, steps, writeable=False).view(flat.dtype)
-
-
-def unpack_nibbles(data: memoryview) -> memoryview:
-    """Give each four-bit element a byte of its own. The low half of a byte comes first."""
-    pairs = np.frombuffer(data, np.uint8)
-    return np.stack([pairs & 15, pairs >> 4], axis=-1).ravel().data

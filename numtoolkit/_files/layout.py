@@ -11,6 +11,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import MAX_RANK, are_counts, strided
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FORMATS, Format
+from numtoolkit._floats.packing import from_codes
 from numtoolkit._floats.rounding import encode, round_to
 
 _ELEMENTS_PER_STEP = 1 << 16
@@ -36,7 +37,7 @@ def holds_bits_of(array: np.ndarray, fmt: Format) -> bool:
 def retyped(array: np.ndarray, fmt: Format | None) -> np.ndarray:
     """`array` as the format that it stands for. No value is ever rounded."""
     if fmt is not None and holds_bits_of(array, fmt):
-        return array.astype(array.dtype.newbyteorder("="), copy=False).view(fmt.dtype)
+        return from_codes(array.astype(array.dtype.newbyteorder("="), copy=False), fmt)
     if is_untyped(array):
         raise InputError(
             f"The elements are {array.itemsize}-byte patterns with no type, as NumPy saves "
@@ -45,7 +46,10 @@ def retyped(array: np.ndarray, fmt: Format | None) -> np.ndarray:
         )
     if fmt is None or array.dtype.newbyteorder("=") == fmt.dtype:
         return array
-    if _numpy_lacks(fmt) and array.dtype.kind == "f" and array.itemsize > fmt.dtype.itemsize:
+    is_wider = (
+        array.dtype.kind in ("iu" if fmt.is_integer else "f") and 8 * array.itemsize > fmt.bits
+    )
+    if _numpy_lacks(fmt) and is_wider:
         return _narrowed(array, fmt)
     raise InputError(
         f"The tensor is {array.dtype.name}, but dtype= says {fmt}. Leave dtype out, and convert "
@@ -58,7 +62,7 @@ def _numpy_lacks(fmt: Format) -> bool:
 
 
 def _narrowed(array: np.ndarray, fmt: Format) -> np.ndarray:
-    """Undo the widening, such as `t.float().numpy()`, by which a tensor got into NumPy."""
+    """Undo the widening, such as `t.float().numpy()`, by which a tensor got into a file."""
     narrow = np.empty(array.size, fmt.dtype)
     for start in range(0, array.size, _ELEMENTS_PER_STEP):
         part = slice(start, start + _ELEMENTS_PER_STEP)

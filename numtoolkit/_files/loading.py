@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -112,13 +111,12 @@ def _is_pasted(path: object) -> bool:
 
 
 def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap: bool) -> Tensors:
-    read_text = partial(text.read, fmt=fmt, shape=layout.shape)
     if _is_pasted(path):
-        tensors, stem = read_text(str(path)), "0"
+        tensors, stem = text.read(str(path), fmt=fmt, shape=layout.shape), "0"
     else:
         file = Path(os.fsdecode(path))
         data = contents(file, 1 if mmap else MAPPED_FROM_BYTES)
-        tensors, stem = _read(data, file.suffix.lower(), fmt, read_text), file.stem
+        tensors, stem = _read(data, file.suffix.lower(), fmt, layout), file.stem
     if not _readable(tensors):
         for refuse in tensors.values():
             refuse()
@@ -126,9 +124,7 @@ def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap
     return {name or stem: fetch for name, fetch in tensors.items()}
 
 
-def _read(
-    data: memoryview, suffix: str, fmt: Format | None, read_text: Callable[[str], Tensors]
-) -> Tensors:
+def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> Tensors:
     """Go by a signature where there is one, then by the suffix, then by the look of the bytes."""
     if npy.recognises(data):
         return npy.read(data)
@@ -149,8 +145,10 @@ def _read(
     if suffix in onnx_tensor.SUFFIXES:
         return onnx_tensor.read(data)
     if suffix in _RAW_SUFFIXES or not (suffix in _TEXT_SUFFIXES or text.recognises(data)):
-        return raw.read(data, fmt)
-    return polygraphy.read(data) if polygraphy.recognises(data) else read_text(text.decoded(data))
+        return raw.read(data, fmt, layout)
+    if polygraphy.recognises(data):
+        return polygraphy.read(data)
+    return text.read(text.decoded(data), fmt=fmt, shape=layout.shape)
 
 
 def _readable(tensors: Tensors) -> Tensors:

@@ -43,7 +43,7 @@ def dtype_of(code: int) -> np.dtype[Any]:
     if code not in onnx.helper.get_all_tensor_dtypes():
         raise damaged(f"It is not an ONNX tensor of a known type (data_type is {code})")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
-    return dtype if dtype.kind == "b" else format_of(dtype).dtype
+    return format_of(dtype).dtype
 
 
 def array(proto: Any) -> np.ndarray:
@@ -55,7 +55,7 @@ def array(proto: Any) -> np.ndarray:
             f'dtype="{dtype.name}", shape={shape}.'
         )
     misfit = damaged(f"The tensor's {proto.ByteSize()} bytes do not make {dtype.name} {shape}")
-    if not are_counts(shape) or math.prod(shape) > 2 * proto.ByteSize():  # two float4 to a byte
+    if not are_counts(shape) or math.prod(shape) > 2 * proto.ByteSize():  # at most two to a byte
         raise misfit
     try:
         return onnx.numpy_helper.to_array(proto)

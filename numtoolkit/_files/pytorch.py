@@ -16,10 +16,10 @@ from numtoolkit._files.buffers import (
     damaged,
     packed,
     strided,
-    unpack_nibbles,
 )
 from numtoolkit._files.unpickling import Foreign, unpickle
-from numtoolkit._floats.formats import FORMATS, dtype_named
+from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of
+from numtoolkit._floats.packing import from_codes, nibbles
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
@@ -116,9 +116,8 @@ def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> n
     if is_big_endian:
         array = array.view(f"u{dtype.itemsize}").byteswap().view(dtype)
     if view.dtype == _FLOAT4_PAIRS:
-        *rows, pairs = view.shape or (1,)
-        nibbles = unpack_nibbles(memoryview(array.tobytes()))
-        return packed(nibbles, dtype_named("float4_e2m1fn"), (*rows, 2 * pairs))
+        return nibbles(array).view(FLOAT4.dtype)
+    array = from_codes(array, format_of(dtype))
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 

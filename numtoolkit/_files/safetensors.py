@@ -21,9 +21,9 @@ from numtoolkit._files.buffers import (
     damaged,
     naming,
     packed,
-    unpack_nibbles,
 )
-from numtoolkit._floats.formats import dtype_named
+from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named
+from numtoolkit._floats.packing import nibbles
 
 _DTYPES = {
     "BOOL": "bool",
@@ -35,12 +35,13 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-_FLOAT4 = "float4_e2m1fn"
-# The format's own F4 packs pairs and cannot hold an odd count. So float4 is written as U8, a value
-# to a byte, and this prefix with the tensor's name marks it in the metadata.
+# The format has no int4, and its packed F4 and F6 cannot hold every count. So these are written as
+# U8, a value to a byte, and the prefix with a tensor's name gives its type in the metadata.
+_UNPACKED = [name for name, fmt in FORMATS.items() if fmt.spare_bits and not fmt.is_bool]
 _TRUE_DTYPE = "numtoolkit.dtype."
-_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {_FLOAT4: "U8"}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | dict.fromkeys(_UNPACKED, "U8")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ELEMENTS_PER_WRITE = 1 << 20
 
@@ -96,7 +97,7 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
                 body[slice(*entry["data_offsets"])],
                 str(entry["dtype"]),
                 entry["shape"],
-                metadata.pop(_TRUE_DTYPE + name, None) == _FLOAT4,
+                metadata.pop(_TRUE_DTYPE + name, None),
             )
             for name, entry in header.items()
         }
@@ -112,14 +113,18 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
     return tensors, metadata
 
 
-def _tensor(data: memoryview, code: str, shape: list[int], is_float4: bool) -> np.ndarray:
+def _tensor(data: memoryview, code: str, shape: list[int], true_dtype: object) -> np.ndarray:
     if code == "F4":
-        return packed(unpack_nibbles(data), dtype_named(_FLOAT4), shape)
+        return packed(nibbles(np.frombuffer(data, np.uint8)).data, FLOAT4.dtype, shape)
     if code not in _DTYPES:
         raise InputError(
             f"The dtype {code!r} is not supported. Save the tensor as one of: {', '.join(_DTYPES)}."
         )
-    return packed(data, dtype_named(_FLOAT4 if is_float4 else _DTYPES[code]), shape)
+    if true_dtype is not None and (code != "U8" or true_dtype not in _UNPACKED):
+        raise InputError(
+            f"A {code} tensor is marked as {true_dtype!r:.40}, an unknown type. Upgrade numtoolkit."
+        )
+    return packed(data, dtype_named(str(true_dtype or _DTYPES[code])), shape)
 
 
 def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
@@ -131,8 +136,8 @@ def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[
         dtype = array.dtype.newbyteorder("=")
         if dtype.name not in _CODES:
             raise InputError(f"`{name}` has the dtype {dtype}, which a file cannot hold. Cast it.")
-        if dtype.name == _FLOAT4:
-            header["__metadata__"][_TRUE_DTYPE + name] = _FLOAT4
+        if dtype.name in _UNPACKED:
+            header["__metadata__"][_TRUE_DTYPE + name] = dtype.name
         start, end = end, end + array.nbytes
         header[name] = {
             "dtype": _CODES[dtype.name],

@@ -24,7 +24,7 @@ class Format:
     """A floating-point or integer format."""
 
     name: str
-    storage: str  # the dtype's name: TF32 lives in float32, and float4 takes a byte
+    storage: str  # the dtype's name: TF32 lives in float32, and the narrowest take a byte
     precision: int  # significant bits, the implicit one included
     lowest: float
     largest: float
@@ -33,6 +33,7 @@ class Format:
     has_infinity: bool = True
     has_nan: bool = True
     has_negative_zero: bool = True
+    spare_bits: int = 0  # the high ones of a byte that an element does not fill
     case_version: int = 1  # of the first case files that can hold it
 
     def __repr__(self) -> str:
@@ -52,6 +53,15 @@ class Format:
     @property
     def is_bool(self) -> bool:
         return self.is_integer and self.largest == 1
+
+    @property
+    def has_zero(self) -> bool:
+        """E8M0 holds only powers of two, and so has no sign either."""
+        return self.lowest <= 0
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize - self.spare_bits
 
     @property
     def epsilon(self) -> float:
@@ -95,18 +105,20 @@ def _floating(storage: str, precision: int, min_exponent: int, top: float, **tra
     )
 
 
-def _integer(name: str) -> Format:
-    limits = np.iinfo(name)
+def _integer(bits: int, is_signed: bool, **traits: Any) -> Format:
+    name, precision = f"{'' if is_signed else 'u'}int{bits}", bits - is_signed
     return Format(
         name,
         name,
-        limits.max.bit_length(),
-        limits.min,
-        limits.max,
+        precision,
+        -(1 << precision) * is_signed,
+        (1 << precision) - 1,
         is_integer=True,
         has_infinity=False,
         has_nan=False,
         has_negative_zero=False,
+        spare_bits=-bits % 8,
+        **traits,
     )
 
 
@@ -115,10 +127,12 @@ FLOAT32 = _floating("float32", 24, -126, (2 - 2.0**-23) * 2.0**127)
 TF32 = _floating("float32", 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
 FLOAT16 = _floating("float16", 11, -14, 65504.0)
 BFLOAT16 = _floating("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
-INT64 = _integer("int64")
-BOOL = replace(INT64, name="bool", storage="bool", precision=1, lowest=0, largest=1, case_version=2)
+INT64 = _integer(64, True)
+BOOL = replace(_integer(1, False, case_version=2), name="bool", storage="bool")
 
 _FNUZ = {"has_infinity": False, "has_negative_zero": False}
+_FINITE = {"has_infinity": False, "has_nan": False}
+FLOAT4 = _floating("float4_e2m1fn", 2, 0, 6.0, spare_bits=4, **_FINITE)
 FORMATS = {
     fmt.name: fmt
     for fmt in (
@@ -131,9 +145,16 @@ FORMATS = {
         _floating("float8_e5m2", 3, -14, 57344.0),
         _floating("float8_e4m3fnuz", 4, -7, 240.0, **_FNUZ),
         _floating("float8_e5m2fnuz", 3, -15, 57344.0, **_FNUZ),
-        _floating("float4_e2m1fn", 2, 0, 6.0, has_infinity=False, has_nan=False),
-        *(_integer(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        FLOAT4,
+        *(_integer(bits, is_signed) for is_signed in (True, False) for bits in (8, 16, 32, 64)),
         BOOL,
+        _floating("float6_e2m3fn", 4, 0, 7.5, spare_bits=2, case_version=2, **_FINITE),
+        _floating("float6_e3m2fn", 3, -2, 28.0, spare_bits=2, case_version=2, **_FINITE),
+        replace(
+            _floating("float8_e8m0fnu", 1, -127, 2.0**127, case_version=2, **_FNUZ),
+            lowest=2.0**-127,
+        ),
+        *(_integer(4, is_signed, case_version=2) for is_signed in (True, False)),
     )
 }
 
@@ -150,6 +171,12 @@ _SPELLINGS = {
     "float8_e4m3fnuz": "e4m3fnuz f8e4m3fnuz fp8e4m3fnuz float8e4b8 fp8e4b8",
     "float8_e5m2fnuz": "e5m2fnuz f8e5m2fnuz fp8e5m2fnuz float8e5b16 fp8e5b16",
     "float4_e2m1fn": "e2m1 fp4 float4 f4e2m1 f4e2m1fn fp4e2m1 float4e2m1",
+    "float6_e2m3fn": "e2m3 e2m3fn f6e2m3 f6e2m3fn fp6e2m3 float6e2m3 nvfp6e2m3 floate2m3",
+    "float6_e3m2fn": "e3m2 e3m2fn f6e3m2 f6e3m2fn fp6e3m2 float6e3m2 nvfp6e3m2 floate3m2",
+    "float8_e8m0fnu": "e8m0 e8m0fnu ue8m0 f8e8m0 f8e8m0fnu fp8e8m0 float8e8m0 nvfp8e8m0 floatue8m0",
+    # Not i4 and u4, which have 32 bits in NumPy.
+    "int4": "s4 int4b",
+    "uint4": "uint4b",
     "int8": "i8 s8 char",
     "int16": "i16 s16 short",
     "int32": "i32 s32 int",

@@ -47,6 +47,7 @@ def round_to(
     Overflow follows IEEE 754, with NaN for infinity in a format that has none, and saturation in
     one that has neither. `saturate` clamps at both ends, infinities included. NaN stays NaN, and
     also marks a value outside an integer's range. Zero keeps its sign where the format has both.
+    A format without zero gives its least number for any below it, but NaN from zero down.
     """
     xp = namespace(values)
     is_usual = xp is np and rounding_mode == "nearest_even" and values.dtype == np.float64
@@ -69,6 +70,8 @@ def round_to(
             rounded = _to_whole(values / gap, rounding_mode) * gap
         if not fmt.has_negative_zero:
             rounded = xp.where(rounded == 0, 0.0, rounded)
+        if not fmt.has_zero:
+            rounded = xp.where((values > 0) | saturate, xp.maximum(rounded, fmt.lowest), np.nan)
         if saturate or not fmt.has_nan:
             return xp.clip(rounded, fmt.lowest, fmt.largest)
         return _overflow(values, rounded, fmt, rounding_mode)

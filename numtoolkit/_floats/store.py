@@ -61,8 +61,11 @@ class Store:
     def has_no_answer(self, value: Array, bound: Array | None) -> Array | None:
         """Where the format cannot say the result: NaN without NaN, or past an integer's range.
 
+        So it is from zero down in a format without zero: libraries differ on what to store there.
         None for a format that can say every result.
         """
+        if not self.format.has_zero and self.overflow == "default":
+            return value <= (0 if bound is None else bound)
         if self.format.has_nan:
             return None
         xp = namespace(value)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._floats.formats import format_of
 from numtoolkit._results.bisection import Neighbour
 from numtoolkit._shrinking.candidate import Candidate, bits_of
 from numtoolkit._shrinking.cuts import by_importance
@@ -32,8 +33,9 @@ def _altered(sample: Candidate) -> Iterator[tuple[Candidate, str]]:
     for name, tensor in sample.inputs.items():
         for position in np.flatnonzero(tensor)[-1:]:
             pattern = int(bits_of(tensor).flat[position])
+            patterns = 1 << format_of(tensor.dtype).bits
             element = name + subscript(np.unravel_index(position, tensor.shape))
-            for other in (pattern - 1, (pattern + 1) % (1 << 8 * tensor.itemsize), 0):
+            for other in ((pattern - 1) % patterns, (pattern + 1) % patterns, 0):
                 altered = tensor.copy()
                 bits_of(altered).flat[position] = other
                 old, new = tensor.flat[position], altered.flat[position]

@@ -86,7 +86,7 @@ def _reduce_input(line: DriverLine, dumps: Path | None, shape: tuple[int, ...]) 
     if not (file := line.flags["in_data"]):
         return _uniform(line, shape, line.format)
     with naming(file):
-        flat = raw.read(contents(file), line.format)[""]()
+        flat = raw.read(contents(file), line.format, Layout())[""]()
         return Layout(shape).apply(flat[: math.prod(shape)].copy())  # the driver ignores any more
 
 

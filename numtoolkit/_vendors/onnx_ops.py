@@ -105,10 +105,19 @@ def _cast(node: Node) -> Arguments:
     is_like = node.op_type == "CastLike"
     to = format_of(node.input(1).dtype if is_like else dtype_of(node.attribute("to", 0)))
     arguments = _plain("cast", ("x",), node) | {"to": to.name}
+    if not to.has_zero:
+        arguments["rounding"] = _exponent_rounding(node)
     # `saturate` is for the one-byte floats alone; those without NaN have no other choice.
     if to.dtype.itemsize == 1 and not to.is_integer:
         arguments["clamp"] = bool(node.attribute("saturate", 1)) or not to.has_nan
     return arguments
+
+
+def _exponent_rounding(node: Node) -> str:
+    modes = {b"up": "toward_positive", b"down": "toward_zero", b"nearest": "nearest_away"}
+    if (mode := node.attribute("round_mode", b"up")) not in modes:
+        raise damaged(f"The attribute round_mode of {node.op_type} is {mode!r:.60}")
+    return modes[mode]
 
 
 def _norm(op: str, names: tuple[str, ...], node: Node) -> Arguments:

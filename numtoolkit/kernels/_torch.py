@@ -26,6 +26,8 @@ def from_torch(function: Kernel, *, device: object = None) -> Kernel:
         device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def upload(array: np.ndarray) -> Any:
+        if not hasattr(torch, array.dtype.name):
+            raise InputError(f"PyTorch has no dtype {array.dtype.name}. Widen that input first.")
         # NumPy's narrow types are unknown to PyTorch, so the bits travel as integers.
         bits = torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}"))
         return bits.to(device).view(getattr(torch, array.dtype.name))

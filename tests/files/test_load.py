@@ -15,8 +15,9 @@ import safetensors.numpy
 import numtoolkit as nt
 from numtoolkit._floats.formats import FORMATS
 
-X = np.array([[0.5, 1, 1.5], [2, 3, 6]], "f4")  # numbers of every floating-point format
-FLOATS = [name for name, fmt in FORMATS.items() if not fmt.is_integer and name != "tf32"]
+X = np.array([[0.5, 1, 1.5], [2, 3, 6]], "f4")  # numbers of every format with a fraction
+FLOATS = [name for name, fmt in FORMATS.items() if fmt.precision > 1 and not fmt.is_integer]
+FLOATS.remove("tf32")
 
 
 def assert_same(got, wanted):
@@ -103,7 +104,9 @@ def test_safetensors_from_the_library(tmp_path):
     assert_same(nt.load(tmp_path / "model.bin", "b"), X.astype("f2"))
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, "int8", "uint64"])
+@pytest.mark.parametrize(
+    "dtype", [*(f for f in FLOATS if "float6_" not in f), "int4", "int8", "uint64"]
+)
 @pytest.mark.parametrize("raw", [False, True])
 def test_onnx_tensors(dtype, raw, tmp_path):
     onnx = pytest.importorskip("onnx")

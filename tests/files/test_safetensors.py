@@ -13,7 +13,7 @@ from numtoolkit._floats.formats import FORMATS
 
 @pytest.mark.parametrize("fmt", FORMATS.values(), ids=str)
 def test_every_layout_keeps_its_bits_and_suits_the_library(fmt, tmp_path):
-    top = 2 if fmt.is_bool else 16 if fmt.name.startswith("float4") else 256
+    top = 1 << min(fmt.bits, 8)
     noise = np.random.default_rng(0).integers(top, size=(3, 5 * fmt.dtype.itemsize), dtype="u1")
     base = noise.view(fmt.dtype)
     tensors = {

@@ -36,6 +36,8 @@ FORMATS = {
     "float8_e4m3fnuz": described("e4m3fnuz", 8, 4, 8, fnuz=True),
     "float8_e5m2fnuz": described("e5m2fnuz", 8, 3, 16, fnuz=True),
     "float4_e2m1fn": known.format_info_ocp_e2m1,
+    "float6_e2m3fn": known.format_info_ocp_e2m3,
+    "float6_e3m2fn": known.format_info_ocp_e3m2,
 }
 GFLOAT_MODES = dict(
     zip(
@@ -107,3 +109,28 @@ def test_the_kernel_rounds_as_gfloat_does(name, mode, clamp):
     found, right = output.astype(np.float64), right_answers(x, name, mode, clamp).astype(np.float64)
     np.testing.assert_array_equal(found, right)
     np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(right[right == 0]))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_e8m0_takes_a_neighbouring_power_of_two(mode):
+    powers = gfloat.decode_ndarray(known.format_info_ocp_e8m0, np.arange(255))
+    factors = np.array([1, 1 + 2**-52, 1.5 - 2**-52, 1.5, 2 - 2**-52])
+    goes_up = {"nearest": factors >= 1.5, "toward_positive": factors > 1}
+    steps = goes_up.get("nearest" if "nearest" in mode else mode, factors > 2)
+    x = np.r_[np.outer(powers[:-1], factors).ravel(), 2.0**-200, 2.0**127, np.inf, np.nan]
+    codes = np.r_[np.add.outer(np.arange(254), steps).ravel(), 0, 254, 255, 255].astype("u1")
+    right = codes.view(dtype_of("float8_e8m0fnu"))
+    assert nt.run(nt.Case("cast", {"x": x}, to="e8m0", rounding=mode)).tobytes() == codes.tobytes()
+    assert nt.check(nt.Case("cast", {"x": x}, right, rounding=mode)).passed
+    wrong = (codes ^ 1).view(right.dtype)
+    assert nt.check(nt.Case("cast", {"x": x}, wrong, rounding=mode)).outside == x.size
+
+
+def test_e8m0_has_no_answer_from_zero_down_unless_clamped():
+    x, dtype = np.float32([0, -2, 4]), dtype_of("float8_e8m0fnu")
+    pytorchs, numpys, clamped = np.uint8([[0, 128, 129], [255, 255, 129], [0, 0, 129]]).view(dtype)
+    for output in (pytorchs, numpys):
+        result = nt.check(nt.Case("cast", {"x": x}, output))
+        assert (result.passed, result.comparison.unjudged) == (True, 2)
+        assert not nt.check(nt.Case("cast", {"x": x}, output, clamp=True)).passed
+    assert nt.check(nt.Case("cast", {"x": x}, clamped, clamp=True)).passed

@@ -16,7 +16,7 @@ OPERATORS = {
     *("Sqrt", "Exp", "Log", "Tanh", "Div", "LayerNormalization", "RMSNormalization"),
     *(f"Reduce{name}" for name in ("Sum", "Prod", "Mean", "Min", "Max", "L1", "L2", "LogSumExp")),
 }
-OUT_OF_SCOPE = re.compile(r"max_empty_set_bool|div_u?int|INT[24]|E8M0|identity_(sequence|opt)")
+OUT_OF_SCOPE = re.compile(r"max_empty_set_bool|div_u?int|INT2|identity_(sequence|opt)")
 X = np.random.default_rng(0).uniform(-1, 1, (2, 3, 4)).astype("f4")
 
 
@@ -69,7 +69,7 @@ def test_the_stored_outputs_of_onnx_node_tests_are_rounding(operator, node_tests
 
 
 def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
-    names = ("div_uint8", "reduce_max_empty_set_bool", "cast_FLOAT_to_INT4", "relu", "gemm_alpha")
+    names = ("div_uint8", "reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "relu", "gemm_alpha")
     by_name = {test.name: test for test in node_tests}
     for test in (by_name[f"test_{name}"] for name in names):
         with pytest.raises(nt.InputError):

@@ -42,6 +42,7 @@ _HARMLESS_METHODS = (
     "numpy",
     "requires_grad_",
 )
+_C_VECTORS = {"float4": "float32", "int4": "int32", "uint4": "uint32"}  # of four elements each
 _KEYWORD = re.compile(r"(\w+)\s*=\s*(\w*\([^()]*\)|<[^<>]*>|[^,()]*)|([^,()\s][^,()]*)")
 _METHOD = re.compile(r"\.([A-Za-z_]\w*)")
 
@@ -75,7 +76,7 @@ def of_c(before: str) -> Declared:
     words = re.findall(r"[A-Za-z_][\w:]*", statement.partition("[")[0])
     if not statement.rstrip("= ").endswith(">"):
         words = words[:-1]  # the variable's name
-    dtypes = [dtype for dtype in map(_dtype, words) if dtype]
+    dtypes = [dtype for dtype in (_C_VECTORS.get(word) or _dtype(word) for word in words) if dtype]
     if "unsigned" in words:
         dtypes = ["u" + (dtypes or ["int32"])[0]]
     if not dtypes:
@@ -212,7 +213,7 @@ def _dtype(name: str) -> str:
     if name.lower().rpartition(".")[2] in ("bool", "bool_", "pred"):
         return "bool"
     try:
-        return format_of(name).name
+        return format_of({"i4": "int4", "u4": "uint4"}.get(name, name)).name  # IREE and XLA
     except InputError:
         return ""
 

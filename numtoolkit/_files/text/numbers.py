@@ -11,6 +11,7 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._files.text.digits import uncertainty_of
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.packing import from_codes
 from numtoolkit._floats.printed import with_uncertainty
 from numtoolkit._floats.rounding import encode, round_to, spacing
 
@@ -64,7 +65,7 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
     fmt, *casts = stated or [asked or _default(tokens, suffixes, printout.defaults)]
     uncertainty = None
     if is_bits and not (stated and fmt.is_integer):
-        array = _integers(tokens, format_of(fmt.bit_pattern)).view(fmt.dtype)
+        array = from_codes(_integers(tokens, format_of(fmt.bit_pattern)), fmt)
     elif fmt.is_integer:
         array = _integers(tokens, fmt)
     else:
