@@ -30,7 +30,7 @@ _HOMES = {
     "_triage.folder": ("triage",),
     "_triage.result": ("Triage",),
 }
-_SUBMODULES = ("kernels", "plots", "suites")
+_SUBMODULES = ("kernels", "plots", "quantised", "suites")
 
 if _TYPE_CHECKING:
     from numtoolkit._api.asserting import assert_accurate
