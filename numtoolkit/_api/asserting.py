@@ -1,6 +1,6 @@
 """An assertion for tests that needs no tolerance."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numtoolkit._case.case import Case
@@ -8,12 +8,16 @@ from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._diagnosis.screen import is_plainly_accurate
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
+from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 
 
 def assert_accurate(
-    actual: Array, op: str | Op, inputs: Mapping[str, Array], **params: Any
+    actual: Array,
+    op: str | Op | Function | Callable[..., Any],
+    inputs: Mapping[str, Array],
+    **params: Any,
 ) -> None:
     """Raise `AssertionError` unless a correct kernel for `op` could have made `actual`.
 
@@ -21,7 +25,8 @@ def assert_accurate(
     on. `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
     """
     __tracebackhide__ = True
-    seconds = None if "seconds" in definition_of(op).parameters else params.pop("seconds", None)
+    is_the_ops = not is_function(op) and "seconds" in definition_of(op).parameters
+    seconds = None if is_the_ops else params.pop("seconds", None)
     case = Case(op, inputs, actual, **params)
     if case.actual is None:  # the package's own kernel would be judged in its place, and pass
         raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")

@@ -40,7 +40,6 @@ class Level(enum.IntEnum):
     OPERANDS = 1  # each product's operands
     SCALED_OPERANDS = 2  # an operand, after multiplying it by the product's scale
     DECLARED = 3  # what the function, as written, holds in a narrow type
-    EVERYTHING = 4
 
 
 class Spread(NamedTuple):
@@ -96,17 +95,9 @@ class Variances:
     def compute(self, stage: Stage, args: list[Spread]) -> Spread:
         value = value_of(self.xp, stage, [arg.value for arg in args])
         result: Spread = getattr(self, f"_{stage.kind}")(stage, value, *args)
-        level, storage = self.precision.level, self.precision.storage
-        if level is Level.EVERYTHING and storage is not None and self._rounds(stage):
-            result = self._held(result, storage)
         if result.variance is None or self.xp.isfinite(result.variance.sum()):
             return result
         return self._mended(result)
-
-    def _rounds(self, stage: Stage) -> bool:
-        if stage.kind == "map":
-            return ELEMENTWISE[stage.step].rounds and stage not in self.whole
-        return stage.step in ("sum", "dot", "prod") and stage not in self.whole
 
     def _sane(self, variance: Array) -> Array:
         return self.xp.where(self.xp.isfinite(variance), variance, 0.0)
@@ -204,9 +195,13 @@ class Variances:
 
     def _summation(self, stage: Stage, count: Any, value: Array, magnitude: Array) -> Array:
         """The variance that adding `count` terms adds; `magnitude` sums their sizes."""
-        unit = self._unit if stage.format is None else stage.format.unit_roundoff
+        unit = self._unit
         run = count if stage.kind == "scan" else np.minimum(count, _LONGEST_DRIFT)
         return (count * (unit / 4) ** 2) * magnitude**2 + (run * (unit / 16) * value) ** 2
+
+    def _narrow_total(self, fmt: Format, count: Any, value: Array, squares: Array) -> Array:
+        """Of rounding a running total after each term. `squares` sums the terms' squares."""
+        return (count * (fmt.epsilon / 4) ** 2) * (squares / 2 + value**2 / 3)
 
     def _combined(
         self, stage: Stage, value: Array, x: Spread, count: Any, over: Callable[[str, Array], Array]
@@ -226,6 +221,8 @@ class Variances:
         if stage in self.whole and not bool((abs(value) > 1 / self._unit).any()):
             return Spread(value, total(inherited, common))
         own = self._summation(stage, count, value, over("sum", abs(x.value)))
+        if stage.format is not None:
+            own = own + self._narrow_total(stage.format, count, value, over("sum", x.value**2))
         return Spread(value, total(inherited, common, own, self._aligned(stage.args[0], value)))
 
     def _aligned(self, terms: Stage, value: Array) -> Array | None:
@@ -305,6 +302,10 @@ class Variances:
                 parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
             if operand_type is not None and operand_type.dtype.itemsize == 1:
                 parts.append((magnitude * 2.0**-12) ** 2)  # and keep few bits of float8 sums
+        if stage.format is not None:
+            parts.append(
+                self._narrow_total(stage.format, count, value, over(a.value**2, b.value**2))
+            )
         return Spread(value, total(*parts))
 
 

@@ -12,7 +12,7 @@ from numtoolkit._case.destination import Destination
 from numtoolkit._case.file import read_case, to_record
 from numtoolkit._case.parameters import checked_parameters, checked_tolerance, plain
 from numtoolkit._case.plan import Plan, make_plan
-from numtoolkit._causes import CAUSES
+from numtoolkit._causes import ALL_CAUSES
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
@@ -202,7 +202,7 @@ class Case:
     @property
     def _bisected_for(self) -> str | None:
         """The cause that a larger case showed, if this one was cut from it."""
-        return cause if (cause := self.origin.get("bisected_for")) in CAUSES else None
+        return cause if (cause := self.origin.get("bisected_for")) in ALL_CAUSES else None
 
     @property
     def _is_modelled(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from numtoolkit._case.geometry import uses_axis
-from numtoolkit._causes import CAUSES
+from numtoolkit._causes import ALL_CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
@@ -109,6 +109,6 @@ def checked_causes(allow: object) -> tuple[str, ...]:
         raise InputError(f"allow={allow!r} must list causes, as in ['narrow_intermediate'].")
     causes = list(listed)
     for cause in causes:
-        if cause not in CAUSES:
-            raise unknown("cause in `allow`:", cause, sorted(CAUSES))
+        if cause not in ALL_CAUSES:
+            raise unknown("cause in `allow`:", cause, sorted(ALL_CAUSES))
     return tuple(sorted(set(causes)))

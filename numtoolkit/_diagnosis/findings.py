@@ -157,7 +157,7 @@ def _asides(check: Check) -> Iterator[str]:
             "clamp=True."
         )
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
-    if printed := list(case._plan.problem.uncertainty):
+    if printed := list((errors._problem if check._outputs else case._plan.problem).uncertainty):
         if case._plan.problem.working is FLOAT64:
             yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
         yield (

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._diagnosis import findings, replay_findings, unit_findings
 from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
+from numtoolkit._diagnosis.programs import findings as program_findings
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
@@ -26,8 +28,12 @@ def investigate_case(
     if seconds is None:
         seconds = max(DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
 
-    search = partial(replay_findings.find, kernel=kernel, seconds=seconds)
-    found = [*findings.stray_writes(check), *unit_findings.find(case, check, search, explains)]
+    found = list(findings.stray_writes(check))
+    if isinstance(case, FunctionCase):
+        found += program_findings.find(case, check, seconds)
+    else:
+        search = partial(replay_findings.find, kernel=kernel, seconds=seconds)
+        found += unit_findings.find(case, check, search, explains)
     finding = findings.gravest(check, found)
 
     finding = replace(

@@ -3,6 +3,7 @@
 import math
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.main_pass import bias_if_usual
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import FLOAT32
@@ -19,6 +20,8 @@ _ONE_SIDED = 0.85
 
 def is_plainly_accurate(case: Case) -> bool:
     """If so, an investigation would say `rounding`. If not, it still may."""
+    if isinstance(case, FunctionCase):  # whose check is all that a healthy output needs
+        return False
     if case.destination is not None and len(stray_addresses(case.destination)):
         return False
     return all(looks_healthy(plan.problem) for plan in (case._plan, case._index_plan) if plan)

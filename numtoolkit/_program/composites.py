@@ -8,10 +8,12 @@ import numpy as np
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._program import build
 from numtoolkit._program.build import Axes, contract, reduce, reshape, squeeze
-from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast
+from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast, walk
+from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import is_typed_as
 
 Labels = Sequence[Hashable]
+_ARGUMENT = "@argument"
 
 
 def einsum(a: Stage, a_labels: Labels, b: Stage, b_labels: Labels, result: Labels) -> Stage:
@@ -243,3 +245,20 @@ def position_of(
     keys = apply("where", apply("same", x, x), -x if step == "max" else x, -math.inf)
     first = build.rank(keys, axis, 1, ties)
     return first if keep else squeeze(first, axis)
+
+
+def slope(step: str, x: Stage) -> Stage:
+    """The derivative of an activation, marked so that a search can put another's in its place."""
+    x = Stage("map", (x,), x.shape, "copy", name=_ARGUMENT)
+    if step == "silu":  # as kernels write it, so that its terms can be left out
+        gate = apply("sigmoid", x)
+        found = gate * (1 + x * (1 - gate))
+    else:
+        found = ELEMENTWISE[step].slopes[0](apply, apply(step, x), x)
+    return Stage("map", (broadcast(found, x.shape),), x.shape, "copy", name=step)
+
+
+def argument_of(marked: Stage) -> Stage:
+    """The `x` that `slope` was given."""
+    inner = walk([marked], stop=lambda stage: stage.name == _ARGUMENT)
+    return next(stage.args[0] for stage in inner if stage.name == _ARGUMENT)

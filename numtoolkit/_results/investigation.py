@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
+from numtoolkit._program.stages import Origin
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
 from numtoolkit._results.hypothesis import Hypothesis
@@ -72,6 +73,8 @@ class Investigation:
     audit: Audit | None = None  # given a tolerance
     _: KW_ONLY
     allowed: tuple[str, ...] = ()  # the causes in the case's `allow` that the output shows
+    output: str | None = None  # of a function with several, the one that this is about
+    step: Origin | None = None  # the step of a function that is at fault
     _check: Check
     _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
     _model: Hypothesis | None = None  # the one that `replay` is the share of
@@ -118,6 +121,7 @@ class Investigation:
         facts |= {name: getattr(self, name) for name in names}
         facts |= {
             "causes": self.causes,
+            "step": self.step and asdict(self.step),
             "alternatives": [asdict(alternative) for alternative in self.alternatives],
             "expected": self.expected and asdict(self.expected),
             "audit": self.audit and asdict(self.audit),

@@ -19,7 +19,7 @@ from numtoolkit._floats.rounding import round_to
 from numtoolkit._importers.pytorch import unruled
 from numtoolkit._importers.pytorch.rules import COMPARISONS, RULES
 from numtoolkit._importers.pytorch.tensors import Slot, Traced, dtype_of, layout_of
-from numtoolkit._importers.pytorch.views import VIEWS, merged
+from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
 from numtoolkit._program import composites
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at
@@ -103,6 +103,8 @@ class Tracer(TorchDispatchMode):
             return self._in_place(func, twin, args, kwargs)
         if name in VIEWS and func is not aten.view.dtype:
             return self._view(func, args, kwargs, lambda x: VIEWS[name](x, *args[1:], **kwargs))
+        if name in PIECES:
+            return self._decomposed(func, PIECES[name], args, kwargs)
         if name in unruled.MOVES and func.is_view:
             return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
         if name in _TAKE_MASKS and any(_is_mask(index) for index in args[1]):

@@ -96,12 +96,6 @@ def _through(step: str, grad: Stage, y: Stage, x: Stage) -> Stage:
     return result
 
 
-def _silu_backward(grad: Stage, x: Stage) -> Stage:
-    gate = apply("sigmoid", x)
-    result: Stage = grad * (gate * (1 + x * (1 - gate)))
-    return result
-
-
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "mv", "dot", "vdot", "_int_mm"), composites.matmul),
     "bmm": _bmm,
@@ -122,8 +116,10 @@ RULES: dict[str, Callable[..., Any]] = {
         grad - apply("exp", y) * build.reduce("sum", broadcast(grad, y.shape), dim)
     ),
     "gelu": lambda x, approximate="none": apply(_gelu(approximate), x),
-    "gelu_backward": lambda grad, x, approximate="none": _through(_gelu(approximate), grad, x, x),
-    "silu_backward": _silu_backward,
+    "gelu_backward": lambda grad, x, approximate="none": (
+        grad * composites.slope(_gelu(approximate), x)
+    ),
+    "silu_backward": lambda grad, x: grad * composites.slope("silu", x),
     "sigmoid_backward": lambda grad, y: _through("sigmoid", grad, y, y),
     "tanh_backward": lambda grad, y: _through("tanh", grad, y, y),
 }

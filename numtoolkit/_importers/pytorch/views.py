@@ -1,6 +1,7 @@
 """ATen's views, and what writing through one does to the tensor that it shows."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from numtoolkit._program import build, composites
@@ -73,3 +74,19 @@ def written(name: str) -> Callable[..., Stage]:
         return merged(name, lambda x: VIEWS[name](x, *args), args, whole, part)
 
     return rule
+
+
+def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> list[Any]:
+    length = x.shape[dim]
+    is_even = isinstance(sizes, int)
+    starts = list(range(0, max(length, 1), sizes or 1) if is_even else accumulate([0, *sizes[:-1]]))  # type: ignore[arg-type,index]
+    return [x.narrow(dim, start, stop - start) for start, stop in pairwise([*starts, length])]
+
+
+# Those that give several views, as calls on tensors.
+PIECES: dict[str, Callable[..., list[Any]]] = {
+    **dict.fromkeys(
+        ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split
+    ),
+    "unbind": lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
+}

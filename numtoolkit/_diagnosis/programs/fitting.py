@@ -1,0 +1,56 @@
+"""Fit the one number of a family of changes to an output."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from numtoolkit._hypotheses.programs.change import Change, Fit
+from numtoolkit._hypotheses.programs.sampled_output import FAR
+
+_MOST_STEPS = 8
+_LEAST_GAIN = 0.2  # the share of the squared error that a first step must promise to remove
+_NEAR = 0.15  # of the way from the right value, within which a usual mistake is worth a try
+_NATS_A_DIGIT = 1.2
+
+Residuals = Callable[[Change], np.ndarray]
+
+
+def fitted(fit: Fit, residuals: Residuals, unchanged: np.ndarray) -> Iterator[Change]:
+    """The usual mistakes near the best number, and then that number, to more and more digits."""
+    best = _least_squares(lambda value: residuals(fit.make(value)), fit.start, unchanged)
+    # A gross mistake can be out of a fit's reach, or make NaN of everything on the way.
+    for value in (value for value in fit.usual if value != fit.start):
+        is_near = best is not None and abs(value - best) <= _NEAR * abs(value - fit.start)
+        if is_near or (value in (0, 1, -fit.start) and fit.start not in (0, 1)):
+            yield replace(fit.make(value), rarity=fit.rarity)
+    if best is not None:
+        rounded = {float(f"{best:.{digits}g}"): digits for digits in (8, 6, 4, 3, 2, 1)}
+        for value, digits in rounded.items():
+            if value != fit.start:
+                yield replace(fit.make(value), rarity=fit.rarity + 1 + _NATS_A_DIGIT * digits)
+
+
+def _least_squares(
+    residuals: Callable[[float], np.ndarray], start: float, here: np.ndarray
+) -> float | None:
+    """By Gauss and Newton's method, with steps halved while they do not help."""
+    value, first = start, float(np.sum(here**2))
+    for turn in range(_MOST_STEPS):
+        nudge = 1e-4 * (abs(value) or 1)
+        slope = (residuals(value + nudge) - here) / nudge
+        usable = abs(here) < FAR
+        along, length = np.sum(slope * here, where=usable), np.sum(slope**2, where=usable)
+        if not length or (not turn and along**2 < _LEAST_GAIN * length * np.sum(here[usable] ** 2)):
+            return None
+        step = float(-along / length)
+        if along**2 < 0.01 * length:  # far below one deviation
+            break
+        for _ in range(4):
+            if np.sum((there := residuals(value + step)) ** 2) < np.sum(here**2):
+                value, here = value + step, there
+                break
+            step /= 2
+        else:
+            break
+    return value if np.sum(here**2) < first / 2 else None

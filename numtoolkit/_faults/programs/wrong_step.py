@@ -1,0 +1,134 @@
+"""The kernel does another step, or does two in the other order."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at
+from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.words import formula
+from numtoolkit._program import composites
+from numtoolkit._program.stages import Stage, apply, broadcast
+from numtoolkit._program.steps import ACTIVATIONS
+from numtoolkit._program.structure import steadied, unviewed
+
+_OTHERS = {
+    **dict.fromkeys(ACTIVATIONS, ACTIVATIONS),
+    **{"add": ("sub", "mul"), "sub": ("add",), "mul": ("div", "add"), "div": ("mul",)},
+    **{"sqrt": ("rsqrt",), "rsqrt": ("sqrt",), "sin": ("cos",), "cos": ("sin",)},
+    **{"maximum": ("minimum",), "minimum": ("maximum",), "square": ("abs",), "abs": ("square",)},
+    **{"exp": ("expm1",), "expm1": ("exp",), "log": ("log1p",), "log1p": ("log",)},
+    **{"erf": ("tanh",), "neg": ("copy",)},
+}
+_QUICK_GELU = 1.702
+_LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
+
+
+def _propose(sampled: SampledOutput) -> Iterator[Change]:
+    for group in sampled.sites(sampled.computes):
+        if steadied(group[0]) is None:
+            yield from _other_steps(group)
+            yield from _other_orders(group)
+    yield from _other_activations(sampled)
+    yield from _other_inputs(sampled)
+
+
+def _is_scale(stage: Stage) -> bool:
+    return stage.is_map("mul", "div") and min(unviewed(a).size for a in stage.args) < stage.size
+
+
+def _other_steps(group: list[Stage]) -> Iterator[Change]:
+    first = group[0]
+    if first.kind == "reduce":
+        for other in {"sum", "max", "min"} - {first.step}:
+            detail = f"{formula(first)} is a {other} in the kernel"
+            yield at(group, lambda s, other=other: s.but(step=other), detail, 5)
+    for other in _OTHERS.get(first.step, ()) if first.kind == "map" else ():
+        is_inverted = other in ("mul", "div") and _is_scale(first)  # a wrong scale
+        if other != first.step and not is_inverted:
+            detail = f"the kernel has {formula(first.but(step=other))} for {formula(first)}"
+            rarity = 1.5 if other in ACTIVATIONS else 3
+            yield at(group, lambda s, other=other: s.but(step=other), detail, rarity)
+    if first.is_map("sub", "div", "pow"):
+        detail = f"the operands of {formula(first)} are swapped"
+        yield at(group, lambda s: s.but(args=s.args[::-1]), detail, 3)
+    if first.is_map("gelu", "gelu_tanh"):
+        detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {formula(first)}"
+        yield at(group, lambda s: s.args[0] * apply("sigmoid", s.args[0] * _QUICK_GELU), detail, 2)
+
+
+def _other_activations(sampled: SampledOutput) -> Iterator[Change]:
+    """In a backward pass, an activation and its slope change together."""
+    slopes = [s for s in sampled.stages if s.is_map("copy") and s.name in ACTIVATIONS]
+    for name in {slope.name for slope in slopes}:
+        own = [slope for slope in slopes if slope.name == name]
+        for other in (other for other in ACTIVATIONS if other != name):
+            edit = partial(_slope_of, other)
+            change = at(
+                own, edit, f"the kernel has the gradient of {other} for that of {name}", 1.5
+            )
+            yield change
+            if values := [stage for stage in sampled.stages if stage.is_map(name)]:
+                both = dict.fromkeys(values, lambda s, other=other: s.but(step=other))
+                yield replace(change, edits={**change.edits, **both})
+
+
+def _slope_of(step: str, slope: Stage) -> Stage:
+    return composites.slope(step, composites.argument_of(slope))
+
+
+def _other_orders(group: list[Stage]) -> Iterator[Change]:
+    first = group[0]
+    for path in (path for path in paths_from(first, _LONGEST_MOVE) if len(path) > 1):
+        steps = followed(first, path)[:-1]
+        if any(stage.shape != first.shape for stage in steps) or steadied(steps[-1]):
+            continue
+        count = len(steps)
+        orders = {(*range(1, count), 0), (count - 1, *range(count - 1))}
+        for order in orders if len({_family(stage) for stage in steps}) > 1 else ():
+            edit = partial(_reordered, path, order)
+            detail = f"the kernel has {formula(edit(first))} for {formula(first)}"
+            yield at(group, edit, f"{detail}, with the steps in another order", 1.5 + 0.5 * count)
+
+
+def _family(stage: Stage) -> str:
+    """Steps of one family give the same in any order."""
+    return {"sub": "add", "div": "mul"}.get(stage.step, stage.step)
+
+
+def _reordered(path: Path, order: tuple[int, ...], stage: Stage) -> Stage:
+    """`order` lists the steps from the last to the first."""
+    *steps, result = followed(stage, path)
+    result = broadcast(result, stage.shape)
+    for turn in reversed(order):
+        args = list(steps[turn].args)
+        args[path[turn]] = result
+        result = steps[turn].but(args=tuple(args))
+    return result
+
+
+def _other_inputs(sampled: SampledOutput) -> Iterator[Change]:
+    known = {stage.name: stage for stage in sampled.tensors}
+    for stage in sampled.problem.program.stages:
+        if stage.kind == "input":
+            known.setdefault(stage.name, stage)
+    for a, b in itertools.permutations(known.values(), 2):
+        if a.shape != b.shape or a not in sampled.readers or a.size < 2:
+            continue
+        origin = next((s.origin for s in sampled.readers[a]), None)
+        yield Change(f"`{b.name}` is used in place of `{a.name}`", {a: lambda _, b=b: b}, 4, origin)
+        if a.name < b.name and b in sampled.readers:
+            swap: dict[Stage, Edit] = {a: lambda _, b=b: b, b: lambda _, a=a: a}
+            fix = "Check the order of the kernel's arguments."
+            yield Change(f"`{a.name}` and `{b.name}` are swapped", swap, 2, origin, fix)
+
+
+FAULT = ProgramFault(
+    "wrong_step",
+    "wrong",
+    "Make the kernel do that step as the function does; or, if its way is meant, change the "
+    "function.",
+    _propose,
+)

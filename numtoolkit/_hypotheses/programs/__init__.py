@@ -1,0 +1,1 @@
+"""What the faults of programs are written with."""

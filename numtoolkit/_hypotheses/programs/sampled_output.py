@@ -1,0 +1,181 @@
+"""One failing output of a program, with a part of it on which a change is quick to try."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import Level, Spread, Values
+from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.programs import boxes
+from numtoolkit._engine.programs.boxes import Box
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.rounding import spacing
+from numtoolkit._measure.pattern import Pattern, find_pattern
+from numtoolkit._program.stages import Stage, walk
+from numtoolkit._program.structure import whole_numbers
+from numtoolkit._results.comparison import Comparison
+
+SAMPLE = 1 << 11  # elements of the output
+_SMALLEST_SAMPLE = 1 << 7
+_QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is worth having
+_MOST_REMEMBERED = 1 << 26
+_MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
+FAR = 1e6  # deviations; where NaN is from a number
+
+
+class Part:
+    """A box of an output, and the scale on which a model's errors there are measured."""
+
+    def __init__(self, problem: ProgramProblem, output: str, level: Level, box: Box) -> None:
+        self.box, self.format = box, problem.format_of(output)
+        self.actual = np.asarray(problem.actual[output][boxes.slices(box)]).astype(np.float64)
+        spread = problem.spread(problem.stage_of(output), level, box)
+        self.truth = spread.value
+        self.deviation = self.deviation_of(spread)
+        self.failing = abs(self.residuals(self.truth)) > 4
+        # Where the kernel computes something else, its rounding errors are not the function's.
+        finite = np.isfinite(self.truth) & np.isfinite(self.actual)
+        if finite.any() and not self.format.is_integer:
+            own, size = np.median(self.deviation[finite]), np.mean(abs(self.truth[finite]))
+            moved = np.where(finite, abs(self.actual - self.truth), 0)
+            grown = np.hypot(self.deviation, moved * min(own / size if size else 0, 0.02))
+            self.deviation = np.where(self.truth == 0, np.maximum(grown, own), grown)
+
+    def deviation_of(self, spread: Spread) -> np.ndarray:
+        """With the output's own rounding."""
+        step = spacing(np.nan_to_num(self.actual, posinf=0, neginf=0), self.format)
+        variance = 0 if spread.variance is None else spread.variance
+        return np.asarray(np.sqrt(variance + step**2 / (100 if self.format.is_integer else 12)))
+
+    def residuals(self, value: np.ndarray, deviation: np.ndarray | None = None) -> np.ndarray:
+        """The kernel's distance from a model's values, in deviations."""
+        scale = self.deviation if deviation is None else deviation
+        apart = np.clip((self.actual - value) / scale, -FAR, FAR)
+        if not (is_finite := np.isfinite(self.actual)).all():
+            overflows = np.sign(value) * np.where(abs(value) > self.format.largest, np.inf, 1)
+            alike = same_value(self.actual, overflows if self.format.has_infinity else value)
+            apart = np.where(is_finite, apart, np.where(alike, 0, FAR))
+        return np.asarray(np.nan_to_num(apart, nan=FAR))
+
+
+class SampledOutput:
+    def __init__(
+        self, problem: ProgramProblem, output: str, level: Level, errors: Comparison
+    ) -> None:
+        self.problem, self.output, self.level, self.errors = problem, output, level, errors
+        self.root = problem.stage_of(output)
+        self.stages = walk([self.root])
+        self.whole = whole_numbers(self.stages)
+        self.format = problem.format_of(output)
+        evaluator, size = Evaluator(problem.inputs, Values()), SAMPLE
+        while True:
+            box = self._box_around(self._typical_failure, size)
+            work = sum(map(boxes.volume, evaluator.demands(self.root, box).values()))
+            smaller = evaluator.demands(
+                self.root, self._box_around(self._typical_failure, size // 2)
+            )
+            saves = sum(map(boxes.volume, smaller.values())) < 0.8 * work
+            if work <= _QUICK or size <= _SMALLEST_SAMPLE or not saves:
+                break
+            size //= 2
+        self._size, self.part = size, Part(problem, output, level, box)
+        remembers = work <= _MOST_REMEMBERED
+        self._evaluator = evaluator.remembering(self.root, box) if remembers else evaluator
+
+    @cached_property
+    def _typical_failure(self) -> int:
+        """Of those that the check kept, one with many neighbours."""
+        suspects = np.array(sorted(self.errors._summary.suspects))
+        return int(suspects[(abs(suspects[:, None] - suspects) < SAMPLE // 2).sum(1).argmax()])
+
+    def _box_around(self, flat_index: int, size: int) -> Box:
+        index = [int(i) for i in np.unravel_index(flat_index, self.root.shape)]
+        return boxes.around(self.root.shape, index, size)
+
+    @cached_property
+    def other_parts(self) -> list[Part]:
+        """At the first and last failures, and at both ends of the output."""
+        suspects = self.errors._summary.suspects
+        places = min(suspects), max(suspects), 0, self.root.size - 1
+        found = dict.fromkeys(self._box_around(place, self._size) for place in places)
+        return [Part(self.problem, self.output, self.level, b) for b in found if b != self.part.box]
+
+    def predict(self, root: Stage, part: Part | None = None) -> np.ndarray:
+        return np.asarray(self._evaluator(root, (part or self.part).box).value)
+
+    def value(self, stage: Stage) -> np.ndarray:
+        """The true values of what the sample needs of a stage; none if those were not kept."""
+        known = self._evaluator.known.get(stage)
+        return np.zeros(0) if known is None else np.asarray(known[1].value).astype(np.float64)
+
+    def sites(self, wanted: Callable[[Stage], bool]) -> Iterator[list[Stage]]:
+        """The wanted stages singly, and together those that one line makes, as in a loop."""
+        groups = defaultdict(list)
+        for stage in filter(wanted, self.stages):
+            groups[stage.origin, stage.kind, stage.step].append(stage)
+        for group in groups.values():
+            if len(group) <= _MOST_TRIED_SINGLY:
+                yield from ([stage] for stage in group)
+            if len(group) > 1:
+                yield group
+
+    def computes(self, stage: Stage) -> bool:
+        """Whether it is arithmetic on the data, and not on positions or truth values."""
+        return stage.kind in ("map", "reduce", "contract", "scan", "scatter") and (
+            stage not in self.whole or self.format.is_integer or stage in self.carries_data
+        )
+
+    @cached_property
+    def readers(self) -> dict[Stage, list[Stage]]:
+        found: dict[Stage, list[Stage]] = {stage: [] for stage in self.stages}
+        for stage in self.stages:
+            for arg in set(stage.args):
+                found[arg].append(stage)
+        return found
+
+    @cached_property
+    def carries_data(self) -> set[Stage]:
+        """The stages that reach the output otherwise than as a condition or an index."""
+        found = {self.root}
+        for stage in reversed(self.stages):
+            if stage in found:
+                is_indexed = stage.kind in ("gather", "scatter")
+                found |= set(stage.args[stage.is_map("where") : 1 if is_indexed else None])
+        return found
+
+    @cached_property
+    def tensors(self) -> list[Stage]:
+        """The inputs and weights."""
+        return [s for s in self.stages if s.kind == "input" or (s.kind == "table" and s.name)]
+
+    @cached_property
+    def is_gross(self) -> bool:
+        """Whether the errors are too large for any rounding."""
+        part = self.part
+        error, size = abs(part.actual - part.truth)[part.failing], abs(part.truth[part.failing])
+        return bool(
+            error.size and not np.median(error) < 0.5 * max(size.mean(), np.mean(abs(part.truth)))
+        )
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        return find_pattern(self.errors._problem, self.root.shape)
+
+    @cached_property
+    def outside(self) -> np.ndarray:
+        """Which elements of the whole output fail."""
+        found = collect(self.errors._problem, lambda judged: judged.outside, bool)
+        return found.reshape(self.root.shape)
+
+    @cached_property
+    def actual(self) -> np.ndarray:
+        return np.asarray(self.problem.actual[self.output])
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """The whole output's."""
+        return self.errors._problem.inputs["@value"].on_host()  # type: ignore[union-attr]

@@ -1,0 +1,57 @@
+"""Stages as a finding names them."""
+
+import math
+from collections.abc import Sequence
+
+from numtoolkit._program.stages import Stage
+from numtoolkit._program.steps import ELEMENTWISE
+from numtoolkit._program.structure import number_in, steadied, unviewed
+from numtoolkit._wording import listing
+
+_LONGEST = 56  # characters
+_BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square": 4}
+
+
+def formula(stage: Stage) -> str:
+    """In backticks, down to the inputs, or as far as is short."""
+    texts = (_formula(stage, depth)[0] for depth in (6, 5, 4, 3, 2))
+    return f"`{next((t for t in texts if len(t) <= _LONGEST), _formula(stage, 1)[0])}`"
+
+
+def _formula(stage: Stage, depth: int) -> tuple[str, int]:
+    """The text, and how tightly it binds."""
+    stage = unviewed(stage)
+    if stage.kind == "number":
+        return f"{stage.value:.6g}", 5
+    if stage.kind in ("input", "table", "opaque", "positions"):
+        return stage.name or ("position" if stage.kind == "positions" else "table"), 5
+    if not depth:
+        return "…", 5
+    args = [arg for arg in stage.args if stage.kind != "concatenate" or number_in(arg) is None]
+    if steadied(stage) is not None:
+        return f"{_formula(args[0], depth - 1)[0]} - max", 1
+    parts = [_formula(arg, depth - 1) for arg in args[:3]]
+    binding = 2 if stage.kind == "contract" else _BINDING.get(stage.step, 0)
+    texts = [
+        f"({text})" if own < binding + (place > 0 and stage.step != "add") else text
+        for place, (text, own) in enumerate(parts)
+    ]
+    if stage.kind == "contract":
+        return " @ ".join(texts), 2
+    if stage.kind == "map":
+        template = ELEMENTWISE[stage.step].template
+        return template.format(*texts), binding or (5 if template.endswith(")") else 0)
+    if stage.kind == "concatenate":
+        return parts[0] if len(parts) == 1 else (f"cat({', '.join(texts)})", 5)
+    names = {"scan": f"cum{stage.step}", "convert": str(stage.format), "rank": "argsort"}
+    name = names.get(stage.kind, f"scatter_{stage.step}" if stage.kind == "scatter" else stage.step)
+    return f"{name}({texts[0]})", 5
+
+
+def names_of(tensors: Sequence[Stage]) -> str:
+    """With the verb that follows."""
+    return f"{listing([formula(one) for one in tensors])} {'are' if tensors[1:] else 'is'}"
+
+
+def constant(value: float, usual: str = "") -> str:
+    return usual or ("inf" if value == math.inf else f"{value:.6g}")
