@@ -1,7 +1,7 @@
 """Make stages. Axes may be negative, and a wrong shape is a ValueError, as in NumPy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -108,9 +108,28 @@ def sliced(x: Stage, axis: int, part: slice) -> Stage:
     picked = range(*part.indices(x.shape[axis]))
     if picked == range(x.shape[axis]):
         return x
+    if picked and picked.step == 1 and x.kind == "concatenate" and x.axis == axis % x.ndim:
+        return concatenate(list(_parts_within(x, picked)), axis)
     if picked.step == 1:
         return take(x, positions(len(picked), start=picked.start), axis)
     return take(x, np.array(picked), axis)
+
+
+def selected(x: Stage, axis: int, index: int) -> Stage:
+    start = range(x.shape[axis])[index]
+    return squeeze(sliced(x, axis, slice(start, start + 1)), axis)
+
+
+def _parts_within(joined: Stage, picked: range) -> Iterator[Stage]:
+    stop = 0
+    for part in joined.args:
+        start, stop = stop, stop + part.shape[joined.axis]
+        if picked.start <= start and stop <= picked.stop:
+            yield part
+        elif picked.start < stop and start < picked.stop:
+            yield sliced(
+                part, joined.axis, slice(max(picked.start - start, 0), picked.stop - start)
+            )
 
 
 def concatenate(parts: Sequence[Stage], axis: int) -> Stage:

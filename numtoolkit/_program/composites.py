@@ -8,6 +8,7 @@ import numpy as np
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._program import build
 from numtoolkit._program.build import Axes, contract, reduce, reshape, squeeze
+from numtoolkit._program.extents import is_within
 from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast, walk
 from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import is_typed_as
@@ -89,7 +90,9 @@ def triangle(x: Stage, diagonal: int, lower: bool) -> Stage:
 
 def wrapped(index: Stage, length: int) -> Stage:
     """An index in which negative numbers count from the end."""
-    return apply("where", index < 0, index + length, index)
+    return (
+        index if is_within(index, 0, math.inf) else apply("where", index < 0, index + length, index)
+    )
 
 
 def _flat_index(x: Stage, indices: Sequence[Stage]) -> tuple[Stage, Stage]:

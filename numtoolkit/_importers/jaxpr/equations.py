@@ -135,7 +135,7 @@ class Reader:
         self._count(len(turns) * len(body.eqns), at)
         self._steps -= len(turns) * len(body.eqns)  # they are counted as they are read
         for turn in reversed(turns) if params["reverse"] else turns:
-            now = [build.squeeze(build.sliced(x, 0, slice(turn, turn + 1)), 0) for x in xs]
+            now = [build.selected(x, 0, turn) for x in xs]
             results = self.run(body, [*consts, *carry, *now], at)
             carry, rows[turn] = results[:carried], results[carried:]
         if not turns:

@@ -10,6 +10,7 @@ import numpy as np
 
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import clamped, is_within
+from numtoolkit._program.indexing import spliced
 from numtoolkit._program.stages import NEW, Stage, apply, arrange, as_stage, broadcast, compact
 from numtoolkit._program.structure import number_in
 
@@ -42,7 +43,7 @@ def _picks(x: Stage, indices: Stage, sizes: Sequence[int], numbers: Sequence[Any
     for axis in picked:
         index, last = as_stage(0), x.shape[axis] - sizes[axis]
         if axis in mapped:
-            index = _column(indices, mapped.index(axis))
+            index = build.selected(indices, -1, mapped.index(axis))
             index = arrange(index, [outer.index(p) if p in outer else NEW for p in range(ndim)])
             tests += [] if is_within(index, 0, last) else [index >= 0, index <= last]
             index = clamped(index, 0, last)
@@ -51,13 +52,6 @@ def _picks(x: Stage, indices: Stage, sizes: Sequence[int], numbers: Sequence[Any
         flat = index if flat is None else flat * x.shape[axis] + index
     is_inside = reduce(partial(apply, "and"), tests) if tests else None
     return _Picks(kept, picked, compact(flat or as_stage(0), ndim), is_inside)
-
-
-def _column(indices: Stage, place: int) -> Stage:
-    is_joined = indices.kind == "concatenate" and indices.axis == indices.ndim - 1
-    if is_joined and len(indices.args) == indices.shape[-1]:
-        return build.squeeze(indices.args[place], -1)
-    return build.squeeze(build.sliced(indices, -1, slice(place, place + 1)), -1)
 
 
 def _gather(
@@ -131,10 +125,7 @@ def _dynamic_update_slice(x: Stage, update: Stage, *starts: Stage, **_: Any) -> 
     band = _dynamic_slice(x, *starts, slice_sizes=build.with_length(x.shape, axis, size))
     band = _dynamic_update_slice(band, update, *starts)
     if (first := _known(start, length - size)) is not None:
-        before, after = (
-            build.sliced(x, axis, p) for p in (slice(first), slice(first + size, None))
-        )
-        return build.concatenate([before, band, after], axis)
+        return spliced(x, band, axis, first)
     offset = build.positions(length) - clamped(start, 0, length - size)
     is_new = build.along(apply("and", offset >= 0, offset < size), axis, x.ndim)
     return apply("where", is_new, build.take(band, clamped(offset, 0, size - 1), axis), x)

@@ -120,7 +120,7 @@ def _split(x: Stage, sizes: Sequence[int], axis: int, **_: Any) -> list[Stage]:
 
 
 def _unstack(x: Stage, axis: int, **_: Any) -> list[Stage]:
-    return [build.squeeze(part, axis) for part in _split(x, [1] * x.shape[axis], axis)]
+    return [build.selected(x, axis, index) for index in range(x.shape[axis])]
 
 
 def _pad(x: Stage, fill: Stage, padding_config: Any, **_: Any) -> Stage:

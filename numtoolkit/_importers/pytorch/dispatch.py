@@ -18,8 +18,9 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._importers.pytorch import unruled
 from numtoolkit._importers.pytorch.rules import COMPARISONS, RULES
-from numtoolkit._importers.pytorch.tensors import Slot, Traced, dtype_of, layout_of
+from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
+from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
 from numtoolkit._program import composites
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at

@@ -3,37 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Operand, Stage, arrange, as_stage, broadcast
+from numtoolkit._program.indexing import Indices, assigned, indexed
+from numtoolkit._program.stages import Operand, Stage, as_stage
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
-Indices = Sequence[Stage | None]
-
-
-def _fronted(x: Stage, indices: Indices) -> tuple[list[int], list[Stage], list[int]]:
-    """The order that puts the indexed axes first, their indices, and the result's own order."""
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    given = [index for index in indices if index is not None]
-    count = len(np.broadcast_shapes(*(index.shape for index in given)))
-    ahead = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # neighbours keep their place
-    rest = range(count + ahead, count + x.ndim - len(axes))
-    result = [*range(count, count + ahead), *range(count), *rest]
-    return [*axes, *(axis for axis in range(x.ndim) if axis not in axes)], given, result
-
-
-def _index(x: Stage, indices: Indices) -> Stage:
-    order, given, result = _fronted(x, indices)
-    return arrange(composites.pick(arrange(x, order), given), result)
 
 
 def _index_put(x: Stage, indices: Indices, values: Stage, accumulate: bool = False) -> Stage:
-    order, given, result = _fronted(x, indices)
-    sent = arrange(broadcast(values, _index(x, indices).shape), np.argsort(result).tolist())
-    changed = composites.put(arrange(x, order), given, sent, "sum" if accumulate else None)
-    return arrange(changed, np.argsort(order).tolist())
+    return assigned(x, indices, values, "sum" if accumulate else None)
 
 
 def _cut_to(x: Stage, shape: Sequence[int], but: int | None = None) -> Stage:
@@ -67,8 +46,8 @@ def _index_select(x: Stage, dim: int, index: Stage) -> Stage:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "index": _index,
-    "_unsafe_index": _index,
+    "index": indexed,
+    "_unsafe_index": indexed,
     "index_put": _index_put,
     "_unsafe_index_put": _index_put,
     "_index_put_impl": lambda x, at, values, accumulate=False, unsafe=False: _index_put(

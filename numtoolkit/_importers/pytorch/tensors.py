@@ -1,7 +1,5 @@
 """Tensors that hold a stage in place of values, and the way between the two."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,31 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin, refusal
-from numtoolkit._program.stages import Stage, written_at
-
-
-@dataclass(eq=False)
-class Slot:
-    """What a tensor holds now. A view reads and writes through its `parent`."""
-
-    stage: Stage
-    parent: "Slot | None" = None
-    show: Callable[[Stage], Stage] | None = None  # the view of the parent's stage
-    merge: Callable[[Stage, Stage], Stage] | None = None  # the parent's, with a new view in it
-    seen: Stage | None = None  # the parent's stage that `stage` was made from
-
-    def read(self) -> Stage:
-        if self.parent and self.show and (current := self.parent.read()) is not self.seen:
-            with written_at(self.stage.origin):
-                self.stage, self.seen = self.show(current), current
-        return self.stage
-
-    def write(self, stage: Stage) -> None:
-        self.stage = stage
-        if self.parent and self.merge:
-            self.parent.write(self.merge(self.parent.read(), stage))
-            self.seen = self.parent.read()
 
 
 class Traced(torch.Tensor):

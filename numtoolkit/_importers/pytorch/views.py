@@ -4,19 +4,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from numtoolkit._program import build, composites
+from numtoolkit._importers.slots import Show, written_through
+from numtoolkit._program import build, indexing
 from numtoolkit._program.stages import Stage, arrange, broadcast
-
-Show = Callable[[Stage], Stage]
 
 
 def _slice(x: Stage, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Stage:
     return build.sliced(x, dim, slice(start, end, step))
-
-
-def _select(x: Stage, dim: int, index: int) -> Stage:
-    start = index % x.shape[dim]
-    return build.squeeze(_slice(x, dim, start, start + 1), dim)
 
 
 def _expand(x: Stage, size: Sequence[int], implicit: bool = False) -> Stage:
@@ -33,7 +27,7 @@ VIEWS: dict[str, Callable[..., Stage]] = {
     "detach": _same,
     "lift_fresh": _same,
     "slice": _slice,
-    "select": _select,
+    "select": build.selected,
     "expand": _expand,
     "view": build.reshape,
     "_unsafe_view": build.reshape,
@@ -52,10 +46,8 @@ def merged(name: str, show: Show, args: Sequence[Any], whole: Stage, part: Stage
         dim, start = args[0], args[1] % whole.shape[args[0]]
         return merged("slice", show, (dim, start, start + 1), whole, build.unsqueeze(part, dim))
     if name == "slice" and tuple(args[3:]) in ((), (1,)):
-        dim, *ends = (*args, None, None)[:3] if args else (0, None, None)
-        start, stop, _ = slice(*ends).indices(whole.shape[dim])
-        before, after = _slice(whole, dim, 0, start), _slice(whole, dim, max(start, stop))
-        return build.concatenate([before, part, after], dim)
+        dim, ends = args[0] if args else 0, (*args[1:], None, None)[:2]
+        return indexing.spliced(whole, part, dim, slice(*ends).indices(whole.shape[dim])[0])
     if name in ("t", "transpose"):
         return show(part)
     if name == "permute":
@@ -63,8 +55,7 @@ def merged(name: str, show: Show, args: Sequence[Any], whole: Stage, part: Stage
         return arrange(part, [dims.index(axis) for axis in range(whole.ndim)])
     if name in VIEWS and part.size == whole.size:
         return build.reshape(part, whole.shape)
-    places, flat = show(build.flat_positions(whole.shape)), build.reshape(whole, (whole.size,))
-    return build.reshape(composites.put(flat, [places], part), whole.shape)
+    return written_through(show, whole, part)
 
 
 def written(name: str) -> Callable[..., Stage]:

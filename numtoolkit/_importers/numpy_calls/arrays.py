@@ -1,0 +1,202 @@
+"""An array that holds a stage. It hands whatever is done with it to its tracer."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.slots import Slot
+from numtoolkit._importers.tracing import current_origin, refusal
+from numtoolkit._program.stages import Stage, broadcast, table
+
+_METHODS = (
+    *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
+    *("cumsum", "cumprod", "argsort", "argpartition", "round", "take", "repeat", "squeeze", "copy"),
+    *("swapaxes", "ravel", "diagonal", "trace", "nonzero", "searchsorted", "conj", "conjugate"),
+)
+
+
+@dataclass(eq=False)
+class Memory:
+    """What an array and its views share."""
+
+    slot: Slot
+    # An array that the function makes stays an ordinary one, until a traced value is written to it.
+    values: np.ndarray | None = None
+    is_stale: bool = False  # whether `values` has changed since `slot` was filled
+
+
+class Traced(NDArrayOperatorsMixin):
+    def __init__(
+        self, tracer: Any, dtype: np.dtype, memory: Memory, slot: Slot, layout: np.ndarray | None
+    ) -> None:
+        self.tracer, self.dtype, self.memory, self.slot = tracer, dtype, memory, slot
+        self.shape, self._layout = slot.stage.shape, layout
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: self.slot.stage.size)
+    itemsize = property(lambda self: self.dtype.itemsize)
+    real = property(lambda self: self)
+    T = property(np.transpose)
+    mT = property(lambda self: np.swapaxes(self, -1, -2))
+    device = "cpu"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.memory.values is not None
+
+    @property
+    def layout(self) -> np.ndarray:
+        """The values of a constant. Otherwise untouched memory, which shows what is a view."""
+        if self._layout is None:
+            self._layout = np.empty(self.shape, bool)
+        return self._layout
+
+    def read(self) -> Stage:
+        if self.memory.values is not None and self.memory.is_stale:
+            self.memory.slot.stage, self.memory.is_stale = snapshot(self.memory.values), False
+        return self.slot.read()
+
+    def write(self, stage: Stage) -> None:
+        self.read()
+        self.memory.values = None
+        self.slot.write(broadcast(stage, self.shape))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.tracer.ufunc(ufunc, method, args, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self.tracer.function(func, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tracer.function(operator.getitem, (self, key), {})
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self.tracer.function(operator.setitem, (self, key, values), {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(getattr(np, name), self)
+        if name.startswith("_") or not self.is_constant:
+            raise AttributeError(f"a traced array has no `{name}`")
+        return getattr(self.__array__(), name)
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(
+            self, (axes[0] if np.ndim(axes[0]) or axes[0] is None else axes) if axes else None
+        )
+
+    def flatten(self, order: Any = "C") -> Any:
+        return np.ravel(self, order).copy()
+
+    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
+        return np.clip(self, min, max, **kwargs)
+
+    def astype(self, dtype: Any, *_: Any, copy: bool = True, **__: Any) -> Any:
+        return (
+            self
+            if self.dtype == dtype and not copy
+            else self.tracer.function(np.astype, (self, dtype), {})
+        )
+
+    def view(self, dtype: Any = None) -> Any:
+        return (
+            self[...] if dtype is None else self.tracer.function(np.ndarray.view, (self, dtype), {})
+        )
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.sort(self, axis, **kwargs)
+
+    def item(self) -> Any:
+        is_known = self.is_constant or format_of(self.dtype).is_integer
+        return self.tracer.values(self).item() if is_known else self.reshape(()).copy()
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.tracer.values(self))
+
+    def __int__(self) -> int:
+        return int(self.tracer.values(self))
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only one integer can be used as an index or a length")
+        return int(self)
+
+    def __float__(self) -> float:
+        return float(self.__array__())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Only values that carry no rounding error and no gradient can leave."""
+        if not (self.is_constant or self.tracer.can_leave(self)):
+            raise refusal(
+                "turns a traced value into an ordinary array or number",
+                current_origin(),
+                "Keep to NumPy's functions, not `math` or another library's, and write results to "
+                "an array from np.zeros or np.zeros_like. If the function is in another library, "
+                'say so: nt.function(f, "jax").',
+            )
+        values: np.ndarray = self.tracer.values(self).astype(self.dtype if dtype is None else dtype)
+        values.flags.writeable = bool(copy)  # writing to it would not reach this array
+        return values
+
+    def __repr__(self) -> str:
+        return f"array(traced, shape={self.shape}, dtype={self.dtype})"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+
+def snapshot(values: np.ndarray) -> Stage:
+    """The stage for an array that may change later."""
+    if values.size and (values == values.flat[0]).all():
+        return broadcast(float(values.flat[0]), values.shape)
+    return table(values.copy())
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if type(tree) in (list, tuple, dict):
+        for item in tree.values() if type(tree) is dict else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) is dict:
+        return {key: mapped(change, item) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(mapped(change, item) for item in tree)
+    return change(tree)
+
+
+def as_array(x: Any) -> Any:
+    """As `np.asarray`, but traced values stay so."""
+    if type(x) is Traced or not any(type(leaf) is Traced for leaf in leaves(x)):
+        return x if type(x) is Traced else np.asarray(x)
+    return np.stack([as_array(item) for item in x])
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, Traced | np.ndarray | np.generic)

@@ -1,0 +1,121 @@
+"""NumPy lets an array override most functions, but not those that make arrays or draw numbers.
+
+So we answer for these while a function is traced.
+"""
+
+import dis
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._importers.numpy_calls.arrays import Traced, as_array, leaves
+from numtoolkit._importers.numpy_calls.dispatch import Tracer
+from numtoolkit._importers.tracing import Tracing, current_origin, is_random, is_users
+
+_CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray")
+_MAKERS = [name + like for name in ("zeros", "ones", "empty", "full") for like in ("", "_like")]
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@contextmanager
+def intercepting(tracer: Tracer) -> Iterator[None]:
+    draws = [name for name in np.random.__all__ if name.islower() and "state" not in name]
+    makers = dict.fromkeys(_MAKERS, functools.partial(_writable, tracer))
+    modules: dict[str, dict[str, Any]] = {
+        "numpy": makers | dict.fromkeys(_CONVERSIONS, _converted),
+        "numpy.random": dict.fromkeys(draws, _drawn),
+        "scipy.special": dict.fromkeys(_SOFTMAXES, functools.partial(_handed_over, tracer)),
+    }
+    with _ONE_AT_A_TIME, ExitStack() as undo, _generators_unused(tracer.tracing):
+        for name in modules.keys() & sys.modules.keys():
+            ours = {getattr(sys.modules[name], n): code for n, code in modules[name].items()}
+            _rebind(getattr(tracer.tracing.function, "__globals__", {}), ours, undo)
+            _stand_in(sys.modules[name], modules[name], undo)
+        yield
+
+
+def _rebind(names: dict[str, Any], ours: Mapping[Any, Callable[..., Any]], undo: ExitStack) -> None:
+    """For what the function's own file has imported by name."""
+    by_identity = {id(original): code for original, code in ours.items()}
+    for name, found in list(names.items()):
+        if id(found) in by_identity and is_users(names.get("__file__", "")):
+            undo.callback(names.__setitem__, name, found)
+            names[name] = functools.partial(by_identity[id(found)], found)
+
+
+def _stand_in(module: ModuleType, ours: Mapping[str, Callable[..., Any]], undo: ExitStack) -> None:
+    """Each of `ours` is called with the module's own function first."""
+    thread = threading.get_ident()
+
+    class Intercepting(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            if name not in ours or threading.get_ident() != thread:
+                return found
+            frame = sys._getframe(1)
+            # Compiled code has no frame of its own, and would crash on anything but a real array.
+            is_python = _names_read(frame.f_code).get(frame.f_lasti) == name
+            applies = is_python and is_users(frame.f_code.co_filename)
+            return functools.partial(ours[name], found) if applies else found
+
+    undo.callback(setattr, module, "__class__", type(module))
+    module.__class__ = Intercepting
+
+
+@functools.lru_cache(1024)
+def _names_read(code: CodeType) -> dict[int, str]:
+    steps = dis.get_instructions(code)
+    return {one.offset: one.argval for one in steps if one.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+
+
+def _converted(
+    convert: Callable[..., Any], given: Any, dtype: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if not any(type(leaf) is Traced for leaf in leaves(given)):
+        return convert(given, dtype, *args, **kwargs)
+    x, copies = as_array(given), kwargs.get("copy", convert.__name__ == "array") is True
+    x = x.astype(x.dtype if dtype is None else dtype, copy=copies)
+    return x[(None,) * extra] if (extra := kwargs.get("ndmin", 0) - x.ndim) > 0 else x
+
+
+def _writable(tracer: Tracer, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An array that the function may go on to write traced values to."""
+    if make.__name__ == "full" and any(type(x) is Traced for x in (*args[1:], *kwargs.values())):
+        return tracer.function(make, args, kwargs)
+    return tracer.constant(getattr(np, make.__name__.replace("empty", "zeros"))(*args, **kwargs))
+
+
+def _handed_over(tracer: Tracer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return tracer.function(func, args, kwargs)
+
+
+def _drawn(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if draw.__name__ == "default_rng" and any(x is not None for x in (*args, *kwargs.values())):
+        return draw(*args, **kwargs)  # seeded, and so the same in every call
+    raise is_random(f"np.random.{draw.__name__}", current_origin())
+
+
+@contextmanager
+def _generators_unused(tracing: Tracing) -> Iterator[None]:
+    named = dict(tracing.params)
+    with suppress(TypeError, ValueError):  # not a plain function
+        seen = inspect.getclosurevars(tracing.function)
+        named |= {**seen.globals, **seen.nonlocals}
+    sources = {n: x.bit_generator for n, x in named.items() if isinstance(x, np.random.Generator)}
+    states = {name: source.state for name, source in sources.items()}
+    try:
+        yield
+    finally:
+        used = [name for name in sources if repr(sources[name].state) != repr(states[name])]
+        for name in used:
+            sources[name].state = states[name]
+    if used:
+        raise is_random(f"the generator `{used[0]}`", None)

@@ -1,0 +1,154 @@
+"""Views of a traced array, and writes to one."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import index
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.numpy_calls import keys
+from numtoolkit._importers.numpy_calls.arrays import Traced, as_array, is_array
+from numtoolkit._importers.slots import Show, Slot
+from numtoolkit._importers.tracing import current_origin, refusal
+from numtoolkit._program import build, composites
+from numtoolkit._program.stages import Stage, apply, arrange, table
+
+Merge = Callable[[Stage, Stage], Stage]
+
+
+def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge) -> Any:
+    """`layout` is what NumPy made of `x.layout`, which may be a copy."""
+    if not np.may_share_memory(layout, x.layout):
+        return (
+            x.tracer.constant(layout) if x.is_constant else x.tracer.array(show(x.read()), x.dtype)
+        )
+    parent = x.slot.read()
+    return Traced(
+        x.tracer, x.dtype, x.memory, Slot(show(parent), x.slot, show, merge, parent), layout
+    )
+
+
+def _reshaped(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(order, str) and order != "C" for order in (*args, *kwargs.values())):
+        return NotImplemented
+    layout = func(x.layout, *args, **kwargs)
+    show = partial(build.reshape, shape=layout.shape)
+    return _view(x, layout, show, lambda whole, part: build.reshape(part, whole.shape))
+
+
+def _transposed(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+    order = func(np.empty(range(x.ndim)), *args, **kwargs).shape  # each length names its axis
+    back = np.argsort(order).tolist()
+    return _view(
+        x, x.layout.transpose(order), partial(arrange, axes=order), lambda _, y: arrange(y, back)
+    )
+
+
+def _flipped(_: Any, x: Traced, axis: Any = None) -> Any:
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))]
+
+
+def _split(func: Any, x: Traced, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    parts = func(np.arange(x.shape[axis]), np.array(indices_or_sections, int).tolist())
+    ends = ((part[0], part[-1] + 1) if part.size else (0, 0) for part in parts)
+    return [x[(*[slice(None)] * (axis % x.ndim), slice(*both))] for both in ends]
+
+
+def _item(_: Any, x: Traced, key: Any) -> Any:
+    items = key if type(key) is tuple else (key,)
+    is_basic = all(
+        i is None or i is ... or type(i) in (slice, int) or isinstance(i, np.integer) for i in items
+    )
+    if not is_basic or type(layout := x.layout[key]) is not np.ndarray:
+        return NotImplemented
+    plain = _key(x, key)
+    return _view(
+        x,
+        layout,
+        partial(keys.read, key=plain),
+        lambda whole, part: keys.written(whole, plain, part),
+    )
+
+
+def _key(x: Traced, key: Any) -> list[Any]:
+    found: list[Any] = []
+    for item in key if type(key) is tuple else (key,):
+        if type(item) is slice:
+            ends = (item.start, item.stop, item.step)
+            found.append(slice(*(None if end is None else index(end) for end in ends)))
+        elif item is None or item is ...:
+            found.append(item)
+        elif (array := as_array(item)).dtype == bool:
+            found += map(table, np.nonzero(x.tracer.values(array)))
+        elif array.dtype.kind not in "iu" and array.size:
+            raise IndexError("arrays used as indices must be of integer or boolean type")
+        else:
+            is_plain = type(array) is not Traced and not array.ndim
+            found.append(int(array) if is_plain else x.tracer.stage_of(array))
+    return found
+
+
+def picked(x: Traced, key: Any) -> Stage:
+    return keys.read(x.read(), _key(x, key))
+
+
+def writable(x: Any) -> Traced:
+    if type(x) is not Traced:
+        advice = (
+            "Make that array in the function, by np.zeros or np.zeros_like, or write x = x + y."
+        )
+        raise refusal("writes a traced value to an ordinary array", current_origin(), advice)
+    return x
+
+
+def _assign(x: Traced, key: Any, values: Any) -> None:
+    stage = writable(x).tracer.converted(values, x.dtype)
+    if is_array(key) and key.dtype == bool and stage.size == 1:  # with no values read
+        mask = build.reshape(x.tracer.stage_of(key), key.shape + (1,) * (x.ndim - key.ndim))
+        x.write(apply("where", mask, build.reshape(stage, ()), x.read()))
+    else:
+        x.write(keys.written(x.read(), _key(x, key), stage))
+
+
+def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: Any = None) -> None:
+    if step is None:
+        advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
+        raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", current_origin(), advice)
+    plain = _key(writable(x), key)
+    if any(isinstance(item, Stage) for item in plain):
+        changed = keys.written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
+        x.write(composites.held(changed, format_of(x.dtype)))
+    else:
+        x[key] = ufunc(x[key], values)
+
+
+def _put_along_axis(arr: Traced, indices: Any, values: Any, axis: int) -> None:
+    places = list(np.indices(arr.shape, sparse=True))
+    places[axis] = indices
+    _assign(arr, tuple(places), values)
+
+
+def _copy_to(dst: Traced, src: Any, casting: str = "", where: Any = True) -> None:
+    _assign(dst, ..., src if where is True else np.where(where, src, dst))
+
+
+# These take NumPy's function first. They may return NotImplemented.
+VIEWS: dict[str, Any] = {
+    **dict.fromkeys(("reshape", "ravel", "squeeze", "expand_dims"), _reshaped),
+    **dict.fromkeys(
+        ("transpose", "swapaxes", "moveaxis", "rollaxis", "matrix_transpose"), _transposed
+    ),
+    **dict.fromkeys(("split", "array_split"), _split),
+    "flip": _flipped,
+    "getitem": _item,
+}
+WRITES: dict[str, Callable[..., None]] = {
+    "setitem": _assign,
+    "put_along_axis": _put_along_axis,
+    "copyto": _copy_to,
+    "fill_diagonal": lambda a, val: _assign(a, (np.arange(min(a.shape)),) * a.ndim, val),
+}
