@@ -30,7 +30,7 @@ def investigate_case(
 
     found = list(findings.stray_writes(check))
     if isinstance(case, FunctionCase):
-        found += program_findings.find(case, check, seconds)
+        found += program_findings.find(case, check, seconds, explains=explains)
     else:
         search = partial(replay_findings.find, kernel=kernel, seconds=seconds)
         found += unit_findings.find(case, check, search, explains)

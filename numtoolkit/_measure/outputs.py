@@ -1,5 +1,7 @@
 """Hold each output of a function to the tightest level of its budget that it meets."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Level, Spread
@@ -12,6 +14,7 @@ from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
+from numtoolkit._measure.program_products import replayed_product
 from numtoolkit._program.stages import Stage
 from numtoolkit._results.check import OutputCheck
 from numtoolkit._results.comparison import Comparison
@@ -28,6 +31,14 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
 
 
 def check_output(problem: ProgramProblem, output: str) -> OutputCheck:
+    # No budget tells a float8 sum that is promoted in time from one that never is.
+    unit = replayed_product(problem, output, any_type=False)
+    if unit is not None and unit.cause:
+        problem = problem.but(promotes_float8=False)
+    return replace(_at_tightest_level(problem, output), unit=unit)
+
+
+def _at_tightest_level(problem: ProgramProblem, output: str) -> OutputCheck:
     stage = problem.stage_of(output)
     levels = problem.levels(stage)
     for level in levels[_first_likely(problem, output, stage, levels) :]:

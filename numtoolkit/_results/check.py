@@ -17,6 +17,7 @@ class OutputCheck:
     level: Level
     comparison: Comparison
     inconclusive: bool = False
+    unit: UnitMatch | None = None  # for a float8 product
 
     @property
     def outside(self) -> int:

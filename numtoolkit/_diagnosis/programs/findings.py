@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +14,41 @@ from numtoolkit._diagnosis.programs.description import described
 from numtoolkit._diagnosis.programs.search import Candidate, Search, on_the_whole
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._faults.programs import PROGRAM_FAULTS
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, SampledOutput
+from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._measure.program_products import replayed_product, the_product
 from numtoolkit._program.program import SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation
+from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing, share
 
 _REPLAYED = 0.99
-_FEWEST_TELLING = 4  # failing elements; fewer have too many explanations, however well they match
 
 
 def find(
-    case: FunctionCase, check: Check, seconds: float, causes: Collection[str] = PROGRAM_FAULTS
+    case: FunctionCase,
+    check: Check,
+    seconds: float,
+    causes: Collection[str] = PROGRAM_FAULTS,
+    explains: bool = False,
 ) -> Iterator[Investigation]:
     """The output that the check is about comes first. Each is searched unless a cause covers it."""
     deadline, outputs = time.monotonic() + seconds, check._outputs
     failing = sorted((n for n in outputs if outputs[n].outside), key=lambda n: n != check._output)
-    if not failing:
+    for name in outputs:
+        own = replace(check, comparison=outputs[name].comparison, _output=name)
+        is_only = explains and len(outputs) == 1 and not failing
+        match = outputs[name].unit
+        if match is None and is_only:
+            match = replayed_product(case._problem, name, any_type=True)
+        if match is not None and (finding := _of_unit(case, own, match, is_only)):
+            yield finding
+            if not (name in failing and has_gross_errors(own.comparison._problem)):
+                failing = [other for other in failing if other != name]
+    if not check.outside:
         yield _healthy(case, check)
+    if not failing:
         return
     problem = case._problem.on_host
     if not any(problem.format_of(name).is_integer for name in failing):
@@ -44,13 +62,10 @@ def find(
             sampled = SampledOutput(problem, name, own.level, own.comparison)
             search = Search(sampled, deadline, favoured)
             found = search.run(PROGRAM_FAULTS[cause] for cause in causes)
-            if found and own.outside < _FEWEST_TELLING and not _is_plain(found[0]):
-                search.nearest, found = found[0], []
-            failing = [
-                other
-                for other in failing[1:]
-                if not found or on_the_whole(sampled, other, found[0])._summary.outside
-            ]
+            rest = {other: outputs[other].comparison for other in failing[1:]}
+            if found and not found[0].change.fingerprint:
+                rest = {n: on_the_whole(sampled, n, errors, found[0]) for n, errors in rest.items()}
+            failing = [other for other, errors in rest.items() if errors._summary.outside]
             finding = _named(case, about, found) if found else _unexplained(about, search)
         yield replace(
             finding,
@@ -60,10 +75,25 @@ def find(
         )
 
 
-def _is_plain(found: Candidate) -> bool:
-    """Whether it is common, and leaves nothing to chance."""
-    assert found.errors is not None
-    return found.change.rarity <= 3 and found.change.least_use is None
+def _of_unit(
+    case: FunctionCase, check: Check, match: UnitMatch, names_healthy: bool
+) -> Investigation | None:
+    """What a replay on matrix units shows, if it shows anything."""
+    finding = replace(
+        findings.plain(check),
+        detail=match.sentence,
+        replay=match.share,
+        healthy_replay=match.healthy_share,
+        evidence=match.evidence(check.comparison.size),
+        output=None if check._output == SINGLE else check._output,
+    )
+    if match.cause is not None:
+        step = the_product(case._problem.stage_of(check._output))
+        support: Any = "replayed" if match.share >= _REPLAYED else "fits"
+        named = {"verdict": "imprecise", "cause": match.cause, "fix": match.fix}
+        return replace(finding, **named, support=support, step=step and step.origin)  # type: ignore[arg-type]
+    is_named = names_healthy and match.is_healthy and match.is_telling and match.is_exact
+    return replace(finding, detail=f"{check._headline()}: {match.sentence}") if is_named else None
 
 
 def label(case: FunctionCase, output: str) -> str:
@@ -114,7 +144,7 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
     assert errors is not None
     outside, judged = before._summary.outside, errors.size - errors.unjudged
     is_model = change.least_use is None and not change.fingerprint
-    is_replayed = is_model and errors.correctly_rounded >= _REPLAYED and outside >= _FEWEST_TELLING
+    is_replayed = is_model and errors.correctly_rounded >= _REPLAYED and outside >= FEWEST_TELLING
     evidence = (
         f"With this change all {counted(judged, 'element')} are within the budget, where "
         f"{outside:,} were outside it."
@@ -128,7 +158,7 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
         )
     else:
         evidence += " Only the errors' size and spread agree; their bits could not be replayed."
-    if outside < _FEWEST_TELLING:
+    if outside < FEWEST_TELLING:
         evidence += " So few elements are weak evidence."
     return Investigation(
         best.fault.verdict,

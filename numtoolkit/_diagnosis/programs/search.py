@@ -11,8 +11,9 @@ import numpy as np
 from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Spread
 from numtoolkit._diagnosis.programs.fitting import fitted
 from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.programs.boxes import slices
 from numtoolkit._hypotheses.programs.change import Change, Fit, ProgramFault
-from numtoolkit._hypotheses.programs.sampled_output import FAR, Part, SampledOutput
+from numtoolkit._hypotheses.programs.sampled_output import FAR, SampledOutput, part_of_formula
 from numtoolkit._measure.compare import measure
 from numtoolkit._program.stages import Stage
 from numtoolkit._results.comparison import Comparison
@@ -22,8 +23,11 @@ _ROUNDING = 1.15  # the root mean square of errors that are only rounding, in de
 _EVEN = 8.0  # their kurtosis; a fault in a few places has a higher one
 _UNRELATED = 0.5  # their correlation with the true values
 _WORTH = 200  # independent elements, at most, that a comparison of two models' errors is worth
-_TIE = 1.0  # nats
-_DECISIVE = 4.0  # nats of rarity, past which nothing can overtake a model that gives the bits
+_CAP, _EXACT = 1e4, 0.02  # squared deviations: the most and the least that an error counts for
+_TIE = 1.0  # nats, as are the next three
+_BEYOND_CHANCE = 8.0  # that a model must gain over its rarity, as a thousand are tried
+_UNTELLING = 4.0  # zeros and NaN have many causes, so a fault that seldom gives them pays this
+_DECISIVE = 3.0  # of rarity, past which nothing can overtake a model that gives the bits
 _MOST_CONFIRMED = 8
 _LEAST_JUDGED = 0.5  # the share of the failures that a model must give values for
 # A proposal may not suit every stage, as when an index leaves its tensor.
@@ -35,7 +39,7 @@ class Candidate:
     fault: ProgramFault
     change: Change
     root: Stage
-    cost: float  # in nats; less is better
+    cost: float  # in nats: its rarity, less what it gains over the unchanged program
     left: float = 0.0  # the share of the sample's failures that stay
     errors: Comparison | None = None  # from the changed program, once it is confirmed
 
@@ -56,7 +60,7 @@ class Search:
         loose = [p for p in proposals if isinstance(p[1], Change) and p[1].least_use is not None]
         exact = [pair for pair in proposals if pair not in loose]
         found = self._confirmed(self._screened(exact))
-        if not found:
+        if not found and self.sampled.is_imprecise_throughout:
             widened = (self._widened(*pair) for pair in loose if not self._is_late())  # type: ignore[arg-type]
             found = self._confirmed(list(filter(None, widened)))
         return found
@@ -71,8 +75,7 @@ class Search:
 
     def _screened(self, proposals: list[tuple[ProgramFault, Change | Fit]]) -> list[Candidate]:
         """By value alone, against the unchanged function's budget."""
-        part, found, enough = self.sampled.part, [], math.inf
-        unchanged = part.residuals(part.truth)
+        found, enough, unchanged = [], math.inf, self.sampled.part.unchanged
         for fault, proposal in proposals:
             if proposal.rarity > enough or self._is_late():
                 break
@@ -84,10 +87,10 @@ class Search:
                     self.tried[fault.cause] = self.tried.get(fault.cause, 0) + 1
                     root = change.applied_to(self.sampled.root)
                     value = self.sampled.predict(root)
-                    candidate = self._weighed(fault, change, root, value, part)
+                    candidate = self._weighed(fault, change, root, value)
                     if candidate.left <= 1 - _MENDED:
-                        found.append(candidate)
-                        if self._gives_the_bits(candidate, value):
+                        found += [candidate] * (candidate.cost < -_BEYOND_CHANCE)
+                        if self._is_decisive(candidate, value):
                             enough = min(enough, change.rarity + _DECISIVE)
                     if candidate.left < (self.nearest.left if self.nearest else 0.5):
                         self.nearest = self.nearest if change.fingerprint else candidate
@@ -98,34 +101,39 @@ class Search:
         return self.sampled.part.residuals(value)
 
     def _weighed(
-        self, fault: ProgramFault, change: Change, root: Stage, value: np.ndarray, part: Part
+        self, fault: ProgramFault, change: Change, root: Stage, value: np.ndarray
     ) -> Candidate:
-        known = ~np.isnan(value) if change.reads_unknown_memory else np.ones(value.shape, bool)
-        errors, before = part.residuals(value), part.residuals(part.truth)
-        failures = max(np.count_nonzero(part.failing), 1)
-        left = np.count_nonzero((abs(errors) > DEVIATIONS) & known) / failures
-        is_blind = (part.failing & ~known).sum() > (1 - _LEAST_JUDGED) * failures
-        if is_blind and not change.fingerprint:
-            left = math.inf
-        # Outliers are capped: the changed program's own budget will judge them.
-        squares, earlier = (np.minimum(z**2, 1e4) for z in (errors, before))
-        squares = np.where(known, squares, 1.0)
-        if part.failing.any():
-            left = max(left, squares[part.failing].sum() / earlier[part.failing].sum())
-        cost = min(errors.size, _WORTH) / 2 * math.log(squares.mean() + 0.02) + change.rarity
-        return Candidate(fault, change, root, cost - _TIE * (fault.cause in self.favoured), left)
-
-    def _gives_the_bits(self, candidate: Candidate, value: np.ndarray) -> bool:
         part = self.sampled.part
-        is_near = abs(part.residuals(value)) < 2
-        is_model = not (candidate.change.fingerprint or candidate.change.reads_unknown_memory)
-        return (
-            is_model
-            and part.failing.sum() > _WORTH
-            and is_near.all()
-            and self.sampled.is_gross
-            and self._holds_elsewhere(candidate)
+        known = ~np.isnan(value) if change.reads_unknown_memory else np.ones(value.shape, bool)
+        errors, failures = part.residuals(value), max(np.count_nonzero(part.failing), 1)
+        # Outliers are capped: the changed program's own budget will judge them.
+        squares = np.where(known, np.minimum(errors**2, _CAP), 1.0)
+        earlier = np.minimum(part.unchanged**2, _CAP)
+        left = max(
+            np.count_nonzero((abs(errors) > DEVIATIONS) & known) / failures,
+            squares[part.failing].sum() / max(earlier[part.failing].sum(), 1),
         )
+        if (part.failing & ~known).sum() > (
+            1 - _LEAST_JUDGED
+        ) * failures and not change.fingerprint:
+            left = math.inf
+        gain = (
+            min(errors.size, _WORTH)
+            / 2
+            * math.log((earlier.mean() + _EXACT) / (squares.mean() + _EXACT))
+        )
+        rarity = change.rarity + _UNTELLING * (part.is_blank and not fault.leaves_blanks)
+        return Candidate(
+            fault, change, root, rarity - gain - _TIE * (fault.cause in self.favoured), left
+        )
+
+    def _is_decisive(self, candidate: Candidate, value: np.ndarray) -> bool:
+        """Whether it takes gross errors down to the least that any model could leave."""
+        change, part = candidate.change, self.sampled.part
+        if change.fingerprint or change.reads_unknown_memory or not self.sampled.is_gross:
+            return False
+        is_tight = part.failing.sum() > _WORTH and (abs(part.residuals(value)) < 3).all()
+        return bool(is_tight and not part.is_blank and self._holds_elsewhere(candidate))
 
     def _holds_elsewhere(self, candidate: Candidate) -> bool:
         for part in self.sampled.other_parts:
@@ -153,8 +161,11 @@ class Search:
         is_unrelated = abs(lean) < _UNRELATED + 2 / math.sqrt(errors.size)
         if not (change.least_use or 0) <= size <= _ROUNDING or not (is_even and is_unrelated):
             return None
-        spread_out = np.mean(np.log(deviation[is_judged] * size))
-        return Candidate(fault, change, root, min(errors.size, _WORTH) * spread_out + change.rarity)
+        # The best has the errors' spread from element to element, and then their size.
+        spread_out = min(errors.size, _WORTH) * np.mean(np.log(deviation[is_judged] * size))
+        return Candidate(
+            fault, change, root, spread_out + change.rarity - 3 * math.log(min(size, 1))
+        )
 
     def _confirmed(self, candidates: list[Candidate]) -> list[Candidate]:
         found: list[Candidate] = []
@@ -170,15 +181,19 @@ class Search:
                     self._holds_on_sample(candidate) and self._holds_elsewhere(candidate)
                 ):
                     passes += 1 + _MOST_CONFIRMED * self._is_late()
-                    errors = on_the_whole(self.sampled, self.sampled.output, candidate)
+                    errors = on_the_whole(
+                        self.sampled, self.sampled.output, self.sampled.errors, candidate
+                    )
                     found += [replace(candidate, errors=errors)] * (not errors._summary.outside)
         return found
 
     def _holds_on_sample(self, candidate: Candidate) -> bool:
         """Against the changed program's own budget, with errors no larger than rounding's."""
         sampled, part = self.sampled, self.sampled.part
-        spread = sampled.problem.spread(candidate.root, _widest(sampled, candidate.root), part.box)
-        spread = _without_unknowns(spread, candidate.change)
+        spread = sampled.problem.spread(candidate.root, _widest(sampled), part.box)
+        spread = _allowing(
+            part_of_formula(sampled.errors, "@bound")[slices(part.box)], spread, candidate.change
+        )
         errors = part.residuals(spread.value, part.deviation_of(spread))
         if np.mean(errors**2) > _ROUNDING**2 + 8 / errors.size:
             return False
@@ -186,24 +201,29 @@ class Search:
         return not summarise_on_host(problem).outside
 
 
-def on_the_whole(sampled: SampledOutput, output: str, candidate: Candidate) -> Comparison:
+def on_the_whole(
+    sampled: SampledOutput, output: str, before: Comparison, candidate: Candidate
+) -> Comparison:
     """An output against the changed program. It may be another than the one that was searched."""
     problem, root = sampled.problem, candidate.root
     if output != sampled.output:
         root = candidate.change.applied_to(problem.stage_of(output))
-    spread = _without_unknowns(problem.spread(root, _widest(sampled, root)), candidate.change)
+    spread = problem.spread(root, _widest(sampled))
+    spread = _allowing(part_of_formula(before, "@bound"), spread, candidate.change)
     return measure(problem.as_formula(output, spread), root.shape)
 
 
-def _widest(sampled: SampledOutput, root: Stage) -> Level:
-    """But no wider than the level at which the output was judged, if that is a narrower one."""
+def _widest(sampled: SampledOutput) -> Level:
+    """A change may bring new operands to round, unless the output was held to a tighter level."""
     is_held_down = sampled.level < sampled.problem.levels(sampled.root)[-1]
     return sampled.level if is_held_down else Level.DECLARED
 
 
-def _without_unknowns(spread: Spread, change: Change) -> Spread:
-    if not change.reads_unknown_memory:
-        return spread
-    value = np.asarray(spread.value)
-    variance = 0.0 if spread.variance is None else np.asarray(spread.variance)
-    return Spread(np.where(np.isnan(value), 0, value), np.where(np.isnan(value), UNKNOWN, variance))
+def _allowing(bound: np.ndarray, spread: Spread, change: Change) -> Spread:
+    """A faulty kernel may still round what the function does, so its `bound` holds as well."""
+    value, variance = np.asarray(spread.value), np.minimum((bound / DEVIATIONS) ** 2, UNKNOWN)
+    if spread.variance is not None:
+        variance = np.maximum(variance, np.asarray(spread.variance))
+    if change.reads_unknown_memory:
+        value, variance = np.nan_to_num(value, nan=0), np.where(np.isnan(value), UNKNOWN, variance)
+    return Spread(value, variance)

@@ -43,6 +43,7 @@ class ProgramProblem:
     inputs: Mapping[str, Array]
     actual: Mapping[str, Array]  # for some or all of the program's outputs
     accumulate: Format | None = None
+    promotes_float8: bool = True
 
     def but(self, **changes: Any) -> "ProgramProblem":
         return replace(self, **changes)
@@ -128,7 +129,7 @@ class ProgramProblem:
     def spread(self, stage: Stage, level: Level, box: Box | None = None) -> Spread:
         """The value and variance of a stage. A part of one is computed on the CPU."""
         stages, on_gpu = walk([stage]), box is None and self.is_on_gpu
-        precision = Precision(self.working, self.storage, level)
+        precision = Precision(self.working, self.storage, level, self.promotes_float8)
         xp = load_jax().numpy if on_gpu else np
         arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
         with own_jax_settings() if on_gpu else nullcontext():

@@ -79,4 +79,5 @@ FAULT = ProgramFault(
     "wrong",
     "Start and pad with what changes nothing: -inf for a maximum, and 0 for a sum.",
     _propose,
+    leaves_blanks=True,
 )

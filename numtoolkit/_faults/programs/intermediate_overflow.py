@@ -77,4 +77,5 @@ FAULT = ProgramFault(
     "wrong",
     "Hold that value in a type with more range, or scale it down first.",
     _propose,
+    leaves_blanks=True,
 )

@@ -45,4 +45,5 @@ FAULT = ProgramFault(
     "wrong",
     "Guard (-inf) - (-inf) and 0 * inf: while the running maximum is -inf, subtract 0 instead.",
     _propose,
+    leaves_blanks=True,
 )

@@ -42,6 +42,7 @@ def _replays(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
     for block in (block for block in blocks if length <= _MOST_TURNS * block):
         words = f"{detail}, {'one term' if block == 1 else f'{block} terms'} at a time"
         yield at([total], partial(_in_blocks, fmt, block, False), words, 3.5)
+        yield at([total], partial(_in_blocks, fmt, block, True), words, 3.5)
     for count in (2, 4, 8, 16) if total.kind != "scan" else ():
         if length >= 8 * count:
             words = f"{formula(total)} is split in {count} parts, each rounded to {fmt}"

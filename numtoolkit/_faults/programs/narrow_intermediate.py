@@ -117,6 +117,6 @@ def _weights(total: Stage, weights: Stage, shifted: Stage, fmt: Format) -> Itera
 FAULT = ProgramFault(
     "narrow_intermediate",
     "imprecise",
-    "Keep that step in float32; or, if the rounding is meant, write it into the function as a cast.",
+    "Keep that step in float32; or, if the rounding is meant, cast it so in the function too.",
     _propose,
 )

@@ -45,7 +45,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
         edits: dict[Stage, Edit] = {
             sampled.root: lambda s, f=fill: apply("where", table(inside), f, s)
         }
-        rarity = (3.5 if is_all else 1.5) if is_tiled else 6
+        rarity = 4.5 if is_tiled else 7.5  # the region was drawn around the failures
         yield Change(detail, edits, rarity, fingerprint=f"Each of them holds {words}.")
     if is_stale and is_tiled and not is_all and inside.reshape(-1)[-1]:
         yield Change(
@@ -89,4 +89,5 @@ FAULT = ProgramFault(
     "wrong",
     "Check the launch grid and the store's mask: round the number of blocks up.",
     _propose,
+    leaves_blanks=True,
 )

@@ -64,3 +64,4 @@ class ProgramFault:
     # The ways in which this fault could have made the output. They are only suggestions:
     # the search tests each, so a bad one cannot become a finding.
     propose: Callable[["SampledOutput"], Iterable[Change | Fit]]
+    leaves_blanks: bool = False  # whether zeros or NaN are its usual symptom

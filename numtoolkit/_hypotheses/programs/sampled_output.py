@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level, Spread, Values
+from numtoolkit._arithmetic.variance import DEVIATIONS, Level, Spread, Values
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
@@ -24,6 +24,7 @@ _SMALLEST_SAMPLE = 1 << 7
 _QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is worth having
 _MOST_REMEMBERED = 1 << 26
 _MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
+FEWEST_TELLING = 4  # failing elements; fewer have many explanations, however well they match
 FAR = 1e6  # deviations; where NaN is from a number
 
 
@@ -44,6 +45,8 @@ class Part:
             moved = np.where(finite, abs(self.actual - self.truth), 0)
             grown = np.hypot(self.deviation, moved * min(own / size if size else 0, 0.02))
             self.deviation = np.where(self.truth == 0, np.maximum(grown, own), grown)
+        self.unchanged = self.residuals(self.truth)
+        self.is_blank = not np.nan_to_num(self.actual[self.failing], nan=0).any()
 
     def deviation_of(self, spread: Spread) -> np.ndarray:
         """With the output's own rounding."""
@@ -161,6 +164,12 @@ class SampledOutput:
             error.size and not np.median(error) < 0.5 * max(size.mean(), np.mean(abs(part.truth)))
         )
 
+    @property
+    def is_imprecise_throughout(self) -> bool:
+        """Whether more than a few odd elements say that the errors are too large."""
+        typical = np.mean(np.minimum(self.part.unchanged**2, DEVIATIONS**2))
+        return bool(self.errors._summary.outside >= FEWEST_TELLING or typical > 2)
+
     @cached_property
     def pattern(self) -> Pattern:
         return find_pattern(self.errors._problem, self.root.shape)
@@ -178,4 +187,9 @@ class SampledOutput:
     @cached_property
     def truth(self) -> np.ndarray:
         """The whole output's."""
-        return self.errors._problem.inputs["@value"].on_host()  # type: ignore[union-attr]
+        return part_of_formula(self.errors, "@value")
+
+
+def part_of_formula(errors: Comparison, name: str) -> np.ndarray:
+    """The values or the bounds that an output was judged by."""
+    return errors._problem.inputs[name].on_host()  # type: ignore[union-attr]

@@ -1,0 +1,84 @@
+"""Replay a function's one product of stored operands on GPUs' matrix units."""
+
+import numpy as np
+
+from numtoolkit._arithmetic.variance import Spread, Values, operand_format, quantised_source
+from numtoolkit._engine.programs import boxes
+from numtoolkit._engine.programs.boxes import Box
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.tensors import native
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._measure.unit_replay import replay_on_units
+from numtoolkit._program.stages import Stage, broadcast, substitute, walk
+from numtoolkit._results.unit_match import UnitMatch
+
+_SIDE = 96  # rows and columns of the sample
+
+
+def the_product(output: Stage) -> Stage | None:
+    """The only one, if the output has no other sum."""
+    sums = [stage for stage in walk([output]) if stage.step in ("dot", "sum")]
+    return sums[0] if [stage.kind for stage in sums] == ["contract"] else None
+
+
+def replayed_product(problem: ProgramProblem, output: str, any_type: bool) -> UnitMatch | None:
+    """None unless the operands are float8, or `any_type`, and have no scales that vary along K."""
+    root = problem.stage_of(output)
+    product = the_product(root) if root.ndim > 1 and root.size else None
+    fmt = None if product is None else operand_format(product)
+    if product is None or fmt is None or not (any_type or fmt.dtype.itemsize == 1):
+        return None
+    box = (*(range(1) for _ in root.shape[2:]), *(range(min(n, _SIDE)) for n in root.shape[-2:]))
+    evaluator = Evaluator(problem.inputs, Values())
+    needed = evaluator.demands(root, box).get(product)
+    if needed is None or boxes.volume(needed) != boxes.volume(box):
+        return None
+    one_row = evaluator.demands(root, boxes.with_part(box, root.ndim - 2, range(1)))[product]
+    sides = []
+    for (operand, part), (_, less) in zip(
+        boxes.operand_boxes(product, needed), boxes.operand_boxes(product, one_row), strict=True
+    ):
+        sides.append((part == less, *_stored(evaluator, product, operand, part)))
+    is_swapped = sides[0][0] and not sides[1][0]
+    (_, a, a_scale, a_format), (_, b, b_scale, b_format) = sides[:: -1 if is_swapped else 1]
+    shape = boxes.lengths(box)[-2:]
+    if (
+        (len(a), len(b)) != shape
+        or (a_scale != a_scale[:, :1]).any()
+        or (b_scale != b_scale[:, :1]).any()
+    ):
+        return None
+    varying = [axis for axis, part in enumerate(needed) if len(part) > 1]
+    is_turned = len(varying) == 2 and len(one_row[varying[0]]) > 1
+
+    def epilogue(totals: np.ndarray) -> np.ndarray:
+        scaled = totals * a_scale[:, :1] * b_scale[:, :1].T
+        placed = (scaled.T if is_turned else scaled).reshape(boxes.lengths(needed))
+        given = Evaluator(problem.inputs, Values(), {product: (needed, Spread(placed))})
+        return np.asarray(given(root, box).value).reshape(shape)
+
+    actual = native(problem.actual[output][boxes.slices(box)]).reshape(shape)
+    formats = a_format, b_format
+    return replay_on_units(a, b.T, formats, actual, problem.format_of(output), epilogue)
+
+
+def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> tuple:
+    """An operand's stored values and their scales, each as (lines, K), and their format."""
+    source = quantised_source(operand)
+    assert source is not None
+    assert source.format is not None
+    (ones,) = substitute([operand], {source: broadcast(1, source.shape)})
+
+    def lines(stage: Stage) -> np.ndarray:
+        ends = range(-len(product.axes), 0)
+        values = np.moveaxis(evaluator(stage, box).value, product.axes, ends)
+        return values.reshape(-1, np.prod(values.shape[ends[0] :]))
+
+    scales = lines(ones)
+    with np.errstate(all="ignore"):
+        return (
+            round_to(np.where(scales == 0, 0, lines(operand) / scales), source.format),
+            scales,
+            source.format,
+        )
