@@ -14,11 +14,13 @@ _HOMES = {
     "_api.emulating": ("emulate_matmul",),
     "_api.hunting": ("flakiness", "hunt", "sweep"),
     "_api.judging": ("check", "compare", "investigate", "reference", "run"),
+    "_api.locating": ("locate",),
     "_case.case": ("Case",),
     "_case.destination": ("Destination",),
     "_errors": ("InputError",),
     "_files": ("load", "load_all"),
     "_importers.function": ("backward", "function"),
+    "_models.result": ("Culprit", "Located"),
     "_ops.definition": ("op",),
     "_results.bisection": ("Bisection",),
     "_results.builds": ("BuildComparison",),
@@ -39,11 +41,13 @@ if _TYPE_CHECKING:
     from numtoolkit._api.emulating import emulate_matmul
     from numtoolkit._api.hunting import flakiness, hunt, sweep
     from numtoolkit._api.judging import check, compare, investigate, reference, run
+    from numtoolkit._api.locating import locate
     from numtoolkit._case.case import Case
     from numtoolkit._case.destination import Destination
     from numtoolkit._errors import InputError
     from numtoolkit._files import load, load_all
     from numtoolkit._importers.function import backward, function
+    from numtoolkit._models.result import Culprit, Located
     from numtoolkit._ops.definition import op
     from numtoolkit._results.bisection import Bisection
     from numtoolkit._results.builds import BuildComparison
@@ -61,10 +65,12 @@ __all__ = [
     "Case",
     "Check",
     "Comparison",
+    "Culprit",
     "Destination",
     "Flakiness",
     "InputError",
     "Investigation",
+    "Located",
     "Sweep",
     "Triage",
     "assert_accurate",
@@ -80,6 +86,7 @@ __all__ = [
     "investigate",
     "load",
     "load_all",
+    "locate",
     "op",
     "reference",
     "run",

@@ -1,0 +1,173 @@
+"""Judge a model's parts one by one, and gather what is found. Nothing here knows a library."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
+from numtoolkit._diagnosis.investigate import check_allowing
+from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.programs.boxes import around
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._errors import InputError
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.tracing import Tracing
+from numtoolkit._models.result import Culprit, Located, Row
+from numtoolkit._models.shares import Shares
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import Stage, walk
+from numtoolkit._wording import sentence
+
+GRADIENT = "gradient"
+_JUDGED_WHOLE = 1 << 23  # elements over all stages; a part with more is sampled first
+_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a stage
+_RUN = 512  # elements in each run of a sample
+_SECONDS_FOR_CAUSES = 40.0  # shared among the culprits
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One call's own code as a program, with what it got and gave."""
+
+    name: str
+    kind: str  # its class, or its operator
+    program: Program
+    inputs: Mapping[str, np.ndarray]
+    actual: Mapping[str, np.ndarray]
+    # By output: the elements furthest from a wider run of the same code, which a sample must hold.
+    suspects: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    overflow: str | None = None  # says so, if a true result is beyond its type and that matters
+    about: str = "output"
+
+    def overflowing(self, outputs: Sequence[str]) -> "Part":
+        """Infinity is the right rounding of too large a number. In float32, it is plainly wrong."""
+        if not outputs:
+            return self
+        wider = {name: self.actual[name].astype(np.float32) for name in outputs}
+        said = f"`{outputs[0]}` overflows {self.actual[outputs[0]].dtype}"
+        return replace(self, actual={**self.actual, **wider}, overflow=said)
+
+
+@dataclass
+class Judge:
+    allow: Sequence[str] = ()
+    seconds: float | None = None
+    bar: Any = None
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shares: Shares = field(default_factory=Shares)
+    unjudged: dict[str, str] = field(default_factory=dict)
+    _culprits: dict[tuple[str, str], Culprit] = field(default_factory=dict)
+    _judged: int = 0
+    _sampled: int = 0
+
+    @property
+    def blamed(self) -> set[str]:
+        return {name for name, _ in self._culprits}
+
+    def expect(self, more: int) -> None:
+        self.bar.total = (self.bar.total or 0) + more
+
+    def advance(self, doing: str) -> None:
+        self.bar.set_description_str(doing, refresh=False)
+        self.bar.update()
+
+    def passes(self, part: Part) -> bool:
+        """True also if that cannot be told, which is then noted."""
+        if part.overflow is None and _passes_in_a_sample(part):
+            self._sampled += 1
+            return True
+        check = check_allowing(_case_of(part, self.allow))
+        if check.inconclusive:
+            self.skip(part.name, "its budget is so wide on these inputs that zeros would pass too")
+        return check.passed or check.inconclusive
+
+    def record(self, part: Part, is_right: bool) -> None:
+        self._judged += 1
+        if not is_right:
+            case = _case_of(part, self.allow)
+            self.blame(Culprit(part.name, case, part.about, part.kind, part.notes, part.overflow))
+
+    def blame(self, culprit: Culprit) -> None:
+        """Of the calls of one part, the first that fails stands for all."""
+        first = self._culprits.setdefault((culprit.name, culprit.about), culprit)
+        if first is not culprit:
+            self._culprits[first.name, first.about] = replace(first, _calls=first._calls + 1)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.unjudged.setdefault(name, reason if reason.endswith(".") else sentence(reason))
+
+    def located(self, title: str, is_interrupted: bool) -> Located:
+        seconds = self.seconds
+        if seconds is None:
+            seconds = float(
+                np.clip(_SECONDS_FOR_CAUSES / (len(self._culprits) or 1), 1, DEFAULT_SECONDS)
+            )
+        culprits = tuple(replace(one, _seconds=seconds) for one in self._culprits.values())
+        return Located(
+            culprits,
+            self.shares.by_name,
+            self.unjudged,
+            self.shares.error,
+            self.shares.remaining,
+            (*self.notes, *self.shares.notes),
+            is_interrupted,
+            _title=title,
+            _rows=tuple(self.rows),
+            _judged=self._judged,
+            _sampled=self._sampled,
+        )
+
+
+def _case_of(part: Part, allow: Sequence[str]) -> Case:
+    def stand_in(**_: Any) -> None:
+        raise InputError(f"The case of {part.name!r} holds for tensors of its own shapes only.")
+
+    stand_in.__name__, is_backward = part.kind, part.about == GRADIENT
+    call = Tracing(stand_in, part.inputs, {}, structure=dict.fromkeys(part.actual, True))
+    function = Function(stand_in, "numpy", is_backward, Trace(part.program, call))
+    return Case(function, part.inputs, dict(part.actual), allow=allow)
+
+
+def _passes_in_a_sample(part: Part) -> bool:
+    """False also for a part that is small enough to judge whole, or has no suspects."""
+    if not part.suspects or sum(map(_cost, part.program.stages)) <= _JUDGED_WHOLE:
+        return False
+    problem = ProgramProblem(part.program, part.inputs, part.actual)
+    return all(
+        _holds(problem, output, index)
+        for output, tensor in part.actual.items()
+        for index in _sampled(tensor.shape, part.suspects.get(output, ()))
+    )
+
+
+def _cost(stage: Stage) -> int:
+    if stage.kind == "contract":
+        terms = math.prod(stage.args[0].shape[axis] for axis in stage.axes)
+        return stage.size * (1 + terms // _PRODUCTS_PER_ELEMENT)
+    return stage.size if stage.args and stage.kind not in ("arrange", "reshape") else 0
+
+
+def _sampled(
+    shape: Sequence[int], suspects: Sequence[tuple[int, ...]]
+) -> Iterator[tuple[int, ...]]:
+    """Faults gather in the last tile, and in the first row of a causal model."""
+    if math.prod(shape):
+        yield from dict.fromkeys([*suspects, (0,) * len(shape), tuple(n - 1 for n in shape)])
+
+
+def _holds(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> bool:
+    stage = problem.stage_of(output)
+    box = around(stage.shape, index, _RUN)
+    spread = problem.spread(stage, problem.levels(stage)[-1], box)
+    return not summarise_on_host(problem.as_formula(output, spread, box)).outside
+
+
+def inputs_of(stages: Sequence[Stage]) -> list[str]:
+    return [stage.name for stage in walk(stages) if stage.kind == "input"]

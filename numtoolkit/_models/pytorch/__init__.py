@@ -1,0 +1,152 @@
+"""Locate the faults of a PyTorch model."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from numtoolkit._errors import InputError
+from numtoolkit._models.judging import Judge
+from numtoolkit._models.pytorch.errors import Difference
+from numtoolkit._models.pytorch.parts import Parts
+from numtoolkit._models.pytorch.recording import Recorder
+from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
+from numtoolkit._models.pytorch.running import commonest_type, joined
+from numtoolkit._models.pytorch.store import Store
+from numtoolkit._models.pytorch.trees import Arguments
+from numtoolkit._models.pytorch.weights import Weights
+from numtoolkit._models.result import Culprit, Row
+from numtoolkit._models.shares import Shares, split
+
+_NOISE = 32  # epsilons, by which two runs of a model in one type may differ
+_LEAST_ROOM = 1 << 26  # bytes of a run that stay in memory, however small the model
+
+
+def examine(
+    judge: Judge, model: Module, args: Any, kwargs: Any, meant: Module | None, backward: bool
+) -> None:
+    if not isinstance(meant, Module | None):
+        raise InputError(
+            f"`reference` is a {type(meant).__name__}, but must be a torch.nn.Module with the "
+            "model's module names. For one function, use nt.Case."
+        )
+    meant = model if meant is None else meant
+    given = Arguments.of(meant, args, kwargs)
+    narrow = commonest_type(model.parameters()) or commonest_type(given.ports().values())
+    narrow = narrow or torch.float32
+    wide = torch.float64 if meant is model and narrow.itemsize > 2 else torch.float32
+    wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
+    modules, counterparts = _counterparts(model, meant)
+    room = sum(weight.nbytes for weight in model.parameters()) // 2
+    with torch.inference_mode(False), Store(max(room, _LEAST_ROOM)) as store:
+        calls = Recorder(modules, counterparts, store, backward).run(given)
+        reference = Reference(counterparts, given, wide, narrow, calls, store)
+        try:
+            truth = reference.run_freely()
+        except (RuntimeError, AssertionError, TypeError):  # a kernel that takes one type only
+            reference = Reference(counterparts, given, None, narrow, calls, store)
+            truth = reference.run_freely()
+            judge.notes.append(f"The reference does not run in {wide}, so its errors are left out.")
+        reference.run_in_step()
+        if len(reference.visits) == 1 < len(list(model.modules())):
+            judge.notes.append("No inner module has a counterpart, so the model is one part.")
+        judge.expect(len(reference.visits) * (1 + backward) + 1)
+        parts = Parts(reference, Weights(model, meant, narrow))
+        _judge_outputs(judge, parts)
+        if backward:
+            _judge_gradients(judge, parts)
+        judge.advance("shares")
+        judge.shares = _shares(reference, truth)
+
+
+def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict[str, Module]]:
+    """The modules that both have, by name. What is compiled as a whole is judged as a whole."""
+    theirs, seen = dict(meant.named_modules(remove_duplicate=False)), set()
+    modules = {}
+    for name, module in model.named_modules():
+        if name in theirs and id(theirs[name]) not in seen and "_orig_mod" not in name.split("."):
+            modules[name] = module
+            seen.add(id(theirs[name]))
+    return modules, {name: theirs[name] for name in modules}
+
+
+def _judge_outputs(judge: Judge, parts: Parts) -> None:
+    reference, differing = parts.reference, list(parts.weights.differing())
+    for key, visit in reference.visits.items():
+        prefix = joined(key[0], "x")[:-1]
+        owned = [one for one in differing if f"{one.name}.".startswith(prefix)]
+        differing = [one for one in differing if one not in owned]
+        judge.rows.append(Row(key[0], visit.own_error, reference.carried[key]))
+        try:
+            _judge_one(judge, parts, visit, owned)
+        except InputError as error:
+            judge.skip(key[0], str(error))
+            for culprit in owned:
+                judge.blame(culprit)
+        judge.advance(key[0])
+
+
+def _judge_one(judge: Judge, parts: Parts, visit: Visit, differing: list[Culprit]) -> None:
+    part, reason = parts.of(visit)
+    if reason is not None:
+        judge.skip(visit.key[0], reason)
+    is_right = part is None or judge.passes(part)
+    has_own_layout = any(w.name == visit.key[0] for w in differing) or visit.key[0] in parts.relaid
+    if not is_right and has_own_layout:
+        # A kernel may want its weights in another layout, or with a constant folded in.
+        meant = parts.of(visit, as_meant=True)[0]
+        if meant is not None and judge.passes(meant):
+            parts.relaid.add(visit.key[0])
+            judge.notes += [
+                f"`{joined(w.name, w.about)}` differs from the reference's, but the module gives "
+                "the reference's result."
+                for w in differing
+            ]
+            differing, is_right = [], True
+    for culprit in differing:
+        judge.blame(culprit)
+    if part is not None:
+        judge.record(part, is_right)
+
+
+def _judge_gradients(judge: Judge, parts: Parts) -> None:
+    settled = judge.blamed | judge.unjudged.keys()
+    for (name, _), visit in reversed(parts.reference.visits.items()):
+        try:
+            if name not in settled and (part := parts.gradient_of(visit)) is not None:
+                judge.record(part, judge.passes(part))
+        except InputError as error:
+            judge.skip(name, f"Its gradient was not judged. {error}")
+        judge.advance(name)
+
+
+def _shares(reference: Reference, truth: Mapping[str, torch.Tensor]) -> Shares:
+    if (path := reference.final_output(truth)) is None:
+        return Shares()
+    final = Difference.of(reference.visits[ROOT].outputs[path].actual.fetch(), truth[path])
+    direction = final.error / final.error.double().square().sum().to(final.error.dtype)
+    own: dict[str, float] = {}
+    for (name, _), visit in reference.visits.items():
+        own[name] = max(own.get(name, 0.0), visit.own_error)
+
+    def slopes(names: Collection[str]) -> dict[str, float]:
+        # Halfway between the reference and the model, a slope is right to second order.
+        factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
+        try:
+            output = reference.run_with_errors(factors)[path]
+            found = torch.autograd.grad(
+                output, list(factors.values()), direction.to(output.dtype), materialize_grads=True
+            )
+        except RuntimeError:  # a kernel with no gradient
+            return dict.fromkeys(names, 0.0)
+        return dict(zip(names, map(float, found), strict=True))
+
+    def outcome(names: Collection[str]) -> tuple[float, float]:
+        left = Difference.of(
+            reference.run_with_errors(dict.fromkeys(names, 1.0))[path], truth[path]
+        )
+        return float((left.error * direction).sum()), left.size
+
+    noise = _NOISE * torch.finfo(final.truth.dtype).eps
+    return split(final.size, own, slopes, outcome, noise)

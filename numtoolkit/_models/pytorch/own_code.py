@@ -1,0 +1,163 @@
+"""A module's own code as a function: its children's outputs go in, and their inputs come out."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from numtoolkit._models.pytorch.recording import Gradients
+from numtoolkit._models.pytorch.reference import Port, Reference, Visit
+from numtoolkit._models.pytorch.running import (
+    Key,
+    intercept,
+    joined,
+    own_weights,
+    put_weight,
+    restored,
+)
+from numtoolkit._models.pytorch.store import Kept
+from numtoolkit._models.pytorch.trees import Arguments, mapped_result, result_ports
+from numtoolkit._models.pytorch.weights import Weights
+
+
+class OwnCode:
+    """The reference's module as a function of named tensors, whose children only answer."""
+
+    def __init__(
+        self, visit: Visit, reference: Reference, weights: Weights, as_meant: bool
+    ) -> None:
+        self.visit, self._reference, self._modules = visit, reference, reference.modules
+        self.__wrapped__: Module = reference.modules[visit.key[0]]  # which names it, and lists it
+        self.inputs = {path: port.actual for path, port in visit.ports.items()} | visit.others
+        self.outputs = visit.outputs | {
+            path: Port(kept)
+            for path, kept in visit.written.items()
+            if _as_returned(visit, path) == path
+        }
+        self.absent: set[str] = set()  # what only the reference's children return
+        self._labels = dict(self._labelled_children())
+        for child, label in self._labels.items():
+            self.outputs |= {joined(label, path): port for path, port in child.ports.items()}
+            self.inputs |= {
+                joined(label, _as_returned(child, p)): k for p, k in child.written.items()
+            }
+            note = functools.partial(self._note_answer, child, label)
+            mapped_result(child.result, note, note)
+        self._weights: dict[str, tuple[Module, str]] = {}
+        for inner, module in self.__wrapped__.named_modules():
+            for name, meant in own_weights(module).items():
+                kept = weights.for_tracing(joined(visit.key[0], inner, name), meant, as_meant)
+                found = None if inner or as_meant else visit.call.buffers.get(name)
+                label = joined("self" * (joined(inner, name) in self.inputs), inner, name)
+                self.inputs[label] = found if found and found.fits(meant) else kept
+                self._weights[label] = module, name
+
+    def _labelled_children(self) -> Iterator[tuple[Visit, str]]:
+        counts: dict[str, int] = {}
+        for child in self.visit.children:
+            name = child.key[0].removeprefix(f"{self.visit.key[0]}.")
+            counts[name] = counts.get(name, 0) + 1
+            yield child, name if counts[name] == 1 else f"{name}#{counts[name]}"
+
+    def _note_answer(self, child: Visit, label: str, path: str, hollow: torch.Tensor) -> Any:
+        if path in child.outputs:
+            self.inputs[joined(label, path)] = child.outputs[path].actual
+        else:
+            self.absent.add(joined(label, path))
+            self.inputs[joined(label, path)] = Kept.of(
+                torch.zeros((), dtype=hollow.dtype).expand(hollow.shape)
+            )
+        return hollow
+
+    def __call__(self, /, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        made: dict[str, torch.Tensor] = {}
+        waiting: dict[str, list[Visit]] = {}
+        for child in self.visit.children:
+            waiting.setdefault(child.key[0], []).append(child)
+
+        def answer(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            name, count = key
+            child = waiting[name][count]
+            label = self._labels[child]
+            ports = Arguments.of(self._modules[name], args, kwargs).ports()
+            made.update({joined(label, path): x.clone() for path, x in ports.items()})
+            for path in child.written:
+                ports[path].copy_(tensors[joined(label, _as_returned(child, path))])
+
+            def given(path: str, _: torch.Tensor) -> torch.Tensor:
+                return tensors[joined(label, path)].clone()
+
+            return mapped_result(child.result, given, given)
+
+        def own(path: str, _: torch.Tensor) -> torch.Tensor:
+            return tensors[path]
+
+        module, autocast = self.__wrapped__, self.visit.call.autocast
+        # A child may be held by another module than the one that calls it.
+        with restored(module, *(self._modules[name] for name in waiting)):
+            for label, (holder, name) in self._weights.items():
+                put_weight(holder, name, tensors[label])
+            intercept({name: self._modules[name] for name in waiting}, answer)
+            with torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False):
+                made |= result_ports(
+                    self.visit.arguments.mapped(own, own).passed_to(module._call_impl)
+                )
+        made |= {path: tensors[path] for path in self.visit.written}
+        return {
+            n: x for n, x in made.items() if n in self.outputs and self.outputs[n].actual.fits(x)
+        }
+
+    def gradients(self) -> tuple[Gradients, Gradients]:
+        """As recorded: those that came in at the outputs, and those that left at the inputs."""
+        call = self.visit.call
+        seeds, results = _of_outputs(self.visit), dict(call.port_gradients)
+        for child, label in self._labels.items():
+            seeds |= {joined(label, path): g for path, g in child.call.port_gradients.items()}
+            results |= {joined(label, path): g for path, g in _of_outputs(child).items()}
+        # A weight that a module without a counterpart uses got its gradient in that one's call.
+        weights = {label: label.removeprefix("self.") for label in self._weights}
+        results |= {
+            label: call.weight_gradients[name]
+            for label, name in weights.items()
+            if name in call.weight_gradients
+            and joined(self.visit.key[0], name) not in self._reference.unvisited_weights
+        }
+        return seeds, results
+
+    def fingerprint(self) -> tuple[Any, ...] | None:
+        """Equal for modules that trace to the same program. None if that cannot be told."""
+        module, visit = self.__wrapped__, self.visit
+        hooks = module._forward_hooks or module._forward_pre_hooks
+        arguments = [*visit.arguments.positional.values(), *visit.arguments.keywords.values()]
+        if module._modules or visit.children or hooks or not all(map(torch.is_tensor, arguments)):
+            return None
+        settings = [
+            (name, repr(value) if isinstance(value, _PLAIN) else id(value))
+            for name, value in vars(module).items()
+            if name not in _BOOKKEEPING
+        ]
+        tensors = {**self.inputs, **{f"-> {n}": port.actual for n, port in self.outputs.items()}}
+        layouts = [(name, kept.shape, kept.kind) for name, kept in tensors.items()]
+        return type(module), visit.call.autocast, *settings, *layouts
+
+
+def _as_returned(visit: Visit, path: str) -> str:
+    """The path of an argument that was changed in place: the output's, if it is that too."""
+    same = (name for name, port in visit.outputs.items() if port.actual is visit.written[path])
+    return next(same, path)
+
+
+def _of_outputs(visit: Visit) -> Gradients:
+    """By the reference's paths, where it has the output."""
+    call = visit.call
+    theirs = {port.actual: path for path, port in visit.outputs.items()}
+    return {
+        path if path in visit.outputs else theirs.get(call.outputs[path], path): gradient
+        for path, gradient in call.output_gradients.items()
+    }
+
+
+_PLAIN = (bool, int, float, str, tuple, type(None))
+_BOOKKEEPING = set(vars(Module())) - {"training"}

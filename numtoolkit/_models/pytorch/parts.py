@@ -1,0 +1,120 @@
+"""Each call of a module as a part to judge."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.tracing import Tracing, seed_name
+from numtoolkit._models.judging import GRADIENT, Part, inputs_of
+from numtoolkit._models.pytorch.own_code import OwnCode
+from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
+from numtoolkit._models.pytorch.store import Kept
+from numtoolkit._models.pytorch.weights import Weights
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import Stage
+from numtoolkit._wording import listing
+
+
+@dataclass
+class Parts:
+    reference: Reference
+    weights: Weights
+    relaid: set[str] = field(default_factory=set)  # modules whose weights differ on purpose
+    _programs: dict[tuple[Any, ...] | None, Program] = field(default_factory=dict)
+
+    def of(self, visit: Visit, as_meant: bool = False) -> tuple[Part | None, str | None]:
+        """The part, if it computes anything, and why some of its outputs cannot be judged.
+
+        `as_meant` takes the reference's weights.
+        """
+        code = OwnCode(visit, self.reference, self.weights, as_meant)
+        if not code.outputs:
+            return None, "it returns no tensor"
+        program, outputs, reason = self._traced(code), {}, None
+        for name, stage in program.outputs.items():
+            used = inputs_of([stage])
+            if any(code.inputs[one] in self.reference.wrecked for one in used):
+                reason = "its inputs already hold NaN or infinity"
+            elif lacking := code.absent.intersection(used):
+                reason = f"it uses {listing(sorted(lacking))}, which only the reference has"
+            elif not _only_passes_on(stage, code.inputs, code.outputs[name].actual):
+                outputs[name] = stage
+        if not outputs:
+            return None, reason
+        actual = {name: code.outputs[name].actual.array() for name in outputs}
+        # A sum with a mask overflows downwards and does no harm.
+        is_wrecked = math.isinf(self.reference.carried[ROOT])
+        beyond = [n for n in outputs if any(code.outputs[n].overflows[: 1 + is_wrecked])]
+        part = Part(
+            visit.key[0],
+            type(code.__wrapped__).__name__,
+            replace(program, outputs=outputs),
+            {name: code.inputs[name].array() for name in inputs_of(list(outputs.values()))},
+            actual,
+            {name: code.outputs[name].suspects for name in outputs},
+            tuple(_notes(visit)),
+        )
+        return part.overflowing(beyond), reason
+
+    def gradient_of(self, visit: Visit) -> Part | None:
+        """Nothing if no gradient passes through its own code; an InputError if it is not known."""
+        code = OwnCode(visit, self.reference, self.weights, visit.key[0] in self.relaid)
+        arrived, results = code.gradients()
+        forward = self._traced(code).outputs
+        used = inputs_of(list(forward.values()))
+        if not arrived and any(name in results for name in used):
+            raise InputError("The model's output here has none, although an input asks for one.")
+        seeds = {name: kept for name, kept in arrived.items() if kept is not None}
+        if lacking := seeds.keys() - forward.keys():
+            raise InputError(f"The reference has no {listing(sorted(lacking))}.")
+        wanted = [name for name in inputs_of([forward[one] for one in seeds]) if name in results]
+        if not wanted:
+            return None
+        given = code.inputs | {seed_name(name): kept for name, kept in seeds.items()}
+        program = Function(code, "torch")._trace(Tracing(code, given, {}, wanted)).program
+        outputs = {
+            n: s for n, s in program.outputs.items() if not _only_passes_on(s, given, results[n])
+        }
+        if not outputs:
+            return None
+        inputs = {name: given[name].array() for name in inputs_of(list(outputs.values()))}
+        if not all(kept.fetch().isfinite().all() for kept in seeds.values()):
+            raise InputError("The gradient that it got already holds NaN or infinity.")
+        actual = {
+            name: kept.array()
+            if (kept := results[name])
+            else np.zeros(given[name].shape, given[name].dtype)
+            for name in outputs
+        }
+        beyond = [n for n, x in actual.items() if x.dtype == np.float16 and np.isinf(x).any()]
+        kind, program = type(code.__wrapped__).__name__, replace(program, outputs=outputs)
+        return Part(visit.key[0], kind, program, inputs, actual, about=GRADIENT).overflowing(beyond)
+
+    def _traced(self, code: OwnCode) -> Program:
+        fingerprint = code.fingerprint()
+        if fingerprint not in self._programs:
+            program = Function(code, "torch")._trace(Tracing(code, code.inputs, {})).program
+            if fingerprint is None or program.follows_values:
+                return program
+            self._programs[fingerprint] = program
+        return self._programs[fingerprint]
+
+
+def _only_passes_on(stage: Stage, inputs: Mapping[str, Kept], actual: Kept | None) -> bool:
+    return stage.kind == "input" and inputs[stage.name] is actual
+
+
+def _notes(visit: Visit) -> Iterator[str]:
+    if lacking := [f"`{p}`" for p in visit.arguments.ports() if p not in visit.ports]:
+        yield (
+            f"It was judged with the reference's {listing(lacking)}, since the model passes none "
+            "of that shape and kind. If it should have, its caller is at fault."
+        )
+    for child in visit.children:
+        if changed := [f"`{path}`" for path in child.call.written if path not in child.written]:
+            yield f"`{child.key[0]}` overwrites its {listing(changed)}; the reference's does not."

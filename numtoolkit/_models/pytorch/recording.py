@@ -1,0 +1,161 @@
+"""The one run of the model under test, which keeps what each module got and gave."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from numtoolkit._errors import InputError
+from numtoolkit._models.pytorch.running import Key, change_weights, intercept, joined, restored
+from numtoolkit._models.pytorch.store import Kept, Store
+from numtoolkit._models.pytorch.trees import Arguments, mapped_result, result_ports
+
+# Has each tensor that asked for a gradient: the one that this call alone gave it, if any.
+Gradients = dict[str, Kept | None]
+
+
+@dataclass(eq=False)
+class Call:
+    autocast: torch.dtype | None
+    buffers: dict[str, Kept]  # the module's own, as the call found them
+    ports: dict[str, Kept] = field(default_factory=dict)  # of its arguments
+    state: dict[str, Kept] = field(default_factory=dict)
+    outputs: dict[str, Kept] = field(default_factory=dict)
+    written: dict[str, Kept] = field(default_factory=dict)  # the ports that it changed, afterwards
+    port_gradients: Gradients = field(default_factory=dict)
+    output_gradients: Gradients = field(default_factory=dict)
+    weight_gradients: Gradients = field(default_factory=dict)
+
+
+class _Tap(torch.autograd.Function):
+    """The same memory and strides, whose gradient is handed to `listen` on its way back."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, listen: Callable[..., None]) -> torch.Tensor:
+        context.listen = listen
+        context.set_materialize_grads(False)
+        return tensor.data
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        if gradient is not None:
+            context.listen(gradient)
+        return gradient, None
+
+
+@dataclass
+class Recorder:
+    modules: Mapping[str, Module]
+    counterparts: Mapping[str, Module]  # which name the arguments
+    store: Store
+    with_gradients: bool
+    _calls: dict[Key, Call] = field(default_factory=dict)
+    _leaves: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
+    _is_over: bool = False  # a checkpointed module runs again in the backward pass
+
+    def run(self, given: Arguments) -> dict[Key, Call]:
+        def apart(tensor: torch.Tensor) -> torch.Tensor:
+            """So that the user's tensor gets no `.grad`."""
+            if not (self.with_gradients and tensor.requires_grad):
+                return tensor
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            return (
+                torch.nn.Parameter(tensor.detach())
+                if is_weight
+                else tensor.detach().requires_grad_()
+            )
+
+        def copied(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return apart(tensor).clone()
+
+        model = self.modules[""]
+        with restored(model), torch.set_grad_enabled(self.with_gradients):
+            change_weights(model, apart)
+            for module in model.modules() if self.with_gradients else ():
+                for name, weight in module.named_parameters(recurse=False):
+                    self._leaves[module, name] = weight
+            intercept(self.modules, self._around)
+            result = given.mapped(copied, copied).passed_to(model)
+            self._is_over = True
+            if self.with_gradients:
+                _run_backward(result_ports(result))
+        return self._calls
+
+    def _around(self, key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._is_over:
+            return inner(*args, **kwargs)
+        module, keep = self.modules[key[0]], self.store.keep
+        arguments = Arguments.of(self.counterparts[key[0]], args, kwargs)
+        ports, buffers = arguments.ports(), module.named_buffers(recurse=False)
+        call = Call(_autocast(ports), {name: keep(x) for name, x in buffers})
+        arguments.mapped(self._keeping(call.ports), self._keeping(call.state))
+        tapped = arguments.mapped(functools.partial(self._tapped, call.port_gradients))
+        with self._tapped_weights(module, call):
+            result = tapped.passed_to(inner)
+        outputs = result_ports(result)
+        call.outputs = {path: keep(x) for path, x in outputs.items()}
+        after = {path: keep(x) for path, x in tapped.ports().items()}
+        call.written = {path: x for path, x in after.items() if x is not call.ports[path]}
+        self._calls[key] = call
+        result = mapped_result(result, functools.partial(self._tapped, call.output_gradients))
+        for path in call.written.keys() & call.port_gradients.keys():
+            for name, x in result_ports(result).items():
+                if call.outputs[name] is call.written[path]:
+                    ports[path].copy_(x)  # the caller may go on with the argument
+        return result
+
+    def _keeping(self, found: dict[str, Kept]) -> Callable[[str, torch.Tensor], torch.Tensor]:
+        def keep(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            found[path] = self.store.keep(tensor)
+            return tensor
+
+        return keep
+
+    def _tapped(self, found: Gradients, path: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+
+        def listen(gradient: torch.Tensor) -> None:
+            found[path] = self.store.keep(gradient.to_dense())
+
+        found[path], tapped = None, _Tap.apply(tensor, listen)
+        self.store.share(tensor, tapped)
+        return tapped
+
+    @contextmanager
+    def _tapped_weights(self, root: Module, call: Call) -> Iterator[None]:
+        """Each call taps the weight itself, so a parent's gradient leaves out its children's."""
+        before = []
+        for inner, module in root.named_modules() if self.with_gradients else ():
+            for name, weight in module._parameters.items():
+                if (leaf := self._leaves.get((module, name))) is not None:
+                    before.append((module, name, weight))
+                    module._parameters[name] = self._tapped(
+                        call.weight_gradients, joined(inner, name), leaf
+                    )
+        yield
+        for module, name, weight in before:
+            module._parameters[name] = weight
+
+
+def _run_backward(outputs: Mapping[str, torch.Tensor]) -> None:
+    """From the first output, which is the loss if the model computes one."""
+    start = next((x for x in outputs.values() if x.requires_grad), None)
+    if start is None:
+        raise InputError(
+            "No output of the model has a gradient. Call .requires_grad_() on the model or on an "
+            "input, or leave `backward` out."
+        )
+    random = torch.randn(start.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    start.backward(random.to(start) if start.ndim else None)
+
+
+def _autocast(ports: Mapping[str, torch.Tensor]) -> torch.dtype | None:
+    devices = (x.device.type for x in ports.values())
+    return next(
+        (torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)), None
+    )

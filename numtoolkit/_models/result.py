@@ -1,0 +1,172 @@
+"""What `locate` found, as data and as text."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numtoolkit._case.case import Case
+from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._faults import intermediate_overflow
+from numtoolkit._results.comparison import RESULT_VERSION
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import counted, json_ready, labelled_lines, listing, sentence
+
+_MOST_LISTED = 8
+
+
+class Row(NamedTuple):
+    """One call. Errors are relative to the norm of the true result."""
+
+    name: str
+    own: float
+    carried: float  # against the reference's own run, and so with all that came before
+
+
+def shown(name: str) -> str:
+    return name or "(the model itself)"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Culprit:
+    """A part at fault: its `name`, the `case` that shows it, and the `finding`.
+
+    `about` is "output", "gradient", or the name of a weight that differs from the reference's.
+    """
+
+    __module__ = "numtoolkit"
+
+    name: str
+    case: Case
+    about: str
+    _kind: str
+    _notes: tuple[str, ...] = ()
+    _overflow: str | None = None
+    _calls: int = 1  # that fail
+    _seconds: float | None = None
+
+    @cached_property
+    def finding(self) -> Investigation:
+        found, fault = investigate_case(self.case, None, self._seconds), intermediate_overflow.FAULT
+        if self._overflow is not None and fault.cause not in found.causes:
+            found = Investigation(
+                fault.verdict,
+                fault.cause,
+                self._overflow,
+                "fits",
+                evidence="Seen directly: a wider run on the same inputs is finite there.",
+                fix=fault.fix,
+                _check=found._check,
+            )
+        calls = [f"{self._calls:,} of its calls fail. This is the first."] * (self._calls > 1)
+        notes = (*self._notes, *calls)
+        hidden = found._without_values.get("observations", found.observations)
+        return replace(
+            found,
+            observations=(*notes, *found.observations),
+            _without_values={**found._without_values, "observations": (*notes, *hidden)},
+        )
+
+    @property
+    def _label(self) -> str:
+        return shown(self.name) + f", {self.about}" * (self.about != "output")
+
+    def __repr__(self) -> str:
+        return f"{self._label}\n{self.finding}"
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._models.showing import culprit_card
+
+        return culprit_card(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Located:
+    """The `culprits` of a model, and each part's share of its final `error`."""
+
+    __module__ = "numtoolkit"
+
+    culprits: tuple[Culprit, ...]
+    shares: dict[str, float]
+    unjudged: dict[str, str]  # why, by name
+    error: float | None  # of the output, relative to the norm of the reference's
+    # For the largest shares in turn: the error left if this part and those before it were exact.
+    remaining: dict[str, float]
+    notes: tuple[str, ...]
+    interrupted: bool
+    _: KW_ONLY
+    _title: str
+    _rows: tuple[Row, ...]
+    _judged: int
+    _sampled: int
+
+    @property
+    def _verdict(self) -> str:
+        if self.culprits:
+            return "failed"
+        return "inconclusive" if self.unjudged or self.interrupted or not self._judged else "passed"
+
+    def _headline(self) -> str:
+        found = counted(len(self.culprits), "culprit") if self.culprits else "no culprit"
+        skipped = f", {len(self.unjudged):,} not judged" * bool(self.unjudged)
+        stopped = ", and then interrupted" * self.interrupted
+        return f"{self._title}: {found} in {counted(self._judged, 'part')}{skipped}{stopped}"
+
+    def _about_culprits(self, most: int | None = _MOST_LISTED) -> Iterator[tuple[str, str]]:
+        for culprit in self.culprits[:most]:
+            found = culprit.finding
+            yield "Culprit", f"`{culprit._label}`: {found._title()}. {sentence(found.detail)}"
+        if rest := self.culprits[most:] if most else ():
+            yield "Culprit", f"And {listing([f'`{one._label}`' for one in rest])}."
+
+    def _about_the_rest(self, most: int | None = _MOST_LISTED) -> Iterator[tuple[str, str]]:
+        if self.error is not None:
+            yield "Error", self._about_the_error(self.error)
+        for place, (name, error) in enumerate(self.remaining.items()):
+            share = f"`{shown(name)}` gives {self.shares[name]:.0%}"
+            which = "that too" if place else "it"
+            yield "Shares", f"{share}. With {which} exact, about {error:.2g} would remain."
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.unjudged.items():
+            by_reason.setdefault(reason, []).append(f"`{shown(name)}`")
+        for reason, names in by_reason.items():
+            yield "Unjudged", f"{listing(names, most or len(names))}: {reason}"
+        for note in self.notes:
+            yield "Note", note
+        if self._sampled:
+            sampled = counted(self._sampled, "large part")
+            yield "Note", f"{sampled} passed on a sample, which held the elements furthest off."
+
+    @staticmethod
+    def _about_the_error(error: float) -> str:
+        if not error < float("inf"):
+            return "The output has NaN or infinity where the reference's has none."
+        if not error:
+            return "The output equals the reference's."
+        return f"The output is off by {error:.2g}, relative to the norm of the reference's."
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        names = (name for name in Located.__dataclass_fields__ if not name.startswith("_"))
+        facts = {"version": RESULT_VERSION} | {name: getattr(self, name) for name in names}
+        facts["culprits"] = [
+            {"name": one.name, "about": one.about, "finding": one.finding.to_dict()}
+            for one in self.culprits
+        ]
+        return dict(json_ready(facts))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that leads to each culprit's finding: .html, or .json for the data."""
+        from numtoolkit._models.showing import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        sections = [*self._about_culprits(), *self._about_the_rest()]
+        return "\n".join([self._headline(), "", *labelled_lines(sections)]).rstrip()
+
+    def _repr_html_(self) -> str:
+        from numtoolkit._models.showing import located_card
+
+        return located_card(self)

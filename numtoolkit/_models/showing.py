@@ -1,0 +1,91 @@
+"""The card and the page of what `locate` found."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.atomic import replacing
+from numtoolkit._files.paths import checked_path
+from numtoolkit._models.result import Culprit, Located, shown
+from numtoolkit._report import svg
+from numtoolkit._report.display import VERDICT_COLOURS, card
+from numtoolkit._report.notebook import finding_card
+from numtoolkit._report.tables import title_of
+from numtoolkit._report.templating import render
+from numtoolkit.plots._chart import Axis, Chart, Series
+from numtoolkit.plots._colours import BLUE, ORANGE
+
+_MOST_SHARES = 12
+
+
+def located_card(located: Located) -> str:
+    return card(
+        located._headline(),
+        verdict=located._verdict,
+        sections=[*located._about_culprits(), *located._about_the_rest()],
+        charts=_charts(located),
+    )
+
+
+def culprit_card(culprit: Culprit) -> str:
+    return card(culprit._label, subtitle=culprit._kind) + finding_card(culprit.finding)
+
+
+def checked_name(path: str | os.PathLike[str]) -> str:
+    suffix = Path(checked_path(path, "A report")).suffix.lower()
+    if suffix not in (".html", ".htm", ".json"):
+        raise InputError(
+            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html or "
+            ".json. To save a culprit's tensors, use its case's own save."
+        )
+    return suffix
+
+
+def save(located: Located, path: str | os.PathLike[str]) -> None:
+    is_data = checked_name(path) == ".json"
+    with replacing(path) as file:
+        text = f"{json.dumps(located.to_dict(), indent=2)}\n" if is_data else _page(located)
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def _page(located: Located) -> str:
+    largest = sorted(located.shares.items(), key=lambda item: -abs(item[1]))[:_MOST_SHARES]
+    own = {row.name: row.own for row in sorted(located._rows, key=lambda row: row.own)}
+    return str(
+        render(
+            "model.html",
+            located=located,
+            colours=VERDICT_COLOURS,
+            title_of=title_of,
+            sections=list(located._about_the_rest(None)),
+            charts=[(svg.as_svg(c), svg.as_svg(c, svg.NARROW)) for c in _charts(located)],
+            shares=[(shown(name), share, own.get(name, 0)) for name, share in largest if share],
+            cards=[finding_card(culprit.finding) for culprit in located.culprits],
+        )
+    )
+
+
+def _charts(located: Located) -> list[Chart]:
+    """Each call's own error beside the error carried so far; nothing if all are exact."""
+    errors = np.array([(row.own, row.carried) for row in located._rows]).reshape(-1, 2)
+    is_drawn = np.isfinite(errors) & (errors > 0)
+    if len(errors) < 2 or not is_drawn.any():
+        return []
+    y = Axis.logarithmic("relative error", errors[is_drawn].min(), 2 * errors[is_drawn].max())
+    places, top = np.arange(len(errors), dtype=float), y.end * (y.start / y.end) ** 0.04
+    own, carried = np.where(is_drawn, errors, np.nan).T
+    blamed = {culprit.name for culprit in located.culprits}
+    is_blamed = np.array([row.name in blamed for row in located._rows])
+    is_broken = ~np.isfinite(errors[:, 0])
+    marked = np.where(is_broken, top, np.nan_to_num(own, nan=y.start))
+    series = (
+        Series("line", "carried so far", BLUE, places, carried),
+        Series("dots", "the part’s own", ORANGE, places, own),
+        Series("cross", "makes NaN or infinity", None, places[is_broken], marked[is_broken]),
+        Series("ring", "culprit", None, places[is_blamed], marked[is_blamed]),
+    )
+    x = Axis.indices("parts, in the order in which they finished", slice(0, len(errors)))
+    return [Chart("Where the error arises", x, y, series, note="Exact parts are not drawn.")]
