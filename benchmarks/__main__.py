@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 NAMES = (
+    "assertion",
     "gpu",
-    "matmul",
     "cpu",
     "emulation",
     "dump",

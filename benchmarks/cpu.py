@@ -41,7 +41,7 @@ def compare(rng: np.random.Generator) -> None:
         lambda: nt.compare(actual, reference),
         lambda: fails(np.testing.assert_allclose, actual, reference, rtol=1e-5),
         2 * actual.nbytes,
-        "peer/ours ≥ 5, within 256 MiB",
+        "peer/ours ≥ 8, within 256 MiB",
     )
 
 
@@ -63,7 +63,7 @@ def gradient(rng: np.random.Generator) -> None:
             np.testing.assert_allclose, actual, formula(np.float64), rtol=1e-3, atol=1e-5
         ),
         3 * actual.nbytes,
-        "peer/ours ≥ 3",
+        "peer/ours ≥ 4",
     )
 
 

@@ -6,23 +6,15 @@ reference in float64 and asserts against that.
 """
 
 import importlib.util
-import os
-import time
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numtoolkit as nt
 from benchmarks.timing import MIB, fails, median_seconds, print_heading, print_row
 
 ELEMENTS = 1 << 28
-SHAPES = {
-    "rows of 50,257": ((ELEMENTS // 50257, 50257), -1),
-    "rows of 151,936": ((ELEMENTS // 151936, 151936), -1),
-    "rows of 128": ((ELEMENTS // 128, 128), -1),
-    "first axis of 16,384²": ((16384, 16384), 0),
-    "everything": ((ELEMENTS,), 0),
-}
 
 
 def torch_on_gpu() -> Any:
@@ -64,7 +56,7 @@ def time_check(
     **params: Any,
 ) -> Callable[[], None]:
     """Print a row for an output with one element off, and return the peer."""
-    actual.view(-1)[actual.numel() // 3] += 1e9 if op == "sum" else 1
+    actual.view(-1)[actual.numel() // 3] += 1
 
     def peer() -> None:
         reference = formula(*(tensor.double() for tensor in inputs.values()))
@@ -92,69 +84,43 @@ def gradient(torch: Any) -> None:
 
     actual, inputs = formula(dy.float(), y.float()).half(), {"dy": dy, "y": y}
     work, op = "check, float16 log-softmax gradient, rows of 4,096", "log_softmax_grad"
-    peer = time_check(torch, work, op, inputs, actual, formula, "peer/ours ≥ 15")
+    peer = time_check(torch, work, op, inputs, actual, formula, "none")
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     peer()
     theirs = torch.cuda.max_memory_allocated() - held
     ours = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    print(f"  extra memory: {ours / MIB:.0f} MiB against {theirs / MIB:.0f} MiB; target a tenth")
-
-    def rounding_first() -> None:
-        fails(torch.testing.assert_close, actual, formula(dy.double(), y.double()).half())
-
-    quicker = gpu_seconds(torch, rounding_first, 3)
-    print(f"  the peer, if it rounds its reference to float16 first: {1e3 * quicker:.2f} ms")
-    whole = gpu_seconds(torch, lambda: nt.check(nt.Case(op, inputs, actual)))
-    print(f"  with the making of the nt.Case: {1e3 * whole:.2f} ms")
+    print(f"  extra memory: {ours / MIB:.0f} MiB against {theirs / MIB:.0f} MiB")
 
 
 def compare(torch: Any) -> None:
     reference = torch.randn(ELEMENTS, device="cuda")
     actual = reference * (1 + 1e-5 * torch.randn_like(reference))
-    start = time.perf_counter()
-    nt.compare(actual, reference)
-    first = time.perf_counter() - start
-
-    def row(work: str, target: str) -> None:
-        ours = gpu_seconds(torch, lambda: nt.compare(actual, reference))
-        peer = gpu_seconds(torch, lambda: fails(torch.testing.assert_close, actual, reference), 5)
-        print_row(work, ours, peer, floor_of(torch, actual, reference), target)
-
-    row("compare, float32", "peer/ours ≥ 8; aim ours/floor 1.5")
-    print(f"  the first call, which compiles: {first:.1f} s")
-    actual[12345] = torch.nan
-    row("compare, float32, with a NaN", "none")
+    ours = gpu_seconds(torch, lambda: nt.compare(actual, reference))
+    peer = gpu_seconds(torch, lambda: fails(torch.testing.assert_close, actual, reference), 5)
+    print_row("compare, float32", ours, peer, floor_of(torch, actual, reference), "2.2 ms")
 
 
-def shapes(torch: Any) -> None:
-    for op, target in (("softmax", "ours/floor ≤ 4"), ("sum", "ours/floor ≤ 2")):
-        for name, (shape, axis) in SHAPES.items():
+def diagnosis(torch: Any) -> None:
+    """The peer says only that the test failed."""
+    x = torch.randn(ELEMENTS // 4096, 4096, device="cuda").bfloat16()
+    weights = (x.float() - x.float().amax(-1, keepdim=True)).exp()
+    actual = (weights / weights[:, :-64].sum(-1, keepdim=True)).bfloat16()
+    case = nt.Case("softmax", {"x": x}, actual)
 
-            def formula(x: Any, op: str = op, axis: int = axis) -> Any:
-                return getattr(x, op)(axis)
+    def peer() -> None:
+        fails(torch.testing.assert_close, actual, x.double().softmax(-1).bfloat16())
 
-            x = torch.randn(shape, device="cuda")
-            work = f"check, float32 {op}, {name}"
-            time_check(torch, work, op, {"x": x}, formula(x), formula, target, axis=axis)
-    x = torch.randn(SHAPES["rows of 50,257"][0], device="cuda")
-    work = "check, cast of float32 to float16"
-    time_check(torch, work, "cast", {"x": x}, x.half(), lambda x: x, "ours/floor ≤ 4")
-
-
-def from_host(torch: Any) -> None:
-    """The peer here is our own CPU pass, and the floor a plain upload."""
-    x = torch.randn(ELEMENTS // 4096, 4096, device="cuda")
-    tensors = x.cpu(), x.softmax(-1).cpu()
-    case = nt.Case("softmax", {"x": tensors[0]}, tensors[1])
-
-    def seconds_on(device: str, warm_ups: int) -> float:
-        with mock.patch.dict(os.environ, NUMTOOLKIT_DEVICE=device):
-            return median_seconds(lambda: nt.check(case), 3, warm_ups)
-
-    upload = gpu_seconds(torch, lambda: [tensor.cuda() for tensor in tensors], 3)
-    work = "check, softmax from the host; peer is our CPU pass"
-    print_row(work, seconds_on("gpu", 1), seconds_on("cpu", 0), upload, "none")
+    theirs, found = gpu_seconds(torch, peer, 3), []
+    with tempfile.TemporaryDirectory() as folder:
+        for work, label in (
+            (lambda: found.append(nt.investigate(case)), "investigate, a softmax's dropped tail"),
+            (lambda: found.pop().save(Path(folder, "report.html")), "its report"),
+        ):
+            print_row(f"{label}, first time", median_seconds(work, 1, 0), theirs, None, "none")
+            print_row(label, median_seconds(work, 1, 0), theirs, None, "2 s")
+            if found:
+                print(f"  {found[0].cause}, replay {found[0].replay:.5f}")
 
 
 def main() -> None:
@@ -162,5 +128,4 @@ def main() -> None:
         print_heading()
         gradient(torch)  # first, because JAX's peak of memory cannot be reset
         compare(torch)
-        shapes(torch)
-        from_host(torch)
+        diagnosis(torch)

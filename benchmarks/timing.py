@@ -32,6 +32,7 @@ def print_heading() -> None:
     print(f"{'ours/floor':>12}  target")
 
 
-def print_row(work: str, ours: float, peer: float, floor: float, target: str) -> None:
-    times = f"{1e3 * ours:>10.2f}{1e3 * peer:>10.2f}{1e3 * floor:>8.2f}"
-    print(f"{work:<52}{times}{peer / ours:>11.1f}{ours / floor:>12.1f}  {target}")
+def print_row(work: str, ours: float, peer: float, floor: float | None, target: str) -> None:
+    least, floors = ("", "") if floor is None else (f"{1e3 * floor:.2f}", f"{ours / floor:.1f}")
+    times = f"{1e3 * ours:>10.2f}{1e3 * peer:>10.2f}{least:>8}"
+    print(f"{work:<52}{times}{peer / ours:>11.2f}{floors:>12}  {target}")

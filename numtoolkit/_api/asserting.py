@@ -6,6 +6,7 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._diagnosis.screen import is_plainly_accurate
+from numtoolkit._engine.tensors import borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._importers.function import Function, is_function
@@ -27,14 +28,23 @@ def assert_accurate(
     __tracebackhide__ = True
     is_the_ops = not is_function(op) and "seconds" in definition_of(op).parameters
     seconds = None if is_the_ops else params.pop("seconds", None)
-    case = Case(op, inputs, actual, **params)
+    case = _borrowing(op, inputs, actual, params)
     if case.actual is None:  # the package's own kernel would be judged in its place, and pass
         raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
     seconds = None if seconds is None else checked_seconds(seconds)
     if is_plainly_accurate(case):
         return
+    if not is_function(op):
+        case = Case(op, inputs, actual, **params)
     found = investigate_case(case, None, seconds, explains=False)
     if found.verdict != "rounding":
         error = AssertionError(repr(found))
         vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin
         raise error
+
+
+def _borrowing(op: Any, inputs: Mapping[str, Array], actual: Array, params: dict[str, Any]) -> Case:
+    """A case for the screen alone. Handing its tensors to JAX would take most of the time."""
+    if not is_function(op) and isinstance(inputs, Mapping):
+        inputs, actual = {name: borrowed(t) for name, t in inputs.items()}, borrowed(actual)
+    return Case(op, inputs, actual, **params)

@@ -100,7 +100,7 @@ class Budget:
         xp, values = self.xp, [arg.value for arg in args]
         if node.step == "within":
             return Estimate(*values)
-        value = ELEMENTWISE[node.step].compute(xp, *values)
+        value = self._value(node, values)
         bound = inherited_error(xp, node.step, value, values, [arg.bound for arg in args])
         if node.slack:
             bound = total(bound, node.slack * abs(value))
@@ -114,6 +114,9 @@ class Budget:
         elif bound is not None and node.step in ("sqrt", "maximum", "minimum", "finite"):
             bound = xp.fmax(bound, 0.0)
         return Estimate(value, bound)
+
+    def _value(self, node: Node, values: list[Array]) -> Array:
+        return ELEMENTWISE[node.step].compute(self.xp, *values)
 
     def _on_its_own(
         self, node: Node, value: Array, values: list[Array], bound: Array | None
@@ -222,7 +225,7 @@ class Budget:
         unit = self._unit(fmt)
         if node.step == "prod":
             value = xp.ldexp(value, xp.clip(carry.exponent, -(1 << 15), 1 << 15).astype(np.int32))
-            relative = xp.expm1(total(carry.inherited, max(count - 1, 0) * unit))
+            relative = xp.expm1(total(carry.inherited, xp.maximum(count - 1, 0) * unit))
             bound = xp.fmax(relative * abs(value), count * fmt.smallest_subnormal)
         else:
             bound = total(carry.inherited, unit * self._summation_error(node, carry, count))
@@ -237,14 +240,15 @@ class Budget:
 
     def _summation_error(self, node: Node, carry: Partial, count: int) -> Array:
         """In unit roundoffs."""
-        size, additions = abs(carry.value), max(count - 1, 0)
+        size, additions = abs(carry.value), self.xp.maximum(count - 1, 0)
+        root = self.xp.sqrt(count)  # under JAX, the count too may be known only at run time
         largest_partial = size if carry.magnitude is None else (carry.magnitude + size) / 2
         if self.outlook == "worst":
             error = additions * largest_partial * (2 if node.truncates else 1)
         else:
-            error = min(additions, 2 * math.sqrt(count)) * largest_partial
+            error = self.xp.minimum(additions, 2 * root) * largest_partial
         if carry.squares is not None:
-            error = self.xp.minimum(error, 1.5 * math.sqrt(count) * (size + carry.squares**0.5))
+            error = self.xp.minimum(error, 1.5 * root * (size + carry.squares**0.5))
         if node.step == "dot":
             error = error + carry.magnitude  # each product may be rounded
         if node.truncates:

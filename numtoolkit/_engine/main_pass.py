@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,7 +14,7 @@ from numtoolkit._engine.device import has_gpu, suits_xla
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.host.screen import screen_on_host
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.screening import Bias
+from numtoolkit._engine.screening import Bias, most_doubtful_rows
 from numtoolkit._engine.summary import Summary
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
@@ -27,9 +28,10 @@ _LAUNCH = 1e-3
 _UPLOAD_PER_BYTE = 1e-10
 _HOST_PER_STEP = 1e-9  # for each element and node; judging an element counts as four more
 _HOST_PER_MULTIPLY_ADD = 2e-11
+_PATIENCE = 2e-2
+_PATIENCE_OF_A_TEST = 1e-3  # which is run by the thousand
 
 _FIRST_ROWS = 2  # of the doubtful ones, which are enough to show most faults
-_LEFT_IN_PLACE = 1 << 22  # elements, from which a tensor on a GPU is never downloaded
 
 # For each kind of problem, the time that running it on the host has lost so far.
 _regret: dict[Hashable, float] = {}
@@ -37,8 +39,8 @@ _regret: dict[Hashable, float] = {}
 
 def summarise_problem(problem: Problem) -> Summary:
     """Reference, budget and statistics, in one pass."""
-    if _belongs_on_gpu(problem):
-        from numtoolkit._engine.gpu.stream import summarise_on_device
+    if belongs_on_gpu(problem):
+        from numtoolkit._engine.gpu.record import summarise_on_device
 
         summary = summarise_on_device(problem)
         # The device adds plain squares, which leave float64's range at about 1e±154.
@@ -53,16 +55,27 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
 
     No axis may be empty. The rows that lean are counted only with `by_row`.
     """
-    screening = screen_on_host(problem, by_row)
+    if belongs_on_gpu(problem, _PATIENCE_OF_A_TEST):
+        from numtoolkit._engine.gpu.screen import screen_on_device
+
+        screening = screen_on_device(problem)
+    else:
+        screening = screen_on_host(problem, by_row)
     if screening is None:
         return None
-    for rows in np.split(screening.doubtful_rows, [_FIRST_ROWS]):
-        if rows.size and summarise_on_host(problem.rows(rows).but(outlook="typical")).outside:
+    typical, rows = problem.but(outlook="typical"), screening.doubtful_rows
+    affordable = rows[: most_doubtful_rows(problem)]
+    for some in (affordable[:_FIRST_ROWS], affordable[_FIRST_ROWS:]):
+        if some.size and summarise_on_host(typical.rows(some)).outside:
             return None
-    return screening.bias
+    is_settled = screening.is_complete and affordable.size == rows.size
+    if not is_settled and summarise_problem(typical).outside:
+        return None
+    return screening.bias if by_row else replace(screening.bias, leaning_rows=0, net_lean=0)
 
 
-def _belongs_on_gpu(problem: Problem) -> bool:
+def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
+    """Tensors on a GPU are downloaded only if the host will take less than `patience` seconds."""
     choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
     if choice not in ("", "cpu", "gpu"):
         raise InputError(
@@ -76,34 +89,34 @@ def _belongs_on_gpu(problem: Problem) -> bool:
     if (
         choice == "cpu"
         or problem.carrier != np.float64
-        or problem.outlook != "likely"
         or 0 in problem.shape
         or problem.spans_devices
         or not all(suits_xla(format_of(s.dtype)) for s in problem.sources.values())
     ):
         return False
-    if choice == "gpu" or (problem.is_resident and math.prod(problem.shape) >= _LEFT_IN_PLACE):
+    if choice == "gpu":
         return True
-    return _repays_compiling(problem) and _jax_has_plugin() and has_gpu()
+    saving = _seconds_saved(problem)
+    is_due = (problem.is_resident and saving > patience) or _repays_compiling(problem, saving)
+    return is_due and _jax_has_plugin() and has_gpu()
 
 
-def _repays_compiling(problem: Problem) -> bool:
-    """Like renting skis: pay for the compiler once going without it has cost as much."""
-    sources, elements = problem.sources.values(), math.prod(problem.shape)
-    on_host = elements * _HOST_PER_STEP * (len(problem.formula.nodes) + 4)
+def _seconds_saved(problem: Problem) -> float:
+    sources = problem.sources.values()
+    on_host = problem.elements_held * _HOST_PER_STEP * (len(problem.formula.nodes) + 4)
     if problem.is_contraction:
-        on_host = elements * _HOST_PER_MULTIPLY_ADD
+        on_host += math.prod(problem.shape) * _HOST_PER_MULTIPLY_ADD
     transfer = _UPLOAD_PER_BYTE * sum(math.prod(s.shape) * s.dtype.itemsize for s in sources)
-    saving = on_host - _LAUNCH + (transfer if problem.is_resident else -transfer)
+    return float(on_host - _LAUNCH + (transfer if problem.is_resident else -transfer))
+
+
+def _repays_compiling(problem: Problem, saving: float) -> bool:
+    """Like renting skis: pay for the compiler once going without it has cost as much."""
     if saving <= 0:
         return False
-    kind = (
-        problem.formula,
-        problem.shape,
-        problem.axes,
-        problem.store,
-        *(s.dtype for s in sources),
-    )
+    family = tuple(size.bit_length() // 2 for size in problem.shape)
+    types = (source.dtype for source in problem.sources.values())
+    kind = problem.formula, family, problem.axes, problem.store, *types
     _regret[kind] = _regret.get(kind, 0.0) + saving
     return _regret[kind] > _COMPILE + (0 if "jax" in sys.modules else _START_JAX)
 

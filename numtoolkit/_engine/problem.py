@@ -11,7 +11,7 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Budget, Outlook
 from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.sources import Box, Placed, Source, gather, read
-from numtoolkit._engine.tensors import is_resident
+from numtoolkit._engine.tensors import device_number, is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
@@ -117,7 +117,7 @@ class Problem:
 
     @property
     def spans_devices(self) -> bool:
-        return len({tensor.device for tensor in self._tensors if is_resident(tensor)}) > 1
+        return len({device_number(tensor) for tensor in self._tensors if is_resident(tensor)}) > 1
 
     @cached_property
     def _has_long_integers(self) -> bool:

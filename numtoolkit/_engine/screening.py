@@ -31,8 +31,9 @@ class Bias:
 
 
 class Screening(NamedTuple):
-    doubtful_rows: np.ndarray  # every other row is inside the budget for unsorted terms
+    doubtful_rows: np.ndarray  # every other row is inside the budget for unsorted terms,
     bias: Bias
+    is_complete: bool = True  # unless there were too many to list
 
 
 class Screened(NamedTuple):

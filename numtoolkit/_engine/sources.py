@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.device import load_jax
-from numtoolkit._engine.tensors import is_resident, native
+from numtoolkit._engine.tensors import is_resident, lent, native
 from numtoolkit._floats.arrays import Array
 
 Box: TypeAlias = tuple[slice, ...]
@@ -26,6 +27,8 @@ class Placed:
 
     def place(self, tensor: Array, xp: Any) -> Array:
         """`tensor`, which is this one or a stand-in for it, as an array of `shape`."""
+        if self.axes == tuple(range(len(self.shape))):
+            return xp.broadcast_to(tensor, self.shape)  # which cannot be written to
         ordered = xp.transpose(tensor, tuple(np.argsort(self.axes).tolist()))
         missing = tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
         return xp.broadcast_to(xp.expand_dims(ordered, missing), self.shape)
@@ -36,8 +39,11 @@ class Placed:
         grid = _as_grid(index, self.shape)
         sizes = zip(self.axes, self.tensor.shape, strict=True)
         own = tuple(np.minimum(grid[axis], size - 1) for axis, size in sizes)
-        with load_jax().enable_x64(True):
-            picked = np.asarray(self.tensor[own])
+        if isinstance(tensor := lent(self.tensor), Borrowed):
+            picked = tensor[own]
+        else:
+            with load_jax().enable_x64(True):
+                picked = np.asarray(tensor[own])
         return np.broadcast_to(picked, np.broadcast_shapes(*(g.shape for g in grid)))
 
     def on_host(self) -> np.ndarray:

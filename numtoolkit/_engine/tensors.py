@@ -1,18 +1,23 @@
 """Take in NumPy, JAX and PyTorch tensors without copying or converting them."""
 
+import contextlib
 import sys
+from typing import Any
 
 import numpy as np
 
+from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.device import has_gpu, load_jax
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT4, format_of
-from numtoolkit._floats.packing import from_codes, nibbles
+from numtoolkit._floats.packing import nibbles
 
 
 def as_tensor(value: object, name: str) -> Array:
     """A NumPy array, or a JAX array if the data are on a GPU that JAX can use."""
+    if isinstance(value, Borrowed):
+        return value
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
     is_jax = jax is not None and isinstance(value, jax.Array)
     is_torch = torch is not None and isinstance(value, torch.Tensor)
@@ -41,39 +46,54 @@ def as_tensor(value: object, name: str) -> Array:
 
 
 def _from_torch(tensor: Array, name: str) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_meta:
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_meta:
         raise InputError(f"`{name}` has no dense values. Pass a dense tensor, as from .to_dense().")
-    tensor = tensor.detach().resolve_neg()
-    fmt = format_of(tensor.dtype)
-    if tensor.is_cuda and tensor.numel() and fmt.bits != 4 and has_gpu():
-        jax = load_jax()
-        tensor = tensor.contiguous()
-        if tensor.data_ptr() % 256:  # XLA assumes the alignment of a fresh allocation
-            tensor = tensor.clone()
-        # PyTorch exports only from its current device.
-        with jax.enable_x64(True), torch.cuda.device(tensor.device):
-            return jax.dlpack.from_dlpack(tensor)
-    same_size = getattr(torch, f"int{8 * tensor.element_size()}")
-    return from_codes(tensor.view(same_size).cpu().numpy(), fmt)
+    stays = isinstance(own := borrowed(tensor), Borrowed) and has_gpu()
+    return own.for_jax() if stays else np.asarray(Borrowed.of(tensor))
+
+
+def borrowed(value: Any) -> Any:
+    """The value, or if PyTorch has it on a GPU, a stand-in that needs neither JAX nor DLPack."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor) and value.is_cuda:
+        with contextlib.suppress(InputError):  # `as_tensor` will say it better
+            is_dense = value.layout == torch.strided and value.numel()
+            if is_dense and not format_of(value.dtype).spare_bits:
+                return Borrowed.of(value)
+    return value
 
 
 def is_resident(tensor: Array) -> bool:
-    """Whether the tensor is a JAX array, and so on a device."""
+    """Whether the tensor is a JAX array or a borrowed one, and so on a device."""
     jax = sys.modules.get("jax")
-    return jax is not None and isinstance(tensor, jax.Array)
+    return isinstance(tensor, Borrowed) or (jax is not None and isinstance(tensor, jax.Array))
 
 
-def download(result: Array) -> list[float]:
-    """A small JAX vector, as soon as it is computed.
+def device_number(tensor: Array) -> int:
+    """Of a resident tensor."""
+    if isinstance(tensor, Borrowed):
+        return tensor.bits.device.index or 0
+    return tensor.device.local_hardware_id or 0
 
-    JAX hands a download from thread to thread, which can take longer than the pass itself. If
-    PyTorch is using the GPU, it waits in this thread.
-    """
+
+def lent(tensor: Array) -> Array:
+    """The same tensor; borrowed, if JAX has it on a GPU that PyTorch is using."""
     torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized() and has_gpu():
-        return list(torch.from_dlpack(result).tolist())
-    return list(np.asarray(result).tolist())
+    if torch is None or isinstance(tensor, Borrowed) or not is_resident(tensor):
+        return tensor
+    is_shared = torch.cuda.is_initialized() and tensor.device.platform == "gpu"
+    if is_shared and hasattr(torch, tensor.dtype.name):
+        return Borrowed.of(torch.from_dlpack(tensor))
+    return tensor
+
+
+def download(result: Array) -> np.ndarray:
+    """A JAX array, as soon as it is computed.
+
+    JAX hands a download from thread to thread, which can take longer than the pass itself.
+    PyTorch waits in this thread.
+    """
+    return np.asarray(lent(result))
 
 
 def native(tensor: Array) -> np.ndarray:

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
 TILE_ELEMENTS = 1 << 17
-_ROWS_ACROSS = 128  # where rows run across memory, a tile has this much of each, and is wide
+ROWS_ACROSS = 128  # where rows run across memory, a tile has this much of each, and is wide
 _LONG_PANEL = 16  # tiles, from which the threads share a panel
 
 
@@ -58,7 +58,7 @@ class Tiling:
         if needs_whole_rows:
             room = max(room, problem.row_length)
         else:
-            widen(tuple(a for a in problem.kept_axes if a > innermost), room // _ROWS_ACROSS)
+            widen(tuple(a for a in problem.kept_axes if a > innermost), room // ROWS_ACROSS)
         widen(problem.axes, room)
         widen(problem.kept_axes, room)
         return cls(problem, tuple(tile))

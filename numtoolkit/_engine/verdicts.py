@@ -43,10 +43,10 @@ def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
 
     correctly_rounded = inside = store.matches(actual, value)
     if bound is not None and not (xp is np and inside.all()):
-        inside = inside | (store.admits(actual, value, bound) & _is_sane(problem, actual, value))
+        inside = inside | (store.admits(actual, value, bound) & is_sane(problem, actual, value))
     unjudged = None if problem.is_comparison else store.has_no_answer(value, bound)
     if bound is not None and not (xp is np and np.isfinite(bound).all()):
-        unbounded = ~xp.isfinite(bound) & xp.isfinite(value) & _is_sane(problem, actual, value)
+        unbounded = ~xp.isfinite(bound) & xp.isfinite(value) & is_sane(problem, actual, value)
         unjudged = unbounded if unjudged is None else unjudged | unbounded
     for other in estimate.also:
         inside = inside | store.matches(actual, other)
@@ -61,7 +61,7 @@ def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
     return Judged(actual, reference, bound, ulps, correctly_rounded, ~inside, unjudged)
 
 
-def _is_sane(problem: Problem, actual: Array, value: Array) -> Array:
+def is_sane(problem: Problem, actual: Array, value: Array) -> Array:
     """However wide the budget, NaN and infinity need a step that could have made them."""
     xp, limit = namespace(actual, value), problem.store.format.largest / 2
     return xp.isfinite(actual) | ~(abs(value) < limit) | problem.formula.may_divide_by_zero

@@ -6,7 +6,7 @@ from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.summary import HISTOGRAM_EDGES
-from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._engine.tensors import as_tensor, borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, format_of
@@ -48,7 +48,8 @@ def measure(problem: Problem, shape: tuple[int, ...]) -> Comparison:
 
 
 def compare_tensors(actual: Array, reference: Array) -> Comparison:
-    actual, reference = as_tensor(actual, "actual"), as_tensor(reference, "reference")
+    actual = as_tensor(borrowed(actual), "actual")
+    reference = as_tensor(borrowed(reference), "reference")
     shape = tuple(actual.shape)
     if shape != tuple(reference.shape):
         raise InputError(

@@ -51,6 +51,16 @@ class Definition:
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
     ) -> Node:
         """The formula for the inputs in `given` and the parameters in `settings`."""
+        if self.name not in _BUILT_IN:  # its closure or globals may have changed
+            return self._trace(given, settings, form)
+        key = self, form, *given, repr(settings)
+        if (formula := _TRACED.get(key)) is None:
+            if len(_TRACED) >= _MOST_TRACED:
+                _TRACED.clear()
+            formula = _TRACED[key] = self._trace(given, settings, form)
+        return formula
+
+    def _trace(self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None) -> Node:
         arguments: dict[str, Any] = {
             name: Term(Node("input", name=name, per_row=name in self.per_row))
             if name in given
@@ -110,6 +120,8 @@ class Op:
 
 REGISTRY: dict[str, Definition] = {}
 _BUILT_IN: set[str] = set()
+_TRACED: dict[tuple[object, ...], Node] = {}
+_MOST_TRACED = 4096
 
 
 def definition_of(op: object) -> Definition:

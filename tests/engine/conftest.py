@@ -9,11 +9,13 @@ from numtoolkit._engine.host import passes
 
 
 @pytest.fixture
-def on_path(monkeypatch):
+def on_path(monkeypatch, tmp_path):
     """A context in which the main pass takes one path, in tiles of some size.
 
     "plain" judges one tile with the general code. Without a GPU, "xla" runs on the CPU.
     """
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     @contextlib.contextmanager
     def forced(path, elements=None):
@@ -33,15 +35,19 @@ def on_path(monkeypatch):
 
 def _force_device(patch, elements):
     load_jax()
-    from numtoolkit._engine.gpu import stream
+    from numtoolkit._engine.gpu import families
 
     def refuse(*_, **__):
         pytest.fail("The pass left the path under test.")
 
+    def only_for_doubtful_rows(problem):
+        return passes.summarise_on_host(problem) if problem.outlook == "typical" else refuse()
+
     patch.setattr(main_pass, "has_gpu", lambda: True)
-    patch.setattr(main_pass, "summarise_on_host", refuse)
-    if elements:
-        patch.setattr(stream, "TILE_ELEMENTS", elements)
+    patch.setattr(main_pass, "screen_on_host", refuse)
+    patch.setattr(main_pass, "summarise_on_host", only_for_doubtful_rows)
+    for room in ("UPLOADED", "SHARED", "IN_PLACE"):
+        patch.setattr(families, room, elements or 1 << 16)
 
 
 @pytest.fixture

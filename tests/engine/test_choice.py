@@ -8,7 +8,8 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine import main_pass
-from numtoolkit._engine.device import has_gpu, load_jax
+from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.host import passes
 
 
 def softmax(rows, length=100, dtype=np.float32):
@@ -46,7 +47,7 @@ def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
     def choices(*shape):
         x = np.broadcast_to(np.float16(1), shape)
         problem = nt.Case("softmax", {"x": x}, x)._plan.problem
-        return [main_pass._belongs_on_gpu(problem) for _ in range(1000)]
+        return [main_pass.belongs_on_gpu(problem) for _ in range(1000)]
 
     assert not any(choices(10, 100))
     assert all(choices(1 << 20, 1 << 12))
@@ -55,24 +56,13 @@ def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
     assert middling == sorted(middling)
 
 
-def test_what_the_device_cannot_judge_exactly_stays_on_the_host(monkeypatch):
-    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "gpu")
-    monkeypatch.setattr(main_pass, "has_gpu", lambda: True)
-    large = np.array([2**62 + 1, 5])
-    assert nt.compare(large, large - 1).mean_ulp == 1
-    assert nt.compare(np.ones((0, 3)), np.ones((0, 3))).size == 0
-    huge = np.array([3e200, 4e200])
-    assert nt.compare(2 * huge, huge)._summary.error_norm == pytest.approx(5e200)
-
-
-def test_host_tensors_with_other_row_counts_share_a_program(on_path):
-    load_jax()
-    from numtoolkit._engine.gpu.compiled import summarise
-
-    before = summarise._cache_size()
-    with on_path("xla"):
-        assert all(nt.check(softmax(rows, 17)).passed for rows in (33, 47, 64))
-    assert summarise._cache_size() == before + 1
+def test_what_the_device_cannot_judge_exactly_stays_on_the_host(on_path, monkeypatch):
+    large, huge = np.array([2**62 + 1, 5]), np.array([3e200, 4e200])
+    with on_path("xla", 256), monkeypatch.context() as patch:
+        patch.setattr(main_pass, "summarise_on_host", passes.summarise_on_host)
+        assert nt.compare(large, large - 1).mean_ulp == 1
+        assert nt.compare(np.ones((0, 3)), np.ones((0, 3))).size == 0
+        assert nt.compare(2 * huge, huge)._summary.error_norm == pytest.approx(5e200)
 
 
 @pytest.mark.parametrize("output", ["bfloat16", "float8_e4m3fn"])

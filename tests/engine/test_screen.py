@@ -9,9 +9,12 @@ import numtoolkit as nt
 from numtoolkit._api import asserting
 from numtoolkit._arithmetic.deferred import resolved
 from numtoolkit._arithmetic.floor import Floor
+from numtoolkit._engine import screening
+from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.main_pass import bias_if_usual
 from numtoolkit._engine.tiles import Tiling
+from numtoolkit._program.nodes import Node
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 NAMES = {
@@ -88,6 +91,36 @@ def test_the_screen_passes_just_what_the_budget_does(op, on_path):
     assert outcomes >= {True, False}
 
 
+@pytest.mark.parametrize("op", FORMULAS)
+def test_so_does_the_screen_on_a_device(op, on_path):
+    if op not in ("softmax", "cast", "sum", "argmax", "matmul") and not has_gpu():
+        pytest.skip("this op runs where there is a GPU")
+    # Each tile size costs a compilation, and the smaller one cuts the rows.
+    dtype, outcomes = (F32, F16, BF16)[len(op) % 3], set()
+    for seed in range(12 if has_gpu() or op == "softmax" else 3):
+        with on_path("xla", 64 if seed > 8 else None):
+            case = drawn(op, seed, dtype, (3, 150) if seed > 8 else (50, 60))
+            for beyond in (0, 1):
+                outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))
+    assert outcomes >= {True, False}
+
+
+@pytest.mark.parametrize("path", ["numpy", "xla"])
+@pytest.mark.parametrize("wrong", [False, True])
+def test_more_doubtful_rows_than_are_listed_are_all_judged(path, wrong, on_path, monkeypatch):
+    monkeypatch.setattr(screening, "MOST_REJUDGED", 5)
+    x = np.ones(1000, F32)
+    value, bound = x.astype(float), np.full(1000, 1.001 * 2.0**-10)  # just past the guard band
+    bound[500] /= 1 + wrong
+    within = Node("within", (Node("input", name="value"), Node("input", name="bound")))
+    problem = nt.Case("cast", {"x": x}, x + F32(2.0**-10))._plan.problem
+    with on_path(path):
+        bias = bias_if_usual(
+            problem.but(formula=within, inputs={"value": value, "bound": bound}), True
+        )
+    assert (bias is None) == wrong
+
+
 @pytest.mark.parametrize("op", [op for op in FORMULAS if "arg" not in op])
 def test_a_floor_is_never_above_the_budget(op):
     for seed in range(4):
@@ -126,9 +159,12 @@ def test_a_fault_that_shows_only_as_a_bias_is_still_caught():
         nt.assert_accurate(actual, "exp", {"x": x})
 
 
-def test_an_output_that_nothing_bounds_does_not_pass():
+@pytest.mark.parametrize("path", ["numpy", "xla"])
+def test_an_output_that_nothing_bounds_does_not_pass(path, on_path):
     x = (1e7 + np.random.default_rng(0).integers(2, size=(4, 1000))).astype(F32)
     actual = nt.reference(nt.Case("layer_norm", {"x": x})).astype(F32)
+    with on_path(path):
+        assert bias_if_usual(nt.Case("layer_norm", {"x": x}, actual)._plan.problem, True) is None
     with pytest.raises(AssertionError, match="inconclusive"):
         nt.assert_accurate(actual, "layer_norm", {"x": x})
 

@@ -1,21 +1,22 @@
-"""What is compiled: the reductions over a tile of the tensors, and the summary of a tile."""
+"""What every program on a device starts from: a tile of the tensors, and its estimate."""
 
 import functools
+import math
 import operator
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate, Partial
+from numtoolkit._arithmetic.budget import Estimate, Outlook, Partial
 from numtoolkit._arithmetic.evaluate import evaluate
-from numtoolkit._engine.gpu.record import record
 from numtoolkit._engine.gpu.windows import Window, XlaBudget, along_rows
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.verdicts import judge
+from numtoolkit._engine.sources import Placed
+from numtoolkit._engine.tiles import Tiling
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.printed import Uncertainty
@@ -27,8 +28,8 @@ class Piece(NamedTuple):
     """The part of each tensor that lies in a tile."""
 
     tensors: Mapping[str, Array]
-    # The position in its row of the first element, then the unpadded shape. None if neither
-    # matters, which saves an upload.
+    # The position in its row of the first element, the length of a whole row, and the unpadded
+    # shape. None if the tile is the whole problem, which saves an upload.
     where: Array | None
 
 
@@ -42,11 +43,37 @@ class TileSpec:
     uncertainty: tuple[tuple[str, Uncertainty], ...]
     is_comparison: bool
     returns_indices: bool
+    outlook: Outlook
     shape: Shape
     axes: Shape
-    count: int  # the length of a whole row
     places: tuple[tuple[str, Shape], ...]  # the axis of the tile that each tensor's axes lie along
     padded_axes: Shape
+    splits_rows: bool
+    arithmetic: type[XlaBudget] = XlaBudget
+    extra: Any = None  # what a particular program is to know
+
+    @classmethod
+    def of(cls, tiling: Tiling, padded_axes: Shape, **rest: Any) -> "TileSpec":
+        problem, every = tiling.problem, tuple(range(len(tiling.tile)))
+        sources = problem.sources.items()
+        return cls(
+            problem.formula,
+            problem.working,
+            problem.store,
+            tuple(problem.uncertainty.items()),
+            problem.is_comparison,
+            problem.returns_indices,
+            problem.outlook,
+            tiling.tile,
+            problem.axes,
+            tuple((name, s.axes if isinstance(s, Placed) else every) for name, s in sources),
+            padded_axes,
+            tiling.tiles_per_panel > 1,
+            **rest,
+        )
+
+    def but(self, **changes: Any) -> "TileSpec":
+        return replace(self, **changes)
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -64,11 +91,22 @@ class TileSpec:
         )
 
     @property
+    def output_shape(self) -> Shape:
+        return self.problem.output_shape
+
+    @property
     def budget(self) -> XlaBudget:
-        uncertainty = self.problem.uncertainty
-        return XlaBudget(
-            self.formula, self.working, self.problem.carrier, jnp, "likely", uncertainty
-        )
+        carrier, uncertainty = np.dtype(np.float64), self.problem.uncertainty
+        return self.arithmetic(self.formula, self.working, carrier, jnp, self.outlook, uncertainty)
+
+    @property
+    def of_one_row(self) -> "TileSpec":
+        return self.but(shape=tuple(n if a in self.axes else 1 for a, n in enumerate(self.shape)))
+
+    def first_row(self, piece: Piece) -> tuple["TileSpec", Piece]:
+        row = self.of_one_row
+        boxes = {name: tuple(slice(row.shape[a]) for a in axes) for name, axes in self.places}
+        return row, piece._replace(tensors={n: t[boxes[n]] for n, t in piece.tensors.items()})
 
     def reductions(self, depth: int) -> list[Node]:
         return [node for node in self.formula.nodes if node.reduces and node.depth == depth]
@@ -83,48 +121,82 @@ class TileSpec:
         places = dict(self.places)
         return {name: place(tensor, places[name]) for name, tensor in piece.tensors.items()}
 
-    def inside(self, piece: Piece, axes: Shape) -> Array | None:
+    def stored(self, piece: Piece) -> Array:
+        return jnp.broadcast_to(self.placed(piece)[ACTUAL], self.output_shape)
+
+    def _inside(self, piece: Piece, axes: Shape) -> Array | None:
         """False in the padding along `axes`."""
         if piece.where is None:
             return None
-        tests = []
-        for axis in set(axes) & set(self.padded_axes):
+        tests, extent = [], piece.where[2:].astype(np.int32)
+        for axis in sorted(set(axes) & set(self.padded_axes)):
             line = [size if other == axis else 1 for other, size in enumerate(self.shape)]
-            tests.append(jax.lax.broadcasted_iota(np.int32, line, axis) < piece.where[1 + axis])
+            tests.append(jax.lax.broadcasted_iota(np.int32, line, axis) < extent[axis])
         return functools.reduce(operator.and_, tests) if tests else None
+
+    def in_output(self, piece: Piece) -> Array:
+        """False in the output's padding."""
+        inside = self._inside(piece, tuple(a for a, n in enumerate(self.output_shape) if n > 1))
+        return jnp.broadcast_to(True if inside is None else inside, self.output_shape)
 
     def window(self, piece: Piece) -> Window:
         inputs = along_rows(self.formula, self.placed(piece), self.shape, self.axes)
-        in_row = self.inside(piece, self.axes)
-        start = 0 if piece.where is None else piece.where[0]
-        return Window(inputs, self.shape, self.axes, self.count, start, in_row)
+        length = math.prod(self.shape[axis] for axis in self.axes)
+        start, count = (0, length) if piece.where is None else piece.where[:2]
+        return Window(inputs, self.shape, self.axes, count, start, self._inside(piece, self.axes))
 
-    def finished(self, partials: list[list[Partial]], window: Window) -> dict[Node, Estimate]:
-        """`partials` has the reductions over whole rows, level by level."""
-        return {
-            node: self.budget.finish(node, partial, window)
+    def start_pass(
+        self, piece: Piece, partials: list[list[Partial]]
+    ) -> tuple[Window, dict[Node, Estimate]]:
+        """The inputs, and the reductions in `partials`, which has them level by level."""
+        window, budget = self.window(piece), self.budget
+        known = {
+            node: budget.finish(node, partial, window)
             for depth, level in enumerate(partials, 1)
             for node, partial in zip(self.reductions(depth), level, strict=True)
         }
+        if known:
+            # Behind a barrier, each pass computes its own terms. XLA would store them, in float64.
+            piece, hidden = jax.lax.optimization_barrier((piece, list(known.values())))
+            window, known = self.window(piece), dict(zip(known, hidden, strict=True))
+        return window, known
+
+    def reduced(self, piece: Piece, partials: list[list[Partial]]) -> list[list[Partial]]:
+        """Every level. The tile must have whole rows, unless `partials` has them all."""
+        while len(partials) < self.formula.depth:
+            partials = [*partials, fold(self, piece, partials, [])]
+        return partials
+
+    def estimate(self, piece: Piece, partials: list[list[Partial]]) -> Estimate:
+        window, known = self.start_pass(piece, self.reduced(piece, partials))
+        return evaluate(self.formula, self.budget, window, known)
+
+    def estimate_of(
+        self, pick: Callable[[Array], Array], piece: Piece, partials: list[list[Partial]]
+    ) -> Estimate:
+        """At the elements that `pick` takes from an array that broadcasts to the output.
+
+        XLA makes one kernel of the last steps only if all data are moved before them.
+        """
+        formula, budget = self.formula, self.budget
+        window, known = self.start_pass(piece, partials)
+        for node in formula.nodes:
+            if formula.varies and not node.varies:  # once a row, not once an element
+                evaluate(node, budget, window, known)
+        known = {node: jax.tree.map(pick, estimate) for node, estimate in known.items()}
+        for node in formula.find("input", "position"):
+            if node.varies == formula.varies:
+                whole = window.inputs[node.name] if node.name else window.positions(jnp)
+                known[node] = budget.leaf(node, pick(whole))
+        return evaluate(formula, budget, window, known)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def fold(
     spec: TileSpec, piece: Piece, partials: list[list[Partial]], carries: list[Partial]
 ) -> list[Partial]:
     """Take one more piece of the rows into the first level of reductions not in `partials`."""
-    window, budget = spec.window(piece), spec.budget
-    known, nodes = spec.finished(partials, window), spec.reductions(len(partials) + 1)
+    (window, known), budget = spec.start_pass(piece, partials), spec.budget
+    nodes = spec.reductions(len(partials) + 1)
     operands = ([evaluate(arg, budget, window, known) for arg in node.args] for node in nodes)
     latest = [budget.fold(*pair, window, None) for pair in zip(nodes, operands, strict=True)]
-    return list(map(spec.budget.merge, nodes, carries, latest)) if carries else latest
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def summarise(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array:
-    """The tile's record. It must have whole rows, unless `partials` has every reduction."""
-    problem, window = spec.problem, spec.window(piece)
-    estimate = evaluate(spec.formula, spec.budget, window, spec.finished(partials, window))
-    judged = judge(problem, estimate, spec.placed(piece)[ACTUAL])
-    varying = tuple(axis for axis, size in enumerate(problem.output_shape) if size > 1)
-    return record(judged, spec.inside(piece, varying), spec.store.format)
+    return list(map(budget.merge, nodes, carries, latest)) if carries else latest

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -10,95 +11,109 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numtoolkit._arithmetic.budget import Partial
+from numtoolkit._engine.gpu.compiled import Piece, TileSpec
+from numtoolkit._engine.gpu.families import tiling_for_device
+from numtoolkit._engine.gpu.groups import Statistics, in_groups, tally
+from numtoolkit._engine.gpu.stream import Stream
+from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import HISTOGRAM_EDGES, SUSPECTS_KEPT, WORST_KEPT, Element, Summary
+from numtoolkit._engine.tiles import relocated
 from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format
 
-_GROUP = 1024  # elements that are reduced together, and examined together if one is among the worst
+_GROUP = 1 << 12  # elements reduced together, and examined together if one is among the worst
+_RANKED = 1024  # numbers, up to which each is compared with every other
 _COUNTS = (
     *("misrounded", "outside", "unjudged", "signed_zero_mismatches", "flushed"),
     *("nan_mismatches", "infinity_mismatches"),
 )
-_BEYOND = len(HISTOGRAM_EDGES) + 1  # counts of errors past each edge, and of infinite ones
+_BEYOND = len(HISTOGRAM_EDGES) + 1  # counts of infinite errors, and of errors past each edge
 _FIELD = 16  # bits of a count, which must hold `_GROUP`; two counts share a word
-_NOWHERE = np.int32(2**31 - 1)  # the index of no element
+_SUMS = 4
 
 
-def _in_groups(values: Array, length: int, padding: Array) -> Array:
-    flat = values.ravel()
-    return jnp.pad(flat, (0, -flat.size % length), constant_values=padding).reshape(-1, length)
+def summarise_on_device(problem: Problem) -> Summary:
+    """The problem's carrier must be float64, and no axis empty."""
+    tiling, padded = tiling_for_device(problem)
+    shape, parts = tiling.problem.output_shape, []
+    for box, vector in Stream(tiling, TileSpec.of(tiling, padded)).over_outputs(record):
+        size = math.prod(min(part.stop, n) - part.start for part, n in zip(box, shape, strict=True))
+        parts.append(relocated(_read(vector.tolist(), size), box, shape))
+    return Summary.of(parts)
 
 
-def record(judged: Judged, inside: Array | None, fmt: Format) -> Array:
-    """One float64 vector, for one download. `inside` is false in the padding."""
-    shape = judged.actual.shape
-    length = max(min(_GROUP, math.prod(shape)), 1)
+def record(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array:
+    """One float64 vector, for one download."""
+    partials, shape = spec.reduced(piece, partials), spec.output_shape
+    length = min(_GROUP, math.prod(shape))
 
-    def grouped(field: Array | None, padding: Array) -> Array:
-        field = padding if field is None else field
-        field = field if inside is None else jnp.where(inside, field, padding)
-        return _in_groups(jnp.broadcast_to(field, shape), length, padding)
+    def outputs(pick: Callable[[Array], Array]) -> Outputs:
+        estimate = spec.estimate_of(pick, piece, partials)
+        return Outputs.of(estimate, pick(spec.stored(piece)), pick(spec.in_output(piece)))
 
-    paddings = Judged(0.0, 0.0, 0.0, 0.0, True, False, False)
-    groups = Judged(*map(grouped, judged, paddings))
-    counts, sums, (*maxima, worst), suspects = _reduce_groups(groups, fmt)
-    # The worst ten are all in the ten groups whose own worst are worst.
-    chosen = jnp.sort(_largest(worst))
-    index = chosen[:, None] * length + jnp.arange(length)
-    places = _largest(abs(groups.ulps[chosen]).ravel())
-    examined = (index, *(field[chosen] for field in (groups.actual, groups.reference, groups.ulps)))
+    def measure(elements: tuple[Outputs, Array]) -> Statistics:
+        return _statistics(elements[0].judged(spec.problem), elements[1], spec.store.format)
+
+    groups = outputs(lambda array: in_groups(jnp.broadcast_to(array, shape), length))
+    left = length - jax.lax.broadcasted_iota(np.int32, groups.actual.shape, 1)
+    totals, (*maxima, worst, left) = tally(measure, (groups, left), (1,))
+    words, sums = totals[:-_SUMS], totals[-_SUMS:]
+    counts = [word >> shift & (1 << _FIELD) - 1 for word in words for shift in (0, _FIELD)]
+    ends = length * jnp.arange(1, left.size + 1, dtype=np.int32)
+    suspects = jnp.where(left > 0, ends - left, -1)
+    # The worst ten are all in the ten groups whose own worst are worst. These are judged again.
+    chosen = jnp.sort(_top(worst))
+    index = (chosen[:, None] * length + jnp.arange(length, dtype=np.int32)).ravel()
+    again = outputs(lambda array: _elements(array, shape, index)).judged(spec.problem)
+    places = _top(abs(again.ulps))
+    examined = (field[places] for field in (index, again.actual, again.reference, again.ulps))
     parts = (
-        *(count.sum(keepdims=True) for count in counts),
-        *(part.astype(np.float64).sum(keepdims=True) for part in sums),
-        *(part.max(keepdims=True) for part in maxima),
-        *(jnp.pad(field.ravel()[places], (0, WORST_KEPT - places.size)) for field in examined),
-        _in_groups(suspects, -(-suspects.size // SUSPECTS_KEPT), _NOWHERE).min(1),
+        jnp.stack([*counts[: len(_COUNTS) + _BEYOND], *sums], dtype=np.float64).sum(1),
+        jnp.stack(maxima).max(1),
+        *(jnp.pad(field, (0, WORST_KEPT - places.size)) for field in examined),
+        in_groups(suspects, -(-suspects.size // SUSPECTS_KEPT), -1).max(1),
     )
-    return jnp.concatenate([part.astype(np.float64) for part in parts])
+    return jnp.concatenate(parts, dtype=np.float64)
 
 
-def _reduce_groups(groups: Judged, fmt: Format) -> tuple[Any, ...]:
-    """Every statistic of each group, from one reduction, which reads each element once."""
-    actual, reference, _, ulps, right, outside, unjudged = groups
+def _elements(array: Array, shape: Shape, index: Array) -> Array:
+    """At flat indices into the `shape` that `array` broadcasts to; zero past its end."""
+    sizes = (1,) * (len(shape) - array.ndim) + array.shape
+    own = zip(jnp.unravel_index(index, shape), sizes, strict=True)
+    found = array.reshape(sizes)[tuple(place if size > 1 else 0 for place, size in own)]
+    return jnp.where(index < math.prod(shape), found, array.dtype.type(0))
+
+
+def _statistics(judged: Judged, left: Array, fmt: Format) -> Statistics:
+    """`left` counts the elements from this one to the end of its group."""
+    actual, reference, _, ulps, right, outside, unjudged = judged
+    unjudged = False if unjudged is None else unjudged
     size, zero = abs(ulps), (actual == 0) & (not fmt.is_integer)
     broken, finite = size == np.inf, jnp.isfinite(actual) & jnp.isfinite(reference)
     is_nan = broken & (jnp.isnan(actual) | jnp.isnan(reference))
     other_sign = (jnp.signbit(actual) != jnp.signbit(reference)) & fmt.has_negative_zero
     flushed = zero & ~right & (abs(reference) < fmt.smallest_normal)
-    flags = [~right, outside, unjudged, zero & right & other_sign, flushed]
-    flags += [
-        is_nan,
-        broken & ~is_nan & ~finite,
-        *(size > edge for edge in HISTOGRAM_EDGES),
-        broken,
-    ]
+    flags = [~right, outside, unjudged, zero & right & other_sign, flushed, is_nan]
+    flags += [broken & ~is_nan & ~finite, broken, *(size > edge for edge in HISTOGRAM_EDGES)]
     pairs = itertools.zip_longest(flags[::2], flags[1::2], fillvalue=False)
     words = [jnp.int32(low) + (jnp.int32(high) << _FIELD) for low, high in pairs]
     error, reference = (jnp.where(finite, abs(x), 0) for x in (actual - reference, reference))
     ulps = jnp.where(broken, 0, ulps)
     sums = [abs(ulps), ulps, error * error, reference * reference]
-    maxima = [error, error / jnp.where(reference == 0, np.inf, reference), size]
-    index = jnp.arange(size.size, dtype=np.int32).reshape(size.shape)
-
-    def merge(a: Any, b: Any) -> Any:
-        joins = jnp.add, jnp.add, jnp.maximum, jnp.minimum
-        return tuple(map(jax.tree.map, joins, a, b))
-
-    terms = words, sums, maxima, jnp.where(outside, index, _NOWHERE)
-    nothing = *jax.tree.map(lambda term: term.dtype.type(0), terms[:3]), _NOWHERE
-    words, *rest = jax.lax.reduce(terms, nothing, merge, (1,))
-    counts = [word >> shift & (1 << _FIELD) - 1 for word in words for shift in (0, _FIELD)]
-    return counts[: len(flags)], *rest
+    relative = error / jnp.where(reference == 0, np.inf, reference)
+    return [*words, *sums], [error, relative, size, jnp.where(outside, left, 0)]
 
 
-def _largest(sizes: Array) -> Array:
+def _top(sizes: Array) -> Array:
     """The places of the largest few, in order; of equals, the earlier. Sorting is much slower."""
-    if sizes.size > _GROUP:
+    if sizes.size > _RANKED:
         length = max(math.isqrt(sizes.size // WORST_KEPT), 2)
-        rows = _in_groups(sizes, length, -1)
-        chosen = jnp.sort(_largest(rows.max(1)))
-        inner = _ranked(rows[chosen].ravel())
+        rows = in_groups(sizes, length, -1)
+        chosen = jnp.sort(_top(rows.max(1)))
+        inner = _top(rows[chosen].ravel())
         return chosen[inner // length] * length + inner % length
     return _ranked(sizes)
 
@@ -110,14 +125,14 @@ def _ranked(sizes: Array) -> Array:
     return jnp.where(is_ahead.sum(1, np.int32) == wanted, place, 0).max(1)
 
 
-def read_record(vector: list[float], size: int) -> Summary:
+def _read(vector: list[float], size: int) -> Summary:
     """The summary of a tile with `size` elements, less its padding."""
     values = iter(vector)
     counts, beyond, sums, maxima, *fields = (
-        list(islice(values, n)) for n in (len(_COUNTS), _BEYOND, 4, 2, *[WORST_KEPT] * 4)
+        list(islice(values, n)) for n in (len(_COUNTS), _BEYOND, _SUMS, 2, *[WORST_KEPT] * 4)
     )
     named: dict[str, Any] = dict(zip(_COUNTS, map(int, counts), strict=True))
-    above = [size - named["unjudged"], *map(int, beyond), 0]
+    above = [size - named["unjudged"], *map(int, beyond[1:]), int(beyond[0]), 0]
     return Summary(
         size=size,
         correctly_rounded=size - named.pop("misrounded"),
@@ -133,6 +148,6 @@ def read_record(vector: list[float], size: int) -> Summary:
             for index, actual, reference, ulps in zip(*fields, strict=True)
             if ulps
         ),
-        suspects=tuple(sorted(set(map(int, values)) - {int(_NOWHERE)})),
+        suspects=tuple(sorted(set(map(int, values)) - {-1})),
         **named,
     )

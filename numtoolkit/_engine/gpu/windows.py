@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate, Partial, may_cancel
+from numtoolkit._arithmetic.deferred import resolved
 from numtoolkit._arithmetic.evaluate import Frame
+from numtoolkit._arithmetic.exact import extreme_of
+from numtoolkit._arithmetic.floor import Floor
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._program.nodes import Node
-from numtoolkit._program.steps import IDENTITY
+from numtoolkit._program.steps import IDENTITY, SELECTIONS
 
 
 @dataclass(frozen=True)
@@ -56,18 +59,21 @@ class XlaBudget(Budget):
         assert isinstance(frame, Window)
         return super().fold(node, _without_padding(node, args, frame.in_row), frame, carry)
 
-    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
-        if node.step == "div":
-            # XLA would multiply by the reciprocal of a shared divisor, and 3x/3 would not be x.
-            top, bottom = args
-            opaque = jnp.where(top.value != top.value, top.value, bottom.value)
-            quotient = super().apply(node, [top, bottom._replace(value=opaque)]).value
-            return super().apply(node, args)._replace(value=quotient)
-        return super().apply(node, args)
+    def _value(self, node: Node, values: list[Array]) -> Array:
+        if node.step != "div":
+            return super()._value(node, values)
+        # XLA would multiply by the reciprocal of a shared divisor, and 3x/3 would not be x.
+        top, bottom = values
+        return top / jnp.where(top != top, top, bottom)
 
     def _partial(self, node: Node, args: list[Estimate], frame: Frame) -> Partial:
-        """A plain row's sum is one reduction with several results, which reads each term once."""
-        if node.step != "sum" or not _is_consecutive(frame.shape, frame.axes):
+        """Where it can be, one reduction, which reads each term once."""
+        if node.step in SELECTIONS and args[0].bound is None:
+            start = np.float64(np.nan if node.skips_nan else IDENTITY[node.step])
+            extreme = jax.lax.reduce(args[0].value, start, partial(extreme_of, node), frame.axes)
+            return Partial(jnp.expand_dims(extreme, frame.axes))
+        is_plain = self.outlook != "typical" and _is_consecutive(frame.shape, frame.axes)
+        if node.step != "sum" or not is_plain:
             return super()._partial(node, args, frame)
         value, error, _ = args[0]
         terms = Partial(value, None if error is None else jnp.broadcast_to(error, value.shape))
@@ -76,6 +82,22 @@ class XlaBudget(Budget):
         zeros = jax.tree.map(lambda _: np.float64(0), terms)
         totals = jax.lax.reduce(terms, zeros, partial(self.merge, node), frame.axes)
         return Partial(*jax.tree.map(lambda total: jnp.expand_dims(total, frame.axes), totals))
+
+
+class XlaFloor(Floor, XlaBudget):
+    """Nothing is left pending: the compiler drops the bounds that nobody reads."""
+
+    def _value(self, node: Node, values: list[Array]) -> Array:
+        if node.step == "div" and node.varies and not (node.args[1].varies or node.stands_alone):
+            # A row's divisor is inverted once. The guard band covers the last bit that this loses.
+            return values[0] * (1 / values[1])
+        return super()._value(node, values)
+
+    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
+        return XlaBudget.apply(self, node, args)
+
+    def finish(self, node: Node, carry: Partial, frame: Frame) -> Estimate:
+        return resolved(super().finish(node, carry, frame))
 
 
 def _is_consecutive(shape: Shape, axes: Shape) -> bool:

@@ -34,12 +34,14 @@ class _Tile(NamedTuple):
 
 
 def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
-    """None if too much is in doubt, or the first row has no budget. `by_row` counts the leans."""
+    """None if the first row has no budget. `by_row` counts the leans."""
     problem = problem.on_host().but(outlook="typical")
     output, budget, axes = problem.actual, problem.budget(), problem.axes
     assert output is not None
     if takes_floor(problem):
         budget = Floor.of(budget)
+
+    rows, most, bias = np.zeros(0, np.intp), most_doubtful_rows(problem), Bias()
 
     def visit(box: Box, estimate: Pending | Estimate) -> tuple[list[slice], _Tile]:
         stored = read(output, box)
@@ -47,25 +49,23 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
             doubtful, lean, bias = _plain_tile(problem.store, budget, estimate, stored, by_row)
         else:
             doubtful, lean, bias = _any_tile(problem, estimate, stored)
-        if doubtful.size:
+        if doubtful.size and rows.size <= most:
             doubtful = np.unique(problem.rows_of(flat_indices(box, doubtful, problem.output_shape)))
         if by_row and lean is not None:
             lean = lean.reshape(stored.shape).sum(axes, np.int32) if axes else lean
         return [box[axis] for axis in problem.kept_axes], _Tile(doubtful, lean, bias)
 
-    rows, bias = np.zeros(0, np.intp), Bias()
     visited = Tiling.of(problem).estimates(visit, budget)
     for _, panel in itertools.groupby(visited, lambda pair: pair[0]):
         lean: Array = 0
         for _, tile in panel:
-            rows = np.union1d(rows, tile.doubtful) if tile.doubtful.size else rows
-            if rows.size > most_doubtful_rows(problem):
-                return None
+            if tile.doubtful.size and rows.size <= most:
+                rows = np.union1d(rows, tile.doubtful)
             bias += tile.bias
             lean = lean + tile.lean if by_row else 0
         leaning = np.count_nonzero(lean)
         bias += Bias(int(leaning), int(2 * np.count_nonzero(lean > 0) - leaning))
-    return Screening(rows, bias) if _first_row_is_judged(problem) else None
+    return Screening(rows, bias, rows.size <= most) if _first_row_is_judged(problem) else None
 
 
 def _any_tile(problem: Problem, estimate: Pending | Estimate, stored: np.ndarray) -> _Tile:

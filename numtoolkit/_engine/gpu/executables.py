@@ -1,0 +1,72 @@
+"""Compile a function once, and keep it on disk for later processes.
+
+JAX's own cache is a setting of the whole process, which is the user's to choose.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import zlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+
+from numtoolkit._errors import InputError
+from numtoolkit._files.atomic import replacing
+
+_MOST_FILES = 1000
+# Trying kernels against one another takes seconds, and would gain microseconds.
+_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def run(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
+    """`function(static, *args)`, compiled for the device that the first array is on."""
+    leaves, tree = jax.tree.flatten(args)
+    types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    return _executable(function, static, tree, types, leaves[0].device)(*args)
+
+
+@functools.lru_cache(maxsize=512)
+def _executable(
+    function: Callable[..., Any], static: Hashable, tree: Any, types: Any, device: Any
+) -> Callable[..., Any]:
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    args = tree.unflatten(jax.ShapeDtypeStruct(*each, sharding=sharding) for each in types)
+    lowered = jax.jit(functools.partial(function, static), keep_unused=True).lower(*args)
+    # The name covers all that is compiled, and with what, so no file can be stale.
+    tools = jax.__version__, jaxlib.__version__, device.client.platform_version, _OPTIONS
+    facts = lowered.as_text(), tools, os.environ.get("XLA_FLAGS"), device.device_kind, device.id
+    name = hashlib.sha256(repr(facts).encode()).hexdigest()
+    with contextlib.suppress(Exception):  # a file that is missing or damaged is made afresh
+        code = zlib.decompress((_folder() / name).read_bytes())
+        return serialize_executable.deserialize_and_load(  # type: ignore[no-any-return]
+            code, lowered.in_tree, lowered.out_tree, device.client, [device]
+        )
+    executable = lowered.compile(_OPTIONS)
+    with contextlib.suppress(OSError, InputError, RuntimeError):
+        _keep(name, serialize_executable.serialize(executable)[0])
+    return executable
+
+
+def _folder() -> Path:
+    """Its files are code, so it must be one that nobody else can write to."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numtoolkit"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if not hasattr(os, "getuid") or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(folder)
+    return folder
+
+
+def _keep(name: str, code: bytes) -> None:
+    """Other processes see the whole file or none of it."""
+    folder = _folder()
+    with replacing(folder / name) as file:
+        file.write(zlib.compress(code, 1))
+    for old in sorted(folder.glob("[0-9a-f]" * len(name)), key=os.path.getmtime)[:-_MOST_FILES]:
+        old.unlink()
