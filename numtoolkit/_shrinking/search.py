@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.own_kernel import with_output
 from numtoolkit._diagnosis.investigate import investigate_case
@@ -40,6 +41,10 @@ def shrink(
     `on_step` is told the best so far after every call. A KeyboardInterrupt, from it or from the
     user, ends the search and keeps that.
     """
+    if isinstance(case, FunctionCase):
+        raise InputError(
+            f"{case.op} is a function, and only built-in ops and an `op` are bisected."
+        )
     if kernel is None:
         first = Start(finding or investigate_case(with_output(case), None, None))
     else:
