@@ -52,6 +52,10 @@ def _part(problem: Problem, judged: Judged) -> _Part:
     return _Part(*(store.round(np.asarray(reference + side * bound)) for side in (0, -1, 1)))
 
 
+def _is_unjudged(judged: Judged) -> np.ndarray:
+    return np.asarray(judged.unjudged is not None and judged.unjudged)
+
+
 def _start_of_row(problem: Problem, positions: np.ndarray) -> Problem:
     """A problem of one row, cut down to `positions`."""
     grid = np.unravel_index(positions, problem.shape)
@@ -136,7 +140,7 @@ class Auditor:
                 if hypothesis.formula != some.formula or hypothesis.changes:
                     output = replay(hypothesis.applied_to(some))
                     if summarise_problem(some.but(actual=output)).outside:
-                        planted[hypothesis.detail] = self._where_judged(output)
+                        planted[hypothesis.detail] = output
         return planted
 
     @functools.cached_property
@@ -148,18 +152,17 @@ class Auditor:
             orders += [TREE, Order(32), *[SERIAL] * (some.row_length <= 4096)]
         formulas = dict.fromkeys(accumulated(some.formula, order) for order in orders)
         outputs = (replay(some.but(formula=formula)) for formula in formulas)
-        inside = (o for o in outputs if not summarise_problem(some.but(actual=o)).outside)
-        return [self._where_judged(output) for output in inside]
+        return [o for o in outputs if not summarise_problem(some.but(actual=o)).outside]
 
     @functools.cached_property
     def _unjudged(self) -> np.ndarray:
-        return collect(
-            self._some, lambda j: np.asarray(j.unjudged is not None and j.unjudged), bool
-        )
+        return collect(self._some, _is_unjudged, bool)
 
-    def _where_judged(self, output: np.ndarray) -> np.ndarray:
+    def _passes(self, rule: Rule, output: np.ndarray, target: np.ndarray) -> bool:
         """Where there is no right answer, a model's choice counts neither for nor against it."""
-        return np.where(self._unjudged, np.asarray(self._some.actual, output.dtype), output)
+        if self._unjudged.any():
+            output, target = (side[~self._unjudged] for side in np.broadcast_arrays(output, target))
+        return rule.passes(output, target)
 
     @property
     def is_sampled(self) -> bool:
@@ -175,10 +178,10 @@ class Auditor:
         return len(self._planted)
 
     @functools.cached_property
-    def _suggested(self) -> tuple[float, float] | None:
-        """The pair that covers every element's budget, and hugs them most closely."""
+    def _suggested(self) -> tuple[tuple[float, float] | None, bool]:
+        """The pair that hugs every element's budget most closely, and whether some have none."""
         if self._takes_any_tie:
-            return None
+            return None, False
         some = self._some
         allowed = collect(some, lambda judged: _part(some, judged).allowed, float).ravel()
         size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
@@ -198,12 +201,15 @@ class Auditor:
 
         rtol = _round_up(min((rtol for rtol in candidates if rtol >= least), key=looseness))
 
-        def shortfall(_: Box, judged: Judged) -> float:
+        def shortfall(_: Box, judged: Judged) -> tuple[float, bool]:
             part = _part(self._whole, judged)
-            return float(np.fmax(part.allowed - rtol * abs(part.truth), 0).max(initial=0))
+            most = np.fmax(part.allowed - rtol * abs(part.truth), 0).max(initial=0)
+            return float(most), bool(_is_unjudged(judged).any())
 
-        atol = _round_up(max(over_verdicts(self._whole, shortfall), default=0.0))
-        return (rtol, atol) if math.isfinite(rtol + atol) else None
+        tiles = list(over_verdicts(self._whole, shortfall))
+        atol = _round_up(max((most for most, _ in tiles), default=0.0))
+        pair = (rtol, atol) if math.isfinite(rtol + atol) else None
+        return pair, any(has_unjudged for _, has_unjudged in tiles)
 
     def _on_whole(self, rule: Rule) -> tuple[Tally, bool]:
         """How the output does, and whether the edge of the budget would fail."""
@@ -240,17 +246,17 @@ class Auditor:
     def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
         """The planted faults that `rule` lets through. Quick, whatever the case's size."""
         target = self._target if target is None else target
-        return tuple(name for name, output in self._planted.items() if rule.passes(output, target))
+        return tuple(name for name, out in self._planted.items() if self._passes(rule, out, target))
 
     def passes_when_healthy(self, rule: Rule) -> bool:
-        return all(rule.passes(output, self._target) for output in self._healthy)
+        return all(self._passes(rule, output, self._target) for output in self._healthy)
 
     def audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
         with np.errstate(all="ignore"):
             return self._audit(checked_tolerance(tolerance))
 
     def _audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
-        suggested, line = self._suggested, None
+        suggested, line = self._suggested[0], None
         missed = self.passing(pair_rule(*suggested), self._truth) if suggested else ()
         if suggested:
             line = _assertion(*suggested, self._whole.store.format, tolerance == "torch")
@@ -299,6 +305,8 @@ class Auditor:
             return
         words = f"rtol={pair[0]:g}, atol={pair[1]:g}"
         yield f"The budget suggests {words}, against a float64 reference cast to the output's type."
+        if self._suggested[1]:
+            yield "First mask out the elements with no right answer, which no tolerance covers."
         if missed:
             yield (
                 f"Even that lets through {listing(missed, most=12)}, on {self.scope}: one (rtol, "
