@@ -96,6 +96,7 @@ def test_a_run_is_grouped_indexed_and_resumed(folder, capsys):
     for case in (case for group in result.groups for case in group.cases):
         report = (result.index.parent / case.report).read_text(encoding="utf-8")
         assert f"From the file {case.file}" in Page(report).text
+    assert "sum: too little can be judged" in Page(page).text
     assert "test_sum[&lt;script&gt;" in page
     assert not re.search("<script|<b>cut", page + result._repr_html_())
     assert json.loads(result.index.with_suffix(".json").read_text()) == result.to_dict()

@@ -9,6 +9,7 @@ from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._wording import amount, counted, json_ready, sentence
 
 _WORST_FIRST = ("wrong", "imprecise", "convention", "inconclusive", "rounding")
+_MOST_TITLES = 3
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,17 @@ class Triage:
         parts = ", ".join(f"{count:,} {word}" for word, count in self._counts.items())
         return f"{counted(sum(self._counts.values()), 'case')}: {parts}"
 
+    def _caption(self, group: Group) -> str:
+        """Its cases' titles, since the group's cause may be one of a tie, or one of several."""
+        known = (self._digests.get(case.file, {}) for case in group.cases)
+        titles = Counter(digest.get("title", group.cause or "") for digest in known)
+        if len(titles) == 1:
+            return str(*titles)
+        shown = [f"{title} ({count:,})" for title, count in titles.most_common(_MOST_TITLES)]
+        return "; ".join(shown + ["…"] * (len(titles) > _MOST_TITLES))
+
     def _table(self) -> list[tuple[str, ...]]:
-        rows = [(g.verdict, g.op, g.cause or "", f"{len(g.cases):,}") for g in self.groups]
+        rows = [(g.verdict, g.op, self._caption(g), f"{len(g.cases):,}") for g in self.groups]
         return [("verdict", "op", "cause", "cases"), *rows] if rows else []
 
     def to_dict(self) -> dict[str, Any]:
