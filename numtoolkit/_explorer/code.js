@@ -8,7 +8,6 @@ function render({ model, el }) {
     title.textContent = model.get("title");
     code.textContent = model.get("text");
     button.textContent = "Copy";
-    el.style.display = code.textContent ? "" : "none";
   }
   button.addEventListener("click", () => {
     // Not navigator.clipboard, which a server reached over plain HTTP does not get.

@@ -90,6 +90,7 @@ class TolerancePanel(widgets.VBox):
             size=counted(elements.errors.size, "element"),
             against="the test’s own values" if has_expected else "the correctly rounded reference",
             unjudged=self._unjudged(has_expected),
+            review=self._finding and self._finding.expected,
             auditor=self._auditor,
             advice=self._advice,
             through=self._auditor and self._auditor.passing(rule),
@@ -107,7 +108,7 @@ class WhatIfPanel(widgets.VBox):
         self._heatmap, self._case = heatmap, finding.case
 
         def choice(label: str, options: tuple[object, ...]) -> widgets.Dropdown:
-            pairs = [("default", None), *((str(option), option) for option in options)]
+            pairs = [("default", ""), *((str(option), option) for option in options)]
             return controls.field(widgets.Dropdown, label, options=pairs)
 
         self._fields = {

@@ -8,6 +8,7 @@ import numpy as np
 from markupsafe import Markup
 
 from numtoolkit._case.destination import Destination
+from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.tensors import native
 from numtoolkit._explorer.element import buffer_panel, element_panel
 from numtoolkit._explorer.navigation import Index
@@ -20,6 +21,8 @@ from numtoolkit._results.investigation import Investigation
 
 # From an element's index, the axis across and the width in pixels.
 Describe = Callable[[Index, int, int], Markup]
+
+_UNJUDGED = Measure("not judged", lambda tile: tile.ulps, harmless=0.5)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,16 @@ def of_output(errors: Comparison, finding: Investigation | None) -> Subject:
     if finding is not None and finding._model is not None:
         residual = MEASURES["residual"]
         layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
+    if errors.unjudged:
+        layers[_UNJUDGED.label] = cache(lambda: Layer(_unjudged(elements), _UNJUDGED))
     return Subject(elements, layers, partial(element_panel, elements))
+
+
+def _unjudged(elements: Elements) -> Elements:
+    """With an error of 1 wherever there is no right answer."""
+    marks = collect(elements.problem, lambda judged: np.asarray(judged.unjudged), np.int8)
+    marks = marks.reshape(elements.shape)
+    return Elements(compare_tensors(marks, np.broadcast_to(np.int8(0), marks.shape)))
 
 
 def of_indices(errors: Comparison) -> Subject:

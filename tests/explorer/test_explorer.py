@@ -148,7 +148,7 @@ def test_what_if_finds_the_accumulator():
     assert Page(default).text.split()[3] == "0"  # outside the budget
     assert Page(narrow).text.split()[2:] == Page(yours).text.split()[1:]
     assert driver["show"].value == "what-if error (ULP)"
-    driver["accumulator"].value = None
+    driver["accumulator"].label = "default"
     driver["Run"].click()
     assert re.match(r"Element \[\d\] of the what-if kernel .*, within the", driver.read("Element"))
     driver["show"].value = "error (ULP)"
@@ -216,6 +216,9 @@ def test_an_element_with_no_right_answer_is_not_called_right():
     driver.gesture("pick", (0, 1))
     assert driver.read("Element").startswith("Element [0, 1]: not judged")
     assert "reference" not in driver.read("Element")
+    driver["show"].value = "not judged"
+    marked = driver.heatmap.layer.worst((slice(0, 8), slice(0, 40)), 9)
+    assert sorted(index for index, _ in marked) == [(0, 0), (0, 1)]
     driver.gesture("pick", (0, 2))
     assert "within the budget" in driver.read("Element")
 
@@ -230,6 +233,25 @@ def test_values_beyond_int8_make_no_tolerance_too_tight(has_expected):
     assert ("suggests rtol=0, atol=0" in text, "Too tight" in text) == (True, False)
     driver["atol"].value = 1  # which 1% of these values is not above
     assert "get through on these inputs: every output 1% too large" in driver.read("Tolerance")
+
+
+def test_a_test_that_wants_saturation_is_told_to_mask_those_values():
+    saturated = displays.beyond_int8().actual.copy()
+    saturated[0, :2] = 127, -128
+    driver = explore(displays.beyond_int8(expected=saturated))
+    driver.open("Tolerance")
+    text = driver.read("Tolerance")
+    assert text.startswith("2 of 320 elements fail")
+    assert ("First mask out" in text, "Too tight" in text) == (True, False)
+    driver["atol"].value = 1  # those two elements still fail, but catch no fault
+    assert "get through on these inputs: every output 1% too large" in driver.read("Tolerance")
+
+
+def test_wrong_expected_values_are_blamed_before_the_tolerance():
+    x = np.float32([1.75, -2.75, 3.25])
+    driver = explore(nt.Case("cast", {"x": x}, np.int8([1, -2, 3]), expected=np.int8([2, -3, 3])))
+    driver.open("Tolerance")
+    assert "Those values are themselves outside the budget" in driver.read("Tolerance")
 
 
 def test_what_gets_through_a_sample_is_labelled(monkeypatch):
