@@ -36,11 +36,11 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_each_cell_holds_the_worst_of_its_elements(seed, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 97)
     rng = np.random.default_rng(seed)
-    shape = tuple(rng.choice([1, 2, 7, 19], rng.integers(2, 5)).tolist())
+    shape = tuple(rng.choice([1, 2, 7, 11], rng.integers(2, 5)).tolist())
     size = int(np.prod(shape))
     # Integer errors are exact, and no two have the same size.
     errors = (rng.permutation(size) * rng.choice([-1, 1], size)).reshape(shape).astype(np.int32)

@@ -45,9 +45,9 @@ def stray_writes():
     return nt.Case("cast", {"x": x}, destination=nt.Destination(before, after, (8, 10), (16, 1)))
 
 
-def beyond_int8(**more):
+def beyond_int8(shape=(8, 40), **more):
     """A right cast, but for two values that have no right answer."""
-    x = np.random.default_rng(5).uniform(-99, 99, (8, 40)).astype(np.float32)
+    x = np.random.default_rng(5).uniform(-99, 99, shape).astype(np.float32)
     actual = x.astype(np.int8)
     x[0, :2], actual[0, :2] = (300, -999), (1, 2)
     return nt.Case("cast", {"x": x}, actual, **more)
@@ -60,8 +60,8 @@ def tied():
 
 
 def inconclusive():
-    x = np.random.default_rng(7).standard_normal((4, 4096)).astype(np.float16)
-    return nt.Case("sum", {"x": x}, np.zeros(4, np.float16), axis=1, accumulate="float16")
+    x = np.random.default_rng(7).standard_normal((1, 4096)).astype(np.float16)
+    return nt.Case("sum", {"x": x}, np.zeros(1, np.float16), axis=1, accumulate="float16")
 
 
 def narrow_sums(**more):

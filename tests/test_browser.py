@@ -1,6 +1,7 @@
-"""The explorer and triage's index in real JupyterLab. The tests share one server and one page."""
+"""The pages in a real browser and JupyterLab. They are in one file, to share those two."""
 
 import re
+import shutil
 
 import pytest
 from support import displays
@@ -8,71 +9,34 @@ from support.displays import BAD
 from support.layout import layout_faults
 
 import numtoolkit as nt
+from numtoolkit._triage import processes, worker
 
-nbformat = pytest.importorskip("nbformat")
-expect = pytest.importorskip("playwright.sync_api").expect
+pytest.importorskip("jupyterlab")
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
 
-SLOW = 90_000  # ms: a busy machine takes long to start a kernel
-SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session"
-WIDE, NARROW = {"width": 1300, "height": 1400}, {"width": 480, "height": 1400}
-CELL = "import numtoolkit as nt\nnt.investigate(nt.Case.load('case.safetensors')).explore()"
+from support.jupyterlab import NOTEBOOK, SESSION, SLOW, Lab, serving  # noqa: E402
 
-
-class Lab:
-    """A notebook of one cell, which explores whatever case it is given."""
-
-    def __init__(self, page, folder):
-        self.page, self.folder = page, folder
-        self.explorer = page.locator(".nt-explorer")
-        self.plot = self.explorer.locator(".nt-canvas .plot")
-
-    def command(self, name, **arguments):
-        self.page.evaluate(
-            "async c => void await jupyterapp.commands.execute(...c)", [name, arguments]
-        )
-
-    def explore(self, case):
-        case.save(self.folder / "case.safetensors")
-        self.page.wait_for_function(f"{SESSION}?.kernel?.status === 'idle'")
-        self.command("notebook:run-all-cells")
-        self.shows(repr(case))
-        self.settle()
-
-    def settle(self):
-        """Until the picture has been drawn for the canvas's width."""
-        self.page.wait_for_function("""() => {
-          const canvas = document.querySelector(".nt-canvas"), svg = canvas?.querySelector("svg");
-          return canvas && (!svg || svg.width.baseVal.value === Math.min(canvas.clientWidth, 820));
-        }""")
-
-    def shows(self, text):
-        expect(self.explorer).to_contain_text(text, timeout=SLOW, use_inner_text=True)
-
-    def open(self, tab):
-        self.explorer.locator(".lm-TabBar-tab", has_text=tab).click()
-
-    def button(self, name):
-        return self.explorer.get_by_role("button", name=name, exact=True)
-
-    def place(self, index, shape):
-        self.plot.hover()
-        box = self.plot.bounding_box()
-        y, x = ((i + 0.5) / size for i, size in zip(index, shape, strict=True))
-        return box["x"] + x * box["width"], box["y"] + y * box["height"]
+WIDE, NARROW = {"width": 1100, "height": 900}, {"width": 480, "height": 900}
 
 
 @pytest.fixture(scope="module")
-def shared_lab(browser, jupyterlab, folder):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, folder / "explore.ipynb")
-    page = browser.new_page(viewport=WIDE, permissions=["clipboard-read"])
-    page.set_default_timeout(SLOW)
-    page.goto(jupyterlab("explore.ipynb"))
-    page.wait_for_function(SESSION)
-    lab = Lab(page, folder)
-    lab.command("application:toggle-left-area")
-    return lab
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs Chromium on PATH: apt-get install chromium")
+    with playwright.sync_playwright() as driver:
+        launched = driver.chromium.launch(executable_path=chromium)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture(scope="module")
+def shared_lab(browser, tmp_path_factory):
+    with serving(folder := tmp_path_factory.mktemp("lab")) as address:
+        page = browser.new_page(viewport=WIDE, permissions=["clipboard-read"])
+        yield Lab(page, address, folder)
+        page.close()
 
 
 @pytest.fixture
@@ -82,8 +46,8 @@ def lab(shared_lab):
     assert errors.all_inner_texts() == []
 
 
-def test_the_mouse_selects_and_zooms(lab):
-    lab.explore(displays.one_bad_element())
+def test_the_mouse_and_the_keyboard_select_and_zoom(lab):
+    lab.explore(displays.one_bad_element(), seconds=0)
     mouse, shape = lab.page.mouse, (300, 500)
     mouse.click(*lab.place((2, 1), shape))
     lab.shows("Element [0, 0]: 0 ULP")
@@ -96,15 +60,13 @@ def test_the_mouse_selects_and_zooms(lab):
     mouse.up()
     expect(lab.explorer.locator(".nt-canvas").get_by_text("4096", exact=True)).to_be_visible()
 
-
-def test_the_keyboard_does_all_that_the_mouse_does(lab):
-    lab.explore(displays.one_bad_element())
     press, canvas = lab.page.keyboard.press, lab.explorer.locator(".nt-canvas")
     lab.button("Show all").focus()
     press("Tab")
     expect(canvas).to_be_focused()
     expect(canvas).to_have_css("outline-style", "solid")
     for keys, text in [
+        (["0"], "worst of 5 × 3"),
         (["ArrowDown"], "Element [138, 411]"),
         (["Shift+ArrowLeft"], "Element [114, 315]"),  # blocks are 38 × 63
         (["Shift+ArrowRight"], "Element [137, 411]"),
@@ -168,19 +130,16 @@ def test_wrong_indices_and_stray_writes_are_drawn_and_selected(lab):
         lab.shows(f"Buffer element {list(index)}: {text}")
 
 
-def test_ties_and_unjudged_elements_are_owned_up_to(lab):
+def test_ties_unjudged_elements_and_samples_are_owned_up_to(lab):
     lab.explore(displays.tied())
     expect(lab.explorer.locator(".nt-title")).to_contain_text(" or ")
-    lab.explore(displays.beyond_int8())
+    lab.explore(displays.beyond_int8((540, 500)))
     lab.shows("Not judged: 2 elements")
     lab.open("Tolerance")
-    lab.shows("0 of 320 elements fail")
+    lab.shows("0 of 270,000 elements fail")
     expect(lab.explorer).not_to_contain_text("Too tight")
-
-
-def test_what_gets_through_a_large_case_is_said_to_be_of_a_sample(lab):
-    lab.explore(displays.one_bad_element((540, 500), tolerance=(0.1, 0)))
-    lab.open("Tolerance")
+    lab.explorer.get_by_label("atol").fill("1")
+    lab.page.keyboard.press("Enter")
     lab.shows("Faults that would get through on a sample of these rows")
 
 
@@ -201,6 +160,8 @@ def test_every_tab_can_be_read_in_a_narrow_window(lab):
                 lab.button(button).click()
             lab.shows(text)
             assert layout_faults(lab.explorer) == [], tab
+        lab.open("What if")
+        expect(lab.explorer.get_by_label("accumulator")).to_have_value("default")
     finally:
         lab.page.set_viewport_size(WIDE)
     lab.settle()
@@ -219,19 +180,20 @@ def test_a_picture_takes_the_place_of_a_dead_explorer(lab):
     lab.page.evaluate(f"{SESSION}.kernel.restart()")
     expect_only_the_picture()
     lab.command("application:close")
-    lab.command("docmanager:open", path="explore.ipynb")
+    lab.command("docmanager:open", path=NOTEBOOK)
     message = lab.page.get_by_text("Error displaying widget")
     expect(message).to_be_attached(timeout=SLOW)
     expect(message).to_be_hidden()
     expect_only_the_picture()
 
 
-def test_each_finding_of_a_triage_is_reached_in_its_index(lab):
+def test_each_finding_of_a_triage_is_reached_in_its_index(lab, monkeypatch):
+    monkeypatch.setattr(processes, "_perform", lambda _, job: worker._reply(job, set()))  # quicker
     (cases := lab.folder / "failures").mkdir()
     displays.dropped_tail().save(cases / "tail.safetensors")
     (case,) = nt.triage(cases).groups[0].cases
     lab.command("docmanager:open", path="failures/triage/index.html")
-    index = lab.page.frame_locator(".jp-HTMLViewer iframe")
+    index = lab.viewer
     index.locator("summary", has_text="tail.safetensors").click()
     index.get_by_text("Reproducer").click()
     for text in (case.fix, "def test_sum", "Open it from the file browser"):
@@ -241,3 +203,50 @@ def test_each_finding_of_a_triage_is_reached_in_its_index(lab):
     expect(index.get_by_text(case.fix)).to_be_visible()
     expect(index.get_by_role("link").first).to_have_css("pointer-events", "none")
     lab.command("application:close")
+    lab.command("docmanager:open", path=f"failures/triage/{case.report}")
+    expect(lab.viewer.get_by_text("From the file tail.safetensors")).to_be_visible()
+    lab.command("application:close")
+
+
+@pytest.fixture(scope="module")
+def opened(browser, tmp_path_factory):
+    """The page, with what it asked for and what it complained of."""
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    nt.investigate(displays.dropped_tail(note="<img src=picture.png>", tolerance="torch")).save(
+        path
+    )
+    page, requests, complaints = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto(path.as_uri())
+    return page, requests, complaints
+
+
+def test_a_report_makes_no_request(opened):
+    page, requests, complaints = opened
+    page.wait_for_load_state("networkidle")
+    expect(page.locator("h1")).to_have_text("wrong dropped_elements")
+    expect(page.get_by_role("img", name="Where the errors are")).to_be_visible()
+    expect(page.get_by_text("<img src=picture.png>")).to_be_visible()
+    assert (requests, complaints) == ([page.url], [])
+
+
+def test_the_reproducer_is_selected_by_a_click_or_downloaded(opened):
+    page, *_ = opened
+    page.locator("details pre").click()
+    selected = page.evaluate("getSelection().toString()")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="download it").click()
+    assert download.value.path().read_text().strip() == selected.strip()
+    with pytest.raises(AssertionError, match="got"):
+        exec(selected, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("width", [360, 680, 760, 1200])
+def test_a_report_can_be_read_at_any_width(opened, width):
+    page, *_ = opened
+    page.set_viewport_size({"width": width, "height": 700})
+    assert layout_faults(page.locator("main"), scrolling=".scroll, pre") == []
+    assert page.locator("dd").first.bounding_box()["width"] > min(0.8 * width, 500)
+    script = page.locator("details pre")
+    assert script.evaluate("pre => pre.scrollWidth <= pre.clientWidth") or width > 700
