@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
+from numtoolkit._case.file import Undefined
 from numtoolkit._cli import main
-from numtoolkit._ops.definition import REGISTRY
 
 FLAGSHIP = Path(__file__).parents[1] / "data" / "log_softmax_grad_miopen.safetensors"
 X = np.random.default_rng(0).standard_normal((2, 3, 4)).astype(np.float32)
@@ -104,9 +104,8 @@ def test_a_users_op_is_imported_on_request(numtoolkit, module):
     name = f"triple_from_{module.replace('.', '_')}"
     source = f"import numtoolkit as nt\nprint('hello')\n@nt.op\ndef {name}(m, x): return 3 * x"
     Path("my_ops.py").write_text(source)
-    exec(source, {})
-    nt.Case(name, {"x": np.float32(2)}, np.float32(6)).save("mine.safetensors")
-    del REGISTRY[name]  # as in another process
+    case = nt.Case("sqrt", {"x": np.float32(2)}, np.float32(6))
+    case._replace(op=Undefined(name)).save("mine.safetensors")  # as version 1 held a user's op
 
     status, _, err = numtoolkit("investigate mine.safetensors")
     assert (status, "--import" in err, err.count("\n")) == (2, True, 1)

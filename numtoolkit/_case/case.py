@@ -9,8 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.file import read_case, to_record
-from numtoolkit._case.parameters import checked_parameters, checked_tolerance, plain
+from numtoolkit._case.file import Undefined, read_case, to_record
+from numtoolkit._case.parameters import (
+    as_text,
+    checked_parameters,
+    checked_tolerance,
+    is_plain,
+    plain,
+)
 from numtoolkit._case.plan import Plan, make_plan
 from numtoolkit._causes import ALL_CAUSES
 from numtoolkit._engine.tensors import as_tensor, native
@@ -20,6 +26,7 @@ from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
+from numtoolkit._importers.formula import needs_program
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
 
@@ -54,10 +61,10 @@ class Case:
     __module__ = "numtoolkit"
     _file_name: str | None = None  # of the file that it was loaded from
 
-    def __new__(cls, /, op: object = None, *_: Any, **__: Any) -> "Case":
+    def __new__(cls, /, op: object = None, inputs: Any = None, *_: Any, **params: Any) -> "Case":
         from numtoolkit._case.function_case import FunctionCase
 
-        return super().__new__(FunctionCase if is_function(op) else cls)
+        return super().__new__(FunctionCase if _is_program(op, inputs, params) else cls)
 
     def __init__(
         self,
@@ -151,8 +158,12 @@ class Case:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        names = ("op", "inputs", "actual", "expected", "tolerance", "indices", "destination")
-        return {name: getattr(self, name) for name in (*names, "note", "params", "origin")}
+        names = ("inputs", "actual", "expected", "tolerance", "indices", "destination", "note")
+        return {"op": self._op} | {n: getattr(self, n) for n in (*names, "params", "origin")}
+
+    @property
+    def _op(self) -> Op | Function | Undefined:
+        return Undefined(self.op) if self._definition is None else Op(self._definition)
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> "Case":
@@ -160,11 +171,11 @@ class Case:
         params, origin = rest.pop("params"), rest.pop("origin")
         for name in params.keys() & rest.keys():
             raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
-        if isinstance(rest["op"], Op) or is_function(rest["op"]) or rest["op"] in REGISTRY:
+        if not isinstance(rest["op"], Undefined):
             case = Case(**rest, **params)
         else:
-            case = cls.__new__(cls)
-            case._take(**rest)
+            case = object.__new__(Case)
+            case._take(rest.pop("op").name, **rest)
             case._definition, case.params = (
                 None,
                 FixedDict({k: plain(v) for k, v in params.items()}),
@@ -174,8 +185,7 @@ class Case:
 
     def _replace(self, **changes: Any) -> "Case":
         """A copy with other arguments. `params` and `origin` are each replaced as a whole."""
-        op = self.op if self._definition is None else Op(self._definition)
-        return self._from_arguments(self._arguments | {"op": op} | changes)
+        return self._from_arguments(self._arguments | changes)
 
     def _with_plan(self, plan: Plan) -> "Case":
         """A copy that is judged by another budget. It saves, and is cut down, as this one is."""
@@ -224,8 +234,14 @@ class Case:
             case = cls._from_arguments(arguments)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        if case._definition is None:
+        if isinstance(op := case._op, Undefined):
             warnings.warn(_undefined(case.op), stacklevel=2)
+        elif op._definition and op._definition.is_stored and op._definition.name in REGISTRY:
+            warnings.warn(
+                f"{path} holds another formula for {op._definition.name!r} than the op that is "
+                "defined here, and is judged by its own. For yours, make a case of its tensors.",
+                stacklevel=2,
+            )
         case._file_name = os.path.basename(path)
         return case
 
@@ -248,13 +264,25 @@ class Case:
             return f"{format_of(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
 
         parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
-        parts += [f"{name}={value!r}" for name, value in self.params.items()]
+        parts += [f"{n}={v if is_plain(v) else as_text(v)!r}" for n, v in self.params.items()]
         outputs = self._shown_outputs().items()
         results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in outputs)
         return f"{self.op}({', '.join(parts)}){' -> ' * bool(results)}{results}"
 
     def _shown_outputs(self) -> dict[str, Array]:
         return {} if self.actual is None else {"": self.actual}
+
+
+def _is_program(op: object, inputs: object, params: Mapping[str, Any]) -> bool:
+    if is_function(op):
+        return True
+    definition = definition_of(op)
+    if definition.is_built_in or not isinstance(inputs, Mapping):
+        return False
+    own = {name: value for name, value in params.items() if name in definition.parameters}
+    own = checked_parameters(definition, own, has_indices=False)
+    given = [n for n, needed in definition.inputs.items() if needed or inputs.get(n) is not None]
+    return needs_program(definition.trace(given, own))
 
 
 def _from_bytes(data: bytes) -> Case:
@@ -294,6 +322,6 @@ def checked_output(tensor: Array | None, name: str, destination: Destination | N
 
 def _undefined(op: str) -> str:
     return (
-        f"The op {op!r} is not defined here, and a case file holds only its name. Define it with "
+        f"The op {op!r} is not defined here, and its file holds only its name. Define it with "
         "@nt.op and load the case again. Until then, nt.compare can still take its tensors."
     )

@@ -4,42 +4,101 @@ import base64
 import json
 import os
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.parameters import CASE_PARAMETERS, Text, as_text, is_plain, plain
+from numtoolkit._case.stored_formula import formula_record, read_definition
+from numtoolkit._case.stored_program import program_record, read_function, with_text_keys
 from numtoolkit._errors import InputError
 from numtoolkit._files.safetensors import read_safetensors
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FORMATS, format_of
 from numtoolkit._floats.printed import Uncertainty, with_uncertainty
+from numtoolkit._importers.formula import Formula
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.tracing import with_leaves
+from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY, Op
+from numtoolkit._program.validation import require
 
-VERSION = 1
+VERSION = 2
 _RECORD = "numtoolkit"
 _OUTPUTS = ("actual", "expected", "indices")
+_BUFFERS = ("destination.before", "destination.after")
+_MATHEMATICS = ("formula", "program")  # where a changed digit could pass for another op
 
 # An HTML report carries its case in this element, or says in it why it carries none.
 _EMBEDDED = re.compile(rb'<script type="application/x-numtoolkit-case"[^>]*>([^<]*)</script>')
 
 
+@dataclass(frozen=True)
+class Undefined:
+    """A user's op of which a file holds only the name, and which is not defined here."""
+
+    name: str
+
+
+class _Tensors(dict[str, Array]):
+    def keep(self, name: str, tensor: Array) -> str:
+        while name in self or name == "__metadata__":
+            name += "_"
+        self[name] = tensor
+        return name
+
+    def elements(self) -> int:
+        return sum(tensor.size for tensor in self.values())
+
+
 def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and metadata for what `Case._arguments` gives."""
-    named = {**arguments["inputs"], **{name: arguments[name] for name in _OUTPUTS}}
-    tensors = {name: tensor for name, tensor in named.items() if tensor is not None}
-    printed = {name: getattr(tensor, "uncertainty", None) for name, tensor in tensors.items()}
-    record = {"version": VERSION, "inputs": list(arguments["inputs"])}
-    record |= {key: arguments[key] for key in ("op", "params", "tolerance", "note", "origin")}
-    record["uncertainty"] = {name: [u.absolute, u.relative] for name, u in printed.items() if u}
+    """The tensors and metadata for what `Case._arguments` gives, in the oldest version that can."""
+    op, params, tensors = arguments["op"], arguments["params"], _Tensors()
+    record: dict[str, Any] = {"version": VERSION, "op": op.name}
+    outputs = {role: arguments[role] for role in _OUTPUTS}
     if (view := arguments["destination"]) is not None:
-        tensors |= {"destination.before": view.before, "destination.after": view.after}
-        record["destination"] = {
-            "shape": view.shape,
-            "strides": view.strides,
-            "offset": view.offset,
-        }
-        del tensors["actual"]  # it is the view
+        tensors |= zip(_BUFFERS, (view.before, view.after), strict=True)
+        record["destination"] = {key: getattr(view, key) for key in ("shape", "strides", "offset")}
+        outputs["actual"] = None  # it is the view
+    kept = {role: with_leaves(tree, tensors.keep, role) for role, tree in outputs.items()}
+    record["inputs"] = with_leaves(arguments["inputs"], tensors.keep)
+    record["params"] = {n: plain(v) if is_plain(v) else as_text(v) for n, v in params.items()}
+    record |= {key: arguments[key] for key in ("tolerance", "note", "origin")}
+    printed = {name: getattr(tensor, "uncertainty", None) for name, tensor in tensors.items()}
+    record["uncertainty"] = {name: [u.absolute, u.relative] for name, u in printed.items() if u}
+
+    definition = None if isinstance(op, Undefined) else op._definition
+    if definition is not None and not definition.is_built_in:
+        record["formula"] = formula_record(definition, _given(arguments["inputs"]), params)
+    if isinstance(op, Function):
+        record["program"] = program_record(op, tensors.keep, tensors.elements)
+        record["program"]["built_in"] = op._is_built_in
+    if _fits_version_1(record, tensors):
+        record |= {"version": 1, "inputs": list(record["inputs"])}
+    else:
+        as_texts = [name for name, value in params.items() if not is_plain(value)]
+        record |= {"outputs": with_text_keys(kept), "params_as_text": as_texts}
+        record["checksum"] = _checksum(record)
     return {name: np.asarray(t) for name, t in tensors.items()}, {_RECORD: json.dumps(record)}
+
+
+def _fits_version_1(record: Mapping[str, Any], tensors: Mapping[str, Array]) -> bool:
+    if any(key in record for key in _MATHEMATICS):
+        return False
+    params = record["params"]
+    named = (FORMATS.get(str(params.get(name))) for name in ("to", "accumulate"))
+    formats = (*(format_of(tensor.dtype) for tensor in tensors.values()), *filter(None, named))
+    return "allow" not in params and all(fmt.is_in_version_1 for fmt in formats)
+
+
+def _checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(
+        json.dumps([record.get(key) for key in _MATHEMATICS], sort_keys=True).encode()
+    )
 
 
 def read_case(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
@@ -57,13 +116,20 @@ def read_case(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
         record = json.loads(metadata[_RECORD])
         if record["version"] > VERSION:
             raise InputError(
-                f"{path} has case format version {record['version']}, and this numtoolkit reads "
+                f"It has case format version {record['version']}, and this numtoolkit reads "
                 f"up to version {VERSION}. Upgrade numtoolkit."
             )
         return _from_record(record, dict(tensors))
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise InputError(
             f"{path} has a damaged case record ({type(error).__name__}: {error}). Save the case "
             "again; nt.load can still read its tensors."
@@ -71,20 +137,63 @@ def read_case(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
 
 
 def _from_record(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    if record["version"] == 1:
+        record = _as_version_2(record, tensors)
+    else:
+        require(record["checksum"] == _checksum(record), "the program does not match its checksum")
     for name, widths in record["uncertainty"].items():
         tensors[name] = with_uncertainty(tensors[name], Uncertainty(*map(float, widths)))
     destination = None
     if "destination" in record:
-        buffers = tensors["destination.before"], tensors["destination.after"]
-        destination = Destination(*buffers, **record["destination"])
+        before, after = (tensors[name] for name in _BUFFERS)
+        destination = Destination(before, after, **record["destination"])
+    inputs = {name: None if k is None else tensors[k] for name, k in record["inputs"].items()}
+    params = {name: plain(value) for name, value in dict(record["params"]).items()}
+    params |= {name: Text(params[name]) for name in record["params_as_text"]}
+    outputs = with_leaves(record["outputs"], lambda _, key: tensors[key])
     return {
-        "op": str(record["op"]),
-        "inputs": {name: tensors[name] for name in record["inputs"]},
-        **{name: tensors.get(name) for name in _OUTPUTS},
+        "op": _op_in(record, tensors, inputs, params),
+        "inputs": inputs,
+        **{role: outputs.get(role) for role in _OUTPUTS},
         "destination": destination,
         **{key: record[key] for key in ("tolerance", "note")},
-        **{key: dict(record[key]) for key in ("params", "origin")},
+        "params": params,
+        "origin": dict(record["origin"]),
     }
+
+
+def _as_version_2(record: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in _MATHEMATICS} | {
+        "inputs": {name: name for name in record["inputs"]},
+        "outputs": {role: role for role in _OUTPUTS if role in tensors},
+        "params_as_text": [],
+    }
+
+
+def _op_in(
+    record: Mapping[str, Any],
+    tensors: Mapping[str, np.ndarray],
+    inputs: Mapping[str, Array],
+    params: Mapping[str, Any],
+) -> Op | Function | Undefined:
+    """A bare name never means one of `PROGRAM_OPS`: in an older file it was a user's op."""
+    name = str(record["op"])
+    definition = read_definition(record["formula"], params) if "formula" in record else None
+    if (program := record.get("program")) is None:
+        definition = definition or REGISTRY.get(name)
+        return Undefined(name) if definition is None else Op(definition)
+    code: Callable[..., Any] | None = None if definition is None else Formula(definition)
+    if program["built_in"] and (known := REGISTRY.get(program["function"])) and known.is_built_in:
+        code = Formula(known)
+    elif program["built_in"]:
+        code = PROGRAM_OPS.get(program["function"])
+    own = {name: value for name, value in params.items() if name not in CASE_PARAMETERS}
+    absent = {name: None for name, tensor in inputs.items() if tensor is None}
+    return read_function(program, code, tensors, _given(inputs), absent | own)
+
+
+def _given(inputs: Mapping[str, Array | None]) -> dict[str, Array]:
+    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 
 
 def _embedded_in(path: Path) -> bytes:

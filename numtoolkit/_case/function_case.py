@@ -1,24 +1,29 @@
 """A case whose op is a function, traced to a program."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from numtoolkit._case.case import Case, FixedDict, checked_output
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.parameters import checked_accumulator, checked_causes
+from numtoolkit._case.parameters import (
+    CASE_PARAMETERS,
+    checked_accumulator,
+    checked_causes,
+    checked_parameters,
+)
+from numtoolkit._case.plan import check_inputs
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.function import Function, as_function
+from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
 from numtoolkit._program.program import SINGLE
 from numtoolkit._wording import listing
-
-_OURS = ("allow", "accumulate")  # every other keyword goes to the function
 
 
 class FunctionCase(Case):
@@ -49,9 +54,8 @@ class FunctionCase(Case):
         function = as_function(op)
         self._take(function.name, inputs, actual, expected, tolerance, None, destination, note)
         self._definition = None
-        ours = {"allow": checked_causes(params.pop("allow", None))}
-        ours["accumulate"] = checked_accumulator(params.pop("accumulate", None))  # type: ignore[assignment]
-        self.params = FixedDict(params | {name: value for name, value in ours.items() if value})
+        self._absent = {name: None for name, tensor in inputs.items() if tensor is None}
+        self.params = FixedDict(self._checked_parameters(function, params))
         function = function._for(inputs.values())
         self._trace = function._trace(self._call_of(function, inputs))
         self._function, self._program = replace(function, _earlier=self._trace), self._trace.program
@@ -68,14 +72,31 @@ class FunctionCase(Case):
             return FixedDict(items)
         return tuple(FunctionCase._as_output(t, f"{name}[{i}]") for i, t in enumerate(given))
 
+    def _checked_parameters(self, function: Function, params: dict[str, Any]) -> dict[str, Any]:
+        if (definition := function._definition) is None:
+            ours = {
+                "allow": checked_causes(params.pop("allow", None)),
+                "accumulate": checked_accumulator(params.pop("accumulate", None)),
+            }
+            return params | {name: value for name, value in ours.items() if value}
+        params = checked_parameters(definition, params, has_indices=False)
+        names = [n for n in self.inputs if not (function._is_backward and n == GRAD_OUTPUT)]
+        check_inputs(definition, names, params)
+        for name in ("rounding", "clamp", "to")[: 2 + function._is_backward]:
+            if params.get(name):
+                raise InputError(
+                    f"{function.name} is judged as a program, which takes no {name}=. Leave it "
+                    "out: each output is judged in its own type, rounded to nearest."
+                )
+        return params
+
     def _call_of(self, function: Function, given: Mapping[str, Any]) -> Tracing:
-        absent = {name: None for name, tensor in given.items() if tensor is None}
         devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
-        if function._earlier is not None:  # a case keeps neither, so a copy of one lacks them
-            call = function._earlier.call
-            absent |= {n: None for n, v in call.params.items() if v is None and n not in given}
-            devices = {**call.devices, **devices}
-        params = absent | {name: value for name, value in self.params.items() if name not in _OURS}
+        if function._earlier is not None:  # a case's own tensors no longer say
+            devices = {**function._earlier.call.devices, **devices}
+        params = self._absent | {n: v for n, v in self.params.items() if n not in CASE_PARAMETERS}
+        if function._definition is not None:
+            params |= {n: v for n, v in self.params.items() if n in function._definition.parameters}
         gradients = self._wanted_gradients(function) if function._is_backward else None
         return Tracing(function._code, self.inputs, params, gradients, devices)
 
@@ -110,7 +131,9 @@ class FunctionCase(Case):
                     f"{'one tensor' if SINGLE in outputs else f'the outputs {returned}'}. "
                     f"Give `{role}` the same structure, with None for an output to leave out."
                 )
-            if tuple(tensor.shape) != outputs[name].shape:
+            if self._function._definition and differ_by_ones(tensor.shape, outputs[name].shape):
+                tensors[name] = tensor.reshape(outputs[name].shape)
+            elif tuple(tensor.shape) != outputs[name].shape:
                 raise InputError(
                     f"{label} has shape {tuple(tensor.shape)}, but {self.op} gives "
                     f"{outputs[name].shape}. Check whether it was captured flat, transposed or "
@@ -125,8 +148,22 @@ class FunctionCase(Case):
         working = None if accumulate is None else format_of(accumulate)
         return ProgramProblem(self._program, inputs, self._outputs, working)
 
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments | {"inputs": self.inputs | self._absent}
+
     def _replace(self, **changes: Any) -> Case:
-        return self._from_arguments(self._arguments | {"op": self._function} | changes)
+        inputs = changes.pop("inputs", self.inputs)
+        absent = {} if "op" in changes else {n: None for n in self._absent if n not in inputs}
+        return super()._replace(inputs={**inputs, **absent}, **changes)
+
+    @property
+    def _op(self) -> Function:
+        return self._function
+
+    @property
+    def _own_parameters(self) -> Collection[str]:
+        return () if self._function._definition is None else self._function._definition.parameters
 
     def _structured(self, tensors: Mapping[str, Any]) -> Any:
         """Tensors by output name, in the structure that the op returns; None for any left out."""

@@ -12,6 +12,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.function_results import returned_format
+from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
@@ -75,11 +76,12 @@ def settings_of(case: Case) -> dict[str, Any]:
 
 
 def _function_settings(case: FunctionCase) -> dict[str, Any]:
-    ours: dict[str, Any] = {"op": case.op, "accumulate": case._problem.working.name}
-    if len(case._program.outputs) == 1:
-        ours["to"] = _only_output(case)[1].dtype
-    settings = ours | case._function._defaults | dict(case._trace.call.params)
-    return {name: value for name, value in settings.items() if name not in case.inputs}
+    settings: dict[str, Any] = {"op": case.op, "accumulate": case._problem.working.name}
+    settings |= case._function._defaults | dict(case._trace.call.params)
+    if len(case._program.outputs) == 1 and "to" not in case._function._signature:
+        settings["to"] = _only_output(case)[1].dtype
+    known = {name: value for name, value in settings.items() if not isinstance(value, Text)}
+    return {name: value for name, value in known.items() if name not in case.inputs}
 
 
 def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.file import Undefined
 from numtoolkit._errors import InputError
 
 
@@ -44,9 +45,9 @@ def open_case(path: str | os.PathLike[str]) -> Case:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The op .* is not defined")
         case = Case.load(path)
-    if case._definition is None:
+    if isinstance(case._op, Undefined):
         raise InputError(
-            f"{path}: the op {case.op!r} is not defined here, and a case file holds only its name. "
+            f"{path}: the op {case.op!r} is not defined here, and this file holds only its name. "
             "Name the module that defines it with --import, or with imports= in nt.triage."
         )
     return case

@@ -2,21 +2,27 @@
 
 import math
 import numbers
+import re
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from numtoolkit._case.geometry import uses_axis
+import numpy as np
+
 from numtoolkit._causes import ALL_CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
 from numtoolkit._ops.definition import SCALING, Definition
+from numtoolkit._ops.geometry import uses_axis
 from numtoolkit._program.nodes import Node
 
 TOLERANCE_NAMES = (
     *("numpy", "torch", "jax", "jax_unscaled", "tvm", "onnx", "onnxruntime"),
     *("onnxruntime_training", "ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
 )
+CASE_PARAMETERS = ("allow", "accumulate")  # every other keyword goes to a function
+_PLAIN_TYPES = (type(None), bool, int, str)
 
 
 def plain(value: Any) -> Any:
@@ -26,9 +32,31 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
 
 
+class Text(str):
+    """What a case file keeps of a parameter that JSON cannot hold. It is only shown."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON holds its `plain` form."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return math.isfinite(value) if type(value) is float else type(value) in _PLAIN_TYPES
+
+
+def as_text(value: Any) -> Text:
+    if getattr(value, "ndim", 0) and not isinstance(value, type):
+        return Text(f"{str(value.dtype).rpartition('.')[2]}{list(value.shape)}")
+    # An object's address would differ from run to run.
+    return Text(textwrap.shorten(re.sub(r" at 0x\w+", "", repr(value)), 200, placeholder=" ..."))
+
+
 def _defaults(definition: Definition, formula: Node, has_indices: bool) -> dict[str, Any]:
     defaults = {"allow": None, **definition.parameters, "to": None, "accumulate": None}
-    if uses_axis(formula):
+    if uses_axis(formula) or definition.is_stored:  # whose other formulas may have used it
         defaults["axis"] = definition.axis
     if definition.scaled:
         defaults |= SCALING

@@ -1,13 +1,12 @@
 """From an op, its tensors and its parameters to the engine's problem."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._case.geometry import Geometry, line_up
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Source
 from numtoolkit._errors import InputError, unknown
@@ -16,7 +15,9 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_o
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
+from numtoolkit._importers.formula import needs_program
 from numtoolkit._ops.definition import Definition, Form
+from numtoolkit._ops.geometry import Geometry, line_up
 from numtoolkit._ops.selections import accepting
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.rewrites import on_tensor_cores
@@ -42,7 +43,7 @@ def make_plan(
     uncertainty: Mapping[str, Uncertainty],
     actual_name: str = ACTUAL,
 ) -> Plan:
-    _check_inputs(definition, inputs, params)
+    check_inputs(definition, inputs, params)
     formats = {name: format_of(tensor.dtype) for name, tensor in inputs.items()}
     output = _output_format(definition, formats, actual, params.get("to"), actual_name)
     traced = definition.trace(list(inputs), params)
@@ -77,12 +78,13 @@ def make_plan(
         definition.returns_indices,
     )
     _check_answerable(definition, problem)
-    forms = {f: prepare(definition.trace(list(inputs), params, f)) for f in definition.forms}
+    others = ((form, definition.trace(list(inputs), params, form)) for form in definition.forms)
+    forms = {form: prepare(other) for form, other in others if not needs_program(other)}
     shape = geometry.output_shape if actual is None else tuple(actual.shape)
     return Plan(problem, geometry, shape, forms, strict)
 
 
-def _check_inputs(definition: Definition, inputs: Mapping[str, Array], params: Mapping) -> None:
+def check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
     allowed = [*definition.inputs, *(["prior"] if definition.scaled else [])]
     for name in inputs:
         if name not in allowed:

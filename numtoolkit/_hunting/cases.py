@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.geometry import line_up, uses_axis
 from numtoolkit._case.live import Kernel, parameters_of
 from numtoolkit._case.parameters import checked_parameters
 from numtoolkit._engine.host.passes import reference_of, replay
@@ -20,6 +19,7 @@ from numtoolkit._hunting.families import FAMILIES, Draw, Family
 from numtoolkit._hunting.shapes import default_shapes, input_shapes
 from numtoolkit._measure.check import check_case
 from numtoolkit._ops.definition import Definition, Op
+from numtoolkit._ops.geometry import line_up, uses_axis
 from numtoolkit._program.nodes import Node
 
 _SPREADS = (1, 1 / 2, 1 / 4, 1 / 8)

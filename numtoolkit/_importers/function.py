@@ -6,15 +6,27 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing
+from numtoolkit._ops.definition import PROGRAM_OPS, Definition, Op, definition_of, is_program_op
 from numtoolkit._program.program import Listing, Program
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' stages by name.
-_IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls"}
+_IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "own_ops"}
+
+
+class Absent:
+    """In the place of a function whose program came from a case file."""
+
+    def __init__(self, name: str, signature: inspect.Signature) -> None:
+        self.__name__, self.__signature__ = name, signature
+
+    def __call__(self, **_: Any) -> NoReturn:
+        raise InputError(f"{self.__name__} comes from a case file, which holds no code.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +46,15 @@ class Function:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def _definition(self) -> Definition | None:
+        """Of an op that is a formula."""
+        return self._code.definition if isinstance(self._code, Formula) else None
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self._library == "own" and (self._definition is None or self._definition.is_built_in)
 
     @property
     def _signature(self) -> Mapping[str, inspect.Parameter]:
@@ -57,13 +78,22 @@ class Function:
         return replace(self, _library=self._library or found)
 
     def _trace(self, tracing: Tracing) -> Trace:
-        if self._earlier is not None and self._earlier.difference(tracing) is None:
-            return self._earlier.for_call(tracing)
+        if self._earlier is not None:
+            if (difference := self._earlier.difference(tracing)) is None:
+                return self._earlier.for_call(tracing)
+            if isinstance(self._code, Absent):
+                raise InputError(
+                    f"{self.name} comes from a case file, which holds its program and not its "
+                    f"code, and {difference}. Make a case of the function itself: "
+                    "nt.Case(function, case.inputs, case.actual, **case.params)."
+                )
         importer = import_module(f"numtoolkit._importers.{_IMPORTERS[str(self._library)]}")
         outputs = importer.trace(tracing)
         if not outputs:
             raise InputError(f"{self.name} returns no tensor. Return what the kernel computes.")
-        listing = _listing(self._code)
+        source = self._code if self._definition is None else self._definition.function
+        is_ours = self._is_built_in or (self._definition and self._definition.is_stored)
+        listing = None if is_ours else _listing(source)
         program = Program(outputs, listing, tracing.follows_values, tracing.formats)
         return Trace(program.tidied(), tracing)
 
@@ -76,13 +106,15 @@ def function(code: Callable[..., Any], library: str) -> Function:
     name = str(library).lower().replace("pytorch", "torch")
     if name not in ("torch", "jax", "numpy"):
         raise unknown("library", library, ("torch", "jax", "numpy"))
-    return replace(as_function(code), _library=name)
+    made = as_function(code)
+    return made if made._library == "own" else replace(made, _library=name)
 
 
 def backward(op: object) -> Function:
-    """The gradient of an op. It takes the same inputs, and `grad_output`.
+    """The gradient of a function, an `op`, or a built-in op given by name.
 
-    A case's `actual` then maps the names of inputs to the gradients that the kernel gave.
+    It takes the same inputs, and `grad_output`. A case's `actual` then maps the names of inputs to
+    the gradients that the kernel gave.
     """
     forward = as_function(op)
     if forward._is_backward:
@@ -92,12 +124,16 @@ def backward(op: object) -> Function:
 
 def is_function(op: object) -> bool:
     """Whether a case of this op is traced to a program, and is not one formula."""
-    return isinstance(op, Function) or callable(op)
+    return isinstance(op, Function) or callable(op) or is_program_op(op)
 
 
 def as_function(op: object) -> Function:
     if isinstance(op, Function):
         return op
+    if is_program_op(op):
+        return Function(PROGRAM_OPS[str(op)], "own")
+    if isinstance(op, str | Op):
+        return Function(Formula(definition_of(op)), "own")
     if not callable(op):
         raise InputError(f"{op!r} is not a function. Pass the test's reference function itself.")
     return Function(op)

@@ -49,6 +49,8 @@ def _type_of(tensor: Array) -> str:
 
 
 def _is_same_setting(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_is_same_setting, a, b))
     return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
 
 

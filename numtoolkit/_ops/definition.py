@@ -4,12 +4,14 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._ops.tracing import Steps, Term, node_of, translate_failure
 from numtoolkit._program.nodes import Node, constant
+from numtoolkit._program.stages import Origin, Stage, written_at
 
 Function = Callable[..., Any]
 
@@ -45,13 +47,15 @@ class Definition:
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     index_twin: str | None = None  # the op that gives the indices of this one's values
     returns_indices: bool = False
+    is_built_in: bool = False
+    is_stored: bool = False  # read from a case file, and so without its code
     forms: list[Form] = field(default_factory=list)
 
     def trace(
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
     ) -> Node:
         """The formula for the inputs in `given` and the parameters in `settings`."""
-        if self.name not in _BUILT_IN:  # its closure or globals may have changed
+        if not self.is_built_in:  # its closure or globals may have changed
             return self._trace(given, settings, form)
         key = self, form, *given, repr(settings)
         if (formula := _TRACED.get(key)) is None:
@@ -119,28 +123,39 @@ class Op:
 
 
 REGISTRY: dict[str, Definition] = {}
-_BUILT_IN: set[str] = set()
 _TRACED: dict[tuple[object, ...], Node] = {}
 _MOST_TRACED = 4096
+# The package's ops that make their own stages. A user's op of the same name shadows one.
+PROGRAM_OPS: dict[str, Callable[..., Stage]] = {}
+
+
+def is_program_op(op: object) -> bool:
+    return isinstance(op, str) and op in PROGRAM_OPS and op not in REGISTRY
+
+
+def built_in_program(function: Callable[..., Stage]) -> Callable[..., Stage]:
+    """Register a function of stages. Its inputs come before `*`, and its parameters after."""
+    return PROGRAM_OPS.setdefault(function.__name__, function)
+
+
+def step_named(text: str) -> AbstractContextManager[None]:
+    """What a finding calls the stages made inside."""
+    return written_at(Origin(text, "", 0))
 
 
 def definition_of(op: object) -> Definition:
     if isinstance(op, Op):
         return op._definition
+    if is_program_op(op):
+        raise InputError(f"{op} is not one formula, which this needs. nt.Case takes it.")
     if not isinstance(op, str) or op not in REGISTRY:
-        raise unknown("op", op, sorted(REGISTRY))
+        raise unknown("op", op, sorted({*REGISTRY, *PROGRAM_OPS}))
     return REGISTRY[op]
 
 
 def built_in(**options: Any) -> Callable[[Function], Op]:
     """`op`, for the package's own ops: they cannot be redefined, and have a few more options."""
-
-    def register(function: Function) -> Op:
-        defined = _define(function, **options)
-        _BUILT_IN.add(defined.name)
-        return defined
-
-    return register
+    return functools.partial(_define, is_built_in=True, **options)
 
 
 @overload
@@ -178,7 +193,7 @@ def _define(function: Function, name: str | None = None, **options: Any) -> Op:
     name = name or getattr(function, "__name__", "")
     if not (callable(function) and name.isidentifier()):
         raise InputError(f"nt.op decorates a function made with def, not {function!r}.")
-    if name in _BUILT_IN:
+    if name in REGISTRY and REGISTRY[name].is_built_in:
         raise InputError(f"{name!r} is one of the package's ops. Give yours another name.")
     inputs, parameters = _read_signature(name, function)
     for role in ("along_axis", "per_row"):

@@ -1,21 +1,63 @@
 """Turn a Python function into a formula, by calling it on terms that record what is done."""
 
+import functools
 import math
 import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias, Union
 
 from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import format_of
 from numtoolkit._program.nodes import COUNT, POSITION, Node, constant, step
+from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
 
 Operand: TypeAlias = Union["Term", float]
 
+# The steps that one `Problem` can hold. A formula with any other becomes a program.
+ROW_STEPS = (
+    *("input", "constant", "count", "position", *IDENTITY),
+    *("add", "sub", "mul", "div", "square", "neg", "abs", "less", "equal", "where", "finite"),
+    *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum"),
+)
+_FUNCTIONS = (
+    *("relu", "sigmoid", "silu", "gelu", "gelu_tanh", "erf", "erfc", "erfinv"),
+    *("exp2", "expm1", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh"),
+    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+    *("floor", "ceil", "trunc", "rint", "sign"),
+)
+_WATCHER: ContextVar[Callable[[Node], object] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Callable[[Node], object]) -> Iterator[None]:
+    """Call `watcher` with each step, while the line that makes it is running."""
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
 
 def _refuse(what: str, advice: str = "") -> NoReturn:
-    steps = ", ".join(name for name in vars(Steps) if not name.startswith("_"))
+    steps = ", ".join(name for name in (*vars(Steps), *_FUNCTIONS) if not name.startswith("_"))
     raise InputError(
-        f"A formula cannot use {what}. {advice + ' ' if advice else ''}It may use the operators "
-        f"+ - * / ** @ < > <= >= == != and abs(), and these steps of its first argument: {steps}."
+        f"A formula cannot use {what}. {advice + ' ' if advice else ''}It may use Python's "
+        f"operators but for ~, abs() and .T, and these steps of its first argument: {steps}."
     )
+
+
+def keeps_rows(formula: Node) -> bool:
+    """Whether it has more than one value a row. A product's result has rows of its own."""
+    if formula.varies:
+        return True
+    keeping: set[Node] = set()
+    for node in formula.nodes:
+        passes_on = not node.reduces and not keeping.isdisjoint(node.args)
+        if node.varies or node.step in ("dot", "transpose") or passes_on:
+            keeping.add(node)
+    return formula in keeping
 
 
 def node_of(operand: object) -> Node:
@@ -29,12 +71,22 @@ def node_of(operand: object) -> Node:
 
 
 def _term(kind: str, *operands: object, **annotations: Any) -> "Term":
-    return Term(step(kind, *map(node_of, operands), **annotations))
+    node = step(kind, *map(node_of, operands), **annotations)
+    if (watcher := _WATCHER.get()) is not None:
+        for made in (node, *node.args):  # a number is first seen as an operand
+            watcher(made)
+    return Term(node)
+
+
+def _function(name: str, *operands: object) -> "Term":
+    if len(operands) != ELEMENTWISE[name].arity:
+        _refuse(f"m.{name} with {len(operands)} operands")
+    return _term(name, *operands)
 
 
 def _reduction(kind: str, *operands: object, **annotations: Any) -> "Term":
     for node in map(node_of, operands):
-        if not node.varies:
+        if not keeps_rows(node):
             _refuse(f"{kind} on {node}, which has one value a row and nothing left to reduce")
     return _term(kind, *operands, **annotations)
 
@@ -61,6 +113,19 @@ class Term:
     __rmul__ = _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", swapped=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", swapped=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", swapped=True)
+    __rpow__ = _operator("pow", swapped=True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+
+    @property
+    def T(self) -> "Term":
+        """With the last two axes swapped."""
+        return _term("transpose", self)
 
     def __eq__(self, other: object) -> "Term":  # type: ignore[override]
         # NaN equals NaN in a formula, but `x == x` keeps its usual meaning: x is not NaN.
@@ -96,7 +161,7 @@ class Term:
         if power in (0.5, -0.5):
             return _term("sqrt" if power == 0.5 else "rsqrt", self)
         if power is None or not (power.is_integer() and 1 <= abs(power) <= 8):
-            _refuse(f"the power {node}", "Powers are 0.5, -0.5, or whole and at most 8 in size.")
+            return _term("pow", self, exponent)
         if power < 0:
             return 1 / self**-power
         return self if power == 1 else self ** (power - 1) * self
@@ -119,19 +184,18 @@ class Term:
     __bool__ = _unsupported("if, and, or, not, max() or min() on a tensor", "Try m.where.")
     __float__ = __index__ = _unsupported("a tensor as a Python number, as the math module does")
     __getitem__ = __iter__ = __len__ = _unsupported("indexing", "Try m.position() with m.where.")
-    __floordiv__ = __rfloordiv__ = _unsupported("//")
-    __mod__ = __rmod__ = _unsupported("%")
-    __rpow__ = _unsupported("a tensor as an exponent", "Try m.exp.")
-    __and__ = __or__ = __xor__ = __invert__ = _unsupported("& | ^ or ~", "Nest m.where instead.")
+    __invert__ = _unsupported("~", "Try x == 0.")
 
 
 class Steps:
     """A formula's first argument. Reductions run along the case's `axis`."""
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Callable[..., Term]:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(f"m.{name}")
+        if name not in _FUNCTIONS:
+            _refuse(f"m.{name}")
+        return functools.partial(_function, name)
 
     def sum(self, x: Term) -> Term:
         return _reduction("sum", x)
@@ -184,6 +248,10 @@ class Steps:
     def finite_or_zero(self, x: Operand) -> Term:
         """0 in place of NaN and infinities: the guard for subtracting a row's maximum."""
         return _term("finite", x)
+
+    def cast(self, x: Operand, dtype: object) -> Term:
+        """A rounding that the kernel may make; to integers, or 8 bits or less, one that it must."""
+        return _term("cast", x, held_in=format_of(dtype))
 
 
 def translate_failure(name: str, error: Exception) -> NoReturn:

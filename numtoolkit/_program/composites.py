@@ -230,6 +230,13 @@ def stacked(parts: Sequence[Stage], axis: int) -> Stage:
     return build.concatenate([build.unsqueeze(part, axis) for part in parts], axis)
 
 
+def repeated(x: Stage, axis: int, times: int) -> Stage:
+    """As `np.repeat`."""
+    apart = build.unsqueeze(x, axis + 1)
+    spread = broadcast(apart, build.with_length(apart.shape, axis + 1, times))
+    return reshape(spread, build.with_length(x.shape, axis, x.shape[axis] * times))
+
+
 def tiled(x: Stage, repeats: Sequence[int]) -> Stage:
     """As `np.tile`, with a count for every axis."""
     shape = (1,) * (len(repeats) - x.ndim) + x.shape

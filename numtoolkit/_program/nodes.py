@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import RoundingMode
@@ -12,9 +12,30 @@ from numtoolkit._program.order import Order
 from numtoolkit._program.steps import ACCUMULATIONS, ELEMENTWISE, IDENTITY
 
 _INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3}
+_INFIX_RANK |= {"floor_div": 2}
+_TEMPLATES = {"dot": "sum({}*{})", "transpose": "{}.T", "cast": "cast({})"}
+_OPERAND_RANK = {"dot": 2, "square": 4, "transpose": 4}
+_Value = TypeVar("_Value")
 
 
-@dataclass(frozen=True, eq=False)
+class _from_operands(Generic[_Value]):
+    """A cached property that reads its operands' own. They get theirs first, in a loop."""
+
+    def __init__(self, compute: Callable[["Node"], _Value]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, root: "Node", _: object) -> _Value:
+        name, pending = self._name, [root]
+        while pending:
+            if missing := [arg for arg in pending[-1].args if name not in arg.__dict__]:
+                pending += missing
+            else:
+                node = pending.pop()
+                value = node.__dict__[name] = self._compute(node)
+        return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One step. The leaves are `input`, `constant`, `count` (row length) and `position`."""
 
@@ -39,32 +60,40 @@ class Node:
     @cached_property
     def _key(self) -> tuple[Any, ...]:
         # As text, NaN equals itself and the two zeros differ.
-        return repr(self.value), _other_fields(self)
+        return repr(self.value), len(self.args), _other_fields(self)
 
-    @cached_property
+    @_from_operands
     def _hash(self) -> int:
-        return hash(self._key)
+        return hash((self._key, self.args))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Node) and self._hash == other._hash and self._key == other._key
-        )
+        if self is other or not isinstance(other, Node) or self._hash != other._hash:
+            return self is other
+        pending, seen = [(self, other)], set()
+        while pending:
+            a, b = pending.pop()
+            if a is not b and (pair := (id(a), id(b))) not in seen:
+                if a._key != b._key:
+                    return False
+                seen.add(pair)
+                pending += zip(a.args, b.args, strict=True)
+        return True
 
     @property
     def reduces(self) -> bool:
         return self.step in IDENTITY
 
-    @cached_property
+    @_from_operands
     def varies(self) -> bool:
         """Whether the value changes along a row."""
         if self.step == "input":
             return not self.per_row
         return self.step == "position" or (not self.reduces and any(a.varies for a in self.args))
 
-    @cached_property
+    @_from_operands
     def is_index(self) -> bool:
         """Whether this is whole-number arithmetic on positions and lengths, which is exact."""
         if self.step == "constant":
@@ -79,7 +108,12 @@ class Node:
             return ELEMENTWISE[self.step].rounds and not self.is_index
         return self.step in ACCUMULATIONS
 
-    @cached_property
+    @_from_operands
+    def height(self) -> int:
+        """The steps in its longest chain."""
+        return max((arg.height + 1 for arg in self.args), default=0)
+
+    @_from_operands
     def depth(self) -> int:
         """How many passes over a row must end before this value is known."""
         return max((arg.depth for arg in self.args), default=0) + self.reduces
@@ -87,14 +121,16 @@ class Node:
     @cached_property
     def nodes(self) -> tuple["Node", ...]:
         """Every distinct node of the formula, each after its operands."""
-        return tuple(self._walk({}))
-
-    def _walk(self, seen: dict["Node", None]) -> dict["Node", None]:
-        for arg in self.args:
-            if arg not in seen:
-                arg._walk(seen)
-        seen[self] = None
-        return seen
+        done: dict[Node, None] = {}
+        pending = [(self, iter(self.args))]
+        while pending:
+            for arg in pending[-1][1]:
+                if arg not in done:
+                    pending.append((arg, iter(arg.args)))
+                    break
+            else:
+                done[pending.pop()[0]] = None
+        return tuple(done)
 
     @property
     def stands_alone(self) -> bool:
@@ -135,27 +171,36 @@ class Node:
     def substitute(self, replacements: dict["Node", "Node"]) -> "Node":
         return self.rewrite(lambda old, new: replacements.get(old, new))
 
-    def __str__(self) -> str:
+    def texts(self, longest: int) -> dict["Node", str]:
+        """Each node's formula, with "..." for an operand that takes more characters than so."""
+        texts: dict[Node, str] = {}
+        for node in self.nodes:
+            operands = (texts[arg] if len(texts[arg]) <= longest else "..." for arg in node.args)
+            texts[node] = node._text(list(operands))
+        return texts
+
+    def _text(self, operands: list[str]) -> str:
         if self.step == "constant":
             return self.name or f"{self.value:.9g}"
         if not self.args:
             return self.name or {"count": "n"}.get(self.step, self.step)
-        if self.step == "dot":
-            return "sum({}*{})".format(*(_operand(arg, 2) for arg in self.args))
-        if self.reduces:
-            return f"{self.step}({self.args[0]})"
-        rank = 4 if self.step == "square" else _INFIX_RANK.get(self.step, -1)
-        operands = [_operand(arg, rank + bool(place)) for place, arg in enumerate(self.args)]
-        return ELEMENTWISE[self.step].template.format(*operands)
+        if self.reduces and self.step != "dot":
+            return f"{self.step}({operands[0]})"
+        rank = _OPERAND_RANK.get(self.step, _INFIX_RANK.get(self.step, -1))
+        for place, arg in enumerate(self.args):
+            if _INFIX_RANK.get(arg.step, 9) < rank + (place > 0 and self.step != "dot"):
+                operands[place] = f"({operands[place]})"
+        return (_TEMPLATES.get(self.step) or ELEMENTWISE[self.step].template).format(*operands)
+
+    def __str__(self) -> str:
+        return self.texts(1000)[self]
+
+    __repr__ = __str__
 
 
 _FIELDS = [field.name for field in fields(Node)]
 _all_fields = operator.attrgetter(*_FIELDS)
-_other_fields = operator.attrgetter(*(name for name in _FIELDS if name != "value"))
-
-
-def _operand(node: Node, rank: int) -> str:
-    return f"({node})" if _INFIX_RANK.get(node.step, 9) < rank else str(node)
+_other_fields = operator.attrgetter(*(name for name in _FIELDS if name not in ("value", "args")))
 
 
 COUNT = Node("count")

@@ -9,13 +9,11 @@ from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.measures import ULPS
 from numtoolkit._measure.pooling import Pool, View, to_keys
-from numtoolkit._ops.definition import REGISTRY, Op
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
 from numtoolkit._report.redaction import coarsened
 from numtoolkit._report.templating import render
-from numtoolkit._reproducer.sources import NotCopied, copy_of
 from numtoolkit.plots import _spreads
 from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
@@ -45,22 +43,9 @@ def page(contents: Contents, path: Path) -> str:
             is_modelled=case is not None and case._is_modelled,
             name=path.name,
             download=script and svg.address("text/x-python", script.encode(errors="replace")),
-            op_source=_op_source(case) if case is not None and packed else None,
             case_name=path.with_suffix(".safetensors").name,
         )
     )
-
-
-def _op_source(case: Case) -> str | None:
-    """What a colleague must run first for the user's own op: "" if it cannot be copied."""
-    definition = REGISTRY.get(case.op) and case._definition
-    if definition is None or definition.function.__module__.startswith("numtoolkit."):
-        return None
-    try:
-        copy = copy_of(Op(definition), definition.function)
-    except NotCopied:
-        return ""
-    return "\n\n\n".join(filter(None, ["\n".join(copy.imports), *copy.definitions]))
 
 
 def _half_width(chart: Chart) -> str:

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.geometry import uses_axis
 from numtoolkit._case.live import Kernel, Target
 from numtoolkit._errors import InputError
 from numtoolkit._ops.definition import definition_of
+from numtoolkit._ops.geometry import uses_axis
 from numtoolkit.kernels._placeholders import facts_of, fill, names_in
 from numtoolkit.kernels._wrapping import Adapter
 

@@ -115,7 +115,7 @@ def write_record(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "inputs": 0}, "version 2.*Upgrade"),
+        ({"version": 3, "inputs": 0}, "version 3.*Upgrade"),
         ({"version": "1"}, "damaged"),
         ({"inputs": ["y"]}, "damaged"),
         ({"params": {"axis": 5}}, "axis 5"),

@@ -59,8 +59,22 @@ class Geometry:
 
 def uses_axis(formula: Node) -> bool:
     if any(formula.find("dot")):
-        return False
+        return any(node.reduces and node.step != "dot" for node in formula.nodes)
     return any(node.reduces or node.step in ("count", "position") for node in formula.nodes)
+
+
+def is_one_product(formula: Node) -> bool:
+    """Whether its products share one (..., M, N, K), with each input left, right or outside."""
+    reductions = (node for node in formula.nodes if node.reduces)
+    if formula.varies or any(node.step != "dot" or node.depth > 1 for node in reductions):
+        return False
+    left, right = _sides(formula)
+    return not left & right
+
+
+def _sides(formula: Node) -> tuple[set[str], ...]:
+    products = list(formula.find("dot"))
+    return tuple({x.name for p in products for x in p.args[side].find("input")} for side in (0, 1))
 
 
 def line_up(
@@ -73,7 +87,7 @@ def line_up(
     main = {name: shape for name, shape in shapes.items() if name not in special} or shapes
     shape = _common_shape(definition.name, main, definition.broadcast)
     every = tuple(range(len(shape)))
-    axes = _normalise_axes(axis, shape) if uses_axis(formula) else ()
+    axes = normalise_axes(axis, shape) if uses_axis(formula) else ()
     kept = tuple(axis for axis in every if axis not in axes)
     places = {name: every[len(shape) - len(own) :] for name, own in main.items()}
     for name in shapes.keys() - main.keys():
@@ -97,7 +111,7 @@ def _common_shape(op: str, shapes: Mapping[str, Shape], broadcast: bool) -> Shap
     return next(iter(shapes.values()))
 
 
-def _normalise_axes(axis: Any, shape: Shape) -> Shape:
+def normalise_axes(axis: Any, shape: Shape) -> Shape:
     rank = len(shape)
     if axis is None:
         return tuple(range(rank))
@@ -132,16 +146,7 @@ def _place_along(name: str, own: Shape, shape: Shape, along: Shape) -> Shape:
 
 def _line_up_matrices(op: str, formula: Node, shapes: Mapping[str, Shape]) -> Geometry:
     """As (..., M, N, K). Inputs outside the product broadcast against its result."""
-    left, right = (
-        {node.name for dot in formula.find("dot") for node in dot.args[side].find("input")}
-        for side in (0, 1)
-    )
-    reductions = [node for node in formula.nodes if node.reduces]
-    if left & right or formula.varies or any(n.step != "dot" or n.depth > 1 for n in reductions):
-        raise InputError(
-            f"{op} is too much for one op: beside a matrix product there can be no other "
-            "reduction, and each input must be left of @, right of it, or outside. Split it."
-        )
+    left, right = _sides(formula)
     a, b = (_common_shape(op, {n: shapes[n] for n in sorted(s)}, False) for s in (left, right))
     sides = f"`{min(left)}` has shape {a} and `{min(right)}` has shape {b}"
     if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:

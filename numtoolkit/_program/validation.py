@@ -1,0 +1,146 @@
+"""Whether stages that come from a file are ones that `build` could have made, and not too many."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import get_args
+
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Shape
+from numtoolkit._floats.rounding import ROUNDING_MODES
+from numtoolkit._program.build import Reduction, Ties, with_length
+from numtoolkit._program.stages import NEW, Stage
+from numtoolkit._program.steps import ELEMENTWISE
+
+MOST_STAGES = 250_000
+_MOST_AXES = 32
+# Each limit is a base, and so much more for each element that the file holds.
+_WORK = 1 << 32, 1 << 20  # elements and multiply-adds, over all stages
+_HELD_WHOLE = 1 << 26, 1 << 12  # elements of what no tiling cuts: an output, or a reduced row
+
+_REDUCTIONS = get_args(Reduction)
+# For each kind: how many operands, which steps, and how many axes; None for any number.
+_FORMS: dict[str, tuple[int | None, Collection[str], int | None]] = {
+    **dict.fromkeys(("input", "table", "number", "positions"), (0, ("",), 0)),
+    "map": (None, ELEMENTWISE, 0),
+    "declare": (1, ("", "held"), 0),
+    "convert": (1, ("", *ROUNDING_MODES), 0),
+    "reduce": (1, _REDUCTIONS, None),
+    "contract": (2, ("dot",), None),
+    "scan": (1, _REDUCTIONS, 1),
+    "scatter": (2, _REDUCTIONS, 1),
+    "rank": (1, get_args(Ties), 1),
+    "opaque": (2, ("",), 0),
+    "arrange": (1, ("",), None),
+    "reshape": (1, ("",), 0),
+    "gather": (2, ("",), 1),
+    "concatenate": (None, ("",), 1),
+}
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def check_stage(stage: Stage) -> None:
+    """Raise ValueError unless it follows from its operands, which must have been checked."""
+    require(stage.kind in _FORMS, "its kind is unknown")
+    operands, steps, axes = _FORMS[stage.kind]
+    require(stage.step in steps, "its step is unknown")
+    operands = ELEMENTWISE[stage.step].arity if stage.kind == "map" else operands
+    is_counted = stage.args if operands is None else len(stage.args) == operands
+    require(is_counted, "it has the wrong number of operands")
+    require(stage.ndim <= _MOST_AXES, f"it has more than {_MOST_AXES} axes")
+    require(all(type(n) is int and 0 <= n < 2**53 for n in stage.shape), "its shape is no shape")
+    require(all(type(axis) is int for axis in stage.axes), "its axes are not whole numbers")
+    require(axes in (None, len(stage.axes)), "it has the wrong number of axes")
+    if stage.kind != "arrange":
+        require(_are_axes(stage.axes, stage.ndim), "its axes repeat or are out of range")
+    if stage.kind not in ("arrange", "reshape"):
+        require(all(arg.ndim == stage.ndim for arg in stage.args), "its operands differ in rank")
+    is_typed = stage.kind in ("input", "table", "declare", "convert")
+    require(stage.format is not None or not is_typed, "it has no type")
+    require(_fits(stage), "its shape does not follow from its operands")
+
+
+def _are_axes(axes: Sequence[int], ndim: int) -> bool:
+    return len(set(axes)) == len(axes) and all(0 <= axis < ndim for axis in axes)
+
+
+def _joint(*shapes: Shape) -> Shape | None:
+    lengths = [set(along) - {1} for along in zip(*shapes, strict=True)]
+    return None if any(len(n) > 1 for n in lengths) else tuple(min(n, default=1) for n in lengths)
+
+
+def _without(shape: Shape, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+
+
+def _fits(stage: Stage) -> bool:
+    shape, axes, given = stage.shape, stage.axes, [arg.shape for arg in stage.args]
+    match stage.kind:
+        case "number":
+            return stage.size == 1
+        case "positions":
+            return stage.ndim == 1 and type(stage.value) is int and abs(stage.value) < 2**53
+        case "map":
+            return shape == _joint(*given)
+        case "reduce":
+            return shape == _without(given[0], axes)
+        case "contract":
+            are_paired = all(given[0][axis] == given[1][axis] for axis in axes)
+            return are_paired and shape == _joint(*(_without(one, axes) for one in given))
+        case "scatter":
+            is_indexed = _joint(*given) == given[0] and given[0][axes[0]] == given[1][axes[0]]
+            return is_indexed and _without(shape, axes) == _without(given[0], axes)
+        case "rank":
+            is_part = shape[stage.axis] <= given[0][stage.axis]
+            return is_part and _without(shape, axes) == _without(given[0], axes)
+        case "arrange":
+            kept = {axis: n for axis, n in zip(axes, shape, strict=True) if axis != NEW}
+            is_whole = given[0] == tuple(kept.get(axis, 1) for axis in range(len(given[0])))
+            return is_whole and _are_axes([axis for axis in axes if axis != NEW], len(given[0]))
+        case "reshape":
+            return stage.size == stage.args[0].size > 0
+        case "gather":
+            return shape == _joint(_without(given[0], axes), given[1]) and _stays_inside(stage)
+        case "concatenate":
+            length = sum(one[stage.axis] for one in given)
+            return all(with_length(one, stage.axis, length) == shape for one in given)
+    return all(one == shape for one in given)
+
+
+def _stays_inside(gather: Stage) -> bool:
+    """A slice is read without a look at its positions. Other indices are checked as they run."""
+    x, index = gather.args
+    index = index.args[0] if index.kind == "arrange" else index
+    is_slice = index.kind == "positions" and index.size
+    return not is_slice or 0 <= index.value <= x.shape[gather.axis] - index.size
+
+
+def check_count(stages: int) -> None:
+    if stages > MOST_STAGES:
+        raise InputError(
+            f"The program has {stages:,} stages, and a case file may hold {MOST_STAGES:,}. "
+            "Make a case of fewer steps of the function's loop."
+        )
+
+
+def check_size(stages: Collection[Stage], outputs: Iterable[Stage], stored: int) -> None:
+    """Refuse a program that asks for far more than the `stored` elements beside it could need."""
+    work, held = 0, max(_volume(output.shape) for output in outputs)
+    for stage in stages:
+        along = [] if stage.kind == "arrange" else [stage.args[0].shape[a] for a in stage.axes]
+        work += _volume(stage.shape) * (_volume(along) if stage.kind == "contract" else 1)
+        held = max(held, _volume(along), *stage.shape)
+    for what, needed, (base, rate) in (("takes", work, _WORK), ("holds", held, _HELD_WHOLE)):
+        if needed > (limit := base + rate * stored):
+            unit = "operations" if what == "takes" else "elements at once"
+            raise InputError(
+                f"The program {what} {needed:,} {unit}, and the limit for a case file of "
+                f"{stored:,} elements is {limit:,}. Make a case of smaller tensors."
+            )
+
+
+def _volume(shape: Iterable[int]) -> int:
+    return math.prod(max(length, 1) for length in shape)
