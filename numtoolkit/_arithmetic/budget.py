@@ -232,7 +232,9 @@ class Budget:
         if node.step == "dot":
             bound = bound + count * fmt.smallest_subnormal
         if node.narrow_run:
-            lost = narrow_error(min(node.narrow_run, count), value, carry.magnitude, self.outlook)
+            lost = narrow_error(
+                xp.minimum(node.narrow_run, count), value, carry.magnitude, self.outlook
+            )
             bound = bound + node.narrow_share * lost
         if node.held_in:
             bound = bound + self._unit(node.held_in) * abs(value)
@@ -248,7 +250,9 @@ class Budget:
         else:
             error = self.xp.minimum(additions, 2 * root) * largest_partial
         if carry.squares is not None:
-            error = self.xp.minimum(error, 1.5 * root * (size + carry.squares**0.5))
+            # A truncated total drifts as its partial sums wander, even if they end near zero.
+            norm, drift = carry.squares**0.5, count / 16 if node.truncates else 0
+            error = self.xp.minimum(error, 1.5 * root * size + (1.5 * root + drift) * norm)
         if node.step == "dot":
             error = error + carry.magnitude  # each product may be rounded
         if node.truncates:

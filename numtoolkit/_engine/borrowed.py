@@ -43,10 +43,10 @@ class Borrowed:
         return np.asarray(self.bits[places].cpu().numpy().view(self.dtype))
 
     def for_jax(self, box: tuple[slice, ...] = (), shape: Shape | None = None) -> Array:
-        """The part in `box`, padded with zeros to `shape`. It shares memory if it can."""
+        """The part in `box`, padded with anything to `shape`. It shares memory if it can."""
         part = self.bits[box]
         if shape is not None and part.shape != shape:
-            padded = part.new_zeros(shape)
+            padded = part.new_empty(shape)
             padded[tuple(map(slice, part.shape))] = part
             part = padded
         elif not part.is_contiguous() or part.data_ptr() % _ALIGNMENT:

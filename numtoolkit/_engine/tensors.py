@@ -76,24 +76,30 @@ def device_number(tensor: Array) -> int:
     return tensor.device.local_hardware_id or 0
 
 
-def lent(tensor: Array) -> Array:
-    """The same tensor; borrowed, if JAX has it on a GPU that PyTorch is using."""
+def _torch_beside(tensor: Array) -> Any:
+    """PyTorch, if it is using the GPU on which JAX has this tensor, and has its type."""
     torch = sys.modules.get("torch")
     if torch is None or isinstance(tensor, Borrowed) or not is_resident(tensor):
-        return tensor
+        return None
     is_shared = torch.cuda.is_initialized() and tensor.device.platform == "gpu"
-    if is_shared and hasattr(torch, tensor.dtype.name):
-        return Borrowed.of(torch.from_dlpack(tensor))
-    return tensor
+    is_known = is_shared and not format_of(tensor.dtype).spare_bits
+    return torch if is_known and hasattr(torch, tensor.dtype.name) else None
+
+
+def lent(tensor: Array) -> Array:
+    """The same tensor, borrowed from JAX by way of PyTorch if it can be."""
+    torch = _torch_beside(tensor)
+    return tensor if torch is None else Borrowed.of(torch.from_dlpack(tensor))
 
 
 def download(result: Array) -> np.ndarray:
-    """A JAX array, as soon as it is computed.
+    """A JAX array of one of NumPy's own types, as soon as it is computed.
 
     JAX hands a download from thread to thread, which can take longer than the pass itself.
     PyTorch waits in this thread.
     """
-    return np.asarray(lent(result))
+    torch = _torch_beside(result)
+    return np.asarray(result if torch is None else torch.from_dlpack(result).cpu().numpy())
 
 
 def native(tensor: Array) -> np.ndarray:

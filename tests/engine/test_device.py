@@ -35,7 +35,7 @@ def compilations(monkeypatch):
 
 
 def test_a_family_of_shapes_shares_one_program(on_path, compilations, monkeypatch):
-    monkeypatch.setattr(asserting, "investigate", None)
+    monkeypatch.setattr(asserting, "investigate_case", None)
     with on_path("xla", 1 << 13):
         for shape in [(33, 17), (2, 64), (300, 40), (3, 1, 5, 63)]:
             case = softmax(shape)

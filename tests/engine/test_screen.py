@@ -54,8 +54,8 @@ def near_the_limit(case, seed, beyond):
     bound = collect(typical(case), lambda j: 0 if j.bound is None else j.bound, float).ravel()
     actual, at = case.actual.copy(), rng.integers(value.size)
     step = 1 if "arg" in case.op else abs(value[at]) * float(ml_dtypes.finfo(actual.dtype).eps)
-    reach = bound[at] * rng.choice([0.9, 0.99, 1.01]) + step * beyond
     with np.errstate(all="ignore"):
+        reach = bound[at] * rng.choice([0.9, 0.99, 1.01]) + step * beyond
         actual.flat[at] = value[at] + rng.choice([-1, 1]) * reach
     return nt.Case(case.op, case.inputs, actual, **case.params)
 
@@ -137,13 +137,22 @@ def test_a_floor_is_never_above_the_budget(op):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "log_softmax_grad", "sum", "matmul"])
 def test_a_healthy_kernel_passes_with_no_investigation(op, dtype, monkeypatch):
-    monkeypatch.setattr(asserting, "investigate", None)
+    monkeypatch.setattr(asserting, "investigate_case", None)
     rng = np.random.default_rng(0)
     inputs = {name: rng.normal(size=(150, 150)).astype(dtype) for name in NAMES.get(op, ("x",))}
     params = {} if op == "matmul" else {"axis": -1}
     assert (
         nt.assert_accurate(ordinary_kernel(op, -1, dtype, **inputs), op, inputs, **params) is None
     )
+
+
+def test_so_does_a_long_product_from_tensor_cores(monkeypatch):
+    monkeypatch.setattr(asserting, "investigate_case", None)
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(24, 8192)).astype(BF16), rng.normal(size=(8192, 24)).astype(BF16)
+    a, b = np.hstack([a, a]), np.vstack([b, -b])  # every total wanders, and ends at zero
+    actual = nt.emulate_matmul(a, b, gpu="H100")
+    assert nt.assert_accurate(actual, "matmul", {"a": a, "b": b}) is None
 
 
 def truncated(values):

@@ -98,11 +98,17 @@ class Stream:
         if spec.shape == problem.shape and not spec.padded_axes:
             return box, Piece(tensors, None)
         where = self.tiling.start_of(box), problem.row_length, *box_shape(box)
-        return box, Piece(tensors, np.array(where, np.int64))
+        return box, Piece(tensors, _uploaded(where, device))
+
+
+@functools.lru_cache(maxsize=1024)
+def _uploaded(numbers: tuple[int, ...], device: Any) -> Array:
+    with jax.enable_x64(True):
+        return jax.device_put(np.array(numbers, np.int64), device)
 
 
 def _cut(source: Source, box: Box, shape: Shape) -> Array:
-    """The part of a source in `box`, padded with zeros to `shape`."""
+    """The part of a source in `box`, padded to `shape`."""
     if isinstance(source, Placed):
         tensor, axes, sizes = source.tensor, source.axes, source.tensor.shape
     else:
