@@ -74,8 +74,11 @@ class Contents:
     def figures(self) -> dict[str, str]:
         facts = self.errors._facts()
         if self.finding and facts:
-            outside = f"{self.finding._check.outside:,} of {self.errors.size:,}"
-            facts = {"outside the budget": outside} | facts
+            check = self.finding._check
+            faults = {"wrong indices": check.wrong_indices, "stray writes": check.stray_writes}
+            counts = {name: f"{count:,}" for name, count in faults.items() if count}
+            outside = f"{check.outside:,} of {self.errors.size:,}"
+            facts = {"outside the budget": outside} | counts | facts
             if self.finding.support in ("replayed", "tied") and self.finding.replay:
                 facts["replayed bit for bit"] = share(self.finding.replay)
         return {k: text for k, text in facts.items() if self.values or k not in _REVEALING}

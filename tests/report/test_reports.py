@@ -14,7 +14,9 @@ from support.displays import (
     dropped_tail,
     drops_the_tail,
     one_bad_element,
+    stray_writes,
     too_long_to_list,
+    wrong_index,
 )
 
 import numtoolkit as nt
@@ -102,6 +104,11 @@ def test_a_missing_reproducer_is_explained(suffix, saved):
     assert "would have to list 12,000" in saved(
         nt.investigate(too_long_to_list(), seconds=0), suffix
     )
+
+
+def test_faults_outside_the_values_are_counted_among_the_figures(saved):
+    assert "| wrong indices | 1 |" in saved(nt.investigate(wrong_index()), "md")
+    assert "| stray writes | 2 |" in saved(nt.investigate(stray_writes()), "md")
 
 
 def test_a_case_that_cannot_fit_is_named_instead(saved, tmp_path):
