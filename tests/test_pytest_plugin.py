@@ -94,3 +94,18 @@ def test_it_is_free_when_unused(tmp_path):
     assert "1 passed" in output
     assert "failing cases" not in output
     assert not (tmp_path / "numtoolkit-failures").exists()
+
+
+def test_a_failing_function_is_saved_with_its_program(tmp_path):
+    tests = """
+import numpy as np, numtoolkit as nt
+
+def test_square():
+    x = np.arange(32, dtype=np.float32)
+    nt.assert_accurate((x * 3.125, x), lambda x, kind: (x * 3, x), {"x": x}, kind=np.float32)
+"""
+    assert "not saved" not in run_pytest(tmp_path, "--numtoolkit-report", tests=tests)
+    for saved in sorted((tmp_path / "numtoolkit-failures").iterdir()):
+        found = nt.investigate(nt.Case.load(saved))
+        assert (found.cause, found.output) == ("wrong_scale", "0")
+    assert saved.suffix == ".safetensors"

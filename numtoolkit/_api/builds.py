@@ -1,17 +1,30 @@
 """Compare two builds of a kernel."""
 
+from typing import Any
+
 from numtoolkit._api.judging import investigate, require_case
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._engine.tensors import as_tensor
-from numtoolkit._floats.arrays import Array
+from numtoolkit._errors import InputError
 from numtoolkit._results.builds import BuildComparison
 
 
-def compare_builds(case: Case, before: Array, after: Array) -> BuildComparison:
-    """Investigate two outputs for the case's inputs, and say what changed between them."""
+def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
+    """Investigate two outputs for the case's inputs, and say what changed between them.
+
+    For a function, each has the structure that `actual` would.
+    """
     cases = []
     for name, output in (("before", before), ("after", after)):
-        as_tensor(output, name)
-        cases.append(require_case(case)._replace(actual=output, indices=None, destination=None))
+        if output is None or not isinstance(require_case(case), FunctionCase):
+            as_tensor(output, name)
+        cases.append(case._replace(actual=output, indices=None, destination=None))
+    old, new = (one._shown_outputs().keys() for one in cases)
+    if old != new:
+        raise InputError(
+            f"Only one of `before` and `after` has the output {min(old ^ new)!r}. Give both the "
+            "same outputs, with None for any to leave out."
+        )
     return describe_change(*map(investigate, cases))

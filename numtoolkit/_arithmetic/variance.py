@@ -5,8 +5,8 @@ docs/budget.md derives every constant here.
 
 import enum
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from numtoolkit._arithmetic.tensor_values import (
 )
 from numtoolkit._floats.arrays import Array, total
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
+from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE, on_arrays
 from numtoolkit._program.structure import is_held_by, sources_of, steadied
@@ -80,6 +81,7 @@ class Variances:
     whole: Collection[Stage]  # those that are integers
     scaled: Collection[Stage]  # the products whose result is then scaled
     xp: Any = np
+    printed: Mapping[str, Uncertainty] = field(default_factory=dict)  # inputs that lost digits
 
     @cached_property
     def _unit(self) -> float:
@@ -89,6 +91,8 @@ class Variances:
 
     def leaf(self, stage: Stage, value: Array) -> Spread:
         working = self.precision.working
+        if stage.kind == "input" and (lost := self.printed.get(stage.name)):
+            return Spread(value, self._sane(lost.around(value.astype(float)) ** 2 / 3))
         if stage in self.whole or is_held_by(stage, working):
             return Spread(value)
         return Spread(value, self._sane(self._rounding(value.astype(float), working)))

@@ -23,11 +23,12 @@ from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
-from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
 from numtoolkit._importers.formula import needs_program
 from numtoolkit._importers.function import Function, is_function
+from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
 
 _UNCHANGEABLE = (
@@ -268,6 +269,18 @@ class Case:
         outputs = self._shown_outputs().items()
         results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in outputs)
         return f"{self.op}({', '.join(parts)}){' -> ' * bool(results)}{results}"
+
+    def _tensors(self) -> list[Array]:
+        """Those that its file would hold."""
+        buffer = self.destination and self.destination.after
+        parts = self.inputs, self.actual, self.expected, self.indices, buffer
+        return [tensor for _, tensor in named_leaves(parts)]
+
+    def _expected_for(self, output: str) -> Array | None:
+        return self.expected
+
+    def _type_of(self, output: str) -> tuple[Shape, Format]:
+        return self._plan.shape, self._plan.problem.store.format
 
     def _shown_outputs(self) -> dict[str, Array]:
         return {} if self.actual is None else {"": self.actual}

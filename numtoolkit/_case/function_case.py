@@ -17,8 +17,8 @@ from numtoolkit._case.plan import check_inputs
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._importers.function import Function, as_function
 from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
@@ -139,14 +139,23 @@ class FunctionCase(Case):
                     f"{outputs[name].shape}. Check whether it was captured flat, transposed or "
                     "with padding."
                 )
-        return {name: as_tensor(tensor, role) for name, tensor in tensors.items()}
+        return tensors
 
     @cached_property
     def _problem(self) -> ProgramProblem:
-        inputs = {name: as_tensor(tensor, name) for name, tensor in self.inputs.items()}
+        return self._problem_for(self._outputs)
+
+    def _problem_for(self, outputs: Mapping[str, Array]) -> ProgramProblem:
+        given = self.inputs, outputs
+        inputs, actual = ({n: as_tensor(t, n) for n, t in tensors.items()} for tensors in given)
+        printed = [
+            {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
+            for tensors in given
+        ]
         accumulate = self.params.get("accumulate")
         working = None if accumulate is None else format_of(accumulate)
-        return ProgramProblem(self._program, inputs, self._outputs, working)
+        problem = ProgramProblem(self._program, inputs, actual, working)
+        return problem.but(printed_inputs=printed[0], printed_outputs=printed[1])
 
     @property
     def _arguments(self) -> dict[str, Any]:
@@ -170,6 +179,22 @@ class FunctionCase(Case):
         if self._function._is_backward:
             return dict(tensors)
         return with_leaves(self._trace.call.structure, lambda name, _: tensors.get(name))
+
+    def _tensors(self) -> list[Array]:
+        tables = (stage.value for stage in self._program.stages if stage.kind == "table")
+        return [*super()._tensors(), *tables]
+
+    def _expected_for(self, output: str) -> Array | None:
+        return self._expected.get(output)
+
+    def _type_of(self, output: str) -> tuple[Shape, Format]:
+        """As the kernel gave it, or else as the function returns it."""
+        given = self._outputs.get(output)
+        fmt = self._returned_format(output) if given is None else format_of(given.dtype)
+        return self._program.outputs[output].shape, fmt
+
+    def _returned_format(self, output: str) -> Format:
+        return self._program.formats.get(output) or self._problem.working
 
     def _shown_outputs(self) -> dict[str, Array]:
         return self._outputs

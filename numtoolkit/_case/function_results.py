@@ -12,18 +12,14 @@ from numtoolkit._floats.formats import Format
 def true_outputs(case: FunctionCase) -> dict[str, np.ndarray]:
     """In float64, but for those that the function returns as integers or truth values."""
     return {
-        name: _stored(value, fmt) if (fmt := returned_format(case, name)).is_integer else value
+        name: _stored(value, fmt) if (fmt := case._returned_format(name)).is_integer else value
         for name, value in _values(case).items()
     }
 
 
 def rounded_outputs(case: FunctionCase) -> dict[str, np.ndarray]:
     """Rounded once, to the types that the function returns."""
-    return {name: _stored(v, returned_format(case, name)) for name, v in _values(case).items()}
-
-
-def returned_format(case: FunctionCase, output: str) -> Format:
-    return case._program.formats.get(output) or case._problem.working
+    return {name: _stored(v, case._returned_format(name)) for name, v in _values(case).items()}
 
 
 def _values(case: FunctionCase) -> dict[str, np.ndarray]:

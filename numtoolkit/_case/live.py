@@ -11,7 +11,6 @@ import numpy as np
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.function_case import FunctionCase
-from numtoolkit._case.function_results import returned_format
 from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
@@ -19,6 +18,7 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._ops.definition import SCALING
+from numtoolkit._program.program import SINGLE
 
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -85,16 +85,13 @@ def _function_settings(case: FunctionCase) -> dict[str, Any]:
 
 
 def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
-    if not isinstance(case, FunctionCase):
-        return case._plan.shape, case._plan.problem.store.format
-    (name, stage), *others = case._program.outputs.items()
+    name, *others = case._program.outputs if isinstance(case, FunctionCase) else [SINGLE]
     if others:
         raise InputError(
             f"{case.op} has several outputs, so its kernel cannot write to one `destination`. "
             "Have it return them."
         )
-    fmt = case._problem.format_of(name) if case._outputs else returned_format(case, name)
-    return stage.shape, fmt
+    return case._type_of(name)
 
 
 def input_names(case: Case) -> list[str]:

@@ -1,5 +1,6 @@
 """Open cases outside the program that made them, where the user's ops must be imported first."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -8,6 +9,7 @@ import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.file import Undefined
@@ -28,6 +30,17 @@ def import_ops(module: str) -> ModuleType:
             f"Cannot import {module}: {type(error).__name__}: {error}. Give a module's name, or "
             "the path of a .py file, that Python can import."
         ) from error
+
+
+def import_named(option: str, text: str) -> Any:
+    """What `module:name` stands for."""
+    module, _, name = text.rpartition(":")
+    if not (module and name):
+        raise InputError(f"{option} {text} needs two parts, as in kernels.py:row_sum.")
+    try:
+        return functools.reduce(getattr, name.split("."), import_ops(module))
+    except AttributeError:
+        raise InputError(f"{module} has no {name!r}. Name a function that it defines.") from None
 
 
 def _run_file(file: Path) -> ModuleType:

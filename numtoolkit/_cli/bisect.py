@@ -5,13 +5,12 @@ Exit status: 0 when SMALL was written, 2 for bad input, which includes a case th
 """
 
 import argparse
-import functools
 import shlex
 from pathlib import Path
 
 from numtoolkit._api.bisecting import bisect
 from numtoolkit._case.live import Kernel, require_kernel
-from numtoolkit._case.op_imports import import_ops
+from numtoolkit._case.op_imports import import_named
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
@@ -46,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    options.separate_case(args)
     _check_paths(args)
     kernel = _kernel(args)  # first, since its module may define the case's op
     small = bisect(options.case_from(args), kernel, calls=args.calls, seconds=args.seconds)
@@ -82,15 +82,7 @@ def _kernel(args: argparse.Namespace) -> Kernel | None:
         except ValueError as error:
             raise InputError(f"Cannot split --command {args.program[0]!r}: {error}.") from None
         return from_program(words, timeout=args.timeout)
-    if args.kernel is None:
-        return None
-    module, _, name = args.kernel.rpartition(":")
-    if not (module and name):
-        raise InputError(f"--kernel {args.kernel} needs two parts, as in kernels.py:row_sum.")
-    try:
-        return require_kernel(functools.reduce(getattr, name.split("."), import_ops(module)))
-    except AttributeError:
-        raise InputError(f"{module} has no {name!r}. Name a function that it defines.") from None
+    return None if args.kernel is None else require_kernel(import_named("--kernel", args.kernel))
 
 
 def _write_reproducer(small: Bisection, path: str) -> None:

@@ -4,21 +4,22 @@ import argparse
 import ast
 import json
 import os
+import re
 import sys
 from fractions import Fraction
 from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.op_imports import import_ops, open_case
-from numtoolkit._cli import tensor_files
+from numtoolkit._cli import function_ops, tensor_files
 from numtoolkit._errors import InputError
-from numtoolkit._ops.definition import definition_of
+from numtoolkit._importers.tracing import with_leaves
 
 _OUTPUTS = {
-    "actual": "the kernel's output; without one, the package's own kernel runs",
+    "actual": "the kernel's output, or each by name; without one, the package's own kernel runs",
     "expected": "what the failing test compared it with",
-    "indices": "the indices that go with the values of min, max or absmax",
 }
+_NAMED = re.compile(r"\w[\w.]*=")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -32,10 +33,17 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("the case, or changes to CASE", tensor_files.HELP)
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    group.add_argument("--op", help="such as softmax or sum")
+    group.add_argument("--op", help="such as softmax, or a function: reference.py:attention")
+    group.add_argument("--backward", action="store_true", help="judge the gradients of --op")
+    group.add_argument(
+        "--library", choices=("torch", "jax", "numpy"), help="that the function is written in"
+    )
     group.add_argument("--input", metavar="NAME=FILE", help="the op's inputs", **several)
     for name, text in _OUTPUTS.items():
-        group.add_argument(f"--{name}", metavar="FILE", help=text)
+        group.add_argument(
+            f"--{name}", metavar="[NAME=]FILE", help=text, nargs="+", action="append"
+        )
+    group.add_argument("--indices", metavar="FILE", help="that go with min, max or absmax's values")
     group.add_argument("--param", metavar="KEY=VALUE", help="such as axis=0,2", **several)
     group.add_argument(
         "--tolerance", metavar="RTOL,ATOL", help="the failing test's rule, or its name: torch"
@@ -75,35 +83,74 @@ def say(text: object) -> None:
 def case_from(args: argparse.Namespace) -> Case:
     for module in args.imports:
         import_ops(module)
+    separate_case(args)
+    outputs = {role: _output_files(args, role) for role in _OUTPUTS} | {"indices": args.indices}
     if args.case is None and args.op is None:
         raise InputError("Give a CASE file, or --op with --input NAME=FILE and --actual FILE.")
-    changes: dict[str, Any] = {} if args.op is None else {"op": definition_of(args.op).name}
-    for name in _OUTPUTS:
-        if (file := getattr(args, name)) is not None:
-            changes[name] = tensor_files.load_tensor(file)
+    if args.op is None and (args.backward or args.library):
+        raise InputError("--backward and --library describe --op. Give that too.")
+    ops = [] if args.op is None else function_ops.readings_of(args.op, args.library, args.backward)
+    changes = {
+        role: with_leaves(files, lambda _, file: tensor_files.load_tensor(file))
+        for role, files in outputs.items()
+        if files is not None
+    }
     if args.tolerance is not None:
         changes["tolerance"] = _value(args.tolerance)
     files = _pairs("--input", args.input, "x=x.npy")
     inputs = {name: tensor_files.load_tensor(file) for name, file in files.items()}
     params = {key: _value(text) for key, text in _pairs("--param", args.param, "axis=0").items()}
 
+    changes |= {"inputs": inputs, "params": params}
     if args.case is None:
-        given = {"inputs": inputs, "params": params, "origin": {}}
-        unset = dict.fromkeys((*_OUTPUTS, "tolerance", "destination", "note"))
-        return Case._from_arguments(unset | given | changes)
+        unset = dict.fromkeys((*outputs, "tolerance", "destination", "note"))
+        return _first_that_fits(ops, unset | {"origin": {}} | changes)
     case = Case.from_onnx(args.case) if os.path.isdir(args.case) else open_case(args.case)
-    if not (changes or inputs or params):
+    if not (ops or inputs or params or len(changes) > 2):
         return case
     if "actual" in changes:
         changes["destination"] = None
-    return case._replace(inputs=case.inputs | inputs, params=case.params | params, **changes)
+    changes |= {key: case._arguments[key] | changes[key] for key in ("inputs", "params")}
+    return _first_that_fits(ops or [case._op], case._arguments | changes)
+
+
+def _first_that_fits(ops: list[Any], arguments: dict[str, Any]) -> Case:
+    errors = []
+    for op in ops:
+        try:
+            return Case._from_arguments(arguments | {"op": op})
+        except InputError as error:
+            errors.append(error)
+    # One that the function itself did not raise comes from the library that it is written in.
+    told = min(errors, key=lambda error: error.__cause__ is not None)
+    raise InputError(str(told).replace('nt.function(f, "torch")', "--library torch"))
+
+
+def separate_case(args: argparse.Namespace) -> None:
+    """In `--actual FILE CASE`, the parser takes both words for the option's."""
+    for group in (group for role in _OUTPUTS for group in getattr(args, role) or []):
+        if args.case is None and len(group) > 1 and not _is_named(group[-1]):
+            args.case = group.pop()
+
+
+def _is_named(word: str) -> bool:
+    return bool(_NAMED.match(word)) and not os.path.exists(word.partition(":")[0])
+
+
+def _output_files(args: argparse.Namespace, role: str) -> str | dict[str, str] | None:
+    """One file, or several by name."""
+    groups = getattr(args, role) or []
+    words = [word for group in groups for word in group]
+    if any(map(_is_named, words)) or len(words) > len(groups):
+        return _pairs(f"--{role}", words, "q=dq.npy k=dk.npy")
+    return words[-1] if words else None
 
 
 def _pairs(option: str, arguments: list[str], example: str) -> dict[str, str]:
     pairs = {}
     for argument in arguments:
-        name, equals, text = argument.partition("=")
-        if not (equals and name.isidentifier()):
+        name, _, text = argument.partition("=")
+        if not _NAMED.match(argument):
             raise InputError(f"{option} {argument} has no name. Write it like {option} {example}.")
         if name in pairs:
             raise InputError(f"{option} gives {name} twice. Keep one.")

@@ -3,16 +3,18 @@
 import numpy as np
 
 from numtoolkit._diagnosis.unit_findings import as_two_gpus
-from numtoolkit._floats.arrays import EXTENDED, same_value
+from numtoolkit._floats.arrays import EXTENDED, Array, same_value
+from numtoolkit._program.program import SINGLE
 from numtoolkit._results.builds import BuildComparison
+from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._wording import sentence
+from numtoolkit._wording import listing, sentence
 
 _CHUNK = 1 << 20
 
 
-def _count_changes(before: Investigation, after: Investigation) -> int:
-    old, new = (np.asarray(finding.case.actual) for finding in (before, after))
+def _count_changes(before: Array, after: Array) -> int:
+    old, new = np.asarray(before), np.asarray(after)
     changed = 0
     for start in range(0, old.size, _CHUNK):
         with np.errstate(invalid="ignore"):
@@ -21,18 +23,34 @@ def _count_changes(before: Investigation, after: Investigation) -> int:
     return changed
 
 
+def _comparisons(finding: Investigation) -> dict[str, Comparison]:
+    """By output."""
+    outputs = finding._check._outputs
+    return {name: one.comparison for name, one in outputs.items()} or {SINGLE: finding.comparison}
+
+
 def describe_change(before: Investigation, after: Investigation) -> BuildComparison:
-    changed, (old, new) = _count_changes(before, after), (before.comparison, after.comparison)
-    if not changed and old.dtype == new.dtype:
+    first, second = before.case._shown_outputs(), after.case._shown_outputs()
+    counts = {name: _count_changes(first[name], second[name]) for name in first}
+    changed, old, new = sum(counts.values()), _comparisons(before), _comparisons(after)
+    retyped = [name for name in old if old[name].dtype != new[name].dtype]
+    if not changed and not retyped:
         return BuildComparison(
             before, after, 0, ("The two outputs are the same: nothing changed here.",)
         )
+    was, now = (max(one.max_absolute_error for one in side.values()) for side in (old, new))
+    size = sum(one.size for one in new.values())
+    moved = listing([f"`{name}`" for name, count in counts.items() if count], 12)
+    where = f", in {moved}" * (len(counts) > 1 and changed > 0)
     extent = (
-        f"{changed:,} of {new.size:,} elements changed, and the largest absolute error went from "
-        f"{old.max_absolute_error:.3g} to {new.max_absolute_error:.3g}."
+        f"{changed:,} of {size:,} elements changed{where}, and the largest absolute error went "
+        f"from {was:.3g} to {now:.3g}."
     )
-    if old.dtype != new.dtype:
-        extent += f" The output went from {old.dtype} to {new.dtype}, so their ULPs differ in size."
+    for name in retyped:
+        extent += (
+            f" The output {f'`{name}` ' * (name != SINGLE)}went from {old[name].dtype} to "
+            f"{new[name].dtype}, so their ULPs differ in size."
+        )
     units = as_two_gpus(before, after)
     if "inconclusive" in (before.verdict, after.verdict):
         story = [f"Before, {before.detail}.", f"Now, {after.detail}."]

@@ -36,10 +36,12 @@ def investigate_case(
         found += unit_findings.find(case, check, search, explains)
     finding = findings.gravest(check, found)
 
+    about = finding._check if check._outputs else check  # a function's is of the finding's output
+    auditor = partial(Auditor, check.case, about._output)
     finding = replace(
         finding,
-        expected=None if case.expected is None else review_expected(check, case.expected),
-        audit=None if case.tolerance is None else Auditor(check.case).audit(case.tolerance),
+        expected=review_expected(about),
+        audit=None if case.tolerance is None else auditor().audit(case.tolerance),
         _kernel=kernel,
     )
     return findings.finished(finding, seconds)

@@ -48,7 +48,8 @@ class TolerancePanel(widgets.VBox):
 
     @cached_property
     def _auditor(self) -> Auditor | None:
-        return None if self._finding is None else Auditor(self._finding.case)
+        found = self._finding
+        return None if found is None else Auditor(found.case, found._check._output)
 
     @cached_property
     def _advice(self) -> Audit | None:
@@ -57,7 +58,7 @@ class TolerancePanel(widgets.VBox):
     def _first_pair(self) -> tuple[float, float]:
         """The test's own tolerance if it is a pair, or else a sound one."""
         if self._finding and (case := self._finding.case).tolerance is not None:
-            rule = rule_for(case.tolerance, case)
+            rule = rule_for(case.tolerance, case, self._finding._check._output)
             if rule.kind == "sum":
                 return rule.rtol, rule.atol
         if self._advice and self._advice.suggested:
@@ -83,7 +84,7 @@ class TolerancePanel(widgets.VBox):
         elements, measure = self._heatmap.elements, over_tolerance(rtol, atol)
         failing = self._heatmap.show(measure.label, lambda: Layer(elements, measure)).count_above(1)
         rule = pair_rule(rtol, atol)
-        has_expected = self._finding is not None and self._finding.case.expected is not None
+        has_expected = self._finding is not None and self._finding._check._expected is not None
         self._outcome.value = render(
             "tolerance.html",
             failing=failing,

@@ -33,7 +33,7 @@ class Subject:
 
 
 def of_output(errors: Comparison, finding: Investigation | None) -> Subject:
-    elements = Elements(errors, finding.case.expected if finding else None).held()
+    elements = Elements(errors, finding._check._expected if finding else None).held()
     names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
     layers = _layers(elements, *(MEASURES[name] for name in names))
     if finding is not None and finding._model is not None:

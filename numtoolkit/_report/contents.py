@@ -105,7 +105,7 @@ class Contents:
             return None
         if self.finding.audit or not 0 < math.prod(self.errors._problem.shape) <= _MOST_ADVISED:
             return self.finding.audit
-        return Auditor(self.finding.case).audit(None)
+        return Auditor(self.finding.case, self.finding._check._output).audit(None)
 
     @cached_property
     def shrunk(self) -> Bisection | None:

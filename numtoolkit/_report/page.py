@@ -54,9 +54,7 @@ def _half_width(chart: Chart) -> str:
 
 def _packed(case: Case) -> bytes:
     """The case's file, if it fits."""
-    tensors = [*case.inputs.values(), case.actual, case.expected, case.indices]
-    tensors += [case.destination.after] if case.destination else []
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > 2 * _LARGEST_CASE:
+    if sum(tensor.nbytes for tensor in case._tensors()) > 2 * _LARGEST_CASE:
         return b""
     packed = case._to_bytes()
     return packed if len(packed) <= _LARGEST_CASE else b""
@@ -67,7 +65,7 @@ def _charts(contents: Contents) -> tuple[list[Chart], list[Chart]]:
     errors = contents.errors
     if errors.size <= 1:
         return [], []
-    expected = contents.finding.case.expected if contents.finding else None
+    expected = contents.finding._check._expected if contents.finding else None
     elements = Elements(errors, expected)
     view = View.of(elements.shape)
     pools = [Pool(view, ULPS, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]

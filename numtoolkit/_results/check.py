@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
+from numtoolkit._floats.arrays import Array
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing
@@ -45,6 +46,11 @@ class Check:
     @property
     def passed(self) -> bool:
         return bool(self._allowed) or not (self._has_errors or self.inconclusive)
+
+    @property
+    def _expected(self) -> Array | None:
+        """The test's values for the output that `comparison` is about."""
+        return self.case._expected_for(self._output)
 
     @property
     def _has_errors(self) -> bool:

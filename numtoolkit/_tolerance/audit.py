@@ -8,24 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.parameters import checked_tolerance
-from numtoolkit._engine.host.passes import collect, over_verdicts, replay
+from numtoolkit._engine.host.passes import collect, over_verdicts
 from numtoolkit._engine.main_pass import summarise_problem
-from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.sources import Box, gather, read
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.verdicts import Judged
-from numtoolkit._faults import FAULTS
 from numtoolkit._floats.formats import Format
-from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion
-from numtoolkit._program.order import SERIAL, TREE, Order
-from numtoolkit._program.rewrites import accumulated
+from numtoolkit._program.program import SINGLE
 from numtoolkit._results.investigation import Audit
+from numtoolkit._tolerance.formula_models import EXPECTED, FormulaModels
+from numtoolkit._tolerance.program_models import ProgramModels
 from numtoolkit._tolerance.rules import Rule, Tally, pair_rule, rule_for
 from numtoolkit._wording import listing
-
-_EXPECTED = "@expected"
-_PLANTED_ELEMENTS = 1 << 18
-_LARGEST_KEPT = 1 << 22  # outputs, for each planted fault
 
 
 class _Part(NamedTuple):
@@ -56,15 +52,6 @@ def _is_unjudged(judged: Judged) -> np.ndarray:
     return np.asarray(judged.unjudged is not None and judged.unjudged)
 
 
-def _start_of_row(problem: Problem, positions: np.ndarray) -> Problem:
-    """A problem of one row, cut down to `positions`."""
-    grid = np.unravel_index(positions, problem.shape)
-    inputs = {name: gather(source, grid).reshape(1, -1) for name, source in problem.inputs.items()}
-    assert problem.actual is not None
-    actual = gather(problem.actual, grid).reshape(1, -1)
-    return problem.but(inputs=inputs, actual=actual, shape=(1, len(positions)), axes=(1,))
-
-
 def _added(parts: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
     tallies = [Tally()] * count
     for part in parts:
@@ -93,32 +80,18 @@ def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
 class Auditor:
     """Plants each everyday fault once, so that any number of tolerances can then be tried."""
 
-    def __init__(self, case: Case) -> None:
-        self._case, plan = case, case._plan
-        inputs = dict(plan.problem.inputs)
-        if case.expected is not None:
-            inputs[_EXPECTED] = plan.geometry.place_output("expected", case.expected)
-        # The test itself sees every bit, so lost digits must not loosen what it is told to use.
-        self._whole = plan.problem.but(inputs=inputs, formula=plan.strict, uncertainty={}).on_host()
-        self._printed_inputs = dict(plan.problem.uncertainty)
-        self._printed_outputs = [
-            printed
-            for printed in (
-                self._printed_inputs.pop(ACTUAL, None),
-                getattr(case.expected, "uncertainty", None),
-            )
-            if printed
-        ]
+    def __init__(self, case: Case, output: str = SINGLE) -> None:
+        """Of a function's outputs, it is about the one named."""
+        self._case, self._output = case, output
+        models = (
+            ProgramModels(case, output) if isinstance(case, FunctionCase) else FormulaModels(case)
+        )
+        self._models = models
+        self._whole, self._some = models.whole, models.some
+        printed = getattr(models.expected, "uncertainty", None)
+        self._printed_outputs = [one for one in (models.printed_actual, printed) if one]
         # Our models of kernels can be held to the expected values only if all is exact.
-        is_blurred = self._printed_inputs or getattr(case.expected, "uncertainty", None)
-        self._models_face_expected = case.expected is not None and not is_blurred
-        self._takes_any_tie = plan.problem.formula != plan.strict
-        some = portion(self._whole, _PLANTED_ELEMENTS << 3 * (not plan.problem.formula.varies))
-        self._is_whole = some is self._whole
-        self._some = some
-        if math.prod(some.output_shape) > _LARGEST_KEPT:  # one huge row: plant in its start
-            start = np.arange(LONGEST_WHOLE_ROW)
-            self._some, self._is_whole = _start_of_row(self._some, start), False
+        self._models_face_expected = models.expected is not None and not (models.blurred or printed)
 
     @functools.cached_property
     def _truth(self) -> np.ndarray:
@@ -128,31 +101,20 @@ class Auditor:
     @functools.cached_property
     def _target(self) -> np.ndarray:
         if self._models_face_expected:
-            return np.asarray(self._some.inputs[_EXPECTED])
+            return np.asarray(self._some.inputs[EXPECTED])
         return self._truth.astype(self._some.carrier)
 
     @functools.cached_property
     def _planted(self) -> dict[str, np.ndarray]:
         """The output under each everyday fault that takes it outside the budget."""
-        some, planted = self._some, {}
-        for fault in FAULTS.values():
-            for hypothesis in fault.typical(some):
-                if hypothesis.formula != some.formula or hypothesis.changes:
-                    output = replay(hypothesis.applied_to(some))
-                    if summarise_problem(some.but(actual=output)).outside:
-                        planted[hypothesis.detail] = output
-        return planted
+        return {name: output for name, output in self._models.faulty() if self._is_outside(output)}
 
     @functools.cached_property
     def _healthy(self) -> list[np.ndarray]:
-        """The outputs of correct kernels with different orders."""
-        some = self._some
-        orders: list[Order | None] = [None]
-        if some.is_quick_in_order and some.row_length <= LONGEST_WHOLE_ROW:
-            orders += [TREE, Order(32), *[SERIAL] * (some.row_length <= 4096)]
-        formulas = dict.fromkeys(accumulated(some.formula, order) for order in orders)
-        outputs = (replay(some.but(formula=formula)) for formula in formulas)
-        return [o for o in outputs if not summarise_problem(some.but(actual=o)).outside]
+        return [output for output in self._models.correct() if not self._is_outside(output)]
+
+    def _is_outside(self, output: np.ndarray) -> bool:
+        return bool(summarise_problem(self._some.but(actual=output)).outside)
 
     @functools.cached_property
     def _unjudged(self) -> np.ndarray:
@@ -166,12 +128,12 @@ class Auditor:
 
     @property
     def is_sampled(self) -> bool:
-        return not self._is_whole
+        return self._some is not self._whole
 
     @property
     def scope(self) -> str:
         """What the faults are planted in."""
-        return "these inputs" if self._is_whole else "a sample of these rows"
+        return "a sample of these rows" if self.is_sampled else "these inputs"
 
     @property
     def planted(self) -> int:
@@ -180,16 +142,15 @@ class Auditor:
     @functools.cached_property
     def _suggested(self) -> tuple[tuple[float, float] | None, bool]:
         """The pair that hugs every element's budget most closely, and whether some have none."""
-        if self._takes_any_tie:
+        if self._models.takes_any_tie:
             return None, False
         some = self._some
         allowed = collect(some, lambda judged: _part(some, judged).allowed, float).ravel()
         size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
         relative = (allowed[size > 0] / size[size > 0])[np.isfinite(allowed[size > 0])]
         # Even the least budget can reach the next number, and a step is at most epsilon.
-        fmt, formula = some.store.format, some.formula
-        computes = any(node.rounds for node in formula.nodes)
-        is_exact = not computes or (formula.stands_alone and not allowed.any())
+        fmt, models = some.store.format, self._models
+        is_exact = not models.computes or (models.is_one_step and not allowed.any())
         least = 0.0 if is_exact or fmt.is_integer else fmt.epsilon
         candidates = [least]
         if relative.size:
@@ -216,26 +177,26 @@ class Auditor:
         whole = self._whole
 
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
-            part, given = _part(whole, judged), whole.inputs.get(_EXPECTED)
+            part, given = _part(whole, judged), whole.inputs.get(EXPECTED)
             target = part.truth if given is None else read(given, box)
             faced = target if self._models_face_expected else part.truth
             return rule.tally(judged.actual, target), *(rule.tally(end, faced) for end in part[1:])
 
         tallies = _added(over_verdicts(whole, visit), 3)
-        if self._takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
+        if self._models.takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 
     def _at_best_and_worst(self, rule: Rule) -> list[Tally]:
         """How the values behind the printed digits may have done."""
-        whole = self._whole.but(uncertainty=self._printed_inputs)
+        whole = self._models.blurred or self._whole
 
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
-            part, given, actual = _part(whole, judged), whole.inputs.get(_EXPECTED), judged.actual
+            part, given, actual = _part(whole, judged), whole.inputs.get(EXPECTED), judged.actual
             target = part.truth if given is None else read(given, box).astype(actual.dtype)
             size = np.fmax(abs(actual), abs(target))
             doubt = sum(printed.around(size) for printed in self._printed_outputs)
-            doubt += part.allowed if given is None and self._printed_inputs else 0
+            doubt += part.allowed if given is None and self._models.blurred else 0
             error = actual - target
             reaches = np.maximum(abs(error) - doubt, 0), abs(error) + doubt
             moved = (target + np.copysign(reach, error) for reach in reaches)
@@ -263,15 +224,15 @@ class Auditor:
         advice = tuple(self._advice(suggested, missed))
         if tolerance is None:
             return Audit(None, None, None, (), suggested, line, missed, advice)
-        rule = rule_for(tolerance, self._case)
+        rule = rule_for(tolerance, self._case, self._output)
         (tally, too_tight), through = self._on_whole(rule), self.passing(rule)
         passes, outcome = self._outcome(rule, tally)
         summary = (outcome, *self._review(rule, too_tight, through), *advice)
         return Audit(rule.words, passes, too_tight, through, suggested, line, missed, summary)
 
     def _outcome(self, rule: Rule, tally: Tally) -> tuple[bool | None, str]:
-        target = "the reference" if self._case.expected is None else "the expected values"
-        is_printed = self._printed_outputs or self._printed_inputs
+        target = "the reference" if self._models.expected is None else "the expected values"
+        is_printed = self._printed_outputs or self._models.blurred
         best, worst = self._at_best_and_worst(rule) if is_printed else (tally, tally)
         if (passes := rule.accepts(best)) and not rule.accepts(worst):
             return None, (

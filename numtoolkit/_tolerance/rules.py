@@ -10,6 +10,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
+from numtoolkit._program.program import SINGLE
 
 # (rtol, atol) by the output's type; None stands for every type that is not listed.
 _PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
@@ -136,17 +137,17 @@ def pair_rule(rtol: float, atol: float) -> Rule:
     return Rule(f"rtol={rtol:g}, atol={atol:g}", "sum", rtol, atol)
 
 
-def rule_for(tolerance: str | tuple[float, float], case: Case) -> Rule:
+def rule_for(tolerance: str | tuple[float, float], case: Case, output: str = SINGLE) -> Rule:
     """The rule that a checked `tolerance` means for this case's output type."""
     if not isinstance(tolerance, str):
         return pair_rule(*tolerance)
-    name, fmt = tolerance, case._plan.problem.store.format
+    name, (shape, fmt) = tolerance, case._type_of(output)
     if name in _PAIRS:
         rtol, atol = _PAIRS[name].get(fmt.dtype.name, _PAIRS[name][None])
         if fmt.is_integer and name in _EXACT_FOR_INTEGERS:
             rtol, atol = 0, 0
         if name == "jax":  # check_close scales both by the number of elements
-            rtol, atol = (limit * math.prod(case._plan.shape) for limit in (rtol, atol))
+            rtol, atol = (limit * math.prod(shape) for limit in (rtol, atol))
         kind: Literal["sum", "either"] = "either" if name == "polygraphy" else "sum"
         words = f"{name}'s rtol={rtol:g}{' or' if kind == 'either' else ','} atol={atol:g}"
         return Rule(words, kind, rtol, atol, name not in _FAILS_NAN, name not in _FAILS_INFINITY)

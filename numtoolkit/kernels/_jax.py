@@ -8,7 +8,8 @@ import numpy as np
 from numtoolkit._case.live import Kernel, parameters_of
 from numtoolkit._engine.device import load_jax
 from numtoolkit._errors import InputError
-from numtoolkit.kernels._wrapping import adapt, call_with
+from numtoolkit._importers.tracing import with_leaves
+from numtoolkit.kernels._wrapping import adapt, call_with, split
 
 
 def from_jax(function: Kernel) -> Kernel:
@@ -22,11 +23,10 @@ def from_jax(function: Kernel) -> Kernel:
 
     def call(**arguments: Any) -> Any:
         jax = load_jax()
-        inputs = {name: a for name, a in arguments.items() if isinstance(a, np.ndarray)}
-        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        inputs, settings = split(arguments)
         needs_x64 = any(getattr(argument, "itemsize", 0) == 8 for argument in arguments.values())
         with jax.enable_x64(True) if needs_x64 else nullcontext():
-            arrays = {name: jax.numpy.array(tensor) for name, tensor in inputs.items()}
+            arrays = with_leaves(inputs, lambda _, tensor: jax.numpy.array(tensor))
             output = call_with(function, arrays, settings)
             return tuple(map(_host, output)) if isinstance(output, tuple) else _host(output)
 

@@ -8,7 +8,8 @@ import numpy as np
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit.kernels._wrapping import adapt, call_with
+from numtoolkit._importers.tracing import with_leaves
+from numtoolkit.kernels._wrapping import adapt, call_with, split
 
 
 def from_torch(function: Kernel, *, device: object = None) -> Kernel:
@@ -36,8 +37,8 @@ def from_torch(function: Kernel, *, device: object = None) -> Kernel:
         return as_tensor(tensor.cpu(), "output") if isinstance(tensor, torch.Tensor) else tensor
 
     def call(**arguments: Any) -> Any:
-        inputs = {name: upload(a) for name, a in arguments.items() if isinstance(a, np.ndarray)}
-        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        arrays, settings = split(arguments)
+        inputs = with_leaves(arrays, lambda _, array: upload(array))
         if "to" in settings:
             settings["to"] = getattr(torch, settings["to"].name)
         if (target := settings.get("destination")) is not None:

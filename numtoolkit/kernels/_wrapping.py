@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from numtoolkit._case.live import Kernel, parameters_of
+from numtoolkit._importers.tracing import GRAD_OUTPUT
 
 
 class Adapter:
@@ -39,6 +42,12 @@ def takes_names(function: Kernel, inputs: Collection[str]) -> bool:
         or (name in inputs and parameter.kind is not parameter.POSITIONAL_ONLY)
         for name, parameter in parameters_of(function).items()
     )
+
+
+def split(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs and the settings. The gradients of several outputs are one input."""
+    inputs = {n: a for n, a in arguments.items() if isinstance(a, np.ndarray) or n == GRAD_OUTPUT}
+    return inputs, {name: value for name, value in arguments.items() if name not in inputs}
 
 
 def call_with(function: Kernel, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:

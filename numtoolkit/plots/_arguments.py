@@ -24,12 +24,13 @@ def elements_of(result: Result, needs_expected: bool = False) -> Elements:
         )
     if not needs_expected:
         return Elements(result if isinstance(result, Comparison) else result.comparison)
-    if isinstance(result, Comparison) or result.case.expected is None:
+    check = result._check if isinstance(result, Investigation) else result
+    if isinstance(check, Comparison) or check._expected is None:
         raise InputError(
             "This result has no expected values. "
             "Check or investigate an nt.Case(..., expected=what_the_test_compared_with)."
         )
-    return Elements(result.comparison, result.case.expected)
+    return Elements(check.comparison, check._expected)
 
 
 def measured(result: Result, name: str) -> tuple[Elements, Measure]:

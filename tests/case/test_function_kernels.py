@@ -86,3 +86,26 @@ def test_a_copy_is_traced_again_only_if_it_must_be():
 def test_a_function_that_branches_on_values_is_traced_for_each():
     case = nt.Case(lambda x: x + 1 if x.sum() > 0 else x * 3, {"x": torch.ones(2)})
     assert nt.reference(case._replace(inputs={"x": -np.ones(2, np.float32)})).tolist() == [-3, -3]
+
+
+def test_an_adapter_uploads_the_gradient_of_each_output():
+    def kernel(x, weight, grad_output):
+        return {"x": grad_output["y"].mul(weight * 2)}
+
+    given = inputs() | {"grad_output": {"y": torch.ones(3, 8)}}
+    adapted = nt.kernels.from_torch(kernel, device="cpu")
+    assert nt.investigate(nt.Case(nt.backward(split), given), adapted).verdict == "rounding"
+
+
+@pytest.mark.filterwarnings("ignore:Pasted text")
+def test_digits_that_printing_lost_are_not_held_against_a_function():
+    def printed(tensor):
+        return nt.load(np.array2string(tensor, precision=3, floatmode="fixed"), dtype="float32")
+
+    x = inputs()["x"].numpy()
+    y = np.tanh(x).sum(1)
+    for given, actual in ((printed(x), y), (x, printed(y))):
+        case = nt.Case(lambda x: np.tanh(x).sum(1), {"x": given}, actual)
+        assert nt.check(case)
+        assert not nt.check(case._replace(inputs={"x": np.array(given)}, actual=np.array(actual)))
+        assert not nt.check(case._replace(actual=y + np.float32(0.05)))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,13 +20,14 @@ from numtoolkit._arithmetic.variance import (
 )
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.main_pass import DEVICE_VARIABLE
-from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.programs.boxes import Box, slices, whole
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.program import Program
@@ -44,6 +45,9 @@ class ProgramProblem:
     actual: Mapping[str, Array]  # for some or all of the program's outputs
     accumulate: Format | None = None
     promotes_float8: bool = True
+    # For tensors that were read from too few digits.
+    printed_inputs: Mapping[str, Uncertainty] = field(default_factory=dict)
+    printed_outputs: Mapping[str, Uncertainty] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "ProgramProblem":
         return replace(self, **changes)
@@ -132,6 +136,7 @@ class ProgramProblem:
         precision = Precision(self.working, self.storage, level, self.promotes_float8)
         xp = load_jax().numpy if on_gpu else np
         arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
+        arithmetic = replace(arithmetic, printed=self.printed_inputs)
         with own_jax_settings() if on_gpu else nullcontext():
             return Evaluator(self.inputs, arithmetic)(stage, box)
 
@@ -151,6 +156,7 @@ class ProgramProblem:
             self.working,
             Store(fmt, "toward_zero" if fmt.is_integer else "nearest_even"),
             Placed(actual, every, shape),
+            {ACTUAL: self.printed_outputs[output]} if output in self.printed_outputs else {},
         )
 
 
