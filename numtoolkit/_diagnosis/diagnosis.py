@@ -14,6 +14,7 @@ from numtoolkit._diagnosis import regions, weighing
 from numtoolkit._diagnosis.screen import looks_healthy
 from numtoolkit._diagnosis.search import REPLAYED, Explanation, Search, surprise
 from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.main_pass import where_diagnosed
 from numtoolkit._engine.sources import Source
 from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import FAULTS
@@ -91,7 +92,7 @@ def diagnose(plan: Plan, summary: Summary, request: Request) -> Diagnosis:
     rest = plan.strict, plan.forms, plan.shape, summary, request.before
     with np.errstate(all="ignore"):
         if summary.outside:
-            return _anywhere(SampledProblem(plan.problem.on_host(), *rest), request)
+            return _anywhere(SampledProblem(where_diagnosed(plan.problem), *rest), request)
         # A healthy output on a GPU is judged from a few rows, and never downloaded.
         return _inside_budget(SampledProblem(plan.problem, *rest), request)
 
@@ -124,7 +125,7 @@ def _anywhere(sampled: SampledProblem, request: Request) -> Diagnosis:
     whole = _outside_budget(sampled, request)
     if whole.explanations or whole.timed_out:
         return whole
-    for region in regions.around_failures(whole.sampled.problem, whole.sampled.pattern):
+    for region in regions.around_failures(whole.sampled.problem.on_host(), whole.sampled.pattern):
         found = _in_region(request, whole, region)
         if found.explanations:
             return found

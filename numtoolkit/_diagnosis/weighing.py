@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numtoolkit._engine.main_pass import summarise_problem
+from numtoolkit._engine.main_pass import is_diagnosed_on_gpu, summarise_problem
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import judge
-from numtoolkit._floats.arrays import total
+from numtoolkit._floats.arrays import Array, total
 from numtoolkit._hypotheses.distance import description_bits, same_bits, steps_apart
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._hypotheses.sampled_rows import portion, spread
+from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion, spread
 from numtoolkit._program.rewrites import at_working_precision
 from numtoolkit._results.hypothesis import Hypothesis
 
@@ -26,6 +26,7 @@ _LEAST_GAIN = 1.7  # bits for each failing element: a one-ULP error, reproduced 
 _MOST_BITS_LEFT = 0.9
 _COUNTEREXAMPLES = 6
 _WIDTH = 1.5  # budgets around a model's output: one for the kernel, and some for the model
+_MOST_TURNS = 1 << 13
 _LARGEST_LOOPED_PRODUCT = 1 << 23
 
 
@@ -63,15 +64,11 @@ class Confirmation:
         return self.matched / (self.size - self.unknown) if self.size > self.unknown else 1.0
 
 
-def within_reach(
-    problem: Problem, actual: np.ndarray, value: np.ndarray, bound: np.ndarray | None
-) -> np.ndarray:
+def within_reach(problem: Problem, actual: Array, value: Array, bound: Array | None) -> Array:
     printed = problem.uncertainty.get(ACTUAL)
     width = total(None if bound is None else _WIDTH * bound, printed and printed.around(actual))
     reached = problem.store.matches(actual, value)
-    return np.asarray(
-        reached if width is None else reached | problem.store.admits(actual, value, width)
-    )
+    return reached if width is None else reached | problem.store.admits(actual, value, width)
 
 
 def _structure(problem: Problem) -> Problem:
@@ -137,7 +134,10 @@ def confirm(
     problem: Problem, hypothesis: Hypothesis, failing_share: float, deadline: float = math.inf
 ) -> Confirmation:
     """Replay the hypothesis on all of `problem`, or on as much as there is time for."""
-    problem = hypothesis.applied_to(problem).on_host()
+    problem = hypothesis.applied_to(problem)
+    if _replays_on_gpu(problem):
+        return _confirmed_on_gpu(problem, hypothesis.reads_unknown_memory, deadline)
+    problem = problem.on_host()
     if not problem.is_quick_in_order and any(node.order for node in problem.formula.nodes):
         problem = portion(problem, _LARGEST_LOOPED_PRODUCT)
     tiling, model, budget = Tiling.of(problem), problem.model(), _structure(problem).budget()
@@ -174,6 +174,41 @@ def confirm(
         if time.monotonic() > deadline:
             break
     return tally
+
+
+def _replays_on_gpu(problem: Problem) -> bool:
+    """Each addition that follows another in a lane is a launch there."""
+    orders = (node.order for node in problem.formula.nodes if node.order)
+    is_short = all(order.turns(problem.row_length) <= _MOST_TURNS for order in orders)
+    is_plain = problem.model().carrier == np.float64 and not problem.is_contraction
+    fits = problem.row_length <= LONGEST_WHOLE_ROW
+    return is_short and is_plain and fits and is_diagnosed_on_gpu(problem)
+
+
+def _confirmed_on_gpu(problem: Problem, has_unknowns: bool, deadline: float) -> Confirmation:
+    from numtoolkit._engine.gpu.diagnosing import replayed_on_device
+
+    tally = Confirmation()
+    for counts, missed in replayed_on_device(problem, _Sorter(has_unknowns)):
+        tally += Confirmation(*counts, tuple(missed.tolist()))  # type: ignore[call-arg]
+        if time.monotonic() > deadline:
+            break
+    return tally
+
+
+@dataclass(frozen=True)
+class _Sorter:
+    """Tells the elements that are matched, those that are unknown, and those unexplained."""
+
+    has_unknowns: bool
+
+    def __call__(
+        self, problem: Problem, actual: Array, value: Array, bound: Array
+    ) -> tuple[Array, ...]:
+        predicted = problem.store.round(value)
+        matched, may_be_unknown = same_bits(actual, predicted), not problem.store.format.has_nan
+        unknown = ~matched & (predicted != predicted) & (self.has_unknowns or may_be_unknown)
+        return matched, unknown, ~(matched | unknown | within_reach(problem, actual, value, bound))
 
 
 def holds_throughout(problem: Problem, hypothesis: Hypothesis) -> bool:

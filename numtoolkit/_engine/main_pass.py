@@ -4,19 +4,22 @@ import importlib.util
 import math
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from numtoolkit._engine.device import has_gpu, suits_xla
-from numtoolkit._engine.host.passes import summarise_on_host
+from numtoolkit._engine.host.passes import over_verdicts, summarise_on_host
 from numtoolkit._engine.host.screen import screen_on_host
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import Bias, most_doubtful_rows
+from numtoolkit._engine.sources import Box
 from numtoolkit._engine.summary import Summary
+from numtoolkit._engine.verdicts import Judged
 from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 
 DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"
@@ -31,6 +34,7 @@ _HOST_PER_MULTIPLY_ADD = 2e-11
 _PATIENCE = 2e-2
 _PATIENCE_OF_A_TEST = 1e-3  # which is run by the thousand
 
+DIAGNOSED_IN_PLACE = 1 << 26  # elements
 _FIRST_ROWS = 2  # of the doubtful ones, which are enough to show most faults
 
 # For each kind of problem, the time that running it on the host has lost so far.
@@ -72,6 +76,27 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
     if not is_settled and summarise_problem(typical).outside:
         return None
     return screening.bias if by_row else replace(screening.bias, leaning_rows=0, net_lean=0)
+
+
+def over_marks(
+    problem: Problem, test: Callable[[Problem, Judged], Array]
+) -> Iterator[tuple[Box, np.ndarray]]:
+    """Each box of the output, and where in it `test` holds. That must run under JAX too."""
+    if is_diagnosed_on_gpu(problem):
+        from numtoolkit._engine.gpu.diagnosing import marks_on_device
+
+        return marks_on_device(problem, test)
+    return over_verdicts(problem, lambda box, judged: (box, np.asarray(test(problem, judged))))
+
+
+def where_diagnosed(problem: Problem) -> Problem:
+    return problem if is_diagnosed_on_gpu(problem) else problem.on_host()
+
+
+def is_diagnosed_on_gpu(problem: Problem) -> bool:
+    """Each pass of a diagnosis is compiled for its shape, which only a large tensor repays."""
+    is_large = problem.elements_held >= DIAGNOSED_IN_PLACE
+    return is_large and problem.is_resident and belongs_on_gpu(problem)
 
 
 def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:

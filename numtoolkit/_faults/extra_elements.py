@@ -100,7 +100,7 @@ def _read_past_the_end(sampled: SampledProblem) -> Iterator[Hypothesis]:
     strides = row_major_strides(problem.shape)
     following = {
         f"{name}@next": Strided(source, problem.shape, strides, math.prod(problem.shape[first:]))
-        for name, source in problem.inputs.items()
+        for name, source in problem.on_host().inputs.items()
         if isinstance(source, np.ndarray) and source.shape == problem.shape
     }
 

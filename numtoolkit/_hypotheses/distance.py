@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import spacing
 
@@ -21,7 +21,8 @@ def description_bits(apart: np.ndarray) -> float:
     return float(np.count_nonzero(apart) + np.log2(1 + apart).sum())
 
 
-def same_bits(actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+def same_bits(actual: Array, predicted: Array) -> Array:
     """Equality that tells the zeros apart, and takes any NaN for any other."""
-    same_sign = np.signbit(actual) == np.signbit(predicted)
-    return ((actual == predicted) & same_sign) | (np.isnan(actual) & np.isnan(predicted))
+    xp = namespace(actual, predicted)
+    same_sign = xp.signbit(actual) == xp.signbit(predicted)
+    return ((actual == predicted) & same_sign) | (xp.isnan(actual) & xp.isnan(predicted))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate, Outlook
+from numtoolkit._engine.main_pass import where_diagnosed
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Source
+from numtoolkit._engine.sources import Placed, Source
 from numtoolkit._engine.summary import Summary
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.formats import Format, format_of
@@ -29,7 +30,7 @@ class OutOfTime(Exception):
 
 
 class SampledProblem:
-    """A problem on the host, and a sample of its rows. Arrays here are (rows, outputs a row)."""
+    """A problem, and a sample of its rows. Arrays here are (rows, outputs a row)."""
 
     def __init__(
         self,
@@ -62,9 +63,9 @@ class SampledProblem:
         self._costs: dict[Node, float] = {}
 
     def including(self, outputs: Iterable[int]) -> "SampledProblem":
-        """The same on the host, with the rows of these outputs sampled too."""
+        """The same, with the rows of these outputs sampled too."""
         rest = self.formula, self.forms, self.shape, self.summary, self.before
-        return SampledProblem(self.problem.on_host(), *rest, [*self.extra, *outputs])
+        return SampledProblem(where_diagnosed(self.problem), *rest, [*self.extra, *outputs])
 
     def rows_of(self, problem: Problem) -> SampledRows:
         return SampledRows(problem, self.suspects, self.extra)
@@ -80,8 +81,9 @@ class SampledProblem:
         return judge(self.problem, estimate, self.rows.stored)
 
     def tensor(self, name: str = OBSERVED) -> np.ndarray:
-        """A whole input, or the whole output. Faults are only shown problems on the host."""
+        """A whole input, or the whole output. One that is on a GPU is downloaded."""
         source = self.rows.problem.inputs[name]
+        source = source.on_host() if isinstance(source, Placed) else source
         assert isinstance(source, np.ndarray)
         return source
 

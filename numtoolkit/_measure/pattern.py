@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._engine.host.passes import over_verdicts
+from numtoolkit._engine.main_pass import over_marks
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Box
 from numtoolkit._engine.tiles import flat_indices
 from numtoolkit._engine.verdicts import Judged
+from numtoolkit._floats.arrays import Array
 from numtoolkit._wording import listing
 
 _LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
+_AT_A_TIME = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -80,18 +81,30 @@ def _coordinates(hit: np.ndarray, size: int) -> str:
 
 def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
     """One more pass over a problem that has failing elements."""
-
-    def failing(box: Box, judged: Judged) -> np.ndarray:
-        return flat_indices(box, np.flatnonzero(judged.outside), problem.output_shape)
-
-    seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
+    # The user's shape has the same axes as the problem's, but for those of length 1.
+    own = iter(axis for axis, size in enumerate(problem.output_shape) if size > 1)
+    places = {axis: next(own) for axis, size in enumerate(shape) if size > 1}
+    seen = {axis: np.full(n, n == 1) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
     count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
-    for flat in filter(len, over_verdicts(problem, failing)):
-        anchor = int(flat[0]) if anchor is None else anchor
-        count, first, last = count + len(flat), min(first, flat.min()), max(last, flat.max())
-        period = period if period == 1 else math.gcd(period, int(np.gcd.reduce(flat - anchor)))
-        index = np.unravel_index(flat, shape) if shape else ()
-        for axis, marks in seen.items():
-            marks[index[axis]] = True
+    for box, marks in over_marks(problem, _is_outside):
+        if not (found := int(np.count_nonzero(marks))):
+            continue
+        for axis in seen.keys() & places.keys():
+            others = tuple(other for other in range(marks.ndim) if other != places[axis])
+            seen[axis][box[places[axis]]] |= marks.any(others)
+        flat = marks.ravel()
+        # Once the period is 1, only the first and the last failure of a box can matter.
+        for start in range(0, flat.size, _AT_A_TIME):
+            if period != 1 and (local := np.flatnonzero(flat[start : start + _AT_A_TIME])).size:
+                failing = flat_indices(box, start + local, problem.output_shape)
+                anchor = int(failing[0]) if anchor is None else anchor
+                period = math.gcd(period, int(np.gcd.reduce(failing - anchor)))
+        ends = np.array([flat.argmax(), flat.tobytes().rindex(1)])
+        low, high = flat_indices(box, ends, problem.output_shape).tolist()
+        count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
-    return Pattern(shape, count, int(first), int(last), period, hit)
+    return Pattern(shape, count, first, last, period, hit)
+
+
+def _is_outside(_: Problem, judged: Judged) -> Array:
+    return judged.outside

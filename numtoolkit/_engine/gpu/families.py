@@ -36,12 +36,12 @@ def tiling_for_device(problem: Problem) -> tuple[Tiling, Shape]:
         tiles = math.prod(-(-size // side) for size, side in zip(simple.shape, tile, strict=True))
         if tiles * room <= room + _MOST_WASTE * elements:
             return _family(simple, tile)
-    return own_tiling(problem, IN_PLACE if problem.is_resident else UPLOADED)
+    return with_overhang(Tiling.of(problem, IN_PLACE if problem.is_resident else UPLOADED))
 
 
-def own_tiling(problem: Problem, elements: int) -> tuple[Tiling, Shape]:
-    tiling = Tiling.of(problem, elements)
-    return tiling, tuple(a for a, side in enumerate(tiling.tile) if problem.shape[a] % side)
+def with_overhang(tiling: Tiling) -> tuple[Tiling, Shape]:
+    shape = tiling.problem.shape
+    return tiling, tuple(axis for axis, side in enumerate(tiling.tile) if shape[axis] % side)
 
 
 def _family(problem: Problem, tile: Shape) -> tuple[Tiling, Shape]:

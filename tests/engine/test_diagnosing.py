@@ -1,0 +1,80 @@
+"""A diagnosis of tensors that stay on their device finds what one on the host does."""
+
+import numpy as np
+import pytest
+
+import numtoolkit as nt
+from numtoolkit._case import case as case_module
+from numtoolkit._diagnosis import weighing
+from numtoolkit._engine import main_pass
+from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.sources import Placed
+from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._measure.pattern import find_pattern
+
+X = np.random.default_rng(0).normal(size=(70, 200)).astype(np.float16)
+
+
+def dropped_tail():
+    weights = np.exp(np.float32(X) - X.max(1, keepdims=True))
+    return "softmax", np.float16(weights / weights[:, :192].sum(1, keepdims=True))
+
+
+def narrow_sum():
+    return "sum", np.add.accumulate(X, 1)[:, -1]
+
+
+@pytest.fixture
+def resident(monkeypatch):
+    """A case whose tensors JAX holds, even if it has no GPU, and which counts as large."""
+    jax = load_jax()
+    from numtoolkit._engine.gpu import diagnosing
+
+    monkeypatch.setattr(main_pass, "DIAGNOSED_IN_PLACE", X.size)
+    monkeypatch.setattr(diagnosing, "TILE_ELEMENTS", 8192)
+
+    def make(op, actual):
+        with monkeypatch.context() as patch:
+            patch.setattr(case_module, "as_tensor", lambda value, _: jax.numpy.asarray(value))
+            return nt.Case(op, {"x": X}, actual, axis=1)
+
+    return make
+
+
+@pytest.mark.parametrize("kernel", [dropped_tail, narrow_sum])
+def test_a_cause_is_confirmed_in_place(kernel, resident, on_path, monkeypatch):
+    op, actual = kernel()
+    with on_path("numpy"):
+        model = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))._model
+        actual[69:] *= 2
+        want = weighing.confirm(nt.Case(op, {"x": X}, actual, axis=1)._plan.problem, model, 0)
+    monkeypatch.setattr(Placed, "on_host", None)
+    with on_path("xla"):
+        got = weighing.confirm(resident(op, actual)._plan.problem, model, 0)
+    assert (got.size, got.matched, got.unexplained) == (want.size, want.matched, want.unexplained)
+    assert got.unexplained == actual[69:].size
+    assert {index * 70 // actual.size for index in got.counterexamples} == {69}
+
+
+def test_failures_are_located_in_place(resident, on_path, monkeypatch):
+    actual = np.float16(nt.reference(nt.Case("softmax", {"x": X})))
+    actual[3::8, 190:] = 1
+    monkeypatch.setattr(Placed, "on_host", None)
+    with on_path("xla"):
+        problem = resident("softmax", actual)._plan.problem
+        pattern = find_pattern(problem, X.shape)
+        assert has_gross_errors(problem)
+    assert (pattern.count, pattern.first, pattern.last) == (90, 3 * 200 + 190, 68 * 200 - 1)
+    assert [hit.tolist() for hit in pattern.hit.values()] == [
+        [*range(3, 70, 8)],
+        [*range(190, 200)],
+    ]
+
+
+def test_the_finding_is_the_hosts(resident, on_path, monkeypatch):
+    op, actual = dropped_tail()
+    with on_path("numpy"):
+        want = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))
+    with on_path("xla"):
+        got = nt.investigate(resident(op, actual))
+    assert (got.cause, got.detail, got.replay) == ("dropped_elements", want.detail, want.replay)
