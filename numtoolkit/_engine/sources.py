@@ -25,6 +25,10 @@ class Placed:
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.tensor.dtype)
 
+    @property
+    def is_as_stored(self) -> bool:
+        return self.axes == tuple(range(len(self.shape))) and self.tensor.shape == self.shape
+
     def place(self, tensor: Array, xp: Any) -> Array:
         """`tensor`, which is this one or a stand-in for it, as an array of `shape`."""
         if self.axes == tuple(range(len(self.shape))):

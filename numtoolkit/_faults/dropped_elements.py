@@ -96,12 +96,8 @@ def _tile_by_tile(sampled: SampledProblem) -> Iterator[Hypothesis]:
     if not sampled.formula.varies or problem.axes != (len(problem.shape) - 1,):
         return
     for tile in (tile for tile in masks.TILES if 16 <= tile < length and length % tile == 0):
-
-        def cut(tensor: np.ndarray, tile: int = tile) -> np.ndarray:
-            return tensor.reshape(*tensor.shape[:-1], -1, min(tile, tensor.shape[-1]))
-
-        actual = cut(sampled.tensor())
-        inputs = {node.name: cut(sampled.tensor(node.name)) for node in sampled.inputs}
+        actual = sampled.in_tiles(tile)
+        inputs = {node.name: sampled.in_tiles(tile, node.name) for node in sampled.inputs}
         yield Hypothesis(
             f"each tile of {tile} is reduced alone, and the tiles are never combined",
             sampled.formula,
@@ -109,7 +105,7 @@ def _tile_by_tile(sampled: SampledProblem) -> Iterator[Hypothesis]:
             fix="Combine the tiles' totals across the row before using them.",
             changes={
                 "shape": actual.shape,
-                "axes": (actual.ndim - 1,),
+                "axes": (len(actual.shape) - 1,),
                 "inputs": inputs,
                 "actual": actual,
             },

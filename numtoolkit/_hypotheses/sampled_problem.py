@@ -13,6 +13,7 @@ from numtoolkit._engine.main_pass import where_diagnosed
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed, Source
 from numtoolkit._engine.summary import Summary
+from numtoolkit._engine.tensors import lent
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import spacing
@@ -86,6 +87,15 @@ class SampledProblem:
         source = source.on_host() if isinstance(source, Placed) else source
         assert isinstance(source, np.ndarray)
         return source
+
+    def in_tiles(self, tile: int, name: str = OBSERVED) -> Source:
+        """The same, with its last axis cut into tiles. It stays on its GPU if it can."""
+        source = self.rows.problem.inputs[name]
+        *outer, last = source.shape
+        shape = (*outer, max(last // tile, 1), min(tile, last))
+        if isinstance(source, Placed) and source.is_as_stored:
+            return Placed(lent(source.tensor).reshape(shape), tuple(range(len(shape))), shape)
+        return self.tensor(name).reshape(shape)
 
     @cached_property
     def truth(self) -> np.ndarray:

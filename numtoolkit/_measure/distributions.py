@@ -4,26 +4,37 @@ Each class is called with every tile, from several threads, and keeps a few coun
 """
 
 import threading
+from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.delivery import deliver
+from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import Tile, whole
-from numtoolkit._measure.pooling import Grid, View
+from numtoolkit._measure.pooling import Grid, View, bits_of
 
 TOP_OCTAVE = 66  # the last finite bin of a histogram takes all above 2**64 ULP
 _FRACTION_BITS, _BIAS = 52, 1023
+_COUNTERS = 1 << 18
 
 
-def _binades(sizes: np.ndarray, parts: int) -> np.ndarray:
+def _binades(sizes: Array, parts: int) -> Array:
     """A float64's exponent and leading bits: a logarithm in steps of 1 / 2**parts."""
-    bits = np.ascontiguousarray(sizes, np.float64).view(np.int64)
-    return bits >> (_FRACTION_BITS - parts)
+    return bits_of(sizes) >> (_FRACTION_BITS - parts)
 
 
-def _octaves(ulps: np.ndarray) -> np.ndarray:
+def _octaves(ulps: Array) -> Array:
     """0 up to half a ULP, 1 up to one, 2 up to two, 3 up to four, and so on."""
-    bits = np.ascontiguousarray(np.abs(ulps)).view(np.int64)
-    return np.clip(((bits - 1) >> _FRACTION_BITS) - (_BIAS - 2), 0, TOP_OCTAVE)
+    return (((bits_of(abs(ulps)) - 1) >> _FRACTION_BITS) - (_BIAS - 2)).clip(0, TOP_OCTAVE)
+
+
+def _counted(bins: Array, length: int) -> Array:
+    if (xp := namespace(bins)) is np:
+        return np.bincount(bins.ravel(), minlength=length)
+    # Threads that add to one counter take turns, so a short table is kept many times over.
+    copies = max(_COUNTERS // length, 1)
+    which = xp.arange(bins.size, dtype=np.int32) % copies * length + bins.ravel().astype(np.int32)
+    return xp.zeros(copies * length, np.int32).at[which].add(1).reshape(copies, length).sum(0)
 
 
 class Histogram:
@@ -38,12 +49,14 @@ class Histogram:
     def __call__(self, tile: Tile) -> None:
         values = tile.expected if self._of_expected else tile.actual
         ulps = tile.ulps_of(values) if self._of_expected else tile.ulps
-        bins = _octaves(ulps)
-        bins = TOP_OCTAVE + np.where(ulps < 0, -bins, bins)
-        if (broken := np.isinf(ulps)).any():
-            is_nan = np.isnan(values) | np.isnan(tile.reference)
-            bins = np.where(broken, self._BINS - 2 + is_nan, bins)
-        counts = np.bincount((bins + self._BINS * tile.outside).ravel(), minlength=2 * self._BINS)
+        xp, bins = namespace(ulps), _octaves(ulps)
+        bins, broken = TOP_OCTAVE + xp.where(ulps < 0, -bins, bins), xp.isinf(ulps)
+        if xp is not np or broken.any():
+            is_nan = xp.isnan(values) | xp.isnan(tile.reference)
+            bins = xp.where(broken, self._BINS - 2 + is_nan, bins)
+        deliver(self._add, _counted(bins + self._BINS * tile.outside, 2 * self._BINS))
+
+    def _add(self, counts: np.ndarray) -> None:
         with self._lock:
             self._counts += counts.reshape(2, -1)
 
@@ -69,16 +82,22 @@ class ByMagnitude:
         self.left_out = 0  # with a reference of zero, or anything not finite
 
     def __call__(self, tile: Tile) -> None:
-        size = np.abs(tile.reference).astype(np.float64, copy=False)
-        shown = (size > 0) & (size < np.inf) & np.isfinite(tile.ulps)
-        x = _binades(size[shown], self._PARTS)
-        y = _binades(np.abs(tile.ulps[shown]), self._PARTS) - self._FIRST
-        first, last = (int(x.min()), int(x.max())) if x.size else (0, 0)
-        cell = ((x - first) * self._HEIGHT + y.clip(0, self._HEIGHT - 1)) * 2 + tile.outside[shown]
-        counts = np.bincount(cell, minlength=(last - first + 1) * self._HEIGHT * 2)
-        counts = counts.reshape(-1, self._HEIGHT, 2)
+        xp, size = namespace(tile.ulps), abs(tile.reference).astype(np.float64, copy=False)
+        shown = (size > 0) & (size < np.inf) & xp.isfinite(tile.ulps)
+        x, y = _binades(size, self._PARTS), _binades(abs(tile.ulps), self._PARTS) - self._FIRST
+        first, last = 0, (2 * _BIAS + 1) << self._PARTS
+        if xp is np:
+            last = int(x.max(initial=0, where=shown))
+            first = int(x.min(initial=last, where=shown))
+        cell = ((x - first) * self._HEIGHT + y.clip(0, self._HEIGHT - 1)) * 2 + tile.outside
+        cells = (last - first + 1) * self._HEIGHT * 2
+        deliver(partial(self._add, first), _counted(xp.where(shown, cell, cells), cells + 1))
+
+    def _add(self, first: int, cells: np.ndarray) -> None:
+        """The last cell counts what is left out."""
+        counts = cells[:-1].reshape(-1, self._HEIGHT, 2)
         with self._lock:
-            self.left_out += shown.size - x.size
+            self.left_out += int(cells[-1])
             for offset in np.flatnonzero(counts.any(axis=(1, 2))).tolist():
                 self._columns[first + offset] = counts[offset] + self._columns.get(
                     first + offset, 0
@@ -111,12 +130,13 @@ class Profile:
         self.length, self.step = shape[axis], self._worst.steps[axis]
 
     def __call__(self, tile: Tile) -> None:
-        finite = np.isfinite(tile.ulps)
-        size = np.where(finite, np.abs(tile.ulps), 0)
+        xp = namespace(tile.ulps)
+        finite = xp.isfinite(tile.ulps)
+        size = xp.where(finite, abs(tile.ulps), 0)
         self._worst.add(tile.box, size)
         self._total.add(tile.box, size)
         self._finite.add(tile.box, finite.astype(float))
-        if not finite.all():
+        if xp is not np or not finite.all():
             self._broken.add(tile.box, ~finite)
 
     def lines(self) -> tuple[np.ndarray, ...]:

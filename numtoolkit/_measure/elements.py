@@ -8,6 +8,8 @@ from weakref import WeakSet
 import numpy as np
 
 from numtoolkit._engine.host.passes import over_verdicts
+from numtoolkit._engine.main_pass import is_diagnosed_on_gpu
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.tensors import native
 from numtoolkit._engine.tiles import Tiling, box_shape
@@ -18,6 +20,7 @@ from numtoolkit._floats.ulps import ulp_error
 from numtoolkit._results.comparison import Comparison
 
 MOST_HELD = 1 << 25
+_MOST_SURVEYED = 1 << 28
 _HOLDERS: "WeakSet[Elements]" = WeakSet()
 
 
@@ -83,20 +86,28 @@ class Elements:
 
     def __init__(self, errors: Comparison, expected: Array | None = None) -> None:
         self.errors = errors
-        self.problem = errors._problem.on_host()
+        problem = errors._problem
         self.shape = errors.shape or (1,)
-        self.has_budget = not self.problem.is_comparison
+        self.has_budget = not problem.is_comparison
         self._expected = None if expected is None else np.asarray(expected).reshape(self.shape)
         self._held: list[np.ndarray] = []
-        assert isinstance(self.problem.actual, np.ndarray)
-        self.actual = self.problem.actual.reshape(self.shape)
         # The two shapes differ only in axes of length 1.
         mine, theirs = (
             [axis for axis, size in enumerate(shape) if size != 1]
-            for shape in (self.shape, self.problem.output_shape)
+            for shape in (self.shape, problem.output_shape)
         )
         self._places = dict(zip(mine, theirs, strict=True))
-        self.row_axes = [a for a, place in self._places.items() if place in self.problem.axes]
+        self.row_axes = [a for a, place in self._places.items() if place in problem.axes]
+
+    @cached_property
+    def problem(self) -> Problem:
+        """On the host."""
+        return self.errors._problem.on_host()
+
+    @cached_property
+    def actual(self) -> np.ndarray:
+        assert isinstance(self.problem.actual, np.ndarray)
+        return self.problem.actual.reshape(self.shape)
 
     @property
     def is_small(self) -> bool:
@@ -125,6 +136,27 @@ class Elements:
             self.over_tiles(box, lambda part: offer(part, [array[part] for array in self._held]))
         elif self.errors.size:
             self._compute(box, offer)
+
+    def survey(self, *visitors: Visitor) -> None:
+        """Visit everything, on the GPU if it is there. The visitors must run under JAX too."""
+        problem = self.errors._problem
+        is_one_tile = problem.elements_held <= _MOST_SURVEYED and not problem.is_contraction
+        may_stay = self._expected is None and is_one_tile and is_diagnosed_on_gpu(problem)
+        if not (may_stay and self._surveyed_on_gpu(problem, visitors)):
+            self.visit(*visitors)
+
+    def _surveyed_on_gpu(self, problem: Problem, visitors: tuple[Visitor, ...]) -> bool:
+        from numtoolkit._engine.gpu.diagnosing import survey_on_device
+
+        def offer(judged: Judged) -> None:
+            bound = 0 * judged.outside if judged.bound is None else judged.bound
+            fields = judged.actual, judged.reference, bound, judged.outside, judged.ulps
+            *verdicts, ulps = (field.reshape(self.shape) for field in fields)
+            tile = Tile(whole(self.shape), problem.store, *verdicts, None, ulps)  # type: ignore[call-arg]
+            for visitor in visitors:
+                visitor(tile)
+
+        return survey_on_device(problem, offer)
 
     def at(self, box: Box) -> Tile:
         """A small box as one tile."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._engine.host.passes import replay
-from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._measure.elements import Elements, Tile
@@ -27,40 +27,41 @@ class Measure:
     harmless: float | None = None  # the size up to which there is nothing to see
 
 
-def _marked(values: np.ndarray, tile: Tile) -> np.ndarray:
+def _marked(values: Array, tile: Tile) -> Array:
     """`values`, with the marks of the elements where either side is not finite."""
-    finite = np.isfinite(tile.actual) & np.isfinite(tile.reference)
-    values = np.clip(values, -_LARGEST, _LARGEST).astype(np.float64, copy=False)
-    if finite.all():
+    xp = namespace(values)
+    finite = xp.isfinite(tile.actual) & xp.isfinite(tile.reference)
+    values = xp.clip(values, -_LARGEST, _LARGEST).astype(np.float64, copy=False)
+    if xp is np and finite.all():
         return values
-    is_nan = (np.isnan(tile.actual) | np.isnan(tile.reference)) & (tile.ulps != 0)
-    return np.where(finite, values, np.where(is_nan, np.nan, tile.ulps))
+    is_nan = (xp.isnan(tile.actual) | xp.isnan(tile.reference)) & (tile.ulps != 0)
+    return xp.where(finite, values, xp.where(is_nan, np.nan, tile.ulps))
 
 
-def _absolute(tile: Tile) -> np.ndarray:
-    return np.abs(_marked(tile.actual - tile.reference, tile))
+def _absolute(tile: Tile) -> Array:
+    return abs(_marked(tile.actual - tile.reference, tile))
 
 
-def _relative(tile: Tile) -> np.ndarray:
+def _relative(tile: Tile) -> Array:
     # Against a reference of zero, the smallest step of the format stands in.
-    scale = np.where(tile.reference == 0, _spacing(tile), tile.reference)
-    return np.abs(_marked((tile.actual - tile.reference) / scale, tile))
+    scale = namespace(tile.reference).where(tile.reference == 0, _spacing(tile), tile.reference)
+    return abs(_marked((tile.actual - tile.reference) / scale, tile))
 
 
-def _spacing(tile: Tile) -> np.ndarray:
-    return np.asarray(spacing(tile.reference, tile.store.format))
+def _spacing(tile: Tile) -> Array:
+    return spacing(tile.reference, tile.store.format)
 
 
-def budget_in_ulps(tile: Tile) -> np.ndarray:
+def budget_in_ulps(tile: Tile) -> Array:
     """The error allowed: the bound on the arithmetic, and the last rounding."""
     last_rounding = 0.5 if tile.store.rounding_mode.startswith("nearest") else 1.0
-    return np.asarray(tile.bound / _spacing(tile) + last_rounding, np.float64)
+    return (tile.bound / _spacing(tile) + last_rounding).astype(np.float64, copy=False)
 
 
-def _over_budget(tile: Tile) -> np.ndarray:
+def _over_budget(tile: Tile) -> Array:
     # The verdict rounds both ends of the budget, so near 1 it overrules this ratio.
-    ratio = np.abs(_marked(tile.ulps / budget_in_ulps(tile), tile))
-    return np.where(tile.outside, np.maximum(ratio, _JUST_OVER), np.fmin(ratio, 1))
+    xp, ratio = namespace(tile.ulps), abs(_marked(tile.ulps / budget_in_ulps(tile), tile))
+    return xp.where(tile.outside, xp.maximum(ratio, _JUST_OVER), xp.fmin(ratio, 1))
 
 
 def over_tolerance(rtol: float, atol: float) -> Measure:

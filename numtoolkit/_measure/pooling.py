@@ -3,26 +3,35 @@
 import math
 import threading
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.delivery import deliver
 from numtoolkit._engine.sources import Box
 from numtoolkit._engine.tiles import box_shape
+from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import Tile, relative_to, whole
 from numtoolkit._measure.measures import Measure
 
 _SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
 
 
-def to_keys(values: np.ndarray) -> np.ndarray:
+def bits_of(values: Array) -> Array:
+    """Of float64, as int64."""
+    convert = np.ascontiguousarray if (xp := namespace(values)) is np else xp.asarray
+    return convert(values, np.float64).view(np.int64)
+
+
+def to_keys(values: Array) -> Array:
     """Errors as 32-bit keys, of which the largest is the worst: NaN, infinity, then by size.
 
     A key is the top half of a float64, with the sign moved to the end. It keeps the whole range
     and six digits, and is rounded to odd, so that a value just above 0.5 or 1 stays above it.
     """
-    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    bits = bits_of(values).view(np.uint64)
     top = (bits >> np.uint64(32)).astype(np.uint32) | (bits.astype(np.uint32) != 0)
-    return np.asarray(top << np.uint32(1) | top >> np.uint32(31))
+    return top << np.uint32(1) | top >> np.uint32(31)
 
 
 def from_keys(keys: np.ndarray) -> np.ndarray:
@@ -66,15 +75,30 @@ class Grid:
         )
         self._combine, self._lock = combine, threading.Lock()
 
-    def add(self, box: Box, values: np.ndarray) -> None:
+    def add(self, box: Box, values: Array) -> None:
+        """On a device, `box` must be the whole view."""
+        if namespace(values) is not np:
+            deliver(partial(self._merge, ()), self._pool_on_device(values))
+            return
         place = []
         for axis, part in enumerate(relative_to(box, self.view.box)):
             step = self.steps[axis]
             values = self._pool(values, axis, -part.start % step, step)
             place.append(slice(part.start // step, part.start // step + values.shape[axis]))
+        self._merge(tuple(place), values)
+
+    def _merge(self, place: Box, values: np.ndarray) -> None:
         with self._lock:
-            cells = self._cells[tuple(place)]
+            cells = self._cells[place]
             self._combine(cells, values, out=cells)
+
+    def _pool_on_device(self, values: Array) -> Array:
+        xp = namespace(values)
+        reduce = {np.maximum: xp.max, np.add: xp.sum, np.logical_or: xp.any}[self._combine]
+        pairs = list(zip(self._cells.shape, self.steps, strict=True))
+        ends = [(0, n * step - size) for (n, step), size in zip(pairs, values.shape, strict=True)]
+        values = xp.pad(values, ends).reshape([side for pair in pairs for side in pair])
+        return reduce(values, tuple(range(1, values.ndim, 2)))
 
     def _pool(self, values: np.ndarray, axis: int, head: int, step: int) -> np.ndarray:
         """Combine runs of `step` along `axis`, after a first run of `head`."""

@@ -111,5 +111,5 @@ def _is_quick(errors: Comparison) -> bool:
 
 def _pooled(errors: Comparison, columns: int) -> Pool:
     elements = Elements(errors)
-    elements.visit(pool := Pool(View.of(elements.shape), ULPS, (_ROWS, columns)))
+    elements.survey(pool := Pool(View.of(elements.shape), ULPS, (_ROWS, columns)))
     return pool

@@ -84,7 +84,7 @@ def _charts(contents: Contents) -> tuple[list[Chart], list[Chart]]:
         for profile in profiles:
             profile(tile)
 
-    elements.visit(draw, histogram, *spreads, *rivals)
+    elements.survey(draw, histogram, *spreads, *rivals)
     return [heatmap_chart(pool, worst_ring(errors)) for pool in pools], [
         _spreads.histogram_chart(histogram, elements.has_budget),
         *(_spreads.magnitude_chart(spread, elements.has_budget) for spread in spreads),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import binade
 from numtoolkit._results.comparison import Comparison
@@ -23,15 +24,16 @@ class Range(float):
         return f"{float(self) / 2:{spec}} to {float(self):{spec.lstrip('+')}}"
 
 
-def coarsened(ulps: np.ndarray, fmt: Format) -> np.ndarray:
+def coarsened(ulps: Array, fmt: Format) -> Array:
     """Each large error, rounded away from zero to a power of two."""
     exact_below = 2 if fmt.is_integer else min(_EXACT_BELOW, 2 ** (fmt.precision - 2))
     with np.errstate(all="ignore"):
-        return np.where(abs(ulps) < exact_below, ulps, _next_power(ulps))
+        return namespace(ulps).where(abs(ulps) < exact_below, ulps, _next_power(ulps))
 
 
-def _next_power(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.copysign(np.fmin(2 * binade(values), abs(values) * 2), values))
+def _next_power(values: Array) -> Array:
+    xp = namespace(values)
+    return xp.copysign(xp.fmin(2 * binade(values), abs(values) * 2), values)
 
 
 def _as_range(ulps: float, fmt: Format) -> float:

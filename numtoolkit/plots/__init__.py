@@ -47,7 +47,7 @@ def heatmap(
     elements, chosen = _arguments.measured(result, measure)
     view = _arguments.view_of(elements.shape, axes)
     ax = ax or _matplotlib.new_axes(is_wide=True, is_strip=view.rows is None)
-    elements.visit(pool := _pooling.Pool(view, chosen, _matplotlib.room_in(ax)))
+    elements.survey(pool := _pooling.Pool(view, chosen, _matplotlib.room_in(ax)))
     ring = _heatmap.worst_ring(elements.errors) if chosen.is_signed else None
     title = "What the model leaves unexplained" if measure == "residual" else _heatmap.TITLE
     return _matplotlib.draw(_heatmap.heatmap_chart(pool, ring, title=title), ax)
@@ -56,14 +56,14 @@ def heatmap(
 def histogram(result: "Result", *, ax: "Axes | None" = None) -> "Axes":
     """How many elements have each signed error, in bins that double in width."""
     elements = _arguments.elements_of(result)
-    elements.visit(counts := _distributions.Histogram())
+    elements.survey(counts := _distributions.Histogram())
     return _draw(_spreads.histogram_chart(counts, elements.has_budget), ax)
 
 
 def error_by_magnitude(result: "Result", *, ax: "Axes | None" = None) -> "Axes":
     """The error against the size of the reference: cancellation and flushing show at the left."""
     elements = _arguments.elements_of(result)
-    elements.visit(spread := _distributions.ByMagnitude())
+    elements.survey(spread := _distributions.ByMagnitude())
     return _draw(_spreads.magnitude_chart(spread, elements.has_budget), ax)
 
 
@@ -71,7 +71,7 @@ def error_along_axis(result: "Result", *, axis: int = -1, ax: "Axes | None" = No
     """The worst and the mean error at each index of one axis: a bad tail or tile stands out."""
     elements = _arguments.elements_of(result)
     profile = _distributions.Profile(elements.shape, _arguments.axis_of(elements.shape, axis))
-    elements.visit(profile)
+    elements.survey(profile)
     return _draw(_spreads.profile_chart(profile, elements.errors.size), ax)
 
 
@@ -79,7 +79,7 @@ def against_expected(result: "Result", *, ax: "Axes | None" = None) -> "Axes":
     """The kernel's errors beside those of the test's `expected` values: which side is off?"""
     elements = _arguments.elements_of(result, needs_expected=True)
     kernel, expected = _distributions.Histogram(), _distributions.Histogram(of_expected=True)
-    elements.visit(kernel, expected)
+    elements.survey(kernel, expected)
     return _draw(_spreads.expected_chart(kernel, expected), ax)
 
 

@@ -9,8 +9,13 @@ from numtoolkit._diagnosis import weighing
 from numtoolkit._engine import main_pass
 from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.sources import Placed
+from numtoolkit._hypotheses.sampled_rows import portion
 from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
+from numtoolkit._measure.elements import Elements
+from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
+from numtoolkit._measure.pooling import Pool, View
 
 X = np.random.default_rng(0).normal(size=(70, 200)).astype(np.float16)
 
@@ -71,10 +76,33 @@ def test_failures_are_located_in_place(resident, on_path, monkeypatch):
     ]
 
 
-def test_the_finding_is_the_hosts(resident, on_path, monkeypatch):
+def test_charts_are_pooled_in_place(resident, on_path, monkeypatch):
+    op, actual = dropped_tail()
+    actual[[0, 33, 69], [0, 100, 199]] = np.nan, np.inf, -1
+
+    def charts(case):
+        elements, view = Elements(nt.check(case).comparison), View.of(X.shape)
+        pools = [Pool(view, measure, (9, 33)) for measure in MEASURES.values()]
+        histogram, spread, profile = Histogram(), ByMagnitude(), Profile(X.shape, 0, 16)
+        elements.survey(*pools, histogram, spread, profile)
+        counts = histogram.everything, histogram.outside, spread.left_out, *spread.dots((50, 50))
+        return *(pool.worst for pool in pools), *counts, *profile.lines()
+
+    with on_path("numpy"):
+        want = charts(nt.Case(op, {"x": X}, actual, axis=1))
+    monkeypatch.setattr(Placed, "on_host", None)
+    with on_path("xla"):
+        got = charts(resident(op, actual))
+    for one, other in zip(got, want, strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-5)
+
+
+def test_the_finding_is_the_hosts_and_needs_no_download(resident, on_path, monkeypatch):
     op, actual = dropped_tail()
     with on_path("numpy"):
         want = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))
+    monkeypatch.setattr(Placed, "on_host", None)
+    monkeypatch.setattr(weighing, "portion", lambda problem, _: portion(problem, 2000))
     with on_path("xla"):
         got = nt.investigate(resident(op, actual))
     assert (got.cause, got.detail, got.replay) == ("dropped_elements", want.detail, want.replay)

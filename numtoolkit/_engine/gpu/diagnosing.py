@@ -10,6 +10,7 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Partial
 from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._arithmetic.modelled import Modelled
+from numtoolkit._engine.delivery import Delivery, awaiting
 from numtoolkit._engine.gpu.compiled import Piece, TileSpec
 from numtoolkit._engine.gpu.families import with_overhang
 from numtoolkit._engine.gpu.groups import in_groups
@@ -41,8 +42,37 @@ def marks_on_device(
 
 
 def _marks(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array:
+    return spec.extra(spec.problem, _judged(spec, piece, partials))
+
+
+def _judged(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Judged:
     outputs = Outputs.of(spec.estimate(piece, partials), spec.stored(piece), spec.in_output(piece))
-    return spec.extra(spec.problem, outputs.judged(spec.problem))
+    return outputs.judged(spec.problem)
+
+
+def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
+    """`visit` is traced on the whole output as one tile, and must `deliver` what it finds.
+
+    False, with nothing delivered, if the device lacks the memory: about 30 bytes an element.
+    """
+    deliveries: list[Delivery] = []
+
+    def survey(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> list[Array]:
+        with awaiting(deliveries):
+            visit(_judged(spec, piece, partials))
+        return [array for _, array in deliveries]
+
+    tiling = Tiling(problem, problem.shape)
+    try:
+        ((_, arrays),) = Stream(tiling, TileSpec.of(tiling, ())).over_outputs(survey)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return False
+        raise
+    for (take, _), array in zip(deliveries, arrays, strict=True):
+        take(array)
+    deliveries.clear()  # the compiled program outlives them
+    return True
 
 
 def replayed_on_device(problem: Problem, sorter: Sorter) -> Iterator[tuple[list[int], np.ndarray]]:
