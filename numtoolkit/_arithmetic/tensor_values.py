@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._arithmetic import exact
+from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape, namespace
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to
@@ -90,6 +91,8 @@ def _grid(xp: Any, shape: Shape, index: Array, axis: int) -> tuple[Array, ...]:
 def scattered(step: str, values: Array, index: Array, axis: int, length: int) -> Array:
     xp = namespace(values, index)
     shape = (*values.shape[:axis], length, *values.shape[axis + 1 :])
+    if index.size and not (index.min() >= 0 and index.max() < length):
+        raise InputError(f"An index is out of range for a length of {length}. Check the inputs.")
     result, grid = xp.full(shape, IDENTITY[step]), _grid(xp, shape, index, axis)
     if xp is not np:
         return getattr(result.at[grid], {"sum": "add", "prod": "multiply"}.get(step, step))(values)

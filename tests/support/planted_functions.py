@@ -267,7 +267,7 @@ def mx_quantise(x):
 )
 def quantiser(fault, x):
     exponent = x.abs().amax(1, keepdim=True).frexp().exponent - 1 + (fault == "scale rounded up")
-    step = torch.ldexp(torch.ones(1), exponent - 4)
+    step = 2.0 ** (exponent - 4)
     return (torch.trunc if fault == "truncates" else torch.round)(x / step) * step
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from numtoolkit._floats.formats import TF32
 from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.roundings import held_in
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import formula
 from numtoolkit._program.stages import (
@@ -23,9 +24,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
 
 def _roughly(stage: Stage) -> Stage:
     """Each of these is built on a tanh, whose error does not shrink in the tails."""
-    noise = Stage(
-        "declare", (broadcast(1 + 2**-20, stage.shape),), stage.shape, "held", format=TF32
-    )
+    noise = held_in(TF32)(broadcast(1 + 2**-20, stage.shape))
     reach = stage.args[0] if stage.step in ("gelu", "gelu_tanh", "silu") else 1
     result: Stage = stage + (noise - (1 + 2**-20)) * reach
     return result

@@ -8,6 +8,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, Format
 from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.roundings import rounded_to
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums
 from numtoolkit._hypotheses.programs.words import formula
@@ -31,12 +32,12 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
             len(overflowing) > 1
         ):
             detail = f"{formula(group[0])} overflows {fmt}"
-            yield at(group, partial(_held_in, fmt), detail, 1 + 0.01 * overflowing.index(group[0]))
+            yield at(group, rounded_to(fmt), detail, 1 + 0.01 * overflowing.index(group[0]))
             yield at(
                 group, partial(_saturated, fmt), f"{detail}, and stops at its largest value", 3
             )
         for _, weights, shifted in exponential_sums(sampled):
-            bare = _held_in(fmt, apply("exp", shifted.args[0]))
+            bare = rounded_to(fmt)(apply("exp", shifted.args[0]))
             if sampled.value(shifted.args[0]).max(initial=0) > math.log(fmt.largest):
                 detail = f"the maximum is not subtracted, so exp overflows {fmt}"
                 yield at([weights], lambda _, s=bare: s, detail, 1.5)
@@ -47,12 +48,8 @@ def _passes(values: np.ndarray, fmt: Format) -> bool:
     return bool((abs(values[np.isfinite(values)]) > fmt.largest).any())
 
 
-def _held_in(fmt: Format, stage: Stage) -> Stage:
-    return Stage("convert", (stage,), stage.shape, format=fmt)
-
-
 def _saturated(fmt: Format, stage: Stage) -> Stage:
-    return _held_in(fmt, apply("maximum", apply("minimum", stage, fmt.largest), fmt.lowest))
+    return rounded_to(fmt)(apply("maximum", apply("minimum", stage, fmt.largest), fmt.lowest))
 
 
 def _in_another_order(sampled: SampledOutput) -> Iterator[Change]:

@@ -1,14 +1,16 @@
 """The kernel leaves out a step or a term."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
-from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at
 from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from, side_operands
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import formula
 from numtoolkit._program.stages import (
     Stage,
+    number,
 )
 from numtoolkit._program.structure import (
     number_in,
@@ -21,27 +23,40 @@ _LONGEST = 4  # steps in a row; a soft cap has three
 
 def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(lambda s: sampled.computes(s) or s.kind == "convert"):
-        first = group[0]
-        if first.kind == "scan":
-            yield at(group, lambda s: s.args[0], f"{formula(first)} is left out", 5)
-        if first.is_map("where", "copy") or steadied(first):  # the first is a mask
+        last = group[-1]
+        if last.kind == "scan":
+            yield at(group, lambda s: s.args[0], f"{formula(last)} is left out", 5)
+        if last.is_map("where", "copy") or steadied(last):  # `where` is a mask
             continue
-        for path in paths_from(first, _LONGEST):
-            chain = followed(first, path)
+        for path in paths_from(last, _LONGEST):
+            chain = followed(last, path)
             sides = side_operands(chain, path)
             is_scaling = all(s.is_map("mul", "div", "add", "sub") for s in chain[:-1])
             if is_scaling and all(number_in(side) is not None for side in sides):
                 continue  # a wrong constant
             if chain[-2].is_map("where"):
                 continue
-            rarity = 1 + 0.6 * len(path) + 2 * (chain[-1].size < first.size)
-            detail = f"the kernel has {formula(chain[-1])} where the function has {formula(first)}"
+            rarity = 1 + 0.6 * len(path) + 2 * (chain[-1].size < last.size)
+            detail = _words(chain, sides)
             yield at(group, partial(_shortened, path), detail, rarity)
-        if first.is_map("sub") and number_in(first.args[0]) is None:
-            detail = f"{formula(first.args[0])} is left out of {formula(first)}"
+        if last.is_map("sub") and number_in(last.args[0]) is None:
+            detail = f"{formula(last.args[0])} is left out of {formula(last)}"
             yield at(group, lambda s: -s.args[1], detail, 3)
     for found in softmaxes(sampled.stages):
         yield at([found.result], lambda _, s=found: s.scores, "the softmax is left out", 5)
+    for tensor in (tensor for tensor in sampled.tensors if tensor in sampled.carries_data):
+        for nothing in (0, 1, -math.inf):  # to a sum, a product and a softmax
+            edits: dict[Stage, Edit] = {tensor: lambda _, value=nothing: number(value)}
+            yield Change(f"`{tensor.name}` is not used", edits, 3.5, sampled.first_use(tensor))
+
+
+def _words(chain: list[Stage], sides: list[Stage]) -> str:
+    if len(chain) > 2:
+        return f"the kernel has {formula(chain[-1])} where the function has {formula(chain[0])}"
+    if chain[0].is_map("add", "sub", "mul", "div"):
+        role = {"mul": "factor", "div": "divisor"}.get(chain[0].step, "term")
+        return f"the {role} {formula(sides[0])} is left out"
+    return f"the {chain[0].step or 'cast'} in {formula(chain[0])} is left out"
 
 
 def _shortened(path: Path, stage: Stage) -> Stage:

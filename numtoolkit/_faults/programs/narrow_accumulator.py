@@ -7,6 +7,7 @@ from functools import partial
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
 from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.roundings import rounded_to
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import tiles_within
 from numtoolkit._hypotheses.programs.words import formula
@@ -33,7 +34,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for turns in sampled.sites(lambda s: s.is_map("add") and s not in sampled.whole):
         for fmt in (BFLOAT16, FLOAT16) if len(turns) > 3 else ():
             detail = f"the loop's running value is held in {fmt}"
-            yield at(turns, partial(_rounded, fmt), detail, 1.5)
+            yield at(turns, rounded_to(fmt), detail, 1.5)
 
 
 def _replays(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
@@ -51,10 +52,6 @@ def _replays(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
             yield at([total], partial(_in_blocks, fmt, size, True), f"{words} and added in it", 3.5)
 
 
-def _rounded(fmt: Format, stage: Stage) -> Stage:
-    return Stage("convert", (stage,), stage.shape, format=fmt)
-
-
 def _parts(total: Stage, size: int) -> Iterator[Stage]:
     axis = total.axis
     for start in range(0, total.args[0].shape[axis], size):
@@ -63,13 +60,17 @@ def _parts(total: Stage, size: int) -> Iterator[Stage]:
 
 
 def _split(fmt: Format, size: int, total: Stage) -> Stage:
-    return functools.reduce(partial(apply, "add"), (_rounded(fmt, p) for p in _parts(total, size)))
+    return functools.reduce(
+        partial(apply, "add"), (rounded_to(fmt)(p) for p in _parts(total, size))
+    )
 
 
 def _in_blocks(fmt: Format, size: int, rounds_parts: bool, total: Stage) -> Stage:
     running = [number(0)]
     for part in _parts(total, size):
-        running.append(_rounded(fmt, running[-1] + (_rounded(fmt, part) if rounds_parts else part)))
+        running.append(
+            rounded_to(fmt)(running[-1] + (rounded_to(fmt)(part) if rounds_parts else part))
+        )
     return build.concatenate(running[1:], total.axis) if total.kind == "scan" else running[-1]
 
 

@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, TF32, Format
+from numtoolkit._floats.rounding import round_to
 from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at, with_operand
+from numtoolkit._hypotheses.programs.roundings import held_in, rounded_to
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums, tile_maxima, tiles_within
 from numtoolkit._hypotheses.programs.words import formula
 from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, apply
+from numtoolkit._program.stages import Origin, Stage, apply
 from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import is_held_by
 
 _FLOAT8 = (FORMATS["float8_e4m3fn"], FORMATS["float8_e5m2"])
+_SMALLEST_COMPLEMENT = 1e-5  # of a decay rate; smaller constants are epsilons
 _LEAST_USE = 0.3  # of the budget of a rounding that is really there
 
 
@@ -30,16 +35,20 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
         for group in sampled.sites(lambda s, fmt=fmt: s in steps or _is_finer(sampled, s, fmt)):
             yield at(
                 group,
-                partial(_rounded, fmt, ""),
+                rounded_to(fmt),
                 f"{formula(group[0])} is rounded to {fmt}",
                 rarity,
             )
-        if len(steps) > 1:
-            detail = f"every step is rounded to {fmt}"
-            change = Change(detail, dict.fromkeys(steps, partial(_rounded, fmt, "")), rarity)
-            yield change
-            loose = dict.fromkeys(steps, partial(_held, fmt))
-            yield replace(change, edits=loose, least_use=_LEAST_USE)
+        statistics = [s for s in steps if any(s.size < r.size for r in _users(sampled, s))]
+        for words, group in {"every step": steps, "each row's statistic": statistics}.items():
+            if len(group) > 1:
+                change = at(group, rounded_to(fmt), f"{words} is rounded to {fmt}", rarity)
+                change = replace(change, origin=_only({stage.origin for stage in group}))
+                yield change
+                loose = dict.fromkeys(group, held_in(fmt))
+                yield replace(change, edits=loose, least_use=_LEAST_USE)
+    for fmt in dict.fromkeys([*narrow, FLOAT32]):
+        yield from _constants(sampled, fmt)
     products = [stage for stage in steps if stage.kind == "contract"]
     groups = [[product] for product in products[:4]] + [products] * (len(products) > 1)
     for group in groups:
@@ -48,6 +57,30 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for total, weights, shifted in exponential_sums(sampled):
         for fmt in (*_FLOAT8, *narrow):
             yield from _weights(total, weights, shifted, fmt)
+
+
+def _only(origins: set[Origin | None]) -> Origin | None:
+    return origins.pop() if len(origins) == 1 else None
+
+
+def _users(sampled: SampledOutput, stage: Stage) -> Iterator[Stage]:
+    for reader in sampled.readers[stage]:
+        yield from _users(sampled, reader) if reader.kind in ("declare", "arrange") else [reader]
+
+
+def _constants(sampled: SampledOutput, fmt: Format) -> Iterator[Change]:
+    def rounded(value: float) -> float:
+        return float(round_to(np.asarray(value), fmt))
+
+    numbers = [s for s in sampled.stages if s.kind == "number" and s in sampled.carries_data]
+    numbers = [stage for stage in numbers if rounded(stage.value) != stage.value]
+    for stage in numbers[:12] if fmt is not FLOAT32 else ():
+        detail = f"the constant {formula(stage)} is rounded to {fmt}"
+        yield at([stage], rounded_to(fmt), detail, 2.5)
+    small = [stage for stage in numbers if _SMALLEST_COMPLEMENT <= stage.value < 0.5]
+    for group in [[stage] for stage in small[:12]] + [small] * (len(small) > 1):
+        detail = f"{formula(group[0])} is taken as 1 less a number that was rounded to {fmt}"
+        yield at(group, lambda s: s.but(value=1 - rounded(1 - s.value)), detail, 2.5)
 
 
 def _rounds(stage: Stage) -> bool:
@@ -62,15 +95,6 @@ def _is_finer(sampled: SampledOutput, stage: Stage, fmt: Format) -> bool:
     return stage in sampled.tensors and stage not in sampled.whole and not is_held_by(stage, fmt)
 
 
-def _rounded(fmt: Format, mode: str, stage: Stage) -> Stage:
-    return Stage("convert", (stage,), stage.shape, mode, format=fmt)
-
-
-def _held(fmt: Format, stage: Stage) -> Stage:
-    """Rounded somehow: this widens the budget, and leaves the value."""
-    return Stage("declare", (stage,), stage.shape, "held", format=fmt)
-
-
 def _operands(sampled: SampledOutput, group: list[Stage], fmt: Format) -> Iterator[Change]:
     if all(is_held_by(arg, fmt) for product in group for arg in product.args):
         return
@@ -80,17 +104,17 @@ def _operands(sampled: SampledOutput, group: list[Stage], fmt: Format) -> Iterat
     for mode in ("toward_zero", "nearest_away", "") if fmt is TF32 else ("",):
         yield at(
             group,
-            partial(_on_operands, (0, 1), partial(_rounded, fmt, mode)),
+            partial(_on_operands, (0, 1), rounded_to(fmt, mode)),
             both,
             rarity,
             fix=fix,
         )
     if fmt not in _FLOAT8:  # whose budget would hold many another fault
-        edit = partial(_on_operands, (0, 1), partial(_held, fmt))
+        edit = partial(_on_operands, (0, 1), held_in(fmt))
         yield at(group, edit, both, rarity, fix=fix, least_use=_LEAST_USE)
     for side in (0, 1) if fmt is not TF32 and len(group) == 1 else ():
         detail = f"{formula(group[0].args[side])} is rounded to {fmt} as an operand"
-        yield at(group, partial(_on_operands, (side,), partial(_rounded, fmt, "")), detail, 3)
+        yield at(group, partial(_on_operands, (side,), rounded_to(fmt)), detail, 3)
 
 
 def _on_operands(sides: tuple[int, ...], edit: Edit, product: Stage) -> Stage:
@@ -107,7 +131,7 @@ def _weights(total: Stage, weights: Stage, shifted: Stage, fmt: Format) -> Itera
             "finite", tile_maxima(scores, axis, tile, lambda m: build.scan("max", m, axis))
         )
         back = apply("exp", apply("minimum", so_far - shifted.args[1], 0))
-        rounded = _rounded(fmt, "", apply("exp", scores - so_far)) * back
+        rounded = rounded_to(fmt)(apply("exp", scores - so_far)) * back
         edits: dict[Stage, Edit] = {weights: lambda _, s=rounded: s}
         detail = f"the softmax's weights are rounded to {fmt}"
         yield Change(detail, edits | {total: lambda _: total}, 2, total.origin)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from numtoolkit._floats.formats import FORMATS, Format
-from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import names_of
 from numtoolkit._program.stages import (
@@ -26,8 +26,11 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for fmt, tensors in by_format.items():
         groups = [[tensor] for tensor in tensors[:4]] + [tensors] * (len(tensors) > 1)
         for other, group in itertools.product(_same_size(fmt), groups):
-            edits = dict.fromkeys(group, partial(_read_as, sampled, other))
-            yield Change(f"{names_of(group)} {fmt}, but read as {other}", edits, 2.5)
+            read, origin = partial(_read_as, sampled, other), sampled.first_use(group[0])
+            detail = f"{names_of(group)} {fmt}, but read as {other}"
+            yield Change(detail, dict.fromkeys(group, read), 2, origin)
+            if other.has_nan and not other.has_negative_zero:  # whose bits are its NaN
+                yield Change(detail, dict.fromkeys(group, partial(_without_nan, read)), 2, origin)
     nibbles = [stage for stage in sampled.stages if _is_nibble(sampled, stage)]
     if nibbles:
         for words, edit in {
@@ -53,6 +56,10 @@ def _same_size(fmt: Format) -> list[Format]:
 def _read_as(sampled: SampledOutput, other: Format, tensor: Stage) -> Stage:
     values = sampled.problem.inputs[tensor.name] if tensor.kind == "input" else tensor.value
     return table(values.view(other.dtype))
+
+
+def _without_nan(read: Edit, tensor: Stage) -> Stage:
+    return apply("where", apply("same", found := read(tensor), found), found, 0)
 
 
 def _is_nibble(sampled: SampledOutput, stage: Stage) -> bool:

@@ -13,7 +13,7 @@ from numtoolkit._hypotheses.programs.rearrangements import dealt, picking
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import formula, names_of
 from numtoolkit._program import build, composites
-from numtoolkit._program.stages import NEW, Origin, Stage, table
+from numtoolkit._program.stages import NEW, Stage, table
 from numtoolkit._program.structure import (
     number_in,
 )
@@ -32,7 +32,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     pads = (s for s in sampled.stages if s.kind == "concatenate")
     shifts = {1} | {a.shape[s.axis] for s in pads for a in s.args if number_in(a) is not None}
     for group in _read_together(sampled):
-        origin = _first_use(sampled, group[0])
+        origin = sampled.first_use(group[0])
         for way in _ways(group, shifts):
             detail, edits = f"{names_of(group)} read {way.words}", dict.fromkeys(group, way.edit)
             yield Change(detail, edits, way.rarity, origin, "", way.reads_unknown_memory)
@@ -62,10 +62,6 @@ def _read_together(sampled: SampledOutput) -> Iterator[list[Stage]]:
             yield alike[1:]
 
 
-def _first_use(sampled: SampledOutput, stage: Stage) -> Origin | None:
-    return next((reader.origin for reader in sampled.readers[stage]), None)
-
-
 def _gaps(sampled: SampledOutput, tensor: Stage) -> Iterator[Change]:
     values = sampled.problem.inputs[tensor.name] if tensor.kind == "input" else tensor.value
     if not isinstance(values, np.ndarray) or values.flags.c_contiguous or min(values.strides) <= 0:
@@ -76,7 +72,7 @@ def _gaps(sampled: SampledOutput, tensor: Stage) -> Iterator[Change]:
         bits = np.lib.stride_tricks.as_strided(values.view(f"u{values.itemsize}"), strides=strides)
         packed = table(bits.view(values.dtype))
         detail = f"`{tensor.name}` is a strided view, and is read as if it were contiguous"
-        yield Change(detail, {tensor: lambda _: packed}, 1, _first_use(sampled, tensor))
+        yield Change(detail, {tensor: lambda _: packed}, 1, sampled.first_use(tensor))
 
 
 def _repeats(sampled: SampledOutput) -> Iterator[Change]:
@@ -101,24 +97,24 @@ def _repeated_otherwise(side: int, repeat: Stage) -> Stage:
 def _pairings(sampled: SampledOutput) -> Iterator[Change]:
     """The kernel pairs other elements along an axis, and so is right for a shuffled tensor."""
     shape = sampled.root.shape
+    origin = next((s.origin for s in sampled.stages if s.kind in ("gather", "reshape")), None)
     for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 2):
         length = shape[axis]
-        along = [t for t in sampled.tensors if t.ndim >= -axis and t.shape[axis] == length]
-        others = {t.shape[axis] for t in sampled.tensors if t.ndim >= -axis} - {1, length}
-        ways = {
-            2: "neighbours are paired, not halves",
-            length // 2: "halves are paired, not neighbours",
-        }
-        ways |= {n: "groups are taken in turn, not in runs" for n in others if n < length}
-        largest = [tensor for tensor in along if tensor.shape == shape]
-        for group in dict.fromkeys(map(tuple, (along, largest))):
-            for hands, words in ways.items() if group else ():
-                if hands > 1 and length % hands == 0:
-                    order = dealt(length, hands)
-                    edits = dict.fromkeys(group, picking(order, axis))
-                    edits[sampled.root] = picking(np.argsort(order), axis)
-                    cuts = (s.origin for s in sampled.stages if s.kind in ("gather", "reshape"))
-                    yield Change(f"along axis {axis}, {words}", edits, 2.5, next(cuts, None))
+        lengths = {t: t.shape[axis] for t in sampled.tensors if t.ndim >= -axis}
+        shorter = {n for n in lengths.values() if 1 < n < length}
+        # Only the first part of the axis may be paired, as in a partial rotation.
+        parts = {length} | {n * k for n in shorter for k in (1, 2) if n * k < length and axis == -1}
+        ways = [(length, n, "groups are taken in turn, not in runs") for n in shorter]
+        for part in (part for part in parts if part > 2):
+            ways += [(part, 2, "neighbours are paired, not halves")]
+            ways += [(part, part // 2, "halves are paired, not neighbours")]
+        for part, hands, words in (way for way in ways if way[0] % way[1] == 0):
+            order = np.concatenate([dealt(part, hands), np.arange(part, length)])
+            along = tuple(tensor for tensor, n in lengths.items() if n in (part, length))
+            for group in {along, tuple(t for t in along if t.shape == shape)} - {()}:
+                edits = {tensor: picking(order[: lengths[tensor]], axis) for tensor in group}
+                edits[sampled.root] = picking(np.argsort(order), axis)
+                yield Change(f"along axis {axis}, {words}", edits, 2.5, origin)
 
 
 def _packings(sampled: SampledOutput) -> Iterator[Change]:

@@ -40,22 +40,22 @@ def _is_scale(stage: Stage) -> bool:
 
 
 def _other_steps(group: list[Stage]) -> Iterator[Change]:
-    first = group[0]
-    if first.kind == "reduce":
-        for other in {"sum", "max", "min"} - {first.step}:
-            detail = f"{formula(first)} is a {other} in the kernel"
+    last = group[-1]
+    if last.kind == "reduce":
+        for other in {"sum", "max", "min"} - {last.step}:
+            detail = f"{formula(last)} is a {other} in the kernel"
             yield at(group, lambda s, other=other: s.but(step=other), detail, 5)
-    for other in _OTHERS.get(first.step, ()) if first.kind == "map" else ():
-        is_inverted = other in ("mul", "div") and _is_scale(first)  # a wrong scale
-        if other != first.step and not is_inverted:
-            detail = f"the kernel has {formula(first.but(step=other))} for {formula(first)}"
+    for other in _OTHERS.get(last.step, ()) if last.kind == "map" else ():
+        is_inverted = other in ("mul", "div") and _is_scale(last)  # a wrong scale
+        if other != last.step and not is_inverted:
+            detail = f"the kernel has {formula(last.but(step=other))} for {formula(last)}"
             rarity = 1.5 if other in ACTIVATIONS else 3
             yield at(group, lambda s, other=other: s.but(step=other), detail, rarity)
-    if first.is_map("sub", "div", "pow"):
-        detail = f"the operands of {formula(first)} are swapped"
+    if last.is_map("sub", "div", "pow"):
+        detail = f"the operands of {formula(last)} are swapped"
         yield at(group, lambda s: s.but(args=s.args[::-1]), detail, 3)
-    if first.is_map("gelu", "gelu_tanh"):
-        detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {formula(first)}"
+    if last.is_map("gelu", "gelu_tanh"):
+        detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {formula(last)}"
         yield at(group, lambda s: s.args[0] * apply("sigmoid", s.args[0] * _QUICK_GELU), detail, 2)
 
 
@@ -80,16 +80,16 @@ def _slope_of(step: str, slope: Stage) -> Stage:
 
 
 def _other_orders(group: list[Stage]) -> Iterator[Change]:
-    first = group[0]
-    for path in (path for path in paths_from(first, _LONGEST_MOVE) if len(path) > 1):
-        steps = followed(first, path)[:-1]
-        if any(stage.shape != first.shape for stage in steps) or steadied(steps[-1]):
+    last = group[-1]
+    for path in (path for path in paths_from(last, _LONGEST_MOVE) if len(path) > 1):
+        steps = followed(last, path)[:-1]
+        if any(stage.shape != last.shape for stage in steps) or steadied(steps[-1]):
             continue
         count = len(steps)
         orders = {(*range(1, count), 0), (count - 1, *range(count - 1))}
         for order in orders if len({_family(stage) for stage in steps}) > 1 else ():
             edit = partial(_reordered, path, order)
-            detail = f"the kernel has {formula(edit(first))} for {formula(first)}"
+            detail = f"the kernel has {formula(edit(last))} for {formula(last)}"
             yield at(group, edit, f"{detail}, with the steps in another order", 1.5 + 0.5 * count)
 
 
@@ -99,7 +99,7 @@ def _family(stage: Stage) -> str:
 
 
 def _reordered(path: Path, order: tuple[int, ...], stage: Stage) -> Stage:
-    """`order` lists the steps from the last to the first."""
+    """`order` lists the steps from the last to the last."""
     *steps, result = followed(stage, path)
     result = broadcast(result, stage.shape)
     for turn in reversed(order):
@@ -117,7 +117,7 @@ def _other_inputs(sampled: SampledOutput) -> Iterator[Change]:
     for a, b in itertools.permutations(known.values(), 2):
         if a.shape != b.shape or a not in sampled.readers or a.size < 2:
             continue
-        origin = next((s.origin for s in sampled.readers[a]), None)
+        origin = sampled.first_use(a)
         yield Change(f"`{b.name}` is used in place of `{a.name}`", {a: lambda _, b=b: b}, 4, origin)
         if a.name < b.name and b in sampled.readers:
             swap: dict[Stage, Edit] = {a: lambda _, b=b: b, b: lambda _, a=a: a}

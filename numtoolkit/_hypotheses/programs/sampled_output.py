@@ -15,7 +15,7 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.pattern import Pattern, find_pattern
-from numtoolkit._program.stages import Stage, walk
+from numtoolkit._program.stages import Origin, Stage, walk
 from numtoolkit._program.structure import whole_numbers
 from numtoolkit._results.comparison import Comparison
 
@@ -116,7 +116,10 @@ class SampledOutput:
         return np.zeros(0) if known is None else np.asarray(known[1].value).astype(np.float64)
 
     def sites(self, wanted: Callable[[Stage], bool]) -> Iterator[list[Stage]]:
-        """The wanted stages singly, and together those that one line makes, as in a loop."""
+        """The wanted stages singly, and together those that one line makes, as in a loop.
+
+        A group is in order. Its last stage is the typical one: a first turn may start from zeros.
+        """
         groups = defaultdict(list)
         for stage in filter(wanted, self.stages):
             groups[stage.origin, stage.kind, stage.step].append(stage)
@@ -139,6 +142,9 @@ class SampledOutput:
             for arg in set(stage.args):
                 found[arg].append(stage)
         return found
+
+    def first_use(self, stage: Stage) -> Origin | None:
+        return next((reader.origin for reader in self.readers[stage]), None)
 
     @cached_property
     def carries_data(self) -> set[Stage]:

@@ -47,21 +47,21 @@ def sums_of(sampled: SampledOutput) -> Iterator[Terms]:
     kinds = ("reduce", "contract", "scatter")
     for group in sampled.sites(lambda s: s.kind in kinds and s in sampled.carries_data):
         first = group[0]
-        alike = [
-            s for s in group if s.args[0].shape == first.args[0].shape and s.axes == first.axes
-        ]
-        if len(alike) < len(group) or any(steadied(r) for r in sampled.readers[first]):
+        if any(steadied(reader) for reader in sampled.readers[first]):
             continue
-        for axis in (axis for axis in first.axes if first.args[0].shape[axis] > 1):
-            words = formula(first) + f" along its axis {axis}" * (len(first.axes) > 1)
-            terms = Terms(
-                dict.fromkeys(group, axis), first.args[0].shape[axis], words, first.origin
-            )
+        for place, axis in enumerate(first.axes):
+            length = first.args[0].shape[axis]
+            axes = {s: s.axes[place] for s in group if len(s.axes) == len(first.axes)}
+            axes = {s: own for s, own in axes.items() if s.args[0].shape[own] == length}
+            if length == 1 or len(axes) == 1 < len(group):
+                continue
+            which = f", along its axis of {length:,}," * (len(first.axes) > 1)
+            terms = Terms(axes, length, formula(first) + which, first.origin)
             singles += [terms] * (len(group) == 1 and first.kind == "reduce")
             yield terms
     for length in {terms.length for terms in singles}:
         together = [terms for terms in singles if terms.length == length]
-        if len({terms.origin for terms in together}) > 1:
+        if len(together) > 1:
             axes = {stage: axis for terms in together for stage, axis in terms.axes.items()}
             yield Terms(axes, length, "each sum", together[0].origin)
     for total, weights, _ in exponential_sums(sampled):
