@@ -100,7 +100,7 @@ class Variances:
     def compute(self, stage: Stage, args: list[Spread]) -> Spread:
         value = value_of(self.xp, stage, [arg.value for arg in args])
         result: Spread = getattr(self, f"_{stage.kind}")(stage, value, *args)
-        if result.variance is None or self.xp.isfinite(result.variance.sum()):
+        if result.variance is None or (self.xp is np and np.isfinite(result.variance.sum())):
             return result
         return self._mended(result)
 

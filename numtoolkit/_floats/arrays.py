@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -26,6 +27,11 @@ def namespace(*arrays: Array) -> Any:
 
             return jnp
     return np
+
+
+def is_traced(array: Array) -> bool:
+    """Whether JAX is compiling, so that the array has no values to look at."""
+    return namespace(array) is not np and isinstance(array, sys.modules["jax"].core.Tracer)
 
 
 def widen(array: Array, carrier: np.dtype[Any]) -> Array:

@@ -8,9 +8,9 @@ from numtoolkit._arithmetic.variance import Level, Spread
 from numtoolkit._engine.host.passes import collect, summarise_on_host
 from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.programs.boxes import around
+from numtoolkit._engine.programs.boxes import Box, around
 from numtoolkit._engine.programs.choices import following_orders, with_empty_rows_as_zeros
-from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.problem import ProgramProblem, work_of
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
@@ -27,21 +27,30 @@ _MANY_ROWS = 0.25  # the share of rows that shows at which level a kernel works
 
 def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
     problem = following_orders(problem if problem.is_on_gpu else problem.on_host)
-    return {output: check_output(problem, output) for output in problem.actual}
+    found: dict[str, OutputCheck] = {}
+
+    def work(output: str) -> int:
+        return (
+            work_of(stage := problem.stage_of(output), _sample(stage))
+            if problem.actual[output].size
+            else 0
+        )
+
+    for output in sorted(problem.actual, key=work):
+        # A kernel has one precision throughout, so what one output needed is not tried again.
+        least = max((one.level for one in found.values() if not one.outside), default=Level.WORKING)
+        # No budget tells a float8 sum that is promoted in time from one that never is.
+        unit = replayed_product(problem, output, any_type=False)
+        held = problem.but(promotes_float8=False) if unit and unit.cause else problem
+        found[output] = replace(_at_tightest_level(held, output, least), unit=unit)
+    return {output: found[output] for output in problem.actual}
 
 
-def check_output(problem: ProgramProblem, output: str) -> OutputCheck:
-    # No budget tells a float8 sum that is promoted in time from one that never is.
-    unit = replayed_product(problem, output, any_type=False)
-    if unit is not None and unit.cause:
-        problem = problem.but(promotes_float8=False)
-    return replace(_at_tightest_level(problem, output), unit=unit)
-
-
-def _at_tightest_level(problem: ProgramProblem, output: str) -> OutputCheck:
+def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> OutputCheck:
     stage = problem.stage_of(output)
     levels = problem.levels(stage)
-    for level in levels[_first_likely(problem, output, stage, levels) :]:
+    open_levels = levels[sum(level <= least for level in levels) - 1 :]
+    for level in open_levels[_first_likely(problem, output, stage, open_levels) :]:
         errors = compare_at(problem, output, stage, level)
         if not errors._summary.outside:
             break
@@ -62,14 +71,18 @@ def _at_tightest_level(problem: ProgramProblem, output: str) -> OutputCheck:
     return OutputCheck(level, errors, is_empty and not _meets_float32(problem, output, errors))
 
 
+def _sample(stage: Stage) -> Box:
+    return around(stage.shape, [length // 2 for length in stage.shape], _SAMPLE)
+
+
 def _first_likely(problem: ProgramProblem, output: str, stage: Stage, levels: list[Level]) -> int:
     """A level that a sample fails is not worth a whole pass."""
     if stage.size <= 4 * _SAMPLE:
         return 0
-    box = around(stage.shape, [length // 2 for length in stage.shape], _SAMPLE)
+    box = _sample(stage)
     for place, level in enumerate(levels[:-1]):
         sample = problem.as_formula(output, problem.spread(stage, level, box), box)
-        if not summarise_on_host(sample).outside:
+        if not summarise_on_host(sample.on_host()).outside:
             return place
     return len(levels) - 1
 

@@ -59,7 +59,7 @@ def find(
         name, own = failing[0], outputs[failing[0]]
         about = replace(check, comparison=own.comparison, _output=name)
         with np.errstate(all="ignore"):
-            sampled = SampledOutput(problem, name, own.level, own.comparison)
+            sampled = SampledOutput(problem, name, own.level, own.comparison, case._problem)
             search = Search(sampled, deadline, favoured)
             found = search.run(PROGRAM_FAULTS[cause] for cause in causes)
             rest = {other: outputs[other].comparison for other in failing[1:]}

@@ -208,7 +208,7 @@ def on_the_whole(
     problem, root = sampled.problem, candidate.root
     if output != sampled.output:
         root = candidate.change.applied_to(problem.stage_of(output))
-    spread = problem.spread(root, _widest(sampled))
+    spread = sampled.on_device.spread(root, _widest(sampled))
     spread = _allowing(part_of_formula(before, "@bound"), spread, candidate.change)
     return measure(problem.as_formula(output, spread), root.shape)
 

@@ -18,10 +18,10 @@ from numtoolkit._arithmetic.variance import (
     Variances,
     scaled_products,
 )
-from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.main_pass import DEVICE_VARIABLE
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.programs.boxes import Box, slices, whole
+from numtoolkit._engine.programs.boxes import Box, demands, slices, volume, whole
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
@@ -35,7 +35,7 @@ from numtoolkit._program.stages import Stage, walk
 from numtoolkit._program.structure import is_held_by, whole_numbers
 
 _WITHIN = Node("within", (Node("input", name="@value"), Node("input", name="@bound")))
-_WORTH_A_GPU = 1 << 27  # elements over all stages; below it, compiling takes longer than the CPU
+_WORTH_A_GPU = 1 << 25  # elements over all stages; below it, compiling takes longer than the CPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +110,13 @@ class ProgramProblem:
     @cached_property
     def is_on_gpu(self) -> bool:
         choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
-        is_large = sum(stage.size for stage in self.program.stages) >= _WORTH_A_GPU
+        is_large = (
+            sum(s.size for s in self.program.stages if s.kind != "arrange") >= 4 * _WORTH_A_GPU
+        )
         is_there = any(map(is_resident, self.inputs.values()))
-        return choice == "gpu" or (choice != "cpu" and is_large and is_there)
+        formats = (stage.format for stage in self.program.stages if stage.format is not None)
+        is_chosen = choice == "gpu" or (choice != "cpu" and is_large and is_there)
+        return is_chosen and all(map(suits_xla, formats))
 
     @cached_property
     def on_host(self) -> "ProgramProblem":
@@ -131,8 +135,9 @@ class ProgramProblem:
         )
 
     def spread(self, stage: Stage, level: Level, box: Box | None = None) -> Spread:
-        """The value and variance of a stage. A part of one is computed on the CPU."""
-        stages, on_gpu = walk([stage]), box is None and self.is_on_gpu
+        """The value and variance of a stage, or of a box of it."""
+        stages = walk([stage])
+        on_gpu = self.is_on_gpu and (box is None or work_of(stage, box) >= _WORTH_A_GPU)
         precision = Precision(self.working, self.storage, level, self.promotes_float8)
         xp = load_jax().numpy if on_gpu else np
         arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
@@ -158,6 +163,12 @@ class ProgramProblem:
             Placed(actual, every, shape),
             {ACTUAL: self.printed_outputs[output]} if output in self.printed_outputs else {},
         )
+
+
+def work_of(stage: Stage, box: Box) -> int:
+    """The elements that must be made for a box of a stage."""
+    asked = demands(stage, box, lambda *_: False)
+    return sum(volume(part) for one, part in asked.items() if one.kind != "arrange")
 
 
 def bound_of(spread: Spread, fmt: Format) -> Array:

@@ -10,11 +10,13 @@ import numpy as np
 from numtoolkit._arithmetic.variance import Spread, Values, Variances
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, volume
+from numtoolkit._engine.programs.compiling import can_compile, run_compiled
 from numtoolkit._engine.programs.views import viewed
+from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array, widen
 from numtoolkit._program.stages import VIEWS, Stage
 
-_HOST_TILE, _DEVICE_TILE = 1 << 18, 1 << 26  # elements; on the host, what stays in a cache
+_HOST_TILE, _DEVICE_TILE = 1 << 18, 1 << 25  # elements; on the host, what stays in a cache
 _FEWEST_ROWS = 64  # of a tile of a product, below which BLAS only waits for memory
 _FLOAT64 = np.dtype(np.float64)
 
@@ -25,6 +27,7 @@ class Evaluator:
     arithmetic: Values | Variances = field(default_factory=Values)
     known: dict[Stage, tuple[Box, Spread]] = field(default_factory=dict)
     tile: int | None = None
+    is_outermost: bool = True  # only one loop over tiles is shared among threads
 
     @property
     def _limit(self) -> int:
@@ -69,7 +72,25 @@ class Evaluator:
             small = self._worth_keeping(asked, set(asked) - {root})
             if (ahead := self._with(small or self._operands(root, asked), asked)) is not self:
                 return ahead._evaluate(root, box)
+        if isinstance(self.arithmetic, Variances) and self.arithmetic.xp is not np:
+            return self._on_device(asked, self.arithmetic)
         return self._run(asked, dict(self.known))
+
+    def _on_device(self, asked: Mapping[Stage, Box], arithmetic: Variances) -> Spread:
+        given = {
+            stage: self._run({stage: box}, dict(self.known))
+            for stage, box in asked.items()
+            if self._is_known(stage, box) or not (stage.args or stage.kind == "number")
+        }
+
+        def run(values: list[Spread]) -> Spread:
+            known = {stage: (asked[stage], x) for stage, x in zip(given, values, strict=True)}
+            return replace(self, known=known)._run(asked, dict(known))
+
+        todo = [stage for stage in asked if stage not in given]
+        if not (given and todo and can_compile(todo, arithmetic.whole)):
+            return run(list(given.values()))
+        return run_compiled(run, asked, given, arithmetic.precision)
 
     def _operands(self, root: Stage, asked: Mapping[Stage, Box]) -> list[Stage]:
         return [arg for arg in root.args if arg in asked and arg.args]
@@ -122,10 +143,11 @@ class Evaluator:
     def _in_tiles(self, root: Stage, box: Box, cut: "_Cut") -> Spread:
         ahead, along = self._with(list(cut.shared), cut.shared), box[cut.axis]
         step = math.ceil(len(along) / cut.tiles)
-        parts = [
-            ahead._evaluate(root, boxes.with_part(box, cut.axis, along[start : start + step]))
-            for start in range(0, len(along), step)
-        ]
+        starts = range(0, len(along), step)
+        tiles = [boxes.with_part(box, cut.axis, along[start : start + step]) for start in starts]
+        workers = host_workers() if self.is_outermost and self.arithmetic.xp is np else 1
+        inner = replace(ahead, is_outermost=self.is_outermost and len(tiles) < 3)
+        parts = list(in_order(lambda tile: inner._evaluate(root, tile), tiles, workers))
         joined = Stage("concatenate", (), root.shape, axes=(cut.axis,))
         return viewed(self.arithmetic.xp, joined, box, parts, [])
 

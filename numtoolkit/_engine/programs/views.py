@@ -8,7 +8,7 @@ from numtoolkit._arithmetic.tensor_values import gathered
 from numtoolkit._arithmetic.variance import UNKNOWN, Spread
 from numtoolkit._engine.programs.boxes import Box, lengths, reshape_picks
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array, total
+from numtoolkit._floats.arrays import Array, is_traced, total
 from numtoolkit._program.stages import NEW, Stage
 from numtoolkit._program.structure import sources_of, unviewed
 
@@ -49,7 +49,7 @@ def _gather(xp: Any, stage: Stage, x: Spread, index: Spread, held: range) -> Spr
     if order.kind == "positions" and index.value.size == index.value.shape[stage.axis] == len(held):
         return x  # a slice, which the operand's box has made
     picks = index.value.astype(np.int64) - held.start
-    if picks.size and not (picks.min() >= 0 and picks.max() < len(held)):
+    if picks.size and not is_traced(picks) and not (picks.min() >= 0 and picks.max() < len(held)):
         stray = int(picks.min() if picks.min() < 0 else picks.max()) + held.start
         raise InputError(
             f"The index {stray} is out of range for a length of {stage.args[0].shape[stage.axis]} "

@@ -67,9 +67,15 @@ class Part:
 
 class SampledOutput:
     def __init__(
-        self, problem: ProgramProblem, output: str, level: Level, errors: Comparison
+        self,
+        problem: ProgramProblem,
+        output: str,
+        level: Level,
+        errors: Comparison,
+        on_device: ProgramProblem | None = None,
     ) -> None:
         self.problem, self.output, self.level, self.errors = problem, output, level, errors
+        self.on_device = on_device or problem  # for passes over the whole
         self.root = problem.stage_of(output)
         self.stages = walk([self.root])
         self.whole = whole_numbers(self.stages)

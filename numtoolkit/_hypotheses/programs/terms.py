@@ -56,7 +56,8 @@ def sums_of(sampled: SampledOutput) -> Iterator[Terms]:
             if length == 1 or len(axes) == 1 < len(group):
                 continue
             which = f", along its axis of {length:,}," * (len(first.axes) > 1)
-            terms = Terms(axes, length, formula(first) + which, first.origin)
+            words = f"{formula(first)}{', like the others of its line,' * (len(axes) > 1)}{which}"
+            terms = Terms(axes, length, words, first.origin)
             singles += [terms] * (len(group) == 1 and first.kind == "reduce")
             yield terms
     for length in {terms.length for terms in singles}:

@@ -87,6 +87,16 @@ def _convolution_backward(
     return [of_x, of_weight, build.reduce("sum", grad, others, keep=False)]
 
 
+def _group_norm(x: Stage, weight: Any, bias: Any, *sizes: Any) -> tuple[Stage, Stage, Stage]:
+    batch, _, _, groups, eps = sizes
+    rows = build.reshape(x, (batch, groups, x.size // max(batch * groups, 1)))
+    mean, scale = composites.mean(rows, 2), apply("rsqrt", composites.variance(rows, 2) + eps)
+    out = build.reshape((rows - mean) * scale, x.shape)
+    out = out if weight is None else out * build.along(weight, 1, x.ndim)
+    out = out if bias is None else out + build.along(bias, 1, x.ndim)
+    return out, build.squeeze(mean, 2), build.squeeze(scale, 2)
+
+
 def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
@@ -106,6 +116,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_scaled_mm": _scaled_mm,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
+    "native_group_norm": _group_norm,
     "_softmax": lambda x, dim, half_to_float: composites.softmax(x, dim),
     "_safe_softmax": lambda x, dim, dtype=None: composites.softmax(x, dim, guarded=True),
     "_log_softmax": lambda x, dim, half_to_float: composites.log_softmax(x, dim),
