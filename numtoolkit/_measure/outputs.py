@@ -39,11 +39,15 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
     for output in sorted(problem.actual, key=work):
         # A kernel has one precision throughout, so what one output needed is not tried again.
         least = max((one.level for one in found.values() if not one.outside), default=Level.WORKING)
-        # No budget tells a float8 sum that is promoted in time from one that never is.
-        unit = replayed_product(problem, output, any_type=False)
-        held = problem.but(promotes_float8=False) if unit and unit.cause else problem
-        found[output] = replace(_at_tightest_level(held, output, least), unit=unit)
+        found[output] = check_output(problem, output, least)
     return {output: found[output] for output in problem.actual}
+
+
+def check_output(problem: ProgramProblem, output: str, least: Level = Level.WORKING) -> OutputCheck:
+    # No budget tells a float8 sum that is promoted in time from one that never is.
+    unit = replayed_product(problem, output, any_type=False)
+    held = problem.but(promotes_float8=False) if unit and unit.cause else problem
+    return replace(_at_tightest_level(held, output, least), unit=unit)
 
 
 def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> OutputCheck:
