@@ -59,7 +59,7 @@ class Precision:
     working: Format
     storage: Format | None  # the case's 16-bit type, if it has one
     level: Level = Level.WORKING
-    promotes_float8: bool = True  # False withdraws the allowance for a narrow matrix unit
+    float8_loss: float = 1.0  # of a narrow matrix unit; 1 is that of a sum promoted in time
 
 
 @dataclass(frozen=True, eq=False)
@@ -305,9 +305,9 @@ class Variances:
             operand_type = operand_format(stage)
             if storage is not None or (operand_type and TF32.holds(operand_type)):
                 parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
-            is_float8 = operand_type is not None and operand_type.dtype.itemsize == 1
-            if is_float8 and self.precision.promotes_float8:
-                parts.append((magnitude * 2.0**-12) ** 2)  # and keep few bits of float8 sums
+            if operand_type is not None and operand_type.dtype.itemsize == 1:
+                kept = 2.0**-12 * self.precision.float8_loss  # and keep few bits of float8 sums
+                parts.append((magnitude * kept) ** 2)
         if stage.format is not None:
             parts.append(
                 self._narrow_total(stage.format, count, value, over(a.value**2, b.value**2))

@@ -46,7 +46,7 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
 def check_output(problem: ProgramProblem, output: str, least: Level = Level.WORKING) -> OutputCheck:
     # No budget tells a float8 sum that is promoted in time from one that never is.
     unit = replayed_product(problem, output, any_type=False)
-    held = problem.but(promotes_float8=False) if unit and unit.cause else problem
+    held = problem.but(float8_loss=0.0) if unit and unit.cause else problem
     return replace(_at_tightest_level(held, output, least), unit=unit)
 
 

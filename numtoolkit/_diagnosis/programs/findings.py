@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._arithmetic.schedules import HEALTHY_RUN
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._diagnosis import findings
@@ -15,7 +16,7 @@ from numtoolkit._diagnosis.programs.search import Candidate, Search, on_the_whol
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._faults.programs import PROGRAM_FAULTS
 from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, SampledOutput
-from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._measure.outputs import compare_at
 from numtoolkit._measure.program_products import replayed_product, the_product
 from numtoolkit._program.program import SINGLE
 from numtoolkit._results.check import Check
@@ -44,7 +45,7 @@ def find(
             match = replayed_product(case._problem, name, any_type=True)
         if match is not None and (finding := _of_unit(case, own, match, is_only)):
             yield finding
-            if not (name in failing and has_gross_errors(own.comparison._problem)):
+            if name in failing and _accounts_for_all(case, name, match):
                 failing = [other for other in failing if other != name]
     if not check.outside:
         yield _healthy(case, check)
@@ -73,6 +74,13 @@ def find(
             timed_out=search.timed_out,
             output=None if name == SINGLE else name,
         )
+
+
+def _accounts_for_all(case: FunctionCase, output: str, match: UnitMatch) -> bool:
+    """The replay saw only a sample. The rest must be no worse than such a sum can be."""
+    problem = case._problem.but(float8_loss=max(match.run / HEALTHY_RUN, 1))
+    errors = compare_at(problem, output, problem.stage_of(output), Level.DECLARED)
+    return not errors._summary.outside
 
 
 def _of_unit(

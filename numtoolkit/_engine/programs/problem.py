@@ -44,7 +44,7 @@ class ProgramProblem:
     inputs: Mapping[str, Array]
     actual: Mapping[str, Array]  # for some or all of the program's outputs
     accumulate: Format | None = None
-    promotes_float8: bool = True
+    float8_loss: float = 1.0
     # For tensors that were read from too few digits.
     printed_inputs: Mapping[str, Uncertainty] = field(default_factory=dict)
     printed_outputs: Mapping[str, Uncertainty] = field(default_factory=dict)
@@ -138,7 +138,7 @@ class ProgramProblem:
         """The value and variance of a stage, or of a box of it."""
         stages = walk([stage])
         on_gpu = self.is_on_gpu and (box is None or work_of(stage, box) >= _WORTH_A_GPU)
-        precision = Precision(self.working, self.storage, level, self.promotes_float8)
+        precision = Precision(self.working, self.storage, level, self.float8_loss)
         xp = load_jax().numpy if on_gpu else np
         arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
         arithmetic = replace(arithmetic, printed=self.printed_inputs)

@@ -1,0 +1,102 @@
+"""Programs of stages, in tiles, against mpmath and against themselves untiled."""
+
+import mpmath
+import numpy as np
+import pytest
+
+from numtoolkit._arithmetic.variance import Level, Precision, Values, Variances
+from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._floats.formats import FLOAT16, FLOAT32
+from numtoolkit._measure.outputs import check_outputs
+from numtoolkit._program import build, composites
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import apply, given, walk
+from numtoolkit._program.structure import whole_numbers
+
+SHAPES = {"q": (2, 9, 4), "k": (2, 4, 11), "v": (2, 11, 3)}
+RANDOM = np.random.default_rng(0)
+INPUTS = {name: RANDOM.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
+Q, K, V = (given(name, shape, FLOAT32) for name, shape in SHAPES.items())
+ATTENTION = composites.matmul(composites.softmax(composites.matmul(Q, K), -1), V)
+
+
+def by_mpmath():
+    out = np.zeros(ATTENTION.shape)
+    with mpmath.workdps(40):
+        for batch in range(2):
+            q, k, v = (mpmath.matrix(INPUTS[name][batch].tolist()) for name in "qkv")
+            weights = (q * k).apply(mpmath.exp)
+            for row in range(weights.rows):
+                out[batch, row] = list(weights[row, :] * v / mpmath.fsum(weights[row, :]))
+    return out
+
+
+@pytest.mark.parametrize("tile", [None, 60, 12])
+def test_product_softmax_product_in_tiles(tile):
+    value = Evaluator(INPUTS, Values(), tile=tile)(ATTENTION).value
+    np.testing.assert_allclose(value, by_mpmath(), rtol=1e-13, atol=1e-15)
+
+
+def test_a_hand_built_program_is_judged_in_tiles(monkeypatch):
+    monkeypatch.setattr("numtoolkit._engine.programs.tiling._HOST_TILE", 24)
+    right = by_mpmath().astype(np.float32)
+    wrong = right.copy()
+    wrong[1, 8, 2] += 1e-4
+    program = Program({"right": ATTENTION, "wrong": ATTENTION})
+    found = check_outputs(ProgramProblem(program, INPUTS, {"right": right, "wrong": wrong}))
+    assert (found["right"].outside, found["wrong"].outside) == (0, 1)
+
+
+def test_a_chain_of_ten_thousand_steps():
+    x = stage = given("x", (3,), FLOAT32)
+    for _ in range(5000):
+        stage = -(stage + x)
+    values = np.float32([1, 2, 3])
+    problem = ProgramProblem(Program({"": stage + x}).tidied(), {"x": values}, {"": 2 * values})
+    assert not check_outputs(problem)[""].outside
+
+
+def random_views(random):
+    """A stage made by a few views and sums, and the same in NumPy."""
+    array = random.standard_normal((4, 6, 5)).astype(np.float32)
+    stage, value = given("x", array.shape, FLOAT32), array.astype(np.float64)
+    for _ in range(5):
+        axis = int(random.integers(value.ndim))
+        picks, ends = random.integers(value.shape[axis], size=4), [(0, 0)] * value.ndim
+        ends[axis] = 1, 2
+        stage, value = [
+            (build.transpose(stage, axis, -1), value.swapaxes(axis, -1)),
+            (build.reshape(stage, value.shape[::-1]), value.reshape(value.shape[::-1])),
+            (build.take(stage, picks, axis), value.take(picks, axis)),
+            (build.pad(stage, axis, 1, 2), np.pad(value, ends)),
+            (build.scan("sum", stage, axis), value.cumsum(axis)),
+            (stage - build.reduce("max", stage, axis), value - value.max(axis, keepdims=True)),
+        ][random.integers(6)]
+    return array, stage, value
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_box_in_any_tiles_is_that_part_of_the_whole(seed):
+    random = np.random.default_rng(seed)
+    array, stage, value = random_views(random)
+    starts = [int(random.integers(length)) for length in value.shape]
+    box = tuple(range(start, length) for start, length in zip(starts, value.shape, strict=True))
+    found = Evaluator({"x": array}, Values(), tile=int(random.integers(4, 60)))(stage, box).value
+    np.testing.assert_allclose(found, value[np.ix_(*box)], rtol=1e-12, atol=1e-12)
+
+
+def test_compiled_tiles_give_the_hosts_values_and_variances():
+    precision = Precision(FLOAT32, FLOAT16, Level.OPERANDS)
+    for factor in (2, 3):  # the second must not get the first's compiled program
+        causal = apply("where", build.positions(11) > build.positions(9, 0, 2), -np.inf, 0)
+        scores = composites.matmul(Q, K) * factor + causal
+        stage = composites.matmul(composites.softmax(scores, -1), V)
+        whole = whole_numbers(walk([stage]))
+        host = Evaluator(INPUTS, Variances(precision, whole, ()))(stage)
+        with own_jax_settings():
+            device = Evaluator(INPUTS, Variances(precision, whole, (), load_jax().numpy), tile=99)
+            found = device(stage).each(np.asarray)
+        np.testing.assert_allclose(found.value, host.value, rtol=1e-12)
+        np.testing.assert_allclose(found.variance, host.variance, rtol=1e-9)
