@@ -2,10 +2,12 @@
 PYTHON ?= python3
 EXTRAS ?=
 BIN := .venv/bin
+NEWEST := .venv-newest
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 comma := ,
 WITH := $(if $(EXTRAS),$(comma)$(EXTRAS))
 
-.PHONY: demo lab test lint
+.PHONY: demo lab test test-newest lint
 
 # The command exits with 1 because the bundled kernel is imprecise, so go by the report.
 demo: .venv/installed-onnx$(WITH)
@@ -17,7 +19,15 @@ lab: .venv/installed-onnx$(WITH)
 	$(BIN)/jupyter lab --allow-root notebooks
 
 test: .venv/installed-test$(WITH)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python $(PYTEST)
+
+# The core, without PyTorch, on the newest Python. JAX comes from pip, as conda-forge's lags behind.
+test-newest:
+	rm -rf $(NEWEST)
+	micromamba create --quiet --yes --prefix ./$(NEWEST) --override-channels -c conda-forge python pip
+	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--editable . gfloat mpmath pytest pytest-xdist safetensors
+	$(NEWEST)/bin/python $(PYTEST) $(addprefix tests/,case engine files floats measure ops)
 
 lint: .venv/installed-test$(WITH)
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -42,8 +42,8 @@ class Destination:
                 "be whole numbers, counted in elements."
             ) from None
         buffers = native(as_tensor(before, "before")), native(as_tensor(after, "after"))
-        for name, value in zip(self.__annotations__, (*buffers, *view), strict=True):
-            object.__setattr__(self, name, value)
+        for field, value in zip(fields(self), (*buffers, *view), strict=True):
+            object.__setattr__(self, field.name, value)
         self._validate()
 
     def _validate(self) -> None:

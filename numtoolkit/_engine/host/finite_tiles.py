@@ -35,12 +35,12 @@ _LEAST_SQUARES = {True: 1e-24, False: 1e-280}
 def summarise_finite(
     store: Store, estimate: Pending | Estimate, stored: np.ndarray, so_far: Summary, first: int
 ) -> Summary | None:
-    """None for a tile with extreme values.
+    """None for a tile with extreme values, or with none.
 
     Maxima and worst elements that cannot beat those `so_far` are left out. `first` is the flat
     index at which the tile starts.
     """
-    if isinstance(estimate, Estimate) and estimate.is_unbounded:
+    if not stored.size or (isinstance(estimate, Estimate) and estimate.is_unbounded):
         return None
     for rough in (True, False):
         errors = TileErrors.of(store.format, stored, estimate.value, rough)

@@ -89,14 +89,14 @@ def _plain(printout: Printout) -> tuple[list[str], set[str]]:
     joined = " ".join([*tokens, ""]).encode()
     # Only a stretch without a space can be part of a token that is too long.
     stretch = _MAX_DIGITS // 2
-    may_be_long = any(
-        b" " not in joined[at : at + stretch] for at in range(0, len(joined), stretch)
-    )
-    if may_be_long and len(longest := max(tokens, key=len)) > _MAX_DIGITS:
+    spaces = (joined.find(b" ", at, at + stretch) for at in range(0, len(joined), stretch))
+    if -1 in spaces and len(longest := max(tokens, key=len)) > _MAX_DIGITS:
         raise InputError(f"{longest[:20]}... is too long for a number. Separate the values.")
+    if not joined.translate(None, _PLAIN):
+        return tokens, set()
     lowered = joined.lower()
     if not lowered.replace(b"inf ", b"").replace(b"nan ", b"").translate(None, _PLAIN):
-        return tokens if lowered == joined else lowered.decode().split(), set()
+        return lowered.decode().split(), set()
     pairs = [_split_suffix(token.lower()) for token in tokens]
     suffixes = {suffix for _, suffix in pairs}
     if _JULIA in suffixes or (printout.writer == "unknown" and printout.dtypes):
