@@ -251,7 +251,7 @@ class Budget:
             error = self.xp.minimum(additions, 2 * root) * largest_partial
         if carry.squares is not None:
             # A truncated total drifts as its partial sums wander, even if they end near zero.
-            norm, drift = carry.squares**0.5, count / 16 if node.truncates else 0
+            norm, drift = self.xp.sqrt(carry.squares), count / 16 if node.truncates else 0
             error = self.xp.minimum(error, 1.5 * root * size + (1.5 * root + drift) * norm)
         if node.step == "dot":
             error = error + carry.magnitude  # each product may be rounded

@@ -57,10 +57,14 @@ def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]
         rows = xp.concatenate([rows, filler], -1).reshape(*rows.shape[:-1], groups, group).prod(-1)
 
 
+def is_matrix_product(a: Array, b: Array, axes: tuple[int, ...]) -> bool:
+    return bool(a.ndim >= 3 and axes == (a.ndim - 1,) and a.shape[-2] == b.shape[-3] == 1)
+
+
 def contract(a: Array, b: Array, axes: tuple[int, ...]) -> Array:
     """The sum of `a * b`, as a real matrix product for operands shaped (M, 1, K) and (1, N, K)."""
     xp = namespace(a, b)
-    if not (a.ndim >= 3 and axes == (a.ndim - 1,) and a.shape[-2] == 1 and b.shape[-3] == 1):
+    if not is_matrix_product(a, b, axes):
         return (a * b).sum(axes, keepdims=True)
     left, right = a[..., 0, :], xp.swapaxes(b[..., 0, :, :], -1, -2)
     if left.dtype.itemsize > 8:

@@ -100,7 +100,7 @@ class Problem:
     def everything(self) -> Box:
         return tuple(slice(0, size) for size in self.shape)
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, Source]:
         """All that a pass reads."""
         used = {node.name: self.inputs[node.name] for node in self.formula.find("input")}

@@ -91,6 +91,8 @@ def _merged(problem: Problem) -> Problem:
 
     extents = [(lengths(source), source.shape) for source in placed.values()]
     runs = [list(run) for _, run in itertools.groupby(long, role)]
+    if len(runs) == len(problem.shape):
+        return problem
 
     def reshaped(source: Source) -> Placed:
         assert isinstance(source, Placed)

@@ -11,7 +11,7 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Budget, Estimate, Partial, may_cancel
 from numtoolkit._arithmetic.deferred import resolved
 from numtoolkit._arithmetic.evaluate import Frame
-from numtoolkit._arithmetic.exact import extreme_of
+from numtoolkit._arithmetic.exact import extreme_of, is_matrix_product
 from numtoolkit._arithmetic.floor import Floor
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._program.nodes import Node
@@ -98,6 +98,18 @@ class XlaFloor(Floor, XlaBudget):
 
     def finish(self, node: Node, carry: Partial, frame: Frame) -> Estimate:
         return resolved(super().finish(node, carry, frame))
+
+    def _magnitude(self, a: Array, b: Array, axes: Shape) -> Array:
+        """Cut to bfloat16, which can only lower it, and which tensor cores take fastest."""
+
+        def cut(operand: Array) -> Array:
+            bits = abs(operand.astype(np.float32)).view(np.uint32) >> 16
+            return bits.astype(np.uint16).view(jnp.bfloat16)
+
+        if not is_matrix_product(a, b, axes):
+            return super()._magnitude(a, b, axes)
+        left, right = cut(a)[..., 0, :], cut(b)[..., 0, :, :].mT
+        return jnp.matmul(left, right, preferred_element_type=np.float32)[..., None]
 
 
 def _is_consecutive(shape: Shape, axes: Shape) -> bool:
