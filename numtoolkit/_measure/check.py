@@ -13,7 +13,8 @@ from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
-from numtoolkit._measure.outputs import check_outputs, zeros_would_pass
+from numtoolkit._measure.outputs import check_outputs
+from numtoolkit._measure.plausibility import FEW_TELLING
 from numtoolkit._measure.products import Products
 from numtoolkit._program.nodes import Node
 from numtoolkit._results.check import Check
@@ -139,7 +140,9 @@ def _proves_nothing(case: Case, summary: Summary) -> bool:
         return bool(summary.size and problem.store.format.has_nan)
     if problem.working.precision >= FLOAT32.precision:
         return False
-    if not zeros_would_pass(problem):
+    zero = np.zeros((), problem.store.format.dtype)
+    zeros = summarise_problem(problem.but(actual=np.broadcast_to(zero, problem.output_shape)))
+    if zeros.outside > FEW_TELLING * (zeros.size - zeros.correctly_rounded):
         return False
     return bool(summarise_problem(problem.but(working=FLOAT32)).outside)
 

@@ -11,7 +11,7 @@ from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.choices import following_orders, with_empty_rows_as_zeros
-from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.problem import VALUE, ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
 from numtoolkit._floats.store import Store
@@ -47,7 +47,7 @@ class ProgramModels:
         if self._root.size > _PLANTED_ELEMENTS:
             self._box = boxes.around(shape, [length // 2 for length in shape], _PLANTED_ELEMENTS)
             self.some = self.whole.within(boxes.slices(self._box))
-        if not np.isnan(np.asarray(self.some.inputs["@value"])).any():
+        if not np.isnan(np.asarray(self.some.inputs[VALUE])).any():
             self._root = with_empty_rows_as_zeros(self._root)
         stages = walk([self._root])
         whole = whole_numbers(stages)
@@ -72,7 +72,7 @@ class ProgramModels:
         return np.asarray(self.some.store.round(self._values(root)))
 
     def faulty(self) -> Iterator[tuple[str, np.ndarray]]:
-        store, truth = self.some.store, np.asarray(self.some.inputs["@value"])
+        store, truth = self.some.store, np.asarray(self.some.inputs[VALUE])
         yield "an all-zero output", np.zeros_like(truth)
         if not store.format.is_integer:
             yield "every output 1% too large", store.round(truth * 1.01)

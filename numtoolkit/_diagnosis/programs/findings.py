@@ -54,7 +54,7 @@ def find(
     problem = case._problem.on_host
     if not any(problem.format_of(name).is_integer for name in failing):
         problem = following_orders(problem)
-    notes = _about_outputs(case, check)
+    notes = [*_about_outputs(case, check), *_about_opaque_steps(case)]
     favoured = (*case.allow, *filter(None, [case._bisected_for]))
     while failing:
         name, own = failing[0], outputs[failing[0]]
@@ -120,6 +120,14 @@ def _about_outputs(case: FunctionCase, check: Check) -> list[str]:
     return [f"Wrong: {listing(wrong)}." + f" Right: {listing(right)}." * bool(right)]
 
 
+def _about_opaque_steps(case: FunctionCase) -> Iterator[str]:
+    if names := sorted({stage.name for stage in case._program.stages if stage.kind == "opaque"}):
+        yield (
+            f"There is no rule for {listing(names)}: the library computed it in float64, its "
+            "budget comes from perturbing its inputs, and no cause is sought in or before it."
+        )
+
+
 def _healthy(case: FunctionCase, check: Check) -> Investigation:
     problem, outputs = case._problem, check._outputs.values()
     kernel = {
@@ -133,6 +141,7 @@ def _healthy(case: FunctionCase, check: Check) -> Investigation:
     matched = exact / sum(sizes) if sum(sizes) else 1.0
     return replace(
         findings.plain(check),
+        observations=tuple(_about_opaque_steps(case)),
         evidence=f"This is consistent with a kernel that {kernel}.",
         replay=matched,
         healthy_replay=matched,

@@ -12,6 +12,7 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Spread
 from numtoolkit._diagnosis.programs.fitting import fitted
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import slices
+from numtoolkit._engine.programs.problem import BOUND
 from numtoolkit._hypotheses.programs.change import Change, Fit, ProgramFault
 from numtoolkit._hypotheses.programs.sampled_output import FAR, SampledOutput, part_of_formula
 from numtoolkit._measure.compare import measure
@@ -27,7 +28,8 @@ _CAP, _EXACT = 1e4, 0.02  # squared deviations: the most and the least that an e
 _TIE = 1.0  # nats, as are the next three
 _BEYOND_CHANCE = 8.0  # that a model must gain over its rarity, as a thousand are tried
 _UNTELLING = 4.0  # zeros and NaN have many causes, so a fault that seldom gives them pays this
-_DECISIVE = 3.0  # of rarity, past which nothing can overtake a model that gives the bits
+_DECISIVE = 1.5  # of rarity, past which nothing can overtake a model that leaves only rounding
+_FAR_BETTER = 100  # times, in squared error
 _MOST_CONFIRMED = 8
 _LEAST_JUDGED = 0.5  # the share of the failures that a model must give values for
 # A proposal may not suit every stage, as when an index leaves its tensor.
@@ -128,12 +130,17 @@ class Search:
         )
 
     def _is_decisive(self, candidate: Candidate, value: np.ndarray) -> bool:
-        """Whether it takes gross errors down to the least that any model could leave."""
+        """Whether it takes large errors down to the least that any model could leave."""
         change, part = candidate.change, self.sampled.part
-        if change.fingerprint or change.reads_unknown_memory or not self.sampled.is_gross:
+        if change.fingerprint or change.reads_unknown_memory or part.is_blank:
             return False
-        is_tight = part.failing.sum() > _WORTH and (abs(part.residuals(value)) < 3).all()
-        return bool(is_tight and not part.is_blank and self._holds_elsewhere(candidate))
+        errors = part.residuals(value)
+        is_tight = abs(errors).max() < 4 and _FAR_BETTER * np.mean(errors**2) < np.mean(
+            part.unchanged**2
+        )
+        return bool(
+            is_tight and part.failing.sum() > _WORTH / 4 and self._holds_elsewhere(candidate)
+        )
 
     def _holds_elsewhere(self, candidate: Candidate) -> bool:
         for part in self.sampled.other_parts:
@@ -192,7 +199,7 @@ class Search:
         sampled, part = self.sampled, self.sampled.part
         spread = sampled.problem.spread(candidate.root, _widest(sampled), part.box)
         spread = _allowing(
-            part_of_formula(sampled.errors, "@bound")[slices(part.box)], spread, candidate.change
+            part_of_formula(sampled.errors, BOUND)[slices(part.box)], spread, candidate.change
         )
         errors = part.residuals(spread.value, part.deviation_of(spread))
         if np.mean(errors**2) > _ROUNDING**2 + 8 / errors.size:
@@ -209,7 +216,7 @@ def on_the_whole(
     if output != sampled.output:
         root = candidate.change.applied_to(problem.stage_of(output))
     spread = sampled.on_device.spread(root, _widest(sampled))
-    spread = _allowing(part_of_formula(before, "@bound"), spread, candidate.change)
+    spread = _allowing(part_of_formula(before, BOUND), spread, candidate.change)
     return measure(problem.as_formula(output, spread), root.shape)
 
 

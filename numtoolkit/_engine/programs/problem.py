@@ -34,7 +34,8 @@ from numtoolkit._program.program import Program
 from numtoolkit._program.stages import Stage, walk
 from numtoolkit._program.structure import is_held_by, whole_numbers
 
-_WITHIN = Node("within", (Node("input", name="@value"), Node("input", name="@bound")))
+VALUE, BOUND = "@value", "@bound"  # the inputs of the formula by which an output is judged
+_WITHIN = Node("within", (Node("input", name=VALUE), Node("input", name=BOUND)))
 _WORTH_A_GPU = 1 << 25  # elements over all stages; below it, compiling takes longer than the CPU
 
 
@@ -152,7 +153,7 @@ class ProgramProblem:
             actual = actual[slices(box)]
         shape, every = tuple(actual.shape), tuple(range(actual.ndim))
         with own_jax_settings() if is_resident(spread.value) else np.errstate(all="ignore"):
-            parts = {"@value": spread.value, "@bound": bound_of(spread, fmt)}
+            parts = {VALUE: spread.value, BOUND: bound_of(spread, fmt)}
         return Problem(
             _WITHIN,
             {name: Placed(part, every, shape) for name, part in parts.items()},

@@ -10,7 +10,7 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, Level, Spread, Values
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
-from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.problem import VALUE, ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.rounding import spacing
@@ -199,7 +199,7 @@ class SampledOutput:
     @cached_property
     def truth(self) -> np.ndarray:
         """The whole output's."""
-        return part_of_formula(self.errors, "@value")
+        return part_of_formula(self.errors, VALUE)
 
 
 def part_of_formula(errors: Comparison, name: str) -> np.ndarray:
