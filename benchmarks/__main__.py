@@ -15,6 +15,7 @@ NAMES = (
     "command",
     "triage",
     "investigation",
+    "model",
     "explorer",
     "causes",
     "miopen_lines",

@@ -248,7 +248,7 @@ class Case:
 
     @classmethod
     def from_onnx(cls, folder: str | os.PathLike[str]) -> "Case":
-        """The case in a one-node ONNX test folder, with the stored output as `expected`."""
+        """The case in an ONNX test folder, with the stored output as `expected`."""
         from numtoolkit._vendors.onnx_folder import case_arguments
 
         return cls(**case_arguments(checked_path(folder)))

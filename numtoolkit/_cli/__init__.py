@@ -10,10 +10,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from numtoolkit._cli import bisect, compare, investigate, triage
+from numtoolkit._cli import bisect, compare, investigate, locate, triage
 from numtoolkit._errors import InputError
 
-_COMMANDS = {"investigate": investigate, "compare": compare, "bisect": bisect, "triage": triage}
+_COMMANDS = {
+    "investigate": investigate,
+    "compare": compare,
+    "bisect": bisect,
+    "triage": triage,
+    "locate": locate,
+}
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143
 
 

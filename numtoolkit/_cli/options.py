@@ -97,9 +97,9 @@ def case_from(args: argparse.Namespace) -> Case:
     }
     if args.tolerance is not None:
         changes["tolerance"] = _value(args.tolerance)
-    files = _pairs("--input", args.input, "x=x.npy")
+    files = pairs("--input", args.input, "x=x.npy")
     inputs = {name: tensor_files.load_tensor(file) for name, file in files.items()}
-    params = {key: _value(text) for key, text in _pairs("--param", args.param, "axis=0").items()}
+    params = {key: _value(text) for key, text in pairs("--param", args.param, "axis=0").items()}
 
     changes |= {"inputs": inputs, "params": params}
     if args.case is None:
@@ -142,20 +142,22 @@ def _output_files(args: argparse.Namespace, role: str) -> str | dict[str, str] |
     groups = getattr(args, role) or []
     words = [word for group in groups for word in group]
     if any(map(_is_named, words)) or len(words) > len(groups):
-        return _pairs(f"--{role}", words, "q=dq.npy k=dk.npy")
+        return pairs(f"--{role}", words, "q=dq.npy k=dk.npy")
     return words[-1] if words else None
 
 
-def _pairs(option: str, arguments: list[str], example: str) -> dict[str, str]:
-    pairs = {}
+def pairs(
+    option: str, arguments: list[str], example: str, any_name: bool = False
+) -> dict[str, str]:
+    found = {}
     for argument in arguments:
-        name, _, text = argument.partition("=")
-        if not _NAMED.match(argument):
+        name, equals, text = argument.partition("=")
+        if not (_NAMED.match(argument) or (any_name and name and equals)):
             raise InputError(f"{option} {argument} has no name. Write it like {option} {example}.")
-        if name in pairs:
+        if name in found:
             raise InputError(f"{option} gives {name} twice. Keep one.")
-        pairs[name] = text
-    return pairs
+        found[name] = text
+    return found
 
 
 def _value(text: str) -> Any:

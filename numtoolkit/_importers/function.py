@@ -17,6 +17,7 @@ from numtoolkit._program.program import Listing, Program
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' stages by name.
 _IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "own_ops"}
+_IMPORTERS["onnx"] = "onnx"
 
 
 class Absent:

@@ -1,5 +1,6 @@
 """Judge a model's parts one by one, and gather what is found. Nothing here knows a library."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,7 @@ from numtoolkit._diagnosis.investigate import check_allowing
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import around
 from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._errors import InputError
-from numtoolkit._importers.function import Function
+from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.result import Culprit, Located, Row
@@ -24,7 +24,7 @@ from numtoolkit._program.stages import Stage, walk
 from numtoolkit._wording import sentence
 
 GRADIENT = "gradient"
-_JUDGED_WHOLE = 1 << 23  # elements over all stages; a part with more is sampled first
+_JUDGED_WHOLE = 1 << 21  # elements over all stages; a part with more is sampled first
 _PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a stage
 _RUN = 512  # elements in each run of a sample
 _SECONDS_FOR_CAUSES = 40.0  # shared among the culprits
@@ -126,12 +126,10 @@ class Judge:
 
 
 def _case_of(part: Part, allow: Sequence[str]) -> Case:
-    def stand_in(**_: Any) -> None:
-        raise InputError(f"The case of {part.name!r} holds for tensors of its own shapes only.")
-
-    stand_in.__name__, is_backward = part.kind, part.about == GRADIENT
-    call = Tracing(stand_in, part.inputs, {}, structure=dict.fromkeys(part.actual, True))
-    function = Function(stand_in, "numpy", is_backward, Trace(part.program, call))
+    """With the program and not the code, so that it keeps no model alive."""
+    code = Absent(part.kind, inspect.Signature())
+    call = Tracing(code, part.inputs, {}, structure=dict.fromkeys(part.actual, True))
+    function = Function(code, "numpy", part.about == GRADIENT, Trace(part.program, call))
     return Case(function, part.inputs, dict(part.actual), allow=allow)
 
 

@@ -49,6 +49,16 @@ def variance(x: Stage, axes: Axes = None, keep: bool = True, correction: float =
     return squares / max(count - correction, 0)
 
 
+def batch_norm(
+    x: Stage, scale: Stage | None, bias: Stage | None, mean: Stage, variance: Stage, eps: float
+) -> Stage:
+    """With stored statistics. Kernels fold the mean into the bias, and so lose digits near it."""
+    factor = apply("rsqrt", variance + eps)
+    factor = factor if scale is None else factor * scale
+    result: Stage = x * factor + (-(mean * factor) if bias is None else bias - mean * factor)
+    return result
+
+
 def power(x: Operand, exponent: Operand) -> Stage:
     """`pow`, by the plainer steps that kernels use for the usual exponents."""
     if isinstance(exponent, Stage):

@@ -12,7 +12,9 @@ from numtoolkit._files import onnx_tensor
 from numtoolkit._files.buffers import contents, damaged, listing, naming
 from numtoolkit._files.layout import holds_bits_of, retyped
 from numtoolkit._floats.formats import BFLOAT16, format_of
-from numtoolkit._vendors.onnx_ops import Node, op_arguments
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.onnx.graph import Graph
+from numtoolkit._vendors.onnx_ops import OPERATORS, Node, op_arguments
 
 _DEFAULT_TOLERANCE = {"rtol": 1e-3, "atol": 1e-7}
 _LEAST_BFLOAT16_RTOL = 2.0**-6  # ONNX's runner raises any smaller one to this
@@ -23,13 +25,13 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
     root, data_set = _locate(Path(folder))
     with naming(root / "model.onnx"):
         model = onnx_tensor.parsed("ModelProto", contents(root / "model.onnx"))
-        graph, node = model.graph, _only_node(model.graph)
-        tensors = _constants(graph)
+        graph, tensors = model.graph, _constants(model.graph)
     fed = [value for value in graph.input if value.name not in tensors]
-    tensors |= {
-        value.name: _tensor(data_set / f"input_{k}.pb", value) for k, value in enumerate(fed)
-    }
-    outputs = [value.name for value in graph.output]
+    given = {value.name: _tensor(data_set / f"input_{k}.pb", value) for k, value in enumerate(fed)}
+    nodes = [node for node in graph.node if node.op_type != "Constant"]
+    if len(nodes) != 1 or not nodes[0].output or nodes[0].op_type not in OPERATORS:
+        return _whole_graph(Graph(model, root.resolve().name), given, root, data_set)
+    tensors, node, outputs = tensors | given, nodes[0], [value.name for value in graph.output]
     with naming(root / "model.onnx"):
         if absent := {*node.input} - {"", *tensors} or {node.output[0]} - {*outputs}:
             raise damaged(f"The node uses {listing(absent)}, which the graph does not have")
@@ -63,15 +65,24 @@ def _locate(given: Path) -> tuple[Path, Path]:
     return root, data_sets[0] if data_sets else folder
 
 
-def _only_node(graph: Any) -> Any:
-    nodes = [node for node in graph.node if node.op_type != "Constant"]
-    if len(nodes) != 1 or not nodes[0].output:
-        raise InputError(
-            f"The graph has {len(nodes)} nodes ({listing([node.op_type for node in nodes], 8)}), "
-            "but a case is one op. Cut one out with onnx.utils.extract_model, or read the tensors "
-            "with nt.load."
-        )
-    return nodes[0]
+def _whole_graph(
+    graph: Graph, inputs: dict[str, np.ndarray], root: Path, data_set: Path
+) -> dict[str, Any]:
+    """For a graph that is not one of our ops, and so is a function."""
+    stored = {
+        value.name: _tensor(data_set / f"output_{k}.pb", value)
+        for k, value in enumerate(graph.model.graph.output)
+    }
+    if not stored:
+        raise InputError(f"The graph in {root / 'model.onnx'} has no output. Give it one.")
+    first, *others = stored.values()
+    return {
+        "op": Function(graph, "onnx"),
+        "inputs": inputs,
+        "expected": stored if others else first,
+        "tolerance": _tolerance(root, first),
+        "note": f"ONNX test {root.resolve().name}/{data_set.name}",
+    }
 
 
 def _constants(graph: Any) -> dict[str, np.ndarray]:

@@ -52,13 +52,7 @@ class Node:
 
 def op_arguments(node: Node) -> Arguments:
     """`op`, `inputs` and the parameters. `keepdims` needs none, as a case takes either shape."""
-    if node.op_type not in _OPERATORS:
-        raise InputError(
-            f"The ONNX operator {node.op_type} has no op here. Those that do: "
-            f"{', '.join(_OPERATORS)}. For another, read the tensors with nt.load and write its "
-            "formula with @nt.op."
-        )
-    return _OPERATORS[node.op_type](node)
+    return OPERATORS[node.op_type](node)
 
 
 def _plain(op: str, names: tuple[str, ...], node: Node) -> Arguments:
@@ -146,7 +140,7 @@ def _gemm(node: Node) -> Arguments:
     return {"op": "matmul", "inputs": inputs}
 
 
-_OPERATORS: dict[str, Callable[[Node], Arguments]] = {
+OPERATORS: dict[str, Callable[[Node], Arguments]] = {
     "Softmax": partial(_softmax, "softmax"),
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "SoftmaxGrad": partial(_softmax_grad, "softmax_grad"),

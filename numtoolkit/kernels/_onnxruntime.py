@@ -1,7 +1,8 @@
 """ONNX Runtime sessions as kernels."""
 
 import ctypes
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,22 @@ def from_onnxruntime(session: Any, *, feed: Mapping[str, np.ndarray] | None = No
         by_name = {name.lower(): tensor for name, tensor in inputs.items()}
         same_names = by_name.keys() == {name.lower() for name in names}
         tensors = [by_name[name.lower()] for name in names] if same_names else inputs.values()
-        arrays = dict(zip(names, tensors, strict=True)) | fixed
-        # An OrtValue borrows its array's memory, so the arrays are kept until the run ends.
-        packed = {name: np.array(array, order="C") for name, array in arrays.items()}
-        values = {name: _to_value(array) for name, array in packed.items()}
-        return _to_array(session.run_with_ort_values([session.get_outputs()[0].name], values)[0])
+        first = session.get_outputs()[0].name
+        return run_session(session, dict(zip(names, tensors, strict=True)) | fixed, [first])[first]
 
     return Adapter(call, (), "from_onnxruntime(session)")
+
+
+def run_session(
+    session: Any, feed: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
+) -> dict[str, np.ndarray]:
+    """By default, every output that is a tensor of numbers."""
+    are_numbers = (o for o in session.get_outputs() if re.match(r"tensor\((?!string)", o.type))
+    names = list(outputs or (output.name for output in are_numbers))
+    # An OrtValue borrows its array's memory, so the arrays are kept until the run ends.
+    packed = {name: np.array(array, order="C") for name, array in feed.items()}
+    values = {name: _to_value(array) for name, array in packed.items()}
+    return dict(zip(names, map(_to_array, session.run_with_ort_values(names, values)), strict=True))
 
 
 def _to_value(array: np.ndarray) -> Any:

@@ -79,7 +79,8 @@ def test_each_fault_is_blamed_on_its_own_module_in_the_order_of_the_run(tmp_path
     assert names(located) == ["0", "1.up", "2"]
     assert located.culprits[0].finding.cause == "wrong_scale"
     assert located.culprits[0].finding.step.text == "hidden * self.gain"
-    assert not nt.check(located.culprits[1].case)
+    located.culprits[1].case.save(tmp_path / "up.safetensors")
+    assert not nt.check(nt.Case.load(tmp_path / "up.safetensors"))
 
 
 def test_a_module_without_a_counterpart_is_part_of_its_parent():
@@ -181,6 +182,13 @@ def test_an_interrupt_gives_what_was_found():
     located = nt.locate(model, inputs, reference=reference)
     assert (located.interrupted, names(located)) == (True, ["0"])
     assert type(reference[2].weight) is nn.Parameter
+
+
+def test_a_batch_norm_may_fold_its_mean_into_its_bias():
+    norm = nn.BatchNorm2d(3).eval()
+    norm.running_mean += 30.3
+    norm.running_var *= 1.7
+    assert not nt.locate(norm, (30.3 + torch.randn(4, 3, 8, 8),)).culprits
 
 
 def test_autocast_declares_its_roundings():

@@ -16,6 +16,7 @@ PADDED = {"input_ids": IDS, "attention_mask": (IDS < 23).long()}
 PICTURE = {"pixel_values": torch.linspace(-40, 40, 768).sin().reshape(1, 3, 16, 16).bfloat16()}
 FAMILIES = {
     "llama": (TEXT | {"num_key_value_heads": 1}, {"input_ids": IDS}),
+    "mixtral": (TEXT | {"num_key_value_heads": 1, "num_local_experts": 3}, {"input_ids": IDS}),
     "bert": (TEXT, PADDED),
     "gpt2": (SIZES | {"vocab_size": 50}, PADDED),
     "vit": (SIZES | {"intermediate_size": 48, "image_size": 16, "patch_size": 4}, PICTURE),

@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import json
+import random
 import re
 import warnings
 
@@ -68,8 +70,42 @@ def test_the_stored_outputs_of_onnx_node_tests_are_rounding(operator, node_tests
     assert {name: said for name, said in verdicts.items() if said != "rounding"} == {}
 
 
+LAYERS = """Add Attention AveragePool BatchNormalization Clip Concat ConstantOfShape Conv
+ConvTranspose CumSum DepthToSpace DequantizeLinear Einsum Expand Flatten Gather GatherElements
+GatherND Gelu GlobalAveragePool GroupNormalization HardSwish If InstanceNormalization LeakyRelu
+MatMulInteger MaxPool Pad Pow QuantizeLinear Range Reshape Resize RotaryEmbedding ScatterND
+Shape Slice Softplus Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where"""
+# ONNX computes these two with fewer digits, or by another rule than its runtime.
+NOT_ITS_OWN_RULE = re.compile(r"ceil_last_window_starts_on_pad|dilations_large")
+
+
+def test_other_operators_are_functions_that_give_the_stored_outputs(node_tests, tmp_path):
+    judged = {operator: [] for operator in LAYERS.split()}
+    for test in random.Random(0).sample(node_tests, len(node_tests)):
+        found = judged.get(test.model.graph.node[0].op_type)
+        if found is None or len(found) >= 4 or NOT_ITS_OWN_RULE.search(test.name):
+            continue
+        with contextlib.suppress(nt.InputError):  # a setting that is not known
+            case = nt.Case.from_onnx(
+                write_folder(tmp_path / test.name, test.model, *test.data_sets[0])
+            )
+            found.append((test.name, nt.check(case._replace(actual=case.expected)).passed))
+    assert [operator for operator, found in judged.items() if not found] == []
+    assert [name for found in judged.values() for name, passed in found if not passed] == []
+
+
+def test_a_graph_of_many_nodes_is_a_function(tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 13]>
+        graph (float[2, 3, 4] x) => (float[2, 3, 4] y) { s = Sigmoid(x)  y = Mul(x, s) }"""
+    )
+    case = nt.Case.from_onnx(write_folder(tmp_path, model, [X], [X / (1 + np.exp(-X))]))
+    assert nt.check(case._replace(actual=case.expected))
+    assert not nt.check(case._replace(actual=X / (1 + np.exp(X))))
+
+
 def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
-    names = ("div_uint8", "reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "relu", "gemm_alpha")
+    names = ("div_uint8", "reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d", "gemm_alpha")
     by_name = {test.name: test for test in node_tests}
     for test in (by_name[f"test_{name}"] for name in names):
         with pytest.raises(nt.InputError):

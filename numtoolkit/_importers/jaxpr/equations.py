@@ -20,8 +20,8 @@ from numtoolkit._program import build, composites
 from numtoolkit._program.extents import wrapped_to
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, walk, written_at
 
-_CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
-_CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
+CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
+CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
 _RANDOM = ("random_", "rng_", "threefry", "philox")
 _MAY_WRAP = ("add", "sub", "mul", "neg", "not", "shift_left", "integer_pow", "square")
 _MAY_WRAP += ("reduce_sum", "cumsum", "dot_general")  # type: ignore[assignment]
@@ -43,7 +43,7 @@ class Reader:
 
         def read(atoms: Sequence[Any], origin: Origin | None) -> list[Stage]:
             with written_at(origin):
-                return [self._literal(a) if _is_literal(a) else known[a] for a in atoms]
+                return [self._literal(a) if is_literal(a) else known[a] for a in atoms]
 
         for equation in _needed(jaxpr):
             origin = origin_of(equation, at)
@@ -57,8 +57,8 @@ class Reader:
             raise is_random(name, origin)
         self._count(1, origin)
         with written_at(origin):
-            if name in _CALLS:
-                return self.run(next(_inner(equation)), operands, origin)
+            if name in CALLS:
+                return self.run(next(inner_jaxprs(equation)), operands, origin)
             if name in ("scan", "while", "cond"):
                 return list(getattr(self, f"_{name}")(equation, operands, origin))
             if name in SAME:
@@ -121,16 +121,8 @@ class Reader:
 
     def _scan(self, equation: Any, operands: list[Stage], at: Origin | None) -> list[Stage]:
         params, body = equation.params, equation.params["jaxpr"]
-        # What is scanned over has one more axis than the body sees.
-        carried, kept = (
-            sum(len(outer.aval.shape) == len(inner.shape) for outer, inner in zip(*p, strict=True))
-            for p in ((equation.outvars, body.out_avals), (equation.invars, body.in_avals))
-        )
-        consts, carry, xs = (
-            operands[: kept - carried],
-            operands[kept - carried : kept],
-            operands[kept:],
-        )
+        consts, carry, xs = scan_operands(equation, operands)
+        carried = len(carry)
         turns, rows = range(params["length"]), {}
         self._count(len(turns) * len(body.eqns), at)
         self._steps -= len(turns) * len(body.eqns)  # they are counted as they are read
@@ -174,6 +166,17 @@ class Reader:
         return [select(which, *cases) for cases in zip(*results, strict=True)]
 
 
+def scan_operands(equation: Any, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry, and what is scanned over."""
+    body = equation.params["jaxpr"]
+    # What is scanned over has one more axis than the body sees.
+    carried, kept = (
+        sum(len(outer.aval.shape) == len(inner.shape) for outer, inner in zip(*p, strict=True))
+        for p in ((equation.outvars, body.out_avals), (equation.invars, body.in_avals))
+    )
+    return (operands[: kept - carried], operands[kept - carried : kept], operands[kept:])
+
+
 def origin_of(equation: Any, outer: Origin | None = None) -> Origin | None:
     """The user's step that an equation comes from, within the step `outer` that holds it."""
     source, found = equation.source_info, outer
@@ -192,18 +195,18 @@ def origin_of(equation: Any, outer: Origin | None = None) -> Origin | None:
 
 def float_literals(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        for atom in filter(_is_literal, equation.invars):
+        for atom in filter(is_literal, equation.invars):
             if not atom.aval.shape and jax.dtypes.issubdtype(atom.aval.dtype, np.floating):
                 yield atom
-        for inner in _inner(equation):
+        for inner in inner_jaxprs(equation):
             yield from float_literals(inner)
 
 
-def _is_literal(atom: Any) -> bool:
+def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
-def _inner(equation: Any) -> Iterator[Any]:
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
     for value in equation.params.values():
         yield from (x for x in (value if type(value) is tuple else [value]) if hasattr(x, "eqns"))
 

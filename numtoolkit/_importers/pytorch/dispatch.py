@@ -180,6 +180,7 @@ class Tracer(TorchDispatchMode):
     def _by_decomposition(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A primitive runs as the ATen operator that may have been decomposed to it.
         code = decomposition_table.get(func) or getattr(func, "impl_aten", func.decompose)
+        code = _grouped_product if name == "_grouped_mm" else code
         if func in self._open or name.startswith("as_strided"):
             return NotImplemented
         try:
@@ -196,6 +197,17 @@ class Tracer(TorchDispatchMode):
                 return code(*args, **kwargs)
         finally:
             self._open.pop()
+
+
+def _grouped_product(
+    a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """Each group of rows times its expert's matrix."""
+    if (a.ndim, b.ndim) != (2, 3) or offs is None or bias is not None or out_dtype is not None:
+        return NotImplemented
+    ends = [0, *offs.tolist()]
+    products = [a[ends[n] : ends[n + 1]] @ b[n] for n in range(len(b)) if ends[n] < ends[n + 1]]
+    return torch.cat([*products, a.new_zeros(len(a) - ends[-1], b.shape[-1])])
 
 
 def _is_switched_off(func: Any, args: Sequence[Any]) -> bool:

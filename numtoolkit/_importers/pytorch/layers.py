@@ -6,7 +6,7 @@ from typing import Any
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._program import build, composites
 from numtoolkit._program.gradient import gradients
-from numtoolkit._program.stages import Stage, apply, broadcast
+from numtoolkit._program.stages import Stage, apply, as_stage, broadcast
 from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import is_typed_as
 
@@ -97,6 +97,14 @@ def _group_norm(x: Stage, weight: Any, bias: Any, *sizes: Any) -> tuple[Stage, S
     return out, build.squeeze(mean, 2), build.squeeze(scale, 2)
 
 
+def _batch_norm(x: Stage, *rest: Any) -> Any:
+    *tensors, is_training, _, eps = rest
+    if is_training:
+        return NotImplemented
+    scale, bias, mean, variance = (t and build.along(t, 1, x.ndim) for t in tensors)
+    return composites.batch_norm(x, scale, bias, mean, variance, eps), as_stage(0), as_stage(0)
+
+
 def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
@@ -114,6 +122,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "baddbmm": _plus(_bmm),
     "addbmm": _plus(lambda a, b: composites.einsum(a, "bmk", b, "bkn", "mn")),
     "_scaled_mm": _scaled_mm,
+    "native_batch_norm": _batch_norm,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "native_group_norm": _group_norm,

@@ -20,11 +20,11 @@ from numtoolkit._models.result import Culprit, Row
 from numtoolkit._models.shares import Shares, split
 
 _NOISE = 32  # epsilons, by which two runs of a model in one type may differ
-_LEAST_ROOM = 1 << 26  # bytes of a run that stay in memory, however small the model
+_LEAST_ROOM, _ROOM_BESIDE_A_GPU = 64 << 20, 8 << 30
 
 
 def examine(
-    judge: Judge, model: Module, args: Any, kwargs: Any, meant: Module | None, backward: bool
+    model: Module, meant: Module | None, backward: bool, judge: Judge, args: Any, kwargs: Any
 ) -> None:
     if not isinstance(meant, Module | None):
         raise InputError(
@@ -38,8 +38,7 @@ def examine(
     wide = torch.float64 if meant is model and narrow.itemsize > 2 else torch.float32
     wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
     modules, counterparts = _counterparts(model, meant)
-    room = sum(weight.nbytes for weight in model.parameters()) // 2
-    with torch.inference_mode(False), Store(max(room, _LEAST_ROOM)) as store:
+    with torch.inference_mode(False), Store(_room(model)) as store:
         calls = Recorder(modules, counterparts, store, backward).run(given)
         reference = Reference(counterparts, given, wide, narrow, calls, store)
         try:
@@ -58,6 +57,13 @@ def examine(
             _judge_gradients(judge, parts)
         judge.advance("shares")
         judge.shares = _shares(reference, truth)
+
+
+def _room(model: Module) -> int:
+    """The bytes of a run that stay in the host's memory."""
+    if any(weight.device.type != "cpu" for weight in model.parameters()):
+        return _ROOM_BESIDE_A_GPU
+    return max(sum(weight.nbytes for weight in model.parameters()) // 2, _LEAST_ROOM)
 
 
 def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict[str, Module]]:

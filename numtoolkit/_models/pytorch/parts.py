@@ -14,6 +14,7 @@ from numtoolkit._models.judging import GRADIENT, Part, inputs_of
 from numtoolkit._models.pytorch.own_code import OwnCode
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
 from numtoolkit._models.pytorch.store import Kept
+from numtoolkit._models.pytorch.ties import with_settled_ties
 from numtoolkit._models.pytorch.weights import Weights
 from numtoolkit._program.program import Program
 from numtoolkit._program.stages import Stage
@@ -46,6 +47,7 @@ class Parts:
                 outputs[name] = stage
         if not outputs:
             return None, reason
+        inputs = {name: code.inputs[name].array() for name in inputs_of(list(outputs.values()))}
         actual = {name: code.outputs[name].actual.array() for name in outputs}
         # A sum with a mask overflows downwards and does no harm.
         is_wrecked = math.isinf(self.reference.carried[ROOT])
@@ -53,8 +55,8 @@ class Parts:
         part = Part(
             visit.key[0],
             type(code.__wrapped__).__name__,
-            replace(program, outputs=outputs),
-            {name: code.inputs[name].array() for name in inputs_of(list(outputs.values()))},
+            with_settled_ties(replace(program, outputs=outputs), inputs, actual),
+            inputs,
             actual,
             {name: code.outputs[name].suspects for name in outputs},
             tuple(_notes(visit)),

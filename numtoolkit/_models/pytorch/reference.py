@@ -262,9 +262,8 @@ class Reference:
         def pack(x: torch.Tensor) -> Any:
             if x.untyped_storage().data_ptr() in lasting:
                 return x.detach
-            order = sorted(
-                range(x.ndim), key=lambda axis: -x.stride(axis)
-            )  # kernels expect it back
+            # Fused kernels expect the same order of axes in memory.
+            order = sorted(range(x.ndim), key=lambda axis: -(x.stride(axis) or math.inf))
             kept, device = self.store.copy(x.permute(order)), x.device
             return lambda: kept.fetch().to(device).movedim(tuple(range(len(order))), order)
 

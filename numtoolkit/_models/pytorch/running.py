@@ -32,7 +32,9 @@ def restored(*roots: Module) -> Iterator[None]:
     """Undo what happens to the modules' attributes, and to the lists and dicts among them."""
     held = [vars(m) for m in dict.fromkeys(m for root in roots for m in root.modules())]
     held += [item for state in held for item in state.values() if isinstance(item, dict | list)]
-    copies = [(item, dict(item) if isinstance(item, dict) else list(item)) for item in held]
+    copies: list[tuple[Any, Any]] = [
+        (item, dict(item) if isinstance(item, dict) else list(item)) for item in held
+    ]
     try:
         yield
     finally:

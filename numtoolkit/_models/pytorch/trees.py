@@ -28,7 +28,8 @@ class Arguments:
     def of(
         cls, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> "Arguments":
-        names = _parameters(type(module))
+        kind: Any = type(module)
+        names = _parameters(kind)
         named = {names[n] if n < len(names) else f"args.{n}": arg for n, arg in enumerate(args)}
         return cls(named, kwargs)
 

@@ -1,0 +1,53 @@
+"""Find the nodes at fault in an ONNX model, as ONNX Runtime runs it.
+
+Exit status: 0 if every node was judged and is right, 1 otherwise, 2 for bad input.
+"""
+
+import argparse
+import sys
+
+from numtoolkit._api.locating import locate
+from numtoolkit._cli import options, tensor_files
+from numtoolkit._models.showing import checked_name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "--input",
+        metavar="NAME=FILE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help=tensor_files.HELP,
+    )
+    parser.add_argument(
+        "--provider",
+        action="append",
+        metavar="NAME",
+        help="such as CUDAExecutionProvider; may be repeated",
+    )
+    parser.add_argument(
+        "--allow", action="append", metavar="CAUSE", help="one that any node may have"
+    )
+    parser.add_argument("--report", metavar="FILE", help="save a report: .html or .json")
+    parser.add_argument("--seconds", type=float, help="limit the search for each culprit's cause")
+    options.add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.report is not None:
+        checked_name(args.report)
+    files = options.pairs("--input", args.input, "x=x.npy", any_name=True)
+    inputs = {name: tensor_files.load_tensor(file) for name, file in files.items()}
+    located = locate(
+        args.model, inputs, providers=args.provider, allow=args.allow, seconds=args.seconds
+    )
+    try:
+        options.show(located, args)
+    finally:
+        if args.report is not None:
+            located.save(args.report)
+    if args.report is not None and not args.json:
+        print(f"Report: {args.report}", file=sys.stderr)
+    return int(located._verdict != "passed")

@@ -1,0 +1,171 @@
+"""Read a graph's nodes one by one. An operator with no rule is read as ONNX defines it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._files import onnx_tensor
+from numtoolkit._importers.onnx import layers, moves, rules
+from numtoolkit._importers.onnx.node import Node, Tensor
+from numtoolkit._importers.tracing import Tracing
+from numtoolkit._program import composites
+from numtoolkit._program.stages import Origin, Stage, written_at
+
+_RULES = {**rules.RULES, **moves.RULES, **layers.RULES}
+_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_DEEPEST = 32  # definitions and branches within one another
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """An ONNX model, as the function of a case."""
+
+    model: Any
+    __name__: str
+
+    def __call__(self, **inputs: Any) -> Any:
+        raise InputError("An ONNX graph is no kernel. Use nt.kernels.from_onnxruntime(session).")
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        return [value.name for value in self.model.graph.input if value.name not in weights]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self.model.graph.output]
+
+    @cached_property
+    def opset(self) -> int:
+        versions = (o.version for o in self.model.opset_import if o.domain in _DOMAINS[:2])
+        return int(max(versions, default=1))
+
+
+def name_of(node: Any) -> str:
+    """A node need not have a name, but its first output does."""
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+class Reader:
+    def __init__(self, graph: Graph, tracing: Tracing) -> None:
+        self._graph, self._tracing, self._depth = graph, tracing, 0
+
+    def run(self, graph: Any, outer: Mapping[str, Tensor]) -> list[Tensor]:
+        """The outputs of a graph or a branch."""
+        weights = {t.name: Tensor.constant(onnx_tensor.array(t), t.name) for t in graph.initializer}
+        known = {**weights, **outer}
+        for node in graph.node:
+            known.update(self.read(node, known))
+        if lacking := [value.name for value in graph.output if value.name not in known]:
+            raise InputError(f"No node of the graph gives its output {lacking[0]!r}.")
+        return [known[value.name] for value in graph.output]
+
+    def read(self, node: Any, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A node's outputs, by name. Inside one operator, a kernel works in float32."""
+        try:
+            with written_at(Origin(f"{node.op_type} {name_of(node)}", "", 0)):
+                results = self._results(node, known, {})
+                return {n: x._replace(stage=composites.held(*x)) for n, x in results.items()}
+        except InputError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            raise InputError(
+                f"The {node.op_type} node {name_of(node)!r} cannot be judged: {error}."
+            ) from None
+
+    def _results(
+        self, proto: Any, known: Mapping[str, Tensor], callers: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        """`callers` has the attributes of the node whose definition this is a part of."""
+        if lacking := [name for name in proto.input if name and name not in known]:
+            raise ValueError(f"its input {lacking[0]!r} is no tensor of the graph")
+        protos = {
+            a.name: callers[a.ref_attr_name] if a.ref_attr_name else a
+            for a in proto.attribute
+            if not a.ref_attr_name or a.ref_attr_name in callers
+        }
+        inputs = [known.get(name) for name in proto.input]
+        attributes = {name: _value(attribute) for name, attribute in protos.items()}
+        node = Node(self._graph.opset, inputs, attributes, len(proto.output), self._values_of)
+        found: Any = NotImplemented
+        if (depth := self._depth) > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+        try:
+            self._depth += 1
+            if proto.op_type == "If":
+                found = self.run(
+                    node.get("then_branch" if node.numbers(0)[0] else "else_branch"), known
+                )
+            elif proto.domain in _DOMAINS and proto.op_type in _RULES:
+                found = _RULES[proto.op_type](node)
+            if found is NotImplemented:
+                found = self._by_definition(proto, protos, inputs)
+        finally:
+            self._depth = depth
+        results = found if isinstance(found, list) else [found]
+        if any(proto.output[len(results) :]):
+            raise ValueError(f"only its first {len(results)} outputs are known here")
+        return {
+            name: x if isinstance(x, Tensor) else Tensor(x, node.format())
+            for name, x in zip(proto.output, results, strict=False)
+            if name
+        }
+
+    def _values_of(self, stage: Stage) -> np.ndarray:
+        return np.asarray(self._tracing.estimate(stage).value)
+
+    def _by_definition(
+        self, proto: Any, attributes: Mapping[str, Any], inputs: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        body, defaults = self._definition(proto, attributes, inputs)
+        known = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
+        for node in body.node:
+            node.input[:] = ["" if n in body.input and n not in known else n for n in node.input]
+            known.update(self._results(node, known, {**defaults, **attributes}))
+        return [known.get(name) for name in body.output]
+
+    def _definition(
+        self, proto: Any, attributes: Mapping[str, Any], inputs: Sequence[Tensor | None]
+    ) -> tuple[Any, dict[str, Any]]:
+        """A copy of the function that an operator stands for, and its attributes' defaults."""
+        onnx = onnx_tensor.import_onnx()
+        parsed, helper, opset = onnx.FunctionProto.FromString, onnx.helper, self._graph.opset
+        for own in self._graph.model.functions:
+            if (own.domain, own.name) == (proto.domain, proto.op_type):
+                return parsed(own.SerializeToString()), {a.name: a for a in own.attribute_proto}
+        if proto.domain in _DOMAINS[:2] and onnx.defs.has(proto.op_type, opset):
+            schema = onnx.defs.get_schema(proto.op_type, opset)
+            defaults = {
+                n: a.default_value for n, a in schema.attributes.items() if a.default_value.name
+            }
+            if versions := schema.function_opset_versions:
+                return parsed(schema.get_function_with_opset_version(versions[0])), defaults
+            if versions := schema.context_dependent_function_opset_versions:
+                call = helper.make_node(proto.op_type, proto.input, proto.output)
+                for name, attribute in {**defaults, **attributes}.items():
+                    call.attribute.append(attribute)
+                    call.attribute[-1].name = name
+                types = [_type_proto(x).SerializeToString() for x in inputs]
+                build = schema.get_context_dependent_function_with_opset_version
+                if body := build(versions[0], call.SerializeToString(), types):
+                    return parsed(body), defaults
+        raise ValueError(f"{proto.op_type}, with these settings, is not known here")
+
+
+def _type_proto(tensor: Tensor | None) -> Any:
+    onnx = onnx_tensor.import_onnx()
+    if tensor is None:
+        return onnx.TypeProto()
+    code = onnx.helper.np_dtype_to_tensor_dtype(tensor.format.dtype)
+    return onnx.helper.make_tensor_type_proto(code, tensor.stage.shape)
+
+
+def _value(attribute: Any) -> Any:
+    value = onnx_tensor.import_onnx().helper.get_attribute_value(attribute)
+    if hasattr(value, "data_type"):
+        return onnx_tensor.array(value)
+    return value.decode() if isinstance(value, bytes) else value

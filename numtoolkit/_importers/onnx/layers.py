@@ -1,0 +1,204 @@
+"""ONNX's products, convolutions, pools, norms and softmaxes, as stages."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._floats.formats import FLOAT32, format_of
+from numtoolkit._importers.onnx.moves import flattened
+from numtoolkit._importers.onnx.node import Node, Rule, Tensor
+from numtoolkit._program import build, composites
+from numtoolkit._program.stages import Stage, apply, broadcast, table
+
+_ONE_AXIS_SINCE = 13  # before this opset, a softmax runs over its axis and all later ones
+
+
+def _gemm(node: Node) -> Stage:
+    a, b = (
+        build.transpose(node[n]) if node.get(f"trans{s}") else node[n] for n, s in enumerate("AB")
+    )
+    product, bias = composites.matmul(a, b), node.optional(2)
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
+    product = product if alpha == 1 else product * alpha
+    return product + (bias if beta == 1 else bias * beta) if bias and beta else product
+
+
+def _integer_product(node: Node) -> Tensor:
+    a, b, a_zero, b_zero = node[0], node[1], node.optional(2), node.optional(3)
+    a = a - (build.unsqueeze(a_zero, -1) if a_zero.ndim == 1 else a_zero) if a_zero else a
+    return Tensor(composites.matmul(a, b - b_zero if b_zero else b), format_of(np.dtype(np.int32)))
+
+
+def _einsum(node: Node) -> Any:
+    operands, arrow, result = node.get("equation").replace(" ", "").partition("->")
+    labels = operands.split(",")
+    if len(labels) != 2 or not arrow or any(len({*one}) < len(one) for one in labels):
+        return NotImplemented
+    return composites.einsum(node[0], labels[0], node[1], labels[1], result)
+
+
+def _softmax(code: Callable[..., Stage], node: Node) -> Stage:
+    if node.opset >= _ONE_AXIS_SINCE:
+        return code(node[0], node.get("axis", -1))
+    return build.reshape(code(flattened(node[0], node.get("axis", 1)), 1), node[0].shape)
+
+
+def _geometry(node: Node, sizes: Sequence[int]) -> tuple[Any, Any, Any]:
+    """Strides, the padding at both ends of each axis, and dilations."""
+    rank, auto = len(sizes), node.get("auto_pad", "NOTSET")
+    strides, dilations = (node.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = node.get("pads", [0] * 2 * rank)
+    ends = list(zip(pads[:rank], pads[rank:], strict=True))
+    for axis, length in enumerate(node[0].shape[2:] if auto.startswith("SAME") else ()):
+        total = max(dilations[axis] * (sizes[axis] - 1) - (length - 1) % strides[axis], 0)
+        before = total // 2 if auto == "SAME_UPPER" else total - total // 2
+        ends[axis] = before, total - before
+    return strides, ends, dilations
+
+
+def _biased(out: Stage, bias: Stage | None) -> Stage:
+    return out if bias is None else out + build.along(bias, 1, out.ndim)
+
+
+def _convolution(node: Node) -> Stage:
+    geometry = _geometry(node, node[1].shape[2:])
+    out = composites.convolution(node[0], node[1], *geometry, node.get("group", 1))
+    return _biased(out, node.optional(2))
+
+
+def _transposed_convolution(node: Node) -> Any:
+    if node.get("output_shape") or node.get("auto_pad", "").startswith("SAME"):
+        return NotImplemented
+    strides, ends, dilations = _geometry(node, node[1].shape[2:])
+    extra = node.get("output_padding", [0] * len(ends))
+    ends = [(before, after - more) for (before, after), more in zip(ends, extra, strict=True)]
+    group = node.get("group", 1)
+    out = composites.transposed_convolution(node[0], node[1], strides, ends, dilations, group)
+    return _biased(out, node.optional(2))
+
+
+def _pool(step: build.Reduction, node: Node) -> Stage:
+    x, sizes = node[0], node.get("kernel_shape")
+    strides, ends, dilations = _geometry(node, sizes)
+    beyond = [(0, 0)] * len(sizes)  # what a last, partial window reaches past the padding
+    for axis, length in enumerate(x.shape[2:] if node.get("ceil_mode") else ()):
+        room = length + sum(ends[axis]) - dilations[axis] * (sizes[axis] - 1) - 1
+        more = -room % strides[axis]
+        beyond[axis] = 0, more if room + more < length + ends[axis][0] else 0
+    padding = [(a, b + more) for (a, b), (_, more) in zip(ends, beyond, strict=True)]
+
+    def pooled(x: Stage, padding: Any) -> Stage:
+        fill = -math.inf if step == "max" else 0.0
+        cut = composites.windows(x, sizes, strides, padding, dilations, fill)
+        return build.reduce(step, cut, range(3, cut.ndim, 2), keep=False)
+
+    if step == "max":
+        return pooled(x, padding)
+    counts_padding = node.get("count_include_pad")
+    lengths = [
+        n + sum(end) * bool(counts_padding) for n, end in zip(x.shape[2:], ends, strict=True)
+    ]
+    ones = broadcast(1, (1, 1, *lengths))
+    return pooled(x, padding) / pooled(ones, beyond if counts_padding else padding)
+
+
+def _normalised(x: Stage, axes: Any, node: Node, centred: bool = True) -> tuple[Stage, ...]:
+    """With the mean and the reciprocal of the deviation."""
+    mean = composites.mean(x, axes)
+    x = x - mean if centred else x
+    inverse = apply("rsqrt", composites.mean(apply("square", x), axes) + node.get("epsilon", 1e-5))
+    return x * inverse, mean, inverse
+
+
+def _layer_norm(centred: bool, node: Node) -> list[Any]:
+    x = node[0]
+    out, mean, inverse = _normalised(x, range(node.get("axis", -1) % x.ndim, x.ndim), node, centred)
+    out = out * node[1] + bias if (bias := node.optional(2)) else out * node[1]
+    statistics = (mean, inverse) if centred else (inverse,)
+    return [Tensor(out, node.format(1)), *(Tensor(one, FLOAT32) for one in statistics)]
+
+
+def _skip_norm(centred: bool, node: Node) -> list[Any]:
+    """ONNX Runtime's, which first adds a residual and a bias."""
+    x = node[0] + node[1]
+    x = composites.held(x + bias if (bias := node.optional(3 + centred)) else x, node.format())
+    out, mean, inverse = _normalised(x, -1, node, centred)
+    out = out * node[2] + shift if centred and (shift := node.optional(3)) else out * node[2]
+    return [out, Tensor(mean, FLOAT32), Tensor(inverse, FLOAT32), x]
+
+
+def _instance_norm(node: Node) -> Stage:
+    out = _normalised(node[0], range(2, node[0].ndim), node)[0]
+    return _biased(out * build.along(node[1], 1, out.ndim), node[2])
+
+
+def _batch_norm(node: Node) -> Any:
+    if node.get("training_mode"):
+        return NotImplemented
+    scale, bias, mean, variance = (build.along(node[n], 1, node[0].ndim) for n in range(1, 5))
+    return composites.batch_norm(node[0], scale, bias, mean, variance, node.get("epsilon", 1e-5))
+
+
+_SOURCES: dict[str, Callable[..., Any]] = {
+    "half_pixel": lambda i, scale, old: (i + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda i, scale, old: ((i + 0.5) / scale - 0.5) * (len(i) > 1),
+    "asymmetric": lambda i, scale, old: i / scale,
+    "align_corners": lambda i, scale, old: i * (old - 1) / max(len(i) - 1, 1),
+}
+_NEAREST: dict[str, Callable[..., Any]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _resize(node: Node) -> Any:
+    x, mode, sizes = node[0], node.get("mode", "nearest"), node.integers(3)
+    source = _SOURCES.get(node.get("coordinate_transformation_mode", "half_pixel"))
+    is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if node.opset < 11 or mode == "cubic" or node.get("antialias") or not (source and is_stretched):
+        return NotImplemented
+    for place, axis in enumerate(node.get("axes", range(x.ndim))):
+        old = x.shape[axis]
+        scale = sizes[place] / old if sizes else node.numbers(2)[place]
+        if scale == 1:
+            continue
+        at = source(np.arange(sizes[place] if sizes else int(old * scale)), scale, old)
+        at = np.clip(at, 0, old - 1)
+        if mode == "nearest":
+            x = build.take(x, _NEAREST[node.get("nearest_mode", "round_prefer_floor")](at), axis)
+            continue
+        below, above = (build.take(x, to(at), axis) for to in (np.floor, np.ceil))
+        weight = build.along(table(at), axis, x.ndim) - build.along(
+            table(np.floor(at)), axis, x.ndim
+        )
+        x = below * (1 - weight) + above * weight
+    return x
+
+
+RULES: dict[str, Rule] = {
+    "MatMul": lambda node: composites.matmul(node[0], node[1]),
+    "MatMulInteger": _integer_product,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+    "Softmax": partial(_softmax, composites.softmax),
+    "LogSoftmax": partial(_softmax, composites.log_softmax),
+    "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+    "MaxPool": partial(_pool, "max"),
+    "AveragePool": partial(_pool, "sum"),
+    "GlobalMaxPool": lambda node: build.reduce("max", node[0], range(2, node[0].ndim)),
+    "GlobalAveragePool": lambda node: composites.mean(node[0], range(2, node[0].ndim)),
+    "LayerNormalization": partial(_layer_norm, True),
+    "RMSNormalization": partial(_layer_norm, False),
+    "SimplifiedLayerNormalization": partial(_layer_norm, False),
+    "SkipLayerNormalization": partial(_skip_norm, True),
+    "SkipSimplifiedLayerNormalization": partial(_skip_norm, False),
+    "InstanceNormalization": _instance_norm,
+    "BatchNormalization": _batch_norm,
+    "Resize": _resize,
+}

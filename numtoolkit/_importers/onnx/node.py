@@ -1,0 +1,64 @@
+"""What a rule is given: one node, with stages for its inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._program.stages import Stage, broadcast, number, table
+
+
+class Tensor(NamedTuple):
+    stage: Stage
+    format: Format
+
+    @classmethod
+    def constant(cls, values: np.ndarray, name: str = "") -> "Tensor":
+        is_number = values.size == 1
+        stage = broadcast(number(values.item()), values.shape) if is_number else table(values, name)
+        return cls(stage, format_of(values.dtype))
+
+
+@dataclass(frozen=True)
+class Node:
+    opset: int
+    inputs: Sequence[Tensor | None]  # None for an optional one that is left out
+    attributes: Mapping[str, Any]
+    outputs: int
+    values_of: Callable[[Stage], np.ndarray]
+
+    def __getitem__(self, position: int) -> Stage:
+        if (stage := self.optional(position)) is None:
+            raise ValueError(f"it lacks its input {position}")
+        return stage
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [tensor.stage for tensor in self.inputs if tensor is not None]
+
+    def optional(self, position: int) -> Stage | None:
+        tensor = self.inputs[position] if position < len(self.inputs) else None
+        return None if tensor is None else tensor.stage
+
+    def format(self, position: int = 0) -> Format:
+        if (tensor := self.inputs[position]) is None:
+            raise ValueError(f"it lacks its input {position}")
+        return tensor.format
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def numbers(self, position: int, attribute: str = "") -> list[float]:
+        """A setting that is an input, or was an attribute in earlier opsets. Empty if absent."""
+        stage = self.optional(position)
+        found = self.get(attribute, []) if stage is None else self.values_of(stage)
+        return list(np.ravel(found).tolist())
+
+    def integers(self, position: int, attribute: str = "") -> list[int]:
+        return [int(value) for value in self.numbers(position, attribute)]
+
+
+# A plain stage has the type of the first input. NotImplemented leaves it to ONNX's definition.
+Rule = Callable[[Node], Any]

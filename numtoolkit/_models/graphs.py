@@ -1,0 +1,254 @@
+"""Judge a graph of small steps whose every tensor is known, as for ONNX and JAX."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import FLOAT16, FLOAT32, format_of
+from numtoolkit._models.judging import Judge, Part, inputs_of
+from numtoolkit._models.result import Row
+from numtoolkit._models.shares import Shares, split
+from numtoolkit._program import build
+from numtoolkit._program.gradient import gradients
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import Stage, given, rewrite, table, walk
+from numtoolkit._wording import listing
+
+Tensors = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A node or an equation. Its stages read the graph's tensors as inputs."""
+
+    name: str
+    kind: str
+    outputs: Mapping[str, Stage]  # by the tensor's name
+    refusal: str | None = None  # why it has no stages
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(inputs_of(list(self.outputs.values()))))
+
+
+@dataclass
+class Run:
+    steps: Sequence[Step]
+    tensors: Tensors  # as the library computed them, with the inputs and weights
+    _errors: dict[str, np.ndarray] = field(default_factory=dict)  # each tensor's own
+
+    @cached_property
+    def exact(self) -> Tensors:
+        return self._with_errors({})
+
+    def _with_errors(self, factors: Mapping[str, float]) -> dict[str, np.ndarray]:
+        """Every tensor in float64, with each named step's own error added, times its factor."""
+        values = dict(self.tensors)
+        for step in self.steps:
+            for name, stage in step.outputs.items():
+                values[name] = np.asarray(Evaluator(values)(stage).value)
+                if step.name in factors and name in self._errors:
+                    values[name] = values[name] + factors[step.name] * self._errors[name]
+        return values
+
+    def error_of(self, name: str, tensor: np.ndarray | None = None) -> float:
+        """What a tensor has carried so far: this run's, or another's of the same name."""
+        return _size(self.tensors[name] if tensor is None else tensor, self.exact[name])
+
+    def _is_wrecked(self, name: str) -> bool:
+        return math.isinf(self.error_of(name))
+
+    def judge(self, judge: Judge, outputs: Sequence[str]) -> None:
+        """Each step, and then the shares of the first of the `outputs` that has floats."""
+        judge.expect(len(self.steps) + 1)
+        floats = (n for n in outputs if n in self.tensors and _is_float(self.tensors[n]))
+        final = next(floats, None)
+        own: dict[str, float] = {}
+        for step in self.steps:
+            truths = self._judge_step(judge, step, final is not None and self._is_wrecked(final))
+            sizes = [0.0, *(_size(self.tensors[name], truth) for name, truth in truths.items())]
+            own[step.name] = max(own.get(step.name, 0.0), *sizes)
+            for name in (name for name in truths if _is_float(self.tensors[name])):
+                self._errors[name] = _error(self.tensors[name], truths[name]).astype(np.float32)
+                judge.rows.append(Row(step.name, max(sizes), self.error_of(name)))
+            judge.advance(step.name)
+        judge.shares = Shares() if final is None else self._shares(final, own)
+        judge.advance("shares")
+
+    def judge_fused(self, judge: Judge, tensors: Tensors, note: str) -> None:
+        """Another run, of which fewer tensors are known: the steps between them are one part."""
+        other, blamed = Run(self.steps, tensors), judge.blamed | judge.unjudged.keys()
+        other.exact = self.exact
+        regions = [one for one in self._regions(tensors) if not blamed.intersection(one[1])]
+        judge.expect(len(regions))
+        for step, names in regions:
+            held = f"This part holds the steps {listing([f'`{n}`' for n in names], 12)}."
+            if names[1:] or any(
+                tensors[n].tobytes() != self.tensors[n].tobytes() for n in step.outputs
+            ):
+                other._judge_step(
+                    judge, replace(step, notes=(note, *[held] * bool(names[1:]))), False
+                )
+            judge.advance(step.name)
+
+    def _regions(self, known: Collection[str]) -> Iterator[tuple[Step, list[str]]]:
+        hidden: dict[str, tuple[Stage, dict[str, None]]] = {}
+
+        def inlined(_: Stage, stage: Stage) -> Stage:
+            if stage.kind != "input" or stage.name in known:
+                return stage
+            return (
+                hidden[stage.name][0] if stage.name in hidden else table(self.tensors[stage.name])
+            )
+
+        for step in self.steps:
+            names = {
+                inner: None for read in step.reads if read in hidden for inner in hidden[read][1]
+            }
+            names[step.name] = None
+            stages = dict(
+                zip(step.outputs, rewrite([*step.outputs.values()], inlined), strict=True)
+            )
+            hidden |= {n: (stage, names) for n, stage in stages.items() if n not in known}
+            if shown := {name: stage for name, stage in stages.items() if name in known}:
+                yield replace(step, outputs=shown), list(names)
+
+    def _judge_step(self, judge: Judge, step: Step, is_output_wrecked: bool) -> Tensors:
+        """Gives the step's true outputs on the inputs that it got."""
+        if step.refusal or any(map(self._is_wrecked, step.reads)):
+            judge.skip(step.name, step.refusal or "its inputs already hold NaN or infinity")
+            return {}
+        truths = {n: np.asarray(Evaluator(self.tensors)(s).value) for n, s in step.outputs.items()}
+        actual = {name: self.tensors[name] for name in truths}
+        with np.errstate(all="ignore"):
+            is_exact = all(
+                np.array_equal(actual[n].astype(float), t, True) for n, t in truths.items()
+            )
+            # A sum with a mask overflows downwards and does no harm.
+            beyond = [
+                name
+                for name, truth in truths.items()
+                if _is_float(actual[name])
+                and (limit := format_of(actual[name].dtype).largest) < 2.0**127
+                and (np.isinf(actual[name]) & np.isfinite(truth))[
+                    (abs(truth) if is_output_wrecked else truth) > limit
+                ].any()
+            ]
+        part = Part(
+            step.name,
+            step.kind,
+            Program(step.outputs).tidied(),
+            {name: self.tensors[name] for name in step.reads},
+            actual,
+            {name: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
+            step.notes,
+        ).overflowing(beyond)
+        is_right = is_exact or judge.passes(part)
+        if not is_right and not beyond and (loose := self._with_unrounded_inputs(part)):
+            is_right = judge.passes(loose)
+        judge.record(part, is_right)
+        return truths
+
+    def _with_unrounded_inputs(self, part: Part) -> Part | None:
+        """A library that works in float32 may show a 16-bit tensor, and go on unrounded."""
+        narrow = {
+            n
+            for n, x in part.inputs.items()
+            if n in self._made and _is_float(x) and x.itemsize == 2
+        }
+
+        def unrounded(_: Stage, stage: Stage) -> Stage:
+            if stage.kind != "input" or stage.name not in narrow or stage.format is None:
+                return stage
+            return build.cast(given(stage.name, stage.shape, FLOAT32), stage.format)
+
+        return replace(part, program=part.program.rewritten(unrounded)) if narrow else None
+
+    @cached_property
+    def _made(self) -> set[str]:
+        return {name for step in self.steps for name in step.outputs}
+
+    def _shares(self, final: str, own: Mapping[str, float]) -> Shares:
+        truth = self.exact[final]
+        error = _error(self.tensors[final], truth)
+        with np.errstate(all="ignore"):
+            direction = error / np.sum(error**2)
+
+        def slopes(names: Collection[str]) -> Mapping[str, float]:
+            values, flowing = self._with_errors(dict.fromkeys(names, 0.5)), {final: direction}
+            found = dict.fromkeys(names, 0.0)
+            for step in reversed(self.steps):
+                seeds = {name: flowing.pop(name) for name in step.outputs if name in flowing}
+                for name in seeds.keys() & self._errors.keys() if step.name in found else ():
+                    found[step.name] += float(np.vdot(seeds[name], self._errors[name]))
+                for name, gradient in self._pulled(step, seeds, values):
+                    flowing[name] = flowing.get(name, 0) + gradient
+            return found
+
+        def outcome(names: Collection[str]) -> tuple[float, float]:
+            output = self._with_errors(dict.fromkeys(names, 1.0))[final]
+            return float(np.vdot(_error(output, truth), direction)), _size(output, truth)
+
+        noise = float(np.finfo(np.float64).eps) * len(own)
+        return split(_size(self.tensors[final], truth), own, slopes, outcome, noise)
+
+    def _pulled(
+        self, step: Step, seeds: Tensors, values: Tensors
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        ends = {step.outputs[name]: table(seed) for name, seed in seeds.items()}
+        sources = [s for s in walk(ends) if s.kind == "input" and s.name in self._errors]
+        try:
+            pulled = gradients(ends, sources)
+        except InputError:  # the shares then do not add up, which is noted
+            return
+        for source, stage in zip(sources, pulled, strict=True):
+            yield source.name, np.nan_to_num(Evaluator(values)(stage).value, posinf=0, neginf=0)
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """With "#2" and so on after a name that came before."""
+    counts: Counter[str] = Counter()
+    found = []
+    for name in names:
+        counts[name] += 1
+        found.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+    return found
+
+
+def _is_float(tensor: np.ndarray) -> bool:
+    return not format_of(tensor.dtype).is_integer
+
+
+def _error(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Zero where the truth is not finite, and where a mask has overflowed."""
+    with np.errstate(all="ignore"):
+        actual, truth = actual.astype(np.float64), truth.astype(np.float64, copy=False)
+        is_mask = (actual == -np.inf) & (truth <= FLOAT16.lowest)
+        return np.where(np.isfinite(truth) & ~is_mask, actual - truth, 0)
+
+
+def _size(actual: np.ndarray, truth: np.ndarray) -> float:
+    """Of the error, relative to the truth's norm. NaN counts as infinite."""
+    if actual is truth:
+        return 0.0
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm(_error(actual, truth)))
+        scale = float(np.linalg.norm(np.nan_to_num(truth.astype(float), posinf=0, neginf=0)))
+    return math.inf if math.isnan(error) else error / (scale or 1)
+
+
+def _suspects(error: np.ndarray, truth: np.ndarray) -> list[tuple[int, ...]]:
+    """The elements furthest off: outright, and for their own size."""
+    if not error.size:
+        return []
+    with np.errstate(all="ignore"):
+        size = np.nan_to_num(abs(truth), posinf=0)
+        places = (np.argmax(abs(x)) for x in (error, error / (size + size.mean() / 4)))
+        return [tuple(map(int, np.unravel_index(place, error.shape))) for place in places]

@@ -1,0 +1,163 @@
+"""Locate the faults of a JAX function, by running its equations one at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.jaxpr.equations import (
+    CALLS,
+    Reader,
+    inner_jaxprs,
+    is_literal,
+    origin_of,
+    scan_operands,
+)
+from numtoolkit._importers.tracing import Tracing
+from numtoolkit._models.graphs import Run, Step, numbered
+from numtoolkit._models.judging import Judge
+from numtoolkit._program.stages import Origin, Stage, given, number
+
+_AS_A_WHOLE = "One at a time, its equations are right. This is seen when the function is called."
+_FURTHER = 2  # how many times the equations' error the function's own may be
+
+
+def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) -> None:
+    leaves, tree = jax.tree_util.tree_flatten_with_path((args, kwargs))
+    arrays = {n: x for n, (_, x) in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+
+    def flat(*tensors: Any) -> list[Any]:
+        now = dict(zip(arrays, tensors, strict=True))
+        positional, keywords = jax.tree_util.tree_unflatten(
+            tree, [now.get(n, x) for n, (_, x) in enumerate(leaves)]
+        )
+        return list(jax.tree_util.tree_leaves(function(*positional, **keywords)))
+
+    if not arrays:
+        raise InputError(
+            "No input is a JAX or NumPy array. Wrap a PyTorch function in a torch.nn.Module, or "
+            "judge it whole with nt.Case."
+        )
+    runner = _Runner(function)
+    values = [jax.numpy.array(x) for x in arrays.values()]
+    paths = [jax.tree_util.keystr(leaves[n][0][1:], simple=True, separator=".") for n in arrays]
+    inputs = [
+        runner.keep(x, path if path[:1].isalpha() else f"args.{path}")
+        for x, path in zip(values, paths, strict=True)
+    ]
+    outputs = [x.name for x in runner.run(jax.make_jaxpr(flat)(*values), inputs, (), None)]
+    names = numbered([step.name for step in runner.steps])
+    steps = [replace(step, name=name) for step, name in zip(runner.steps, names, strict=True)]
+    run = Run(steps, runner.tensors)
+    run.judge(judge, outputs)
+    # Compiled as a whole, it may be fused, and then rounds in other places.
+    seen = {
+        n: np.asarray(x) for n, x in zip(outputs, flat(*values), strict=True) if n in run.tensors
+    }
+    if any(run.error_of(n, x) > _FURTHER * run.error_of(n) for n, x in seen.items()):
+        made = {name for step in steps for name in step.outputs}
+        run.judge_fused(
+            judge, {n: x for n, x in run.tensors.items() if n not in made} | seen, _AS_A_WHOLE
+        )
+        judge.notes.append(
+            "Called as a whole, the function is further off, so it was judged so too."
+        )
+
+
+@dataclass(frozen=True)
+class _Value:
+    array: Any
+    name: str = ""  # in the run's tensors
+    stage: Stage | None = None  # None for what is no tensor of numbers, such as a random key
+
+
+@dataclass
+class _Runner:
+    function: Callable[..., Any]
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+
+    def keep(self, array: Any, name: str) -> _Value:
+        try:
+            fmt = format_of(array.dtype)
+        except (InputError, AttributeError, TypeError):
+            return _Value(array)
+        name = name if name not in self.tensors else f"{name}{len(self.tensors)}"
+        self.tensors[name] = np.asarray(array)
+        return _Value(array, name, given(name, array.shape, fmt))
+
+    def _read(self, atom: Any, known: dict[Any, _Value]) -> _Value:
+        if not is_literal(atom):
+            return known[atom]
+        if np.ndim(atom.val):
+            return self.keep(np.asarray(atom.val), "constant")
+        return _Value(atom.val, stage=number(np.asarray(atom.val).item()))
+
+    def run(
+        self, jaxpr: Any, operands: Sequence[_Value], scope: tuple[str, ...], at: Origin | None
+    ) -> list[_Value]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        values = [*(self.keep(const, "constant") for const in consts), *operands]
+        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), values, strict=True))
+        for equation in jaxpr.eqns:
+            inner = (*scope, *filter(None, [str(equation.source_info.name_stack)]))
+            operands, origin = (
+                [self._read(a, known) for a in equation.invars],
+                origin_of(equation, at),
+            )
+            if equation.primitive.name in CALLS:
+                results = self.run(next(inner_jaxprs(equation)), operands, inner, origin)
+            elif equation.primitive.name == "scan" and equation.params["length"]:
+                results = self._scan(equation, operands, inner, origin)
+            else:
+                results = self._equation(equation, operands, inner, origin)
+            known.update(zip(equation.outvars, results, strict=True))
+        return [self._read(atom, known) for atom in jaxpr.outvars]
+
+    def _scan(
+        self, equation: Any, operands: list[_Value], scope: tuple[str, ...], at: Origin | None
+    ) -> list[_Value]:
+        """Unrolled, since it often runs a model's layers."""
+        consts, carry, xs = scan_operands(equation, operands)
+        turns, rows = range(equation.params["length"]), {}
+        for turn in reversed(turns) if equation.params["reverse"] else turns:
+            inner = (*scope, f"scan[{turn}]")
+            now = self._traced(lambda *xs, turn=turn: [x[turn] for x in xs], xs, inner, at)
+            results = self.run(equation.params["jaxpr"], [*consts, *carry, *now], inner, at)
+            carry, rows[turn] = results[: len(carry)], results[len(carry) :]
+        columns = zip(*(rows[turn] for turn in turns), strict=True)
+        stacked = (self._traced(lambda *ys: jax.numpy.stack(ys), ys, scope, at) for ys in columns)
+        return [*carry, *(y for (y,) in stacked)]
+
+    def _traced(
+        self, code: Callable[..., Any], operands: Sequence[_Value], *where: Any
+    ) -> list[_Value]:
+        return self.run(jax.make_jaxpr(code)(*(x.array for x in operands)), operands, *where)
+
+    def _equation(
+        self, equation: Any, operands: list[_Value], scope: tuple[str, ...], origin: Origin | None
+    ) -> list[_Value]:
+        primitive, params = equation.primitive, equation.primitive.get_bind_params(equation.params)
+        functions, params = params if isinstance(params, tuple) else ((), params)
+        with equation.ctx.manager:
+            found = primitive.bind(*functions, *(x.array for x in operands), **params)
+        results = [
+            self.keep(x, primitive.name) for x in (found if primitive.multiple_results else [found])
+        ]
+        line = f" ({Path(origin.file).name}:{origin.line})" if origin and origin.line else ""
+        name = "/".join([*scope, primitive.name]) + line
+        try:
+            if any(x.stage is None for x in (*operands, *results)):
+                raise InputError("It is random, or not about tensors of numbers.")
+            reader = Reader(Tracing(self.function, self.tensors, {}))
+            stages = reader.equation(equation, [x.stage for x in operands if x.stage], origin)
+            outputs = {x.name: stage for x, stage in zip(results, stages, strict=True)}
+            self.steps.append(Step(name, primitive.name, outputs))
+        except InputError as error:
+            self.steps.append(Step(name, primitive.name, {}, str(error)))
+        return results

@@ -1,0 +1,166 @@
+"""Locate the faults of an ONNX model as ONNX Runtime runs it."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._engine.tensors import as_tensor, native
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._files import onnx_tensor
+from numtoolkit._files.buffers import contents, naming
+from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.onnx.graph import Graph, Reader, name_of
+from numtoolkit._importers.onnx.node import Tensor
+from numtoolkit._importers.tracing import Tracing
+from numtoolkit._models.graphs import Run, Step, Tensors, numbered
+from numtoolkit._models.judging import Judge
+from numtoolkit._program.stages import given
+from numtoolkit._wording import listing
+from numtoolkit.kernels._onnxruntime import run_session
+
+_MOST_TRIES = 16  # sessions, in the search for tensors that can be shown without a change
+_ONLY_FUSED = "Alone, each node is right. This is seen when ONNX Runtime optimises the graph."
+
+
+def examine(
+    path: Path, providers: Sequence[Any] | None, judge: Judge, args: Any, kwargs: Any
+) -> None:
+    with naming(path):
+        graph = Graph(onnx_tensor.parsed("ModelProto", contents(path)), path.stem)
+    session = _Sessions(graph, path, _feed(graph, args, kwargs), _checked(providers))
+    seen = session.run(())
+    constants = _constants(graph, path)
+    nodes = [node for node in graph.model.graph.node if node.op_type != "Constant"]
+    inner = [name for node in nodes for name in node.output if name and name not in seen]
+    exposed = session.run(inner)
+    tensors = {**constants, **session.feed, **exposed}
+    run = Run(_steps(graph, nodes, tensors, constants), tensors)
+    run.judge(judge, graph.outputs)
+    if _is_same(exposed, seen):
+        return
+    faithful = session.faithful(inner, seen)
+    run.judge_fused(judge, {**constants, **session.feed, **faithful}, _ONLY_FUSED)
+    judge.notes.append(
+        "Showing every tensor changes the output, so a run that keeps the output and shows "
+        f"{len(faithful) - len(seen):,} of {len(inner):,} was judged too. The error and the "
+        "shares are those of the first."
+    )
+
+
+@dataclass
+class _Sessions:
+    graph: Graph
+    path: Path
+    feed: Tensors
+    providers: Sequence[Any]
+
+    def run(self, shown: Collection[str], optimised: str = "") -> dict[str, np.ndarray]:
+        """The outputs and the `shown` tensors. `optimised` is a file to save the graph to."""
+        import onnxruntime
+
+        model, options = copy.deepcopy(self.graph.model), onnxruntime.SessionOptions()
+        model.graph.output.extend(type(model.graph.output[0])(name=name) for name in shown)
+        options.log_severity_level, options.optimized_model_filepath = 4, optimised
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, str(self.path.resolve().parent))
+        try:
+            session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, self.providers
+            )
+            return run_session(session, self.feed)
+        except Exception as error:  # its errors have no common class
+            raise InputError(f"ONNX Runtime cannot run {self.path}: {error}") from None
+
+    def faithful(self, inner: Sequence[str], seen: Tensors) -> Tensors:
+        """A run that gives the bits that the user saw, with as many tensors as could be found."""
+        kept = set(inner)
+        with suppress(InputError), tempfile.TemporaryDirectory() as folder:  # not if it is compiled
+            self.run((), file := os.path.join(folder, "optimised.onnx"))
+            nodes = onnx_tensor.parsed("ModelProto", contents(Path(file))).graph.node
+            kept = {name for node in nodes for name in node.output}
+        shown: list[str] = []
+        best, groups = seen, [[name for name in inner if name in kept]]
+        for _ in range(_MOST_TRIES):
+            if not groups:
+                break
+            group = groups.pop(0)
+            if _is_same(found := self.run([*shown, *group]), seen):
+                best, shown = found, [*shown, *group]
+            elif group[1:]:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return best
+
+
+def _is_same(found: Tensors, seen: Tensors) -> bool:
+    return all(found[name].tobytes() == tensor.tobytes() for name, tensor in seen.items())
+
+
+def _checked(providers: Sequence[Any] | None) -> Sequence[Any]:
+    """ONNX Runtime would fall back to the CPU, and the wrong kernels be judged."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            "An ONNX model needs ONNX Runtime. Run: pip install onnxruntime"
+        ) from error
+    chosen = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
+    for provider in chosen:
+        name = provider if isinstance(provider, str) else provider[0]
+        if name not in (available := onnxruntime.get_available_providers()):
+            raise unknown("provider", name, available)
+    return chosen
+
+
+def _feed(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensors:
+    named = {**dict(zip(graph.inputs, args, strict=False)), **kwargs}
+    if named.keys() != {*graph.inputs} or len(args) > len(graph.inputs):
+        raise InputError(
+            f"The model takes {listing(graph.inputs, 12) or 'no input'}, but was given "
+            f"{listing(list(kwargs), 12) or len(args)}. Pass exactly those."
+        )
+    return {name: native(as_tensor(tensor, name)) for name, tensor in named.items()}
+
+
+def _constants(graph: Graph, path: Path) -> dict[str, np.ndarray]:
+    onnx, found = onnx_tensor.import_onnx(), {}
+    for tensor in graph.model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor = copy.deepcopy(tensor)
+            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
+            tensor.data_location = onnx.TensorProto.DEFAULT
+        with suppress(InputError):  # text, say; what reads it is not judged
+            found[tensor.name] = onnx_tensor.array(tensor)
+    tracing = Tracing(graph, {}, {})
+    for node in (node for node in graph.model.graph.node if node.op_type == "Constant"):
+        with suppress(InputError):
+            for name, (stage, fmt) in Reader(graph, tracing).read(node, {}).items():
+                found[name] = np.asarray(tracing.estimate(stage).value).astype(fmt.dtype)
+    return found
+
+
+def _steps(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensors) -> list[Step]:
+    known = {}
+    for name, tensor in tensors.items():
+        is_number, fmt = name in constants and tensor.size == 1, format_of(tensor.dtype)
+        known[name] = (
+            Tensor.constant(tensor) if is_number else Tensor(given(name, tensor.shape, fmt), fmt)
+        )
+    reader, steps = Reader(graph, Tracing(graph, tensors, {})), []
+    for name, node in zip(numbered([*map(name_of, nodes)]), nodes, strict=True):
+        try:
+            outputs = {n: x.stage for n, x in reader.read(node, known).items()}
+            if any(n not in tensors or tensors[n].shape != s.shape for n, s in outputs.items()):
+                raise InputError("Its output does not have the shape that ONNX defines.")
+            steps.append(Step(name, node.op_type, outputs))
+        except InputError as error:
+            steps.append(
+                Step(name, node.op_type, {}, str(error).replace(f" {name_of(node)!r}", ""))
+            )
+    return steps
