@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._api.judging import require_case
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, require_kernel
 from numtoolkit._engine.progress import progress_bar
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._hunting.cases import hunting_cases
+from numtoolkit._hunting.examples import EXAMPLE, Variations
 from numtoolkit._hunting.families import FAMILIES
 from numtoolkit._hunting.flakiness import estimate
 from numtoolkit._hunting.survey import survey
+from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._results.flakiness import Flakiness
@@ -45,9 +49,9 @@ def sweep(
 
 
 def hunt(
-    op: str | Op,
+    op: str | Op | Case,
     kernel: Kernel,
-    dtypes: object = "float32",
+    dtypes: object = None,
     *,
     shapes: Iterable[Sequence[int]] | None = None,
     families: str | Iterable[str] | None = None,
@@ -58,17 +62,26 @@ def hunt(
 ) -> Sweep:
     """Look for inputs on which `kernel` fails, among shapes around tile boundaries.
 
-    `dtypes` is the inputs' type, or a list of them. `shapes` and `families` of values replace the
-    usual ones. Other keywords are the op's parameters. A correct kernel yields no finding.
+    For a function, `op` is any case of it, whose lengths are then varied. `dtypes` is the inputs'
+    type, or a list of them. `shapes` and `families` of values replace the usual ones. Other
+    keywords are the op's parameters. A correct kernel yields no finding.
     """
-    formats = [format_of(dtype) for dtype in _listed("dtypes", dtypes)]
-    names = list(FAMILIES) if families is None else _listed("families", families)
+    formats = [] if dtypes is None else [format_of(one) for one in _listed("dtypes", dtypes)]
+    usual = [EXAMPLE] if isinstance(op, Case) else list(FAMILIES)
+    names = usual if families is None else _listed("families", families)
     for name in names:
-        if name not in FAMILIES:
-            raise unknown("family", name, FAMILIES)
+        if name not in (known := dict.fromkeys([*usual, *FAMILIES])):
+            raise unknown("family", name, known)
     sizes = None if shapes is None else [_shape(shape) for shape in _listed("shapes", shapes)]
     seed, seconds = checked_count("seed", seed, 0), checked_seconds(seconds)
-    total, cases = hunting_cases(definition_of(op), kernel, formats, sizes, names, seed, params)
+    cases: Iterable[Case | None]
+    varied: Mapping[str, tuple[str, int]] = {}
+    if isinstance(op, Case) or is_function(op):
+        cases = Variations(_example(op, sizes, params), formats or [None], names, seed)
+        total, varied, kernel = len(cases), cases.varied, require_kernel(kernel)
+    else:
+        formats, definition = formats or [FLOAT32], definition_of(op)
+        total, cases = hunting_cases(definition, kernel, formats, sizes, names, seed, params)
     with progress_bar(progress, total, "case") as bar:
         found = survey(cases, kernel, seconds=seconds, on_case=bar.update, quick=True)
     if not (found.rows or found.stopped_by):
@@ -76,11 +89,29 @@ def hunt(
             f"No family among {names} has a right answer within range for this op and type. "
             "Leave `families` out, or give a wider output type as `to`."
         )
-    return found
+    return replace(found, _varied=varied)
+
+
+def _example(op: object, shapes: object, params: Mapping[str, Any]) -> FunctionCase:
+    if isinstance(op, Case) and not isinstance(op, FunctionCase):
+        raise InputError(f"A hunt of {op.op} makes its own inputs. Pass the op, and not a case.")
+    if not isinstance(op, FunctionCase):
+        raise InputError(
+            "A function does not say which inputs it takes, so a hunt needs an example: "
+            "nt.hunt(nt.Case(function, inputs), kernel)."
+        )
+    if not op._has_code:
+        raise InputError(
+            f"{op.op} comes from a case file, whose program holds only for its own shapes. Make "
+            "a case of the function itself: nt.Case(function, case.inputs, **case.params)."
+        )
+    for name in (*["shapes"] * (shapes is not None), *params):
+        raise InputError(f"A hunt of a function takes `{name}` from its example. Set it there.")
+    return op
 
 
 def flakiness(
-    op: str | Op,
+    op: str | Op | Function | Callable[..., Any],
     draw: Callable[[np.random.Generator], Mapping[str, Array]],
     kernel: Kernel | None = None,
     *,

@@ -19,7 +19,7 @@ from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._importers.function import Function, as_function
+from numtoolkit._importers.function import Absent, Function, as_function
 from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
 from numtoolkit._program.program import SINGLE
@@ -165,6 +165,11 @@ class FunctionCase(Case):
         inputs = changes.pop("inputs", self.inputs)
         absent = {} if "op" in changes else {n: None for n in self._absent if n not in inputs}
         return super()._replace(inputs={**inputs, **absent}, **changes)
+
+    @property
+    def _has_code(self) -> bool:
+        """If not, it was loaded from a file, and its program holds only for these shapes."""
+        return not isinstance(self._function._code, Absent)
 
     @property
     def _op(self) -> Function:

@@ -18,7 +18,7 @@ class Draw:
     name: str  # of the input
     format: Format
     output: Format
-    formula: Node
+    formula: Node | None  # None for a function
     spread: float  # from 1 downward: the share of a family's full range that is used
 
     def normal(self) -> np.ndarray:
@@ -100,7 +100,7 @@ def _ties(draw: Draw) -> np.ndarray:
 
 def _near_ties(draw: Draw) -> np.ndarray | None:
     """Values a few steps apart, for ops that only compare."""
-    if draw.format.is_integer or any(node.rounds for node in draw.formula.nodes):
+    if draw.formula is None or draw.format.is_integer or any(n.rounds for n in draw.formula.nodes):
         return None
     return 1 + draw.rng.integers(16, size=draw.shape) * draw.format.epsilon
 
@@ -122,7 +122,8 @@ def _midpoints(draw: Draw) -> np.ndarray | None:
 
 
 def _small_divisors(draw: Draw) -> np.ndarray | None:
-    divisors = (node.args[-1] for node in draw.formula.find("div", "rsqrt"))
+    steps = () if draw.formula is None else draw.formula.find("div", "rsqrt")
+    divisors = (node.args[-1] for node in steps)
     names = {node.name for divisor in divisors for node in divisor.find("input")}
     if draw.format.is_integer or draw.name not in names:
         return None

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of, with_outputs
 from numtoolkit._case.own_kernel import run_kernel
 from numtoolkit._diagnosis.diagnosis import has_cause
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._measure.check import check_case
+from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.sweep import Group, Row, Sweep, name_of
+from numtoolkit._shrinking.programs.outputs import explained
 
 _ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried first
 
@@ -83,7 +86,7 @@ class _Tally:
         if check.passed:
             return Row(name, "rounding", None, (), *facts)
         for cause, count in self.sure.most_common():
-            if count >= _ESTABLISHED and has_cause(case, [cause]):
+            if count >= _ESTABLISHED and _shows(check, cause):
                 return Row(name, self.examples[cause].verdict, cause, (), *facts)
         return None
 
@@ -96,6 +99,13 @@ class _Tally:
                 members.setdefault(likeliest, []).append(row)
         groups = (Group(self.examples[cause], tuple(rows)) for cause, rows in members.items())
         return tuple(sorted(groups, key=lambda group: -len(group.rows)))
+
+
+def _shows(check: Check, cause: str) -> bool:
+    if not isinstance(check.case, FunctionCase):
+        return has_cause(check.case, [cause])
+    failing = [name for name, output in check._outputs.items() if output.outside]
+    return bool(failing) and all(explained(check, name, [cause]) for name in failing)
 
 
 def _obscurity(finding: Investigation) -> tuple[bool, bool, int]:

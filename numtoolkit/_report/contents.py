@@ -112,8 +112,6 @@ class Contents:
         finding = self.finding
         if finding is None or finding.cause is None or not self.values:
             return None
-        if finding._check._outputs:  # a function is not bisected
-            return None
         if self.bisected is not None:
             return self.bisected
         if 0 in self.errors._problem.shape:  # a reduction over nothing is as small as can be

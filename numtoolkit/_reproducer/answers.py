@@ -1,17 +1,24 @@
 """What a correct kernel may output for a small case, as arrays of the output's own type."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.plan import Plan
 from numtoolkit._engine.host.passes import reference_of
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._engine.tensors import native
 from numtoolkit._engine.tiles import Tiling
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.rounding import encode
+from numtoolkit._measure.check import check_case
+from numtoolkit._measure.outputs import compare_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,24 +27,50 @@ class Answer:
     low: np.ndarray
     high: np.ndarray
     observed: np.ndarray
-    ties: list[list[int]] | None  # for each row, if any of its equal extremes may be chosen
+    ties: list[list[int]] | None = None  # for each row, if any of its equal extremes may be chosen
 
     @property
     def is_exact(self) -> bool:
         return self.low.tobytes() == self.right.tobytes() == self.high.tobytes()
 
 
-def answers_of(case: Case) -> list[Answer]:
-    """For the output, or the whole buffer around it, and then for any indices."""
-    answer = _answer(case._plan, case.actual)
+def answers_of(case: Case) -> dict[str, Answer]:
+    """By the prefix of their names: for each output, or else for the whole buffer around it."""
+    if isinstance(case, FunctionCase):
+        answers = dict(zip(_prefixes(case), _function_answers(case), strict=True))
+    else:
+        answers = {"": _formula_answer(case._plan, case.actual)}
+        if case._index_plan is not None:
+            answers["INDICES_"] = _formula_answer(case._index_plan, case.indices)
     if case.destination is not None:
-        return [_in_buffer(answer, case.destination)]
-    twin = case._index_plan
-    return [answer] if twin is None else [answer, _answer(twin, case.indices)]
+        return {"": _in_buffer(next(iter(answers.values())), case.destination)}
+    return answers
 
 
-def _answer(plan: Plan, observed: Array) -> Answer:
+def _prefixes(case: FunctionCase) -> list[str]:
+    start = "GRAD_" if case._function._is_backward else "OUTPUT_"
+    names = [re.sub(r"\W", "_", f"{start}{name}_".upper(), flags=re.A) for name in case._outputs]
+    if len(set(names)) < len(names):
+        return [f"{start}{place}_" for place in range(len(names))]
+    return names if len(names) > 1 else [""]
+
+
+def _function_answers(case: FunctionCase) -> Iterator[Answer]:
+    """An output that passes gets the widest budget, since a mended kernel may round elsewhere."""
+    problem = following_orders(case._problem.on_host)
+    for name, own in check_case(case)._outputs.items():
+        stage, errors = problem.stage_of(name), own.comparison
+        if not own.outside and own.level < (widest := problem.levels(stage)[-1]):
+            errors = compare_at(problem, name, stage, widest)
+        yield _answer(errors._problem.on_host(), stage.shape, case._outputs[name])
+
+
+def _formula_answer(plan: Plan, observed: Array) -> Answer:
     problem = plan.problem.but(formula=plan.strict).on_host()
+    return replace(_answer(problem, plan.shape, observed), ties=_ties(plan))
+
+
+def _answer(problem: Problem, shape: Shape, observed: Array) -> Answer:
     store, tiling = problem.store, Tiling.of(problem)
     fmt = store.format
     right, low, high = (np.empty(problem.output_shape, fmt.dtype) for _ in range(3))
@@ -53,10 +86,7 @@ def _answer(plan: Plan, observed: Array) -> Answer:
             right[box], low[box], high[box] = (encode(v, fmt) for v in (ends[0], least, most))
 
     list(tiling.map(work))
-    shape = plan.shape
-    return Answer(
-        right.reshape(shape), low.reshape(shape), high.reshape(shape), native(observed), _ties(plan)
-    )
+    return Answer(right.reshape(shape), low.reshape(shape), high.reshape(shape), native(observed))
 
 
 def _ties(plan: Plan) -> list[list[int]] | None:

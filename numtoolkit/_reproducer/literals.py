@@ -1,7 +1,9 @@
 """Tensors as Python and C++ source, bit for bit. A value that fills most of one is written once."""
 
+import base64
 import textwrap
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,18 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._shrinking.candidate import bits_of, standing_out, widened
 
 MOST_LISTED = 10_000
+MOST_PACKED = 1 << 22
 _LARGEST = 1 << 24  # elements
+_MOST_READABLE = 1024  # values of one tensor; more are packed into one line of Python
 _ONE_A_LINE = 12  # up to so many values each get a line, with the decimal beside the bits
 
 
-def refuse_long(tensors: Sequence[Array]) -> None:
+def refuse_long(tensors: Sequence[Array], most: int) -> None:
     size = sum(tensor.size for tensor in tensors)
     listed = size if size > _LARGEST else sum(int(standing_out(t).sum()) for t in tensors)
-    if listed > MOST_LISTED:
+    if listed > most:
         raise InputError(
-            f"A reproducer would have to list {listed:,} values, and the limit is {MOST_LISTED:,}. "
+            f"A reproducer would have to list {listed:,} values, and the limit is {most:,}. "
             "Bisect further with a live kernel, or hand over the file from case.save(path)."
         )
 
@@ -30,7 +34,10 @@ def python_dtype(dtype: np.dtype[Any]) -> str:
 
 
 def python_tensor(tensor: np.ndarray) -> str:
-    """A call of the reproducer's `tensor` function."""
+    """A call of the reproducer's `tensor` function, or of `unpacked` for many values."""
+    if standing_out(tensor).sum() > _MOST_READABLE:
+        text = base64.b64encode(zlib.compress(bits_of(tensor).tobytes())).decode()
+        return f'unpacked({python_dtype(tensor.dtype)}, {tensor.shape}, "{text}")'
     listed, filler = _split(tensor)
     start = f"tensor({python_dtype(tensor.dtype)}, {tensor.shape}"
     if filler is None:
@@ -92,6 +99,19 @@ def _lines(entries: Sequence[tuple[str, int]], tensor: np.ndarray, marker: str) 
         codes = [code for code, _ in entries]
         lines = (" ".join(codes[i : i + each]) for i in range(0, len(codes), each))
     return indented("\n".join(lines))
+
+
+def quoted(key: object) -> str:
+    return f'"{key}"' if isinstance(key, str) and key.isidentifier() else repr(key)
+
+
+def nested(tree: Any, leaves: Iterator[str]) -> str:
+    """The source of nested tuples and dicts, with the next of `leaves` for each tensor."""
+    if isinstance(tree, Mapping):
+        return f"{{{', '.join(f'{quoted(k)}: {nested(t, leaves)}' for k, t in tree.items())}}}"
+    if isinstance(tree, tuple):
+        return f"({', '.join(nested(item, leaves) for item in tree)}{',' * (len(tree) == 1)})"
+    return "None" if tree is None else next(leaves)
 
 
 def comment(marker: str, text: str) -> list[str]:

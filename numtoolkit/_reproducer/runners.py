@@ -3,14 +3,17 @@
 import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, parameters_of, settings_for
-from numtoolkit._reproducer.literals import comment, indented, python_dtype
-from numtoolkit._reproducer.sources import NotCopied, copy_of, home_of
+from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.live import Kernel, input_names, parameters_of, settings_for
+from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
+from numtoolkit._reproducer.literals import comment, indented, nested, python_dtype, quoted
+from numtoolkit._reproducer.sources import NotCopied, copy_of, home_of, literal_of
 from numtoolkit.kernels._program import Program
 from numtoolkit.kernels._wrapping import Adapter, takes_names
 
@@ -54,10 +57,16 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
     advice = f"{why} Replace this with a call of it."
     if case.destination is not None:
         advice += " Let it write into a copy of BEFORE, and return that whole."
-    formula = textwrap.shorten(str(case._plan.strict), 400, placeholder=" ...")
-    lines = [*comment("#", advice), *comment("#", f"It should compute {formula}")]
-    lines += [f"return {', '.join(f'{prefix}OBSERVED' for prefix in prefixes)}"]
-    return Runner([f"def kernel({', '.join(case.inputs)}):\n" + indented("\n".join(lines))])
+    lines, observed = comment("#", advice), [f"{prefix}OBSERVED" for prefix in prefixes]
+    if not isinstance(case, FunctionCase):
+        formula = textwrap.shorten(str(case._plan.strict), 400, placeholder=" ...")
+        lines += comment("#", f"It should compute {formula}")
+    elif case.destination is None:
+        observed = [nested(case.actual, iter(observed))]
+    lines += [f"return {', '.join(observed)}"]
+    are_names = all(name.isidentifier() and not iskeyword(name) for name in case.inputs)
+    parameters = ", ".join(case.inputs) if are_names else "**inputs"
+    return Runner([f"def kernel({parameters}):\n" + indented("\n".join(lines))])
 
 
 def _of_function(case: Case, kernel: Kernel, taken: Collection[str]) -> Runner:
@@ -110,12 +119,19 @@ def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
     """The body that calls it as the package did."""
     library, given = _LIBRARIES[adapter]
     settings = settings_for(function, case)
-    assert case._definition is not None
-    names = [name for name in (*case._definition.inputs, "prior") if name in case.inputs]
-    by_name = adapter is None or takes_names(function, names)
-    arguments = ["**arrays"] if by_name else [f'arrays["{name}"]' for name in names]
-    arguments += [f"{name}={_literal(value, library)}" for name, value in settings.items()]
     lines = [f"arrays = {{name: {given.format('array')} for name, array in inputs.items()}}"]
+    names = input_names(case)
+    seeds = [name for name in names if name.startswith(f"{GRAD_OUTPUT}.")]
+    if seeds and isinstance(case, FunctionCase):
+        tree = with_leaves(
+            case._trace.call.structure, lambda n, _: n if n in seeds else None, GRAD_OUTPUT
+        )
+        taken = (f"arrays.pop({quoted(name)})" for name, _ in named_leaves(tree, GRAD_OUTPUT))
+        lines += [f'arrays["{GRAD_OUTPUT}"] = {nested(tree, taken)}']
+        names = [*(name for name in names if name not in seeds), GRAD_OUTPUT]
+    by_name = adapter is None or takes_names(function, names)
+    arguments = ["**arrays"] if by_name else [f"arrays[{quoted(name)}]" for name in names]
+    arguments += [f"{name}={_literal(name, value, library)}" for name, value in settings.items()]
     if "destination" in parameters_of(function):
         view = (
             "buffer.as_strided(SHAPE, STRIDES, OFFSET)"
@@ -140,10 +156,11 @@ def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
     return lines
 
 
-def _literal(value: Any, library: str | None) -> str:
+def _literal(name: str, value: Any, library: str | None) -> str:
+    if library == "torch" and type(value).__name__ == "dtype":
+        return str(value)
     if not isinstance(value, np.dtype):
-        is_infinite = isinstance(value, float) and not np.isfinite(value)
-        return f'float("{value}")' if is_infinite else repr(value)
+        return literal_of(name, value.item() if isinstance(value, np.generic) else value)
     return f"torch.{value.name}" if library == "torch" else f"np.dtype({python_dtype(value)})"
 
 

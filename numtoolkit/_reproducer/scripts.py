@@ -2,23 +2,31 @@
 
 import re
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.tensors import native
 from numtoolkit._measure.check import check_case
 from numtoolkit._reproducer.answers import Answer, answers_of
 from numtoolkit._reproducer.literals import (
+    MOST_LISTED,
+    MOST_PACKED,
     comment,
     cpp_vector,
     indented,
     python_tensor,
+    quoted,
     refuse_long,
 )
 from numtoolkit._reproducer.runners import runner_for
+
+_MOST_QUOTED = 80  # lines of the reference
 
 _TENSOR = '''\
 def tensor(dtype, shape, bits, at=None):
@@ -27,6 +35,11 @@ def tensor(dtype, shape, bits, at=None):
     for index, pattern in (at or {}).items():
         patterns.flat[index] = pattern
     return patterns.view(dtype)'''
+
+_UNPACKED = """\
+def unpacked(dtype, shape, text):
+    data = zlib.decompress(base64.b64decode(text))
+    return np.frombuffer(data, dtype).reshape(shape).copy()"""
 
 _ASSERT_BETWEEN = """\
 def as_array(output):
@@ -48,7 +61,8 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
 
     Raises InputError if the case has too many distinct values to write out.
     """
-    answers, inputs = _contents(case)
+    is_function = isinstance(case, FunctionCase)  # which seldom gets as small as one formula
+    answers, inputs = _contents(case, MOST_PACKED if is_function else MOST_LISTED)
     data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
     if case.destination is not None:
         view = case.destination
@@ -56,23 +70,30 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
         data += [f"SHAPE, STRIDES, OFFSET = {view.shape}, {view.strides}, {view.offset}"]
     for prefix, answer in answers.items():
         data += ["", *_python_answer(case, prefix, answer)]
-    before = "\n\n\n".join([_TENSOR, "\n".join(data), _ASSERT_BETWEEN])
+    is_packed = any("unpacked(" in line for line in data)
+    before = "\n\n\n".join([_TENSOR, *[_UNPACKED] * is_packed, "\n".join(data), _ASSERT_BETWEEN])
     test = "test_" + re.sub(r"\W+", "_", case.op).strip("_")
-    taken = {test, *re.findall(r"(?<=^def )\w+|\b[A-Z_]+(?=,| =)", before, re.MULTILINE)}
+    taken = {
+        test,
+        *re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE),
+    }
     runner = runner_for(case, kernel, answers, taken)
     checks = f"def {test}():\n{indented(_checks(case, answers, runner.name))}"
     main = f'if __name__ == "__main__":\n    {test}()\n    print("passed")'
     code = "\n\n\n".join([before, *runner.code, checks, main])
     imports = ["import numpy as np", *["import ml_dtypes"] * ("ml_dtypes." in code)]
-    header = "\n".join(comment("#", f"{case!r}"))
+    imports += ["import base64", "import zlib"] * is_packed
+    header = "\n".join([*comment("#", f"{case!r}"), *_reference(case)])
     return f"{header}\n\n{_import_block(imports + runner.imports)}\n\n\n{code}\n"
 
 
 def cpp_reproducer(case: Case) -> str:
     """The same values as C++17 initialisers."""
-    answers, inputs = _contents(case)
+    answers, inputs = _contents(case, MOST_LISTED)
     lines = [*comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
-    lines += [cpp_vector(f"input_{name}", tensor) for name, tensor in inputs.items()]
+    lines += [
+        cpp_vector(re.sub(r"\W", "_", f"input_{name}"), tensor) for name, tensor in inputs.items()
+    ]
     if (view := case.destination) is not None:
         where = f"shape {view.shape}, strides {view.strides} and offset {view.offset}"
         lines += ["", f"// The output is a view of this buffer, with {where}."]
@@ -87,16 +108,25 @@ def cpp_reproducer(case: Case) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _contents(case: Case) -> tuple[dict[str, Answer], dict[str, np.ndarray]]:
+def _reference(case: Case) -> list[str]:
+    """The function's source, as a comment."""
+    if not isinstance(case, FunctionCase) or (listing := case._program.listing) is None:
+        return []
+    lines = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
+    shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return ["#", "# The reference:", *(f"#     {line}".rstrip() for line in shown)]
+
+
+def _contents(case: Case, most: int) -> tuple[dict[str, Answer], dict[str, np.ndarray]]:
     """The answers by the prefix of their names, and the inputs."""
-    refuse_long(list(case.inputs.values()))
-    answers = dict(zip(("", "INDICES_"), answers_of(case), strict=False))
-    refuse_long([tensor for a in answers.values() for tensor in (a.right, a.observed)])
+    refuse_long(list(case.inputs.values()), most)
+    answers = answers_of(case)
+    refuse_long([tensor for a in answers.values() for tensor in (a.right, a.observed)], most)
     return answers, {name: native(tensor) for name, tensor in case.inputs.items()}
 
 
 def _entries(inputs: dict[str, np.ndarray]) -> str:
-    return "\n".join(f'"{name}": {python_tensor(tensor)},' for name, tensor in inputs.items())
+    return "\n".join(f"{quoted(name)}: {python_tensor(tensor)}," for name, tensor in inputs.items())
 
 
 def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
@@ -104,7 +134,8 @@ def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
     if answer.is_exact:
         yield f"{prefix}LOW = {prefix}HIGH = {prefix}RIGHT"
     else:
-        yield f"# A correct kernel that works in {case._plan.problem.working} stays between these."
+        problem = case._problem if isinstance(case, FunctionCase) else case._plan.problem
+        yield f"# A correct kernel that works in {problem.working} stays between these."
         yield f"{prefix}LOW = {python_tensor(answer.low)}"
         yield f"{prefix}HIGH = {python_tensor(answer.high)}"
     if answer.ties is not None:
@@ -122,6 +153,9 @@ def _source_of_output(case: Case) -> str:
 def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
     results = ["actual", "indices"][: len(answers)]
     lines = [f"{', '.join(results)} = {kernel}(**INPUTS)"]
+    if isinstance(case, FunctionCase) and case.destination is None:
+        results = list(_paths(case.actual, "actual"))
+        lines = [f"actual = {kernel}(**INPUTS)"]
     for result, (prefix, answer) in zip(results, answers.items(), strict=True):
         if answer.ties is None:
             lines += [f"assert_between({result}, {prefix}RIGHT, {prefix}LOW, {prefix}HIGH)"]
@@ -130,10 +164,20 @@ def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
             lines += [f"for index, right in zip({chosen}, {prefix}TIES, strict=True):"]
             lines += ["    assert index in right, f'got {index} for one of {right}'"]
     if (check := check_case(case)).passed or (check._unpromoted and not check.outside):
+        result, seen = results[0], f"{next(iter(answers))}OBSERVED"
         lines += ["# The fault stays inside those limits, and is known by its exact bits."]
-        lines += ["bits = as_array(actual).astype(OBSERVED.dtype).tobytes()"]
-        lines += ['assert bits != OBSERVED.tobytes(), "got the faulty bits again"']
+        lines += [f"bits = as_array({result}).astype({seen}.dtype).tobytes()"]
+        lines += [f'assert bits != {seen}.tobytes(), "got the faulty bits again"']
     return "\n".join(lines)
+
+
+def _paths(tree: Any, start: str) -> Iterator[str]:
+    """An expression for each tensor in nested tuples and dicts."""
+    if isinstance(tree, Mapping | tuple):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _paths(item, f"{start}[{quoted(key)}]")
+    elif tree is not None:
+        yield start
 
 
 def _import_block(lines: list[str]) -> str:

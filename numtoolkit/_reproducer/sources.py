@@ -74,14 +74,14 @@ def _bind(copy: Copy, name: str, value: Any, function: object = None) -> None:
     elif function or callable(value):
         _define(copy, name, value, function or _undecorated(value))
     else:
-        copy.definitions.append(f"{name} = {_literal(name, value)}")
+        copy.definitions.append(f"{name} = {literal_of(name, value)}")
 
 
 def _renamed(own: str, name: str) -> str:
     return own if own == name else f"{own} as {name}"
 
 
-def _literal(name: str, value: object) -> str:
+def literal_of(name: str, value: object) -> str:
     with suppress(ValueError, SyntaxError):
         if type(value) is float and value * 0 != 0:
             return f'float("{value}")'

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._errors import unknown
 from numtoolkit._results.check import Check
@@ -15,6 +16,11 @@ _STOPS = {
     "seconds": "the time ran out",
     "interrupt": "the search was interrupted",
 }
+_WITHOUT_CODE = (
+    "A case file holds the function's program and not its code, so only axes with independent "
+    "parts could be cut. To cut the rest, make a case of the function itself: "
+    "nt.Case(function, case.inputs, case.actual, **case.params)."
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,8 @@ class Bisection:
         sections += [("Output", self._symptom())]
         if self.nearest_passing:
             sections += [("Boundary", sentence(self.nearest_passing.description))]
+        if isinstance(self.original, FunctionCase) and not self.original._has_code:
+            sections += [("Note", _WITHOUT_CODE)]
         if self.stopped_by:
             sections += [("Note", f"A smaller input may exist: {_STOPS[self.stopped_by]}.")]
         if self.nondeterministic:
@@ -114,6 +122,9 @@ class Bisection:
         if errors is None or not errors.worst or check.stray_writes:
             return sentence(check._headline())
         worst, name = errors.worst[0], "indices" if check.wrong_indices else "output"
+        if check._output:
+            is_backward = isinstance(self.case, FunctionCase) and self.case._function._is_backward
+            name = f"The gradient of {check._output}" if is_backward else f"{name}[{check._output}]"
         element = name + subscript(worst.index)
         return f"{element} is {worst.actual!r}, and should be {worst.reference!r}."
 

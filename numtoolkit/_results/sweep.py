@@ -1,11 +1,12 @@
 """What became of many cases, and their failures grouped by cause."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._results.investigation import Investigation, Verdict
-from numtoolkit._wording import amount, counted
+from numtoolkit._wording import amount, counted, listing
 
 _ROWS_SHOWN = 16  # up to so many cases, the table lists each
 
@@ -52,6 +53,36 @@ class Sweep:
     rows: tuple[Row, ...]
     findings: tuple[Group, ...]  # the most frequent cause first
     stopped_by: Literal["seconds", "interrupt"] | None
+    # For a function's hunt, by the name of a row: the axis that it varies, and its length.
+    _varied: Mapping[str, tuple[str, int]] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def failing_lengths(self) -> dict[str, tuple[int, ...]]:
+        """For each axis that a function's hunt varied, the lengths at which it found a fault."""
+        return self._lengths(lambda row: row.cause is not None)
+
+    def _lengths(self, counts: Callable[[Row], bool]) -> dict[str, tuple[int, ...]]:
+        found: dict[str, set[int]] = {}
+        for row in self.rows:
+            if row.name in self._varied:
+                axis, length = self._varied[row.name]
+                found.setdefault(axis, set()).update([length] * counts(row))
+        return {axis: tuple(sorted(lengths)) for axis, lengths in sorted(found.items())}
+
+    def _by_length(self) -> Iterator[tuple[str, str]]:
+        passing = self._lengths(lambda row: row.verdict == "rounding")
+        refused = self._lengths(lambda row: row.verdict == "error")
+        for axis, failing in self.failing_lengths.items():
+            passes = [length for length in passing[axis] if length not in failing]
+            parts = [f"fails at {_listed(failing)}"] if failing else []
+            if passes and (failing or refused[axis]):
+                parts += [f"passes at {_listed(passes)}"]
+            elif passes:
+                parts += [f"passes at {counted(len(passes), 'length')}, up to {passes[-1]}"]
+            parts += [f"gives no output at {counted(len(refused[axis]), 'length')}"] * bool(
+                refused[axis]
+            )
+            yield axis, f"{'; '.join(parts) or 'inconclusive'}."
 
     @property
     def passed(self) -> bool:
@@ -83,6 +114,7 @@ class Sweep:
 
     def _sections(self) -> list[tuple[str, str]]:
         sections = [(group.cause, f"{group.finding.detail}.") for group in self.findings]
+        sections += self._by_length()
         if unsure := self._with_verdict("inconclusive"):
             sections += [("inconclusive", f"such as {unsure[0].name}: {unsure[0].detail}.")]
         if errors := self._with_verdict("error"):
@@ -105,6 +137,10 @@ class Sweep:
 
         verdict = "passed" if self.passed else "failed" if self.findings else None
         return card(self._title(), verdict=verdict, sections=self._sections(), table=self._table())
+
+
+def _listed(lengths: Sequence[int]) -> str:
+    return listing([str(length) for length in lengths], len(lengths))
 
 
 def name_of(case: Case) -> str:

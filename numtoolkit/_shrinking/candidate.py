@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Shape
+from numtoolkit._results.comparison import Comparison
 
 Selection = slice | np.ndarray
 _OUTPUTS = ("actual", "expected", "indices")
@@ -25,14 +26,14 @@ class Origin:
     earlier: "Origin | None" = None
 
     def of(self, index: Sequence[int]) -> Shape:
-        place = [int(kept[i]) if len(kept) else 0 for kept, i in zip(self.kept, index, strict=True)]
+        uncut = [int(kept[i]) if len(kept) else 0 for kept, i in zip(self.kept, index, strict=True)]
         if self.earlier is None:
-            return tuple(place)
+            return tuple(uncut)
         lengths = [len(self.earlier.kept[axis]) for axis in self.merged]
-        parts = np.unravel_index(place[self.merged[-1]], lengths)
+        parts = np.unravel_index(uncut[self.merged[-1]], lengths)
         for axis, part in zip(self.merged, parts, strict=True):
-            place[axis] = int(part)
-        return self.earlier.of(place)
+            uncut[axis] = int(part)
+        return self.earlier.of(uncut)
 
     def take(self, axis: int, selection: Selection) -> "Origin":
         kept, old = list(self.kept), self.kept[axis]
@@ -50,7 +51,8 @@ class Candidate:
     inputs: Mapping[str, np.ndarray]
     outputs: Mapping[str, np.ndarray]  # as recorded, while only whole rows have been cut
     places: Mapping[str, Shape]
-    reduced: Shape
+    independent: Shape  # the axes along which each part of the output needs only its own inputs
+    reduced: Shape  # the others that may be cut
     origin: Origin
 
     @classmethod
@@ -65,7 +67,8 @@ class Candidate:
             for name, tensor in shaped_as_output
         }
         origin = Origin(tuple(map(range, geometry.shape)))
-        return cls(_on_host(case.inputs), _on_host(outputs), places, geometry.axes, origin)
+        apart = tuple(axis for axis in range(len(geometry.shape)) if axis not in geometry.axes)
+        return cls(_on_host(case.inputs), _on_host(outputs), places, apart, geometry.axes, origin)
 
     def for_running(self) -> "Candidate":
         """Without the recorded outputs, and with printed inputs taken as exact."""
@@ -76,8 +79,9 @@ class Candidate:
         return tuple(map(len, self.origin.kept))
 
     @property
-    def independent(self) -> Shape:
-        return tuple(axis for axis in range(len(self.shape)) if axis not in self.reduced)
+    def simplifiable(self) -> list[str]:
+        """The inputs whose values may be changed."""
+        return list(self.inputs)
 
     @property
     def elements(self) -> int:
@@ -93,12 +97,39 @@ class Candidate:
         runs_along = axis in places and tensor.shape[places.index(axis)] == self.shape[axis]
         return places.index(axis) if runs_along else None
 
-    def take(self, axis: int, selection: Selection) -> "Candidate":
-        def cut(name: str, tensor: np.ndarray) -> np.ndarray:
-            own = self.own_axis(name, tensor, axis)
-            return tensor if own is None else tensor[(*[slice(None)] * own, selection)]
+    def unfolded(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        """With one axis for each of its `places`."""
+        return tensor
 
+    def shown(self, axis: int) -> tuple[str, int]:
+        """An axis in words, and its length as the user sees it."""
+        return f"axis {axis}", self.shape[axis]
+
+    def take(self, axis: int, selection: Selection) -> "Candidate":
+        cut = partial(self._cut, axis=axis, selection=selection)
         return self._map(cut, self.origin.take(axis, selection))
+
+    def _cut(self, name: str, tensor: np.ndarray, axis: int, selection: Selection) -> np.ndarray:
+        for own, along in enumerate(self.places[name]):  # twice, for a square mask
+            if along == axis and tensor.shape[own] == self.shape[axis]:
+                tensor = tensor[(*[slice(None)] * own, selection)]
+        return tensor
+
+    def row_of(self, index: Shape, errors: Comparison) -> Shape:
+        """Where an element of the output is along the independent axes."""
+        return tuple(index[axis] for axis in errors._problem.kept_axes)
+
+    def as_row(self) -> str:
+        """Which one this is, once the independent axes are cut to one position."""
+        first = self.origin.of([0] * len(self.shape))
+        shown = (str(at) if axis in self.independent else ":" for axis, at in enumerate(first))
+        return f"[{', '.join(shown)}]"
+
+    def source_of(self, name: str, index: Shape) -> Shape:
+        """Where an input's element was in the original, but for axes that it is broadcast along."""
+        along = dict(zip(self.places[name], index, strict=True))
+        place = self.origin.of([along.get(axis, 0) for axis in range(len(self.shape))])
+        return tuple(place[axis] for axis in self.places[name])
 
     def merge(self, axes: Shape) -> "Candidate | None":
         """With `axes` laid end to end along the last of them; None if a tensor spans only some."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._results.check import Check
+from numtoolkit._floats.arrays import Shape
+from numtoolkit._results.comparison import Comparison
 from numtoolkit._shrinking.candidate import Candidate, Selection, standing_out
 from numtoolkit._shrinking.halving import least, remove_runs
 from numtoolkit._shrinking.shrinker import Shrinker
@@ -14,25 +15,21 @@ _ROWS_TRIED = 8
 
 def isolate_row(shrinker: Shrinker) -> None:
     """Keep one of the rows that are known to be wrong."""
-    whole = shrinker.smallest
-    for place in list(dict.fromkeys(_wrong_rows(shrinker.best.check)))[:_ROWS_TRIED]:
-        row, shown = whole, [":"] * len(whole.shape)
-        for axis, position in zip(whole.independent, place, strict=True):
+    whole, check = shrinker.smallest, shrinker.best.check
+    errors = (check._indices if check.wrong_indices else None) or check.comparison
+    rows = dict.fromkeys(whole.row_of(index, errors) for index in _wrong_elements(errors))
+    for positions in list(rows)[:_ROWS_TRIED]:
+        row = whole
+        for axis, position in zip(whole.independent, positions, strict=True):
             row = row.take(axis, slice(position, position + 1))
-        for axis in whole.independent:
-            shown[axis] = str(row.origin.of([0] * len(shown))[axis])
-        if shrinker.consider(row, f"kept only [{', '.join(shown)}]"):
+        if shrinker.consider(row, f"kept only {row.as_row()}"):
             return
 
 
-def _wrong_rows(check: Check) -> Iterator[tuple[int, ...]]:
-    by_indices = check._indices if check.wrong_indices else None
-    errors = by_indices or check.comparison
-    problem, summary = errors._problem, errors._summary
-    worst = [element.flat_index for element in summary.worst]
-    for flat in (*worst[:2], *summary.suspects, *worst[2:]):
-        index = np.unravel_index(flat, problem.output_shape)
-        yield tuple(int(index[axis]) for axis in problem.kept_axes)
+def _wrong_elements(errors: Comparison) -> Iterator[Shape]:
+    worst = [element.flat_index for element in errors._summary.worst]
+    for flat in (*worst[:2], *errors._summary.suspects, *worst[2:]):
+        yield tuple(map(int, np.unravel_index(flat, errors._problem.output_shape)))
 
 
 def shorten(shrinker: Shrinker, axis: int) -> None:
@@ -57,7 +54,7 @@ def squeeze(shrinker: Shrinker, axis: int) -> None:
     order = by_importance(whole, axis)
     least(len(order), lambda n: _keep(shrinker, whole, axis, np.sort(order[:n])))
     packed = shrinker.smallest.take(axis, by_importance(shrinker.smallest, axis))
-    shrinker.consider(packed, f"moved what matters to the front of axis {axis}")
+    shrinker.consider(packed, f"moved what matters to the front of {whole.shown(axis)[0]}")
 
 
 def drop_odd_tiles(shrinker: Shrinker, axis: int) -> None:
@@ -81,15 +78,16 @@ def flatten(shrinker: Shrinker) -> None:
                 break
 
 
-def by_importance(sample: Candidate, axis: int) -> np.ndarray:
+def by_importance(candidate: Candidate, axis: int) -> np.ndarray:
     """The positions along the axis: those where some input stands out, and then the rest."""
-    matters = np.zeros(sample.shape[axis], bool)
-    for name, tensor in sample.inputs.items():
-        if (own := sample.own_axis(name, tensor, axis)) is not None:
+    matters = np.zeros(candidate.shape[axis], bool)
+    for name, given in candidate.inputs.items():
+        tensor = candidate.unfolded(name, given)
+        if (own := candidate.own_axis(name, tensor, axis)) is not None:
             others = tuple(other for other in range(tensor.ndim) if other != own)
             matters |= (standing_out(tensor) & tensor.astype(bool)).any(others)
     return np.argsort(~matters, kind="stable")
 
 
 def _keep(shrinker: Shrinker, whole: Candidate, axis: int, selection: Selection) -> bool:
-    return shrinker.consider(whole.take(axis, selection), f"cut axis {axis}")
+    return shrinker.consider(whole.take(axis, selection), f"cut {whole.shown(axis)[0]}")

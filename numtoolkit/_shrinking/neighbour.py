@@ -13,24 +13,28 @@ from numtoolkit._wording import subscript
 
 
 def nearest_passing(shrinker: Shrinker) -> Neighbour | None:
-    sample = shrinker.smallest
-    for candidate, description in (*_shorter(sample), *_altered(sample)):
+    failing = shrinker.smallest
+    for candidate, description in (*_shorter(failing), *_altered(failing)):
         if (case := shrinker.passing(candidate)) is not None:
             return Neighbour(description, case)
     return None
 
 
-def _shorter(sample: Candidate) -> Iterator[tuple[Candidate, str]]:
-    long = [axis for axis, length in enumerate(sample.shape) if length > 1]
-    for axis in sorted(long, key=lambda axis: -sample.shape[axis]):
-        length, which = sample.shape[axis], f" of axis {axis}" if len(long) > 1 else ""
-        shorter = sample.take(axis, np.sort(by_importance(sample, axis)[:-1]))
-        yield shorter, f"fails at length {length}{which}, passes at {length - 1}"
+def _shorter(failing: Candidate) -> Iterator[tuple[Candidate, str]]:
+    long = [
+        axis for axis in sorted(failing.independent + failing.reduced) if failing.shape[axis] > 1
+    ]
+    for axis in sorted(long, key=lambda axis: -failing.shape[axis]):
+        shorter = failing.take(axis, np.sort(by_importance(failing, axis)[:-1]))
+        (name, length), (_, less) = failing.shown(axis), shorter.shown(axis)
+        which = f" of {name}" if len(long) > 1 or name != f"axis {axis}" else ""
+        yield shorter, f"fails at length {length}{which}, passes at {less}"
 
 
-def _altered(sample: Candidate) -> Iterator[tuple[Candidate, str]]:
+def _altered(failing: Candidate) -> Iterator[tuple[Candidate, str]]:
     """With an input's last non-zero value moved by one step either way, or zeroed."""
-    for name, tensor in sample.inputs.items():
+    for name in failing.simplifiable:
+        tensor = failing.inputs[name]
         for position in np.flatnonzero(tensor)[-1:]:
             pattern = int(bits_of(tensor).flat[position])
             patterns = 1 << format_of(tensor.dtype).bits
@@ -40,4 +44,4 @@ def _altered(sample: Candidate) -> Iterator[tuple[Candidate, str]]:
                 bits_of(altered).flat[position] = other
                 old, new = tensor.flat[position], altered.flat[position]
                 description = f"fails with {element} = {old!s}, passes with {new!s}"
-                yield sample.with_input(name, altered), description
+                yield failing.with_input(name, altered), description

@@ -20,6 +20,8 @@ from numtoolkit._results.investigation import Investigation
 from numtoolkit._shrinking import cuts, outputs, values
 from numtoolkit._shrinking.candidate import Candidate, standing_out
 from numtoolkit._shrinking.neighbour import nearest_passing
+from numtoolkit._shrinking.programs import outputs as program_outputs
+from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
 from numtoolkit._shrinking.shrinker import Best, OutOfBudget, Shrinker
 from numtoolkit._shrinking.start import REPEATS, Start, nothing_to_bisect, start_live
 
@@ -41,10 +43,6 @@ def shrink(
     `on_step` is told the best so far after every call. A KeyboardInterrupt, from it or from the
     user, ends the search and keeps that.
     """
-    if isinstance(case, FunctionCase):
-        raise InputError(
-            f"{case.op} is a function, and only built-in ops and an `op` are bisected."
-        )
     if kernel is None:
         first = Start(finding or investigate_case(with_output(case), None, None))
     else:
@@ -54,10 +52,20 @@ def shrink(
         raise InputError(nothing_to_bisect(case, finding, kernel))
 
     original = finding.case
+    if isinstance(original, FunctionCase):
+        whole: Candidate = FunctionCandidate.failing(
+            original, finding._check._output, kernel is None
+        )
+        recorded, live = program_outputs.recorded, program_outputs.live
+        has_the_cause = partial(program_outputs.fails_alike, finding)
+    else:
+        whole = Candidate.of(original)
+        recorded, live = partial(outputs.recorded, original), partial(outputs.live, original)
+        has_the_cause = partial(outputs.fails_alike, finding)
     shrinker = Shrinker(
-        Best(Candidate.of(original), finding._check),
-        partial(outputs.recorded, original),
-        {finding.cause, *(other.cause for other in finding.alternatives)},
+        Best(whole, finding._check),
+        recorded,
+        has_the_cause,
         calls - min(_KEPT_BACK, calls // 10),
         time.monotonic() + seconds,
         on_step,
@@ -71,7 +79,7 @@ def shrink(
             if kernel is None:
                 _shrink_dump(shrinker, finding)
             else:
-                _shrink_against(shrinker, partial(outputs.live, original, kernel))
+                _shrink_against(shrinker, partial(live, kernel))
         except OutOfBudget as spent:
             (stopped_by,) = spent.args
         shrinker.most_calls = calls
@@ -94,7 +102,7 @@ def shrink(
         method="kernel" if kernel is not None else "model" if smallest._is_modelled else "rows",
         calls=shrinker.calls,
         steps=best.steps,
-        survivors=tuple(_survivors(best.sample, original)),
+        survivors=tuple(_survivors(best.candidate, original)),
         nearest_passing=neighbour,
         stopped_by=stopped_by,
         kernel_errors=len(shrinker.errors),
@@ -113,17 +121,22 @@ def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
     # One row may be too little to show the cause.
     for axis in shrinker.smallest.independent:
         cuts.thin(shrinker, axis)
+    if isinstance(whole := shrinker.smallest, FunctionCandidate):
+        # Structure does not show every independent part, such as a causal mask's first rows.
+        for axis in (axis for axis in whole.reduced if axis in whole.places[ACTUAL]):
+            cuts.shorten(shrinker, axis)
+            cuts.thin(shrinker, axis)
     model = finding._model
     if model is not None and model.cause and model.is_portable and finding._check.outside:
         _shrink_against(shrinker, partial(outputs.modelled, finding.case, model))
 
 
-def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case]) -> None:
+def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case | None]) -> None:
     """Cheap cuts first, and round again until nothing helps."""
     shrinker.run = run
-    shrinker.best = replace(shrinker.best, sample=shrinker.smallest.for_running())
+    shrinker.best = replace(shrinker.best, candidate=shrinker.smallest.for_running())
     axes = (*shrinker.smallest.independent, *shrinker.smallest.reduced)
-    names = list(shrinker.smallest.inputs)
+    names = shrinker.smallest.simplifiable
     cuts.isolate_row(shrinker)
     before = None
     while shrinker.best is not before:
@@ -142,14 +155,13 @@ def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case]) -> Non
             values.simplify(shrinker, name)
 
 
-def _survivors(sample: Candidate, original: Case) -> Iterator[Survivor]:
-    if sample.elements > outputs.LARGEST_COPIED:
+def _survivors(candidate: Candidate, original: Case) -> Iterator[Survivor]:
+    if candidate.elements > outputs.LARGEST_COPIED:
         return
-    for name, tensor in sample.inputs.items():
-        source, axes = original.inputs[name], sample.places[name]
+    for name, tensor in candidate.inputs.items():
+        source = original.inputs[name]
         for position in np.flatnonzero(standing_out(tensor))[:_SURVIVORS_KEPT]:
             index = tuple(int(i) for i in np.unravel_index(position, tensor.shape))
-            along = dict(zip(axes, index, strict=True))
-            place = sample.origin.of([along.get(axis, 0) for axis in range(len(sample.shape))])
-            was = tuple(min(place[a], n - 1) for a, n in zip(axes, source.shape, strict=True))
+            uncut = zip(candidate.source_of(name, index), source.shape, strict=True)
+            was = tuple(min(at, length - 1) for at, length in uncut)
             yield Survivor(name, index, tensor[index].item(), was, np.asarray(source)[was].item())

@@ -1,11 +1,10 @@
 """The one object that holds the smallest failing input and judges every candidate."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from numtoolkit._case.case import Case
-from numtoolkit._diagnosis.diagnosis import has_cause
 from numtoolkit._errors import InputError
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.bisection import Cut
@@ -21,16 +20,17 @@ class OutOfBudget(Exception):
 class Best:
     """Replaced in one assignment, so that an interrupt cannot leave half of a step."""
 
-    sample: Candidate
-    check: Check  # of the sample, with the output that fails
+    candidate: Candidate
+    check: Check  # of the candidate, with the output that fails
     steps: tuple[Cut, ...] = ()
 
 
 @dataclass
 class Shrinker:
     best: Best
-    run: Callable[[Candidate], Case]  # gives a candidate its output, or raises InputError
-    causes: Collection[str]
+    # Gives a candidate its output, or raises InputError. None if the op does not take such inputs.
+    run: Callable[[Candidate], Case | None]
+    has_the_cause: Callable[[Check], bool]
     most_calls: int
     deadline: float
     on_step: Callable[[Cut], object] | None
@@ -41,7 +41,7 @@ class Shrinker:
 
     @property
     def smallest(self) -> Candidate:
-        return self.best.sample
+        return self.best.candidate
 
     def consider(self, candidate: Candidate, description: str) -> bool:
         """Make `candidate` the best if it is simpler and fails for the same cause."""
@@ -78,11 +78,11 @@ class Shrinker:
         return case
 
     def _fails_alike(self, check: Check) -> bool:
-        # A fault can be recognised by its bits inside the budget. But once a sample is outside,
+        # A fault can be recognised by its bits inside the budget. But once a candidate is outside,
         # which any test can show, never go back in.
         if check.passed and not self.best.check.passed:
             return False
-        return has_cause(check.case, self.causes)
+        return self.has_the_cause(check)
 
     def _judge(self, candidate: Candidate) -> Check | None:
         if self.calls >= self.most_calls:
@@ -94,5 +94,8 @@ class Shrinker:
             case = self.run(candidate)
         except InputError as error:
             self.errors.append(str(error))
+            return None
+        if case is None:
+            self.calls -= 1
             return None
         return check_case(case)

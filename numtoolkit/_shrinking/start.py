@@ -7,6 +7,7 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, require_kernel, with_output_of
 from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._shrinking.candidate import bits_of
@@ -44,7 +45,7 @@ def start_live(case: Case, kernel: Kernel, known: Investigation | None, most_cal
 
 def _output_bits(case: Case) -> tuple[bytes, ...]:
     written = case.actual if case.destination is None else case.destination.after
-    return tuple(bits_of(t).tobytes() for t in (written, case.indices) if t is not None)
+    return tuple(bits_of(tensor).tobytes() for _, tensor in named_leaves((written, case.indices)))
 
 
 def nothing_to_bisect(case: Case, finding: Investigation, kernel: Kernel | None) -> str:

@@ -1,0 +1,67 @@
+"""What a correct kernel gives for a case."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from numtoolkit._arithmetic.tensor_values import converted, value_of
+from numtoolkit._arithmetic.variance import Level, Spread, Values
+from numtoolkit._case.case import Case
+from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._engine.host.passes import replay
+from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._program import rewrites
+from numtoolkit._program.order import TREE
+from numtoolkit._program.stages import Stage
+from numtoolkit._program.structure import whole_numbers
+
+
+def formula_output(case: Case) -> np.ndarray:
+    """Every step correctly rounded in the working precision, and sums by a tree."""
+    plan = case._plan
+    order = TREE if plan.problem.is_quick_in_order else None
+    formula = rewrites.accumulated(plan.strict, order, None)
+    return replay(plan.problem.but(formula=formula)).reshape(plan.shape)
+
+
+def function_output(case: FunctionCase, output: str, fmt: Format, level: Level) -> np.ndarray:
+    """Every step rounded, as a kernel of this level does, and sums in NumPy's order."""
+    problem = case._problem.on_host
+    arithmetic = _Rounding(
+        problem=problem, level=level, whole=whole_numbers(problem.program.stages)
+    )
+    return stored(Evaluator(problem.inputs, arithmetic)(problem.program.outputs[output]).value, fmt)
+
+
+def stored(value: Array, fmt: Format) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(converted(value, fmt)).astype(fmt.dtype)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Rounding(Values):
+    problem: ProgramProblem
+    level: Level
+    whole: Collection[Stage]
+
+    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
+        values, working, storage = (
+            [x.value for x in args],
+            self.problem.working,
+            self.problem.storage,
+        )
+        if stage in self.whole:
+            return super().compute(stage, args)
+        if stage.kind == "contract" and storage is not None and self.level >= Level.OPERANDS:
+            values = [round_to(value, storage) for value in values]
+        if stage.kind in ("contract", "reduce", "scan") and working is not FLOAT64:
+            values = [value.astype(np.float32) for value in values]
+        value = np.asarray(value_of(np, stage, values), float)
+        if stage.kind == "declare" and stage.format is not None and self.level is Level.DECLARED:
+            value = round_to(value, stage.format)
+        return Spread(round_to(value, working))

@@ -1,0 +1,1 @@
+"""What is particular to shrinking a function: its axes are not given, and must be worked out."""

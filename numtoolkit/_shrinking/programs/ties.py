@@ -1,0 +1,202 @@
+"""Which axes of a program's stages are the same, found by following each from the inputs.
+
+An axis is a product of factors, the outermost first. So heads in groups are two factors, of which
+the keys have only one, and the halves of a rotary embedding are a fixed 2 and a free factor.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from numtoolkit._engine.programs.boxes import axis_groups
+from numtoolkit._program.stages import NEW, Stage, compact, walk
+from numtoolkit._program.structure import number_in, passed_on, unviewed
+
+Axis: TypeAlias = tuple[int, ...]  # factors; an axis of length 1 has none
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """What the values of an integer input mean: positions along an axis, or how many of them."""
+
+    axis: Axis
+    is_count: bool = False
+
+
+class Ties:
+    """Stages that depend on no input tie nothing, since a function builds them to fit."""
+
+    def __init__(self) -> None:
+        self.lengths: list[int] = []
+        self.inputs: dict[str, list[Axis]] = {}
+        self.outputs: dict[str, list[Axis]] = {}
+        self.stages: dict[Stage, list[Axis]] = {}
+        self.pointers: dict[str, Pointer] = {}
+        self.fixed: list[int] = []
+        # The factors along which a stage combines, moves or tells apart its elements.
+        self.mixed: dict[Stage, list[int]] = defaultdict(list)
+        self._parts: dict[int, Axis] = {}
+
+    def new(self, length: int) -> Axis:
+        if length == 1:
+            return ()
+        self.lengths.append(length)
+        return (len(self.lengths) - 1,)
+
+    def factors(self, axis: Iterable[int]) -> Axis:
+        """As far as they have been split and joined by now."""
+        found, pending = [], list(axis)[::-1]
+        while pending:
+            if (factor := pending.pop()) in self._parts:
+                pending += self._parts[factor][::-1]
+            else:
+                found.append(factor)
+        return tuple(found)
+
+    def join(self, a: Iterable[int], b: Iterable[int]) -> Axis:
+        """Make two axes of one length the same. Returns the factors that do not line up."""
+        a, b = self.factors(a), self.factors(b)
+        for end in (0, -1):
+            while a and b:
+                small, large = sorted((a[end], b[end]), key=lambda f: (self.lengths[f], f))
+                if small == large:
+                    a, b = (a[:-1], b[:-1]) if end else (a[1:], b[1:])
+                    continue
+                if not self.lengths[small] or self.lengths[large] % self.lengths[small]:
+                    break
+                rest = self.new(self.lengths[large] // self.lengths[small])
+                self._parts[large] = (*rest, small) if end else (small, *rest)
+                a, b = self.factors(a), self.factors(b)
+        return (*a, *b)
+
+    def of_input(self, name: str, shape: Sequence[int]) -> list[Axis]:
+        if name not in self.inputs:
+            self.inputs[name] = [self.new(length) for length in shape]
+        return self.inputs[name]
+
+    def follow(self, roots: Iterable[Stage]) -> None:
+        for stage in walk(roots):
+            if stage.kind == "input":
+                self.stages[stage] = self.of_input(stage.name, stage.shape)
+            elif stage not in self.stages and any(arg in self.stages for arg in stage.args):
+                self.stages[stage] = self._axes_of(stage)
+
+    def _axes_of(self, stage: Stage) -> list[Axis]:
+        if stage.kind == "arrange":
+            pairs = zip(stage.axes, stage.shape, strict=True)
+            return [self.new(n) if a == NEW else self.stages[stage.args[0]][a] for a, n in pairs]
+        axes = [self.new(length) for length in stage.shape]
+        if stage.kind == "reshape":
+            given = self.stages[stage.args[0]]
+            for old, new in axis_groups(stage.args[0].shape, stage.shape):
+                self._tie(stage, sum(given[old], ()), sum(axes[new], ()))
+            return axes
+        for place, axis in enumerate(axes):
+            if place in stage.axes:
+                self._along(stage, place, axis)
+                continue
+            for arg in stage.args:
+                if arg in self.stages:
+                    self._tie(stage, self.stages[arg][place], axis)
+                elif compact(arg).shape[place] > 1:
+                    self.mixed[stage] += axis
+        if stage.is_map("less", "less_equal", "equal"):
+            self._compared(stage, axes)
+        return axes
+
+    def _tie(self, stage: Stage, *axes: Axis) -> None:
+        for axis in axes[1:]:
+            self.mixed[stage] += self.join(axes[0], axis) if axes[0] and axis else ()
+
+    def _along(self, stage: Stage, place: int, axis: Axis) -> None:
+        """The axis that a stage sums, scans, sorts, picks or joins along."""
+        given = [self.stages[arg][place] if arg in self.stages else () for arg in stage.args]
+        if stage.kind == "gather":
+            self._tie(stage, axis, given[1])
+            self._gathered(stage, given[0], axis)
+            self.mixed[stage] += given[0] + (() if given[1] else axis)
+            return
+        self.mixed[stage] += sum(given, axis)
+        given, lengths = list(filter(None, given)), {arg.shape[place] for arg in stage.args}
+        if stage.kind != "concatenate":
+            is_kept = stage.kind in ("scan", "rank") and lengths == {stage.shape[place]}
+            self._tie(stage, *given, *[axis] * is_kept)
+        elif given and len(lengths) == 1:
+            self._tie(stage, *given)
+            self._tie(stage, axis, self._fixed(len(stage.args)) + given[0])
+        if stage.kind == "scatter":
+            self._point(stage.args[1], axis)
+
+    def _gathered(self, stage: Stage, source: Axis, axis: Axis) -> None:
+        """One of several equal chunks, every n-th element, or what an input picks."""
+        index, length = unviewed(stage.args[1]), stage.args[0].shape[stage.axis]
+        count = stage.shape[stage.axis]
+        if stage.args[1] in self.stages:
+            self._point(stage.args[1], source)
+        elif count > 1 and index.shape == (count,) and not length % count:
+            step = length // count
+            if index.kind == "positions" and not index.value % count:
+                self._tie(stage, source, self._fixed(step) + axis)
+            elif index.kind == "table" and (np.diff(index.value) == step).all():
+                self._tie(stage, source, axis + self._fixed(step))
+
+    def _fixed(self, length: int) -> Axis:
+        self.fixed += (axis := self.new(length))
+        return axis
+
+    def _point(self, index: Stage, axis: Axis) -> None:
+        """`row * width + column` points at two parts of the axis."""
+        terms = list(_terms(index))
+        strides = sorted({stride for _, stride in terms} | {1}, reverse=True)
+        length = math.prod(self.lengths[factor] for factor in axis)
+        spans = list(zip([length, *strides], strides, strict=False))
+        if length > 1 and not any(outer % stride for outer, stride in spans):
+            parts = {stride: self.new(outer // stride) for outer, stride in spans}
+            self.join(axis, sum(parts.values(), ()))
+            for term, stride in terms:
+                if term.kind == "input":
+                    self.pointers.setdefault(term.name, Pointer(parts[stride]))
+
+    def _compared(self, stage: Stage, axes: list[Axis]) -> None:
+        """Positions against an input: lengths that mask, or a target made one-hot."""
+        for side, (positions, other) in enumerate((stage.args, stage.args[::-1])):
+            long = [place for place, length in enumerate(positions.shape) if length > 1]
+            if len(long) == 1 and [_counts_up(term) for term, _ in _terms(positions)] == [True]:
+                is_count = stage.step == ("less", "less_equal")[side]
+                for term, stride in _terms(other):
+                    if term.kind == "input" and stride == 1:
+                        self.pointers.setdefault(term.name, Pointer(axes[long[0]], is_count))
+
+
+def _terms(index: Stage) -> Iterator[tuple[Stage, int]]:
+    """The integer inputs, tables and positions that an index adds up, each with its multiplier."""
+    pending, seen = [(index, 1)], set()
+    while pending:
+        if (term := pending.pop()) in seen:
+            continue
+        seen.add(term)
+        stage, stride = term
+        numbers = [number_in(arg) or 0.0 for arg in stage.args] if stage.is_map("mul") else [0.0]
+        if (times := max(numbers)) >= 1 and times.is_integer():
+            pending.append((stage.args[1 - numbers.index(times)], stride * int(times)))
+        elif stage.kind == "convert" or stage.is_map("add"):
+            pending += [(arg, stride) for arg in stage.args]
+        elif stage.kind == "positions" or (
+            stage.kind in ("input", "table") and _holds_numbers(stage)
+        ):
+            yield stage, stride
+        else:
+            pending += [(arg, stride) for arg in passed_on(stage)]
+
+
+def _counts_up(term: Stage) -> bool:
+    is_range = term.kind == "table" and np.array_equal(np.ravel(term.value), np.arange(term.size))
+    return is_range or term.kind == "positions"
+
+
+def _holds_numbers(given: Stage) -> bool:
+    return given.format is not None and given.format.is_integer and not given.format.is_bool
