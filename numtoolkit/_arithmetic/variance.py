@@ -5,7 +5,7 @@ docs/budget.md derives every constant here.
 
 import enum
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -31,6 +31,9 @@ from numtoolkit._program.structure import is_held_by, sources_of, steadied
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything
 _JUMP = 3.5  # deviations in a jump that may go either way; a sum of a few stays within the limit
+_WORST_SHIFT = 2.0**-10  # of a softmax's scores, from rounding a number as large as their maximum
+# Their slope at the value can be zero, so the steepest within reach of it is taken.
+_FLAT_IN_PLACES = ("relu", "maximum", "minimum", "abs", "square")
 _LONGEST_DRIFT = 256  # equal terms that one accumulator of a parallel sum may add in a row
 
 
@@ -151,37 +154,70 @@ class Variances:
 
     def _map(self, stage: Stage, value: Array, *args: Spread) -> Spread:
         xp, step, values = self.xp, ELEMENTWISE[stage.step], [arg.value for arg in args]
+        if stage.step == "where":
+            return self._where(value, *args)
         if steadied(stage) is not None:  # whatever is subtracted cancels later
             args = args[0], Spread(values[1])
         variance = shared = None
-        if step.jumps and any(arg.variance is not None for arg in args):
-            reaches = [None if a.variance is None else DEVIATIONS * a.variance**0.5 for a in args]
-            variance = (moved_by(xp, stage.step, value, values, reaches) / _JUMP) ** 2
-        elif stage.step == "where":
-            return self._where(value, *args)
-        else:
-            for arg, source, slope in zip(args, stage.args, step.slopes, strict=False):
-                if arg.variance is None:
-                    continue
-                factor = slope(on_arrays(xp), value, *values)
-                common = arg.variance**0.5 if source.size < stage.size else arg.shared
-                is_one = isinstance(factor, float)
-                variance = total(variance, arg.variance if is_one else arg.variance * factor**2)
-                shared = shared if common is None else total(shared, common * factor)
+        if any(arg.variance is not None for arg in args):
+            if step.jumps or stage.step == "same":
+                variance = (self._jump(stage, value, args) / _JUMP) ** 2
+            else:
+                variance, shared = self._inherited(stage, value, args)
         if step.allowance is not None and stage not in self.whole:
-            deviation = step.allowance(value, *values) * (self._unit / 2)
-            if stage.step in ("add", "sub"):  # which cannot lose more than an operand
-                small = min(values, key=lambda operand: operand.size)
-                others = values if small.size == value.size else [small]
-                for operand in others:
-                    deviation = xp.minimum(deviation, abs(operand))
-            elif stage.step in ("exp", "exp2"):  # and these flush what is subnormal
-                deviation = deviation + self.precision.working.smallest_normal
-            if stage.format is not None and self.precision.level >= Level.DECLARED:
-                deviation = step.allowance(value, *values) * (stage.format.unit_roundoff / 8)
-            variance = total(variance, deviation * deviation)
+            variance = total(variance, self._own_deviation(stage, value, args) ** 2)
         parts = (None if p is None else xp.broadcast_to(p, value.shape) for p in (variance, shared))
         return Spread(value, *parts)
+
+    def _jump(self, stage: Stage, value: Array, args: Sequence[Spread]) -> Array:
+        """How far the result may be from `value`, where an operand is within reach of a jump."""
+        values = [arg.value for arg in args]
+        reaches = [None if a.variance is None else DEVIATIONS * a.variance**0.5 for a in args]
+        if stage.step != "same":
+            return moved_by(self.xp, stage.step, value, values, reaches)
+        gap = abs(values[0] - values[1])  # values that are equal are one and the same, as a rule
+        return (gap > 0) & (gap <= total(*reaches))
+
+    def _inherited(self, stage: Stage, value: Array, args: Sequence[Spread]) -> tuple[Any, Any]:
+        """The variance and the shared deviation that a step's operands pass on."""
+        xp, values, name = self.xp, [arg.value for arg in args], stage.step
+        if name == "mul" and stage.args[0] is stage.args[1]:
+            name, values = "square", values[:1]
+        variance = shared = None
+        for place, slope in enumerate(ELEMENTWISE[name].slopes):
+            if (arg := args[place]).variance is None:
+                continue
+            factor = slope(on_arrays(xp), value, *values)
+            if name in _FLAT_IN_PLACES:
+                reach = DEVIATIONS * total(*(one.variance for one in args[: len(values)])) ** 0.5
+                for end in (arg.value - reach, arg.value + reach):
+                    there = slope(on_arrays(xp), value, *values[:place], end, *values[place + 1 :])
+                    factor = xp.where(abs(there) > abs(factor), there, factor)
+            common = arg.variance**0.5 if stage.args[place].size < stage.size else arg.shared
+            is_one = isinstance(factor, float)
+            variance = total(variance, arg.variance if is_one else arg.variance * factor**2)
+            shared = shared if common is None else total(shared, common * factor)
+        if name == "mul" and all(arg.variance is not None for arg in args):  # both may be near zero
+            variance = variance + _JUMP**2 * args[0].variance * args[1].variance
+        return variance, shared
+
+    def _own_deviation(self, stage: Stage, value: Array, args: Sequence[Spread]) -> Array:
+        xp, values, unit = self.xp, [arg.value for arg in args], self._unit
+        if stage.step in ("add", "sub"):
+            a, b = map(abs, values)
+            if steadied(stage) is not None:  # a kernel may go by way of the row's logsumexp
+                return abs(value) * (unit / 2) + xp.minimum(b * (unit / 2), _WORST_SHIFT)
+            # The terms may be added in another order, but no more than one of them can be lost.
+            return xp.minimum((a + b) * unit, xp.minimum(a, b))
+        if stage.format is not None and self.precision.level >= Level.DECLARED:
+            unit = stage.format.unit_roundoff / 4
+        deviation = ELEMENTWISE[stage.step].allowance(value, *values) * (unit / 2)  # type: ignore[misc]
+        if stage.step in ("exp", "exp2"):  # these flush what is subnormal
+            return deviation + self.precision.working.smallest_normal
+        is_of_a_count = stage.step == "mul" and any(arg in self.whole for arg in stage.args)
+        if is_of_a_count and all(arg.variance is None for arg in args):  # as half a length is
+            return deviation * ((value != xp.rint(value)) | (abs(value) * unit > 1))
+        return deviation
 
     def _where(self, value: Array, condition: Spread, a: Spread, b: Spread) -> Spread:
         xp = self.xp

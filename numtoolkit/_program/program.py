@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from numtoolkit._floats.formats import Format
-from numtoolkit._program import build
-from numtoolkit._program.stages import NEW, Stage, arrange, rewrite, walk, written_at
-from numtoolkit._program.structure import softmaxes, undeclared, unviewed
+from numtoolkit._program.fused_gradient import with_keys_summed_first
+from numtoolkit._program.stages import Stage, rewrite, walk
 
 SINGLE = ""  # the name of the output of a function that returns one tensor
 
@@ -41,19 +40,8 @@ class Program:
     def tidied(self) -> "Program":
         """With equal stages shared, and a softmax's gradient as fused kernels form it."""
         shared = self._shared()
-        results = {found.result for found in softmaxes(shared.stages)}
-
-        def change(old: Stage, new: Stage) -> Stage:
-            terms = undeclared(old.args[0]) if old.kind == "reduce" and old.step == "sum" else old
-            if terms is not old and terms.is_map("mul"):
-                for side in (0, 1):
-                    if unviewed(terms.args[side]) in results:
-                        factors = undeclared(new.args[0]).args
-                        with written_at(old.origin):
-                            return _summed_last(new, factors[side], factors[1 - side])
-            return new
-
-        return shared.rewritten(change)._shared() if results else shared
+        changed = shared.rewritten(lambda _, new: with_keys_summed_first(new))
+        return shared if changed.outputs == shared.outputs else changed._shared()
 
     def _shared(self) -> "Program":
         seen: dict[tuple[Any, ...], Stage] = {}
@@ -65,22 +53,3 @@ class Program:
             return seen.setdefault((*key, s.kind == "input" or value), s)
 
         return self.rewritten(change)
-
-
-def _summed_last(total: Stage, weights: Stage, product: Stage) -> Stage:
-    """`sum(weights * (g @ v.T))` as `sum(g * (weights @ v))`.
-
-    A flash backward pass does so to use the output that the forward pass stored, rounded.
-    """
-    view = undeclared(product)
-    if view.kind != "arrange" or len(total.axes) != 1 or weights.shape != view.shape:
-        return total
-    inner, keys = undeclared(view.args[0]), view.axes[total.axis]
-    if inner.kind != "contract" or keys == NEW or inner.size != view.size:
-        return total
-    grad, values = sorted(inner.args, key=lambda operand: operand.shape[keys])
-    if grad.shape[keys] != 1:
-        return total
-    back = [view.axes.index(axis) if axis in view.axes else NEW for axis in range(inner.ndim)]
-    output = build.contract(arrange(weights, back), values, keys)
-    return arrange(build.contract(grad, output, inner.axes), view.axes)

@@ -187,6 +187,8 @@ def arrange(x: Stage, axes: Sequence[int], shape: Sequence[int] | None = None) -
 
 def broadcast(x: Operand, shape: Sequence[int]) -> Stage:
     x = as_stage(x)
+    if x.shape == tuple(shape):
+        return x
     if np.broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
         raise ValueError(f"shape {x.shape} does not broadcast to {tuple(shape)}")
     return arrange(x, [NEW] * (len(shape) - x.ndim) + list(range(x.ndim)), shape)

@@ -14,13 +14,13 @@ def passes(function, inputs, actual, **params):
     return nt.check(nt.Case(function, inputs, actual, **params)).passed
 
 
-def spoilt(actual):
-    """With the largest element of the first output 1% off."""
+def spoilt(actual, factor=1.01):
+    """With the largest element of the first output too large."""
     if isinstance(actual, dict):
         first = next(iter(actual))
-        return actual | {first: spoilt(actual[first])}
+        return actual | {first: spoilt(actual[first], factor)}
     changed = np.array(actual.detach().numpy() if hasattr(actual, "detach") else actual, order="C")
-    changed.reshape(-1)[abs(changed).argmax()] *= 1.01
+    changed.reshape(-1)[abs(changed).argmax()] *= factor
     return changed
 
 

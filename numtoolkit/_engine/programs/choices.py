@@ -4,11 +4,13 @@ import numpy as np
 
 from numtoolkit._arithmetic.variance import DEVIATIONS, Level
 from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._program import composites
-from numtoolkit._program.stages import Stage, substitute, table, walk, written_at
-from numtoolkit._program.structure import softmaxes
+from numtoolkit._program.build import positions
+from numtoolkit._program.stages import Stage, broadcast, substitute, table, walk, written_at
+from numtoolkit._program.structure import softmaxes, unviewed
 
 
 def following_orders(problem: ProgramProblem) -> ProgramProblem:
@@ -17,12 +19,20 @@ def following_orders(problem: ProgramProblem) -> ProgramProblem:
         order = problem.program.outputs[output]
         while _keeps_order(order):
             order = order.args[0]
-        if order.kind == "rank" and order.size and problem.format_of(output).is_integer:
+        rank = order
+        while _is_slice(rank) and rank.args[0].axes == rank.axes:  # as in `argsort(x)[..., -k:]`
+            rank = rank.args[0]
+        if rank.kind == "rank" and order.size and problem.format_of(output).is_integer:
             given = native(actual).astype(np.int64).reshape(order.shape)
-            chosen = table(_valid_or_ours(problem, order, given))
+            chosen = table(_valid_or_ours(problem, rank, _places_in(rank, order), given))
             program = problem.program.rewritten(lambda old, new: chosen if old is order else new)  # noqa: B023
             problem = problem.but(program=program)
     return problem
+
+
+def _is_slice(stage: Stage) -> bool:
+    is_fixed = stage.kind == "gather" and unviewed(stage.args[1]).kind in ("positions", "table")
+    return is_fixed and stage.args[1].size == stage.shape[stage.axis]
 
 
 def _keeps_order(stage: Stage) -> bool:
@@ -32,10 +42,17 @@ def _keeps_order(stage: Stage) -> bool:
     return stage.kind in ("reshape", "convert")
 
 
-def _valid_or_ours(problem: ProgramProblem, order: Stage, given: np.ndarray) -> np.ndarray:
+def _places_in(rank: Stage, part: Stage) -> np.ndarray:
+    places = broadcast(positions(rank.shape[rank.axis], rank.axis, rank.ndim), rank.shape)
+    return np.asarray(Evaluator({})(*substitute([part], {rank: places})).value, np.int64)
+
+
+def _valid_or_ours(
+    problem: ProgramProblem, order: Stage, places: np.ndarray, given: np.ndarray
+) -> np.ndarray:
     keys, axis = order.args[0], order.axis
     spread = problem.spread(keys, Level.DECLARED).each(np.asarray)
-    ours = np.argsort(spread.value, axis, stable=True).take(range(order.shape[axis]), axis)
+    ours = np.take_along_axis(np.argsort(spread.value, axis, stable=True), places, axis)
     if order.step == "first" and spread.variance is None:
         return ours
     theirs = np.clip(given, 0, keys.shape[axis] - 1)
