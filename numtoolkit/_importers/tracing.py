@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Precision, Spread, Variances
+from numtoolkit._arithmetic.variance import Level, Precision, Spread, Variances
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 from numtoolkit._program import build
 from numtoolkit._program.program import SINGLE
 from numtoolkit._program.stages import Origin, Stage, given, table, walk
@@ -25,7 +25,7 @@ from numtoolkit._program.structure import whole_numbers
 from numtoolkit._wording import listing
 
 GRAD_OUTPUT = "grad_output"
-_PROBES = 4  # runs on perturbed inputs, for a primitive that has no rule
+_PROBES = 8  # runs on perturbed inputs, for a primitive that has no rule
 _LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "scipy", "einops", "opt_einsum", "numtoolkit")
 
 
@@ -95,11 +95,14 @@ class Tracing:
         said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         return refusal(f"raised {said}", raised_at(error), advice)
 
-    def estimate(self, stage: Stage) -> Spread:
+    def estimate(self, stage: Stage, level: Level = Level.WORKING) -> Spread:
         """A stage's value on these inputs, for code that branches on it or has no rule."""
         stages = walk([stage])
         self.follows_values |= any(one.kind == "input" for one in stages)
-        arithmetic = Variances(Precision(FLOAT32, None), whole_numbers(stages), ())
+        narrow = (s.format for s in self.stages.values() if s.format in (FLOAT16, BFLOAT16))
+        arithmetic = Variances(
+            Precision(FLOAT32, next(narrow, None), level), whole_numbers(stages), ()
+        )
         return Evaluator(self.inputs, arithmetic)(stage)
 
     def opaque(
@@ -110,18 +113,19 @@ class Tracing:
         `run(dtype, *values)` calls it with its floats in `dtype`. The deviation is how far the
         result moves when the operands do, and how far the library's own float32 run is off.
         """
-        spreads = [self.estimate(operand) for operand in operands]
+        spreads = [self.estimate(operand, Level.DECLARED) for operand in operands]
         whole, random = whole_numbers(walk(operands)), np.random.default_rng(0)
 
         def nudged(operand: Stage, x: Spread) -> np.ndarray:
             if operand in whole:
                 return np.asarray(x.value)
             variance = (x.value * FLOAT32.epsilon) ** 2 + (0 if x.variance is None else x.variance)
-            noise = np.nan_to_num(variance**0.5, posinf=0) * random.standard_normal(x.value.shape)
+            noise = np.nan_to_num(variance**0.5, posinf=0) * random.choice((-1, 1), x.value.shape)
             return np.asarray(x.value + noise)
 
         def deviation(value: np.ndarray, single: np.ndarray, *probes: np.ndarray) -> np.ndarray:
-            moved = np.nan_to_num([(other - value) ** 2 for other in (single, *probes)], posinf=0)
+            others = (x if x.shape == value.shape else value for x in (single, *probes))
+            moved = np.nan_to_num([(other - value) ** 2 for other in others], posinf=0)
             rounding = np.nan_to_num(4 * FLOAT32.epsilon * value, posinf=0, neginf=0) ** 2
             return np.sqrt(4 * moved[1:].mean(0) + moved[0] + moved[0].mean() + rounding)
 

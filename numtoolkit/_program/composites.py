@@ -230,6 +230,21 @@ def truncated_remainder(a: Operand, b: Operand) -> Stage:
     return apply("mul", apply("sign", a), apply("mod", apply("abs", a), apply("abs", b)))
 
 
+def truncated_quotient(a: Operand, b: Operand) -> Stage:
+    size = apply("floor_div", apply("abs", a), apply("abs", b))
+    return apply("where", apply("xor", apply("less", a, 0), apply("less", b, 0)), -size, size)
+
+
+def skipping_nan(step: str, a: Stage, b: Stage) -> Stage:
+    """A "maximum" or "minimum" that gives NaN only if both operands are."""
+    either = apply("where", apply("same", b, b), apply(step, a, b), a)
+    return apply("where", apply("same", a, a), either, b)
+
+
+def hypotenuse(a: Stage, b: Stage) -> Stage:
+    return apply("sqrt", apply("square", a) + apply("square", b))
+
+
 def flipped(x: Stage, axes: Axes) -> Stage:
     for axis in build.axes_of(x, axes):
         x = build.sliced(x, axis, slice(None, None, -1))

@@ -1,4 +1,4 @@
-"""Reductions over sliding windows."""
+"""Reductions over windows."""
 
 import math
 from collections.abc import Sequence
@@ -7,19 +7,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, arrange
+from numtoolkit._program.stages import Stage, arrange, broadcast
 from numtoolkit._program.steps import IDENTITY
+
+PADDING = -1
+
+
+def sliding(length: int, size: int, stride: int, ends: Sequence[int], dilation: int) -> np.ndarray:
+    """The taps of windows along an axis that is padded by `ends`."""
+    starts = np.arange(-ends[0], length + ends[1] - dilation * (size - 1), stride)
+    taps = starts[:, None] + dilation * np.arange(size)
+    return np.where((taps >= 0) & (taps < length), taps, PADDING)
+
+
+def adaptive(length: int, count: int) -> np.ndarray:
+    """The taps of `count` windows that cover an axis evenly."""
+    starts, stops = (
+        np.arange(count) * length // count,
+        -(-np.arange(1, count + 1) * length // count),
+    )
+    taps = starts[:, None] + np.arange((stops - starts).max())
+    return np.where(taps < stops[:, None], taps, PADDING)
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Windows along `axes`, each of which has an entry in the other fields."""
-
     axes: Sequence[int]
-    sizes: Sequence[int]
-    strides: Sequence[int]
-    padding: Sequence[tuple[int, int]]
-    dilations: Sequence[int]
+    taps: Sequence[np.ndarray]  # for each of `axes`, a row of positions for each window
 
     def reduced(self, step: build.Reduction, x: Stage) -> Stage:
         found = self._windows(self._last(x), IDENTITY[step])
@@ -31,7 +45,7 @@ class Pool:
         found = self._windows(x, IDENTITY[step])
         places = self._windows(build.flat_positions(x.shape[-len(self.axes) :]), 0)
         chosen = composites.position_of(step, found, -1, keep=True, ties="first")
-        picked = build.gather(build.reshape(places, _ranked(places, found.ndim)), chosen, -1)
+        picked = build.gather(broadcast(places, found.shape), chosen, -1)
         return self._back(build.squeeze(picked, -1))
 
     def sent_back(self, values: Stage, positions: Stage, shape: Sequence[int]) -> Stage:
@@ -54,11 +68,9 @@ class Pool:
 
     def _windows(self, x: Stage, fill: float) -> Stage:
         """With one more axis, the last, for the place within a window."""
-        found = composites.windows(x, self.sizes, self.strides, self.padding, self.dilations, fill)
-        first, last = x.ndim - len(self.axes), found.ndim
-        found = arrange(found, [*range(first), *range(first, last, 2), *range(first + 1, last, 2)])
-        return build.reshape(found, (*found.shape[: x.ndim], math.prod(self.sizes)))
-
-
-def _ranked(x: Stage, ndim: int) -> tuple[int, ...]:
-    return (1,) * (ndim - x.ndim) + x.shape
+        rank, first = x.ndim, x.ndim - len(self.axes)
+        for axis, taps in reversed(list(enumerate(self.taps, first))):
+            is_padded = int((taps == PADDING).any())
+            x = build.take(build.pad(x, axis, is_padded, 0, fill), taps + is_padded, axis)
+        x = arrange(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
+        return build.reshape(x, (*x.shape[:rank], math.prod(x.shape[rank:])))

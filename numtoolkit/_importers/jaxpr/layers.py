@@ -1,13 +1,13 @@
 """Products, convolutions and pools."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._program import build, composites
-from numtoolkit._program.pooling import Pool
+from numtoolkit._program.pooling import Pool, sliding
 from numtoolkit._program.stages import Stage, arrange
 from numtoolkit._program.steps import IDENTITY
 
@@ -34,28 +34,21 @@ def _convolution(x: Stage, weight: Stage, dimension_numbers: Any, **params: Any)
     return arrange(out, np.argsort(dimension_numbers.out_spec).tolist())
 
 
-def _pool(params: dict[str, Any]) -> Pool:
-    sizes, strides, padding = (
-        params[n] for n in ("window_dimensions", "window_strides", "padding")
-    )
-    dilations = params.get("window_dilation") or [1] * len(sizes)
-    moves = [
-        (n, step, *ends) != (1, 1, 0, 0)
-        for n, step, ends in zip(sizes, strides, padding, strict=True)
-    ]
-    axes = [axis for axis, is_moved in enumerate(moves) if is_moved] or [len(sizes) - 1]
-    fields: list[Sequence[Any]] = [sizes, strides, padding, dilations]
-    return Pool(axes, *([field[axis] for axis in axes] for field in fields))
+def _pool(x: Stage, params: dict[str, Any]) -> Pool:
+    columns = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
+    settings = list(zip(*columns, params.get("window_dilation") or [1] * x.ndim, strict=True))
+    axes = [axis for axis, one in enumerate(settings) if one != (1, 1, (0, 0), 1)] or [0]
+    return Pool(axes, [sliding(x.shape[axis], *settings[axis]) for axis in axes])
 
 
 def _reduce_window(step: build.Reduction, x: Stage, **params: Any) -> Stage:
     for axis, spacing in enumerate(params["base_dilation"]):
         x = composites.dilated(x, axis, spacing - 1, IDENTITY[step])
-    return _pool(params).reduced(step, x)
+    return _pool(x, params).reduced(step, x)
 
 
 def _pool_gradient(grad: Stage, x: Stage, select_prim: Any, **params: Any) -> Stage:
-    pool = _pool(params)
+    pool = _pool(x, params)
     chosen = pool.positions("max" if select_prim.name == "ge" else "min", x)
     return pool.sent_back(grad, chosen, x.shape)
 

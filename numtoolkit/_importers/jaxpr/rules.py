@@ -58,9 +58,7 @@ def _maximum(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
 
 
 def _divide(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
-    if not types[0].is_integer:
-        return apply("div", a, b)
-    return apply("floor_div", a - composites.truncated_remainder(a, b), b)
+    return composites.truncated_quotient(a, b) if types[0].is_integer else apply("div", a, b)
 
 
 def _round(x: Stage, rounding_method: Any, **_: Any) -> Stage:

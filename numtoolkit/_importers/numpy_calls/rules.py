@@ -52,11 +52,6 @@ def _logaddexp(a: Stage, b: Stage) -> Stage:
     return apply("add", apply("maximum", a, b), apply("log1p", apply("exp", gap)))
 
 
-def _skipping_nan(step: str, a: Stage, b: Stage) -> Stage:
-    either = apply("where", apply("same", b, b), apply(step, a, b), a)
-    return apply("where", apply("same", a, a), either, b)
-
-
 _SAME_NAME = (
     *("add", "square", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan"),
     *("sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "erf"),
@@ -76,12 +71,12 @@ UFUNCS: dict[str, Rule] = {
     **dict.fromkeys(("positive", "conjugate"), lambda x: x),
     **dict.fromkeys(("power", "float_power"), lambda a, b: composites.power(a, number_in(b) or b)),
     "maximum": _maximum,
-    "fmax": partial(_skipping_nan, "maximum"),
-    "fmin": partial(_skipping_nan, "minimum"),
+    "fmax": partial(composites.skipping_nan, "maximum"),
+    "fmin": partial(composites.skipping_nan, "minimum"),
     "reciprocal": lambda x: 1 / x,
     "fmod": composites.truncated_remainder,
     "log10": lambda x: apply("log", x) * (1 / math.log(10)),
-    "hypot": lambda a, b: apply("sqrt", apply("square", a) + apply("square", b)),
+    "hypot": composites.hypotenuse,
     "logaddexp": _logaddexp,
     "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
     "log_expit": lambda x: -_logaddexp(as_stage(0), -x),

@@ -10,13 +10,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.pytorch.attention import WrittenOutAttention
 from numtoolkit._importers.pytorch.dispatch import Tracer
+from numtoolkit._importers.pytorch.written_out import WrittenOut
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._program.stages import Stage, broadcast
 
 
 def trace(tracing: Tracing) -> dict[str, Stage]:
+    try:
+        return _traced(tracing, with_autograd=tracing.gradients is not None)
+    except InputError as error:
+        if tracing.gradients is not None or "grad" not in str(error.__cause__):
+            raise
+    return _traced(tracing, with_autograd=True)  # it runs a backward pass of its own
+
+
+def _traced(tracing: Tracing, with_autograd: bool) -> dict[str, Stage]:
     module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
     weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
     tracer = Tracer(tracing, weights)
@@ -24,10 +33,11 @@ def trace(tracing: Tracing) -> dict[str, Stage]:
         with (
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
-            torch.set_grad_enabled(tracing.gradients is not None),
+            torch.set_grad_enabled(with_autograd),
             torch.autograd.set_multithreading_enabled(False),
             sdpa_kernel(SDPBackend.MATH),
             _restored(module),
+            tracer.undo,
         ):
             outputs = _run(tracing, tracer, weights)
     except Exception as error:
@@ -48,7 +58,7 @@ def _run(tracing: Tracing, tracer: Tracer, weights: Mapping[str, Any]) -> dict[s
         ):
             raise InputError(f"{name!r} can have no gradient. Leave it out of `actual`.")
         sources[name].requires_grad_()
-    with tracer, WrittenOutAttention():
+    with tracer, WrittenOut():
         # A copy, since autograd does not let a function change a leaf in place.
         arguments = {name: x.clone() if name in wanted else x for name, x in leaves.items()}
         result = tracing.call(arguments)

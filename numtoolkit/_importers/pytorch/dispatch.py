@@ -1,6 +1,7 @@
 """Turn each ATen operator that a function calls into stages."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,12 +18,13 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._importers.pytorch import unruled
-from numtoolkit._importers.pytorch.rules import COMPARISONS, RULES
+from numtoolkit._importers.pytorch.rules import COMPARISONS, ON_INTEGERS, ON_TRUTHS, RULES, Rule
 from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
 from numtoolkit._program import composites
+from numtoolkit._program.gradient import gradients
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at
 
 aten = torch.ops.aten
@@ -31,12 +33,17 @@ _CASTS = ("_to_copy", "copy")
 _MAY_WRAP = {"add", "sub", "rsub", "mul", "neg", "pow"}
 _MAY_WRAP |= {"bitwise_not", "bitwise_left_shift", "__lshift__"}
 _TAKE_MASKS = ("index", "index_put", "_index_put_impl")
+_LINEAR = {
+    *(name for name in unruled.MOVES if "_pad" in name or "upsample" in name),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"{kind}avg_pool{rank}d" for kind in ("", "_adaptive_") for rank in (2, 3)),
+}
 
 
 class Tracer(TorchDispatchMode):
     def __init__(self, tracing: Tracing, weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._tracing = tracing
+        self._tracing, self.undo = tracing, ExitStack()
         self._names = {id(tensor): name for name, tensor in weights.items()}
         # A real tensor is never changed. What the function writes to it goes to its slot.
         self._real: dict[int, tuple[torch.Tensor, Slot]] = {}
@@ -61,11 +68,13 @@ class Tracer(TorchDispatchMode):
             return tensor.slot
         if id(tensor) not in self._real:
             name = self._names.get(id(tensor), "")
-            real = tensor.computed() if isinstance(tensor, Traced) else tensor
+            real = tensor.settled() if isinstance(tensor, Traced) else tensor
             values = as_tensor(real, name or "a tensor that the function uses")
             is_number = not values.ndim and not name
             stage = number(float(values)) if is_number else table(values, name)
             self._real[id(tensor)] = tensor, Slot(stage)
+            if tensor.requires_grad and tensor.is_leaf:  # the function may call .backward()
+                self.undo.callback(setattr, tensor, "grad", tensor.grad)
         return self._real[id(tensor)][1]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -108,6 +117,12 @@ class Tracer(TorchDispatchMode):
             return self._decomposed(func, PIECES[name], args, kwargs)
         if name in unruled.MOVES and func.is_view:
             return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
+        if name == "as_strided":
+            return self._view(func, args, kwargs, unruled.strided(*args, **kwargs))
+        if name == "masked_select":
+            return self._decomposed(func, _masked_select, args, kwargs)
+        if name.removesuffix("_backward") in _LINEAR and name.endswith("_backward"):
+            return self._transposed(name.removesuffix("_backward"), *args, **kwargs)
         if name in _TAKE_MASKS and any(_is_mask(index) for index in args[1]):
             return self._decomposed(func, partial(_by_mask, func), args, kwargs)
         for attempt in (self._by_rule, self._by_decomposition):
@@ -141,6 +156,19 @@ class Tracer(TorchDispatchMode):
         slot = Slot(show(parent.read()), parent, show, merge, parent.read())
         return self._wrapped(layout, [slot], args, kwargs)
 
+    def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> Traced:
+        """The gradient of the linear operator `name`, from that operator's own stages."""
+        if "upsample" in name:
+            shape, settings = args[1], (args[0], *args[2:])
+        else:
+            shape = args[0].shape
+            settings = args[1:] or (grad.shape[-int(name[-2]) :],)  # adaptive pools have none
+        source = table(np.broadcast_to(np.float32(0), tuple(shape)))
+        layout = torch.empty(source.shape, dtype=grad.dtype, device="meta")
+        x = Traced.of(layout, grad.device, Slot(source), self._tracing)
+        result = self._call(getattr(aten, name).default, (x, *settings), kwargs)
+        return self.like(x, *gradients({self.stage_of(result): self.stage_of(grad)}, [source]))
+
     def _in_place(self, func: Any, twin: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outs = [a.name for a in func._schema.arguments if a.is_out]
         targets = [kwargs[name] for name in outs] or [args[0]]
@@ -166,16 +194,22 @@ class Tracer(TorchDispatchMode):
             operands, settings = tree_map_only(torch.Tensor, self.stage_of, (args, settings))
             if name in COMPARISONS and isinstance(args[1], float) and args[0].is_floating_point():
                 operands = operands[0], _rounded(args[1], args[0].dtype)
-            is_truth = name == "bitwise_not" and args[0].dtype == torch.bool
-            result = RULES["logical_not" if is_truth else name](*operands, **settings)
+            result = _rule(name, tree_leaves(layouts)[0])(*operands, **settings)
         if result is NotImplemented:
             return result
         slots = []
         for layout, stage in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
             if layout is not None:
                 typed = _typed(name, stage, args, layout.dtype)
+                if self._is_resampling and (name == "floor" or not layout.is_floating_point()):
+                    typed = table(np.asarray(self._tracing.estimate(typed).value, np.int64))
                 slots.append(Slot(broadcast(typed, layout.shape)))
         return self._wrapped(layouts, slots, args, kwargs)
+
+    @property
+    def _is_resampling(self) -> bool:
+        """Whether this is interpolation, where a source on a boundary may go to either side."""
+        return any("upsample" in func.__name__ for func in self._open)
 
     def _by_decomposition(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A primitive runs as the ATen operator that may have been decomposed to it.
@@ -228,6 +262,12 @@ def _out_of_place(func: Any) -> Any:
     return None
 
 
+def _rule(name: str, result: torch.Tensor | None) -> Rule:
+    if result is None or result.is_floating_point():
+        return RULES[name]
+    return (ON_TRUTHS if result.dtype == torch.bool else ON_INTEGERS).get(name, RULES[name])
+
+
 def _is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
@@ -238,6 +278,11 @@ def _by_mask(func: Any, x: torch.Tensor, indices: Any, *rest: Any) -> Any:
         return torch.where(mask.bool(), rest[0].reshape(()), x)
     spread = [index.nonzero().unbind(1) if _is_mask(index) else [index] for index in indices]
     return func(x, [index for group in spread for index in group], *rest)
+
+
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:

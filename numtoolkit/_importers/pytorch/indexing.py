@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numtoolkit._program import build, composites
-from numtoolkit._program.indexing import Indices, assigned, indexed
-from numtoolkit._program.stages import Operand, Stage, as_stage
+import numpy as np
 
-_REDUCTIONS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod"}
+from numtoolkit._program import build, composites
+from numtoolkit._program.indexing import Indices, assigned, indexed, spliced
+from numtoolkit._program.stages import Operand, Stage, apply, as_stage, broadcast
+from numtoolkit._program.steps import IDENTITY
+
+_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
@@ -28,8 +31,12 @@ def _gather(x: Stage, dim: int, index: Stage, sparse_grad: bool = False) -> Any:
 
 
 def _scatter(x: Stage, dim: int, index: Stage, src: Operand, reduce: str | None = None) -> Any:
-    if not x.ndim or build.with_length(index.shape, dim % x.ndim, x.shape[dim]) != x.shape:
+    if not x.ndim or x.ndim != index.ndim:
         return NotImplemented
+    for axis, length in enumerate(index.shape):
+        if axis != dim % x.ndim and length < x.shape[axis]:  # the rest stays as it is
+            part = _scatter(build.sliced(x, axis, slice(length)), dim, index, src, reduce)
+            return spliced(x, part, axis, 0)
     sent = _cut_to(src, index.shape) if isinstance(src, Stage) else as_stage(src)
     return composites.put_along(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
 
@@ -37,8 +44,21 @@ def _scatter(x: Stage, dim: int, index: Stage, src: Operand, reduce: str | None 
 def _scatter_reduce(
     x: Stage, dim: int, index: Stage, src: Stage, reduce: str, include_self: bool = True
 ) -> Any:
-    is_plain = include_self and reduce in _REDUCTIONS
-    return _scatter(x, dim, index, src, reduce) if is_plain else NotImplemented
+    if not x.ndim or x.ndim != index.ndim:
+        return NotImplemented
+    start = x if include_self else _scatter(x, dim, index, IDENTITY[_REDUCTIONS[reduce]])
+    total = _scatter(start, dim, index, src, reduce)
+    if reduce != "mean":
+        return total
+    counts = _scatter(broadcast(include_self, x.shape), dim, index, 1, "sum")
+    return total / apply("maximum", counts, 1)
+
+
+def _masked_scatter(x: Stage, mask: Stage, source: Stage) -> Stage:
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    counts = build.scan("sum", build.reshape(broadcast(mask, shape), (-1,)), 0)
+    padded = build.pad(build.reshape(source, (source.size,)), 0, 1, 0)
+    return apply("where", mask, build.reshape(build.take(padded, counts, 0), shape), x)
 
 
 def _index_select(x: Stage, dim: int, index: Stage) -> Stage:
@@ -55,6 +75,7 @@ RULES: dict[str, Callable[..., Any]] = {
     ),
     "index_select": _index_select,
     "embedding": lambda weight, indices, *_: build.take(weight, indices, 0),
+    "masked_scatter": _masked_scatter,
     "gather": _gather,
     "scatter": _scatter,
     "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, "sum"),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from numtoolkit._importers.pytorch import indexing, layers
+from numtoolkit._importers.pytorch import indexing, layers, pools
 from numtoolkit._importers.pytorch.views import VIEWS, written
 from numtoolkit._program import build, composites
 from numtoolkit._program.composites import position_of, truth
@@ -25,6 +25,12 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Stage:
     if rounding_mode == "floor":
         return apply("floor_div", a, b)
     return apply("trunc", apply("div", a, b)) if rounding_mode else apply("div", a, b)
+
+
+def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Stage:
+    return (
+        _divide(a, b, "floor") if rounding_mode == "floor" else composites.truncated_quotient(a, b)
+    )
 
 
 def _clamp(x: Stage, min: Operand | None = None, max: Operand | None = None) -> Stage:
@@ -65,6 +71,32 @@ def _topk(x: Stage, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     return _ordered(x, dim, k, largest, "any" if sorted else "unordered")
 
 
+def _kth(x: Stage, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    if not x.ndim:
+        return x, as_stage(0)
+    found = [build.selected(part, dim, k - 1) for part in _sort(x, dim)]
+    return [build.unsqueeze(part, dim) for part in found] if keepdim else found
+
+
+def _median(x: Stage, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two, and NaN if there is one."""
+    if dim is None or not x.ndim:
+        found = _median(build.reshape(x, (x.size,)), 0)
+        return found[0] if dim is None else found
+    middle = _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    largest = _extreme("max")(x, dim, keepdim)
+    is_number = apply("same", largest[0], largest[0])
+    return [apply("where", is_number, *both) for both in zip(middle, largest, strict=True)]
+
+
+def _running(step: build.Reduction, x: Stage, dim: int) -> Any:
+    if not x.ndim:
+        return x, as_stage(0)
+    best, places = build.scan(step, x, dim), build.positions(x.shape[dim], dim, x.ndim)
+    is_best = apply("or", apply("same", x, best), _is_zero(apply("same", x, x)))
+    return best, build.scan("max", apply("where", is_best, places, 0), dim)
+
+
 def _variance(x: Stage, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Stage:
     return composites.variance(x, dim or None, keepdim, 1 if correction is None else correction)
 
@@ -102,6 +134,9 @@ _STEPS = {
     "eq": "same",
 }
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
+# What an operator does if its result is an integer, or a truth value.
+ON_INTEGERS: dict[str, Rule] = {"div": _divide_integers}
+ON_TRUTHS: dict[str, Rule] = {"bitwise_not": _is_zero}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 # The dispatcher broadcasts each result to the operator's shape, and gives it the operator's type.
@@ -128,6 +163,9 @@ RULES: dict[str, Rule] = {
     "log10": lambda x: apply("log", x) * (1 / math.log(10)),
     "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
     "fmod": composites.truncated_remainder,
+    "fmax": partial(composites.skipping_nan, "maximum"),
+    "fmin": partial(composites.skipping_nan, "minimum"),
+    "hypot": composites.hypotenuse,
     "gt": lambda a, b: apply("less", b, a),
     "ge": lambda a, b: apply("less_equal", b, a),
     "ne": lambda a, b: _is_zero(apply("same", a, b)),
@@ -160,6 +198,10 @@ RULES: dict[str, Rule] = {
     ),
     "cumsum": partial(build.scan, "sum"),
     "cumprod": partial(build.scan, "prod"),
+    "cummax": partial(_running, "max"),
+    "cummin": partial(_running, "min"),
+    "kthvalue": _kth,
+    "median": _median,
     "sort": _sort,
     "topk": _topk,
     "cat": _concatenate,
@@ -172,4 +214,5 @@ RULES: dict[str, Rule] = {
     "select_scatter": written("select"),
     **indexing.RULES,
     **layers.RULES,
+    **pools.RULES,
 }

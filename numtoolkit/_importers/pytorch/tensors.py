@@ -1,10 +1,10 @@
 """Tensors that hold a stage in place of values, and the way between the two."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import Format, format_of
@@ -13,9 +13,20 @@ from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin, refusal
 
 
+def _of_memory(name: str) -> Any:
+    def method(self: "Traced", *args: Any, **kwargs: Any) -> Any:
+        if _get_current_dispatch_mode() is not None:
+            advice = "Write the reference in PyTorch's own operators; a kernel cannot be its own."
+            raise refusal("hands a tensor's memory to other code", current_origin(), advice)
+        return getattr(self.settled(), name)(*args, **kwargs)
+
+    return method
+
+
 class Traced(torch.Tensor):
     slot: Slot
     tracing: Tracing
+    _settled: torch.Tensor | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -34,7 +45,7 @@ class Traced(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Outside tracing, as when the function has cached one, it is an ordinary tensor."""
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.settled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def computed(self) -> torch.Tensor:
@@ -42,18 +53,21 @@ class Traced(torch.Tensor):
         with _disable_current_modes():
             return tensor_of(value, self.dtype).to(self.device)
 
+    def settled(self) -> torch.Tensor:
+        """The tensor that stands for this one, once tracing is over."""
+        if self._settled is None:
+            self._settled = self.computed()
+        return self._settled
+
     def tolist(self) -> Any:
         with _disable_current_modes():
-            return self.computed().tolist()
+            return (self.computed() if self._settled is None else self._settled).tolist()
 
     def __repr__(self, *_: Any, **__: Any) -> str:
         return f"tensor(traced, size={tuple(self.shape)}, dtype={self.dtype})"
 
-    def data_ptr(self, *_: Any, **__: Any) -> NoReturn:
-        advice = "Write the reference in PyTorch's own operators; a kernel cannot be its own."
-        raise refusal("hands a tensor's memory to other code", current_origin(), advice)
-
-    numpy = __array__ = __dlpack__ = data_ptr
+    numpy, data_ptr = _of_memory("numpy"), _of_memory("data_ptr")
+    __array__, __dlpack__ = _of_memory("__array__"), _of_memory("__dlpack__")
 
 
 def dtype_of(fmt: Format) -> torch.dtype:

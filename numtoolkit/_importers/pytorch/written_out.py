@@ -1,20 +1,31 @@
-"""`scaled_dot_product_attention`, written out, so that its steps can be told apart."""
+"""Functions that are written out before PyTorch sees them, so that their steps show."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from numtoolkit._importers.tracing import current_origin, is_random
 
 
-class WrittenOutAttention(TorchFunctionMode):
+class WrittenOut(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        is_attention = func is torch.nn.functional.scaled_dot_product_attention
-        return (_attention if is_attention else func)(*args, **(kwargs or {}))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            func = _attention
+        elif func in (torch.tensor, torch.as_tensor) and args and type(args[0]) in (list, tuple):
+            func = _from_elements if any(map(torch.is_tensor, tree_leaves(args[0]))) else func
+        return func(*args, **(kwargs or {}))
+
+
+def _from_elements(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> torch.Tensor:
+    """PyTorch would read their memory."""
+    if type(data) not in (list, tuple):
+        return torch.as_tensor(data).detach().reshape(()).to(device, dtype)
+    return torch.stack([_from_elements(item, dtype, device) for item in data])
 
 
 def _attention(
