@@ -73,7 +73,8 @@ class Request:
     def of(cls, case: Case, plan: Plan, seconds: float) -> "Request":
         favoured = (*case.allow, *filter(None, [case._bisected_for]))
         deadline = time.monotonic() + seconds
-        return cls(list(FAULTS.values()), deadline, favoured, _earlier_contents(case, plan))
+        faults = [fault for fault in FAULTS.values() if fault.applies_to(plan.problem)]
+        return cls(faults, deadline, favoured, _earlier_contents(case, plan))
 
     def search(
         self, sampled: SampledProblem, baseline: np.ndarray, healthy: Hypothesis

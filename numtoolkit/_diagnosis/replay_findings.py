@@ -14,7 +14,6 @@ from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import FAULTS
 from numtoolkit._floats.formats import FLOAT64
-from numtoolkit._hypotheses.fault import WORKING
 from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW
 from numtoolkit._program.order import Order
 from numtoolkit._program.rewrites import accumulated
@@ -105,7 +104,7 @@ def _worded(check: Check, plan: Plan, diagnosis: Diagnosis, is_first: bool) -> I
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
         evidence=evidence.evidence_for(diagnosis, healthy),
-        fix=f"{model.fix.replace(WORKING, sampled.working.name)} {outlook}".strip(),
+        fix=f"{model.fix} {outlook}".strip(),
         max_ulp_after_fix=after_fix,
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others

@@ -114,11 +114,11 @@ class Search:
         return explanations
 
     def _try_all(self, faults: list[Fault]) -> None:
-        for place, fault in enumerate(faults):
+        for rank, fault in enumerate(faults):
             if self._try(fault, fault.propose(self.sampled)):
                 return
             if self._is_settled():
-                for rival in (f for f in faults[place + 1 :] if f.cause in fault.resembles):
+                for rival in (f for f in faults[rank + 1 :] if f.cause in fault.resembles):
                     self._try(rival, rival.propose(self.sampled))
                 return
         for fault in faults:
@@ -127,9 +127,10 @@ class Search:
 
     def _try(self, fault: Fault, proposals: Iterable[Hypothesis]) -> bool:
         """Whether a trusting search has its answer."""
+        usual_fix = fault.fix.format(working=self.sampled.working.name)
         for proposal in proposals:
             self._proposals += 1
-            hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or fault.fix)
+            hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or usual_fix)
             if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
                 formula = rewrites.with_range_of(proposal.formula, self.sampled.working)
                 hypothesis = replace(hypothesis, formula=formula)

@@ -80,15 +80,15 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
     sampled.keep_time()
     if hypothesis.formula.varies > sampled.formula.varies:
         return None  # it has a value for each element, and the output has one a row
-    problem, sample = hypothesis.applied_to(sampled.rows.problem), sampled.rows
+    problem, rows = hypothesis.applied_to(sampled.rows.problem), sampled.rows
     if hypothesis.changes.keys() - {"store", "uncertainty"}:
-        sample = sampled.rows_of(problem)
+        rows = sampled.rows_of(problem)
     if hypothesis.fingerprint:
-        estimate = sample.run(problem.budget(), problem.formula, {})
-        outside = np.count_nonzero(judge(problem, estimate, sample.stored).outside)
+        estimate = rows.run(problem.budget(), problem.formula, {})
+        outside = np.count_nonzero(judge(problem, estimate, rows.stored).outside)
         return None if outside else Trial(hypothesis, math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
 
-    value, actual = sample.replay(problem), sample.actual
+    value, actual = rows.replay(problem), rows.actual
     predicted = problem.store.round(value)
     known = ~(np.isnan(value) & hypothesis.reads_unknown_memory)
     if is_aligned := not hypothesis.changes.keys() & {"axes", "actual"}:
@@ -110,7 +110,7 @@ def weigh(sampled: SampledProblem, hypothesis: Hypothesis, baseline: np.ndarray)
     reached = apart == 0
     if not reached.all():
         structure = _structure(problem)
-        bound = sample.run(structure.budget(), structure.formula, {}).bound
+        bound = rows.run(structure.budget(), structure.formula, {}).bound
         reached |= within_reach(problem, actual, value, bound)
         if is_aligned and "inputs" in hypothesis.changes and bound is not None:
             # Misread inputs can be so large that their budget admits anything.
@@ -146,7 +146,7 @@ def confirm(
 
     def work(panel: Box) -> Confirmation:
         tally, bounds, passed = Confirmation(), tiling.evaluate(panel, budget), 0
-        for place, (box, result) in enumerate(tiling.evaluate(panel, model)):
+        for tile, (box, result) in enumerate(tiling.evaluate(panel, model)):
             actual = read(output, box).astype(problem.carrier)
             value = np.broadcast_to(np.asarray(result, problem.carrier), actual.shape)
             predicted = store.round(value)
@@ -158,9 +158,9 @@ def confirm(
             unexplained, missed = actual.size - matched - unknown, ()
             # A few mismatches could not sink the hypothesis, and are not worth a budget.
             if unexplained > actual.size * failing_share * LEFT_OVER / 5:
-                for _ in range(place + 1 - passed):
+                for _ in range(tile + 1 - passed):
                     _, estimate = next(bounds)
-                passed = place + 1
+                passed = tile + 1
                 reached = settled | within_reach(problem, actual, value, estimate.bound)
                 local = np.flatnonzero(~reached)
                 unexplained, picked = len(local), local[spread(len(local), _COUNTEREXAMPLES)]

@@ -8,7 +8,7 @@ import numpy as np
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
-from numtoolkit._hypotheses import masks
+from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
@@ -30,13 +30,8 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
             yield Hypothesis(detail, formula, rarity=2, changes=changes)
     yield from _carried_over(sampled)
     for detail, formula, rarity, guessed in (*_started(sampled), *_padded(sampled)):
-        if not sampled.problem.returns_indices:
-            yield Hypothesis(detail, formula, rarity, guessed)
-            continue
-        # When no element beats the start, the index keeps its own first value.
-        found = step("equal", step("finite", formula), formula)
-        for index in (0, -1, sampled.length):
-            yield Hypothesis(detail, step("where", found, formula, index), rarity, guessed)
+        for variant in selections.with_initial_indices(sampled, formula):
+            yield Hypothesis(detail, variant, rarity, guessed)
 
 
 def _carried_over(sampled: SampledProblem) -> Iterator[Hypothesis]:

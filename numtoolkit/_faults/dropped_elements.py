@@ -1,21 +1,17 @@
 """The kernel leaves elements out of a reduction."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-
 from numtoolkit._engine.problem import Problem
-from numtoolkit._hypotheses import masks, subsets
+from numtoolkit._hypotheses import masks, selections, subsets
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import sums_of
 from numtoolkit._hypotheses.sampled_problem import (
     SampledProblem,
     data_reductions,
     divisions_by_length,
-    lone_selection,
 )
 from numtoolkit._hypotheses.subsets import Subset
 from numtoolkit._hypotheses.words import reduction_words
@@ -120,7 +116,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     candidates = [*_usual(sampled.length), *_lost_warps(sampled.length)]
     for total in sums_of(sampled):
         candidates += [(subset, "") for subset in subsets.matching_subsets(sampled, total, -1)]
-    candidates += [(subset, "") for subset in _holding_the_missed_extremes(sampled)]
+    candidates += [(subset, "") for subset in selections.holding_the_missed_extremes(sampled)]
     for subset, reason in candidates:
         for rank, group in enumerate(masks.groups(sampled.reductions)):
             formula = _without(sampled.formula, group, subset.mask)
@@ -129,28 +125,6 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
             if rank == 0 and formula.varies and (sampled.actual[sampled.failing] == 0).any():
                 unwritten = step("where", subset.mask, 0, formula)
                 yield Hypothesis(f"{detail}, and out of the output", unwritten, 4, subset.guessed)
-
-
-def _holding_the_missed_extremes(sampled: SampledProblem) -> Iterator[Subset]:
-    """For a selection: what the places of the extremes that it missed have in common."""
-    if (extreme := lone_selection(sampled.formula)) is None:
-        return
-    places = sampled.exact(masks.first_position(masks.is_extreme(extreme)))
-    missed = np.unique(places[sampled.failing.any(1)])
-    missed = missed[np.isfinite(missed)].astype(int)
-    if not len(missed):
-        return
-    failures = np.count_nonzero(sampled.failing.any(1))
-    # Any guess that covers the missed places replays, so only their agreement is evidence.
-    for lanes in (lanes for lanes in masks.TILES if lanes <= min(1024, sampled.length - 1)):
-        if len(set(missed % lanes)) == 1:
-            agreement = (failures - 1) * math.log2(lanes)
-            yield subsets.lane_of_elements(
-                missed[0] % lanes, lanes, 4 if agreement >= 6 else math.inf
-            )
-    start, stop = int(missed[0]), int(missed[-1]) + 1
-    is_agreed = (failures - 1) * math.log2(sampled.length / (stop - start)) >= 6
-    yield subsets.run_of_elements(start, stop, 6 if is_agreed else math.inf)
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:

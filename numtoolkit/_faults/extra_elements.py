@@ -8,7 +8,7 @@ import numpy as np
 
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
-from numtoolkit._hypotheses import masks, subsets
+from numtoolkit._hypotheses import masks, selections, subsets
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
@@ -113,12 +113,8 @@ def _read_past_the_end(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
     def reading_on(group: list[Node], extra: int) -> Node:
         formula = masks.change_each(sampled.formula, group, functools.partial(read_on, extra=extra))
-        if not problem.returns_indices:
-            return formula
-        key, extreme = masks.reading(group[0].args[0], next_row), read_on(group[0], extra)
-        beyond = step("add", COUNT, masks.first_position(step("equal", key, extreme)))
-        beyond = step("where", step("equal", extreme, masks.NAN), masks.NAN, beyond)
-        return step("where", step("equal", step("finite", formula), formula), formula, beyond)
+        keys = masks.reading(group[0].args[0], next_row)
+        return selections.counting_on(sampled, formula, read_on(group[0], extra), keys)
 
     reasons = {extra: f", up to a multiple of {tile}" for extra, tile in masks.paddings(length)}
     changes = {"inputs": {**problem.inputs, **following}}

@@ -10,7 +10,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._hypotheses import healthy_variants, precision
-from numtoolkit._hypotheses.fault import WORKING, Fault
+from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import loosened, recover, sums_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
@@ -196,7 +196,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "narrow_accumulator",
     "imprecise",
-    f"Accumulate in {WORKING}, keep later steps in it, and round once, when storing.",
+    "Accumulate in {working}, keep later steps in it, and round once, when storing.",
     _propose,
     _typical,
     _long_shots,

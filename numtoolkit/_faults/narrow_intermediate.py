@@ -10,7 +10,7 @@ from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._hypotheses import healthy_variants, narrow_operands, precision
-from numtoolkit._hypotheses.fault import WORKING, Fault
+from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program import rewrites
@@ -82,7 +82,7 @@ def _search(
             )
             starts = [among, *([node] for node in among)]
             starts += [[n for n in among if n in cut.nodes] for cut in among if cut.args]
-            starts += [among[place:] for place, cut in enumerate(among) if cut.reduces]
+            starts += [among[first:] for first, cut in enumerate(among) if cut.reduces]
             start = min(map(frozenset, starts), key=lambda nodes: sampled.cost(build(nodes)))
             for nodes in dict.fromkeys([start, frozenset(among)]):
                 found.append((sampled.cost(build(nodes)), nodes, base, among, build, words))
@@ -151,7 +151,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 FAULT = Fault(
     "narrow_intermediate",
     "imprecise",
-    f"Keep every step in {WORKING}, and round once, when storing.",
+    "Keep every step in {working}, and round once, when storing.",
     _propose,
     _typical,
     _long_shots,

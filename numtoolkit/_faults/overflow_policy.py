@@ -17,8 +17,6 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     # Past the end of the range, or on its one value that has no negative.
     too_low = step("less", formula, max(fmt.lowest, -fmt.largest))
     beyond = step("maximum", too_low, step("less", fmt.largest, formula))
-    if sampled.problem.returns_indices:
-        return
     yield from _saturating_early(sampled)
     is_beyond = sampled.exact(beyond) > 0
     if not is_beyond.any():
@@ -81,4 +79,5 @@ FAULT = Fault(
     "convention",
     "Treat both ends of the range as the case says; or, if this way is meant, set `clamp=`.",
     _propose,
+    only_in="values",
 )

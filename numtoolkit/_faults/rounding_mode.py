@@ -28,8 +28,6 @@ _IEEE_FIX = "Use the instruction that rounds to nearest, as IEEE 754 asks."
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     store, formula = sampled.problem.store, sampled.formula
-    if sampled.problem.returns_indices:
-        return
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
     # These have no parameter for their rounding, and a fast version can mimic a directed one.
     is_ieee = formula.stands_alone and formula.step in ("sqrt", "div")
@@ -87,4 +85,5 @@ FAULT = Fault(
     _typical,
     resembles=("approximate_function",),
     can_hide=True,
+    only_in="values",
 )

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._hypotheses import masks
+from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.sampled_problem import SampledProblem, lone_selection
+from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._program.nodes import COUNT, POSITION, Node, step
 from numtoolkit._program.steps import IDENTITY
@@ -16,11 +16,11 @@ from numtoolkit._wording import ordinal, quoted
 
 
 def _second(formula: Node, extreme: Node) -> Node:
-    return formula.substitute({extreme: masks.without(extreme, masks.is_extreme(extreme))})
+    return formula.substitute({extreme: masks.without(extreme, selections.is_extreme(extreme))})
 
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    extreme = lone_selection(sampled.formula)
+    extreme = selections.lone_selection(sampled.formula)
     if extreme is None or not sampled.failing.any():
         return
     key, observed = extreme.args[0], sampled.observed
@@ -52,7 +52,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 def _words(sampled: SampledProblem, extreme: Node, rank: int) -> str:
     row = int(np.argmax(sampled.failing.any(1)))
-    position = sampled.exact(masks.first_position(masks.is_extreme(extreme)))[row, 0]
+    position = selections.position_of(sampled, extreme)[row, 0]
     most = "largest" if extreme.step == "max" else "smallest"
     words = f"the kernel returned the {ordinal(rank)} {most} value"
     if not np.isfinite(position):
@@ -64,7 +64,7 @@ def _words(sampled: SampledProblem, extreme: Node, rank: int) -> str:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if extreme := lone_selection(problem.formula):
+    if extreme := selections.lone_selection(problem.formula):
         yield Hypothesis("the runner-up in place of the extreme", _second(problem.formula, extreme))
 
 

@@ -10,14 +10,14 @@ def describe(addresses: np.ndarray, written: np.ndarray) -> str:
     count, first, last = len(addresses), int(addresses[0]), int(addresses[-1])
     view = np.flatnonzero(written)
     if not len(view) or first > view[-1]:
-        place = "after the view's end"
+        where = "after the view's end"
     elif last < view[0]:
-        place = "before the view's start"
+        where = "before the view's start"
     else:
-        place = "in the view's gaps" if view[0] < first and last < view[-1] else "around the view"
+        where = "in the view's gaps" if view[0] < first and last < view[-1] else "around the view"
     which = f"buffer element {first:,}" if count == 1 else f"{count:,} buffer elements"
     span = f", from {first:,} to {last:,}," if count > 1 else ""
-    return f"{which}{span} changed, {place}"
+    return f"{which}{span} changed, {where}"
 
 
 # The two buffers show this fault directly, so there is nothing to propose.

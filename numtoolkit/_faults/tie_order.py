@@ -11,8 +11,6 @@ from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    if not sampled.problem.returns_indices:
-        return
     is_extreme, position, _ = sampled.formula.args[0].args
     ends = ("first", "last", "max") if sampled.formula.step == "min" else ("last", "first", "min")
     wanted, other, reduction = ends
@@ -32,4 +30,5 @@ FAULT = Fault(
     "convention",
     "Break ties by index when partial results are combined; or, if any will do, pass ties='any'.",
     _propose,
+    only_in="indices",
 )

@@ -11,11 +11,10 @@ from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._hypotheses import masks, rearrangements
+from numtoolkit._hypotheses import masks, rearrangements, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.rearrangements import axis_orders, order_words
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import step
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import listing
 
@@ -61,8 +60,8 @@ def _looked_up(sampled: SampledProblem) -> Iterator[Reading]:
     def address(index: tuple[int, ...]) -> int | None:
         run = actual[index][:_RUN].astype(float)
         starts = np.arange(len(truth) - len(run) + 1)
-        for place, value in enumerate(run):
-            starts = starts[abs(truth[starts + place] - value) <= allowed[starts + place]]
+        for offset, value in enumerate(run):
+            starts = starts[abs(truth[starts + offset] - value) <= allowed[starts + offset]]
         return int(starts[0]) if len(starts) else None
 
     origin, packed = (0,) * (len(shape) - 1), row_major_strides(shape)
@@ -107,8 +106,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     yield from _misread(sampled, along_rows, partial(_misaligned, shape=problem.shape))
     for words, output, rarity in rearrangements.usual(sampled.tensor()):
         yield Hypothesis(words, sampled.formula, rarity, changes={"actual": output})
-    if problem.returns_indices:
-        yield from _other_origins(sampled)
+    yield from selections.other_origins(sampled)
 
 
 def _misread(
@@ -141,21 +139,6 @@ def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[st
     for tile in (tile for tile in masks.TILES if 32 <= tile < len(vector)):
         words = f"indexed by the place in a tile of {tile}, so that the first {tile} values repeat"
         yield words, np.resize(vector[:tile], tensor.shape)
-
-
-def _other_origins(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    """The right element is found, but its index is counted from elsewhere."""
-    problem, index = sampled.problem, sampled.formula
-    fix = "Count the index from the start of the row."
-    yield Hypothesis("the index counts from 1", step("add", index, 1), 4, fix=fix)
-    for tile in (tile for tile in masks.TILES if 16 <= tile < sampled.length):
-        detail = f"the index counts from the start of its tile of {tile}"
-        yield Hypothesis(detail, step("mod", index, tile), 4, guessed=3, fix=fix)
-    if len(problem.axes) == 1:
-        packed = row_major_strides(problem.shape)
-        start, changes = sampled.with_input("start", Strided(None, problem.output_shape, packed))
-        flat = step("add", start, step("mul", index, packed[problem.axes[0]]))
-        yield Hypothesis("the index counts from the tensor's start", flat, 4, 0, fix, changes)
 
 
 def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:

@@ -19,8 +19,6 @@ _MOST_LEVELS = 2**16 + 2
 
 
 def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    if sampled.problem.returns_indices:
-        return
     yield from _parameters(sampled)
     yield from _divisors(sampled)
     for total in (total for total in sums_of(sampled) if sampled.formula.varies):
@@ -132,8 +130,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
     if divisions := divisions_by_length(problem.formula)[-1:]:
         shorter = step("sub", divisions[0].args[1], 1)
         yield Hypothesis("a divisor off by one", _dividing_by(problem.formula, divisions, shorter))
-    if not problem.returns_indices:
-        yield Hypothesis("every output 1% too large", step("mul", problem.formula, 1.01))
+    yield Hypothesis("every output 1% too large", step("mul", problem.formula, 1.01))
 
 
 FAULT = Fault(
@@ -144,4 +141,5 @@ FAULT = Fault(
     _typical,
     resembles=("wrong_format",),  # the fn and fnuz float8 types differ by a factor of 2
     can_hide=True,
+    only_in="values",
 )

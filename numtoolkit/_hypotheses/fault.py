@@ -8,14 +8,12 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._results.hypothesis import Hypothesis
 
-WORKING = "the working precision"  # in a fix, a finding puts the type's name in its place
-
 
 @dataclass(frozen=True)
 class Fault:
     cause: str
     verdict: Literal["imprecise", "convention", "wrong"]
-    fix: str
+    fix: str  # a template, in which {working} is the working precision
     # The ways in which this fault could have made the output. They are only suggestions:
     # the search tests each, so a bad one cannot become a finding.
     propose: Callable[[SampledProblem], Iterable[Hypothesis]]
@@ -27,3 +25,7 @@ class Fault:
     is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
     is_about_places: bool = False  # if so, it cannot be looked for in a part of the tensor
+    only_in: Literal["values", "indices"] | None = None  # the one kind of output that can have it
+
+    def applies_to(self, problem: Problem) -> bool:
+        return self.only_in in (None, "indices" if problem.returns_indices else "values")

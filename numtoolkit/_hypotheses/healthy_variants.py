@@ -92,8 +92,10 @@ def closest(sampled: SampledProblem, *formulas: Node) -> Node:
     best = formulas[0]
     if sampled.cost(best) == 0:
         return best
-    styles = [s for f in formulas for r in with_reciprocals(f) for s in fusions(r)]
-    best = min((style for style in styles if is_affordable(sampled, style)), key=sampled.cost)
+    variants = [s for f in formulas for r in with_reciprocals(f) for s in fusions(r)]
+    best = min(
+        (variant for variant in variants if is_affordable(sampled, variant)), key=sampled.cost
+    )
     is_open = [node.order is None for node in best.find(*ACCUMULATIONS)]
     if not (is_open and all(is_open) and sampled.rows.has_whole_rows):
         return best

@@ -30,8 +30,8 @@ def in_lane(lane: int, lanes: int) -> Node:
 
 def in_every(period: int, start: int, stop: int) -> Node:
     """From `start` up to `stop` in each stretch of `period` elements."""
-    place = step("mod", POSITION, period)
-    return step("minimum", step("less", start - 1, place), step("less", place, stop))
+    phase = step("mod", POSITION, period)
+    return step("minimum", step("less", start - 1, phase), step("less", phase, stop))
 
 
 def before_last_tile(tile: int) -> Node:
@@ -59,10 +59,6 @@ def without(reduction: Node, mask: Node) -> Node:
     """`reduction` over the elements that `mask` does not pick."""
     first, *rest = reduction.args
     return reduction.but(args=(step("where", mask, IDENTITY[reduction.step], first), *rest))
-
-
-def is_extreme(selection: Node) -> Node:
-    return step("equal", selection.args[0], selection)
 
 
 def first_position(mask: Node) -> Node:

@@ -28,9 +28,8 @@ def inputs(sampled: SampledProblem) -> Iterator[Hypothesis]:
         operands = frozenset(n for n in in_products or sampled.inputs if n in among)
         held = precision.narrowed(sampled.problem, sampled.formula, operands, fmt)
         for mode, verb in _INPUT_MODES.items() if operands else ():
-            detail = precision.rounded_words(operands, among, sampled.formula, fmt)
             hypothesis = Hypothesis(
-                detail.replace("rounded", verb).replace("tf32", "TF32"),
+                precision.rounded_words(operands, among, sampled.formula, fmt, verb),
                 _rounded_by(held, mode),
                 rarity=4 if fmt is TF32 and in_products else 8,
                 fix=TF32_FIX if fmt is TF32 else "",

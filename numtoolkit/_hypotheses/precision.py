@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format, format_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program import rewrites
 from numtoolkit._program.nodes import Node
@@ -67,10 +67,13 @@ def chained(problem: Problem, formula: Node) -> Iterator[tuple[Format, Node]]:
             yield fmt, rewrites.held(formula, nodes, fmt)
 
 
-def rounded_words(narrow: frozenset[Node], among: list[Node], formula: Node, fmt: Format) -> str:
+def rounded_words(
+    narrow: frozenset[Node], among: list[Node], formula: Node, fmt: Format, verb: str = "rounded"
+) -> str:
     """Such as "exp(y) is rounded to float16"."""
+    how = f"{verb} to {'TF32' if fmt is TF32 else fmt}"
     inner = [node for node in among if node.rounds and not node.reduces and node != formula]
     if len(inner) > 2 and narrow.issuperset(inner):
-        return f"every step is rounded to {fmt}"
+        return f"every step is {how}"
     names = [str(node) for node in among if node in narrow]
-    return f"{listing(names)} {'is' if len(names) == 1 else 'are'} rounded to {fmt}"
+    return f"{listing(names)} {'is' if len(names) == 1 else 'are'} {how}"

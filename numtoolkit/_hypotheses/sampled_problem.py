@@ -22,7 +22,6 @@ from numtoolkit._hypotheses.sampled_rows import SampledRows
 from numtoolkit._measure.pattern import Pattern, find_pattern
 from numtoolkit._ops.definition import Form
 from numtoolkit._program.nodes import COUNT, POSITION, Node
-from numtoolkit._program.steps import SELECTIONS
 from numtoolkit._results.hypothesis import OBSERVED
 
 
@@ -251,12 +250,6 @@ class SampledProblem:
 def data_reductions(formula: Node) -> list[Node]:
     """The reductions over data, as against those that look for a position."""
     return [n for n in formula.nodes if n.reduces and POSITION not in n.args[0].args[1:]]
-
-
-def lone_selection(formula: Node) -> Node | None:
-    """The formula's reduction, if all it does is select."""
-    reductions = data_reductions(formula)
-    return reductions[0] if len(reductions) == 1 and reductions[0].step in SELECTIONS else None
 
 
 def divisions_by_length(formula: Node) -> list[Node]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from numtoolkit._program.nodes import Node
+from numtoolkit._program.nodes import Node, step
 from numtoolkit._wording import listing
 
 _NOUNS = {"sum": "sum", "dot": "sum", "prod": "product", "max": "maximum", "min": "minimum"}
@@ -10,5 +10,8 @@ _NOUNS = {"sum": "sum", "dot": "sum", "prod": "product", "max": "maximum", "min"
 
 def reduction_words(nodes: Sequence[Node]) -> str:
     """Such as "the sum of dy"."""
-    operands = (str(node).partition("(")[2].removesuffix(")") for node in nodes)
-    return listing([f"the {_NOUNS[n.step]} of {o}" for n, o in zip(nodes, operands, strict=True)])
+    return listing([f"the {_NOUNS[node.step]} of {_terms(node)}" for node in nodes])
+
+
+def _terms(reduction: Node) -> Node:
+    return step("mul", *reduction.args) if reduction.step == "dot" else reduction.args[0]

@@ -42,7 +42,7 @@ class FormulaModels:
 
     def faulty(self) -> Iterator[tuple[str, np.ndarray]]:
         for fault in FAULTS.values():
-            for hypothesis in fault.typical(self.some):
+            for hypothesis in fault.typical(self.some) if fault.applies_to(self.some) else ():
                 if hypothesis.formula != self.some.formula or hypothesis.changes:
                     yield hypothesis.detail, replay(hypothesis.applied_to(self.some))
 
