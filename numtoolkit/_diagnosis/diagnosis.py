@@ -87,6 +87,10 @@ class Request:
     def only(self, wanted: Callable[[Fault], bool]) -> "Request":
         return replace(self, faults=list(filter(wanted, self.faults)))
 
+    def without_long_shots(self, of: Callable[[Fault], bool]) -> "Request":
+        faults = [replace(f, long_shots=lambda _: ()) if of(f) else f for f in self.faults]
+        return replace(self, faults=faults)
+
 
 def diagnose(plan: Plan, summary: Summary, request: Request) -> Diagnosis:
     """The plan's output must not be empty."""

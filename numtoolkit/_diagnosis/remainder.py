@@ -66,6 +66,8 @@ def _as_two_causes(plan: Plan, first: Diagnosis, request: Request) -> list[Diagn
         if time.monotonic() > request.deadline:
             break
         others = request.only(lambda fault, part=part: fault.cause != part.hypothesis.cause)  # type: ignore[misc]
+        if not _is_grave(part.hypothesis):  # the verdict cannot hang on a rare order of adding
+            others = others.without_long_shots(lambda fault: fault.verdict == "imprecise")
         second = _diagnose(plan, _given(first.sampled, part.hypothesis), others)
         rest = next(iter(second.explanations), None)
         if rest is None or second.region or not _completes(part, rest, best):

@@ -118,6 +118,9 @@ class Search:
             if self._try(fault, fault.propose(self.sampled)):
                 return
             if self._is_settled():
+                best = self._ranked()[0][0]
+                if not (best.left_over or fault.is_mistakable(best.hypothesis)):
+                    return
                 for rival in (f for f in faults[rank + 1 :] if f.cause in fault.resembles):
                     self._try(rival, rival.propose(self.sampled))
                 return
@@ -187,6 +190,8 @@ class Search:
             return False
         best = groups[0][0]
         spare = best.evidence - best.hypothesis.guessed
+        if best.hypothesis.changes.keys() == {"store"} and best.replay >= REPLAYED:
+            spare = max(spare, best.gain * self.sampled.variety)  # it acts on each element anew
         if self.sampled.rows.has_whole_rows:
             is_varied = self.sampled.variety >= (6 if spare >= 4 * _CONCLUSIVE else 32)
             is_strong = is_varied and spare >= _CONCLUSIVE and not _could_mimic(best)

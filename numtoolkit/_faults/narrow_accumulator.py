@@ -1,5 +1,6 @@
 """The kernel holds a running sum in a narrower type."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -21,6 +22,9 @@ from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _FEWEST_TO_RECOVER = 32  # outputs in a row
+# A search comes back to the same models many times, and building one costs as much as its replay.
+_held = functools.lru_cache(1024)(rewrites.held)
+_accumulated = functools.lru_cache(4096)(rewrites.accumulated)
 
 
 class _Model(NamedTuple):
@@ -30,8 +34,7 @@ class _Model(NamedTuple):
     fmt: Format
 
     def formula(self) -> Node:
-        held = rewrites.held(self.base, self.narrow, self.fmt)
-        return rewrites.accumulated(held, self.order, self.fmt)
+        return _accumulated(_held(self.base, self.narrow, self.fmt), self.order, self.fmt)
 
 
 def _plausible_formats(sampled: SampledProblem) -> Iterator[tuple[int, Format]]:

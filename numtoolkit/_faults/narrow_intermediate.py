@@ -156,5 +156,6 @@ FAULT = Fault(
     _typical,
     _long_shots,
     resembles=("narrow_accumulator",),  # which may round a total just once, by chance
+    is_mistakable=lambda model: any(node.reduces and node.held_in for node in model.formula.nodes),
     can_hide=True,
 )

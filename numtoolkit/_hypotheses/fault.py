@@ -22,6 +22,8 @@ class Fault:
     # Costly proposals, made only if no fault's first ones have explained the output.
     long_shots: Callable[[SampledProblem], Iterable[Hypothesis]] = lambda sampled: ()
     resembles: tuple[str, ...] = ()  # causes that must be tried before this one is believed
+    # False for a model of it that they could not mimic, if it leaves nothing unexplained.
+    is_mistakable: Callable[[Hypothesis], bool] = lambda hypothesis: True
     is_in_the_formula: bool = False  # whether the op's own formula has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
     is_about_places: bool = False  # if so, it cannot be looked for in a part of the tensor

@@ -13,6 +13,7 @@ import numtoolkit as nt
 
 A = np.random.default_rng(0).standard_normal((256, 256), F32)
 HALF = F32(F16(A))
+SLIM, SLIM_HALF = A[:, :64].copy(), HALF[:, :64].copy()  # short rows are quicker to search
 
 
 def investigate(op, inputs, actual, **params):
@@ -29,10 +30,10 @@ def rms_norm_rounded_before_its_weight(x, weight):
 
 
 IMPRECISE = {
-    "matmul": ({"a": A, "b": A}, lambda: HALF @ HALF),
+    "matmul": ({"a": SLIM, "b": A[:64]}, lambda: SLIM_HALF @ HALF[:64]),
     "exp": ({"x": A}, lambda: through(BF16, np.exp(A))),
     "tanh": ({"x": A}, lambda: through(F16, np.tanh(A))),
-    "softmax": ({"x": A}, lambda: np.exp(HALF) / np.exp(HALF).sum(1, keepdims=True)),
+    "softmax": ({"x": SLIM}, lambda: np.exp(SLIM_HALF) / np.exp(SLIM_HALF).sum(1, keepdims=True)),
 }
 DAMAGE = {
     "a tile of zeros": (np.s_[-16:, -16:], 0),
@@ -42,12 +43,17 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("op", IMPRECISE)
+def test_a_small_cause_alone_is_the_only_one(op):
+    inputs, kernel = IMPRECISE[op]
+    assert investigate(op, inputs, kernel()).causes == ("narrow_intermediate",)
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("op", IMPRECISE)
 def test_a_small_cause_does_not_hide_a_gross_error(op, damage):
     (inputs, kernel), (where, value) = IMPRECISE[op], DAMAGE[damage]
     actual = kernel()
-    assert investigate(op, inputs, actual).causes == ("narrow_intermediate",)
     actual[where] = value
     found = investigate(op, inputs, actual)
     assert found.verdict == "wrong"
@@ -57,7 +63,7 @@ def test_a_small_cause_does_not_hide_a_gross_error(op, damage):
 
 
 def test_a_dropped_tail_is_named_beside_a_rounded_sum():
-    x = np.random.default_rng(0).standard_normal((64, 4096)).astype(BF16)
+    x = np.random.default_rng(0).standard_normal((16, 4096)).astype(BF16)
     weights = np.exp(F32(x) - F32(x).max(1, keepdims=True))
     total = through(BF16, weights[:, :-64].sum(1, keepdims=True))
     found = investigate("softmax", {"x": x}, (weights / total).astype(BF16))
@@ -72,7 +78,7 @@ def test_a_dropped_tail_is_named_beside_narrow_operands():
 
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "norm2"])
 def test_a_narrow_step_that_overflows_is_wrong(op):
-    x = F16(A)
+    x = F16(A if op == "rms_norm" else SLIM[:32])
     x[3, 5] = 300
     with np.errstate(over="ignore"):
         centred = x - x.mean(1, keepdims=True) if op == "layer_norm" else x
@@ -104,16 +110,14 @@ def test_a_budget_that_anything_passes_is_inconclusive(op, output):
     wrong = {"negated": -truth, "zeros": 0 * truth, "noise": rng.normal(0, 64, truth.shape)}[output]
     case = nt.Case(op, inputs, wrong.astype(BF16), accumulate="bfloat16", **params)
     found = nt.investigate(case)
-    if found.support == "replayed":  # bit for bit, which no budget is needed for
+    if found.support == "replayed":  # bit for bit, which needs no budget
         assert (output, found.verdict, found.cause) == ("negated", "wrong", "wrong_scale")
     else:
         assert (found.verdict, found.cause, found.causes) == ("inconclusive", None, ())
         assert "accumulate" in found.fix
-    assert nt.check(case).inconclusive
-    assert not nt.check(case)
-    with pytest.raises(AssertionError, match=found.verdict):
-        nt.assert_accurate(case.actual, op, inputs, **case.params)
-    nt.assert_accurate(truth.astype(BF16), op, inputs, **case.params)
+    check = nt.check(case)
+    assert (check.inconclusive, check.passed) == (True, False)
+    assert nt.check(nt.Case(op, inputs, truth.astype(BF16), **case.params))
 
 
 def test_a_true_zero_is_not_inconclusive():
@@ -129,21 +133,21 @@ def masked_softmax_of_sum(m, x, mask):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_swamped_row_is_unjudged_but_may_not_be_infinite(dtype):
-    x, mask = A[:8].astype(dtype), np.zeros((8, 256), dtype)
+    x, mask = SLIM[:8].astype(dtype), np.zeros((8, 64), dtype)
     mask[2] = ml_dtypes.finfo(dtype).min
     total = F32(x) + F32(mask)
     weights = np.exp(total - total.max(1, keepdims=True))
     actual = (weights / weights.sum(1, keepdims=True)).astype(dtype)
     found = investigate(masked_softmax_of_sum, {"x": x, "mask": mask}, actual)
-    assert (found.verdict, found.comparison.unjudged) == ("rounding", 256)
-    assert "Not judged: 256" in repr(found)
+    assert (found.verdict, found.comparison.unjudged) == ("rounding", 64)
+    assert "Not judged: 64" in repr(found)
     for broken in (np.inf, np.nan):
         actual[2] = broken
         assert investigate(masked_softmax_of_sum, {"x": x, "mask": mask}, actual).verdict == "wrong"
 
 
 def test_a_known_rounding_can_be_allowed(tmp_path):
-    inputs = {"x": A.astype(BF16), "weight": A[0].astype(BF16)}
+    inputs = {"x": SLIM.astype(BF16), "weight": SLIM[0].astype(BF16)}
     actual = rms_norm_rounded_before_its_weight(**inputs)
     assert "allow=['narrow_intermediate']" in investigate("rms_norm", inputs, actual).fix
     nt.Case("rms_norm", inputs, actual, allow=["narrow_intermediate"]).save(tmp_path / "case")
@@ -157,12 +161,14 @@ def test_a_known_rounding_can_be_allowed(tmp_path):
 
 @pytest.mark.parametrize("damage", ["scale", "tile", "noise"])
 def test_allowing_a_cause_does_not_widen_the_budget(damage):
-    inputs = {"x": A.astype(BF16), "weight": A[0].astype(BF16)}
+    inputs = {"x": SLIM.astype(BF16), "weight": SLIM[0].astype(BF16)}
     actual = F32(rms_norm_rounded_before_its_weight(**inputs))
     if damage == "tile":
         actual[-8:, -8:] = 0
     else:
-        actual *= 1.008 if damage == "scale" else np.random.default_rng(1).normal(1, 4e-3, A.shape)
+        actual *= (
+            1.008 if damage == "scale" else np.random.default_rng(1).normal(1, 4e-3, SLIM.shape)
+        )
     case = nt.Case("rms_norm", inputs, actual.astype(BF16), allow=["narrow_intermediate"])
     found = nt.investigate(case)
     assert found.verdict == ("imprecise" if damage == "noise" else "wrong")

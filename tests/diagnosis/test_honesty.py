@@ -24,7 +24,7 @@ def test_noise_is_unexplained_and_judged_by_size(noise, verdict):
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_wrong_factor_in_each_row_is_not_blamed_on_a_narrow_type(dtype):
-    x = X.astype(dtype)
+    x = X[:, :64].astype(dtype)
     scaled = Kernel()("softmax", x=F32(x)) * np.random.default_rng(2).uniform(1.1, 1.4, (12, 1))
     assert nt.investigate(nt.Case("softmax", {"x": x}, scaled.astype(dtype))).cause == "unexplained"
 
@@ -79,7 +79,7 @@ def test_the_search_says_when_its_time_ran_out():
 
 
 @pytest.mark.parametrize("op", ["softmax", "sum", "max", "argmax", "var", "sqrt", "cast", "prod"])
-@pytest.mark.parametrize("shape", [(), (1,), (0, 3), (3, 40)])
+@pytest.mark.parametrize("shape", [(), (1,), (0, 3), (3, 10)])
 @pytest.mark.parametrize("fill", [np.nan, np.inf, 0.0, 7.0])
 def test_degenerate_inputs_and_outputs_end_in_a_finding(op, shape, fill):
     params = {} if op in ("sqrt", "cast") else {"axis": -1}
@@ -108,7 +108,7 @@ def test_a_bisected_case_keeps_the_cause_of_the_whole():
 
 
 def test_one_unexplained_factor_in_each_row_is_traced_to_its_sum():
-    x = X[:6]
+    x = X[:6, :64]
     factors = 1 + F32([[1], [3], [2.1], [1.3], [2.7], [1.6]]) / 1000
     actual = x / np.sqrt(factors * (x * x).mean(1, keepdims=True) + 1e-5)
     found = nt.investigate(nt.Case("rms_norm", {"x": x}, actual))

@@ -19,6 +19,12 @@ def summed_to(actual):
 ZEROS, RIGHT = summed_to(np.zeros(4)), summed_to(F32(X).sum(1))
 
 
+def test_the_assertion_fails_but_not_for_an_output_that_meets_the_float32_budget():
+    nt.assert_accurate(RIGHT.actual, "sum", {"x": X}, **RIGHT.params)
+    with pytest.raises(AssertionError, match="inconclusive"):
+        nt.assert_accurate(ZEROS.actual, "sum", {"x": X}, **ZEROS.params)
+
+
 @pytest.mark.parametrize("command", ["investigate", "triage"])
 def test_the_command_line_exits_with_1(command, tmp_path, capsys):
     ZEROS.save(path := tmp_path / "zeros.safetensors")

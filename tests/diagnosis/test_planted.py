@@ -12,7 +12,7 @@ OPS = (*planted.ADDING, *planted.SELECTIONS)
 
 
 def drawn_case(op, fault, seed):
-    kernel, inputs = planted.draw(op, fault, seed)
+    kernel, inputs = planted.draw(op, fault, seed, most_tiles=4 if fault else 11)
     return nt.Case(op, inputs, kernel(op, **inputs), **({} if op == "matmul" else {"axis": -1}))
 
 

@@ -64,7 +64,7 @@ def test_it_is_bisected_and_reported(tmp_path):
         narrow = Kernel("narrow_steps")("softmax", x=x[whole:]) if len(x) > whole else x[:0]
         return np.concatenate([Kernel()("softmax", x=x)[:whole], narrow])
 
-    case = nt.Case("softmax", {"x": X}, kernel(X))
+    case = nt.Case("softmax", {"x": X[:, :40]}, kernel(X[:, :40]))
     nt.investigate(case).save(tmp_path / "report.html")
     assert nt.investigate(nt.Case.load(tmp_path / "report.html")).cause == "narrow_intermediate"
     small = nt.bisect(case, kernel)

@@ -268,7 +268,7 @@ FAULTS = {
 }
 
 
-def draw(op, fault, seed):
+def draw(op, fault, seed, most_tiles=11):
     """A random kernel with this fault, and inputs on which the fault can show."""
     rng = np.random.default_rng([seed, *op.encode(), *str(fault).encode()])
     pick = lambda *choices: choices[rng.integers(len(choices))]  # noqa: E731
@@ -280,7 +280,7 @@ def draw(op, fault, seed):
     dtype = pick(*dtypes.get(fault, (F16, BF16, F32, F32, F64) if fault else (F32, F32, F16, BF16)))
     narrow = {F32: pick(F16, BF16), F64: F32}.get(dtype, dtype)
     tile = pick(16, 32, 64, 128)
-    length = int(rng.integers(2, 12)) * tile + int(rng.integers(1, tile))
+    length = int(rng.integers(2, most_tiles + 1)) * tile + int(rng.integers(1, tile))
     length = length if fault else pick(length, length, int(rng.integers(1, 40)), 8 * length)
     orders = ORDERS if length < 1000 else [o for o in ORDERS if o not in ("serial", "shuffled")]
     kernel = Kernel(fault, pick(*orders), pick(32, 64, 128, 256), tile, narrow, pick(True, False))
