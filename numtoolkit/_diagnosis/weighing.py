@@ -190,7 +190,7 @@ def _confirmed_on_gpu(problem: Problem, has_unknowns: bool, deadline: float) -> 
 
     tally = Confirmation()
     for counts, missed in replayed_on_device(problem, _Sorter(has_unknowns)):
-        tally += Confirmation(*counts, tuple(missed.tolist()))  # type: ignore[call-arg]
+        tally += Confirmation(*counts, tuple(missed.tolist()))  # type: ignore[arg-type, call-arg]
         if time.monotonic() > deadline:
             break
     return tally

@@ -56,7 +56,8 @@ def _without_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
         among = precision.roundable(sampled.problem, unshifted, fmt)
         ways[fmt] = [rewrites.held(unshifted, n, fmt) for n in (list(unshifted.find("exp")), among)]
     for fmt, formulas in ways.items():
-        for formula in formulas:
+        # The reciprocal of a subnormal sum overflows, where a division by it does not.
+        for formula in (r for f in formulas for r in healthy_variants.with_reciprocals(f)):
             yield Hypothesis(
                 f"no maximum is subtracted before exp, whose values then leave {fmt}'s range",
                 formula,

@@ -89,6 +89,14 @@ def test_a_narrow_step_that_overflows_is_wrong(op):
     assert (found.verdict, found.cause) == ("wrong", "intermediate_overflow")
 
 
+def test_the_reciprocal_of_a_subnormal_sum_overflows():
+    x = SLIM[:16] - 98
+    with np.errstate(all="ignore"):
+        actual = np.exp(x) * (1 / np.exp(x).sum(1, keepdims=True))
+    found = investigate("softmax", {"x": x}, actual)
+    assert "intermediate_overflow" in [found.cause, *(other.cause for other in found.alternatives)]
+
+
 @pytest.mark.parametrize("op", ["tanh", "exp"])
 def test_a_few_random_values_are_wrong_however_small_their_norm(op):
     x = A.astype(BF16)
@@ -161,14 +169,12 @@ def test_a_known_rounding_can_be_allowed(tmp_path):
 
 @pytest.mark.parametrize("damage", ["scale", "tile", "noise"])
 def test_allowing_a_cause_does_not_widen_the_budget(damage):
-    inputs = {"x": SLIM.astype(BF16), "weight": SLIM[0].astype(BF16)}
+    inputs = {"x": A.astype(BF16), "weight": A[0].astype(BF16)}
     actual = F32(rms_norm_rounded_before_its_weight(**inputs))
     if damage == "tile":
         actual[-8:, -8:] = 0
     else:
-        actual *= (
-            1.008 if damage == "scale" else np.random.default_rng(1).normal(1, 4e-3, SLIM.shape)
-        )
+        actual *= 1.008 if damage == "scale" else np.random.default_rng(1).normal(1, 4e-3, A.shape)
     case = nt.Case("rms_norm", inputs, actual.astype(BF16), allow=["narrow_intermediate"])
     found = nt.investigate(case)
     assert found.verdict == ("imprecise" if damage == "noise" else "wrong")
