@@ -1,5 +1,7 @@
 """Replay a function's one product of stored operands on GPUs' matrix units."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Spread, Values, operand_format, quantised_source
@@ -8,12 +10,19 @@ from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
+from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._measure.unit_replay import replay_on_units
 from numtoolkit._program.stages import Stage, broadcast, substitute, walk
 from numtoolkit._results.unit_match import UnitMatch
 
 _SIDE = 96  # rows and columns of the sample
+
+
+class _Operand(NamedTuple):
+    values: np.ndarray  # as stored, in (lines, K)
+    scales: np.ndarray  # one for each line
+    format: Format
 
 
 def the_product(output: Stage) -> Stage | None:
@@ -35,36 +44,28 @@ def replayed_product(problem: ProgramProblem, output: str, any_type: bool) -> Un
     if needed is None or boxes.volume(needed) != boxes.volume(box):
         return None
     one_row = evaluator.demands(root, boxes.with_part(box, root.ndim - 2, range(1)))[product]
-    sides = []
-    for (operand, part), (_, less) in zip(
-        boxes.operand_boxes(product, needed), boxes.operand_boxes(product, one_row), strict=True
-    ):
-        sides.append((part == less, *_stored(evaluator, product, operand, part)))
-    is_swapped = sides[0][0] and not sides[1][0]
-    (_, a, a_scale, a_format), (_, b, b_scale, b_format) = sides[:: -1 if is_swapped else 1]
+    operands = boxes.operand_boxes(product, needed)
+    is_swapped = operands[0] == boxes.operand_boxes(product, one_row)[0] and len(box[-2]) > 1
+    a, b = (_stored(evaluator, product, *operand) for operand in operands[:: 1 - 2 * is_swapped])
     shape = boxes.lengths(box)[-2:]
-    if (
-        (len(a), len(b)) != shape
-        or (a_scale != a_scale[:, :1]).any()
-        or (b_scale != b_scale[:, :1]).any()
-    ):
+    if a is None or b is None or (len(a.values), len(b.values)) != shape:
         return None
     varying = [axis for axis, part in enumerate(needed) if len(part) > 1]
     is_turned = len(varying) == 2 and len(one_row[varying[0]]) > 1
 
     def epilogue(totals: np.ndarray) -> np.ndarray:
-        scaled = totals * a_scale[:, :1] * b_scale[:, :1].T
+        scaled = totals * a.scales * b.scales.T
         placed = (scaled.T if is_turned else scaled).reshape(boxes.lengths(needed))
         given = Evaluator(problem.inputs, Values(), {product: (needed, Spread(placed))})
         return np.asarray(given(root, box).value).reshape(shape)
 
     actual = native(problem.actual[output][boxes.slices(box)]).reshape(shape)
-    formats = a_format, b_format
-    return replay_on_units(a, b.T, formats, actual, problem.format_of(output), epilogue)
+    formats, stored = (a.format, b.format), problem.format_of(output)
+    return replay_on_units(a.values, b.values.T, formats, actual, stored, epilogue)
 
 
-def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> tuple:
-    """An operand's stored values and their scales, each as (lines, K), and their format."""
+def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> _Operand | None:
+    """None if its scales vary along K."""
     source = quantised_source(operand)
     assert source is not None
     assert source.format is not None
@@ -76,9 +77,8 @@ def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> t
         return values.reshape(-1, np.prod(values.shape[ends[0] :]))
 
     scales = lines(ones)
+    if (scales != scales[:, :1]).any():
+        return None
     with np.errstate(all="ignore"):
-        return (
-            round_to(np.where(scales == 0, 0, lines(operand) / scales), source.format),
-            scales,
-            source.format,
-        )
+        values = round_to(np.where(scales == 0, 0, lines(operand) / scales), source.format)
+    return _Operand(values, scales[:, :1], source.format)

@@ -3,25 +3,23 @@
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.schedules import HEALTHY_RUN
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._diagnosis import findings
+from numtoolkit._diagnosis.programs import unit_findings
+from numtoolkit._diagnosis.programs.confirming import on_the_whole
 from numtoolkit._diagnosis.programs.description import described
-from numtoolkit._diagnosis.programs.search import Candidate, Search, on_the_whole
+from numtoolkit._diagnosis.programs.search import Search
+from numtoolkit._diagnosis.programs.weighing import Candidate
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._faults.programs import PROGRAM_FAULTS
 from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, SampledOutput
-from numtoolkit._measure.outputs import compare_at
-from numtoolkit._measure.program_products import replayed_product, the_product
 from numtoolkit._program.program import SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation
-from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing, share
 
 _REPLAYED = 0.99
@@ -37,16 +35,11 @@ def find(
     """The output that the check is about comes first. Each is searched unless a cause covers it."""
     deadline, outputs = time.monotonic() + seconds, check._outputs
     failing = sorted((n for n in outputs if outputs[n].outside), key=lambda n: n != check._output)
-    for name in outputs:
-        own = replace(check, comparison=outputs[name].comparison, _output=name)
-        is_only = explains and len(outputs) == 1 and not failing
-        match = outputs[name].unit
-        if match is None and is_only:
-            match = replayed_product(case._problem, name, any_type=True)
-        if match is not None and (finding := _of_unit(case, own, match, is_only)):
-            yield finding
-            if name in failing and _accounts_for_all(case, name, match):
-                failing = [other for other in failing if other != name]
+    for name, own in outputs.items():
+        about = replace(check, comparison=own.comparison, _output=name)
+        finding, is_all = unit_findings.find(case, about, explains)
+        yield from filter(None, [finding])
+        failing = [other for other in failing if not (is_all and other == name)]
     if not check.outside:
         yield _healthy(case, check)
     if not failing:
@@ -67,41 +60,13 @@ def find(
             if found and not found[0].change.fingerprint:
                 rest = {n: on_the_whole(sampled, n, errors, found[0]) for n, errors in rest.items()}
             failing = [other for other, errors in rest.items() if errors._summary.outside]
-            finding = _named(case, about, found) if found else _unexplained(about, search)
+            result = _named(case, about, found) if found else _unexplained(about, search)
         yield replace(
-            finding,
-            observations=(*notes, *finding.observations),
+            result,
+            observations=(*notes, *result.observations),
             timed_out=search.timed_out,
-            output=None if name == SINGLE else name,
+            output=name or None,
         )
-
-
-def _accounts_for_all(case: FunctionCase, output: str, match: UnitMatch) -> bool:
-    """The replay saw only a sample. The rest must be no worse than such a sum can be."""
-    problem = case._problem.but(float8_loss=max(match.run / HEALTHY_RUN, 1))
-    errors = compare_at(problem, output, problem.stage_of(output), Level.DECLARED)
-    return not errors._summary.outside
-
-
-def _of_unit(
-    case: FunctionCase, check: Check, match: UnitMatch, names_healthy: bool
-) -> Investigation | None:
-    """What a replay on matrix units shows, if it shows anything."""
-    finding = replace(
-        findings.plain(check),
-        detail=match.sentence,
-        replay=match.share,
-        healthy_replay=match.healthy_share,
-        evidence=match.evidence(check.comparison.size),
-        output=None if check._output == SINGLE else check._output,
-    )
-    if match.cause is not None:
-        step = the_product(case._problem.stage_of(check._output))
-        support: Any = "replayed" if match.share >= _REPLAYED else "fits"
-        named = {"verdict": "imprecise", "cause": match.cause, "fix": match.fix}
-        return replace(finding, **named, support=support, step=step and step.origin)  # type: ignore[arg-type]
-    is_named = names_healthy and match.is_healthy and match.is_telling and match.is_exact
-    return replace(finding, detail=f"{check._headline()}: {match.sentence}") if is_named else None
 
 
 def label(case: FunctionCase, output: str) -> str:
@@ -145,7 +110,7 @@ def _healthy(case: FunctionCase, check: Check) -> Investigation:
         evidence=f"This is consistent with a kernel that {kernel}.",
         replay=matched,
         healthy_replay=matched,
-        output=None if check._output == SINGLE else check._output,
+        output=check._output or None,
     )
 
 

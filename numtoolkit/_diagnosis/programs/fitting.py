@@ -6,19 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._hypotheses.programs.change import Change, Fit
-from numtoolkit._hypotheses.programs.sampled_output import FAR
+from numtoolkit._hypotheses.programs.sampled_output import FAR, SampledOutput
 
 _MOST_STEPS = 8
 _LEAST_GAIN = 0.2  # the share of the squared error that a first step must promise to remove
 _NEAR = 0.15  # of the way from the right value, within which a usual mistake is worth a try
 _NATS_A_DIGIT = 1.2
 
-Residuals = Callable[[Change], np.ndarray]
 
-
-def fitted(fit: Fit, residuals: Residuals, unchanged: np.ndarray) -> Iterator[Change]:
+def fitted(fit: Fit, sampled: SampledOutput) -> Iterator[Change]:
     """The usual mistakes near the best number, and then that number, to more and more digits."""
-    best = _least_squares(lambda value: residuals(fit.make(value)), fit.start, unchanged)
+
+    def residuals(value: float) -> np.ndarray:
+        return sampled.part.residuals(sampled.predict(fit.make(value).applied_to(sampled.root)))
+
+    best = _least_squares(residuals, fit.start, sampled.part.unchanged)
     # A gross mistake can be out of a fit's reach, or make NaN of everything on the way.
     for value in (value for value in fit.usual if value != fit.start):
         is_near = best is not None and abs(value - best) <= _NEAR * abs(value - fit.start)

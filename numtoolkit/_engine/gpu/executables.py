@@ -35,7 +35,7 @@ def run(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
 def _executable(
     function: Callable[..., Any], static: Hashable, tree: Any, types: Any, device: Any
 ) -> Callable[..., Any]:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     args = tree.unflatten(jax.ShapeDtypeStruct(*each, sharding=sharding) for each in types)
     lowered = jax.jit(functools.partial(function, static), keep_unused=True).lower(*args)
     # The name covers all that is compiled, and with what, so no file can be stale.

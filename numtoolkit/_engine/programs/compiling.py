@@ -56,7 +56,7 @@ def _apply(steps: _Steps, given: list[Spread]) -> Spread:
 
 
 def _description(asked: Mapping[Stage, Box], given: Collection[Stage]) -> tuple[Hashable, ...]:
-    order = {stage: place for place, stage in enumerate(walk([next(reversed(asked))]))}
+    order = {stage: place for place, stage in enumerate(walk([list(asked)[-1]]))}
     numbers = tuple(repr(stage.value) for stage in order if stage.kind == "number")
     program = tuple(
         (s.kind, s.step, s.axes, s.shape, s.format, *(order[arg] for arg in s.args)) for s in order

@@ -175,7 +175,7 @@ class Evaluator:
             for arg in stage.args if forgets else ():
                 if not readers[arg]:
                     done.pop(arg, None)
-        return part_of(*next(reversed(asked.items())))  # type: ignore[call-overload]
+        return part_of(*list(asked.items())[-1])
 
     def _make(self, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
         xp = self.arithmetic.xp

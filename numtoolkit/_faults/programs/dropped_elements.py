@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
@@ -84,7 +85,7 @@ def _scanned_in_tiles(tile: int, carries_one: bool, scan: Stage) -> Stage:
     return in_tiles(scan.args[0], axis, tile, identity, within)
 
 
-def _overwriting(step: build.Reduction, scatter: Stage) -> Stage:
+def _overwriting(step: Any, scatter: Stage) -> Stage:
     (values, index), axis = scatter.args, scatter.axis
     order = build.positions(index.shape[axis], axis, index.ndim)
     writer = build.scatter(step, order, index, axis, scatter.shape[axis])

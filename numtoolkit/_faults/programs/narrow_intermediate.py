@@ -32,7 +32,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     steps = [s for s in sampled.stages if sampled.computes(s) and _rounds(s)]
     for fmt in dict.fromkeys(narrow):
         rarity = 2 + (storage not in (None, fmt))
-        for group in sampled.sites(lambda s, fmt=fmt: s in steps or _is_finer(sampled, s, fmt)):
+        for group in sampled.sites(partial(_may_be_rounded, sampled, fmt)):
             yield at(
                 group,
                 rounded_to(fmt),
@@ -91,7 +91,9 @@ def _rounds(stage: Stage) -> bool:
     )
 
 
-def _is_finer(sampled: SampledOutput, stage: Stage, fmt: Format) -> bool:
+def _may_be_rounded(sampled: SampledOutput, fmt: Format, stage: Stage) -> bool:
+    if stage.args:
+        return sampled.computes(stage) and _rounds(stage)
     return stage in sampled.tensors and stage not in sampled.whole and not is_held_by(stage, fmt)
 
 

@@ -78,7 +78,7 @@ def _by_tiles(step: str, tile: int, comparison: Stage) -> Stage:
 
 def _only_decides(sampled: SampledOutput, source: Stage) -> bool:
     """Whether it only goes into conditions."""
-    pending, seen = [source], set()
+    pending, seen = [source], {source}
     while pending:
         stage = pending.pop()
         for reader in set(sampled.readers[stage]) - seen:

@@ -9,7 +9,8 @@ from numtoolkit._program.stages import Origin, Stage, broadcast, rewrite, writte
 if TYPE_CHECKING:
     from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 
-Edit: TypeAlias = Callable[[Stage], Stage]  # gets the stage with its operands already changed
+# Gets the stage, with its operands already changed. Further arguments have defaults.
+Edit: TypeAlias = Callable[..., Stage]
 
 
 @dataclass(frozen=True, eq=False)

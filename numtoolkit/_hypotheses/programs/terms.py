@@ -13,7 +13,7 @@ from numtoolkit._program.steps import IDENTITY
 from numtoolkit._program.structure import steadied, undeclared
 
 TILES = (64, 32, 128, 16, 256, 8, 512, 1024, 4, 2048, 4096)  # commonest first
-Count = Callable[[Stage], Stage]  # from a term's position, how many times it counts
+Count = Callable[..., Stage]  # from a term's position, how many times it counts
 
 
 @dataclass(frozen=True)
