@@ -137,3 +137,12 @@ def test_a_float8_product_in_a_function_is_replayed(promote_every, cause):
     out = nt.emulate_matmul(a, b, gpu="H100", promote_every=promote_every) * scale
     case = nt.Case("scaled_matmul", {"a": a, "b": b, "a_scale": scale}, out)
     assert (nt.investigate(case).cause, nt.check(case).passed) == (cause, cause is None)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("factor", [2, -1, 1.0371, 1 / 300])
+def test_a_factor_is_found_at_any_precision(factor, dtype):
+    x = np.random.default_rng(0).standard_normal((16, 20)).astype(dtype)
+    actual = (factor * np.exp(x.astype(np.float64)) * x).astype(dtype)
+    found = nt.investigate(nt.Case(lambda x: np.exp(x) * x, {"x": x}, actual), seconds=300)
+    assert found.cause == "wrong_scale", found

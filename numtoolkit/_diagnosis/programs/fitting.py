@@ -27,7 +27,7 @@ def fitted(fit: Fit, sampled: SampledOutput) -> Iterator[Change]:
         if is_near or (value in (0, 1, -fit.start) and fit.start not in (0, 1)):
             yield replace(fit.make(value), rarity=fit.rarity)
     if best is not None:
-        rounded = {float(f"{best:.{digits}g}"): digits for digits in (8, 6, 4, 3, 2, 1)}
+        rounded = {float(f"{best:.{digits}g}"): digits for digits in (17, 8, 6, 5, 4, 3, 2, 1)}
         for value, digits in rounded.items():
             if value != fit.start:
                 yield replace(fit.make(value), rarity=fit.rarity + 1 + _NATS_A_DIGIT * digits)
@@ -37,22 +37,29 @@ def _least_squares(
     residuals: Callable[[float], np.ndarray], start: float, here: np.ndarray
 ) -> float | None:
     """By Gauss and Newton's method, with steps halved while they do not help."""
-    value, first = start, float(np.sum(here**2))
+    value, first = start, _loss(here)
     for turn in range(_MOST_STEPS):
         nudge = 1e-4 * (abs(value) or 1)
-        slope = (residuals(value + nudge) - here) / nudge
-        usable = abs(here) < FAR
-        along, length = np.sum(slope * here, where=usable), np.sum(slope**2, where=usable)
-        if not length or (not turn and along**2 < _LEAST_GAIN * length * np.sum(here[usable] ** 2)):
+        nudged = residuals(value + nudge)
+        usable = (abs(here) < FAR) & (abs(nudged) < FAR)
+        slope, errors = (nudged - here)[usable] / nudge, here[usable]
+        along, length = slope @ errors, slope @ slope
+        if not length or (not turn and along**2 < _LEAST_GAIN * length * (errors @ errors)):
             return None
-        step = float(-along / length)
-        if along**2 < 0.01 * length:  # far below one deviation
+        if along**2 < 0.01 * length:  # a step would gain far less than one deviation
             break
+        step = float(-along / length)
         for _ in range(4):
-            if np.sum((there := residuals(value + step)) ** 2) < np.sum(here**2):
+            if _loss(there := residuals(value + step)) < _loss(here):
                 value, here = value + step, there
                 break
             step /= 2
         else:
             break
-    return value if np.sum(here**2) < first / 2 else None
+    return value if _loss(here) < (first[0], first[1] / 2) else None
+
+
+def _loss(errors: np.ndarray) -> tuple[int, float]:
+    """How many elements are not even near, and then the squared error of the rest."""
+    is_far = abs(errors) >= FAR
+    return int(is_far.sum()), float(np.sum(errors[~is_far] ** 2))

@@ -25,7 +25,7 @@ _QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is w
 _MOST_REMEMBERED = 1 << 26
 _MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
 FEWEST_TELLING = 4  # failing elements; fewer have many explanations, however well they match
-FAR = 1e6  # deviations; where NaN is from a number
+FAR = 1e20  # deviations; where NaN is from a number
 
 
 class Part:
