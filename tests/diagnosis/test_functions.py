@@ -87,10 +87,18 @@ def test_an_unknown_fault_gets_no_name(change, dtype):
 
 
 def test_a_known_fault_does_not_hide_another():
-    case = spoilt(case_of("causal_convolution", "reversed"), lambda out: out + (NOISE > 2.5))
+    stray = NOISE > 2.5
+    case = spoilt(case_of("causal_convolution", "reversed"), lambda out: out + stray)
     found = nt.investigate(case, seconds=300)
-    assert found.cause == "unexplained"
-    assert any("nearest model" in note and "backwards" in note for note in found.observations)
+    assert found.causes == ("wrong_layout", "unexplained")
+    assert f"leaves {stray.sum()} elements outside" in found.evidence
+
+
+def test_a_gross_fault_is_named_in_a_kernel_that_also_loses_digits():
+    x, w = torch.randn(2, 40, 72, generator=torch.Generator().manual_seed(0))
+    actual = x[:, :64].half().float() @ w[:, :64].half().float().T
+    case = nt.Case(lambda x, w: x @ w.T, {"x": x, "w": w}, actual)
+    assert nt.investigate(case, seconds=300).causes == ("dropped_elements", "narrow_intermediate")
 
 
 def test_unexplained_says_where_the_errors_lie_and_what_they_depend_on():

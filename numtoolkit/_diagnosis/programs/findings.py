@@ -16,13 +16,15 @@ from numtoolkit._diagnosis.programs.search import Search
 from numtoolkit._diagnosis.programs.weighing import Candidate
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._faults.programs import PROGRAM_FAULTS
+from numtoolkit._hypotheses.programs.change import ProgramFault
 from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, SampledOutput
 from numtoolkit._program.program import SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation
-from numtoolkit._wording import counted, listing, share
+from numtoolkit._wording import amount, counted, listing, share
 
 _REPLAYED = 0.99
+_SURE = 30
 
 
 def find(
@@ -49,24 +51,55 @@ def find(
         problem = following_orders(problem)
     notes = [*_about_outputs(case, check), *_about_opaque_steps(case)]
     favoured = (*case.allow, *filter(None, [case._bisected_for]))
+    faults = [PROGRAM_FAULTS[cause] for cause in causes]
     while failing:
         name, own = failing[0], outputs[failing[0]]
         about = replace(check, comparison=own.comparison, _output=name)
         with np.errstate(all="ignore"):
             sampled = SampledOutput(problem, name, own.level, own.comparison, case._problem)
             search = Search(sampled, deadline, favoured)
-            found = search.run(PROGRAM_FAULTS[cause] for cause in causes)
+            found = search.run(faults)
             rest = {other: outputs[other].comparison for other in failing[1:]}
             if found and not found[0].change.fingerprint:
                 rest = {n: on_the_whole(sampled, n, errors, found[0]) for n, errors in rest.items()}
             failing = [other for other, errors in rest.items() if errors._summary.outside]
-            result = _named(case, about, found) if found else _unexplained(about, search)
-        yield replace(
-            result,
-            observations=(*notes, *result.observations),
-            timed_out=search.timed_out,
-            output=name or None,
-        )
+            results = (
+                [_named(case, about, found)] if found else _in_two(case, about, search, faults)
+            )
+        for result in results:
+            yield replace(
+                result,
+                observations=(*notes, *result.observations),
+                timed_out=search.timed_out,
+                output=name or None,
+            )
+
+
+def _in_two(
+    case: FunctionCase, check: Check, search: Search, faults: list[ProgramFault]
+) -> list[Investigation]:
+    """Take the change that comes nearest as given, and search again in what it leaves."""
+    sampled, first = search.sampled, search.leading
+    if first is None or search.timed_out:
+        return [_unexplained(case, check, search)]
+    errors = on_the_whole(sampled, sampled.output, sampled.errors, first)
+    if not errors._summary.outside:  # it was refused for errors that are too large for rounding
+        return [_unexplained(case, check, search)]
+    again = Search(sampled.changed_to(first.root, errors), search.deadline, search.favoured)
+    second, left = again.run(faults), replace(check, comparison=errors)
+    search.timed_out = again.timed_out
+    # Alone, it must have done far more than an imitation of the real fault could.
+    is_sure = first.shrinks >= _SURE and first.left <= 1 / _SURE
+    if not (second or is_sure):
+        return [_unexplained(case, check, search)]
+    evidence = (
+        f"This change makes the typical failing element's error {amount(first.shrinks)} times "
+        f"smaller. It leaves {counted(errors._summary.outside, 'element')} outside the budget, "
+        f"which {'the other cause accounts for' if second else 'nothing explains'}."
+    )
+    leading = replace(_named(case, check, [replace(first, errors=errors)]), support="fits")
+    rest = _named(case, left, second) if second else _unexplained(case, left, again)
+    return [replace(leading, evidence=evidence), replace(rest, _check=check)]
 
 
 def label(case: FunctionCase, output: str) -> str:
@@ -153,12 +186,21 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
         fix=change.fix or best.fault.fix,
         alternatives=tuple(Alternative(t.fault.cause, _detail(case, check, t)) for t in ties),
         step=change.origin,
+        _is_fingerprint=not is_model,
         _check=check,
     )
 
 
-def _unexplained(check: Check, search: Search) -> Investigation:
+def _unexplained(case: FunctionCase, check: Check, search: Search) -> Investigation:
     matched = check.comparison.correctly_rounded
-    finding = replace(findings.plain(check), evidence="", replay=matched, healthy_replay=matched)
+    detail = f"{check.comparison._summary.outside:,} of {counted(check.comparison.size, 'element')}"
+    where = f" of {label(case, check._output)}" * (len(check._outputs) > 1)
+    finding = replace(
+        findings.plain(check),
+        detail=f"{detail}{where} outside the error budget",
+        evidence="",
+        replay=matched,
+        healthy_replay=matched,
+    )
     tried = sum(search.tried.values())
     return findings.unexplained(finding, check.comparison._problem, tried, described(search))

@@ -18,6 +18,7 @@ _TIE = 1.0
 _BEYOND_CHANCE = 8.0  # what a model must gain over its rarity, as a thousand are tried
 _DECISIVE = 1.5  # of rarity, past which nothing can overtake a model that leaves only rounding
 
+_LEAST_LEAD = 6  # the factor by which the first of two causes must shrink the errors
 _MOST_PASSES = 8  # over the whole output
 # A proposal may not suit every stage, as when an index leaves its tensor.
 _UNSUITED = (ValueError, IndexError, StopIteration)
@@ -32,6 +33,7 @@ class Search:
     favoured: Collection[str] = ()  # causes that win a tie
     tried: Counter[str] = field(default_factory=Counter)  # models, by cause
     nearest: Candidate | None = None  # of those that explain only a part
+    leading: Candidate | None = None  # the one that shrinks the errors most, for its rarity
     timed_out: bool = False
 
     def run(self, faults: Iterable[ProgramFault]) -> list[Candidate]:
@@ -69,6 +71,8 @@ class Search:
                         yield replace(one, cost=one.cost - _TIE * (fault.cause in self.favoured))
                     if one.is_tight and holds_elsewhere(self.sampled, one):
                         enough = min(enough, max(one.change.rarity, proposal.rarity) + _DECISIVE)
+                    if _lead(one) > _lead(self.leading):
+                        self.leading = one
                     is_nearer = one.left < (self.nearest.left if self.nearest else 0.5)
                     self.nearest = one if is_nearer and not one.change.fingerprint else self.nearest
 
@@ -96,3 +100,9 @@ class Search:
                     errors = on_the_whole(sampled, sampled.output, sampled.errors, one)
                     found += [replace(one, errors=errors)] * (not errors._summary.outside)
         return found
+
+
+def _lead(one: Candidate | None) -> float:
+    if one is None or one.shrinks < _LEAST_LEAD:
+        return -math.inf
+    return math.log(one.shrinks) - 0.02 * one.change.rarity

@@ -33,6 +33,7 @@ class Candidate:
     cost: float  # in nats: its rarity, less what it gains over the unchanged program
     left: float = 0.0  # the share of the sample's failures that stay
     is_tight: bool = False  # whether it takes large errors down to the least that a model could
+    shrinks: float = 0.0  # the factor by which it shrinks the typical failing element's error
     errors: Comparison | None = None  # from the changed program, once it is confirmed
 
 
@@ -62,7 +63,13 @@ def weigh(sampled: SampledOutput, fault: ProgramFault, change: Change) -> Candid
         rarity - gain,
         math.inf if is_blind and not change.fingerprint else left,
         bool(is_model and is_far_better and abs(errors).max() < 4),
+        _shrinking(part.unchanged[part.failing], errors[part.failing]) if is_model else 0.0,
     )
+
+
+def _shrinking(before: np.ndarray, after: np.ndarray) -> float:
+    logarithms = np.log(np.hypot(before, 1) / np.hypot(after, 1))
+    return float(np.exp(logarithms.mean())) if len(before) > _WORTH / 4 else 0.0
 
 
 def weigh_widened(sampled: SampledOutput, fault: ProgramFault, change: Change) -> Candidate | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -94,6 +95,12 @@ class SampledOutput:
         self._size, self.part = size, Part(problem, output, level, box)
         remembers = work <= _MOST_REMEMBERED
         self._evaluator = evaluator.remembering(self.root, box) if remembers else evaluator
+
+    def changed_to(self, root: Stage, errors: Comparison) -> "SampledOutput":
+        """The same output, as a failure of a changed program."""
+        program = replace(self.problem.program, outputs={self.output: root})
+        problem = self.problem.but(program=program)
+        return SampledOutput(problem, self.output, self.level, errors, self.on_device)
 
     @cached_property
     def _typical_failure(self) -> int:
