@@ -194,7 +194,7 @@ class Variances:
                     there = slope(on_arrays(xp), value, *values[:place], end, *values[place + 1 :])
                     factor = xp.where(abs(there) > abs(factor), there, factor)
             common = arg.variance**0.5 if stage.args[place].size < stage.size else arg.shared
-            is_one = isinstance(factor, float)
+            is_one = type(factor) is float  # NumPy's scalars are floats too
             variance = total(variance, arg.variance if is_one else arg.variance * factor**2)
             shared = shared if common is None else total(shared, common * factor)
         if name == "mul" and all(arg.variance is not None for arg in args):  # both may be near zero
@@ -215,8 +215,9 @@ class Variances:
         if stage.step in ("exp", "exp2"):  # these flush what is subnormal
             return deviation + self.precision.working.smallest_normal
         is_of_a_count = stage.step == "mul" and any(arg in self.whole for arg in stage.args)
-        if is_of_a_count and all(arg.variance is None for arg in args):  # as half a length is
-            return deviation * ((value != xp.rint(value)) | (abs(value) * unit > 1))
+        is_sure = all(arg.variance is None for arg in args) and unit <= FLOAT32.unit_roundoff
+        if is_of_a_count and is_sure:  # half of a length is exact
+            return deviation * (value != value.astype(np.float32))
         return deviation
 
     def _where(self, value: Array, condition: Spread, a: Spread, b: Spread) -> Spread:

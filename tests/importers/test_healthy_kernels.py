@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 from support import tiled_kernels
-from support.references import draw, passes, spoilt
+from support.references import draw, is_judged_rightly, passes, spoilt
 from torch.nn import functional
 
 import numtoolkit as nt
@@ -214,3 +214,12 @@ def test_a_flash_gradient_passes_however_the_softmax_is_written(softmax):
     inputs = inputs_for("attention_backward", "sorted", "bfloat16")
     gradient = nt.backward(nt.function(attention, "torch"))
     assert passes(gradient, inputs, run("attention_backward", inputs))
+
+
+@pytest.mark.parametrize("factor", [1e-4, 1e4])
+def test_steps_on_a_scalar_scale_its_error(factor):
+    def loss(x):
+        return x.sum() * factor
+
+    x = abs(draw(300))
+    assert is_judged_rightly(loss, {"x": x}, x.cumsum()[-1] * np.float32(factor))
