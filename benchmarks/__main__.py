@@ -18,6 +18,7 @@ NAMES = (
     "model",
     "explorer",
     "causes",
+    "functions",
     "miopen_lines",
 )
 
