@@ -7,9 +7,11 @@ from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing
 from numtoolkit._program import build
+from numtoolkit._program.composites import held
 from numtoolkit._program.gradient import gradients
 from numtoolkit._program.program import SINGLE
-from numtoolkit._program.stages import Stage
+from numtoolkit._program.stages import Stage, substitute, written_at
+from numtoolkit._program.structure import unviewed
 
 
 def trace(tracing: Tracing) -> dict[str, Stage]:
@@ -27,6 +29,10 @@ def trace(tracing: Tracing) -> dict[str, Stage]:
     seeds = {result: tracing.seeds({SINGLE: result})[SINGLE]}
     tracing.formats = {name: format_of(tracing.inputs[name].dtype) for name in wanted}
     found = gradients(seeds, [tracing.stages[name] for name in wanted])
+    # A backward kernel reads the output that the forward one stored, rounded.
+    output = unviewed(result)
+    with written_at(output.origin):
+        found = substitute(found, {output: held(output, _result_format(tracing))})
     return dict(zip(wanted, found, strict=True))
 
 

@@ -15,7 +15,7 @@ from numtoolkit._program.stages import (
     written_at,
 )
 from numtoolkit._program.steps import ELEMENTWISE
-from numtoolkit._program.structure import softmaxes
+from numtoolkit._program.structure import softmaxes, steadied
 
 _REVERSED = slice(None, None, -1)
 
@@ -36,14 +36,33 @@ def gradients(seeds: Mapping[Stage, Stage], sources: Sequence[Stage]) -> list[St
             if found := whole.get(stage):  # as kernels write it, with no path through the maximum
                 average = build.reduce("sum", grad * stage, found.total.axes)
                 parts = [(found.scores, stage * (grad - average))]
+            elif pair := _through_logsumexp(stage, grad):
+                parts = [pair]
             else:
-                wanted = (pair for pair in enumerate(stage.args) if pair[1] in moving)
+                wanted = (one for one in enumerate(stage.args) if one[1] in moving)
                 parts = [(arg, _pulled(stage, place, grad)) for place, arg in wanted]
             for arg, part in parts:
                 if part is not None and arg in moving:
                     part = _summed_to(part, arg)
                     flowing[arg] = flowing[arg] + part if arg in flowing else part
     return [flowing.get(source) or broadcast(0, source.shape) for source in sources]
+
+
+def _through_logsumexp(stage: Stage, grad: Stage) -> tuple[Stage, Stage] | None:
+    """The gradient of a log-softmax or log-sum-exp as kernels form it: from its own result."""
+    log = stage.args[-1] if stage.is_map("add", "sub") else stage
+    if log is stage or not log.is_map("log") or (total := log.args[0]).kind != "reduce":
+        return None
+    if total.step != "sum" or not total.args[0].is_map("exp"):
+        return None
+    shifted = total.args[0].args[0]
+    if (top := steadied(shifted)) is None or top.shape != total.shape:
+        return None
+    x, shift = shifted.args
+    if stage.step == "sub" and stage.args[0] is shifted:
+        return x, grad - apply("exp", stage) * build.reduce("sum", grad, total.axes)
+    is_total = stage.step == "add" and stage.args[0] is shift
+    return (x, grad * apply("exp", x - stage)) if is_total else None
 
 
 def _summed_to(part: Stage, arg: Stage) -> Stage:

@@ -214,7 +214,7 @@ def test_a_changed_digit_is_not_taken_for_another_function(path):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        ([{"kind": "number", "shape": []}] * 250_001, "may hold 250,000"),
+        ([0] * 250_000, "may hold 250,000"),
         ([{"kind": "positions", "shape": [1 << 30]}], "at once"),
         ([{"kind": "arrange", "args": [0], "shape": [0, 1 << 40], "axes": [-1, -1]}], "limit"),
         (
