@@ -30,15 +30,15 @@ class Copy:
     bound: dict[str, object] = field(default_factory=dict)
 
 
-def copy_of(value: object, function: object = None) -> Copy:
-    """`value` is a function, or what decorators made of one; give `function` if they hide it.
+def copy_of(value: object) -> Copy:
+    """`value` is a function, or what decorators made of one.
 
     What comes from an installed library is imported. The user's own functions and plain
     constants are written out. Anything else raises NotCopied.
     """
-    name = getattr(function or value, "__name__", "")
+    name = getattr(value, "__name__", "")
     copy = Copy(name if name.isidentifier() else "under_test")
-    _bind(copy, copy.name, value, function)
+    _bind(copy, copy.name, value)
     if sum(text.count("\n") + 1 for text in copy.definitions) > _MOST_LINES:
         raise NotCopied(f"it and what it calls are over {_MOST_LINES} lines long")
     return copy

@@ -121,6 +121,15 @@ def test_scales_cover_their_operands_in_blocks(a_blocks, b_blocks):
     assert not nt.check(nt.Case("scaled_matmul", inputs, a @ ((CODES - zero - 1) * scale)))
 
 
+def test_faults_in_the_scales_of_a_product_are_named():
+    a, b, rows, columns = normal(12, 64), normal(64, 12, seed=1), *normal(2, 12, seed=2).exp()
+    inputs = {"a": a, "b": b, "a_scale": rows[:, None], "b_scale": columns[None]}
+    swapped = nt.investigate(nt.Case("scaled_matmul", inputs, a @ b * columns[:, None] * rows))
+    assert "`a_scale` and `b_scale` are swapped" in swapped.detail
+    doubled = nt.investigate(nt.Case("scaled_matmul", inputs, a @ b * rows[:, None] * columns * 2))
+    assert doubled.cause == "wrong_scale"
+
+
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [

@@ -9,7 +9,7 @@ from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, a
 from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import formula
-from numtoolkit._program import composites
+from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, broadcast
 from numtoolkit._program.steps import ACTIVATIONS
 from numtoolkit._program.structure import steadied, unviewed
@@ -115,14 +115,22 @@ def _other_inputs(sampled: SampledOutput) -> Iterator[Change]:
         if stage.kind == "input":
             known.setdefault(stage.name, stage)
     for a, b in itertools.permutations(known.values(), 2):
-        if a.shape != b.shape or a not in sampled.readers or a.size < 2:
+        # A scale for each row and one for each column look alike in memory.
+        is_alike = [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+        if not is_alike or a not in sampled.readers or a.size < 2:
             continue
         origin = sampled.first_use(a)
-        yield Change(f"`{b.name}` is used in place of `{a.name}`", {a: lambda _, b=b: b}, 4, origin)
+        yield Change(
+            f"`{b.name}` is used in place of `{a.name}`", {a: partial(_read_as, b)}, 4, origin
+        )
         if a.name < b.name and b in sampled.readers:
-            swap: dict[Stage, Edit] = {a: lambda _, b=b: b, b: lambda _, a=a: a}
+            swap: dict[Stage, Edit] = {a: partial(_read_as, b), b: partial(_read_as, a)}
             fix = "Check the order of the kernel's arguments."
             yield Change(f"`{a.name}` and `{b.name}` are swapped", swap, 2, origin, fix)
+
+
+def _read_as(other: Stage, tensor: Stage) -> Stage:
+    return build.reshape(other, tensor.shape)
 
 
 FAULT = ProgramFault(
