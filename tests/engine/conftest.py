@@ -4,7 +4,7 @@ import math
 import pytest
 
 from numtoolkit._engine import main_pass, tiles
-from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.device import has_gpu, load_jax
 from numtoolkit._engine.host import passes
 
 
@@ -35,7 +35,7 @@ def on_path(monkeypatch, tmp_path):
 
 def _force_device(patch, elements):
     load_jax()
-    from numtoolkit._engine.gpu import families
+    from numtoolkit._engine.gpu import executables, families
 
     def refuse(*_, **__):
         pytest.fail("The pass left the path under test.")
@@ -46,6 +46,8 @@ def _force_device(patch, elements):
     patch.setattr(main_pass, "has_gpu", lambda: True)
     patch.setattr(main_pass, "screen_on_host", refuse)
     patch.setattr(main_pass, "summarise_on_host", only_for_doubtful_rows)
+    if not has_gpu():  # these tensors are too small to repay optimised code
+        patch.setitem(executables._OPTIONS, "xla_backend_optimization_level", 0)
     for room in ("UPLOADED", "SHARED", "IN_PLACE"):
         patch.setattr(families, room, elements or 1 << 16)
 
