@@ -94,7 +94,7 @@ class Grid:
 
     def _pool_on_device(self, values: Array) -> Array:
         xp = namespace(values)
-        reduce = {np.maximum: xp.max, np.add: xp.sum, np.logical_or: xp.any}[self._combine]
+        reduce = {"maximum": xp.max, "add": xp.sum, "logical_or": xp.any}[self._combine.__name__]
         pairs = list(zip(self._cells.shape, self.steps, strict=True))
         ends = [(0, n * step - size) for (n, step), size in zip(pairs, values.shape, strict=True)]
         values = xp.pad(values, ends).reshape([side for pair in pairs for side in pair])
