@@ -14,6 +14,11 @@ ROWS = np.array([2, 0, 2, 5])
 FILTERS = draw(4, 1, 3, 2, seed=3)
 
 
+def compiled(function):
+    """Quickly, as each runs once."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 @jax.custom_vjp
 def clipped_gradient(x):
     return 2 * x
@@ -116,14 +121,14 @@ OTHERS = {
 @pytest.mark.parametrize("name", [*DIFFERENTIABLE, *OTHERS])
 def test_forward(name):
     function, x = (DIFFERENTIABLE | OTHERS)[name], jnp.asarray(draw(6, 8))
-    assert is_judged_rightly(function, {"x": x}, jax.jit(function)(x))
+    assert is_judged_rightly(function, {"x": x}, compiled(function)(x))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_backward(name):
     function, x = DIFFERENTIABLE[name], jnp.asarray(draw(6, 8))
     seed = draw(*jax.eval_shape(function, x).shape, seed=1)
-    (gradient,) = jax.jit(lambda x: jax.vjp(function, x)[1](seed))(x)
+    (gradient,) = compiled(lambda x: jax.vjp(function, x)[1](seed))(x)
     assert is_judged_rightly(nt.backward(function), {"x": x, "grad_output": seed}, {"x": gradient})
 
 

@@ -88,7 +88,7 @@ DIFFERENTIABLE = {
     "convolution": convolution,
 }
 OTHERS = {
-    "integers": lambda x: x * ((x * 30).astype(np.int8) * 3 // 7 % 5 - (~(x > 0)).sum()),
+    "integers": lambda x: x * ((x * 30).astype("b") * 3 // 7 % 5 - (~(x > 0)).sum()),
     "codebook": lambda x: x * CODEBOOK[(x > 0).astype(np.uint8) << 2 | 1],
     "bits": lambda x: x * (x.view(np.int32) >> 23 & 255),
     "a scale as a number": lambda x: np.round(x / (float(abs(x).max()) / 7)),

@@ -41,6 +41,7 @@ class Traced(NDArrayOperatorsMixin):
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: self.slot.stage.size)
     itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
     real = property(lambda self: self)
     T = property(np.transpose)
     mT = property(lambda self: np.swapaxes(self, -1, -2))
@@ -104,7 +105,7 @@ class Traced(NDArrayOperatorsMixin):
         return (
             self
             if self.dtype == dtype and not copy
-            else self.tracer.function(np.astype, (self, dtype), {})
+            else self.tracer.function(np.astype, (self, np.dtype(dtype)), {})
         )
 
     def view(self, dtype: Any = None) -> Any:
@@ -124,6 +125,11 @@ class Traced(NDArrayOperatorsMixin):
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
+
+    def __deepcopy__(self, _: Any = None) -> Any:
+        return np.copy(self)
+
+    __copy__ = __deepcopy__
 
     def __len__(self) -> int:
         if not self.shape:
@@ -153,9 +159,9 @@ class Traced(NDArrayOperatorsMixin):
             raise refusal(
                 "turns a traced value into an ordinary array or number",
                 current_origin(),
-                "Keep to NumPy's functions, not `math` or another library's, and write results to "
-                "an array from np.zeros or np.zeros_like. If the function is in another library, "
-                'say so: nt.function(f, "jax").',
+                "Keep to NumPy's functions, not `math` or another library's. Change types by "
+                ".astype, join by np.stack, and write results to an array from np.zeros. If the "
+                'function is in another library, say so: nt.function(f, "jax").',
             )
         values: np.ndarray = self.tracer.values(self).astype(self.dtype if dtype is None else dtype)
         values.flags.writeable = bool(copy)  # writing to it would not reach this array
