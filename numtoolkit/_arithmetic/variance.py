@@ -197,8 +197,9 @@ class Variances:
             is_one = type(factor) is float  # NumPy's scalars are floats too
             variance = total(variance, arg.variance if is_one else arg.variance * factor**2)
             shared = shared if common is None else total(shared, common * factor)
-        if name == "mul" and all(arg.variance is not None for arg in args):  # both may be near zero
-            variance = variance + _JUMP**2 * args[0].variance * args[1].variance
+        first, last = args[0].variance, args[-1].variance
+        if name == "mul" and first is not None and last is not None:  # both may be near zero
+            variance = total(variance, _JUMP**2 * first * last)
         return variance, shared
 
     def _own_deviation(self, stage: Stage, value: Array, args: Sequence[Spread]) -> Array:

@@ -1,6 +1,7 @@
 """What every importer is given, and the help that they share."""
 
 import functools
+import inspect
 import itertools
 import linecache
 import sys
@@ -55,7 +56,10 @@ class Tracing:
 
     def call(self, tensors: Mapping[str, Any]) -> Any:
         """The function's result. Frames outside this call are not the function's."""
-        result = self.function(**tensors, **self.params)
+        # Wrappers such as `vmap` and `grad` treat arguments by their position.
+        leading = list(itertools.takewhile(tensors.__contains__, _positional(self.function)))
+        named = {name: x for name, x in tensors.items() if name not in leading}
+        result = self.function(*(tensors[name] for name in leading), **named, **self.params)
         self.structure = with_leaves(result, lambda *_: True)
         return result
 
@@ -91,7 +95,8 @@ class Tracing:
             return error
         advice = (
             f"It was called with {listing([*self.arguments, *self.params], 12)} by name, as a "
-            f'{library} function. If it is in another library, say so: nt.function(f, "torch").'
+            f'{library} function. If it is in another library, say so: nt.function(f, "torch"), '
+            'or "jax".'
         )
         said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         return refusal(f"raised {said}", raised_at(error), advice)
@@ -142,6 +147,14 @@ class Tracing:
                 else table(first)
                 for first, *rest in zip(*runs, strict=True)
             ]
+
+
+def _positional(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # built in, with no signature to read
+        return []
+    return [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
 
 
 def seed_name(output: str) -> str:

@@ -112,6 +112,8 @@ OTHERS = {
         lax.round(x * 3) + jnp.round(x) + x.astype(jnp.float8_e4m3fn).astype(x.dtype)
     ),
     "lexsort": lambda x: x[0][jnp.lexsort((x[1], x[2] > 0))],
+    "vmap": jax.vmap(lambda x: x.cumsum(), in_axes=1),
+    "grad": jax.grad(lambda x: jnp.tanh(x @ x.T).sum()),
     "one_hot": lambda x: jax.nn.one_hot(x.argmin(1), 8) * x,
     "resize": lambda x: jax.image.resize(x, (9, 5), "bilinear"),
     "ragged_dot": lambda x: lax.ragged_dot(x, x.reshape(2, 8, 3), np.array([2, 4], np.int32)),

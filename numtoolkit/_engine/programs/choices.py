@@ -44,7 +44,7 @@ def _keeps_order(stage: Stage) -> bool:
 
 def _places_in(rank: Stage, part: Stage) -> np.ndarray:
     places = broadcast(positions(rank.shape[rank.axis], rank.axis, rank.ndim), rank.shape)
-    return np.asarray(Evaluator({})(*substitute([part], {rank: places})).value, np.int64)
+    return np.asarray(Evaluator({})(substitute([part], {rank: places})[0]).value, np.int64)
 
 
 def _valid_or_ours(

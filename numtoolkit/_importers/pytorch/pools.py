@@ -1,7 +1,7 @@
 """ATen's pools, as stages."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def _max_pool_gradient(rank: int, grad: Stage, x: Stage, *rest: Any) -> Stage:
     return Pool(range(x.ndim - rank, x.ndim), ()).sent_back(grad, rest[-1], x.shape)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Any] = {
     name: rule
     for rank in (2, 3)
     for name, rule in {

@@ -75,7 +75,7 @@ def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> list[Any]:
 
 
 # Those that give several views, as calls on tensors.
-PIECES: dict[str, Callable[..., list[Any]]] = {
+PIECES: dict[str, Any] = {
     **dict.fromkeys(
         ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split
     ),
