@@ -36,6 +36,8 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
         # A kernel has one precision throughout, so what one output needed is not tried again.
         least = max((one.level for one in found.values() if not one.outside), default=Level.WORKING)
         found[output] = check_output(problem, output, least)
+        if found[output].inconclusive and least:  # unless that says nothing
+            found[output] = check_output(problem, output)
     return {output: found[output] for output in problem.actual}
 
 
