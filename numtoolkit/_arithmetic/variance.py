@@ -26,7 +26,7 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE, on_arrays
-from numtoolkit._program.structure import is_held_by, sources_of, steadied
+from numtoolkit._program.structure import is_held_by, sources_of, steadied, unviewed
 
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything
@@ -209,7 +209,10 @@ class Variances:
             if steadied(stage) is not None:  # a kernel may go by way of the row's logsumexp
                 return abs(value) * (unit / 2) + xp.minimum(b * (unit / 2), _WORST_SHIFT)
             # The terms may be added in another order, but no more than one of them can be lost.
-            return xp.minimum((a + b) * unit, xp.minimum(a, b))
+            deviation = xp.minimum((a + b) * unit, xp.minimum(a, b))
+            if count := _terms_after_a_bias(stage):  # each is then rounded at the bias's size
+                return deviation + b * (count**0.5 * unit / 2)
+            return deviation
         if stage.format is not None and self.precision.level >= Level.DECLARED:
             unit = stage.format.unit_roundoff / 4
         deviation = ELEMENTWISE[stage.step].allowance(value, *values) * (unit / 2)  # type: ignore[misc]
@@ -351,6 +354,16 @@ class Variances:
                 self._narrow_total(stage.format, count, value, over(a.value**2, b.value**2))
             )
         return Spread(value, total(*parts))
+
+
+def _terms_after_a_bias(stage: Stage) -> int:
+    """If this adds a vector to a product, its length: a kernel may start its sum from the bias."""
+    product, bias = unviewed(stage.args[0]), stage.args[1]
+    if product.is_map("mul"):  # by a scale that can be folded into the weights
+        product = unviewed(product.args[0])
+    if stage.step != "add" or product.kind != "contract" or max(bias.shape, default=1) < bias.size:
+        return 0
+    return math.prod(product.args[0].shape[axis] for axis in product.axes)
 
 
 def quantised_source(operand: Stage) -> Stage | None:

@@ -80,10 +80,14 @@ class Judge:
 
     def passes(self, part: Part) -> bool:
         """True also if that cannot be told, which is then noted."""
-        if part.overflow is None and _passes_in_a_sample(part):
-            self._sampled += 1
+        try:
+            if part.overflow is None and _passes_in_a_sample(part):
+                self._sampled += 1
+                return True
+            check = check_allowing(_case_of(part, self.allow))
+        except InputError as error:
+            self.skip(part.name, str(error))
             return True
-        check = check_allowing(_case_of(part, self.allow))
         if check.inconclusive:
             self.skip(part.name, "its budget is so wide on these inputs that zeros would pass too")
         return check.passed or check.inconclusive

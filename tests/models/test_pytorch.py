@@ -117,6 +117,14 @@ def test_weights_that_differ_are_culprits_unless_the_kernel_wants_them_so():
     assert "`2.weight` differs" in located.notes[0]
 
 
+def test_a_weight_that_is_not_used_is_only_noted():
+    model, reference, inputs = pair()
+    model[0].spare, reference[0].spare = nn.Linear(2, 2, False), nn.Linear(2, 2, False)
+    located = nt.locate(model, inputs, reference=reference)
+    assert not located.culprits
+    assert "`0.spare.weight`" in located.notes[0]
+
+
 def test_a_kernel_cannot_be_its_own_reference():
     model, _, inputs = pair()
     opaque(model[1].act, torch.relu_)
@@ -189,6 +197,13 @@ def test_a_batch_norm_may_fold_its_mean_into_its_bias():
     norm.running_mean += 30.3
     norm.running_var *= 1.7
     assert not nt.locate(norm, (30.3 + torch.randn(4, 3, 8, 8),)).culprits
+
+
+def test_a_convolution_may_start_its_sum_from_the_bias():
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(3, 64, 14, 14)
+    convolution.weight.data *= 1e-3
+    assert not nt.locate(convolution, (torch.randn(1, 3, 112, 112),)).culprits
 
 
 def test_autocast_declares_its_roundings():

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._models.judging import Judge
+from numtoolkit._models.judging import Judge, Part
 from numtoolkit._models.pytorch.errors import Difference
 from numtoolkit._models.pytorch.parts import Parts
 from numtoolkit._models.pytorch.recording import Recorder
@@ -18,6 +18,7 @@ from numtoolkit._models.pytorch.trees import Arguments
 from numtoolkit._models.pytorch.weights import Weights
 from numtoolkit._models.result import Culprit, Row
 from numtoolkit._models.shares import Shares, split
+from numtoolkit._wording import listing
 
 _NOISE = 32  # epsilons, by which two runs of a model in one type may differ
 _LEAST_ROOM, _ROOM_BESIDE_A_GPU = 64 << 20, 8 << 30
@@ -80,23 +81,35 @@ def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict
 def _judge_outputs(judge: Judge, parts: Parts) -> None:
     reference, differing = parts.reference, list(parts.weights.differing())
     for key, visit in reference.visits.items():
-        prefix = joined(key[0], "x")[:-1]
-        owned = [one for one in differing if f"{one.name}.".startswith(prefix)]
-        differing = [one for one in differing if one not in owned]
         judge.rows.append(Row(key[0], visit.own_error, reference.carried[key]))
         try:
-            _judge_one(judge, parts, visit, owned)
+            part, reason = parts.of(visit)
         except InputError as error:
-            judge.skip(key[0], str(error))
-            for culprit in owned:
-                judge.blame(culprit)
+            part, reason = None, str(error)
+        used = [one for one in differing if _may_use(key[0], part, reason, one)]
+        differing = [one for one in differing if one not in used]
+        if reason is not None:
+            judge.skip(key[0], reason)
+        _judge_one(judge, parts, visit, part, used)
         judge.advance(key[0])
+    if differing:
+        names = listing([f"`{joined(one.name, one.about)}`" for one in differing])
+        judge.notes.append(f"Not the reference's, but not used in this run either: {names}.")
 
 
-def _judge_one(judge: Judge, parts: Parts, visit: Visit, differing: list[Culprit]) -> None:
-    part, reason = parts.of(visit)
-    if reason is not None:
-        judge.skip(visit.key[0], reason)
+def _may_use(name: str, part: Part | None, reason: str | None, weight: Culprit) -> bool:
+    whole, prefix = joined(weight.name, weight.about), f"{name}." if name else ""
+    if not whole.startswith(prefix):
+        return False
+    if reason is not None or (part and any(s.kind == "opaque" for s in part.program.stages)):
+        return True
+    inner = whole.removeprefix(prefix)
+    return part is not None and not part.inputs.keys().isdisjoint((inner, f"self.{inner}"))
+
+
+def _judge_one(
+    judge: Judge, parts: Parts, visit: Visit, part: Part | None, differing: list[Culprit]
+) -> None:
     is_right = part is None or judge.passes(part)
     has_own_layout = any(w.name == visit.key[0] for w in differing) or visit.key[0] in parts.relaid
     if not is_right and has_own_layout:
