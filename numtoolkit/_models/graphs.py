@@ -11,7 +11,7 @@ import numpy as np
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, format_of
-from numtoolkit._models.judging import Judge, Part, inputs_of
+from numtoolkit._models.judging import OUTPUT, Judge, Part, inputs_of
 from numtoolkit._models.result import Row
 from numtoolkit._models.shares import Shares, split
 from numtoolkit._program import build
@@ -70,6 +70,7 @@ class Run:
         judge.expect(len(self.steps) + 1)
         floats = (n for n in outputs if n in self.tensors and _is_float(self.tensors[n]))
         final = next(floats, None)
+        judge.has_nan_output = final is not None and bool(np.isnan(self.tensors[final]).any())
         own: dict[str, float] = {}
         for step in self.steps:
             truths = self._judge_step(judge, step, final is not None and self._is_wrecked(final))
@@ -141,15 +142,17 @@ class Run:
                     (abs(truth) if is_output_wrecked else truth) > limit
                 ].any()
             ]
+        # One output needs no name of its own.
+        names = {name: name if len(truths) > 1 else OUTPUT for name in truths}
         part = Part(
             step.name,
             step.kind,
-            Program(step.outputs).tidied(),
+            Program({names[n]: stage for n, stage in step.outputs.items()}).tidied(),
             {name: self.tensors[name] for name in step.reads},
-            actual,
-            {name: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
+            {names[name]: tensor for name, tensor in actual.items()},
+            {names[name]: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
             step.notes,
-        ).overflowing(beyond)
+        ).overflowing([names[name] for name in beyond])
         is_right = is_exact or judge.passes(part)
         if not is_right and not beyond and (loose := self._with_unrounded_inputs(part)):
             is_right = judge.passes(loose)

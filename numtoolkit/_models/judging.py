@@ -14,16 +14,18 @@ from numtoolkit._diagnosis.investigate import check_allowing
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import around
 from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
-from numtoolkit._importers.tracing import Tracing
+from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._models.result import Culprit, Located, Row
 from numtoolkit._models.shares import Shares
-from numtoolkit._program.program import Program
+from numtoolkit._program.program import SINGLE, Program
 from numtoolkit._program.stages import Stage, walk
 from numtoolkit._wording import sentence
 
-GRADIENT = "gradient"
+OUTPUT, GRADIENT = "output", "gradient"
 _JUDGED_WHOLE = 1 << 21  # elements over all stages; a part with more is sampled first
 _PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a stage
 _RUN = 512  # elements in each run of a sample
@@ -43,7 +45,7 @@ class Part:
     suspects: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     overflow: str | None = None  # says so, if a true result is beyond its type and that matters
-    about: str = "output"
+    about: str = OUTPUT
 
     def overflowing(self, outputs: Sequence[str]) -> "Part":
         """Infinity is the right rounding of too large a number. In float32, it is plainly wrong."""
@@ -63,6 +65,7 @@ class Judge:
     notes: list[str] = field(default_factory=list)
     shares: Shares = field(default_factory=Shares)
     unjudged: dict[str, str] = field(default_factory=dict)
+    has_nan_output: bool = False
     _culprits: dict[tuple[str, str], Culprit] = field(default_factory=dict)
     _judged: int = 0
     _sampled: int = 0
@@ -84,7 +87,7 @@ class Judge:
             if part.overflow is None and _passes_in_a_sample(part):
                 self._sampled += 1
                 return True
-            check = check_allowing(_case_of(part, self.allow))
+            check = check_allowing(case_of(part, self.allow))
         except InputError as error:
             self.skip(part.name, str(error))
             return True
@@ -95,8 +98,10 @@ class Judge:
     def record(self, part: Part, is_right: bool) -> None:
         self._judged += 1
         if not is_right:
-            case = _case_of(part, self.allow)
+            case = case_of(part, self.allow)
             self.blame(Culprit(part.name, case, part.about, part.kind, part.notes, part.overflow))
+        elif self.has_nan_output and _makes_nan(part):
+            self.skip(part.name, "it makes a NaN, but so does exact arithmetic on its inputs")
 
     def blame(self, culprit: Culprit) -> None:
         """Of the calls of one part, the first that fails stands for all."""
@@ -129,12 +134,28 @@ class Judge:
         )
 
 
-def _case_of(part: Part, allow: Sequence[str]) -> Case:
+def case_of(part: Part, allow: Sequence[str] = ()) -> Case:
     """With the program and not the code, so that it keeps no model alive."""
-    code = Absent(part.kind, inspect.Signature())
-    call = Tracing(code, part.inputs, {}, structure=dict.fromkeys(part.actual, True))
-    function = Function(code, "numpy", part.about == GRADIENT, Trace(part.program, call))
-    return Case(function, part.inputs, dict(part.actual), allow=allow)
+    program, code = part.program, Absent(part.kind, inspect.Signature())
+    actual: Any = dict(part.actual)
+    structure: Any = dict.fromkeys(actual, True)
+    if part.about != GRADIENT and list(actual) == [OUTPUT]:
+        program = replace(program, outputs={SINGLE: program.outputs[OUTPUT]})
+        actual, structure = actual[OUTPUT], True
+    formats = {name: format_of(tensor.dtype) for name, tensor in named_leaves(actual)}
+    trace = Trace(
+        replace(program, formats=formats), Tracing(code, part.inputs, {}, structure=structure)
+    )
+    function = Function(code, "numpy", part.about == GRADIENT, trace)
+    return Case(function, part.inputs, actual, allow=allow)
+
+
+def _makes_nan(part: Part) -> bool:
+    return any(
+        np.isnan(part.actual[name]).any()
+        and not any(np.isnan(part.inputs[read]).any() for read in inputs_of([stage]))
+        for name, stage in part.program.outputs.items()
+    )
 
 
 def _passes_in_a_sample(part: Part) -> bool:

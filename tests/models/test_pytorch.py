@@ -152,6 +152,14 @@ def test_an_output_that_overflows_is_blamed_and_what_it_wrecks_is_not():
     assert (located.error, located.shares["0.down"]) == (math.inf, 1)
 
 
+def test_a_nan_that_the_code_itself_makes_is_traced_to_its_module():
+    model = nn.Sequential(nn.Tanh(), nn.Identity(), nn.Linear(4, 4))
+    model[1].forward = torch.log
+    located = nt.locate(model, (torch.linspace(-1, 1, 4),))
+    assert (located.culprits, [*located.unjudged]) == ((), ["1"])
+    assert "makes a NaN" in located.unjudged["1"]
+
+
 def test_shares_say_what_mending_a_module_would_leave():
     model, reference, inputs = pair()
     norm = model[1].norm

@@ -36,6 +36,7 @@ def _traced(tracing: Tracing, with_autograd: bool) -> dict[str, Stage]:
             torch.set_grad_enabled(with_autograd),
             torch.autograd.set_multithreading_enabled(False),
             sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False),  # whose LSTM is one opaque operator
             _restored(module),
             tracer.undo,
         ):

@@ -52,6 +52,7 @@ def examine(
         if len(reference.visits) == 1 < len(list(model.modules())):
             judge.notes.append("No inner module has a counterpart, so the model is one part.")
         judge.expect(len(reference.visits) * (1 + backward) + 1)
+        judge.has_nan_output = any(x.fetch().isnan().any() for x in calls[ROOT].outputs.values())
         parts = Parts(reference, Weights(model, meant, narrow))
         _judge_outputs(judge, parts)
         if backward:

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-OUTPUT = "output"
+from numtoolkit._models.judging import OUTPUT
+
 Change = Callable[[str, torch.Tensor], Any]
 
 

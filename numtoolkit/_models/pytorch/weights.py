@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch.nn import Module
 
-from numtoolkit._case.case import Case
+from numtoolkit._floats.formats import format_of
+from numtoolkit._models.judging import OUTPUT, Part, case_of
 from numtoolkit._models.pytorch.running import joined, own_weights
 from numtoolkit._models.pytorch.store import Kept
 from numtoolkit._models.result import Culprit
+from numtoolkit._program.program import Program
+from numtoolkit._program.stages import apply, given
 
 _COMPUTED = 4 * 2.0**-23  # how far two devices may be apart on a buffer that each computes
 _CHUNK = 1 << 22  # elements
@@ -56,9 +60,14 @@ class Weights:
                     and not is_counter
                     and _differs(tested.detach(), meant.detach())
                 ):
-                    case = Case("cast", {"x": Kept.of(meant).array()}, Kept.of(tested).array())
-                    note = f"`x` is the reference's `{weight}`, and the output is the model's."
-                    yield Culprit(name, case, weight, type(module).__name__, (note,))
+                    yield _as_culprit(name, weight, Kept.of(meant).array(), Kept.of(tested).array())
+
+
+def _as_culprit(module: str, name: str, meant: np.ndarray, tested: np.ndarray) -> Culprit:
+    program = Program({OUTPUT: apply("copy", given(name, meant.shape, format_of(meant.dtype)))})
+    case = case_of(Part(module, "load", program, {name: meant}, {OUTPUT: tested}))
+    note = f"The input is the reference's `{name}`, and the output is the model's."
+    return Culprit(module, case, name, "load", (note,))
 
 
 def _differs(tested: torch.Tensor, meant: torch.Tensor) -> bool:
