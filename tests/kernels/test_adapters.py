@@ -134,6 +134,22 @@ def test_a_triton_launcher_is_bisected(torch):
     assert (small.cause, small.case.inputs["x"].shape) == ("dropped_elements", (1, 257))
 
 
+def test_triton_attention_shrinks_to_one_head_and_one_key_past_a_tile(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    pytest.importorskip("triton")
+    from support.triton_kernels import attention_without_tail
+
+    def attention(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    torch.manual_seed(0)
+    inputs = {name: torch.randn(2, 8, 1000, 64, device="cuda").half() for name in "qkv"}
+    small = nt.bisect(nt.Case(attention, inputs), nt.kernels.from_torch(attention_without_tail))
+    assert (small.cause, small.case.inputs["k"].shape[:3]) == ("dropped_elements", (1, 1, 65))
+    assert nt.investigate(small.case).cause == "dropped_elements"
+
+
 def session_of(node, inputs, output, **attributes):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     helper = onnx.helper
