@@ -16,6 +16,7 @@ from numtoolkit._case.own_kernel import with_output
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._results.bisection import Bisection, Cut, Survivor
+from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._shrinking import cuts, outputs, values
 from numtoolkit._shrinking.candidate import Candidate, standing_out
@@ -72,14 +73,23 @@ def shrink(
         calls=first.calls,
         attempts=REPEATS if first.varies else 1,
     )
+
+    def search() -> None:
+        if kernel is None:
+            _shrink_dump(shrinker, finding)
+        else:
+            _shrink_against(shrinker, partial(live, kernel))
+
     stopped_by: Any = None
-    neighbour = None
+    neighbour, uncut, shows_it = None, shrinker.best, partial(_shows_the_cause, finding)
     try:
         try:
-            if kernel is None:
-                _shrink_dump(shrinker, finding)
-            else:
-                _shrink_against(shrinker, partial(live, kernel))
+            search()
+            # Trying one cause is quick, and seldom ends on a case that another explains better.
+            is_function = isinstance(original, FunctionCase)
+            if is_function and shrinker.best.steps and not shows_it(shrinker.best.check):
+                shrinker.start_again(uncut, shows_it)
+                search()
         except OutOfBudget as spent:
             (stopped_by,) = spent.args
         shrinker.most_calls = calls
@@ -91,10 +101,7 @@ def shrink(
         stopped_by = "interrupt"
 
     best = shrinker.best
-    smallest = best.check.case
-    if best.steps and finding.support in ("replayed", "fits"):
-        # A few numbers fit several causes, so keep what the whole case showed.
-        smallest = smallest._replace(origin=smallest.origin | {"bisected_for": finding.cause})
+    smallest = _marked(best.check.case, finding) if best.steps else best.check.case
     return Bisection(
         case=smallest,
         original=original,
@@ -112,6 +119,21 @@ def shrink(
         _first_error=next(iter(shrinker.errors), None),
         _replay=finding.replay,
     )
+
+
+def _marked(case: Case, finding: Investigation) -> Case:
+    """A few numbers fit several causes, so keep what the whole case showed."""
+    if finding.support not in ("replayed", "fits"):
+        return case
+    return case._replace(origin=case.origin | {"bisected_for": finding.cause})
+
+
+def _shows_the_cause(finding: Investigation, check: Check) -> bool:
+    """Whether a search of every cause names the original's."""
+    if finding.cause == "unexplained":
+        return True
+    found = investigate_case(_marked(check.case, finding), None, None, False)
+    return found.cause in {*finding.causes, *(other.cause for other in finding.alternatives)}
 
 
 def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:

@@ -67,6 +67,12 @@ class Shrinker:
                 return accepted
         return False
 
+    def start_again(self, first: Best, also: Callable[[Check], bool]) -> None:
+        """From `first`, with a further condition on every step. What was spent stays spent."""
+        usual = self.has_the_cause
+        self.best, self._tried = first, set()
+        self.has_the_cause = lambda check: usual(check) and also(check)
+
     def passing(self, candidate: Candidate) -> Case | None:
         """The candidate with its output, if that is right every time."""
         case = None

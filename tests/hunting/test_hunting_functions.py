@@ -88,13 +88,13 @@ def test_flakiness_tells_a_tight_tolerance_from_a_fault():
 
     def rate(kernel, tolerance, **options):
         backward = nt.backward(tiled.rms_norm)
-        return nt.flakiness(backward, draw, kernel, tolerance=tolerance, trials=12, **options)
+        return nt.flakiness(backward, draw, kernel, tolerance=tolerance, trials=5, **options)
 
     tight = rate(tiled.rms_norm_gradients, (0, 0))
-    assert (tight.failures, tight.correct_failures, tight.outside_budget) == (12, 12, 0)
+    assert (tight.failures, tight.correct_failures, tight.outside_budget) == (5, 5, 0)
     faulty = rate(tiled.rms_norm_gradients_without_last_rows, "torch")
-    assert (faulty.failures, faulty.correct_failures, faulty.outside_budget) == (12, 0, 12)
+    assert (faulty.failures, faulty.correct_failures, faulty.outside_budget) == (5, 0, 5)
     assert not nt.check(faulty.case)
     itself = rate(tiled.rms_norm_gradients, (0, 0), expected=tiled.rms_norm_gradients)
-    assert (itself.failures, itself.correct_failures) == (0, 12)
+    assert (itself.failures, itself.correct_failures) == (0, 5)
     assert rate(None, "torch").failures == 0

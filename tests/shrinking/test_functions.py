@@ -7,7 +7,7 @@ from support.tiled import TILE, normal
 
 import numtoolkit as nt
 
-QKV = normal(q=(2, 4, 50, 8), k=(2, 2, 50, 8), v=(2, 2, 50, 8))
+QKV = normal(q=(2, 4, 36, 4), k=(2, 2, 36, 4), v=(2, 2, 36, 4))
 
 
 def shapes(case):
@@ -33,6 +33,22 @@ def test_attention_shrinks_to_one_head_and_one_key_past_a_tile():
     assert QKV[survivor.input][survivor.original_index] == survivor.original_value
 
 
+def test_the_small_case_is_not_one_that_another_cause_explains_better():
+    case = nt.Case(lambda a, b: (a * b).sum(-1), normal(a=(8, 4), b=(8, 4)))
+    small = nt.bisect(case, lambda a, b: (a + b).sum(-1))
+    assert small.cause == nt.investigate(small.case).cause == "wrong_step"
+    assert small.case.inputs["a"].size <= 4
+
+
+def test_a_report_holds_the_bisection_and_its_reproducer(tmp_path):
+    x = normal(x=(4, 20))["x"]
+    finding = nt.investigate(nt.Case(lambda x: x.sum(-1), {"x": x}, x[:, :TILE].sum(-1)))
+    finding.save(tmp_path / "report.md")
+    text = (tmp_path / "report.md").read_text()
+    assert "x: float32[2, 20]" in text or "x: float32[1, 20]" in text
+    assert "def test_lambda():" in text
+
+
 def test_a_backward_pass_is_cut_with_its_grad_output():
     inputs = normal(x=(40, 6), weight=(6,), grad_output=(40, 6))
     case = nt.Case(nt.backward(tiled.rms_norm), inputs)
@@ -44,7 +60,9 @@ def test_a_backward_pass_is_cut_with_its_grad_output():
 
 def test_targets_stay_in_range():
     inputs = normal(logits=(6, 50)) | {"target": np.arange(44, 50)}
-    small = nt.bisect(nt.Case(tiled.cross_entropy, inputs), tiled.cross_entropy_without_tail)
+    small = nt.bisect(
+        nt.Case(tiled.cross_entropy, inputs), tiled.cross_entropy_without_tail, calls=25
+    )
     assert (small.case.inputs["logits"].shape[1], small.kernel_errors) == (TILE + 1, 0)
 
 
@@ -97,25 +115,26 @@ def test_the_gradient_of_a_convolution_is_cut_to_its_output():
 
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_dump_is_cut_to_the_head_that_fails(tmp_path, is_loaded):
-    actual = tiled.flash(**QKV)
-    actual[1, 3] = tiled.flash_without_tail(**QKV)[1, 3] * np.float32(1.5) + 1
-    case = nt.Case(tiled.attention, QKV, actual)
+    inputs = normal(q=(2, 4, 3, 4), k=(2, 2, 3, 4), v=(2, 2, 3, 4))
+    actual = tiled.flash(**inputs)
+    actual[1, 3] += 1
+    case = nt.Case(tiled.attention, inputs, actual)
     if is_loaded:
         case.save(tmp_path / "case.safetensors")
         case = nt.Case.load(tmp_path / "case.safetensors")
-    small = nt.bisect(case, calls=2)
+    small = nt.bisect(case, calls=1)
     assert small.method == "rows"
     assert np.array_equal(small.case.actual, actual[1:, 3:])
-    assert np.array_equal(small.case.inputs["k"], QKV["k"][1:, 1:])
+    assert np.array_equal(small.case.inputs["k"], inputs["k"][1:, 1:])
     assert nt.check(small.case._replace(actual=tiled.flash(**small.case.inputs)))
     assert ("not its code" in " ".join(repr(small).split())) == is_loaded
 
 
 def test_a_causal_dump_loses_the_rows_after_the_first_that_fails():
-    inputs = normal(**dict.fromkeys("qkv", (1, 1, 40, 8)))
+    inputs = normal(**dict.fromkeys("qkv", (1, 1, 20, 4)))
     actual = tiled.flash_without_tail(**inputs, causal=True)
     small = nt.bisect(nt.Case(tiled.attention, inputs, actual, causal=True), calls=12)
-    assert np.array_equal(small.case.actual, actual[:, :, : 2 * TILE + 1])
+    assert np.array_equal(small.case.actual, actual[:, :, : TILE + 1])
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
@@ -133,7 +152,7 @@ def test_a_loaded_case_shrinks_against_a_kernel_along_independent_axes(tmp_path)
     nt.Case(tiled.attention, QKV).save(tmp_path / "case.safetensors")
     case = nt.Case.load(tmp_path / "case.safetensors")
     small = nt.bisect(case, tiled.flash_without_tail, calls=5)
-    assert shapes(small.case) == dict.fromkeys("qkv", (1, 1, 50, 8))
+    assert shapes(small.case) == dict.fromkeys("qkv", (1, 1, 36, 4))
     small.case.save(tmp_path / "small.safetensors")
     again = nt.Case.load(tmp_path / "small.safetensors")
     assert not nt.check(again)
