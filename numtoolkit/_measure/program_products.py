@@ -10,10 +10,10 @@ from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._measure.unit_replay import replay_on_units
-from numtoolkit._program.stages import Stage, broadcast, substitute, walk
+from numtoolkit._program.stages import Stage, broadcast, rewrite, substitute, walk
 from numtoolkit._results.unit_match import UnitMatch
 
 _SIDE = 96  # rows and columns of the sample
@@ -53,15 +53,39 @@ def replayed_product(problem: ProgramProblem, output: str, any_type: bool) -> Un
     varying = [axis for axis, part in enumerate(needed) if len(part) > 1]
     is_turned = len(varying) == 2 and len(one_row[varying[0]]) > 1
 
-    def epilogue(totals: np.ndarray) -> np.ndarray:
-        scaled = totals * a.scales * b.scales.T
-        placed = (scaled.T if is_turned else scaled).reshape(boxes.lengths(needed))
+    def epilogue(root: Stage, totals: np.ndarray) -> np.ndarray:
+        placed = (totals.T if is_turned else totals).reshape(boxes.lengths(needed))
         given = Evaluator(problem.inputs, Values(), {product: (needed, Spread(placed))})
         return np.asarray(given(root, box).value).reshape(shape)
 
+    # Kernels apply two scales one after the other, in either order, or as one float32 factor.
+    scales, stepwise = a.scales * b.scales.T, _in_float32(root, product)
+    offset = epilogue(root, 0 * scales)
+    factor = _single(epilogue(root, scales) - offset)
+    epilogues = (
+        lambda totals: epilogue(root, totals * scales),
+        lambda totals: totals * factor + offset,
+        lambda totals: epilogue(stepwise, _single(_single(totals * a.scales) * b.scales.T)),
+        lambda totals: epilogue(stepwise, _single(_single(totals * b.scales.T) * a.scales)),
+    )
     actual = native(problem.actual[output][boxes.slices(box)]).reshape(shape)
     formats, stored = (a.format, b.format), problem.format_of(output)
-    return replay_on_units(a.values, b.values.T, formats, actual, stored, epilogue)
+    return replay_on_units(a.values, b.values.T, formats, actual, stored, *epilogues)
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    return np.asarray(round_to(values, FLOAT32))
+
+
+def _in_float32(root: Stage, product: Stage) -> Stage:
+    """With each step after the product rounded."""
+    before = set(walk([product]))
+
+    def change(old: Stage, new: Stage) -> Stage:
+        is_after = old.kind == "map" and old not in before
+        return Stage("convert", (new,), new.shape, format=FLOAT32) if is_after else new
+
+    return rewrite([root], change)[0]
 
 
 def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> _Operand | None:

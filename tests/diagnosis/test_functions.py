@@ -154,3 +154,25 @@ def test_a_factor_is_found_at_any_precision(factor, dtype):
     actual = (factor * np.exp(x.astype(np.float64)) * x).astype(dtype)
     found = nt.investigate(nt.Case(lambda x: np.exp(x) * x, {"x": x}, actual), seconds=300)
     assert found.cause == "wrong_scale", found
+
+
+def test_a_square_that_overflows_in_float16_is_not_just_imprecise():
+    def norm(x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5)
+
+    x = torch.randn(24, 64, generator=torch.Generator().manual_seed(0)).half()
+    x[::5, 3] = 300
+    found = nt.investigate(nt.Case(norm, {"x": x}, norm(x)), seconds=300)
+    assert (found.verdict, found.cause) == ("wrong", "intermediate_overflow")
+
+
+def test_two_scales_applied_as_one_factor_are_replayed():
+    random = np.random.default_rng(0)
+    a, b = (
+        random.standard_normal((n, m)).astype(ml_dtypes.float8_e4m3fn)
+        for n, m in ((16, 256), (256, 8))
+    )
+    scales = {"a_scale": np.float32([[0.37]]), "b_scale": np.float32([[1.91]])}
+    out = nt.emulate_matmul(a, b, gpu="H100", promote_every=128) * np.prod([*scales.values()])
+    found = nt.investigate(nt.Case("scaled_matmul", {"a": a, "b": b, **scales}, out))
+    assert (found.verdict, found.replay) == ("rounding", 1)

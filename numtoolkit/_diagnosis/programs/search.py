@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from numtoolkit._diagnosis.programs.confirming import holds_elsewhere, holds_on_sample, on_the_whole
 from numtoolkit._diagnosis.programs.fitting import fitted
 from numtoolkit._diagnosis.programs.weighing import MENDED, Candidate, weigh, weigh_widened
-from numtoolkit._hypotheses.programs.change import Change, Fit, ProgramFault
+from numtoolkit._hypotheses.programs.change import Change, Fit, ProgramFault, in_every_turn
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 
 # In nats.
@@ -42,7 +42,7 @@ class Search:
         loose: list[tuple[ProgramFault, Change]] = []
         for fault in faults:
             with suppress(*_UNSUITED):
-                for one in () if self._is_late() else fault.propose(self.sampled):
+                for one in () if self._is_late() else in_every_turn(fault.propose(self.sampled)):
                     if isinstance(one, Change) and one.least_use is not None:
                         loose.append((fault, one))
                     else:

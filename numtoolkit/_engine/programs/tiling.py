@@ -17,6 +17,7 @@ from numtoolkit._floats.arrays import Array, widen
 from numtoolkit._program.stages import VIEWS, Stage
 
 _HOST_TILE, _DEVICE_TILE = 1 << 18, 1 << 25  # elements; on the host, what stays in a cache
+_LARGEST_UNCUT = 1 << 20  # up to which a long row is held whole, and not computed again
 _FEWEST_ROWS = 64  # of a tile of a product, below which BLAS only waits for memory
 _FLOAT64 = np.dtype(np.float64)
 
@@ -64,10 +65,11 @@ class Evaluator:
         if not volume(box):
             return Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
         asked = self.demands(root, box)
-        if max(self._sizes(asked).values()) > self._limit and root.args:
+        if (largest := max(self._sizes(asked).values())) > self._limit and root.args:
             cuts = [self._cut(root, asked, axis) for axis in range(len(box)) if len(box[axis]) > 1]
             if useful := [cut for cut in cuts if cut.tiles > 1]:
                 return self._in_tiles(root, box, min(useful, key=lambda cut: cut.repeated))
+        if largest > (self.tile or max(self._limit, _LARGEST_UNCUT)) and root.args:
             # Nothing gets smaller with the output, so tile what it reduces.
             small = self._worth_keeping(asked, set(asked) - {root})
             if (ahead := self._with(small or self._operands(root, asked), asked)) is not self:
@@ -126,7 +128,10 @@ class Evaluator:
         used = {arg for stage in entire if stage not in fixed for arg in stage.args}
         shared = [stage for stage in entire if stage in fixed and stage in used]
         tiles = math.ceil(max(n for s, n in sizes.items() if s not in fixed) / self._limit)
-        held = max((volume(entire[stage]) for stage in shared), default=0)
+        products = {
+            arg for s in entire if s.kind == "contract" and s not in fixed for arg in s.args
+        }
+        held = max((volume(entire[stage]) for stage in shared if stage in products), default=0)
         most = len(box[axis]) // (_FEWEST_ROWS if held > self._limit else 1)
         repeated = sum(volume(entire[stage]) for stage in shared if stage.size > 1)
         boxes_of = {stage: asked[stage] for stage in reductions} | {s: entire[s] for s in shared}

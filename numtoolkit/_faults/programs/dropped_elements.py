@@ -1,5 +1,6 @@
 """A sum, a product or a scan leaves out some of its terms."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import Count, in_tiles, sums_of, tiles_within
 from numtoolkit._hypotheses.programs.words import formula
 from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, apply, walk
+from numtoolkit._program.stages import Stage, apply, number, walk
 from numtoolkit._program.steps import IDENTITY
 
 _FEW_TERMS = 16  # up to which a single term may be all that is kept
@@ -19,6 +20,11 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for terms in sums_of(sampled):
         for words, (count, rarity) in _subsets(terms.length).items():
             yield Change(f"{terms.words} {words}", terms.counted(count), rarity, terms.origin)
+        for tile in (tile for tile in tiles_within(terms.length) if terms.length % tile):
+            edits = terms.counted(lambda p, stop=terms.length // tile * tile: p < stop)
+            habit = next(iter(terms.axes)).step, len(terms.axes), tile
+            detail = f"{terms.words} leaves out its last, partial tile of {tile}"
+            yield Change(detail, edits, 1.5, terms.origin, habits=(habit,))
     for group in sampled.sites(lambda s: s.kind == "scan"):
         yield from _scans(group)
     for group in sampled.sites(lambda s: s.kind == "scatter" and s.step == "sum"):
@@ -96,15 +102,25 @@ def _overwriting(step: Any, scatter: Stage) -> Stage:
 
 def _loops(turns: list[Stage]) -> Iterator[Change]:
     """A recurrence that the function writes as a loop."""
-    earlier = set(walk([turns[-1].args[0]], stop=lambda s: s is turns[-2]))
-    fresh = 1 if turns[-2] in earlier else 0
-    restart: Edit = lambda s: s.args[fresh]  # noqa: E731
-    fix = "Start each tile from the state that the one before ends with."
+    restarts = [_forgetting(before, turn) for before, turn in itertools.pairwise(turns)]
+    fix, origin = "Start each tile from the state that the one before ends with.", turns[0].origin
     for tile in (2, *tiles_within(len(turns) + 1)):
         for skipped in (0, 1):  # the first turn may have had nothing to add to
-            if starts := turns[tile - skipped :: tile]:
-                yield at(starts, restart, f"the state is lost every {tile} steps", 2, fix=fix)
-    yield at(turns[-1:], lambda s: s.args[1 - fresh], "the loop's last turn is left out", 3)
+            starts = restarts[tile - 1 - skipped :: tile]
+            if edits := {stage: edit for start in starts for stage, edit in start.items()}:
+                yield Change(f"the state is lost every {tile} steps", edits, 2, origin, fix)
+    if turns[-2].shape == turns[-1].shape:
+        yield at(turns[-1:], lambda _: turns[-2], "the loop's last turn is left out", 3)
+
+
+def _forgetting(state: Stage, turn: Stage) -> dict[Stage, Edit]:
+    """Zeros in place of a state, for the steps that make the next one from it."""
+    steps = walk([turn], stop=lambda stage: stage is state)
+    return {
+        step: lambda s, place=step.args.index(state): with_operand(s, place, number(0))
+        for step in steps
+        if state in step.args
+    }
 
 
 FAULT = ProgramFault(

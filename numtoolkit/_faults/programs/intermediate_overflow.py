@@ -8,6 +8,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, Format
 from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at
+from numtoolkit._hypotheses.programs.paths import operand
 from numtoolkit._hypotheses.programs.roundings import rounded_to
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums
@@ -26,7 +27,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
         overflowing = [
             stage
             for stage in sampled.stages
-            if sampled.computes(stage) and _passes(sampled.value(stage), fmt)
+            if sampled.computes(stage) and sampled.overflows(stage, fmt)
         ]
         for group in [[stage] for stage in overflowing[:8]] + [overflowing] * (
             len(overflowing) > 1
@@ -41,11 +42,17 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
             if sampled.value(shifted.args[0]).max(initial=0) > math.log(fmt.largest):
                 detail = f"the maximum is not subtracted, so exp overflows {fmt}"
                 yield at([weights], lambda _, s=bare: s, detail, 1.5)
+        for group in sampled.sites(lambda s: s.is_map("exp") and operand(s, 0).is_map("sub")):
+            if sampled.value(operand(group[0], 0).args[0]).max(initial=0) > math.log(fmt.largest):
+                detail = (
+                    f"{formula(group[0])} is taken as a ratio of two exps, which overflow {fmt}"
+                )
+                yield at(group, partial(_as_a_ratio, fmt), detail, 2)
     yield from _in_another_order(sampled)
 
 
-def _passes(values: np.ndarray, fmt: Format) -> bool:
-    return bool((abs(values[np.isfinite(values)]) > fmt.largest).any())
+def _as_a_ratio(fmt: Format, stage: Stage) -> Stage:
+    return apply("div", *(rounded_to(fmt)(apply("exp", arg)) for arg in operand(stage, 0).args))
 
 
 def _saturated(fmt: Format, stage: Stage) -> Stage:

@@ -34,7 +34,9 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
                 }
                 for part, edits in parts.items():
                     detail = f"the {part} is not rescaled {words}, in tiles of {tile}"
-                    yield Change(detail, edits, rarity + ("," in part), total.origin)
+                    yield Change(
+                        detail, edits, rarity + ("," in part), total.origin, habits=(detail,)
+                    )
 
 
 def _from_the_end(axis: int, maxima: Stage) -> Stage:

@@ -26,6 +26,8 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(adds):
         first = group[0]
         for fmt in (BFLOAT16, FLOAT16) if storage is None else (storage,):
+            if sampled.overflows(first, fmt) or sampled.overflows(first.args[0], fmt):
+                continue
             detail = f"{formula(first)} is accumulated in {fmt}"
             if not sampled.is_gross:
                 yield at(group, lambda s, f=fmt: s.but(format=f), detail, 4, least_use=_LEAST_USE)

@@ -30,6 +30,8 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     narrow = [BFLOAT16, FLOAT16] if storage is None else [storage, BFLOAT16]
     narrow += [FLOAT32] * (sampled.problem.working is FLOAT64)
     steps = [s for s in sampled.stages if sampled.computes(s) and _rounds(s)]
+    # Where a type's range is the trouble, the cause is an overflow.
+    narrow = [fmt for fmt in narrow if not any(sampled.overflows(s, fmt) for s in steps)]
     for fmt in dict.fromkeys(narrow):
         rarity = 2 + (storage not in (None, fmt))
         for group in sampled.sites(partial(_may_be_rounded, sampled, fmt)):

@@ -36,6 +36,8 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     if not (fills or is_stale) or (region := _region(sampled)) is None:
         return
     inside, is_tiled = region
+    if np.isnan(seen).all() and not is_tiled:  # arithmetic makes NaN too, for some rows' data
+        return
     count = int(np.broadcast_to(inside, sampled.root.shape).sum())
     detail = (
         f"{counted(count, 'element')} are never written; those that fail {sampled.pattern.words()}"

@@ -16,9 +16,11 @@ from numtoolkit._program import build, composites
 from numtoolkit._program.stages import NEW, Stage, table
 from numtoolkit._program.structure import (
     number_in,
+    unviewed,
 )
 
 _AWQ = (0, 2, 4, 6, 1, 3, 5, 7)
+_MOST_CHUNKS = 6
 _LONGEST_WORD = 16  # values packed in one integer
 
 
@@ -26,6 +28,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     yield from _repeats(sampled)
     yield from _pairings(sampled)
     yield from _packings(sampled)
+    yield from _chunks(sampled)
     yield from _indices(sampled)
     for tensor in sampled.tensors:
         yield from _gaps(sampled, tensor)
@@ -136,6 +139,27 @@ def _packings(sampled: SampledOutput) -> Iterator[Change]:
         yield at(group, partial(_within_words, build.transpose), detail, 3, fix=fix)
     for group in sampled.sites(lambda s: s.kind == "concatenate" and len(s.args) == 2):
         yield at(group, lambda s: s.but(args=s.args[::-1]), "the two parts change places", 2.5)
+
+
+def _chunks(sampled: SampledOutput) -> Iterator[Change]:
+    """The kernel takes the equal parts of a tensor, such as a cell's gates, in another order."""
+    slices = [
+        s for s in sampled.stages if s.kind == "gather" and unviewed(s.args[1]).kind == "positions"
+    ]
+    for source in dict.fromkeys(stage.args[0] for stage in slices):
+        parts = [stage for stage in slices if stage.args[0] is source]
+        for a, b in itertools.combinations(parts, 2) if len(parts) <= _MOST_CHUNKS else ():
+            if a.shape == b.shape and a.axis == b.axis:
+                starts = sorted(unviewed(part.args[1]).value for part in (a, b))
+                detail = (
+                    f"the parts of {formula(source)} from {starts[0]} and {starts[1]} change places"
+                )
+                swap = {a: _indexed_as(b), b: _indexed_as(a)}
+                yield Change(detail, swap, 3, a.origin, habits=(tuple(starts),))
+
+
+def _indexed_as(other: Stage) -> Edit:
+    return lambda gather: with_operand(gather, 1, other.args[1])
 
 
 def _within_words(edit: Edit, merged: Stage) -> Stage:

@@ -11,8 +11,9 @@ from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import TILES
 from numtoolkit._hypotheses.programs.words import constant, formula
 from numtoolkit._program import composites
-from numtoolkit._program.stages import Stage, apply, number
+from numtoolkit._program.stages import Origin, Stage, apply, number, walk
 from numtoolkit._program.structure import (
+    inputs_of,
     number_in,
     unviewed,
 )
@@ -39,9 +40,10 @@ def _propose(sampled: SampledOutput) -> Iterator[Change | Fit]:
     yield _factor([sampled.root], "the output", 3.5)
     for tensor in (one for one in sampled.tensors if one in sampled.carries_data):
         yield _factor([tensor], formula(tensor), 5)
-        yield _offset(tensor)
+        yield _offset(tensor, sampled.first_use(tensor))
     for group in sampled.sites(lambda s: s.kind == "map" and sampled.computes(s)):
         yield from _misplaced(group)
+        yield from _counts(sampled, group)
 
 
 def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = None) -> Fit:
@@ -77,11 +79,10 @@ def _factor(group: list[Stage], words: str, rarity: float) -> Fit:
     return Fit(make, 1.0, _FACTORS, rarity)
 
 
-def _offset(tensor: Stage) -> Fit:
+def _offset(tensor: Stage, origin: Origin | None) -> Fit:
     def make(value: float) -> Change:
-        return at(
-            [tensor], lambda s: s + value, f"{constant(value)} is added to `{tensor.name}`", 0
-        )
+        detail = f"{constant(value)} is added to `{tensor.name}`"
+        return Change(detail, {tensor: lambda s: s + value}, 0, origin)
 
     return Fit(make, 0.0, dict.fromkeys((1.0, -1.0, 8.0, -8.0, 128.0, -128.0), ""), 4)
 
@@ -103,6 +104,18 @@ def _misplaced(group: list[Stage]) -> Iterator[Change]:
             for power, words in ((-1, "inverted"), (2, "applied twice")):
                 edit = partial(_raised, place, power)
                 yield at(group, edit, f"the scale {formula(scale)} is {words}", 2.5)
+
+
+def _counts(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
+    """A mean over some elements is divided by the number of all, masked or padded ones too."""
+    if not group[0].is_map("div") or number_in(divisor := group[0].args[1]) is not None:
+        return
+    if divisor in sampled.whole or not inputs_of(divisor):
+        sums = (s for s in walk([divisor]) if s.kind == "reduce")
+        counts = {s.args[0].size // s.size for s in sums} | {sampled.value(divisor).max(initial=1)}
+        for count in counts:
+            detail = f"the kernel divides by {count:g}, not by the count {formula(divisor)}"
+            yield at(group, lambda s, n=count: with_operand(s, 1, number(n)), detail, 2.5)
 
 
 def _outside_the_root(place: int, root: Stage) -> Stage:

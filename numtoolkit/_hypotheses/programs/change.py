@@ -1,7 +1,7 @@
 """A guess at what a kernel does, as a change to some stages of a program."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from numtoolkit._program.stages import Origin, Stage, broadcast, rewrite, written_at
@@ -25,6 +25,8 @@ class Change:
     least_use: float | None = None
     # For a change that is no model of the kernel: what was seen instead.
     fingerprint: str = ""
+    # What a kernel would do alike in each turn of a loop, such as use tiles of 64.
+    habits: tuple[Hashable, ...] = ()
 
     def applied_to(self, root: Stage) -> Stage:
         def change(old: Stage, new: Stage) -> Stage:
@@ -50,6 +52,20 @@ def at(sites: Iterable[Stage], edit: Edit, detail: str, rarity: float, **rest: o
     """The same edit at each of some stages."""
     edits = dict.fromkeys(sites, edit)
     return Change(detail, edits, rarity, next(iter(edits)).origin, **rest)  # type: ignore[arg-type]
+
+
+def in_every_turn(changes: Iterable[Change | Fit]) -> Iterator[Change | Fit]:
+    """The changes, and then as one those of a line that share a habit."""
+    alike: dict[Hashable, list[Change]] = {}
+    for change in changes:
+        yield change
+        if isinstance(change, Change):
+            for habit in change.habits:
+                alike.setdefault((change.origin, habit), []).append(change)
+    for first, *rest in {tuple(group): group for group in alike.values()}.values():
+        edits = {stage: edit for one in (first, *rest) for stage, edit in one.edits.items()}
+        if len(edits) > len(first.edits):
+            yield replace(first, detail=f"{first.detail}, and likewise in each turn", edits=edits)
 
 
 def with_operand(stage: Stage, place: int, operand: Stage) -> Stage:

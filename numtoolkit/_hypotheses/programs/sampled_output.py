@@ -14,6 +14,7 @@ from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._engine.programs.problem import VALUE, ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.pattern import Pattern, find_pattern
 from numtoolkit._program.stages import Origin, Stage, walk
@@ -127,6 +128,10 @@ class SampledOutput:
         """The true values of what the sample needs of a stage; none if those were not kept."""
         known = self._evaluator.known.get(stage)
         return np.zeros(0) if known is None else np.asarray(known[1].value).astype(np.float64)
+
+    def overflows(self, stage: Stage, fmt: Format) -> bool:
+        values = self.value(stage)
+        return bool((abs(values[np.isfinite(values)]) > fmt.largest).any())
 
     def sites(self, wanted: Callable[[Stage], bool]) -> Iterator[list[Stage]]:
         """The wanted stages singly, and together those that one line makes, as in a loop.
