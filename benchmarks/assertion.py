@@ -42,6 +42,39 @@ def row(op: str, shape: tuple[int, int], device: str, target: str) -> None:
     print_row(f"{device}: {op} of {shape[0]:,} by {shape[1]:,}", *times, None, target)
 
 
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(q.shape[-2], device=q.device)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(wide) @ k.to(wide).mT * q.shape[-1] ** -0.5
+    return scores.masked_fill(places > places[:, None], -torch.inf).softmax(-1) @ v.to(wide)
+
+
+def attention_rows(shape: tuple[int, ...], device: str, target: str) -> None:
+    """PyTorch's fused kernel against that function. The peer takes one batch at a time."""
+    *leaves, grad = (torch.randn(shape, device=device).bfloat16().requires_grad_() for _ in "qkvg")
+    out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
+    gradients = torch.autograd.grad(out, leaves, grad)
+    inputs = dict(zip("qkv", leaves, strict=True))
+
+    def peer(is_backward: bool) -> None:
+        for batch in range(len(out)):
+            wide = [x[batch].detach().double().requires_grad_(is_backward) for x in leaves]
+            truths = [attention(*wide)]
+            if is_backward:
+                truths = list(torch.autograd.grad(truths, wide, grad[batch].double()))
+            for actual, truth in zip(gradients if is_backward else [out], truths, strict=True):
+                torch.testing.assert_close(actual[batch], truth.bfloat16(), rtol=5e-2, atol=5e-2)
+
+    backward = dict(zip("qkv", gradients, strict=True)), nt.backward(attention)
+    ours = {
+        "attention": partial(nt.assert_accurate, out, attention, inputs),
+        "its gradients": partial(nt.assert_accurate, *backward, inputs | {"grad_output": grad}),
+    }
+    for is_backward, (name, work) in enumerate(ours.items()):
+        times = (median_seconds(one, 3, 1) for one in (work, partial(peer, bool(is_backward))))
+        print_row(f"{device}: {name}, {shape}", *times, None, target)
+
+
 def once(work: Work) -> float:
     start = time.perf_counter()
     work()
@@ -75,6 +108,7 @@ def on_cpu() -> None:
     row("softmax", (8, 128), "cpu", "3 ms")
     row("softmax", (1024, 1024), "cpu", "ours/peer ≤ 3")
     row("matmul", (512, 512), "cpu", "ours/peer ≤ 3")
+    attention_rows((1, 8, 512, 64), "cpu", "ours/peer ≤ 8")
 
 
 def on_gpu() -> None:
@@ -84,6 +118,7 @@ def on_gpu() -> None:
     row("softmax", (4096, 4096), "cuda", "2 ms")
     row("softmax", (65536, 4096), "cuda", "peer/ours ≥ 2")
     row("matmul", (4096, 4096), "cuda", "ours/peer ≤ 2")
+    attention_rows((4, 32, 4096, 128), "cuda", "ours/peer ≤ 1")
     in_new_processes(first_call, "first call", ("none", "2.5 s"))
     in_new_processes(new_shapes, f"{SHAPES} shapes of softmax", ("15 s", "none"))
 

@@ -1,5 +1,6 @@
 """Try changes to a program on a part of a failing output, and confirm the best on the whole."""
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -42,7 +43,8 @@ class Search:
         loose: list[tuple[ProgramFault, Change]] = []
         for fault in faults:
             with suppress(*_UNSUITED):
-                for one in () if self._is_late() else in_every_turn(fault.propose(self.sampled)):
+                proposals = () if self._is_late() else in_every_turn(fault.propose(self.sampled))
+                for one in itertools.takewhile(lambda _: not self._is_late(), proposals):
                     if isinstance(one, Change) and one.least_use is not None:
                         loose.append((fault, one))
                     else:

@@ -116,11 +116,8 @@ def _loops(turns: list[Stage]) -> Iterator[Change]:
 def _forgetting(state: Stage, turn: Stage) -> dict[Stage, Edit]:
     """Zeros in place of a state, for the steps that make the next one from it."""
     steps = walk([turn], stop=lambda stage: stage is state)
-    return {
-        step: lambda s, place=step.args.index(state): with_operand(s, place, number(0))
-        for step in steps
-        if state in step.args
-    }
+    places = {step: step.args.index(state) for step in steps if state in step.args}
+    return {step: partial(with_operand, place=p, operand=number(0)) for step, p in places.items()}
 
 
 FAULT = ProgramFault(
