@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from support import displays
+from support import displays, shown_functions
 from support.displays import BAD
 from support.layout import layout_faults
 
@@ -165,6 +165,58 @@ def test_every_tab_can_be_read_in_a_narrow_window(lab):
     finally:
         lab.page.set_viewport_size(WIDE)
     lab.settle()
+
+
+def test_a_function_shows_its_outputs_source_axes_and_levels(lab):
+    lab.explore(shown_functions.flash(1))
+    lab.open("Source")
+    expect(lab.explorer.locator(".nt-source mark")).to_have_text("places > places[:, None]")
+    lab.shows(f"# {shown_functions.MARKUP}")
+    lab.open("What if")
+    lab.explorer.get_by_label("may round").select_option(index=0)
+    expect(lab.explorer.get_by_label("show", exact=True)).to_have_value("error ÷ what-if budget")
+    lab.open("Axes")
+    charts = lab.explorer.locator(".nt-charts > svg")
+    expect(charts).to_have_count(3)
+    lab.explorer.get_by_role("button", name=shown_functions.MARKUP).click()
+    expect(charts).to_have_count(2)
+    expect(lab.explorer.locator("img")).to_have_count(0)
+
+    lab.page.set_viewport_size(NARROW)
+    try:
+        lab.settle()
+        lab.until("document.querySelector('.nt-charts > svg').width.baseVal.value < 360")
+        for tab in ("Axes", "Source", "What if", "Element"):
+            lab.open(tab)
+            assert layout_faults(lab.explorer, scrolling="button") == [], tab
+    finally:
+        lab.page.set_viewport_size(WIDE)
+    lab.settle()
+
+
+_MODEL = """
+import numpy as np
+from numtoolkit._models.result import Culprit, Located, Row
+
+x = np.float32([1, 2, 3])
+cases = {op: nt.Case(op, {"x": x}, -x) for op in ("exp", "sqrt")}
+culprits = tuple(Culprit(op, case, "output", op, _seconds=0) for op, case in cases.items())
+rows = tuple(Row(name, 0.5, 1.0) for name in ("a", "exp", "b", "c", "sqrt"))
+Located(
+    culprits, {}, {}, 1.0, {}, (), False, _title="model", _rows=rows, _judged=5, _sampled=0
+).explore()
+"""
+
+
+def test_a_click_in_a_models_plot_opens_a_culprit(lab):
+    lab.run(_MODEL)  # with no model, since PyTorch takes long to import
+    lab.shows("exp(x: float32[3])")
+    plot = lab.page.locator(".nt-model .plot")
+    plot.click(position={"x": 0.85 * plot.bounding_box()["width"], "y": 20})
+    lab.shows("sqrt(x: float32[3])")
+    lab.page.get_by_label("culprit", exact=True).select_option("exp")
+    lab.shows("exp(x: float32[3])")
+    expect(lab.page.locator(".nt-still")).to_be_hidden()
 
 
 def test_a_picture_takes_the_place_of_a_dead_explorer(lab):

@@ -1,5 +1,6 @@
 """One element in full: its inputs, its bits, its budget and its row."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -8,6 +9,7 @@ from markupsafe import Markup
 
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.tensors import native
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
 from numtoolkit._measure.elements import Elements, Tile, around, relative_to
@@ -20,6 +22,7 @@ from numtoolkit._wording import amount, counted
 from numtoolkit.plots._row import row_chart, terms_chart
 
 Field = list[tuple[str, bool]]  # each bit, and whether it differs
+_MOST_INPUTS = 16
 
 
 def _bits(stored: np.ndarray) -> str:
@@ -73,10 +76,13 @@ def element_panel(
     of_indices: bool = False,
     whose: str = "",
     beside: np.ndarray | None = None,
+    proviso: str = "",
+    reads: Callable[[tuple[int, ...]], Mapping[str, Array]] = lambda _: {},
 ) -> Markup:
     """The row runs along `axis`, unless the op has its own.
 
-    For a model's output, `whose` names the model and `beside` is the user's own output.
+    For a model's output, `whose` names the model and `beside` is the user's own output. For a
+    function's, `reads` gives the parts of the inputs that an element depends on.
     """
     box, fmt = around(index), elements.problem.store.format
     tile, inputs = elements.at(box), inputs_at(elements, index)
@@ -88,6 +94,12 @@ def element_panel(
             (name, counted(values.size, "term"), []) if name in terms else _line(name, values)
             for name, values in inputs.items()
         ]
+        lines += [
+            _line(name, np.asarray(part))
+            if part.size == 1
+            else (name, counted(part.size, "value"), [])
+            for name, part in list(reads(index).items())[:_MOST_INPUTS]
+        ]
         lines += [_line("what-if" if whose else "actual", tile.stored, correct)]
         lines += [] if beside is None else [_line("yours", beside[box], correct)]
         lines += [] if tile.given is None else [_line("expected", tile.given, correct)]
@@ -98,7 +110,7 @@ def element_panel(
             lines += [("reference", _text(tile.reference, fmt, spare_digits=6), [])]
             budget = f"±{amount(budget_in_ulps(tile).item())} ULP"
             lines += [("budget", budget, [])] * elements.has_budget
-        outcome = _outcome(elements, tile, of_indices)
+        outcome = ", ".join(filter(None, [_outcome(elements, tile, of_indices), proviso]))
         if terms:
             chart = terms_chart({n: terms_pooled(values) for n, values in terms.items()})
         else:

@@ -18,7 +18,7 @@ from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.measures import ULPS, over_tolerance
 from numtoolkit._report.templating import render
 from numtoolkit._results.check import Check
-from numtoolkit._results.investigation import Audit, Investigation
+from numtoolkit._results.investigation import Audit, ExpectedReview
 from numtoolkit._tolerance.audit import Auditor
 from numtoolkit._tolerance.rules import pair_rule, rule_for
 from numtoolkit._wording import amount, counted, share
@@ -27,11 +27,18 @@ _LIVE_UP_TO = 1 << 18  # elements; a larger tensor is judged when the slider is 
 _EXPONENTS = (-16, 2)
 _TYPES = ("float64", "float32", "tf32", "float16", "bfloat16")
 _RUNS_SHOWN = 8
+_COLUMNS = ["kernel", "max ULP", "mean ULP", "outside the budget", "same bits as yours"]
 
 
 class TolerancePanel(widgets.VBox):
-    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Investigation | None) -> None:
-        self._heatmap, self._finding = heatmap, finding
+    def __init__(
+        self,
+        controls: Controls,
+        heatmap: Heatmap,
+        check: Check | None,
+        review: ExpectedReview | None,
+    ) -> None:
+        self._heatmap, self._check, self._review = heatmap, check, review
         self._boxes, self._sliders, rows = [], [], []
         for side, name in enumerate(("rtol", "atol")):
             box = controls.field(widgets.FloatText, name, self.apply, "170px", step=None)
@@ -48,8 +55,7 @@ class TolerancePanel(widgets.VBox):
 
     @cached_property
     def _auditor(self) -> Auditor | None:
-        found = self._finding
-        return None if found is None else Auditor(found.case, found._check._output)
+        return None if self._check is None else Auditor(self._check.case, self._check._output)
 
     @cached_property
     def _advice(self) -> Audit | None:
@@ -57,8 +63,8 @@ class TolerancePanel(widgets.VBox):
 
     def _first_pair(self) -> tuple[float, float]:
         """The test's own tolerance if it is a pair, or else a sound one."""
-        if self._finding and (case := self._finding.case).tolerance is not None:
-            rule = rule_for(case.tolerance, case, self._finding._check._output)
+        if self._check is not None and (case := self._check.case).tolerance is not None:
+            rule = rule_for(case.tolerance, case, self._check._output)
             if rule.kind == "sum":
                 return rule.rtol, rule.atol
         if self._advice and self._advice.suggested:
@@ -84,14 +90,14 @@ class TolerancePanel(widgets.VBox):
         elements, measure = self._heatmap.elements, over_tolerance(rtol, atol)
         failing = self._heatmap.show(measure.label, lambda: Layer(elements, measure)).count_above(1)
         rule = pair_rule(rtol, atol)
-        has_expected = self._finding is not None and self._finding._check._expected is not None
+        has_expected = self._check is not None and self._check._expected is not None
         self._outcome.value = render(
             "tolerance.html",
             failing=failing,
             size=counted(elements.errors.size, "element"),
             against="the test’s own values" if has_expected else "the correctly rounded reference",
             unjudged=self._unjudged(has_expected),
-            review=self._finding and self._finding.expected,
+            review=self._review,
             auditor=self._auditor,
             advice=self._advice,
             through=self._auditor and self._auditor.passing(rule),
@@ -105,8 +111,8 @@ class TolerancePanel(widgets.VBox):
 
 
 class WhatIfPanel(widgets.VBox):
-    def __init__(self, controls: Controls, heatmap: Heatmap, finding: Investigation) -> None:
-        self._heatmap, self._case = heatmap, finding.case
+    def __init__(self, controls: Controls, heatmap: Heatmap, check: Check) -> None:
+        self._heatmap, self._case = heatmap, check.case
 
         def choice(label: str, options: tuple[object, ...]) -> widgets.Dropdown:
             pairs = [("default", ""), *((str(option), option) for option in options)]
@@ -119,9 +125,9 @@ class WhatIfPanel(widgets.VBox):
             "lanes": choice("lanes", tuple(1 << power for power in range(1, 11))),
             "fused": controls.field(widgets.Checkbox, "fused", indent=False),
         }
-        self._yours = _figures("yours", finding._check, heatmap.elements)
+        self._yours = _figures("yours", check, heatmap.elements)
         self._runs: list[list[str]] = []
-        self._table = widgets.HTML(render("what_if.html", rows=[self._yours]))
+        self._table = widgets.HTML(render("what_if.html", table=[_COLUMNS, self._yours]))
         run = controls.button("Run", self._run, "Run the JAX kernel with these roundings")
         super().__init__([widgets.HBox([*self._fields.values(), run]), self._table])
 
@@ -131,7 +137,9 @@ class WhatIfPanel(widgets.VBox):
         check = check_case(self._case._replace(actual=output, indices=None, destination=None))
         name = ", ".join(key if on is True else f"{key}={on}" for key, on in chosen.items())
         self._runs.append(_figures(name or "default", check, self._heatmap.elements))
-        self._table.value = render("what_if.html", rows=[self._yours, *self._runs[-_RUNS_SHOWN:]])
+        self._table.value = render(
+            "what_if.html", table=[_COLUMNS, self._yours, *self._runs[-_RUNS_SHOWN:]]
+        )
         elements = Elements(check.comparison)
         describe = partial(
             element_panel,

@@ -1,125 +1,160 @@
 """The explorer: a heatmap above a row of panels."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import ipywidgets as widgets
-from IPython.display import display
 from markupsafe import Markup
 
 from numtoolkit._case.live import Kernel
 from numtoolkit._explorer import subjects
+from numtoolkit._explorer.axes import AxesPanel
 from numtoolkit._explorer.controls import Controls
 from numtoolkit._explorer.experiments import TolerancePanel, WhatIfPanel
-from numtoolkit._explorer.frontend import STYLE
 from numtoolkit._explorer.heatmap import Heatmap
+from numtoolkit._explorer.levels import LevelsPanel
 from numtoolkit._explorer.saving import BisectPanel, SavePanel
+from numtoolkit._explorer.view import CellView
 from numtoolkit._report.contents import Contents
-from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS, card
+from numtoolkit._report.outputs import name_of, outcome_of
+from numtoolkit._report.source import at_fault
 from numtoolkit._report.templating import render
+from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import counted
 
-_OUTPUT = "output"
-_HINT = "This is a picture of the explorer. Run the cell to use it."
+_MOST_BUTTONS = 4  # more tensors are chosen from a list
+_NO_SOURCE = "This op has no source to show: it is built in, or Python did not keep its text."
 
 
-class Explorer(widgets.VBox):
+class _Tensor(NamedTuple):
+    """One that the heatmap can show."""
+
+    subject: Callable[[], subjects.Subject]
+    is_output: bool = False
+    check: Check | None = None  # about this output
+
+
+class Explorer(CellView):
     def __init__(
         self, errors: Comparison, finding: Investigation | None = None, kernel: Kernel | None = None
     ) -> None:
-        super().__init__()
-        self.add_class("nt-explorer").add_class(f"nt-live-{self.model_id}")
-        self._controls, self._contents = Controls(), Contents(errors, finding, kernel)
-        controls, contents = self._controls, self._contents
-        found = _subjects(errors, finding)
-        self._heatmaps = {name: Heatmap(controls, subject) for name, subject in found.items()}
-        self._element = widgets.VBox()
+        contents = self._contents = Contents(errors, finding, kernel)
+        verdict = finding.verdict if finding else None
+        super().__init__(contents.title, verdict, contents.subject, _sections(contents))
+        self.add_class("nt-explorer")
+        controls = self._controls = Controls()
+        self._tensors = _tensors(errors, finding)
+        self._opened: dict[str, tuple[Heatmap, dict[str, widgets.Widget]]] = {}
+        outputs = [name for name, tensor in self._tensors.items() if tensor.is_output]
 
-        panels: dict[str, widgets.Widget] = {"Element": self._element} if found else {}
-        if output := self._heatmaps.get(_OUTPUT):
-            panels["Tolerance"] = TolerancePanel(controls, output, finding)
-            if finding is not None:
-                panels["What if"] = WhatIfPanel(controls, output, finding)
+        # These tabs hold the panels of whichever tensor is chosen.
+        titles = ["Element"] * bool(self._tensors) + ["Axes", "Tolerance"] * bool(outputs)
+        titles += ["What if"] * bool(outputs and finding)
+        self._holders = {title: widgets.VBox() for title in titles}
+        panels: dict[str, widgets.Widget] = dict(self._holders)
+        if finding is not None and finding._check._outputs:
+            source = render("source.html", source=contents.source).strip()
+            panels["Source"] = widgets.HTML(source or Markup("<p>{}</p>").format(_NO_SOURCE))
         if finding is not None and finding.cause is not None:
             panels["Bisect"] = BisectPanel(controls, contents)
         panels["Save"] = SavePanel(controls, contents, panels.get("Bisect"))
-        tabs = widgets.Tab(list(panels.values()), titles=list(panels))
-        tabs.observe(
-            lambda change: self._on_tab(tabs.children[change["new"] or 0]), "selected_index"
-        )
+        self._tabs = widgets.Tab(list(panels.values()), titles=list(panels))
+        self._tabs.observe(self._on_tab, "selected_index")
 
-        # The output comes first, and is shown first unless only the others are at fault.
-        first = [*found][-1 if finding and not finding._check.outside else 0] if found else None
-        self._choice = controls.field(
-            widgets.ToggleButtons, "", self._switch, options=[*found], value=first
-        )
-        top = widgets.VBox([widgets.HTML(self._heading()), *[self._choice] * (len(found) > 1)])
-        self.children = [top, widgets.Label("The tensor is empty."), controls.status, tabs]
-        if found:
+        # The finding's output is shown first, unless only what is beside it is at fault.
+        own = [
+            n
+            for n in outputs
+            if (c := self._tensors[n].check) is not None and c.comparison is errors
+        ]
+        self._output = next(iter(own + outputs), None)
+        others = [name for name in self._tensors if name not in outputs]
+        is_beside = finding and others and not finding._check.outside
+        kind = widgets.ToggleButtons if len(self._tensors) <= _MOST_BUTTONS else widgets.Dropdown
+        first = others[-1] if is_beside else self._output
+        self._choice = controls.field(kind, "", self._switch, options=[*self._tensors], value=first)
+        top = widgets.VBox([self._heading, *[self._choice] * (len(self._tensors) > 1)])
+        self.children = [top, widgets.Label("The tensor is empty."), controls.status, self._tabs]
+        if self._tensors:
             self._switch()
 
-    @property
-    def _sections(self) -> list[tuple[str, str]]:
-        """The finding with all that qualifies it. Where it is inconclusive, that is the fix."""
-        finding = self._contents.finding
-        left_out = ["Evidence", "Expected"]
-        left_out += ["Fix"] * bool(finding and finding.verdict != "inconclusive")
-        return [part for part in self._contents.sections if part[0] not in left_out]
-
-    def _heading(self) -> Markup:
-        finding = self._contents.finding
-        return render(
-            "heading.html",
-            report=self._contents,
-            accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
-            sections=self._sections,
-            style=Markup(STYLE),
-            key=self.model_id,
-        )
+    def _open(self, tensor: _Tensor) -> tuple[Heatmap, dict[str, widgets.Widget]]:
+        controls, finding, check = self._controls, self._contents.finding, tensor.check
+        heatmap = Heatmap(controls, tensor.subject())
+        panels = {"Element": heatmap.detail}
+        if tensor.is_output:
+            is_reviewed = heatmap.elements.errors is self._contents.errors
+            review = finding.expected if finding and is_reviewed else None
+            panels["Axes"] = AxesPanel(heatmap.elements)
+            panels["Tolerance"] = TolerancePanel(controls, heatmap, check, review)
+        if check is not None:
+            kind = LevelsPanel if check._outputs else WhatIfPanel
+            panels["What if"] = kind(controls, heatmap, check)
+        return heatmap, panels
 
     def _switch(self) -> None:
-        heatmap = self._heatmaps[self._choice.value]
+        tensor = self._tensors[name := self._choice.value]
+        if name not in self._opened:
+            self._opened[name] = self._open(tensor)
+        heatmap, panels = self._opened[name]
+        self._output = name if tensor.is_output else self._output
         self.children = [self.children[0], heatmap, *self.children[2:]]
-        self._element.children = [heatmap.detail]
+        for title, panel in panels.items():
+            self._holders[title].children = [panel]
+        if reveal := getattr(panels.get(self._title), "reveal", None):
+            reveal()
 
-    def _on_tab(self, panel: widgets.Widget) -> None:
-        if isinstance(panel, TolerancePanel | WhatIfPanel):  # which draw on the output's heatmap
+    @property
+    def _title(self) -> str:
+        """Of the open tab."""
+        return str(self._tabs.titles[self._tabs.selected_index or 0])
+
+    def _on_tab(self, _: object) -> None:
+        if self._title in self._holders and self._title != "Element":  # so it is about an output
             with self._controls.acting():
-                self._choice.value = _OUTPUT
+                self._choice.value = self._output
                 self._switch()
-                if isinstance(panel, TolerancePanel):
-                    panel.reveal()
 
-    def _ipython_display_(self, **_: Any) -> None:
-        """The widget, and after it a picture that shows only when the widget is dead.
+    def _pictured(self) -> dict[str, Any]:
+        heatmap, finding = self.children[1], self._contents.finding
+        is_drawn = isinstance(heatmap, Heatmap) and heatmap.is_drawn
+        return {
+            "charts": [heatmap.overview] if is_drawn else [],
+            "source": at_fault(finding) if finding else [],
+        }
 
-        One output cannot hold both, since JupyterLab would pick the widget, dead or not.
-        """
-        finding, heatmap = self._contents.finding, self._heatmaps.get(self._choice.value)
-        picture = card(
-            self._contents.title,
-            verdict=finding.verdict if finding else None,
-            subtitle=self._contents.subject,
-            sections=self._sections,
-            charts=[heatmap.overview] if heatmap and heatmap.is_drawn else [],
-            footer=_HINT,
+
+def _sections(contents: Contents) -> list[tuple[str, str]]:
+    """The finding with all that qualifies it. Where it is inconclusive, that is the fix."""
+    left_out = ["Evidence", "Expected"]
+    left_out += ["Fix"] * bool(contents.finding and contents.finding.verdict != "inconclusive")
+    return [part for part in contents.sections if part[0] not in left_out]
+
+
+def _tensors(errors: Comparison, finding: Investigation | None) -> dict[str, _Tensor]:
+    if finding is None:
+        return (
+            {"output": _Tensor(partial(subjects.of_comparison, errors), True)}
+            if errors.size
+            else {}
         )
-        still = render("still.html", picture=Markup(picture), key=self.model_id)
-        display(self._repr_mimebundle_(), raw=True)
-        display({"text/html": str(still), "text/plain": _HINT}, raw=True)
-
-    def __repr__(self) -> str:
-        return "The explorer appears here when you run this cell."
-
-
-def _subjects(errors: Comparison, finding: Investigation | None) -> dict[str, subjects.Subject]:
-    found = {_OUTPUT: subjects.of_output(errors, finding)} if errors.size else {}
-    if finding is not None:
-        check, destination = finding._check, finding.case.destination
-        if check.wrong_indices and check._indices is not None:
-            found[f"indices ({check.wrong_indices:,} wrong)"] = subjects.of_indices(check._indices)
-        if check.stray_writes and destination is not None:
-            name = f"buffer ({counted(check.stray_writes, 'stray write')})"
-            found[name] = subjects.of_buffer(destination)
+    check, destination = finding._check, finding.case.destination
+    found = {
+        _label(one): _Tensor(partial(subjects.of_output, one, finding), True, one)
+        for one in [*map(check._about, check._outputs)] or [check]
+        if one.comparison.size
+    }
+    if check.wrong_indices and check._indices is not None:
+        name = f"indices ({check.wrong_indices:,} wrong)"
+        found[name] = _Tensor(partial(subjects.of_indices, check._indices))
+    if check.stray_writes and destination is not None:
+        name = f"buffer ({counted(check.stray_writes, 'stray write')})"
+        found[name] = _Tensor(partial(subjects.of_buffer, destination))
     return found
+
+
+def _label(check: Check) -> str:
+    return f"{name_of(check)} ({outcome_of(check)})" if len(check._outputs) > 1 else "output"

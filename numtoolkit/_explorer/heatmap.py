@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from numtoolkit._explorer import navigation
 from numtoolkit._explorer.controls import Controls
-from numtoolkit._explorer.frontend import Canvas
+from numtoolkit._explorer.frontend import LEAST_WIDTH, Canvas
 from numtoolkit._explorer.navigation import Index
 from numtoolkit._explorer.subjects import Describe, Subject
 from numtoolkit._measure.elements import whole
@@ -23,7 +23,7 @@ from numtoolkit.plots._heatmap import heatmap_chart
 _ZOOM = 4
 _RANKED = 500
 _EASY_TO_HIT = 80  # cells across; with more, a click may miss by one
-_LEAST_WIDTH, _TAB_MARGINS = 240, 24  # pixels
+_TAB_MARGINS = 24  # pixels
 _LEAPS = 8  # across the view
 
 
@@ -50,7 +50,7 @@ class Heatmap(widgets.VBox):
         self._choice = dropdown(
             "show", lambda: self.show(self._choice.value), [*self._layers], first
         )
-        long = [axis for axis, size in enumerate(self.shape) if size > 1]
+        long = self.elements.long_axes
         names = [(f"axis {axis}", axis) for axis in long]
         self._axes = [
             dropdown(label, partial(self._turn, side), names, axis)
@@ -110,7 +110,7 @@ class Heatmap(widgets.VBox):
 
     def _resize(self, width: int) -> None:
         """Drawn again and not scaled, so that the text keeps its size."""
-        width = min(max(width, _LEAST_WIDTH), WIDE)
+        width = min(max(width, LEAST_WIDTH), WIDE)
         if width != self._width:
             self._width = width
             self._take(self.layer)

@@ -1,7 +1,7 @@
 """What a heatmap can show: the output, a selection's indices, or the buffer around a view."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -12,10 +12,14 @@ from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.tensors import native
 from numtoolkit._explorer.element import buffer_panel, element_panel
 from numtoolkit._explorer.navigation import Index
+from numtoolkit._floats.arrays import Array
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.layers import Layer
-from numtoolkit._measure.measures import MEASURES, Measure, after_replay
+from numtoolkit._measure.levels import function_problem
+from numtoolkit._measure.measures import MEASURES, Measure, after_replay, telling
+from numtoolkit._measure.rows import inputs_read
+from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 
@@ -32,16 +36,29 @@ class Subject:
     describe: Describe
 
 
-def of_output(errors: Comparison, finding: Investigation | None) -> Subject:
-    elements = Elements(errors, finding._check._expected if finding else None).held()
+def of_comparison(errors: Comparison, expected: Array | None = None) -> Subject:
+    elements = Elements(errors, expected).held()
     names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
-    layers = _layers(elements, *(MEASURES[name] for name in names))
-    if finding is not None and finding._model is not None:
-        residual = MEASURES["residual"]
-        layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
+    layers = _layers(elements, telling(errors), *(MEASURES[name] for name in names))
     if errors.unjudged:
         layers[_UNJUDGED.label] = cache(lambda: Layer(_unjudged(elements), _UNJUDGED))
     return Subject(elements, layers, partial(element_panel, elements))
+
+
+def of_output(check: Check, finding: Investigation) -> Subject:
+    """The one that the check is about."""
+    subject = of_comparison(check.comparison, check._expected)
+    if finding._model is not None:
+        residual = MEASURES["residual"]
+        subject.layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
+    return replace(subject, describe=describer(subject.elements, check))
+
+
+def describer(elements: Elements, check: Check, proviso: str = "") -> Describe:
+    describe = partial(element_panel, elements, proviso=proviso)
+    if not check._outputs:
+        return describe
+    return partial(describe, reads=partial(inputs_read, function_problem(check), check._output))
 
 
 def _unjudged(elements: Elements) -> Elements:

@@ -11,6 +11,7 @@ import numpy as np
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import Tile, whole
+from numtoolkit._measure.measures import ULPS, Measure
 from numtoolkit._measure.pooling import Grid, View, bits_of
 
 TOP_OCTAVE = 66  # the last finite bin of a histogram takes all above 2**64 ULP
@@ -122,17 +123,20 @@ class ByMagnitude:
 class Profile:
     """The worst and the mean size of the finite errors along an axis, and where others are."""
 
-    def __init__(self, shape: tuple[int, ...], axis: int, most: int = 256) -> None:
-        view, self.axis = View(whole(shape), None, axis), axis
+    def __init__(
+        self, shape: tuple[int, ...], axis: int, most: int = 256, measure: Measure = ULPS
+    ) -> None:
+        view, self.axis, self.measure = View(whole(shape), None, axis), axis, measure
         self._worst = Grid(view, (1, most), np.maximum, float)
         self._total, self._finite = (Grid(view, (1, most), np.add, float) for _ in range(2))
         self._broken = Grid(view, (1, most), np.logical_or, bool)
         self.length, self.step = shape[axis], self._worst.steps[axis]
 
     def __call__(self, tile: Tile) -> None:
-        xp = namespace(tile.ulps)
-        finite = xp.isfinite(tile.ulps)
-        size = xp.where(finite, abs(tile.ulps), 0)
+        errors = tile.ulps if self.measure is ULPS else self.measure.of(tile)
+        xp = namespace(errors)
+        finite = xp.isfinite(errors)
+        size = xp.where(finite, abs(errors), 0)
         self._worst.add(tile.box, size)
         self._total.add(tile.box, size)
         self._finite.add(tile.box, finite.astype(float))

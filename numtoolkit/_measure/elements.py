@@ -96,6 +96,7 @@ class Elements:
             [axis for axis, size in enumerate(shape) if size != 1]
             for shape in (self.shape, problem.output_shape)
         )
+        self.long_axes = mine
         self._places = dict(zip(mine, theirs, strict=True))
         self.row_axes = [a for a, place in self._places.items() if place in problem.axes]
 

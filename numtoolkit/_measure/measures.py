@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._engine.host.passes import replay
+from numtoolkit._engine.programs.problem import BOUND
 from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 
 _LARGEST = np.finfo(np.float64).max
@@ -85,6 +87,16 @@ MEASURES = {
     "budget": Measure("error ÷ budget", _over_budget, harmless=1.0),
     "residual": Measure("left after replay (ULP)", ULPS.of, True, 0.5),
 }
+
+
+def telling(errors: Comparison) -> Measure:
+    """The measure in which a fault shows best.
+
+    A function's sums cancel, so even a correct kernel is many ULPs off wherever they give little.
+    """
+    problem = errors._problem
+    is_function = BOUND in problem.inputs and not problem.store.format.is_integer
+    return MEASURES["budget"] if is_function else ULPS
 
 
 def after_replay(finding: Investigation) -> Elements:

@@ -17,12 +17,22 @@ from numtoolkit._measure.program_products import replayed_product
 from numtoolkit._program.stages import Stage
 from numtoolkit._results.check import OutputCheck
 from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.unit_match import UnitMatch
 
 _SAMPLE = 1 << 12  # elements, on which a large output's level is picked
 
 
+def as_judged(problem: ProgramProblem) -> ProgramProblem:
+    return following_orders(problem if problem.is_on_gpu else problem.on_host)
+
+
+def with_unit(problem: ProgramProblem, unit: UnitMatch | None) -> ProgramProblem:
+    """No budget tells a float8 sum that is promoted in time from one that never is."""
+    return problem.but(float8_loss=0.0) if unit and unit.cause else problem
+
+
 def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
-    problem = following_orders(problem if problem.is_on_gpu else problem.on_host)
+    problem = as_judged(problem)
     found: dict[str, OutputCheck] = {}
 
     def work(output: str) -> int:
@@ -42,10 +52,8 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
 
 
 def check_output(problem: ProgramProblem, output: str, least: Level = Level.WORKING) -> OutputCheck:
-    # No budget tells a float8 sum that is promoted in time from one that never is.
     unit = replayed_product(problem, output, any_type=False)
-    held = problem.but(float8_loss=0.0) if unit and unit.cause else problem
-    return replace(_at_tightest_level(held, output, least), unit=unit)
+    return replace(_at_tightest_level(with_unit(problem, unit), output, least), unit=unit)
 
 
 def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> OutputCheck:

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._engine.programs.boxes import demands, slices
+from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.sources import read
+from numtoolkit._floats.arrays import Array
 from numtoolkit._measure.elements import Elements, around, whole
 from numtoolkit._measure.measures import MEASURES, ULPS, Measure
 from numtoolkit._measure.pooling import Pool, View, to_keys
@@ -29,6 +32,22 @@ def inputs_at(elements: Elements, index: tuple[int, ...]) -> dict[str, np.ndarra
     box = elements.in_problem(around(index), whole_rows=not problem.formula.varies)
     names = [name for name in problem.inputs if name.isidentifier() and elements.has_budget]
     return {name: read(problem.inputs[name], box) for name in names}
+
+
+def inputs_read(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> dict[str, Array]:
+    """The part of each of a function's inputs that one element may read, named as in `k[2, :]`."""
+    stage = problem.program.outputs[output]
+    box = tuple(range(i, i + 1) for i in index[: stage.ndim])
+    asked, found = demands(stage, box, lambda *_: False), {}
+    for name, tensor in problem.inputs.items():
+        for part in (asked[one] for one in asked if one.kind == "input" and one.name == name):
+            spans = (
+                p.start if len(p) == 1 else ":" if len(p) == n else f"{p.start}:{p.stop}"
+                for p, n in zip(part, tensor.shape, strict=True)
+            )
+            where = ", ".join(map(str, spans))
+            found[f"{name}[{where}]" if where else name] = tensor[(*slices(part), ...)]
+    return found
 
 
 def terms_pooled(terms: np.ndarray) -> tuple[Pool, int]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numtoolkit._case.case import Case
 from numtoolkit._diagnosis.investigate import investigate_case
@@ -12,6 +12,9 @@ from numtoolkit._faults import intermediate_overflow
 from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import counted, json_ready, labelled_lines, listing, sentence
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
 
 _MOST_LISTED = 8
 
@@ -161,6 +164,12 @@ class Located:
         from numtoolkit._models.showing import save
 
         save(self, path)
+
+    def explore(self) -> "Widget":
+        """A notebook widget: the plot, and the explorer of the culprit that is clicked in it."""
+        from numtoolkit._models.showing import explorer
+
+        return explorer(self)
 
     def __repr__(self) -> str:
         sections = [*self._about_culprits(), *self._about_the_rest()]

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from numtoolkit._report.templating import render
 from numtoolkit.plots._chart import Axis, Chart, Series
 from numtoolkit.plots._colours import BLUE, ORANGE
 
+if TYPE_CHECKING:
+    from ipywidgets import Widget
+
 _MOST_SHARES = 12
 
 
@@ -32,6 +36,19 @@ def located_card(located: Located) -> str:
 
 def culprit_card(culprit: Culprit) -> str:
     return card(culprit._label, subtitle=culprit._kind) + finding_card(culprit.finding)
+
+
+def explorer(located: Located) -> "Widget":
+    from numtoolkit._explorer.culprits import CulpritsExplorer, Part
+
+    def part(culprit: Culprit) -> Part:
+        places = [place for place, row in enumerate(located._rows) if row.name == culprit.name]
+        return Part(culprit._label, places, lambda: culprit.finding)
+
+    sections, parts = list(located._about_the_rest()), list(map(part, located.culprits))
+    return CulpritsExplorer(
+        located._headline(), located._verdict, sections, _charts(located), parts
+    )
 
 
 def checked_name(path: str | os.PathLike[str]) -> str:

@@ -8,6 +8,10 @@ from typing import NamedTuple
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
+from numtoolkit._measure.levels import at_each_level, function_problem
+from numtoolkit._program.program import Listing
+from numtoolkit._report.outputs import levels_summary, levels_table, name_of, outputs_table
+from numtoolkit._report.source import Excerpt, excerpts, listing_of
 from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, title_of, worst_table
 from numtoolkit._reproducer.scripts import python_reproducer
 from numtoolkit._results.bisection import Bisection
@@ -23,6 +27,7 @@ _AGAINST_A_DUMP = (300, 5.0)
 _LONGEST_NOTE, _LONGEST_FACT, _MOST_FACTS = 4000, 300, 40
 _LONGEST_SCRIPT = 100_000
 _MOST_ADVISED = 1 << 24  # elements; advice that nobody asked for is not worth a longer pass
+_MOST_RETRIED = 1 << 27  # elements over a function's steps, for a pass at each other level
 _REVEALING = ("max absolute error", "max relative error")  # their ratio can be a tensor's value
 TOO_LONG = "The reproducer is too long to show here. `nt.bisect(case).reproducer()` gives it."
 
@@ -67,6 +72,36 @@ class Contents:
         return sections + [("Origin", FROM_A_MODEL)] * self.finding.case._is_modelled
 
     @property
+    def source(self) -> list[Excerpt]:
+        return excerpts(self.listing, self.finding.step) if self.finding else []
+
+    @property
+    def listing(self) -> Listing | None:
+        """Not without values, since a function may spell out a tensor."""
+        return listing_of(self.finding.case) if self.finding and self.values else None
+
+    @property
+    def outputs(self) -> list[list[str]]:
+        return outputs_table(self.finding._check) if self.finding else []
+
+    @property
+    def output(self) -> str:
+        """Of several, the one that the figures and pictures are of."""
+        return name_of(self.finding._check) if self.finding and self.outputs else ""
+
+    @cached_property
+    def levels(self) -> tuple[list[list[str]], str] | None:
+        """A function's table of them and what it shows, if there is a choice and it is quick."""
+        if self.finding is None or not (check := self.finding._check)._outputs:
+            return None
+        stages = function_problem(check).program.stages
+        if sum(stage.size for stage in stages if stage.kind == "map") > _MOST_RETRIED:
+            return None
+        if len(levels := at_each_level(check)) == 1:
+            return None
+        return levels_table(check, levels), levels_summary(check, levels)
+
+    @property
     def note(self) -> str:
         return shortened(self.finding.case.note or "", _LONGEST_NOTE) if self.finding else ""
 
@@ -77,7 +112,7 @@ class Contents:
             check = self.finding._check
             faults = {"wrong indices": check.wrong_indices, "stray writes": check.stray_writes}
             counts = {name: f"{count:,}" for name, count in faults.items() if count}
-            outside = f"{check.outside:,} of {self.errors.size:,}"
+            outside = f"{self.errors._summary.outside:,} of {self.errors.size:,}"
             facts = {"outside the budget": outside} | counts | facts
             if self.finding.support in ("replayed", "tied") and self.finding.replay:
                 facts["replayed bit for bit"] = share(self.finding.replay)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from numtoolkit._report.source import Excerpt
 from numtoolkit._report.svg import as_image
 from numtoolkit._report.templating import render
 from numtoolkit.plots._chart import Chart
@@ -27,6 +28,7 @@ def card(
     sections: Iterable[tuple[str, str]] = (),
     table: Iterable[Sequence[object]] | None = None,
     code: str | None = None,
+    source: Sequence[Excerpt] = (),
     charts: Sequence[Chart] = (),
     footer: str | None = None,
 ) -> str:
@@ -45,6 +47,7 @@ def card(
             sections=list(sections),
             table=list(table or ()),
             code=code,
+            source=source,
             pictures=[
                 (chart.title, *as_image(chart, is_paired=len(charts) > 1)) for chart in charts
             ],

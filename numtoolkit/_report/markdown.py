@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from numtoolkit._report.contents import TOO_LONG, Contents
+from numtoolkit._report.source import as_text
 
 _LONGEST_SCRIPT = 20_000  # GitHub takes 65,536 characters in all
 _WORST_SHOWN = 5
@@ -14,9 +15,14 @@ def markdown(contents: Contents) -> str:
     blocks = [f"### {finding.verdict}: {contents.title}" if finding else f"### {contents.title}"]
     blocks += [_fenced("\n".join(filter(None, [contents.file, contents.subject])))]
     blocks += _labelled(contents.sections)
+    for excerpt in contents.source:
+        blocks += [_prose(excerpt.caption), _fenced(as_text(excerpt), "python")]
     blocks += [_fenced(contents.note)] * bool(contents.note)
-    blocks += _table([("figure", "value"), *contents.figures.items()])
+    blocks += _table(contents.outputs)
+    blocks += _table([("figure", contents.output or "value"), *contents.figures.items()])
     blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
+    if levels := contents.levels:
+        blocks += _folded("Levels of rounding", [*_table(levels[0]), _prose(levels[1])])
     if audit := contents.audit:
         line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
         blocks += _folded("Tolerance", [*map(_prose, audit.summary), *line])
@@ -31,12 +37,15 @@ def markdown(contents: Contents) -> str:
 
 
 def _prose(text: str) -> str:
-    """One line in which only `names` are markup."""
+    """One line in which only `code` is markup."""
 
     def escape(found: re.Match[str]) -> str:
         return found[0] if found[1] else f"\\{found[0]}"
 
-    return re.sub(r"(`[\w.()]+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split()))
+    # Renderers differ on where code ends, so none may hold a tag or the end of a table's cell.
+    return re.sub(
+        r"(`(?:[^`|<]|<[ =])+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split())
+    )
 
 
 def _fenced(text: str, language: str = "text") -> str:

@@ -6,9 +6,11 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import ULPS
+from numtoolkit._measure.measures import ULPS, Measure, telling
 from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report.display import card
+from numtoolkit._report.outputs import name_of, outputs_table
+from numtoolkit._report.source import at_fault
 from numtoolkit._report.svg import WIDE, most_cells
 from numtoolkit._report.tables import FROM_A_MODEL, describe, title_of, worst_table
 from numtoolkit._results.builds import BuildComparison
@@ -38,25 +40,30 @@ def comparison_card(errors: Comparison) -> str:
 
 def check_card(check: Check) -> str:
     errors = check.comparison
-    charts, footer = ([], None) if check.passed else _picture(errors)
+    charts, footer = ([], None) if check.passed else _picture(errors, _which(check))
     return card(
         check._headline(),
         verdict="passed" if check.passed else "inconclusive" if check.inconclusive else "failed",
         subtitle=repr(check.case),
-        sections=[*errors._facts().items(), *_about(check.case)],
+        sections=[
+            *[("figures of", _which(check))] * bool(_which(check)),
+            *errors._facts().items(),
+            *_about(check.case),
+        ],
         charts=charts,
-        table=None if check.passed else worst_table(errors, 3),
+        table=outputs_table(check) or (None if check.passed else worst_table(errors, 3)),
         footer=footer,
     )
 
 
 def finding_card(finding: Investigation) -> str:
     errors, facts = finding.comparison, finding.comparison._facts()
-    charts, footer = ([], None) if finding.cause is None else _picture(errors)
+    which = _which(finding._check)
+    charts, footer = ([], None) if finding.cause is None else _picture(errors, which)
     sections = [(label, text) for label, text in finding._sections() if text]
     if facts:
         size = f"max error {facts['max error']}; {facts['correctly rounded']} correctly rounded"
-        sections.insert(1, ("Error", sentence(size)))
+        sections.insert(1, ("Error", sentence(f"{which}: {size}" if which else size)))
     if finding.audit and finding.audit.suggested_line:
         sections += [("Tolerance", f"`{finding.audit.suggested_line}`")]
     return card(
@@ -64,6 +71,8 @@ def finding_card(finding: Investigation) -> str:
         verdict=finding.verdict,
         subtitle=repr(finding.case),
         sections=[*sections, *_about(finding.case)],
+        source=at_fault(finding),
+        table=outputs_table(finding._check),
         charts=charts,
         footer=footer,
     )
@@ -92,13 +101,19 @@ def _about(case: Case) -> list[tuple[str, str]]:
     return [("Origin", FROM_A_MODEL)] * case._is_modelled
 
 
-def _picture(errors: Comparison) -> tuple[list[Chart], str | None]:
+def _which(check: Check) -> str:
+    """The output that is shown, if there are several."""
+    return name_of(check) * (len(check._outputs) > 1)
+
+
+def _picture(errors: Comparison, title: str = "") -> tuple[list[Chart], str | None]:
     """The heatmap if there is something to see, or else how to get it."""
     if not _is_worth_drawing(errors):
         return [], None
     if not _is_quick(errors):
         return [], "A heatmap of so many elements takes a while: ask nt.plots.heatmap for it."
-    return [heatmap_chart(_pooled(errors, _COLUMNS), worst_ring(errors), title="")], None
+    pool = _pooled(errors, _COLUMNS, measure := telling(errors))
+    return [heatmap_chart(pool, worst_ring(errors) if measure is ULPS else None, title=title)], None
 
 
 def _is_worth_drawing(errors: Comparison) -> bool:
@@ -109,7 +124,7 @@ def _is_quick(errors: Comparison) -> bool:
     return errors._problem.elements_held <= _MOST_DRAWN
 
 
-def _pooled(errors: Comparison, columns: int) -> Pool:
+def _pooled(errors: Comparison, columns: int, measure: Measure = ULPS) -> Pool:
     elements = Elements(errors)
-    elements.survey(pool := Pool(View.of(elements.shape), ULPS, (_ROWS, columns)))
+    elements.survey(pool := Pool(View.of(elements.shape), measure, (_ROWS, columns)))
     return pool

@@ -7,26 +7,32 @@ from pathlib import Path
 from numtoolkit._case.case import Case
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Tile
-from numtoolkit._measure.measures import ULPS
+from numtoolkit._measure.measures import ULPS, telling
 from numtoolkit._measure.pooling import Pool, View, to_keys
 from numtoolkit._report import svg
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
+from numtoolkit._report.outputs import by_gravity, name_of, outcome_of
 from numtoolkit._report.redaction import coarsened
 from numtoolkit._report.templating import render
+from numtoolkit._results.check import Check
+from numtoolkit._results.comparison import Comparison
 from numtoolkit.plots import _spreads
 from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
 
 # With its base64, the pictures and the longest reproducer, a page stays under 2 MB.
 _LARGEST_CASE = 1_050_000
+_MOST_OTHERS = 3  # of a function's outputs, drawn beside the finding's
 
 
 def page(contents: Contents, path: Path) -> str:
     finding, shrunk = contents.finding, contents.shrunk
     case = shrunk.case if shrunk else finding.case if finding and contents.values else None
     packed = b"" if case is None else _packed(case)
-    heatmaps, spreads = _charts(contents)
+    checks = by_gravity(finding._check) if finding else []
+    others = [one for one in checks[1:] if one.comparison.size > 1][:_MOST_OTHERS]
+    pictures = _pictures(contents.errors, checks[0] if checks else None, contents.values)
     script = contents.reproducer and contents.reproducer.script
     progress = _spreads.bisection_chart(shrunk) if shrunk and shrunk.steps[2:] else None
     return str(
@@ -36,8 +42,12 @@ def page(contents: Contents, path: Path) -> str:
             finding=finding,
             shrunk=shrunk,
             accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
-            heatmaps=heatmaps and [svg.as_svg(heatmaps[0]), svg.as_svg(heatmaps[1], svg.NARROW)],
-            pictures=[_half_width(chart) for chart in spreads],
+            colours=VERDICT_COLOURS,
+            pictures=pictures,
+            others=[
+                (name_of(one), outcome_of(one), _pictures(one.comparison, one, contents.values))
+                for one in others
+            ],
             progress=progress and _half_width(progress),
             embedded=base64.b64encode(packed).decode(),
             is_modelled=case is not None and case._is_modelled,
@@ -60,34 +70,38 @@ def _packed(case: Case) -> bytes:
     return packed if len(packed) <= _LARGEST_CASE else b""
 
 
-def _charts(contents: Contents) -> tuple[list[Chart], list[Chart]]:
+def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str]:
     """The heatmap for a wide and for a narrow screen, and the other charts: all from one pass."""
-    errors = contents.errors
     if errors.size <= 1:
-        return [], []
-    expected = contents.finding._check._expected if contents.finding else None
+        return []
+    expected = None if check is None else check._expected
+    measure = telling(errors) if values else ULPS  # a budget follows the values
     elements = Elements(errors, expected)
     view = View.of(elements.shape)
-    pools = [Pool(view, ULPS, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
+    pools = [Pool(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
     histogram = Histogram()
-    profiles = [Profile(elements.shape, axis, 160) for axis in view.shown]
+    axes = elements.long_axes if check is not None and check._outputs else view.shown
+    profiles = [Profile(elements.shape, axis, 160, measure) for axis in axes]
     # Magnitudes are the tensor's values, however coarse.
-    spreads = [ByMagnitude()] if contents.values else []
+    spreads = [ByMagnitude()] if values else []
     rivals = [Histogram(of_expected=True)] if expected is not None else []
 
     def draw(tile: Tile) -> None:
-        if not contents.values:
+        if not values:
             tile = replace(tile, known_ulps=coarsened(tile.ulps, tile.store.format))
-        keys = to_keys(ULPS.of(tile))
+        keys = to_keys(measure.of(tile))
         for pool in pools:
             pool.add(tile.box, keys)
         for profile in profiles:
             profile(tile)
 
     elements.survey(draw, histogram, *spreads, *rivals)
-    return [heatmap_chart(pool, worst_ring(errors)) for pool in pools], [
+    ring = worst_ring(errors) if measure is ULPS else None
+    wide, narrow = (heatmap_chart(pool, ring) for pool in pools)
+    charts = [
         _spreads.histogram_chart(histogram, elements.has_budget),
         *(_spreads.magnitude_chart(spread, elements.has_budget) for spread in spreads),
         *(_spreads.profile_chart(profile, errors.size) for profile in profiles),
         *(_spreads.expected_chart(histogram, rival) for rival in rivals),
     ]
+    return [svg.as_svg(wide), svg.as_svg(narrow, svg.NARROW), *map(_half_width, charts)]

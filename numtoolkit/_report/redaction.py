@@ -55,9 +55,14 @@ def finding_without_values(finding: Investigation) -> Investigation:
     fmt = finding.comparison._problem.store.format
     finding = replace(finding, **finding._without_values)
     review, after_fix = finding.expected, finding.max_ulp_after_fix
+    outputs = {
+        name: replace(one, comparison=comparison_without_values(one.comparison))
+        for name, one in finding._check._outputs.items()
+    }
+    errors = comparison_without_values(finding.comparison)
     return replace(
         finding,
         expected=review and replace(review, max_ulp=_as_range(review.max_ulp, fmt)),
         max_ulp_after_fix=after_fix and _as_range(after_fix, fmt),
-        _check=replace(finding._check, comparison=comparison_without_values(finding.comparison)),
+        _check=replace(finding._check, comparison=errors, _outputs=outputs),
     )

@@ -2,8 +2,9 @@
 
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
@@ -12,6 +13,7 @@ from numtoolkit._report.contents import Contents
 from numtoolkit._report.markdown import markdown
 from numtoolkit._report.page import page
 from numtoolkit._report.redaction import comparison_without_values, finding_without_values
+from numtoolkit._results.comparison import Comparison
 
 _SUFFIXES = (".html", ".htm", ".md", ".markdown", ".json")
 
@@ -24,15 +26,31 @@ def refuse_report_name(path: str | os.PathLike[str]) -> None:
         )
 
 
+def _figures(errors: Comparison, values: bool) -> dict[str, Any]:
+    facts = errors.to_dict()
+    if not values:
+        facts["worst"] = [{k: e[k] for k in ("index", "ulps")} for e in facts["worst"]]
+        facts["large_errors"] = "rounded up to a power of two"
+        del facts["max_absolute_error"], facts["max_relative_error"]
+    return facts
+
+
 def _json(contents: Contents) -> str:
     finding = contents.finding
-    facts = (finding or contents.errors).to_dict()
-    if not contents.values:
-        comparison = facts["comparison"] if finding else facts
-        comparison["worst"] = [{k: e[k] for k in ("index", "ulps")} for e in comparison["worst"]]
-        comparison["large_errors"] = "rounded up to a power of two"
-        del comparison["max_absolute_error"], comparison["max_relative_error"]
-    facts |= {"origin": finding.case.origin} if finding else {}
+    facts = _figures(contents.errors, contents.values)
+    if finding is not None:
+        facts = finding.to_dict() | {"comparison": facts, "origin": finding.case.origin}
+    if finding is not None and finding._check._outputs:
+        facts["source"] = contents.listing and asdict(contents.listing)
+        facts["outputs"] = {
+            name: {
+                "outside": one.outside,
+                "inconclusive": bool(one.inconclusive),
+                "level": one.level.name.lower(),
+                "comparison": _figures(one.comparison, contents.values),
+            }
+            for name, one in finding._check._outputs.items()
+        }
     return json.dumps(facts | {"environment": contents.environment}, indent=2, allow_nan=False)
 
 

@@ -1,7 +1,7 @@
 """Whether a correct kernel could have produced an output."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
@@ -46,6 +46,10 @@ class Check:
     @property
     def passed(self) -> bool:
         return bool(self._allowed) or not (self._has_errors or self.inconclusive)
+
+    def _about(self, output: str) -> "Check":
+        """The same check, with `comparison` about another of a function's outputs."""
+        return replace(self, comparison=self._outputs[output].comparison, _output=output)
 
     @property
     def _expected(self) -> Array | None:

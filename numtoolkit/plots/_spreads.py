@@ -1,8 +1,11 @@
 """The charts of how errors are spread, and of a bisection's progress."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from numtoolkit._measure.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
+from numtoolkit._measure.measures import ULPS
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._wording import counted
 from numtoolkit.plots._chart import Axis, Chart, Series
@@ -17,7 +20,7 @@ def _octave_axes(counts: np.ndarray) -> tuple[np.ndarray, Axis, Axis]:
     """Where each bin of a `Histogram` lies, and the axes that hold the bins with a count."""
     octaves = np.arange(-TOP_OCTAVE, TOP_OCTAVE + 1)
     reach = int(np.abs(octaves[counts[:-2] > 0]).max(initial=4))
-    step = -(-reach // (3 if counts[-2:].any() else 4))
+    step = -(-reach // (3 if counts[-2:].any() or reach > 9 else 4))
     # Octave k ends at 2**(k - 1) ULP, which is k + 0.5 along the axis.
     edges = range(step, reach + 1, step)
     ticks = [(k + 0.5, power(2, k - 1)) for k in edges]
@@ -101,16 +104,19 @@ def profile_chart(profile: Profile, size: int) -> Chart:
         return Chart.blank(title, _EMPTY)
     places, worst, mean, broken = profile.lines()
     x = Axis.indices(f"axis {profile.axis}", slice(0, profile.length))
-    y = _ulp_axis(float(np.nan_to_num(worst).max()))
+    y, limit, unit = _ulp_axis(float(np.nan_to_num(worst).max())), _half_ulp(x), " ULP"
+    if profile.measure is not ULPS:
+        y, unit = replace(y, label=profile.measure.label), ""
+        limit = replace(limit, label="budget", y=np.ones(2))
     series = [Series("line", "worst", ORANGE, places, np.maximum(worst, ByMagnitude.FLOOR))]
     if size > len(places):
         series += [Series("line", "mean", BLUE, places, np.maximum(mean, ByMagnitude.FLOOR))]
     # Neighbouring marks would run together.
     marked = places[broken][np.unique(np.flatnonzero(broken) * 32 // len(places), True)[1]]
     top = np.full(len(marked), y.end * (y.start / y.end) ** 0.04)
-    series += [_half_ulp(x), Series("cross", "NaN or infinite", None, marked, top)]
+    series += [limit, Series("cross", "NaN or infinite", None, marked, top)]
     note = f"Each point covers {profile.step:,} indices. " * (profile.step > 1)
-    return Chart(title, x, y, tuple(series), note=f"{note}Below ⅛ ULP is drawn at ⅛.")
+    return Chart(title, x, y, tuple(series), note=f"{note}Below ⅛{unit} is drawn at ⅛.")
 
 
 def bisection_chart(shrunk: Bisection) -> Chart:

@@ -143,6 +143,11 @@ class Driver:
     def heading(self):
         return Page(self._top.children[0].value).text
 
+    @property
+    def choice(self):
+        """Among tensors, if there are several."""
+        return next(iter(self._top.children[1:]), None)
+
     def _descendants(self, widget):
         yield widget
         for child in getattr(widget, "children", ()):
@@ -156,7 +161,8 @@ class Driver:
 
     def open(self, title):
         self.tabs.selected_index = self.tabs.titles.index(title)
-        return self.tabs.children[self.tabs.selected_index]
+        panel = self.tabs.children[self.tabs.selected_index]
+        return panel.children[0] if type(panel).__name__ == "VBox" else panel
 
     def gesture(self, action, at, **more):
         self.heatmap.canvas._handle_custom_msg({"action": action, "at": list(at), **more}, [])

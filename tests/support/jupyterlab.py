@@ -74,7 +74,7 @@ class Lab:
 
     def __init__(self, page, address, folder):
         self.page, self.folder = page, folder
-        self.explorer = page.locator(".nt-explorer")
+        self.explorer = page.locator(".nt-explorer:not(.nt-model)")
         self.plot = self.explorer.locator(".nt-canvas .plot")
         self.viewer = page.frame_locator(".jp-HTMLViewer iframe:visible")
         page.set_default_timeout(SLOW)
@@ -90,15 +90,17 @@ class Lab:
             "async c => void await jupyterapp.commands.execute(...c)", [name, arguments]
         )
 
-    def explore(self, case, seconds=None):
-        case.save(self.folder / "case.safetensors")
+    def run(self, code):
         self.page.evaluate(
             "s => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(s)",
-            "import numtoolkit as nt\n"
-            f"nt.investigate(nt.Case.load('case.safetensors'), seconds={seconds}).explore()",
+            f"import numtoolkit as nt\n{code}",
         )
         self.until(f"{SESSION}?.kernel?.status === 'idle'")
         self.command("notebook:run-all-cells")
+
+    def explore(self, case, seconds=None):
+        case.save(self.folder / "case.safetensors")
+        self.run(f"nt.investigate(nt.Case.load('case.safetensors'), seconds={seconds}).explore()")
         self.shows(repr(case))
         self.settle()
 

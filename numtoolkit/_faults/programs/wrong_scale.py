@@ -17,7 +17,6 @@ from numtoolkit._program.structure import (
     number_in,
     unviewed,
 )
-from numtoolkit._wording import quoted
 
 _LOG2E = 1 / math.log(2)
 _FACTORS = {-1.0: "", 2.0: "", 0.5: "", _LOG2E: "log2(e)", 1 / _LOG2E: "ln(2)"}
@@ -61,7 +60,7 @@ def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = No
 
     def make(value: float) -> Change:
         name = f", {usual[value]}," if usual.get(value) else ""
-        shown = constant(value) if value in usual else quoted(constant(value))
+        shown = constant(value)
         detail = f"the kernel has {shown}{name} for the {constant(right)} in {formula(reader)}"
         if use is None:
             return replace(at(group, lambda s: s.but(value=value), detail, 0), origin=reader.origin)

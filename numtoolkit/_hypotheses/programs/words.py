@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import number_in, steadied, unviewed
-from numtoolkit._wording import listing
+from numtoolkit._wording import listing, quoted, unmarked
 
 _LONGEST = 56  # characters
 _BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square": 4}
@@ -15,14 +15,14 @@ _BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square"
 def formula(stage: Stage) -> str:
     """In backticks, down to the inputs, or as far as is short."""
     texts = (_formula(stage, depth)[0] for depth in (6, 5, 4, 3, 2))
-    return f"`{next((t for t in texts if len(t) <= _LONGEST), _formula(stage, 1)[0])}`"
+    return f"`{next((t for t in texts if len(unmarked(t)) <= _LONGEST), _formula(stage, 1)[0])}`"
 
 
 def _formula(stage: Stage, depth: int) -> tuple[str, int]:
     """The text, and how tightly it binds."""
     stage = unviewed(stage)
     if stage.kind == "number":
-        return f"{stage.value:.6g}", 5
+        return constant(stage.value), 5
     if stage.kind in ("input", "table", "opaque", "positions"):
         return stage.name or ("position" if stage.kind == "positions" else "table"), 5
     if not depth:
@@ -54,4 +54,6 @@ def names_of(tensors: Sequence[Stage]) -> str:
 
 
 def constant(value: float, usual: str = "") -> str:
-    return usual or ("inf" if value == math.inf else f"{value:.6g}")
+    """Quoted, since a program's number may have been read from a tensor, as by `.item()`."""
+    text = f"{value:.6g}"
+    return usual or (text if abs(value) in (0, 1, math.inf) else quoted(text))
