@@ -225,7 +225,6 @@ def test_autocast_declares_its_roundings():
 def test_a_sample_of_a_large_part_finds_one_wrong_element(monkeypatch):
     monkeypatch.setattr("numtoolkit._models.judging._JUDGED_WHOLE", 0)
     monkeypatch.setattr("numtoolkit._models.judging._RUN", 8)
-    monkeypatch.setattr("numtoolkit._models.pytorch._LEAST_ROOM", 0)  # so the run goes to a file
     model, reference, inputs = pair()
     stray = torch.zeros(2, 9, 48, dtype=BF16)
     stray[1, 3, 20] = 0.3

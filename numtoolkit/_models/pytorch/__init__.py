@@ -21,7 +21,7 @@ from numtoolkit._models.shares import Shares, split
 from numtoolkit._wording import listing
 
 _NOISE = 32  # epsilons, by which two runs of a model in one type may differ
-_LEAST_ROOM, _ROOM_BESIDE_A_GPU = 64 << 20, 8 << 30
+_ROOM_BESIDE_A_GPU = 8 << 30  # bytes of the host's memory, which such a model does not need
 
 
 def examine(
@@ -39,7 +39,8 @@ def examine(
     wide = torch.float64 if meant is model and narrow.itemsize > 2 else torch.float32
     wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
     modules, counterparts = _counterparts(model, meant)
-    with torch.inference_mode(False), Store(_room(model)) as store:
+    room = _ROOM_BESIDE_A_GPU * any(weight.device.type != "cpu" for weight in model.parameters())
+    with torch.inference_mode(False), Store(room) as store:
         calls = Recorder(modules, counterparts, store, backward).run(given)
         reference = Reference(counterparts, given, wide, narrow, calls, store)
         try:
@@ -59,13 +60,6 @@ def examine(
             _judge_gradients(judge, parts)
         judge.advance("shares")
         judge.shares = _shares(reference, truth)
-
-
-def _room(model: Module) -> int:
-    """The bytes of a run that stay in the host's memory."""
-    if any(weight.device.type != "cpu" for weight in model.parameters()):
-        return _ROOM_BESIDE_A_GPU
-    return max(sum(weight.nbytes for weight in model.parameters()) // 2, _LEAST_ROOM)
 
 
 def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict[str, Module]]:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 
 
@@ -77,7 +78,13 @@ class Store:
             self._room -= held.nbytes
             return Kept.of(held)
         start = self._file.seek(0, 2)
-        self._file.write(held.reshape(-1).view(torch.uint8).numpy().data)
+        try:
+            self._file.write(held.reshape(-1).view(torch.uint8).numpy().data)
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the run's tensors in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with more room, or use a smaller input."
+            ) from error
         read = functools.partial(self._read, start, held.shape, held.dtype)
         return Kept(tuple(held.shape), held.dtype, read)
 
