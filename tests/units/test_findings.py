@@ -165,3 +165,11 @@ def test_bisecting_keeps_an_unpromoted_sum():
     smallest = nt.bisect(case).case
     assert smallest.actual.size < case.actual.size / 8
     assert nt.investigate(smallest).cause == "narrow_accumulator"
+
+
+@pytest.mark.parametrize(("build", "cause"), [("fast", "narrow_accumulator"), ("default", None)])
+def test_an_h200s_scaled_products_are_replayed(build, cause):
+    dump = nt.load_all(DATA.parent / "dumps/float8_linear.safetensors")
+    inputs = {name: dump[name] for name in ("a", "b", "a_scale", "b_scale")}
+    found = nt.investigate(nt.Case("scaled_matmul", inputs, dump[build]))
+    assert (found.cause, found.replay) == (cause, 1)
