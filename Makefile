@@ -15,7 +15,7 @@ demo: .venv/installed-onnx$(WITH)
 	$(BIN)/numtoolkit investigate data/log_softmax_grad_miopen.safetensors --report report.html || test -s report.html
 
 # GPU containers usually run as root.
-lab: .venv/installed-onnx$(WITH)
+lab: .venv/installed-onnx$(comma)torch$(WITH)
 	$(BIN)/jupyter lab --allow-root notebooks
 
 test: .venv/installed-test$(WITH)

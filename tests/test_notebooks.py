@@ -4,10 +4,14 @@ To run them all and store their new outputs: python tests/test_notebooks.py
 """
 
 import json
+import re
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+import numtoolkit as nt
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -44,6 +48,8 @@ def refresh(path):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_leaves_no_file(path, tmp_path):
+    if '"import torch' in path.read_text(encoding="utf-8") and not find_spec("torch"):
+        pytest.skip("this notebook needs PyTorch")
     shutil.copytree(ROOT / "data", tmp_path / "data")
     (tmp_path / "notebooks").mkdir()
     before = set(tmp_path.rglob("*"))
@@ -82,6 +88,17 @@ def test_the_notebooks_are_stored_executed_and_clean():
         for mark in (WIDGET_VIEW, WIDGET_STATE, '"stderr"', '"traceback"'):
             assert mark not in text, path
         assert len(text) < 250_000, path
+
+
+def test_the_first_notebook_lists_the_built_in_ops():
+    with pytest.raises(nt.InputError, match="Choose from") as refusal:
+        nt.Case("unknown", {})
+    ops = set(re.findall(r"\w+", str(refusal.value).partition("Choose from")[2]))
+    text = NOTEBOOKS[0].read_text(encoding="utf-8")
+    table = text.partition("| Built-in ops |")[2].partition("###")[0]
+    listed = set(re.findall(r"`(\w+)`", table))
+    assert "attention" in listed
+    assert listed == ops
 
 
 def test_the_data_is_small_and_has_its_origins():
