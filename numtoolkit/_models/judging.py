@@ -53,7 +53,8 @@ class Part:
             return self
         wider = {name: self.actual[name].astype(np.float32) for name in outputs}
         said = f"`{outputs[0]}` overflows {self.actual[outputs[0]].dtype}"
-        return replace(self, actual={**self.actual, **wider}, overflow=said)
+        notes = *self.notes, "The case holds the output in float32, whose range the true one fits."
+        return replace(self, actual={**self.actual, **wider}, overflow=said, notes=notes)
 
 
 @dataclass
