@@ -26,7 +26,7 @@ from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import counted
 
 _MOST_BUTTONS = 4  # more tensors are chosen from a list
-_NO_SOURCE = "This op has no source to show: it is built in, or Python did not keep its text."
+_NO_SOURCE = "There is no source to show: the op is a library's own, or Python kept no text of it."
 
 
 class _Tensor(NamedTuple):

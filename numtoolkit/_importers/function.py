@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.trace import Trace
-from numtoolkit._importers.tracing import Tracing
+from numtoolkit._importers.tracing import Tracing, is_users
 from numtoolkit._ops.definition import PROGRAM_OPS, Definition, Op, definition_of, is_program_op
 from numtoolkit._program.program import Listing, Program
 
@@ -151,6 +151,7 @@ def _listing(code: Any) -> Listing | None:
     code = _unwrapped(getattr(code, "forward", code))
     try:
         lines, first = inspect.getsourcelines(code)
-        return Listing(code.__code__.co_filename, first, "".join(lines))
+        file = code.__code__.co_filename
+        return Listing(file, first, "".join(lines)) if is_users(file) else None
     except (OSError, TypeError, AttributeError):  # built in, or typed at a prompt
         return None

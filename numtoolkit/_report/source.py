@@ -45,8 +45,9 @@ def excerpts(
 
 
 def at_fault(finding: Investigation) -> list[Excerpt]:
-    """A few lines around the step; nothing if no step is blamed."""
-    return excerpts(listing_of(finding.case), finding.step, _FEW_LINES) if finding.step else []
+    """A few lines around the step; nothing if no line is blamed."""
+    step = finding.step
+    return excerpts(listing_of(finding.case), step, _FEW_LINES) if step and step.line else []
 
 
 def as_text(excerpt: Excerpt) -> str:

@@ -21,4 +21,6 @@ def test_a_click_in_a_models_plot_opens_the_nearest_culprit():
     for along, name, op in [(0.9, "3", "Softplus"), (0.2, "0", "Tanh")]:
         plot._handle_custom_msg({"along": along}, [])
         assert choice.label == name
-        assert op in Driver(view.children[2]).heading
+        driver = Driver(view.children[2])
+        assert op in driver.heading
+        assert driver.read("Source").startswith("There is no source to show")
