@@ -223,3 +223,34 @@ def test_steps_on_a_scalar_scale_its_error(factor):
 
     x = abs(draw(300))
     assert is_judged_rightly(loss, {"x": x}, x.cumsum()[-1] * np.float32(factor))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_real_models_activations_raise_no_false_alarm():
+    transformers, name = (
+        pytest.importorskip("transformers"),
+        "sentence-transformers/all-MiniLM-L6-v2",
+    )
+    try:
+        model = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
+        tokenise = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    words = tokenise("The tide went out, and the boats lay on the mud. " * 6, return_tensors="pt")
+    states = model(**words, output_hidden_states=True).hidden_states
+    for depth, dtype in zip((0, 3, 5), TYPES.values(), strict=True):
+        x, layer = states[depth][0], model.encoder.layer[depth].attention
+        parts = zip("qkv", (layer.self.query, layer.self.key, layer.self.value), strict=True)
+        heads = {name: part(x)[:, :32] for name, part in parts} | {
+            "bias": x.new_zeros(len(x), len(x))
+        }
+        norm = {"x": x, "weight": layer.output.LayerNorm.weight}
+        cases = {
+            "attention": heads,
+            "attention_backward": heads | {"grad_output": x[:, :32]},
+            "layer_norm": norm,
+            "layer_norm_backward": norm | {"grad_output": x.flip(0)},
+        }
+        for kernel, tensors in cases.items():
+            inputs = {name: tensor.numpy().astype(dtype) for name, tensor in tensors.items()}
+            assert passes(reference(kernel, "torch"), inputs, run(kernel, inputs)), (kernel, depth)
