@@ -23,7 +23,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
         for tile in (tile for tile in tiles_within(terms.length) if terms.length % tile):
             edits = terms.counted(lambda p, stop=terms.length // tile * tile: p < stop)
             habit = next(iter(terms.axes)).step, len(terms.axes), tile
-            detail = f"{terms.words} leaves out its last, partial tile of {tile}"
+            detail = f"{terms.words} leaves out what does not fill a tile of {tile}"
             yield Change(detail, edits, 1.5, terms.origin, habits=(habit,))
     for group in sampled.sites(lambda s: s.kind == "scan"):
         yield from _scans(group)
@@ -40,10 +40,10 @@ def _subsets(length: int) -> dict[str, tuple[Count, float]]:
     stops = {length - 1: ("", 3.0), length // 2: ("", 4.0)}
     for tile in reversed(tiles_within(length)):
         stops[(length - 1) // tile * tile] = (
-            f", its last tile of {tile}",
+            f", as whole tiles of {tile} would",
             1 + 2 * (length % tile == 0),
         )
-        stops.setdefault(tile, (f", all but its first tile of {tile}", 3.5))
+        stops.setdefault(tile, (", as if it stopped after one tile", 3.5))
     for parts in (2, 3, 4, 8):  # split-K that rounds each part's length down
         for tile in (1, 16, 32, 64):
             stops.setdefault(length // (parts * tile) * parts * tile, ("", 4.5))

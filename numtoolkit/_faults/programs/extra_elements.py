@@ -53,7 +53,7 @@ def _past_the_end(terms: Terms) -> Iterator[Change]:
             continue
         what = f"{terms.words} also counts the {extra:,}"
         edits = {s: partial(_with_padding, axis, extra) for s, axis in terms.axes.items()}
-        detail = f"{what} zeros that fill its last tile of {tile}"
+        detail = f"{what} zeros that would pad it to a multiple of {tile}"
         tiles = tuple((len(terms.axes), one) for one in TILES if -terms.length % one == extra)
         yield Change(detail, edits, 1.5, terms.origin, habits=tiles)
         edits = {s: partial(_with_next_row, axis, extra) for s, axis in terms.axes.items()}

@@ -31,7 +31,8 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
     narrow += [FLOAT32] * (sampled.problem.working is FLOAT64)
     steps = [s for s in sampled.stages if sampled.computes(s) and _rounds(s)]
     # Where a type's range is the trouble, the cause is an overflow.
-    narrow = [fmt for fmt in narrow if not any(sampled.overflows(s, fmt) for s in steps)]
+    unrounded = [s for s in steps if all(one.kind != "convert" for one in sampled.readers[s])]
+    narrow = [fmt for fmt in narrow if not any(sampled.overflows(s, fmt) for s in unrounded)]
     for fmt in dict.fromkeys(narrow):
         rarity = 2 + (storage not in (None, fmt))
         for group in sampled.sites(partial(_may_be_rounded, sampled, fmt)):
@@ -51,6 +52,10 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
                 yield replace(change, edits=loose, least_use=_LEAST_USE)
     for fmt in dict.fromkeys([*narrow, FLOAT32]):
         yield from _constants(sampled, fmt)
+    for fmt in _FLOAT8:
+        for tensor in (one for one in sampled.tensors if _may_be_rounded(sampled, fmt, one)):
+            edits, origin = {tensor: rounded_to(fmt)}, sampled.first_use(tensor)
+            yield Change(f"`{tensor.name}` is rounded to {fmt}", edits, 3, origin)
     products = [stage for stage in steps if stage.kind == "contract"]
     groups = [[product] for product in products[:4]] + [products] * (len(products) > 1)
     for group in groups:

@@ -11,7 +11,7 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, Level, Spread, Values
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
-from numtoolkit._engine.programs.problem import VALUE, ProgramProblem
+from numtoolkit._engine.programs.problem import VALUE, ProgramProblem, work_of
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import Format
@@ -21,8 +21,7 @@ from numtoolkit._program.stages import Origin, Stage, walk
 from numtoolkit._program.structure import whole_numbers
 from numtoolkit._results.comparison import Comparison
 
-SAMPLE = 1 << 11  # elements of the output
-_SMALLEST_SAMPLE = 1 << 7
+_SIZES = (2048, 1024, 512, 256, 128)  # of the sample, in elements of the output
 _QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is worth having
 _MOST_REMEMBERED = 1 << 26
 _MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
@@ -82,18 +81,12 @@ class SampledOutput:
         self.stages = walk([self.root])
         self.whole = whole_numbers(self.stages)
         self.format = problem.format_of(output)
-        evaluator, size = Evaluator(problem.inputs, Values()), SAMPLE
-        while True:
-            box = self._box_around(self._typical_failure, size)
-            work = sum(map(boxes.volume, evaluator.demands(self.root, box).values()))
-            smaller = evaluator.demands(
-                self.root, self._box_around(self._typical_failure, size // 2)
-            )
-            saves = sum(map(boxes.volume, smaller.values())) < 0.8 * work
-            if work <= _QUICK or size <= _SMALLEST_SAMPLE or not saves:
-                break
-            size //= 2
-        self._size, self.part = size, Part(problem, output, level, box)
+        evaluator = Evaluator(problem.inputs, Values())
+        works = {n: work_of(self.root, self._box_around(self._typical_failure, n)) for n in _SIZES}
+        affordable = max(_QUICK, 1.3 * min(works.values()))
+        self._size, work = next(item for item in works.items() if item[1] <= affordable)
+        box = self._box_around(self._typical_failure, self._size)
+        self.part = Part(problem, output, level, box)
         remembers = work <= _MOST_REMEMBERED
         self._evaluator = evaluator.remembering(self.root, box) if remembers else evaluator
 
@@ -107,7 +100,7 @@ class SampledOutput:
     def _typical_failure(self) -> int:
         """Of those that the check kept, one with many neighbours."""
         suspects = np.array(sorted(self.errors._summary.suspects))
-        return int(suspects[(abs(suspects[:, None] - suspects) < SAMPLE // 2).sum(1).argmax()])
+        return int(suspects[(abs(suspects[:, None] - suspects) < _SIZES[1]).sum(1).argmax()])
 
     def _box_around(self, flat_index: int, size: int) -> Box:
         index = [int(i) for i in np.unravel_index(flat_index, self.root.shape)]

@@ -3,34 +3,40 @@
 import math
 from collections.abc import Sequence
 
-from numtoolkit._program.stages import Stage
+from numtoolkit._program.stages import Origin, Stage
 from numtoolkit._program.steps import ELEMENTWISE
 from numtoolkit._program.structure import number_in, steadied, unviewed
-from numtoolkit._wording import listing, quoted, unmarked
+from numtoolkit._wording import listing, quoted
 
 _LONGEST = 56  # characters
 _BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square": 4}
 
 
 def formula(stage: Stage) -> str:
-    """In backticks, down to the inputs, or as far as is short."""
-    texts = (_formula(stage, depth)[0] for depth in (6, 5, 4, 3, 2))
-    return f"`{next((t for t in texts if len(unmarked(t)) <= _LONGEST), _formula(stage, 1)[0])}`"
+    """In backticks: down to the inputs if that is short, or else in the function's own words."""
+    own = unviewed(stage).origin
+    ways = ((6, None), *((depth, own) for depth in (6, 5, 4, 3, 2)))
+    texts = (_formula(stage, depth, line)[0] for depth, line in ways)
+    return f"`{next((t for t in texts if len(t) <= _LONGEST), _formula(stage, 1, own)[0])}`"
 
 
-def _formula(stage: Stage, depth: int) -> tuple[str, int]:
-    """The text, and how tightly it binds."""
+def _formula(stage: Stage, depth: int, line: Origin | None) -> tuple[str, int]:
+    """The text, and how tightly it binds. Given a `line`, what others made is quoted from them."""
     stage = unviewed(stage)
     if stage.kind == "number":
         return constant(stage.value), 5
     if stage.kind in ("input", "table", "opaque", "positions"):
         return stage.name or ("position" if stage.kind == "positions" else "table"), 5
+    origin = stage.origin
+    is_quoted = line and origin and origin != line and origin.line and not origin.is_gradient
+    if is_quoted and origin and len(origin.text) <= _LONGEST // 2:
+        return origin.text, 0 if " " in origin.text.partition("(")[0] else 5
     if not depth:
         return "…", 5
     args = [arg for arg in stage.args if stage.kind != "concatenate" or number_in(arg) is None]
     if steadied(stage) is not None:
-        return f"{_formula(args[0], depth - 1)[0]} - max", 1
-    parts = [_formula(arg, depth - 1) for arg in args[:3]]
+        return f"{_formula(args[0], depth - 1, line)[0]} - max", 1
+    parts = [_formula(arg, depth - 1, line) for arg in args[:3]]
     binding = 2 if stage.kind == "contract" else _BINDING.get(stage.step, 0)
     texts = [
         f"({text})" if own < binding + (place > 0 and stage.step != "add") else text
