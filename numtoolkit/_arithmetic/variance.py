@@ -24,6 +24,7 @@ from numtoolkit._arithmetic.tensor_values import (
 from numtoolkit._floats.arrays import Array, total
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import spacing
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE, on_arrays
 from numtoolkit._program.structure import is_held_by, sources_of, steadied, unviewed
@@ -147,7 +148,12 @@ class Variances:
             return Spread(value)
         reach = DEVIATIONS * self.xp.sqrt(x.variance)
         low, high = (converted(x.value + r, stage.format, stage.step) for r in (-reach, reach))
-        return Spread(value, (self.xp.fmax(abs(low - value), abs(high - value)) / _JUMP) ** 2)
+        jump = (self.xp.fmax(abs(low - value), abs(high - value)) / _JUMP) ** 2
+        if stage.format.is_integer:  # which may wrap
+            return Spread(value, jump)
+        # An error of several steps passes through, with that of two roundings beside it.
+        passed_on = x.variance + spacing(abs(x.value) + reach, stage.format) ** 2 / 6
+        return Spread(value, self.xp.where(jump < np.inf, self.xp.minimum(jump, passed_on), jump))
 
     def _opaque(self, stage: Stage, value: Array, _: Spread, deviation: Spread) -> Spread:
         return Spread(value, deviation.value**2)

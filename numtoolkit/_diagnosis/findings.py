@@ -157,8 +157,9 @@ def _asides(check: Check) -> Iterator[str]:
             "clamp=True."
         )
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
-    if printed := list((errors._problem if check._outputs else case._plan.problem).uncertainty):
-        if case._plan.problem.working is FLOAT64:
+    problem = errors._problem if check._outputs else case._plan.problem
+    if printed := list(problem.uncertainty):
+        if problem.working is FLOAT64:
             yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
         yield (
             f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the "

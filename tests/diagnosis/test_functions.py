@@ -176,3 +176,24 @@ def test_two_scales_applied_as_one_factor_are_replayed():
     out = nt.emulate_matmul(a, b, gpu="H100", promote_every=128) * np.prod([*scales.values()])
     found = nt.investigate(nt.Case("scaled_matmul", {"a": a, "b": b, **scales}, out))
     assert (found.verdict, found.replay) == ("rounding", 1)
+
+
+@pytest.mark.parametrize(("shift", "is_added"), [(1, False), (-1, True), (-8, False)])
+def test_a_mask_that_is_a_constant_can_be_off_too(shift, is_added):
+    def weights(x, diagonal=8):
+        seen = np.tri(12, 20, diagonal, dtype=bool)
+        powers = np.exp(x + np.where(seen, 0, -np.inf) if is_added else np.where(seen, x, -np.inf))
+        return powers / powers.sum(1, keepdims=True)
+
+    x = np.random.default_rng(0).standard_normal((12, 20), np.float32)
+    case = nt.Case(weights, {"x": x}, weights(x, 8 + shift).astype(np.float32))
+    assert nt.investigate(case, seconds=300).cause == "wrong_mask"
+
+
+def test_a_pasted_output_of_a_function_is_judged_with_a_note():
+    x = np.float32([1, 2, 3])
+    with pytest.warns(UserWarning, match="printed digits"):
+        pasted = nt.load("[2.7183, 7.3891, 20.0855]", dtype="float32")
+    found = nt.investigate(nt.Case(lambda x: np.exp(x), {"x": x}, pasted))
+    assert found.verdict == "rounding"
+    assert "printed digits" in found.observations[-1]

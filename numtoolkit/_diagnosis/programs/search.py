@@ -49,7 +49,9 @@ class Search:
                         loose.append((fault, one))
                     else:
                         exact.append((fault, one))
-        found = self._confirmed(self._screened(exact))
+        costly: list[Proposal] = []
+        found = self._confirmed(self._screened(exact, costly))
+        found = found or self._confirmed(self._screened(costly, None))
         if found or not self.sampled.is_imprecise_throughout:
             return found
         return self._confirmed(self._widened(loose))
@@ -58,12 +60,22 @@ class Search:
         self.timed_out = self.timed_out or time.monotonic() > self.deadline
         return self.timed_out
 
-    def _screened(self, proposals: list[Proposal]) -> Iterator[Candidate]:
+    def _screened(
+        self, proposals: list[Proposal], costly: list[Proposal] | None
+    ) -> Iterator[Candidate]:
+        """Those that are slow to try are put off, if there is a `costly` to take them."""
         enough = math.inf
         for fault, proposal in sorted(proposals, key=lambda pair: pair[1].rarity):
             if proposal.rarity > enough or self._is_late():
                 break
             with suppress(*_UNSUITED):
+                if (
+                    costly is not None
+                    and isinstance(proposal, Change)
+                    and self.sampled.is_costly(proposal)
+                ):
+                    costly.append((fault, proposal))
+                    continue
                 changes = (
                     fitted(proposal, self.sampled) if isinstance(proposal, Fit) else [proposal]
                 )

@@ -144,7 +144,8 @@ def reshape_picks(stage: Stage, box: Box, held: Box) -> Mapping[int, tuple[int, 
         count, wanted = volume(held[old]), None
         if count != volume(box[new]):
             start = _offset(stage.args[0].shape[old], [part.start for part in held[old]])
-            wanted = np.ravel_multi_index(np.ix_(*box[new]), stage.shape[new]).reshape(-1) - start
+            grid = np.ix_(*(np.arange(part.start, part.stop) for part in box[new]))
+            wanted = np.ravel_multi_index(grid, stage.shape[new]).reshape(-1) - start
         picks[place] = count, wanted
     return picks
 

@@ -1,5 +1,6 @@
 """The kernel masks other elements: off by one, aligned at the other corner, or not at all."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -16,10 +17,14 @@ from numtoolkit._program.steps import COMPARISONS
 from numtoolkit._program.structure import number_in
 from numtoolkit._wording import counted
 
+_HIDDEN = -1e3  # a score this low has no weight in a softmax
+
 
 def _propose(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(lambda s: s.is_map(*COMPARISONS)):
         yield from _comparisons(sampled, group)
+    for mask in (s for s in sampled.stages if _is_stored_mask(sampled, s)):
+        yield from _stored(sampled, mask)
     conditions = [s for s in sampled.stages if s.kind in ("positions", "input")]
     for source in (s for s in conditions if _only_decides(sampled, s)):
         yield from _sources(sampled, source)
@@ -105,6 +110,29 @@ def _sources(sampled: SampledOutput, source: Stage) -> Iterator[Change]:
             yield at([source], lambda s, n=shift: s + n, detail, 2.5)
 
 
+def _is_stored_mask(sampled: SampledOutput, stage: Stage) -> bool:
+    """A tensor of truth values, or of zeros and what is added to hide a score."""
+    if stage.kind not in ("input", "table") or not stage.ndim or stage.format is None:
+        return False
+    values = sampled.value(stage)
+    is_added = bool((values < _HIDDEN).any() and ((values == 0) | (values < _HIDDEN)).all())
+    return stage.format.is_bool or is_added
+
+
+def _stored(sampled: SampledOutput, mask: Stage) -> Iterator[Change]:
+    corner = mask.shape[-1] - mask.shape[-2] if mask.ndim > 1 else 0
+    fills = {0.0, 1.0 if mask in sampled.whole else float(sampled.value(mask).min())}
+    for shift, fill in itertools.product({1, -1, corner, -corner} - {0}, fills):
+        detail = f"an edge of the mask is off by {abs(shift):,}"
+        for step in ("maximum", "minimum"):
+            edit = partial(_with_edge_moved, step, shift, fill)
+            yield Change(detail, {mask: edit}, 1.5, sampled.first_use(mask))
+
+
+def _with_edge_moved(step: str, shift: int, fill: float, mask: Stage) -> Stage:
+    return apply(step, mask, build.pad(mask, -1, shift, -shift, fill))
+
+
 def _choices(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
     first = group[0]
     for kept, filled in ((1, 2), (2, 1)):
@@ -113,7 +141,7 @@ def _choices(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
             continue
         unmasked = at(group, lambda s, kept=kept: s.args[kept], "the mask is not applied", 1)
         yield unmasked
-        if fill is not None and abs(fill) > 1e3:
+        if fill is not None and abs(fill) > -_HIDDEN:
             detail = f"masked elements are set to 0, not to {constant(fill)}"
             yield at(group, lambda s, p=filled: with_operand(s, p, number(0)), detail, 3)
         if fill == 0:

@@ -16,6 +16,7 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._hypotheses.programs.change import Change
 from numtoolkit._measure.pattern import Pattern, find_pattern
 from numtoolkit._program.stages import Origin, Stage, walk
 from numtoolkit._program.structure import whole_numbers
@@ -23,6 +24,7 @@ from numtoolkit._results.comparison import Comparison
 
 _SIZES = (2048, 1024, 512, 256, 128)  # of the sample, in elements of the output
 _QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is worth having
+_COSTLY = 4  # times the sample's own work
 _MOST_REMEMBERED = 1 << 26
 _MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
 FEWEST_TELLING = 4  # failing elements; fewer have many explanations, however well they match
@@ -87,6 +89,7 @@ class SampledOutput:
         self._size, work = next(item for item in works.items() if item[1] <= affordable)
         box = self._box_around(self._typical_failure, self._size)
         self.part = Part(problem, output, level, box)
+        self._work = max(work, _QUICK)
         remembers = work <= _MOST_REMEMBERED
         self._evaluator = evaluator.remembering(self.root, box) if remembers else evaluator
 
@@ -116,6 +119,12 @@ class SampledOutput:
 
     def predict(self, root: Stage, part: Part | None = None) -> np.ndarray:
         return np.asarray(self._evaluator(root, (part or self.part).box).value)
+
+    def is_costly(self, change: Change) -> bool:
+        """Whether trying it reads far more than the sample does, as when a weight is transposed."""
+        if max(stage.size for stage in change.edits) <= _QUICK:
+            return False
+        return work_of(change.applied_to(self.root), self.part.box) > _COSTLY * self._work
 
     def value(self, stage: Stage) -> np.ndarray:
         """The true values of what the sample needs of a stage; none if those were not kept."""
