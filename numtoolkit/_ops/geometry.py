@@ -66,10 +66,14 @@ def uses_axis(formula: Node) -> bool:
 def is_one_product(formula: Node) -> bool:
     """Whether its products share one (..., M, N, K), with each input left, right or outside."""
     reductions = (node for node in formula.nodes if node.reduces)
-    if formula.varies or any(node.step != "dot" or node.depth > 1 for node in reductions):
+    if any(node.step != "dot" or node.depth > 1 for node in reductions):
         return False
     left, right = _sides(formula)
-    return not left & right
+    # An input outside the products, such as a bias, has one value for each of their sums.
+    marked = formula.rewrite(
+        lambda _, n: n.but(per_row=True) if n.step == "input" and n.name not in left | right else n
+    )
+    return not (left & right or marked.varies)
 
 
 def _sides(formula: Node) -> tuple[set[str], ...]:

@@ -281,3 +281,13 @@ def test_a_long_chain_is_judged_shown_and_saved(length):
     assert nt.check(pickle.loads(pickle.dumps(case)))
     assert length > 200 or nt.investigate(case._replace(actual=x), seconds=0).verdict == "wrong"
     assert len(repr(chain)) < 3000
+
+
+def test_a_product_with_a_bias_stays_one_formula_with_all_its_options():
+    @nt.op
+    def with_bias(m, a, b, bias):
+        return a @ b + bias
+
+    a = np.float32([[1, 2], [3, 4]])
+    case = nt.Case(with_bias, {"a": a, "b": a, "bias": a[0]}, to="int8", clamp=True)
+    assert nt.run(case, order="serial").tolist() == [[8, 12], [16, 24]]

@@ -1,5 +1,6 @@
 """A program bound to tensors: all that the engine needs to judge a function's outputs."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -36,6 +37,7 @@ from numtoolkit._program.structure import is_held_by, whole_numbers
 
 VALUE, BOUND = "@value", "@bound"  # the inputs of the formula by which an output is judged
 _WITHIN = Node("within", (Node("input", name=VALUE), Node("input", name=BOUND)))
+_PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise step
 _WORTH_A_GPU = 1 << 25  # elements over all stages; below it, compiling takes longer than the CPU
 
 
@@ -112,7 +114,8 @@ class ProgramProblem:
     def is_on_gpu(self) -> bool:
         choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
         is_large = (
-            sum(s.size for s in self.program.stages if s.kind != "arrange") >= 4 * _WORTH_A_GPU
+            sum(work_of(s, whole(s.shape)) for s in self.program.outputs.values())
+            >= 4 * _WORTH_A_GPU
         )
         is_there = any(map(is_resident, self.inputs.values()))
         formats = (stage.format for stage in self.program.stages if stage.format is not None)
@@ -167,9 +170,15 @@ class ProgramProblem:
 
 
 def work_of(stage: Stage, box: Box) -> int:
-    """The elements that must be made for a box of a stage."""
+    """The elements that must be made for a box of a stage, with products counted as some too."""
     asked = demands(stage, box, lambda *_: False)
-    return sum(volume(part) for one, part in asked.items() if one.kind != "arrange")
+    made = sum(volume(part) for one, part in asked.items() if one.kind != "arrange")
+    products = (
+        volume(part) * math.prod(one.args[0].shape[axis] for axis in one.axes)
+        for one, part in asked.items()
+        if one.kind == "contract"
+    )
+    return made + sum(products) // _PRODUCTS_AN_ELEMENT
 
 
 def bound_of(spread: Spread, fmt: Format) -> Array:
