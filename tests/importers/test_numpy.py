@@ -172,3 +172,9 @@ def test_a_generator_is_refused_and_left_as_it_was():
 def test_a_gradient_is_never_lost_in_silence(function):
     with pytest.raises(nt.InputError, match=r"gradient is not known|ordinary array"):
         nt.Case(nt.backward(function), {"x": draw(7), "grad_output": draw(7)})
+
+
+def test_a_function_that_python_has_specialised_is_still_traced():
+    x = draw(6, 8)
+    for _ in range(40):
+        assert nt.check(nt.Case(into_a_buffer, {"x": x}, into_a_buffer(x).astype(np.float32)))

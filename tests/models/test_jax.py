@@ -28,6 +28,13 @@ def inputs(dtype, x=X):
     return {"params": {"weights": WEIGHTS.astype(dtype)}, "x": x.astype(dtype)}
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """On a GPU, JAX multiplies in TF32 and drops casts, which these tests would rightly find."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_a_healthy_function_has_no_culprit(dtype):
     located = nt.locate(network, inputs(dtype))

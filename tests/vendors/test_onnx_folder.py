@@ -75,8 +75,10 @@ ConvTranspose CumSum DepthToSpace DequantizeLinear Einsum Expand Flatten Gather 
 GatherND Gelu GlobalAveragePool GroupNormalization HardSwish If InstanceNormalization LeakyRelu
 MatMulInteger MaxPool Pad Pow QuantizeLinear Range Reshape Resize RotaryEmbedding ScatterND
 Shape Slice Softplus Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where"""
-# ONNX computes these two with fewer digits, or by another rule than its runtime.
-NOT_ITS_OWN_RULE = re.compile(r"ceil_last_window_starts_on_pad|dilations_large")
+# ONNX computes these with fewer digits, or by another rule than its runtime.
+NOT_ITS_OWN_RULE = re.compile(
+    r"ceil_last_window_starts_on_pad|dilations_large|down.*_scales.*align_corners"
+)
 
 
 def test_other_operators_are_functions_that_give_the_stored_outputs(node_tests, tmp_path):

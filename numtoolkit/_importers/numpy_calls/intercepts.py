@@ -6,6 +6,7 @@ So we answer for these while a function is traced.
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -72,8 +73,13 @@ def _stand_in(module: ModuleType, ours: Mapping[str, Callable[..., Any]], undo: 
 
 @functools.lru_cache(1024)
 def _names_read(code: CodeType) -> dict[int, str]:
-    steps = dis.get_instructions(code)
-    return {one.offset: one.argval for one in steps if one.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    """By offset. Once an instruction is specialised, a frame may point at the caches after it."""
+    return {
+        offset: one.argval
+        for one, following in itertools.pairwise(dis.get_instructions(code))
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        for offset in range(one.offset, following.offset)
+    }
 
 
 def _converted(
