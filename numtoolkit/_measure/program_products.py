@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Spread, Values, operand_format, quantised_source
+from numtoolkit._arithmetic.variance import Spread, Values
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._engine.programs.problem import ProgramProblem
@@ -13,6 +13,7 @@ from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._measure.unit_replay import replay_on_units
+from numtoolkit._program.products import operand_format, quantised_source
 from numtoolkit._program.stages import Stage, broadcast, rewrite, substitute, walk
 from numtoolkit._results.unit_match import UnitMatch
 

@@ -10,15 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import (
-    DEVIATIONS,
-    UNKNOWN,
-    Level,
-    Precision,
-    Spread,
-    Variances,
-    scaled_products,
-)
+from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Precision, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.main_pass import DEVICE_VARIABLE
 from numtoolkit._engine.problem import ACTUAL, Problem
@@ -31,6 +23,7 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
 from numtoolkit._program.nodes import Node
+from numtoolkit._program.products import scaled_products
 from numtoolkit._program.program import Program
 from numtoolkit._program.stages import Stage, walk
 from numtoolkit._program.structure import is_held_by, whole_numbers
