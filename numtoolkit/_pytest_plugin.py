@@ -47,7 +47,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         terminalreporter.section("numtoolkit: failing cases")
         for line in lines:
             terminalreporter.line(line)
-        terminalreporter.line("Open one with: numtoolkit investigate FILE")
+        terminalreporter.line("Open one with: numtoolkit investigate FILE --report report.html")
 
 
 def _findings(error: BaseException) -> Iterator[Any]:

@@ -101,6 +101,11 @@ class FunctionCase(Case):
         return Tracing(function._code, self.inputs, params, gradients, devices)
 
     def _wanted_gradients(self, function: Function) -> list[str]:
+        if not any(name.split(".")[0] == GRAD_OUTPUT for name in self.inputs):
+            raise InputError(
+                f"A backward pass needs the input {GRAD_OUTPUT!r}, the gradient that the kernel "
+                "was given. Add it to `inputs` under that name."
+            )
         floats = [
             name
             for name, tensor in self.inputs.items()

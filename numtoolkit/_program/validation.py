@@ -46,7 +46,7 @@ def check_stage(stage: Stage) -> None:
     """Raise ValueError unless it follows from its operands, which must have been checked."""
     require(stage.kind in _FORMS, "its kind is unknown")
     operands, steps, axes = _FORMS[stage.kind]
-    require(stage.step in steps, "its step is unknown")
+    require(stage.step in steps, "its step is unknown; if a later numtoolkit saved it, upgrade")
     operands = ELEMENTWISE[stage.step].arity if stage.kind == "map" else operands
     is_counted = stage.args if operands is None else len(stage.args) == operands
     require(is_counted, "it has the wrong number of operands")

@@ -197,3 +197,9 @@ def test_a_pasted_output_of_a_function_is_judged_with_a_note():
     found = nt.investigate(nt.Case(lambda x: np.exp(x), {"x": x}, pasted))
     assert found.verdict == "rounding"
     assert "printed digits" in found.observations[-1]
+
+
+def test_a_misnamed_incoming_gradient_is_refused_by_its_right_name():
+    x = np.float32([1, 2])
+    with pytest.raises(nt.InputError, match="needs the input 'grad_output'"):
+        nt.Case(nt.backward(lambda x: x * x), {"x": x, "grad": x}, {"x": 2 * x * x})
