@@ -3,6 +3,8 @@ PYTHON ?= python3
 EXTRAS ?=
 BIN := .venv/bin
 NEWEST := .venv-newest
+# The tests' workers already fill the cores.
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 comma := ,
 WITH := $(if $(EXTRAS),$(comma)$(EXTRAS))
@@ -19,7 +21,7 @@ lab: .venv/installed-onnx$(comma)torch$(WITH)
 	$(BIN)/jupyter lab --allow-root notebooks
 
 test: .venv/installed-test$(WITH)
-	$(BIN)/python $(PYTEST)
+	$(ONE_THREAD) $(BIN)/python $(PYTEST)
 
 # The core, without PyTorch, on the newest Python. JAX comes from pip, as conda-forge's lags behind.
 test-newest:
@@ -27,7 +29,7 @@ test-newest:
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --override-channels -c conda-forge python pip
 	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 		--editable . gfloat mpmath pytest pytest-xdist safetensors
-	$(NEWEST)/bin/python $(PYTEST) $(addprefix tests/,case engine files floats measure ops)
+	$(ONE_THREAD) $(NEWEST)/bin/python $(PYTEST) $(addprefix tests/,case engine files floats measure ops)
 
 lint: .venv/installed-test$(WITH)
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import numtoolkit as nt
+from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -91,9 +91,7 @@ def test_the_notebooks_are_stored_executed_and_clean():
 
 
 def test_the_first_notebook_lists_the_built_in_ops():
-    with pytest.raises(nt.InputError, match="Choose from") as refusal:
-        nt.Case("unknown", {})
-    ops = set(re.findall(r"\w+", str(refusal.value).partition("Choose from")[2]))
+    ops = {name for name, definition in REGISTRY.items() if definition.is_built_in} | {*PROGRAM_OPS}
     text = NOTEBOOKS[0].read_text(encoding="utf-8")
     table = text.partition("| Built-in ops |")[2].partition("###")[0]
     listed = set(re.findall(r"`(\w+)`", table))
