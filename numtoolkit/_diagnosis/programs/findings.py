@@ -14,6 +14,7 @@ from numtoolkit._diagnosis.programs.confirming import on_the_whole
 from numtoolkit._diagnosis.programs.description import described
 from numtoolkit._diagnosis.programs.search import Search
 from numtoolkit._diagnosis.programs.weighing import Candidate
+from numtoolkit._diagnosis.search import REPLAYED
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._faults.programs import PROGRAM_FAULTS
 from numtoolkit._hypotheses.programs.change import ProgramFault
@@ -23,8 +24,7 @@ from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation
 from numtoolkit._wording import amount, counted, listing, share
 
-_REPLAYED = 0.99
-_SURE = 30
+_SURE = 30  # the factor by which a lone first cause must shrink the errors, and their number
 
 
 def find(
@@ -159,7 +159,7 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
     assert errors is not None
     outside, judged = before._summary.outside, errors.size - errors.unjudged
     is_model = change.least_use is None and not change.fingerprint
-    is_replayed = is_model and errors.correctly_rounded >= _REPLAYED and outside >= FEWEST_TELLING
+    is_replayed = is_model and errors.correctly_rounded >= REPLAYED and outside >= FEWEST_TELLING
     evidence = (
         f"With this change all {counted(judged, 'element')} are within the budget, where "
         f"{outside:,} were outside it."

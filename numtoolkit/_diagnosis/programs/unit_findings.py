@@ -6,13 +6,12 @@ from numtoolkit._arithmetic.schedules import HEALTHY_RUN
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._diagnosis import findings
+from numtoolkit._diagnosis.search import REPLAYED
 from numtoolkit._measure.outputs import compare_at
 from numtoolkit._measure.program_products import replayed_product, the_product
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.unit_match import UnitMatch
-
-_REPLAYED = 0.99
 
 
 def find(case: FunctionCase, check: Check, explains: bool) -> tuple[Investigation | None, bool]:
@@ -43,7 +42,7 @@ def find(case: FunctionCase, check: Check, explains: bool) -> tuple[Investigatio
         verdict="imprecise",
         cause=match.cause,
         detail=match.sentence,
-        support="replayed" if match.share >= _REPLAYED else "fits",
+        support="replayed" if match.share >= REPLAYED else "fits",
         fix=match.fix,
         step=None if product is None else product.origin,
     ), _accounts_for_all(case, check._output, match)

@@ -106,13 +106,10 @@ class ProgramProblem:
     @cached_property
     def is_on_gpu(self) -> bool:
         choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
-        is_large = (
-            sum(work_of(s, whole(s.shape)) for s in self.program.outputs.values())
-            >= 4 * _WORTH_A_GPU
-        )
-        is_there = any(map(is_resident, self.inputs.values()))
+        is_there = choice != "cpu" and any(map(is_resident, self.inputs.values()))
+        works = (work_of(stage, whole(stage.shape)) for stage in self.program.outputs.values())
         formats = (stage.format for stage in self.program.stages if stage.format is not None)
-        is_chosen = choice == "gpu" or (choice != "cpu" and is_large and is_there)
+        is_chosen = choice == "gpu" or (is_there and sum(works) >= 4 * _WORTH_A_GPU)
         return is_chosen and all(map(suits_xla, formats))
 
     @cached_property
@@ -137,8 +134,9 @@ class ProgramProblem:
         on_gpu = self.is_on_gpu and (box is None or work_of(stage, box) >= _WORTH_A_GPU)
         precision = Precision(self.working, self.storage, level, self.float8_loss)
         xp = load_jax().numpy if on_gpu else np
-        arithmetic = Variances(precision, whole_numbers(stages), scaled_products(stages), xp)
-        arithmetic = replace(arithmetic, printed=self.printed_inputs)
+        arithmetic = Variances(
+            precision, whole_numbers(stages), scaled_products(stages), xp, self.printed_inputs
+        )
         with own_jax_settings() if on_gpu else nullcontext():
             return Evaluator(self.inputs, arithmetic)(stage, box)
 

@@ -82,9 +82,7 @@ def _scanned_in_tiles(tile: int, carries_one: bool, scan: Stage) -> Stage:
     join = {"sum": "add", "prod": "mul"}.get(scan.step, f"{scan.step}imum")
 
     def within(split: Stage) -> Stage:
-        own = split.but(
-            **{**vars(scan), "args": (split,), "shape": split.shape, "axes": (axis + 1,)}
-        )
+        own = scan.but(args=(split,), shape=split.shape, axes=(axis + 1,))
         totals = build.sliced(own, axis + 1, slice(-1, None))
         return apply(join, own, build.pad(totals, axis, 1, -1, identity)) if carries_one else own
 
