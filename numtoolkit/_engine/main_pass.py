@@ -99,8 +99,8 @@ def is_diagnosed_on_gpu(problem: Problem) -> bool:
     return is_large and problem.is_resident and belongs_on_gpu(problem)
 
 
-def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
-    """Tensors on a GPU are downloaded only if the host will take less than `patience` seconds."""
+def forced_device() -> str:
+    """What the user has asked for: "cpu", "gpu" or nothing."""
     choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
     if choice not in ("", "cpu", "gpu"):
         raise InputError(
@@ -111,6 +111,12 @@ def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
             f"{DEVICE_VARIABLE}=gpu, but JAX finds no GPU. "
             "Install numtoolkit's `cuda` extra, or unset the variable."
         )
+    return choice
+
+
+def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
+    """Tensors on a GPU are downloaded only if the host will take less than `patience` seconds."""
+    choice = forced_device()
     if (
         choice == "cpu"
         or problem.carrier != np.float64

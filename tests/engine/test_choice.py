@@ -32,8 +32,9 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch):
     monkeypatch.setattr(main_pass, "has_gpu", lambda: False)
     for value, message in (("tpu", "names no device"), ("GPU", "finds no GPU")):
         monkeypatch.setenv("NUMTOOLKIT_DEVICE", value)
-        with pytest.raises(nt.InputError, match=message):
-            nt.check(softmax(2))
+        for case in (softmax(2), nt.Case(lambda x: x, {"x": np.ones(2)}, np.ones(2))):
+            with pytest.raises(nt.InputError, match=message):
+                nt.check(case)
     monkeypatch.setenv("NUMTOOLKIT_DEVICE", "cpu")
     assert nt.check(softmax(2)).passed
 

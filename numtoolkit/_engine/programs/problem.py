@@ -1,7 +1,6 @@
 """A program bound to tensors: all that the engine needs to judge a function's outputs."""
 
 import math
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Precision, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
-from numtoolkit._engine.main_pass import DEVICE_VARIABLE
+from numtoolkit._engine.main_pass import forced_device
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.programs.boxes import Box, demands, slices, volume, whole
 from numtoolkit._engine.programs.tiling import Evaluator
@@ -105,7 +104,7 @@ class ProgramProblem:
 
     @cached_property
     def is_on_gpu(self) -> bool:
-        choice = os.environ.get(DEVICE_VARIABLE, "").strip().lower()
+        choice = forced_device()
         is_there = choice != "cpu" and any(map(is_resident, self.inputs.values()))
         works = (work_of(stage, whole(stage.shape)) for stage in self.program.outputs.values())
         formats = (stage.format for stage in self.program.stages if stage.format is not None)
