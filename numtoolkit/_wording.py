@@ -4,9 +4,20 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use
+
+
+class Figure(NamedTuple):
+    """A value, and what is said after it in smaller print."""
+
+    value: str
+    remark: str = ""
+    joint: str = " "
+
+    def __str__(self) -> str:
+        return self.joint.join(filter(None, (self.value, self.remark)))
 
 
 def share(fraction: float) -> str:

@@ -43,8 +43,8 @@ def reference(case: Case) -> Any:
     plan = require_case(case)._plan
     problem = plan.problem.but(formula=plan.strict)
     from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
-    converts = problem.formula.stands_alone and from_integers and problem.store.format.is_integer
-    return reference_of(problem, problem.returns_indices or converts).reshape(plan.shape)
+    is_whole = problem.formula.gives_positions or (problem.formula.stands_alone and from_integers)
+    return reference_of(problem, is_whole and problem.store.format.is_integer).reshape(plan.shape)
 
 
 def run(

@@ -18,7 +18,7 @@ from numtoolkit._case.parameters import (
     plain,
 )
 from numtoolkit._case.plan import Plan, make_plan
-from numtoolkit._causes import ALL_CAUSES
+from numtoolkit._causes import CAUSES
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
@@ -213,7 +213,7 @@ class Case:
     @property
     def _bisected_for(self) -> str | None:
         """The cause that a larger case showed, if this one was cut from it."""
-        return cause if (cause := self.origin.get("bisected_for")) in ALL_CAUSES else None
+        return cause if (cause := self.origin.get("bisected_for")) in CAUSES else None
 
     @property
     def _is_modelled(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._causes import ALL_CAUSES
+from numtoolkit._causes import CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
@@ -137,6 +137,6 @@ def checked_causes(allow: object) -> tuple[str, ...]:
         raise InputError(f"allow={allow!r} must list causes, as in ['narrow_intermediate'].")
     causes = list(listed)
     for cause in causes:
-        if cause not in ALL_CAUSES:
-            raise unknown("cause in `allow`:", cause, sorted(ALL_CAUSES))
+        if cause not in CAUSES:
+            raise unknown("cause in `allow`:", cause, sorted(CAUSES))
     return tuple(sorted(set(causes)))

@@ -75,7 +75,6 @@ def make_plan(
         _store(output, params, wraps=formula.step == "input" and working.is_integer),
         placed,
         uncertainty,
-        definition.returns_indices,
     )
     _check_answerable(definition, problem)
     others = ((form, definition.trace(list(inputs), params, form)) for form in definition.forms)

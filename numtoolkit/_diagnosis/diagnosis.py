@@ -19,7 +19,7 @@ from numtoolkit._engine.sources import Source
 from numtoolkit._engine.summary import Summary
 from numtoolkit._faults import FAULTS
 from numtoolkit._hypotheses import healthy_variants
-from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.fault import Fault, nothing
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.sampled_rows import spread
 from numtoolkit._measure.check import check_case
@@ -88,7 +88,7 @@ class Request:
         return replace(self, faults=list(filter(wanted, self.faults)))
 
     def without_long_shots(self, of: Callable[[Fault], bool]) -> "Request":
-        faults = [replace(f, long_shots=lambda _: ()) if of(f) else f for f in self.faults]
+        faults = [replace(f, long_shots=nothing) if of(f) else f for f in self.faults]
         return replace(self, faults=faults)
 
 

@@ -95,16 +95,18 @@ def _worded(check: Check, plan: Plan, diagnosis: Diagnosis, is_first: bool) -> I
     if not is_of_values:
         detail = f"{'for the indices,' if check.outside else 'the values are right, but'} {detail}"
     after_fix, outlook = _after_fix(plan)
+    fault = FAULTS[str(model.cause)]
+    fix = model.fix or fault.advice(sampled.working, is_function=False)
     return replace(
         finding,
-        verdict=FAULTS[str(model.cause)].verdict,
+        verdict=fault.verdict,
         cause=model.cause,
         detail=detail,
         support=evidence.support_for(diagnosis),
         # A formula that reads the output would reproduce it trivially.
         replay=healthy.replay if tally is None else tally.replay,
         evidence=evidence.evidence_for(diagnosis, healthy),
-        fix=f"{model.fix} {outlook}".strip(),
+        fix=f"{fix} {outlook}".strip(),
         max_ulp_after_fix=after_fix,
         alternatives=tuple(
             Alternative(str(e.hypothesis.cause), e.hypothesis.detail) for e in others

@@ -115,14 +115,14 @@ class Search:
 
     def _try_all(self, faults: list[Fault]) -> None:
         for rank, fault in enumerate(faults):
-            if self._try(fault, fault.propose(self.sampled)):
+            if self._try(fault, fault.replays(self.sampled)):
                 return
             if self._is_settled():
                 best = self._ranked()[0][0]
                 if not (best.left_over or fault.is_mistakable(best.hypothesis)):
                     return
                 for rival in (f for f in faults[rank + 1 :] if f.cause in fault.resembles):
-                    self._try(rival, rival.propose(self.sampled))
+                    self._try(rival, rival.replays(self.sampled))
                 return
         for fault in faults:
             if self._is_well_explained() or self._try(fault, fault.long_shots(self.sampled)):
@@ -130,10 +130,9 @@ class Search:
 
     def _try(self, fault: Fault, proposals: Iterable[Hypothesis]) -> bool:
         """Whether a trusting search has its answer."""
-        usual_fix = fault.fix.format(working=self.sampled.working.name)
         for proposal in proposals:
             self._proposals += 1
-            hypothesis = replace(proposal, cause=fault.cause, fix=proposal.fix or usual_fix)
+            hypothesis = replace(proposal, cause=fault.cause)
             if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
                 formula = rewrites.with_range_of(proposal.formula, self.sampled.working)
                 hypothesis = replace(hypothesis, formula=formula)

@@ -38,7 +38,6 @@ class Problem:
     store: Store
     actual: Source | None = None
     uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
-    returns_indices: bool = False
     is_comparison: bool = False  # the formula is a given reference, so every element has an answer
     outlook: Outlook = "likely"
 
@@ -125,7 +124,7 @@ class Problem:
         labels = {n.name for n in self.formula.find("input") if n.held_in and n.held_in.is_integer}
         names = (name for name in self.inputs if name.isidentifier() and name not in labels)
         data = [format_of(self.inputs[name].dtype) for name in names]
-        formats = data if self.returns_indices else [*data, self.store.format]
+        formats = data if self.formula.gives_positions else [*data, self.store.format]
         return any(fmt.precision > FLOAT64.precision for fmt in formats)
 
     @cached_property

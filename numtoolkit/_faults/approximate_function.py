@@ -7,23 +7,33 @@ import numpy as np
 
 from numtoolkit._engine.host.passes import reference_of, replay
 from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._floats.formats import TF32
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._hypotheses import fast_functions
 from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, at
+from numtoolkit._hypotheses.programs.roundings import held_in
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program.nodes import Node
-from numtoolkit._program.steps import FUNCTIONS
+from numtoolkit._program.stages import (
+    Stage,
+    broadcast,
+)
+from numtoolkit._program.steps import ACTIVATIONS, FUNCTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
 _CRUDEST = 2.0**-4  # the bit trick for exp
+_LEAST_USE = 0.01  # fast functions are mostly better than they promise
 
 
 def _name(node: Node) -> str:
     return "the division" if node.step == "div" else node.step
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     for node in sampled.formula.find(*FUNCTIONS):
         slight = fast_functions.nearly_exact(node) if sampled.formula.stands_alone else ()
         for words, recipe in (*slight, *fast_functions.from_a_table(node)):
@@ -111,12 +121,27 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
         return
 
 
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
+    for group in () if sampled.is_gross else sampled.sites(lambda s: s.is_map(*ACTIVATIONS[1:])):
+        detail = f"{as_written(group[0])} is an approximation, good to eleven bits or more"
+        yield at(group, _roughly, detail, 4, least_use=_LEAST_USE)
+
+
+def _roughly(stage: Stage) -> Stage:
+    """Each of these is built on a tanh, whose error does not shrink in the tails."""
+    noise = held_in(TF32)(broadcast(1 + 2**-20, stage.shape))
+    reach = stage.args[0] if stage.step in ("gelu", "gelu_tanh", "silu") else 1
+    result: Stage = stage + (noise - (1 + 2**-20)) * reach
+    return result
+
+
 FAULT = Fault(
     "approximate_function",
     "imprecise",
     "Use the precise function (no fast-math flag, intrinsic or reciprocal), or keep the fast one "
     "on purpose and give the test its documented error.",
-    _propose,
-    _typical,
-    _long_shots,
+    changes=_changes,
+    replays=_replays,
+    typical=_typical,
+    long_shots=_long_shots,
 )

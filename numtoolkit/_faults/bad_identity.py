@@ -1,7 +1,10 @@
 """The kernel starts or pads a reduction with the wrong value."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -10,18 +13,28 @@ from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
 from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Edit, at
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.terms import exponential_sums
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.recovery import recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._program import build, composites
 from numtoolkit._program.nodes import Node, constant, step
+from numtoolkit._program.stages import Stage, apply, broadcast, walk
 from numtoolkit._program.steps import IDENTITY, SELECTIONS
+from numtoolkit._program.structure import number_in
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import quoted
 
 _READ_OFF = 5  # bits
+_FLOORS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
+_UNDERFLOW = (-87.0, -104.0)  # exponents between which a float32 `exp` may or may not be zero
+_PADDINGS = {"edge": "the edge's values", "reflect": "a mirror image", "wrap": "the other end"}
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     if sampled.before is not None and not sampled.formula.varies:
         before, changes = sampled.with_input("before", sampled.before)
         for node in sampled.reductions:
@@ -37,7 +50,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
 def _carried_over(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """A block that takes several rows in turn may start each at the result of the last."""
     problem, shape = sampled.problem, sampled.problem.output_shape
-    if sampled.formula.varies or problem.returns_indices or len(sampled.reductions) != 1:
+    if sampled.formula.varies or len(sampled.reductions) != 1:
         return
     (node,), packed = sampled.reductions, row_major_strides(shape)
     previous, first = sampled.with_input("previous", Strided(sampled.tensor(), shape, packed, -1))
@@ -119,10 +132,64 @@ def _padded(sampled: SampledProblem) -> Iterator[tuple[str, Node, float, float]]
             )
 
 
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
+    for group in sampled.sites(lambda s: s.kind == "reduce" and s.step in ("max", "min")):
+        detail = f"{as_written(group[0])} starts from 0"
+        yield at(group, lambda s: apply(f"{s.step}imum", s, 0), detail, 2)
+    yield from _floors(sampled)
+    for group in sampled.sites(_is_padded):
+        fills = {number_in(arg) for stage in group for arg in stage.args} - {None}
+        for mode, words in _PADDINGS.items():
+            yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 3)
+        if fills != {0}:
+            yield at(group, _padded_with_zeros, "the padding holds 0", 2)
+
+
+def _floors(sampled: SampledOutput) -> Iterator[Change]:
+    for total, weights, shifted in exponential_sums(sampled):
+        top, scores = shifted.args[1], walk([shifted.args[0]])
+        factors = (number_in(arg) for s in scores if s.is_map("mul") for arg in s.args)
+        scales = {1.0, *(factor for factor in factors if factor and factor > 0)}
+        lowest = sampled.value(top).min(initial=math.inf)
+        for floor, scale, edge in itertools.product(_FLOORS, scales, _UNDERFLOW):
+            if lowest < (limit := floor * scale + edge):
+                detail = f"the running maximum starts at {floor:g}, so lower rows underflow"
+                is_lost = top < limit
+                zeros: dict[Stage, Edit] = {
+                    weights: lambda s, lost=is_lost: apply("where", lost, 0, s),
+                    total: composites.nonzero,
+                }
+                yield Change(detail, zeros, 3, total.origin)
+                yield Change(detail, {weights: zeros[weights]}, 3, total.origin)
+                nans: Edit = lambda s, lost=is_lost: apply("where", lost, math.nan, s)  # noqa: E731
+                yield Change(detail, {weights: nans}, 3, total.origin)
+
+
+def _is_padded(stage: Stage) -> bool:
+    is_data = [number_in(arg) is None for arg in stage.args]
+    return stage.kind == "concatenate" and sum(is_data) == 1
+
+
+def _padded_as(mode: str, stage: Stage) -> Stage:
+    lengths = [arg.shape[stage.axis] for arg in stage.args]
+    place = [number_in(arg) for arg in stage.args].index(None)
+    ends = sum(lengths[:place]), sum(lengths[place + 1 :])
+    order = np.pad(np.arange(lengths[place]), ends, mode)  # type: ignore[call-overload]
+    return build.take(stage.args[place], order, stage.axis)
+
+
+def _padded_with_zeros(stage: Stage) -> Stage:
+    return stage.but(
+        args=tuple(a if number_in(a) is None else broadcast(0, a.shape) for a in stage.args)
+    )
+
+
 FAULT = Fault(
     "bad_identity",
     "wrong",
     "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
     "mask the terms themselves, not only the loads.",
-    _propose,
+    changes=_changes,
+    leaves_blanks=True,
+    replays=_replays,
 )

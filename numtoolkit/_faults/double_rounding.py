@@ -9,7 +9,7 @@ from numtoolkit._program.nodes import step
 from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     is_conversion = sampled.formula.stands_alone and sampled.formula.step in ("input", "mul")
     for rank, fmt in enumerate(FORMATS.values()):
         is_third = not fmt.is_integer and fmt not in (sampled.output, *sampled.inputs.values())
@@ -32,5 +32,5 @@ FAULT = Fault(
     "double_rounding",
     "imprecise",
     "Convert in one step, or round to odd on the way through the third type.",
-    _propose,
+    replays=_replays,
 )

@@ -20,7 +20,7 @@ def with_steps_flushed(formula: Node, fmt: Format) -> Node:
     return formula.rewrite(lambda old, new: _flushed(new, fmt) if old.rounds else new)
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     formula, output, working = sampled.formula, sampled.output, sampled.working
     read_as_zero = formula.substitute({n: _flushed(n, fmt) for n, fmt in sampled.inputs.items()})
     ways = [
@@ -60,6 +60,6 @@ FAULT = Fault(
     "convention",
     "Switch flushing off (-ftz=false, no fast-math; XLA on a CPU always flushes), or give the test "
     "an atol of the smallest normal number.",
-    _propose,
-    _typical,
+    replays=_replays,
+    typical=_typical,
 )

@@ -15,7 +15,7 @@ from numtoolkit._results.hypothesis import Hypothesis
 _SKIP_FIX = "Use fmax or fmin, which skip NaN; or, if NaN should win, pass nan='propagate'."
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     flags = [step("equal", node, masks.NAN) for node in sampled.inputs]
     has_nan = masks.anywhere(flags, along_rows=bool(sampled.reductions))
     if not (sampled.exact(has_nan) > 0).any():
@@ -33,7 +33,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
         other = masks.change_each(sampled.formula, sampled.reductions, toggled)
         yield Hypothesis(f"{reduction_words(sampled.reductions[-1:])} {verb}", other, 1, fix=fix)
     lost = np.isnan(sampled.judged.reference) & ~np.isnan(sampled.actual)
-    if skips or sampled.problem.returns_indices or lost[sampled.failing].all():
+    if skips or not sampled.output.has_nan or lost[sampled.failing].all():
         effect = "changes the result" if skips else "is lost"
         yield Hypothesis(
             f"a NaN in the input {effect}, as with a comparison that is false for NaN",
@@ -49,5 +49,7 @@ FAULT = Fault(
     "convention",
     "Test for NaN beside the comparison, since fmax and fmin skip it; or, if skipping is meant, "
     "pass nan='skip'.",
-    _propose,
+    fix_in_a_function="Test for NaN beside the comparison, since fmax and fmin skip it; or, if "
+    "skipping is meant, write it into the function.",
+    replays=_replays,
 )

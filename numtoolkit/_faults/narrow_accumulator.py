@@ -2,22 +2,30 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
 from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, at
+from numtoolkit._hypotheses.programs.roundings import rounded_to
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.terms import tiles_within
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.recovery import loosened, recover, sums_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import rewrites
+from numtoolkit._program import build, rewrites
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.order import SERIAL, Order
+from numtoolkit._program.stages import Stage, apply, number
 from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
@@ -25,6 +33,8 @@ _FEWEST_TO_RECOVER = 32  # outputs in a row
 # A search comes back to the same models many times, and building one costs as much as its replay.
 _held = functools.lru_cache(1024)(rewrites.held)
 _accumulated = functools.lru_cache(4096)(rewrites.accumulated)
+_MOST_TURNS = 384  # of a loop that is replayed
+_LEAST_USE = 0.08  # of a serial sum's budget, which blocks of 128 still use
 
 
 class _Model(NamedTuple):
@@ -45,7 +55,7 @@ def _plausible_formats(sampled: SampledProblem) -> Iterator[tuple[int, Format]]:
                 yield rank, fmt
 
 
-def _propose(sampled: SampledProblem, rare_orders: bool = False) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem, rare_orders: bool = False) -> Iterator[Hypothesis]:
     for rank, fmt in _plausible_formats(sampled):
         model = _search(sampled, fmt, rare_orders)
         cost, held = sampled.cost(model.formula()), rewrites.held(model.base, model.narrow, fmt)
@@ -62,7 +72,7 @@ def _propose(sampled: SampledProblem, rare_orders: bool = False) -> Iterator[Hyp
 def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
     # Among hundreds of orders, one would match an output or two by chance.
     if sampled.rows.has_whole_rows and sampled.actual.size > 2 and _may_be_off(sampled):
-        yield from _propose(sampled, rare_orders=True)
+        yield from _replays(sampled, rare_orders=True)
 
 
 def _may_be_off(sampled: SampledProblem) -> bool:
@@ -196,12 +206,71 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
         yield Hypothesis(f"a {fmt} accumulator", rewrites.accumulated(problem.formula, order, fmt))
 
 
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
+    def adds(stage: Stage) -> bool:
+        return stage.kind != "map" and stage.step in ("sum", "dot") and stage not in sampled.whole
+
+    storage = sampled.problem.storage
+    for group in sampled.sites(adds):
+        first = group[0]
+        for fmt in (BFLOAT16, FLOAT16) if storage is None else (storage,):
+            if sampled.overflows(first, fmt) or sampled.overflows(first.args[0], fmt):
+                continue
+            detail = f"{as_written(first)} is accumulated in {fmt}"
+            if not sampled.is_gross:
+                yield at(group, lambda s, f=fmt: s.but(format=f), detail, 4, least_use=_LEAST_USE)
+            if len(group) == len(first.axes) == 1 and first.kind != "scatter":
+                yield from _each_way(first, fmt, detail)
+    for turns in sampled.sites(lambda s: s.is_map("add") and s not in sampled.whole):
+        for fmt in (BFLOAT16, FLOAT16) if len(turns) > 3 else ():
+            detail = f"the loop's running value is held in {fmt}"
+            yield at(turns, rounded_to(fmt), detail, 1.5)
+
+
+def _each_way(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
+    length = total.args[0].shape[total.axis]
+    blocks = [1] * (total.kind != "contract") + tiles_within(length)[:6] * (total.kind != "scan")
+    for block in (block for block in blocks if length <= _MOST_TURNS * block):
+        words = f"{detail}, {'one term' if block == 1 else f'{block} terms'} at a time"
+        yield at([total], partial(_in_blocks, fmt, block, False), words, 3.5)
+        yield at([total], partial(_in_blocks, fmt, block, True), words, 3.5)
+    for count in (2, 4, 8, 16) if total.kind != "scan" else ():
+        if length >= 8 * count:
+            words = f"{as_written(total)} is split in {count} parts, each rounded to {fmt}"
+            size = math.ceil(length / count)
+            yield at([total], partial(_split, fmt, size), words, 3.5)
+            yield at([total], partial(_in_blocks, fmt, size, True), f"{words} and added in it", 3.5)
+
+
+def _parts(total: Stage, size: int) -> Iterator[Stage]:
+    axis = total.axis
+    for start in range(0, total.args[0].shape[axis], size):
+        args = tuple(build.sliced(arg, axis, slice(start, start + size)) for arg in total.args)
+        yield args[0] if size == 1 else total.but(args=args)
+
+
+def _split(fmt: Format, size: int, total: Stage) -> Stage:
+    return functools.reduce(
+        partial(apply, "add"), (rounded_to(fmt)(p) for p in _parts(total, size))
+    )
+
+
+def _in_blocks(fmt: Format, size: int, rounds_parts: bool, total: Stage) -> Stage:
+    running = [number(0)]
+    for part in _parts(total, size):
+        running.append(
+            rounded_to(fmt)(running[-1] + (rounded_to(fmt)(part) if rounds_parts else part))
+        )
+    return build.concatenate(running[1:], total.axis) if total.kind == "scan" else running[-1]
+
+
 FAULT = Fault(
     "narrow_accumulator",
     "imprecise",
     "Accumulate in {working}, keep later steps in it, and round once, when storing.",
-    _propose,
-    _typical,
-    _long_shots,
+    changes=_changes,
+    replays=_replays,
+    typical=_typical,
+    long_shots=_long_shots,
     can_hide=True,
 )

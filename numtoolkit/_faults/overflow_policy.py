@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._hypotheses import selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program.nodes import step
 from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     store, fmt, formula = sampled.problem.store, sampled.output, sampled.formula
     # Past the end of the range, or on its one value that has no negative.
     too_low = step("less", formula, max(fmt.lowest, -fmt.largest))
@@ -78,6 +79,8 @@ FAULT = Fault(
     "overflow_policy",
     "convention",
     "Treat both ends of the range as the case says; or, if this way is meant, set `clamp=`.",
-    _propose,
-    only_in="values",
+    fix_in_a_function="Treat both ends of the range as the function does; or, if the kernel's way"
+    " is meant, clamp there too.",
+    replays=_replays,
+    applies_to=selections.gives_values,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,9 +10,19 @@ from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode, spacing
+from numtoolkit._hypotheses import selections
 from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
+from numtoolkit._hypotheses.programs.paths import followed, paths_from
+from numtoolkit._hypotheses.programs.roundings import rounded_to
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program.nodes import step
+from numtoolkit._program.stages import (
+    Stage,
+    apply,
+)
 from numtoolkit._results.hypothesis import Hypothesis
 
 _WORDS: dict[RoundingMode, str] = {
@@ -24,9 +35,11 @@ _WORDS: dict[RoundingMode, str] = {
 
 
 _IEEE_FIX = "Use the instruction that rounds to nearest, as IEEE 754 asks."
+_MODES = ("toward_zero", "nearest_away", "toward_negative", "toward_positive")
+_WHOLE = {"floor": "down", "ceil": "up", "trunc": "toward zero", "rint": "to nearest"}
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     store, formula = sampled.problem.store, sampled.formula
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
     # These have no parameter for their rounding, and a fast version can mimic a directed one.
@@ -77,13 +90,56 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
         yield Hypothesis("a truncating store", problem.formula, changes={"store": truncating})
 
 
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
+    fmt = sampled.format
+    for mode in () if fmt.is_integer else _MODES:
+        words = mode.replace("_", " ")
+        yield at([sampled.root], rounded_to(fmt, mode), f"the output is rounded {words}", 2)
+        for group in sampled.sites(lambda s: s.kind == "convert" and s not in sampled.whole):
+            detail = f"the cast to {group[0].format} rounds {words}"
+            yield at(group, lambda s, mode=mode: s.but(step=mode), detail, 2)
+    for group in sampled.sites(lambda s: s.kind == "declare" and s not in sampled.whole):
+        detail = f"the cast to {group[0].format} truncates"
+        yield at(group, lambda s: s.but(kind="convert", step="toward_zero"), detail, 3)
+    if (storage := sampled.problem.storage) is not None:
+        truncated = rounded_to(storage, "toward_zero")
+        for group in sampled.sites(lambda s: s.kind == "contract"):
+            detail = f"the operands of {as_written(group[0])} are truncated to {storage}"
+            yield at(group, lambda s: s.but(args=tuple(map(truncated, s.args))), detail, 3)
+    for group in sampled.sites(lambda s: s.is_map(*_WHOLE) or _truncates(sampled, s)):
+        first = group[0]
+        is_exponent = any(followed(first, path)[-1].is_map("log2") for path in paths_from(first, 2))
+        rule = ", which is the other rule for a block's scale" * is_exponent
+        for other in (name for name in _WHOLE if name != first.step):
+            detail = f"{as_written(first.args[0])} is rounded {_WHOLE[other]}{rule}"
+            yield at(group, partial(_made_whole, partial(apply, other)), detail, 1.5)
+        detail = f"{as_written(first.args[0])} is rounded with ties"
+        yield at(group, partial(_made_whole, _ties_away), f"{detail} away from zero", 1.5)
+        yield at(group, partial(_made_whole, lambda x: apply("floor", x + 0.5)), f"{detail} up", 2)
+
+
+def _truncates(sampled: SampledOutput, stage: Stage) -> bool:
+    return stage.kind == "convert" and stage in sampled.whole and stage.args[0] not in sampled.whole
+
+
+def _made_whole(rounding: Edit, stage: Stage) -> Stage:
+    return with_operand(stage, 0, rounding(stage.args[0]))
+
+
+def _ties_away(x: Stage) -> Stage:
+    return apply("trunc", x + 0.5 * apply("sign", x))
+
+
 FAULT = Fault(
     "rounding_mode",
     "convention",
     "Convert with the rounding that the case names; or, if this one is meant, pass `rounding=`.",
-    _propose,
-    _typical,
+    fix_in_a_function="Round as the function does; or, if the kernel's way is meant, write it "
+    "into the function.",
+    changes=_changes,
+    replays=_replays,
+    typical=_typical,
     resembles=("approximate_function",),
     can_hide=True,
-    only_in="values",
+    applies_to=selections.gives_values,
 )

@@ -19,7 +19,7 @@ def _second(formula: Node, extreme: Node) -> Node:
     return formula.substitute({extreme: masks.without(extreme, selections.is_extreme(extreme))})
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     extreme = selections.lone_selection(sampled.formula)
     if extreme is None or not sampled.failing.any():
         return
@@ -34,7 +34,7 @@ def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
     )
     if any(node.rounds for node in sampled.formula.nodes):
         return
-    by_index = sampled.problem.returns_indices
+    by_index = sampled.formula.gives_positions
     is_picked = step("equal", POSITION if by_index else key, observed)
     picked = extreme.but(args=(step("where", is_picked, key, IDENTITY[extreme.step]),))
     beats = step("less", *((picked, key) if extreme.step == "max" else (key, picked)))
@@ -73,7 +73,7 @@ FAULT = Fault(
     "wrong",
     "Check how partial results are combined: a missing barrier or a skipped partial loses the "
     "extreme. Test selections for exact equality.",
-    _propose,
-    _typical,
+    replays=_replays,
+    typical=_typical,
     is_about_places=True,
 )

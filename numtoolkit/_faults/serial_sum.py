@@ -14,7 +14,7 @@ from numtoolkit._results.hypothesis import Hypothesis
 _SHORTEST = 16  # additions in a row below which the budget already covers the worst case
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     totals = sums_of(sampled)
     if not totals or (sampled.failing & sampled.judge("worst").outside).any():
         return
@@ -55,5 +55,5 @@ FAULT = Fault(
     "serial_sum",
     "imprecise",
     "Sum in blocks or a tree, or use a wider or compensated accumulator.",
-    _propose,
+    replays=_replays,
 )

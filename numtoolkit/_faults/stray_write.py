@@ -25,5 +25,4 @@ FAULT = Fault(
     "stray_write",
     "wrong",
     "Mask the stores to the view's shape, and use the destination's own strides and offset.",
-    lambda sampled: (),
 )

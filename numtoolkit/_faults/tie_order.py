@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator
 
+from numtoolkit._engine.problem import Problem
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._ops.selections import accepting
-from numtoolkit._program.nodes import step
-from numtoolkit._program.steps import IDENTITY
+from numtoolkit._program.nodes import POSITION, step
+from numtoolkit._program.steps import IDENTITY, SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+def _picks_a_position(problem: Problem) -> bool:
+    formula = problem.formula
+    return formula.step in SELECTIONS and formula.args[0].args[1:-1] == (POSITION,)
+
+
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     is_extreme, position, _ = sampled.formula.args[0].args
     ends = ("first", "last", "max") if sampled.formula.step == "min" else ("last", "first", "min")
     wanted, other, reduction = ends
@@ -29,6 +35,8 @@ FAULT = Fault(
     "tie_order",
     "convention",
     "Break ties by index when partial results are combined; or, if any will do, pass ties='any'.",
-    _propose,
-    only_in="indices",
+    fix_in_a_function="Break ties by index when partial results are combined; or, if any will do,"
+    " judge only the values.",
+    replays=_replays,
+    applies_to=_picks_a_position,
 )

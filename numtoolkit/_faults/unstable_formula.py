@@ -7,13 +7,20 @@ import numpy as np
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, at, with_operand
+from numtoolkit._hypotheses.programs.paths import operand
+from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._program import rewrites
 from numtoolkit._program.order import SERIAL, TREE
+from numtoolkit._program.stages import Stage
 from numtoolkit._results.hypothesis import Hypothesis
 
+_TWO_PASSES = "Subtract the mean before squaring, or use Welford's method."
+_LEAST_USE = 0.02  # the budget of a sum is a generous one
 
-def _propose(sampled: SampledProblem) -> Iterator[Hypothesis]:
+
+def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     yield from _underflows(sampled)
     for form, formula in sampled.forms.items():
         if form.fix is None:
@@ -52,10 +59,27 @@ def _underflows(sampled: SampledProblem) -> Iterator[Hypothesis]:
                     yield Hypothesis(f"{node} underflows in {sampled.working}", formula, rarity=2)
 
 
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
+    for total in (s for s in sampled.stages if s.kind == "reduce" and s.step == "sum"):
+        squares = operand(total, 0)
+        is_square = squares.is_map("square", "mul") and len(set(squares.args)) == 1
+        centred = operand(squares, 0) if is_square else total
+        if centred.is_map("sub") and centred.args[1].shape == total.shape:
+            detail = "the variance is taken as mean(x*x) - mean(x)**2, which cancels"
+            yield at([total], _in_one_pass, detail, 2, least_use=_LEAST_USE, fix=_TWO_PASSES)
+
+
+def _in_one_pass(total: Stage) -> Stage:
+    x, mean = operand(operand(total, 0), 0).args
+    result: Stage = with_operand(total, 0, x * x) - mean * mean * (x.size // total.size)
+    return result
+
+
 FAULT = Fault(
     "unstable_formula",
     "imprecise",
     "Scale the values by their largest magnitude first, or compute in a type with more range.",
-    _propose,
+    changes=_changes,
+    replays=_replays,
     is_in_the_formula=True,
 )

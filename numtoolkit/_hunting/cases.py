@@ -105,7 +105,7 @@ def _input(
     ends = range(-len(along), 0)
     by_rows = np.moveaxis(like, along, ends).shape
     length = math.prod(like.shape[own] for own in along)
-    output = fmt if plan.problem.returns_indices else plan.problem.store.format
+    output = fmt if formula.gives_positions else plan.problem.store.format
     values = family.fill(
         Draw(rng, (like.size // length, length), name, fmt, output, formula, spread)
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._hypotheses import masks, subsets
@@ -13,6 +14,10 @@ from numtoolkit._hypotheses.subsets import Subset
 from numtoolkit._program.nodes import COUNT, Node, step
 from numtoolkit._program.steps import SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
+
+
+def gives_values(problem: Problem) -> bool:
+    return not problem.formula.gives_positions
 
 
 def lone_selection(formula: Node) -> Node | None:
@@ -37,14 +42,14 @@ def _or_else(index: Node, other: Node | int) -> Node:
 
 def with_initial_indices(sampled: SampledProblem, formula: Node) -> list[Node]:
     """When no element beats a wrong start value, an index keeps its own first value."""
-    if not sampled.problem.returns_indices:
+    if not sampled.formula.gives_positions:
         return [formula]
     return [_or_else(formula, index) for index in (0, -1, sampled.length)]
 
 
 def counting_on(sampled: SampledProblem, formula: Node, extreme: Node, following: Node) -> Node:
     """When the extreme is among the `following` elements, an index points past the row's end."""
-    if not sampled.problem.returns_indices:
+    if not sampled.formula.gives_positions:
         return formula
     beyond = step("add", COUNT, masks.first_position(step("equal", following, extreme)))
     return _or_else(formula, step("where", step("equal", extreme, masks.NAN), masks.NAN, beyond))
@@ -74,7 +79,7 @@ def holding_the_missed_extremes(sampled: SampledProblem) -> Iterator[Subset]:
 def other_origins(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """The right element is found, but its index is counted from elsewhere."""
     problem, index = sampled.problem, sampled.formula
-    if not problem.returns_indices:
+    if not index.gives_positions:
         return
     fix = "Count the index from the start of the row."
     yield Hypothesis("the index counts from 1", step("add", index, 1), 4, fix=fix)

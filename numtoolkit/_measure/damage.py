@@ -16,7 +16,7 @@ def gross_errors(problem: Problem, judged: Judged) -> Array:
     An element near zero, where cancellation may have put it, is measured against its neighbours.
     """
     xp = namespace(judged.outside)
-    if problem.returns_indices or (xp is np and not judged.outside.any()):
+    if problem.formula.gives_positions or (xp is np and not judged.outside.any()):
         return xp.asarray(judged.outside)
     size = xp.nan_to_num(abs(judged.reference), posinf=0)
     limit = math.sqrt(problem.store.format.epsilon) * xp.maximum(size, size.mean())

@@ -15,6 +15,7 @@ _INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "mul": 2, "div": 2, "m
 _INFIX_RANK |= {"floor_div": 2}
 _TEMPLATES = {"dot": "sum({}*{})", "transpose": "{}.T", "cast": "cast({})"}
 _OPERAND_RANK = {"dot": 2, "square": 4, "transpose": 4}
+_KEEP_POSITIONS = ("where", "add", "sub", "mul", "mod", "min", "max")
 _Value = TypeVar("_Value")
 
 
@@ -101,6 +102,20 @@ class Node:
         if self.step in ("add", "sub", "mul", "mod"):
             return all(arg.is_index for arg in self.args)
         return self.step in ("count", "position")
+
+    @_from_operands
+    def _made_of(self) -> frozenset[str]:
+        """What reaches its value otherwise than through a condition."""
+        if self.step in _KEEP_POSITIONS:
+            return frozenset().union(*(arg._made_of for arg in self.args[self.step == "where" :]))
+        # Under a name that no op has, a guess reads the kernel's own output.
+        is_neither = self.step in ("constant", "count") or self.name.startswith("@")
+        return frozenset(() if is_neither else [self.step])
+
+    @property
+    def gives_positions(self) -> bool:
+        """Whether the data only choose among places in the row, as in an argmax."""
+        return self._made_of == {"position"}
 
     @cached_property
     def rounds(self) -> bool:

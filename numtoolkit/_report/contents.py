@@ -19,7 +19,7 @@ from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Audit, Investigation
 from numtoolkit._shrinking.search import shrink
 from numtoolkit._tolerance.audit import Auditor
-from numtoolkit._wording import amount, share
+from numtoolkit._wording import Figure, amount, share
 
 # A report is written in passing, so its search is shorter than that of `nt.bisect`.
 _AGAINST_A_KERNEL = (300, 30.0)  # calls, seconds
@@ -106,16 +106,16 @@ class Contents:
         return shortened(self.finding.case.note or "", _LONGEST_NOTE) if self.finding else ""
 
     @property
-    def figures(self) -> dict[str, str]:
-        facts = self.errors._facts()
+    def figures(self) -> dict[str, Figure]:
+        facts = self.errors._figures()
         if self.finding and facts:
             check = self.finding._check
             faults = {"wrong indices": check.wrong_indices, "stray writes": check.stray_writes}
-            counts = {name: f"{count:,}" for name, count in faults.items() if count}
-            outside = f"{self.errors._summary.outside:,} of {self.errors.size:,}"
+            counts = {name: Figure(f"{count:,}") for name, count in faults.items() if count}
+            outside = Figure(f"{self.errors._summary.outside:,}", f"of {self.errors.size:,}")
             facts = {"outside the budget": outside} | counts | facts
             if self.finding.support in ("replayed", "tied") and self.finding.replay:
-                facts["replayed bit for bit"] = share(self.finding.replay)
+                facts["replayed bit for bit"] = Figure(share(self.finding.replay))
         return {k: text for k, text in facts.items() if self.values or k not in _REVEALING}
 
     @property

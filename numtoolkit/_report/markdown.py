@@ -19,7 +19,8 @@ def markdown(contents: Contents) -> str:
         blocks += [_prose(excerpt.caption), _fenced(as_text(excerpt), "python")]
     blocks += [_fenced(contents.note)] * bool(contents.note)
     blocks += _table(contents.outputs)
-    blocks += _table([("figure", contents.output or "value"), *contents.figures.items()])
+    figures = ((label, str(figure)) for label, figure in contents.figures.items())
+    blocks += _table([("figure", contents.output or "value"), *figures])
     blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
     if levels := contents.levels:
         blocks += _folded("Levels of rounding", [*_table(levels[0]), _prose(levels[1])])

@@ -21,13 +21,7 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def _headline(fact: str) -> tuple[str, str]:
-    """A figure, and what is said after it."""
-    figure, *rest = re.split(r", | (?=at |of )", fact, maxsplit=1)
-    return figure, "".join(rest)
-
-
-_TEMPLATES.filters |= {"prose": _prose, "headline": _headline, "literal": repr}
+_TEMPLATES.filters |= {"prose": _prose, "literal": repr}
 
 
 def render(template: str, **values: Any) -> Markup:

@@ -12,7 +12,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Element, Summary
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import hex_bits
-from numtoolkit._wording import amount, counted, json_ready, share
+from numtoolkit._wording import Figure, amount, counted, json_ready, share
 
 if TYPE_CHECKING:
     from ipywidgets import Widget
@@ -100,16 +100,19 @@ class Comparison:
         return comparison_card(self)
 
     def _facts(self) -> dict[str, str]:
-        """The figures worth a line, by label."""
+        return {label: str(figure) for label, figure in self._figures().items()}
+
+    def _figures(self) -> dict[str, Figure]:
+        """Those worth a line, by label."""
         if not self.size:
             return {}
-        where = f" at {self.worst_index}" if self.worst and self.shape else ""
+        where = f"at {self.worst_index}" if self.worst and self.shape else ""
         facts = {
-            "max error": f"{amount(self.max_ulp)} ULP{where}",
-            "mean error": f"{amount(self.mean_ulp)} ULP, bias {self.bias:+.3g}",
-            "correctly rounded": share(self.correctly_rounded),
-            "max absolute error": f"{self.max_absolute_error:.3g}",
-            "max relative error": f"{self.max_relative_error:.3g}",
+            "max error": Figure(f"{amount(self.max_ulp)} ULP", where),
+            "mean error": Figure(f"{amount(self.mean_ulp)} ULP", f"bias {self.bias:+.3g}", ", "),
+            "correctly rounded": Figure(share(self.correctly_rounded)),
+            "max absolute error": Figure(f"{self.max_absolute_error:.3g}"),
+            "max relative error": Figure(f"{self.max_relative_error:.3g}"),
         }
         counts = {
             "NaN mismatches": self.nan_mismatches,
@@ -118,7 +121,7 @@ class Comparison:
             "flushed to zero": self.flushed,
             "not judged": self.unjudged,
         }
-        return facts | {label: f"{count:,}" for label, count in counts.items() if count}
+        return facts | {label: Figure(f"{count:,}") for label, count in counts.items() if count}
 
     def __repr__(self) -> str:
         lines = [f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"]

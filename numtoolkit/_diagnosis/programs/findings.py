@@ -16,8 +16,8 @@ from numtoolkit._diagnosis.programs.search import Search
 from numtoolkit._diagnosis.programs.weighing import Candidate
 from numtoolkit._diagnosis.search import REPLAYED
 from numtoolkit._engine.programs.choices import following_orders
-from numtoolkit._faults.programs import PROGRAM_FAULTS
-from numtoolkit._hypotheses.programs.change import ProgramFault
+from numtoolkit._faults import FAULTS
+from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, SampledOutput
 from numtoolkit._program.program import SINGLE
 from numtoolkit._results.check import Check
@@ -31,7 +31,7 @@ def find(
     case: FunctionCase,
     check: Check,
     seconds: float,
-    causes: Collection[str] = PROGRAM_FAULTS,
+    causes: Collection[str] = FAULTS,
     explains: bool = False,
 ) -> Iterator[Investigation]:
     """The output that the check is about comes first. Each is searched unless a cause covers it."""
@@ -51,7 +51,7 @@ def find(
         problem = following_orders(problem)
     notes = [*_about_outputs(case, check), *_about_opaque_steps(case)]
     favoured = (*case.allow, *filter(None, [case._bisected_for]))
-    faults = [PROGRAM_FAULTS[cause] for cause in causes]
+    faults = [FAULTS[cause] for cause in causes]
     while failing:
         name, own = failing[0], outputs[failing[0]]
         about = replace(check, comparison=own.comparison, _output=name)
@@ -76,7 +76,7 @@ def find(
 
 
 def _in_two(
-    case: FunctionCase, check: Check, search: Search, faults: list[ProgramFault]
+    case: FunctionCase, check: Check, search: Search, faults: list[Fault]
 ) -> list[Investigation]:
     """Take the change that comes nearest as given, and search again in what it leaves."""
     sampled, first = search.sampled, search.leading
@@ -183,7 +183,7 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
         replay=errors.correctly_rounded if is_model else before.correctly_rounded,
         healthy_replay=before.correctly_rounded,
         evidence=evidence,
-        fix=change.fix or best.fault.fix,
+        fix=change.fix or best.fault.advice(case._problem.working, is_function=True),
         alternatives=tuple(Alternative(t.fault.cause, _detail(case, check, t)) for t in ties),
         step=change.origin,
         _is_fingerprint=not is_model,

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from numtoolkit._diagnosis.programs.confirming import holds_elsewhere, holds_on_sample, on_the_whole
 from numtoolkit._diagnosis.programs.fitting import fitted
 from numtoolkit._diagnosis.programs.weighing import MENDED, Candidate, weigh, weigh_widened
-from numtoolkit._hypotheses.programs.change import Change, Fit, ProgramFault, in_every_turn
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Fit, in_every_turn
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 
 # In nats.
@@ -24,7 +25,7 @@ _MOST_PASSES = 8  # over the whole output
 # A proposal may not suit every stage, as when an index leaves its tensor.
 _UNSUITED = (ValueError, IndexError, StopIteration)
 
-Proposal = tuple[ProgramFault, Change | Fit]
+Proposal = tuple[Fault, Change | Fit]
 
 
 @dataclass
@@ -37,13 +38,13 @@ class Search:
     leading: Candidate | None = None  # the one that shrinks the errors most, for its rarity
     timed_out: bool = False
 
-    def run(self, faults: Iterable[ProgramFault]) -> list[Candidate]:
+    def run(self, faults: Iterable[Fault]) -> list[Candidate]:
         """The best explanation, and then one for each other cause that does as well."""
         exact: list[Proposal] = []
-        loose: list[tuple[ProgramFault, Change]] = []
+        loose: list[tuple[Fault, Change]] = []
         for fault in faults:
             with suppress(*_UNSUITED):
-                proposals = () if self._is_late() else in_every_turn(fault.propose(self.sampled))
+                proposals = () if self._is_late() else in_every_turn(fault.changes(self.sampled))
                 for one in itertools.takewhile(lambda _: not self._is_late(), proposals):
                     if isinstance(one, Change) and one.least_use is not None:
                         loose.append((fault, one))
@@ -90,7 +91,7 @@ class Search:
                     is_nearer = one.left < (self.nearest.left if self.nearest else 0.5)
                     self.nearest = one if is_nearer and not one.change.fingerprint else self.nearest
 
-    def _widened(self, proposals: list[tuple[ProgramFault, Change]]) -> Iterator[Candidate]:
+    def _widened(self, proposals: list[tuple[Fault, Change]]) -> Iterator[Candidate]:
         for fault, change in proposals:
             with suppress(*_UNSUITED):
                 if not self._is_late():

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._arithmetic.variance import DEVIATIONS
-from numtoolkit._hypotheses.programs.change import Change, ProgramFault
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change
 from numtoolkit._hypotheses.programs.sampled_output import (
     FEWEST_TELLING,
     SampledOutput,
@@ -27,7 +28,7 @@ _LEAST_JUDGED = 0.5  # the share of the failures that a model must give values f
 
 @dataclass(frozen=True)
 class Candidate:
-    fault: ProgramFault
+    fault: Fault
     change: Change
     root: Stage
     cost: float  # in nats: its rarity, less what it gains over the unchanged program
@@ -37,7 +38,7 @@ class Candidate:
     errors: Comparison | None = None  # from the changed program, once it is confirmed
 
 
-def weigh(sampled: SampledOutput, fault: ProgramFault, change: Change) -> Candidate:
+def weigh(sampled: SampledOutput, fault: Fault, change: Change) -> Candidate:
     """By value alone, against the unchanged function's budget."""
     part, root = sampled.part, change.applied_to(sampled.root)
     value = sampled.predict(root)
@@ -72,7 +73,7 @@ def _shrinking(before: np.ndarray, after: np.ndarray) -> float:
     return float(np.exp(logarithms.mean())) if len(before) > _WORTH / 4 else 0.0
 
 
-def weigh_widened(sampled: SampledOutput, fault: ProgramFault, change: Change) -> Candidate | None:
+def weigh_widened(sampled: SampledOutput, fault: Fault, change: Change) -> Candidate | None:
     """For a rounding that cannot be replayed: None unless the errors look like its own."""
     part, root = sampled.part, change.applied_to(sampled.root)
     spread = sampled.problem.spread(root, sampled.level, part.box)

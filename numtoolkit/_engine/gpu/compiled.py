@@ -42,7 +42,6 @@ class TileSpec:
     store: Store
     uncertainty: tuple[tuple[str, Uncertainty], ...]
     is_comparison: bool
-    returns_indices: bool
     outlook: Outlook
     shape: Shape
     axes: Shape
@@ -62,7 +61,6 @@ class TileSpec:
             problem.store,
             tuple(problem.uncertainty.items()),
             problem.is_comparison,
-            problem.returns_indices,
             problem.outlook,
             tiling.tile,
             problem.axes,
@@ -86,7 +84,6 @@ class TileSpec:
             self.working,
             self.store,
             uncertainty=dict(self.uncertainty),
-            returns_indices=self.returns_indices,
             is_comparison=self.is_comparison,
         )
 

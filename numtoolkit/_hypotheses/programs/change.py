@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TypeAlias
 
 from numtoolkit._program.stages import Origin, Stage, broadcast, rewrite, written_at
-
-if TYPE_CHECKING:
-    from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 
 # Gets the stage, with its operands already changed. Further arguments have defaults.
 Edit: TypeAlias = Callable[..., Stage]
@@ -71,14 +68,3 @@ def in_every_turn(changes: Iterable[Change | Fit]) -> Iterator[Change | Fit]:
 def with_operand(stage: Stage, place: int, operand: Stage) -> Stage:
     given = broadcast(operand, stage.args[place].shape)
     return stage.but(args=(*stage.args[:place], given, *stage.args[place + 1 :]))
-
-
-@dataclass(frozen=True)
-class ProgramFault:
-    cause: str
-    verdict: Literal["imprecise", "convention", "wrong"]
-    fix: str
-    # The ways in which this fault could have made the output. They are only suggestions:
-    # the search tests each, so a bad one cannot become a finding.
-    propose: Callable[["SampledOutput"], Iterable[Change | Fit]]
-    leaves_blanks: bool = False  # whether zeros or NaN are its usual symptom

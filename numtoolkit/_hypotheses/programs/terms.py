@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numtoolkit._hypotheses.programs.change import Edit, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import formula
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._program import build
 from numtoolkit._program.stages import Origin, Stage, apply, broadcast
 from numtoolkit._program.steps import IDENTITY
@@ -42,7 +42,7 @@ def _counted(axis: int, count: Count) -> Edit:
     return edit
 
 
-def sums_of(sampled: SampledOutput) -> Iterator[Terms]:
+def terms_of_sums(sampled: SampledOutput) -> Iterator[Terms]:
     singles = []
     kinds = ("reduce", "contract", "scatter")
     for group in sampled.sites(lambda s: s.kind in kinds and s in sampled.carries_data):
@@ -56,7 +56,9 @@ def sums_of(sampled: SampledOutput) -> Iterator[Terms]:
             if length == 1 or len(axes) == 1 < len(group):
                 continue
             which = f", along its axis of {length:,}," * (len(first.axes) > 1)
-            words = f"{formula(first)}{', like the others of its line,' * (len(axes) > 1)}{which}"
+            words = (
+                f"{as_written(first)}{', like the others of its line,' * (len(axes) > 1)}{which}"
+            )
             terms = Terms(axes, length, words, first.origin)
             singles += [terms] * (len(group) == 1 and first.kind == "reduce")
             yield terms

@@ -12,7 +12,7 @@ _LONGEST = 56  # characters
 _BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square": 4}
 
 
-def formula(stage: Stage) -> str:
+def as_written(stage: Stage) -> str:
     """In backticks: down to the inputs if that is short, or else in the function's own words."""
     own = unviewed(stage).origin
     ways = ((6, None), *((depth, own) for depth in (6, 5, 4, 3, 2)))
@@ -24,7 +24,7 @@ def _formula(stage: Stage, depth: int, line: Origin | None) -> tuple[str, int]:
     """The text, and how tightly it binds. Given a `line`, what others made is quoted from them."""
     stage = unviewed(stage)
     if stage.kind == "number":
-        return constant(stage.value), 5
+        return number_words(stage.value), 5
     if stage.kind in ("input", "table", "opaque", "positions"):
         return stage.name or ("position" if stage.kind == "positions" else "table"), 5
     origin = stage.origin
@@ -56,10 +56,10 @@ def _formula(stage: Stage, depth: int, line: Origin | None) -> tuple[str, int]:
 
 def names_of(tensors: Sequence[Stage]) -> str:
     """With the verb that follows."""
-    return f"{listing([formula(one) for one in tensors])} {'are' if tensors[1:] else 'is'}"
+    return f"{listing([as_written(one) for one in tensors])} {'are' if tensors[1:] else 'is'}"
 
 
-def constant(value: float, usual: str = "") -> str:
+def number_words(value: float, usual: str = "") -> str:
     """Quoted, since a program's number may have been read from a tensor, as by `.item()`."""
     text = f"{value:.6g}"
     return usual or (text if abs(value) in (0, 1, math.inf) else quoted(text))

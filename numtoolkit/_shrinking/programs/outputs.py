@@ -11,7 +11,7 @@ from numtoolkit._case.live import Kernel, with_output_of
 from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
 from numtoolkit._diagnosis.programs.findings import find
 from numtoolkit._errors import InputError
-from numtoolkit._faults.programs import PROGRAM_FAULTS
+from numtoolkit._faults import FAULTS
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._program.program import Program
 from numtoolkit._program.stages import Stage, broadcast, compact
@@ -90,7 +90,7 @@ def explained(check: Check, output: str, causes: Collection[str]) -> Investigati
     """The finding for one output, if one of these causes explains it. The rest are not tried."""
     assert isinstance(check.case, FunctionCase)
     alone = replace(check, _outputs={output: check._outputs[output]}, _output=output)
-    findings = find(check.case, alone, DEFAULT_SECONDS, [c for c in causes if c in PROGRAM_FAULTS])
+    findings = find(check.case, alone, DEFAULT_SECONDS, [c for c in causes if c in FAULTS])
     return next((finding for finding in findings if finding.cause in causes), None)
 
 

@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._hypotheses.programs.change import Change, ProgramFault, at, with_operand
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, at, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import tiles_within
-from numtoolkit._hypotheses.programs.words import constant, formula
+from numtoolkit._hypotheses.programs.words import as_written, number_words
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, number
 from numtoolkit._program.steps import COMPARISONS
@@ -20,7 +21,7 @@ from numtoolkit._wording import counted
 _HIDDEN = -1e3  # a score this low has no weight in a softmax
 
 
-def _propose(sampled: SampledOutput) -> Iterator[Change]:
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(lambda s: s.is_map(*COMPARISONS)):
         yield from _comparisons(sampled, group)
     for mask in (s for s in sampled.stages if _is_stored_mask(sampled, s)):
@@ -106,7 +107,9 @@ def _sources(sampled: SampledOutput, source: Stage) -> Iterator[Change]:
             yield at([source], build.transpose, f"`{source.name}` is transposed", 3)
     elif source in sampled.whole:
         for shift in (1, -1):
-            detail = f"the mask takes {formula(source)} as one too {'high' if shift > 0 else 'low'}"
+            detail = (
+                f"the mask takes {as_written(source)} as one too {'high' if shift > 0 else 'low'}"
+            )
             yield at([source], lambda s, n=shift: s + n, detail, 2.5)
 
 
@@ -142,7 +145,7 @@ def _choices(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
         unmasked = at(group, lambda s, kept=kept: s.args[kept], "the mask is not applied", 1)
         yield unmasked
         if fill is not None and abs(fill) > -_HIDDEN:
-            detail = f"masked elements are set to 0, not to {constant(fill)}"
+            detail = f"masked elements are set to 0, not to {number_words(fill)}"
             yield at(group, lambda s, p=filled: with_operand(s, p, number(0)), detail, 3)
         if fill == 0:
             yield from _leaks(sampled, unmasked)
@@ -170,10 +173,10 @@ def _leaks(sampled: SampledOutput, unmasked: Change) -> Iterator[Change]:
         )
 
 
-FAULT = ProgramFault(
+FAULT = Fault(
     "wrong_mask",
     "wrong",
     "Compare the kernel's mask with that step: < against <=, the offset between queries and keys, "
     "and the tiles that are taken as unmasked.",
-    _propose,
+    changes=_changes,
 )

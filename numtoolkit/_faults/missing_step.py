@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Edit, at
 from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from, side_operands
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import formula
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._program.stages import (
     Stage,
     number,
@@ -21,11 +22,11 @@ from numtoolkit._program.structure import (
 _LONGEST = 4  # steps in a row; a soft cap has three
 
 
-def _propose(sampled: SampledOutput) -> Iterator[Change]:
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(lambda s: sampled.computes(s) or s.kind == "convert"):
         last = group[-1]
         if last.kind == "scan":
-            yield at(group, lambda s: s.args[0], f"{formula(last)} is left out", 5)
+            yield at(group, lambda s: s.args[0], f"{as_written(last)} is left out", 5)
         if last.is_map("where", "copy") or steadied(last):  # `where` is a mask
             continue
         for path in paths_from(last, _LONGEST):
@@ -40,7 +41,7 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
             detail = _words(chain, sides)
             yield at(group, partial(_shortened, path), detail, rarity)
         if last.is_map("sub") and number_in(last.args[0]) is None:
-            detail = f"{formula(last.args[0])} is left out of {formula(last)}"
+            detail = f"{as_written(last.args[0])} is left out of {as_written(last)}"
             yield at(group, lambda s: -s.args[1], detail, 3)
     for found in softmaxes(sampled.stages):
         yield at([found.result], lambda _, s=found: s.scores, "the softmax is left out", 5)
@@ -52,20 +53,22 @@ def _propose(sampled: SampledOutput) -> Iterator[Change]:
 
 def _words(chain: list[Stage], sides: list[Stage]) -> str:
     if len(chain) > 2:
-        return f"the kernel has {formula(chain[-1])} where the function has {formula(chain[0])}"
+        return (
+            f"the kernel has {as_written(chain[-1])} where the function has {as_written(chain[0])}"
+        )
     if chain[0].is_map("add", "sub", "mul", "div"):
         role = {"mul": "factor", "div": "divisor"}.get(chain[0].step, "term")
-        return f"the {role} {formula(sides[0])} is left out"
-    return f"the {chain[0].step or 'cast'} in {formula(chain[0])} is left out"
+        return f"the {role} {as_written(sides[0])} is left out"
+    return f"the {chain[0].step or 'cast'} in {as_written(chain[0])} is left out"
 
 
 def _shortened(path: Path, stage: Stage) -> Stage:
     return followed(stage, path)[-1]
 
 
-FAULT = ProgramFault(
+FAULT = Fault(
     "missing_step",
     "wrong",
     "Add that step to the kernel, or check that its flag or tensor reaches the kernel.",
-    _propose,
+    changes=_changes,
 )

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
-from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, with_operand
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Edit, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums, tile_maxima, tiles_within
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply
 
 
-def _propose(sampled: SampledOutput) -> Iterator[Change]:
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for total, weights, shifted in exponential_sums(sampled):
         axis = total.axis
         maxima: dict[str, tuple[Edit, float]] = {
@@ -47,10 +48,10 @@ def _beside_first(axis: int, maxima: Stage) -> Stage:
     return apply("maximum", maxima, build.sliced(maxima, axis, slice(1)))
 
 
-FAULT = ProgramFault(
+FAULT = Fault(
     "missing_rescale",
     "wrong",
     "Whenever the maximum changes, multiply both the total and the output by exp(old - new), and "
     "take each tile's weights against the maximum that is kept.",
-    _propose,
+    changes=_changes,
 )

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from numtoolkit._hypotheses.programs.change import Change, Edit, ProgramFault, at
+from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.programs.change import Change, Edit, at
 from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import formula
+from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, broadcast
 from numtoolkit._program.steps import ACTIVATIONS
@@ -26,7 +27,7 @@ _QUICK_GELU = 1.702
 _LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
 
 
-def _propose(sampled: SampledOutput) -> Iterator[Change]:
+def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(sampled.computes):
         if steadied(group[0]) is None:
             yield from _other_steps(group)
@@ -43,19 +44,19 @@ def _other_steps(group: list[Stage]) -> Iterator[Change]:
     last = group[-1]
     if last.kind == "reduce":
         for other in {"sum", "max", "min"} - {last.step}:
-            detail = f"{formula(last)} is a {other} in the kernel"
+            detail = f"{as_written(last)} is a {other} in the kernel"
             yield at(group, lambda s, other=other: s.but(step=other), detail, 5)
     for other in _OTHERS.get(last.step, ()) if last.kind == "map" else ():
         is_inverted = other in ("mul", "div") and _is_scale(last)  # a wrong scale
         if other != last.step and not is_inverted:
-            detail = f"the kernel has {formula(last.but(step=other))} for {formula(last)}"
+            detail = f"the kernel has {as_written(last.but(step=other))} for {as_written(last)}"
             rarity = 1.5 if other in ACTIVATIONS else 3
             yield at(group, lambda s, other=other: s.but(step=other), detail, rarity)
     if last.is_map("sub", "div", "pow"):
-        detail = f"the operands of {formula(last)} are swapped"
+        detail = f"the operands of {as_written(last)} are swapped"
         yield at(group, lambda s: s.but(args=s.args[::-1]), detail, 3)
     if last.is_map("gelu", "gelu_tanh"):
-        detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {formula(last)}"
+        detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {as_written(last)}"
         yield at(group, lambda s: s.args[0] * apply("sigmoid", s.args[0] * _QUICK_GELU), detail, 2)
 
 
@@ -89,7 +90,7 @@ def _other_orders(group: list[Stage]) -> Iterator[Change]:
         orders = {(*range(1, count), 0), (count - 1, *range(count - 1))}
         for order in orders if len({_family(stage) for stage in steps}) > 1 else ():
             edit = partial(_reordered, path, order)
-            detail = f"the kernel has {formula(edit(last))} for {formula(last)}"
+            detail = f"the kernel has {as_written(edit(last))} for {as_written(last)}"
             yield at(group, edit, f"{detail}, with the steps in another order", 1.5 + 0.5 * count)
 
 
@@ -133,10 +134,10 @@ def _read_as(other: Stage, tensor: Stage) -> Stage:
     return build.reshape(other, tensor.shape)
 
 
-FAULT = ProgramFault(
+FAULT = Fault(
     "wrong_step",
     "wrong",
-    "Make the kernel do that step as the function does; or, if its way is meant, change the "
-    "function.",
-    _propose,
+    "Make the kernel do that step as the reference does; or, if its way is meant, change the "
+    "reference.",
+    changes=_changes,
 )
