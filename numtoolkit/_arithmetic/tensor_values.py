@@ -1,6 +1,8 @@
 """The float64 value of each kind of stage that computes, in NumPy or JAX."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,7 +53,9 @@ def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
     return namespace(x).trunc(x) if fmt.precision > 53 else wrap.round(x)
 
 
-def contracted(a: Array, b: Array, axes: Shape) -> Array:
+def contracted(
+    a: Array, b: Array, axes: Shape, matmul: Callable[[Array, Array], Array] = operator.matmul
+) -> Array:
     """The sum of `a * b` over `axes`, as one batched matrix product."""
     kept = [axis for axis in range(a.ndim) if axis not in axes]
     rows = [axis for axis in kept if b.shape[axis] == 1 != a.shape[axis]]
@@ -63,7 +67,7 @@ def contracted(a: Array, b: Array, axes: Shape) -> Array:
         lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose(order + [a for a in range(x.ndim) if a not in order]).reshape(lengths)
 
-    product = matrices(a, batch, rows, list(axes)) @ matrices(b, batch, list(axes), columns)
+    product = matmul(matrices(a, batch, rows, list(axes)), matrices(b, batch, list(axes), columns))
     lengths = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns)]
     order = np.argsort([*batch, *rows, *columns, *axes]).tolist()
     return product.reshape(lengths + [1] * len(axes)).transpose(order)

@@ -5,7 +5,7 @@ docs/budget.md derives every constant here.
 
 import enum
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from numtoolkit._arithmetic.tensor_values import (
     scattered,
     value_of,
 )
-from numtoolkit._floats.arrays import Array, total
+from numtoolkit._floats.arrays import Array, Shape, total
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import spacing
@@ -87,6 +87,10 @@ class Variances:
     scaled: Collection[Stage]  # the products whose result is then scaled
     xp: Any = np
     printed: Mapping[str, Uncertainty] = field(default_factory=dict)  # inputs that lost digits
+
+    def key(self, stages: Iterable[Stage]) -> tuple[Any, ...]:
+        """All that the steps of these stages depend on, beside the stages themselves."""
+        return type(self), self.precision, tuple(stage in self.scaled for stage in stages)
 
     @cached_property
     def _unit(self) -> float:
@@ -171,10 +175,13 @@ class Variances:
                 variance = (self._jump(stage, value, args) / _JUMP) ** 2
             else:
                 variance, shared = self._inherited(stage, value, args)
-        if step.allowance is not None and stage not in self.whole:
+        if self._rounds(stage):
             variance = total(variance, self._own_deviation(stage, value, args) ** 2)
         parts = (None if p is None else xp.broadcast_to(p, value.shape) for p in (variance, shared))
         return Spread(value, *parts)
+
+    def _rounds(self, stage: Stage) -> bool:
+        return ELEMENTWISE[stage.step].rounds and stage not in self.whole
 
     def _jump(self, stage: Stage, value: Array, args: Sequence[Spread]) -> Array:
         """How far the result may be from `value`, where an operand is within reach of a jump."""
@@ -324,12 +331,9 @@ class Variances:
         doubt = xp.moveaxis(doubt[..., : value.shape[axis]], -1, axis)
         return Spread(value, UNKNOWN * doubt if doubt.any() else None)
 
-    def _contract(self, stage: Stage, value: Array, a: Spread, b: Spread) -> Spread:
-        def over(left: Array, right: Array) -> Array:
-            return contracted(left, right, stage.axes)
-
+    def _from_operands(self, stage: Stage, value: Array, a: Spread, b: Spread) -> list[Array]:
+        """The variances that a product gets from its operands, and from rounding them."""
         storage, level = self.precision.storage, self.precision.level
-        count = math.prod(a.value.shape[axis] for axis in stage.axes)
         operands, parts, roundings = [a, b], [], 0
         if storage is not None and level >= Level.OPERANDS and stage not in self.whole:
             for side, source in enumerate(stage.args):
@@ -337,12 +341,24 @@ class Variances:
                     level >= Level.SCALED_OPERANDS and stage in self.scaled and not roundings
                 ):
                     operands[side], roundings = self._held(operands[side], storage), roundings + 1
-            parts.append((value * (roundings * storage.unit_roundoff / 5)) ** 2)
+            if roundings:
+                parts.append((value * (roundings * storage.unit_roundoff / 5)) ** 2)
         a, b = operands
         if a.variance is not None:
-            parts.append(over(a.variance, b.value**2))
+            parts.append(self._summed_squares(a.variance, b.value**2, stage.axes))
         if b.variance is not None:
-            parts.append(over(a.value**2, b.variance))
+            parts.append(self._summed_squares(a.value**2, b.variance, stage.axes))
+        return parts
+
+    def _summed_squares(self, a: Array, b: Array, axes: Shape) -> Array:
+        return contracted(a, b, axes)
+
+    def _contract(self, stage: Stage, value: Array, a: Spread, b: Spread) -> Spread:
+        def over(left: Array, right: Array) -> Array:
+            return contracted(left, right, stage.axes)
+
+        storage, parts = self.precision.storage, self._from_operands(stage, value, a, b)
+        count = math.prod(a.value.shape[axis] for axis in stage.axes)
         if a.shared is not None:
             parts.append(over(a.shared, b.value) ** 2)
         if b.shared is not None:

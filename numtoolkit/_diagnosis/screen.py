@@ -10,6 +10,7 @@ from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._hypotheses.sampled_rows import rows_wanted
 from numtoolkit._measure.check import stray_addresses
 from numtoolkit._measure.products import Products
+from numtoolkit._measure.program_screen import surely_passes
 
 _FEWEST_ROWS = 16  # that can show a bias
 _WORST_ROWS = 10  # which a sample adds to those that it draws, and which are likely to lean
@@ -20,10 +21,10 @@ _ONE_SIDED = 0.85
 
 def is_plainly_accurate(case: Case) -> bool:
     """If so, an investigation would say `rounding`. If not, it still may."""
-    if isinstance(case, FunctionCase):  # whose check is all that a healthy output needs
-        return False
     if case.destination is not None and len(stray_addresses(case.destination)):
         return False
+    if isinstance(case, FunctionCase):
+        return surely_passes(case._problem)
     return all(looks_healthy(plan.problem) for plan in (case._plan, case._index_plan) if plan)
 
 

@@ -12,7 +12,7 @@ from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._results.comparison import Comparison
 
 FEW_TELLING = 0.1  # the share of non-zero elements at which a useless budget still rejects zero
-_RUINED = 0.25  # a row's error, relative to its size
+RUINED = 0.25  # a row's error, relative to its size
 _MANY_ROWS = 0.25  # the share of rows that shows at which level a kernel works
 
 
@@ -36,11 +36,11 @@ def admits_zeros(errors: Comparison) -> bool:
 def ruined_rows(errors: Comparison) -> np.ndarray:
     """Those whose error is a good part of their size, or of the typical row's."""
     typical = errors._summary.reference_norm / max(errors.size, 1) ** 0.5
-    if errors.max_absolute_error <= _RUINED * typical:
+    if errors.max_absolute_error <= RUINED * typical:
         return np.zeros(1, bool)
     with _rows(errors) as (value, _, actual):
         size = namespace(value).maximum((value * value).mean(1), typical**2)
-        return np.asarray(((actual.astype(float) - value) ** 2).mean(1) > _RUINED**2 * size)
+        return np.asarray(((actual.astype(float) - value) ** 2).mean(1) > RUINED**2 * size)
 
 
 def shows_the_level(tighter: Comparison, ruined: np.ndarray) -> bool:

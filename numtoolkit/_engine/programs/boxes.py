@@ -10,6 +10,7 @@ from numtoolkit._floats.arrays import Shape
 from numtoolkit._program.stages import NEW, Stage, walk
 
 Box: TypeAlias = tuple[range, ...]
+_PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise step
 
 
 def whole(shape: Shape) -> Box:
@@ -39,14 +40,35 @@ def slices(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
 
 
 def demands(root: Stage, box: Box, is_known: Callable[[Stage, Box], bool]) -> dict[Stage, Box]:
+    return joint_demands({root: box}, is_known)
+
+
+def joint_demands(
+    wanted: Mapping[Stage, Box], is_known: Callable[[Stage, Box], bool] = lambda *_: False
+) -> dict[Stage, Box]:
     """The box that each stage must give, operands first. Nothing is asked of what is known."""
-    asked, order = {root: box}, walk([root])
+    asked, order = dict(wanted), walk(wanted)
     for stage in reversed(order):
         if stage not in asked or not stage.args or is_known(stage, asked[stage]):
             continue
         for arg, part in operand_boxes(stage, asked[stage]):
             asked[arg] = _around(asked[arg], part) if arg in asked else part
     return {stage: asked[stage] for stage in order if stage in asked}
+
+
+def work(asked: Mapping[Stage, Box]) -> int:
+    """The elements that must be made, with products counted as some too."""
+    products = (
+        volume(part) * math.prod(one.args[0].shape[axis] for axis in one.axes)
+        for one, part in asked.items()
+        if one.kind == "contract"
+    )
+    return sum(sizes(asked)) + sum(products) // _PRODUCTS_AN_ELEMENT
+
+
+def sizes(asked: Mapping[Stage, Box]) -> Iterator[int]:
+    """Of the stages that take memory."""
+    return (volume(part) for one, part in asked.items() if one.kind != "arrange")
 
 
 def _around(a: Box, b: Box) -> Box:

@@ -1,12 +1,12 @@
 """Run the steps of a tile as one XLA program, which other tiles and later cases share."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Spread
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._program.stages import Stage, walk
@@ -14,9 +14,18 @@ from numtoolkit._program.structure import unviewed
 
 
 @dataclass(unsafe_hash=True)
-class _Steps:
-    key: Hashable  # all that the steps depend on, but for the tensors
-    run: Callable[[list[Spread]], Spread] | None = field(compare=False)
+class Keyed:
+    """A function that a cache knows by `key`. Once closed, it keeps none of the user's tensors."""
+
+    key: Hashable
+    function: Callable[..., Any] | None = field(compare=False)
+
+    def __call__(self, *args: Any) -> Any:
+        assert self.function is not None
+        return self.function(*args)
+
+    def close(self) -> None:
+        self.function = None
 
 
 def can_compile(todo: Collection[Stage], whole: Collection[Stage]) -> bool:
@@ -34,38 +43,33 @@ def can_compile(todo: Collection[Stage], whole: Collection[Stage]) -> bool:
     return all(map(is_fixed, todo))
 
 
-def run_compiled(
-    run: Callable[[list[Spread]], Spread],
-    asked: Mapping[Stage, Box],
-    given: Mapping[Stage, Spread],
-    settings: Hashable,
-) -> Spread:
-    """`run` takes the values of `given`, and makes the last stage of `asked` from them."""
+def run_compiled(run: Callable[..., Any], key: Hashable, *args: Any) -> Any:
+    """`run(*args)`. `key` must cover all that it does, but for what it reads from `args`."""
     from numtoolkit._engine.gpu import executables
 
-    steps = _Steps((settings, *_description(asked, given)), run)
-    try:
-        return executables.run(_apply, steps, list(given.values()))  # type: ignore[no-any-return]
-    finally:
-        steps.run = None  # the cache must not keep the user's tensors
+    with closing(Keyed(key, run)) as steps:
+        return executables.run(Keyed.__call__, steps, *args)
 
 
-def _apply(steps: _Steps, given: list[Spread]) -> Spread:
-    assert steps.run is not None
-    return steps.run(given)
-
-
-def _description(asked: Mapping[Stage, Box], given: Collection[Stage]) -> tuple[Hashable, ...]:
-    order = {stage: place for place, stage in enumerate(walk([list(asked)[-1]]))}
+def structure(order: Mapping[Stage, int]) -> Hashable:
+    """Of numbered stages. It leaves out their tensors, and where their positions start."""
     numbers = tuple(repr(stage.value) for stage in order if stage.kind == "number")
-    program = tuple(
+    return numbers, tuple(
         (s.kind, s.step, s.axes, s.shape, s.format, *(order[arg] for arg in s.args)) for s in order
     )
-    tile = tuple(
+
+
+def numbered(roots: Iterable[Stage]) -> dict[Stage, int]:
+    return {stage: place for place, stage in enumerate(walk(roots))}
+
+
+def described(asked: Mapping[Stage, Box], given: Collection[Stage]) -> Hashable:
+    """The same for any tile that is made by the same steps from the values of `given`."""
+    order = numbered(asked)
+    return structure(order), tuple(
         (order[stage], boxes.lengths(box), stage in given or _reads(stage, box, asked, order))
         for stage, box in asked.items()
     )
-    return program, numbers, tile
 
 
 def _reads(
@@ -80,6 +84,6 @@ def _reads(
     if parts and stage.kind == "reshape":
         picks = boxes.reshape_picks(stage, box, parts[0][1]).values()
         found += [wanted is not None and wanted.tobytes() for _, wanted in picks]
-    if parts and stage.kind in ("gather", "scan"):
-        found += [box[stage.axis], parts[0][1][stage.axis]]
+    if parts and stage.kind == "scan":
+        found += [box[stage.axis]]
     return tuple(found)

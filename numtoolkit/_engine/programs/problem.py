@@ -1,7 +1,6 @@
 """A program bound to tensors: all that the engine needs to judge a function's outputs."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Precisio
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.main_pass import forced_device
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.programs.boxes import Box, demands, slices, volume, whole
+from numtoolkit._engine.programs.boxes import Box, joint_demands, slices, whole, work
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
@@ -29,7 +28,6 @@ from numtoolkit._program.structure import is_held_by, whole_numbers
 
 VALUE, BOUND = "@value", "@bound"  # the inputs of the formula by which an output is judged
 _WITHIN = Node("within", (Node("input", name=VALUE), Node("input", name=BOUND)))
-_PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise step
 _WORTH_A_GPU = 1 << 25  # elements over all stages; below it, compiling takes longer than the CPU
 
 
@@ -129,15 +127,19 @@ class ProgramProblem:
 
     def spread(self, stage: Stage, level: Level, box: Box | None = None) -> Spread:
         """The value and variance of a stage, or of a box of it."""
-        stages = walk([stage])
         on_gpu = self.is_on_gpu and (box is None or work_of(stage, box) >= _WORTH_A_GPU)
+        with own_jax_settings() if on_gpu else nullcontext():
+            return Evaluator(self.inputs, self.arithmetic([stage], level, on_gpu))(stage, box)
+
+    def arithmetic(
+        self, roots: Iterable[Stage], level: Level, on_gpu: bool, kind: type[Variances] = Variances
+    ) -> Variances:
+        stages = walk(roots)
         precision = Precision(self.working, self.storage, level, self.float8_loss)
         xp = load_jax().numpy if on_gpu else np
-        arithmetic = Variances(
+        return kind(
             precision, whole_numbers(stages), scaled_products(stages), xp, self.printed_inputs
         )
-        with own_jax_settings() if on_gpu else nullcontext():
-            return Evaluator(self.inputs, arithmetic)(stage, box)
 
     def as_formula(self, output: str, spread: Spread, box: Box | None = None) -> Problem:
         """The output, or the box of it that `spread` covers, for the pass that judges elements."""
@@ -160,15 +162,7 @@ class ProgramProblem:
 
 
 def work_of(stage: Stage, box: Box) -> int:
-    """The elements that must be made for a box of a stage, with products counted as some too."""
-    asked = demands(stage, box, lambda *_: False)
-    made = sum(volume(part) for one, part in asked.items() if one.kind != "arrange")
-    products = (
-        volume(part) * math.prod(one.args[0].shape[axis] for axis in one.axes)
-        for one, part in asked.items()
-        if one.kind == "contract"
-    )
-    return made + sum(products) // _PRODUCTS_AN_ELEMENT
+    return work(joint_demands({stage: box}))
 
 
 def bound_of(spread: Spread, fmt: Format) -> Array:

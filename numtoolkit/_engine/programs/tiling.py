@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from numtoolkit._arithmetic.variance import Spread, Values, Variances
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, volume
-from numtoolkit._engine.programs.compiling import can_compile, run_compiled
+from numtoolkit._engine.programs.compiling import can_compile, described, run_compiled
 from numtoolkit._engine.programs.views import viewed
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array, widen
@@ -44,8 +44,14 @@ class Evaluator:
         """One that knows every stage that this box needs, so that a variant is quick to try."""
         known = dict(self.known)
         with np.errstate(all="ignore"):
-            self._run(self.demands(stage, box), known, forgets=False)
+            self._run(asked := self.demands(stage, box), known, asked)
         return replace(self, known=known)
+
+    def together(self, wanted: Mapping[Stage, Box]) -> dict[Stage, Spread]:
+        """Boxes of several stages in one piece, so that what they share is made once."""
+        done = dict(self.known)
+        self._run(boxes.joint_demands(wanted, self._is_known), done, wanted)
+        return {stage: _wide(_part(*done[stage], box)) for stage, box in wanted.items()}
 
     def demands(self, stage: Stage, box: Box) -> dict[Stage, Box]:
         return boxes.demands(stage, box, self._is_known)
@@ -92,7 +98,8 @@ class Evaluator:
         todo = [stage for stage in asked if stage not in given]
         if not (given and todo and can_compile(todo, arithmetic.whole)):
             return run(list(given.values()))
-        return run_compiled(run, asked, given, arithmetic.precision)
+        key = arithmetic.key(asked), described(asked, given)
+        return run_compiled(run, key, list(given.values()))
 
     def _operands(self, root: Stage, asked: Mapping[Stage, Box]) -> list[Stage]:
         return [arg for arg in root.args if arg in asked and arg.args]
@@ -160,12 +167,8 @@ class Evaluator:
         self,
         asked: Mapping[Stage, Box],
         done: dict[Stage, tuple[Box, Spread]],
-        forgets: bool = True,
+        kept: Collection[Stage] = (),
     ) -> Spread:
-        def part_of(stage: Stage, box: Box) -> Spread:
-            held, found = done[stage]
-            return found if held == box else found.each(lambda a: a[boxes.slices(box, held)])
-
         todo = [stage for stage, box in asked.items() if not self._is_known(stage, box)]
         readers = Counter(arg for stage in todo for arg in set(stage.args))
         for stage in todo:
@@ -174,13 +177,14 @@ class Evaluator:
                 done[stage] = box, Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
                 continue
             wanted = boxes.operand_boxes(stage, box) if stage.args else []
-            args = [part_of(arg, part) for arg, part in wanted]
+            args = [_part(*done[arg], part) for arg, part in wanted]
             done[stage] = box, self._make(stage, box, args, [part for _, part in wanted])
             readers.subtract(set(stage.args))
-            for arg in stage.args if forgets else ():
-                if not readers[arg]:
+            for arg in stage.args:
+                if not readers[arg] and arg not in kept:
                     done.pop(arg, None)
-        return part_of(*list(asked.items())[-1])
+        last = list(asked)[-1]
+        return _part(*done[last], asked[last])
 
     def _make(self, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
         xp = self.arithmetic.xp
@@ -197,8 +201,7 @@ class Evaluator:
         elif stage.kind == "positions":
             value = xp.arange(len(box[0]), dtype=float) + (stage.value + box[0].start)
         else:
-            tensor = self.inputs[stage.name] if stage.kind == "input" else stage.value
-            value = xp.asarray(tensor[boxes.slices(box)])
+            value = xp.asarray(tensor_of(stage, self.inputs)[boxes.slices(box)])
         return self.arithmetic.leaf(stage, value)
 
 
@@ -210,6 +213,16 @@ class _Cut:
     tiles: int
     shared: Mapping[Stage, Box]  # what every tile needs, and so is made once
     repeated: int  # the elements that every tile reads again
+
+
+def tensor_of(leaf: Stage, inputs: Mapping[str, Array]) -> Array:
+    if leaf.kind == "positions":
+        return np.arange(leaf.size, dtype=float) + leaf.value
+    return inputs[leaf.name] if leaf.kind == "input" else leaf.value
+
+
+def _part(held: Box, found: Spread, box: Box) -> Spread:
+    return found if held == box else found.each(lambda a: a[boxes.slices(box, held)])
 
 
 def _wide(x: Spread) -> Spread:

@@ -48,7 +48,10 @@ def _gather(xp: Any, stage: Stage, x: Spread, index: Spread, held: range) -> Spr
     order = unviewed(stage.args[1])
     if order.kind == "positions" and index.value.size == index.value.shape[stage.axis] == len(held):
         return x  # a slice, which the operand's box has made
-    picks = index.value.astype(np.int64) - held.start
+    picks = index.value.astype(np.int64)
+    # A compiled tile must not depend on its place. Only a fixed index leaves out some positions.
+    is_part = is_traced(picks) and len(held) < stage.args[0].shape[stage.axis]
+    picks = picks - (picks.min() if is_part else held.start)
     if picks.size and not is_traced(picks) and not (picks.min() >= 0 and picks.max() < len(held)):
         stray = int(picks.min() if picks.min() < 0 else picks.max()) + held.start
         raise InputError(

@@ -1,0 +1,64 @@
+"""The same values as `Variances` gives, and cheaply, a variance that its own is sure to reach.
+
+Every rule grows with its operands' variances, so leaving terms out can only lower it. Only the
+roundings to narrow types are kept. They dwarf the rest, and what comes before them costs nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._arithmetic.tensor_values import contracted, value_of
+from numtoolkit._arithmetic.variance import Level, Spread, Variances
+from numtoolkit._floats.arrays import Array, Shape, total
+from numtoolkit._floats.formats import BFLOAT16, FLOAT32
+from numtoolkit._program.stages import Stage
+from numtoolkit._program.steps import ELEMENTWISE
+
+_LARGEST = 2.0**44  # of a factor, so that no sum of products overflows float32
+_LEAST_SUM = 2.0**-100  # below which its subnormal terms may count
+
+
+class VarianceFloor(Variances):
+    def leaf(self, stage: Stage, value: Array) -> Spread:
+        return Spread(value)
+
+    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
+        jumps = stage.kind == "map" and (ELEMENTWISE[stage.step].jumps or stage.step == "same")
+        if jumps or stage.kind in ("convert", "rank"):
+            return Spread(value_of(self.xp, stage, [arg.value for arg in args]))
+        # Shared errors have signs, so a part of them may be larger than the whole.
+        return super().compute(stage, args)._replace(shared=None)
+
+    def _rounds(self, stage: Stage) -> bool:
+        is_narrow = stage.format is not None and self.precision.level >= Level.DECLARED
+        return is_narrow and super()._rounds(stage)
+
+    def _combined(
+        self, stage: Stage, value: Array, x: Spread, count: Any, over: Callable[[str, Array], Array]
+    ) -> Spread:
+        if stage.step != "sum":
+            return super()._combined(stage, value, x, count, over)
+        inherited = None if x.variance is None else over("sum", x.variance)
+        aligned = None if stage in self.whole else self._aligned(stage.args[0], value)
+        return Spread(value, total(inherited, aligned))
+
+    def _contract(self, stage: Stage, value: Array, a: Spread, b: Spread) -> Spread:
+        parts = self._from_operands(stage, value, a, b)
+        return Spread(value, total(*parts))
+
+    def _summed_squares(self, a: Array, b: Array, axes: Shape) -> Array:
+        return contracted(a, b, axes) if self.xp is np else contracted(a, b, axes, self._at_most)
+
+    def _at_most(self, a: Array, b: Array) -> Array:
+        """On tensor cores, less all that their roundings could add. No element may be negative."""
+        xp = self.xp
+
+        def narrow(x: Array) -> Array:
+            normal = xp.where(x > BFLOAT16.smallest_normal, xp.minimum(x, _LARGEST), 0.0)
+            return normal.astype(np.float32).astype(BFLOAT16.dtype)
+
+        rough = xp.matmul(narrow(a), narrow(b), preferred_element_type=np.float32).astype(float)
+        growth = (1 + 2 * BFLOAT16.epsilon) * (1 + FLOAT32.epsilon) ** a.shape[-1]
+        return xp.where(rough > _LEAST_SUM, rough * (1 / growth), 0.0)
