@@ -17,6 +17,7 @@ _WORST_ROWS = 10  # which a sample adds to those that it draws, and which are li
 # Both are a little below what the search asks of its sample, which may stray from the whole.
 _DEVIATIONS = 3
 _ONE_SIDED = 0.85
+_LARGE = 1.5  # ULPs an element: the search's 2, less the half that the sums may leave out
 
 
 def is_plainly_accurate(case: Case) -> bool:
@@ -44,6 +45,6 @@ def looks_healthy(problem: Problem) -> bool:
     seen = min(leaning, leaning * sampled / problem.row_count + _WORST_ROWS)
     if abs(bias.net_lean) * math.sqrt(seen) > _DEVIATIONS * leaning:
         return False
-    is_large = bias.absolute_ulp_sum > 2 * math.prod(problem.output_shape)
+    is_large = bias.absolute_ulp_sum > _LARGE * math.prod(problem.output_shape)
     is_one_sided = abs(bias.signed_ulp_sum) > _ONE_SIDED * bias.absolute_ulp_sum
     return not (problem.row_count >= _FEWEST_ROWS and is_large and is_one_sided)

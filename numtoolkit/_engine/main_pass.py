@@ -59,15 +59,16 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
 
     No axis may be empty. The rows that lean are counted only with `by_row`.
     """
-    if belongs_on_gpu(problem, _PATIENCE_OF_A_TEST):
+    typical = problem.but(outlook="typical")
+    if belongs_on_gpu(typical, _PATIENCE_OF_A_TEST):
         from numtoolkit._engine.gpu.screen import screen_on_device
 
-        screening = screen_on_device(problem)
+        screening = screen_on_device(typical)
     else:
-        screening = screen_on_host(problem, by_row)
+        screening = screen_on_host(typical, by_row)
     if screening is None:
         return None
-    typical, rows = problem.but(outlook="typical"), screening.doubtful_rows
+    rows = screening.doubtful_rows
     affordable = rows[: most_doubtful_rows(problem)]
     for some in (affordable[:_FIRST_ROWS], affordable[_FIRST_ROWS:]):
         if some.size and summarise_on_host(typical.rows(some)).outside:

@@ -23,7 +23,7 @@ class Bias:
 
     leaning_rows: int = 0
     net_lean: int = 0  # those that lean outward, less those that lean inward
-    absolute_ulp_sum: float = 0.0
+    absolute_ulp_sum: float = 0.0  # both sums may leave out correctly rounded elements
     signed_ulp_sum: float = 0.0
 
     def __add__(self, other: "Bias") -> "Bias":

@@ -24,7 +24,7 @@ _GROUPS = 256  # of a tile's rows; each names its last doubtful one
 
 def screen_on_device(problem: Problem) -> Screening | None:
     """None if the first row has no budget."""
-    tiling, padded = tiling_for_device(problem.but(outlook="typical"))
+    tiling, padded = tiling_for_device(problem)
     problem = tiling.problem
     arithmetic = XlaFloor if takes_floor(problem) else XlaBudget
     stream = Stream(tiling, TileSpec.of(tiling, padded, arithmetic=arithmetic))

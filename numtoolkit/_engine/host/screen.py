@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._arithmetic.budget import Budget, Estimate
 from numtoolkit._arithmetic.deferred import Pending, resolved
 from numtoolkit._arithmetic.floor import GUARD, Floor
-from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picking, sum_of
+from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picker, picking, sum_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import (
     LEANING,
@@ -23,37 +23,40 @@ from numtoolkit._engine.screening import (
 from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import judge, rounds_plainly
-from numtoolkit._floats.arrays import Array, same_value
+from numtoolkit._floats.arrays import Array, Shape, same_value
+from numtoolkit._floats.formats import FLOAT32, Format
+from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
 
 
 class _Tile(NamedTuple):
     doubtful: np.ndarray  # flat indices
-    lean: np.ndarray | None  # flat
-    bias: Bias  # less the rows, which may go on in the next tile
+    lean: Array  # of each row, which may go on in the next tile
+    bias: Bias  # less the rows
 
 
 def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
     """None if the first row has no budget. `by_row` counts the leans."""
-    problem = problem.on_host().but(outlook="typical")
-    output, budget, axes = problem.actual, problem.budget(), problem.axes
+    problem = problem.on_host()
+    output, budget, store = problem.actual, problem.budget(), problem.store
     assert output is not None
     if takes_floor(problem):
         budget = Floor.of(budget)
-
+    is_plain, axes = rounds_plainly(problem), problem.axes if by_row else None
     rows, most, bias = np.zeros(0, np.intp), most_doubtful_rows(problem), Bias()
 
     def visit(box: Box, estimate: Pending | Estimate) -> tuple[list[slice], _Tile]:
         stored = read(output, box)
-        if rounds_plainly(problem):
-            doubtful, lean, bias = _plain_tile(problem.store, budget, estimate, stored, by_row)
+        if not is_plain:
+            tile = _any_tile(problem, estimate, stored, axes)
+        elif (places := _few_misrounded(store.format, stored, estimate.value)) is not None:
+            tile = _sparse_tile(store, estimate, stored, places, axes)
         else:
-            doubtful, lean, bias = _any_tile(problem, estimate, stored)
-        if doubtful.size and rows.size <= most:
-            doubtful = np.unique(problem.rows_of(flat_indices(box, doubtful, problem.output_shape)))
-        if by_row and lean is not None:
-            lean = lean.reshape(stored.shape).sum(axes, np.int32) if axes else lean
-        return [box[axis] for axis in problem.kept_axes], _Tile(doubtful, lean, bias)
+            tile = _plain_tile(store, budget, estimate, stored, axes)
+        if tile.doubtful.size and rows.size <= most:
+            outputs = flat_indices(box, tile.doubtful, problem.output_shape)
+            tile = tile._replace(doubtful=np.unique(problem.rows_of(outputs)))
+        return [box[axis] for axis in problem.kept_axes], tile
 
     visited = Tiling.of(problem).estimates(visit, budget)
     for _, panel in itertools.groupby(visited, lambda pair: pair[0]):
@@ -62,23 +65,71 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
             if tile.doubtful.size and rows.size <= most:
                 rows = np.union1d(rows, tile.doubtful)
             bias += tile.bias
-            lean = lean + tile.lean if by_row else 0
-        leaning = np.count_nonzero(lean)
-        bias += Bias(int(leaning), int(2 * np.count_nonzero(lean > 0) - leaning))
+            lean = lean + tile.lean
+        if leaning := np.count_nonzero(lean):
+            bias += Bias(int(leaning), int(2 * np.count_nonzero(lean > 0) - leaning))
     return Screening(rows, bias, rows.size <= most) if _first_row_is_judged(problem) else None
 
 
-def _any_tile(problem: Problem, estimate: Pending | Estimate, stored: np.ndarray) -> _Tile:
+def _by_row(lean: np.ndarray, axes: Shape | None) -> Array:
+    return 0 if axes is None else (lean.sum(axes, np.int32) if axes else lean).ravel()
+
+
+def _any_tile(
+    problem: Problem, estimate: Pending | Estimate, stored: np.ndarray, axes: Shape | None
+) -> _Tile:
     value, bound, also = resolved(estimate)
     if bound is not None and takes_floor(problem):
         bound = GUARD * bound
     doubtful, lean, ulps = screened(judge(problem, Estimate(value, bound, also), stored))
     sums = Bias(0, 0, float(abs(ulps).sum()), float(ulps.sum()))
-    return _Tile(np.flatnonzero(doubtful), np.ravel(lean), sums)
+    return _Tile(np.flatnonzero(doubtful), _by_row(lean, axes), sums)
+
+
+def _few_misrounded(fmt: Format, stored: np.ndarray, value: np.ndarray) -> np.ndarray | None:
+    """Flat places that cover all the elements that are not correctly rounded, if they are few.
+
+    Every other is less than half an ULP from its value, counted in float32 numbers.
+    """
+    if fmt is FLOAT32 or not stored.shape:
+        return None
+    half = 1 << (FLOAT32.precision - fmt.precision - 1)
+    apart = stored.astype(np.float32, order="C").view(np.uint32)
+    apart -= value.astype(np.float32).view(np.uint32)
+    apart += half - 1  # so that one unsigned comparison looks both ways
+    far = apart.ravel() >= 2 * half - 1
+    return far.nonzero()[0] if is_sparse(far) else None
+
+
+def _sparse_tile(
+    store: Store,
+    estimate: Pending | Estimate,
+    stored: np.ndarray,
+    places: np.ndarray,
+    axes: Shape | None,
+) -> _Tile:
+    if not places.size:
+        return _Tile(places, 0, Bias())
+    pick = picker(places, stored.shape)
+    actual, picked = pick(stored).astype(np.float64), resolved(estimate, pick)
+    ulps = (actual - picked.value) / spacing(picked.value, store.format)
+    ulps[~np.isfinite(ulps)] = 0
+    size, lean = abs(ulps), np.zeros(())
+    if axes is not None:
+        rows = [1 if axis in axes else length for axis, length in enumerate(stored.shape)]
+        numbers = np.arange(math.prod(rows)).reshape(rows)
+        outward = np.sign(ulps) * np.copysign(size > LEANING, picked.value)
+        lean = np.bincount(pick(numbers), outward, numbers.size)
+    sums = Bias(0, 0, float(size.sum()), float(ulps.sum()))
+    return _Tile(places[_in_doubt(store, actual, picked)], lean, sums)
 
 
 def _plain_tile(
-    store: Store, budget: Budget, estimate: Pending | Estimate, stored: np.ndarray, by_row: bool
+    store: Store,
+    budget: Budget,
+    estimate: Pending | Estimate,
+    stored: np.ndarray,
+    axes: Shape | None,
 ) -> _Tile:
     """Most elements are settled by half an ULP or by a rough bound, and few need the whole one."""
     ulp, shape = store.format.epsilon, stored.shape
@@ -92,12 +143,11 @@ def _plain_tile(
         signed = sum_of(share)
         unsettled = np.where(is_finite, np.abs(share, out=share) >= ulp / 2, True)
         unsettled &= ~same_value(*errors.at(slice(None)))
-    bias = Bias(0, 0, sum_of(share) / ulp, signed / ulp)
-    lean = None
-    if by_row:
+    bias, lean = Bias(0, 0, sum_of(share) / ulp, signed / ulp), 0
+    if axes is not None:
         leans = share > LEANING * ulp
         outward = leans & (np.signbit(errors.error) == np.signbit(errors.reference))
-        lean = 2 * outward.view(np.int8) - leans.view(np.int8)
+        lean = _by_row((2 * outward.view(np.int8) - leans.view(np.int8)).reshape(shape), axes)
 
     rough = [budget.rough_bound] if isinstance(budget, Floor) else []
     for bound_of in (*rough, lambda result: resolved(result).bound):
@@ -107,12 +157,16 @@ def _plain_tile(
     if not unsettled.any():
         return _Tile(np.zeros(0, np.intp), lean, bias)
     places, pick = picking(unsettled, shape)
-    _, bound, also = resolved(estimate, pick)
-    (actual, value), doubtful = errors.at(places), unsettled[places]
-    for answer in (nearest_allowed(actual, value, bound), *also):
-        doubtful &= ~store.matches(actual, answer)
-    found = np.flatnonzero(doubtful)
+    doubtful = _in_doubt(store, errors.at(places)[0], resolved(estimate, pick))
+    found = np.flatnonzero(doubtful & unsettled[places])
     return _Tile(found if isinstance(places, slice) else places[found], lean, bias)
+
+
+def _in_doubt(store: Store, actual: np.ndarray, floor: Estimate) -> np.ndarray:
+    sure = store.matches(actual, nearest_allowed(actual, floor.value, floor.bound))
+    for other in floor.also:
+        sure |= store.matches(actual, other)
+    return np.asarray(~sure)
 
 
 def _first_row_is_judged(problem: Problem) -> bool:

@@ -101,10 +101,15 @@ def picking(
     if not shape or not is_sparse(wanted):
         return slice(None), lambda array: flat(array, shape)
     places = wanted.nonzero()[0]
-    index = np.unravel_index(places, shape)
+    return places, picker(places, shape)
+
+
+def picker(places: np.ndarray, shape: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
+    index, zeros = np.unravel_index(places, shape), np.zeros(places.size, np.intp)
 
     def pick(array: np.ndarray) -> np.ndarray:
-        whole = array if array.shape == shape else np.broadcast_to(array, shape)
-        return np.asarray(whole[index])
+        if array.ndim < len(shape):
+            array = np.broadcast_to(array, shape)
+        return array[tuple(i if n > 1 else zeros for i, n in zip(index, array.shape, strict=True))]
 
-    return places, pick
+    return pick
