@@ -105,4 +105,4 @@ def download(result: Array) -> np.ndarray:
 def native(tensor: Array) -> np.ndarray:
     """The tensor on the host, in the machine's byte order."""
     array = np.asarray(tensor)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -1,7 +1,7 @@
 """The number formats, each a small record. Code branches on properties, never on names."""
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,25 +63,25 @@ class Format:
     def bits(self) -> int:
         return 8 * self.dtype.itemsize - self.spare_bits
 
-    @property
+    @cached_property
     def epsilon(self) -> float:
         """The spacing at 1."""
         return 2.0 ** (1 - self.precision)
 
-    @property
+    @cached_property
     def unit_roundoff(self) -> float:
         """The largest relative error of one rounding to nearest. Integer arithmetic has none."""
         return 0.0 if self.is_integer else self.epsilon / 2
 
-    @property
+    @cached_property
     def smallest_normal(self) -> float:
         return 2.0**self.min_exponent
 
-    @property
+    @cached_property
     def smallest_subnormal(self) -> float:
         return 0.0 if self.is_integer else self.smallest_normal * self.epsilon
 
-    @property
+    @cached_property
     def bit_pattern(self) -> np.dtype[Any]:
         """The unsigned type of the same size."""
         return np.dtype(f"u{self.dtype.itemsize}")
@@ -203,6 +203,8 @@ def format_of(dtype: object) -> Format:
     """The format of a NumPy, JAX, PyTorch or Triton dtype, or of its name in any spelling."""
     if isinstance(dtype, Format):
         return dtype
+    if isinstance(dtype, np.dtype) and (fmt := _format_stored_as(dtype)):
+        return fmt
     if isinstance(dtype, str) or type(dtype).__module__.split(".")[0] in ("torch", "triton"):
         return _format_named(str(dtype))
     try:
@@ -217,6 +219,7 @@ def format_of(dtype: object) -> Format:
     return fmt
 
 
+@lru_cache(maxsize=256)
 def _format_named(name: str) -> Format:
     bare = name.strip().lower().replace("::", ".").rpartition(".")[2].removesuffix("_t")
     bare = bare.replace("_", "").replace("-", "")

@@ -147,7 +147,7 @@ class Node:
                 done[pending.pop()[0]] = None
         return tuple(done)
 
-    @property
+    @cached_property
     def stands_alone(self) -> bool:
         """Whether the formula is one elementwise step on its inputs, as the op `sqrt` is."""
         return not self.reduces and not any(arg.args for arg in self.args)

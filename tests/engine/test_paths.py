@@ -225,9 +225,25 @@ def test_a_tile_padded_to_the_whole_shape_still_knows_its_place(on_path):
 def test_the_worst_are_found_among_many_groups(on_path, assert_same, monkeypatch):
     from numtoolkit._engine.gpu import record
 
-    monkeypatch.setattr(record, "_GROUP", 64)
+    monkeypatch.setattr(record, "_RUN", 2)
     case = gradient((301, 100))
     with on_path("plain"):
         want = nt.check(case)
     with on_path("xla"):
         assert_same(nt.check(case), want)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_largest_relative_error_is_found_at_any_scale(seed, on_path, assert_same):
+    rng = np.random.default_rng(seed)
+    reference = rng.normal(size=3000) * 10.0 ** rng.uniform(-40, 30, 3000)
+    actual = (reference * (1 + 1e-3 * rng.normal(size=3000))).astype(F32)
+    reference[rng.integers(3000, size=50)] = 0  # these have no relative error
+    tiny = rng.integers(3000, size=seed)
+    reference[tiny], actual[tiny] = 1e-300, 0
+    with on_path("plain"):
+        want = nt.compare(actual, reference)
+    with on_path("xla", 4096):
+        got = nt.compare(actual, reference)
+    assert_same(got, want)
+    assert got.max_relative_error == want.max_relative_error

@@ -11,9 +11,11 @@ from numtoolkit._arithmetic.deferred import resolved
 from numtoolkit._arithmetic.floor import Floor
 from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.main_pass import bias_if_usual
 from numtoolkit._engine.tiles import Tiling
+from numtoolkit._floats.formats import format_of
 from numtoolkit._program.nodes import Node
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -76,7 +78,8 @@ def assert_screened_as_judged(case):
         # A sum that cancels has fewer digits in the screen, which does not compensate it.
         assert bias.leaning_rows == pytest.approx(np.count_nonzero(leans), abs=1), case
         assert bias.net_lean == pytest.approx(np.sign(leans).sum(), abs=2), case
-        assert bias.absolute_ulp_sum == pytest.approx(abs(ulps).sum(), rel=1e-3, abs=1e-3), case
+        least, most = (abs(ulps)[abs(ulps) > edge].sum() for edge in (0.501, 0))
+        assert 0.999 * least - 1e-3 <= bias.absolute_ulp_sum <= 1.001 * most + 1e-3, case
     return bias is not None
 
 
@@ -103,6 +106,26 @@ def test_so_does_the_screen_on_a_device(op, on_path):
             for beyond in (0, 1):
                 outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))
     assert outcomes >= {True, False}
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, ml_dtypes.float8_e5m2])
+def test_no_misrounded_element_hides_among_correctly_rounded_ones(dtype):
+    """Beside every midpoint, the neighbour that it does not round to; and a wrong sign or NaN."""
+    unsigned = f"u{np.dtype(dtype).itemsize}"
+    bits = np.arange(np.array(np.inf, dtype).view(unsigned), dtype=unsigned)
+    below, above = (b.view(dtype).astype(np.float64) for b in (bits, bits + 1))
+    above[-1] = 2 * below[-1] - below[-2]  # where the next number would be, but for overflow
+    middle = (below + above) / 2
+    value = [np.nextafter(middle, 0), middle, np.nextafter(middle, np.inf), -below[1:]]
+    wrong = np.concatenate([bits + 1, bits + 1 - bits % 2, bits, bits[1:]]).view(dtype)
+    value = np.concatenate([*value, [np.nan, np.nan, np.inf, 1]])
+    wrong = np.concatenate([wrong, np.array([1, np.inf, np.nan, np.nan], dtype)])
+    filler = np.ones(10 * wrong.size, dtype)
+    for sign in (np.positive, np.negative):
+        stored, exact = (sign(np.concatenate([each, filler])) for each in (wrong, value))
+        with np.errstate(all="ignore"):
+            places = host_screen._few_misrounded(format_of(dtype), stored, exact)
+        np.testing.assert_array_equal(places, np.arange(wrong.size))
 
 
 @pytest.mark.parametrize("path", ["numpy", "xla"])

@@ -1,16 +1,50 @@
 """Reductions with many results, which read each element once."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.rounding import binade
 
 # Lists of terms to add, and of sizes of which to keep the largest. No size is negative or NaN.
-Statistics = tuple[list[Array], list[Array]]
+Statistics = tuple[list[Array], list[Any]]
+
+
+class Entry(NamedTuple):
+    """A size of which the earliest wins a tie."""
+
+    error: Array
+    earliness: Array
+
+    def is_ahead(self, other: "Entry") -> Array:
+        wins_tie = (self.error == other.error) & (self.earliness > other.earliness)
+        return (self.error > other.error) | wins_tie
+
+
+class Ratio(NamedTuple):
+    """A size that is zero if `bottom` is. Dividing would put a branch in the reduction's loop."""
+
+    top: Array
+    bottom: Array
+
+    @classmethod
+    def of(cls, top: Array, bottom: Array) -> "Ratio":
+        """Both are scaled by about `1 / bottom`, so that their products stay in range."""
+        scale = ((0x7FE << 52) - binade(bottom).view(np.int64)).view(np.float64)
+        return cls(top * scale, bottom * scale)
+
+    def is_ahead(self, other: "Ratio") -> Array:
+        is_larger = self.top * other.bottom > other.top * self.bottom
+        return (is_larger & (self.bottom > 0)) | (other.bottom == 0)
+
+    @property
+    def value(self) -> Array:
+        return jnp.where(self.bottom > 0, self.top / self.bottom, 0)
 
 
 def in_groups(values: Array, length: int, padding: Array = 0) -> Array:
@@ -23,22 +57,30 @@ def tally(measure: Callable[[Any], Statistics], elements: Any, axes: Shape) -> S
     """Reduce what `measure` makes of a tree of arrays. It must make zeros of zeros.
 
     XLA counts a step once for each result that needs it, and would rather store it than pay that
-    price. So `measure` is hidden inside the reduction: an operand holds an element that is yet to
-    be measured, beside the totals so far.
+    price. So `measure` is hidden inside the reduction: an operand holds an element, some totals,
+    and a flag that says which of the two it is. The compiler always knows, and drops the other.
     """
-    if not axes:
-        return measure(elements)
+    shape = jax.tree.leaves(elements)[0].shape
+    if all(shape[axis] == 1 for axis in axes):
+        return measure(jax.tree.map(lambda array: array.squeeze(axes), elements))
 
-    def joined(a: Statistics, b: Statistics) -> Statistics:
-        larger = [jnp.where(x > y, x, y) for x, y in zip(a[1], b[1], strict=True)]
-        return list(map(jnp.add, a[0], b[0])), larger
+    def settled(element: Any, totals: Statistics, is_element: Array) -> Statistics:
+        return _either(is_element, measure(element), totals)  # type: ignore[no-any-return]
 
-    def settled(operand: tuple[Any, Statistics]) -> Statistics:
-        return joined(measure(operand[0]), operand[1])
-
-    def merge(a: Any, b: Any) -> Any:
-        return nothing[0], joined(settled(a), settled(b))
+    def merge(*operands: Any) -> Any:
+        (sums, sizes), (more, others) = (settled(*operand) for operand in operands)
+        joined = list(map(jnp.add, sums, more)), list(map(_larger, sizes, others))
+        return nothing[0], joined, nothing[2]
 
     totals = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, elements))
-    nothing = jax.tree.map(lambda array: array.dtype.type(0), (elements, totals))
-    return settled(jax.lax.reduce((elements, totals), nothing, merge, axes))
+    operands = elements, totals, jnp.ones(shape, bool)
+    nothing = jax.tree.map(lambda array: array.dtype.type(0), operands)
+    return jax.lax.reduce(operands, nothing, merge, axes)[1]  # type: ignore[no-any-return]
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return _either(a.is_ahead(b) if isinstance(a, Entry | Ratio) else a > b, a, b)
+
+
+def _either(is_first: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(partial(jax.lax.select, is_first), first, second)

@@ -65,8 +65,8 @@ def _rounds_to(fmt: Format, value: Array, actual: Array) -> Array:
     """`store.matches(actual, value)`."""
     scale = _per_ulp(fmt, value)
     overflow = fmt.largest + float(spacing(np.float64(fmt.largest), fmt)) / 2
-    rounded = jnp.where(abs(value) < overflow, jnp.rint(value * scale), value * np.inf)
-    return same_value(rounded, jnp.where(abs(value) < overflow, actual * scale, actual))
+    overflows = (abs(value) >= overflow) & (actual == value * np.inf)
+    return same_value(jnp.rint(value * scale), actual * scale) | overflows
 
 
 def _is_within(fmt: Format, value: Array, bound: Array, actual: Array) -> Array:

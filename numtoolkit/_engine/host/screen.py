@@ -114,7 +114,8 @@ def _sparse_tile(
     actual, picked = pick(stored).astype(np.float64), resolved(estimate, pick)
     ulps = (actual - picked.value) / spacing(picked.value, store.format)
     ulps[~np.isfinite(ulps)] = 0
-    size, lean = abs(ulps), np.zeros(())
+    size = abs(ulps)
+    lean: Array = 0
     if axes is not None:
         rows = [1 if axis in axes else length for axis, length in enumerate(stored.shape)]
         numbers = np.arange(math.prod(rows)).reshape(rows)
