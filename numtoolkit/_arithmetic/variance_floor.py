@@ -4,7 +4,9 @@ Every rule grows with its operands' variances, so leaving terms out can only low
 roundings to narrow types are kept. They dwarf the rest, and what comes before them costs nothing.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,16 +51,16 @@ class VarianceFloor(Variances):
         return Spread(value, total(*parts))
 
     def _summed_squares(self, a: Array, b: Array, axes: Shape) -> Array:
-        return contracted(a, b, axes) if self.xp is np else contracted(a, b, axes, self._at_most)
-
-    def _at_most(self, a: Array, b: Array) -> Array:
-        """On tensor cores, less all that their roundings could add. No element may be negative."""
-        xp = self.xp
+        """On a device, by tensor cores, less all that their roundings could add."""
+        if (xp := self.xp) is np:
+            return contracted(a, b, axes)
 
         def narrow(x: Array) -> Array:
             normal = xp.where(x > BFLOAT16.smallest_normal, xp.minimum(x, _LARGEST), 0.0)
             return normal.astype(np.float32).astype(BFLOAT16.dtype)
 
-        rough = xp.matmul(narrow(a), narrow(b), preferred_element_type=np.float32).astype(float)
-        growth = (1 + 2 * BFLOAT16.epsilon) * (1 + FLOAT32.epsilon) ** a.shape[-1]
+        matmul = partial(xp.matmul, preferred_element_type=np.float32)
+        rough = contracted(narrow(a), narrow(b), axes, matmul).astype(float)
+        count = math.prod(a.shape[axis] for axis in axes)
+        growth = (1 + 2 * BFLOAT16.epsilon) * (1 + FLOAT32.epsilon) ** count
         return xp.where(rough > _LEAST_SUM, rough * (1 / growth), 0.0)

@@ -136,7 +136,7 @@ def test_a_floors_product_on_tensor_cores_is_never_too_large(exponent):
     )
     floor = VarianceFloor(None, (), (), load_jax().numpy)
     with own_jax_settings():
-        share = np.asarray(floor._at_most(a, b)) / (a @ b)
+        share = np.asarray(floor._summed_squares(a[..., None], b[None], (1,))[:, 0]) / (a @ b)
     assert (share <= 1).all()
     assert (share > 0.98).all() == (exponent in (0, 40))
 

@@ -2,30 +2,15 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from numtoolkit._engine.memo import Keyed
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._program.stages import Stage, walk
 from numtoolkit._program.structure import unviewed
-
-
-@dataclass(unsafe_hash=True)
-class Keyed:
-    """A function that a cache knows by `key`. Once closed, it keeps none of the user's tensors."""
-
-    key: Hashable
-    function: Callable[..., Any] | None = field(compare=False)
-
-    def __call__(self, *args: Any) -> Any:
-        assert self.function is not None
-        return self.function(*args)
-
-    def close(self) -> None:
-        self.function = None
 
 
 def can_compile(todo: Collection[Stage], whole: Collection[Stage]) -> bool:

@@ -1,24 +1,24 @@
 """Cut several stages into tiles at once, so that each tile makes what they share only once."""
 
-import functools
 import hashlib
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._engine.memo import memo
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, joint_demands
-from numtoolkit._engine.programs.compiling import Keyed, described, numbered, structure
+from numtoolkit._engine.programs.compiling import described, numbered, structure
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.structure import unviewed
 
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
 _REPEATED, _REPEATED_TO_FIT = 1.1, 1.3  # the factor by which that may raise the work of all
+_recall = memo(64)
 
 
 class Room(NamedTuple):
@@ -53,13 +53,7 @@ def tiles_of(roots: Sequence[Stage], room: Room) -> list[Tile]:
     """Planning takes longer than a GPU's work, so programs of one structure share a plan."""
     order = numbered(roots)
     key = structure(order), tuple(map(order.get, roots)), tuple(map(_places, order)), room
-    with closing(Keyed(key, functools.partial(_plan, roots, room))) as plan:
-        return _remembered(plan)  # type: ignore[no-any-return]
-
-
-@functools.lru_cache(maxsize=64)
-def _remembered(plan: Keyed) -> Any:
-    return plan()
+    return _recall(key, lambda: _plan(roots, room))  # type: ignore[no-any-return]
 
 
 def _places(stage: Stage) -> Hashable:

@@ -1,6 +1,6 @@
 """Turn each ATen operator that a function calls into stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from numtoolkit._engine.memo import memo
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
@@ -38,6 +39,7 @@ _LINEAR = {
     *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
     *(f"{kind}avg_pool{rank}d" for kind in ("", "_adaptive_") for rank in (2, 3)),
 }
+_recall = memo(4096)
 
 
 class Tracer(TorchDispatchMode):
@@ -135,10 +137,16 @@ class Tracer(TorchDispatchMode):
         return self._wrapped(layouts, [Slot(stage) for stage in stages], args, kwargs)
 
     def _layouts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, layout_of, (args, kwargs))
-        if any(argument.name == "device" for argument in func._schema.arguments):
-            kwargs |= {"device": torch.device("meta"), "pin_memory": None}
-        return func(*args, **kwargs)
+        """The results as meta tensors, which PyTorch takes far longer to make than to look up."""
+
+        def on_meta() -> Any:
+            operands, settings = tree_map_only(torch.Tensor, layout_of, (args, kwargs))
+            if any(argument.name == "device" for argument in func._schema.arguments):
+                settings |= {"device": torch.device("meta"), "pin_memory": None}
+            return func(*operands, **settings)
+
+        key = func, torch.get_default_dtype(), _outline(args), _outline(list(kwargs.items()))
+        return _recall(key, on_meta)
 
     def _wrapped(self, layouts: Any, slots: Sequence[Slot], args: Any, kwargs: Any) -> Any:
         devices = [x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
@@ -231,6 +239,13 @@ class Tracer(TorchDispatchMode):
                 return code(*args, **kwargs)
         finally:
             self._open.pop()
+
+
+def _outline(x: Any) -> Hashable:
+    """All of an argument that the layout of a result can depend on."""
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.storage_offset(), x.dtype
+    return tuple(map(_outline, x)) if isinstance(x, list | tuple) else (type(x), x)
 
 
 def _grouped_product(
