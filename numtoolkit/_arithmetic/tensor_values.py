@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic import exact
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape, namespace
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
 from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
 
@@ -74,9 +72,19 @@ def contracted(
 
 
 def reduced(step: str, x: Array, axes: Shape) -> Array:
+    if (xp := namespace(x)) is np:
+        return getattr(np, _UFUNCS[step]).reduce(x, axes, keepdims=True, initial=IDENTITY[step])
+    from jax import lax
+
+    def extreme(a: Array, b: Array) -> Array:  # XLA's own cannot be trusted with NaN
+        return xp.where((a > b if step == "max" else a < b) | (a != a), a, b)
+
     if step in ("max", "min"):
-        return exact.select(Node(step), x, axes, None)
-    return getattr(x, step)(axes, keepdims=True)
+        result = xp.expand_dims(lax.reduce(x, IDENTITY[step], extreme, axes), axes)
+    else:
+        result = getattr(x, step)(axes, keepdims=True)
+    # XLA would make a whole softmax one kernel, which in float64 is slower than three.
+    return lax.optimization_barrier(result)
 
 
 def scanned(step: str, x: Array, axis: int) -> Array:

@@ -16,7 +16,7 @@ from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator, tensor_of
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array
-from numtoolkit._program.stages import Stage, table, walk
+from numtoolkit._program.stages import NEW, Stage, arrange, rewrite, table, walk
 
 _ON_HOST, _ON_DEVICE = Room(1 << 17, 1 << 21), Room(1 << 24, 1 << 24)
 
@@ -33,7 +33,10 @@ class Sweep:
     @cached_property
     def _pairs(self) -> list[tuple[Stage, Stage]]:
         """Each output as the function has it, and as the kernel gave it."""
-        return [(self.problem.stage_of(n), table(self.problem.actual[n])) for n in self.outputs]
+        problem, roots = self.problem, [self.problem.stage_of(output) for output in self.outputs]
+        if problem.is_on_gpu:
+            roots = rewrite(roots, lambda _, stage: _untransposed(stage))
+        return list(zip(roots, (table(problem.actual[n]) for n in self.outputs), strict=True))
 
     @cached_property
     def _roots(self) -> list[Stage]:
@@ -102,3 +105,23 @@ class Sweep:
                 for own, kernel in self._pairs
             ]
         )
+
+
+def _untransposed(product: Stage) -> Stage:
+    """A product with its axes in its larger operand's order, so that XLA need not copy that."""
+    if product.kind != "contract":
+        return product
+    larger = max(product.args, key=lambda operand: operand.size)
+    sources = larger.axes if larger.kind == "arrange" else ()
+    places = [place for place, axis in enumerate(sources) if axis != NEW]
+    moves = dict(zip(places, sorted(places, key=sources.__getitem__), strict=True))
+    order = [moves.get(place, place) for place in range(product.ndim)]
+    if order == sorted(order):
+        return product
+    back = np.argsort(order).tolist()
+    inner = product.but(
+        args=tuple(arrange(operand, order) for operand in product.args),
+        shape=tuple(product.shape[place] for place in order),
+        axes=tuple(sorted(back[axis] for axis in product.axes)),
+    )
+    return arrange(inner, back)
