@@ -16,6 +16,11 @@ from numtoolkit._program.stages import Stage
 from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
 
 _UFUNCS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+# XLA's own reductions cannot be trusted with NaN.
+_EXTREMES = {
+    "max": lambda a, b: namespace(a).where((a > b) | (a != a), a, b),
+    "min": lambda a, b: namespace(a).where((a < b) | (a != a), a, b),
+}
 
 
 def value_of(xp: Any, stage: Stage, args: list[Array]) -> Array:
@@ -76,11 +81,8 @@ def reduced(step: str, x: Array, axes: Shape) -> Array:
         return getattr(np, _UFUNCS[step]).reduce(x, axes, keepdims=True, initial=IDENTITY[step])
     from jax import lax
 
-    def extreme(a: Array, b: Array) -> Array:  # XLA's own cannot be trusted with NaN
-        return xp.where((a > b if step == "max" else a < b) | (a != a), a, b)
-
-    if step in ("max", "min"):
-        result = xp.expand_dims(lax.reduce(x, IDENTITY[step], extreme, axes), axes)
+    if step in _EXTREMES:
+        result = xp.expand_dims(lax.reduce(x, IDENTITY[step], _EXTREMES[step], axes), axes)
     else:
         result = getattr(x, step)(axes, keepdims=True)
     # XLA would make a whole softmax one kernel, which in float64 is slower than three.

@@ -6,6 +6,7 @@ is inside the widest, no row of it is ruined, and the widest is not too wide to 
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from numtoolkit._program.stages import walk
 # A row cannot be ruined if each squared error is within half of `RUINED`² times the sum of its
 # value's square and the typical one.
 _UNRUINED = GUARD * RUINED**2 / 2
+_TELLING = 0.92  # the share of a tile at which an ordinary budget rejects zeros
 _TRIAL = 3  # tiles, on which a floor must show that it is of use
 
 
@@ -34,7 +36,7 @@ class _Tally(NamedTuple):
     doubtful: Array  # elements that may be outside the budget, or are not finite
     zeros: Array  # elements whose true value is zero
     telling: Array  # those at which the budget is sure to reject a zero
-    squares: Array  # their sum
+    squares: Array  # the sum of the values' squares
     excess: Array  # the largest squared error, less what its own value excuses
 
 
@@ -54,11 +56,9 @@ def surely_passes(problem: ProgramProblem) -> bool:
 
 def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:
     """One for all the outputs, if their tiles fit and one arithmetic gives each its own budget."""
-    joint, roots = (
-        Sweep(problem, list(problem.actual), _tally),
-        map(problem.stage_of, problem.actual),
-    )
-    each = {root: walk([root]) for root in roots}
+    sweep_of = partial(Sweep, problem, tally=_tally, width=len(_Tally._fields))
+    joint = sweep_of(list(problem.actual))
+    each = {root: walk([root]) for root in map(problem.stage_of, joint.outputs)}
     scaled = scaled_products(walk(each))
     is_alike = len({problem.levels(root)[-1] for root in each}) == 1 and all(
         scaled.intersection(stages) == scaled_products(stages) for stages in each.values()
@@ -66,7 +66,7 @@ def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:
     if len(joint.outputs) == 1 or (is_alike and all(tile.fits for tile in joint.tiles)):
         yield joint
     else:
-        yield from (Sweep(problem, [output], _tally) for output in joint.outputs)
+        yield from (sweep_of([output]) for output in joint.outputs)
 
 
 def _passes(sweep: Sweep) -> bool:
@@ -74,7 +74,7 @@ def _passes(sweep: Sweep) -> bool:
     problem = sweep.problem
     levels = sorted({level for n in sweep.outputs for level in problem.levels(problem.stage_of(n))})
     sizes = np.array([problem.actual[output].size for output in sweep.outputs])
-    pending, tallies = sweep.tiles, np.zeros((0, len(sizes), len(_Tally._fields)))
+    pending, tallies = sweep.tiles, np.zeros((0, len(sizes), sweep.width))
 
     def settle(tiles: Sequence[Tile], kind: type[Variances], level: Level) -> list[Tile]:
         """Those that stay in doubt."""
@@ -92,15 +92,15 @@ def _passes(sweep: Sweep) -> bool:
         return float(((FEW_TELLING * (sizes - total.zeros) + 1 - total.telling) / sizes).max())
 
     while (share := shortfall()) > 0:
-        count = math.ceil(share * (1 + FEW_TELLING) * len(sweep.tiles))
+        count = math.ceil(share / _TELLING * len(sweep.tiles))
         if not pending or settle(pending[:count], Variances, levels[-1]):
             return False
         pending = pending[count:]
     for level in levels[1:]:
         doubtful, rest = settle(pending[:_TRIAL], VarianceFloor, level), pending[_TRIAL:]
-        pending = doubtful + (
-            rest if len(doubtful) == _TRIAL else settle(rest, VarianceFloor, level)
-        )
+        if len(doubtful) < _TRIAL:
+            rest = settle(rest, VarianceFloor, level)
+        pending = doubtful + rest
     if settle(pending, Variances, levels[-1]):
         return False
     typical = _Tally(*tallies.sum(0).T).squares / sizes
@@ -122,6 +122,6 @@ def _tally(fmt: Format, actual: Array, truth: Spread) -> Array:
         (value == 0).sum(),
         is_telling.sum(),
         xp.minimum(square, actual * actual).sum(),
-        (error - _UNRUINED * square).max(initial=0.0),
+        (error - _UNRUINED * square).max(),
     )
     return xp.asarray(tally, float)

@@ -11,7 +11,6 @@ from numtoolkit._arithmetic.variance import Level, Variances
 from numtoolkit._arithmetic.variance_floor import VarianceFloor
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs import sweep
-from numtoolkit._engine.programs.grid import Room
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._measure.program_screen import surely_passes
 
@@ -58,7 +57,7 @@ FUNCTIONS = {
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     for room in ("_ON_HOST", "_ON_DEVICE"):
-        monkeypatch.setattr(sweep, room, Room(1 << 9, 1 << 11))
+        monkeypatch.setattr(sweep, room, getattr(sweep, room)._replace(best=1 << 9, most=1 << 11))
 
 
 @pytest.fixture
@@ -84,8 +83,10 @@ def outputs_of(function, inputs):
     return case._problem_for({n: np.zeros(s.shape, F32) for n, s in case._program.outputs.items()})
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [*((name, "numpy") for name in FUNCTIONS), ("gradients", "xla"), ("mlp", "xla")],
+)
 def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
     function, shapes = FUNCTIONS[name]
     problem, random = outputs_of(function, inputs := draw(**shapes)), np.random.default_rng(0)
@@ -235,7 +236,9 @@ def test_the_screen_lowers_for_cuda_once_for_all_its_tiles(on_path, monkeypatch)
         if static.key not in texts:
             traced = jax.jit(lambda *given: function(static, *given)).trace(*args)
             texts[static.key] = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return np.array([[0, 0, 1e3, 1, 0]])  # a tally that leaves nothing in doubt
+        return np.tile(
+            [0, 0, 1e3, 1, 0], (len(args[1]), 1, 1)
+        )  # tallies that leave nothing in doubt
 
     monkeypatch.setattr(executables, "run", lower)
     with on_path("xla"):

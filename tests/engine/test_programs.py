@@ -4,6 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 
+from numtoolkit._arithmetic.tensor_values import reduced
 from numtoolkit._arithmetic.variance import Level, Precision, Values, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs.problem import ProgramProblem
@@ -100,3 +101,12 @@ def test_compiled_tiles_give_the_hosts_values_and_variances():
             found = device(stage).each(np.asarray)
         np.testing.assert_allclose(found.value, host.value, rtol=1e-12)
         np.testing.assert_allclose(found.variance, host.variance, rtol=1e-9)
+
+
+@pytest.mark.parametrize("step", ["max", "min"])
+def test_xla_keeps_a_nan_on_the_way_to_a_long_rows_extreme(step):
+    x = np.random.default_rng(0).standard_normal((3, 5000))
+    x[1, 4321] = np.nan
+    with own_jax_settings():
+        found = load_jax().jit(lambda x: reduced(step, x, (1,)))(x)
+    np.testing.assert_array_equal(found, getattr(x, step)(1, keepdims=True))

@@ -12,9 +12,9 @@ import numpy as np
 from numtoolkit._engine.memo import memo
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, joint_demands
-from numtoolkit._engine.programs.compiling import described, numbered, structure
+from numtoolkit._engine.programs.compiling import can_compile, described, numbered, structure
 from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import unviewed
+from numtoolkit._program.structure import unviewed, whole_numbers
 
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
 _REPEATED, _REPEATED_TO_FIT = 1.1, 1.3  # the factor by which that may raise the work of all
@@ -26,6 +26,15 @@ class Room(NamedTuple):
 
     best: int
     most: int
+    is_compiled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """What tiles have in common if they differ only in place, so that one program serves them."""
+
+    key: Hashable
+    leaves: tuple[int, ...]  # those that it reads, by their place in a walk of the roots
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +43,8 @@ class Tile:
 
     parts: tuple[Box, ...]  # of each root; some may be empty
     fits: bool
-    kind: Hashable  # equal for tiles that differ only in `starts`
-    leaves: tuple[int, ...]  # those that it reads, by their place in a walk of the roots
-    starts: np.ndarray  # of its boxes of them, one after another
+    kind: Kind | None = None  # None unless it is to be compiled
+    starts: tuple[int, ...] = ()  # of its boxes of the leaves, one after another
 
     def wanted(self, roots: Sequence[Stage]) -> dict[Stage, Box]:
         return _wanted(roots, self.parts)
@@ -65,19 +73,23 @@ def _places(stage: Stage) -> Hashable:
 
 
 def _plan(roots: Sequence[Stage], room: Room) -> list[Tile]:
-    counts, tiles, order = _counts(roots, room), [], numbered(roots)
-    kinds: dict[Hashable, Hashable] = {}
-    for place in itertools.product(*map(range, counts)):
-        parts = _parts(roots, counts, place)
-        if wanted := _wanted(roots, parts):
-            asked = joint_demands(wanted)
-            leaves = [stage for stage in asked if not stage.args and stage.kind != "number"]
-            ends = [r in wanted and (order[r], boxes.slices(wanted[r], asked[r])) for r in roots]
-            kind: Hashable = described(asked, leaves), repr(ends)
-            starts = np.array([part.start for leaf in leaves for part in asked[leaf]], np.int64)
-            fits, kind = max(boxes.sizes(asked)) <= room.most, kinds.setdefault(kind, kind)
-            tiles.append(Tile(parts, fits, kind, tuple(order[leaf] for leaf in leaves), starts))
-    return tiles
+    counts, order = _counts(roots, room), numbered(roots)
+    compiles = room.is_compiled and can_compile(order, whole_numbers(order))
+    kinds: dict[Hashable, Kind] = {}
+
+    def tile(parts: tuple[Box, ...]) -> Tile:
+        asked = joint_demands(wanted := _wanted(roots, parts))
+        fits = max(boxes.sizes(asked)) <= room.most
+        if not (fits and compiles):
+            return Tile(parts, fits)
+        leaves = [stage for stage in asked if not stage.args and stage.kind != "number"]
+        ends = [r in wanted and (order[r], boxes.slices(wanted[r], asked[r])) for r in roots]
+        key = described(asked, leaves), repr(ends)
+        kind = kinds.setdefault(key, Kind(key, tuple(order[leaf] for leaf in leaves)))
+        return Tile(parts, fits, kind, tuple(part.start for s in leaves for part in asked[s]))
+
+    every = (_parts(roots, counts, place) for place in itertools.product(*map(range, counts)))
+    return [tile(parts) for parts in every if any(map(boxes.volume, parts))]
 
 
 def _counts(roots: Sequence[Stage], room: Room) -> list[int]:

@@ -1,27 +1,29 @@
 """Boil each tile of a program's outputs down to a few numbers, and keep nothing else."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Level, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs.boxes import joint_demands, lengths
-from numtoolkit._engine.programs.compiling import can_compile, run_compiled
+from numtoolkit._engine.programs.compiling import run_compiled
 from numtoolkit._engine.programs.grid import Room, Tile, tiles_of
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator, tensor_of
+from numtoolkit._engine.tensors import download
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import Format
 from numtoolkit._program.stages import NEW, Stage, arrange, rewrite, table, walk
 
-_ON_HOST, _ON_DEVICE = Room(1 << 17, 1 << 21), Room(1 << 24, 1 << 24)
+_ON_HOST, _ON_DEVICE = Room(1 << 17, 1 << 21), Room(1 << 24, 1 << 24, True)
 
 # From an output's format, its values and their truth, to some float64 numbers.
-Tally: TypeAlias = Callable[[Any, Array, Spread], Array]
+Tally: TypeAlias = Callable[[Format, Array, Spread], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,7 @@ class Sweep:
     problem: ProgramProblem
     outputs: Sequence[str]  # none may be empty
     tally: Tally
+    width: int  # the numbers in a tally
 
     @cached_property
     def _pairs(self) -> list[tuple[Stage, Stage]]:
@@ -46,51 +49,58 @@ class Sweep:
     def tiles(self) -> list[Tile]:
         return tiles_of(self._roots, _ON_DEVICE if self.problem.is_on_gpu else _ON_HOST)
 
-    @cached_property
-    def _stages(self) -> list[Stage]:
-        return walk(self._roots)
-
-    @cached_property
-    def _on_device(self) -> dict[int, Array]:
-        """Each leaf's tensor, by the leaf's place."""
-        xp, used = load_jax().numpy, {place for tile in self.tiles for place in tile.leaves}
-        inputs = self.problem.inputs
-        return {place: xp.asarray(tensor_of(self._stages[place], inputs)) for place in used}
-
     def over(self, tiles: Sequence[Tile], kind: type[Variances], level: Level) -> np.ndarray:
-        """The tallies, as (tiles, outputs, numbers)."""
+        """The tallies, as (tiles, outputs, width); zeros where a tile has none of an output."""
         on_gpu = self.problem.is_on_gpu
         arithmetic = self.problem.arithmetic(self._roots, level, on_gpu, kind)
         evaluator = Evaluator(self.problem.inputs, arithmetic, is_outermost=len(tiles) < 3)
+        of_tile = partial(self._tallied, evaluator)
         if not on_gpu:
-            tallies = in_order(partial(self._tallied, evaluator), tiles, host_workers())
-            return np.array(list(tallies))
-        steps = [stage for stage in self._stages if stage.args]
-        compiles, key = can_compile(steps, arithmetic.whole), arithmetic.key(self._stages)
+            return np.array(list(in_order(of_tile, tiles, host_workers())))
+        found: dict[Tile, Array] = {}
         with own_jax_settings():
-            # Nothing waits for the device until every tile is on its way.
-            started = [
-                run_compiled(
-                    partial(self._cut_and_tallied, evaluator, tile),
-                    (self.tally, key, tile.kind),
-                    [self._on_device[place] for place in tile.leaves],
-                    tile.starts,
-                )
-                if compiles and tile.fits
-                else self._tallied(evaluator, tile)
-                for tile in tiles
-            ]
-            return np.array(load_jax().device_get(started))
+            for tile in tiles:
+                if tile.kind is None:
+                    found[tile] = of_tile(tile)
+                elif tile not in found:
+                    alike = [other for other in tiles if other.kind is tile.kind]
+                    found.update(zip(alike, self._in_one_loop(arithmetic, alike), strict=False))
+            return np.array([found[tile] for tile in tiles])
 
-    def _cut_and_tallied(
-        self, evaluator: Evaluator, tile: Tile, tensors: list[Array], starts: Array
-    ) -> Array:
-        asked, known, corner = joint_demands(tile.wanted(self._roots)), {}, iter(starts)
-        for place, tensor in zip(tile.leaves, tensors, strict=True):
-            box = asked[leaf := self._stages[place]]
-            part = load_jax().lax.dynamic_slice(tensor, [next(corner) for _ in box], lengths(box))
-            known[leaf] = box, evaluator.arithmetic.leaf(leaf, part)
-        return self._tallied(replace(evaluator, known=known), tile)
+    @cached_property
+    def _leaves(self) -> dict[int, tuple[Stage, Array]]:
+        """By place, each with its tensor on the device."""
+        xp, inputs, stages = load_jax().numpy, self.problem.inputs, walk(self._roots)
+        places = {place for kind in {t.kind for t in self.tiles} if kind for place in kind.leaves}
+        return {n: (stages[n], xp.asarray(tensor_of(stages[n], inputs))) for n in places}
+
+    def _in_one_loop(self, arithmetic: Variances, tiles: list[Tile]) -> np.ndarray:
+        """Python could not start tiles as fast as a GPU ends them. These are all of one kind."""
+        jax, first = load_jax(), tiles[0]
+        assert first.kind is not None
+        leaves, tensors = zip(*(self._leaves[place] for place in first.kind.leaves), strict=True)
+
+        def of_tile(tensors: list[Array], starts: Array) -> Array:
+            asked, known, corner = joint_demands(first.wanted(self._roots)), {}, iter(starts)
+            for leaf, tensor in zip(leaves, tensors, strict=True):
+                box = asked[leaf]
+                part = jax.lax.dynamic_slice(tensor, [next(corner) for _ in box], lengths(box))
+                known[leaf] = box, arithmetic.leaf(leaf, part)
+            return self._tallied(Evaluator({}, arithmetic, known), first)
+
+        def run(tensors: list[Array], starts: Array, count: Array) -> Array:
+            def step(row: Array, tallies: Array) -> Array:
+                return tallies.at[row].set(of_tile(tensors, starts[row]))
+
+            blank = jax.numpy.zeros((len(starts), len(self.outputs), self.width))
+            return jax.lax.fori_loop(0, count, step, blank)
+
+        # With room for every tile, one program serves any number of them.
+        starts = np.resize(
+            np.array([t.starts for t in tiles], np.int64), (len(self.tiles), len(first.starts))
+        )
+        key = self.tally, arithmetic.key(walk(self._roots)), first.kind.key
+        return download(run_compiled(run, key, list(tensors), starts, np.array(len(tiles))))
 
     def _tallied(self, evaluator: Evaluator, tile: Tile) -> Array:
         xp, wanted = evaluator.arithmetic.xp, tile.wanted(self._roots)
@@ -98,13 +108,13 @@ class Sweep:
             found = evaluator.together(wanted)
         else:
             found = {stage: evaluator(stage, box) for stage, box in wanted.items()}
-        nothing = Spread(xp.zeros(0))
-        return xp.stack(
-            [
-                self.tally(kernel.format, found.get(kernel, nothing).value, found.get(own, nothing))
-                for own, kernel in self._pairs
-            ]
-        )
+        tallies = [
+            self.tally(self.problem.format_of(output), found[given].value, found[own])
+            if given in found
+            else xp.zeros(self.width)
+            for output, (own, given) in zip(self.outputs, self._pairs, strict=True)
+        ]
+        return xp.stack(tallies)
 
 
 def _untransposed(product: Stage) -> Stage:
