@@ -10,13 +10,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import numtoolkit as nt
 from benchmarks.gpu import torch_on_gpu
-from benchmarks.timing import median_seconds, print_heading, print_row
+from benchmarks.timing import MIB, median_seconds, print_heading, print_row
+from numtoolkit._engine.device import load_jax
 
 Work = Callable[[], object]
 FORMULAS = {"softmax": lambda x: x.softmax(-1), "matmul": lambda a, b: a @ b}
@@ -50,9 +53,11 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
 
 
 def attention_rows(shape: tuple[int, ...], device: str, target: str) -> None:
-    """PyTorch's fused kernel against that function. The peer takes one batch at a time."""
+    """PyTorch's kernel against that function. The peer takes one batch at a time."""
     *leaves, grad = (torch.randn(shape, device=device).bfloat16().requires_grad_() for _ in "qkvg")
-    out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
+    # On the CPU the fused kernel sums its gradients in bfloat16, and would fail.
+    with sdpa_kernel(SDPBackend.MATH) if device == "cpu" else nullcontext():
+        out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
     gradients = torch.autograd.grad(out, leaves, grad)
     inputs = dict(zip("qkv", leaves, strict=True))
 
@@ -71,8 +76,11 @@ def attention_rows(shape: tuple[int, ...], device: str, target: str) -> None:
         "its gradients": partial(nt.assert_accurate, *backward, inputs | {"grad_output": grad}),
     }
     for is_backward, (name, work) in enumerate(ours.items()):
-        times = (median_seconds(one, 3, 1) for one in (work, partial(peer, bool(is_backward))))
+        times = (median_seconds(one, 7, 1) for one in (work, partial(peer, bool(is_backward))))
         print_row(f"{device}: {name}, {shape}", *times, None, target)
+        if device == "cuda":
+            peak = load_jax().devices()[0].memory_stats()["peak_bytes_in_use"]
+            print(f"  JAX's peak so far: {peak / MIB:,.0f} MiB; the target is 2,048")
 
 
 def once(work: Work) -> float:
