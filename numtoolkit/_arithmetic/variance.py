@@ -125,12 +125,10 @@ class Variances:
 
     def _rounding(self, value: Array, fmt: Format) -> Array:
         """The variance of one rounding. Among subnormals it stays, until the value is smaller."""
-        size = abs(value)
-        deviation = size * (fmt.epsilon / 4)
+        deviation = value * (fmt.epsilon / 4)
         if fmt.smallest_normal > FLOAT32.smallest_normal:
-            deviation = self.xp.maximum(
-                deviation, self.xp.minimum(size, fmt.smallest_subnormal / 3)
-            )
+            least = self.xp.minimum(abs(value), fmt.smallest_subnormal / 3)
+            deviation = self.xp.maximum(abs(deviation), least)
         return deviation * deviation
 
     def _held(self, x: Spread, fmt: Format) -> Spread:
@@ -219,10 +217,11 @@ class Variances:
     def _own_deviation(self, stage: Stage, value: Array, args: Sequence[Spread]) -> Array:
         xp, values, unit = self.xp, [arg.value for arg in args], self._unit
         if stage.step in ("add", "sub"):
-            a, b = map(abs, values)
+            b = abs(values[1])
             if steadied(stage) is not None:  # a kernel may go by way of the row's logsumexp
                 return abs(value) * (unit / 2) + xp.minimum(b * (unit / 2), _WORST_SHIFT)
             # The terms may be added in another order, but no more than one of them can be lost.
+            a = abs(values[0])
             deviation = xp.minimum((a + b) * unit, xp.minimum(a, b))
             if count := terms_after_a_bias(stage):  # each is then rounded at the bias's size
                 return deviation + b * (count**0.5 * unit / 2)

@@ -63,7 +63,7 @@ def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:
     is_alike = len({problem.levels(root)[-1] for root in each}) == 1 and all(
         scaled.intersection(stages) == scaled_products(stages) for stages in each.values()
     )
-    if len(joint.outputs) == 1 or (is_alike and all(tile.fits for tile in joint.tiles)):
+    if len(joint.outputs) == 1 or (is_alike and {tile.fits for tile in joint.tiles} == {True}):
         yield joint
     else:
         yield from (sweep_of([output]) for output in joint.outputs)
@@ -89,7 +89,7 @@ def _passes(sweep: Sweep) -> bool:
     def shortfall() -> float:
         """The share of an output that has yet to reject zeros."""
         total = _Tally(*tallies.sum(0).T)
-        return float(((FEW_TELLING * (sizes - total.zeros) + 1 - total.telling) / sizes).max())
+        return float(((FEW_TELLING * (sizes - total.zeros) + 0.5 - total.telling) / sizes).max())
 
     while (share := shortfall()) > 0:
         count = math.ceil(share / _TELLING * len(sweep.tiles))
@@ -118,9 +118,9 @@ def _tally(fmt: Format, actual: Array, truth: Spread) -> Array:
     if (is_unjudged := store.has_no_answer(value, 2 * bound)) is not None:
         is_telling &= ~is_unjudged
     tally = _Tally(
-        (~(is_inside & (error + square + bound < np.inf))).sum(),
-        (value == 0).sum(),
-        is_telling.sum(),
+        xp.count_nonzero(~(is_inside & (error + square + bound < np.inf))),
+        xp.count_nonzero(value == 0),
+        xp.count_nonzero(is_telling),
         xp.minimum(square, actual * actual).sum(),
         (error - _UNRUINED * square).max(),
     )

@@ -168,6 +168,16 @@ def test_the_last_element_of_a_ragged_tile_is_seen(stray, path, on_path):
         assert not is_screened(lambda x: np.exp(x), inputs, actual)
 
 
+def test_an_output_that_cannot_be_cut_is_left_to_the_check():
+    def normalised(x):
+        return x / abs(x).max()
+
+    for shape, is_small in (((), True), ((40, 40), True), ((80, 80), False)):
+        inputs = draw(x=shape, dtype=F32)
+        assert is_screened(normalised, inputs, normalised(**inputs)) == is_small
+        nt.assert_accurate(normalised(**inputs), normalised, inputs)
+
+
 def test_a_budget_that_admits_zeros_is_left_to_the_check():
     def cancelling(x):
         return (x + 4096) - 4096

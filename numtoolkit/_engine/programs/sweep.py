@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.variance import Level, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
-from numtoolkit._engine.programs.boxes import joint_demands, lengths
+from numtoolkit._engine.programs.boxes import joint_demands, lengths, volume
 from numtoolkit._engine.programs.compiling import run_compiled
 from numtoolkit._engine.programs.grid import Room, Tile, tiles_of
 from numtoolkit._engine.programs.problem import ProgramProblem
@@ -47,7 +47,10 @@ class Sweep:
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        return tiles_of(self._roots, _ON_DEVICE if self.problem.is_on_gpu else _ON_HOST)
+        """Empty if much of an output must be made at once, as after a sum over all of it."""
+        room = _ON_DEVICE if self.problem.is_on_gpu else _ON_HOST
+        tiles = tiles_of(self._roots, room)
+        return tiles if max(map(volume, tiles[0].parts)) <= room.most else []
 
     def over(self, tiles: Sequence[Tile], kind: type[Variances], level: Level) -> np.ndarray:
         """The tallies, as (tiles, outputs, width); zeros where a tile has none of an output."""
