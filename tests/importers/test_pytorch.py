@@ -228,3 +228,16 @@ def test_what_cannot_be_judged_is_refused_with_its_line(function, said):
     with pytest.raises(nt.InputError, match=said) as raised:
         nt.Case(function, {"x": tensor(6, 8)})
     assert f"test_pytorch.py, line {function.__code__.co_firstlineno}" in str(raised.value)
+
+
+def test_a_steps_type_follows_its_numbers_type_and_the_default_one():
+    def returned(factor):
+        case = nt.Case(lambda x: x * factor, {"x": torch.arange(3, dtype=torch.int32)})
+        return str(*case._program.formats.values())
+
+    assert [returned(1), returned(1.0)] == ["int32", "float32"]
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert returned(1.0) == "float16"
+    finally:
+        torch.set_default_dtype(torch.float32)
