@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._arithmetic.budget import Estimate, Outlook, Partial
-from numtoolkit._arithmetic.evaluate import evaluate
+from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._engine.gpu.windows import Window, XlaBudget, along_rows
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Placed
@@ -168,24 +168,36 @@ class TileSpec:
         window, known = self.start_pass(piece, self.reduced(piece, partials))
         return evaluate(self.formula, self.budget, window, known)
 
-    def estimate_of(
+    def operands(
         self, pick: Callable[[Array], Array], piece: Piece, partials: list[list[Partial]]
-    ) -> Estimate:
-        """At the elements that `pick` takes from an array that broadcasts to the output.
-
-        XLA makes one kernel of the last steps only if all data are moved before them.
+    ) -> list[Estimate]:
+        """What the last steps start from, at the elements that `pick` takes from an array that
+        broadcasts to the output.
         """
-        formula, budget = self.formula, self.budget
-        window, known = self.start_pass(piece, partials)
-        for node in formula.nodes:
-            if formula.varies and not node.varies:  # once a row, not once an element
-                evaluate(node, budget, window, known)
-        known = {node: jax.tree.map(pick, estimate) for node, estimate in known.items()}
-        for node in formula.find("input", "position"):
-            if node.varies == formula.varies:
-                whole = window.inputs[node.name] if node.name else window.positions(jnp)
-                known[node] = budget.leaf(node, pick(whole))
-        return evaluate(formula, budget, window, known)
+        budget, (window, known) = self.budget, self.start_pass(piece, partials)
+
+        def picked(node: Node) -> Estimate:
+            if node.step == "input":
+                return budget.leaf(node, pick(window.inputs[node.name]))
+            return jax.tree.map(pick, evaluate(node, budget, window, known))  # type: ignore[no-any-return]
+
+        return list(map(picked, self._operand_nodes))
+
+    def last_steps(self, operands: list[Estimate]) -> Estimate:
+        known = dict(zip(self._operand_nodes, operands, strict=True))
+        return evaluate(self.formula, self.budget, Frame({}, (), (), 0), known)
+
+    @functools.cached_property
+    def _operand_nodes(self) -> list[Node]:
+        formula = self.formula
+
+        def is_last(node: Node) -> bool:
+            return bool(node.args) and not node.reduces and node.varies == formula.varies
+
+        needed = {formula}
+        for node in reversed(formula.nodes):
+            needed.update(node.args if node in needed and is_last(node) else ())
+        return [n for n in formula.nodes if n in needed and not is_last(n) and n.step != "constant"]
 
 
 def fold(

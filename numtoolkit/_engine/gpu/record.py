@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Partial
+from numtoolkit._arithmetic.budget import Estimate, Partial
 from numtoolkit._engine.gpu.compiled import Piece, TileSpec
 from numtoolkit._engine.gpu.families import tiling_for_device
 from numtoolkit._engine.gpu.groups import Entry, Ratio, Statistics, in_groups, tally
@@ -19,7 +19,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import HISTOGRAM_EDGES, SUSPECTS_KEPT, WORST_KEPT, Element, Summary
 from numtoolkit._engine.tiles import relocated
 from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
 
 # A group of elements is reduced together, and examined together if one of them is among the worst.
@@ -32,6 +32,8 @@ _COUNTS = (
     *("nan_mismatches", "infinity_mismatches"),
 )
 _SHUFFLE = 0x9E3779B1  # odd, so that a product with it can be undone
+
+_Elements = tuple[list[Estimate], Array, Array]  # operands, the output, and False in the padding
 
 
 def summarise_on_device(problem: Problem) -> Summary:
@@ -52,32 +54,35 @@ def record(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array
     def grouped(array: Array) -> Array:
         return in_groups(jnp.broadcast_to(array, shape), _RUNS * run).reshape(_RUNS, -1, run)
 
-    def outputs(pick: Callable[[Array], Array]) -> Outputs:
-        estimate = spec.estimate_of(pick, piece, partials)
-        return Outputs.of(estimate, pick(spec.stored(piece)), pick(spec.in_output(piece)))
+    def elements(pick: Callable[[Array], Array]) -> _Elements:
+        given = pick(spec.stored(piece)), pick(spec.in_output(piece))
+        return spec.operands(pick, piece, partials), widen(given[0], np.dtype(float)), given[1]
 
-    def measure(elements: tuple[Outputs, Array]) -> Statistics:
-        return _statistics(elements[0].judged(spec.problem), elements[1], spec.store.format)
+    def judged(operands: list[Estimate], stored: Array, inside: Array) -> Judged:
+        return Outputs.of(spec.last_steps(operands), stored, inside).judged(spec.problem)
+
+    def measure(element: tuple[_Elements, Array]) -> Statistics:
+        return _statistics(judged(*element[0]), element[1], spec.store.format)
 
     def indices(groups: Array) -> Array:
         runs, within = (jnp.arange(n, dtype=np.uint32) for n in (_RUNS, run))
         return (runs[:, None, None] * count + groups.astype(np.uint32)[:, None]) * run + within
 
-    groups = outputs(grouped)
-    count = groups.actual.shape[1]
+    groups = elements(grouped)
+    count = groups[1].shape[1]
     totals, (*maxima, worst) = tally(measure, (groups, ~indices(jnp.arange(count))), (0, 2))
     batches = jax.tree.map(lambda x: in_groups(x, -(-count // SUSPECTS_KEPT)), (totals, maxima))
     totals, (error, relative, suspect) = tally(lambda batch: batch, batches, (1,))
     # The worst ten are all in the ten groups whose own worst are worst. These are judged again.
     index = indices(_top(worst)).ravel()
-    again = outputs(lambda array: _elements(array, shape, index)).judged(spec.problem)
+    again = judged(*elements(lambda array: _at(array, shape, index)))
     places = _top(Entry(abs(again.ulps), ~index))
     examined = (field[places] for field in (index, again.actual, again.reference, again.ulps))
     rows = *totals, error, relative.value, suspect, *examined
     return jnp.stack([jnp.pad(row, (0, SUSPECTS_KEPT - row.size)) for row in rows], dtype=float)
 
 
-def _elements(array: Array, shape: Shape, index: Array) -> Array:
+def _at(array: Array, shape: Shape, index: Array) -> Array:
     """At flat indices into the `shape` that `array` broadcasts to; zero past its end."""
     sizes = (1,) * (len(shape) - array.ndim) + array.shape
     own = zip(jnp.unravel_index(index.astype(np.int32), shape), sizes, strict=True)
