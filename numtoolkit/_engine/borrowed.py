@@ -1,7 +1,9 @@
 """PyTorch's tensors, left in its hands. It cuts any shape at once, where XLA would compile."""
 
+import functools
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,8 @@ class Borrowed:
         places = tuple(torch.tensor(part, dtype=torch.int64, device=device) for part in index)
         return np.asarray(self.bits[places].cpu().numpy().view(self.dtype))
 
-    def for_jax(self, box: tuple[slice, ...] = (), shape: Shape | None = None) -> Array:
-        """The part in `box`, padded with anything to `shape`. It shares memory if it can."""
+    def cut(self, box: tuple[slice, ...] = (), shape: Shape | None = None) -> "Borrowed":
+        """The part in `box`, padded with anything to `shape`. It shares memory if XLA can."""
         part = self.bits[box]
         if shape is not None and part.shape != shape:
             padded = part.new_empty(shape)
@@ -51,7 +53,33 @@ class Borrowed:
             part = padded
         elif not part.is_contiguous() or part.data_ptr() % _ALIGNMENT:
             part = part.new_empty(part.shape).copy_(part)
-        jax = load_jax()
-        # PyTorch exports only from its current device.
-        with jax.enable_x64(True), sys.modules["torch"].cuda.device(part.get_device()):
-            return jax.dlpack.from_dlpack(part.view(self.own_dtype))
+        return Borrowed(part, self.own_dtype, self.dtype, tuple(part.shape))
+
+    def for_jax(self) -> Array:
+        """Of a tensor that has been `cut`."""
+        return _exported(self.bits, self.own_dtype)
+
+    def glimpse(self) -> Array:
+        """The same in a tenth of the time, but only valid for as long as this object is kept."""
+        if not self.bits.is_cuda:
+            return self.for_jax()
+        device = self.bits.get_device()
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
+        return _at_address(self.bits.data_ptr(), self.shape, self.own_dtype, device)
+
+
+def _exported(bits: Array, dtype: Any) -> Array:
+    jax = load_jax()
+    # PyTorch exports only from its current device.
+    with jax.enable_x64(True), sys.modules["torch"].cuda.device(bits.get_device()):
+        return jax.dlpack.from_dlpack(bits.view(dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _at_address(address: int, shape: Shape, dtype: Any, device: int) -> Array:
+    """A JAX array that does not own its memory. PyTorch uses the same addresses over and over."""
+    layout = {"shape": shape, "typestr": f"<i{dtype.itemsize}", "data": (address, False)}
+    memory = SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
+    array = _exported(sys.modules["torch"].as_tensor(memory, device=f"cuda:{device}"), dtype)
+    assert array.unsafe_buffer_pointer() == address, "a copy would go stale"
+    return array

@@ -49,7 +49,7 @@ def _from_torch(tensor: Array, name: str) -> Array:
     if tensor.layout != sys.modules["torch"].strided or tensor.is_meta:
         raise InputError(f"`{name}` has no dense values. Pass a dense tensor, as from .to_dense().")
     stays = isinstance(own := borrowed(tensor), Borrowed) and has_gpu()
-    return own.for_jax() if stays else np.asarray(Borrowed.of(tensor))
+    return own.cut().for_jax() if stays else np.asarray(Borrowed.of(tensor))
 
 
 def borrowed(value: Any) -> Any:

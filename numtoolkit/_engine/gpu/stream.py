@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -36,6 +37,7 @@ class Stream:
 
     tiling: Tiling
     spec: TileSpec
+    _glimpsed: list[Borrowed] = field(default_factory=list, init=False)
 
     def over_outputs(self, program: Program) -> Iterator[tuple[Box, Any]]:
         """Each box of the output with its padding, and what the program makes of it."""
@@ -87,7 +89,7 @@ class Stream:
     def _piece(self, box: Box) -> tuple[Box, Piece]:
         spec, problem = self.spec, self.tiling.problem
         with jax.enable_x64(True):  # it is set for each thread
-            parts = {name: _cut(s, box, spec.shape) for name, s in problem.sources.items()}
+            parts = {n: self._for_jax(_cut(s, box, spec.shape)) for n, s in problem.sources.items()}
             device = next((part.device for part in parts.values() if is_resident(part)), None)
             tensors = {
                 name: part
@@ -99,6 +101,14 @@ class Stream:
             return box, Piece(tensors, None)
         where = self.tiling.start_of(box), problem.row_length, *box_shape(box)
         return box, Piece(tensors, _uploaded(where, device))
+
+    def _for_jax(self, part: Array) -> Array:
+        if not isinstance(part, Borrowed):
+            return part
+        if any(map(operator.gt, self.tiling.problem.shape, self.spec.shape)):
+            return part.for_jax()
+        self._glimpsed.append(part)  # the only tile, so nothing is gained by freeing it sooner
+        return part.glimpse()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,7 +128,7 @@ def _cut(source: Source, box: Box, shape: Shape) -> Array:
     if isinstance(tensor, jax.Array) and wanted == sizes == box_shape(own):
         return tensor
     if isinstance(tensor := lent(tensor), Borrowed):
-        return tensor.for_jax(own, wanted)
+        return tensor.cut(own, wanted)
     if is_resident(tensor):
         corner = np.array([part.start for part in own], np.int64)
         return _cut_on_device(tensor, corner, box_shape(own), wanted)
