@@ -81,7 +81,7 @@ class Budget:
         return 2 * unit if unit == np.finfo(self.carrier).eps / 2 else unit
 
     def leaf(self, node: Node, array: Array) -> Estimate:
-        value = widen(self.xp.asarray(array), self.carrier)
+        value = widen(array if node.step == "input" else self.xp.asarray(array), self.carrier)
         printed = self.uncertainty.get(node.name) if node.step == "input" else None
         bound = printed.around(value) if printed else None
         if node.step == "input":

@@ -11,9 +11,10 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Budget, Estimate, Partial
 from numtoolkit._arithmetic.evaluate import Arithmetic, Frame, Value, evaluate, reduce_in_pieces
+from numtoolkit._engine.host import threaded
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
-from numtoolkit._engine.sources import Box, read
+from numtoolkit._engine.sources import Box, Source, read
 from numtoolkit._engine.summary import Summary
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import row_major_strides
@@ -33,6 +34,14 @@ class Tiling:
 
     problem: Problem
     tile: tuple[int, ...]
+    is_threaded: bool = False  # whether PyTorch's threads share each tile, in place of our own
+
+    @classmethod
+    def soonest(cls, problem: Problem) -> "Tiling":
+        """For a pass that needs no particular order of summation."""
+        if math.prod(problem.shape) < threaded.LARGE or not threaded.has_threads():
+            return cls.of(problem)
+        return cls(problem, cls.of(problem, threaded.TILE_ELEMENTS).tile, is_threaded=True)
 
     @classmethod
     def of(cls, problem: Problem, elements: int | None = None) -> "Tiling":
@@ -106,10 +115,14 @@ class Tiling:
             return box
         return tuple(slice(0, 1) if a in self.problem.axes else part for a, part in enumerate(box))
 
+    def read(self, source: Source, box: Box) -> np.ndarray:
+        return threaded.threaded(read(source, box)) if self.is_threaded else read(source, box)
+
     def _frame(self, box: Box) -> Frame:
         problem, shape = self.problem, box_shape(box)
         self.progress.advance(math.prod(shape))
-        inputs = {n.name: read(problem.inputs[n.name], box) for n in problem.formula.find("input")}
+        names = (node.name for node in problem.formula.find("input"))
+        inputs = {name: self.read(problem.inputs[name], box) for name in names}
         return Frame(inputs, shape, problem.axes, problem.row_length, self.start_of(box))
 
     def evaluate(self, panel: Box, arithmetic: Arithmetic[Value]) -> Iterator[tuple[Box, Value]]:
@@ -128,7 +141,8 @@ class Tiling:
     @property
     def _workers(self) -> int:
         _keep_freed_memory()
-        return 1 if self.problem.is_contraction else host_workers()  # BLAS has its own threads
+        has_threads = self.is_threaded or self.problem.is_contraction  # BLAS has its own
+        return 1 if has_threads else host_workers()
 
     def estimates(
         self, visit: Callable[[Box, Estimate], Result], budget: Budget | None = None
@@ -198,7 +212,7 @@ def flat_indices(box: Box, local: np.ndarray, shape: tuple[int, ...]) -> np.ndar
 def relocated(summary: Summary, box: Box, shape: tuple[int, ...]) -> Summary:
     """The summary of a box, with its indices into the `shape` that it was cut from."""
     local = [element.flat_index for element in summary.worst] + list(summary.suspects)
-    if not local:
+    if not local or (box_shape(box)[1:] == shape[1:] and not any(part.start for part in box)):
         return summary
     places = iter(flat_indices(box, np.array(local, np.intp), shape).tolist())
     worst = tuple(replace(element, flat_index=next(places)) for element in summary.worst)

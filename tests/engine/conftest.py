@@ -5,7 +5,7 @@ import pytest
 
 from numtoolkit._engine import main_pass, tiles
 from numtoolkit._engine.device import has_gpu, load_jax
-from numtoolkit._engine.host import passes
+from numtoolkit._engine.host import passes, threaded
 
 
 @pytest.fixture
@@ -13,6 +13,7 @@ def on_path(monkeypatch, tmp_path):
     """A context in which the main pass takes one path, in tiles of some size.
 
     "plain" judges one tile with the general code. Without a GPU, "xla" runs on the CPU.
+    "torch" gives the screen's arithmetic to PyTorch.
     """
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -20,12 +21,17 @@ def on_path(monkeypatch, tmp_path):
     @contextlib.contextmanager
     def forced(path, elements=None):
         with monkeypatch.context() as patch:
-            patch.setenv("NUMTOOLKIT_DEVICE", "cpu" if path in ("plain", "numpy") else "gpu")
+            patch.setenv("NUMTOOLKIT_DEVICE", "gpu" if path == "xla" else "cpu")
+            patch.setattr(threaded, "has_threads", lambda: path == "torch")
             if path == "plain":
                 patch.setattr(passes, "rounds_plainly", lambda problem: False)
                 patch.setattr(tiles, "TILE_ELEMENTS", 1 << 30)
             elif path == "numpy":
                 patch.setattr(tiles, "TILE_ELEMENTS", elements or tiles.TILE_ELEMENTS)
+            elif path == "torch":
+                pytest.importorskip("torch")
+                patch.setattr(threaded, "TILE_ELEMENTS", elements or threaded.TILE_ELEMENTS)
+                patch.setattr(threaded, "LARGE", 8)
             else:
                 _force_device(patch, elements)
             yield

@@ -83,11 +83,12 @@ def assert_screened_as_judged(case):
     return bias is not None
 
 
+@pytest.mark.parametrize("path", ["numpy", "torch"])
 @pytest.mark.parametrize("op", FORMULAS)
-def test_the_screen_passes_just_what_the_budget_does(op, on_path):
+def test_the_screen_passes_just_what_the_budget_does(op, path, on_path):
     outcomes = set()
     for seed in range(6):
-        with on_path("numpy", (None, 2000)[seed // 4]):
+        with on_path(path, (None, 2000)[seed // 4]):
             case = drawn(op, seed)
             for beyond in (0, 1):
                 outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))

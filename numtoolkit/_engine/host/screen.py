@@ -20,13 +20,15 @@ from numtoolkit._engine.screening import (
     screened,
     takes_floor,
 )
-from numtoolkit._engine.sources import Box, read
+from numtoolkit._engine.sources import Box
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import judge, rounds_plainly
 from numtoolkit._floats.arrays import Array, Shape, same_value
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
+
+_LEAST = -(1 << 31)
 
 
 class _Tile(NamedTuple):
@@ -42,11 +44,12 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
     assert output is not None
     if takes_floor(problem):
         budget = Floor.of(budget)
+    tiling = Tiling.soonest(problem)
     is_plain, axes = rounds_plainly(problem), problem.axes if by_row else None
     rows, most, bias = np.zeros(0, np.intp), most_doubtful_rows(problem), Bias()
 
     def visit(box: Box, estimate: Pending | Estimate) -> tuple[list[slice], _Tile]:
-        stored = read(output, box)
+        stored = tiling.read(output, box)
         if not is_plain:
             tile = _any_tile(problem, estimate, stored, axes)
         elif (places := _few_misrounded(store.format, stored, estimate.value)) is not None:
@@ -58,7 +61,7 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
             tile = tile._replace(doubtful=np.unique(problem.rows_of(outputs)))
         return [box[axis] for axis in problem.kept_axes], tile
 
-    visited = Tiling.of(problem).estimates(visit, budget)
+    visited = tiling.estimates(visit, budget)
     for _, panel in itertools.groupby(visited, lambda pair: pair[0]):
         lean: Array = 0
         for _, tile in panel:
@@ -94,10 +97,10 @@ def _few_misrounded(fmt: Format, stored: np.ndarray, value: np.ndarray) -> np.nd
     if fmt is FLOAT32 or not stored.shape:
         return None
     half = 1 << (FLOAT32.precision - fmt.precision - 1)
-    apart = stored.astype(np.float32, order="C").view(np.uint32)
-    apart -= value.astype(np.float32).view(np.uint32)
-    apart += half - 1  # so that one unsigned comparison looks both ways
-    far = apart.ravel() >= 2 * half - 1
+    apart = stored.astype(np.float32, order="C").view(np.int32)
+    apart -= value.astype(np.float32).view(np.int32)
+    apart += _LEAST + half - 1  # which wraps, so that one comparison looks both ways
+    far = apart.ravel() >= _LEAST + 2 * half - 1
     return far.nonzero()[0] if is_sparse(far) else None
 
 

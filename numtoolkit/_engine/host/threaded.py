@@ -1,0 +1,109 @@
+"""Large arrays whose arithmetic PyTorch shares among its threads.
+
+Threads of our own take turns at Python's lock between NumPy calls, so a pass of a few milliseconds
+gains little from them. PyTorch's never take it.
+"""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+TILE_ELEMENTS = 1 << 20
+LARGE = 1 << 16  # elements, from which an array repays waking the threads
+
+# These mean the same in both libraries, under the same names.
+_UFUNCS = {
+    *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.square),
+    *(np.exp, np.log, np.tanh, np.matmul, np.bitwise_and, np.greater, np.greater_equal, np.less),
+}
+_REDUCTIONS = {np.add: "sum", np.maximum: "amax", np.minimum: "amin"}
+_WIDE = {np.dtype(name) for name in ("float64", "float32", "int64", "int32")}
+_PROCESS = os.getpid()
+
+
+def has_threads() -> bool:
+    """Only if the user has loaded PyTorch. Its threads do not survive a fork."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.get_num_threads() > 1 and os.getpid() == _PROCESS
+
+
+def threaded(array: np.ndarray) -> np.ndarray:
+    return array.view(_Threaded) if array.size >= LARGE else array
+
+
+class _Threaded(np.ndarray):
+    """Whatever PyTorch might do otherwise than NumPy is left to NumPy."""
+
+    def astype(self, dtype: Any, order: Any = "K", *rest: Any, copy: bool = True) -> Any:  # type: ignore[override]
+        is_float = self.dtype.type.__name__ in ("float64", "float32", "float16", "bfloat16")
+        if rest or not (is_float and _is_shareable(self)) or np.dtype(dtype).char not in "df":
+            return threaded(_plain(self).astype(dtype, order, *rest, copy=copy))
+        if self.dtype == dtype and not copy and order == "K":
+            return self
+        result = np.empty_like(self, dtype, order)
+        _tensor(result).copy_(_tensor(self))
+        return result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        args = tuple(map(_plain, args))
+        if "out" in options:
+            options["out"] = tuple(map(_plain, options["out"]))
+        result = None
+        if method == "__call__" and ufunc in _UFUNCS:
+            result = _called(ufunc, args, **options)
+        elif method == "reduce" and ufunc in _REDUCTIONS:
+            result = _reduced(ufunc, *args, **options)
+        result = getattr(ufunc, method)(*args, **options) if result is None else result
+        return threaded(result) if isinstance(result, np.ndarray) else result
+
+
+def _called(
+    ufunc: np.ufunc, args: tuple[Any, ...], out: Any = None, dtype: Any = None, **options: Any
+) -> Any:
+    arrays = list(map(np.asarray, args))
+    if options or max(array.size for array in arrays) < LARGE:
+        return None
+    types = (type(arg) if type(arg) in (int, float) else np.asarray(arg).dtype for arg in args)
+    *loop, dtype = ufunc.resolve_dtypes((*types, None), signature=(*[None] * len(args), dtype))
+    if not (_WIDE.issuperset(loop) and all(map(_is_shareable, [*arrays, *(out or ())]))):
+        return None
+    operands = [
+        array if array.dtype == each else threaded(array).astype(each)
+        for array, each in zip(arrays, loop, strict=True)
+    ]
+    # With `out`, the user's autocast does not apply. An empty one is resized.
+    torch, tensors = sys.modules["torch"], list(map(_tensor, operands))
+    result = _tensor(out[0]) if out else tensors[0].new_empty(0, dtype=_type(dtype))
+    return getattr(torch, ufunc.__name__)(*tensors, out=result).numpy()
+
+
+def _reduced(ufunc: np.ufunc, array: np.ndarray, **options: Any) -> Any:
+    axes, initial = options.get("axis"), options.get("initial")
+    is_plain = options.get("keepdims") and options.get("where", True) is True
+    is_plain = is_plain and options.get("dtype") is None and "out" not in options
+    if not (is_plain and axes and array.dtype == np.float64 and _is_shareable(array)):
+        return None
+    result = getattr(_tensor(array), _REDUCTIONS[ufunc])(axes, keepdim=True).numpy()
+    return result if initial is None else ufunc(result, initial)
+
+
+def _plain(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, _Threaded) else value
+
+
+def _is_shareable(array: np.ndarray) -> bool:
+    return array.size > 0 and array.flags.aligned and min(array.strides, default=0) >= 0
+
+
+@cache
+def _type(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+def _tensor(array: np.ndarray) -> Any:
+    """The same memory. DLPack takes what is read-only, but no bfloat16."""
+    bits = array.view(f"i{array.itemsize}", np.ndarray)
+    return sys.modules["torch"].from_dlpack(bits).view(_type(array.dtype))
