@@ -121,7 +121,7 @@ def test_wrong_indices_and_stray_writes_are_drawn_and_selected(lab):
     lab.shows("The index at [1, 2]: right")
     lab.page.mouse.click(*lab.place((3, 7), (6, 20)))
     lab.shows(re.compile(r"The index at \[3, 7\]: wrong.*actual\s+5.*right\s+4", re.DOTALL))
-    lab.button("output").click()
+    lab.button("output (passed)").click()
     lab.shows("Element [0, 0]: 0 ULP")
 
     lab.explore(displays.stray_writes())

@@ -4,7 +4,6 @@ from typing import Any
 
 from numtoolkit._api.judging import investigate, require_case
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
@@ -18,10 +17,10 @@ def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
     """
     cases = []
     for name, output in (("before", before), ("after", after)):
-        if output is None or not isinstance(require_case(case), FunctionCase):
+        if output is None or not require_case(case)._is_traced:
             as_tensor(output, name)
         cases.append(case._replace(actual=output, indices=None, destination=None))
-    old, new = (one._shown_outputs().keys() for one in cases)
+    old, new = (one._values.keys() for one in cases)
     if old != new:
         raise InputError(
             f"Only one of `before` and `after` has the output {min(old ^ new)!r}. Give both the "

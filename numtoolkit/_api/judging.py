@@ -3,15 +3,12 @@
 from typing import Any
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
-from numtoolkit._case.function_results import true_outputs
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, with_output
+from numtoolkit._case.truth import true_outputs
 from numtoolkit._diagnosis.investigate import check_allowing, investigate_case
-from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import format_of
 from numtoolkit._limits import checked_seconds
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._results.check import Check
@@ -38,13 +35,7 @@ def reference(case: Case) -> Any:
 
     A function's has the structure that it returns.
     """
-    if isinstance(case, FunctionCase):
-        return case._structured(true_outputs(case))
-    plan = require_case(case)._plan
-    problem = plan.problem.but(formula=plan.strict)
-    from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
-    is_whole = problem.formula.gives_positions or (problem.formula.stands_alone and from_integers)
-    return reference_of(problem, is_whole and problem.store.format.is_integer).reshape(plan.shape)
+    return require_case(case)._structured(true_outputs(case))
 
 
 def run(

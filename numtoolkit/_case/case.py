@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -19,17 +19,19 @@ from numtoolkit._case.parameters import (
 )
 from numtoolkit._case.plan import Plan, make_plan
 from numtoolkit._causes import CAUSES
+from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._floats.printed import PrintedArray, with_uncertainty
+from numtoolkit._floats.printed import PrintedArray, Uncertainty, with_uncertainty
 from numtoolkit._importers.formula import needs_program
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
+from numtoolkit._program.program import INDICES, SINGLE, Program
 
 _UNCHANGEABLE = (
     "A case is checked when it is made, and cannot be changed. Make another: "
@@ -61,6 +63,9 @@ class Case:
 
     __module__ = "numtoolkit"
     _file_name: str | None = None  # of the file that it was loaded from
+    _has_code = True  # if not, it came from a file, and its program holds only for these shapes
+    _is_traced = False  # whether the op is a function, whose steps have source lines
+    _is_backward = False
 
     def __new__(cls, /, op: object = None, inputs: Any = None, *_: Any, **params: Any) -> "Case":
         from numtoolkit._case.function_case import FunctionCase
@@ -91,9 +96,9 @@ class Case:
             )
         checked = checked_parameters(definition, params, indices is not None)
         self.params: dict[str, Any] = FixedDict(checked)
-        plan, _ = self._plan, self._index_plan
+        geometry = self._plan.geometry
         if self.expected is not None:
-            plan.geometry.place_output("expected", self.expected)
+            geometry.place_output("expected", self.expected)
 
     def _take(
         self,
@@ -132,30 +137,61 @@ class Case:
             raise AttributeError(_UNCHANGEABLE)
         super().__setattr__(name, value)
 
+    @cached_property
+    def _outputs(self) -> dict[str, Array]:
+        """The kernel's tensors, by the names of the program's outputs."""
+        tensors = {SINGLE: self.actual, INDICES: self.indices}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    @cached_property
+    def _expected(self) -> dict[str, Array]:
+        return {} if self.expected is None else {SINGLE: self.expected}
+
+    @cached_property
+    def _plans(self) -> dict[str, Plan]:
+        """For each output that is judged as one formula."""
+        definition = self._defined
+        plans = {SINGLE: self._plan_for(definition, self.actual, "actual")}
+        if self.indices is not None:
+            twin = definition_of(definition.index_twin)
+            plans[INDICES] = self._plan_for(twin, self.indices, "indices", to=None, clamp=False)
+        return plans
+
+    @property
+    def _plan(self) -> Plan:
+        return next(iter(self._plans.values()))
+
+    @property
+    def _defined(self) -> Definition:
+        if self._definition is None:
+            raise InputError(_undefined(self.op))
+        return self._definition
+
     def _plan_for(self, definition: Definition, actual: Array, name: str, **changes: Any) -> Plan:
-        tensors = {**self.inputs, "actual": actual}
-        printed = {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
-        inputs = {
-            name: np.asarray(tensor) if isinstance(tensor, PrintedArray) else tensor
-            for name, tensor in self.inputs.items()
-            if name != "prior" or not definition.returns_indices
-        }
+        inputs = {n: t for n, t in self.inputs.items() if n != "prior" or name != "indices"}
+        printed = _uncertainties({**self.inputs, "actual": actual})
+        inputs = {n: np.asarray(t) if isinstance(t, PrintedArray) else t for n, t in inputs.items()}
         actual = np.asarray(actual) if isinstance(actual, PrintedArray) else actual
         return make_plan(definition, inputs, actual, self.params | changes, printed, name)
 
     @cached_property
-    def _plan(self) -> Plan:
-        if self._definition is None:
-            raise InputError(_undefined(self.op))
-        return self._plan_for(self._definition, self.actual, "actual")
+    def _program(self) -> Program:
+        outputs = {name: plan.lowered(self.inputs) for name, plan in self._plans.items()}
+        formats = {name: plan.problem.store.format for name, plan in self._plans.items()}
+        return Program(outputs, formats=formats)
 
     @cached_property
-    def _index_plan(self) -> Plan | None:
-        """The plan for the indices that go with a selection's values."""
-        if self.indices is None or self._definition is None:
-            return None
-        twin = definition_of(self._definition.index_twin)
-        return self._plan_for(twin, self.indices, "indices", to=None, clamp=False)
+    def _problem(self) -> ProgramProblem:
+        return self._problem_for(self._outputs)
+
+    def _problem_for(self, outputs: Mapping[str, Array]) -> ProgramProblem:
+        given = self.inputs, outputs
+        inputs, actual = ({n: as_tensor(t, n) for n, t in tensors.items()} for tensors in given)
+        accumulate = self.params.get("accumulate")
+        working = None if accumulate is None else format_of(accumulate)
+        return ProgramProblem(self._program, inputs, actual, working).but(
+            printed_inputs=_uncertainties(self.inputs), printed_outputs=_uncertainties(outputs)
+        )
 
     @property
     def _arguments(self) -> dict[str, Any]:
@@ -184,14 +220,19 @@ class Case:
         case.origin = {str(key): str(value) for key, value in origin.items()}
         return case
 
-    def _replace(self, **changes: Any) -> "Case":
+    def _replace(self, **changes: Any) -> Self:
         """A copy with other arguments. `params` and `origin` are each replaced as a whole."""
-        return self._from_arguments(self._arguments | changes)
+        return cast(Self, self._from_arguments(self._arguments | changes))
 
-    def _with_plan(self, plan: Plan) -> "Case":
-        """A copy that is judged by another budget. It saves, and is cut down, as this one is."""
-        other = object.__new__(Case)
-        vars(other).update(vars(self), _plan=plan)
+    def _with_plans(self, plans: Mapping[str, Plan]) -> Self:
+        """A copy that is judged by these, or without any by its program's stages.
+
+        It saves, and is cut down, as this one is.
+        """
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _plans=dict(plans))
+        if not plans:  # from which it is made
+            vars(other)["_program"] = self._program
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -266,7 +307,7 @@ class Case:
 
         parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
         parts += [f"{n}={v if is_plain(v) else as_text(v)!r}" for n, v in self.params.items()]
-        outputs = self._shown_outputs().items()
+        outputs = self._values.items()
         results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in outputs)
         return f"{self.op}({', '.join(parts)}){' -> ' * bool(results)}{results}"
 
@@ -276,14 +317,25 @@ class Case:
         parts = self.inputs, self.actual, self.expected, self.indices, buffer
         return [tensor for _, tensor in named_leaves(parts)]
 
-    def _expected_for(self, output: str) -> Array | None:
-        return self.expected
-
     def _type_of(self, output: str) -> tuple[Shape, Format]:
-        return self._plan.shape, self._plan.problem.store.format
+        plan = self._plans[output]
+        return plan.shape, plan.problem.store.format
 
-    def _shown_outputs(self) -> dict[str, Array]:
-        return {} if self.actual is None else {"": self.actual}
+    def _returned_format(self, output: str) -> Format:
+        return self._program.formats.get(output) or self._problem.working
+
+    def _structured(self, tensors: Mapping[str, Any]) -> Any:
+        """Tensors by output name, as `actual` holds them."""
+        return tensors.get(SINGLE)
+
+    @property
+    def _values(self) -> dict[str, Array]:
+        """The outputs that `actual` holds."""
+        return {name: tensor for name, tensor in self._outputs.items() if name != INDICES}
+
+
+def _uncertainties(tensors: Mapping[str, Array]) -> dict[str, Uncertainty]:
+    return {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
 
 
 def _is_program(op: object, inputs: object, params: Mapping[str, Any]) -> bool:

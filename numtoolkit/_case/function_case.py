@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from numtoolkit._case.case import Case, FixedDict, checked_output
 from numtoolkit._case.destination import Destination
@@ -14,8 +13,6 @@ from numtoolkit._case.parameters import (
     checked_parameters,
 )
 from numtoolkit._case.plan import check_inputs
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
@@ -27,7 +24,9 @@ from numtoolkit._wording import listing
 
 
 class FunctionCase(Case):
-    """What `Case(function, ...)` makes. `_outputs` has the tensors of `actual` by name."""
+    """What `Case` makes of an op that is more than one formula."""
+
+    _is_traced = True
 
     def __init__(
         self,
@@ -59,6 +58,8 @@ class FunctionCase(Case):
         function = function._for(inputs.values())
         self._trace = function._trace(self._call_of(function, inputs))
         self._function, self._program = replace(function, _earlier=self._trace), self._trace.program
+        self._has_code = not isinstance(function._code, Absent)
+        self._is_backward, self._plans = function._is_backward, {}
         self._outputs = self._matched("actual", self.actual)
         self._expected = self._matched("expected", self.expected)
 
@@ -146,35 +147,14 @@ class FunctionCase(Case):
                 )
         return tensors
 
-    @cached_property
-    def _problem(self) -> ProgramProblem:
-        return self._problem_for(self._outputs)
-
-    def _problem_for(self, outputs: Mapping[str, Array]) -> ProgramProblem:
-        given = self.inputs, outputs
-        inputs, actual = ({n: as_tensor(t, n) for n, t in tensors.items()} for tensors in given)
-        printed = [
-            {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
-            for tensors in given
-        ]
-        accumulate = self.params.get("accumulate")
-        working = None if accumulate is None else format_of(accumulate)
-        problem = ProgramProblem(self._program, inputs, actual, working)
-        return problem.but(printed_inputs=printed[0], printed_outputs=printed[1])
-
     @property
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments | {"inputs": self.inputs | self._absent}
 
-    def _replace(self, **changes: Any) -> Case:
+    def _replace(self, **changes: Any) -> Self:
         inputs = changes.pop("inputs", self.inputs)
         absent = {} if "op" in changes else {n: None for n in self._absent if n not in inputs}
         return super()._replace(inputs={**inputs, **absent}, **changes)
-
-    @property
-    def _has_code(self) -> bool:
-        """If not, it was loaded from a file, and its program holds only for these shapes."""
-        return not isinstance(self._function._code, Absent)
 
     @property
     def _op(self) -> Function:
@@ -194,17 +174,8 @@ class FunctionCase(Case):
         tables = (stage.value for stage in self._program.stages if stage.kind == "table")
         return [*super()._tensors(), *tables]
 
-    def _expected_for(self, output: str) -> Array | None:
-        return self._expected.get(output)
-
     def _type_of(self, output: str) -> tuple[Shape, Format]:
         """As the kernel gave it, or else as the function returns it."""
         given = self._outputs.get(output)
         fmt = self._returned_format(output) if given is None else format_of(given.dtype)
         return self._program.outputs[output].shape, fmt
-
-    def _returned_format(self, output: str) -> Format:
-        return self._program.formats.get(output) or self._problem.working
-
-    def _shown_outputs(self) -> dict[str, Array]:
-        return self._outputs

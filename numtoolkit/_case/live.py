@@ -60,8 +60,7 @@ def settings_of(case: Case) -> dict[str, Any]:
     """All that a kernel may ask for by name, beside the inputs, with defaults filled in."""
     if isinstance(case, FunctionCase):
         return _function_settings(case)
-    problem, definition = case._plan.problem, case._definition
-    assert definition is not None
+    problem, definition = case._plan.problem, case._defined
     defaults = {
         **(SCALING if definition.scaled else {}),
         **definition.parameters,
@@ -85,7 +84,7 @@ def _function_settings(case: FunctionCase) -> dict[str, Any]:
 
 
 def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
-    name, *others = case._program.outputs if isinstance(case, FunctionCase) else [SINGLE]
+    name, *others = [SINGLE] if case._plans else case._program.outputs
     if others:
         raise InputError(
             f"{case.op} has several outputs, so its kernel cannot write to one `destination`. "
@@ -99,8 +98,7 @@ def input_names(case: Case) -> list[str]:
     if isinstance(case, FunctionCase):
         order = [*case._function._signature, *case.inputs]
     else:
-        assert case._definition is not None
-        order = [*case._definition.inputs, "prior"]
+        order = [*case._defined.inputs, "prior"]
     return [name for name in dict.fromkeys(order) if name in case.inputs]
 
 
@@ -153,7 +151,7 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
 
 def _judged_part(case: FunctionCase, output: Any) -> Any:
     """Copies, with None for the outputs that the case leaves out."""
-    known = {*case._program.outputs, *(case.inputs if case._function._is_backward else ())}
+    known = {*case._program.outputs, *(case.inputs if case._is_backward else ())}
     left_out = known - set(case._outputs or case._program.outputs)
     if not any(named_leaves(output)):
         raise InputError("It holds no tensor. Does the kernel return its result?")

@@ -9,9 +9,8 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.function_case import FunctionCase
-from numtoolkit._case.function_results import rounded_outputs
 from numtoolkit._case.live import awaits_output
+from numtoolkit._case.truth import rounded_outputs
 from numtoolkit._engine.jax_kernel import run_on_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
@@ -34,13 +33,14 @@ def run_kernel(
     lanes: int | None = None,
     fused: bool = False,
 ) -> Any:
-    if isinstance(case, FunctionCase):
+    if not case._plans:
         if fused or any(choice is not None for choice in (accumulator, steps, order, lanes)):
             raise InputError(
                 f"There is no kernel of {case.op} whose roundings can be chosen: nt.run gives its "
                 "true result, rounded once. Write the roundings into the function, with casts."
             )
-        return case._structured(rounded_outputs(case))
+        formats = {name: case._returned_format(name) for name in case._program.outputs}
+        return case._structured(rounded_outputs(case, formats))
     if fused not in (True, False):
         raise InputError(f"fused={fused!r} must be True or False.")
     problem = case._plan.problem.but(formula=case._plan.strict)
@@ -76,7 +76,7 @@ def with_output(case: Case) -> Case:
         written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
         written._view(written.after)[...] = next(named_leaves(actual))[1]
         return case._replace(actual=None, destination=written)
-    if case.expected is not None and not isinstance(case, FunctionCase):
+    if case.expected is not None and case._plans:
         actual = actual.reshape(case.expected.shape)
     return case._replace(actual=actual)
 

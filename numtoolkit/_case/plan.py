@@ -1,4 +1,4 @@
-"""From an op, its tensors and its parameters to the engine's problem."""
+"""An output that is one formula, as the engine's problem."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._case.selections import accepting_any_tie, check_indices
 from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.sources import Source
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
@@ -15,15 +17,15 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_o
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
-from numtoolkit._importers.formula import needs_program
+from numtoolkit._importers.formula import along_rows, as_printed, needs_program
 from numtoolkit._ops.definition import Definition, Form
 from numtoolkit._ops.geometry import Geometry, line_up
-from numtoolkit._ops.selections import accepting
+from numtoolkit._program import build
+from numtoolkit._program.fusion import fuse
 from numtoolkit._program.nodes import Node
 from numtoolkit._program.rewrites import on_tensor_cores
+from numtoolkit._program.stages import Stage, given, walk
 from numtoolkit._program.steps import FUNCTIONS
-
-_CHOSEN = "@chosen"  # not an identifier, so no op has an input of this name
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Plan:
     shape: tuple[int, ...]  # of the output, as the user has it
     forms: Mapping[Form, Node]  # the op's other forms, for these inputs and parameters
     strict: Node  # the formula that a kernel runs: it has not seen which tie the output chose
+
+    def lowered(self, inputs: Mapping[str, Array]) -> Stage:
+        stages = {n: given(n, t.shape, format_of(t.dtype)) for n, t in inputs.items()}
+        root = along_rows(self.strict, self.geometry, stages, as_printed(self.strict))
+        return build.reshape(root, self.shape)
 
 
 def make_plan(
@@ -63,9 +70,6 @@ def make_plan(
         for name, tensor in inputs.items()
     }
     placed = None if actual is None else geometry.place_output(actual_name, actual)
-    if placed is not None and definition.returns_indices and params.get("ties") == "any":
-        sources[_CHOSEN] = placed
-        formula = accepting(formula, Node("input", name=_CHOSEN, per_row=True))
     problem = Problem(
         formula,
         sources,
@@ -76,11 +80,49 @@ def make_plan(
         placed,
         uncertainty,
     )
-    _check_answerable(definition, problem)
+    if definition.returns_indices:
+        check_indices(definition.name, problem, actual_name)
+        problem = accepting_any_tie(problem) if params.get("ties") == "any" else problem
+    _check_answerable(problem)
     others = ((form, definition.trace(list(inputs), params, form)) for form in definition.forms)
     forms = {form: prepare(other) for form, other in others if not needs_program(other)}
     shape = geometry.output_shape if actual is None else tuple(actual.shape)
     return Plan(problem, geometry, shape, forms, strict)
+
+
+def fused_plan(whole: ProgramProblem, output: str) -> Plan | None:
+    """For an output of a program, if its stages make one formula."""
+    root, fmt = whole.stage_of(output), whole.format_of(output)
+    store = _store(fmt, {}, wraps=False)
+    if root.kind == "convert" and root.format is fmt and fmt.is_integer:
+        root, store = root.args[0], _store(fmt, {}, wraps=True)
+    if (fusion := fuse(root)) is None:
+        return None
+    tensors = {
+        name: (whole.inputs[name] if stage.kind == "input" else stage.value).squeeze()
+        for name, stage in fusion.tensors.items()
+    }
+    formats = {name: format_of(tensor.dtype) for name, tensor in tensors.items()}
+    declared = whole.accumulate.name if whole.accumulate else None
+    working = _working_format(fusion.formula, [*formats.values(), fmt], declared)
+    working = working if working.is_integer else whole.working
+    formula = _prepared(fusion.formula, working, tuple(formats.items()))
+    geometry = Geometry(fusion.shape, fusion.axes, fusion.places, fusion.output_axes)
+    sources: dict[str, Source] = {
+        node.name: geometry.place_input(node.name, tensors[node.name], node.per_row)
+        for node in formula.find("input")
+    }
+    actual = geometry.place_output(ACTUAL, whole.actual[output].squeeze())
+    printed = {**whole.printed_inputs, ACTUAL: whole.printed_outputs.get(output)}
+    uncertainty = {name: one for name, one in printed.items() if one}
+    problem = Problem(
+        formula, sources, fusion.shape, fusion.axes, working, store, actual, uncertainty
+    )
+    if any(stage.kind == "rank" and stage.step != "first" for stage in walk([root])):
+        if formula.step != "min":
+            return None  # later steps follow a choice that the output does not show
+        problem = accepting_any_tie(problem)
+    return Plan(problem, geometry, root.shape, {}, formula)
 
 
 def check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
@@ -113,11 +155,6 @@ def _output_format(
     else:
         first = next(name for name in definition.inputs if name in inputs)
         output = INT64 if definition.returns_indices else inputs[first]
-    if definition.returns_indices and not output.is_integer:
-        raise InputError(
-            f"{definition.name} gives indices, but `{name}` is {output}. "
-            f"Pass integers, or use {definition.name.removeprefix('arg')!r} for the values."
-        )
     return output
 
 
@@ -173,17 +210,7 @@ def _store(output: Format, params: Mapping[str, Any], wraps: bool) -> Store:
     return Store(output, mode, "clamp" if params.get("clamp") else "wrap" if wraps else "default")
 
 
-def _check_answerable(definition: Definition, problem: Problem) -> None:
-    if definition.returns_indices and problem.row_length == 0 and problem.row_count:
-        raise InputError(
-            f"{definition.name} over axes {problem.axes} of shape {problem.shape} has no element "
-            "to point at. Reduce over axes that are not empty."
-        )
-    if definition.returns_indices and problem.row_length - 1 > problem.store.format.largest:
-        raise InputError(
-            f"{problem.store.format} cannot hold indices up to {problem.row_length - 1}. "
-            "Pass them in the type that the kernel wrote."
-        )
+def _check_answerable(problem: Problem) -> None:
     if problem.store.format.is_bool and problem.row_length == 0 and problem.formula.find("max"):
         raise InputError("A maximum of no elements is -inf, which bool cannot hold. Cast to float.")
     problem.refuse_unrepresentable()

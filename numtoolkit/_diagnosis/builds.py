@@ -25,12 +25,11 @@ def _count_changes(before: Array, after: Array) -> int:
 
 def _comparisons(finding: Investigation) -> dict[str, Comparison]:
     """By output."""
-    outputs = finding._check._outputs
-    return {name: one.comparison for name, one in outputs.items()} or {SINGLE: finding.comparison}
+    return {name: one.comparison for name, one in finding._check._outputs.items()}
 
 
 def describe_change(before: Investigation, after: Investigation) -> BuildComparison:
-    first, second = before.case._shown_outputs(), after.case._shown_outputs()
+    first, second = before.case._values, after.case._values
     counts = {name: _count_changes(first[name], second[name]) for name in first}
     changed, old, new = sum(counts.values()), _comparisons(before), _comparisons(after)
     retyped = [name for name in old if old[name].dtype != new[name].dtype]

@@ -22,7 +22,6 @@ from numtoolkit._hypotheses import healthy_variants
 from numtoolkit._hypotheses.fault import Fault, nothing
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.sampled_rows import spread
-from numtoolkit._measure.check import check_case
 from numtoolkit._program.order import SERIAL
 from numtoolkit._program.rewrites import accumulated
 from numtoolkit._results.check import Check
@@ -74,6 +73,9 @@ class Request:
         favoured = (*case.allow, *filter(None, [case._bisected_for]))
         deadline = time.monotonic() + seconds
         faults = [fault for fault in FAULTS.values() if fault.applies_to(plan.problem)]
+        if case._is_traced and any(_may_round(case, output) for output in case._plans):
+            # Its formula does not show which roundings the function asks for.
+            faults = [fault for fault in faults if fault.cause != "narrow_intermediate"]
         return cls(faults, deadline, favoured, _earlier_contents(case, plan))
 
     def search(
@@ -90,6 +92,10 @@ class Request:
     def without_long_shots(self, of: Callable[[Fault], bool]) -> "Request":
         faults = [replace(f, long_shots=nothing) if of(f) else f for f in self.faults]
         return replace(self, faults=faults)
+
+
+def _may_round(case: Case, output: str) -> bool:
+    return len(case._problem.levels(case._problem.stage_of(output))) > 1
 
 
 def diagnose(plan: Plan, summary: Summary, request: Request) -> Diagnosis:
@@ -196,8 +202,8 @@ def _nearest_healthy(sampled: SampledProblem) -> Hypothesis:
 
 def subjects_of(check: Check) -> list[tuple[Plan, Summary]]:
     """What to diagnose: each output that fails, or else the first."""
-    pairs = (check.case._plan, check.comparison), (check.case._index_plan, check._indices)
-    outputs = [(plan, errors._summary) for plan, errors in pairs if plan and errors is not None]
+    plans = check.case._plans
+    outputs = [(plans[name], one.comparison._summary) for name, one in check._outputs.items()]
     return [(plan, summary) for plan, summary in outputs if summary.outside] or outputs[:1]
 
 
@@ -207,22 +213,17 @@ def _earlier_contents(case: Case, plan: Plan) -> Source | None:
         return None
     if case.destination is not None:
         view = case.destination._view(case.destination.before)
-        return plan.geometry.place_output("destination", view)
+        return plan.geometry.place_output("destination", view.reshape(plan.geometry.output_shape))
     return plan.problem.inputs.get("prior")
 
 
-def has_cause(case: Case, causes: Collection[str]) -> bool:
-    """Whether the case fails and one of `causes` explains it; for "unexplained", that it fails."""
-    check = check_case(case)
-    if "unexplained" in causes:
-        return check._has_errors
-    if "stray_write" in causes and check.stray_writes:
-        return True
-    if check._unit is not None and check._unit.cause in causes:
+def has_cause(check: Check, causes: Collection[str]) -> bool:
+    """Whether a replay of one of `causes` explains the output. The others are not tried."""
+    if check._own.unit is not None and check._own.unit.cause in causes:
         return True
     plan, summary = subjects_of(check)[0]
     if not summary.size:
         return False
-    request = replace(Request.of(case, plan, DEFAULT_SECONDS), trusting=True)
+    request = replace(Request.of(check.case, plan, DEFAULT_SECONDS), trusting=True)
     request = request.only(lambda fault: fault.cause in causes)
     return bool(diagnose(plan, summary, request).explanations)

@@ -146,7 +146,7 @@ def finished(finding: Investigation, seconds: float) -> Investigation:
 
 
 def _asides(check: Check) -> Iterator[str]:
-    case, errors = check.case, check.comparison
+    errors = check.comparison
     if check.outside and check.wrong_indices:
         yield f"The indices are wrong too, in {check.wrong_indices:,} of {errors.size:,}."
     if errors.unjudged:
@@ -157,7 +157,7 @@ def _asides(check: Check) -> Iterator[str]:
             "clamp=True."
         )
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
-    problem = errors._problem if check._outputs else case._plan.problem
+    problem = errors._problem
     if printed := list(problem.uncertainty):
         if problem.working is FLOAT64:
             yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."

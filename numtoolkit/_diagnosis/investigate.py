@@ -5,11 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
-from numtoolkit._diagnosis import findings, replay_findings, unit_findings
+from numtoolkit._diagnosis import causes, findings
 from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
-from numtoolkit._diagnosis.programs import findings as program_findings
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
@@ -28,15 +26,10 @@ def investigate_case(
     if seconds is None:
         seconds = max(DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
 
-    found = list(findings.stray_writes(check))
-    if isinstance(case, FunctionCase):
-        found += program_findings.find(case, check, seconds, explains=explains)
-    else:
-        search = partial(replay_findings.find, kernel=kernel, seconds=seconds)
-        found += unit_findings.find(case, check, search, explains)
+    found = [*findings.stray_writes(check), *causes.find(case, check, kernel, seconds, explains)]
     finding = findings.gravest(check, found)
 
-    about = finding._check if check._outputs else check  # a function's is of the finding's output
+    about = check._about(finding._check._output)
     auditor = partial(Auditor, check.case, about._output)
     finding = replace(
         finding,

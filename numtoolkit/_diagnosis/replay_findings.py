@@ -96,7 +96,7 @@ def _worded(check: Check, plan: Plan, diagnosis: Diagnosis, is_first: bool) -> I
         detail = f"{'for the indices,' if check.outside else 'the values are right, but'} {detail}"
     after_fix, outlook = _after_fix(plan)
     fault = FAULTS[str(model.cause)]
-    fix = model.fix or fault.advice(sampled.working, is_function=False)
+    fix = model.fix or fault.advice(sampled.working, case._is_traced)
     return replace(
         finding,
         verdict=fault.verdict,

@@ -3,7 +3,6 @@
 import math
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.main_pass import bias_if_usual
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import FLOAT32
@@ -24,9 +23,9 @@ def is_plainly_accurate(case: Case) -> bool:
     """If so, an investigation would say `rounding`. If not, it still may."""
     if case.destination is not None and len(stray_addresses(case.destination)):
         return False
-    if isinstance(case, FunctionCase):
+    if not case._plans:
         return surely_passes(case._problem)
-    return all(looks_healthy(plan.problem) for plan in (case._plan, case._index_plan) if plan)
+    return all(looks_healthy(plan.problem) for plan in case._plans.values())
 
 
 def looks_healthy(problem: Problem) -> bool:

@@ -42,7 +42,7 @@ def _predicts(explanation: Explanation, probe: Case) -> bool:
     hypothesis = explanation.hypothesis
     check = check_case(probe)
     if not hypothesis.is_portable or probe.indices is not None:
-        return check.passed or has_cause(probe, [str(hypothesis.cause)])
+        return check.passed or has_cause(check, [str(hypothesis.cause)])
     tally = weighing.confirm(probe._plan.problem, hypothesis, failing_share=0)
     return tally.unexplained <= weighing.LEFT_OVER * check.outside
 

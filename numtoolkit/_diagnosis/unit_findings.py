@@ -26,8 +26,8 @@ def find(case: Case, check: Check, search: Search, explains: bool) -> list[Inves
     """
     if (products := Products.of(check.comparison._problem)) is None:
         return list(search(check))
-    if check._unit is not None:
-        return _of_float8(case, check, check._unit, products, search)
+    if check._own.unit is not None:
+        return _of_float8(case, check, check._own.unit, products, search)
     found = list(search(check))
     if found and _is_worth_a_replay(found[0], products, explains):
         match = products.replay()

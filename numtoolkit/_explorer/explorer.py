@@ -16,6 +16,7 @@ from numtoolkit._explorer.heatmap import Heatmap
 from numtoolkit._explorer.levels import LevelsPanel
 from numtoolkit._explorer.saving import BisectPanel, SavePanel
 from numtoolkit._explorer.view import CellView
+from numtoolkit._program.program import SINGLE
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.outputs import name_of, outcome_of
 from numtoolkit._report.source import at_fault
@@ -55,7 +56,7 @@ class Explorer(CellView):
         titles += ["What if"] * bool(outputs and finding)
         self._holders = {title: widgets.VBox() for title in titles}
         panels: dict[str, widgets.Widget] = dict(self._holders)
-        if finding is not None and finding._check._outputs:
+        if finding is not None and finding.case._is_traced:
             source = render("source.html", source=contents.source).strip()
             panels["Source"] = widgets.HTML(source or Markup("<p>{}</p>").format(_NO_SOURCE))
         if finding is not None and finding.cause is not None:
@@ -64,13 +65,10 @@ class Explorer(CellView):
         self._tabs = widgets.Tab(list(panels.values()), titles=list(panels))
         self._tabs.observe(self._on_tab, "selected_index")
 
-        # The finding's output is shown first, unless only what is beside it is at fault.
-        own = [
-            n
-            for n in outputs
-            if (c := self._tensors[n].check) is not None and c.comparison is errors
-        ]
-        self._output = next(iter(own + outputs), None)
+        # The finding's output is shown first, unless only something else is at fault.
+        failing = finding._check._failing if finding else None
+        own = (n for n in outputs if (c := self._tensors[n].check) is None or c._output == failing)
+        self._output = next(own, next(iter(outputs), None))
         others = [name for name in self._tensors if name not in outputs]
         is_beside = finding and others and not finding._check.outside
         kind = widgets.ToggleButtons if len(self._tensors) <= _MOST_BUTTONS else widgets.Dropdown
@@ -91,7 +89,7 @@ class Explorer(CellView):
             panels["Axes"] = AxesPanel(heatmap.elements)
             panels["Tolerance"] = TolerancePanel(controls, heatmap, check, review)
         if check is not None:
-            kind = LevelsPanel if check._outputs else WhatIfPanel
+            kind = WhatIfPanel if check.case._plans and check._output == SINGLE else LevelsPanel
             panels["What if"] = kind(controls, heatmap, check)
         return heatmap, panels
 
@@ -144,12 +142,9 @@ def _tensors(errors: Comparison, finding: Investigation | None) -> dict[str, _Te
     check, destination = finding._check, finding.case.destination
     found = {
         _label(one): _Tensor(partial(subjects.of_output, one, finding), True, one)
-        for one in [*map(check._about, check._outputs)] or [check]
+        for one in map(check._about, check._outputs)
         if one.comparison.size
     }
-    if check.wrong_indices and check._indices is not None:
-        name = f"indices ({check.wrong_indices:,} wrong)"
-        found[name] = _Tensor(partial(subjects.of_indices, check._indices))
     if check.stray_writes and destination is not None:
         name = f"buffer ({counted(check.stray_writes, 'stray write')})"
         found[name] = _Tensor(partial(subjects.of_buffer, destination))

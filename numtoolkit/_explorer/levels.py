@@ -34,7 +34,7 @@ class LevelsPanel(widgets.VBox):
         summary = Markup("<p>{}</p>").format(levels_summary(check, levels))
         self._table.value = render("what_if.html", table=levels_table(check, levels)) + summary
         self._choice.options = [(level_text(check, level), level) for level in levels]
-        self._choice.value, self._levels = check._outputs[check._output].level, levels
+        self._choice.value, self._levels = check._own.level, levels
         self.children = [*[self._choice] * (len(levels) > 1), self._table]
 
     def _show(self) -> None:

@@ -1,4 +1,4 @@
-"""What a heatmap can show: the output, a selection's indices, or the buffer around a view."""
+"""What a heatmap can show: an output, or the buffer around a view."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,6 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.layers import Layer
-from numtoolkit._measure.levels import function_problem
 from numtoolkit._measure.measures import MEASURES, Measure, after_replay, telling
 from numtoolkit._measure.rows import inputs_read
 from numtoolkit._results.check import Check
@@ -47,6 +46,8 @@ def of_comparison(errors: Comparison, expected: Array | None = None) -> Subject:
 
 def of_output(check: Check, finding: Investigation) -> Subject:
     """The one that the check is about."""
+    if check.comparison._problem.formula.gives_positions:
+        return _of_indices(check.comparison)
     subject = of_comparison(check.comparison, check._expected)
     if finding._model is not None:
         residual = MEASURES["residual"]
@@ -56,9 +57,9 @@ def of_output(check: Check, finding: Investigation) -> Subject:
 
 def describer(elements: Elements, check: Check, proviso: str = "") -> Describe:
     describe = partial(element_panel, elements, proviso=proviso)
-    if not check._outputs:
+    if check.case._plans:  # whose rows the panel draws
         return describe
-    return partial(describe, reads=partial(inputs_read, function_problem(check), check._output))
+    return partial(describe, reads=partial(inputs_read, check.case._problem, check._output))
 
 
 def _unjudged(elements: Elements) -> Elements:
@@ -68,7 +69,7 @@ def _unjudged(elements: Elements) -> Elements:
     return Elements(compare_tensors(marks, np.broadcast_to(np.int8(0), marks.shape)))
 
 
-def of_indices(errors: Comparison) -> Subject:
+def _of_indices(errors: Comparison) -> Subject:
     elements = Elements(errors).held()
     measure = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, harmless=0.5)
     describe = partial(element_panel, elements, of_indices=True)

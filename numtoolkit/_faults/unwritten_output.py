@@ -156,13 +156,13 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     if not (fills or is_stale) or (region := _region(sampled)) is None:
         return
     inside, is_tiled = region
-    if np.isnan(seen).all() and not is_tiled:  # arithmetic makes NaN too, for some rows' data
-        return
     count = int(np.broadcast_to(inside, sampled.root.shape).sum())
+    is_all = count == sampled.root.size
+    if np.isnan(seen).all() and (is_all or not is_tiled):  # arithmetic makes NaN too
+        return
     detail = (
         f"{counted(count, 'element')} are never written; those that fail {sampled.pattern.words()}"
     )
-    is_all = count == sampled.root.size
     for words, fill in fills.items():
         edits: dict[Stage, Edit] = {
             sampled.root: lambda s, f=fill: apply("where", table(inside), f, s)

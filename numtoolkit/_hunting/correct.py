@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._arithmetic.tensor_values import converted, value_of
+from numtoolkit._arithmetic.tensor_values import value_of
 from numtoolkit._arithmetic.variance import Level, Spread, Values
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.truth import stored
 from numtoolkit._engine.host.passes import replay
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
-from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._program import rewrites
 from numtoolkit._program.order import TREE
@@ -21,26 +20,18 @@ from numtoolkit._program.stages import Stage
 from numtoolkit._program.structure import whole_numbers
 
 
-def formula_output(case: Case) -> np.ndarray:
-    """Every step correctly rounded in the working precision, and sums by a tree."""
-    plan = case._plan
-    order = TREE if plan.problem.is_quick_in_order else None
-    formula = rewrites.accumulated(plan.strict, order, None)
-    return replay(plan.problem.but(formula=formula)).reshape(plan.shape)
-
-
-def function_output(case: FunctionCase, output: str, fmt: Format, level: Level) -> np.ndarray:
-    """Every step rounded, as a kernel of this level does, and sums in NumPy's order."""
+def correct_output(case: Case, output: str, level: Level) -> np.ndarray:
+    """Every step rounded, as a kernel of this level does. Sums go by a tree, or as NumPy's do."""
+    if (plan := case._plans.get(output)) is not None:
+        order = TREE if plan.problem.is_quick_in_order else None
+        formula = rewrites.accumulated(plan.strict, order, None)
+        return replay(plan.problem.but(formula=formula)).reshape(plan.shape)
+    _, fmt = case._type_of(output)
     problem = case._problem.on_host
     arithmetic = _Rounding(
         problem=problem, level=level, whole=whole_numbers(problem.program.stages)
     )
     return stored(Evaluator(problem.inputs, arithmetic)(problem.program.outputs[output]).value, fmt)
-
-
-def stored(value: Array, fmt: Format) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.asarray(converted(value, fmt)).astype(fmt.dtype)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

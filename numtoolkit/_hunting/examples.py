@@ -10,18 +10,18 @@ import numpy as np
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
-from numtoolkit._case.function_results import true_outputs
+from numtoolkit._case.truth import true_outputs
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode, round_to
-from numtoolkit._hunting.correct import function_output
+from numtoolkit._hunting.correct import correct_output
 from numtoolkit._hunting.families import FAMILIES, Draw
 from numtoolkit._hunting.shapes import LENGTHS
 from numtoolkit._measure.check import check_case
 from numtoolkit._program.program import Program
 from numtoolkit._shrinking.programs.axes import Axes, seeded_outputs, shape_of
-from numtoolkit._shrinking.programs.retracing import awaiting_output, with_inputs
+from numtoolkit._shrinking.programs.retracing import with_blank_outputs, with_inputs
 
 EXAMPLE = "example"  # the family of the example's own values
 _COUNTS = (1, 2, 3, 7)  # for batches, heads and the like
@@ -125,9 +125,9 @@ class Variations:
             return None
         if shown:
             self.varied[name] = shown
-        case = awaiting_output(case, example, None)
-        case.note = name
-        return case
+        blank = with_blank_outputs(case, example)
+        blank.note = name
+        return blank
 
     def _resized(self, name: str, lengths: Shape, rng: np.random.Generator) -> np.ndarray:
         """The example's beginning, and past its end values from elsewhere along that factor."""
@@ -183,5 +183,5 @@ def _is_fair(case: FunctionCase, family: str) -> bool:
             return False
     if family == EXAMPLE:
         return True
-    outputs = {n: function_output(case, n, fmt, Level.DECLARED) for n, fmt in formats.items()}
+    outputs = {name: correct_output(case, name, Level.DECLARED) for name in formats}
     return check_case(case._replace(actual=case._structured(outputs))).passed

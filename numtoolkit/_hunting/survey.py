@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of, with_outputs
 from numtoolkit._case.own_kernel import run_kernel
-from numtoolkit._diagnosis.diagnosis import has_cause
+from numtoolkit._diagnosis.causes import shows_again
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.sweep import Group, Row, Sweep, name_of
-from numtoolkit._shrinking.programs.outputs import explained
 
 _ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried first
 
@@ -86,7 +84,7 @@ class _Tally:
         if check.passed:
             return Row(name, "rounding", None, (), *facts)
         for cause, count in self.sure.most_common():
-            if count >= _ESTABLISHED and _shows(check, cause):
+            if count >= _ESTABLISHED and _shows(check, self.examples[cause]):
                 return Row(name, self.examples[cause].verdict, cause, (), *facts)
         return None
 
@@ -101,11 +99,9 @@ class _Tally:
         return tuple(sorted(groups, key=lambda group: -len(group.rows)))
 
 
-def _shows(check: Check, cause: str) -> bool:
-    if not isinstance(check.case, FunctionCase):
-        return has_cause(check.case, [cause])
+def _shows(check: Check, example: Investigation) -> bool:
     failing = [name for name, output in check._outputs.items() if output.outside]
-    return bool(failing) and all(explained(check, name, [cause]) for name in failing)
+    return all(shows_again(example, check, name) for name in failing or [check._output])
 
 
 def _obscurity(finding: Investigation) -> tuple[bool, bool, int]:

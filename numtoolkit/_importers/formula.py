@@ -1,4 +1,4 @@
-"""Lower an op's formula to stages: for its gradient, or where one `Problem` cannot hold it."""
+"""Lower an op's formula to stages."""
 
 import inspect
 import math
@@ -65,12 +65,17 @@ class Formula:
         lines: dict[Node, Origin | None] = {}
         with watching(lambda node: lines.setdefault(node, current_origin())):
             formula = definition.trace(list(inputs), arguments)
-        texts = formula.texts(_LONGEST_TEXT)
-        origins = {node: lines.get(node) or Origin(texts[node], "", 0) for node in formula.nodes}
+        origins = as_printed(formula) | {node: line for node, line in lines.items() if line}
         axis = arguments.get("axis", definition.axis)
         if _has_one_shape(formula):
-            return _along_rows(definition, formula, inputs, axis, origins)
+            shapes = {name: x.shape for name, x in inputs.items() if name in definition.inputs}
+            return along_rows(formula, line_up(definition, formula, shapes, axis), inputs, origins)
         return _as_matrices(definition, formula, inputs, axis, origins)
+
+
+def as_printed(formula: Node) -> dict[Node, Origin]:
+    """For steps whose line is not known."""
+    return {node: Origin(text, "", 0) for node, text in formula.texts(_LONGEST_TEXT).items()}
 
 
 def _lowered(
@@ -108,15 +113,9 @@ def _reduced(node: Node, x: Stage, axes: build.Axes) -> Stage:
     return build.reduce(node.step, x, axes)  # type: ignore[arg-type]
 
 
-def _along_rows(
-    definition: Definition,
-    formula: Node,
-    inputs: Mapping[str, Stage],
-    axis: Any,
-    origins: Mapping[Node, Origin],
+def along_rows(
+    formula: Node, geometry: Geometry, inputs: Mapping[str, Stage], origins: Mapping[Node, Origin]
 ) -> Stage:
-    shapes = {name: x.shape for name, x in inputs.items() if name in definition.inputs}
-    geometry = line_up(definition, formula, shapes, axis)
     every, axes = range(len(geometry.shape)), geometry.axes
     row = tuple(length if a in axes else 1 for a, length in enumerate(geometry.shape))
 

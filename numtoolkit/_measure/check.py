@@ -6,10 +6,12 @@ import numpy as np
 
 from numtoolkit._arithmetic.budget import Outlook
 from numtoolkit._arithmetic.schedules import HEALTHY_RUN
+from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.plan import Plan
 from numtoolkit._engine.main_pass import summarise_problem
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
@@ -17,7 +19,8 @@ from numtoolkit._measure.outputs import check_outputs
 from numtoolkit._measure.plausibility import FEW_TELLING
 from numtoolkit._measure.products import Products
 from numtoolkit._program.nodes import Node
-from numtoolkit._results.check import Check
+from numtoolkit._program.program import INDICES
+from numtoolkit._results.check import Check, OutputCheck
 from numtoolkit._results.unit_match import UnitMatch
 
 _MARGIN = 2  # over the largest error in a sample
@@ -25,9 +28,7 @@ _MARGIN = 2  # over the largest error in a sample
 
 def check_case(case: Case) -> Check:
     """The case must have an `actual`."""
-    if isinstance(case, FunctionCase):
-        return _check_function(case)
-    products = Products.of(case._plan.problem)
+    products = Products.of(case._plan.problem) if case._plans else None
     if products is None or not products.may_be_narrow:
         return check_budget(case)
     match = products.replay()
@@ -40,7 +41,7 @@ def check_case(case: Case) -> Check:
         and products.gives_the_worst(match.schedule, check.comparison._summary)
     ):
         check = check_as_replayed(case, products, match)
-    return replace(check, _unit=match)
+    return replace(check, _outputs={check._output: replace(check._own, unit=match)})
 
 
 def _check_float8(case: Case, products: Products, match: UnitMatch | None) -> Check:
@@ -81,61 +82,52 @@ def _on_units(case: Case, narrow_run: int, outlook: Outlook = "likely", share: f
         marks = {"narrow_run": narrow_run, "narrow_share": share}
         return formula.rewrite(lambda _, n: n.but(**marks) if n.step == "dot" else n)
 
-    plan = case._plan
-    return case._with_plan(
-        replace(
+    def changed(plan: Plan) -> Plan:
+        return replace(
             plan,
             problem=plan.problem.but(formula=marked(plan.problem.formula), outlook=outlook),
             forms={form: marked(formula) for form, formula in plan.forms.items()},
             strict=marked(plan.strict),
         )
-    )
+
+    return case._with_plans({name: changed(plan) for name, plan in case._plans.items()})
 
 
 def check_budget(case: Case) -> Check:
-    """Against the budget in the case's plan, with no replay."""
-    errors = measure(case._plan.problem, case._plan.shape)
-    twin = case._index_plan
-    indices = None if twin is None else measure(twin.problem, twin.shape)
-    return Check(
-        case,
-        errors,
-        errors._summary.outside,
-        0 if indices is None else indices._summary.outside,
-        _stray_writes(case),
-        _indices=indices,
-        inconclusive=not errors._summary.outside and _proves_nothing(case, errors._summary),
-    )
-
-
-def _check_function(case: FunctionCase) -> Check:
-    outputs = check_outputs(case._problem)
+    """A formula's budget is a bound, and that of a program's stages comes from variances."""
+    outputs = {name: _check_formula(plan) for name, plan in case._plans.items()}
+    outputs = outputs or check_outputs(case._problem)
+    values = {name: one for name, one in outputs.items() if name != INDICES}
 
     def gravity(name: str) -> tuple[float, bool, int]:
-        one = outputs[name]
+        one = values[name]
         return one.outside / max(one.comparison.size, 1), one.inconclusive, one.level
 
-    worst, outside = max(outputs, key=gravity), sum(one.outside for one in outputs.values())
+    worst, outside = max(values, key=gravity), sum(one.outside for one in values.values())
     return Check(
         case,
         outputs[worst].comparison,
         outside,
-        0,
+        sum(one.outside for one in outputs.values()) - outside,
         _stray_writes(case),
-        _indices=None,
         inconclusive=not outside and outputs[worst].inconclusive,
         _outputs=outputs,
         _output=worst,
     )
 
 
+def _check_formula(plan: Plan) -> OutputCheck:
+    errors = measure(plan.problem, plan.shape)
+    is_empty = not errors._summary.outside and _proves_nothing(plan.problem, errors._summary)
+    return OutputCheck(Level.WORKING, errors, is_empty)
+
+
 def _stray_writes(case: Case) -> int:
     return 0 if case.destination is None else len(stray_addresses(case.destination))
 
 
-def _proves_nothing(case: Case, summary: Summary) -> bool:
+def _proves_nothing(problem: Problem, summary: Summary) -> bool:
     """Whether an output that is inside its budget could as well have been zeros."""
-    problem = case._plan.problem
     if summary.size == summary.unjudged:
         return bool(summary.size and problem.store.format.has_nan)
     if problem.working.precision >= FLOAT32.precision:

@@ -10,6 +10,7 @@ from numtoolkit._program.fused_gradient import with_keys_summed_first
 from numtoolkit._program.stages import Stage, rewrite, walk
 
 SINGLE = ""  # the name of the output of a function that returns one tensor
+INDICES = "@indices"  # that go with a selection's values
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
-from numtoolkit._measure.levels import at_each_level, function_problem
+from numtoolkit._measure.levels import at_each_level
 from numtoolkit._program.program import Listing
 from numtoolkit._report.outputs import levels_summary, levels_table, name_of, outputs_table
 from numtoolkit._report.source import Excerpt, excerpts, listing_of
@@ -92,9 +92,9 @@ class Contents:
     @cached_property
     def levels(self) -> tuple[list[list[str]], str] | None:
         """A function's table of them and what it shows, if there is a choice and it is quick."""
-        if self.finding is None or not (check := self.finding._check)._outputs:
+        if self.finding is None or (check := self.finding._check).case._plans:
             return None
-        stages = function_problem(check).program.stages
+        stages = check.case._problem.program.stages
         if sum(stage.size for stage in stages if stage.kind == "map") > _MOST_RETRIED:
             return None
         if len(levels := at_each_level(check)) == 1:

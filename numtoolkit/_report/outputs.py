@@ -1,10 +1,10 @@
-"""The tables of a function's outputs, and of the levels of one's budget."""
+"""The tables of a case's outputs, and of the levels of one's budget."""
 
 from collections.abc import Mapping
 
 from numtoolkit._arithmetic.variance import Level
-from numtoolkit._measure.levels import function_problem
 from numtoolkit._measure.plausibility import admits_zeros
+from numtoolkit._program.program import INDICES
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._wording import share
@@ -14,20 +14,19 @@ _MOST_LISTED = 16
 
 def name_of(check: Check) -> str:
     """Of the output that the check is about."""
-    name, is_gradient = check._output, check.case.op.startswith("backward(")
-    noun = "gradient of" if is_gradient else "output"
-    return f"{noun} {name}".strip()
+    noun = "gradient of" if check.case._is_backward else "output"
+    return "indices" if check._output == INDICES else f"{noun} {check._output}".strip()
 
 
 def by_gravity(check: Check) -> list[Check]:
     """One for each output: the check's own, then those that fail, then the rest."""
     outputs = check._outputs
     names = sorted(outputs, key=lambda name: (name != check._output, not outputs[name].outside))
-    return [check._about(name) for name in names] or [check]
+    return [check._about(name) for name in names]
 
 
 def outcome_of(check: Check) -> str:
-    own = check._outputs[check._output]
+    own = check._own
     if own.outside or (own.unit and own.unit.cause):
         return "failed"
     return "inconclusive" if own.inconclusive else "passed"
@@ -54,9 +53,10 @@ def outputs_table(check: Check) -> list[list[str]]:
 
 def level_text(check: Check, level: Level) -> str:
     """What a kernel rounds at this level."""
-    problem = function_problem(check)
+    if level is Level.WORKING:
+        return f"nothing below {check.comparison._problem.working}"
+    problem = check.case._problem
     return {
-        Level.WORKING: f"nothing below {problem.working}",
         Level.OPERANDS: f"also the operands of products, to {problem.storage}",
         Level.SCALED_OPERANDS: f"also a scaled operand, to {problem.storage}",
         Level.DECLARED: "also what the function holds in a narrow type",
@@ -66,7 +66,7 @@ def level_text(check: Check, level: Level) -> str:
 def levels_table(check: Check, levels: Mapping[Level, Comparison]) -> list[list[str]]:
     def remark(level: Level, errors: Comparison) -> str:
         is_lax = level is not Level.WORKING and errors.size > 0 and admits_zeros(errors)
-        remarks = ["judged here"] * (level is check._outputs[check._output].level)
+        remarks = ["judged here"] * (level is check._own.level)
         return "; ".join(remarks + ["zeros would pass"] * is_lax)
 
     rows = [
@@ -78,7 +78,7 @@ def levels_table(check: Check, levels: Mapping[Level, Comparison]) -> list[list[
 
 def levels_summary(check: Check, levels: Mapping[Level, Comparison]) -> str:
     own, is_met = (
-        check._outputs[check._output],
+        check._own,
         any(not e._summary.outside for e in levels.values()),
     )
     if len(levels) == 1:

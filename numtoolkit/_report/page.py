@@ -80,7 +80,7 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
     view = View.of(elements.shape)
     pools = [Pool(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
     histogram = Histogram()
-    axes = elements.long_axes if check is not None and check._outputs else view.shown
+    axes = elements.long_axes if check is not None and check.case._is_traced else view.shown
     profiles = [Profile(elements.shape, axis, 160, measure) for axis in axes]
     # Magnitudes are the tensor's values, however coarse.
     spreads = [ByMagnitude()] if values else []

@@ -40,7 +40,7 @@ def _json(contents: Contents) -> str:
     facts = _figures(contents.errors, contents.values)
     if finding is not None:
         facts = finding.to_dict() | {"comparison": facts, "origin": finding.case.origin}
-    if finding is not None and finding._check._outputs:
+    if finding is not None and finding.case._is_traced:
         facts["source"] = contents.listing and asdict(contents.listing)
         facts["outputs"] = {
             name: {

@@ -9,7 +9,6 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._program.program import Listing
 from numtoolkit._program.stages import Origin
 from numtoolkit._results.investigation import Investigation
@@ -30,7 +29,7 @@ class Excerpt(NamedTuple):
 
 
 def listing_of(case: Case) -> Listing | None:
-    return case._program.listing if isinstance(case, FunctionCase) else None
+    return case._program.listing if case._is_traced else None
 
 
 def excerpts(

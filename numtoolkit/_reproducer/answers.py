@@ -8,7 +8,6 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.plan import Plan
 from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._engine.problem import Problem
@@ -19,6 +18,7 @@ from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.rounding import encode
 from numtoolkit._measure.check import check_case
 from numtoolkit._measure.outputs import compare_at
+from numtoolkit._program.program import INDICES
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,26 +36,24 @@ class Answer:
 
 def answers_of(case: Case) -> dict[str, Answer]:
     """By the prefix of their names: for each output, or else for the whole buffer around it."""
-    if isinstance(case, FunctionCase):
-        answers = dict(zip(_prefixes(case), _function_answers(case), strict=True))
-    else:
-        answers = {"": _formula_answer(case._plan, case.actual)}
-        if case._index_plan is not None:
-            answers["INDICES_"] = _formula_answer(case._index_plan, case.indices)
+    answers = [_formula_answer(plan, case._outputs[name]) for name, plan in case._plans.items()]
+    named = dict(zip(_prefixes(case), answers or _program_answers(case), strict=True))
     if case.destination is not None:
-        return {"": _in_buffer(next(iter(answers.values())), case.destination)}
-    return answers
+        return {"": _in_buffer(next(iter(named.values())), case.destination)}
+    return named
 
 
-def _prefixes(case: FunctionCase) -> list[str]:
-    start = "GRAD_" if case._function._is_backward else "OUTPUT_"
+def _prefixes(case: Case) -> list[str]:
+    if INDICES in case._outputs:
+        return ["", "INDICES_"]
+    start = "GRAD_" if case._is_backward else "OUTPUT_"
     names = [re.sub(r"\W", "_", f"{start}{name}_".upper(), flags=re.A) for name in case._outputs]
     if len(set(names)) < len(names):
         return [f"{start}{place}_" for place in range(len(names))]
     return names if len(names) > 1 else [""]
 
 
-def _function_answers(case: FunctionCase) -> Iterator[Answer]:
+def _program_answers(case: Case) -> Iterator[Answer]:
     """An output that passes gets the widest budget, since a mended kernel may round elsewhere."""
     problem = following_orders(case._problem.on_host)
     for name, own in check_case(case)._outputs.items():

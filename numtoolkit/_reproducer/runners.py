@@ -58,7 +58,7 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
     if case.destination is not None:
         advice += " Let it write into a copy of BEFORE, and return that whole."
     lines, observed = comment("#", advice), [f"{prefix}OBSERVED" for prefix in prefixes]
-    if not isinstance(case, FunctionCase):
+    if case._plans:
         formula = textwrap.shorten(str(case._plan.strict), 400, placeholder=" ...")
         lines += comment("#", f"It should compute {formula}")
     elif case.destination is None:

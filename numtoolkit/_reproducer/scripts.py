@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.tensors import native
 from numtoolkit._measure.check import check_case
+from numtoolkit._program.program import INDICES
 from numtoolkit._reproducer.answers import Answer, answers_of
 from numtoolkit._reproducer.literals import (
     MOST_LISTED,
@@ -61,8 +61,8 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
 
     Raises InputError if the case has too many distinct values to write out.
     """
-    is_function = isinstance(case, FunctionCase)  # which seldom gets as small as one formula
-    answers, inputs = _contents(case, MOST_PACKED if is_function else MOST_LISTED)
+    # A program of many stages seldom gets as small as one formula.
+    answers, inputs = _contents(case, MOST_LISTED if case._plans else MOST_PACKED)
     data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
     if case.destination is not None:
         view = case.destination
@@ -110,7 +110,7 @@ def cpp_reproducer(case: Case) -> str:
 
 def _reference(case: Case) -> list[str]:
     """The function's source, as a comment."""
-    if not isinstance(case, FunctionCase) or (listing := case._program.listing) is None:
+    if not case._is_traced or (listing := case._program.listing) is None:
         return []
     lines = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
     shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
@@ -134,7 +134,7 @@ def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
     if answer.is_exact:
         yield f"{prefix}LOW = {prefix}HIGH = {prefix}RIGHT"
     else:
-        problem = case._problem if isinstance(case, FunctionCase) else case._plan.problem
+        problem = case._plan.problem if case._plans else case._problem
         yield f"# A correct kernel that works in {problem.working} stays between these."
         yield f"{prefix}LOW = {python_tensor(answer.low)}"
         yield f"{prefix}HIGH = {python_tensor(answer.high)}"
@@ -151,11 +151,9 @@ def _source_of_output(case: Case) -> str:
 
 
 def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
-    results = ["actual", "indices"][: len(answers)]
-    lines = [f"{', '.join(results)} = {kernel}(**INPUTS)"]
-    if isinstance(case, FunctionCase) and case.destination is None:
-        results = list(_paths(case.actual, "actual"))
-        lines = [f"actual = {kernel}(**INPUTS)"]
+    names = ["actual", "indices"][: 1 + (INDICES in case._outputs and case.destination is None)]
+    results = [*_paths(case.actual, "actual"), *names[1:]]
+    lines = [f"{', '.join(names)} = {kernel}(**INPUTS)"]
     for result, (prefix, answer) in zip(results, answers.items(), strict=True):
         if answer.ties is None:
             lines += [f"assert_between({result}, {prefix}RIGHT, {prefix}LOW, {prefix}HIGH)"]

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._errors import unknown
+from numtoolkit._program.program import INDICES, SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._wording import counted, labelled_lines, sentence, share, subscript
 
@@ -93,7 +93,7 @@ class Bisection:
         sections += [("Output", self._symptom())]
         if self.nearest_passing:
             sections += [("Boundary", sentence(self.nearest_passing.description))]
-        if isinstance(self.original, FunctionCase) and not self.original._has_code:
+        if not self.original._has_code:
             sections += [("Note", _WITHOUT_CODE)]
         if self.stopped_by:
             sections += [("Note", f"A smaller input may exist: {_STOPS[self.stopped_by]}.")]
@@ -118,13 +118,13 @@ class Bisection:
 
     def _symptom(self) -> str:
         check = self._check
-        errors = check._indices if check.wrong_indices else check.comparison
-        if errors is None or not errors.worst or check.stray_writes:
+        output = check._failing
+        errors = check._outputs[output].comparison
+        if not errors.worst or check.stray_writes:
             return sentence(check._headline())
-        worst, name = errors.worst[0], "indices" if check.wrong_indices else "output"
-        if check._output:
-            is_backward = isinstance(self.case, FunctionCase) and self.case._function._is_backward
-            name = f"The gradient of {check._output}" if is_backward else f"{name}[{check._output}]"
+        worst = errors.worst[0]
+        name = f"The gradient of {output}" if self.case._is_backward else f"output[{output}]"
+        name = {SINGLE: "output", INDICES: "indices"}.get(output, name)
         element = name + subscript(worst.index)
         return f"{element} is {worst.actual!r}, and should be {worst.reference!r}."
 

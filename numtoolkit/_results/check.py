@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._floats.arrays import Array
+from numtoolkit._program.program import INDICES
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing
@@ -13,7 +14,7 @@ from numtoolkit._wording import counted, listing
 
 @dataclass(frozen=True, eq=False)
 class OutputCheck:
-    """One output of a function, at the tightest level that holds it, or else the widest."""
+    """One output, at the tightest level that holds it, or else the widest."""
 
     level: Level
     comparison: Comparison
@@ -34,27 +35,35 @@ class Check:
     outside: int  # elements outside their error budget
     wrong_indices: int  # of a selection that also gave indices
     stray_writes: int  # elements of the destination that changed outside its view
-    _indices: Comparison | None = field(kw_only=True)
     # Whether the output is only inside a budget so wide that zeros would pass too.
     inconclusive: bool = field(default=False, kw_only=True)
     _allowed: tuple[str, ...] = field(default=(), kw_only=True)  # causes that explain all errors
-    # For a function: all its outputs, and the name of the one that `comparison` is about.
-    _outputs: Mapping[str, OutputCheck] = field(default_factory=dict, kw_only=True)
-    _output: str = field(default="", kw_only=True)
-    _unit: UnitMatch | None = field(default=None, kw_only=True)  # a float8 product's replay
+    # All the outputs, and the name of the one that `comparison` is about.
+    _outputs: Mapping[str, OutputCheck] = field(kw_only=True)
+    _output: str = field(kw_only=True)
 
     @property
     def passed(self) -> bool:
         return bool(self._allowed) or not (self._has_errors or self.inconclusive)
 
     def _about(self, output: str) -> "Check":
-        """The same check, with `comparison` about another of a function's outputs."""
+        """The same check, with `comparison` about another output."""
         return replace(self, comparison=self._outputs[output].comparison, _output=output)
 
     @property
     def _expected(self) -> Array | None:
         """The test's values for the output that `comparison` is about."""
-        return self.case._expected_for(self._output)
+        return self.case._expected.get(self._output)
+
+    @property
+    def _own(self) -> OutputCheck:
+        return self._outputs[self._output]
+
+    @property
+    def _failing(self) -> str:
+        """The output to look at: the check's own, unless only another fails."""
+        names = (self._output, *self._outputs)
+        return next((name for name in names if self._outputs[name].outside), self._output)
 
     @property
     def _has_errors(self) -> bool:
@@ -63,20 +72,20 @@ class Check:
     @property
     def _unpromoted(self) -> str:
         """The one fault that no budget tells from a healthy kernel, in words, if it is there."""
-        unit = self._unit
+        unit = self._own.unit
         return unit.sentence if unit and unit.cause and unit.schedule.unit.is_narrow else ""
 
     def __bool__(self) -> bool:
         return self.passed
 
     def _headline(self) -> str:
-        comparisons = [one.comparison for one in self._outputs.values()] or [self.comparison]
+        comparisons = [one.comparison for name, one in self._outputs.items() if name != INDICES]
         size, problem = sum(one.size for one in comparisons), self.comparison._problem
         budget = f"the error budget of {problem.working} arithmetic"
         if any(node.narrow_run for node in problem.formula.nodes):
             budget = "the error budget of float8 tensor cores"
         right, wrong = f"within {budget}", f"outside {budget}"
-        if self._outputs:
+        if not self.case._plans:
             right, wrong = "within the function's error budget", "outside the error budget"
         elif problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
             right, wrong = "exactly right", "not exactly right"

@@ -80,6 +80,7 @@ class Investigation:
     _model: Hypothesis | None = None  # the one that `replay` is the share of
     _unit: UnitMatch | None = None  # if a matrix unit is that model
     _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
+    _by_changes: bool = False  # whether it rests on a change to stages, and not on a replay
     _kernel: Kernel | None = None
     _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 

@@ -14,6 +14,7 @@ from numtoolkit._floats.arrays import Shape
 from numtoolkit._results.comparison import Comparison
 
 Selection = slice | np.ndarray
+LARGEST_COPIED = 1 << 23  # input elements; more stay in the dump's file, and are not rerun
 _OUTPUTS = ("actual", "expected", "indices")
 
 
@@ -48,6 +49,7 @@ class Origin:
 class Candidate:
     """Every tensor lies along some axes of one shape, so cutting an axis cuts them all."""
 
+    case: Case  # the original
     inputs: Mapping[str, np.ndarray]
     outputs: Mapping[str, np.ndarray]  # as recorded, while only whole rows have been cut
     places: Mapping[str, Shape]
@@ -68,7 +70,36 @@ class Candidate:
         }
         origin = Origin(tuple(map(range, geometry.shape)))
         apart = tuple(axis for axis in range(len(geometry.shape)) if axis not in geometry.axes)
-        return cls(_on_host(case.inputs), _on_host(outputs), places, apart, geometry.axes, origin)
+        tensors = _on_host(case.inputs), _on_host(outputs)
+        return cls(case, *tensors, places, apart, geometry.axes, origin)
+
+    def as_recorded(self) -> Case | None:
+        """With its part of the dump's output. None if that part does not stand alone."""
+
+        def own(tensor: np.ndarray) -> np.ndarray:
+            return tensor.copy() if self.elements <= LARGEST_COPIED else tensor
+
+        inputs = {name: own(tensor) for name, tensor in self.inputs.items()}
+        outputs = {name: own(tensor) for name, tensor in self.outputs.items()}
+        return self.case._replace(inputs=inputs, destination=None, **outputs)
+
+    def awaiting_output(self) -> Case | None:
+        """With zeros that say only each output's type and shape. None if the op refuses it."""
+
+        def blank(name: str) -> np.ndarray | None:
+            if (tensor := getattr(self.case, name)) is None:
+                return None
+            lengths = zip(self.places[name], tensor.shape, strict=True)
+            return np.zeros([self.shape[axis] if n > 1 else n for axis, n in lengths], tensor.dtype)
+
+        inputs = {name: tensor.copy() for name, tensor in self.inputs.items()}
+        blanks = {"actual": blank("actual"), "indices": blank("indices"), "expected": None}
+        return self.case._replace(inputs=inputs, destination=None, **blanks)
+
+    @property
+    def perhaps_independent(self) -> Shape:
+        """Those of `reduced` along which a part of the recorded output may stand alone."""
+        return ()
 
     def for_running(self) -> "Candidate":
         """Without the recorded outputs, and with printed inputs taken as exact."""

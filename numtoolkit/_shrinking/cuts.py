@@ -16,7 +16,7 @@ _ROWS_TRIED = 8
 def isolate_row(shrinker: Shrinker) -> None:
     """Keep one of the rows that are known to be wrong."""
     whole, check = shrinker.smallest, shrinker.best.check
-    errors = (check._indices if check.wrong_indices else None) or check.comparison
+    errors = check._outputs[check._failing].comparison
     rows = dict.fromkeys(whole.row_of(index, errors) for index in _wrong_elements(errors))
     for positions in list(rows)[:_ROWS_TRIED]:
         row = whole

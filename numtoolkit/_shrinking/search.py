@@ -13,16 +13,16 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.own_kernel import with_output
+from numtoolkit._diagnosis.causes import shows_again
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._results.bisection import Bisection, Cut, Survivor
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._shrinking import cuts, outputs, values
-from numtoolkit._shrinking.candidate import Candidate, standing_out
+from numtoolkit._shrinking.candidate import LARGEST_COPIED, Candidate, standing_out
 from numtoolkit._shrinking.neighbour import nearest_passing
-from numtoolkit._shrinking.programs import outputs as program_outputs
-from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
+from numtoolkit._shrinking.programs.candidate import FunctionCandidate
 from numtoolkit._shrinking.shrinker import Best, OutOfBudget, Shrinker
 from numtoolkit._shrinking.start import REPEATS, Start, nothing_to_bisect, start_live
 
@@ -52,21 +52,16 @@ def shrink(
     if finding.cause is None:
         raise InputError(nothing_to_bisect(case, finding, kernel))
 
-    original = finding.case
-    if isinstance(original, FunctionCase):
-        whole: Candidate = FunctionCandidate.failing(
-            original, finding._check._output, kernel is None
-        )
-        recorded, live = program_outputs.recorded, program_outputs.live
-        has_the_cause = partial(program_outputs.fails_alike, finding)
-    else:
-        whole = Candidate.of(original)
-        recorded, live = partial(outputs.recorded, original), partial(outputs.live, original)
-        has_the_cause = partial(outputs.fails_alike, finding)
+    original, output = finding.case, finding._check._failing
+    whole = (
+        FunctionCandidate.failing(original, output, is_dump=kernel is None)
+        if isinstance(original, FunctionCase)
+        else Candidate.of(original)
+    )
     shrinker = Shrinker(
         Best(whole, finding._check),
-        recorded,
-        has_the_cause,
+        lambda candidate: candidate.as_recorded(),
+        lambda check: output in check._outputs and shows_again(finding, check, output),
         calls - min(_KEPT_BACK, calls // 10),
         time.monotonic() + seconds,
         on_step,
@@ -78,7 +73,7 @@ def shrink(
         if kernel is None:
             _shrink_dump(shrinker, finding)
         else:
-            _shrink_against(shrinker, partial(live, kernel))
+            _shrink_against(shrinker, partial(outputs.live, kernel))
 
     stopped_by: Any = None
     neighbour, uncut, shows_it = None, shrinker.best, partial(_shows_the_cause, finding)
@@ -86,8 +81,7 @@ def shrink(
         try:
             search()
             # Trying one cause is quick, and seldom ends on a case that another explains better.
-            is_function = isinstance(original, FunctionCase)
-            if is_function and shrinker.best.steps and not shows_it(shrinker.best.check):
+            if finding._by_changes and shrinker.best.steps and not shows_it(shrinker.best.check):
                 shrinker.start_again(uncut, shows_it)
                 search()
         except OutOfBudget as spent:
@@ -138,19 +132,17 @@ def _shows_the_cause(finding: Investigation, check: Check) -> bool:
 
 def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
     cuts.isolate_row(shrinker)
-    if shrinker.smallest.elements > outputs.LARGEST_COPIED:
+    if shrinker.smallest.elements > LARGEST_COPIED:
         return
     # One row may be too little to show the cause.
     for axis in shrinker.smallest.independent:
         cuts.thin(shrinker, axis)
-    if isinstance(whole := shrinker.smallest, FunctionCandidate):
-        # Structure does not show every independent part, such as a causal mask's first rows.
-        for axis in (axis for axis in whole.reduced if axis in whole.places[ACTUAL]):
-            cuts.shorten(shrinker, axis)
-            cuts.thin(shrinker, axis)
+    for axis in shrinker.smallest.perhaps_independent:
+        cuts.shorten(shrinker, axis)
+        cuts.thin(shrinker, axis)
     model = finding._model
     if model is not None and model.cause and model.is_portable and finding._check.outside:
-        _shrink_against(shrinker, partial(outputs.modelled, finding.case, model))
+        _shrink_against(shrinker, partial(outputs.modelled, model))
 
 
 def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case | None]) -> None:
@@ -178,7 +170,7 @@ def _shrink_against(shrinker: Shrinker, run: Callable[[Candidate], Case | None])
 
 
 def _survivors(candidate: Candidate, original: Case) -> Iterator[Survivor]:
-    if candidate.elements > outputs.LARGEST_COPIED:
+    if candidate.elements > LARGEST_COPIED:
         return
     for name, tensor in candidate.inputs.items():
         source = original.inputs[name]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.host.passes import collect, over_verdicts
 from numtoolkit._engine.main_pass import summarise_problem
@@ -81,11 +80,9 @@ class Auditor:
     """Plants each everyday fault once, so that any number of tolerances can then be tried."""
 
     def __init__(self, case: Case, output: str = SINGLE) -> None:
-        """Of a function's outputs, it is about the one named."""
+        """Of several outputs, it is about the one named."""
         self._case, self._output = case, output
-        models = (
-            ProgramModels(case, output) if isinstance(case, FunctionCase) else FormulaModels(case)
-        )
+        models = (FormulaModels if case._plans else ProgramModels)(case, output)
         self._models = models
         self._whole, self._some = models.whole, models.some
         printed = getattr(models.expected, "uncertainty", None)
@@ -183,7 +180,10 @@ class Auditor:
             return rule.tally(judged.actual, target), *(rule.tally(end, faced) for end in part[1:])
 
         tallies = _added(over_verdicts(whole, visit), 3)
-        if self._models.takes_any_tie and not summarise_problem(self._case._plan.problem).outside:
+        if (
+            self._models.takes_any_tie
+            and not summarise_problem(self._case._plans[self._output].problem).outside
+        ):
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.main_pass import summarise_problem
 from numtoolkit._engine.programs.choices import following_orders
 from numtoolkit._engine.sources import Placed
@@ -23,7 +22,7 @@ from numtoolkit._wording import amount, counted, quoted
 
 
 def review_expected(check: Check) -> ExpectedReview | None:
-    """Of a function's outputs, it is about the one that the check is."""
+    """Of several outputs, it is about the one that the check is."""
     case, kernel, problem = check.case, check.comparison, check.comparison._problem
     if (expected := check._expected) is None:
         return None
@@ -35,8 +34,8 @@ def review_expected(check: Check) -> ExpectedReview | None:
         if printed:  # it may have tipped that rounding too
             relative = printed.relative + (0 if fmt.is_integer else fmt.epsilon)
             stored = with_uncertainty(stored, replace(printed, relative=relative))
-    errors, outside = (_of_function if check._outputs else _of_formula)(check, expected, stored)
-    is_blurred = isinstance(case, FunctionCase) and case._problem.printed_inputs
+    errors, outside = (_of_formula if case._plans else _of_stages)(check, expected, stored)
+    is_blurred = not case._plans and case._problem.printed_inputs
 
     if (printed or problem.uncertainty or is_blurred) and not (outside or check.outside):
         summary = "The printed digits cannot tell whether the test's expected values are closer to "
@@ -66,8 +65,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
 def _of_formula(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
     """The errors of `expected`, and how many elements of `stored` are outside the budget."""
     case, shape = check.case, check.comparison.shape
-    assert case._definition is not None
-    judging = case._plan_for(case._definition, stored, "expected").problem
+    judging = case._plan_for(case._defined, stored, "expected").problem
     if stored is expected:
         errors = measure(judging, shape)
         return errors, errors._summary.outside
@@ -75,9 +73,8 @@ def _of_formula(check: Check, expected: Array, stored: Array) -> tuple[Compariso
     return measure(case._plan.problem.but(actual=placed), shape), summarise_problem(judging).outside
 
 
-def _of_function(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
+def _of_stages(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
     case, output, shape = check.case, check._output, check.comparison.shape
-    assert isinstance(case, FunctionCase)
     # The test's own indices say how it broke ties.
     orders = {n: t for n, t in case._expected.items() if format_of(t.dtype).is_integer}
     problem = case._problem_for(case._outputs | orders | {output: stored})

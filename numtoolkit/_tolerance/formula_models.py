@@ -22,11 +22,11 @@ _LARGEST_KEPT = 1 << 22  # outputs, for each planted fault
 class FormulaModels:
     """`whole` judges the output. The models give the part of it that `some` judges."""
 
-    def __init__(self, case: Case) -> None:
-        plan, self.expected = case._plan, case.expected
+    def __init__(self, case: Case, output: str) -> None:
+        plan, self.expected = case._plans[output], case._expected.get(output)
         inputs = dict(plan.problem.inputs)
-        if case.expected is not None:
-            inputs[EXPECTED] = plan.geometry.place_output("expected", case.expected)
+        if self.expected is not None:
+            inputs[EXPECTED] = plan.geometry.place_output("expected", self.expected)
         # The test itself sees every bit, so lost digits must not loosen what it is told to use.
         self.whole = plan.problem.but(inputs=inputs, formula=plan.strict, uncertainty={}).on_host()
         printed = {name: one for name, one in plan.problem.uncertainty.items() if name != ACTUAL}

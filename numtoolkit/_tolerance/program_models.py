@@ -1,4 +1,4 @@
-"""What correct and faulty kernels give for one output of a function."""
+"""What correct and faulty kernels give for one output of a program."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Level
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.case import Case
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.choices import following_orders, with_empty_rows_as_zeros
@@ -32,7 +32,7 @@ class ProgramModels:
 
     takes_any_tie, is_one_step = False, False
 
-    def __init__(self, case: FunctionCase, output: str) -> None:
+    def __init__(self, case: Case, output: str) -> None:
         given = case._problem
         self._problem = following_orders(given.on_host).but(printed_inputs={}, printed_outputs={})
         self._output, self._root = output, self._problem.stage_of(output)

@@ -313,4 +313,4 @@ def test_awkward_cases_answer_every_control(name):
             driver[label].click()
         driver.gesture("pick", (1, 1))
     assert not statuses
-    assert "correctly rounded" in driver.read("Element")
+    assert ("right" if name == "indices" else "correctly rounded") in driver.read("Element")

@@ -8,7 +8,6 @@ from support import tiled
 from support.tiled import normal
 
 import numtoolkit as nt
-from numtoolkit._shrinking.programs import outputs
 from numtoolkit._shrinking.programs.axes import Axes
 from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
 
@@ -84,7 +83,7 @@ def test_a_program_without_code_is_cut_as_the_function_is(tmp_path, function, sh
     )
     for axis in whole.independent:
         part = part.take(axis, np.sort(rng.permutation(whole.shape[axis])[1:]))
-    cut = outputs.recorded(part)
+    cut = part.as_recorded()
     assert nt.check(cut)
     assert nt.check(nt.Case(function, cut.inputs, cut.actual))
     assert part.outputs[ACTUAL].size < whole.outputs[ACTUAL].size or not whole.independent

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Level
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.case import Case
 from numtoolkit._diagnosis import findings
 from numtoolkit._diagnosis.programs import unit_findings
 from numtoolkit._diagnosis.programs.confirming import on_the_whole
@@ -28,17 +28,16 @@ _SURE = 30  # the factor by which a lone first cause must shrink the errors, and
 
 
 def find(
-    case: FunctionCase,
     check: Check,
     seconds: float,
     causes: Collection[str] = FAULTS,
     explains: bool = False,
 ) -> Iterator[Investigation]:
     """The output that the check is about comes first. Each is searched unless a cause covers it."""
-    deadline, outputs = time.monotonic() + seconds, check._outputs
+    case, outputs, deadline = check.case, check._outputs, time.monotonic() + seconds
     failing = sorted((n for n in outputs if outputs[n].outside), key=lambda n: n != check._output)
-    for name, own in outputs.items():
-        about = replace(check, comparison=own.comparison, _output=name)
+    for name in outputs:
+        about = check._about(name)
         finding, is_all = unit_findings.find(case, about, explains)
         yield from filter(None, [finding])
         failing = [other for other in failing if not (is_all and other == name)]
@@ -49,12 +48,12 @@ def find(
     problem = case._problem.on_host
     if not any(problem.format_of(name).is_integer for name in failing):
         problem = following_orders(problem)
-    notes = [*_about_outputs(case, check), *_about_opaque_steps(case)]
+    notes = [*about_outputs(case, check), *_about_opaque_steps(case)]
     favoured = (*case.allow, *filter(None, [case._bisected_for]))
     faults = [FAULTS[cause] for cause in causes]
     while failing:
         name, own = failing[0], outputs[failing[0]]
-        about = replace(check, comparison=own.comparison, _output=name)
+        about = check._about(name)
         with np.errstate(all="ignore"):
             sampled = SampledOutput(problem, name, own.level, own.comparison, case._problem)
             search = Search(sampled, deadline, favoured)
@@ -72,12 +71,11 @@ def find(
                 observations=(*notes, *result.observations),
                 timed_out=search.timed_out,
                 output=name or None,
+                _by_changes=True,
             )
 
 
-def _in_two(
-    case: FunctionCase, check: Check, search: Search, faults: list[Fault]
-) -> list[Investigation]:
+def _in_two(case: Case, check: Check, search: Search, faults: list[Fault]) -> list[Investigation]:
     """Take the change that comes nearest as given, and search again in what it leaves."""
     sampled, first = search.sampled, search.leading
     if first is None or search.timed_out:
@@ -102,13 +100,17 @@ def _in_two(
     return [replace(leading, evidence=evidence), replace(rest, _check=check)]
 
 
-def label(case: FunctionCase, output: str) -> str:
-    if case._function._is_backward:
+def label(case: Case, output: str) -> str:
+    if case._is_backward:
         return f"the gradient of `{output}`"
     return "the output" if output == SINGLE else f"output `{output}`"
 
 
-def _about_outputs(case: FunctionCase, check: Check) -> list[str]:
+def in_which(check: Check) -> str:
+    return f"in {label(check.case, check._output)}, " * (len(check._outputs) > 1)
+
+
+def about_outputs(case: Case, check: Check) -> list[str]:
     right, wrong = (
         [label(case, name) for name, one in check._outputs.items() if bool(one.outside) == fails]
         for fails in (False, True)
@@ -118,7 +120,7 @@ def _about_outputs(case: FunctionCase, check: Check) -> list[str]:
     return [f"Wrong: {listing(wrong)}." + f" Right: {listing(right)}." * bool(right)]
 
 
-def _about_opaque_steps(case: FunctionCase) -> Iterator[str]:
+def _about_opaque_steps(case: Case) -> Iterator[str]:
     if names := sorted({stage.name for stage in case._program.stages if stage.kind == "opaque"}):
         yield (
             f"There is no rule for {listing(names)}: the library computed it in float64, its "
@@ -126,7 +128,7 @@ def _about_opaque_steps(case: FunctionCase) -> Iterator[str]:
         )
 
 
-def _healthy(case: FunctionCase, check: Check) -> Investigation:
+def _healthy(case: Case, check: Check) -> Investigation:
     problem, outputs = case._problem, check._outputs.values()
     kernel = {
         Level.WORKING: f"works in {problem.working} throughout",
@@ -147,13 +149,12 @@ def _healthy(case: FunctionCase, check: Check) -> Investigation:
     )
 
 
-def _detail(case: FunctionCase, check: Check, found: Candidate) -> str:
-    where = f"in {label(case, check._output)}, " * (len(check._outputs) > 1)
+def _detail(check: Check, found: Candidate) -> str:
     origin = found.change.origin
-    return f"{where}{found.change.detail}{f' ({origin})' if origin else ''}"
+    return f"{in_which(check)}{found.change.detail}{f' ({origin})' if origin else ''}"
 
 
-def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investigation:
+def _named(case: Case, check: Check, found: list[Candidate]) -> Investigation:
     best, *ties = found
     change, errors, before = best.change, best.errors, check.comparison
     assert errors is not None
@@ -178,20 +179,20 @@ def _named(case: FunctionCase, check: Check, found: list[Candidate]) -> Investig
     return Investigation(
         best.fault.verdict,
         best.fault.cause,
-        _detail(case, check, best),
+        _detail(check, best),
         support="tied" if ties else "replayed" if is_replayed else "fits",
         replay=errors.correctly_rounded if is_model else before.correctly_rounded,
         healthy_replay=before.correctly_rounded,
         evidence=evidence,
-        fix=change.fix or best.fault.advice(case._problem.working, is_function=True),
-        alternatives=tuple(Alternative(t.fault.cause, _detail(case, check, t)) for t in ties),
+        fix=change.fix or best.fault.advice(case._problem.working, case._is_traced),
+        alternatives=tuple(Alternative(t.fault.cause, _detail(check, t)) for t in ties),
         step=change.origin,
         _is_fingerprint=not is_model,
         _check=check,
     )
 
 
-def _unexplained(case: FunctionCase, check: Check, search: Search) -> Investigation:
+def _unexplained(case: Case, check: Check, search: Search) -> Investigation:
     matched = check.comparison.correctly_rounded
     detail = f"{check.comparison._summary.outside:,} of {counted(check.comparison.size, 'element')}"
     where = f" of {label(case, check._output)}" * (len(check._outputs) > 1)

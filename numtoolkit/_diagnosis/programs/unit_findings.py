@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from numtoolkit._arithmetic.schedules import HEALTHY_RUN
 from numtoolkit._arithmetic.variance import Level
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.case import Case
 from numtoolkit._diagnosis import findings
 from numtoolkit._diagnosis.search import REPLAYED
 from numtoolkit._measure.outputs import compare_at
@@ -14,12 +14,12 @@ from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.unit_match import UnitMatch
 
 
-def find(case: FunctionCase, check: Check, explains: bool) -> tuple[Investigation | None, bool]:
+def find(case: Case, check: Check, explains: bool) -> tuple[Investigation | None, bool]:
     """What a replay shows of the check's output, and whether that leaves no element to explain.
 
     Unless it `explains` a healthy output too, only float8 is replayed, which the check has done.
     """
-    match = check._outputs[check._output].unit
+    match = check._own.unit
     names_healthy = explains and len(check._outputs) == 1 and not check.outside
     if match is None and names_healthy:
         match = replayed_product(case._problem, check._output, any_type=True)
@@ -44,11 +44,12 @@ def find(case: FunctionCase, check: Check, explains: bool) -> tuple[Investigatio
         detail=match.sentence,
         support="replayed" if match.share >= REPLAYED else "fits",
         fix=match.fix,
+        _by_changes=True,
         step=None if product is None else product.origin,
     ), _accounts_for_all(case, check._output, match)
 
 
-def _accounts_for_all(case: FunctionCase, output: str, match: UnitMatch) -> bool:
+def _accounts_for_all(case: Case, output: str, match: UnitMatch) -> bool:
     """The replay saw only a sample. The rest must be no worse than such a sum can be."""
     problem = case._problem.but(float8_loss=max(match.run / HEALTHY_RUN, 1))
     errors = compare_at(problem, output, problem.stage_of(output), Level.DECLARED)

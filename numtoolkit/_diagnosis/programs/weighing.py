@@ -52,6 +52,8 @@ def weigh(sampled: SampledOutput, fault: Fault, change: Change) -> Candidate:
         float(squares[part.failing].sum() / max(earlier[part.failing].sum(), 1)),
     )
     is_blind = (part.failing & ~known).sum() > (1 - _LEAST_JUDGED) * failures
+    # Countless changes turn everything to NaN.
+    is_blind |= np.isnan(part.actual).all() and not fault.leaves_blanks
     shrinking = (earlier.mean() + _EXACT) / (squares.mean() + _EXACT)
     gain = min(errors.size, _WORTH) / 2 * math.log(shrinking)
     rarity = change.rarity + _UNTELLING * (part.is_blank and not fault.leaves_blanks)

@@ -36,7 +36,7 @@ class Axes:
         ties.follow(case._program.outputs.values())
         for name, stage in case._program.outputs.items():
             ties.outputs[name] = ties.stages.get(stage) or list(map(ties.new, stage.shape))
-        if case._function._is_backward:
+        if case._is_backward:
             _tie_gradients(case, ties)
         _tie_twins(ties, case._trace.call.arguments)
         if case._has_code:
@@ -144,7 +144,7 @@ def _tie_gradients(case: FunctionCase, ties: Ties) -> None:
 
 def seeded_outputs(case: FunctionCase, forward: Program) -> dict[str, Stage]:
     """The forward pass's outputs, by the names of the inputs that are their gradients."""
-    if not case._function._is_backward:
+    if not case._is_backward:
         return {}
     if GRAD_OUTPUT in case.inputs:
         return {GRAD_OUTPUT: next(iter(forward.outputs.values()))}

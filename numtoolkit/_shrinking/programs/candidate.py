@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
@@ -14,11 +15,17 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._shrinking.candidate import Candidate, Origin, Selection
 from numtoolkit._shrinking.programs.axes import Axes, seeded_outputs
-from numtoolkit._shrinking.programs.retracing import forward_program
+from numtoolkit._shrinking.programs.resizing import resized
+from numtoolkit._shrinking.programs.retracing import (
+    forward_program,
+    with_blank_outputs,
+    with_inputs,
+)
 from numtoolkit._shrinking.programs.ties import Axis, Pointer
 
 # The names of the failing output and of its true values, which no input can have.
 ACTUAL, TRUE = "@actual", "@true"
+_SAME = 1e-11  # of the largest value: two float64 results that differ only in the order of sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +39,42 @@ class FunctionCandidate(Candidate):
     def failing(cls, case: FunctionCase, output: str, is_dump: bool) -> "FunctionCandidate":
         axes = Axes.of(case)
         # Without the code, the one program must serve for every output that a kernel returns.
-        is_alone = case._has_code or case._function._is_backward
+        is_alone = case._has_code or case._is_backward
         apart = axes.independent([output] if is_alone else case._program.outputs)
         others = [factor for factor in axes.free if factor not in apart] * case._has_code
         inputs = {name: native(tensor) for name, tensor in case.inputs.items()}
         outputs = {ACTUAL: native(case._outputs[output])}
-        outputs |= {TRUE: true_values(case, output)} if is_dump else {}
+        outputs |= {TRUE: _true_values(case, output)} if is_dump else {}
         places = {name: sum(own, ()) for name, own in axes.inputs.items()}
         places |= dict.fromkeys(outputs, sum(axes.outputs[output], ()))
         longest_first = tuple(sorted(others, key=lambda factor: -axes.lengths[factor]))
         origin = Origin(tuple(map(range, axes.lengths)))
-        return cls(inputs, outputs, places, apart, longest_first, origin, axes, output)
+        return cls(case, inputs, outputs, places, apart, longest_first, origin, axes, output)
+
+    def as_recorded(self) -> Case | None:
+        if (case := self._without_output()) is None:
+            return None
+        stage, actual = case._program.outputs.get(self.output), self.outputs[ACTUAL]
+        if stage is None or stage.shape != actual.shape:
+            return None
+        made = case._replace(actual=case._structured({self.output: actual.copy()}))
+        before, now = self.outputs[TRUE], _true_values(made, self.output)
+        size = np.abs(before).max(initial=0, where=np.isfinite(before))
+        return made if np.allclose(now, before, 0, _SAME * size, equal_nan=True) else None
+
+    def awaiting_output(self) -> Case | None:
+        case = self._without_output()
+        return None if case is None else with_blank_outputs(case, self.case)
+
+    def _without_output(self) -> FunctionCase | None:
+        inputs = {name: tensor.copy() for name, tensor in self.inputs.items()}
+        program = None if self.case._has_code else resized(self.axes, self.output, self.shape)
+        return with_inputs(self.axes.case, inputs, program)
+
+    @property
+    def perhaps_independent(self) -> Shape:
+        """Structure does not show every independent part, such as a causal mask's first rows."""
+        return tuple(axis for axis in self.reduced if axis in self.places[ACTUAL])
 
     @property
     def simplifiable(self) -> list[str]:
@@ -134,7 +166,7 @@ class FunctionCandidate(Candidate):
         return tuple(map(uncut, axes))
 
 
-def true_values(case: FunctionCase, output: str) -> np.ndarray:
+def _true_values(case: FunctionCase, output: str) -> np.ndarray:
     problem = case._problem.on_host
     return np.asarray(Evaluator(problem.inputs)(problem.stage_of(output)).value)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._case.destination import Destination
+from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError
@@ -37,7 +37,6 @@ def with_inputs(
     blank = dict.fromkeys(("actual", "expected", "destination"))
     try:
         made = case._replace(op=function, inputs={**case._absent, **inputs}, **blank)
-        assert isinstance(made, FunctionCase)
         return made if _has_valid_indices(made) else None
     except InputError:
         return None
@@ -57,19 +56,9 @@ def _has_valid_indices(case: FunctionCase) -> bool:
     return True
 
 
-def awaiting_output(
-    case: FunctionCase, original: FunctionCase, view: Destination | None
-) -> FunctionCase:
+def with_blank_outputs(case: Case, original: Case) -> Case:
     """With zeros that say which outputs are judged and in what types, as in the original."""
     stages = case._program.outputs
-    given = {name: t for name, t in original._outputs.items() if name in stages}
+    given = {name: tensor for name, tensor in original._outputs.items() if name in stages}
     blanks = {name: np.zeros(stages[name].shape, tensor.dtype) for name, tensor in given.items()}
-    if view is None:
-        made = case._replace(actual=case._structured(blanks)) if blanks else case
-    else:
-        (shape,) = (blank.shape for blank in blanks.values())
-        made = case._replace(
-            destination=Destination(view.before, view.before, shape, view.strides, view.offset)
-        )
-    assert isinstance(made, FunctionCase)
-    return made
+    return case._replace(actual=case._structured(blanks)) if blanks else case
