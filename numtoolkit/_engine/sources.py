@@ -104,3 +104,13 @@ def gather(source: Source, grid: tuple[np.ndarray, ...]) -> np.ndarray:
     zero = np.zeros((1,) * max((part.ndim for part in grid), default=0), np.intp)
     clipped = (zero if size == 1 else part for part, size in zip(grid, source.shape, strict=True))
     return native(source[tuple(clipped)])
+
+
+def part_of(tensor: Array, index: tuple[Any, ...]) -> Array:
+    """`tensor[index]` on the host. Of a tensor on a device, a box is all that is downloaded."""
+    if not is_resident(tensor):
+        return tensor[index]
+    if not (index and all(isinstance(part, slice) for part in index)):
+        return native(tensor)[index]
+    box = (*index, *[slice(None)] * (tensor.ndim - len(index)))
+    return Placed(tensor, tuple(range(tensor.ndim)), tensor.shape)[box]

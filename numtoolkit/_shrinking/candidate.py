@@ -9,6 +9,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._engine.main_pass import is_diagnosed_on_gpu
+from numtoolkit._engine.sources import part_of
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._results.comparison import Comparison
@@ -70,7 +72,7 @@ class Candidate:
         }
         origin = Origin(tuple(map(range, geometry.shape)))
         apart = tuple(axis for axis in range(len(geometry.shape)) if axis not in geometry.axes)
-        tensors = _on_host(case.inputs), _on_host(outputs)
+        tensors = _at_hand(case.inputs, case), _at_hand(outputs, case)
         return cls(case, *tensors, places, apart, geometry.axes, origin)
 
     def as_recorded(self) -> Case | None:
@@ -143,7 +145,7 @@ class Candidate:
     def _cut(self, name: str, tensor: np.ndarray, axis: int, selection: Selection) -> np.ndarray:
         for own, along in enumerate(self.places[name]):  # twice, for a square mask
             if along == axis and tensor.shape[own] == self.shape[axis]:
-                tensor = tensor[(*[slice(None)] * own, selection)]
+                tensor = part_of(tensor, (*[slice(None)] * own, selection))
         return tensor
 
     def row_of(self, index: Shape, errors: Comparison) -> Shape:
@@ -188,7 +190,7 @@ class Candidate:
     def _map(self, change: Callable[[str, np.ndarray], np.ndarray], origin: Origin) -> "Candidate":
         inputs = {name: change(name, tensor) for name, tensor in self.inputs.items()}
         outputs = {name: change(name, tensor) for name, tensor in self.outputs.items()}
-        return replace(self, inputs=inputs, outputs=outputs, origin=origin)
+        return replace(self, inputs=_on_host(inputs), outputs=_on_host(outputs), origin=origin)
 
     def with_input(self, name: str, tensor: np.ndarray) -> "Candidate":
         return replace(self, inputs={**self.inputs, name: tensor})
@@ -205,7 +207,7 @@ class Candidate:
     def _intricacy(self) -> tuple[int, ...]:
         """Significant bits, then distance from 1, then minus signs, then distance from index 0."""
         totals = np.zeros(4, np.int64)
-        for tensor in self.inputs.values():
+        for tensor in _on_host(self.inputs).values():
             positions = np.flatnonzero(tensor)
             values = widened(tensor.flat[positions])
             # NaN and the infinities count as more intricate than any number.
@@ -224,6 +226,12 @@ class Candidate:
 
 def _on_host(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: t if isinstance(t, np.ndarray) else native(t) for name, t in tensors.items()}
+
+
+def _at_hand(tensors: Mapping[str, np.ndarray], case: Case) -> dict[str, np.ndarray]:
+    """Large ones stay on their device until the first cut, which keeps a row."""
+    is_large = is_diagnosed_on_gpu(case._plan.problem)
+    return dict(tensors) if is_large else _on_host(tensors)
 
 
 def widened(tensor: np.ndarray) -> np.ndarray:

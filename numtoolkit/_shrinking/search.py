@@ -15,6 +15,7 @@ from numtoolkit._case.live import Kernel
 from numtoolkit._case.own_kernel import with_output
 from numtoolkit._diagnosis.causes import shows_again
 from numtoolkit._diagnosis.investigate import investigate_case
+from numtoolkit._engine.sources import part_of
 from numtoolkit._errors import InputError
 from numtoolkit._results.bisection import Bisection, Cut, Survivor
 from numtoolkit._results.check import Check
@@ -178,4 +179,5 @@ def _survivors(candidate: Candidate, original: Case) -> Iterator[Survivor]:
             index = tuple(int(i) for i in np.unravel_index(position, tensor.shape))
             uncut = zip(candidate.source_of(name, index), source.shape, strict=True)
             was = tuple(min(at, length - 1) for at, length in uncut)
-            yield Survivor(name, index, tensor[index].item(), was, np.asarray(source)[was].item())
+            before = part_of(source, tuple(slice(at, at + 1) for at in was)).item()
+            yield Survivor(name, index, tensor[index].item(), was, before)

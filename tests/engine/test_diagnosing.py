@@ -1,5 +1,7 @@
 """A diagnosis of tensors that stay on their device finds what one on the host does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,8 @@ from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
 from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._shrinking import candidate
+from numtoolkit._shrinking.search import shrink
 
 X = np.random.default_rng(0).normal(size=(70, 200)).astype(np.float16)
 
@@ -106,3 +110,16 @@ def test_the_finding_is_the_hosts_and_needs_no_download(resident, on_path, monke
     with on_path("xla"):
         got = nt.investigate(resident(op, actual))
     assert (got.cause, got.detail, got.replay) == ("dropped_elements", want.detail, want.replay)
+
+
+def test_a_dump_is_shrunk_from_one_downloaded_row(resident, on_path, monkeypatch):
+    op, actual = dropped_tail()
+    with on_path("numpy"):
+        finding = replace(nt.investigate(nt.Case(op, {"x": X}, actual, axis=1)), _model=None)
+        want = shrink(finding.case, finding=finding)
+        case = resident(op, actual)
+        monkeypatch.setattr(candidate, "is_diagnosed_on_gpu", lambda _: True)
+        monkeypatch.setattr(candidate, "native", lambda t: t if t.size < X.size else None)
+        got = shrink(case, finding=replace(finding, _check=replace(finding._check, case=case)))
+    assert got.original is case
+    assert got.survivors == want.survivors != ()

@@ -19,7 +19,7 @@ _UFUNCS = {
     *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.square),
     *(np.exp, np.log, np.tanh, np.matmul, np.bitwise_and, np.greater, np.greater_equal, np.less),
 }
-_REDUCTIONS = {np.add: "sum", np.maximum: "amax", np.minimum: "amin"}
+_REDUCTIONS: dict[np.ufunc, str] = {np.add: "sum", np.maximum: "amax", np.minimum: "amin"}
 _WIDE = {np.dtype(name) for name in ("float64", "float32", "int64", "int32")}
 _PROCESS = os.getpid()
 

@@ -1,6 +1,6 @@
 """Turn each ATen operator that a function calls into stages."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -241,7 +241,7 @@ class Tracer(TorchDispatchMode):
             self._open.pop()
 
 
-def _outline(x: Any) -> Hashable:
+def _outline(x: Any) -> tuple[Any, ...]:
     """All of an argument that the layout of a result can depend on."""
     if isinstance(x, torch.Tensor):
         return x.shape, x.stride(), x.storage_offset(), x.dtype
