@@ -1,4 +1,7 @@
-"""How often the right cause comes first, on faults planted in the tests' own NumPy kernels."""
+"""How often the right cause comes first, on faults planted in the tests' own NumPy kernels.
+
+Each case is given twice: with the built-in op's name, and with a NumPy function in its place.
+"""
 
 import sys
 from collections import Counter
@@ -7,28 +10,36 @@ from pathlib import Path
 import numtoolkit as nt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import planted
+from support import as_functions, planted
 
-FAULTY_SEEDS = range(100, 102)  # none that the tests use
+FAULTY_SEEDS = range(102, 104)  # none that the tests use, or that the search was shaped on
 HEALTHY_SEEDS = range(100, 160)
 
 
-def cause_found(op, fault, seed):
+def as_op(op, inputs, actual):
+    return nt.Case(op, inputs, actual, **({} if op == "matmul" else {"axis": -1}))
+
+
+def as_function(op, inputs, actual):
+    return nt.Case(as_functions.FUNCTIONS[op], inputs, actual)
+
+
+def cause_found(written, op, fault, seed):
     kernel, inputs = planted.draw(op, fault, seed)
-    params = {} if op == "matmul" else {"axis": -1}
-    return nt.investigate(nt.Case(op, inputs, kernel(op, **inputs), **params)).cause
+    return nt.investigate(written(op, inputs, kernel(op, **inputs))).cause
 
 
 def main():
-    outcomes = Counter()
-    for fault, (ops, causes) in planted.FAULTS.items():
-        for found in (cause_found(op, fault, seed) for op in ops for seed in FAULTY_SEEDS):
-            other = {None: "called rounding", "unexplained": "unexplained"}.get(found, "misnamed")
-            outcomes["right" if found in causes else other] += 1
-    print(f"{outcomes.total()} planted faults: {dict(outcomes)}")
-    ops = (*planted.ADDING, *planted.SELECTIONS)
-    healthy = [cause_found(op, None, seed) for op in ops for seed in HEALTHY_SEEDS]
-    print(f"{len(healthy)} healthy kernels: {sum(map(bool, healthy))} false alarms")
+    for written in (as_op, as_function):
+        outcomes = Counter()
+        for fault, (ops, causes) in planted.FAULTS.items():
+            for found in (cause_found(written, o, fault, s) for o in ops for s in FAULTY_SEEDS):
+                other = {None: "called rounding", "unexplained": found}.get(found, "misnamed")
+                outcomes["right" if found in causes else other] += 1
+        print(f"{written.__name__}: {outcomes.total()} planted faults: {dict(outcomes)}")
+        ops = (*planted.ADDING, *planted.SELECTIONS)
+        healthy = [cause_found(written, op, None, seed) for op in ops for seed in HEALTHY_SEEDS]
+        print(f"  {len(healthy)} healthy kernels: {sum(map(bool, healthy))} false alarms")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,77 @@
+"""An op shows the same cause whether it is named, or written as a function."""
+
+import numpy as np
+import pytest
+from support import planted
+from support.as_functions import FUNCTIONS
+
+import numtoolkit as nt
+
+X = np.random.default_rng(0).normal(size=(24, 300)).astype(np.float16)
+WEIGHT, BIAS = np.random.default_rng(1).normal(size=(2, 300)).astype(np.float16)
+
+
+@pytest.mark.parametrize(
+    ("fault", "op"),
+    [
+        ("narrow_sum", "var"),
+        ("rough_exp", "softmax"),
+        ("textbook", "var"),
+        ("lane", "log_softmax"),
+        ("no_maximum", "softmax"),
+        ("skips_nan", "argmax"),
+        ("offset", "norm2"),
+    ],
+)
+def test_a_function_is_given_the_cause_that_was_planted_and_not_an_imitation(fault, op):
+    kernel, inputs = planted.draw(op, fault, 101)
+    case = nt.Case(FUNCTIONS[op], inputs, kernel(op, **inputs))
+    found = nt.investigate(case, seconds=120)
+    assert found.cause in planted.FAULTS[fault][1]
+    assert found.case is case
+
+
+def normalised(x):
+    centred = x.astype(np.float32) - x.astype(np.float32).mean(-1, keepdims=True)
+    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + np.float32(1e-5))
+
+
+@pytest.mark.parametrize("op", ["layer_norm", FUNCTIONS["layer_norm"]], ids=["named", "function"])
+@pytest.mark.parametrize(
+    ("cause", "kernel"),
+    [
+        ("missing_step", lambda x, weight, bias: normalised(x) * weight),
+        ("wrong_step", lambda x, weight, bias: (normalised(x) + bias) * weight),
+    ],
+)
+def test_a_fault_in_the_steps_is_named_and_bisected_however_the_op_is_written(op, cause, kernel):
+    def stored(x, weight, bias):
+        return kernel(x, weight, bias).astype(np.float16)
+
+    inputs = {"x": X, "weight": WEIGHT, "bias": BIAS}
+    case = nt.Case(op, inputs, stored(**inputs))
+    found = nt.investigate(case, seconds=120)
+    assert (found.cause, found.support) == (cause, "replayed")
+    assert found.step is not None
+    small = nt.bisect(case, stored, calls=60)
+    assert small.cause == cause
+    assert small.case.inputs["x"].size <= X.shape[1]
+
+
+def test_a_function_gets_the_order_of_its_sum_and_its_line():
+    kernel, inputs = planted.draw("sum", "narrow_sum", 101)
+    actual = kernel("sum", **inputs)
+    named = nt.investigate(nt.Case("sum", inputs, actual, axis=-1))
+    written = nt.investigate(nt.Case(FUNCTIONS["sum"], inputs, actual))
+    assert (written.cause, written.replay) == ("narrow_accumulator", 1)
+    assert written.detail == named.detail
+    assert "sum(-1)" in str(written.step)
+
+
+def test_an_output_of_nothing_but_nan_is_wrong_in_both():
+    blank = np.full(X.shape, np.nan, np.float16)
+    named, written = (
+        nt.investigate(nt.Case(op, {"x": X}, blank)) for op in ("softmax", FUNCTIONS["softmax"])
+    )
+    assert (written.verdict, written.cause) == (named.verdict, named.cause)
+    assert named.verdict == "wrong"
