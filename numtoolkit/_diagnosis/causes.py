@@ -13,22 +13,18 @@ from functools import partial
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.plan import fused_plan
-from numtoolkit._diagnosis import findings, replay_findings, unit_findings
+from numtoolkit._diagnosis import replay_findings, rivalry, unit_findings
 from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS, has_cause
 from numtoolkit._diagnosis.programs import findings as change_findings
-from numtoolkit._diagnosis.search import REPLAYED
 from numtoolkit._engine.programs.boxes import whole
 from numtoolkit._engine.programs.problem import work_of
-from numtoolkit._faults import FAULTS
 from numtoolkit._floats.store import Store
-from numtoolkit._hypotheses.fault import nothing
 from numtoolkit._measure.check import check_case
 from numtoolkit._program.stages import Origin, walk
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 
 _MOST_WORK = 1 << 25  # elements over all stages; unlike a formula, they keep their output whole
-_TOLD_BY_SIZE = ("narrow_accumulator", "narrow_intermediate")  # when there is no model of them
 
 
 def find(
@@ -39,14 +35,14 @@ def find(
     found = _in_one_reading(case, check, kernel, seconds, explains)
     for output in check._outputs:
         own = [one for one in found if one._check._output == output and one.cause]
-        if not own or _is_settled(own) or time.monotonic() > deadline:
+        if not own or rivalry.is_settled(own) or time.monotonic() > deadline:
             continue
         if (other := _read_otherwise(check, output)) is None:
             continue
         rivals = _in_one_reading(
             other.case, other, None, deadline - time.monotonic(), explains=False
         )
-        if _outweighs(rivals, own):
+        if rivalry.outweighs(rivals, own):
             place = found.index(own[0])
             found = [one for one in found if one not in own]
             found[place:place] = [_retold(rival, check._about(output), own) for rival in rivals]
@@ -105,49 +101,6 @@ def _read_otherwise(check: Check, output: str) -> Check | None:
         other = case._with_plans({}) if fits else None
     read = None if other is None else check_case(other)
     return read if read is not None and read.outside else None
-
-
-def _has_a_model(finding: Investigation) -> bool:
-    return finding.cause != "unexplained" and not finding._is_fingerprint
-
-
-def _is_settled(own: list[Investigation]) -> bool:
-    """A change may only imitate a fault that a replay would have matched, and told apart."""
-    if not own[0]._by_changes:
-        return any(map(_has_a_model, own))
-    is_new = own[0].support == "replayed" and not _is_known_to_replays(own[0])
-    return is_new or all(map(findings.is_allowed, own))
-
-
-def _is_known_to_replays(finding: Investigation) -> bool:
-    return finding.cause not in FAULTS or FAULTS[str(finding.cause)].replays is not nothing
-
-
-def _outweighs(rivals: list[Investigation], own: list[Investigation]) -> bool:
-    if not rivals or any(rival.cause in (None, "unexplained") for rival in rivals):
-        return False
-    are_replayed = all(rival.support == "replayed" for rival in rivals)
-    if not own[0]._by_changes:
-        if any(one.cause != "unexplained" for one in own):
-            return are_replayed
-        # The replays have already judged the errors by their size, so that counts for nothing.
-        return all(_has_a_model(rival) or rival.verdict != "imprecise" for rival in rivals)
-    is_unweighed = own[0].support != "tied" and not _is_known_to_replays(own[0])
-    if is_unweighed or {one.cause for one in own} == {rival.cause for rival in rivals}:
-        return are_replayed and own[0].support != "replayed"
-    return _strength(rivals) >= _strength(own)
-
-
-def _strength(found: list[Investigation]) -> tuple[int, int, float]:
-    """The weakest kind of evidence, then the fewer causes, then the bits that a model gives."""
-
-    def kind(finding: Investigation) -> int:
-        if finding.cause == "unexplained":
-            return 0
-        return 3 if _has_a_model(finding) else 1 if finding.cause in _TOLD_BY_SIZE else 2
-
-    bits = min(found[-1].replay, REPLAYED) if _has_a_model(found[-1]) else 0.0
-    return min(map(kind, found)), -len(found), bits
 
 
 def _retold(finding: Investigation, check: Check, own: list[Investigation]) -> Investigation:

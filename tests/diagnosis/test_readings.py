@@ -9,6 +9,7 @@ import numtoolkit as nt
 
 X = np.random.default_rng(0).normal(size=(24, 300)).astype(np.float16)
 WEIGHT, BIAS = np.random.default_rng(1).normal(size=(2, 300)).astype(np.float16)
+INPUTS = {"x": X, "weight": WEIGHT, "bias": BIAS}
 
 
 @pytest.mark.parametrize(
@@ -36,26 +37,25 @@ def normalised(x):
     return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + np.float32(1e-5))
 
 
-@pytest.mark.parametrize("op", ["layer_norm", FUNCTIONS["layer_norm"]], ids=["named", "function"])
-@pytest.mark.parametrize(
-    ("cause", "kernel"),
-    [
-        ("missing_step", lambda x, weight, bias: normalised(x) * weight),
-        ("wrong_step", lambda x, weight, bias: (normalised(x) + bias) * weight),
-    ],
-)
-def test_a_fault_in_the_steps_is_named_and_bisected_however_the_op_is_written(op, cause, kernel):
-    def stored(x, weight, bias):
-        return kernel(x, weight, bias).astype(np.float16)
+def without_bias(x, weight, bias):
+    return (normalised(x) * weight).astype(np.float16)
 
-    inputs = {"x": X, "weight": WEIGHT, "bias": BIAS}
-    case = nt.Case(op, inputs, stored(**inputs))
-    found = nt.investigate(case, seconds=120)
-    assert (found.cause, found.support) == (cause, "replayed")
-    assert found.step is not None
-    small = nt.bisect(case, stored, calls=60)
-    assert small.cause == cause
-    assert small.case.inputs["x"].size <= X.shape[1]
+
+def bias_first(x, weight, bias):
+    return ((normalised(x) + bias) * weight).astype(np.float16)
+
+
+@pytest.mark.parametrize("op", ["layer_norm", FUNCTIONS["layer_norm"]], ids=["named", "function"])
+def test_steps_in_another_order_are_named_however_the_op_is_written(op):
+    found = nt.investigate(nt.Case(op, INPUTS, bias_first(**INPUTS)), seconds=120)
+    assert (found.cause, found.support) == ("wrong_step", "replayed")
+    assert "bias" in str(found.step)
+
+
+def test_an_op_that_lacks_a_step_is_bisected_to_a_case_that_still_shows_it():
+    small = nt.bisect(nt.Case("layer_norm", INPUTS), without_bias)
+    assert small.case.inputs["x"].size <= 3
+    assert small.cause == nt.investigate(small.case, seconds=120).cause == "missing_step"
 
 
 def test_a_function_gets_the_order_of_its_sum_and_its_line():
