@@ -1,5 +1,7 @@
 """The screen of a function says yes only where its check does, in NumPy and through XLA."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._measure.program_screen import surely_passes
 
 BF16, F32 = ml_dtypes.bfloat16, np.float32
-PATHS = ["numpy", "xla"]
+PATHS = ["numpy", "torch", "xla"]
 
 
 def softmax(x):
@@ -56,7 +58,7 @@ FUNCTIONS = {
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    for room in ("_ON_HOST", "_ON_DEVICE"):
+    for room in ("_ON_HOST", "_THREADED", "_ON_DEVICE"):
         monkeypatch.setattr(sweep, room, getattr(sweep, room)._replace(best=1 << 9, most=1 << 11))
 
 
@@ -85,7 +87,7 @@ def outputs_of(function, inputs):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [*((name, "numpy") for name in FUNCTIONS), ("gradients", "xla"), ("mlp", "xla")],
+    [*itertools.product(FUNCTIONS, ("numpy", "torch")), ("gradients", "xla"), ("mlp", "xla")],
 )
 def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
     function, shapes = FUNCTIONS[name]

@@ -25,6 +25,9 @@ EXACT = [
     lambda x: np.subtract(x, x[:1], out=np.empty(x.shape, F32), dtype=np.float64),
     lambda x: np.max(x.astype(np.float64), (1,), keepdims=True, initial=1.5),
     lambda x: np.rint(x.astype(np.float64)).clip(-9, 9).sum((0,), keepdims=True),
+    lambda x: np.where(x.astype(F32)[:1] != x.astype(F32), -np.inf, x.astype(np.float64)),
+    lambda x: np.minimum(np.maximum(x.astype(np.float64), -1), x.astype(np.float64).T),
+    lambda x: (x.astype(np.float64)[:, :1] <= x.astype(np.float64)[:1]).astype(np.float64),
 ]
 
 

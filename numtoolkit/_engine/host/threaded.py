@@ -17,7 +17,8 @@ LARGE = 1 << 16  # elements, from which an array repays waking the threads
 # These mean the same in both libraries, under the same names.
 _UFUNCS = {
     *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute, np.square),
-    *(np.exp, np.log, np.tanh, np.matmul, np.bitwise_and, np.greater, np.greater_equal, np.less),
+    *(np.exp, np.log, np.tanh, np.sqrt, np.maximum, np.minimum, np.matmul, np.bitwise_and),
+    *(np.greater, np.greater_equal, np.less, np.less_equal, np.not_equal),
 }
 _REDUCTIONS: dict[np.ufunc, str] = {np.add: "sum", np.maximum: "amax", np.minimum: "amin"}
 _WIDE = {np.dtype(name) for name in ("float64", "float32", "int64", "int32")}
@@ -31,7 +32,8 @@ def has_threads() -> bool:
 
 
 def threaded(array: np.ndarray) -> np.ndarray:
-    return array.view(_Threaded) if array.size >= LARGE else array
+    """Smaller ones are marked too, as a product or a broadcast of them may be large."""
+    return array.view(_Threaded) if array.size >= LARGE // 16 and array.ndim else array
 
 
 class _Threaded(np.ndarray):
@@ -39,7 +41,8 @@ class _Threaded(np.ndarray):
 
     def astype(self, dtype: Any, order: Any = "K", *rest: Any, copy: bool = True) -> Any:  # type: ignore[override]
         is_float = self.dtype.type.__name__ in ("float64", "float32", "float16", "bfloat16")
-        if rest or not (is_float and _is_shareable(self)) or np.dtype(dtype).char not in "df":
+        is_suited = (is_float or self.dtype == bool) and self.size >= LARGE and _is_shareable(self)
+        if rest or not is_suited or np.dtype(dtype).char not in "df":
             return threaded(_plain(self).astype(dtype, order, *rest, copy=copy))
         if self.dtype == dtype and not copy and order == "K":
             return self
@@ -59,12 +62,17 @@ class _Threaded(np.ndarray):
         result = getattr(ufunc, method)(*args, **options) if result is None else result
         return threaded(result) if isinstance(result, np.ndarray) else result
 
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function is np.where and len(args) == 3 and (chosen := _where(*args)) is not None:
+            return threaded(chosen)
+        return super().__array_function__(function, types, args, options)
+
 
 def _called(
     ufunc: np.ufunc, args: tuple[Any, ...], out: Any = None, dtype: Any = None, **options: Any
 ) -> Any:
     arrays = list(map(np.asarray, args))
-    if options or max(array.size for array in arrays) < LARGE:
+    if options or _work(ufunc, arrays) < LARGE:
         return None
     types = (type(arg) if type(arg) in (int, float) else np.asarray(arg).dtype for arg in args)
     *loop, dtype = ufunc.resolve_dtypes((*types, None), signature=(*[None] * len(args), dtype))
@@ -80,11 +88,27 @@ def _called(
     return getattr(torch, ufunc.__name__)(*tensors, out=result).numpy()
 
 
+def _work(ufunc: np.ufunc, arrays: list[np.ndarray]) -> int:
+    if ufunc is not np.matmul:
+        return np.broadcast(*arrays).size
+    a, b = arrays
+    return a.size * b.shape[-1] // 16 if min(a.ndim, b.ndim) > 1 else 0
+
+
+def _where(*args: Any) -> np.ndarray | None:
+    condition, *sides = arrays = list(map(np.asarray, args))
+    is_plain = condition.dtype == bool and all(side.dtype == np.float64 for side in sides)
+    if not (is_plain and np.broadcast(*arrays).size >= LARGE and all(map(_is_shareable, arrays))):
+        return None
+    return sys.modules["torch"].where(*map(_tensor, arrays)).numpy()  # type: ignore[no-any-return]
+
+
 def _reduced(ufunc: np.ufunc, array: np.ndarray, **options: Any) -> Any:
     axes, initial = options.get("axis"), options.get("initial")
     is_plain = options.get("keepdims") and options.get("where", True) is True
     is_plain = is_plain and options.get("dtype") is None and "out" not in options
-    if not (is_plain and axes and array.dtype == np.float64 and _is_shareable(array)):
+    is_suited = array.dtype == np.float64 and array.size >= LARGE and _is_shareable(array)
+    if not (is_plain and axes and is_suited):
         return None
     result = getattr(_tensor(array), _REDUCTIONS[ufunc])(axes, keepdim=True).numpy()
     return result if initial is None else ufunc(result, initial)

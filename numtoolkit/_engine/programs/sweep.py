@@ -9,6 +9,7 @@ import numpy as np
 
 from numtoolkit._arithmetic.variance import Level, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.host import threaded
 from numtoolkit._engine.programs.boxes import joint_demands, lengths, volume
 from numtoolkit._engine.programs.compiling import run_compiled
 from numtoolkit._engine.programs.grid import Room, Tile, tiles_of
@@ -20,7 +21,8 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
 from numtoolkit._program.stages import NEW, Stage, arrange, rewrite, table, walk
 
-_ON_HOST, _ON_DEVICE = Room(1 << 17, 1 << 21), Room(1 << 24, 1 << 24, True)
+_ON_HOST, _THREADED = Room(1 << 17, 1 << 21), Room(1 << 19, 1 << 21)
+_ON_DEVICE = Room(1 << 24, 1 << 24, True)
 
 # From an output's format, its values and their truth, to some float64 numbers.
 Tally: TypeAlias = Callable[[Format, Array, Spread], Array]
@@ -46,9 +48,14 @@ class Sweep:
         return [stage for pair in self._pairs for stage in pair]
 
     @cached_property
+    def _is_threaded(self) -> bool:
+        return not self.problem.is_on_gpu and threaded.has_threads()
+
+    @cached_property
     def tiles(self) -> list[Tile]:
         """Empty if much of an output must be made at once, as after a sum over all of it."""
-        room = _ON_DEVICE if self.problem.is_on_gpu else _ON_HOST
+        on_host = _THREADED if self._is_threaded else _ON_HOST
+        room = _ON_DEVICE if self.problem.is_on_gpu else on_host
         tiles = tiles_of(self._roots, room)
         return tiles if max(map(volume, tiles[0].parts)) <= room.most else []
 
@@ -56,10 +63,16 @@ class Sweep:
         """The tallies, as (tiles, outputs, width); zeros where a tile has none of an output."""
         on_gpu = self.problem.is_on_gpu
         arithmetic = self.problem.arithmetic(self._roots, level, on_gpu, kind)
-        evaluator = Evaluator(self.problem.inputs, arithmetic, is_outermost=len(tiles) < 3)
+        workers = 1 if self._is_threaded or len(tiles) < 3 else host_workers()
+        evaluator = Evaluator(
+            self.problem.inputs,
+            arithmetic,
+            is_outermost=workers == 1,
+            is_threaded=self._is_threaded,
+        )
         of_tile = partial(self._tallied, evaluator)
         if not on_gpu:
-            return np.array(list(in_order(of_tile, tiles, host_workers())))
+            return np.array(list(in_order(of_tile, tiles, workers)))
         found: dict[Tile, Array] = {}
         with own_jax_settings():
             for tile in tiles:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from numtoolkit._arithmetic.variance import Spread, Values, Variances
+from numtoolkit._engine.host.threaded import threaded
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, volume
 from numtoolkit._engine.programs.compiling import can_compile, described, run_compiled
@@ -29,6 +30,7 @@ class Evaluator:
     known: dict[Stage, tuple[Box, Spread]] = field(default_factory=dict)
     tile: int | None = None
     is_outermost: bool = True  # only one loop over tiles is shared among threads
+    is_threaded: bool = False  # whether PyTorch's threads share each step
 
     @property
     def _limit(self) -> int:
@@ -157,7 +159,8 @@ class Evaluator:
         step = math.ceil(len(along) / cut.tiles)
         starts = range(0, len(along), step)
         tiles = [boxes.with_part(box, cut.axis, along[start : start + step]) for start in starts]
-        workers = host_workers() if self.is_outermost and self.arithmetic.xp is np else 1
+        is_shared = self.is_outermost and self.arithmetic.xp is np and not self.is_threaded
+        workers = host_workers() if is_shared else 1
         inner = replace(ahead, is_outermost=self.is_outermost and len(tiles) < 3)
         parts = list(in_order(lambda tile: inner._evaluate(root, tile), tiles, workers))
         joined = Stage("concatenate", (), root.shape, axes=(cut.axis,))
@@ -191,6 +194,7 @@ class Evaluator:
         if stage.kind in VIEWS:
             return viewed(xp, stage, box, args, held)
         if stage.args:
+            args = [arg.each(threaded) for arg in args] if self.is_threaded else args
             result = self.arithmetic.compute(stage, [_wide(arg) for arg in args])
             if stage.kind not in ("scan", "scatter", "rank"):
                 return result
