@@ -75,3 +75,16 @@ def test_an_output_of_nothing_but_nan_is_wrong_in_both():
     )
     assert (written.verdict, written.cause) == (named.verdict, named.cause)
     assert named.verdict == "wrong"
+
+
+def test_a_cause_that_only_a_replay_names_in_a_function_can_be_allowed_and_bisected():
+    kernel, inputs = planted.draw("var", "narrow_sum", 101)
+    actual, function = kernel("var", **inputs), FUNCTIONS["var"]
+    nt.assert_accurate(actual, function, inputs, allow=["narrow_accumulator"])
+    small = nt.bisect(nt.Case(function, inputs, actual), lambda x: kernel("var", x=x), calls=40)
+    assert small.case.inputs["x"].size < inputs["x"].shape[1]
+    assert nt.investigate(small.case, seconds=120).cause == "narrow_accumulator"
+
+    actual[3] *= 2
+    with pytest.raises(AssertionError, match="wrong"):
+        nt.assert_accurate(actual, function, inputs, allow=["narrow_accumulator"])
