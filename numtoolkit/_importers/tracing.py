@@ -27,6 +27,7 @@ from numtoolkit._wording import listing
 
 GRAD_OUTPUT = "grad_output"
 _PROBES = 8  # runs on perturbed inputs, for a primitive that has no rule
+_LUCKIEST = 32  # times its own deviation that an element may borrow from the others
 _ROUGHEST = 0.01  # the relative error of a float32 run, beyond which it is no rounding
 _LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "scipy", "einops", "opt_einsum", "numtoolkit")
 
@@ -135,7 +136,8 @@ class Tracing:
             rounding = np.nan_to_num(4 * FLOAT32.epsilon * value, posinf=0, neginf=0) ** 2
             # Memory that the primitive left unwritten says nothing of the other elements.
             typical = np.mean(moved[0] * (moved[0] < (_ROUGHEST * value) ** 2))
-            return np.sqrt(4 * moved[1:].mean(0) + moved[0] + typical + rounding)
+            own = 4 * moved[1:].mean(0) + moved[0] + rounding
+            return np.sqrt(own + np.minimum(typical, _LUCKIEST**2 * own))
 
         values = [np.asarray(x.value) for x in spreads]
         with np.errstate(all="ignore"):

@@ -203,6 +203,22 @@ def test_autocast_declares_its_roundings():
     assert not passes(mixed.__wrapped__, inputs, actual)
 
 
+@pytest.mark.parametrize("count", [5, 4096])
+@pytest.mark.parametrize(
+    ("step", "ends"),
+    [(torch.special.i1, (0.5, 60)), (torch.special.erfcx, (-9, 30)), (torch.lgamma, (3, 1e20))],
+)
+def test_the_large_results_of_a_step_without_a_rule_do_not_excuse_its_small_ones(step, ends, count):
+    def function(x):
+        return step(x)
+
+    x = torch.linspace(*ends, count)
+    actual = function(x.double()).float()
+    assert passes(function, {"x": x}, actual)
+    actual[actual.argmin()] *= 1.001
+    assert not passes(function, {"x": x}, actual)
+
+
 def test_a_step_without_a_rule_passes_on_sixteen_bit_errors():
     def function(x):
         return torch.lgamma(x * x + 1).float()
