@@ -20,8 +20,9 @@ def is_settled(found: Found) -> bool:
         return first.cause == earlier
     if not first._by_changes:
         return any(map(_has_a_model, found))
-    # A change may only imitate a fault that a replay would tell apart.
-    return (first.support == "replayed" and _has_no_replay(first)) or all(map(is_allowed, found))
+    # A replay tells apart the causes that it knows, but could only imitate another.
+    is_beyond_replays = first.cause in FAULTS and FAULTS[first.cause].replays is nothing
+    return (is_beyond_replays and first.support != "tied") or all(map(is_allowed, found))
 
 
 def outweighs(rivals: Found, found: Found) -> bool:
@@ -35,8 +36,7 @@ def outweighs(rivals: Found, found: Found) -> bool:
             return are_replayed and not any(map(_has_a_model, found))
         # The replays have already judged the errors by their size, so that counts for nothing.
         return all(_has_a_model(rival) or rival.verdict != "imprecise" for rival in rivals)
-    agree = {one.cause for one in found} == {rival.cause for rival in rivals}
-    if agree or (first.support != "tied" and _has_no_replay(first)):
+    if {one.cause for one in found} == {rival.cause for rival in rivals}:
         return are_replayed and first.support != "replayed"
     # Among equals, the replays have ranked both causes.
     return _strength(rivals) >= _strength(found)
@@ -44,10 +44,6 @@ def outweighs(rivals: Found, found: Found) -> bool:
 
 def _has_a_model(finding: Investigation) -> bool:
     return finding.cause != "unexplained" and not finding._is_fingerprint
-
-
-def _has_no_replay(finding: Investigation) -> bool:
-    return finding.cause in FAULTS and FAULTS[finding.cause].replays is nothing
 
 
 def _strength(found: Found) -> tuple[int, int, float]:

@@ -88,3 +88,15 @@ def test_a_cause_that_only_a_replay_names_in_a_function_can_be_allowed_and_bisec
     actual[3] *= 2
     with pytest.raises(AssertionError, match="wrong"):
         nt.assert_accurate(actual, function, inputs, allow=["narrow_accumulator"])
+
+
+def test_a_term_that_is_left_out_is_not_called_a_sum_that_lost_every_element():
+    def kernel(x, weight, bias):
+        x = x.astype(np.float32)
+        return (x - x.max(-1, keepdims=True)) * weight + bias
+
+    def function(x, weight, bias):
+        return kernel(x, weight, bias) - x.astype(np.float32).mean(-1, keepdims=True)
+
+    inputs = {name: x[..., :48].astype(np.float32) for name, x in INPUTS.items()}
+    assert nt.investigate(nt.Case(function, inputs, kernel(**inputs))).cause == "missing_step"

@@ -7,9 +7,7 @@ from numtoolkit._program.steps import ELEMENTWISE, on_arrays
 
 NUDGE = 1e-6
 # `where` gives how far its result would jump, and `flush` passes errors on regardless.
-SLOPED = [
-    name for name, step in ELEMENTWISE.items() if step.slopes and name not in ("where", "flush")
-]
+SLOPED = sorted({name for name, step in ELEMENTWISE.items() if step.slopes} - {"where", "flush"})
 
 
 @pytest.mark.parametrize("name", SLOPED)
