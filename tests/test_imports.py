@@ -66,7 +66,8 @@ def test_imports_point_down():
     assert upward == []
 
 
-def test_comparing_and_checking_small_tensors_loads_no_heavy_library():
+def test_comparing_and_checking_small_tensors_loads_no_heavy_library(monkeypatch):
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
     script = """
 import sys, numpy as np, numtoolkit as nt
 x = np.ones(4, np.float32)

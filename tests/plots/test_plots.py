@@ -191,7 +191,8 @@ def test_a_case_is_not_a_result():
         nt.plots.histogram(dropped_tail())
 
 
-def test_a_report_needs_neither_matplotlib_nor_widgets(tmp_path):
+def test_a_report_needs_neither_matplotlib_nor_widgets(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
     script = (
         "import sys, numpy as np, numtoolkit as nt\n"
         "nt.compare(np.ones(3), np.zeros(3)).save(sys.argv[1])\n"
