@@ -50,13 +50,15 @@ def test_a_hand_built_program_is_judged_in_tiles(monkeypatch):
     assert (found["right"].outside, found["wrong"].outside) == (0, 1)
 
 
-def test_a_chain_of_ten_thousand_steps():
+@pytest.mark.parametrize("path", ["numpy", "xla"])
+def test_a_chain_of_ten_thousand_steps(path, on_path):
     x = stage = given("x", (3,), FLOAT32)
     for _ in range(5000):
         stage = -(stage + x)
     values = np.float32([1, 2, 3])
     problem = ProgramProblem(Program({"": stage + x}).tidied(), {"x": values}, {"": 2 * values})
-    assert not check_outputs(problem)[""].outside
+    with on_path(path):
+        assert not check_outputs(problem)[""].outside
 
 
 def random_views(random):

@@ -12,6 +12,10 @@ from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._program.stages import Stage, walk
 from numtoolkit._program.structure import unviewed
 
+# XLA takes minutes over an unrolled loop, or overflows its stack. Step by step, each turn reuses
+# the kernels of the first.
+_MOST_STAGES = 500
+
 
 def can_compile(todo: Collection[Stage], whole: Collection[Stage]) -> bool:
     """Not if a step looks at its values to decide what to do."""
@@ -25,7 +29,7 @@ def can_compile(todo: Collection[Stage], whole: Collection[Stage]) -> bool:
             return bool(((index.value >= 0) & (index.value < length)).all())
         return index.kind == "positions" and 0 <= index.value <= length - index.size
 
-    return all(map(is_fixed, todo))
+    return len(todo) <= _MOST_STAGES and all(map(is_fixed, todo))
 
 
 def run_compiled(run: Callable[..., Any], key: Hashable, *args: Any) -> Any:
