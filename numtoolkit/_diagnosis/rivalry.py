@@ -20,9 +20,7 @@ def is_settled(found: Found) -> bool:
         return first.cause == earlier
     if not first._by_changes:
         return any(map(_has_a_model, found))
-    # A replay tells apart the causes that it knows, but could only imitate another.
-    is_beyond_replays = first.cause in FAULTS and FAULTS[first.cause].replays is nothing
-    return (is_beyond_replays and first.support != "tied") or all(map(is_allowed, found))
+    return (_is_beyond_replays(first) and first.support != "tied") or all(map(is_allowed, found))
 
 
 def outweighs(rivals: Found, found: Found) -> bool:
@@ -38,8 +36,16 @@ def outweighs(rivals: Found, found: Found) -> bool:
         return all(_has_a_model(rival) or rival.verdict != "imprecise" for rival in rivals)
     if {one.cause for one in found} == {rival.cause for rival in rivals}:
         return are_replayed and first.support != "replayed"
-    # Among equals, the replays have ranked both causes.
-    return _strength(rivals) >= _strength(found)
+    is_fitted = rivals[0]._model is not None and rivals[0]._model.guessed > 0
+    breaks_the_tie = any(tie.cause == rivals[0].cause for tie in first.alternatives)
+    if is_fitted and _is_beyond_replays(first) and not breaks_the_tie:
+        return _strength(rivals)[:2] > _strength(found)[:2]  # an imitation can give the bits too
+    return _strength(rivals) >= _strength(found)  # among equals, the replays have ranked both
+
+
+def _is_beyond_replays(finding: Investigation) -> bool:
+    """A replay tells apart the causes that it knows, but could only imitate another."""
+    return finding.cause in FAULTS and FAULTS[finding.cause].replays is nothing
 
 
 def _has_a_model(finding: Investigation) -> bool:

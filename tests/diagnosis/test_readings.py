@@ -90,13 +90,18 @@ def test_a_cause_that_only_a_replay_names_in_a_function_can_be_allowed_and_bisec
         nt.assert_accurate(actual, function, inputs, allow=["narrow_accumulator"])
 
 
-def test_a_term_that_is_left_out_is_not_called_a_sum_that_lost_every_element():
+@pytest.mark.parametrize(
+    "mean",
+    [lambda x: x.mean(-1, keepdims=True), lambda x: x.sum(-1, keepdims=True) * np.float32(1 / 48)],
+    ids=["alone", "tied with a factor of zero"],
+)
+def test_a_term_that_is_left_out_is_not_called_a_sum_that_lost_every_element(mean):
     def kernel(x, weight, bias):
         x = x.astype(np.float32)
         return (x - x.max(-1, keepdims=True)) * weight + bias
 
     def function(x, weight, bias):
-        return kernel(x, weight, bias) - x.astype(np.float32).mean(-1, keepdims=True)
+        return kernel(x, weight, bias) - mean(x.astype(np.float32))
 
     inputs = {name: x[..., :48].astype(np.float32) for name, x in INPUTS.items()}
     assert nt.investigate(nt.Case(function, inputs, kernel(**inputs))).cause == "missing_step"
