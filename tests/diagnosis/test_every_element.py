@@ -17,7 +17,7 @@ SLIM, SLIM_HALF = A[:, :64].copy(), HALF[:, :64].copy()  # short rows are quicke
 
 
 def investigate(op, inputs, actual, **params):
-    return nt.investigate(nt.Case(op, inputs, actual, **params))
+    return nt.investigate(nt.Case(op, inputs, actual, **params), seconds=120)
 
 
 def through(dtype, values):

@@ -203,3 +203,16 @@ def test_a_misnamed_incoming_gradient_is_refused_by_its_right_name():
     x = np.float32([1, 2])
     with pytest.raises(nt.InputError, match="needs the input 'grad_output'"):
         nt.Case(nt.backward(lambda x: x * x), {"x": x, "grad": x}, {"x": 2 * x * x})
+
+
+@pytest.mark.parametrize("seed", range(11, 16))
+def test_a_narrow_scan_is_named_whichever_rows_are_studied(seed):
+    x = np.random.default_rng(seed).normal(size=(16, 640)).astype(ml_dtypes.bfloat16)
+    actual, carry = x.copy(), 0
+    for tile in np.split(actual, 5, axis=1):
+        tile[:, 0] += carry
+        for step in (1, 2, 4, 8, 16, 32, 64):
+            tile[:, step:] = tile[:, step:] + tile[:, :-step]
+        carry = tile[:, -1]
+    case = nt.Case(lambda x: x.astype(np.float32).cumsum(-1), {"x": x}, actual)
+    assert nt.investigate(case, seconds=120).cause == "narrow_accumulator"

@@ -65,7 +65,7 @@ def test_a_mapped_dump_is_not_loaded_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert len(small.case.inputs["x"]) == 1
-    assert peak < x.nbytes / 2
+    assert peak < 0.75 * x.nbytes  # the tiles on their way to a GPU come to half
 
 
 def test_a_wrong_reduction_over_nothing_has_no_input_to_cut():

@@ -8,10 +8,7 @@ import numpy as np
 from numtoolkit._arithmetic.variance import DEVIATIONS
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change
-from numtoolkit._hypotheses.programs.sampled_output import (
-    FEWEST_TELLING,
-    SampledOutput,
-)
+from numtoolkit._hypotheses.programs.sampled_output import FEWEST_TELLING, Part, SampledOutput
 from numtoolkit._program.stages import Stage
 from numtoolkit._results.comparison import Comparison
 
@@ -78,18 +75,31 @@ def _shrinking(before: np.ndarray, after: np.ndarray) -> float:
 def weigh_widened(sampled: SampledOutput, fault: Fault, change: Change) -> Candidate | None:
     """For a rounding that cannot be replayed: None unless the errors look like its own."""
     part, root = sampled.part, change.applied_to(sampled.root)
+    errors, deviation, truth = _widened(sampled, root, part)
+    if errors.size < FEWEST_TELLING or not 0 < abs(errors).max() < DEVIATIONS + 2:
+        return None
+    size, signal = math.sqrt(np.mean(errors**2)), truth / deviation
+    lean = np.mean(errors * signal) / (size * math.sqrt(np.mean(signal**2)))
+    is_unrelated = abs(lean) < _UNRELATED + 2 / math.sqrt(errors.size)
+    if not ((change.least_use or 0) <= size <= ROUNDING and is_unrelated):
+        return None
+    # Neighbours can share their errors, as along a scan, so one part may look uneven by chance.
+    elsewhere = (_widened(sampled, root, other)[0] for other in sampled.other_parts)
+    if not (_is_even(errors) or _is_even(np.concatenate([errors, *elsewhere]))):
+        return None
+    # The best has the errors' spread from element to element, and then their size.
+    spread_out = min(errors.size, _WORTH) * np.mean(np.log(deviation * size))
+    return Candidate(fault, change, root, spread_out + change.rarity - 3 * math.log(min(size, 1)))
+
+
+def _widened(sampled: SampledOutput, root: Stage, part: Part) -> tuple[np.ndarray, ...]:
+    """The errors in a changed program's deviations, those deviations, and the true values."""
     spread = sampled.problem.spread(root, sampled.level, part.box)
     deviation = part.deviation_of(spread)
     is_judged = (part.truth != 0) & np.isfinite(part.truth)
-    errors = part.residuals(spread.value, deviation)[is_judged]
-    if errors.size < FEWEST_TELLING or not 0 < abs(errors).max() < DEVIATIONS + 2:
-        return None
-    size, signal = math.sqrt(np.mean(errors**2)), (part.truth / deviation)[is_judged]
-    lean = np.mean(errors * signal) / (size * math.sqrt(np.mean(signal**2)))
-    is_even = np.mean(errors**4) <= _EVEN * size**4
-    is_unrelated = abs(lean) < _UNRELATED + 2 / math.sqrt(errors.size)
-    if not ((change.least_use or 0) <= size <= ROUNDING and is_even and is_unrelated):
-        return None
-    # The best has the errors' spread from element to element, and then their size.
-    spread_out = min(errors.size, _WORTH) * np.mean(np.log(deviation[is_judged] * size))
-    return Candidate(fault, change, root, spread_out + change.rarity - 3 * math.log(min(size, 1)))
+    arrays = part.residuals(spread.value, deviation), deviation, part.truth
+    return tuple(array[is_judged] for array in arrays)
+
+
+def _is_even(errors: np.ndarray) -> bool:
+    return bool(np.mean(errors**4) <= _EVEN * np.mean(errors**2) ** 2)
