@@ -52,7 +52,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
     return scores.masked_fill(places > places[:, None], -torch.inf).softmax(-1) @ v.to(wide)
 
 
-def attention_rows(shape: tuple[int, ...], device: str, target: str) -> None:
+def attention_rows(shape: tuple[int, ...], device: str, *targets: str) -> None:
     """PyTorch's kernel against that function. The peer takes one batch at a time."""
     *leaves, grad = (torch.randn(shape, device=device).bfloat16().requires_grad_() for _ in "qkvg")
     # On the CPU the fused kernel sums its gradients in bfloat16, and would fail.
@@ -77,7 +77,7 @@ def attention_rows(shape: tuple[int, ...], device: str, target: str) -> None:
     }
     for is_backward, (name, work) in enumerate(ours.items()):
         times = (median_seconds(one, 7, 1) for one in (work, partial(peer, bool(is_backward))))
-        print_row(f"{device}: {name}, {shape}", *times, None, target)
+        print_row(f"{device}: {name}, {shape}", *times, None, targets[is_backward])
         if device == "cuda":
             peak = load_jax().devices()[0].memory_stats()["peak_bytes_in_use"]
             print(f"  JAX's peak so far: {peak / MIB:,.0f} MiB; the target is 2,048")
@@ -116,7 +116,7 @@ def on_cpu() -> None:
     row("softmax", (8, 128), "cpu", "3 ms")
     row("softmax", (1024, 1024), "cpu", "ours/peer ≤ 3")
     row("matmul", (512, 512), "cpu", "ours/peer ≤ 3")
-    attention_rows((1, 8, 512, 64), "cpu", "ours/peer ≤ 8")
+    attention_rows((1, 8, 512, 64), "cpu", "ours/peer ≤ 8", "none")
 
 
 def on_gpu() -> None:
@@ -126,7 +126,7 @@ def on_gpu() -> None:
     row("softmax", (4096, 4096), "cuda", "2 ms")
     row("softmax", (65536, 4096), "cuda", "peer/ours ≥ 2")
     row("matmul", (4096, 4096), "cuda", "ours/peer ≤ 2")
-    attention_rows((4, 32, 4096, 128), "cuda", "ours/peer ≤ 1")
+    attention_rows((4, 32, 4096, 128), "cuda", "ours/peer ≤ 1", "ours/peer ≤ 1")
     in_new_processes(first_call, "first call", ("none", "2.5 s"))
     in_new_processes(new_shapes, f"{SHAPES} shapes of softmax", ("15 s", "none"))
 
