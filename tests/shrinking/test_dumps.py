@@ -54,7 +54,8 @@ def test_a_healthy_dump_is_refused():
         nt.bisect(nt.Case("sum", {"x": x}, axis=-1))
 
 
-def test_a_mapped_dump_is_not_loaded_whole(tmp_path):
+def test_a_mapped_dump_is_not_loaded_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "cpu")  # a GPU's tiles in flight could hold it all
     x = np.tile(uniform((16, 1000)), (2048, 1))  # far more than the tiles of eight threads
     nt.Case("sum", {"x": x}, sum_skipping_the_partial_tile(x), axis=-1).save(tmp_path / "big")
     case = nt.Case.load(tmp_path / "big")
@@ -65,7 +66,7 @@ def test_a_mapped_dump_is_not_loaded_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert len(small.case.inputs["x"]) == 1
-    assert peak < 0.75 * x.nbytes  # the tiles on their way to a GPU come to half
+    assert peak < x.nbytes / 2
 
 
 def test_a_wrong_reduction_over_nothing_has_no_input_to_cut():
