@@ -100,6 +100,8 @@ class Case:
         if self.expected is not None:
             geometry.place_output("expected", self.expected)
 
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # the signature that help shows
+
     def _take(
         self,
         op: str,

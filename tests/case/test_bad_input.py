@@ -1,5 +1,7 @@
 """Each refusal is an `InputError` that names the offending value."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,8 @@ def test_a_case_cannot_be_changed_behind_its_checks():
     with pytest.raises(TypeError, match=r"nt\.Case\(case\.op"):
         SUM.inputs.update(x=X)
     assert nt.check(nt.Case(SUM.op, SUM.inputs, X.sum(0), **SUM.params | {"axis": 0})).passed
+
+
+def test_help_shows_the_arguments_that_a_case_takes():
+    shown = list(inspect.signature(nt.Case).parameters)
+    assert shown[:5] == ["op", "inputs", "actual", "expected", "tolerance"]
