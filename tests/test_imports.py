@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import numtoolkit as nt
 
 PACKAGE = Path(nt.__file__).parent
@@ -75,3 +77,16 @@ nt.compare(x, x), nt.check(nt.Case("sqrt", {"x": x}, x))
 print(*{"jax", "ml_dtypes", "matplotlib", "torch", "IPython", "distributed"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_a_command_loads_only_what_it_needs(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
+    np.save(file := tmp_path / "x.npy", np.ones(4, np.float32))
+    script = """
+import sys
+from numtoolkit._cli import main
+status = main()
+print(status, *{"jinja2", "PIL", "numtoolkit._faults"} & set(sys.modules), file=sys.stderr)
+"""
+    command = [sys.executable, "-c", script, "compare", file, file]
+    assert subprocess.run(command, capture_output=True, text=True).stderr.split() == ["0"]

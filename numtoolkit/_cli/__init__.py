@@ -9,17 +9,11 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 
-from numtoolkit._cli import bisect, compare, investigate, locate, triage
 from numtoolkit._errors import InputError
 
-_COMMANDS = {
-    "investigate": investigate,
-    "compare": compare,
-    "bisect": bisect,
-    "triage": triage,
-    "locate": locate,
-}
+_COMMANDS = ("investigate", "compare", "bisect", "triage", "locate")
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143
 
 
@@ -28,13 +22,16 @@ class _Terminated(BaseException):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    # Importing the other commands would take longer than a small comparison does.
+    named = [name for name in _COMMANDS if [name] == words[:1]]
+    args = _parser(named or _COMMANDS).parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.showwarning = _show_warning
-            return int(_COMMANDS[args.command].run(args))
+            return int(args.run(args))
     except InputError as error:
         print(f"numtoolkit: {error}", file=sys.stderr)
         return _BAD_INPUT
@@ -69,7 +66,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"numtoolkit: warning: {message}", file=sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="numtoolkit",
         description="Find out why a kernel's numerical test failed: rounding or a fault.",
@@ -77,9 +74,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = import_module(f"{__name__}.{name}")
         summary = str(module.__doc__).partition("\n")[0]
-        module.add_arguments(
-            commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=summary, description=module.__doc__, allow_abbrev=False
         )
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     return parser

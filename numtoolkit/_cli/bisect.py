@@ -11,7 +11,7 @@ from pathlib import Path
 from numtoolkit._api.bisecting import bisect
 from numtoolkit._case.live import Kernel, require_kernel
 from numtoolkit._case.op_imports import import_named
-from numtoolkit._cli import options
+from numtoolkit._cli import options, printing
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._report.saving import refuse_report_name
@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     kernel = _kernel(args)  # first, since its module may define the case's op
     small = bisect(options.case_from(args), kernel, calls=args.calls, seconds=args.seconds)
     try:
-        options.say(f"{small}\n")
+        printing.say(f"{small}\n")
     finally:
         small.case.save(args.out)
-    options.say(f"Case: {args.out}")
+    printing.say(f"Case: {args.out}")
     for path in args.reproducer:
         _write_reproducer(small, path)
     return 0
@@ -89,4 +89,4 @@ def _write_reproducer(small: Bisection, path: str) -> None:
     source = small.reproducer(language=_LANGUAGES[Path(path).suffix.lower()])
     with replacing(path) as file:
         file.write(source.encode())
-    options.say(f"Reproducer: {path}")
+    printing.say(f"Reproducer: {path}")

@@ -5,9 +5,9 @@ Exit status: 0 if no error is above --max-ulp, 1 if one is, 2 for bad input.
 
 import argparse
 
-from numtoolkit._api.judging import compare
-from numtoolkit._cli import options, tensor_files
+from numtoolkit._cli import printing, tensor_files
 from numtoolkit._errors import InputError
+from numtoolkit._measure.compare import compare_tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ULPS",
         help="the largest error that exits with 0 (default: 0.5, that of correct rounding)",
     )
-    options.add_json_argument(parser)
+    printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if not args.max_ulp >= 0:
         raise InputError(f"--max-ulp {args.max_ulp} must be a number that is not negative.")
-    errors = compare(*map(tensor_files.load_tensor, (args.actual, args.reference)))
-    options.show(errors, args)
+    errors = compare_tensors(*map(tensor_files.load_tensor, (args.actual, args.reference)))
+    printing.show(errors, args)
     return int(errors.max_ulp > args.max_ulp)

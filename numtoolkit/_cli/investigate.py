@@ -7,14 +7,14 @@ import argparse
 import sys
 
 from numtoolkit._api.judging import investigate
-from numtoolkit._cli import options
+from numtoolkit._cli import options, printing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_case_arguments(parser)
     parser.add_argument("--report", metavar="FILE", help="save a report: .html, .md or .json")
     parser.add_argument("--seconds", type=float, help="limit the search for a cause")
-    options.add_json_argument(parser)
+    printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         print("numtoolkit: no --actual, so this judges the package's own kernel.", file=sys.stderr)
     found = investigate(case, seconds=args.seconds)
     try:
-        options.show(found, args)
+        printing.show(found, args)
     finally:  # a report is still wanted where standard output is full
         if args.report is not None:
             found.save(args.report)

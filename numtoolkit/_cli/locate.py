@@ -7,7 +7,7 @@ import argparse
 import sys
 
 from numtoolkit._api.locating import locate
-from numtoolkit._cli import options, tensor_files
+from numtoolkit._cli import options, printing, tensor_files
 from numtoolkit._models.showing import checked_name
 
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--report", metavar="FILE", help="save a report: .html or .json")
     parser.add_argument("--seconds", type=float, help="limit the search for each culprit's cause")
-    options.add_json_argument(parser)
+    printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         args.model, inputs, providers=args.provider, allow=args.allow, seconds=args.seconds
     )
     try:
-        options.show(located, args)
+        printing.show(located, args)
     finally:
         if args.report is not None:
             located.save(args.report)

@@ -1,11 +1,9 @@
-"""What several commands take and print."""
+"""What several commands take."""
 
 import argparse
 import ast
-import json
 import os
 import re
-import sys
 from fractions import Fraction
 from typing import Any
 
@@ -60,24 +58,6 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="run a module or .py file that defines ops with @nt.op; may be repeated",
     )
-
-
-def add_json_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
-
-
-def show(result: Any, args: argparse.Namespace) -> None:
-    say(json.dumps(result.to_dict(), indent=2) if args.json else result)
-
-
-def say(text: object) -> None:
-    try:
-        print(text, flush=True)
-    except OSError as error:
-        # Or Python would try again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # after `| head`, the status is still wanted
-            raise InputError(f"Cannot write to standard output: {error.strerror}.") from None
 
 
 def case_from(args: argparse.Namespace) -> Case:

@@ -5,7 +5,7 @@ Exit status: 0 if every case is rounding, 1 if one is not or was skipped, 2 for 
 
 import argparse
 
-from numtoolkit._cli import options
+from numtoolkit._cli import options, printing
 from numtoolkit._triage.folder import triage
 
 
@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
     parser.add_argument("--seconds", type=float, help="limit each search for a cause")
     options.add_import_argument(parser)
-    options.add_json_argument(parser)
+    printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     names = ("output", "workers", "scheduler", "imports", "seconds")
     result = triage(args.folder, **{name: getattr(args, name) for name in names})
-    options.show(result, args)
+    printing.show(result, args)
     return int(set(result._counts) != {"rounding"})
