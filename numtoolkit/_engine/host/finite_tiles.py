@@ -135,13 +135,17 @@ def _outside(
     doubtful = outside[places]
     if bound is not None:
         doubtful &= ~(abs(errors.error[places]) < (_NEARLY * bound if errors.is_rough else bound))
-    if (left := doubtful.nonzero()[0]).size:
+    if doubtful.any():
+        left = doubtful.nonzero()[0] if is_sparse(doubtful) else slice(None)
         actual, value = errors.at(left if isinstance(places, slice) else places[left])
         answers = [other[left] for other in also]
         if bound is not None:
-            error = actual - value
-            answers.append(value + np.copysign(np.minimum(bound[left], abs(error)), error))
-        doubtful[left] = np.all([store.round(answer) != actual for answer in answers], 0)
+            error, reach = actual - value, bound[left]
+            if errors.is_rough:  # then a doubtful error may lie just inside its bound
+                reach = np.minimum(reach, abs(error))
+            answers.append(value + np.copysign(reach, error, out=error))
+        for answer in answers:
+            doubtful[left] &= store.round(answer) != actual
     outside[places] = doubtful
     return outside
 
