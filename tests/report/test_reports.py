@@ -111,6 +111,14 @@ def test_faults_outside_the_values_are_counted_among_the_figures(saved):
     assert "| stray writes | 2 |" in saved(nt.investigate(stray_writes()), "md")
 
 
+def test_wrong_indices_are_not_folded_away_under_right_values(saved):
+    x = np.random.default_rng(0).standard_normal((40, 100), np.float32)
+    for seen, is_open in ((64, True), (100, False)):
+        case = nt.Case("max", {"x": x}, x.max(-1), indices=x[:, :seen].argmax(-1), axis=-1)
+        html = saved(nt.investigate(case), "html")
+        assert ('<details class="output" open>' in html) == is_open
+
+
 def test_a_case_that_cannot_fit_is_named_instead(saved, tmp_path):
     x = np.random.default_rng(0).uniform(1, 2, 400_000).astype(np.float32)
     html = saved(nt.investigate(nt.Case("sum", {"x": x}, np.float32(12345)), seconds=0), "html")
