@@ -1,5 +1,6 @@
 """The examples in the README and docs/ run: each page in order, beside a copy of data/."""
 
+import math
 import re
 import shlex
 import shutil
@@ -38,6 +39,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    # How small a report's case gets must not depend on the machine's speed.
+    monkeypatch.setattr("numtoolkit._report.contents._AGAINST_A_DUMP", (300, math.inf))
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     if ".explore()" in text:
         pytest.importorskip("anywidget")
