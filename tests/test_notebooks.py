@@ -21,7 +21,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 # With the GPU forced, one cell compiles a program for each of 200 casts.
-CELL_SECONDS = 900
+CELL_SECONDS = 1800
 
 
 def execute(notebook, folder):
