@@ -12,6 +12,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+from numtoolkit._engine.main_pass import forced_device
+from numtoolkit._report import contents
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
@@ -39,8 +42,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    # How small a report's case gets must not depend on the machine's speed.
-    monkeypatch.setattr("numtoolkit._report.contents._AGAINST_A_DUMP", (300, math.inf))
+    if forced_device() == "gpu":  # compiling would use up a report's time to shrink its case
+        calls, _ = contents._AGAINST_A_DUMP
+        monkeypatch.setattr(contents, "_AGAINST_A_DUMP", (calls, math.inf))
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     if ".explore()" in text:
         pytest.importorskip("anywidget")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from numtoolkit._engine.main_pass import forced_device
 from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY
 
 nbclient = pytest.importorskip("nbclient")
@@ -20,14 +21,14 @@ ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
-# With the GPU forced, one cell compiles a program for each of 200 casts.
-CELL_SECONDS = 1800
 
 
 def execute(notebook, folder):
     """Raises if a cell does. Widgets catch their own errors, so their state is searched too."""
     resources = {"metadata": {"path": folder}}
-    options = {"timeout": CELL_SECONDS, "record_timing": False, "coalesce_streams": True}
+    # With the GPU forced, one cell compiles a program for each of 200 casts.
+    seconds = 1800 if forced_device() == "gpu" else 300
+    options = {"timeout": seconds, "record_timing": False, "coalesce_streams": True}
     nbclient.NotebookClient(notebook, resources=resources, **options).execute()
     widgets = notebook.metadata.pop("widgets", {}).get(WIDGET_STATE, {}).get("state", {})
     states = [widget["state"] for widget in widgets.values()]
