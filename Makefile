@@ -28,7 +28,7 @@ test-newest:
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --override-channels -c conda-forge python pip
 	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		--editable . gfloat mpmath pytest pytest-xdist safetensors
+		--editable . gfloat hypothesis mpmath pytest pytest-xdist safetensors
 	$(ONE_THREAD) $(NEWEST)/bin/python $(PYTEST) $(addprefix tests/,case engine files floats measure ops)
 
 lint: .venv/installed-test$(WITH)
