@@ -37,7 +37,7 @@ LAYERS = [
     ("_files",),
     ("_floats",),
     ("_causes", "_limits", "_wording"),
-    ("_errors", "_environment"),
+    ("_errors", "_environment", "_process"),
 ]
 # The one exception: a result imports what shows it, inside the method that is asked to.
 SHOWING = {"_explorer", "_report", "_reproducer"}
