@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +13,7 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._case.file import Undefined
 from numtoolkit._errors import InputError
+from numtoolkit._process import silenced
 
 
 def import_ops(module: str) -> ModuleType:
@@ -55,8 +55,7 @@ def _run_file(file: Path) -> ModuleType:
 
 def open_case(path: str | os.PathLike[str]) -> Case:
     """`Case.load`, for callers that can do nothing with an op that is not defined."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The op .* is not defined")
+    with silenced("The op .* is not defined"):
         case = Case.load(path)
     if isinstance(case._op, Undefined):
         raise InputError(

@@ -17,13 +17,12 @@ def load_jax() -> Any:
     import jax
 
     ours = _PREALLOCATE not in os.environ
-    if ours:
-        os.environ[_PREALLOCATE] = "false"
     try:
+        os.environ.setdefault(_PREALLOCATE, "false")
         jax.devices()
     finally:
         if ours:
-            del os.environ[_PREALLOCATE]
+            os.environ.pop(_PREALLOCATE, None)  # another thread may have done so
     return jax
 
 

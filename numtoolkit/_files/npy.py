@@ -2,13 +2,13 @@
 
 import ast
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import Tensors, are_counts, damaged, packed
+from numtoolkit._process import silenced
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _SIGNATURE = b"\x93NUMPY"
@@ -44,7 +44,7 @@ def header(data: memoryview) -> tuple[Any, bool, tuple[int, ...], int]:
     if length > min(MAX_HEADER_BYTES, len(data) - text_start):
         raise damaged(f"The .npy header claims to be {length} bytes long, in {len(data)} in all")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of bad escapes in a corrupt header
+        with silenced():  # of bad escapes in a corrupt header
             fields = ast.literal_eval(str(data[text_start : text_start + length], "latin-1"))
         descr, is_fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
     except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError) as error:

@@ -6,13 +6,13 @@ nested key.
 """
 
 import pickletools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import damaged
+from numtoolkit._process import silenced
 
 MAX_PICKLE_BYTES = 32 << 20
 
@@ -58,7 +58,7 @@ def unpickle(
         )
     machine = _Machine(allowed, persistent)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of bad escapes in a corrupt string
+        with silenced():  # of bad escapes in a corrupt string
             for opcode, argument, _ in pickletools.genops(bytes(data)):
                 machine.step(opcode.name, argument)
         return machine.stack.pop()
