@@ -6,7 +6,7 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.numpy_calls.arrays import is_array
+from numtoolkit._importers.numpy_calls.arrays import hollow_like, is_array
 from numtoolkit._importers.numpy_calls.dispatch import Tracer
 from numtoolkit._importers.numpy_calls.intercepts import intercepting
 from numtoolkit._importers.tracing import Tracing, named_leaves
@@ -16,9 +16,10 @@ from numtoolkit._program.stages import Stage
 
 def trace(tracing: Tracing) -> dict[str, Stage]:
     tracer, wanted = Tracer(tracing), tracing.checked_gradients()
+    inputs = {name: tracing.inputs[name] for name in tracing.arguments}
     given = {
-        name: tracer.array(tracing.stages[name], format_of(tracing.inputs[name].dtype).dtype)
-        for name in tracing.arguments
+        name: tracer.array(tracing.stages[name], format_of(x.dtype).dtype, hollow_like(x))
+        for name, x in inputs.items()
     }
     try:
         with (

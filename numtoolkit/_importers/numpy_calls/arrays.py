@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +13,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import current_origin, refusal
-from numtoolkit._program.stages import Stage, broadcast, table
+from numtoolkit._program.stages import Stage, broadcast, table, written_at
 
 _METHODS = (
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
-    *("cumsum", "cumprod", "argsort", "argpartition", "round", "take", "repeat", "squeeze", "copy"),
-    *("swapaxes", "ravel", "diagonal", "trace", "nonzero", "searchsorted", "conj", "conjugate"),
+    *("cumsum", "cumprod", "argsort", "argpartition", "round", "take", "repeat", "squeeze"),
+    *("swapaxes", "ravel", "diagonal", "trace", "nonzero", "searchsorted"),
 )
 
 
@@ -36,8 +37,10 @@ class Traced(NDArrayOperatorsMixin):
         self, tracer: Any, dtype: np.dtype, memory: Memory, slot: Slot, layout: np.ndarray | None
     ) -> None:
         self.tracer, self.dtype, self.memory, self.slot = tracer, dtype, memory, slot
-        self.shape, self._layout = slot.stage.shape, layout
+        self._layout = layout
+        self.is_scalar = False  # as NumPy's are, which `+=` replaces and does not change
 
+    shape = property(lambda self: self.slot.stage.shape)
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: self.slot.stage.size)
     itemsize = property(lambda self: self.dtype.itemsize)
@@ -57,6 +60,20 @@ class Traced(NDArrayOperatorsMixin):
         if self._layout is None:
             self._layout = np.empty(self.shape, bool)
         return self._layout
+
+    def lay_out_like(self, operands: Any, order: Any = "K") -> None:
+        """Order a new array's axes in memory as NumPy does for an elementwise result."""
+        known = (x._layout if type(x) is Traced else x for x in leaves(operands))
+        layouts = [x for x in known if isinstance(x, np.ndarray)]
+        if order == "F" or (order != "C" and not all(x.flags.c_contiguous for x in layouts)):
+            layouts = [
+                x.layout if type(x) is Traced else x for x in leaves(operands) if is_array(x)
+            ]
+            with suppress(ValueError):  # it has other lengths than its operands
+                types = [*(x.dtype for x in layouts), bool]
+                self._layout = np.nditer(
+                    [*layouts, None], op_dtypes=types, order=order or "K", itershape=self.shape
+                ).operands[-1]
 
     def read(self) -> Stage:
         if self.memory.values is not None and self.memory.is_stale:
@@ -101,12 +118,25 @@ class Traced(NDArrayOperatorsMixin):
     def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
         return np.clip(self, min, max, **kwargs)
 
-    def astype(self, dtype: Any, *_: Any, copy: bool = True, **__: Any) -> Any:
-        return (
-            self
-            if self.dtype == dtype and not copy
-            else self.tracer.function(np.astype, (self, np.dtype(dtype)), {})
-        )
+    def copy(self, order: Any = "C") -> Any:
+        return self.astype(self.dtype, order)
+
+    def conj(self) -> Any:
+        return self
+
+    conjugate = conj
+
+    def astype(self, dtype: Any, order: Any = "K", *_: Any, copy: bool = True, **__: Any) -> Any:
+        is_in_order = order not in ("C", "F") or self.layout.flags[order]
+        if self.dtype == dtype and is_in_order and not copy:
+            return self
+        if self.is_constant:
+            return self.tracer.constant(self.layout.astype(dtype, order or "K"))
+        with written_at(current_origin()):
+            made = self.tracer.array(self.tracer.converted(self, np.dtype(dtype)), dtype)
+        made.is_scalar = self.is_scalar
+        made.lay_out_like(self, order)
+        return made
 
     def view(self, dtype: Any = None) -> Any:
         return (
@@ -121,13 +151,13 @@ class Traced(NDArrayOperatorsMixin):
 
     def item(self) -> Any:
         is_known = self.is_constant or format_of(self.dtype).is_integer
-        return self.tracer.values(self).item() if is_known else self.reshape(()).copy()
+        return self.tracer.values(self).item() if is_known else self.reshape(())[()]
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
 
     def __deepcopy__(self, _: Any = None) -> Any:
-        return np.copy(self)
+        return self.copy("K")
 
     __copy__ = __deepcopy__
 
@@ -172,6 +202,16 @@ class Traced(NDArrayOperatorsMixin):
 
     def __format__(self, _: str) -> str:
         return repr(self)
+
+
+def hollow_like(x: Any) -> np.ndarray | None:
+    """Return untouched memory with the strides of an input, or None if that is contiguous."""
+    if not isinstance(x, np.ndarray) or x.flags.c_contiguous:
+        return None
+    strides = [stride // x.itemsize for stride in x.strides]
+    spans = [stride * (length - 1) for stride, length in zip(strides, x.shape, strict=True)]
+    memory = np.empty(sum(map(abs, spans)) + 1, bool)
+    return np.ndarray(x.shape, bool, memory, -sum(min(span, 0) for span in spans), strides)
 
 
 def snapshot(values: np.ndarray) -> Stage:

@@ -35,6 +35,8 @@ from numtoolkit._program.stages import Stage, apply, broadcast, number, written_
 _MAY_WRAP = ("add", "subtract", "multiply", "negative", "square", "power", "left_shift", "invert")
 _MAY_WRAP += ("matmul", "dot", "einsum", "tensordot", "diff")  # type: ignore[assignment]
 _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
+_GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
+_KEEP_ORDER = (*_GIVE_ARRAYS, "clip", "round", "around", "nan_to_num", "sort", "roll", "cumsum")
 _signature = cache(inspect.signature)
 
 
@@ -43,9 +45,9 @@ class Tracer:
         self.tracing = tracing
         self._tables: dict[tuple[Any, ...], Stage] = {}
 
-    def array(self, stage: Stage, dtype: Any) -> Traced:
+    def array(self, stage: Stage, dtype: Any, layout: np.ndarray | None = None) -> Traced:
         slot = Slot(stage)
-        return Traced(self, np.dtype(dtype), Memory(slot), slot, None)
+        return Traced(self, np.dtype(dtype), Memory(slot), slot, layout)
 
     def constant(self, values: Any) -> Any:
         """An ordinary array as one that can take traced values. Anything else is left as it is."""
@@ -99,6 +101,12 @@ class Tracer:
                 found = views.VIEWS[func.__name__](func, *args, **kwargs)
             if found is not NotImplemented:
                 return found
+        if func.__name__ in views.SHOWN:
+            with written_at(current_origin()):
+                return views.shown(func, args, kwargs, self._computed)
+        return self._computed(func, args, kwargs)
+
+    def _computed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._dispatch(func, args, kwargs, partial(self._function, func))
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any], by_rule: Any) -> Any:
@@ -107,11 +115,16 @@ class Tracer:
             return self._on_constants(func, args, kwargs, traced)
         kwargs = dict(kwargs)
         targets = [x for x in leaves(kwargs.pop("out", None)) if x is not None]
+        targets = [x for x in targets if not getattr(x, "is_scalar", False)]
         mask = kwargs.pop("where", True) if isinstance(func, np.ufunc) else True
         with written_at(current_origin()):
             result = by_rule(args, kwargs)
             if result is NotImplemented:
                 result = unruled.opaque(self, func, args, kwargs)
+            elif type(result) is Traced:
+                result.is_scalar = not result.shape and func.__name__ not in _GIVE_ARRAYS
+                if func.__name__ in _KEEP_ORDER or getattr(func, "signature", "") is None:
+                    result.lay_out_like(args, kwargs.get("order", "K"))
             for target, part in zip(targets, leaves(result), strict=False):
                 stage = self.converted(part, views.writable(target).dtype)
                 if mask is not True:
@@ -125,7 +138,9 @@ class Tracer:
                 return x
             shared = [one for one in traced if np.may_share_memory(one.layout, x)]
             same = [one for one in shared if one.layout is x]
-            return same[0] if same else self.constant(x.copy() if shared else x)
+            if same or not shared:
+                return same[0] if same else self.constant(x)
+            return views.forbid_writes(self.constant(x), shared[0])
 
         for x in traced:
             x.memory.is_stale = True
@@ -176,8 +191,6 @@ class Tracer:
             return views.WRITES[name](*args, **kwargs)
         if name == "getitem":
             return self.array(views.picked(*args), args[0].dtype)
-        if name == "astype":
-            return self.array(self.converted(*args), args[1])
         if name == "argpartition":
             return np.argsort(args[0], *args[2:3], **{k: kwargs[k] for k in kwargs if k == "axis"})
         rule = COMPUTING.get(name) or MOVING.get(name)

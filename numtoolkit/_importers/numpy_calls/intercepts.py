@@ -20,7 +20,7 @@ from numtoolkit._importers.numpy_calls.arrays import Traced, as_array, leaves
 from numtoolkit._importers.numpy_calls.dispatch import Tracer
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, is_users
 
-_CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray")
+_CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray")
 _MAKERS = [name + like for name in ("zeros", "ones", "empty", "full") for like in ("", "_like")]
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 _ONE_AT_A_TIME = threading.RLock()
@@ -46,10 +46,17 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
 def _rebind(names: dict[str, Any], ours: Mapping[Any, Callable[..., Any]], undo: ExitStack) -> None:
     """For what the function's own file has imported by name."""
     by_identity = {id(original): code for original, code in ours.items()}
+    thread = threading.get_ident()
+
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return by_identity[id(original)](original, *args, **kwargs)
+
     for name, found in list(names.items()):
         if id(found) in by_identity and is_users(names.get("__file__", "")):
             undo.callback(names.__setitem__, name, found)
-            names[name] = functools.partial(by_identity[id(found)], found)
+            names[name] = functools.partial(call, found)
 
 
 def _stand_in(module: ModuleType, ours: Mapping[str, Callable[..., Any]], undo: ExitStack) -> None:
@@ -58,7 +65,8 @@ def _stand_in(module: ModuleType, ours: Mapping[str, Callable[..., Any]], undo: 
 
     class Intercepting(ModuleType):
         def __getattribute__(self, name: str) -> Any:
-            found = super().__getattribute__(name)
+            # Not by `super()`: in another thread, the module may have its own class again by now.
+            found = ModuleType.__getattribute__(self, name)
             if name not in ours or threading.get_ident() != thread:
                 return found
             frame = sys._getframe(1)
@@ -88,8 +96,12 @@ def _converted(
     if not any(type(leaf) is Traced for leaf in leaves(given)):
         return convert(given, dtype, *args, **kwargs)
     x, copies = as_array(given), kwargs.get("copy", convert.__name__ == "array") is True
-    x = x.astype(x.dtype if dtype is None else dtype, copy=copies)
-    return x[(None,) * extra] if (extra := kwargs.get("ndmin", 0) - x.ndim) > 0 else x
+    order = {"ascontiguousarray": "C", "asfortranarray": "F"}.get(convert.__name__)
+    extra = kwargs.get("ndmin", 0 if order is None else 1) - x.ndim
+    order = order or kwargs.get("order", args[0] if args else "K")
+    x = x.astype(x.dtype if dtype is None else dtype, order, copy=copies or x.is_scalar)
+    x.is_scalar = False
+    return x[(None,) * extra] if extra > 0 else x
 
 
 def _writable(tracer: Tracer, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -220,7 +220,9 @@ def _shape(given: int | Sequence[int]) -> Sequence[int]:
     return np.broadcast_shapes(given)
 
 
-def _nan_to_num(x: Stage, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Stage:
+def _nan_to_num(
+    x: Stage, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
+) -> Stage:
     for infinity, value in ((math.inf, posinf), (-math.inf, neginf)):
         x = x if value is None else apply("where", apply("same", x, infinity), value, x)
     return apply("where", apply("same", x, x), x, nan)
@@ -266,7 +268,6 @@ COMPUTING: dict[str, Rule] = {
 }
 # The result has the type of `dtype`, or else of the values that were given.
 MOVING: dict[str, Rule] = {
-    **dict.fromkeys(("copy", "real"), lambda a, order=None: a),
     "sort": _sorted,
     "partition": lambda a, kth, axis=-1: _sorted(a, axis),
     "take": lambda a, indices, axis=None: _picked(build.take, a, indices, axis),

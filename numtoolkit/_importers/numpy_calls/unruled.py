@@ -6,24 +6,17 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.numpy_calls import views
 from numtoolkit._importers.numpy_calls.arrays import Traced, leaves, mapped
 from numtoolkit._importers.tracing import cannot_judge, current_origin
-from numtoolkit._program import build, composites
+from numtoolkit._program import composites
 from numtoolkit._program.stages import table
 
-# Each element of the result is one of the first argument's, or zero.
-_MOVES = ("diag", "diagonal", "diagflat", "rot90", "fliplr", "flipud", "delete", "resize")
-_MOVES += ("reshape", "ravel", "atleast_1d", "atleast_2d", "atleast_3d")  # type: ignore[assignment]
-_READ_BITS = ("view", "nextafter", "spacing", "frexp", "signbit")
+_READ_BITS = ("nextafter", "spacing", "frexp", "signbit")
 
 
 def opaque(tracer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, arrays = func.__name__, [x for x in leaves((args, kwargs)) if type(x) is Traced]
-    if name in _MOVES and len(arrays) == 1 and arrays[0] is args[0]:
-        x = arrays[0]
-        picks = func(np.arange(1, x.size + 1).reshape(x.shape), *args[1:], **kwargs)
-        flat = build.pad(build.reshape(x.read(), (x.size,)), 0, 1, 0)
-        return tracer.array(build.take(flat, picks, 0), x.dtype)
 
     def call(values: list[np.ndarray]) -> Any:
         pending = iter(values)
@@ -37,8 +30,11 @@ def opaque(tracer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return [np.asarray(x) for x in leaves(result)]
 
     try:
-        own = call([tracer.values(x).copy() for x in arrays])
-        if own is None:
+        before = [tracer.values(x) for x in arrays]
+        own = call(after := [x.copy() for x in before])
+        if own is None or any(
+            a.tobytes() != b.tobytes() for a, b in zip(before, after, strict=True)
+        ):
             raise InputError("It changes an array in place")
         results = [np.asarray(x) for x in leaves(own)]
         is_whole = [format_of(x.dtype).is_integer for x in results]
@@ -51,8 +47,15 @@ def opaque(tracer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             stages = tracer.tracing.opaque(name, run, [x.read() for x in arrays])
     except Exception as error:
         raise cannot_judge(name, current_origin(), "NumPy", error) from None
-    made = (
-        tracer.array(composites.held(stage, format_of(x.dtype)), x.dtype)
-        for stage, x in zip(stages, results, strict=True)
-    )
-    return mapped(lambda _: next(made), own)
+    pending = iter(stages)
+
+    def traced(part: Any) -> Any:
+        x = np.asarray(part)
+        made = tracer.array(composites.held(next(pending), format_of(x.dtype)), x.dtype)
+        made.is_scalar = x is not part
+        for base, values in zip(arrays, after, strict=True):
+            if not base.is_constant and np.may_share_memory(x, values):
+                views.forbid_writes(made, base)
+        return made
+
+    return mapped(traced, own)

@@ -10,8 +10,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.numpy_calls import keys
-from numtoolkit._importers.numpy_calls.arrays import Traced, as_array, is_array
-from numtoolkit._importers.slots import Show, Slot
+from numtoolkit._importers.numpy_calls.arrays import (
+    Traced,
+    as_array,
+    is_array,
+    leaves,
+    mapped,
+    snapshot,
+)
+from numtoolkit._importers.slots import Show, Slot, written_through
 from numtoolkit._importers.tracing import current_origin, refusal
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, arrange, table
@@ -19,21 +26,92 @@ from numtoolkit._program.stages import Stage, apply, arrange, table
 Merge = Callable[[Stage, Stage], Stage]
 
 
-def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge) -> Any:
+def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None) -> Any:
     """`layout` is what NumPy made of `x.layout`, which may be a copy."""
     if not np.may_share_memory(layout, x.layout):
-        return (
-            x.tracer.constant(layout) if x.is_constant else x.tracer.array(show(x.read()), x.dtype)
-        )
-    parent = x.slot.read()
-    return Traced(
-        x.tracer, x.dtype, x.memory, Slot(show(parent), x.slot, show, merge, parent), layout
+        if x.is_constant:
+            return x.tracer.constant(layout)
+        return x.tracer.array(show(x.read()), x.dtype, layout)
+    parent, merge = x.slot.read(), merge or partial(written_through, show)
+    slot = Slot(show(parent), x.slot, show, merge, parent)
+    return Traced(x.tracer, x.dtype, x.memory, slot, layout)
+
+
+def shown(func: Any, args: Any, kwargs: dict[str, Any], compute: Callable[..., Any]) -> Any:
+    """Return what `compute` makes of a call, as a view of its one array if NumPy's result is."""
+    arrays = [x for x in leaves((args, kwargs)) if is_array(x)]
+    if len(arrays) != 1 or "dtype" in kwargs:
+        return compute(func, args, kwargs)
+    x: Any = arrays[0]
+
+    def call(one: Any, by: Callable[..., Any]) -> Any:
+        return by(func, *mapped(lambda given: one if given is x else given, (args, kwargs)))
+
+    layout = call(x.layout, lambda f, given, named: f(*given, **named))
+    if not np.may_share_memory(layout, x.layout):
+        return compute(func, args, kwargs)
+    return _view(x, layout, lambda whole: call(x.tracer.array(whole, float), compute).read())
+
+
+def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+    """Return the arrays of a function that only picks elements of `x`, or zeros."""
+    if any(type(leaf) is Traced for leaf in leaves((args, kwargs))):
+        return NotImplemented
+    places = np.empty_like(x.layout, np.int64)
+    places[...] = np.arange(1, x.size + 1).reshape(x.shape)
+    layouts = leaves(func(x.layout, *args, **kwargs))
+    return mapped(
+        lambda picks: _view(x, next(layouts), partial(_taken, picks)), func(places, *args, **kwargs)
     )
+
+
+def _taken(picks: np.ndarray, x: Stage) -> Stage:
+    return build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
+
+
+def forbid_writes(view: Traced, base: Traced) -> Traced:
+    """Return `view`, which has no rule, made to refuse once it or `base` is written to."""
+
+    def refuse(*_: Stage) -> Stage:
+        advice = "Copy that view, or make it by slicing."
+        raise refusal("writes to memory that has a view with no rule", current_origin(), advice)
+
+    def show(_: Stage) -> Stage:
+        return snapshot(view.layout) if base.is_constant else refuse()
+
+    view.slot, view.memory = Slot(view.read(), base.slot, show, refuse, base.read()), base.memory
+    return view
+
+
+def _reinterpreted(func: Any, x: Traced, dtype: Any) -> Any:
+    """Return a view of the bits. They are read as they are on these inputs."""
+    tracer, dtype = x.tracer, x.dtype if dtype is np.ndarray else np.dtype(dtype)
+    if dtype == x.dtype:
+        return x[...]
+
+    def bits(old: np.dtype, new: np.dtype, stage: Stage) -> Stage:
+        if tracer.tracing.gradients is not None and not format_of(new).is_integer:
+            advice = "Its gradient is not known here. Write that step in plainer operations."
+            raise refusal("makes floats from bits", current_origin(), advice)
+        return table(tracer.values(tracer.array(stage, old)).copy().view(new))
+
+    show, parent = partial(bits, x.dtype, dtype), x.read()
+    slot = Slot(show(parent), x.slot, show, lambda _, part: bits(dtype, x.dtype, part), parent)
+    is_alike = dtype.itemsize == x.itemsize
+    layout = x.layout.view(dtype) if x.is_constant else x.layout if is_alike else None
+    return Traced(tracer, dtype, x.memory, slot, layout)
+
+
+def _cleaned(func: Any, x: Traced, copy: Any = True, *args: Any, **kwargs: Any) -> Any:
+    if copy:
+        return NotImplemented
+    x[...] = func(x, True, *args, **kwargs)
+    return x
 
 
 def _reshaped(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(order, str) and order != "C" for order in (*args, *kwargs.values())):
-        return NotImplemented
+        return moved(func, x, *args, **kwargs)
     layout = func(x.layout, *args, **kwargs)
     show = partial(build.reshape, shape=layout.shape)
     return _view(x, layout, show, lambda whole, part: build.reshape(part, whole.shape))
@@ -145,7 +223,17 @@ VIEWS: dict[str, Any] = {
     **dict.fromkeys(("split", "array_split"), _split),
     "flip": _flipped,
     "getitem": _item,
+    **dict.fromkeys(("diag", "diagonal", "diagflat", "rot90", "fliplr", "flipud"), moved),
+    **dict.fromkeys(("delete", "resize", "hsplit", "vsplit", "dsplit", "unstack"), moved),
+    **dict.fromkeys(("atleast_1d", "atleast_2d", "atleast_3d"), moved),
+    "view": _reinterpreted,
+    "real": lambda _, x: x,
+    "copy": lambda _, x, order="K", subok=False: x[...].copy(order),
+    "astype": lambda _, x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
+    "nan_to_num": _cleaned,
 }
+# These have rules, and may give views.
+SHOWN = ("einsum", "broadcast_to", "sliding_window_view")
 WRITES: dict[str, Callable[..., None]] = {
     "setitem": _assign,
     "put_along_axis": _put_along_axis,
