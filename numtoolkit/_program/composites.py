@@ -6,12 +6,22 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
+from numtoolkit._floats.store import Store
 from numtoolkit._program import build
 from numtoolkit._program.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._program.extents import is_within
-from numtoolkit._program.stages import NEW, Operand, Stage, apply, arrange, broadcast, walk
+from numtoolkit._program.stages import (
+    NEW,
+    Operand,
+    Stage,
+    apply,
+    arrange,
+    as_stage,
+    broadcast,
+    walk,
+)
 from numtoolkit._program.steps import ELEMENTWISE
-from numtoolkit._program.structure import is_typed_as
+from numtoolkit._program.structure import is_held_by, is_typed_as
 
 Labels = Sequence[Hashable]
 _ARGUMENT = "@argument"
@@ -219,6 +229,24 @@ def converted(x: Stage, old: Format, new: Format) -> Stage:
     return x if is_typed_as(x, new) else build.cast(x, new)
 
 
+def rounded(x: Operand, fmt: Format) -> Stage:
+    """Return `x` exactly as `fmt` holds it, where `converted` only lets a kernel round.
+
+    This is for a scalar that is stored in a tensor, and for an operand that a comparison promotes.
+    Floats round to nearest and may overflow. Integers truncate and wrap.
+    """
+    x = as_stage(x)
+    if x.kind in ("arrange", "reshape"):
+        return x.but(args=(rounded(x.args[0], fmt),))
+    if x.kind == "number":
+        store = Store(fmt, "toward_zero", "wrap") if fmt.is_integer else Store(fmt)
+        value = np.trunc(x.value) if fmt.precision > 53 else store.round(np.asarray(x.value))
+        return x.but(value=float(value))
+    if fmt is FLOAT64 or is_held_by(x, fmt):
+        return x
+    return Stage("convert", (x,), x.shape, format=fmt)
+
+
 def held(x: Stage, fmt: Format) -> Stage:
     """The result of a library's operation, which gives it in `fmt`."""
     is_narrow = not fmt.is_integer and fmt.precision < FLOAT32.precision
@@ -271,14 +299,19 @@ def tiled(x: Stage, repeats: Sequence[int]) -> Stage:
     return reshape(spread, [count * length for count, length in pairs])
 
 
+def nan_first(x: Stage, descending: bool = True) -> Stage:
+    """Return the keys for a `rank` of floats in which NaN comes first, ahead even of infinity."""
+    keys = apply("maximum", -x if descending else x, FLOAT64.lowest)
+    return apply("where", apply("same", x, x), keys, -math.inf)
+
+
 def position_of(
     step: str, x: Stage, axis: int | None = None, keep: bool = False, ties: build.Ties = "any"
 ) -> Stage:
     """Of the "max" or "min". NaN beats every number."""
     if axis is None or not x.ndim:
         return reshape(position_of(step, reshape(x, (x.size,)), 0), (1,) * x.ndim * keep)
-    keys = apply("where", apply("same", x, x), -x if step == "max" else x, -math.inf)
-    first = build.rank(keys, axis, 1, ties)
+    first = build.rank(nan_first(x, step == "max"), axis, 1, ties)
     return first if keep else squeeze(first, axis)
 
 

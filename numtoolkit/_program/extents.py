@@ -8,10 +8,11 @@ import numpy as np
 from numtoolkit._floats.formats import Format
 from numtoolkit._program import build
 from numtoolkit._program.stages import Stage, apply
-from numtoolkit._program.structure import unviewed
+from numtoolkit._program.structure import number_in, unviewed
 
 _CORNERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _CORNERS |= {"maximum": max, "minimum": min}
+_HALF_WORD = 2**16
 
 
 def extent(stage: Stage, depth: int = 5) -> tuple[float, float]:
@@ -48,6 +49,29 @@ def clamped(index: Stage, low: int, high: int) -> Stage:
 
 
 def wrapped_to(x: Stage, fmt: Format) -> Stage:
-    """The result of arithmetic in an integer type."""
-    fits = fmt.precision > 53 or is_within(x, fmt.lowest, fmt.largest)
-    return x if fits else build.cast(x, fmt)
+    """Return the result of arithmetic or a bit operation in an integer type.
+
+    It is 0 or 1 for bool. Products and fixed powers of 32 bits are exact, though they pass 2**53.
+    """
+    if fmt.precision > 53 or is_within(x, fmt.lowest, fmt.largest):
+        return x
+    if x.kind == "arrange":
+        return x.but(args=(wrapped_to(x.args[0], fmt),))
+    if x.is_map("mul", "square"):
+        x = _low_product(x.args[0], x.args[-1], fmt) or x
+    elif x.is_map("pow") and (exponent := number_in(x.args[1]) or 0) > 1:
+        half = (
+            x.args[0] if exponent < 4 else wrapped_to(apply("pow", x.args[0], exponent // 2), fmt)
+        )
+        even = wrapped_to(half * half, fmt)
+        return wrapped_to(even * x.args[0], fmt) if exponent % 2 else even
+    return build.cast(x, fmt)
+
+
+def _low_product(a: Stage, b: Stage, fmt: Format) -> Stage | None:
+    """Return a number with the low 32 bits of `a * b`, or None if float64 holds that product."""
+    if math.prod(min(max(map(abs, extent(x))), 2**fmt.bits) for x in (a, b)) <= 2**53:
+        return None
+    high, low = apply("floor_div", b, _HALF_WORD), apply("mod", b, _HALF_WORD)
+    product: Stage = a * low + apply("mod", a * high, _HALF_WORD) * _HALF_WORD
+    return product

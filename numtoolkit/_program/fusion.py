@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._program.nodes import COUNT, POSITION, Node, constant, step
 from numtoolkit._program.stages import NEW, Stage, walk
-from numtoolkit._program.structure import number_in
+from numtoolkit._program.structure import ranked_by
 
 _MOST_STAGES = 200  # a replay tries faults at every one
 _TENSORS = ("input", "table")
@@ -68,14 +68,9 @@ def _has_a_node(stage: Stage) -> bool:
 
 def _extreme_of(rank: Stage) -> str | None:
     """Which one it finds, if it is what `composites.position_of` makes."""
-    keys = rank.args[0]
-    if not (keys.is_map("where") and number_in(keys.args[2]) == -math.inf):
+    if (signed := ranked_by(rank)) is rank.args[0]:
         return None
-    is_number, signed = keys.args[:2]
-    x = signed.args[0] if signed.is_map("neg") and is_number.args[:1] != (signed,) else signed
-    if not (is_number.is_map("same") and is_number.args == (x, x)):
-        return None
-    return "min" if x is signed else "max"
+    return "min" if signed is rank.args[0].args[0].args[0] else "max"
 
 
 def _operand_shape(reduction: Stage) -> Shape:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._program.stages import VIEWS, Stage, walk
 from numtoolkit._program.steps import ELEMENTWISE
@@ -106,6 +106,18 @@ _KEEP_INTEGERS = [
     "square",
     *(n for n, s in ELEMENTWISE.items() if not s.rounds),
 ]
+
+
+def ranked_by(rank: Stage) -> Stage:
+    """Return a rank's keys, without the steps by which `composites.nan_first` moves NaN."""
+    keys = rank.args[0]
+    if not (keys.is_map("where") and number_in(keys.args[2]) == -np.inf):
+        return keys
+    is_number, signed = keys.args[:2]
+    if signed.is_map("maximum") and number_in(signed.args[1]) == FLOAT64.lowest:
+        signed = signed.args[0]
+    x = signed.args[0] if signed.is_map("neg") and is_number.args[:1] != (signed,) else signed
+    return signed if is_number.is_map("same") and is_number.args == (x, x) else keys
 
 
 def steadied(stage: Stage) -> Stage | None:

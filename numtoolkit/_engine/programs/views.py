@@ -10,7 +10,7 @@ from numtoolkit._engine.programs.boxes import Box, lengths, reshape_picks
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, is_traced, total
 from numtoolkit._program.stages import NEW, Stage
-from numtoolkit._program.structure import sources_of, unviewed
+from numtoolkit._program.structure import ranked_by, sources_of, unviewed
 
 
 def viewed(xp: Any, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
@@ -60,7 +60,7 @@ def _gather(xp: Any, stage: Stage, x: Spread, index: Spread, held: range) -> Spr
         )
     result = x.each(lambda part: gathered(part, picks, stage.axis))
     # Values that trade places in their own order are equal, or nearly.
-    is_own = order.kind == "rank" and sources_of(order.args[0]) == sources_of(stage.args[0])
+    is_own = order.kind == "rank" and sources_of(ranked_by(order)) == sources_of(stage.args[0])
     if index.variance is None or is_own:
         return result
     doubt = xp.broadcast_to(UNKNOWN * (index.variance > 0), result.value.shape)
