@@ -1,17 +1,23 @@
 """Change what the whole process shares, and put it back whatever threads and Ctrl-C do."""
 
+import functools
 import re
 import signal
+import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from types import FrameType
+from typing import ParamSpec, TypeVar
+
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
 
 _LOCK = threading.RLock()
-_ENTERING_OR_LEAVING = {"__enter__", "__exit__", "enter_context"}
 _PATIENCE = 1.0  # seconds, after which another Ctrl-C gets through to what may be stuck
 
 
@@ -45,26 +51,61 @@ class _PatternOfOneThread(threading.local):
     match = re.compile("(?!)").match
 
 
+def interruptible(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
+    """Return the function such that Ctrl-C leaves no setting, like `np.errstate`, in force."""
+
+    @functools.wraps(function)
+    def call(*args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+        __tracebackhide__ = True
+        with _whole_contexts():
+            return function(*args, **kwargs)
+
+    return call
+
+
 @contextmanager
 def _whole_contexts() -> Iterator[None]:
-    """Put off until the block's end a Ctrl-C that comes as any context is entered or left."""
+    """Put off a Ctrl-C that comes while any context is being entered or left."""
     before = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(before):
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(before) or isinstance(before, _Handler):
         yield
         return
-    put_off: list[float] = []
-
-    def handler(number: int, frame: FrameType | None) -> None:
-        put_off.append(time.monotonic())
-        running = {one.f_code.co_name for one, _ in traceback.walk_stack(frame)}
-        if running.isdisjoint(_ENTERING_OR_LEAVING) or put_off[-1] - put_off[0] > _PATIENCE:
-            put_off.clear()
-            before(number, frame)
-
-    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, handler := _Handler(before))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
-        if put_off:
+        if (since := signal.signal(signal.SIGINT, before)) is not handler:
+            signal.signal(signal.SIGINT, since)  # the user's code has set one of its own
+        if handler.forget():
             signal.raise_signal(signal.SIGINT)
+
+
+@dataclass
+class _Handler:
+    before: Callable[[int, FrameType | None], object]
+    put_off_at: float | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.put_off_at = self.put_off_at or time.monotonic()
+        if not _is_entering_or_leaving(frame) or time.monotonic() - self.put_off_at > _PATIENCE:
+            self.forget()
+            self.before(number, frame)
+        elif sys.getprofile() is None:
+            sys.setprofile(self._retry)
+
+    def _retry(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and not _is_entering_or_leaving(frame):
+            self(signal.SIGINT, frame)
+
+    def forget(self) -> bool:
+        """Return whether a Ctrl-C was waiting."""
+        if sys.getprofile() == self._retry:
+            sys.setprofile(None)
+        is_due, self.put_off_at = self.put_off_at is not None, None
+        return is_due
+
+
+def _is_entering_or_leaving(frame: FrameType | None) -> bool:
+    names = (one.f_code.co_name for one, _ in traceback.walk_stack(frame))
+    return any(name in ("__enter__", "__exit__", "enter_context") for name in names)

@@ -40,13 +40,15 @@ def test_ctrl_c_is_put_off_only_as_a_context_is_entered_or_left():
     @contextmanager
     def change():
         signal.raise_signal(signal.SIGINT)
-        yield
-        signal.raise_signal(signal.SIGINT)
-        done.append("undone")
+        try:
+            yield
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            done.append("undone")
 
     with pytest.raises(KeyboardInterrupt), exclusive(), change():
-        done.append("ran")
+        (lambda: done.append("ran on"))()
     with pytest.raises(KeyboardInterrupt), exclusive():
         done.append(signal.raise_signal(signal.SIGINT))
-    assert done == ["ran", "undone"]
+    assert done == ["undone"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

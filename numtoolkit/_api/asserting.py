@@ -12,8 +12,10 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
+from numtoolkit._process import interruptible
 
 
+@interruptible
 def assert_accurate(
     actual: Array,
     op: str | Op | Function | Callable[..., Any],

@@ -5,10 +5,12 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.progress import progress_bar
 from numtoolkit._limits import checked_count, checked_seconds
+from numtoolkit._process import interruptible
 from numtoolkit._results.bisection import Bisection, Cut
 from numtoolkit._shrinking.search import shrink
 
 
+@interruptible
 def bisect(
     case: Case,
     kernel: Kernel | None = None,

@@ -7,9 +7,11 @@ from numtoolkit._case.case import Case
 from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
+from numtoolkit._process import interruptible
 from numtoolkit._results.builds import BuildComparison
 
 
+@interruptible
 def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
     """Investigate two outputs for the case's inputs, and say what changed between them.
 

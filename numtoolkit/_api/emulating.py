@@ -13,11 +13,13 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._limits import checked_count
+from numtoolkit._process import interruptible
 
 _TILE = 4096  # outputs whose block of products stays in the processor's cache
 _LOADED = 1 << 20  # operands' elements that are held in float64 at a time
 
 
+@interruptible
 def emulate_matmul(
     a: Array,
     b: Array,

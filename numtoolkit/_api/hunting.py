@@ -23,10 +23,12 @@ from numtoolkit._hunting.survey import survey
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
+from numtoolkit._process import interruptible
 from numtoolkit._results.flakiness import Flakiness
 from numtoolkit._results.sweep import Sweep
 
 
+@interruptible
 def sweep(
     cases: Iterable[Case],
     kernel: Kernel | None = None,
@@ -48,6 +50,7 @@ def sweep(
     return found
 
 
+@interruptible
 def hunt(
     op: str | Op | Case,
     kernel: Kernel,
@@ -110,6 +113,7 @@ def _example(op: object, shapes: object, params: Mapping[str, Any]) -> FunctionC
     return op
 
 
+@interruptible
 def flakiness(
     op: str | Op | Function | Callable[..., Any],
     draw: Callable[[np.random.Generator], Mapping[str, Array]],

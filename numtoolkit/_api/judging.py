@@ -11,6 +11,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._limits import checked_seconds
 from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._process import interruptible
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
@@ -25,11 +26,13 @@ def require_case(case: object) -> Case:
     return case
 
 
+@interruptible
 def compare(actual: Array, reference: Array) -> Comparison:
     """Measure `actual` against `reference`, in ULPs of `actual`'s type. Shapes must match."""
     return compare_tensors(actual, reference)
 
 
+@interruptible
 def reference(case: Case) -> Any:
     """The op's true result in float64; integers for indices and for casts between integers.
 
@@ -38,6 +41,7 @@ def reference(case: Case) -> Any:
     return require_case(case)._structured(true_outputs(case))
 
 
+@interruptible
 def run(
     case: Case,
     *,
@@ -57,11 +61,13 @@ def run(
     return run_kernel(require_case(case), accumulator, steps, order, lanes, fused)
 
 
+@interruptible
 def check(case: Case) -> Check:
     """Whether every element is within the error budget, or is off only as `allow` says."""
     return check_allowing(with_output(require_case(case)))
 
 
+@interruptible
 def investigate(
     case: Case, kernel: Kernel | None = None, *, seconds: float | None = None
 ) -> Investigation:

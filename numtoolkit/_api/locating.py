@@ -17,8 +17,10 @@ from numtoolkit._importers.function import Function
 from numtoolkit._limits import checked_seconds
 from numtoolkit._models.judging import Judge
 from numtoolkit._models.result import Located
+from numtoolkit._process import interruptible
 
 
+@interruptible
 def locate(
     model: Any,
     inputs: Mapping[str, Any] | tuple[Any, ...],

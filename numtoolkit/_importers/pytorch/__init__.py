@@ -1,8 +1,7 @@
 """Trace a PyTorch function or module, by running it on tensors that hold stages and no values."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,34 +9,57 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
+from numtoolkit._importers.pytorch.attributes import restored
 from numtoolkit._importers.pytorch.dispatch import Tracer
 from numtoolkit._importers.pytorch.written_out import WrittenOut
 from numtoolkit._importers.tracing import Tracing, named_leaves
+from numtoolkit._process import exclusive, silenced
 from numtoolkit._program.stages import Stage, broadcast
+
+# Operators that PyTorch chooses of its own accord, and whose steps do not show.
+_FUSED = ("_scaled_dot_product_", "mkldnn_rnn_layer")
+
+
+class _FusedError(BaseException):
+    """The function must be traced again. Its own `except Exception` does not catch this."""
+
+
+class _TracerUntilFused(Tracer):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith(_FUSED):
+            raise _FusedError
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def trace(tracing: Tracing) -> dict[str, Stage]:
+    with exclusive():
+        with suppress(_FusedError):
+            return _traced_somehow(tracing, _TracerUntilFused)
+        # These switches reach every thread, so they are a last resort.
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, None, None, None):
+            return _traced_somehow(tracing, Tracer)
+
+
+def _traced_somehow(tracing: Tracing, kind: type[Tracer]) -> dict[str, Stage]:
     try:
-        return _traced(tracing, with_autograd=tracing.gradients is not None)
+        return _traced(tracing, kind, with_autograd=tracing.gradients is not None)
     except InputError as error:
         if tracing.gradients is not None or "grad" not in str(error.__cause__):
             raise
-    return _traced(tracing, with_autograd=True)  # it runs a backward pass of its own
+    return _traced(tracing, kind, with_autograd=True)  # it runs a backward pass of its own
 
 
-def _traced(tracing: Tracing, with_autograd: bool) -> dict[str, Stage]:
+def _traced(tracing: Tracing, kind: type[Tracer], with_autograd: bool) -> dict[str, Stage]:
     module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
     weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
-    tracer = Tracer(tracing, weights)
+    tracer = kind(tracing, weights)
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
-            torch.inference_mode(False),
+            silenced(),
+            torch.inference_mode(False),  # which also undoes the two that follow
             torch.set_grad_enabled(with_autograd),
             torch.autograd.set_multithreading_enabled(False),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=False),  # whose LSTM is one opaque operator
-            _restored(module),
+            restored(module),
             tracer.undo,
         ):
             outputs = _run(tracing, tracer, weights)
@@ -77,17 +99,3 @@ def _run(tracing: Tracing, tracer: Tracer, weights: Mapping[str, Any]) -> dict[s
         name: tracer.like(sources[name], broadcast(0, sources[name].shape)) if x is None else x
         for name, x in zip(wanted, found, strict=True)
     }
-
-
-@contextmanager
-def _restored(module: torch.nn.Module | None) -> Iterator[None]:
-    """A forward pass may replace a buffer or an attribute, as a cache of rotary angles does."""
-    parts = [] if module is None else list(module.modules())
-    states = [state for part in parts for state in (vars(part), part._buffers)]
-    copies = [dict(state) for state in states]
-    try:
-        yield
-    finally:
-        for state, copy in zip(states, copies, strict=True):
-            state.clear()
-            state.update(copy)
