@@ -52,15 +52,22 @@ def unpack_gptq(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A four-bit GPTQ layer's uint4 weights (K, N) and int8 zero points (groups, N).
 
-    Version 1 stores each zero point less one, so they run from 1 to 16. `gptq_v2` does not.
+    Version 1 stores each zero point less one, and a stored 15 is refused. `gptq_v2` does not.
     """
     if version not in (1, 2):
         raise InputError(f"version={version!r} must be 1, or 2 for the format gptq_v2.")
     weights, zeros = _layer(qweight, qzeros)
     if weights.shape[1] != _PER_WORD * zeros.shape[1]:
         raise _mismatch("GPTQ", "(K/8, N)", weights, zeros, weights.shape[1] / _PER_WORD)
-    points = nibbles(zeros).view(np.int8) + np.int8(version == 1)
-    return unpack(weights, _UINT4, axis=0), points
+    stored = nibbles(zeros).view(np.int8)
+    if version == 1 and (wrapped := np.argwhere(stored == 15)).size:
+        raise InputError(
+            f"`qzeros` stores 15 for (group, column) {tuple(wrapped[0].tolist())}. In version 1 "
+            "that is a zero point of 0, which may have changed its neighbours, or else 16. For "
+            "a checkpoint of GPTQModel, pass `qzeros + 0x11111111` with version=2. For another, "
+            "version=2 gives the values as stored: add 1 as your kernel does."
+        )
+    return unpack(weights, _UINT4, axis=0), stored + np.int8(version == 1)
 
 
 def unpack_awq(qweight: Array, qzeros: Array) -> tuple[np.ndarray, np.ndarray]:

@@ -60,9 +60,16 @@ def test_gptq(version):
     assert (weights - zeros.repeat(8, 0)).tolist() == (CODES - ZEROS.repeat(8, 0)).tolist()
 
 
-def test_gptqs_symmetric_and_highest_zero_points():
-    zeros = unpack_gptq(np.zeros((1, 8), "i4"), np.int32([[0x77777777], [-1]]))[1]
-    assert zeros.tolist() == [[8] * 8, [16] * 8]
+@pytest.mark.parametrize("column", range(8))
+def test_gptqs_zero_point_of_zero_is_refused_with_remedies_that_work(column):
+    qweight, zeros = np.zeros((1, 8), "i4"), np.roll([[0, 5, 1, 1, 15, 8, 0, 1]], column)
+    borrowed = (packed(zeros, "u4") - np.uint32(0x11111111)).view("i4")
+    wrapped = packed((zeros - 1) % 16, "i4")
+    for qzeros in (borrowed, wrapped):
+        with pytest.raises(nt.InputError, match=r"stores 15.*qzeros \+ 0x11111111"):
+            unpack_gptq(qweight, qzeros)
+    assert np.array_equal(unpack_gptq(qweight, borrowed + 0x11111111, version=2)[1], zeros)
+    assert np.array_equal((unpack_gptq(qweight, wrapped, version=2)[1] + 1) % 16, zeros)
 
 
 def test_awq():
