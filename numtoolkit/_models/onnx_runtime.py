@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,11 @@ def examine(
     tensors = {**constants, **session.feed, **exposed}
     run = Run(_steps(graph, nodes, tensors, constants), tensors)
     run.judge(judge, graph.outputs)
+    judge.notes += [
+        f"ONNX Runtime gave nodes of {listing(sorted(kinds), 12)} to {provider}, whose kernels "
+        "were judged for them."
+        for provider, kinds in session.passed_on.items()
+    ]
     if _is_same(exposed, seen):
         return
     faithful = session.faithful(inner, seen)
@@ -60,6 +65,7 @@ class _Sessions:
     path: Path
     feed: Tensors
     providers: Sequence[Any]
+    passed_on: dict[str, set[str]] = field(default_factory=dict)  # what the first did not run
 
     def run(self, shown: Collection[str], optimised: str = "") -> dict[str, np.ndarray]:
         """The outputs and the `shown` tensors. `optimised` is a file to save the graph to."""
@@ -70,13 +76,36 @@ class _Sessions:
         options.log_severity_level, options.optimized_model_filepath = 4, optimised
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, str(self.path.resolve().parent))
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
             session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, self.providers
             )
-            return run_session(session, self.feed)
+            outputs = run_session(session, self.feed)
         except Exception as error:  # its errors have no common class
             raise InputError(f"ONNX Runtime cannot run {self.path}: {error}") from None
+        self._check_who_ran(session)
+        return outputs
+
+    def _check_who_ran(self, session: Any) -> None:
+        """ONNX Runtime goes on without a provider that fails, or that has no kernel for a node."""
+        asked = [*map(_name_of_provider, self.providers)]
+        if failed := [name for name in asked if name not in session.get_providers()]:
+            raise InputError(
+                f"{failed[0]} failed, and ONNX Runtime fell back to "
+                f"{listing(session.get_providers())}. Mend what it printed, most often a "
+                "missing library, or leave that provider out."
+            )
+        # Older releases do not say which provider got each node.
+        parts: Sequence[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
+        if parts and not any(part.ep_name in asked for part in parts):
+            raise InputError(
+                f"{listing(asked)} took no node of {self.path}, so only {parts[0].ep_name} "
+                "would be judged. Check the model's types and opset, or name that provider."
+            )
+        for part in (part for part in parts if part.ep_name != asked[0]):
+            kinds = self.passed_on.setdefault(part.ep_name, set())
+            kinds.update(node.op_type for node in part.get_nodes())
 
     def faithful(self, inner: Sequence[str], seen: Tensors) -> Tensors:
         """A run that gives the bits that the user saw, with as many tensors as could be found."""
@@ -102,8 +131,11 @@ def _is_same(found: Tensors, seen: Tensors) -> bool:
     return all(found[name].tobytes() == tensor.tobytes() for name, tensor in seen.items())
 
 
+def _name_of_provider(provider: Any) -> Any:
+    return provider if isinstance(provider, str) else provider[0]
+
+
 def _checked(providers: Sequence[Any] | None) -> Sequence[Any]:
-    """ONNX Runtime would fall back to the CPU, and the wrong kernels be judged."""
     try:
         import onnxruntime
     except ImportError as error:
@@ -111,8 +143,7 @@ def _checked(providers: Sequence[Any] | None) -> Sequence[Any]:
             "An ONNX model needs ONNX Runtime. Run: pip install onnxruntime"
         ) from error
     chosen = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
-    for provider in chosen:
-        name = provider if isinstance(provider, str) else provider[0]
+    for name in map(_name_of_provider, chosen):
         if name not in (available := onnxruntime.get_available_providers()):
             raise unknown("provider", name, available)
     return chosen

@@ -1,6 +1,7 @@
 """ONNX models, as ONNX Runtime runs them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,6 +85,33 @@ def test_weights_may_be_in_another_file_and_unknown_nodes_are_listed(tmp_path):
     path = saved(tmp_path, body, save_as_external_data=True, size_threshold=0)
     located = nt.locate(path, (X.astype(np.float32),))
     assert (located.culprits, [*located.unjudged]) == ((), ["y"])
+
+
+def test_a_provider_that_does_not_run_is_not_passed(tmp_path, monkeypatch):
+    gpu, cpu = "CUDAExecutionProvider", "CPUExecutionProvider"
+    path, x = saved(tmp_path, NORM), X.astype(np.float32)
+    real = onnxruntime.InferenceSession
+
+    def locate(started, placed):
+        def on_the_cpu(data, options, _):
+            session = real(data, options, [cpu])
+            session.get_providers = lambda: started
+            session.get_provider_graph_assignment_info = lambda: [
+                SimpleNamespace(ep_name=name, get_nodes=[SimpleNamespace(op_type=kind)].copy)
+                for kind, name in placed.items()
+            ]
+            return session
+
+        monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
+        return nt.locate(path, (x,), providers=[(gpu, {})])
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [gpu, cpu])
+    with pytest.raises(nt.InputError, match=f"{gpu} failed.*fell back to {cpu}"):
+        locate([cpu], {})
+    with pytest.raises(nt.InputError, match=f"{gpu} took no node"):
+        locate([gpu, cpu], {"Mul": cpu})
+    assert f"Sqrt to {cpu}" in locate([gpu, cpu], {"Mul": gpu, "Sqrt": cpu}).notes[0]
+    assert not any(cpu in note for note in locate([gpu, cpu], {"Mul": gpu}).notes)
 
 
 def test_bad_input_is_refused(tmp_path):
