@@ -29,9 +29,10 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
     fed = [value for value in graph.input if value.name not in tensors]
     given = {value.name: _tensor(data_set / f"input_{k}.pb", value) for k, value in enumerate(fed)}
     nodes = [node for node in graph.node if node.op_type != "Constant"]
-    if len(nodes) != 1 or not nodes[0].output or nodes[0].op_type not in OPERATORS:
+    tensors |= given
+    if len(nodes) != 1 or not _is_built_in(nodes[0], tensors):
         return _whole_graph(Graph(model, root.resolve().name), given, root, data_set)
-    tensors, node, outputs = tensors | given, nodes[0], [value.name for value in graph.output]
+    node, outputs = nodes[0], [value.name for value in graph.output]
     with naming(root / "model.onnx"):
         if absent := {*node.input} - {"", *tensors} or {node.output[0]} - {*outputs}:
             raise damaged(f"The node uses {listing(absent)}, which the graph does not have")
@@ -47,6 +48,14 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
     note = f"ONNX {node.op_type} test {root.resolve().name}/{data_set.name}"
     tolerance = _tolerance(root, expected)
     return {**arguments, "expected": expected, "tolerance": tolerance, "note": note}
+
+
+def _is_built_in(node: Any, tensors: dict[str, np.ndarray]) -> bool:
+    """Return whether one of our ops means what the node does. Ours never truncate a quotient."""
+    operands = (tensors[name] for name in node.input[:1] if name in tensors)
+    is_integer = any(format_of(tensor.dtype).is_integer for tensor in operands)
+    truncates = is_integer and node.op_type in ("Div", "ReduceMean", "ReduceL2")
+    return bool(node.output) and node.op_type in OPERATORS and not truncates
 
 
 def _locate(given: Path) -> tuple[Path, Path]:

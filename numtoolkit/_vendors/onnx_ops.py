@@ -60,11 +60,6 @@ def _plain(op: str, names: tuple[str, ...], node: Node) -> Arguments:
 
 
 def _div(node: Node) -> Arguments:
-    if format_of(node.input(0).dtype).is_integer:
-        raise InputError(
-            f"Div of {node.input(0).dtype} is integer division, which has no rounding to judge. "
-            "Compare the outputs with nt.compare."
-        )
     if node.attribute("broadcast", 0) and "axis" in node.attributes:
         raise InputError("Div broadcasts by the rule of opsets before 7. Convert the model.")
     return _plain("div", ("x", "y"), node)

@@ -18,7 +18,7 @@ OPERATORS = {
     *("Sqrt", "Exp", "Log", "Tanh", "Div", "LayerNormalization", "RMSNormalization"),
     *(f"Reduce{name}" for name in ("Sum", "Prod", "Mean", "Min", "Max", "L1", "L2", "LogSumExp")),
 }
-OUT_OF_SCOPE = re.compile(r"max_empty_set_bool|div_u?int|INT2|identity_(sequence|opt)")
+OUT_OF_SCOPE = re.compile(r"max_empty_set_bool|INT2|identity_(sequence|opt)")
 X = np.random.default_rng(0).uniform(-1, 1, (2, 3, 4)).astype("f4")
 
 
@@ -56,7 +56,9 @@ def one_node(folder, op_type, inputs, output, opset=13, constants=(), data_set=0
 
 def verdict_on_stored_output(folder):
     case = nt.Case.from_onnx(folder)
-    return nt.investigate(nt.Case(case.op, case.inputs, case.expected, **case.params)).verdict
+    return nt.investigate(
+        case._replace(actual=case.expected, expected=None, tolerance=None)
+    ).verdict
 
 
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
@@ -96,6 +98,14 @@ def test_other_operators_are_functions_that_give_the_stored_outputs(node_tests, 
     assert [name for found in judged.values() for name, passed in found if not passed] == []
 
 
+def test_operators_that_onnx_defines_by_integer_or_16_bit_steps(node_tests, tmp_path):
+    tests = [t for t in node_tests if re.match(r"test_(pack|unpack|causal_conv.*fp16)", t.name)]
+    assert len(tests) > 4
+    for test in tests:
+        folder = write_folder(tmp_path / test.name, test.model, *test.data_sets[0])
+        assert verdict_on_stored_output(folder) == "rounding", test.name
+
+
 def test_a_graph_of_many_nodes_is_a_function(tmp_path):
     model = onnx.parser.parse_model(
         """<ir_version: 8, opset_import: ["" : 13]>
@@ -107,7 +117,7 @@ def test_a_graph_of_many_nodes_is_a_function(tmp_path):
 
 
 def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
-    names = ("div_uint8", "reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d", "gemm_alpha")
+    names = ("reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d", "gemm_alpha")
     by_name = {test.name: test for test in node_tests}
     for test in (by_name[f"test_{name}"] for name in names):
         with pytest.raises(nt.InputError):

@@ -1,6 +1,7 @@
 """Read a graph's nodes one by one. An operator with no rule is read as ONNX defines it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,8 +42,8 @@ class Graph:
 
     @cached_property
     def opset(self) -> int:
-        versions = (o.version for o in self.model.opset_import if o.domain in _DOMAINS[:2])
-        return int(max(versions, default=1))
+        imports = (o for part in (self.model, *self.model.functions) for o in part.opset_import)
+        return int(max((o.version for o in imports if o.domain in _DOMAINS[:2]), default=1))
 
 
 def name_of(node: Any) -> str:
@@ -52,7 +53,9 @@ def name_of(node: Any) -> str:
 
 class Reader:
     def __init__(self, graph: Graph, tracing: Tracing) -> None:
-        self._graph, self._tracing, self._depth = graph, tracing, 0
+        self._graph, self._tracing = graph, tracing
+        # The attributes of each node whose definition or branch is being read, innermost last.
+        self._callers: list[Mapping[str, Any]] = [{}]
 
     def run(self, graph: Any, outer: Mapping[str, Tensor]) -> list[Tensor]:
         """The outputs of a graph or a branch."""
@@ -65,11 +68,10 @@ class Reader:
         return [known[value.name] for value in graph.output]
 
     def read(self, node: Any, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A node's outputs, by name. Inside one operator, a kernel works in float32."""
+        """A node's outputs, by name."""
         try:
             with written_at(Origin(f"{node.op_type} {name_of(node)}", "", 0)):
-                results = self._results(node, known, {})
-                return {n: x._replace(stage=composites.held(*x)) for n, x in results.items()}
+                return self._results(node, known)
         except InputError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
@@ -77,10 +79,8 @@ class Reader:
                 f"The {node.op_type} node {name_of(node)!r} cannot be judged: {error}."
             ) from None
 
-    def _results(
-        self, proto: Any, known: Mapping[str, Tensor], callers: Mapping[str, Any]
-    ) -> dict[str, Tensor]:
-        """`callers` has the attributes of the node whose definition this is a part of."""
+    def _results(self, proto: Any, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        callers = self._callers[-1]
         if lacking := [name for name in proto.input if name and name not in known]:
             raise ValueError(f"its input {lacking[0]!r} is no tensor of the graph")
         protos = {
@@ -92,28 +92,35 @@ class Reader:
         attributes = {name: _value(attribute) for name, attribute in protos.items()}
         node = Node(self._graph.opset, inputs, attributes, len(proto.output), self._values_of)
         found: Any = NotImplemented
-        if (depth := self._depth) > _DEEPEST:
-            raise ValueError("it is nested too deeply")
-        try:
-            self._depth += 1
-            if proto.op_type == "If":
-                found = self.run(
-                    node.get("then_branch" if node.numbers(0)[0] else "else_branch"), known
-                )
-            elif proto.domain in _DOMAINS and proto.op_type in _RULES:
-                found = _RULES[proto.op_type](node)
-            if found is NotImplemented:
-                found = self._by_definition(proto, protos, inputs)
-        finally:
-            self._depth = depth
+        if node.get("broadcast") and "axis" in attributes:
+            raise ValueError("it broadcasts by the rule of opsets before 7")
+        if proto.op_type == "If":
+            with self._within(callers):
+                branch = node.get("then_branch" if node.numbers(0)[0] else "else_branch")
+                found = self.run(branch, known)
+        elif proto.domain in _DOMAINS and proto.op_type in _RULES:
+            found = _RULES[proto.op_type](node)
+        if found is NotImplemented:
+            found = self._by_definition(proto, protos, inputs)
         results = found if isinstance(found, list) else [found]
         if any(proto.output[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are known here")
-        return {
+        tensors = {
             name: x if isinstance(x, Tensor) else Tensor(x, node.format())
             for name, x in zip(proto.output, results, strict=False)
             if name
         }
+        return {name: x._replace(stage=composites.held(*x)) for name, x in tensors.items()}
+
+    @contextmanager
+    def _within(self, attributes: Mapping[str, Any]) -> Iterator[None]:
+        if len(self._callers) > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+        self._callers.append(attributes)
+        try:
+            yield
+        finally:
+            self._callers.pop()
 
     def _values_of(self, stage: Stage) -> np.ndarray:
         return np.asarray(self._tracing.estimate(stage).value)
@@ -125,7 +132,8 @@ class Reader:
         known = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
         for node in body.node:
             node.input[:] = ["" if n in body.input and n not in known else n for n in node.input]
-            known.update(self._results(node, known, {**defaults, **attributes}))
+            with self._within({**defaults, **attributes}):
+                known.update(self._results(node, known))
         return [known.get(name) for name in body.output]
 
     def _definition(
@@ -135,7 +143,11 @@ class Reader:
         onnx = onnx_tensor.import_onnx()
         parsed, helper, opset = onnx.FunctionProto.FromString, onnx.helper, self._graph.opset
         for own in self._graph.model.functions:
-            if (own.domain, own.name) == (proto.domain, proto.op_type):
+            if (own.domain, own.name, own.overload) == (
+                proto.domain,
+                proto.op_type,
+                proto.overload,
+            ):
                 return parsed(own.SerializeToString()), {a.name: a for a in own.attribute_proto}
         if proto.domain in _DOMAINS[:2] and onnx.defs.has(proto.op_type, opset):
             schema = onnx.defs.get_schema(proto.op_type, opset)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._importers.onnx.moves import flattened
-from numtoolkit._importers.onnx.node import Node, Rule, Tensor
+from numtoolkit._importers.onnx.node import Node, Rule, Tensor, wrapping
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, broadcast, table
 
@@ -105,11 +105,14 @@ def _pool(step: build.Reduction, node: Node) -> Stage:
     return pooled(x, padding) / pooled(ones, beyond if counts_padding else padding)
 
 
-def _normalised(x: Stage, axes: Any, node: Node, centred: bool = True) -> tuple[Stage, ...]:
+def _normalised(
+    x: Stage, axes: Any, node: Node, centred: bool = True, default_epsilon: float = 1e-5
+) -> tuple[Stage, ...]:
     """With the mean and the reciprocal of the deviation."""
     mean = composites.mean(x, axes)
     x = x - mean if centred else x
-    inverse = apply("rsqrt", composites.mean(apply("square", x), axes) + node.get("epsilon", 1e-5))
+    epsilon = node.get("epsilon", default_epsilon)
+    inverse = apply("rsqrt", composites.mean(apply("square", x), axes) + epsilon)
     return x * inverse, mean, inverse
 
 
@@ -125,7 +128,7 @@ def _skip_norm(centred: bool, node: Node) -> list[Any]:
     """ONNX Runtime's, which first adds a residual and a bias."""
     x = node[0] + node[1]
     x = composites.held(x + bias if (bias := node.optional(3 + centred)) else x, node.format())
-    out, mean, inverse = _normalised(x, -1, node, centred)
+    out, mean, inverse = _normalised(x, -1, node, centred, default_epsilon=1e-12)
     out = out * node[2] + shift if centred and (shift := node.optional(3)) else out * node[2]
     return [out, Tensor(mean, FLOAT32), Tensor(inverse, FLOAT32), x]
 
@@ -138,13 +141,15 @@ def _instance_norm(node: Node) -> Stage:
 def _batch_norm(node: Node) -> Any:
     if node.get("training_mode"):
         return NotImplemented
-    scale, bias, mean, variance = (build.along(node[n], 1, node[0].ndim) for n in range(1, 5))
+    # Before opset 9, each may have every axis but the batch's.
+    shape = (-1, *node[1].shape[1:], *[1] * (node[0].ndim - 1 - node[1].ndim))
+    scale, bias, mean, variance = (build.reshape(node[n], shape) for n in range(1, 5))
     return composites.batch_norm(node[0], scale, bias, mean, variance, node.get("epsilon", 1e-5))
 
 
 _SOURCES: dict[str, Callable[..., Any]] = {
     "half_pixel": lambda i, scale, old: (i + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda i, scale, old: ((i + 0.5) / scale - 0.5) * (len(i) > 1),
+    "pytorch_half_pixel": lambda i, scale, old: (i + 0.5) / scale - 0.5 if i[1:].size else i,
     "asymmetric": lambda i, scale, old: i / scale,
     "align_corners": lambda i, scale, old: i * (old - 1) / max(len(i) - 1, 1),
 }
@@ -160,31 +165,56 @@ def _resize(node: Node) -> Any:
     x, mode, sizes = node[0], node.get("mode", "nearest"), node.integers(3)
     source = _SOURCES.get(node.get("coordinate_transformation_mode", "half_pixel"))
     is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if node.opset < 11 or mode == "cubic" or node.get("antialias") or not (source and is_stretched):
+    # ONNX does not say how an interpolated integer is rounded.
+    is_known = mode == "nearest" or (mode == "linear" and not node.format().is_integer)
+    if node.opset < 11 or node.get("antialias") or not (is_known and source and is_stretched):
         return NotImplemented
+    rounding = _NEAREST[node.get("nearest_mode", "round_prefer_floor")]
     for place, axis in enumerate(node.get("axes", range(x.ndim))):
         old = x.shape[axis]
         scale = sizes[place] / old if sizes else node.numbers(2)[place]
         if scale == 1:
             continue
-        at = source(np.arange(sizes[place] if sizes else int(old * scale)), scale, old)
-        at = np.clip(at, 0, old - 1)
-        if mode == "nearest":
-            x = build.take(x, _NEAREST[node.get("nearest_mode", "round_prefer_floor")](at), axis)
-            continue
-        below, above = (build.take(x, to(at), axis) for to in (np.floor, np.ceil))
-        weight = build.along(table(at), axis, x.ndim) - build.along(
-            table(np.floor(at)), axis, x.ndim
+        new = sizes[place] if sizes else int(np.float32(scale) * old)  # as ONNX infers shapes
+        single, double = (
+            np.clip(source(np.arange(new, dtype=kind), kind(scale), old), 0, old - 1)
+            for kind in (np.float32, np.float64)
         )
-        x = below * (1 - weight) + above * weight
+        # The scale has been rounded, so a coordinate that is nearly on a boundary is meant to be.
+        boundary = np.rint(2 * double) / 2
+        at = np.where(abs(double - boundary) <= FLOAT32.epsilon * (double + 1), boundary, double)
+        if mode == "nearest":
+            x = _nearest(x, axis, *map(rounding, (at, single, double)))
+        else:
+            x = _linear(x, axis, at, single)
     return x
 
 
+def _nearest(
+    x: Stage, axis: int, exact: np.ndarray, single: np.ndarray, double: np.ndarray
+) -> Stage:
+    """The `exact` neighbours, in doubt where float32 or float64 coordinates pick another."""
+    picked, other = build.take(x, exact, axis), np.where(single == exact, double, single)
+    if np.array_equal(other, exact):
+        return picked
+    old, new = x.shape[axis], len(exact)
+    is_exact = apply("div", new, old) <= new / old  # true, unless the quotient is rounded
+    return apply("where", is_exact, picked, build.take(x, other, axis))
+
+
+def _linear(x: Stage, axis: int, at: np.ndarray, single: np.ndarray) -> Stage:
+    """The neighbours are those of the float32 coordinates too, which may lean on one more."""
+    below, above = np.floor(np.minimum(at, single)), np.ceil(np.maximum(at, single))
+    # A coordinate is rounded before half a pixel is taken off it.
+    weight = build.along(table(at + 1) - table(below + 1), axis, x.ndim)
+    return build.take(x, below, axis) * (1 - weight) + build.take(x, above, axis) * weight
+
+
 RULES: dict[str, Rule] = {
-    "MatMul": lambda node: composites.matmul(node[0], node[1]),
+    "MatMul": wrapping(lambda node: composites.matmul(node[0], node[1])),
     "MatMulInteger": _integer_product,
     "Gemm": _gemm,
-    "Einsum": _einsum,
+    "Einsum": wrapping(_einsum),
     "Softmax": partial(_softmax, composites.softmax),
     "LogSoftmax": partial(_softmax, composites.log_softmax),
     "Conv": _convolution,

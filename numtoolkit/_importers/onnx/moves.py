@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.onnx.node import Node, Rule, Tensor
+from numtoolkit._importers.onnx.node import Node, Rule, Tensor, wrapping
 from numtoolkit._program import build, composites
+from numtoolkit._program.indexing import spliced
 from numtoolkit._program.stages import Stage, arrange, broadcast
 
 _SCATTERS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -26,7 +27,11 @@ def _filled(node: Node) -> Tensor:
 
 def _range(node: Node) -> Stage:
     start, stop, step = (node.numbers(position)[0] for position in range(3))
-    return build.positions(max(math.ceil((stop - start) / step), 0)) * step + start
+    count = max(math.ceil((stop - start) / step), 0)
+    if count < 2 or (float(start).is_integer() and float(step).is_integer()):
+        return build.positions(count) * step + start
+    # ONNX defines it by a loop, whose roundings add up.
+    return build.scan("sum", build.pad(broadcast(step, (count - 1,)), 0, 1, 0, start), 0)
 
 
 def _reshape(node: Node) -> Stage:
@@ -86,10 +91,16 @@ def _gather_elements(node: Node) -> Stage:
 
 
 def _scatter_elements(node: Node) -> Stage:
-    index, axis = _index(node)
-    return composites.put_along(
-        node[0], index, node[2], axis, _SCATTERS[node.get("reduction", "none")]
-    )
+    (index, along), step = _index(node), _SCATTERS[node.get("reduction", "none")]
+
+    def scattered(x: Stage) -> Stage:
+        """Along the other axes, the indices may cover only the start of the tensor."""
+        for axis, length in enumerate(index.shape):
+            if axis != along % x.ndim and length < x.shape[axis]:
+                return spliced(x, scattered(build.sliced(x, axis, slice(length))), axis, 0)
+        return composites.put_along(x, index, node[2], along, step)
+
+    return scattered(node[0])
 
 
 def _coordinates(node: Node) -> list[Stage]:
@@ -117,7 +128,8 @@ def _depth_to_space(node: Node) -> Stage:
 def _dropout(node: Node) -> Any:
     if any(node.numbers(2)):
         raise ValueError("it is random")
-    return [node[0], Tensor(broadcast(1, node[0].shape), format_of(np.dtype(bool)))]
+    mask = Tensor(broadcast(1, node[0].shape), format_of(np.dtype(bool)))
+    return [node[0], mask] if node.opset >= 12 else node[0]  # which first defines the mask
 
 
 RULES: dict[str, Rule] = {
@@ -146,8 +158,10 @@ RULES: dict[str, Rule] = {
     "Gather": lambda node: build.take(node[0], *_index(node)),
     "GatherElements": _gather_elements,
     "GatherND": lambda node: composites.pick(node[0], _coordinates(node)),
-    "ScatterElements": _scatter_elements,
-    "ScatterND": lambda node: composites.put(
-        node[0], _coordinates(node), node[2], _SCATTERS[node.get("reduction", "none")]
+    "ScatterElements": wrapping(_scatter_elements),
+    "ScatterND": wrapping(
+        lambda node: composites.put(
+            node[0], _coordinates(node), node[2], _SCATTERS[node.get("reduction", "none")]
+        )
     ),
 }

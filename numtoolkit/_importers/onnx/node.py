@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._program.extents import wrapped_to
 from numtoolkit._program.stages import Stage, broadcast, number, table
 
 
@@ -62,3 +63,13 @@ class Node:
 
 # A plain stage has the type of the first input. NotImplemented leaves it to ONNX's definition.
 Rule = Callable[[Node], Any]
+
+
+def wrapping(rule: Rule) -> Rule:
+    """The rule of an operator whose integers can leave the range of their type."""
+
+    def wrapped(node: Node) -> Any:
+        result, fmt = rule(node), node.format()
+        return wrapped_to(result, fmt) if fmt.is_integer and isinstance(result, Stage) else result
+
+    return wrapped

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._files.onnx_tensor import dtype_of
-from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._importers.onnx.node import Node, Rule, Tensor
+from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._importers.onnx.node import Node, Rule, Tensor, wrapping
 from numtoolkit._program import build, composites
-from numtoolkit._program.extents import wrapped_to
 from numtoolkit._program.stages import Operand, Stage, apply, broadcast
 from numtoolkit._program.structure import number_in
 
@@ -27,16 +26,8 @@ def _folded(name: str) -> Rule:
     return lambda node: functools.reduce(partial(apply, name), node.stages)
 
 
-def _arithmetic(name: str) -> Rule:
-    def rule(node: Node) -> Any:
-        if node.get("broadcast") and "axis" in node.attributes:  # the rule before opset 7
-            return NotImplemented
-        result, fmt = apply(name, node[0], node[1]), node.format()
-        if name == "div" and fmt.is_integer:
-            return apply("trunc", result)
-        return wrapped_to(result, fmt) if fmt.is_integer and fmt is not INT64 else result
-
-    return rule
+def _quotient(node: Node, a: Stage, b: Operand) -> Stage:
+    return composites.truncated_quotient(a, b) if node.format().is_integer else a / b
 
 
 def _test(code: Callable[..., Stage]) -> Rule:
@@ -44,17 +35,33 @@ def _test(code: Callable[..., Stage]) -> Rule:
 
 
 def _power(node: Node) -> Stage:
-    exponent = number_in(node[1])
-    result = composites.power(node[0], node[1] if exponent is None else exponent)
-    result = broadcast(result, np.broadcast_shapes(node[0].shape, node[1].shape))
-    return apply("trunc", result) if node.format().is_integer else result
+    x, exponent, is_integer = node[0], number_in(node[1]), node.format().is_integer
+    if is_integer and (node.format(1).is_integer or exponent in range(64)):
+        return _integer_power(x, node[1])
+    result = composites.power(x, node[1] if exponent is None else exponent)
+    result = broadcast(result, np.broadcast_shapes(x.shape, node[1].shape))
+    return apply("trunc", result) if is_integer else result
+
+
+def _integer_power(x: Stage, exponent: Stage) -> Stage:
+    """Return the power by repeated squaring, which is exact where `pow` may round."""
+    # Beyond 63 only 0, 1 and -1 do not overflow, and for them only the parity matters.
+    bits = apply("minimum", apply("abs", exponent), 62 + apply("mod", exponent, 2))
+    result: Operand = 1
+    for _ in range(6):
+        result = result * apply("where", apply("mod", bits, 2), x, 1)
+        x, bits = x * x, apply("floor_div", bits, 2)
+    return apply("where", exponent < 0, composites.truncated_quotient(1, result), result)
 
 
 def _clip(node: Node) -> Stage:
-    x = node[0]
-    for position, (name, step) in enumerate((("min", "maximum"), ("max", "minimum")), 1):
-        if (limit := node.optional(position) or node.get(name)) is not None:
-            x = apply(step, x, limit)
+    x, fmt = node[0], node.format()
+    # A missing limit is the type's own, but a kernel may clip a narrow type in float32.
+    is_wide = not fmt.is_integer and fmt.holds(FLOAT32)
+    limits = (("min", "maximum", fmt.lowest), ("max", "minimum", fmt.largest))
+    for position, (name, step, default) in enumerate(limits, 1):
+        limit = node.optional(position) or node.get(name, default if is_wide else None)
+        x = x if limit is None else apply(step, x, limit)
     return x
 
 
@@ -97,13 +104,20 @@ def _dequantise(node: Node) -> Tensor:
     return Tensor(x * _per_block(node, 1), to)
 
 
-def _reduction(combine: Callable[..., Stage]) -> Rule:
+def _reduction(combine: Callable[..., Stage], is_whole: bool = True) -> Rule:
+    """`is_whole` says whether integers combine to an integer."""
+
     def rule(node: Node) -> Stage:
         axes = node.integers(1, "axes") or (() if node.get("noop_with_empty_axes") else None)
         result = combine(node[0], axes, bool(node.get("keepdims", 1)))
-        return apply("trunc", result) if node.format().is_integer else result
+        return apply("trunc", result) if node.format().is_integer and not is_whole else result
 
     return rule
+
+
+def _mean(node: Node) -> Stage:
+    total = _reduction(partial(build.reduce, "sum"))(node)
+    return _quotient(node, total, node[0].size // max(total.size, 1))
 
 
 def _position(step: str, node: Node) -> Tensor:
@@ -131,7 +145,7 @@ def _with_bias(step: str) -> Rule:
     return lambda node: apply(step, functools.reduce(partial(apply, "add"), node.stages))
 
 
-_SAME_NAME = ("Abs", "Neg", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")
+_SAME_NAME = ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")
 _STEPS = {
     **{n: n.lower() for n in (*_SAME_NAME, "Erf", "Sigmoid", "Relu", "Floor", "Ceil", "Sign")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -143,7 +157,8 @@ _STEPS = {
 
 RULES: dict[str, Rule] = {
     **{name: _step(step) for name, step in _STEPS.items()},
-    **{name: _arithmetic(name.lower()) for name in ("Add", "Sub", "Mul", "Div")},
+    **{n: wrapping(_step(n.lower())) for n in ("Add", "Sub", "Mul", "Abs", "Neg")},
+    "Div": wrapping(lambda node: _quotient(node, node[0], node[1])),
     "Sum": _folded("add"),
     "Max": _folded("maximum"),
     "Min": _folded("minimum"),
@@ -152,7 +167,7 @@ RULES: dict[str, Rule] = {
         composites.truncated_remainder(*node.stages) if node.get("fmod") else _step("mod")(node)
     ),
     "Reciprocal": lambda node: 1 / node[0],
-    "Pow": _power,
+    "Pow": wrapping(_power),
     "Clip": _clip,
     "Softplus": lambda node: (
         apply("relu", node[0]) + apply("log1p", apply("exp", -apply("abs", node[0])))
@@ -183,15 +198,15 @@ RULES: dict[str, Rule] = {
     "ReduceProd": _reduction(partial(build.reduce, "prod")),
     "ReduceMax": _reduction(partial(build.reduce, "max")),
     "ReduceMin": _reduction(partial(build.reduce, "min")),
-    "ReduceMean": _reduction(composites.mean),
-    "ReduceLogSumExp": _reduction(composites.logsumexp),
+    "ReduceMean": _mean,
+    "ReduceLogSumExp": _reduction(composites.logsumexp, is_whole=False),
     "ReduceL1": _reduction(lambda x, *how: build.reduce("sum", apply("abs", x), *how)),
     "ReduceSumSquare": _reduction(lambda x, *how: build.reduce("sum", apply("square", x), *how)),
     "ReduceL2": _reduction(
-        lambda x, *how: apply("sqrt", build.reduce("sum", apply("square", x), *how))
+        lambda x, *how: apply("sqrt", build.reduce("sum", apply("square", x), *how)), is_whole=False
     ),
     "ArgMax": partial(_position, "max"),
     "ArgMin": partial(_position, "min"),
     "TopK": _top,
-    "CumSum": _running_sum,
+    "CumSum": wrapping(_running_sum),
 }
