@@ -1,6 +1,5 @@
 """Trace a JAX function to a jaxpr, and read its equations as stages."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -13,6 +12,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._importers.jaxpr.equations import Reader, float_literals
 from numtoolkit._importers.tracing import Tracing, named_leaves, raised_at, refusal
+from numtoolkit._process import exclusive, silenced
 from numtoolkit._program.stages import Stage
 
 _NEEDS_VALUES = (
@@ -29,7 +29,8 @@ def trace(tracing: Tracing) -> dict[str, Stage]:
     load_jax()
     types = {name: format_of(tensor.dtype).dtype for name, tensor in tracing.inputs.items()}
     with (
-        warnings.catch_warnings(action="ignore"),
+        exclusive(),
+        silenced(),
         jax.enable_x64(True) if FLOAT64.dtype in types.values() else nullcontext(),
     ):
         try:

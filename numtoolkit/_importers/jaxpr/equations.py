@@ -10,8 +10,9 @@ import numpy as np
 from jax.extend import core
 
 from numtoolkit._engine.tensors import as_tensor
-from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._importers.integer_limits import is_long_product
 from numtoolkit._importers.jaxpr import unruled
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form
@@ -19,12 +20,21 @@ from numtoolkit._importers.tracing import Tracing, is_random, is_users, origin_i
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import wrapped_to
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, walk, written_at
+from numtoolkit._program.structure import number_in, unviewed
 
 CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
 CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
 _RANDOM = ("random_", "rng_", "threefry", "philox")
-_MAY_WRAP = ("add", "sub", "mul", "neg", "not", "shift_left", "integer_pow", "square")
-_MAY_WRAP += ("reduce_sum", "cumsum", "dot_general")  # type: ignore[assignment]
+_MAY_WRAP = (
+    *("add", "sub", "mul", "neg", "abs", "not", "shift_left", "integer_pow", "square"),
+    *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general", "conv_general_dilated"),
+    *("reduce_window_sum", "scatter-add", "scatter-sub", "scatter-mul"),
+)
+# These compare or store a number, so that no kernel can keep more of it than its type holds.
+_EXACT = (
+    *("eq", "ne", "lt", "le", "gt", "ge", "rem", "select_n", "max", "min", "clamp"),
+    *("pad", "concatenate", "stack", "scatter", "dynamic_update_slice"),
+)
 _MOST_STEPS = 500_000  # that unrolled loops may take
 
 
@@ -65,8 +75,12 @@ class Reader:
                 return operands[: len(equation.outvars)]
             types = unruled.formats(equation, origin)
             rule = RULES.get(name, lambda *_, **__: NotImplemented)
+            if name in _EXACT:
+                operands = list(map(_as_stored, operands, types))
             found = rule(*operands, **params, types=types[: len(operands)])
-            if found is NotImplemented:
+            if found is NotImplemented or (
+                types[-1].is_integer and type(found) is Stage and is_long_product(found)
+            ):
                 found = unruled.opaque(self._tracing, equation, operands, origin)
             results = found if isinstance(found, list | tuple) else [found]
             return [
@@ -79,9 +93,9 @@ class Reader:
     def _typed(self, name: str, result: Stage, fmt: Format) -> Stage:
         if not fmt.is_integer:
             return composites.held(whole_form(result, fmt), fmt)
-        return self._folded(
-            wrapped_to(result, fmt) if name in _MAY_WRAP and not fmt.is_bool else result
-        )
+        if name in _MAY_WRAP and not (fmt.is_bool and name == "not"):
+            result = composites.truth(result) if fmt.is_bool else wrapped_to(result, fmt)
+        return self._folded(result)
 
     def _folded(self, x: Stage) -> Stage:
         """A loop's counter, and whatever else is one integer that no input moves, as a number."""
@@ -164,6 +178,16 @@ class Reader:
             return self.run(branches[int(which.value)], given, at)
         results = [self.run(branch, given, at) for branch in branches]
         return [select(which, *cases) for cases in zip(*results, strict=True)]
+
+
+def _as_stored(x: Stage, fmt: Format) -> Stage:
+    """Return `x`, or if it is a number, just what the types that it went through hold of it."""
+    if fmt.is_integer or number_in(x) is None:
+        return x
+    if x.args:
+        inner = _as_stored(x.args[0], x.format or FLOAT64)
+        x = broadcast(unviewed(inner).but(shape=()), x.shape)
+    return composites.rounded(x, fmt)
 
 
 def scan_operands(equation: Any, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, get_args
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
+from numtoolkit._importers.integer_limits import unless_zero
 from numtoolkit._importers.jaxpr import indexing, layers
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import clamped, extent, is_within
@@ -58,7 +59,15 @@ def _maximum(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
 
 
 def _divide(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
-    return composites.truncated_quotient(a, b) if types[0].is_integer else apply("div", a, b)
+    if not (fmt := types[0]).is_integer:
+        return apply("div", a, b)
+    all_ones = -1 if fmt.lowest else fmt.largest
+    return unless_zero(b, composites.truncated_quotient(a, b), all_ones)
+
+
+def _remainder(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
+    rest = composites.truncated_remainder(a, b)
+    return unless_zero(b, rest, a) if types[0].is_integer else rest
 
 
 def _round(x: Stage, rounding_method: Any, **_: Any) -> Stage:
@@ -79,6 +88,12 @@ def _shift_right_logical(x: Stage, count: Stage, types: Types, **_: Any) -> Any:
         return NotImplemented
     unsigned = apply("mod", x, fmt.largest - fmt.lowest + 1)
     return build.cast(apply("shift_right", unsigned, count), fmt)
+
+
+def _shift_right_arithmetic(x: Stage, count: Stage, types: Types, **_: Any) -> Any:
+    """The top bit is copied, even in an unsigned type."""
+    is_plain = types[0].lowest or is_within(x, 0, types[0].largest // 2)
+    return apply("shift_right", x, count) if is_plain else NotImplemented
 
 
 def _convert(x: Stage, new_dtype: Any, types: Types, **_: Any) -> Stage:
@@ -163,8 +178,8 @@ def _sort(*operands: Stage, dimension: int, is_stable: bool, num_keys: int, **_:
     return operands
 
 
-def _top_k(x: Stage, k: int, axis: int = -1, **_: Any) -> list[Stage]:
-    order = build.rank(-x, axis, k)
+def _top_k(x: Stage, k: int, types: Types, axis: int = -1, **_: Any) -> list[Stage]:
+    order = build.rank(-x if types[0].is_integer else composites.nan_first(x), axis, k)
     return [build.gather(x, order, axis), order]
 
 
@@ -177,13 +192,7 @@ _STEPS = {
     **{name: name for name in _SAME_NAME},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{"add_any": "add", "min": "minimum", "logistic": "sigmoid", "erf_inv": "erfinv"},
-    **{
-        "fma": "fma",
-        "fmuladd": "fma",
-        "eq": "same",
-        "le": "less_equal",
-        "shift_right_arithmetic": "shift_right",
-    },
+    **{"fma": "fma", "fmuladd": "fma", "eq": "same", "le": "less_equal"},
 }
 
 RULES: dict[str, Rule] = {
@@ -197,7 +206,7 @@ RULES: dict[str, Rule] = {
     "max": _maximum,
     "clamp": _plain(lambda low, x, high: apply("minimum", apply("maximum", x, low), high)),
     "div": _divide,
-    "rem": _plain(composites.truncated_remainder),
+    "rem": _remainder,
     "round": _round,
     "pow": _plain(lambda x, y: composites.power(x, number_in(y) or y)),
     "integer_pow": lambda x, y, **_: composites.power(x, y),
@@ -205,6 +214,7 @@ RULES: dict[str, Rule] = {
     "one_minus_square": _plain(lambda x: (1 + x) * (1 - x)),
     "not": _not,
     "shift_right_logical": _shift_right_logical,
+    "shift_right_arithmetic": _shift_right_arithmetic,
     "convert_element_type": _convert,
     "reduce_precision": _reduce_precision,
     "iota": lambda shape, dimension, **_: build.positions(shape[dimension], dimension, len(shape)),

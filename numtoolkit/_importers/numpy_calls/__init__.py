@@ -1,7 +1,5 @@
 """Trace a NumPy function, by running it on arrays that hold stages and no values."""
 
-import warnings
-
 import numpy as np
 
 from numtoolkit._errors import InputError
@@ -10,6 +8,7 @@ from numtoolkit._importers.numpy_calls.arrays import hollow_like, is_array
 from numtoolkit._importers.numpy_calls.dispatch import Tracer
 from numtoolkit._importers.numpy_calls.intercepts import intercepting
 from numtoolkit._importers.tracing import Tracing, named_leaves
+from numtoolkit._process import exclusive, silenced
 from numtoolkit._program.gradient import gradients
 from numtoolkit._program.stages import Stage
 
@@ -23,7 +22,8 @@ def trace(tracing: Tracing) -> dict[str, Stage]:
     }
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
+            exclusive(),
+            silenced(),
             np.errstate(all="ignore"),
             intercepting(tracer),
         ):

@@ -39,6 +39,7 @@ class Traced(NDArrayOperatorsMixin):
         self.tracer, self.dtype, self.memory, self.slot = tracer, dtype, memory, slot
         self._layout = layout
         self.is_scalar = False  # as NumPy's are, which `+=` replaces and does not change
+        self.is_number = False  # as a Python float, which takes the type of the array that it meets
 
     shape = property(lambda self: self.slot.stage.shape)
     ndim = property(lambda self: len(self.shape))
@@ -150,8 +151,11 @@ class Traced(NDArrayOperatorsMixin):
         self[...] = np.sort(self, axis, **kwargs)
 
     def item(self) -> Any:
-        is_known = self.is_constant or format_of(self.dtype).is_integer
-        return self.tracer.values(self).item() if is_known else self.reshape(())[()]
+        if self.is_constant or format_of(self.dtype).is_integer:
+            return self.tracer.values(self).item()
+        element = self.reshape(())[()]
+        element.is_number = True
+        return element
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
@@ -216,9 +220,14 @@ def hollow_like(x: Any) -> np.ndarray | None:
 
 def snapshot(values: np.ndarray) -> Stage:
     """The stage for an array that may change later."""
-    if values.size and (values == values.flat[0]).all():
+    if values.size and (values == values.flat[0]).all() and not is_long(values):
         return broadcast(float(values.flat[0]), values.shape)
     return table(values.copy())
+
+
+def is_long(values: np.ndarray) -> bool:
+    """Return whether these are integers with more bits than a stage's arithmetic keeps."""
+    return values.dtype.kind in "iu" and bool((abs(values.astype(float)) >= 2**53).any())
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.numpy_calls import unruled, views
+from numtoolkit._importers.integer_limits import is_long_product
+from numtoolkit._importers.numpy_calls import integers, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
     Traced,
     as_array,
+    is_array,
     leaves,
     mapped,
     snapshot,
@@ -24,19 +26,19 @@ from numtoolkit._importers.numpy_calls.rules import (
     MOVING,
     OPERANDS,
     SEQUENCES,
+    STORED,
     UFUNCS,
 )
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin
 from numtoolkit._program import build, composites
-from numtoolkit._program.extents import is_within, wrapped_to
-from numtoolkit._program.stages import Stage, apply, broadcast, number, written_at
+from numtoolkit._program.stages import Stage, apply, broadcast, compact, number, table, written_at
 
-_MAY_WRAP = ("add", "subtract", "multiply", "negative", "square", "power", "left_shift", "invert")
-_MAY_WRAP += ("matmul", "dot", "einsum", "tensordot", "diff")  # type: ignore[assignment]
+_EXACT = ("maximum", "minimum", "fmax", "fmin", "remainder", "fmod", "floor_divide")
+_OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
 _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
 _GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
-_KEEP_ORDER = (*_GIVE_ARRAYS, "clip", "round", "around", "nan_to_num", "sort", "roll", "cumsum")
+_KEEP_ORDER = (*_GIVE_ARRAYS, "clip", "round", "around", "sort", "roll", "cumsum")
 _signature = cache(inspect.signature)
 
 
@@ -74,7 +76,9 @@ class Tracer:
             return x
         if x.is_constant:
             return x.layout
-        found = np.asarray(self.tracing.estimate(x.read()).value)
+        if (stage := x.read()).kind == "table" and stage.value.dtype == x.dtype:
+            return stage.value  # which may have more bits than float64
+        found = np.asarray(self.tracing.estimate(stage).value)
         return np.asarray(
             round_to(found, format_of(x.dtype)) if x.dtype.itemsize < 4 else found
         ).astype(x.dtype)
@@ -86,8 +90,12 @@ class Tracer:
         return variance is None or not variance.any()
 
     def converted(self, x: Any, dtype: Any) -> Stage:
-        old = as_array(x).dtype
-        return composites.converted(self.stage_of(x), format_of(old), format_of(dtype))
+        stage, old, new = self.stage_of(x), format_of(as_array(x).dtype), format_of(dtype)
+        if compact(stage).kind == "number" and not new.is_bool:
+            return composites.rounded(stage, new)
+        if stage.kind == "table" and old.is_integer and new.is_integer and old is not new:
+            return table(stage.value.astype(dtype))
+        return composites.converted(stage, old, new)
 
     def ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         call = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -154,36 +162,44 @@ class Tracer:
             return NotImplemented
         if method == "outer":
             return ufunc(as_array(args[0])[(..., *[None] * np.ndim(args[1]))], args[1], **kwargs)
-        if method in ("reduce", "accumulate") and step is not None:
-            if method == "reduce":
-                return self._function(getattr(np, step), args, {"axis": 0} | kwargs)
-            scanned = build.scan(step, self.stage_of(args[0]), kwargs.get("axis", 0))
-            return self._typed(name, scanned, _type_of(ufunc.accumulate, args, kwargs))
+        if method == "reduce" and step is not None:
+            return self._function(getattr(np, step), args, {"axis": 0} | kwargs)
+        if method == "accumulate" and step is not None:
+            dtype = _type_of(ufunc.accumulate, args, kwargs)
+            scanned = build.scan(step, self.converted(args[0], dtype), kwargs.get("axis", 0))
+            return self._typed(f"cum{step}", scanned, dtype)
         if method != "__call__" or name not in UFUNCS:
             return NotImplemented
         dtype = _type_of(ufunc, args, kwargs)
-        operands = [self._operand(x, args, is_compared=dtype.kind == "b") for x in args]
-        if "dtype" in kwargs:
-            operands = [self.converted(x, dtype) for x in args]
-        is_truth = dtype.kind == "b" and name in ("invert", "add", "matmul")
-        rule = UFUNCS[
-            {"invert": "logical_not", "add": "logical_or"}.get(name, name) if is_truth else name
+        is_test = dtype.kind == "b" and not name.startswith("logical")
+        fitting = [1 if type(x) is int else x for x in args]  # any integer can be compared
+        common = _type_of(np.add, fitting, {}) if is_test and len(args) == 2 else dtype
+        operands = [
+            self.converted(x, dtype)
+            if "dtype" in kwargs and is_array(x) and not is_test
+            else self._operand(x, common, is_exact=is_test or name in _EXACT)
+            for x in args
         ]
-        result = rule(*operands)
-        if name == "reciprocal" and dtype.kind in "iu":
-            result = apply("trunc", result)
-        return self._typed(name, result, dtype)
+        if format_of(dtype).is_integer:
+            result = integers.ufunc(self.tracing, name, operands, format_of(dtype))
+        else:
+            result = UFUNCS[name](*operands)
+        result = self._typed(name, result, dtype)
+        if name in _OF_NUMBERS and all(map(_is_number, args)):
+            result.is_number = True
+        return result
 
-    def _operand(self, x: Any, others: Sequence[Any], is_compared: bool) -> Stage:
-        """NumPy rounds a Python number to the type of the array that it meets. A kernel may."""
-        if type(x) is not float:
-            return self.stage_of(x)
-        fmt = format_of(_type_of(np.add, others, {}))
-        return (
-            number(float(round_to(np.asarray(x), fmt)))
-            if is_compared
-            else composites.held(number(x), fmt)
-        )
+    def _operand(self, x: Any, dtype: np.dtype, is_exact: bool) -> Stage:
+        """NumPy rounds a Python number to the type of the array that it meets.
+
+        In arithmetic a kernel need not, unless the number overflows.
+        """
+        stage, fmt = self.stage_of(x), format_of(dtype)
+        if fmt.is_integer or not _is_number(x):
+            return stage
+        if stage.kind == "number" and (is_exact or abs(stage.value) > fmt.largest):
+            return composites.rounded(stage, fmt)
+        return composites.held(stage, fmt)
 
     def _function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__
@@ -200,32 +216,36 @@ class Tracer:
             return NotImplemented
         given = bound.arguments
         dtype = _type_of(func, args, kwargs) if name in COMPUTING else _moved_type(given)
+        if name in ("mean", "var", "std") and format_of(dtype).is_integer:
+            return NotImplemented
+
+        def stage(key: str, x: Any) -> Stage:
+            if name == "clip":  # whose ends may lie beyond an integer type's
+                return self._operand(x, dtype, is_exact=True)
+            is_stored = key in STORED or (name == "where" and key != "condition")
+            is_cast = is_stored or given.get("dtype") is not None
+            return self.converted(x, dtype) if is_cast else self.stage_of(x)
+
         for key, value in given.items():
             if key in SEQUENCES:
-                given[key] = tuple(map(self.stage_of, value))
-            elif key in OPERANDS and value is not None:
-                given[key] = self.stage_of(value)
+                given[key] = tuple(stage(key, x) for x in value)
+            elif key in (*OPERANDS, *STORED) and value is not None:
+                given[key] = stage(key, value)
             else:
                 given[key] = mapped(lambda x: x.__array__() if type(x) is Traced else x, value)
-        result = rule(*bound.args, **bound.kwargs)  # type: ignore[misc]
-        if result is NotImplemented:
-            return result
-        if name == "nan_to_num" and not (fmt := format_of(dtype)).is_integer:
-            result = apply(
-                "where",
-                apply("same", apply("abs", result), np.inf),
-                apply("sign", result) * fmt.largest,
-                result,
-            )
-        if name.startswith("full") and format_of(dtype).is_integer:
-            result = composites.converted(result, FLOAT64, format_of(dtype))
-        return self._typed(name, result, dtype)
+        return self._typed(name, rule(*bound.args, **bound.kwargs), dtype)  # type: ignore[misc]
 
-    def _typed(self, name: str, result: Stage, dtype: np.dtype) -> Traced:
+    def _typed(self, name: str, result: Any, dtype: np.dtype) -> Any:
         fmt = format_of(dtype)
-        if name in _MAY_WRAP and fmt.is_integer and not is_within(result, fmt.lowest, fmt.largest):
-            result = composites.truth(result) if fmt.is_bool else wrapped_to(result, fmt)
+        if result is NotImplemented or (fmt.is_integer and is_long_product(result)):
+            return NotImplemented
+        if fmt.is_integer and name in integers.MAY_WRAP:
+            result = integers.wrapped(result, fmt)
         return self.array(composites.held(result, fmt), dtype)
+
+
+def _is_number(x: Any) -> bool:
+    return x.is_number if type(x) is Traced else type(x) in (int, float)
 
 
 def _hollow(x: Any) -> Any:
@@ -234,6 +254,8 @@ def _hollow(x: Any) -> Any:
 
 def _type_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> np.dtype:
     def single(x: Any) -> Any:
+        if type(x) is Traced and x.is_number:
+            return 1.0
         x = as_array(x) if type(x) is list and func is not np.tensordot else x
         return np.ones((1,) * x.ndim, x.dtype) if isinstance(x, Traced | np.ndarray) else x
 

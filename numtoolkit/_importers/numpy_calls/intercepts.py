@@ -23,11 +23,11 @@ from numtoolkit._importers.tracing import Tracing, current_origin, is_random, is
 _CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray")
 _MAKERS = [name + like for name in ("zeros", "ones", "empty", "full") for like in ("", "_like")]
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
-_ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
 def intercepting(tracer: Tracer) -> Iterator[None]:
+    """The caller holds `exclusive`."""
     draws = [name for name in np.random.__all__ if name.islower() and "state" not in name]
     makers = dict.fromkeys(_MAKERS, functools.partial(_writable, tracer))
     modules: dict[str, dict[str, Any]] = {
@@ -35,7 +35,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         "numpy.random": dict.fromkeys(draws, _drawn),
         "scipy.special": dict.fromkeys(_SOFTMAXES, functools.partial(_handed_over, tracer)),
     }
-    with _ONE_AT_A_TIME, ExitStack() as undo, _generators_unused(tracer.tracing):
+    with ExitStack() as undo, _generators_unused(tracer.tracing):
         for name in modules.keys() & sys.modules.keys():
             ours = {getattr(sys.modules[name], n): code for n, code in modules[name].items()}
             _rebind(getattr(tracer.tracing.function, "__globals__", {}), ours, undo)

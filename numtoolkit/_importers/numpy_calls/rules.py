@@ -1,7 +1,8 @@
 """NumPy's and SciPy's ufuncs and functions as stages, by their names.
 
-A rule has NumPy's parameters. Those in `OPERANDS` arrive as stages, and those in `SEQUENCES` as
-lists of them. A call that does not fit its rule, or gets NotImplemented, is left to NumPy.
+A rule has NumPy's parameters. Those in `OPERANDS` arrive as stages, those in `STORED` as stages
+of the result's type, and those in `SEQUENCES` as lists. A call that does not fit its rule, or gets
+NotImplemented, is left to NumPy.
 """
 
 import math
@@ -19,19 +20,8 @@ from numtoolkit._program.stages import Stage, apply, arrange, as_stage, broadcas
 from numtoolkit._program.structure import number_in
 
 Rule = Callable[..., Any]
-OPERANDS = (
-    "a",
-    "b",
-    "x",
-    "y",
-    "condition",
-    "indices",
-    "fill_value",
-    "a_min",
-    "a_max",
-    "min",
-    "max",
-)
+OPERANDS = ("a", "b", "x", "y", "condition", "indices", "a_min", "a_max", "min", "max")
+STORED = ("fill_value", "constant_values", "initial")
 SEQUENCES = ("arrays", "operands")
 
 
@@ -172,7 +162,8 @@ def _repeat(a: Stage, repeats: Any, axis: int | None = None) -> Stage:
 
 
 def _pad(a: Stage, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
+    is_plain = mode in ("constant", "edge", "reflect", "symmetric", "wrap")
+    if not is_plain or as_stage(constant_values).ndim:
         return NotImplemented
     for axis, ends in enumerate(np.broadcast_to(pad_width, (a.ndim, 2)).tolist()):
         if mode == "constant":
@@ -218,14 +209,6 @@ def _filled(value: float) -> Rule:
 
 def _shape(given: int | Sequence[int]) -> Sequence[int]:
     return np.broadcast_shapes(given)
-
-
-def _nan_to_num(
-    x: Stage, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
-) -> Stage:
-    for infinity, value in ((math.inf, posinf), (-math.inf, neginf)):
-        x = x if value is None else apply("where", apply("same", x, infinity), value, x)
-    return apply("where", apply("same", x, x), x, nan)
 
 
 # The result has the type that NumPy gives for arrays of one element.
@@ -291,7 +274,6 @@ MOVING: dict[str, Rule] = {
     "triu": lambda a, k=0: composites.triangle(a, k, lower=False),
     "broadcast_to": lambda a, shape, subok=False: broadcast(a, _shape(shape)),
     "sliding_window_view": _windows,
-    "nan_to_num": _nan_to_num,
     **dict.fromkeys(("zeros_like", "empty_like"), _filled(0)),
     "ones_like": _filled(1),
     "full_like": lambda a, fill_value, dtype=None: broadcast(fill_value, a.shape),

@@ -7,7 +7,7 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.numpy_calls import views
-from numtoolkit._importers.numpy_calls.arrays import Traced, leaves, mapped
+from numtoolkit._importers.numpy_calls.arrays import Traced, is_long, leaves, mapped
 from numtoolkit._importers.tracing import cannot_judge, current_origin
 from numtoolkit._program import composites
 from numtoolkit._program.stages import table
@@ -52,6 +52,7 @@ def opaque(tracer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def traced(part: Any) -> Any:
         x = np.asarray(part)
         made = tracer.array(composites.held(next(pending), format_of(x.dtype)), x.dtype)
+        made = tracer.constant(x) if is_long(x) else made
         made.is_scalar = x is not part
         for base, values in zip(arrays, after, strict=True):
             if not base.is_constant and np.may_share_memory(x, values):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.numpy_calls import keys
+from numtoolkit._importers.numpy_calls import integers, keys
 from numtoolkit._importers.numpy_calls.arrays import (
     Traced,
     as_array,
@@ -102,10 +102,15 @@ def _reinterpreted(func: Any, x: Traced, dtype: Any) -> Any:
     return Traced(tracer, dtype, x.memory, slot, layout)
 
 
-def _cleaned(func: Any, x: Traced, copy: Any = True, *args: Any, **kwargs: Any) -> Any:
-    if copy:
-        return NotImplemented
-    x[...] = func(x, True, *args, **kwargs)
+def _cleaned(
+    _: Any, x: Traced, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Traced:
+    x = x.copy("K") if copy else x
+    if np.issubdtype(x.dtype, np.floating):  # NumPy leaves bfloat16 and float8 as they are
+        top = np.finfo(x.dtype).max
+        values = (nan, top if posinf is None else posinf, -top if neginf is None else neginf)
+        for mask, value in zip((x != x, x == np.inf, x == -np.inf), values, strict=True):
+            x[mask] = value
     return x
 
 
@@ -199,7 +204,8 @@ def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: A
     plain = _key(writable(x), key)
     if any(isinstance(item, Stage) for item in plain):
         changed = keys.written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
-        x.write(composites.held(changed, format_of(x.dtype)))
+        fmt = format_of(x.dtype)
+        x.write(integers.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))
     else:
         x[key] = ufunc(x[key], values)
 
