@@ -93,13 +93,15 @@ class FunctionCase(Case):
 
     def _call_of(self, function: Function, given: Mapping[str, Any]) -> Tracing:
         devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
+        strides = {(n, tuple(given[n].shape)): given[n].stride() for n in devices}
         if function._earlier is not None:  # a case's own tensors no longer say
             devices = {**function._earlier.call.devices, **devices}
+            strides = {**function._earlier.call.strides, **strides}
         params = self._absent | {n: v for n, v in self.params.items() if n not in CASE_PARAMETERS}
         if function._definition is not None:
             params |= {n: v for n, v in self.params.items() if n in function._definition.parameters}
         gradients = self._wanted_gradients(function) if function._is_backward else None
-        return Tracing(function._code, self.inputs, params, gradients, devices)
+        return Tracing(function._code, self.inputs, params, gradients, devices, strides)
 
     def _wanted_gradients(self, function: Function) -> list[str]:
         if not any(name.split(".")[0] == GRAD_OUTPUT for name in self.inputs):

@@ -19,6 +19,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     too_low = step("less", formula, max(fmt.lowest, -fmt.largest))
     beyond = step("maximum", too_low, step("less", fmt.largest, formula))
     yield from _saturating_early(sampled)
+    yield from _not_saturating(sampled)
     is_beyond = sampled.exact(beyond) > 0
     if not is_beyond.any():
         return
@@ -57,6 +58,16 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         changes={"store": clamped if fmt.is_integer else unclamped},
         fingerprint="Only the elements whose true value is out of range are wrong.",
     )
+
+
+def _not_saturating(sampled: SampledProblem) -> Iterator[Hypothesis]:
+    """Yield NaN for overflow, where a function clamps to a float8's range as it casts."""
+    fmt, inner = sampled.output, sampled.formula
+    while inner.step in ("minimum", "maximum") and abs(inner.args[1].value) == fmt.largest:
+        inner = inner.args[0]
+    if inner is not sampled.formula and fmt.has_nan and not fmt.has_infinity:
+        detail = f"values outside {fmt}'s range become NaN, where the function saturates"
+        yield Hypothesis(detail, inner, rarity=1)
 
 
 def _saturating_early(sampled: SampledProblem) -> Iterator[Hypothesis]:

@@ -25,6 +25,9 @@ class Trace:
         for name, tensor in call.inputs.items():
             if (before := _type_of(ours.inputs[name])) != _type_of(tensor):
                 return f"it was traced for `{name}` as {before}, not {_type_of(tensor)}"
+        for key in call.strides.keys() & ours.strides.keys():
+            if call.strides[key] != ours.strides[key]:
+                return f"it was traced for `{key[0]}` with the strides {ours.strides[key]}"
         for name in sorted(call.params.keys() ^ ours.params.keys()):
             return f"it was traced {'with' if name in ours.params else 'without'} `{name}`"
         for name, value in call.params.items():

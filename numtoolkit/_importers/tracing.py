@@ -17,7 +17,7 @@ import numpy as np
 from numtoolkit._arithmetic.variance import Level, Precision, Spread, Variances
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 from numtoolkit._program import build
 from numtoolkit._program.program import SINGLE
@@ -41,6 +41,8 @@ class Tracing:
     params: Mapping[str, Any]
     gradients: Sequence[str] | None = None  # for a backward pass, the inputs whose gradient to give
     devices: Mapping[str, Any] = field(default_factory=dict)  # of the user's PyTorch tensors
+    # Of the same tensors, by name and shape. Any other input is taken to be contiguous.
+    strides: Mapping[tuple[str, Shape], Shape] = field(default_factory=dict)
     follows_values: bool = False
     formats: dict[str, Format] = field(default_factory=dict)  # of the outputs, as it returns them
     structure: Any = True  # what the function returned, with True for each leaf

@@ -226,7 +226,9 @@ def converted(x: Stage, old: Format, new: Format) -> Stage:
         return x
     if new.is_bool:
         return truth(x)
-    return x if is_typed_as(x, new) else build.cast(x, new)
+    # A copy may have changed its sign, and so have left an integer's range.
+    fits = is_typed_as(x, new) and (not new.is_integer or is_within(x, new.lowest, new.largest))
+    return x if fits else build.cast(x, new)
 
 
 def rounded(x: Operand, fmt: Format) -> Stage:

@@ -5,14 +5,16 @@ import operator
 
 import numpy as np
 
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FORMATS, Format
 from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, apply
-from numtoolkit._program.structure import number_in, unviewed
+from numtoolkit._program.stages import Stage, apply, walk, written_at
+from numtoolkit._program.steps import COMPARISONS
+from numtoolkit._program.structure import number_in, unviewed, whole_numbers
 
 _CORNERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_CORNERS |= {"maximum": max, "minimum": min}
+_CORNERS |= {"maximum": max, "minimum": min, "dot": operator.mul}
 _HALF_WORD = 2**16
+_WORD = FORMATS["uint32"]
 
 
 def extent(stage: Stage, depth: int = 5) -> tuple[float, float]:
@@ -28,13 +30,17 @@ def extent(stage: Stage, depth: int = 5) -> tuple[float, float]:
         if isinstance(x.value, np.ndarray) and x.size:
             return float(x.value.min()), float(x.value.max())
         return x.format.lowest, x.format.largest
-    if depth and (x.kind == "concatenate" or x.is_map("where", *_CORNERS)):
+    if x.is_map(*COMPARISONS, "not"):
+        return 0, 1
+    is_sum = x.kind == "contract" or (x.kind == "reduce" and x.step == "sum")
+    if depth and (is_sum or x.kind == "concatenate" or x.is_map("where", *_CORNERS)):
         ranges = [extent(arg, depth - 1) for arg in x.args[x.step == "where" :]]
         ends = [end for both in ranges for end in both]
-        if all(map(math.isfinite, ends)):
+        if x.is_map("maximum", "minimum") or all(map(math.isfinite, ends)):
             if x.step in _CORNERS:
                 ends = [_CORNERS[x.step](a, b) for a in ranges[0] for b in ranges[1]]
-            return min(ends), max(ends)
+            terms = math.prod(x.args[0].shape[axis] for axis in x.axes) if is_sum else 1
+            return min(ends) * terms, max(ends) * terms
     return -math.inf, math.inf
 
 
@@ -43,9 +49,8 @@ def is_within(x: Stage, low: float, high: float) -> bool:
     return low <= least and most <= high
 
 
-def clamped(index: Stage, low: int, high: int) -> Stage:
-    is_inside = is_within(index, low, high)
-    return index if is_inside else apply("minimum", apply("maximum", index, low), high)
+def clamped(x: Stage, low: float, high: float) -> Stage:
+    return x if is_within(x, low, high) else apply("minimum", apply("maximum", x, low), high)
 
 
 def wrapped_to(x: Stage, fmt: Format) -> Stage:
@@ -55,7 +60,7 @@ def wrapped_to(x: Stage, fmt: Format) -> Stage:
     """
     if fmt.precision > 53 or is_within(x, fmt.lowest, fmt.largest):
         return x
-    if x.kind == "arrange":
+    if x.kind in ("arrange", "reshape"):
         return x.but(args=(wrapped_to(x.args[0], fmt),))
     if x.is_map("mul", "square"):
         x = _low_product(x.args[0], x.args[-1], fmt) or x
@@ -66,6 +71,41 @@ def wrapped_to(x: Stage, fmt: Format) -> Stage:
         even = wrapped_to(half * half, fmt)
         return wrapped_to(even * x.args[0], fmt) if exponent % 2 else even
     return build.cast(x, fmt)
+
+
+def with_exact_low_bits(stage: Stage) -> Stage:
+    """Return the stage, but if it keeps only the low bits of a 64-bit hash, with that in 32 bits.
+
+    The products of such a hash pass 2**53, where float64 would keep just the high bits.
+    """
+    if not _keeps_low_bits(stage):
+        return stage
+    steps = [s for s in walk(stage.args[:1], lambda s: not _is_modular(s)) if _is_modular(s)]
+    is_long = any(
+        s.is_map("mul", "square") and not any(is_within(a, -_HALF_WORD, _HALF_WORD) for a in s.args)
+        for s in steps
+    )
+    if not is_long or stage.args[0] not in whole_numbers(walk(stage.args[:1])):
+        return stage
+    low: dict[Stage, Stage] = {}
+    for step in steps:
+        with written_at(step.origin):
+            args = tuple(low.get(arg) or wrapped_to(arg, _WORD) for arg in step.args)
+            low[step] = wrapped_to(step.but(args=args), _WORD)
+    return stage.but(args=(low[stage.args[0]], *stage.args[1:]))
+
+
+def _keeps_low_bits(stage: Stage) -> bool:
+    if stage.is_map("and", "mod") and (number := number_in(stage.args[1])):
+        return 0 < number < 2**32 if stage.step == "and" else number > 0 and 2**32 % number == 0
+    return False
+
+
+def _is_modular(stage: Stage) -> bool:
+    """Return whether its low bits follow from those of its operands alone."""
+    return stage.kind == "arrange" or stage.is_map(
+        "add", "sub", "neg", "mul", "square", "xor", "or"
+    )
 
 
 def _low_product(a: Stage, b: Stage, fmt: Format) -> Stage | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from numtoolkit._floats.formats import Format
+from numtoolkit._program.extents import with_exact_low_bits
 from numtoolkit._program.fused_gradient import with_keys_summed_first
 from numtoolkit._program.stages import Stage, rewrite, walk
 
@@ -39,9 +40,9 @@ class Program:
         return replace(self, outputs=dict(zip(self.outputs, roots, strict=True)))
 
     def tidied(self) -> "Program":
-        """With equal stages shared, and a softmax's gradient as fused kernels form it."""
+        """With equal stages shared, hashes exact, and a softmax's gradient as kernels form it."""
         shared = self._shared()
-        changed = shared.rewritten(lambda _, new: with_keys_summed_first(new))
+        changed = shared.rewritten(lambda _, new: with_exact_low_bits(with_keys_summed_first(new)))
         return shared if changed.outputs == shared.outputs else changed._shared()
 
     def _shared(self) -> "Program":

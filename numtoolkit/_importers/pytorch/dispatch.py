@@ -16,27 +16,22 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from numtoolkit._engine.memo import memo
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit._floats.formats import format_of
-from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.pytorch import unruled
-from numtoolkit._importers.pytorch.rules import COMPARISONS, ON_INTEGERS, ON_TRUTHS, RULES, Rule
+from numtoolkit._importers.pytorch import memory, promotion, unruled
+from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES, Rule
 from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
-from numtoolkit._importers.slots import Slot
+from numtoolkit._importers.slots import Show, Slot, written_through
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
-from numtoolkit._program import composites
 from numtoolkit._program.gradient import gradients
 from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at
 
 aten = torch.ops.aten
 _NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
-_CASTS = ("_to_copy", "copy")
-_MAY_WRAP = {"add", "sub", "rsub", "mul", "neg", "pow"}
-_MAY_WRAP |= {"bitwise_not", "bitwise_left_shift", "__lshift__"}
 _TAKE_MASKS = ("index", "index_put", "_index_put_impl")
+_INTERPOLATIONS = [f"upsample_{n}" for n in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
 _LINEAR = {
     *(name for name in unruled.MOVES if "_pad" in name or "upsample" in name),
-    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *_INTERPOLATIONS,
     *(f"{kind}avg_pool{rank}d" for kind in ("", "_adaptive_") for rank in (2, 3)),
 }
 _recall = memo(4096)
@@ -49,6 +44,7 @@ class Tracer(TorchDispatchMode):
         self._names = {id(tensor): name for name, tensor in weights.items()}
         # A real tensor is never changed. What the function writes to it goes to its slot.
         self._real: dict[int, tuple[torch.Tensor, Slot]] = {}
+        self._writes: dict[Any, memory.Writes] = {}  # by storage
         self._open: list[Any] = []  # the operators that are being decomposed
         self._origins: dict[int, Origin] = {}  # by the number of autograd's node
 
@@ -56,6 +52,8 @@ class Tracer(TorchDispatchMode):
         stage = self._tracing.stages[name]
         assert stage.format is not None
         layout = torch.empty(stage.shape, dtype=dtype_of(stage.format), device="meta")
+        if strides := self._tracing.strides.get((name, stage.shape)):  # they say what is a copy
+            layout = torch.empty_strided(stage.shape, strides, dtype=layout.dtype, device="meta")
         return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(stage), self._tracing)
 
     def like(self, tensor: torch.Tensor, stage: Stage) -> Traced:
@@ -64,6 +62,18 @@ class Tracer(TorchDispatchMode):
 
     def stage_of(self, tensor: torch.Tensor) -> Stage:
         return self._slot(tensor).read()
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """Have `tensor` stand for the memory of `source`, and leave its own to its views."""
+        if isinstance(tensor, Traced) and tensor.tracing is self._tracing:
+            with no_dispatch():
+                tensor.data = self._wrapped(layout_of(source), [self._slot(source)], [source], {})
+            tensor.slot = self._slot(source)
+        elif (tensor.shape, tensor.dtype) == (source.shape, source.dtype):
+            self._real[id(tensor)] = tensor, self._slot(source)
+        else:
+            advice = "Give the result a name of its own."
+            raise refusal("changes the shape or type of an outer tensor", current_origin(), advice)
 
     def _slot(self, tensor: torch.Tensor) -> Slot:
         if isinstance(tensor, Traced) and tensor.tracing is self._tracing:
@@ -74,7 +84,8 @@ class Tracer(TorchDispatchMode):
             values = as_tensor(real, name or "a tensor that the function uses")
             is_number = not values.ndim and not name
             stage = number(float(values)) if is_number else table(values, name)
-            self._real[id(tensor)] = tensor, Slot(stage)
+            writes = self._writes.setdefault(real.untyped_storage()._cdata, [])
+            self._real[id(tensor)] = tensor, memory.Outside(stage, tensor=real, writes=writes)
             if tensor.requires_grad and tensor.is_leaf:  # the function may call .backward()
                 self.undo.callback(setattr, tensor, "grad", tensor.grad)
         return self._real[id(tensor)][1]
@@ -106,21 +117,30 @@ class Tracer(TorchDispatchMode):
 
     def _hold(self, tensor: torch.Tensor) -> None:
         slot = self._slot(tensor)
-        if (held := composites.held(slot.read(), format_of(tensor.dtype))) is not slot.read():
+        if (held := promotion.held(slot.read(), tensor.dtype)) is not slot.read():
             slot.write(held)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func)
+        if func is aten.set_.source_Tensor:
+            self.rebind(*args)
+            return args[0]
         if func._schema.is_mutable and (twin := _out_of_place(func)) is not None:
             return self._in_place(func, twin, args, kwargs)
-        if name in VIEWS and func is not aten.view.dtype:
+        if func is aten.view.dtype:
+            return self._bits(*args)
+        if name in VIEWS:
             return self._view(func, args, kwargs, lambda x: VIEWS[name](x, *args[1:], **kwargs))
         if name in PIECES:
             return self._decomposed(func, PIECES[name], args, kwargs)
         if name in unruled.MOVES and func.is_view:
             return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
         if name == "as_strided":
-            return self._view(func, args, kwargs, unruled.strided(*args, **kwargs))
+            return self._view(func, args, kwargs, memory.strided(*args, **kwargs))
+        if name.endswith("shift__") and args[0].dtype == torch.bool != torch.result_type(*args):
+            return self._decomposed(
+                func, lambda a, b: func(a.to(torch.result_type(a, b)), b), args, {}
+            )
         if name == "masked_select":
             return self._decomposed(func, _masked_select, args, kwargs)
         if name.removesuffix("_backward") in _LINEAR and name.endswith("_backward"):
@@ -161,8 +181,23 @@ class Tracer(TorchDispatchMode):
     def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], show: Any) -> Any:
         layout, parent = self._layouts(func, args, kwargs), self._slot(args[0])
         merge = partial(merged, func.overloadpacket.__name__, show, args[1:])
-        slot = Slot(show(parent.read()), parent, show, merge, parent.read())
+        shown = show(parent.read())
+        if 0 in args[0].stride() and parent.parent and parent.show:
+            # A write must go around an expanded tensor, whose other copies would undo it.
+            show, parent = partial(_in_turn, parent.show, show), parent.parent
+            merge = partial(written_through, show)
+        slot = Slot(shown, parent, show, merge, parent.read())
         return self._wrapped(layout, [slot], args, kwargs)
+
+    def _bits(self, x: torch.Tensor, dtype: torch.dtype) -> Any:
+        """Return `x.view(dtype)`, which holds the bits that `x` has on these inputs."""
+        if dtype == x.dtype:
+            return self._call(aten.alias.default, [x], {})
+        layout, parent = self._layouts(aten.view.dtype, (x, dtype), {}), self._slot(x)
+        show = partial(unruled.reinterpreted, self._tracing, x.dtype, dtype)
+        back = partial(unruled.reinterpreted, self._tracing, dtype, x.dtype)
+        slot = Slot(show(parent.read()), parent, show, lambda _, part: back(part), parent.read())
+        return self._wrapped(layout, [slot], [x], {})
 
     def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> Traced:
         """The gradient of the linear operator `name`, from that operator's own stages."""
@@ -179,16 +214,23 @@ class Tracer(TorchDispatchMode):
 
     def _in_place(self, func: Any, twin: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outs = [a.name for a in func._schema.arguments if a.is_out]
-        targets = [kwargs[name] for name in outs] or [args[0]]
-        results = self._call(twin, args, {k: v for k, v in kwargs.items() if k not in outs})
+        targets = tree_leaves([kwargs[name] for name in outs] or args[0])
+        settings = {k: v for k, v in kwargs.items() if k not in outs}
+        if any(a.name == "dtype" and a.kwarg_only for a in func._schema.arguments):
+            settings["dtype"] = settings.get("dtype") or targets[0].dtype  # a sum is made in it
+        results = self._call(twin, args, settings)
         for target, result in zip(targets, tree_leaves(results), strict=True):
-            if isinstance(target, Traced) and (twin.is_view or target.shape != result.shape):
+            if twin.is_view and not isinstance(target, Traced):
+                self.rebind(target, result)
+            elif isinstance(target, Traced) and (twin.is_view or target.shape != result.shape):
                 with no_dispatch():  # its own shape changes
                     target.as_strided_(result.shape, result.stride(), result.storage_offset())
                 target.slot = self._slot(result)
             else:
-                stage = _converted(self.stage_of(result), result.dtype, target.dtype)
+                stage = promotion.converted(self.stage_of(result), result.dtype, target.dtype)
                 self._slot(target).write(stage)
+        if not func._schema.returns:
+            return None
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _by_rule(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -199,16 +241,16 @@ class Tracer(TorchDispatchMode):
             result = unruled.moved(func, args, kwargs)(self.stage_of(args[0]))
         else:
             settings = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_RULES}
-            operands, settings = tree_map_only(torch.Tensor, self.stage_of, (args, settings))
-            if name in COMPARISONS and isinstance(args[1], float) and args[0].is_floating_point():
-                operands = operands[0], _rounded(args[1], args[0].dtype)
-            result = _rule(name, tree_leaves(layouts)[0])(*operands, **settings)
+            dtype = next(x.dtype for x in tree_leaves(layouts) if x is not None)
+            operands = promotion.operands(func, args, dtype, self.stage_of)
+            settings = tree_map_only(torch.Tensor, self.stage_of, settings)
+            result = _rule(name, dtype)(*operands, **settings)
         if result is NotImplemented:
             return result
         slots = []
         for layout, stage in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
             if layout is not None:
-                typed = _typed(name, stage, args, layout.dtype)
+                typed = promotion.wrapped(name, stage, layout.dtype)
                 if self._is_resampling and (name == "floor" or not layout.is_floating_point()):
                     typed = table(np.asarray(self._tracing.estimate(typed).value, np.int64))
                 slots.append(Slot(broadcast(typed, layout.shape)))
@@ -225,12 +267,21 @@ class Tracer(TorchDispatchMode):
         code = _grouped_product if name == "_grouped_mm" else code
         if func in self._open or name.startswith("as_strided"):
             return NotImplemented
+        if name in _INTERPOLATIONS:
+            args = _without_idle_scales(name, *args)
         try:
-            return self._decomposed(func, code, args, kwargs)
+            result = self._decomposed(func, code, args, kwargs)
         except (RuntimeError, AssertionError, InputError):
             if func._schema.is_mutable or func.is_view:
                 raise
             return NotImplemented
+        is_fresh = not any(one.alias_info for one in func._schema.returns)
+        return tree_map_only(torch.Tensor, self._own_copy, result) if is_fresh else result
+
+    def _own_copy(self, x: torch.Tensor) -> Traced:
+        """Return `x` in memory of its own: a decomposition may give back a view of an operand."""
+        layout = self._layouts(aten.clone.default, [x], {})
+        return Traced.of(layout, x.device, Slot(self.stage_of(x)), self._tracing)
 
     def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._open.append(func)
@@ -239,6 +290,10 @@ class Tracer(TorchDispatchMode):
                 return code(*args, **kwargs)
         finally:
             self._open.pop()
+
+
+def _in_turn(first: Show, second: Show, x: Stage) -> Stage:
+    return second(first(x))
 
 
 def _outline(x: Any) -> tuple[Any, ...]:
@@ -259,6 +314,16 @@ def _grouped_product(
     return torch.cat([*products, a.new_zeros(len(a) - ends[-1], b.shape[-1])])
 
 
+def _without_idle_scales(name: str, x: Any, size: Any, corners: bool, *scales: Any) -> Any:
+    """Return the arguments of an interpolation, with no scale for an axis that PyTorch copies."""
+    is_kept = [old == new for old, new in zip(x.shape[2:], size or (), strict=False)]
+    if x.is_cuda:
+        is_kept = [all(is_kept)] * len(is_kept)
+    if size and (x.is_cuda or "cubic" not in name):
+        scales = tuple(None if kept else s for kept, s in zip(is_kept, scales, strict=False))
+    return x, size, corners, *scales
+
+
 def _is_switched_off(func: Any, args: Sequence[Any]) -> bool:
     named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
     return any(named.get(flag) is False for flag in ("train", "training"))
@@ -277,10 +342,10 @@ def _out_of_place(func: Any) -> Any:
     return None
 
 
-def _rule(name: str, result: torch.Tensor | None) -> Rule:
-    if result is None or result.is_floating_point():
+def _rule(name: str, result: torch.dtype) -> Rule:
+    if result.is_floating_point:
         return RULES[name]
-    return (ON_TRUTHS if result.dtype == torch.bool else ON_INTEGERS).get(name, RULES[name])
+    return (ON_TRUTHS if result == torch.bool else ON_INTEGERS).get(name, RULES[name])
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:
@@ -298,18 +363,3 @@ def _by_mask(func: Any, x: torch.Tensor, indices: Any, *rest: Any) -> Any:
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return x.reshape(-1)[mask.reshape(-1)]
-
-
-def _rounded(value: float, dtype: torch.dtype) -> float:
-    return float(round_to(np.asarray(value), format_of(dtype)))
-
-
-def _typed(name: str, stage: Stage, args: Sequence[Any], dtype: torch.dtype) -> Stage:
-    if name in _CASTS:
-        return _converted(stage, getattr(args[name == "copy"], "dtype", torch.float64), dtype)
-    is_short = not dtype.is_floating_point and dtype != torch.int64
-    return _converted(stage, torch.int64, dtype) if is_short and name in _MAY_WRAP else stage
-
-
-def _converted(stage: Stage, source: torch.dtype, target: torch.dtype) -> Stage:
-    return composites.converted(stage, format_of(source), format_of(target))

@@ -37,7 +37,8 @@ def _scatter(x: Stage, dim: int, index: Stage, src: Operand, reduce: str | None 
         if axis != dim % x.ndim and length < x.shape[axis]:  # the rest stays as it is
             part = _scatter(build.sliced(x, axis, slice(length)), dim, index, src, reduce)
             return spliced(x, part, axis, 0)
-    sent = _cut_to(src, index.shape) if isinstance(src, Stage) else as_stage(src)
+    src = as_stage(src)
+    sent = _cut_to(src, index.shape) if src.ndim else src
     return composites.put_along(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
 
 

@@ -33,6 +33,14 @@ def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Stage:
     )
 
 
+def _integer_power(x: Operand, exponent: Operand) -> Stage:
+    power = composites.power(x, exponent)
+    if not isinstance(exponent, Stage):
+        return power
+    is_whole = apply("or", exponent >= 0, apply("same", apply("abs", x), 1))
+    return apply("rint", apply("where", is_whole, power, 0))
+
+
 def _clamp(x: Stage, min: Operand | None = None, max: Operand | None = None) -> Stage:
     x = x if min is None else apply("maximum", x, min)
     return x if max is None else apply("minimum", x, max)
@@ -56,19 +64,26 @@ def _extreme(step: Any) -> Rule:
     return rule
 
 
-def _ordered(x: Stage, dim: int, count: int | None, falling: bool, ties: build.Ties) -> Any:
+def _ordered(
+    x: Stage, dim: int, count: int | None, falling: bool, ties: build.Ties, has_nan: bool
+) -> Any:
     if not x.ndim:
         return x, as_stage(0)
-    order = build.rank(-x if falling else x, dim, count, ties)
+    keys = x if not falling else composites.nan_first(x) if has_nan else -x
+    order = build.rank(keys, dim, count, ties)
     return build.gather(x, order, dim), order
 
 
-def _sort(x: Stage, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
-    return _ordered(x, dim, None, descending, "first" if stable else "any")
+def _sort(
+    x: Stage, dim: int = -1, descending: bool = False, stable: bool = False, has_nan: bool = True
+) -> Any:
+    return _ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
 
 
-def _topk(x: Stage, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return _ordered(x, dim, k, largest, "any" if sorted else "unordered")
+def _topk(
+    x: Stage, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, has_nan: bool = True
+) -> Any:
+    return _ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
 
 
 def _kth(x: Stage, k: int, dim: int = -1, keepdim: bool = False) -> Any:
@@ -122,22 +137,27 @@ def _pad(x: Stage, pad: Sequence[int], value: float = 0) -> Stage:
 _SAME_NAME = (
     *("abs", "neg", "mul", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin"),
     *("cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc", "erfinv", "sigmoid", "silu", "relu"),
-    *("floor", "ceil", "trunc", "sign", "maximum", "minimum", "where"),
+    *("floor", "ceil", "trunc", "maximum", "minimum", "where"),
 )
 _STEPS = {
     **{name: name for name in _SAME_NAME},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
-    **{"bitwise_left_shift": "shift_left", "__lshift__": "shift_left", "sgn": "sign"},
+    **{"bitwise_left_shift": "shift_left", "__lshift__": "shift_left"},
     **{"bitwise_right_shift": "shift_right", "__rshift__": "shift_right", "logical_not": "not"},
     **{"remainder": "mod", "floor_divide": "floor_div", "lt": "less", "le": "less_equal"},
     "eq": "same",
 }
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 # What an operator does if its result is an integer, or a truth value.
-ON_INTEGERS: dict[str, Rule] = {"div": _divide_integers}
-ON_TRUTHS: dict[str, Rule] = {"bitwise_not": _is_zero}
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+ON_INTEGERS: dict[str, Rule] = {
+    "div": _divide_integers,
+    "pow": _integer_power,
+    "sign": partial(apply, "sign"),
+    "sort": partial(_sort, has_nan=False),
+    "topk": partial(_topk, has_nan=False),
+}
+ON_TRUTHS: dict[str, Rule] = ON_INTEGERS | {"bitwise_not": _is_zero}
 
 # The dispatcher broadcasts each result to the operator's shape, and gives it the operator's type.
 RULES: dict[str, Rule] = {
@@ -150,6 +170,9 @@ RULES: dict[str, Rule] = {
     },
     **dict.fromkeys(("full", "full_like", "new_full", "fill"), lambda *args: as_stage(args[-1])),
     **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
+    **dict.fromkeys(
+        ("sign", "sgn"), lambda x: apply("where", apply("same", x, x), apply("sign", x), 0)
+    ),
     "zero": lambda x: as_stage(0),
     "scalar_tensor": as_stage,
     "copy": lambda x, source, non_blocking=False: as_stage(source),

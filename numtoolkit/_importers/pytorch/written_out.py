@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from numtoolkit._importers.pytorch.dispatch import Tracer
 from numtoolkit._importers.tracing import current_origin, is_random
 
 
@@ -18,7 +20,16 @@ class WrittenOut(TorchFunctionMode):
             func = _attention
         elif func in (torch.tensor, torch.as_tensor) and args and type(args[0]) in (list, tuple):
             func = _from_elements if any(map(torch.is_tensor, tree_leaves(args[0]))) else func
+        elif func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            return _rebind(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _rebind(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """An assignment to `.data` reaches no operator."""
+    tracer = next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tracer))
+    with _disable_current_modes():
+        tracer.rebind(tensor, source)
 
 
 def _from_elements(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> torch.Tensor:
