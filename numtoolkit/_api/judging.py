@@ -5,6 +5,7 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, with_output
+from numtoolkit._case.owning import keep
 from numtoolkit._case.truth import true_outputs
 from numtoolkit._diagnosis.investigate import check_allowing, investigate_case
 from numtoolkit._errors import InputError
@@ -23,6 +24,7 @@ def require_case(case: object) -> Case:
             f"Expected an nt.Case, but got a {type(case).__name__}. "
             "Build one with nt.Case(op, inputs, actual), or open a file with nt.Case.load(path)."
         )
+    case._require_unchanged()
     return case
 
 
@@ -64,7 +66,10 @@ def run(
 @interruptible
 def check(case: Case) -> Check:
     """Whether every element is within the error budget, or is off only as `allow` says."""
-    return check_allowing(with_output(require_case(case)))
+    result = check_allowing(with_output(require_case(case)))
+    if not result.passed:
+        keep(result.case)
+    return result
 
 
 @interruptible

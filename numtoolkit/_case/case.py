@@ -10,6 +10,7 @@ import numpy as np
 
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.file import Undefined, read_case, to_record
+from numtoolkit._case.overlap import any_overlap, refuse_overwritten
 from numtoolkit._case.parameters import (
     as_text,
     checked_parameters,
@@ -30,7 +31,7 @@ from numtoolkit._floats.printed import PrintedArray, Uncertainty, with_uncertain
 from numtoolkit._importers.formula import needs_program
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._importers.tracing import named_leaves
-from numtoolkit._ops.definition import REGISTRY, Definition, Op, definition_of
+from numtoolkit._ops.definition import REGISTRY, Definition, Op, OpName, definition_of
 from numtoolkit._program.program import INDICES, SINGLE, Program
 
 _UNCHANGEABLE = (
@@ -58,7 +59,8 @@ class Case:
     `expected` and `tolerance` are the failing test's. `indices` go with a selection's values.
     `destination` is the buffer around a strided output, which then stands in for `actual`.
     `allow` lists causes that the kernel is meant to have.
-    Other keywords are the op's parameters. Tensors are not copied, and stay on their device.
+    Other keywords are the op's parameters. Tensors stay on their device, and are not copied
+    unless the case is investigated.
     """
 
     __module__ = "numtoolkit"
@@ -66,6 +68,10 @@ class Case:
     _has_code = True  # if not, it came from a file, and its program holds only for these shapes
     _is_traced = False  # whether the op is a function, whose steps have source lines
     _is_backward = False
+    _absent: Mapping[str, None] = FixedDict()  # the inputs of a function that are None
+    _is_derived = False  # whether it came from a file or another case, and not from a test
+    _is_copy = _is_kept = False  # whether its tensors are its own, and whether it has failed
+    _has_changed: Callable[[], bool] | None = None  # for one that has failed, and is no copy
 
     def __new__(cls, /, op: object = None, inputs: Any = None, *_: Any, **params: Any) -> "Case":
         from numtoolkit._case.function_case import FunctionCase
@@ -87,7 +93,8 @@ class Case:
         **params: Any,
     ) -> None:
         definition = definition_of(op)
-        self._take(definition.name, inputs, actual, expected, tolerance, indices, destination, note)
+        self._take(inputs, actual, expected, tolerance, indices, destination, note)
+        self._name = definition.name
         self._definition: Definition | None = definition
         if indices is not None and definition.index_twin is None:
             raise InputError(
@@ -99,12 +106,15 @@ class Case:
         geometry = self._plan.geometry
         if self.expected is not None:
             geometry.place_output("expected", self.expected)
+        if written := self._written({SINGLE: actual, INDICES: indices}):
+            given = {name: inputs[name] for name in self.inputs}
+            if any_overlap(given, written):  # only then is the program worth making
+                refuse_overwritten(self._program, given, written)
 
     __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # the signature that help shows
 
     def _take(
         self,
-        op: str,
         inputs: Mapping[str, Array],
         actual: Array | None,
         expected: Array | None,
@@ -119,7 +129,6 @@ class Case:
             )
         if not isinstance(note, str | None):
             raise InputError(f"note={note!r} must be a string.")
-        self.op = op
         given = {name: _tensor(value, name) for name, value in inputs.items() if value is not None}
         self.inputs: dict[str, Array] = FixedDict(given)
         self.destination = _destination(destination)
@@ -130,12 +139,36 @@ class Case:
         self.note = note
         self.origin: dict[str, str] = {}
 
+    def _written(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """Return the test's own tensors that the kernel wrote, by the names of the outputs."""
+        if self._is_derived or (
+            self.destination and self.destination.before is self.destination.after
+        ):
+            return {}
+        return {n: t if given.get(n) is None else given[n] for n, t in self._outputs.items()}
+
+    @property
+    def op(self) -> str:
+        """The op's name. Given to `Case`, it stands for the op itself."""
+        if isinstance(op := self._op, Undefined):
+            return op.name
+        name = OpName(op.name)
+        name.op, name.absent = op, tuple(self._absent)
+        return name
+
+    def _require_unchanged(self) -> None:
+        if self._has_changed is not None and self._has_changed():
+            raise InputError(
+                f"The tensors of {self} have changed since it failed, as when a buffer is used "
+                "again. Make the case of clones, or make a new one for the new values."
+            )
+
     @staticmethod
     def _as_output(given: Any, name: str, destination: Destination | None = None) -> Any:
         return checked_output(given, name, destination)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name not in ("note", "origin"):
+        if (name in vars(self) or name == "op") and name not in ("note", "origin"):
             raise AttributeError(_UNCHANGEABLE)
         super().__setattr__(name, value)
 
@@ -202,7 +235,7 @@ class Case:
 
     @property
     def _op(self) -> Op | Function | Undefined:
-        return Undefined(self.op) if self._definition is None else Op(self._definition)
+        return Undefined(self._name) if self._definition is None else Op(self._definition)
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> "Case":
@@ -211,10 +244,13 @@ class Case:
         for name in params.keys() & rest.keys():
             raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
         if not isinstance(rest["op"], Undefined):
-            case = Case(**rest, **params)
+            case = Case.__new__(Case, **rest, **params)
+            case._is_derived = True
+            case.__init__(**rest, **params)  # type: ignore[misc]
         else:
             case = object.__new__(Case)
-            case._take(rest.pop("op").name, **rest)
+            case._name = rest.pop("op").name
+            case._take(**rest)
             case._definition, case.params = (
                 None,
                 FixedDict({k: plain(v) for k, v in params.items()}),
@@ -241,6 +277,7 @@ class Case:
         return _from_bytes, (self._to_bytes(),)
 
     def _to_bytes(self) -> bytes:
+        self._require_unchanged()
         return safetensors_bytes(*to_record(self._arguments))
 
     @property
@@ -267,6 +304,7 @@ class Case:
         self, path: str | os.PathLike[str], *, origin: Mapping[str, str] | None = None
     ) -> None:
         """Write one safetensors file, atomically. `origin` adds facts such as a test's name."""
+        self._require_unchanged()
         facts = self.origin | {str(key): str(value) for key, value in (origin or {}).items()}
         write_safetensors(checked_path(path), *to_record(self._arguments | {"origin": facts}))
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from numtoolkit._case.case import Case, FixedDict, checked_output
 from numtoolkit._case.destination import Destination
+from numtoolkit._case.integers import refuse_long_integers
+from numtoolkit._case.overlap import refuse_overwritten
 from numtoolkit._case.parameters import (
     CASE_PARAMETERS,
     checked_accumulator,
@@ -13,12 +16,14 @@ from numtoolkit._case.parameters import (
     checked_parameters,
 )
 from numtoolkit._case.plan import check_inputs
+from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._importers.function import Absent, Function, as_function
 from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
+from numtoolkit._ops.definition import OpName
 from numtoolkit._program.program import SINGLE
 from numtoolkit._wording import listing
 
@@ -51,8 +56,10 @@ class FunctionCase(Case):
             seeds = named_leaves(inputs[GRAD_OUTPUT], GRAD_OUTPUT)
             inputs = {n: t for n, t in inputs.items() if n != GRAD_OUTPUT} | dict(seeds)
         function = as_function(op)
-        self._take(function.name, inputs, actual, expected, tolerance, None, destination, note)
-        self._definition = None
+        self._take(inputs, actual, expected, tolerance, None, destination, note)
+        self._definition, self._name = None, function.name
+        if isinstance(op, OpName):
+            inputs = {name: None for name in op.absent if name not in params} | dict(inputs)
         self._absent = {name: None for name, tensor in inputs.items() if tensor is None}
         self.params = FixedDict(self._checked_parameters(function, params))
         function = function._for(inputs.values())
@@ -62,6 +69,23 @@ class FunctionCase(Case):
         self._is_backward, self._plans = function._is_backward, {}
         self._outputs = self._matched("actual", self.actual)
         self._expected = self._matched("expected", self.expected)
+        if not self._is_derived and not self._is_backward:
+            refuse_missing(self._outputs_left_unsaid(self.actual), "`actual`", self._name)
+        # A part of a model is judged on recorded tensors, of which equal ones may be shared.
+        if (self._has_code or isinstance(op, OpName)) and (
+            written := self._written(dict(named_leaves(actual)))
+        ):
+            refuse_overwritten(self._program, inputs, written)
+
+    def _outputs_left_unsaid(self, given: Any) -> list[str]:
+        """Return the names of the outputs for which a structure has neither a tensor nor None."""
+        names = list(self._program.outputs)
+        return [name for name in names if not _mentions(given, name)] if names[1:] else []
+
+    @cached_property
+    def _problem(self) -> ProgramProblem:
+        refuse_long_integers(problem := self._problem_for(self._outputs))
+        return problem
 
     @staticmethod
     def _as_output(given: Any, name: str, destination: Destination | None = None) -> Any:
@@ -181,3 +205,21 @@ class FunctionCase(Case):
         given = self._outputs.get(output)
         fmt = self._returned_format(output) if given is None else format_of(given.dtype)
         return self._program.outputs[output].shape, fmt
+
+
+def refuse_missing(names: list[str], what: str, op: str) -> None:
+    if names:
+        raise InputError(
+            f"{what} has nothing for {listing([repr(name) for name in names], 12)} among the "
+            f"outputs of {op}. Give it the same structure, with None for an output to leave out."
+        )
+
+
+def _mentions(tree: Any, name: str) -> bool:
+    if not isinstance(tree, Mapping | tuple | list):
+        return True
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return any(
+        name == str(key) or (name.startswith(f"{key}.") and _mentions(item, name[len(f"{key}.") :]))
+        for key, item in items
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.function_case import FunctionCase
+from numtoolkit._case.function_case import FunctionCase, refuse_missing
 from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
@@ -155,6 +155,8 @@ def _judged_part(case: FunctionCase, output: Any) -> Any:
     left_out = known - set(case._outputs or case._program.outputs)
     if not any(named_leaves(output)):
         raise InputError("It holds no tensor. Does the kernel return its result?")
+    unsaid = [] if case._is_backward else case._outputs_left_unsaid(output)
+    refuse_missing([name for name in unsaid if name not in left_out], "It", case.op)
 
     def copied(name: str, tensor: Any) -> np.ndarray | None:
         return None if name in left_out else _copied(tensor, name or "the kernel's output")

@@ -56,6 +56,8 @@ def shows_again(finding: Investigation, check: Check, output: str) -> bool:
     """
     if finding.cause == "stray_write":
         return bool(check.stray_writes)
+    if output in finding._check._wrong_types:
+        return output in check._wrong_types
     if finding.cause == "unexplained":
         return bool(check._outputs[output].outside)
     rivals = [other.cause for other in finding.alternatives]

@@ -8,6 +8,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._hypotheses.sampled_rows import rows_wanted
 from numtoolkit._measure.check import stray_addresses
+from numtoolkit._measure.output_type import wrong_types
 from numtoolkit._measure.products import Products
 from numtoolkit._measure.program_screen import surely_passes
 
@@ -24,7 +25,7 @@ def is_plainly_accurate(case: Case) -> bool:
     if case.destination is not None and len(stray_addresses(case.destination)):
         return False
     if not case._plans:
-        return surely_passes(case._problem)
+        return not wrong_types(case) and surely_passes(case._problem)
     return all(looks_healthy(plan.problem) for plan in case._plans.values())
 
 

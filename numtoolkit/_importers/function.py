@@ -12,7 +12,14 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, is_users
-from numtoolkit._ops.definition import PROGRAM_OPS, Definition, Op, definition_of, is_program_op
+from numtoolkit._ops.definition import (
+    PROGRAM_OPS,
+    Definition,
+    Op,
+    definition_of,
+    is_program_op,
+    meant_by,
+)
 from numtoolkit._program.program import Listing, Program
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' stages by name.
@@ -120,16 +127,21 @@ def backward(op: object) -> Function:
     forward = as_function(op)
     if forward._is_backward:
         raise InputError(f"{forward.name} is a gradient already. Second ones are not supported.")
-    return replace(forward, _is_backward=True)
+    if isinstance(forward._code, Absent):
+        raise InputError(
+            f"{forward.name} comes from a case file, which holds no code to differentiate. "
+            "Pass the function itself."
+        )
+    return replace(forward, _is_backward=True, _earlier=None)
 
 
 def is_function(op: object) -> bool:
     """Whether a case of this op is traced to a program, and is not one formula."""
-    return isinstance(op, Function) or callable(op) or is_program_op(op)
+    return isinstance(meant_by(op), Function) or callable(op) or is_program_op(op)
 
 
 def as_function(op: object) -> Function:
-    if isinstance(op, Function):
+    if isinstance(op := meant_by(op), Function):
         return op
     if is_program_op(op):
         return Function(PROGRAM_OPS[str(op)], "own")

@@ -15,6 +15,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
+from numtoolkit._measure.output_type import wrong_types
 from numtoolkit._measure.outputs import check_outputs
 from numtoolkit._measure.plausibility import FEW_TELLING
 from numtoolkit._measure.products import Products
@@ -98,10 +99,16 @@ def check_budget(case: Case) -> Check:
     outputs = {name: _check_formula(plan) for name, plan in case._plans.items()}
     outputs = outputs or check_outputs(case._problem)
     values = {name: one for name, one in outputs.items() if name != INDICES}
+    mistyped = wrong_types(case)
 
-    def gravity(name: str) -> tuple[float, bool, int]:
+    def gravity(name: str) -> tuple[bool, float, bool, int]:
         one = values[name]
-        return one.outside / max(one.comparison.size, 1), one.inconclusive, one.level
+        return (
+            name in mistyped,
+            one.outside / max(one.comparison.size, 1),
+            one.inconclusive,
+            one.level,
+        )
 
     worst, outside = max(values, key=gravity), sum(one.outside for one in values.values())
     return Check(
@@ -110,9 +117,10 @@ def check_budget(case: Case) -> Check:
         outside,
         sum(one.outside for one in outputs.values()) - outside,
         _stray_writes(case),
-        inconclusive=not outside and outputs[worst].inconclusive,
+        inconclusive=not (outside or mistyped) and outputs[worst].inconclusive,
         _outputs=outputs,
         _output=worst,
+        _wrong_types=mistyped,
     )
 
 

@@ -129,8 +129,22 @@ _MOST_TRACED = 4096
 PROGRAM_OPS: dict[str, Callable[..., Stage]] = {}
 
 
+class OpName(str):
+    """A case's `op`: a name that goes on meaning that op, whatever else is so named."""
+
+    op: object
+    absent: Sequence[str] = ()  # the inputs that the case gave as None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def meant_by(op: object) -> object:
+    return op.op if isinstance(op, OpName) else op
+
+
 def is_program_op(op: object) -> bool:
-    return isinstance(op, str) and op in PROGRAM_OPS and op not in REGISTRY
+    return isinstance(meant_by(op), str) and op in PROGRAM_OPS and op not in REGISTRY
 
 
 def built_in_program(function: Callable[..., Stage]) -> Callable[..., Stage]:
@@ -144,9 +158,9 @@ def step_named(text: str) -> AbstractContextManager[None]:
 
 
 def definition_of(op: object) -> Definition:
-    if isinstance(op, Op):
-        return op._definition
-    if is_program_op(op):
+    if isinstance(meant := meant_by(op), Op):
+        return meant._definition
+    if is_program_op(op) or isinstance(op, OpName):
         raise InputError(f"{op} is not one formula, which this needs. nt.Case takes it.")
     if not isinstance(op, str) or op not in REGISTRY:
         raise unknown("op", op, sorted({*REGISTRY, *PROGRAM_OPS}))

@@ -41,10 +41,13 @@ class Check:
     # All the outputs, and the name of the one that `comparison` is about.
     _outputs: Mapping[str, OutputCheck] = field(kw_only=True)
     _output: str = field(kw_only=True)
+    _wrong_types: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # each in words
 
     @property
     def passed(self) -> bool:
-        return bool(self._allowed) or not (self._has_errors or self.inconclusive)
+        return bool(self._allowed) or not (
+            self._has_errors or self.inconclusive or self._wrong_types
+        )
 
     def _about(self, output: str) -> "Check":
         """The same check, with `comparison` about another output."""
@@ -104,6 +107,7 @@ class Check:
             f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,
             f"{counted(self.stray_writes, 'element')} changed outside the view": self.stray_writes,
             self._unpromoted: len(self._unpromoted),
+            **dict.fromkeys(self._wrong_types.values(), 1),
         }
         return "; ".join(text for text, count in faults.items() if count)
 

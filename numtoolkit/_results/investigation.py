@@ -136,6 +136,7 @@ class Investigation:
         """A notebook widget to zoom into the errors, try tolerances and kernels, and bisect."""
         from numtoolkit._explorer.explorer import Explorer
 
+        self.case._require_unchanged()
         return Explorer(self.comparison, self, self._kernel)
 
     def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
@@ -146,11 +147,13 @@ class Investigation:
         from numtoolkit._report.contents import Contents
         from numtoolkit._report.saving import save_report
 
+        self.case._require_unchanged()
         save_report(Contents(self.comparison, self, self._kernel, values), path)
 
     def _repr_html_(self) -> str:
         from numtoolkit._report.notebook import finding_card
 
+        self.case._require_unchanged()
         return finding_card(self)
 
     def __repr__(self) -> str:

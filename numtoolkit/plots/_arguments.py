@@ -22,6 +22,8 @@ def elements_of(result: Result, needs_expected: bool = False) -> Elements:
             f"There is nothing to plot in a {type(result).__name__}. "
             "Pass what nt.compare, nt.check or nt.investigate returns."
         )
+    if not isinstance(result, Comparison):
+        result.case._require_unchanged()
     if not needs_expected:
         return Elements(result if isinstance(result, Comparison) else result.comparison)
     check = result._check if isinstance(result, Investigation) else result

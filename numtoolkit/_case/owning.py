@@ -1,0 +1,95 @@
+"""Keep a failing case as it was, when the kernel's buffers are used again."""
+
+import functools
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._case.destination import Destination
+from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.tensors import is_resident
+from numtoolkit._floats.arrays import Array
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.tracing import with_leaves
+
+MOST_COPIED = 1 << 28  # bytes
+_CHUNK = 1 << 16  # elements
+
+
+@contextmanager
+def on_copies(case: Case) -> Iterator[None]:
+    """Let the case hold copies of its tensors, if there is room. They stay only if it is `kept`."""
+    case._require_unchanged()
+    before = vars(case)
+    if not case._is_copy and sum(tensor.nbytes for tensor in case._tensors()) <= MOST_COPIED:
+        with suppress(MemoryError, RuntimeError):  # XLA's, for a full GPU
+            case.__dict__ = vars(_copy_of(case)) | {"_is_copy": True, "_file_name": case._file_name}
+    try:
+        yield
+    finally:
+        if not case._is_kept:
+            case.__dict__ = before
+
+
+def keep(case: Case) -> None:
+    """Have the case keep its copies, or else refuse to be used once its tensors have changed."""
+    if not (case._is_copy or case._is_kept):
+        sums = [(tensor, _checksum(tensor)) for tensor in case._tensors()]
+        vars(case)["_has_changed"] = lambda: any(_checksum(t) != before for t, before in sums)
+    vars(case)["_is_kept"] = True
+
+
+def _copy_of(case: Case) -> Case:
+    parts = {
+        role: with_leaves(getattr(case, role), lambda _, tensor: _copied(tensor))
+        for role in ("inputs", "actual", "expected", "indices")
+    }
+    if (view := case.destination) is not None:
+        buffers = _copied(view.before), _copied(view.after)
+        parts["destination"] = Destination(*buffers, view.shape, view.strides, view.offset)
+    if isinstance(op := case._op, Function) and op._earlier is not None:
+        program = op._earlier.program.rewritten(
+            lambda _, stage: (
+                stage.but(value=_copied(stage.value)) if stage.kind == "table" else stage
+            )
+        )
+        call = replace(op._earlier.call, inputs=parts["inputs"])
+        parts["op"] = replace(op, _earlier=Trace(program, call))
+    return case._replace(**parts)
+
+
+def _copied(tensor: Array) -> Array:
+    if not is_resident(tensor):
+        return tensor.copy(order="K")
+    with own_jax_settings():
+        return tensor.copy().block_until_ready()
+
+
+def _checksum(tensor: Array) -> int:
+    """Return a sum of the tensor's bits and their places, without holding a copy of it."""
+    if is_resident(tensor):
+        with own_jax_settings():
+            return int(_checksum_on_device()(tensor))
+    bits, total = tensor.view(f"u{tensor.itemsize}"), 0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for chunk in np.nditer(bits, flags, [["readonly", "contig"]], buffersize=_CHUNK):
+        total = zlib.crc32(chunk, total)  # type: ignore[arg-type]
+    return total
+
+
+@functools.cache
+def _checksum_on_device() -> Any:
+    jax = load_jax()
+
+    def checksum(tensor: Array) -> Array:
+        bits = tensor.astype("float64").view("uint64").ravel()
+        mixed = (bits ^ (bits >> 32)) * (2 * jax.numpy.arange(bits.size, dtype="uint64") + 1)
+        return mixed.sum()
+
+    return jax.jit(checksum)
