@@ -73,7 +73,7 @@ def test_comparing_and_checking_small_tensors_loads_no_heavy_library(monkeypatch
     script = """
 import sys, numpy as np, numtoolkit as nt
 x = np.ones(4, np.float32)
-nt.compare(x, x), nt.check(nt.Case("sqrt", {"x": x}, x))
+nt.compare(x, x), nt.check(nt.Case("sqrt", {"x": x}, x.copy()))
 print(*{"jax", "ml_dtypes", "matplotlib", "torch", "IPython", "distributed"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

@@ -106,7 +106,7 @@ def test_a_run_is_grouped_indexed_and_resumed(folder, capsys):
     (mine := result.index.parent / "reports" / "notes-0123abcd.json").write_text("{}")
     for skipped in result.skipped:
         (folder / skipped.file).unlink()
-    nt.Case("sqrt", {"x": X}, X).save(folder / "healthy.safetensors")
+    nt.Case("sqrt", {"x": X}, X.copy()).save(folder / "healthy.safetensors")
     kept, damaged = (result.index.parent / case.report for case in result.groups[0].cases)
     damaged.with_suffix(".json").write_text("{")
     written = kept.stat().st_mtime_ns

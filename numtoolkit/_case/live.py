@@ -155,13 +155,14 @@ def _judged_part(case: FunctionCase, output: Any) -> Any:
     left_out = known - set(case._outputs or case._program.outputs)
     if not any(named_leaves(output)):
         raise InputError("It holds no tensor. Does the kernel return its result?")
-    unsaid = [] if case._is_backward else case._outputs_left_unsaid(output)
-    refuse_missing([name for name in unsaid if name not in left_out], "It", case.op)
 
     def copied(name: str, tensor: Any) -> np.ndarray | None:
         return None if name in left_out else _copied(tensor, name or "the kernel's output")
 
-    return with_leaves(output, copied)
+    copies = with_leaves(output, copied)
+    unsaid = [] if case._is_backward else case._outputs_left_unsaid(output)
+    refuse_missing([name for name in unsaid if name not in left_out], "It", case.op)
+    return copies
 
 
 def with_outputs(

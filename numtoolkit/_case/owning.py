@@ -61,6 +61,7 @@ def _copy_of(case: Case) -> Case:
         )
         call = replace(op._earlier.call, inputs=parts["inputs"])
         parts["op"] = replace(op, _earlier=Trace(program, call))
+        parts["inputs"] = {**parts["inputs"], **case._absent}
     return case._replace(**parts)
 
 

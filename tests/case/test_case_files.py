@@ -30,7 +30,7 @@ def test_every_bit_of_every_format_is_kept(name, path):
     noise = np.random.default_rng(0).bytes(15 * 21 * dtype.itemsize)
     bits = np.frombuffer(noise, np.uint8) & (15 if name == "float4_e2m1fn" else 255)
     x = bits.view(dtype).reshape(15, 21).T
-    nt.Case("cast", {"x": x}, x[::-1], to=name).save(path)
+    nt.Case("cast", {"x": x}, x.copy("K")[::-1], to=name).save(path)
     loaded = nt.Case.load(path)
     assert (loaded.inputs["x"].dtype, loaded.actual.shape) == (dtype, (21, 15))
     assert loaded.inputs["x"].tobytes() == x.tobytes()

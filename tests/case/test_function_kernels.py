@@ -32,7 +32,7 @@ def test_a_kernel_gets_arrays_and_defaults_and_returns_the_same_structure():
 
 
 def test_an_output_that_the_case_leaves_out_stays_out():
-    case = nt.Case(split, inputs(), {"stats": (torch.zeros(3), None)})
+    case = nt.Case(split, inputs(), {"y": None, "stats": (torch.zeros(3), None)})
     actual = with_output_of(split_kernel, case).actual
     assert (actual["y"], actual["stats"][0].shape, actual["stats"][1]) == (None, (3,), None)
 

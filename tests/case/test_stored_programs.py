@@ -72,7 +72,7 @@ def test_all_of_a_function_case_is_kept(torch, path):
 
 def test_a_loaded_case_gives_a_kernel_only_the_settings_that_it_kept(torch):
     def kernel(actual, indices, scale, offset=1):
-        return {"rows": actual[indices] * np.float32(scale) + offset}
+        return {"rows": actual[indices] * np.float32(scale) + offset, 7: None}
 
     inputs = {"actual": torch.tensor(X), "indices": torch.tensor([3, 0]), "mask": None}
     case = copy.copy(nt.Case(lookup, inputs, dtype=torch.float32, offset=torch.ones(300)))

@@ -47,7 +47,7 @@ def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
 
     def choices(*shape):
         x = np.broadcast_to(np.float16(1), shape)
-        problem = nt.Case("softmax", {"x": x}, x)._plan.problem
+        problem = nt.Case("softmax", {"x": x}, np.broadcast_to(np.float16(0), shape))._plan.problem
         return [main_pass.belongs_on_gpu(problem) for _ in range(1000)]
 
     assert not any(choices(10, 100))

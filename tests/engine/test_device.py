@@ -107,7 +107,7 @@ def test_the_passes_lower_for_cuda_with_no_kernel_of_our_own(op, judge, on_path,
 
     monkeypatch.setattr(executables, "run", lower)
     x = np.ones((50, 50), BF16)
-    case = nt.Case(op, {"a": x, "b": x} if op == "matmul" else {"x": x}, x)
+    case = nt.Case(op, {"a": x, "b": x} if op == "matmul" else {"x": x}, x.copy())
     with on_path("xla"), pytest.raises(Lowered, match=r"stablehlo\.reduce") as lowered:
         judge(case)
     assert "custom_call" not in str(lowered.value)

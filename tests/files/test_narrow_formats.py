@@ -38,7 +38,7 @@ def test_every_number_comes_through_every_reader(name, tmp_path):
     assert_same(nt.load(tmp_path / "x.bin", dtype=name), x)
     for text in (str(wide.tolist()), " ".join(map(hex, x.view("u1")))):
         assert_same(nt.load(text, dtype=name), x)
-    nt.Case("cast", {"x": x}, x[::-1]).save(tmp_path / "case.safetensors")
+    nt.Case("cast", {"x": x}, x[::-1].copy()).save(tmp_path / "case.safetensors")
     assert_same(nt.Case.load(tmp_path / "case.safetensors").actual, x[::-1])
     assert_same(nt.load(tmp_path / "case.safetensors", "x"), x)
     assert FORMATS[name].is_in_version_1 == (name == "float4_e2m1fn")

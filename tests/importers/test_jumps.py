@@ -68,7 +68,7 @@ def test_rounding_may_go_either_way_only_at_a_midpoint(library):
         ([2, 7, 3], False),
         ([5, 7, 2], False),
     ):
-        assert passes(function, inputs, np.array(answer, np.int8)) is is_right
+        assert passes(function, inputs, np.float32(answer)) is is_right
 
 
 def test_quantising_by_a_reciprocal_passes_and_truncating_does_not():

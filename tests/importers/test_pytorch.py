@@ -164,7 +164,7 @@ def test_running_statistics_may_be_outputs():
     inputs = {"x": tensor(6, 8), "mean": tensor(8), "variance": torch.ones(8)}
     actual = function(**copy.deepcopy(inputs))
     assert passes(function, inputs, actual)
-    assert not passes(function, inputs, (actual[0], inputs["mean"], actual[2]))
+    assert not passes(function, inputs, (actual[0], inputs["mean"].clone(), actual[2]))
 
 
 def test_what_the_function_caches_is_usable_afterwards():

@@ -59,7 +59,7 @@ def test_values_and_indices(x, op, nan):
 
 def test_the_runner_up_fails_however_close():
     x = np.array([1, np.nextafter(1, 0), 0.5])
-    assert not nt.check(nt.Case("max", {"x": x}, x[1])).passed
+    assert not nt.check(nt.Case("max", {"x": x}, x[1].copy())).passed
 
 
 def test_one_nan_in_a_long_row_is_kept():

@@ -97,10 +97,10 @@ def awkward_cases():
         "kept axes": nt.Case("max", {"x": x}, x.min((1, 3), keepdims=True), axis=(1, 3)),
         "indices": nt.Case("argmax", {"x": x[0]}, x[0].argmin(1), axis=1),
         "whole range": nt.Case("cast", {"x": wide}, wide[::-1].astype(">f8")),
-        "long integers": nt.Case("cast", {"x": long}, long[::-1]),
+        "long integers": nt.Case("cast", {"x": long}, long[::-1].copy()),
         "no right answer": nt.Case("cast", {"x": wide}, np.ones(7, np.int8)),
         "float4": nt.Case("cast", {"x": x[0, 0]}, (x[0, 0] * 2).astype(ml_dtypes.float4_e2m1fn)),
-        "matmul": nt.Case("matmul", {"a": x[0, 0], "b": x[0, 0, 0].T}, x[0, 0, :, :, :5]),
+        "matmul": nt.Case("matmul", {"a": x[0, 0], "b": x[0, 0, 0].T}, x[0, 0, :, :, :5].copy()),
         "stray write": nt.Case(
             "cast", {"x": np.ones(3, "f4")}, destination=nt.Destination(buffer, after, (3,), (2,))
         ),
