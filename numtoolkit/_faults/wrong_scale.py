@@ -174,7 +174,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change | Fit]:
 
 def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = None) -> Fit:
     right = group[0].value
-    usual = {1.0: "", 0.0: "", -right: "", right**2: "its square", 1 / right: "its reciprocal"}
+    usual = {1.0: "", 0.0: "", -right: "", right * right: "its square", 1 / right: "its reciprocal"}
     usual |= {right * _LOG2E: "log2(e) times it", right / _LOG2E: "it without log2(e)"}
     usual |= {abs(right) ** 0.5: "its square root", right * 2: "", right / 2: ""}
     for count in (count for count in (right, 1 / right) if abs(count - round(count)) < 1e-6):

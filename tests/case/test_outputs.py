@@ -140,7 +140,6 @@ def test_integers_that_float64_cannot_hold_are_refused(make):
         (lambda x: (x - x[0]) * 1.0, long),
         (lambda x: long[x % 4], i),
         (lambda x: x * x % 7, i),
-        (lambda x: ((x << 30) + 1 & 1) * 1.0, i),
         (lambda x: (x[None] @ x[:, None]) > 0, i),
         (lambda x: x + 2**60, i),
     ]:
@@ -169,3 +168,11 @@ def test_a_product_is_exact_or_refused(a, b):
     else:
         with pytest.raises(nt.InputError, match=r"reaches 2\*\*53"):
             nt.check(case)
+
+
+def test_a_long_integer_on_the_way_to_a_float_is_refused():
+    def low_bit(x):
+        return ((x << 30) + 1 & 1) * 1.0
+
+    with pytest.raises(nt.InputError, match=r"reaches 2\*\*53"):
+        nt.assert_accurate(torch.ones(1), low_bit, {"x": torch.tensor([2**30])})
