@@ -261,7 +261,7 @@ def test_defaults_and_edges(name):
 
 @pytest.mark.parametrize(("op", "constant"), [("Div", 4), ("ReduceMean", [1])])
 def test_a_lone_node_divides_integers_exactly(op, constant):
-    graph = Graph(np.array([[8, 40, 400], [-4, 3, 7]])).add(op, constant)
+    graph = Graph(np.array([[8, 40, 402], [-4, 3, 7]])).add(op, constant)
     case = case_of(graph.model(), graph.x, graph.y)
     assert [passes(case, graph.y + step) for step in (-1, 0, 1)] == [False, True, False]
 
