@@ -108,4 +108,5 @@ class _Handler:
 
 def _is_entering_or_leaving(frame: FrameType | None) -> bool:
     names = (one.f_code.co_name for one, _ in traceback.walk_stack(frame))
-    return any(name in ("__enter__", "__exit__", "enter_context") for name in names)
+    # A finaliser would swallow the interrupt.
+    return any(name in ("__enter__", "__exit__", "enter_context", "__del__") for name in names)

@@ -1,5 +1,6 @@
 """Locate the faults of a PyTorch model."""
 
+import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from numtoolkit._models.pytorch.parts import Parts
 from numtoolkit._models.pytorch.recording import Recorder
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
 from numtoolkit._models.pytorch.running import commonest_type, joined
+from numtoolkit._models.pytorch.state import Saved
 from numtoolkit._models.pytorch.store import Store
 from numtoolkit._models.pytorch.trees import Arguments
 from numtoolkit._models.pytorch.weights import Weights
@@ -20,11 +22,17 @@ from numtoolkit._models.result import Culprit, Row
 from numtoolkit._models.shares import Shares, split
 from numtoolkit._wording import listing
 
+_ONE_AT_A_TIME = threading.RLock()  # a model that another thread is running has other weights
 _NOISE = 32  # epsilons, by which two runs of a model in one type may differ
 _ROOM_BESIDE_A_GPU = 8 << 30  # bytes of the host's memory, which such a model does not need
 
 
-def examine(
+def examine(*arguments: Any) -> None:
+    with _ONE_AT_A_TIME:
+        _examine(*arguments)
+
+
+def _examine(
     model: Module, meant: Module | None, backward: bool, judge: Judge, args: Any, kwargs: Any
 ) -> None:
     if not isinstance(meant, Module | None):
@@ -39,14 +47,16 @@ def examine(
     wide = torch.float64 if meant is model and narrow.itemsize > 2 else torch.float32
     wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
     modules, counterparts = _counterparts(model, meant)
-    room = _ROOM_BESIDE_A_GPU * any(weight.device.type != "cpu" for weight in model.parameters())
+    room = 0 if all(weight.is_cpu for weight in model.parameters()) else _ROOM_BESIDE_A_GPU
     with torch.inference_mode(False), Store(room) as store:
-        calls = Recorder(modules, counterparts, store, backward).run(given)
-        reference = Reference(counterparts, given, wide, narrow, calls, store)
+        saved = Saved(store, model, given)
+        calls = Recorder(modules, counterparts, store, backward).run(given, saved)
+        saved = saved if meant is model else Saved(store, meant, given)
+        reference = Reference(counterparts, given, saved, wide, narrow, calls, store)
         try:
             truth = reference.run_freely()
         except (RuntimeError, AssertionError, TypeError):  # a kernel that takes one type only
-            reference = Reference(counterparts, given, None, narrow, calls, store)
+            reference = Reference(counterparts, given, saved, None, narrow, calls, store)
             truth = reference.run_freely()
             judge.notes.append(f"The reference does not run in {wide}, so its errors are left out.")
         reference.run_in_step()
@@ -129,7 +139,10 @@ def _judge_gradients(judge: Judge, parts: Parts) -> None:
     for (name, _), visit in reversed(parts.reference.visits.items()):
         try:
             if name not in settled and (part := parts.gradient_of(visit)) is not None:
-                judge.record(part, judge.passes(part))
+                is_right = judge.passes(part)
+                if not is_right and any(one.call.has_side_gradient for one in visit.family()):
+                    raise InputError("Some of it may pass through an attribute of a module.")
+                judge.record(part, is_right)
         except InputError as error:
             judge.skip(name, f"Its gradient was not judged. {error}")
         judge.advance(name)
@@ -145,21 +158,13 @@ def _shares(reference: Reference, truth: Mapping[str, torch.Tensor]) -> Shares:
         own[name] = max(own.get(name, 0.0), visit.own_error)
 
     def slopes(names: Collection[str]) -> dict[str, float]:
-        # Halfway between the reference and the model, a slope is right to second order.
-        factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
         try:
-            output = reference.run_with_errors(factors)[path]
-            found = torch.autograd.grad(
-                output, list(factors.values()), direction.to(output.dtype), materialize_grads=True
-            )
+            return dict(zip(names, reference.slopes(names, path, direction), strict=True))
         except RuntimeError:  # a kernel with no gradient
             return dict.fromkeys(names, 0.0)
-        return dict(zip(names, map(float, found), strict=True))
 
     def outcome(names: Collection[str]) -> tuple[float, float]:
-        left = Difference.of(
-            reference.run_with_errors(dict.fromkeys(names, 1.0))[path], truth[path]
-        )
+        left = Difference.of(reference.run_with_errors(names)[path], truth[path])
         return float((left.error * direction).sum()), left.size
 
     noise = _NOISE * torch.finfo(final.truth.dtype).eps

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from numtoolkit._importers.pytorch.attributes import restored
 from numtoolkit._models.pytorch.recording import Gradients
 from numtoolkit._models.pytorch.reference import Port, Reference, Visit
 from numtoolkit._models.pytorch.running import (
@@ -15,10 +16,15 @@ from numtoolkit._models.pytorch.running import (
     joined,
     own_weights,
     put_weight,
-    restored,
 )
+from numtoolkit._models.pytorch.state import plain_attributes, same_draws
 from numtoolkit._models.pytorch.store import Kept
-from numtoolkit._models.pytorch.trees import Arguments, mapped_result, result_ports
+from numtoolkit._models.pytorch.trees import (
+    Arguments,
+    mapped_attributes,
+    mapped_result,
+    result_ports,
+)
 from numtoolkit._models.pytorch.weights import Weights
 
 
@@ -36,7 +42,7 @@ class OwnCode:
             for path, kept in visit.written.items()
             if _as_returned(visit, path) == path
         }
-        self.absent: set[str] = set()  # what only the reference's children return
+        self.absent: set[str] = set()  # what the model's children do not return
         self._labels = dict(self._labelled_children())
         for child, label in self._labels.items():
             self.outputs |= {joined(label, path): port for path, port in child.ports.items()}
@@ -45,6 +51,8 @@ class OwnCode:
             }
             note = functools.partial(self._note_answer, child, label)
             mapped_result(child.result, note, note)
+            for one in child.family():
+                mapped_attributes(one.left, self._note_absent, _after(one))
         self._weights: dict[str, tuple[Module, str]] = {}
         for inner, module in self.__wrapped__.named_modules():
             for name, meant in own_weights(module).items():
@@ -62,13 +70,14 @@ class OwnCode:
             yield child, name if counts[name] == 1 else f"{name}#{counts[name]}"
 
     def _note_answer(self, child: Visit, label: str, path: str, hollow: torch.Tensor) -> Any:
-        if path in child.outputs:
-            self.inputs[joined(label, path)] = child.outputs[path].actual
-        else:
-            self.absent.add(joined(label, path))
-            self.inputs[joined(label, path)] = Kept.of(
-                torch.zeros((), dtype=hollow.dtype).expand(hollow.shape)
-            )
+        if path not in child.outputs:
+            return self._note_absent(joined(label, path), hollow)
+        self.inputs[joined(label, path)] = child.outputs[path].actual
+        return hollow
+
+    def _note_absent(self, name: str, hollow: torch.Tensor) -> Any:
+        self.absent.add(name)
+        self.inputs[name] = Kept.of(torch.zeros((), dtype=hollow.dtype).expand(hollow.shape))
         return hollow
 
     def __call__(self, /, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -85,6 +94,8 @@ class OwnCode:
             made.update({joined(label, path): x.clone() for path, x in ports.items()})
             for path in child.written:
                 ports[path].copy_(tensors[joined(label, _as_returned(child, path))])
+            for one in child.family():
+                _assign(self._modules[one.key[0]], mapped_attributes(one.left, own, _after(one)))
 
             def given(path: str, _: torch.Tensor) -> torch.Tensor:
                 return tensors[joined(label, path)].clone()
@@ -96,9 +107,10 @@ class OwnCode:
 
         module, autocast = self.__wrapped__, self.visit.call.autocast
         # A child may be held by another module than the one that calls it.
-        with restored(module, *(self._modules[name] for name in waiting)):
+        with restored(module, *(self._modules[name] for name in waiting)), same_draws():
             for label, (holder, name) in self._weights.items():
                 put_weight(holder, name, tensors[label])
+            _assign(module, mapped_attributes(self.visit.found, own, "self"))
             intercept({name: self._modules[name] for name in waiting}, answer)
             with torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False):
                 made |= result_ports(
@@ -131,16 +143,29 @@ class OwnCode:
         module, visit = self.__wrapped__, self.visit
         hooks = module._forward_hooks or module._forward_pre_hooks
         arguments = [*visit.arguments.positional.values(), *visit.arguments.keywords.values()]
-        if module._modules or visit.children or hooks or not all(map(torch.is_tensor, arguments)):
+        is_plain = not (module._modules or visit.children or visit.found or hooks)
+        if not is_plain or not all(map(torch.is_tensor, arguments)):
             return None
         settings = [
             (name, repr(value) if isinstance(value, _PLAIN) else id(value))
-            for name, value in vars(module).items()
-            if name not in _BOOKKEEPING
+            for name, value in plain_attributes(module).items()
         ]
         tensors = {**self.inputs, **{f"-> {n}": port.actual for n, port in self.outputs.items()}}
         layouts = [(name, kept.shape, kept.kind) for name, kept in tensors.items()]
         return type(module), visit.call.autocast, *settings, *layouts
+
+
+def _after(visit: Visit) -> str:
+    name, count = visit.key
+    return f"{name}(#{count + 1})" if count else f"{name}()"
+
+
+def _assign(module: Module, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if name in own_weights(module):
+            put_weight(module, name, value)
+        else:
+            vars(module)[name] = value
 
 
 def _as_returned(visit: Visit, path: str) -> str:
@@ -153,11 +178,11 @@ def _of_outputs(visit: Visit) -> Gradients:
     """By the reference's paths, where it has the output."""
     call = visit.call
     theirs = {port.actual: path for path, port in visit.outputs.items()}
+    others = call.outputs.keys() - visit.outputs.keys()
     return {
-        path if path in visit.outputs else theirs.get(call.outputs[path], path): gradient
+        theirs.get(call.outputs[path], path) if path in others else path: gradient
         for path, gradient in call.output_gradients.items()
     }
 
 
 _PLAIN = (bool, int, float, str, tuple, type(None))
-_BOOKKEEPING = set(vars(Module())) - {"training"}

@@ -42,7 +42,7 @@ class Parts:
             if any(code.inputs[one] in self.reference.wrecked for one in used):
                 reason = "its inputs already hold NaN or infinity"
             elif lacking := code.absent.intersection(used):
-                reason = f"it uses {listing(sorted(lacking))}, which only the reference has"
+                reason = f"it uses {listing(sorted(lacking))}, which the model does not return"
             elif not _only_passes_on(stage, code.inputs, code.outputs[name].actual):
                 outputs[name] = stage
         if not outputs:

@@ -10,9 +10,16 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._models.pytorch.running import Key, change_weights, intercept, joined, restored
+from numtoolkit._importers.pytorch.attributes import reachable
+from numtoolkit._models.pytorch.running import Key, change_weights, intercept, joined
+from numtoolkit._models.pytorch.state import Changes, Saved, backward, digest
 from numtoolkit._models.pytorch.store import Kept, Store
-from numtoolkit._models.pytorch.trees import Arguments, mapped_result, result_ports
+from numtoolkit._models.pytorch.trees import (
+    Arguments,
+    mapped_attributes,
+    mapped_result,
+    result_ports,
+)
 
 # Has each tensor that asked for a gradient: the one that this call alone gave it, if any.
 Gradients = dict[str, Kept | None]
@@ -21,7 +28,7 @@ Gradients = dict[str, Kept | None]
 @dataclass(eq=False)
 class Call:
     autocast: torch.dtype | None
-    buffers: dict[str, Kept]  # the module's own, as the call found them
+    buffers: dict[str, Kept]  # its own, and parameters that the run has changed, as found
     ports: dict[str, Kept] = field(default_factory=dict)  # of its arguments
     state: dict[str, Kept] = field(default_factory=dict)
     outputs: dict[str, Kept] = field(default_factory=dict)
@@ -29,6 +36,7 @@ class Call:
     port_gradients: Gradients = field(default_factory=dict)
     output_gradients: Gradients = field(default_factory=dict)
     weight_gradients: Gradients = field(default_factory=dict)
+    has_side_gradient: bool = False  # one can pass through an attribute, where nothing listens
 
 
 class _Tap(torch.autograd.Function):
@@ -55,9 +63,11 @@ class Recorder:
     with_gradients: bool
     _calls: dict[Key, Call] = field(default_factory=dict)
     _leaves: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
+    _digests: dict[tuple[Module, str], int] = field(default_factory=dict)  # of the parameters
+    _changes: Changes = field(init=False)
     _is_over: bool = False  # a checkpointed module runs again in the backward pass
 
-    def run(self, given: Arguments) -> dict[Key, Call]:
+    def run(self, given: Arguments, saved: Saved) -> dict[Key, Call]:
         def apart(tensor: torch.Tensor) -> torch.Tensor:
             """So that the user's tensor gets no `.grad`."""
             if not (self.with_gradients and tensor.requires_grad):
@@ -73,11 +83,12 @@ class Recorder:
             return apart(tensor).clone()
 
         model = self.modules[""]
-        with restored(model), torch.set_grad_enabled(self.with_gradients):
+        with saved.restored(), torch.enable_grad() if self.with_gradients else torch.no_grad():
             change_weights(model, apart)
-            for module in model.modules() if self.with_gradients else ():
+            for module in model.modules():
                 for name, weight in module.named_parameters(recurse=False):
-                    self._leaves[module, name] = weight
+                    self._leaves[module, name], self._digests[module, name] = weight, digest(weight)
+            self._changes = Changes(self.modules.values())
             intercept(self.modules, self._around)
             result = given.mapped(copied, copied).passed_to(model)
             self._is_over = True
@@ -90,22 +101,32 @@ class Recorder:
             return inner(*args, **kwargs)
         module, keep = self.modules[key[0]], self.store.keep
         arguments = Arguments.of(self.counterparts[key[0]], args, kwargs)
-        ports, buffers = arguments.ports(), module.named_buffers(recurse=False)
-        call = Call(_autocast(ports), {name: keep(x) for name, x in buffers})
+        ports, buffers = arguments.ports(), dict(module.named_buffers(recurse=False))
+        weights = module.named_parameters(recurse=False)
+        buffers |= {n: x for n, x in weights if digest(x) != self._digests.get((module, n))}
+        call = Call(_autocast(ports), {name: keep(x) for name, x in buffers.items()})
+        mapped_attributes(self._changes.of(module), self._keeping(call.state), "self")
         arguments.mapped(self._keeping(call.ports), self._keeping(call.state))
         tapped = arguments.mapped(functools.partial(self._tapped, call.port_gradients))
+        histories = {path: (x, x.grad_fn) for path, x in tapped.ports().items()}
         with self._tapped_weights(module, call):
             result = tapped.passed_to(inner)
+        if self.with_gradients:
+            leaves = (self._leaves.get((module, name)) for name in module._parameters)
+            left = reachable(self._changes.of(module), module._buffers, *leaves, but_not=Module)
+            call.has_side_gradient = any(torch.is_tensor(x) and not x.is_leaf for x in left)
         outputs = result_ports(result)
         call.outputs = {path: keep(x) for path, x in outputs.items()}
         after = {path: keep(x) for path, x in tapped.ports().items()}
         call.written = {path: x for path, x in after.items() if x is not call.ports[path]}
         self._calls[key] = call
         result = mapped_result(result, functools.partial(self._tapped, call.output_gradients))
-        for path in call.written.keys() & call.port_gradients.keys():
-            for name, x in result_ports(result).items():
-                if call.outputs[name] is call.written[path]:
-                    ports[path].copy_(x)  # the caller may go on with the argument
+        returned = {call.outputs[name]: x for name, x in result_ports(result).items()}
+        for path, (x, history) in histories.items():
+            if x.grad_fn is not history:  # changed in place, and the caller may go on with it
+                if (now := returned.get(after[path])) is None:
+                    now = self._tapped(call.output_gradients, path, x)
+                ports[path].copy_(now)
         return result
 
     def _keeping(self, found: dict[str, Kept]) -> Callable[[str, torch.Tensor], torch.Tensor]:
@@ -151,7 +172,7 @@ def _run_backward(outputs: Mapping[str, torch.Tensor]) -> None:
             "input, or leave `backward` out."
         )
     random = torch.randn(start.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    start.backward(random.to(start) if start.ndim else None)
+    backward(start, random.to(start) if start.ndim else None)
 
 
 def _autocast(ports: Mapping[str, torch.Tensor]) -> torch.dtype | None:

@@ -22,10 +22,15 @@ from numtoolkit._models.pytorch.running import (
     intercept,
     joined,
     own_weights,
-    restored,
 )
+from numtoolkit._models.pytorch.state import Changes, Saved, backward, digest
 from numtoolkit._models.pytorch.store import Kept, Store
-from numtoolkit._models.pytorch.trees import Arguments, mapped_result, result_ports
+from numtoolkit._models.pytorch.trees import (
+    Arguments,
+    mapped_attributes,
+    mapped_result,
+    result_ports,
+)
 
 ROOT: Key = ("", 0)
 
@@ -57,17 +62,25 @@ class Visit:
     others: dict[str, Kept] = field(default_factory=dict)  # state, and the reference's own ports
     outputs: dict[str, Port] = field(default_factory=dict)
     written: dict[str, Kept] = field(default_factory=dict)  # the ports that both changed in place
+    # The module's attributes that the run had changed by the call's start, and by its end.
+    found: dict[str, Any] = field(default_factory=dict)
+    left: dict[str, Any] = field(default_factory=dict)  # with the weights that the call changed
 
     @property
     def own_error(self) -> float:
         passed = (port for child in self.children for port in child.ports.values())
         return max((port.size for port in (*self.outputs.values(), *passed)), default=0.0)
 
+    def family(self) -> list["Visit"]:
+        """Return this call and all inside it, in the order in which they ended."""
+        return [*(one for child in self.children for one in child.family()), self]
+
 
 @dataclass
 class Reference:
     modules: Mapping[str, Module]  # those that the model has too, by its names
     given: Arguments
+    saved: Saved
     wide: torch.dtype | None  # None to leave every type as it is
     narrow: torch.dtype  # the model's
     calls: Mapping[Key, Call]
@@ -76,13 +89,6 @@ class Reference:
     wrecked: set[Kept] = field(default_factory=set)  # not finite, where the reference's is
     visits: dict[Key, Visit] = field(default_factory=dict)  # in the order in which they ended
     _sizes: dict[Kept, float] = field(default_factory=dict)  # of the error that each carries
-    _weights: dict[int, torch.Tensor] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.wide is not None:
-            size = self.wide.itemsize
-            narrow = (p for p in self.modules[""].parameters() if p.element_size() < size)
-            self._weights = {id(p): self._widened(p) for p in narrow}
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
         is_narrow = self.wide is not None and 1 < tensor.element_size() < self.wide.itemsize
@@ -91,14 +97,12 @@ class Reference:
 
     @contextmanager
     def _running(self, around: Around, with_gradients: bool = False) -> Iterator[Counter[str]]:
-        root = self.modules[""]
-        with restored(root), torch.set_grad_enabled(with_gradients), ExitStack() as stack:
+        mode = torch.enable_grad if with_gradients else torch.no_grad
+        with self.saved.restored(), mode(), ExitStack() as stack:
             for device in ("cpu", "cuda") if self.wide else ():
                 if torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
-            change_weights(
-                root, lambda w: self._weights[id(w)] if id(w) in self._weights else self._widened(w)
-            )
+            change_weights(self.modules[""], self._widened)
             yield intercept(self.modules, around)
 
     def _run(self) -> Any:
@@ -174,7 +178,9 @@ class Reference:
             if key not in self.carried:
                 return inner(*args, **kwargs)
             call = self.calls[key]
-            visit = Visit(key, call, stack[-1] if stack else None)
+            visit, module = Visit(key, call, stack[-1] if stack else None), self.modules[key[0]]
+            found, weights = changes.of(module), _versions(module)
+            visit.found = mapped_attributes(found, self._noting(visit, call.state), "self")
             arguments = Arguments.of(self.modules[key[0]], args, kwargs)
             arguments = arguments.mapped(forced(call.ports, visit.ports))
             visit.arguments = arguments.mapped(
@@ -184,6 +190,9 @@ class Reference:
             stack.append(visit)
             result = arguments.passed_to(inner)
             stack.pop()
+            changed = {name for name, *_ in _versions(module) - weights}
+            left = changes.of(module) | {name: own_weights(module)[name] for name in changed}
+            visit.left = mapped_attributes(left, _hollow, "self")
             for path, (x, version) in versions.items():
                 if x._version != version and path in visit.ports and path in call.written:
                     visit.written[path] = call.written[path]
@@ -195,6 +204,7 @@ class Reference:
             return mapped_result(result, forced(recorded, visit.outputs))
 
         with self._running(around):
+            changes = Changes(self.modules.values())
             self._run()
 
     def _noting(self, visit: Visit, recorded: Mapping[str, Kept]) -> Any:
@@ -221,8 +231,31 @@ class Reference:
             beyond = difference.truth[actual.isinf()]
             port.overflows = bool((beyond > limit).any()), bool((beyond < -limit).any())
 
-    def run_with_errors(self, factors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """The outputs, with each named module's own error added, times its factor."""
+    def run_with_errors(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """Return the outputs, with each named module's own error added."""
+        with self._running(self._adding_errors(dict.fromkeys(names, 1.0))):
+            return result_ports(self._run())
+
+    def slopes(self, names: Collection[str], path: str, direction: torch.Tensor) -> list[float]:
+        """Return how fast each named module's own error moves an output along `direction`."""
+        # Halfway between the reference and the model, a slope is right to second order.
+        factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
+        adding, keys, is_over = self._adding_errors(factors), dict[Any, Key](), False
+        repeated = {name for name, count in self.visits if count}
+
+        def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            """A checkpoint runs a call again in the backward pass. Its inputs say which one."""
+            ports = Arguments.of(self.modules[key[0]], args, kwargs).ports()
+            mark = key[0], *map(digest, ports.values() if key[0] in repeated else ())
+            keys.setdefault(mark, key)
+            return adding(keys[mark] if is_over else key, inner, args, kwargs)
+
+        with self._running(around, with_gradients=True), self._saving_to_the_store():
+            output, is_over = result_ports(self._run())[path], True
+            backward(output, direction.to(output.dtype), factors.values())
+        return [float(factor.grad or 0) for factor in factors.values()]
+
+    def _adding_errors(self, factors: Mapping[str, Any]) -> Around:
 
         def added(ports: Mapping[str, Port], owner: Visit | None) -> Any:
             def add(path: str, x: torch.Tensor) -> torch.Tensor:
@@ -250,9 +283,7 @@ class Reference:
             result = arguments.mapped(added(visit.ports, visit.parent)).passed_to(inner)
             return mapped_result(result, added(visit.outputs, visit))
 
-        with_gradients = any(isinstance(factor, torch.Tensor) for factor in factors.values())
-        with self._running(around, with_gradients), self._saving_to_the_store():
-            return result_ports(self._run())
+        return around
 
     def _saving_to_the_store(self) -> Any:
         """What autograd saves would otherwise grow with the model's depth."""
@@ -281,6 +312,11 @@ class Reference:
         ports = self.visits[ROOT].outputs
         floats = [p for p in outputs if p in ports and ports[p].actual.kind.is_floating_point]
         return min(floats, key=lambda path: not ports[path].actual.shape, default=None)
+
+
+def _versions(module: Module) -> set[tuple[str, int, int]]:
+    weights = own_weights(module).items()
+    return {(name, id(x), x.is_inference() or x._version) for name, x in weights}
 
 
 def _norms(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,8 @@
-"""Run a model with other weights, or with code around its modules, and leave it as it was."""
+"""Run a model with other weights, or with code around its modules."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,25 +24,6 @@ def own_weights(module: Module) -> dict[str, torch.Tensor]:
 
 def put_weight(module: Module, name: str, tensor: torch.Tensor) -> None:
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor
-
-
-@contextmanager
-def restored(*roots: Module) -> Iterator[None]:
-    """Undo what happens to the modules' attributes, and to the lists and dicts among them."""
-    held = [vars(m) for m in dict.fromkeys(m for root in roots for m in root.modules())]
-    held += [item for state in held for item in state.values() if isinstance(item, dict | list)]
-    copies: list[tuple[Any, Any]] = [
-        (item, dict(item) if isinstance(item, dict) else list(item)) for item in held
-    ]
-    try:
-        yield
-    finally:
-        for item, before in copies:
-            if isinstance(item, list):
-                item[:] = before
-            elif item.keys() != before.keys() or any(item[k] is not v for k, v in before.items()):
-                item.clear()
-                item.update(before)
 
 
 def change_weights(root: Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -54,11 +55,13 @@ class Store:
         self._earlier = WeakIdKeyDictionary()
 
     def __enter__(self) -> Self:
-        self._file = tempfile.TemporaryFile()
+        with _needing_room():
+            self._file = tempfile.TemporaryFile()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        with suppress(OSError):  # it tries again to write what there was no room for
+            self._file.close()
 
     def keep(self, tensor: torch.Tensor) -> Kept:
         """The same `Kept` as before, if the tensor has not changed since."""
@@ -78,13 +81,9 @@ class Store:
             self._room -= held.nbytes
             return Kept.of(held)
         start = self._file.seek(0, 2)
-        try:
+        with _needing_room():
             self._file.write(held.reshape(-1).view(torch.uint8).numpy().data)
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep the run's tensors in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room, or use a smaller input."
-            ) from error
+            self._file.flush()
         read = functools.partial(self._read, start, held.shape, held.dtype)
         return Kept(tuple(held.shape), held.dtype, read)
 
@@ -95,9 +94,26 @@ class Store:
         return tensor
 
 
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the run's tensors in {tempfile.tempdir or 'a file'}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room, or use a smaller input."
+        ) from error
+
+
 def _mark(tensor: torch.Tensor) -> tuple[Any, ...]:
     """With a sum of its bits, since a kernel that writes through a pointer leaves the version."""
+    return tensor.is_inference() or tensor._version, tensor.shape, int(bits_of(tensor).sum())
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements as integers, once every CUDA stream has finished with them."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
     bits = tensor.detach().resolve_conj().resolve_neg()
     bits = torch.view_as_real(bits) if bits.is_complex() else bits
-    bits = bits.view(getattr(torch, f"int{8 * bits.element_size()}"))
-    return tensor.is_inference() or tensor._version, tensor.shape, int(bits.sum())
+    return bits.view(getattr(torch, f"int{8 * bits.element_size()}"))

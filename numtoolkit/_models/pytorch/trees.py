@@ -53,6 +53,12 @@ def mapped_result(result: Any, port: Change, state: Change | None = None) -> Any
     return _Walk(port, state, dicts_are_state=False)(result, OUTPUT)
 
 
+def mapped_attributes(attributes: dict[str, Any], change: Change, prefix: str) -> dict[str, Any]:
+    """Return a copy throughout. All that a module's attributes hold is state."""
+    walk = _Walk(change, change, dicts_are_state=True)
+    return {name: walk(item, f"{prefix}.{name}") for name, item in attributes.items()}
+
+
 def result_ports(result: Any) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     mapped_result(result, found.setdefault)
