@@ -1,6 +1,7 @@
 """Change what the whole process shares, and put it back whatever threads and Ctrl-C do."""
 
 import functools
+import inspect
 import re
 import signal
 import sys
@@ -35,7 +36,7 @@ def exclusive() -> Iterator[None]:
 def silenced(message: str = "") -> Iterator[None]:
     """Ignore this thread's warnings that match. `catch_warnings` would ignore every thread's."""
     pattern = _PatternOfOneThread()
-    pattern.match = re.compile(message).match
+    vars(pattern)["match"] = re.compile(message).match
     filters: list[object] = warnings.filters  # type: ignore[assignment]
     with _whole_contexts():
         filters.insert(0, ours := ("ignore", pattern, Warning, None, 0))
@@ -88,14 +89,21 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.put_off_at = self.put_off_at or time.monotonic()
-        if not _is_entering_or_leaving(frame) or time.monotonic() - self.put_off_at > _PATIENCE:
+        if not _is_entering_or_leaving(frame) or self._is_overdue:
             self.forget()
             self.before(number, frame)
         elif sys.getprofile() is None:
             sys.setprofile(self._retry)
 
+    @property
+    def _is_overdue(self) -> bool:
+        return self.put_off_at is not None and time.monotonic() - self.put_off_at > _PATIENCE
+
     def _retry(self, frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and not _is_entering_or_leaving(frame):
+        # Other code, or a generator, may be run by the garbage collector, which would swallow it.
+        is_ours = frame.f_globals.get("__name__", "").startswith("numtoolkit")
+        is_sure = is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "call" and (is_sure or self._is_overdue) and not _is_entering_or_leaving(frame):
             self(signal.SIGINT, frame)
 
     def forget(self) -> bool:
@@ -108,5 +116,4 @@ class _Handler:
 
 def _is_entering_or_leaving(frame: FrameType | None) -> bool:
     names = (one.f_code.co_name for one, _ in traceback.walk_stack(frame))
-    # A finaliser would swallow the interrupt.
-    return any(name in ("__enter__", "__exit__", "enter_context", "__del__") for name in names)
+    return any(name in ("__enter__", "__exit__", "enter_context") for name in names)

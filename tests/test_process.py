@@ -39,6 +39,7 @@ def test_only_this_threads_matching_warnings_are_silenced():
 
 def test_ctrl_c_is_put_off_only_as_a_context_is_entered_or_left():
     done = []
+    nt.compare(np.ones(1), np.ones(1))
 
     @contextmanager
     def change():
@@ -50,7 +51,7 @@ def test_ctrl_c_is_put_off_only_as_a_context_is_entered_or_left():
             done.append("undone")
 
     with pytest.raises(KeyboardInterrupt), exclusive(), change():
-        (lambda: done.append("ran on"))()
+        done.append(nt.compare(np.ones(1), np.ones(1)))
     with pytest.raises(KeyboardInterrupt), exclusive():
         done.append(signal.raise_signal(signal.SIGINT))
     assert done == ["undone"]
