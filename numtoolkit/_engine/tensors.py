@@ -31,7 +31,7 @@ def as_tensor(value: object, name: str) -> Array:
         raise InputError(f"`{name}` is a masked array. Fill or drop the masked values first.")
     tensor: Array = value
     if torch is not None and is_torch and str(tensor.dtype) == "torch.float4_e2m1fn_x2":
-        return nibbles(tensor.detach().view(torch.uint8).cpu().numpy()).view(FLOAT4.dtype)
+        return nibbles(np.asarray(borrowed(tensor.detach().view(torch.uint8)))).view(FLOAT4.dtype)
     try:
         format_of(tensor.dtype)
     except InputError as error:
@@ -56,6 +56,7 @@ def borrowed(value: Any) -> Any:
     """The value, or if PyTorch has it on a GPU, a stand-in that needs neither JAX nor DLPack."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor) and value.is_cuda:
+        torch.cuda.synchronize(value.device)  # the kernel may be on any stream
         with contextlib.suppress(InputError):  # `as_tensor` will say it better
             is_dense = value.layout == torch.strided and value.numel()
             if is_dense and not format_of(value.dtype).spare_bits:

@@ -34,7 +34,11 @@ def from_torch(function: Kernel, *, device: object = None) -> Kernel:
         return bits.to(device).view(getattr(torch, array.dtype.name))
 
     def download(tensor: Any) -> Any:
-        return as_tensor(tensor.cpu(), "output") if isinstance(tensor, torch.Tensor) else tensor
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        if tensor.is_cuda:
+            torch.cuda.synchronize(tensor.device)  # the kernel may be on any stream
+        return as_tensor(tensor.cpu(), "output")
 
     def call(**arguments: Any) -> Any:
         arrays, settings = split(arguments)
