@@ -101,7 +101,7 @@ class Budget:
         if node.step == "within":
             return Estimate(*values)
         value = self._value(node, values)
-        bound = inherited_error(xp, node.step, value, values, [arg.bound for arg in args])
+        bound = inherited_error(xp, node.step, value, values, self._bounds(node, args))
         if node.slack:
             bound = total(bound, node.slack * abs(value))
         if node is self.formula and node.stands_alone and node.rounds and not node.held_in:
@@ -114,6 +114,9 @@ class Budget:
         elif bound is not None and node.step in ("sqrt", "maximum", "minimum", "finite"):
             bound = xp.fmax(bound, 0.0)
         return Estimate(value, bound)
+
+    def _bounds(self, node: Node, args: list[Estimate]) -> list[Array | None]:
+        return [arg.bound for arg in args]
 
     def _value(self, node: Node, values: list[Array]) -> Array:
         return ELEMENTWISE[node.step].compute(self.xp, *values)

@@ -19,6 +19,7 @@ from numtoolkit._program.steps import ELEMENTWISE
 
 # The share of a floor that may be relied on. The rest covers its uncompensated float64 sums.
 GUARD = 1 - 2.0**-6
+_STEEP = ("exp", "exp2", "div", "rsqrt", "log", "log2")
 
 
 class Floor(Budget):
@@ -30,6 +31,14 @@ class Floor(Budget):
             return super().apply(node, list(map(resolved, args)))
         value = ELEMENTWISE[node.step].compute(self.xp, *(arg.value for arg in args))
         return Pending(node, value, args, partial(super().apply, node))
+
+    def _bounds(self, node: Node, args: list[Estimate]) -> list[Array | None]:
+        """An exponent or divisor with no digit left counts as exact, or anything would pass."""
+        bounds, last = super()._bounds(node, args), args[-1]
+        if last.bound is not None and node.step in _STEEP:
+            most = 0.5 if node.step in ("exp", "exp2") else abs(last.value) / 2
+            bounds[-1] = self.xp.where(last.bound < most, last.bound, 0.0)
+        return bounds
 
     def finish(self, node: Node, carry: Partial, frame: Frame) -> Any:
         finish = partial(super().finish, node, frame=frame)

@@ -32,6 +32,7 @@ from numtoolkit._program.structure import is_held_by, steadied
 
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything
+SETTLED = "@settled"  # the name of a choice that a kernel is taken to make as we do
 _JUMP = 3.5  # deviations in a jump that may go either way; a sum of a few stays within the limit
 _WORST_SHIFT = 2.0**-10  # of a softmax's scores, from rounding a number as large as their maximum
 # Their slope at the value can be zero, so the steepest within reach of it is taken.
@@ -90,7 +91,8 @@ class Variances:
 
     def key(self, stages: Iterable[Stage]) -> tuple[Any, ...]:
         """All that the steps of these stages depend on, beside the stages themselves."""
-        return type(self), self.precision, tuple(stage in self.scaled for stage in stages)
+        marks = tuple((stage in self.scaled, stage.name == SETTLED) for stage in stages)
+        return type(self), self.precision, marks
 
     @cached_property
     def _unit(self) -> float:
@@ -108,6 +110,8 @@ class Variances:
 
     def compute(self, stage: Stage, args: list[Spread]) -> Spread:
         value = value_of(self.xp, stage, [arg.value for arg in args])
+        if stage.name == SETTLED:
+            return Spread(value)
         result: Spread = getattr(self, f"_{stage.kind}")(stage, value, *args)
         if result.variance is None or (self.xp is np and np.isfinite(result.variance.sum())):
             return result

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.programs.alternatives import choices_in
 from numtoolkit._faults import stray_write
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._measure.check import stray_addresses
@@ -106,7 +107,16 @@ def _inconclusive(finding: Investigation) -> Investigation:
         if "accumulate" in finding.case.params
         else "Test on inputs that leave more digits: smaller offsets and masks, or shorter sums."
     )
+    if finding.comparison.unjudged and _has_choices(finding._check):
+        fix = (
+            "Return the chosen indices from both the kernel and the function, or test on inputs "
+            "with fewer ties."
+        )
     return replace(finding, verdict="inconclusive", fix=fix)
+
+
+def _has_choices(check: Check) -> bool:
+    return not check.case._plans and bool(choices_in([*check.case._program.outputs.values()]))
 
 
 def unexplained(
@@ -156,6 +166,8 @@ def _asides(check: Check) -> Iterator[str]:
             else f"whose true value {errors.dtype} cannot hold. To require saturation, pass "
             "clamp=True."
         )
+        if _has_choices(check):
+            why = "behind ties or near ties. No way of breaking them that was tried gives these."
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
     problem = errors._problem
     if printed := list(problem.uncertainty):

@@ -71,12 +71,21 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
     rows = screening.doubtful_rows
     affordable = rows[: most_doubtful_rows(problem)]
     for some in (affordable[:_FIRST_ROWS], affordable[_FIRST_ROWS:]):
-        if some.size and summarise_on_host(typical.rows(some)).outside:
+        if some.size and _may_fail(typical, summarise_on_host(typical.rows(some))):
             return None
     is_settled = screening.is_complete and affordable.size == rows.size
-    if not is_settled and summarise_problem(typical).outside:
+    if not is_settled and _may_fail(typical, summarise_problem(typical)):
         return None
     return screening.bias if by_row else replace(screening.bias, leaning_rows=0, net_lean=0)
+
+
+def has_unbounded(problem: Problem, summary: Summary) -> bool:
+    """Return whether some element has a right answer, but a budget that is infinite."""
+    return summary.unjudged > 0 and problem.store.format.has_nan and problem.store.format.has_zero
+
+
+def _may_fail(problem: Problem, summary: Summary) -> bool:
+    return summary.outside > 0 or has_unbounded(problem, summary)
 
 
 def over_marks(

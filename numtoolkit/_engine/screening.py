@@ -49,7 +49,10 @@ def screened(judged: Judged) -> Screened:
     ulps = xp.where(xp.isfinite(judged.ulps), judged.ulps, 0)
     leans = ~judged.correctly_rounded & ((abs(ulps) > LEANING) | (abs(ulps) < 1 - LEANING))
     outward = xp.signbit(ulps) == xp.signbit(judged.reference)
-    return Screened(judged.outside, xp.where(leans, xp.where(outward, 1, -1), 0), ulps)
+    doubtful = judged.outside
+    if judged.unjudged is not None and judged.bound is not None:
+        doubtful = doubtful | (judged.unjudged & ~xp.isfinite(judged.bound))
+    return Screened(doubtful, xp.where(leans, xp.where(outward, 1, -1), 0), ulps)
 
 
 def nearest_allowed(actual: Array, value: Array, floor: Array | None) -> Array:

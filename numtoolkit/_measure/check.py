@@ -10,7 +10,7 @@ from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.plan import Plan
-from numtoolkit._engine.main_pass import summarise_problem
+from numtoolkit._engine.main_pass import bias_if_usual, has_unbounded, summarise_problem
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
@@ -138,6 +138,8 @@ def _proves_nothing(problem: Problem, summary: Summary) -> bool:
     """Whether an output that is inside its budget could as well have been zeros."""
     if summary.size == summary.unjudged:
         return bool(summary.size and problem.store.format.has_nan)
+    if has_unbounded(problem, summary) and bias_if_usual(problem, by_row=False) is None:
+        return True  # the screen holds such elements to a bound that is finite
     if problem.working.precision >= FLOAT32.precision:
         return False
     zero = np.zeros((), problem.store.format.dtype)

@@ -12,7 +12,12 @@ from numtoolkit._engine.programs.problem import ProgramProblem, work_of
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._measure.compare import measure
-from numtoolkit._measure.plausibility import admits_zeros, ruined_rows, shows_the_level
+from numtoolkit._measure.plausibility import (
+    admits_zeros,
+    is_unbounded,
+    ruined_rows,
+    shows_the_level,
+)
 from numtoolkit._measure.program_products import replayed_product
 from numtoolkit._program.stages import Stage
 from numtoolkit._results.check import OutputCheck
@@ -73,7 +78,7 @@ def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> Ou
             if tighter._summary.outside and shows_the_level(tighter, ruined):
                 return OutputCheck(lower, tighter)
     is_tight = level is Level.WORKING and problem.working.precision >= FLOAT32.precision
-    is_unjudged = bool(errors.size) and errors.size == errors.unjudged
+    is_unjudged = errors.unjudged > 0 and (errors.size == errors.unjudged or is_unbounded(errors))
     is_empty = is_unjudged or (not is_tight and errors.size > 0 and admits_zeros(errors))
     return OutputCheck(level, errors, is_empty and not _meets_float32(problem, output, errors))
 

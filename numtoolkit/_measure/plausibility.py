@@ -33,6 +33,12 @@ def admits_zeros(errors: Comparison) -> bool:
         return bool((size > bound + least).sum() <= FEW_TELLING * (size > least).sum())
 
 
+def is_unbounded(errors: Comparison) -> bool:
+    """Return whether some element's budget is infinite."""
+    with _rows(errors) as (_, bound, _):
+        return bool((bound == np.inf).any())
+
+
 def ruined_rows(errors: Comparison) -> np.ndarray:
     """Those whose error is a good part of their size, or of the typical row's."""
     typical = errors._summary.reference_norm / max(errors.size, 1) ** 0.5

@@ -14,13 +14,13 @@ import numpy as np
 from numtoolkit._arithmetic.floor import GUARD
 from numtoolkit._arithmetic.variance import Level, Spread, Variances
 from numtoolkit._arithmetic.variance_floor import VarianceFloor
+from numtoolkit._engine.programs.choices import with_our_choices
 from numtoolkit._engine.programs.grid import Tile
 from numtoolkit._engine.programs.problem import ProgramProblem, bound_of
 from numtoolkit._engine.programs.sweep import Sweep
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.store import Store
-from numtoolkit._measure.outputs import as_judged
 from numtoolkit._measure.plausibility import FEW_TELLING, RUINED
 from numtoolkit._program.products import operand_format, scaled_products
 from numtoolkit._program.stages import walk
@@ -51,7 +51,8 @@ def surely_passes(problem: ProgramProblem) -> bool:
         or not all(tensor.size for tensor in problem.actual.values())
     ):
         return False
-    return all(map(_passes, _sweeps(as_judged(problem))))
+    problem = with_our_choices(problem if problem.is_on_gpu else problem.on_host)
+    return all(map(_passes, _sweeps(problem)))
 
 
 def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:

@@ -13,6 +13,7 @@ from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
 from numtoolkit._diagnosis.investigate import check_allowing
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import around
+from numtoolkit._engine.programs.choices import with_our_choices
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
@@ -92,7 +93,9 @@ class Judge:
         except InputError as error:
             self.skip(part.name, str(error))
             return True
-        if check.inconclusive:
+        if check.inconclusive and check.comparison.unjudged:
+            self.skip(part.name, check._headline())
+        elif check.inconclusive:
             self.skip(part.name, "its budget is so wide on these inputs that zeros would pass too")
         return check.passed or check.inconclusive
 
@@ -163,7 +166,7 @@ def _passes_in_a_sample(part: Part) -> bool:
     """False also for a part that is small enough to judge whole, or has no suspects."""
     if not part.suspects or sum(map(_cost, part.program.stages)) <= _JUDGED_WHOLE:
         return False
-    problem = ProgramProblem(part.program, part.inputs, part.actual)
+    problem = with_our_choices(ProgramProblem(part.program, part.inputs, part.actual))
     return all(
         _holds(problem, output, index)
         for output, tensor in part.actual.items()
@@ -190,7 +193,8 @@ def _holds(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> bool
     stage = problem.stage_of(output)
     box = around(stage.shape, index, _RUN)
     spread = problem.spread(stage, problem.levels(stage)[-1], box)
-    return not summarise_on_host(problem.as_formula(output, spread, box)).outside
+    summary = summarise_on_host(problem.as_formula(output, spread, box))
+    return not (summary.outside or summary.unjudged)
 
 
 def inputs_of(stages: Sequence[Stage]) -> list[str]:

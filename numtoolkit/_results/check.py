@@ -35,7 +35,7 @@ class Check:
     outside: int  # elements outside their error budget
     wrong_indices: int  # of a selection that also gave indices
     stray_writes: int  # elements of the destination that changed outside its view
-    # Whether the output is only inside a budget so wide that zeros would pass too.
+    # Whether the output is only inside a budget so wide that zeros would pass too, or infinite.
     inconclusive: bool = field(default=False, kw_only=True)
     _allowed: tuple[str, ...] = field(default=(), kw_only=True)  # causes that explain all errors
     # All the outputs, and the name of the one that `comparison` is about.
@@ -94,6 +94,8 @@ class Check:
             right, wrong = "exactly right", "not exactly right"
         if self._allowed:
             return f"the only error beyond rounding is the allowed {listing(self._allowed)}"
+        if self.inconclusive and (count := self.comparison.unjudged):
+            return f"no error was found, but {counted(count, 'element')} could not be judged"
         if self.inconclusive:
             return f"the output is {right}, but that is so wide here that zeros would pass too"
         if self.passed:

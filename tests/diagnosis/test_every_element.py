@@ -140,7 +140,7 @@ def masked_softmax_of_sum(m, x, mask):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
-def test_a_swamped_row_is_unjudged_but_may_not_be_infinite(dtype):
+def test_a_swamped_row_passes_only_near_the_truth(dtype):
     x, mask = SLIM[:8].astype(dtype), np.zeros((8, 64), dtype)
     mask[2] = ml_dtypes.finfo(dtype).min
     total = F32(x) + F32(mask)
@@ -149,6 +149,10 @@ def test_a_swamped_row_is_unjudged_but_may_not_be_infinite(dtype):
     found = investigate(masked_softmax_of_sum, {"x": x, "mask": mask}, actual)
     assert (found.verdict, found.comparison.unjudged) == ("rounding", 64)
     assert "Not judged: 64" in repr(found)
+    for broken in (1e4, 0.5):
+        actual[2] = broken
+        with pytest.raises(AssertionError, match="64 elements could not be judged"):
+            nt.assert_accurate(actual, masked_softmax_of_sum, {"x": x, "mask": mask})
     for broken in (np.inf, np.nan):
         actual[2] = broken
         assert investigate(masked_softmax_of_sum, {"x": x, "mask": mask}, actual).verdict == "wrong"

@@ -1,8 +1,12 @@
 """Where a function has several right answers, take the kernel's if it is one of them."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
-from numtoolkit._arithmetic.variance import DEVIATIONS, Level
+from numtoolkit._arithmetic.variance import DEVIATIONS, SETTLED, Level
+from numtoolkit._engine.programs.alternatives import choices_in
+from numtoolkit._engine.programs.choice_search import with_the_kernels_choices
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
@@ -12,8 +16,32 @@ from numtoolkit._program.build import positions
 from numtoolkit._program.stages import Stage, broadcast, substitute, table, walk, written_at
 from numtoolkit._program.structure import softmaxes, unviewed
 
+_FOLLOWED: WeakKeyDictionary[ProgramProblem, ProgramProblem] = WeakKeyDictionary()
+
 
 def following_orders(problem: ProgramProblem) -> ProgramProblem:
+    """Return the problem with the kernel's choices, wherever they are valid and can be found."""
+    if problem not in _FOLLOWED:
+        ours = with_our_choices(problem)
+        if not any(stage.name == SETTLED for stage in ours.program.stages):
+            return ours
+        _FOLLOWED[problem] = with_the_kernels_choices(ours)
+    return _FOLLOWED[problem]
+
+
+def with_our_choices(problem: ProgramProblem) -> ProgramProblem:
+    """Return the problem with no choice in doubt. What passes it is right; what fails may be."""
+    problem = _with_given_orders(problem)
+    choices = choices_in([problem.program.outputs[output] for output in problem.actual])
+    if not choices:
+        return problem
+    settled = problem.program.rewritten(
+        lambda old, new: new.but(name=SETTLED) if old in choices else new
+    )
+    return problem.but(program=settled)
+
+
+def _with_given_orders(problem: ProgramProblem) -> ProgramProblem:
     """With each order that is an output fixed, so that later steps follow the kernel's ties."""
     for output, actual in problem.actual.items():
         order = problem.program.outputs[output]

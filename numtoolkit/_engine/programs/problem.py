@@ -41,6 +41,8 @@ class ProgramProblem:
     # For tensors that were read from too few digits.
     printed_inputs: Mapping[str, Uncertainty] = field(default_factory=dict)
     printed_outputs: Mapping[str, Uncertainty] = field(default_factory=dict)
+    # By output: the elements behind choices in doubt, of which the kernel's were not found.
+    unjudged: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "ProgramProblem":
         return replace(self, **changes)
@@ -149,6 +151,9 @@ class ProgramProblem:
         shape, every = tuple(actual.shape), tuple(range(actual.ndim))
         with own_jax_settings() if is_resident(spread.value) else np.errstate(all="ignore"):
             parts = {VALUE: spread.value, BOUND: bound_of(spread, fmt)}
+            if (mask := self.unjudged.get(output)) is not None:
+                mask = mask if box is None else mask[slices(box)]
+                parts[BOUND] = namespace(spread.value).where(mask, np.inf, parts[BOUND])
         return Problem(
             _WITHIN,
             {name: Placed(part, every, shape) for name, part in parts.items()},
