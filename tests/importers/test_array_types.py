@@ -36,6 +36,8 @@ MASKED = {
     "joined": lambda xp, x, n: xp.concatenate([xp.full_like(x[:1], n), x[1:]]),
     "filled": lambda xp, x, n: xp.where(x < 0, xp.full(x.shape, n, x.dtype), x),
     "clipped": lambda xp, x, n: xp.clip(xp.where(x < 0, -xp.inf, x), n, None),
+    "added": lambda xp, x, n: xp.maximum(x, 0) + xp.where(x < 0, n, 0.0).astype(x.dtype),
+    "cast": lambda xp, x, n: xp.where(x < 0, n, x.astype("f4")).astype(x.dtype),
     "maximum": lambda xp, x, n: xp.maximum(xp.where(x < 0, -xp.inf, x), n),
     "cleaned": lambda xp, x, n: xp.nan_to_num(xp.where(x < 0, -xp.inf, x), neginf=n),
 }
@@ -51,6 +53,11 @@ def test_a_sentinel_equals_itself(xp, name, dtype, sentinel):
         return xp.where(masked == sentinel, 7, masked)
 
     assert is_true(function, xp.asarray(draw(4, 6), dtype))
+
+
+@LIBRARIES
+def test_a_mask_swallows_what_it_is_added_to(xp):
+    assert is_true(lambda x: xp.where(x - 1e30 == -1e30, 7, x), xp.asarray(draw(4, 6)))
 
 
 KEYS = [123456789, 4000000001, 0, 2**31]

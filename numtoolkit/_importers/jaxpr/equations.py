@@ -12,7 +12,7 @@ from jax.extend import core
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.integer_limits import is_long_product
+from numtoolkit._importers.array_types import is_long_product
 from numtoolkit._importers.jaxpr import unruled
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, get_args
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
-from numtoolkit._importers.integer_limits import unless_zero
+from numtoolkit._importers.array_types import unless_zero, with_sentinels_in
 from numtoolkit._importers.jaxpr import indexing, layers
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import clamped, extent, is_within
@@ -102,6 +102,8 @@ def _convert(x: Stage, new_dtype: Any, types: Types, **_: Any) -> Stage:
         return x
     if new.is_integer and not (old.is_integer or new.is_bool):  # XLA saturates
         x = clamped(apply("where", apply("same", x, x), x, 0), int(new.lowest), int(new.largest))
+    if not (new.is_integer or new.holds(old)):
+        x = with_sentinels_in(x, new)
     return composites.converted(x, old, new)
 
 

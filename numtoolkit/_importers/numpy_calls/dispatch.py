@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.integer_limits import is_long_product
+from numtoolkit._importers.array_types import is_long_product, with_sentinels_in
 from numtoolkit._importers.numpy_calls import integers, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
@@ -95,6 +95,8 @@ class Tracer:
             return composites.rounded(stage, new)
         if stage.kind == "table" and old.is_integer and new.is_integer and old is not new:
             return table(stage.value.astype(dtype))
+        if not (new.is_integer or new.holds(old)):
+            stage = with_sentinels_in(stage, new)
         return composites.converted(stage, old, new)
 
     def ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -199,6 +201,8 @@ class Tracer:
             return stage
         if stage.kind == "number" and (is_exact or abs(stage.value) > fmt.largest):
             return composites.rounded(stage, fmt)
+        if stage.kind == "number" and FLOAT32.holds(fmt) and abs(stage.value) > 2**24:
+            stage = composites.rounded(stage, FLOAT32)  # a mask's, to be compared with later
         return composites.held(stage, fmt)
 
     def _function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

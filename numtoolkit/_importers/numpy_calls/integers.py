@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import Format
-from numtoolkit._importers.integer_limits import unless_zero
+from numtoolkit._importers.array_types import unless_zero
 from numtoolkit._importers.numpy_calls.rules import UFUNCS
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._program import composites

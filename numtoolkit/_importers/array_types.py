@@ -1,10 +1,20 @@
-"""Where integer arithmetic parts from the float64 arithmetic that stands for it."""
+"""Where NumPy's and JAX's types part from the float64 arithmetic that stands for them."""
 
 import math
 
+from numtoolkit._floats.formats import Format
+from numtoolkit._program import composites
 from numtoolkit._program.extents import extent
 from numtoolkit._program.stages import Operand, Stage, apply
 from numtoolkit._program.structure import unviewed
+
+
+def with_sentinels_in(x: Stage, fmt: Format) -> Stage:
+    """Return `x`, with each number that a mask put there rounded, as a cast to `fmt` does."""
+    if not x.is_map("where") or all(arg.kind != "number" for arg in x.args[1:]):
+        return x
+    sides = (composites.rounded(arg, fmt) if arg.kind == "number" else arg for arg in x.args[1:])
+    return x.but(args=(x.args[0], *sides))
 
 
 def unless_zero(divisor: Stage, result: Stage, otherwise: Operand) -> Stage:
