@@ -39,7 +39,7 @@ def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None)
 
 def shown(func: Any, args: Any, kwargs: dict[str, Any], compute: Callable[..., Any]) -> Any:
     """Return what `compute` makes of a call, as a view of its one array if NumPy's result is."""
-    arrays = [x for x in leaves((args, kwargs)) if is_array(x)]
+    arrays = [x for x in leaves((args, kwargs)) if isinstance(x, Traced | np.ndarray)]
     if len(arrays) != 1 or "dtype" in kwargs:
         return compute(func, args, kwargs)
     x: Any = arrays[0]
@@ -55,7 +55,8 @@ def shown(func: Any, args: Any, kwargs: dict[str, Any], compute: Callable[..., A
 
 def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     """Return the arrays of a function that only picks elements of `x`, or zeros."""
-    if any(type(leaf) is Traced for leaf in leaves((args, kwargs))):
+    has_others = args and func.__name__.startswith("atleast")
+    if has_others or any(type(leaf) is Traced for leaf in leaves((args, kwargs))):
         return NotImplemented
     places = np.empty_like(x.layout, np.int64)
     places[...] = np.arange(1, x.size + 1).reshape(x.shape)
