@@ -92,7 +92,9 @@ def _folder(config: pytest.Config) -> Path:
 
 def _file_stem(item: pytest.Item) -> str:
     """Readable, safe on any file system, the same in every run, and no other test's."""
+    from numtoolkit._private_paths import without_folders
+
     count = item.stash[_SAVED_SO_FAR] = item.stash.get(_SAVED_SO_FAR, 0) + 1
-    readable = re.sub(r"[^A-Za-z0-9_]+", "-", item.name).strip("-")[:100]
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", without_folders(item.name)).strip("-")[:100]
     digest = hashlib.sha256(ascii(item.nodeid).encode()).hexdigest()[:8]
     return f"{readable}-{digest}" + (f"-{count}" if count > 1 else "")

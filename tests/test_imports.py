@@ -36,7 +36,7 @@ LAYERS = [
     ("_program",),
     ("_files",),
     ("_floats",),
-    ("_causes", "_limits", "_wording"),
+    ("_causes", "_limits", "_private_paths", "_wording"),
     ("_errors", "_environment", "_process"),
 ]
 # The one exception: a result imports what shows it, inside the method that is asked to.

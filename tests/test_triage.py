@@ -99,7 +99,8 @@ def test_a_run_is_grouped_indexed_and_resumed(folder, capsys):
     assert "sum: too little can be judged" in Page(page).text
     assert "test_sum[&lt;script&gt;" in page
     assert not re.search("<script|<b>cut", page + result._repr_html_())
-    assert json.loads(result.index.with_suffix(".json").read_text()) == result.to_dict()
+    written = json.loads(result.index.with_suffix(".json").read_text())
+    assert written == result.to_dict() | {"index": "index.html"}
 
     # Of the findings, one case goes, one changes, one record is damaged, and two stay.
     (elsewhere / "wide.safetensors").unlink()

@@ -19,13 +19,15 @@ from numtoolkit._case.stored_program import program_record, read_function, with_
 from numtoolkit._errors import InputError
 from numtoolkit._files.safetensors import read_safetensors
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FORMATS, format_of
+from numtoolkit._floats.formats import FLOAT64, FORMATS, format_of
 from numtoolkit._floats.printed import Uncertainty, with_uncertainty
 from numtoolkit._importers.formula import Formula
-from numtoolkit._importers.function import Function
-from numtoolkit._importers.tracing import with_leaves
+from numtoolkit._importers.function import Function, as_function
+from numtoolkit._importers.tracing import Tracing, with_leaves
 from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY, Op
-from numtoolkit._program.validation import require
+from numtoolkit._private_paths import without_folders
+from numtoolkit._program.stages import given
+from numtoolkit._program.validation import check_size, require
 
 VERSION = 2
 _RECORD = "numtoolkit"
@@ -66,14 +68,15 @@ def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict
         outputs["actual"] = None  # it is the view
     kept = {role: with_leaves(tree, tensors.keep, role) for role, tree in outputs.items()}
     record["inputs"] = with_leaves(arguments["inputs"], tensors.keep)
-    record["params"] = {n: plain(v) if is_plain(v) else as_text(v) for n, v in params.items()}
-    record |= {key: arguments[key] for key in ("tolerance", "note", "origin")}
+    record["params"] = params_record(params)
+    record |= {key: without_folders(arguments[key]) for key in ("tolerance", "note", "origin")}
     printed = {name: getattr(tensor, "uncertainty", None) for name, tensor in tensors.items()}
     record["uncertainty"] = {name: [u.absolute, u.relative] for name, u in printed.items() if u}
 
     definition = None if isinstance(op, Undefined) else op._definition
     if definition is not None and not definition.is_built_in:
         record["formula"] = formula_record(definition, _given(arguments["inputs"]), params)
+        record["formula"]["parameters"] = without_folders(record["formula"]["parameters"])
     if isinstance(op, Function):
         record["program"] = program_record(op, tensors.keep, tensors.elements)
         record["program"]["built_in"] = op._is_built_in
@@ -84,6 +87,11 @@ def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict
         record |= {"outputs": with_text_keys(kept), "params_as_text": as_texts}
         record["checksum"] = _checksum(record)
     return {name: np.asarray(t) for name, t in tensors.items()}, {_RECORD: json.dumps(record)}
+
+
+def params_record(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters as JSON can hold them."""
+    return {n: without_folders(plain(v) if is_plain(v) else as_text(v)) for n, v in params.items()}
 
 
 def _fits_version_1(record: Mapping[str, Any], tensors: Mapping[str, Array]) -> bool:
@@ -151,8 +159,15 @@ def _from_record(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict
     params = {name: plain(value) for name, value in dict(record["params"]).items()}
     params |= {name: Text(params[name]) for name in record["params_as_text"]}
     outputs = with_leaves(record["outputs"], lambda _, key: tensors[key])
+    op = _op_in(record, tensors, inputs, params)
+    shapes = [one.shape for one in (*tensors.values(), *filter(None, [destination]))]
+    stages = [given("", shape, FLOAT64) for shape in shapes]  # an empty one may have any shape
+    stored = sum(tensor.size for tensor in tensors.values())
+    check_size(stages, stages, stored)
+    if isinstance(op, Op) and (op._definition.is_stored or outputs.get("actual") is None):
+        _check_formula(op, _given(inputs), params, stored)
     return {
-        "op": _op_in(record, tensors, inputs, params),
+        "op": op,
         "inputs": inputs,
         **{role: outputs.get(role) for role in _OUTPUTS},
         "destination": destination,
@@ -160,6 +175,18 @@ def _from_record(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict
         "params": params,
         "origin": dict(record["origin"]),
     }
+
+
+def _check_formula(
+    op: Op, inputs: Mapping[str, Array], params: Mapping[str, Any], stored: int
+) -> None:
+    """Refuse a formula whose small inputs broadcast to far more than a program may hold."""
+    function = as_function(op)
+    try:
+        program = function._trace(Tracing(function._code, inputs, params)).program
+    except InputError:  # the case will say what is wrong
+        return
+    check_size(program.stages, program.outputs.values(), stored)
 
 
 def _as_version_2(record: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:

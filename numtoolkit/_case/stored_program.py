@@ -13,6 +13,7 @@ from numtoolkit._floats.formats import FORMATS, format_of
 from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, with_leaves
+from numtoolkit._private_paths import file_names, without_folders
 from numtoolkit._program.program import Listing, Program
 from numtoolkit._program.stages import Origin, Stage
 from numtoolkit._program.validation import check_count, check_size, check_stage, require
@@ -30,6 +31,12 @@ def program_record(function: Function, keep: Keep, stored: Callable[[], int]) ->
     tables = {id(stage.value): stage.value for stage in places if stage.kind == "table"}
     keys = {one: keep(f"table.{n}", values) for n, (one, values) in enumerate(tables.items())}
     check_size(program.stages, program.outputs.values(), stored())
+
+    sources: list[Listing | Origin] = [*filter(None, [program.listing]), *origins]
+    files = file_names(source.file for source in sources)
+
+    def written(source: Listing | Origin) -> Any:
+        return without_folders(astuple(replace(source, file=files[source.file])))
 
     def row(stage: Stage) -> dict[str, Any]:
         value = keys[id(stage.value)] if stage.kind == "table" else plain(stage.value)
@@ -51,11 +58,11 @@ def program_record(function: Function, keep: Keep, stored: Callable[[], int]) ->
         "library": function._library,
         "backward": function._is_backward,
         "arguments": list(function._signature),
-        "defaults": defaults,
+        "defaults": without_folders(defaults),
         "structure": with_text_keys(call.structure),
-        "listing": program.listing and astuple(program.listing),
+        "listing": program.listing and written(program.listing),
         "follows_values": program.follows_values,
-        "origins": [astuple(origin) for origin in origins],
+        "origins": [written(origin) for origin in origins],
         "stages": [row(stage) for stage in places],
         "outputs": {name: places[stage] for name, stage in program.outputs.items()},
         "formats": {name: fmt.name for name, fmt in program.formats.items()},

@@ -32,10 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--report", metavar="FILE", help="save a report: .html or .json")
     parser.add_argument("--seconds", type=float, help="limit the search for each culprit's cause")
+    printing.add_values_argument(parser)
     printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    printing.check_values(args)
     if args.report is not None:
         checked_name(args.report)
     files = options.pairs("--input", args.input, "x=x.npy", any_name=True)
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         printing.show(located, args)
     finally:
         if args.report is not None:
-            located.save(args.report)
+            located.save(args.report, values=args.values)
     if args.report is not None and not args.json:
         print(f"Report: {args.report}", file=sys.stderr)
     return int(located._verdict != "passed")

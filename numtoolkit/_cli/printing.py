@@ -13,6 +13,16 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
 
 
+def add_values_argument(parser: argparse.ArgumentParser) -> None:
+    text = "leave values, and numbers fitted to them, out of saved files"
+    parser.add_argument("--no-values", dest="values", action="store_false", help=text)
+
+
+def check_values(args: argparse.Namespace) -> None:
+    if args.report is None and not args.values:
+        raise InputError("--no-values is for a report, not for what is printed. Add --report FILE.")
+
+
 def show(result: Any, args: argparse.Namespace) -> None:
     say(json.dumps(result.to_dict(), indent=2) if args.json else result)
 

@@ -18,11 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
     parser.add_argument("--seconds", type=float, help="limit each search for a cause")
     options.add_import_argument(parser)
+    printing.add_values_argument(parser)
     printing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    names = ("output", "workers", "scheduler", "imports", "seconds")
+    names = ("output", "workers", "scheduler", "imports", "seconds", "values")
     result = triage(args.folder, **{name: getattr(args, name) for name in names})
     printing.show(result, args)
     return int(set(result._counts) != {"rounding"})

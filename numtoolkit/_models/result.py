@@ -63,13 +63,7 @@ class Culprit:
                 _check=found._check,
             )
         calls = [f"{self._calls:,} of its calls fail. This is the first."] * (self._calls > 1)
-        notes = (*self._notes, *calls)
-        hidden = found._without_values.get("observations", found.observations)
-        return replace(
-            found,
-            observations=(*notes, *found.observations),
-            _without_values={**found._without_values, "observations": (*notes, *hidden)},
-        )
+        return replace(found, observations=(*self._notes, *calls, *found.observations))
 
     @property
     def _label(self) -> str:
@@ -159,11 +153,14 @@ class Located:
         ]
         return dict(json_ready(facts))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one page that leads to each culprit's finding: .html, or .json for the data."""
+    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
+        """Write one page that leads to each culprit's finding: .html, or .json for the data.
+
+        `values=False` leaves out the values of tensors and weights, and numbers fitted to them.
+        """
         from numtoolkit._models.showing import save
 
-        save(self, path)
+        save(self, path, values)
 
     def explore(self) -> "Widget":
         """A notebook widget: the plot, and the explorer of the culprit that is clicked in it."""

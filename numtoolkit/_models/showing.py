@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,13 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
-from numtoolkit._models.result import Culprit, Located, shown
+from numtoolkit._models.result import Culprit, Located, Row, shown
+from numtoolkit._private_paths import without_folders
 from numtoolkit._report import svg
 from numtoolkit._report.display import VERDICT_COLOURS, card
 from numtoolkit._report.notebook import finding_card
+from numtoolkit._report.redaction import as_range, finding_to_save, without_numbers
+from numtoolkit._report.saving import finding_facts
 from numtoolkit._report.tables import title_of
 from numtoolkit._report.templating import render
 from numtoolkit.plots._chart import Axis, Chart, Series
@@ -61,14 +65,47 @@ def checked_name(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def save(located: Located, path: str | os.PathLike[str]) -> None:
+def save(located: Located, path: str | os.PathLike[str], values: bool) -> None:
     is_data = checked_name(path) == ".json"
     with replacing(path) as file:
-        text = f"{json.dumps(located.to_dict(), indent=2)}\n" if is_data else _page(located)
+        located = _to_save(located, values)
+        text = _json(located, values) if is_data else _page(located, values)
         file.write(text.encode(errors="backslashreplace"))
 
 
-def _page(located: Located) -> str:
+def _to_save(located: Located, values: bool) -> Located:
+    culprits = tuple(replace(one) for one in located.culprits)
+    for copy, one in zip(culprits, located.culprits, strict=True):
+        vars(copy)["finding"] = finding_to_save(one.finding, values)
+    names = [f"`{row.name}`" for row in located._rows]
+    change = without_folders if values else lambda text: without_numbers(text, names)
+    located = replace(
+        located,
+        culprits=culprits,
+        unjudged={name: change(reason) for name, reason in located.unjudged.items()},
+        notes=tuple(map(change, located.notes)),
+    )
+    if values:
+        return located
+    # A relative error gives away the factor by which a part is off.
+    return replace(
+        located,
+        shares={name: round(share, 1) for name, share in located.shares.items()},
+        error=located.error and as_range(located.error),
+        remaining={name: as_range(error) for name, error in located.remaining.items()},
+        _rows=tuple(Row(r.name, as_range(r.own), as_range(r.carried)) for r in located._rows),
+    )
+
+
+def _json(located: Located, values: bool) -> str:
+    facts = located.to_dict()
+    for entry, culprit in zip(facts["culprits"], located.culprits, strict=True):
+        entry["finding"] = finding_facts(culprit.finding, values)
+        del entry["finding"]["source"]
+    return f"{json.dumps(facts, indent=2)}\n"
+
+
+def _page(located: Located, values: bool) -> str:
     largest = sorted(located.shares.items(), key=lambda item: -abs(item[1]))[:_MOST_SHARES]
     own = {row.name: row.own for row in sorted(located._rows, key=lambda row: row.own)}
     return str(
@@ -80,7 +117,7 @@ def _page(located: Located) -> str:
             sections=list(located._about_the_rest(None)),
             charts=[(svg.as_svg(c), svg.as_svg(c, svg.NARROW)) for c in _charts(located)],
             shares=[(shown(name), share, own.get(name, 0)) for name, share in largest if share],
-            cards=[finding_card(culprit.finding) for culprit in located.culprits],
+            cards=[finding_card(culprit.finding, values) for culprit in located.culprits],
         )
     )
 

@@ -8,14 +8,19 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.rounding import ROUNDING_MODES
 from numtoolkit._program.build import Reduction, Ties, with_length
-from numtoolkit._program.stages import NEW, Stage
+from numtoolkit._program.stages import NEW, VIEWS, Stage, walk
 from numtoolkit._program.steps import ELEMENTWISE
 
 MOST_STAGES = 250_000
 _MOST_AXES = 32
 # Each limit is a base, and so much more for each element that the file holds.
-_WORK = 1 << 32, 1 << 20  # elements and multiply-adds, over all stages
-_HELD_WHOLE = 1 << 26, 1 << 12  # elements of what no tiling cuts: an output, or a reduced row
+_WORK = 1 << 28, 1 << 16  # elementwise operations, over all stages
+_MEMORY = 1 << 26, 1 << 9  # elements held at once, each about 16 bytes
+_LARGEST_TILE = 1 << 20
+_PRODUCTS_AN_OPERATION, _MOVES_AN_OPERATION = 64, 8
+# What no tiling cuts is held several times over: an output, and a row that a stage reads whole.
+_COPIES, _COPIES_TO_ORDER = 3, 12
+_ORDERING = ("rank", "scan", "scatter")
 
 _REDUCTIONS = get_args(Reduction)
 # For each kind: how many operands, which steps, and how many axes; None for any number.
@@ -128,18 +133,49 @@ def check_count(stages: int) -> None:
 
 def check_size(stages: Collection[Stage], outputs: Iterable[Stage], stored: int) -> None:
     """Refuse a program that asks for far more than the `stored` elements beside it could need."""
-    work, held = 0, max(_volume(output.shape) for output in outputs)
-    for stage in stages:
-        along = [] if stage.kind == "arrange" else [stage.args[0].shape[a] for a in stage.axes]
-        work += _volume(stage.shape) * (_volume(along) if stage.kind == "contract" else 1)
-        held = max(held, _volume(along), *stage.shape)
-    for what, needed, (base, rate) in (("takes", work, _WORK), ("holds", held, _HELD_WHOLE)):
+    outputs = list(outputs)
+    order = walk([*outputs, *stages])
+    needs = (
+        ("holds", _most_held(order, outputs), "elements at once", _MEMORY),
+        ("takes", sum(map(_operations, order)), "operations", _WORK),
+    )
+    for what, needed, unit, (base, rate) in needs:
         if needed > (limit := base + rate * stored):
-            unit = "operations" if what == "takes" else "elements at once"
             raise InputError(
                 f"The program {what} {needed:,} {unit}, and the limit for a case file of "
                 f"{stored:,} elements is {limit:,}. Make a case of smaller tensors."
             )
+
+
+def _row(stage: Stage) -> int:
+    """Return how many elements of its first operand one element of the stage may read."""
+    return 1 if stage.kind == "arrange" else _volume(stage.args[0].shape[a] for a in stage.axes)
+
+
+def _operations(stage: Stage) -> int:
+    size = _volume(stage.shape)
+    if stage.kind == "contract":
+        return size + size * _row(stage) // _PRODUCTS_AN_OPERATION
+    if stage.kind in VIEWS:
+        return size // _MOVES_AN_OPERATION
+    size = max([size, *(_volume(arg.shape) for arg in stage.args)])
+    return size * _COPIES_TO_ORDER if stage.kind in _ORDERING else size
+
+
+def _most_held(order: Sequence[Stage], outputs: Collection[Stage]) -> int:
+    """Return the peak of a run in which a tile of each stage is kept until its last reader."""
+    kept = {stage: min(_volume(stage.shape), _LARGEST_TILE) for stage in order}
+    last_reader = {arg: stage for stage in order for arg in stage.args}
+    for stage in order:
+        copies = _COPIES_TO_ORDER if stage.kind in _ORDERING else _COPIES
+        if stage.axes and stage.kind not in ("arrange", "concatenate"):
+            kept[stage.args[0]] = max(kept[stage.args[0]], copies * _row(stage))
+    most, held = 0, _COPIES * sum(_volume(output.shape) for output in outputs)
+    for stage in order:
+        held += kept[stage]
+        most = max(most, held, *stage.shape)
+        held -= sum(kept[arg] for arg in set(stage.args) if last_reader[arg] is stage)
+    return most
 
 
 def _volume(shape: Iterable[int]) -> int:

@@ -1,7 +1,7 @@
 """What goes into a report, whatever its format."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,8 +11,21 @@ from numtoolkit._errors import InputError
 from numtoolkit._measure.levels import at_each_level
 from numtoolkit._program.program import Listing
 from numtoolkit._report.outputs import levels_summary, levels_table, name_of, outputs_table
+from numtoolkit._report.redaction import (
+    comparison_without_values,
+    finding_to_save,
+    remarks_of,
+    subject_of,
+)
 from numtoolkit._report.source import Excerpt, excerpts, listing_of
-from numtoolkit._report.tables import FROM_A_MODEL, describe, shortened, title_of, worst_table
+from numtoolkit._report.tables import (
+    FROM_A_MODEL,
+    describe,
+    sections_of,
+    shortened,
+    title_of,
+    worst_table,
+)
 from numtoolkit._reproducer.scripts import python_reproducer
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.comparison import Comparison
@@ -48,9 +61,17 @@ class Contents:
     bisected: Bisection | None = None
     file_name: str | None = None  # of the case, if not just that of the file it was loaded from
 
+    def to_save(self) -> "Contents":
+        """Return these contents with all that a file may not hold left out."""
+        if self.finding is not None:
+            finding = finding_to_save(self.finding, self.values)
+            return replace(self, errors=finding.comparison, finding=finding)
+        return self if self.values else replace(self, errors=comparison_without_values(self.errors))
+
     @property
     def subject(self) -> str:
-        return shortened(repr(self.finding.case) if self.finding else describe(self.errors), 1000)
+        text = subject_of(self.finding.case, self.values) if self.finding else describe(self.errors)
+        return shortened(text, 1000)
 
     @property
     def file(self) -> str | None:
@@ -68,7 +89,7 @@ class Contents:
         """The finding in words. The tolerance has its own heading."""
         if self.finding is None:
             return []
-        sections = [part for part in self.finding._sections() if part[0] != "Tolerance" and part[1]]
+        sections = [part for part in sections_of(self.finding) if part[0] != "Tolerance"]
         return sections + [("Origin", FROM_A_MODEL)] * self.finding.case._is_modelled
 
     @property
@@ -103,7 +124,12 @@ class Contents:
 
     @property
     def note(self) -> str:
-        return shortened(self.finding.case.note or "", _LONGEST_NOTE) if self.finding else ""
+        return shortened(self.remarks[0] or "", _LONGEST_NOTE)
+
+    @cached_property
+    def remarks(self) -> tuple[str | None, dict[str, str]]:
+        """The case's note and origin."""
+        return remarks_of(self.finding.case, self.values) if self.finding else (None, {})
 
     @property
     def figures(self) -> dict[str, Figure]:
@@ -124,7 +150,7 @@ class Contents:
 
     @property
     def environments(self) -> dict[str, dict[str, str]]:
-        origin = list(self.finding.case.origin.items())[:_MOST_FACTS] if self.finding else []
+        origin = list(self.remarks[1].items())[:_MOST_FACTS]
         facts = {shortened(k, _LONGEST_FACT): shortened(v, _LONGEST_FACT) for k, v in origin}
         both = {"Where the case came from": facts, "Where it was judged": self.environment}
         return {heading: found for heading, found in both.items() if found}
@@ -136,8 +162,8 @@ class Contents:
     @cached_property
     def audit(self) -> Audit | None:
         """Of the test's tolerance; without one, only what the budget suggests."""
-        if self.finding is None:
-            return None
+        if self.finding is None or not self.values:  # a suggested atol follows the values
+            return self.finding.audit if self.finding else None
         if self.finding.audit or not 0 < math.prod(self.errors._problem.shape) <= _MOST_ADVISED:
             return self.finding.audit
         return Auditor(self.finding.case, self.finding._check._output).audit(None)

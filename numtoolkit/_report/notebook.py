@@ -10,9 +10,10 @@ from numtoolkit._measure.measures import ULPS, Measure, telling
 from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._report.display import card
 from numtoolkit._report.outputs import name_of, outputs_table
+from numtoolkit._report.redaction import subject_of
 from numtoolkit._report.source import at_fault
 from numtoolkit._report.svg import WIDE, most_cells
-from numtoolkit._report.tables import FROM_A_MODEL, describe, title_of, worst_table
+from numtoolkit._report.tables import FROM_A_MODEL, describe, sections_of, title_of, worst_table
 from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
@@ -56,11 +57,11 @@ def check_card(check: Check) -> str:
     )
 
 
-def finding_card(finding: Investigation) -> str:
+def finding_card(finding: Investigation, values: bool = True) -> str:
     errors, facts = finding.comparison, finding.comparison._facts()
     which = _which(finding._check)
-    charts, footer = ([], None) if finding.cause is None else _picture(errors, which)
-    sections = [(label, text) for label, text in finding._sections() if text]
+    charts, footer = ([], None) if finding.cause is None or not values else _picture(errors, which)
+    sections = sections_of(finding)
     if facts:
         size = f"max error {facts['max error']}; {facts['correctly rounded']} correctly rounded"
         sections.insert(1, ("Error", sentence(f"{which}: {size}" if which else size)))
@@ -69,9 +70,9 @@ def finding_card(finding: Investigation) -> str:
     return card(
         title_of(finding),
         verdict=finding.verdict,
-        subtitle=repr(finding.case),
+        subtitle=subject_of(finding.case, values),
         sections=[*sections, *_about(finding.case)],
-        source=at_fault(finding),
+        source=at_fault(finding, values),
         table=outputs_table(finding._check),
         charts=charts,
         footer=footer,

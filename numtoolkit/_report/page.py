@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from numtoolkit._case.case import Case
+from numtoolkit._errors import InputError
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.measures import ULPS, telling
@@ -66,7 +67,10 @@ def _packed(case: Case) -> bytes:
     """The case's file, if it fits."""
     if sum(tensor.nbytes for tensor in case._tensors()) > 2 * _LARGEST_CASE:
         return b""
-    packed = case._to_bytes()
+    try:
+        packed = case._to_bytes()
+    except InputError:  # its program is past a case file's limits
+        return b""
     return packed if len(packed) <= _LARGEST_CASE else b""
 
 

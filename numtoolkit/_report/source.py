@@ -5,10 +5,10 @@ It comes from the case alone. A case file may name any path, so no file is read.
 
 import re
 import textwrap
-from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from numtoolkit._case.case import Case
+from numtoolkit._private_paths import CELL, file_names, without_folders
 from numtoolkit._program.program import Listing
 from numtoolkit._program.stages import Origin
 from numtoolkit._results.investigation import Investigation
@@ -43,10 +43,10 @@ def excerpts(
     return found
 
 
-def at_fault(finding: Investigation) -> list[Excerpt]:
+def at_fault(finding: Investigation, values: bool = True) -> list[Excerpt]:
     """A few lines around the step; nothing if no line is blamed."""
-    step = finding.step
-    return excerpts(listing_of(finding.case), step, _FEW_LINES) if step and step.line else []
+    step, listing = finding.step, listing_of(finding.case) if values else None
+    return excerpts(listing, step, _FEW_LINES) if step and step.line else []
 
 
 def as_text(excerpt: Excerpt) -> str:
@@ -98,15 +98,15 @@ def _spans(texts: list[str], step: str) -> list[tuple[int, int]]:
 
 def _cut(line: Line) -> Line:
     def ending(text: str) -> str:
+        text = without_folders(text)
         return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
 
     return Line(line.number, *map(ending, line[1:]))  # type: ignore[arg-type]
 
 
 def _place(file: str) -> str:
-    path = PureWindowsPath(file)  # which takes either kind of slash
-    is_cell = path.parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
-    return "In a notebook’s cell" if is_cell else f"In {path.name[:_LONGEST_LINE]}"
+    name = file_names([file])[file]
+    return "In a notebook’s cell" if name.startswith(CELL) else f"In {name[:_LONGEST_LINE]}"
 
 
 def _blame(step: Origin) -> str:

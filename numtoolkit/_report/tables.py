@@ -2,6 +2,7 @@
 
 import math
 
+from numtoolkit._faults import FAULTS
 from numtoolkit._floats.formats import Format
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
@@ -11,6 +12,7 @@ FROM_A_MODEL = (
     "This output came from a model of the kernel, not from the kernel itself. "
     "Run the kernel on these inputs to confirm it."
 )
+_UP_TO_THE_FIX = ("Finding", "Cause", "Also", "Fix")
 
 
 def describe(errors: Comparison) -> str:
@@ -28,6 +30,15 @@ def title_of(finding: Investigation) -> str:
     title = f"only the allowed {listing(finding.allowed)}" if finding.allowed else "no fault found"
     unjudged = finding.comparison.unjudged
     return title + f", with {counted(unjudged, 'element')} not judged" * bool(unjudged)
+
+
+def sections_of(finding: Investigation) -> list[tuple[str, str]]:
+    """Return the finding's labelled sentences, with a fix for each of its causes."""
+    sections = [part for part in finding._sections() if part[1]]
+    others = [cause for cause in finding.causes[1:] if cause in FAULTS]
+    end = max(n for n, (label, _) in enumerate(sections, 1) if label in _UP_TO_THE_FIX)
+    sections[end:end] = [("Fix", f"For {cause}: {FAULTS[cause].fix}") for cause in others]
+    return sections
 
 
 def value_text(value: float | int, fmt: Format, spare_digits: int = 0) -> str:

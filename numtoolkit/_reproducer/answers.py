@@ -1,6 +1,5 @@
 """What a correct kernel may output for a small case, as arrays of the output's own type."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -19,6 +18,7 @@ from numtoolkit._floats.rounding import encode
 from numtoolkit._measure.check import check_case
 from numtoolkit._measure.outputs import compare_at
 from numtoolkit._program.program import INDICES
+from numtoolkit._reproducer.literals import distinct_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +47,7 @@ def _prefixes(case: Case) -> list[str]:
     if INDICES in case._outputs:
         return ["", "INDICES_"]
     start = "GRAD_" if case._is_backward else "OUTPUT_"
-    names = [re.sub(r"\W", "_", f"{start}{name}_".upper(), flags=re.A) for name in case._outputs]
-    if len(set(names)) < len(names):
-        return [f"{start}{place}_" for place in range(len(names))]
+    names = [f"{start}{name}_" for name in distinct_names([n.upper() for n in case._outputs])]
     return names if len(names) > 1 else [""]
 
 

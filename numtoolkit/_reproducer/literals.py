@@ -1,15 +1,18 @@
 """Tensors as Python and C++ source, bit for bit. A value that fills most of one is written once."""
 
 import base64
+import re
 import textwrap
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
+from numtoolkit._private_paths import without_folders
 from numtoolkit._shrinking.candidate import bits_of, standing_out, widened
 
 MOST_LISTED = 10_000
@@ -115,7 +118,25 @@ def nested(tree: Any, leaves: Iterator[str]) -> str:
 
 
 def comment(marker: str, text: str) -> list[str]:
-    return [f"{marker} {line}" for line in textwrap.wrap(text, 92)]
+    # In C++, a backslash at the end would make the next line a comment too.
+    lines = textwrap.wrap(printable(text), 92)
+    return [f"{marker} {line}." if line.endswith("\\") else f"{marker} {line}" for line in lines]
+
+
+def printable(text: str) -> str:
+    """Return text that cannot end the comment that it stands in, and names no folder."""
+    return "".join(c if c.isprintable() else " " for c in without_folders(text))
+
+
+def is_name(text: str) -> bool:
+    """Return whether Python reads this as that very name. It normalises letters beyond ASCII."""
+    return text.isascii() and text.isidentifier() and not iskeyword(text) and text != "__debug__"
+
+
+def distinct_names(texts: Collection[str]) -> list[str]:
+    """Return each text in the characters of a name, or its place if two would be the same."""
+    names = [re.sub(r"\W", "_", text, flags=re.ASCII) for text in texts]
+    return names if len(set(names)) == len(names) else list(map(str, range(len(names))))
 
 
 def indented(text: str) -> str:

@@ -1,9 +1,10 @@
 """The part of a reproducer that runs the kernel."""
 
+import sys
 import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from keyword import iskeyword
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, input_names, parameters_of, settings_for
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
-from numtoolkit._reproducer.literals import comment, indented, nested, python_dtype, quoted
+from numtoolkit._private_paths import without_folders
+from numtoolkit._reproducer.literals import comment, indented, is_name, nested, python_dtype, quoted
 from numtoolkit._reproducer.sources import NotCopied, copy_of, home_of, literal_of
 from numtoolkit.kernels._program import Program
 from numtoolkit.kernels._wrapping import Adapter, takes_names
@@ -22,6 +24,12 @@ def upload(array):
     bits = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return bits.to(device).view(getattr(torch, array.dtype.name))"""
+
+_FOUND = """\
+def found(name):
+    # Under the current folder, or beside this file. Any other program must be on the PATH.
+    beside = os.path.join(os.path.dirname(globals().get("__file__", "")), name)
+    return next((os.path.abspath(path) for path in (name, beside) if os.path.exists(path)), name)"""
 
 # For each adapter: its library, and how an array is given to that.
 _LIBRARIES = {
@@ -64,7 +72,7 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
     elif case.destination is None:
         observed = [nested(case.actual, iter(observed))]
     lines += [f"return {', '.join(observed)}"]
-    are_names = all(name.isidentifier() and not iskeyword(name) for name in case.inputs)
+    are_names = all(is_name(name) and not name.endswith("OBSERVED") for name in case.inputs)
     parameters = ", ".join(case.inputs) if are_names else "**inputs"
     return Runner([f"def kernel({parameters}):\n" + indented("\n".join(lines))])
 
@@ -131,7 +139,9 @@ def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
         names = [*(name for name in names if name not in seeds), GRAD_OUTPUT]
     by_name = adapter is None or takes_names(function, names)
     arguments = ["**arrays"] if by_name else [f"arrays[{quoted(name)}]" for name in names]
-    arguments += [f"{name}={_literal(name, value, library)}" for name, value in settings.items()]
+    for name, value in settings.items():
+        text = _literal(name, value, library)
+        arguments += [f"{name}={text}" if is_name(name) else f"**{{{name!r}: {text}}}"]
     if "destination" in parameters_of(function):
         view = (
             "buffer.as_strided(SHAPE, STRIDES, OFFSET)"
@@ -179,5 +189,16 @@ def _of_program(case: Case, program: Program, prefixes: Collection[str]) -> Runn
         f"return {', '.join(reads)}",
     ]
     start = "def kernel(**inputs):\n    with tempfile.TemporaryDirectory() as folder:\n"
-    code = [f"COMMAND = {command!r}", start + indented(indented("\n".join(lines)))]
-    return Runner(code, ["import subprocess", "import tempfile"])
+    listed = f"COMMAND = [{', '.join(map(_argument, command))}]"
+    code = [_FOUND, listed, start + indented(indented("\n".join(lines)))]
+    return Runner(code, [f"import {name}" for name in ("os", "subprocess", "sys", "tempfile")])
+
+
+def _argument(text: str) -> str:
+    """Return the source of a command's argument, with no absolute path in it."""
+    if text == sys.executable:
+        return "sys.executable"
+    if not (path := Path(text)).is_absolute() or text.startswith("/dev/"):
+        return repr(without_folders(text))
+    is_near = path.is_relative_to(here := Path.cwd()) and here != here.parent
+    return f"found({str(path.relative_to(here)) if is_near else path.name!r})"

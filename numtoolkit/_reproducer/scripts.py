@@ -19,7 +19,9 @@ from numtoolkit._reproducer.literals import (
     MOST_PACKED,
     comment,
     cpp_vector,
+    distinct_names,
     indented,
+    printable,
     python_tensor,
     quoted,
     refuse_long,
@@ -27,6 +29,7 @@ from numtoolkit._reproducer.literals import (
 from numtoolkit._reproducer.runners import runner_for
 
 _MOST_QUOTED = 80  # lines of the reference
+_ENCODING = "# coding: utf-8"  # or Python would look for one in the names that follow
 
 _TENSOR = '''\
 def tensor(dtype, shape, bits, at=None):
@@ -72,7 +75,7 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
         data += ["", *_python_answer(case, prefix, answer)]
     is_packed = any("unpacked(" in line for line in data)
     before = "\n\n\n".join([_TENSOR, *[_UNPACKED] * is_packed, "\n".join(data), _ASSERT_BETWEEN])
-    test = "test_" + re.sub(r"\W+", "_", case.op).strip("_")
+    test = "test_" + re.sub(r"\W+", "_", case.op, flags=re.ASCII).strip("_")
     taken = {
         test,
         *re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE),
@@ -83,7 +86,7 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
     code = "\n\n\n".join([before, *runner.code, checks, main])
     imports = ["import numpy as np", *["import ml_dtypes"] * ("ml_dtypes." in code)]
     imports += ["import base64", "import zlib"] * is_packed
-    header = "\n".join([*comment("#", f"{case!r}"), *_reference(case)])
+    header = "\n".join([_ENCODING, *comment("#", f"{case!r}"), *_reference(case)])
     return f"{header}\n\n{_import_block(imports + runner.imports)}\n\n\n{code}\n"
 
 
@@ -91,9 +94,8 @@ def cpp_reproducer(case: Case) -> str:
     """The same values as C++17 initialisers."""
     answers, inputs = _contents(case, MOST_LISTED)
     lines = [*comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
-    lines += [
-        cpp_vector(re.sub(r"\W", "_", f"input_{name}"), tensor) for name, tensor in inputs.items()
-    ]
+    named = zip(distinct_names(inputs), inputs.values(), strict=True)
+    lines += [cpp_vector(f"input_{name}", tensor) for name, tensor in named]
     if (view := case.destination) is not None:
         where = f"shape {view.shape}, strides {view.strides} and offset {view.offset}"
         lines += ["", f"// The output is a view of this buffer, with {where}."]
@@ -113,8 +115,7 @@ def _reference(case: Case) -> list[str]:
     if not case._is_traced or (listing := case._program.listing) is None:
         return []
     lines = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
-    shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
-    return ["#", "# The reference:", *(f"#     {line}".rstrip() for line in shown)]
+    return ["#", "# The reference:", *(f"#     {printable(line)}".rstrip() for line in lines)]
 
 
 def _contents(case: Case, most: int) -> tuple[dict[str, Answer], dict[str, np.ndarray]]:

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from numtoolkit._private_paths import without_folders
+
 _MOST_LINES = 400
 _LIBRARIES = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")}
 
@@ -41,6 +43,8 @@ def copy_of(value: object) -> Copy:
     _bind(copy, copy.name, value)
     if sum(text.count("\n") + 1 for text in copy.definitions) > _MOST_LINES:
         raise NotCopied(f"it and what it calls are over {_MOST_LINES} lines long")
+    if without_folders(copy.definitions) != tuple(copy.definitions):
+        raise NotCopied("it holds an absolute path")
     return copy
 
 
@@ -50,7 +54,7 @@ def home_of(value: object) -> str | None:
     if getattr(sys.modules.get(home), name, None) is not value:
         return None
     home = home.removeprefix("_numtoolkit_ops_")  # a file named on the command line
-    is_name = home != "__main__" and all(part.isidentifier() for part in home.split("."))
+    is_name = home != "__main__" and all(part.isidentifier() for part in (*home.split("."), name))
     return home if is_name else None
 
 
@@ -86,6 +90,8 @@ def literal_of(name: str, value: object) -> str:
         if type(value) is float and value * 0 != 0:
             return f'float("{value}")'
         if type(ast.literal_eval(text := repr(value))) is type(value):
+            if without_folders(text) != text:
+                raise NotCopied(f"`{name}` holds an absolute path")
             return text
     raise NotCopied(f"it uses `{name}`, a {type(value).__name__}")
 

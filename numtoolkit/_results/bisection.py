@@ -6,6 +6,7 @@ from typing import Literal
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._errors import unknown
+from numtoolkit._private_paths import without_folders
 from numtoolkit._program.program import INDICES, SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._wording import counted, labelled_lines, sentence, share, subscript
@@ -103,7 +104,7 @@ class Bisection:
         if self.kernel_errors:
             lost = f"The kernel gave no usable output on {counted(self.kernel_errors, 'candidate')}"
             sections += [("Note", f"{lost}. The first time: {self._first_error}")]
-        return sections
+        return list(without_folders(sections))
 
     def _how(self) -> str:
         if self.method == "kernel":

@@ -17,6 +17,8 @@ from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
 from numtoolkit._limits import checked_count, checked_seconds
+from numtoolkit._private_paths import without_folders
+from numtoolkit._report.redaction import without_numbers
 from numtoolkit._triage import processes
 from numtoolkit._triage.listing import case_files
 from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
@@ -33,6 +35,7 @@ def triage(
     scheduler: str | None = None,
     imports: str | Sequence[str] = (),
     seconds: float | None = None,
+    values: bool = True,
 ) -> Triage:
     """Investigate every `.safetensors` case under `folder`, and group them by op and cause.
 
@@ -42,7 +45,8 @@ def triage(
 
     The work runs in `workers` local processes, or on the Dask `scheduler` at that address, whose
     workers must see both folders. `imports` names the modules or .py files that define your ops.
-    `seconds` limits each search for a cause.
+    `seconds` limits each search for a cause. `values=False` leaves values out of the result and
+    of every file, as it does for one report.
     """
     root = _absolute("folder", folder)
     target = root / "triage" if output is None else _absolute("output", output)
@@ -54,6 +58,7 @@ def triage(
     settings: dict[str, Any] = {
         "imports": [_module(os.fspath(module)) for module in modules],
         "seconds": None if seconds is None else checked_seconds(seconds),
+        "values": bool(values),
     }
     names, unreadable = case_files(root)
     if not names:
@@ -65,7 +70,8 @@ def triage(
             "names, or one that Case.save wrote to."
         )
     records = {name: _Record(name, target) for name in names}
-    stamp = [installed_version("numtoolkit"), seconds, *map(_source_digest, settings["imports"])]
+    stamp = [installed_version("numtoolkit"), seconds, settings["values"]]
+    stamp += map(_source_digest, settings["imports"])
     _make_folder(target / "reports")
 
     replies: dict[str, dict[str, Any]] = {}
@@ -95,14 +101,17 @@ def triage(
 
     done = {name: reply for name, reply in replies.items() if "error" not in reply}
     reasons = unreadable | {name: replies[name]["error"] for name in records.keys() - done}
+    reasons = {name: why.replace(f"{root}{os.sep}", "") for name, why in sorted(reasons.items())}
+    shown = without_folders if values else without_numbers
+    functions = {name: reply["digest"]["function"] for name, reply in done.items()}
     result = Triage(
-        grouped([records[name].entry(reply) for name, reply in done.items()]),
-        tuple(Skipped(*item) for item in sorted(reasons.items())),
+        grouped([records[name].entry(reply) for name, reply in done.items()], functions),
+        tuple(Skipped(name, shown(why)) for name, why in reasons.items()),
         reused,
         target / "index.html",
         {name: reply["digest"] for name, reply in done.items()},
     )
-    _write(target / "index.json", json.dumps(result.to_dict(), indent=2))
+    _write(target / "index.json", json.dumps(result.to_dict() | {"index": "index.html"}, indent=2))
     _write(result.index, result._page(root))
     _forget_all_but({records[name].report for name in done}, target)
     return result

@@ -27,7 +27,9 @@ def case_files(root: Path) -> tuple[list[str], dict[str, str]]:
                 elif path.suffix.lower() == ".safetensors":
                     files.append(path)
                 elif not (path.suffix or path.exists()):
-                    unreadable[path] = f"It is a link to {path.readlink()}, which is not there."
+                    unreadable[path] = (
+                        f"It is a link to {path.readlink().name}, which is not there."
+                    )
         except OSError as error:
             unreadable[folder] = f"Cannot search it: {error.strerror}."
     names = sorted(path.relative_to(root).as_posix() for path in files)

@@ -41,11 +41,13 @@ class Group:
     cases: tuple[Entry, ...]
 
 
-def grouped(entries: list[Entry]) -> tuple[Group, ...]:
-    members: dict[tuple[str, str, str | None], list[Entry]] = {}
+def grouped(entries: list[Entry], functions: dict[str, str]) -> tuple[Group, ...]:
+    """Return the groups. `functions` tells, by file, which ops of one name are the same."""
+    members: dict[tuple[str, str, str, str | None], list[Entry]] = {}
     for entry in sorted(entries, key=lambda entry: entry.file):
-        members.setdefault((entry.op, entry.verdict, entry.cause), []).append(entry)
-    groups = (Group(*key, tuple(cases)) for key, cases in members.items())
+        key = functions[entry.file], entry.op, entry.verdict, entry.cause
+        members.setdefault(key, []).append(entry)
+    groups = (Group(*key[1:], tuple(cases)) for key, cases in members.items())
     return tuple(sorted(groups, key=_rank))
 
 

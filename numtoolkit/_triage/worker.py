@@ -1,5 +1,6 @@
 """The program that investigates cases: a job on each line of its input, a reply on its output."""
 
+import hashlib
 import json
 import os
 import signal
@@ -7,27 +8,45 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from numtoolkit._case.case import Case
 from numtoolkit._case.op_imports import import_ops, open_case
 from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
+from numtoolkit._importers.function import Function
+from numtoolkit._private_paths import file_names
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.saving import save_report
 
 _LONGEST_SCRIPT = 5000  # in the index, which may list thousands
 
 
-def _examine(path: str, name: str, report: str, seconds: float | None) -> dict[str, Any]:
-    case = open_case(path)
+def _examine(job: dict[str, Any]) -> dict[str, Any]:
+    case = open_case(job["path"])
     if case.actual is None:  # our own kernel would be judged in its place, and pass
         raise InputError("The case has no output to judge. Save it with `actual`.")
-    found = investigate_case(case, None, seconds)
-    save_report(contents := Contents(found.comparison, found, file_name=name), report)
+    found = investigate_case(case, None, job["seconds"])
+    contents = Contents(found.comparison, found, values=job["values"], file_name=job["name"])
+    contents = save_report(contents, job["report"])
     script = (contents.reproducer and contents.reproducer.script) or ""
     digest: dict[str, Any] = {"title": contents.title, "sections": contents.sections}
-    digest["script"] = script * (len(script) <= _LONGEST_SCRIPT)
-    facts = {key: getattr(found, key) for key in ("verdict", "cause", "causes", "detail", "fix")}
-    about = {"test": case.origin.get("test"), "case": repr(case), "op": case.op}
-    return about | facts | {"max_ulp": found.comparison.max_ulp, "digest": digest}
+    digest["script"] = script if len(script) <= _LONGEST_SCRIPT else ""
+    digest["function"] = _identity(case)
+    keys = ("verdict", "cause", "causes", "detail", "fix")
+    facts = {key: getattr(contents.finding, key) for key in keys}
+    about = {"test": contents.remarks[1].get("test"), "case": contents.subject, "op": case.op}
+    return about | facts | {"max_ulp": contents.errors.max_ulp, "digest": digest}
+
+
+def _identity(case: Case) -> str:
+    """Return what tells functions of one name apart: their source, or failing that, their steps."""
+    op = case._op
+    if op._is_built_in if isinstance(op, Function) else case._defined.is_built_in:
+        return ""
+    if (listing := case._program.listing) is not None:
+        known = [*file_names([listing.file]).values(), *listing.text.split()]
+    else:
+        known = sorted({f"{s.kind} {s.step}" for s in case._program.stages if s.args and s.step})
+    return hashlib.sha256(ascii(known).encode()).hexdigest()
 
 
 def _reply(job: dict[str, Any], imported: set[str]) -> dict[str, Any]:
@@ -36,7 +55,7 @@ def _reply(job: dict[str, Any], imported: set[str]) -> dict[str, Any]:
             if module not in imported:
                 import_ops(module)
                 imported.add(module)
-        return _examine(job["path"], job["name"], job["report"], job["seconds"])
+        return _examine(job)
     except InputError as error:
         return {"error": str(error).removeprefix(f"{job['path']}: ")}
     except Exception as error:

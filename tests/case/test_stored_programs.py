@@ -42,7 +42,8 @@ def _own_registry():
 
 def described(case):
     stages = case._program.stages
-    return [(s.kind, s.step, s.shape, s.axes, s.name, s.format, s.origin) for s in stages]
+    places = {s: s.origin and (str(s.origin), Path(s.origin.file).name) for s in stages}
+    return [(s.kind, s.step, s.shape, s.axes, s.name, s.format, places[s]) for s in stages]
 
 
 def lookup(actual, indices, mask, *, dtype, offset, axes=(1,), scale=2.0):
