@@ -101,7 +101,7 @@ def _json(located: Located, values: bool) -> str:
     facts = located.to_dict()
     for entry, culprit in zip(facts["culprits"], located.culprits, strict=True):
         entry["finding"] = finding_facts(culprit.finding, values)
-        del entry["finding"]["source"]
+        entry["finding"].pop("source", None)
     return f"{json.dumps(facts, indent=2)}\n"
 
 

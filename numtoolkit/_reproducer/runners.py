@@ -28,8 +28,9 @@ def upload(array):
 _FOUND = """\
 def found(name):
     # Under the current folder, or beside this file. Any other program must be on the PATH.
-    beside = os.path.join(os.path.dirname(globals().get("__file__", "")), name)
-    return next((os.path.abspath(path) for path in (name, beside) if os.path.exists(path)), name)"""
+    places = name, os.path.join(os.path.dirname(globals().get("__file__", "")), name)
+    path = next(map(os.path.abspath, filter(os.path.exists, places)), name)
+    return path.replace("{", "{{").replace("}", "}}")"""
 
 # For each adapter: its library, and how an array is given to that.
 _LIBRARIES = {
@@ -198,7 +199,8 @@ def _argument(text: str) -> str:
     """Return the source of a command's argument, with no absolute path in it."""
     if text == sys.executable:
         return "sys.executable"
-    if not (path := Path(text)).is_absolute() or text.startswith("/dev/"):
+    path = Path(text.replace("{{", "{").replace("}}", "}"))
+    if not (path.is_absolute() and path.exists()) or text.startswith("/dev/"):
         return repr(without_folders(text))
     is_near = path.is_relative_to(here := Path.cwd()) and here != here.parent
     return f"found({str(path.relative_to(here)) if is_near else path.name!r})"
