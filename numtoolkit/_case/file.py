@@ -160,7 +160,7 @@ def _from_record(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict
     params |= {name: Text(params[name]) for name in record["params_as_text"]}
     outputs = with_leaves(record["outputs"], lambda _, key: tensors[key])
     op = _op_in(record, tensors, inputs, params)
-    shapes = [one.shape for one in (*tensors.values(), *filter(None, [destination]))]
+    shapes = [destination.shape if destination else (), *(one.shape for one in tensors.values())]
     stages = [given("", shape, FLOAT64) for shape in shapes]  # an empty one may have any shape
     stored = sum(tensor.size for tensor in tensors.values())
     check_size(stages, stages, stored)

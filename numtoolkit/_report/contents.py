@@ -163,7 +163,7 @@ class Contents:
     def audit(self) -> Audit | None:
         """Of the test's tolerance; without one, only what the budget suggests."""
         if self.finding is None or not self.values:  # a suggested atol follows the values
-            return self.finding.audit if self.finding else None
+            return None
         if self.finding.audit or not 0 < math.prod(self.errors._problem.shape) <= _MOST_ADVISED:
             return self.finding.audit
         return Auditor(self.finding.case, self.finding._check._output).audit(None)

@@ -34,7 +34,8 @@ _COUNTED = "element|indice|term|product|row|lane|part|step|bit|model|call|fault"
 _HARMLESS = (
     r"[^\W\d]\w*(?:\.\w+)*",  # a name, such as float16 or layers.0
     rf"(?:[01](?![\w%/]|\.\d|,\d)|(?:0|100)%|\d+(?:st|nd|rd|th)\b|{_WHOLE}(?=-bit))",
-    rf"{_WHOLE}(?: of {_WHOLE})?(?= (?:sampled |wrong |float8 )?(?:{_COUNTED})s?\b)",
+    rf"{_WHOLE}(?: of {_WHOLE})?(?= (?:sampled |strided |wrong |float8 )?(?:{_COUNTED})s?\b)",
+    rf"{_WHOLE}(?= were outside)|[\d.]+%(?= bit for bit| correctly rounded)",
 )
 _PLACES = (
     rf"(?:index|axis|line|element|lane|modulo|(?:tiles?|multiple|period|steps) of) {_WHOLE}",
@@ -146,7 +147,7 @@ def finding_to_save(finding: Investigation, values: bool) -> Investigation:
 
 def _coarse(finding: Investigation) -> Investigation:
     fmt = finding.comparison._problem.store.format
-    review, after_fix, audit = finding.expected, finding.max_ulp_after_fix, finding.audit
+    review, after_fix = finding.expected, finding.max_ulp_after_fix
     outputs = {
         name: replace(one, comparison=comparison_without_values(one.comparison))
         for name, one in finding._check._outputs.items()
@@ -156,6 +157,6 @@ def _coarse(finding: Investigation) -> Investigation:
         finding,
         expected=review and replace(review, max_ulp=_as_range(review.max_ulp, fmt)),
         max_ulp_after_fix=after_fix and _as_range(after_fix, fmt),
-        audit=audit and replace(audit, suggested=None, suggested_line=None),
+        audit=None,
         _check=replace(finding._check, comparison=errors, _outputs=outputs),
     )

@@ -44,7 +44,7 @@ def outer_sum():
 
     del REGISTRY["outer_sum"]
     a = np.ones((1000, 1, 1), np.float32)
-    return nt.Case(outer_sum, {"a": a, "b": a[:, 0], "c": a[:, 0, 0]}, X[0], axis=(0, 1, 2))
+    return nt.Case(outer_sum, {"a": a, "b": a[:, 0], "c": a[:, 0, 0]}, X[0].copy(), axis=(0, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -77,5 +77,5 @@ def recurrence(q, k, v):
 @pytest.mark.parametrize(("function", "length"), [(attention, 1 << 16), (recurrence, 512)])
 def test_real_cases_open(function, length, tmp_path):
     x = np.ones((length, 16), np.float16)
-    nt.Case(function, dict.fromkeys("qkv", x), x).save(tmp_path / "case.safetensors")
+    nt.Case(function, dict.fromkeys("qkv", x), x.copy()).save(tmp_path / "case.safetensors")
     assert nt.Case.load(tmp_path / "case.safetensors").actual.shape == x.shape

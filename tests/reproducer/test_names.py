@@ -37,7 +37,7 @@ def test_a_name_is_never_code(kernel, name):
         return {name: 2 * arguments[name]}
 
     reference.__name__ = name
-    case = nt.Case(reference, {name: X}, {name: X}, note=name, **{f"{name}_": 1})
+    case = nt.Case(reference, {name: X}, {name: X.copy()}, note=name, **{f"{name}_": 1})
     tree = ast.parse(python_reproducer(case, kernel).encode())
     assert "RAN" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     scope = {"__name__": "reproducer"}
@@ -51,7 +51,7 @@ def test_a_name_is_never_code(kernel, name):
 
 
 def test_cpp_inputs_have_different_names():
-    case = nt.Case(lambda **a: a["a.b"] + a["a_b"], {"a.b": X, "a_b": X}, X)
+    case = nt.Case(lambda **a: a["a.b"] + a["a_b"], {"a.b": X, "a_b": X}, X.copy())
     assert len(set(re.findall(r"input_\w+", cpp_reproducer(case)))) == 2
 
 
