@@ -1,5 +1,6 @@
 """Change what the whole process shares, and put it back whatever threads and Ctrl-C do."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` is far slower, as it seeks enums
 import functools
 import inspect
 import re
@@ -67,17 +68,17 @@ def interruptible(function: Callable[_Given, _Result]) -> Callable[_Given, _Resu
 @contextmanager
 def _whole_contexts() -> Iterator[None]:
     """Put off a Ctrl-C that comes while any context is being entered or left."""
-    before = signal.getsignal(signal.SIGINT)
+    before = _signal.getsignal(signal.SIGINT)
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or not callable(before) or isinstance(before, _Handler):
         yield
         return
-    signal.signal(signal.SIGINT, handler := _Handler(before))
+    _signal.signal(signal.SIGINT, handler := _Handler(before))
     try:
         yield
     finally:
-        if (since := signal.signal(signal.SIGINT, before)) is not handler:
-            signal.signal(signal.SIGINT, since)  # the user's code has set one of its own
+        if (since := _signal.signal(signal.SIGINT, before)) is not handler:
+            _signal.signal(signal.SIGINT, since)  # the user's code has set one of its own
         if handler.forget():
             signal.raise_signal(signal.SIGINT)
 

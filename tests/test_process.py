@@ -124,3 +124,15 @@ def test_ctrl_c_as_any_context_is_entered_or_left(work):
         assert is_interrupted(at)
         assert (state(), warnings.filters) == (before, filters)
         assert (model[0].weight is weight, list(vars(model))) == (True, names)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_fused_attention_is_written_out_however_it_is_reached():
+    torch, state = libraries()
+    x, before = torch.randn(1, 2, 8, 16), state()
+    attention = torch.ops.aten.scaled_dot_product_attention
+    for function in (attention, torch.jit.trace(lambda *qkv: attention(*qkv), (x, x, x))):
+        op = nt.backward(lambda x, function=function: function(x, x, x))
+        gradient = torch.func.vjp(lambda x: attention(x, x, x), x)[1](x)[0]
+        nt.assert_accurate({"x": gradient}, op, {"x": x, "grad_output": x})
+    assert state() == before

@@ -5,54 +5,43 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.pytorch.attributes import restored
 from numtoolkit._importers.pytorch.dispatch import Tracer
-from numtoolkit._importers.pytorch.written_out import WrittenOut
+from numtoolkit._importers.pytorch.written_out import WrittenOut, unfused
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._process import exclusive, silenced
 from numtoolkit._program.stages import Stage, broadcast
-
-# Operators that PyTorch chooses of its own accord, and whose steps do not show.
-_FUSED = ("_scaled_dot_product_", "mkldnn_rnn_layer")
-
-
-class _FusedError(BaseException):
-    """The function must be traced again. Its own `except Exception` does not catch this."""
-
-
-class _TracerUntilFused(Tracer):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.startswith(_FUSED):
-            raise _FusedError
-        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def trace(tracing: Tracing) -> dict[str, Stage]:
     with exclusive():
         with suppress(_FusedError):
-            return _traced_somehow(tracing, _TracerUntilFused)
-        # These switches reach every thread, so they are a last resort.
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, None, None, None):
-            return _traced_somehow(tracing, Tracer)
+            return _traced_somehow(tracing, is_unfused=False)
+        with unfused():  # for calls that `WrittenOut` does not see, as in TorchScript
+            return _traced_somehow(tracing, is_unfused=True)
 
 
-def _traced_somehow(tracing: Tracing, kind: type[Tracer]) -> dict[str, Stage]:
+class _FusedError(Exception):
+    """The function must be traced again, with fused operators off."""
+
+
+def _traced_somehow(tracing: Tracing, is_unfused: bool) -> dict[str, Stage]:
     try:
-        return _traced(tracing, kind, with_autograd=tracing.gradients is not None)
+        return _traced(tracing, is_unfused, with_autograd=tracing.gradients is not None)
     except InputError as error:
         if tracing.gradients is not None or "grad" not in str(error.__cause__):
             raise
-    return _traced(tracing, kind, with_autograd=True)  # it runs a backward pass of its own
+    return _traced(tracing, is_unfused, with_autograd=True)  # it runs a backward pass of its own
 
 
-def _traced(tracing: Tracing, kind: type[Tracer], with_autograd: bool) -> dict[str, Stage]:
+def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str, Stage]:
     module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
     weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
-    tracer = kind(tracing, weights)
+    tracer = Tracer(tracing, weights)
+    tracer.refuses_fused = not is_unfused
     try:
         with (
             silenced(),
@@ -64,7 +53,10 @@ def _traced(tracing: Tracing, kind: type[Tracer], with_autograd: bool) -> dict[s
         ):
             outputs = _run(tracing, tracer, weights)
     except Exception as error:
-        raise tracing.failure(error, "PyTorch") from error
+        if not tracer.has_met_fused:
+            raise tracing.failure(error, "PyTorch") from error
+    if tracer.has_met_fused:  # however the function passed the refusal on, or if it caught it
+        raise _FusedError
     tracing.formats = {name: format_of(tensor.dtype) for name, tensor in outputs.items()}
     return {name: tracer.stage_of(tensor) for name, tensor in outputs.items()}
 

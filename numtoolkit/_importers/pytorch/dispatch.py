@@ -27,6 +27,7 @@ from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, 
 
 aten = torch.ops.aten
 _NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_FUSED = ("_scaled_dot_product_", "mkldnn_rnn_layer")  # PyTorch chooses these of its own accord
 _TAKE_MASKS = ("index", "index_put", "_index_put_impl")
 _INTERPOLATIONS = [f"upsample_{n}" for n in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
 _LINEAR = {
@@ -38,6 +39,8 @@ _recall = memo(4096)
 
 
 class Tracer(TorchDispatchMode):
+    refuses_fused = has_met_fused = False
+
     def __init__(self, tracing: Tracing, weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracing, self.undo = tracing, ExitStack()
@@ -92,6 +95,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.refuses_fused and func.__name__.startswith(_FUSED):
+            self.has_met_fused = True
+            raise NotImplementedError(func)
         if torch.Tag.nondeterministic_seeded in func.tags and not _is_switched_off(func, args):
             raise is_random(str(func), current_origin())
         if self._open:

@@ -1,9 +1,11 @@
 """Functions that are written out before PyTorch sees them, so that their steps show."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
@@ -16,6 +18,9 @@ class WrittenOut(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func in (torch.nn.functional.multi_head_attention_forward, torch.lstm):
+            with unfused():
+                return func(*args, **(kwargs or {}))
         if func is torch.nn.functional.scaled_dot_product_attention:
             func = _attention
         elif func in (torch.tensor, torch.as_tensor) and args and type(args[0]) in (list, tuple):
@@ -30,6 +35,13 @@ def _rebind(tensor: torch.Tensor, source: torch.Tensor) -> None:
     tracer = next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tracer))
     with _disable_current_modes():
         tracer.rebind(tensor, source)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Turn off the operators whose steps do not show. This reaches every thread, so be brief."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, None, None, None):
+        yield
 
 
 def _from_elements(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> torch.Tensor:
