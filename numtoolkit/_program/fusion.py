@@ -68,9 +68,10 @@ def _has_a_node(stage: Stage) -> bool:
 
 def _extreme_of(rank: Stage) -> str | None:
     """Which one it finds, if it is what `composites.position_of` makes."""
-    if (signed := ranked_by(rank)) is rank.args[0]:
+    keys, signed = rank.args[0], ranked_by(rank)
+    if keys.kind == "arrange" or signed is keys:
         return None
-    return "min" if signed is rank.args[0].args[0].args[0] else "max"
+    return "min" if signed is keys.args[0].args[0] else "max"
 
 
 def _operand_shape(reduction: Stage) -> Shape:

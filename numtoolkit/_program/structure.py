@@ -110,7 +110,7 @@ _KEEP_INTEGERS = [
 
 def ranked_by(rank: Stage) -> Stage:
     """Return a rank's keys, without the steps by which `composites.nan_first` moves NaN."""
-    keys = rank.args[0]
+    keys = rank.args[0].args[0] if rank.args[0].kind == "arrange" else rank.args[0]
     if not (keys.is_map("where") and number_in(keys.args[2]) == -np.inf):
         return keys
     is_number, signed = keys.args[:2]

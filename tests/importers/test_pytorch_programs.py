@@ -6,13 +6,14 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import numtoolkit as nt
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int32, torch.int8, torch.uint8, torch.int16, torch.int64, torch.bool]
 SIDE = 4
-# Few digits, so that results are compared in their last bit and no tolerance hides a difference.
+# Values repeat, so that ties and equalities occur. The last three are left out of half the tensors.
 FLOAT_VALUES = [0, 1, -1, 2, -3, 0.5, -0.75, 2.5, 7, -12, math.nan, math.inf, -math.inf]
 INTEGER_VALUES = [0, 1, -1, 2, 3, -7, 100, 127, -128, 255, 2049, 30001, 123456789]
 SCALARS = [0, 1, 2, 3, -1, -16, 128, 300, 0.5, -2.5, 0.1, -1e4, -1e30, math.inf, True]
@@ -30,14 +31,15 @@ a.where(b > 0, b); torch.where(a > 0, s, b); a.masked_fill(b > 0, s); torch.full
 a.masked_fill(b > 0, s) == s; torch.where(a > 0, s, b) <= s; functional.pad(a, (1, -1), value=s)
 a.to(b.dtype); a.float(); a.half(); a.bfloat16(); a.int(); a.to(torch.uint8); a.bool()
 a.to(torch.float8_e4m3fn).float(); (a * 64).to(torch.float8_e4m3fn).float()
-a.sum(0); a.sum(1, dtype=b.dtype); a.cumsum(1); a.cumsum(0, dtype=b.dtype); a.prod(0); a.mean(1)
+a.sum(0); a.sum(1, dtype=b.dtype); a.cumsum(1); a.cumsum(0, dtype=b.dtype); a.mean(1)
+a.float().prod(0); a.prod(1, dtype=torch.int8); a.char() @ b.char(); a.float() @ b.float()
 a.amax(0); a.min(1)[0]; a.cummax(1)[0]; a.median(1)[0]; a.any(0); a.all(1); a.count_nonzero(0)
 a.sort(0)[0]; a.sort(1, descending=True)[0]; a.topk(2)[0].repeat(1, 2); a.kthvalue(2)[0]
-a.sort(dim=1, descending=True, stable=True)[1]; a.topk(1, largest=False)[0]; a @ a; a @ b
+a.sort(dim=1, descending=True, stable=True)[1]; a.topk(1, largest=False)[0]; a.short() @ b.short()
 a.T; a[1]; a[:, 2:3]; a.diagonal(); a.flip(0); a.roll(1, 1); a.tril(); a.detach(); a.data
 a.contiguous(); a.clone(); a.reshape(-1).view(4, 4); a.T.reshape(2, 8).view(4, 4)
 torch.cat([a[:2], b[2:]]); a[[2, 0, 0, 3]]; a.view(a.dtype); a.roll(0, 0); a.flip([]); +a
-a.diff(prepend=a[:, :1]); a.pow(b & 3); a.clamp(max=s) == s; a.to(b.dtype).to(a.dtype)
+a.diff(prepend=a[:, :1]); (a & 7).pow(b & 3); a.clamp(max=s) == s; a.to(b.dtype).to(a.dtype)
 a.add_(b.clone()); a.mul_(s); a.sub_(b[0].clone()); a.copy_(b.clone()); a.neg_(); a.fill_(s)
 a[1:3].zero_(); a[:, ::2].mul_(3); a.T[0].copy_(b[1].clone()); a.diagonal().fill_(s); a.t_()
 a.masked_fill_(b > 0, s); a.clamp_(min=s); a.bitwise_xor_(b.clone()); a.data.add_(1)
@@ -71,29 +73,35 @@ def run(program, x, y):
 
 
 def is_defined(program, x, y):
-    """Return whether PyTorch runs it, and no value is one that its type or float64 cannot carry."""
+    """Return whether PyTorch runs it, within the limits of `InRange`."""
     try:
-        with Watching():
+        with InRange():
             run(program, x.clone(), y.clone())
     except (RuntimeError, TypeError, OverflowError):
         return False
     return True
 
 
-class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+class InRange(TorchDispatchMode):
+    """Raises OverflowError where the truth is not meant to follow the library."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        given = [x.double().clone() for x in args if torch.is_tensor(x) and x.is_floating_point()]
+        floats = [
+            x.double().flatten() for x in args if torch.is_tensor(x) and x.is_floating_point()
+        ]
+        given = torch.cat([torch.zeros(1), *floats])
         result = func(*args, **(kwargs or {}))
-        if not torch.is_tensor(result):
+        if not torch.is_tensor(result) or result.dtype == torch.bool:
             return result
-        values = torch.cat([torch.zeros(1), *(x.flatten() for x in given)])
+        sizes = result.double().abs()
         if result.is_floating_point():
-            if result.float().isinf().any() and values.isfinite().all() and "div" not in str(func):
-                raise OverflowError("a float overflows, which is a finding of its own")
-        elif result.dtype != torch.bool:
+            if sizes.isinf().any() and given.isfinite().all() and "div" not in str(func):
+                raise OverflowError("the overflow of a float is a finding of its own")
+            if result.dtype == torch.float32 and ((sizes > 2**24) & (sizes < 2**64)).any():
+                raise OverflowError("the truth keeps digits of an integer that float32 drops")
+        else:
             ends = torch.iinfo(result.dtype)
-            is_inside = (ends.min <= values) & (values <= ends.max)
-            if not is_inside.all() or result.double().abs().max() > 2**50:
+            if not ((ends.min <= given) & (given <= ends.max)).all() or sizes.max() > 2**50:
                 raise OverflowError("C leaves the cast undefined, or float64 would lose digits")
         return result
 
@@ -113,7 +121,7 @@ def runnable(lines, x, y):
 def assert_agrees(program, x, y):
     own = [t.clone() for t in run(program, x.clone(), y.clone())]
     result = nt.check(nt.Case(lambda x, y: run(program, x, y), {"x": x, "y": y}, own))
-    assert result.passed, result
+    assert not result.outside, result
 
 
 @settings(

@@ -45,6 +45,8 @@ VALUES = {
     "additive mask": (lambda x: x + (x < 0) * -1e30 == -1e30, X),
     "threshold": (lambda x: functional.threshold(x, 0, -1e30) == -1e30, X),
     "bound": (lambda x: x.clamp(max=0.1) == 0.1, X),
+    "16-bit bound": (lambda x: x.clamp(max=0.1) == 0.1, X.half()),
+    "sort of copies": (lambda x: x[0].expand(2, 6).floor().sort(descending=True)[0], X),
     "0-d threshold": (lambda x: x > torch.tensor(0.1), torch.tensor([0.1, 0.2]).bfloat16()),
     "integer beside a float": (
         lambda x: x == torch.tensor([2048, 3]).half(),

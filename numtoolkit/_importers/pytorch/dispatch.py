@@ -147,6 +147,12 @@ class Tracer(TorchDispatchMode):
             return self._decomposed(
                 func, lambda a, b: func(a.to(torch.result_type(a, b)), b), args, {}
             )
+        if (
+            name == "div"
+            and kwargs.get("rounding_mode") == "trunc"
+            and torch.result_type(*args).is_floating_point
+        ):
+            return self._decomposed(func, self._truncated_quotient, args, {})
         if name == "masked_select":
             return self._decomposed(func, _masked_select, args, kwargs)
         if name.removesuffix("_backward") in _LINEAR and name.endswith("_backward"):
@@ -204,6 +210,10 @@ class Tracer(TorchDispatchMode):
         back = partial(unruled.reinterpreted, self._tracing, dtype, x.dtype)
         slot = Slot(show(parent.read()), parent, show, lambda _, part: back(part), parent.read())
         return self._wrapped(layout, [slot], [x], {})
+
+    def _truncated_quotient(self, a: torch.Tensor, b: Any) -> torch.Tensor:
+        self._hold(quotient := a / b)
+        return quotient.trunc()
 
     def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> Traced:
         """The gradient of the linear operator `name`, from that operator's own stages."""

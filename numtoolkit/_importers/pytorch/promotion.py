@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._program import composites
 from numtoolkit._program.extents import clamped, wrapped_to
-from numtoolkit._program.stages import Stage, number
-from numtoolkit._program.structure import is_typed_as
+from numtoolkit._program.stages import Stage, apply, number
+from numtoolkit._program.structure import is_held_by, is_typed_as, sources_of
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _JUMPS = (*_COMPARISONS, "remainder", "fmod")  # where the last bit of an operand decides
@@ -41,6 +41,8 @@ def operands(
     promotes = name in _ACCUMULATIONS or (is_elementwise and common != torch.bool)
     for place, arg in enumerate(args):
         own = getattr(arg, "dtype", None)
+        if name in _COMPARISONS and common.itemsize == 2 and own is common:
+            found[place] = _with_bounds_rounded(found[place], format_of(common))
         if own is common or not isinstance(arg, torch.Tensor | int | float):
             continue
         if name in _JUMPS or (name, place) in _STORES:
@@ -51,6 +53,14 @@ def operands(
         elif is_elementwise and name != "pow" and (place < 2 or name in _BOUNDS):
             found[place] = _scalar(name, found[place], format_of(common))
     return found
+
+
+def _with_bounds_rounded(x: Stage, fmt: Format) -> Stage:
+    """Return `x` for a comparison. Elsewhere a kernel may keep a clamp's bound in float32."""
+    for bound in sources_of(x):
+        if bound.kind == "number" and not fmt.is_integer and not is_held_by(bound, fmt):
+            x = apply("where", apply("same", x, bound), composites.rounded(bound, fmt), x)
+    return x
 
 
 def _scalar(name: str, value: Any, fmt: Format) -> Any:
