@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from numtoolkit._case.case import Case
-from numtoolkit._diagnosis.investigate import investigate_case
-from numtoolkit._diagnosis.screen import is_plainly_accurate
 from numtoolkit._engine.tensors import borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
@@ -13,6 +11,8 @@ from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._process import interruptible
+from numtoolkit._search.investigate import investigate_case
+from numtoolkit._search.screen import is_plainly_accurate
 
 
 @interruptible

@@ -4,11 +4,11 @@ from typing import Any
 
 from numtoolkit._api.judging import investigate, require_case
 from numtoolkit._case.case import Case
-from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._process import interruptible
 from numtoolkit._results.builds import BuildComparison
+from numtoolkit._search.builds import describe_change
 
 
 @interruptible

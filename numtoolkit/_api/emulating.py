@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.block_sums import add, dot, load
-from numtoolkit._arithmetic.matrix_units import family_of, operand_format, unit_of
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._interpreters.block_sums import add, dot, load
+from numtoolkit._interpreters.matrix_units import family_of, operand_format, unit_of
 from numtoolkit._limits import checked_count
 from numtoolkit._process import interruptible
 

@@ -7,7 +7,6 @@ from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, with_output
 from numtoolkit._case.owning import keep
 from numtoolkit._case.truth import true_outputs
-from numtoolkit._diagnosis.investigate import check_allowing, investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._limits import checked_seconds
@@ -16,6 +15,7 @@ from numtoolkit._process import interruptible
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._search.investigate import check_allowing, investigate_case
 
 
 def require_case(case: object) -> Case:

@@ -28,11 +28,11 @@ from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import PrintedArray, Uncertainty, with_uncertainty
+from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._importers.formula import needs_program
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._ops.definition import REGISTRY, Definition, Op, OpName, definition_of
-from numtoolkit._program.program import INDICES, SINGLE, Program
 
 _UNCHANGEABLE = (
     "A case is checked when it is made, and cannot be changed. Make another: "
@@ -263,7 +263,7 @@ class Case:
         return cast(Self, self._from_arguments(self._arguments | changes))
 
     def _with_plans(self, plans: Mapping[str, Plan]) -> Self:
-        """A copy that is judged by these, or without any by its program's stages.
+        """A copy that is judged by these, or without any by its program's nodes.
 
         It saves, and is cut down, as this one is.
         """

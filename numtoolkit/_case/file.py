@@ -21,13 +21,13 @@ from numtoolkit._files.safetensors import read_safetensors
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, FORMATS, format_of
 from numtoolkit._floats.printed import Uncertainty, with_uncertainty
+from numtoolkit._graph.nodes import given
+from numtoolkit._graph.validation import check_size, require
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.function import Function, as_function
 from numtoolkit._importers.tracing import Tracing, with_leaves
 from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY, Op
 from numtoolkit._private_paths import without_folders
-from numtoolkit._program.stages import given
-from numtoolkit._program.validation import check_size, require
 
 VERSION = 2
 _RECORD = "numtoolkit"
@@ -161,9 +161,9 @@ def _from_record(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> dict
     outputs = with_leaves(record["outputs"], lambda _, key: tensors[key])
     op = _op_in(record, tensors, inputs, params)
     shapes = [destination.shape if destination else (), *(one.shape for one in tensors.values())]
-    stages = [given("", shape, FLOAT64) for shape in shapes]  # an empty one may have any shape
+    nodes = [given("", shape, FLOAT64) for shape in shapes]  # an empty one may have any shape
     stored = sum(tensor.size for tensor in tensors.values())
-    check_size(stages, stages, stored)
+    check_size(nodes, nodes, stored)
     if isinstance(op, Op) and (op._definition.is_stored or outputs.get("actual") is None):
         _check_formula(op, _given(inputs), params, stored)
     return {
@@ -186,7 +186,7 @@ def _check_formula(
         program = function._trace(Tracing(function._code, inputs, params)).program
     except InputError:  # the case will say what is wrong
         return
-    check_size(program.stages, program.outputs.values(), stored)
+    check_size(program.nodes, program.outputs.values(), stored)
 
 
 def _as_version_2(record: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -20,11 +20,11 @@ from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._importers.function import Absent, Function, as_function
 from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
 from numtoolkit._ops.definition import OpName
-from numtoolkit._program.program import SINGLE
 from numtoolkit._wording import listing
 
 
@@ -197,7 +197,7 @@ class FunctionCase(Case):
         return with_leaves(self._trace.call.structure, lambda name, _: tensors.get(name))
 
     def _tensors(self) -> list[Array]:
-        tables = (stage.value for stage in self._program.stages if stage.kind == "table")
+        tables = (node.value for node in self._program.nodes if node.kind == "constant")
         return [*super()._tensors(), *tables]
 
     def _type_of(self, output: str) -> tuple[Shape, Format]:

@@ -16,9 +16,9 @@ from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._ops.definition import SCALING
-from numtoolkit._program.program import SINGLE
 
 Kernel: TypeAlias = Callable[..., Any]
 

@@ -10,9 +10,9 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, row_major_strides
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, substitute, table, walk
-from numtoolkit._program.structure import unviewed
+from numtoolkit._graph.nodes import Node, constant, substitute, walk
+from numtoolkit._graph.program import Program
+from numtoolkit._graph.structure import unviewed
 
 _MOST_WORK = 1 << 20  # steps, to prove that two interleaved views have no element in common
 
@@ -31,7 +31,7 @@ def refuse_overwritten(
     An output that is the very view which the program takes of that tensor is harmless.
     """
     written = {name: _footprint(tensor) for name, tensor in outputs.items()}
-    for leaf in (stage for stage in program.stages if stage.kind in ("input", "table")):
+    for leaf in (node for node in program.nodes if node.kind in ("input", "constant")):
         read = _footprint(inputs[leaf.name] if leaf.kind == "input" else leaf.value)
         for name, output in written.items():
             if _overlap(read, output) and not _is_view(program.outputs[name], leaf, read, output):
@@ -43,12 +43,12 @@ def refuse_overwritten(
                 )
 
 
-def _is_view(root: Stage, leaf: Stage, read: np.ndarray, output: np.ndarray) -> bool:
+def _is_view(root: Node, leaf: Node, read: np.ndarray, output: np.ndarray) -> bool:
     """Return whether `root` only picks from `leaf`, and picks the output's own addresses."""
     if unviewed(root) is not leaf or read.itemsize != output.itemsize:
         return False
-    (moved,) = substitute([root], {leaf: table(_addresses(read))})
-    if any(stage.kind == "input" for stage in walk([moved])):
+    (moved,) = substitute([root], {leaf: constant(_addresses(read))})
+    if any(node.kind == "input" for node in walk([moved])):
         return False
     return np.array_equal(Evaluator({})(moved).value.ravel(), _addresses(output).ravel())
 

@@ -15,9 +15,9 @@ from numtoolkit._engine.jax_kernel import run_on_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.order import SERIAL, TREE, Order
 from numtoolkit._importers.tracing import named_leaves
-from numtoolkit._program import rewrites
-from numtoolkit._program.order import SERIAL, TREE, Order
 
 ORDERS = ("serial", "tree", "strided")
 _DEFAULT_LANES = 256

@@ -13,9 +13,9 @@ from numtoolkit._causes import CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._ops.definition import SCALING, Definition
 from numtoolkit._ops.geometry import uses_axis
-from numtoolkit._program.nodes import Node
 
 TOLERANCE_NAMES = (
     *("numpy", "torch", "jax", "jax_unscaled", "tvm", "onnx", "onnxruntime"),
@@ -54,7 +54,7 @@ def as_text(value: Any) -> Text:
     return Text(textwrap.shorten(re.sub(r" at 0x\w+", "", repr(value)), 200, placeholder=" ..."))
 
 
-def _defaults(definition: Definition, formula: Node, has_indices: bool) -> dict[str, Any]:
+def _defaults(definition: Definition, formula: FormulaNode, has_indices: bool) -> dict[str, Any]:
     defaults = {"allow": None, **definition.parameters, "to": None, "accumulate": None}
     if uses_axis(formula) or definition.is_stored:  # whose other formulas may have used it
         defaults["axis"] = definition.axis
@@ -62,7 +62,7 @@ def _defaults(definition: Definition, formula: Node, has_indices: bool) -> dict[
         defaults |= SCALING
     if has_indices:
         defaults["ties"] = "first"
-    correctly_rounded = formula.stands_alone and formula.step in ("sqrt", "div")
+    correctly_rounded = formula.stands_alone and formula.op in ("sqrt", "div")
     if not (definition.returns_indices or correctly_rounded):
         defaults |= {"rounding": "nearest_even", "clamp": False}
     return defaults

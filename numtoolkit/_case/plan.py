@@ -17,15 +17,15 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_o
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
+from numtoolkit._graph import build
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.fusion import fuse
+from numtoolkit._graph.nodes import Node, given, walk
+from numtoolkit._graph.primitives import FUNCTIONS
+from numtoolkit._graph.rewrites import on_tensor_cores
 from numtoolkit._importers.formula import along_rows, as_printed, needs_program
 from numtoolkit._ops.definition import Definition, Form
 from numtoolkit._ops.geometry import Geometry, line_up
-from numtoolkit._program import build
-from numtoolkit._program.fusion import fuse
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.rewrites import on_tensor_cores
-from numtoolkit._program.stages import Stage, given, walk
-from numtoolkit._program.steps import FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,12 @@ class Plan:
     problem: Problem
     geometry: Geometry
     shape: tuple[int, ...]  # of the output, as the user has it
-    forms: Mapping[Form, Node]  # the op's other forms, for these inputs and parameters
-    strict: Node  # the formula that a kernel runs: it has not seen which tie the output chose
+    forms: Mapping[Form, FormulaNode]  # the op's other forms, for these inputs and parameters
+    strict: (
+        FormulaNode  # the formula that a kernel runs: it has not seen which tie the output chose
+    )
 
-    def lowered(self, inputs: Mapping[str, Array]) -> Stage:
+    def lowered(self, inputs: Mapping[str, Array]) -> Node:
         stages = {n: given(n, t.shape, format_of(t.dtype)) for n, t in inputs.items()}
         root = along_rows(self.strict, self.geometry, stages, as_printed(self.strict))
         return build.reshape(root, self.shape)
@@ -56,7 +58,7 @@ def make_plan(
     traced = definition.trace(list(inputs), params)
     working = _working_format(traced, [*formats.values(), output], params.get("accumulate"))
 
-    def prepare(formula: Node) -> Node:
+    def prepare(formula: FormulaNode) -> FormulaNode:
         return _prepared(formula, working, tuple(formats.items()))
 
     formula = strict = prepare(traced)
@@ -76,7 +78,7 @@ def make_plan(
         geometry.shape,
         geometry.axes,
         working,
-        _store(output, params, wraps=formula.step == "input" and working.is_integer),
+        _store(output, params, wraps=formula.op == "input" and working.is_integer),
         placed,
         uncertainty,
     )
@@ -91,8 +93,8 @@ def make_plan(
 
 
 def fused_plan(whole: ProgramProblem, output: str) -> Plan | None:
-    """For an output of a program, if its stages make one formula."""
-    root, fmt = whole.stage_of(output), whole.format_of(output)
+    """For an output of a program, if its nodes make one formula."""
+    root, fmt = whole.node_of(output), whole.format_of(output)
     store = _store(fmt, {}, wraps=False)
     if root.kind == "convert" and root.format is fmt and fmt.is_integer:
         root, store = root.args[0], _store(fmt, {}, wraps=True)
@@ -118,8 +120,8 @@ def fused_plan(whole: ProgramProblem, output: str) -> Plan | None:
     problem = Problem(
         formula, sources, fusion.shape, fusion.axes, working, store, actual, uncertainty
     )
-    if any(stage.kind == "rank" and stage.step != "first" for stage in walk([root])):
-        if formula.step != "min":
+    if any(stage.kind == "argsort" and stage.op != "first" for stage in walk([root])):
+        if formula.op != "min":
             return None  # later steps follow a choice that the output does not show
         problem = accepting_any_tie(problem)
     return Plan(problem, geometry, root.shape, {}, formula)
@@ -158,11 +160,11 @@ def _output_format(
     return output
 
 
-def _working_format(formula: Node, data: list[Format], declared: str | None) -> Format:
-    def keeps_whole(node: Node) -> bool:
-        if node.step == "constant":
+def _working_format(formula: FormulaNode, data: list[Format], declared: str | None) -> Format:
+    def keeps_whole(node: FormulaNode) -> bool:
+        if node.op == "constant":
             return node.is_index or np.isinf(node.value)
-        return node.step not in FUNCTIONS
+        return node.op not in FUNCTIONS
 
     is_whole = all(fmt.is_integer for fmt in data) and all(map(keeps_whole, formula.nodes))
     if is_whole and not (declared and any(node.rounds for node in formula.nodes)):
@@ -172,33 +174,35 @@ def _working_format(formula: Node, data: list[Format], declared: str | None) -> 
     return FLOAT64 if FLOAT64 in data else FLOAT32
 
 
-def _labels(formula: Node, formats: Mapping[str, Format]) -> set[Node]:
+def _labels(formula: FormulaNode, formats: Mapping[str, Format]) -> set[FormulaNode]:
     """The integer inputs that are only compared with indices, which no kernel rounds."""
     integers = {node for node in formula.find("input") if formats[node.name].is_integer}
     for node in formula.nodes:
-        if not (node.step in ("equal", "less") and any(arg.is_index for arg in node.args)):
+        if not (node.op in ("equal", "less") and any(arg.is_index for arg in node.args)):
             integers -= set(node.args)
     return integers - {formula}
 
 
 @lru_cache(maxsize=1024)
-def _prepared(formula: Node, working: Format, types: tuple[tuple[str, Format], ...]) -> Node:
+def _prepared(
+    formula: FormulaNode, working: Format, types: tuple[tuple[str, Format], ...]
+) -> FormulaNode:
     """Kept by what was traced and not by the op, whose closure or globals may have changed."""
     formats = dict(types)
     return on_tensor_cores(_bind(formula, working, formats), formats.__getitem__)
 
 
-def _bind(formula: Node, working: Format, formats: Mapping[str, Format]) -> Node:
+def _bind(formula: FormulaNode, working: Format, formats: Mapping[str, Format]) -> FormulaNode:
     """Give parameters and labels their types, and tell a product's inputs from the rest."""
     in_products = {node for dot in formula.find("dot") for node in dot.find("input")}
     labels = _labels(formula, formats)
 
-    def change(old: Node, node: Node) -> Node:
-        if node.step == "constant" and node.name:
+    def change(old: FormulaNode, node: FormulaNode) -> FormulaNode:
+        if node.op == "constant" and node.name:
             return node.but(value=float(round_to(np.asarray(node.value), working)))
         if old in labels:
             node = node.but(held_in=formats[node.name])
-        if node.step == "input" and in_products and old not in in_products:
+        if node.op == "input" and in_products and old not in in_products:
             return node.but(per_row=True)
         return node
 

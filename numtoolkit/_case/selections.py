@@ -2,8 +2,8 @@
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._ops.selections import accepting
-from numtoolkit._program.nodes import Node
 
 _CHOSEN = "@chosen"  # not an identifier, so no op has an input of this name
 
@@ -11,7 +11,7 @@ _CHOSEN = "@chosen"  # not an identifier, so no op has an input of this name
 def accepting_any_tie(problem: Problem) -> Problem:
     if problem.actual is None:
         return problem
-    formula = accepting(problem.formula, Node("input", name=_CHOSEN, per_row=True))
+    formula = accepting(problem.formula, FormulaNode("input", name=_CHOSEN, per_row=True))
     return problem.but(formula=formula, inputs={**problem.inputs, _CHOSEN: problem.actual})
 
 

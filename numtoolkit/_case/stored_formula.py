@@ -6,11 +6,11 @@ from typing import Any
 from numtoolkit._case.parameters import plain
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._graph.formulas import FormulaNode, formula_constant
+from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
+from numtoolkit._graph.validation import check_count, require
 from numtoolkit._ops.definition import REGISTRY, RESERVED, Definition, Form
 from numtoolkit._ops.tracing import Term, node_of
-from numtoolkit._program.nodes import Node, constant
-from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
-from numtoolkit._program.validation import check_count, require
 
 _OPERANDS = {
     **dict.fromkeys(("input", "constant", "count", "position"), 0),
@@ -47,15 +47,15 @@ def formula_record(
     }
 
 
-def _rows(formula: Node) -> list[dict[str, Any]]:
+def _rows(formula: FormulaNode) -> list[dict[str, Any]]:
     check_count(len(formula.nodes))
     places = {node: place for place, node in enumerate(formula.nodes)}
     rows = (
         {
-            "step": node.step,
+            "step": node.op,
             "args": [places[arg] for arg in node.args],
             "name": node.name,
-            "value": node.step == "constant" and repr(node.value),
+            "value": node.op == "constant" and repr(node.value),
             "skips_nan": bool(node.skips_nan),
             "format": node.held_in and node.held_in.name,
         }
@@ -108,7 +108,7 @@ def _stored_definition(record: Mapping[str, Any]) -> Definition:
     return Definition(names[0], function, inputs, parameters, **layout, is_stored=True, forms=forms)
 
 
-def _replay(op: str, formula: Node, parameters: Mapping[str, Any]) -> Callable[..., Term]:
+def _replay(op: str, formula: FormulaNode, parameters: Mapping[str, Any]) -> Callable[..., Term]:
     def function(_: object, /, **arguments: Any) -> Term:
         for name, saved in parameters.items():
             value = arguments[name]
@@ -122,19 +122,19 @@ def _replay(op: str, formula: Node, parameters: Mapping[str, Any]) -> Callable[.
     return function
 
 
-def _read_steps(rows: list[Any], inputs: Collection[str], per_row: Collection[str]) -> Node:
-    nodes: dict[int, Node] = {}
+def _read_steps(rows: list[Any], inputs: Collection[str], per_row: Collection[str]) -> FormulaNode:
+    nodes: dict[int, FormulaNode] = {}
     for place, row in enumerate(rows):
         step, name = row["step"], str(row.get("name", ""))
         args = tuple(nodes[earlier] for earlier in row.get("args", ()))
         require(_OPERANDS[step] == len(args), f"step {place} has the wrong number of operands")
         if step == "input":
             require(name in inputs, f"step {place} reads an input that the op lacks")
-            nodes[place] = Node(step, name=name, per_row=name in per_row)
+            nodes[place] = FormulaNode(step, name=name, per_row=name in per_row)
         elif step == "constant":
-            nodes[place] = constant(float(row["value"]), name)
+            nodes[place] = formula_constant(float(row["value"]), name)
         else:
             skips_nan = step in ("max", "min") and bool(row.get("skips_nan"))
             held_in = FORMATS[row["format"]] if step == "cast" else None
-            nodes[place] = Node(step, args, skips_nan=skips_nan, held_in=held_in)
+            nodes[place] = FormulaNode(step, args, skips_nan=skips_nan, held_in=held_in)
     return nodes[len(rows) - 1]

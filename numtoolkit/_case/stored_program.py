@@ -10,27 +10,30 @@ import numpy as np
 from numtoolkit._case.parameters import is_plain, plain
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FORMATS, format_of
+from numtoolkit._graph.nodes import Node, Origin
+from numtoolkit._graph.program import Listing, Program
+from numtoolkit._graph.validation import check_count, check_node, check_size, require
 from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, with_leaves
 from numtoolkit._private_paths import file_names, without_folders
-from numtoolkit._program.program import Listing, Program
-from numtoolkit._program.stages import Origin, Stage
-from numtoolkit._program.validation import check_count, check_size, check_stage, require
 
 Keep = Callable[[str, Array], str]  # puts a tensor in the file, and gives the name that it got
+# How the file spells some kinds of node.
+_SPELLINGS = {"constant": "table", "cast": "declare", "permute": "arrange", "argsort": "rank"}
+_KINDS: dict[str, Any] = {spelling: kind for kind, spelling in _SPELLINGS.items()}
 
 
 def program_record(function: Function, keep: Keep, stored: Callable[[], int]) -> dict[str, Any]:
     """`stored` counts the elements in the file so far."""
     assert function._earlier is not None
     program, call = function._earlier.program, function._earlier.call
-    check_count(len(program.stages))
-    places = {stage: place for place, stage in enumerate(program.stages)}
-    origins = {one: n for n, one in enumerate({s.origin: 0 for s in program.stages if s.origin})}
-    tables = {id(stage.value): stage.value for stage in places if stage.kind == "table"}
+    check_count(len(program.nodes))
+    places = {node: place for place, node in enumerate(program.nodes)}
+    origins = {one: n for n, one in enumerate({s.origin: 0 for s in program.nodes if s.origin})}
+    tables = {id(node.value): node.value for node in places if node.kind == "constant"}
     keys = {one: keep(f"table.{n}", values) for n, (one, values) in enumerate(tables.items())}
-    check_size(program.stages, program.outputs.values(), stored())
+    check_size(program.nodes, program.outputs.values(), stored())
 
     sources: list[Listing | Origin] = [*filter(None, [program.listing]), *origins]
     files = file_names(source.file for source in sources)
@@ -38,19 +41,24 @@ def program_record(function: Function, keep: Keep, stored: Callable[[], int]) ->
     def written(source: Listing | Origin) -> Any:
         return without_folders(astuple(replace(source, file=files[source.file])))
 
-    def row(stage: Stage) -> dict[str, Any]:
-        value = keys[id(stage.value)] if stage.kind == "table" else plain(stage.value)
+    def row(node: Node) -> dict[str, Any]:
+        value = keys[id(node.value)] if node.kind == "constant" else plain(node.value)
         fields = {
-            "args": [places[arg] for arg in stage.args],
-            "step": stage.step,
-            "axes": plain(stage.axes),
-            "name": stage.name,
-            "value": repr(float(value)) if stage.kind == "number" else value,
-            "format": stage.format and stage.format.name,
+            "args": [places[arg] for arg in node.args],
+            "step": node.op,
+            "axes": plain(node.axes),
+            "name": node.name,
+            "value": repr(float(value)) if node.kind == "number" else value,
+            "format": node.format and node.format.name,
         }
         fields = {key: field for key, field in fields.items() if field}
-        origin = {} if stage.origin is None else {"origin": origins[stage.origin]}
-        return {"kind": stage.kind, "shape": plain(stage.shape), **fields, **origin}
+        origin = {} if node.origin is None else {"origin": origins[node.origin]}
+        return {
+            "kind": _SPELLINGS.get(node.kind, node.kind),
+            "shape": plain(node.shape),
+            **fields,
+            **origin,
+        }
 
     defaults = {name: plain(value) for name, value in function._defaults.items() if is_plain(value)}
     return {
@@ -63,8 +71,8 @@ def program_record(function: Function, keep: Keep, stored: Callable[[], int]) ->
         "listing": program.listing and written(program.listing),
         "follows_values": program.follows_values,
         "origins": [written(origin) for origin in origins],
-        "stages": [row(stage) for stage in places],
-        "outputs": {name: places[stage] for name, stage in program.outputs.items()},
+        "stages": [row(node) for node in places],
+        "outputs": {name: places[node] for name, node in program.outputs.items()},
         "formats": {name: fmt.name for name, fmt in program.formats.items()},
     }
 
@@ -109,17 +117,17 @@ def _read_program(
         place: Origin(str(text), str(file), int(line), bool(is_gradient))
         for place, (text, file, line, is_gradient) in enumerate(record["origins"])
     }
-    stages: dict[int, Stage] = {}
+    nodes: dict[int, Node] = {}
     for place, row in enumerate(record["stages"]):
         try:
-            stages[place] = _read_stage(row, stages, origins, tensors, inputs)
+            nodes[place] = _read_node(row, nodes, origins, tensors, inputs)
         except KeyError as missing:
             raise ValueError(f"stage {place} lacks {missing}") from None
         except ValueError as error:
             raise ValueError(f"in stage {place}, {error}") from None
-    outputs = {name: stages[place] for name, place in record["outputs"].items()}
+    outputs = {name: nodes[place] for name, place in record["outputs"].items()}
     require(outputs, "the program has no output")
-    check_size(stages.values(), outputs.values(), sum(tensor.size for tensor in tensors.values()))
+    check_size(nodes.values(), outputs.values(), sum(tensor.size for tensor in tensors.values()))
     listing = None
     if record["listing"] is not None:
         file, first_line, text = record["listing"]
@@ -128,28 +136,28 @@ def _read_program(
     return Program(outputs, listing, bool(record["follows_values"]), formats)
 
 
-def _read_stage(
+def _read_node(
     row: Mapping[str, Any],
-    earlier: Mapping[int, Stage],
+    earlier: Mapping[int, Node],
     origins: Mapping[int, Origin],
     tensors: Mapping[str, np.ndarray],
     inputs: Mapping[str, Array],
-) -> Stage:
-    kind, value = row["kind"], row.get("value", 0)
-    stage = Stage(
+) -> Node:
+    kind, value = _KINDS.get(row["kind"], row["kind"]), row.get("value", 0)
+    node = Node(
         kind,
         tuple(earlier[place] for place in row.get("args", ())),
         tuple(row["shape"]),
         row.get("step", ""),
         tuple(row.get("axes", ())),
         str(row.get("name", "")),
-        tensors[value] if kind == "table" else float(value) if kind == "number" else value,
+        tensors[value] if kind == "constant" else float(value) if kind == "number" else value,
         FORMATS[row["format"]] if "format" in row else None,
         origins[row["origin"]] if "origin" in row else None,
     )
-    check_stage(stage)
-    if kind in ("input", "table"):
-        tensor = inputs[stage.name] if kind == "input" else stage.value
-        is_typed = stage.format and format_of(tensor.dtype).holds(stage.format)
-        require(is_typed and tensor.shape == stage.shape, "its tensor has another shape or type")
-    return stage
+    check_node(node)
+    if kind in ("input", "constant"):
+        tensor = inputs[node.name] if kind == "input" else node.value
+        is_typed = node.format and format_of(tensor.dtype).holds(node.format)
+        require(is_typed and tensor.shape == node.shape, "its tensor has another shape or type")
+    return node

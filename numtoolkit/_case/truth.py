@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numtoolkit._arithmetic.tensor_values import converted
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._program.program import SINGLE
+from numtoolkit._graph.program import SINGLE
+from numtoolkit._interpreters.tensor_values import converted
+from numtoolkit._interpreters.variance import Level
 
 
 def true_outputs(case: Case) -> dict[str, np.ndarray]:

@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.evaluate import Frame, evaluate
-from numtoolkit._arithmetic.modelled import Modelled
-from numtoolkit._arithmetic.multiply_add import add_to_odd
-from numtoolkit._arithmetic.unbounded import Unbounded
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed
@@ -19,7 +15,11 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
 from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.evaluate import Frame, evaluate
+from numtoolkit._interpreters.modelled import Modelled
+from numtoolkit._interpreters.multiply_add import add_to_odd
+from numtoolkit._interpreters.unbounded import Unbounded
 
 
 def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
@@ -50,7 +50,7 @@ def _for_xla(tensor: Array) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def _compile(
-    formula: Node,
+    formula: FormulaNode,
     working: Format,
     store: Store,
     places: tuple[Any, ...],
@@ -77,7 +77,7 @@ def _compile(
     return jax.jit(kernel)  # type: ignore[no-any-return]
 
 
-def _carrier(formula: Node, working: Format, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+def _carrier(formula: FormulaNode, working: Format, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
     is_exact = working.is_integer or not any(node.rounds for node in formula.nodes)
     if not (is_exact and all(dtype.kind in "iu" for dtype in dtypes)):
         return np.dtype(np.float64)

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Outlook
-from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.sources import Box, Placed, Source, gather, read
 from numtoolkit._engine.tensors import device_number, is_resident
 from numtoolkit._errors import InputError
@@ -17,7 +15,9 @@ from numtoolkit._floats.arrays import EXTENDED
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.budget import Budget, Outlook
+from numtoolkit._interpreters.modelled import Modelled
 
 ACTUAL = "actual"
 
@@ -30,7 +30,7 @@ class Problem:
     `shape` is (..., M, N, K), and no tensor has all of it.
     """
 
-    formula: Node
+    formula: FormulaNode
     inputs: Mapping[str, Source]
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -69,7 +69,7 @@ class Problem:
         if rank < 3 or self.axes != (rank - 1,) or self.formula.varies:
             return False
 
-        def is_broadcast(operand: Node, axis: int) -> bool:
+        def is_broadcast(operand: FormulaNode, axis: int) -> bool:
             return all(self.inputs[n.name].shape[axis] == 1 for n in operand.find("input"))
 
         pairs = (dot.args for dot in self.formula.find("dot"))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.floor import GUARD
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._interpreters.floor import GUARD
 
 MOST_REJUDGED = 1 << 22  # elements of doubtful rows; beyond that a full check is as quick
 # An error must exceed this many ULPs to lean. A tie can fall either side of a half by path.

@@ -9,8 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate, Partial
-from numtoolkit._arithmetic.evaluate import Arithmetic, Frame, Value, evaluate, reduce_in_pieces
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
@@ -18,7 +16,9 @@ from numtoolkit._engine.sources import Box, Source, read
 from numtoolkit._engine.summary import Summary
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import row_major_strides
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.budget import Budget, Estimate, Partial
+from numtoolkit._interpreters.evaluate import Arithmetic, Frame, Value, evaluate, reduce_in_pieces
 
 Result = TypeVar("Result")
 
@@ -154,7 +154,7 @@ class Tiling:
             yield from itertools.chain.from_iterable(panels)
             return
 
-        def work(known: dict[Node, Estimate], box: Box) -> Result:
+        def work(known: dict[FormulaNode, Estimate], box: Box) -> Result:
             estimate = evaluate(budget.formula, budget, self._frame(box), dict(known))
             return visit(self.in_output(box), estimate)
 
@@ -164,10 +164,10 @@ class Tiling:
                 boxes = itertools.islice(self.tiles(panel), None if budget.formula.varies else 1)
                 yield from in_order(partial(work, known), boxes, self._workers)
 
-    def _reduce_on_threads(self, panel: Box, budget: Budget) -> dict[Node, Estimate]:
-        known: dict[Node, Estimate] = {}
+    def _reduce_on_threads(self, panel: Box, budget: Budget) -> dict[FormulaNode, Estimate]:
+        known: dict[FormulaNode, Estimate] = {}
 
-        def fold(nodes: list[Node], box: Box) -> tuple[Frame, list[Partial]]:
+        def fold(nodes: list[FormulaNode], box: Box) -> tuple[Frame, list[Partial]]:
             frame, scratch = self._frame(box), dict(known)
             args = [[evaluate(arg, budget, frame, scratch) for arg in node.args] for node in nodes]
             return frame, [

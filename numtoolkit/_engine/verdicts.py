@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.arrays import Array, namespace, total, widen
 from numtoolkit._floats.formats import FLOAT64, TF32
 from numtoolkit._floats.ulps import ulp_error
+from numtoolkit._interpreters.budget import Estimate
 
 
 class Judged(NamedTuple):

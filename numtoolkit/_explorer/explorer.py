@@ -16,7 +16,7 @@ from numtoolkit._explorer.heatmap import Heatmap
 from numtoolkit._explorer.levels import LevelsPanel
 from numtoolkit._explorer.saving import BisectPanel, SavePanel
 from numtoolkit._explorer.view import CellView
-from numtoolkit._program.program import SINGLE
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.outputs import name_of, outcome_of
 from numtoolkit._report.source import at_fault

@@ -5,10 +5,10 @@ from functools import partial
 import ipywidgets as widgets
 from markupsafe import Markup
 
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._explorer.controls import Controls
 from numtoolkit._explorer.heatmap import Heatmap
 from numtoolkit._explorer.subjects import describer
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.levels import at_each_level

@@ -9,6 +9,12 @@ from numtoolkit._engine.host.passes import reference_of, replay
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.formats import TF32
 from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import (
+    Node,
+    broadcast,
+)
+from numtoolkit._graph.primitives import ACTIVATIONS, FUNCTIONS
 from numtoolkit._hypotheses import fast_functions
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at
@@ -16,12 +22,6 @@ from numtoolkit._hypotheses.programs.roundings import held_in
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.stages import (
-    Stage,
-    broadcast,
-)
-from numtoolkit._program.steps import ACTIVATIONS, FUNCTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
@@ -29,8 +29,8 @@ _CRUDEST = 2.0**-4  # the bit trick for exp
 _LEAST_USE = 0.01  # fast functions are mostly better than they promise
 
 
-def _name(node: Node) -> str:
-    return "the division" if node.step == "div" else node.step
+def _name(node: FormulaNode) -> str:
+    return "the division" if node.op == "div" else node.op
 
 
 def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
@@ -38,7 +38,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         slight = fast_functions.nearly_exact(node) if sampled.formula.stands_alone else ()
         for words, recipe in (*slight, *fast_functions.from_a_table(node)):
             formula = sampled.formula.substitute({node: recipe})
-            is_root = sampled.formula.stands_alone and "sqrt" in node.step
+            is_root = sampled.formula.stands_alone and "sqrt" in node.op
             fix = _keep_or_fix(sampled, formula) if is_root and sampled.cost(formula) == 0 else ""
             yield Hypothesis(f"{_name(node)} {words}", formula, rarity=3, fix=fix)
         yield from _within_promise(sampled, node)
@@ -51,7 +51,7 @@ def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
             yield Hypothesis(f"{_name(node)} {words}", formula, rarity=5, guessed=4)
 
 
-def _keep_or_fix(sampled: SampledProblem, formula: Node) -> str:
+def _keep_or_fix(sampled: SampledProblem, formula: FormulaNode) -> str:
     """A root's relative error repeats every two binades, so a sweep of [1, 4) shows its worst."""
     sweep = {
         node.name: np.linspace(1, 4, 1 << 18).astype(fmt.dtype)
@@ -67,7 +67,7 @@ def _keep_or_fix(sampled: SampledProblem, formula: Node) -> str:
     return f"{FAULT.fix} For this method, rtol={rtol:.0e} covered a sweep of [1, 4)."
 
 
-def _within_promise(sampled: SampledProblem, node: Node) -> Iterator[Hypothesis]:
+def _within_promise(sampled: SampledProblem, node: FormulaNode) -> Iterator[Hypothesis]:
     """No model has a vendor's tables, so ask whether the error is of the size and kind promised."""
     if sampled.formula.stands_alone:
         errors = (sampled.actual - sampled.judged.reference)[sampled.rows.unbiased]
@@ -84,7 +84,7 @@ def _within_promise(sampled: SampledProblem, node: Node) -> Iterator[Hypothesis]
     for level in (16 * unit, 256 * unit, 2.0**-16, _HARDWARE_ESTIMATE, 2.0**-7, _CRUDEST):
         if is_curve or (sampled.formula.stands_alone and level <= _HARDWARE_ESTIMATE):
             # Fast logarithms promise an absolute error near 1, where the result is near 0.
-            near_one = {ACTUAL: Uncertainty(absolute=level)} if node.step == "log" else {}
+            near_one = {ACTUAL: Uncertainty(absolute=level)} if node.op == "log" else {}
             kind = "absolute or relative" if near_one else "relative"
             yield Hypothesis(
                 f"{_name(node)} is a fast approximation",
@@ -96,7 +96,7 @@ def _within_promise(sampled: SampledProblem, node: Node) -> Iterator[Hypothesis]
             )
 
 
-def _follows_argument(sampled: SampledProblem, node: Node) -> bool:
+def _follows_argument(sampled: SampledProblem, node: FormulaNode) -> bool:
     """Whether close arguments have close errors, as with a polynomial and not with noise."""
     nudged = sampled.exact_given({node: sampled.exact(node) * (1 + 1e-6)}, sampled.reductions)
     sensitivity = (nudged - sampled.exact(sampled.formula)) / 1e-6
@@ -127,11 +127,11 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         yield at(group, _roughly, detail, 4, least_use=_LEAST_USE)
 
 
-def _roughly(stage: Stage) -> Stage:
+def _roughly(stage: Node) -> Node:
     """Each of these is built on a tanh, whose error does not shrink in the tails."""
     noise = held_in(TF32)(broadcast(1 + 2**-20, stage.shape))
-    reach = stage.args[0] if stage.step in ("gelu", "gelu_tanh", "silu") else 1
-    result: Stage = stage + (noise - (1 + 2**-20)) * reach
+    reach = stage.args[0] if stage.op in ("gelu", "gelu_tanh", "silu") else 1
+    result: Node = stage + (noise - (1 + 2**-20)) * reach
     return result
 
 

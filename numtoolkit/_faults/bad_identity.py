@@ -11,6 +11,11 @@ import numpy as np
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
+from numtoolkit._graph.nodes import Node, apply, broadcast, walk
+from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
+from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at
@@ -20,11 +25,6 @@ from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.recovery import recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import build, composites
-from numtoolkit._program.nodes import Node, constant, step
-from numtoolkit._program.stages import Stage, apply, broadcast, walk
-from numtoolkit._program.steps import IDENTITY, SELECTIONS
-from numtoolkit._program.structure import number_in
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import quoted
 
@@ -38,7 +38,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     if sampled.before is not None and not sampled.formula.varies:
         before, changes = sampled.with_input("before", sampled.before)
         for node in sampled.reductions:
-            formula = sampled.formula.substitute({node: step(masks.JOIN[node.step], node, before)})
+            formula = sampled.formula.substitute({node: step(masks.JOIN[node.op], node, before)})
             detail = f"{reduction_words([node])} starts at what the output held before"
             yield Hypothesis(detail, formula, rarity=2, changes=changes)
     yield from _carried_over(sampled)
@@ -56,7 +56,7 @@ def _carried_over(sampled: SampledProblem) -> Iterator[Hypothesis]:
     previous, first = sampled.with_input("previous", Strided(sampled.tensor(), shape, packed, -1))
     row, second = sampled.with_input("row", Strided(None, shape, packed))
     changes = {"inputs": first["inputs"] | second["inputs"]}
-    joined = step(masks.JOIN[node.step], sampled.formula, previous)
+    joined = step(masks.JOIN[node.op], sampled.formula, previous)
     for rows in (
         *(rows for rows in masks.TILES[:8] if rows < problem.row_count),
         problem.row_count,
@@ -72,24 +72,22 @@ def _carried_over(sampled: SampledProblem) -> Iterator[Hypothesis]:
         )
 
 
-def _started(sampled: SampledProblem) -> Iterator[tuple[str, Node, float, float]]:
+def _started(sampled: SampledProblem) -> Iterator[tuple[str, FormulaNode, float, float]]:
     for node in sampled.reductions:
         for value, guessed in _starts(sampled, node):
-            if value != IDENTITY[node.step]:
+            if value != IDENTITY[node.op]:
                 verb = "starts at, or is padded with," if value == 0 else "starts at"
-                formula = sampled.formula.substitute(
-                    {node: step(masks.JOIN[node.step], node, value)}
-                )
+                formula = sampled.formula.substitute({node: step(masks.JOIN[node.op], node, value)})
                 # A number that took this much guessing was read off the output.
                 start = quoted(f"{value:.9g}") if guessed >= _READ_OFF else f"{value:.9g}"
                 yield f"{reduction_words([node])} {verb} {start}", formula, 2, guessed
 
 
-def _starts(sampled: SampledProblem, node: Node) -> Iterator[tuple[float, float]]:
+def _starts(sampled: SampledProblem, node: FormulaNode) -> Iterator[tuple[float, float]]:
     yield from ((value, abs(value) * 3) for value in (0.0, 1.0, -1.0))
     failures = np.count_nonzero(sampled.failing.any(1))
-    if node.step in SELECTIONS:
-        sign = -1 if node.step == "max" else 1
+    if node.op in SELECTIONS:
+        sign = -1 if node.op == "max" else 1
         for fmt in (FLOAT16, FLOAT32, FLOAT64):
             # C's FLT_MIN is the smallest positive number, not the lowest.
             yield from ((value, 2) for value in (fmt.smallest_normal, sign * fmt.largest))
@@ -98,22 +96,22 @@ def _starts(sampled: SampledProblem, node: Node) -> Iterator[tuple[float, float]
         if len(seen) == 1 < len(truths) and failures < sampled.problem.row_count:
             yield float(seen[0]), max(sampled.output.precision, _READ_OFF)
         yield from ((sign * 10.0**power, 4) for power in (3, 4, 6, 9, 10, 20, 30))
-    elif node.step != "prod" and failures > 2:
+    elif node.op != "prod" and failures > 2:
         offset = float(np.median(recover(sampled, node).excess))
         if np.isfinite(offset):
             yield from ((float(f"{offset:.{digits}g}"), 4 * digits + 8) for digits in (1, 3, 6))
 
 
-def _padded(sampled: SampledProblem) -> Iterator[tuple[str, Node, float, float]]:
+def _padded(sampled: SampledProblem) -> Iterator[tuple[str, FormulaNode, float, float]]:
     """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
 
-    def with_zeros(node: Node, count: Node | int) -> Node:
-        zero = masks.reading(node.args[0], lambda _: constant(0))
-        if node.step in ("sum", "dot"):
+    def with_zeros(node: FormulaNode, count: FormulaNode | int) -> FormulaNode:
+        zero = masks.reading(node.args[0], lambda _: formula_constant(0))
+        if node.op in ("sum", "dot"):
             return step("add", node, step("mul", count, zero))
-        return step("where", count, step(masks.JOIN[node.step], node, zero), node)
+        return step("where", count, step(masks.JOIN[node.op], node, zero), node)
 
-    if not any(node.step == "sum" and node.args[0].args for node in sampled.reductions):
+    if not any(node.op == "sum" and node.args[0].args for node in sampled.reductions):
         return
     everywhere = masks.change_each(sampled.formula, sampled.reductions, lambda n: with_zeros(n, 1))
     yield "the reduction starts as if the row had one more element, a zero", everywhere, 4, 2
@@ -133,9 +131,9 @@ def _padded(sampled: SampledProblem) -> Iterator[tuple[str, Node, float, float]]
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in sampled.sites(lambda s: s.kind == "reduce" and s.step in ("max", "min")):
+    for group in sampled.sites(lambda s: s.kind == "reduce" and s.op in ("max", "min")):
         detail = f"{as_written(group[0])} starts from 0"
-        yield at(group, lambda s: apply(f"{s.step}imum", s, 0), detail, 2)
+        yield at(group, lambda s: apply(f"{s.op}imum", s, 0), detail, 2)
     yield from _floors(sampled)
     for group in sampled.sites(_is_padded):
         fills = {number_in(arg) for stage in group for arg in stage.args} - {None}
@@ -155,7 +153,7 @@ def _floors(sampled: SampledOutput) -> Iterator[Change]:
             if lowest < (limit := floor * scale + edge):
                 detail = f"the running maximum starts at {floor:g}, so lower rows underflow"
                 is_lost = top < limit
-                zeros: dict[Stage, Edit] = {
+                zeros: dict[Node, Edit] = {
                     weights: lambda s, lost=is_lost: apply("where", lost, 0, s),
                     total: composites.nonzero,
                 }
@@ -165,12 +163,12 @@ def _floors(sampled: SampledOutput) -> Iterator[Change]:
                 yield Change(detail, {weights: nans}, 3, total.origin)
 
 
-def _is_padded(stage: Stage) -> bool:
+def _is_padded(stage: Node) -> bool:
     is_data = [number_in(arg) is None for arg in stage.args]
     return stage.kind == "concatenate" and sum(is_data) == 1
 
 
-def _padded_as(mode: str, stage: Stage) -> Stage:
+def _padded_as(mode: str, stage: Node) -> Node:
     lengths = [arg.shape[stage.axis] for arg in stage.args]
     place = [number_in(arg) for arg in stage.args].index(None)
     ends = sum(lengths[:place]), sum(lengths[place + 1 :])
@@ -178,7 +176,7 @@ def _padded_as(mode: str, stage: Stage) -> Stage:
     return build.take(stage.args[place], order, stage.axis)
 
 
-def _padded_with_zeros(stage: Stage) -> Stage:
+def _padded_with_zeros(stage: Node) -> Node:
     return stage.but(
         args=tuple(a if number_in(a) is None else broadcast(0, a.shape) for a in stage.args)
     )

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._graph.formulas import step
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import step
 from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    is_conversion = sampled.formula.stands_alone and sampled.formula.step in ("input", "mul")
+    is_conversion = sampled.formula.stands_alone and sampled.formula.op in ("input", "mul")
     for rank, fmt in enumerate(FORMATS.values()):
         is_third = not fmt.is_integer and fmt not in (sampled.output, *sampled.inputs.values())
         is_third &= fmt.has_zero

@@ -6,6 +6,10 @@ from functools import partial
 from typing import Any
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._graph import build
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
+from numtoolkit._graph.nodes import Node, apply, number, walk
+from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._hypotheses import masks, selections, subsets
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
@@ -20,16 +24,12 @@ from numtoolkit._hypotheses.sampled_problem import (
 )
 from numtoolkit._hypotheses.subsets import Subset
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import build
-from numtoolkit._program.nodes import COUNT, POSITION, Node, step
-from numtoolkit._program.stages import Stage, apply, number, walk
-from numtoolkit._program.steps import IDENTITY
 from numtoolkit._results.hypothesis import Hypothesis
 
 _FEW_TERMS = 16  # up to which a single term may be all that is kept
 
 
-def _without(formula: Node, reductions: list[Node], mask: Node) -> Node:
+def _without(formula: FormulaNode, reductions: list[FormulaNode], mask: FormulaNode) -> FormulaNode:
     return masks.change_each(formula, reductions, lambda node: masks.without(node, mask))
 
 
@@ -84,7 +84,7 @@ def _counted_short(sampled: SampledProblem) -> Iterator[Hypothesis]:
             )
 
 
-def _shortened(node: Node, mask: Node) -> Node:
+def _shortened(node: FormulaNode, mask: FormulaNode) -> FormulaNode:
     """A reduction, or a division by the length, without the masked elements."""
     if node.reduces:
         return masks.without(node, mask)
@@ -92,7 +92,7 @@ def _shortened(node: Node, mask: Node) -> Node:
     return node.but(args=(node.args[0], node.args[1].substitute({COUNT: kept})))
 
 
-def _left_out(subset: Subset, reductions: list[Node]) -> str:
+def _left_out(subset: Subset, reductions: list[FormulaNode]) -> str:
     verb = "is" if subset.size == 1 else "are"
     return f"{subset.words} {verb} left out of {reduction_words(reductions)}"
 
@@ -153,12 +153,12 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             yield Change(f"{terms.words} {words}", terms.counted(count), rarity, terms.origin)
         for tile in (tile for tile in tiles_within(terms.length) if terms.length % tile):
             edits = terms.counted(lambda p, stop=terms.length // tile * tile: p < stop)
-            habit = next(iter(terms.axes)).step, len(terms.axes), tile
+            habit = next(iter(terms.axes)).op, len(terms.axes), tile
             detail = f"{terms.words} leaves out what does not fill a tile of {tile}"
             yield Change(detail, edits, 1.5, terms.origin, habits=(habit,))
     for group in sampled.sites(lambda s: s.kind == "scan"):
         yield from _scans(group)
-    for group in sampled.sites(lambda s: s.kind == "scatter" and s.step == "sum"):
+    for group in sampled.sites(lambda s: s.kind == "scatter" and s.op == "sum"):
         fix = "Add with atomics, or sort by index and sum each run."
         for end, which in (("max", "last"), ("min", "first")):
             detail = f"terms with one index overwrite each other, and the {which} stays"
@@ -196,9 +196,9 @@ def _subsets(length: int) -> dict[str, tuple[Count, float]]:
     return found
 
 
-def _scans(group: list[Stage]) -> Iterator[Change]:
+def _scans(group: list[Node]) -> Iterator[Change]:
     first = group[0]
-    name, axis, identity = as_written(first), first.axis, IDENTITY[first.step]
+    name, axis, identity = as_written(first), first.axis, IDENTITY[first.op]
     detail, fix = f"{name} leaves out each element's own term", "Make the scan inclusive."
     yield at(group, lambda s: build.pad(s, axis, 1, -1, identity), detail, 1.5, fix=fix)
     fix = "Start each tile from the total of all those before it."
@@ -208,11 +208,11 @@ def _scans(group: list[Stage]) -> Iterator[Change]:
             yield at(group, edit, f"{name} {words} between tiles of {tile}", 1.5 + carries, fix=fix)
 
 
-def _scanned_in_tiles(tile: int, carries_one: bool, scan: Stage) -> Stage:
-    axis, identity = scan.axis, IDENTITY[scan.step]
-    join = {"sum": "add", "prod": "mul"}.get(scan.step, f"{scan.step}imum")
+def _scanned_in_tiles(tile: int, carries_one: bool, scan: Node) -> Node:
+    axis, identity = scan.axis, IDENTITY[scan.op]
+    join = {"sum": "add", "prod": "mul"}.get(scan.op, f"{scan.op}imum")
 
-    def within(split: Stage) -> Stage:
+    def within(split: Node) -> Node:
         own = scan.but(args=(split,), shape=split.shape, axes=(axis + 1,))
         totals = build.sliced(own, axis + 1, slice(-1, None))
         return apply(join, own, build.pad(totals, axis, 1, -1, identity)) if carries_one else own
@@ -220,7 +220,7 @@ def _scanned_in_tiles(tile: int, carries_one: bool, scan: Stage) -> Stage:
     return in_tiles(scan.args[0], axis, tile, identity, within)
 
 
-def _overwriting(step: Any, scatter: Stage) -> Stage:
+def _overwriting(step: Any, scatter: Node) -> Node:
     (values, index), axis = scatter.args, scatter.axis
     order = build.positions(index.shape[axis], axis, index.ndim)
     writer = build.scatter(step, order, index, axis, scatter.shape[axis])
@@ -229,7 +229,7 @@ def _overwriting(step: Any, scatter: Stage) -> Stage:
     )
 
 
-def _loops(turns: list[Stage]) -> Iterator[Change]:
+def _loops(turns: list[Node]) -> Iterator[Change]:
     """A recurrence that the function writes as a loop."""
     restarts = [_forgetting(before, turn) for before, turn in itertools.pairwise(turns)]
     fix, origin = "Start each tile from the state that the one before ends with.", turns[0].origin
@@ -242,7 +242,7 @@ def _loops(turns: list[Stage]) -> Iterator[Change]:
         yield at(turns[-1:], lambda _: turns[-2], "the loop's last turn is left out", 3)
 
 
-def _forgetting(state: Stage, turn: Stage) -> dict[Stage, Edit]:
+def _forgetting(state: Node, turn: Node) -> dict[Node, Edit]:
     """Zeros in place of a state, for the steps that make the next one from it."""
     steps = walk([turn], stop=lambda stage: stage is state)
     places = {step: step.args.index(state) for step in steps if state in step.args}

@@ -10,6 +10,10 @@ import numpy as np
 
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._graph import build
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
+from numtoolkit._graph.nodes import Node, apply, broadcast, number, walk
+from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses import masks, selections, subsets
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit
@@ -17,18 +21,12 @@ from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import TILES, Terms, terms_of_sums, tiles_within
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import build
-from numtoolkit._program.nodes import COUNT, POSITION, Node, step
-from numtoolkit._program.stages import Stage, apply, broadcast, number, walk
-from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _and_also(reduction: Node, others: Node, mask: Node) -> Node:
+def _and_also(reduction: FormulaNode, others: FormulaNode, mask: FormulaNode) -> FormulaNode:
     """`reduction`, joined with the reduction `others` over the elements that `mask` picks."""
-    return step(
-        masks.JOIN[reduction.step], reduction, masks.without(others, step("equal", mask, 0))
-    )
+    return step(masks.JOIN[reduction.op], reduction, masks.without(others, step("equal", mask, 0)))
 
 
 def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
@@ -38,8 +36,8 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         yield from _read_past_the_end(sampled)
 
 
-def _totals(sampled: SampledProblem) -> list[Node]:
-    return [node for node in sampled.reductions if node.step in ACCUMULATIONS]
+def _totals(sampled: SampledProblem) -> list[FormulaNode]:
+    return [node for node in sampled.reductions if node.op in ACCUMULATIONS]
 
 
 def _counted_twice(sampled: SampledProblem) -> Iterator[Hypothesis]:
@@ -48,7 +46,7 @@ def _counted_twice(sampled: SampledProblem) -> Iterator[Hypothesis]:
     usual = [subsets.run_of_elements(0, 1, guessed=2), subsets.last_elements(1, length, guessed=2)]
     usual += _overlaps(length)
     for total in totals:
-        fitted = subsets.matching_subsets(sampled, total, +1) if total.step != "prod" else ()
+        fitted = subsets.matching_subsets(sampled, total, +1) if total.op != "prod" else ()
         for subset in (*usual, *fitted):
             for group in dict.fromkeys([(total,), tuple(totals)]):
                 twice = functools.partial(
@@ -76,9 +74,9 @@ def _overlaps(length: int) -> Iterator[subsets.Subset]:
 
 
 def _last_repeated(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    def repeating(total: Node, times: Node) -> Node:
+    def repeating(total: FormulaNode, times: FormulaNode) -> FormulaNode:
         final = masks.without(total, step("equal", masks.last(1), 0))
-        if total.step != "prod":
+        if total.op != "prod":
             return step("add", total, step("mul", times, final))
         size = step("exp", step("mul", times, step("log", step("abs", final))))
         is_negative = step("minimum", step("less", final, 0), step("mod", times, 2))
@@ -111,14 +109,14 @@ def _read_past_the_end(sampled: SampledProblem) -> Iterator[Hypothesis]:
         if isinstance(source, np.ndarray) and source.shape == problem.shape
     }
 
-    def next_row(node: Node) -> Node:
+    def next_row(node: FormulaNode) -> FormulaNode:
         return node.but(name=f"{node.name}@next") if f"{node.name}@next" in following else node
 
-    def read_on(node: Node, extra: int) -> Node:
+    def read_on(node: FormulaNode, extra: int) -> FormulaNode:
         others = node.but(args=tuple(masks.reading(arg, next_row) for arg in node.args))
         return _and_also(node, others, step("less", POSITION, extra))
 
-    def reading_on(group: list[Node], extra: int) -> Node:
+    def reading_on(group: list[FormulaNode], extra: int) -> FormulaNode:
         formula = masks.change_each(sampled.formula, group, functools.partial(read_on, extra=extra))
         keys = masks.reading(group[0].args[0], next_row)
         return selections.counting_on(sampled, formula, read_on(group[0], extra), keys)
@@ -149,7 +147,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
                 detail = f"{terms.words} is split in {parts} parts that overlap by {width}"
                 edits = terms.counted(partial(_at_each_seam, size, width))
                 yield Change(detail, edits, 5, terms.origin)
-        if all(stage.kind == "reduce" and stage.step == "sum" for stage in terms.axes):
+        if all(stage.kind == "reduce" and stage.op == "sum" for stage in terms.axes):
             yield from _past_the_end(terms)
 
 
@@ -167,8 +165,8 @@ def _shared_spans(length: int) -> dict[tuple[int, int], tuple[str, float]]:
     return found
 
 
-def _at_each_seam(size: int, width: int, position: Stage) -> Stage:
-    count: Stage = 1 + (position >= size) * (apply("mod", position, size) < width)
+def _at_each_seam(size: int, width: int, position: Node) -> Node:
+    count: Node = 1 + (position >= size) * (apply("mod", position, size) < width)
     return count
 
 
@@ -187,36 +185,36 @@ def _past_the_end(terms: Terms) -> Iterator[Change]:
         yield Change(detail, edits, 4, terms.origin, reads_unknown_memory=True)
 
 
-def _elementwise_in(total: Stage, axis: int, loaded: Edit) -> Stage:
+def _elementwise_in(total: Node, axis: int, loaded: Edit) -> Node:
     """The terms, with something else in place of each tensor that they read along the axis."""
-    done: dict[Stage, Stage] = {}
+    done: dict[Node, Node] = {}
 
-    def is_read(stage: Stage) -> bool:
-        return stage.kind not in ("map", "declare") or stage.shape[axis] == 1
+    def is_read(stage: Node) -> bool:
+        return stage.kind not in ("map", "cast") or stage.shape[axis] == 1
 
     for stage in walk([total.args[0]], stop=is_read):
         if is_read(stage):
             done[stage] = stage if stage.shape[axis] == 1 else loaded(stage)
         else:
             args = [done[arg] for arg in stage.args]
-            done[stage] = apply(stage.step, *args) if stage.kind == "map" else args[0]
+            done[stage] = apply(stage.op, *args) if stage.kind == "map" else args[0]
     return done[total.args[0]]
 
 
-def _with_padding(axis: int, extra: int, total: Stage) -> Stage:
+def _with_padding(axis: int, extra: int, total: Node) -> Node:
     zero = _elementwise_in(total, axis, lambda x: number(0, x.ndim))
     others = [other for other in total.axes if other != axis]
     lane = broadcast(zero, build.with_length(total.args[0].shape, axis, 1))
-    result: Stage = total + build.reduce("sum", lane, others) * extra
+    result: Node = total + build.reduce("sum", lane, others) * extra
     return result
 
 
-def _with_next_row(axis: int, extra: int, total: Stage) -> Stage:
-    def following(x: Stage) -> Stage:
+def _with_next_row(axis: int, extra: int, total: Node) -> Node:
+    def following(x: Node) -> Node:
         flat = build.pad(build.reshape(x, (x.size,)), 0, -x.shape[-1], x.shape[-1], math.nan)
         return build.sliced(build.reshape(flat, x.shape), axis, slice(extra))
 
-    result: Stage = total + build.reduce("sum", _elementwise_in(total, axis, following), total.axes)
+    result: Node = total + build.reduce("sum", _elementwise_in(total, axis, following), total.axes)
     return result
 
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node, constant, step
 from numtoolkit._results.hypothesis import Hypothesis
 
 
-def _flushed(node: Node, fmt: Format) -> Node:
+def _flushed(node: FormulaNode, fmt: Format) -> FormulaNode:
     return node if fmt.is_integer else step("flush", node, fmt.smallest_normal)
 
 
-def with_steps_flushed(formula: Node, fmt: Format) -> Node:
+def with_steps_flushed(formula: FormulaNode, fmt: Format) -> FormulaNode:
     return formula.rewrite(lambda old, new: _flushed(new, fmt) if old.rounds else new)
 
 
@@ -32,7 +32,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     ]
     if not output.is_integer:
         rounds_up = output.smallest_normal - output.smallest_subnormal / 2
-        least = constant(rounds_up).but(held_in=FLOAT64)
+        least = formula_constant(rounds_up).but(held_in=FLOAT64)
         ways.append(("results, once rounded,", step("flush", formula, least)))
     # Hardware flushes float32. It takes code to flush a type with less range.
     rarity = 2 if output.is_integer or output.min_exponent <= working.min_exponent else 4
@@ -42,8 +42,8 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         yield Hypothesis(f"subnormal {what} are treated as zero", flushed, rarity + rank / 8)
 
 
-def _to_positive_zero(_: Node, node: Node) -> Node:
-    if node.step != "flush":
+def _to_positive_zero(_: FormulaNode, node: FormulaNode) -> FormulaNode:
+    if node.op != "flush":
         return node
     value, least = node.args
     return step("where", step("less", step("abs", value), least), 0, value)

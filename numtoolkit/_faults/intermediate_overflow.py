@@ -8,6 +8,15 @@ import numpy as np
 
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FORMATS, Format
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
+from numtoolkit._graph.nodes import (
+    Node,
+    apply,
+    constant,
+)
+from numtoolkit._graph.order import SERIAL, TREE
+from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at
@@ -17,15 +26,6 @@ from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums
 from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import rewrites
-from numtoolkit._program.nodes import Node, constant, step
-from numtoolkit._program.order import SERIAL, TREE
-from numtoolkit._program.stages import (
-    Stage,
-    apply,
-    table,
-)
-from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _NEAR_THE_TOP = 64  # a result within this factor of overflow may have had a step beyond it
@@ -39,7 +39,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     wrecked = ~np.isfinite(sampled.actual) | (sampled.actual == 0)
     # An overflow leaves infinity, NaN or zero, unless something is added afterwards.
     rarity = 2 if wrecked[sampled.failing].all() else 10
-    tried: set[Node] = set()
+    tried: set[FormulaNode] = set()
     for form in (sampled.formula, *sampled.forms.values()):
         steps = [node for node in form.nodes if node.rounds and node not in tried]
         tried.update(steps)
@@ -61,10 +61,10 @@ def _wrapped_totals(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 def _without_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
     exponents = [node.args[0] for node in sampled.formula.find("exp")]
-    shifts = [e.args[1] for e in exponents if e.step == "sub" and any(e.args[1].find("max"))]
+    shifts = [e.args[1] for e in exponents if e.op == "sub" and any(e.args[1].find("max"))]
     if not shifts:
         return
-    unshifted = sampled.formula.substitute({shift: constant(0) for shift in shifts})
+    unshifted = sampled.formula.substitute({shift: formula_constant(0) for shift in shifts})
     ways = {sampled.working: [unshifted, with_steps_flushed(unshifted, sampled.working)]}
     for fmt in precision.stored_formats(sampled.problem):
         among = precision.roundable(sampled.problem, unshifted, fmt)
@@ -80,15 +80,17 @@ def _without_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
             )
 
 
-def _can_overflow(sampled: SampledProblem, node: Node, fmt: Format) -> bool:
-    if node.step == "sum":  # a running total can overflow where the whole one does not
+def _can_overflow(sampled: SampledProblem, node: FormulaNode, fmt: Format) -> bool:
+    if node.op == "sum":  # a running total can overflow where the whole one does not
         node = node.but(args=(step("abs", node.args[0]),))
-    elif node.step == "prod":
+    elif node.op == "prod":
         node = node.but(args=(step("maximum", step("abs", node.args[0]), 1),))
     return bool((np.abs(sampled.exact(node)) > fmt.largest).any())
 
 
-def _overflowing(sampled: SampledProblem, form: Node, node: Node, fmt: Format) -> Iterator[Node]:
+def _overflowing(
+    sampled: SampledProblem, form: FormulaNode, node: FormulaNode, fmt: Format
+) -> Iterator[FormulaNode]:
     among = precision.roundable(sampled.problem, form, fmt)
     for nodes in ([node], among):
         held = rewrites.held(form, nodes, fmt)
@@ -103,7 +105,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for fmt in (FLOAT16, FLOAT32):
         overflowing = [
             stage
-            for stage in sampled.stages
+            for stage in sampled.nodes
             if sampled.computes(stage) and sampled.overflows(stage, fmt)
         ]
         for group in [[stage] for stage in overflowing[:8]] + [overflowing] * (
@@ -128,11 +130,11 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     yield from _in_another_order(sampled)
 
 
-def _as_a_ratio(fmt: Format, stage: Stage) -> Stage:
+def _as_a_ratio(fmt: Format, stage: Node) -> Node:
     return apply("div", *(rounded_to(fmt)(apply("exp", arg)) for arg in operand(stage, 0).args))
 
 
-def _saturated(fmt: Format, stage: Stage) -> Stage:
+def _saturated(fmt: Format, stage: Node) -> Node:
     return rounded_to(fmt)(apply("maximum", apply("minimum", stage, fmt.largest), fmt.lowest))
 
 
@@ -144,7 +146,7 @@ def _in_another_order(sampled: SampledOutput) -> Iterator[Change]:
     seen, truth = sampled.actual[sampled.outside].astype(float), sampled.truth[sampled.outside]
     least = max(FLOAT16.largest / _NEAR_THE_TOP, np.median(abs(sampled.truth)))
     if (np.sign(truth) * seen == np.inf).all() and abs(truth).min() > least:
-        infinities = table(np.where(sampled.outside, sampled.actual.astype(np.float32), 0))
+        infinities = constant(np.where(sampled.outside, sampled.actual.astype(np.float32), 0))
         yield Change(
             "a value overflows float16 before a later step brings it into range",
             {sampled.root: lambda s: s + infinities},

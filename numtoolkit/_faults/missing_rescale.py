@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums, tile_maxima, tiles_within
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
@@ -25,7 +25,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
                 # Each tile's weights keep the factor that should have been taken out of them.
                 stale = tile_maxima(shifted.args[0], axis, tile, running)
                 unscaled = apply("exp", shifted.args[0] - apply("finite", stale))
-                parts: dict[str, dict[Stage, Edit]] = {
+                parts: dict[str, dict[Node, Edit]] = {
                     "running total": {total: lambda s, x=unscaled: with_operand(s, 0, x)},
                     "running output": {
                         weights: lambda _, x=unscaled: x,
@@ -40,11 +40,11 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
                     )
 
 
-def _from_the_end(axis: int, maxima: Stage) -> Stage:
+def _from_the_end(axis: int, maxima: Node) -> Node:
     return composites.flipped(build.scan("max", composites.flipped(maxima, axis), axis), axis)
 
 
-def _beside_first(axis: int, maxima: Stage) -> Stage:
+def _beside_first(axis: int, maxima: Node) -> Node:
     return apply("maximum", maxima, build.sliced(maxima, axis, slice(1)))
 
 

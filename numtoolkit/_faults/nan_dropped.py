@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._graph.formulas import FormulaNode, step
+from numtoolkit._graph.primitives import SELECTIONS
 from numtoolkit._hypotheses import masks
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program.nodes import Node, step
-from numtoolkit._program.steps import SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _SKIP_FIX = "Use fmax or fmin, which skip NaN; or, if NaN should win, pass nan='propagate'."
@@ -21,8 +21,8 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     if not (sampled.exact(has_nan) > 0).any():
         return
 
-    def toggled(node: Node) -> Node:
-        if node.step in SELECTIONS:
+    def toggled(node: FormulaNode) -> FormulaNode:
+        if node.op in SELECTIONS:
             return node.but(skips_nan=not node.skips_nan)
         return masks.without(node, step("equal", node.args[0], masks.NAN))
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._graph import build
+from numtoolkit._graph.formulas import POSITION, step
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses import masks
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import exponential_sums, tile_maxima, tiles_within
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import build
-from numtoolkit._program.nodes import POSITION, step
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import number_in
 from numtoolkit._results.hypothesis import Hypothesis
 
 
@@ -67,9 +67,9 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             for which, top in tops.items():
                 place = "a row" if tile == length else f"{which} tile of {tile}"
                 detail = f"{'the ' * (place[0] != 'a')}{place} gives NaN if it is masked throughout"
-                edits: dict[Stage, Edit] = {weights: lambda s, top=top: s + top * 0}
+                edits: dict[Node, Edit] = {weights: lambda s, top=top: s + top * 0}
                 yield Change(detail, edits, 1 + (tile < length), total.origin)
-    for stage in (s for s in sampled.stages if s.is_map("where") and s in sampled.carries_data):
+    for stage in (s for s in sampled.nodes if s.is_map("where") and s in sampled.carries_data):
         for kept, filled in ((1, 2), (2, 1)):
             if number_in(stage.args[filled]) == 0:
                 detail = "the mask multiplies by 0, which keeps NaN and makes it of infinity"

@@ -12,6 +12,11 @@ import numpy as np
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
 from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import Node, apply, number
+from numtoolkit._graph.order import SERIAL, Order
+from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at
@@ -22,11 +27,6 @@ from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.recovery import loosened, recover, sums_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import build, rewrites
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.order import SERIAL, Order
-from numtoolkit._program.stages import Stage, apply, number
-from numtoolkit._program.steps import ACCUMULATIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 _FEWEST_TO_RECOVER = 32  # outputs in a row
@@ -38,12 +38,12 @@ _LEAST_USE = 0.08  # of a serial sum's budget, which blocks of 128 still use
 
 
 class _Model(NamedTuple):
-    base: Node
-    narrow: frozenset[Node]  # the other steps of `base` that are rounded to `fmt`
+    base: FormulaNode
+    narrow: frozenset[FormulaNode]  # the other steps of `base` that are rounded to `fmt`
     order: Order
     fmt: Format
 
-    def formula(self) -> Node:
+    def formula(self) -> FormulaNode:
         return _accumulated(_held(self.base, self.narrow, self.fmt), self.order, self.fmt)
 
 
@@ -83,7 +83,9 @@ def _may_be_off(sampled: SampledProblem) -> bool:
     return any(np.mean(abs(excess) <= 3 * noise) < 0.9 for _, excess, noise in recovered)
 
 
-def _starts(sampled: SampledProblem, fmt: Format) -> Iterator[tuple[Node, frozenset[Node]]]:
+def _starts(
+    sampled: SampledProblem, fmt: Format
+) -> Iterator[tuple[FormulaNode, frozenset[FormulaNode]]]:
     for form in sampled.healthy_forms:
         for base in (
             s for r in healthy_variants.with_reciprocals(form) for s in healthy_variants.fusions(r)
@@ -93,7 +95,7 @@ def _starts(sampled: SampledProblem, fmt: Format) -> Iterator[tuple[Node, frozen
             yield from ((base, frozenset(nodes)) for nodes in (among, terms, ()))
 
 
-def _other_steps(sampled: SampledProblem, base: Node, fmt: Format) -> list[Node]:
+def _other_steps(sampled: SampledProblem, base: FormulaNode, fmt: Format) -> list[FormulaNode]:
     return [node for node in precision.roundable(sampled.problem, base, fmt) if not node.reduces]
 
 
@@ -113,7 +115,7 @@ def _search(sampled: SampledProblem, fmt: Format, rare_orders: bool) -> _Model:
         return sorted(costs, key=costs.__getitem__)[:count]
 
     def refined(model: _Model) -> _Model:
-        def build(narrow: frozenset[Node]) -> Node:
+        def build(narrow: frozenset[FormulaNode]) -> FormulaNode:
             formula = model._replace(narrow=narrow).formula()
             return formula if healthy_variants.is_affordable(sampled, formula) else sampled.formula
 
@@ -122,10 +124,10 @@ def _search(sampled: SampledProblem, fmt: Format, rare_orders: bool) -> _Model:
 
     def distinct_sums() -> list[_Model]:
         """The leading model for each way to form the terms, which alone decides the totals."""
-        by_terms: dict[tuple[Node, ...], _Model] = {}
+        by_terms: dict[tuple[FormulaNode, ...], _Model] = {}
         for model in leaders(len(costs)):
             first = next(model.formula().find(*ACCUMULATIONS))
-            by_terms.setdefault((*first.args, Node("", fused=first.fused)), model)
+            by_terms.setdefault((*first.args, FormulaNode("", fused=first.fused)), model)
         return list(by_terms.values())[:3]
 
     common = healthy_variants.common_orders(sampled)
@@ -150,11 +152,11 @@ def _words(sampled: SampledProblem, model: _Model) -> str:
     if model.narrow:
         among = _other_steps(sampled, model.base, model.fmt)
         words += f"; {precision.rounded_words(model.narrow, among, model.base, model.fmt)} too"
-    is_fused = any(node.fused or node.step == "fma" for node in model.base.nodes)
+    is_fused = any(node.fused or node.op == "fma" for node in model.base.nodes)
     return words + ("; multiply-adds are fused" if is_fused else "")
 
 
-def _best_and_worst(sampled: SampledProblem, fmt: Format) -> list[Node]:
+def _best_and_worst(sampled: SampledProblem, fmt: Format) -> list[FormulaNode]:
     """The most and the least accurate that a kernel with this accumulator can be."""
     everything = frozenset(_other_steps(sampled, sampled.formula, fmt))
     orders = [SERIAL, *reversed(healthy_variants.common_orders(sampled))]
@@ -181,13 +183,13 @@ def _in_unknown_order(sampled: SampledProblem, fmt: Format) -> Iterator[Hypothes
     )
 
 
-def _shows_grid(sampled: SampledProblem, totals: list[Node], fmt: Format) -> bool:
+def _shows_grid(sampled: SampledProblem, totals: list[FormulaNode], fmt: Format) -> bool:
     """Whether the outputs give the totals more finely than `fmt` holds them."""
     known = (recover(sampled, total) for total in totals)
     return any(np.mean(8 * noise < spacing(value, fmt)) > 0.5 for value, _, noise in known)
 
 
-def _looks_narrow(sampled: SampledProblem, total: Node, fmt: Format) -> bool:
+def _looks_narrow(sampled: SampledProblem, total: FormulaNode, fmt: Format) -> bool:
     value, excess, noise = recover(sampled, total)
     known = np.isfinite(value + noise)
     on_grid = abs(round_to(value, fmt) - value) <= 4 * noise
@@ -207,8 +209,8 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    def adds(stage: Stage) -> bool:
-        return stage.kind != "map" and stage.step in ("sum", "dot") and stage not in sampled.whole
+    def adds(stage: Node) -> bool:
+        return stage.kind != "map" and stage.op in ("sum", "dot") and stage not in sampled.whole
 
     storage = sampled.problem.storage
     for group in sampled.sites(adds):
@@ -227,7 +229,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             yield at(turns, rounded_to(fmt), detail, 1.5)
 
 
-def _each_way(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
+def _each_way(total: Node, fmt: Format, detail: str) -> Iterator[Change]:
     length = total.args[0].shape[total.axis]
     blocks = [1] * (total.kind != "contract") + tiles_within(length)[:6] * (total.kind != "scan")
     for block in (block for block in blocks if length <= _MOST_TURNS * block):
@@ -242,20 +244,20 @@ def _each_way(total: Stage, fmt: Format, detail: str) -> Iterator[Change]:
             yield at([total], partial(_in_blocks, fmt, size, True), f"{words} and added in it", 3.5)
 
 
-def _parts(total: Stage, size: int) -> Iterator[Stage]:
+def _parts(total: Node, size: int) -> Iterator[Node]:
     axis = total.axis
     for start in range(0, total.args[0].shape[axis], size):
         args = tuple(build.sliced(arg, axis, slice(start, start + size)) for arg in total.args)
         yield args[0] if size == 1 else total.but(args=args)
 
 
-def _split(fmt: Format, size: int, total: Stage) -> Stage:
+def _split(fmt: Format, size: int, total: Node) -> Node:
     return functools.reduce(
         partial(apply, "add"), (rounded_to(fmt)(p) for p in _parts(total, size))
     )
 
 
-def _in_blocks(fmt: Format, size: int, rounds_parts: bool, total: Stage) -> Stage:
+def _in_blocks(fmt: Format, size: int, rounds_parts: bool, total: Node) -> Node:
     running = [number(0)]
     for part in _parts(total, size):
         running.append(

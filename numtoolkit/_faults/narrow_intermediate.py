@@ -11,6 +11,11 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, TF32, Format
 from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import Node, Origin, apply
+from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._graph.structure import is_held_by
 from numtoolkit._hypotheses import healthy_variants, narrow_operands, precision
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
@@ -20,11 +25,6 @@ from numtoolkit._hypotheses.programs.terms import exponential_sums, tile_maxima,
 from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import build, rewrites
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.stages import Origin, Stage, apply
-from numtoolkit._program.steps import ELEMENTWISE
-from numtoolkit._program.structure import is_held_by
 from numtoolkit._results.hypothesis import Hypothesis
 
 _FLOAT8 = (FORMATS["float8_e4m3fn"], FORMATS["float8_e5m2"])
@@ -53,14 +53,14 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         yield from _by_size(sampled, fmt, worst[0], best.formula)
 
 
-def _all_narrow(problem: Problem, formula: Node, fmt: Format) -> Node:
+def _all_narrow(problem: Problem, formula: FormulaNode, fmt: Format) -> FormulaNode:
     return precision.narrowed(problem, formula, precision.roundable(problem, formula, fmt), fmt)
 
 
-def _other_forms(sampled: SampledProblem) -> dict[Node, str]:
+def _other_forms(sampled: SampledProblem) -> dict[FormulaNode, str]:
     """Forms that do no harm on these inputs until one of their steps is narrow."""
     in_base_two = sampled.formula.rewrite(
-        lambda _, node: rewrites.in_base_two(node) if node.step == "exp" else node
+        lambda _, node: rewrites.in_base_two(node) if node.op == "exp" else node
     )
     harmless = (
         form
@@ -80,7 +80,7 @@ def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 
 def _search(
-    sampled: SampledProblem, forms: dict[Node, str], fmt: Format, rarity: float
+    sampled: SampledProblem, forms: dict[FormulaNode, str], fmt: Format, rarity: float
 ) -> Hypothesis:
     """`forms` has the words for each form that needs any."""
     found = []
@@ -113,7 +113,7 @@ def _search(
 
 
 def _by_size(
-    sampled: SampledProblem, fmt: Format, everything: Node, best: Node
+    sampled: SampledProblem, fmt: Format, everything: FormulaNode, best: FormulaNode
 ) -> Iterator[Hypothesis]:
     """For steps that no model has, such as a narrow exp that is not correctly rounded."""
     is_stored = fmt in precision.stored_formats(sampled.problem)
@@ -141,7 +141,7 @@ def _by_size(
         )
 
 
-def _narrow_for_each_row(sampled: SampledProblem, fmt: Format) -> Node | None:
+def _narrow_for_each_row(sampled: SampledProblem, fmt: Format) -> FormulaNode | None:
     for node in reversed(sampled.formula.nodes) if sampled.formula.varies else ():
         if node.rounds and not node.varies and any(node.find("input")):
             value, _, noise = recover(sampled, node)
@@ -156,8 +156,8 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
     is_product = problem.is_contraction and problem.working is FLOAT32
     for fmt in precision.stored_formats(problem)[:1] or precision.narrow_formats(problem)[:1]:
         fmt = TF32 if is_product and not precision.stored_formats(problem) else fmt
-        among: list[Node] = precision.roundable(problem, problem.formula, fmt)
-        among = [node for node in among if node.step == "input"] if fmt is TF32 else among
+        among: list[FormulaNode] = precision.roundable(problem, problem.formula, fmt)
+        among = [node for node in among if node.op == "input"] if fmt is TF32 else among
         what = "TF32 inputs" if fmt is TF32 else f"every step rounded to {fmt}"
         yield Hypothesis(what, precision.narrowed(problem, problem.formula, among, fmt))
 
@@ -168,7 +168,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     storage = sampled.problem.storage
     narrow = [BFLOAT16, FLOAT16] if storage is None else [storage, BFLOAT16]
     narrow += [FLOAT32] * (sampled.problem.working is FLOAT64)
-    steps = [s for s in sampled.stages if sampled.computes(s) and _rounds(s)]
+    steps = [s for s in sampled.nodes if sampled.computes(s) and _rounds(s)]
     # Where a type's range is the trouble, the cause is an overflow.
     unrounded = [s for s in steps if all(one.kind != "convert" for one in sampled.readers[s])]
     narrow = [fmt for fmt in narrow if not any(sampled.overflows(s, fmt) for s in unrounded)]
@@ -209,16 +209,16 @@ def _only(origins: set[Origin | None]) -> Origin | None:
     return origins.pop() if len(origins) == 1 else None
 
 
-def _users(sampled: SampledOutput, stage: Stage) -> Iterator[Stage]:
+def _users(sampled: SampledOutput, stage: Node) -> Iterator[Node]:
     for reader in sampled.readers[stage]:
-        yield from _users(sampled, reader) if reader.kind in ("declare", "arrange") else [reader]
+        yield from _users(sampled, reader) if reader.kind in ("cast", "permute") else [reader]
 
 
 def _constants(sampled: SampledOutput, fmt: Format) -> Iterator[Change]:
     def rounded(value: float) -> float:
         return float(round_to(np.asarray(value), fmt))
 
-    numbers = [s for s in sampled.stages if s.kind == "number" and s in sampled.carries_data]
+    numbers = [s for s in sampled.nodes if s.kind == "number" and s in sampled.carries_data]
     numbers = [stage for stage in numbers if rounded(stage.value) != stage.value]
     for stage in numbers[:12] if fmt is not FLOAT32 else ():
         detail = f"the constant {as_written(stage)} is rounded to {fmt}"
@@ -229,21 +229,19 @@ def _constants(sampled: SampledOutput, fmt: Format) -> Iterator[Change]:
         yield at(group, lambda s: s.but(value=1 - rounded(1 - s.value)), detail, 2.5)
 
 
-def _rounds(stage: Stage) -> bool:
+def _rounds(stage: Node) -> bool:
     return (
-        ELEMENTWISE[stage.step].rounds
-        if stage.kind == "map"
-        else stage.step in ("sum", "dot", "prod")
+        ELEMENTWISE[stage.op].rounds if stage.kind == "map" else stage.op in ("sum", "dot", "prod")
     )
 
 
-def _may_be_rounded(sampled: SampledOutput, fmt: Format, stage: Stage) -> bool:
+def _may_be_rounded(sampled: SampledOutput, fmt: Format, stage: Node) -> bool:
     if stage.args:
         return sampled.computes(stage) and _rounds(stage)
     return stage in sampled.tensors and stage not in sampled.whole and not is_held_by(stage, fmt)
 
 
-def _operands(sampled: SampledOutput, group: list[Stage], fmt: Format) -> Iterator[Change]:
+def _operands(sampled: SampledOutput, group: list[Node], fmt: Format) -> Iterator[Change]:
     if all(is_held_by(arg, fmt) for product in group for arg in product.args):
         return
     what = as_written(group[0]) if len(group) == 1 else "each product"
@@ -265,13 +263,13 @@ def _operands(sampled: SampledOutput, group: list[Stage], fmt: Format) -> Iterat
         yield at(group, partial(_on_operands, (side,), rounded_to(fmt)), detail, 3)
 
 
-def _on_operands(sides: tuple[int, ...], edit: Edit, product: Stage) -> Stage:
+def _on_operands(sides: tuple[int, ...], edit: Edit, product: Node) -> Node:
     for side in sides:
         product = with_operand(product, side, edit(product.args[side]))
     return product
 
 
-def _weights(total: Stage, weights: Stage, shifted: Stage, fmt: Format) -> Iterator[Change]:
+def _weights(total: Node, weights: Node, shifted: Node, fmt: Format) -> Iterator[Change]:
     """An online softmax rounds each tile's weights against the maximum so far."""
     axis, scores = total.axis, shifted.args[0]
     for tile in (scores.shape[axis], *tiles_within(scores.shape[axis])[:4]):
@@ -280,7 +278,7 @@ def _weights(total: Stage, weights: Stage, shifted: Stage, fmt: Format) -> Itera
         )
         back = apply("exp", apply("minimum", so_far - shifted.args[1], 0))
         rounded = rounded_to(fmt)(apply("exp", scores - so_far)) * back
-        edits: dict[Stage, Edit] = {weights: lambda _, s=rounded: s}
+        edits: dict[Node, Edit] = {weights: lambda _, s=rounded: s}
         detail = f"the softmax's weights are rounded to {fmt}"
         yield Change(detail, edits | {total: lambda _: total}, 2, total.origin)
         yield Change(f"{detail} before they are summed", edits, 3, total.origin)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._floats.formats import FORMATS
+from numtoolkit._graph.formulas import step
 from numtoolkit._hypotheses import selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import step
 from numtoolkit._results.hypothesis import Hypothesis
 
 
@@ -63,7 +63,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
 def _not_saturating(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """Yield NaN for overflow, where a function clamps to a float8's range as it casts."""
     fmt, inner = sampled.output, sampled.formula
-    while inner.step in ("minimum", "maximum") and abs(inner.args[1].value) == fmt.largest:
+    while inner.op in ("minimum", "maximum") and abs(inner.args[1].value) == fmt.largest:
         inner = inner.args[0]
     if inner is not sampled.formula and fmt.has_nan and not fmt.has_infinity:
         detail = f"values outside {fmt}'s range become NaN, where the function saturates"

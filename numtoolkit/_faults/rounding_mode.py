@@ -10,6 +10,11 @@ from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode, spacing
+from numtoolkit._graph.formulas import step
+from numtoolkit._graph.nodes import (
+    Node,
+    apply,
+)
 from numtoolkit._hypotheses import selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
@@ -18,11 +23,6 @@ from numtoolkit._hypotheses.programs.roundings import rounded_to
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import step
-from numtoolkit._program.stages import (
-    Stage,
-    apply,
-)
 from numtoolkit._results.hypothesis import Hypothesis
 
 _WORDS: dict[RoundingMode, str] = {
@@ -43,7 +43,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     store, formula = sampled.problem.store, sampled.formula
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
     # These have no parameter for their rounding, and a fast version can mimic a directed one.
-    is_ieee = formula.stands_alone and formula.step in ("sqrt", "div")
+    is_ieee = formula.stands_alone and formula.op in ("sqrt", "div")
     # Where the output is in the working precision, the last step is what rounds.
     last_steps = [formula, formula.but(held_in=FLOAT64)] if formula.rounds else [formula]
     for rank, (mode, words) in enumerate(_WORDS.items()):
@@ -60,7 +60,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
                 rarity=4,
                 changes={"store": replace(store, rounding_mode=mode)},
             )
-    if formula.stands_alone and formula.step in ("input", "mul") and sampled.summary.outside > 1:
+    if formula.stands_alone and formula.op in ("input", "mul") and sampled.summary.outside > 1:
         gap = 1.0 if sampled.output.is_integer else sampled.output.smallest_subnormal
         relative = 0.0 if sampled.output.is_integer else sampled.output.epsilon
         if _looks_stochastic(sampled):
@@ -97,10 +97,10 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         yield at([sampled.root], rounded_to(fmt, mode), f"the output is rounded {words}", 2)
         for group in sampled.sites(lambda s: s.kind == "convert" and s not in sampled.whole):
             detail = f"the cast to {group[0].format} rounds {words}"
-            yield at(group, lambda s, mode=mode: s.but(step=mode), detail, 2)
-    for group in sampled.sites(lambda s: s.kind == "declare" and s not in sampled.whole):
+            yield at(group, lambda s, mode=mode: s.but(op=mode), detail, 2)
+    for group in sampled.sites(lambda s: s.kind == "cast" and s not in sampled.whole):
         detail = f"the cast to {group[0].format} truncates"
-        yield at(group, lambda s: s.but(kind="convert", step="toward_zero"), detail, 3)
+        yield at(group, lambda s: s.but(kind="convert", op="toward_zero"), detail, 3)
     if (storage := sampled.problem.storage) is not None:
         truncated = rounded_to(storage, "toward_zero")
         for group in sampled.sites(lambda s: s.kind == "contract"):
@@ -110,7 +110,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         first = group[0]
         is_exponent = any(followed(first, path)[-1].is_map("log2") for path in paths_from(first, 2))
         rule = ", which is the other rule for a block's scale" * is_exponent
-        for other in (name for name in _WHOLE if name != first.step):
+        for other in (name for name in _WHOLE if name != first.op):
             detail = f"{as_written(first.args[0])} is rounded {_WHOLE[other]}{rule}"
             yield at(group, partial(_made_whole, partial(apply, other)), detail, 1.5)
         detail = f"{as_written(first.args[0])} is rounded with ties"
@@ -118,15 +118,15 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         yield at(group, partial(_made_whole, lambda x: apply("floor", x + 0.5)), f"{detail} up", 2)
 
 
-def _truncates(sampled: SampledOutput, stage: Stage) -> bool:
+def _truncates(sampled: SampledOutput, stage: Node) -> bool:
     return stage.kind == "convert" and stage in sampled.whole and stage.args[0] not in sampled.whole
 
 
-def _made_whole(rounding: Edit, stage: Stage) -> Stage:
+def _made_whole(rounding: Edit, stage: Node) -> Node:
     return with_operand(stage, 0, rounding(stage.args[0]))
 
 
-def _ties_away(x: Stage) -> Stage:
+def _ties_away(x: Node) -> Node:
     return apply("trunc", x + 0.5 * apply("sign", x))
 
 

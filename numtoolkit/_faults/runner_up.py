@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
+from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program.nodes import COUNT, POSITION, Node, step
-from numtoolkit._program.steps import IDENTITY
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import ordinal, quoted
 
 
-def _second(formula: Node, extreme: Node) -> Node:
+def _second(formula: FormulaNode, extreme: FormulaNode) -> FormulaNode:
     return formula.substitute({extreme: masks.without(extreme, selections.is_extreme(extreme))})
 
 
@@ -25,7 +25,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         return
     key, observed = extreme.args[0], sampled.observed
     yield Hypothesis(_words(sampled, extreme, rank=2), _second(sampled.formula, extreme), rarity=2)
-    opposite = extreme.but(step="min" if extreme.step == "max" else "max")
+    opposite = extreme.but(op="min" if extreme.op == "max" else "max")
     yield Hypothesis(
         f"the comparison is the wrong way round, and finds {reduction_words([opposite])}",
         sampled.formula.substitute({extreme: opposite}),
@@ -36,8 +36,8 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         return
     by_index = sampled.formula.gives_positions
     is_picked = step("equal", POSITION if by_index else key, observed)
-    picked = extreme.but(args=(step("where", is_picked, key, IDENTITY[extreme.step]),))
-    beats = step("less", *((picked, key) if extreme.step == "max" else (key, picked)))
+    picked = extreme.but(args=(step("where", is_picked, key, IDENTITY[extreme.op]),))
+    beats = step("less", *((picked, key) if extreme.op == "max" else (key, picked)))
     row = int(np.argmax(sampled.failing.any(1)))
     rank = int(sampled.exact(step("sum", beats))[row, 0]) + 1
     in_row = step("minimum", step("less", -1, observed), step("less", observed, COUNT))
@@ -50,10 +50,10 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         )
 
 
-def _words(sampled: SampledProblem, extreme: Node, rank: int) -> str:
+def _words(sampled: SampledProblem, extreme: FormulaNode, rank: int) -> str:
     row = int(np.argmax(sampled.failing.any(1)))
     position = selections.position_of(sampled, extreme)[row, 0]
-    most = "largest" if extreme.step == "max" else "smallest"
+    most = "largest" if extreme.op == "max" else "smallest"
     words = f"the kernel returned the {ordinal(rank)} {most} value"
     if not np.isfinite(position):
         return words

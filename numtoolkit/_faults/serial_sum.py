@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.order import SERIAL, Order
 from numtoolkit._hypotheses import healthy_variants
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import loosened, sums_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import rewrites
-from numtoolkit._program.order import SERIAL, Order
 from numtoolkit._results.hypothesis import Hypothesis
 
 _SHORTEST = 16  # additions in a row below which the budget already covers the worst case

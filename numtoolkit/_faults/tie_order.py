@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._graph.formulas import POSITION, step
+from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._ops.selections import accepting
-from numtoolkit._program.nodes import POSITION, step
-from numtoolkit._program.steps import IDENTITY, SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 
 def _picks_a_position(problem: Problem) -> bool:
     formula = problem.formula
-    return formula.step in SELECTIONS and formula.args[0].args[1:-1] == (POSITION,)
+    return formula.op in SELECTIONS and formula.args[0].args[1:-1] == (POSITION,)
 
 
 def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     is_extreme, position, _ = sampled.formula.args[0].args
-    ends = ("first", "last", "max") if sampled.formula.step == "min" else ("last", "first", "min")
+    ends = ("first", "last", "max") if sampled.formula.op == "min" else ("last", "first", "min")
     wanted, other, reduction = ends
     instead = f"of the equal extremes, where the case says the {wanted}"
     from_other_end = step(reduction, step("where", is_extreme, position, IDENTITY[reduction]))

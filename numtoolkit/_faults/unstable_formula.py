@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.order import SERIAL, TREE
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at, with_operand
 from numtoolkit._hypotheses.programs.paths import operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import rewrites
-from numtoolkit._program.order import SERIAL, TREE
-from numtoolkit._program.stages import Stage
 from numtoolkit._results.hypothesis import Hypothesis
 
 _TWO_PASSES = "Subtract the mean before squaring, or use Welford's method."
@@ -49,8 +49,8 @@ def _underflows(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """The op's own formula can lose everything to underflow, as squares of tiny values do."""
     for node in sampled.formula.find("square", "mul", "prod"):
         size = np.abs(sampled.exact(node))
-        if node.step == "prod" or ((size > 0) & (size < sampled.working.smallest_normal)).any():
-            orders = (None, SERIAL, TREE) if node.step == "prod" else (None,)
+        if node.op == "prod" or ((size > 0) & (size < sampled.working.smallest_normal)).any():
+            orders = (None, SERIAL, TREE) if node.op == "prod" else (None,)
             for formula in (rewrites.accumulated(sampled.formula, order) for order in orders):
                 if (
                     healthy_variants.is_affordable(sampled, formula)
@@ -60,7 +60,7 @@ def _underflows(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for total in (s for s in sampled.stages if s.kind == "reduce" and s.step == "sum"):
+    for total in (s for s in sampled.nodes if s.kind == "reduce" and s.op == "sum"):
         squares = operand(total, 0)
         is_square = squares.is_map("square", "mul") and len(set(squares.args)) == 1
         centred = operand(squares, 0) if is_square else total
@@ -69,9 +69,9 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             yield at([total], _in_one_pass, detail, 2, least_use=_LEAST_USE, fix=_TWO_PASSES)
 
 
-def _in_one_pass(total: Stage) -> Stage:
+def _in_one_pass(total: Node) -> Node:
     x, mean = operand(operand(total, 0), 0).args
-    result: Stage = with_operand(total, 0, x * x) - mean * mean * (x.size // total.size)
+    result: Node = with_operand(total, 0, x * x) - mean * mean * (x.size // total.size)
     return result
 
 

@@ -10,17 +10,17 @@ import numpy as np
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides, same_value
+from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
+from numtoolkit._graph.nodes import (
+    Node,
+    apply,
+    constant,
+    number,
+)
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node, constant, step
-from numtoolkit._program.stages import (
-    Stage,
-    apply,
-    number,
-    table,
-)
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import counted, quoted
 
@@ -47,7 +47,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
     elif _looks_like_fill(sampled, float(seen[0])) and not _follows_values(sampled):
         fill = float(seen[0])
         words = quoted(f"{fill:.9g}") if 0 < abs(fill) < math.inf else f"{fill:g}"
-        filled = _holding(sampled, words, constant(fill), {})
+        filled = _holding(sampled, words, formula_constant(fill), {})
         # A kernel that writes nothing at all seldom finds a marker waiting.
         is_doubtful = seen[0] != 0 and sampled.summary.outside == sampled.summary.size
         yield replace(filled, rarity=filled.rarity + 2 * is_doubtful)
@@ -124,7 +124,7 @@ def _words(sampled: SampledProblem) -> str:
 
 
 def _holding(
-    sampled: SampledProblem, words: str, fill: Node, changes: dict[str, Any]
+    sampled: SampledProblem, words: str, fill: FormulaNode, changes: dict[str, Any]
 ) -> Hypothesis:
     return Hypothesis(
         _words(sampled),
@@ -145,7 +145,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     seen, truth = part.actual[part.failing], part.truth[part.failing]
     if not seen.size or not sampled.root.ndim:
         return
-    fills: dict[str, Stage] = {}
+    fills: dict[str, Node] = {}
     if same_value(seen, seen[0]).all() and not np.isinf(seen[0]):
         is_marker = seen[0] != 0 and not np.isnan(seen[0])
         fills[quoted(f"{seen[0]:g}") if is_marker else f"{seen[0]:g}"] = number(seen[0])
@@ -164,15 +164,15 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         f"{counted(count, 'element')} are never written; those that fail {sampled.pattern.words()}"
     )
     for words, fill in fills.items():
-        edits: dict[Stage, Edit] = {
-            sampled.root: lambda s, f=fill: apply("where", table(inside), f, s)
+        edits: dict[Node, Edit] = {
+            sampled.root: lambda s, f=fill: apply("where", constant(inside), f, s)
         }
         rarity = 4.5 if is_tiled else 7.5  # the region was drawn around the failures
         yield Change(detail, edits, rarity, fingerprint=f"Each of them holds {words}.")
     if is_stale and is_tiled and not is_all and inside.reshape(-1)[-1]:
         yield Change(
             detail,
-            {sampled.root: lambda s: apply("where", table(inside), math.nan, s)},
+            {sampled.root: lambda s: apply("where", constant(inside), math.nan, s)},
             9,
             reads_unknown_memory=True,
             fingerprint="They fill the end from a tile's edge on, with unrelated values.",

@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.formulas import formula_constant
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import softmaxes
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import as_written
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import build, composites
-from numtoolkit._program.nodes import constant
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import softmaxes
 from numtoolkit._results.hypothesis import Hypothesis
 
 _EVERY_SUBSET_UP_TO = 6  # axes; beyond that, only neighbouring ones are tried together
@@ -38,7 +38,7 @@ def _one_maximum(sampled: SampledProblem) -> Iterator[Hypothesis]:
     """A maximum over the whole tensor serves as each row's, until a low row underflows."""
     for node in sampled.formula.find("max") if any(sampled.formula.find("exp")) else ():
         if node.args[0] in sampled.inputs and sampled.problem.row_count > 1:
-            largest = constant(float(sampled.tensor(node.args[0].name).max()))
+            largest = formula_constant(float(sampled.tensor(node.args[0].name).max()))
             detail = f"{node} is taken over the whole tensor, not over each row"
             yield Hypothesis(detail, sampled.formula.substitute({node: largest}), rarity=4)
 
@@ -74,7 +74,7 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    totals = [s for s in sampled.stages if s.kind == "reduce" and sampled.computes(s)]
+    totals = [s for s in sampled.nodes if s.kind == "reduce" and sampled.computes(s)]
     for shape, axes in dict.fromkeys((total.args[0].shape, total.axes) for total in totals):
         group = [s for s in totals if (s.args[0].shape, s.axes) == (shape, axes)]
         long = [axis for axis, length in enumerate(shape) if length > 1]
@@ -85,7 +85,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         ):
             detail = f"{what} also runs along axes {list(extra)}"
             yield at(group, partial(_widened, extra), detail, 3)
-    for found in softmaxes(sampled.stages):
+    for found in softmaxes(sampled.nodes):
         for axis in (
             a for a, n in enumerate(found.scores.shape) if n > 1 and a != found.total.axis
         ):
@@ -97,11 +97,11 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             yield at(group, lambda s, axis=axis: s.but(axes=(axis,)), detail, 3)
 
 
-def _widened(extra: tuple[int, ...], total: Stage) -> Stage:
+def _widened(extra: tuple[int, ...], total: Node) -> Node:
     """A sum stays a mean of as many terms, as the kernel would divide by its own count."""
-    if total.step == "sum":
+    if total.op == "sum":
         return composites.mean(total, extra)
-    return build.reduce(total.step, total, extra)  # type: ignore[arg-type]
+    return build.reduce(total.op, total, extra)  # type: ignore[arg-type]
 
 
 FAULT = Fault(

@@ -12,17 +12,17 @@ from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FORMATS, TF32, Format
 from numtoolkit._floats.store import Store
+from numtoolkit._graph.nodes import (
+    Node,
+    apply,
+    constant,
+)
+from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import names_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.stages import (
-    Stage,
-    apply,
-    table,
-)
-from numtoolkit._program.structure import number_in
 from numtoolkit._results.hypothesis import Hypothesis
 
 _LARGEST_COPIED = 1 << 24  # elements, for a type of another size
@@ -94,7 +94,7 @@ def _reading(
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    by_format: dict[Format, list[Stage]] = {}
+    by_format: dict[Format, list[Node]] = {}
     for tensor in sampled.tensors:
         assert tensor.format is not None
         by_format.setdefault(tensor.format, []).append(tensor)
@@ -106,7 +106,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
             yield Change(detail, dict.fromkeys(group, read), 2, origin)
             if other.has_nan and not other.has_negative_zero:  # whose bits are its NaN
                 yield Change(detail, dict.fromkeys(group, partial(_without_nan, read)), 2, origin)
-    nibbles = [stage for stage in sampled.stages if _is_nibble(sampled, stage)]
+    nibbles = [stage for stage in sampled.nodes if _is_nibble(sampled, stage)]
     if nibbles:
         for words, edit in {
             "signed, where the function takes them as unsigned": lambda s: s - 16 * (s >= 8),
@@ -128,16 +128,16 @@ def _same_size(fmt: Format) -> list[Format]:
     return [other for other in FORMATS.values() if other is not fmt and width(other) == width(fmt)]
 
 
-def _read_as(sampled: SampledOutput, other: Format, tensor: Stage) -> Stage:
+def _read_as(sampled: SampledOutput, other: Format, tensor: Node) -> Node:
     values = sampled.problem.inputs[tensor.name] if tensor.kind == "input" else tensor.value
-    return table(values.view(other.dtype))
+    return constant(values.view(other.dtype))
 
 
-def _without_nan(read: Edit, tensor: Stage) -> Stage:
+def _without_nan(read: Edit, tensor: Node) -> Node:
     return apply("where", apply("same", found := read(tensor), found), found, 0)
 
 
-def _is_nibble(sampled: SampledOutput, stage: Stage) -> bool:
+def _is_nibble(sampled: SampledOutput, stage: Node) -> bool:
     if stage.is_map("and"):
         return 15 in map(number_in, stage.args)
     is_last = not any(reader.is_map("and") for reader in sampled.readers[stage])

@@ -12,6 +12,12 @@ from numtoolkit._engine.host.passes import reference_of
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import NEW, Node, constant
+from numtoolkit._graph.structure import (
+    number_in,
+    unviewed,
+)
 from numtoolkit._hypotheses import masks, rearrangements, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
@@ -26,12 +32,6 @@ from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import as_written, names_of
 from numtoolkit._hypotheses.rearrangements import axis_orders, order_words
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import NEW, Stage, table
-from numtoolkit._program.structure import (
-    number_in,
-    unviewed,
-)
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import listing
 
@@ -184,7 +184,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
     yield from _indices(sampled)
     for tensor in sampled.tensors:
         yield from _gaps(sampled, tensor)
-    pads = (s for s in sampled.stages if s.kind == "concatenate")
+    pads = (s for s in sampled.nodes if s.kind == "concatenate")
     shifts = {1} | {a.shape[s.axis] for s in pads for a in s.args if number_in(a) is not None}
     for group in _read_together(sampled):
         origin = sampled.first_use(group[0])
@@ -196,14 +196,14 @@ def _changes(sampled: SampledOutput) -> Iterator[Change]:
         yield Change(detail, edits, way.rarity + 1, None, "", way.reads_unknown_memory)
 
 
-def _ways(group: list[Stage], shifts: Sequence[int] | set[int]) -> Iterator[Rearrangement]:
+def _ways(group: list[Node], shifts: Sequence[int] | set[int]) -> Iterator[Rearrangement]:
     shape = group[0].shape
     for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 1):
         yield from along_axis(shape[axis], axis, shifts)
     yield from across_axes(shape)
 
 
-def _read_together(sampled: SampledOutput) -> Iterator[list[Stage]]:
+def _read_together(sampled: SampledOutput) -> Iterator[list[Node]]:
     """Each tensor, and those of one shape, which often share their index arithmetic."""
     tensors = [tensor for tensor in sampled.tensors if tensor.size > 1]
     yield from ([tensor] for tensor in tensors)
@@ -215,7 +215,7 @@ def _read_together(sampled: SampledOutput) -> Iterator[list[Stage]]:
             yield alike[1:]
 
 
-def _gaps(sampled: SampledOutput, tensor: Stage) -> Iterator[Change]:
+def _gaps(sampled: SampledOutput, tensor: Node) -> Iterator[Change]:
     values = sampled.problem.inputs[tensor.name] if tensor.kind == "input" else tensor.value
     if not isinstance(values, np.ndarray) or values.flags.c_contiguous or min(values.strides) <= 0:
         return
@@ -223,17 +223,17 @@ def _gaps(sampled: SampledOutput, tensor: Stage) -> Iterator[Change]:
     reach = sum((n - 1) * stride for n, stride in zip(values.shape, values.strides, strict=True))
     if reach >= values.nbytes - values.itemsize:  # so that we stay inside its memory
         bits = np.lib.stride_tricks.as_strided(values.view(f"u{values.itemsize}"), strides=strides)
-        packed = table(bits.view(values.dtype))
+        packed = constant(bits.view(values.dtype))
         detail = f"`{tensor.name}` is a strided view, and is read as if it were contiguous"
         yield Change(detail, {tensor: lambda _: packed}, 1, sampled.first_use(tensor))
 
 
 def _repeats(sampled: SampledOutput) -> Iterator[Change]:
-    def is_repeat(stage: Stage) -> bool:
+    def is_repeat(stage: Node) -> bool:
         is_merged = any(reader.kind == "reshape" for reader in sampled.readers[stage])
-        return stage.kind == "arrange" and stage.size > stage.args[0].size > 1 and is_merged
+        return stage.kind == "permute" and stage.size > stage.args[0].size > 1 and is_merged
 
-    repeats = list(filter(is_repeat, sampled.stages))
+    repeats = list(filter(is_repeat, sampled.nodes))
     groups = [[stage] for stage in repeats[:8]] + [repeats] * (len(repeats) > 1)
     for group, side in itertools.product(groups, (-1, 1)):
         wrong, right = ("in turn", "in groups")[::-side]
@@ -242,7 +242,7 @@ def _repeats(sampled: SampledOutput) -> Iterator[Change]:
         yield at(group, partial(_repeated_otherwise, side), detail, 1.5, fix=fix)
 
 
-def _repeated_otherwise(side: int, repeat: Stage) -> Stage:
+def _repeated_otherwise(side: int, repeat: Node) -> Node:
     axis = next(p for p, a in enumerate(repeat.axes) if a == NEW and repeat.shape[p] > 1)
     return build.reshape(build.transpose(repeat, axis, axis + side), repeat.shape)
 
@@ -250,7 +250,7 @@ def _repeated_otherwise(side: int, repeat: Stage) -> Stage:
 def _pairings(sampled: SampledOutput) -> Iterator[Change]:
     """The kernel pairs other elements along an axis, and so is right for a shuffled tensor."""
     shape = sampled.root.shape
-    origin = next((s.origin for s in sampled.stages if s.kind in ("gather", "reshape")), None)
+    origin = next((s.origin for s in sampled.nodes if s.kind in ("gather", "reshape")), None)
     for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 2):
         length = shape[axis]
         lengths = {t: t.shape[axis] for t in sampled.tensors if t.ndim >= -axis}
@@ -271,7 +271,7 @@ def _pairings(sampled: SampledOutput) -> Iterator[Change]:
 
 
 def _packings(sampled: SampledOutput) -> Iterator[Change]:
-    def is_unpacked(stage: Stage) -> bool:
+    def is_unpacked(stage: Node) -> bool:
         is_short = stage.kind == "reshape" and 1 < stage.args[0].shape[-1] <= _LONGEST_WORD
         return is_short and stage.args[0].ndim > stage.ndim
 
@@ -294,7 +294,7 @@ def _packings(sampled: SampledOutput) -> Iterator[Change]:
 def _chunks(sampled: SampledOutput) -> Iterator[Change]:
     """The kernel takes the equal parts of a tensor, such as a cell's gates, in another order."""
     slices = [
-        s for s in sampled.stages if s.kind == "gather" and unviewed(s.args[1]).kind == "positions"
+        s for s in sampled.nodes if s.kind == "gather" and unviewed(s.args[1]).kind == "positions"
     ]
     for source in dict.fromkeys(stage.args[0] for stage in slices):
         parts = [stage for stage in slices if stage.args[0] is source]
@@ -307,16 +307,16 @@ def _chunks(sampled: SampledOutput) -> Iterator[Change]:
                 yield Change(detail, swap, 3, a.origin, habits=(tuple(starts),))
 
 
-def _indexed_as(other: Stage) -> Edit:
+def _indexed_as(other: Node) -> Edit:
     return lambda gather: with_operand(gather, 1, other.args[1])
 
 
-def _within_words(edit: Edit, merged: Stage) -> Stage:
+def _within_words(edit: Edit, merged: Node) -> Node:
     return build.reshape(edit(merged.args[0]), merged.shape)
 
 
 def _indices(sampled: SampledOutput) -> Iterator[Change]:
-    for stage in sampled.stages:
+    for stage in sampled.nodes:
         is_index = (
             stage.kind == "input" and stage in sampled.whole and stage not in sampled.carries_data
         )
@@ -335,7 +335,7 @@ def _indices(sampled: SampledOutput) -> Iterator[Change]:
         yield at(group, _scanned_backwards, f"{as_written(group[0])} runs from the other end", 3)
 
 
-def _scanned_backwards(scan: Stage) -> Stage:
+def _scanned_backwards(scan: Node) -> Node:
     backwards = with_operand(scan, 0, composites.flipped(scan.args[0], scan.axis))
     return composites.flipped(backwards, scan.axis)
 

@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply, number
+from numtoolkit._graph.primitives import COMPARISONS
+from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.terms import tiles_within
 from numtoolkit._hypotheses.programs.words import as_written, number_words
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply, number
-from numtoolkit._program.steps import COMPARISONS
-from numtoolkit._program.structure import number_in
 from numtoolkit._wording import counted
 
 _HIDDEN = -1e3  # a score this low has no weight in a softmax
@@ -24,18 +24,18 @@ _HIDDEN = -1e3  # a score this low has no weight in a softmax
 def _changes(sampled: SampledOutput) -> Iterator[Change]:
     for group in sampled.sites(lambda s: s.is_map(*COMPARISONS)):
         yield from _comparisons(sampled, group)
-    for mask in (s for s in sampled.stages if _is_stored_mask(sampled, s)):
+    for mask in (s for s in sampled.nodes if _is_stored_mask(sampled, s)):
         yield from _stored(sampled, mask)
-    conditions = [s for s in sampled.stages if s.kind in ("positions", "input")]
+    conditions = [s for s in sampled.nodes if s.kind in ("positions", "input")]
     for source in (s for s in conditions if _only_decides(sampled, s)):
         yield from _sources(sampled, source)
     for group in sampled.sites(lambda s: s.is_map("where") and s in sampled.carries_data):
         yield from _choices(sampled, group)
 
 
-def _comparisons(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
+def _comparisons(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
     first = group[0]
-    if first.step in ("less", "less_equal"):
+    if first.op in ("less", "less_equal"):
         yield at(group, lambda s: s.but(args=s.args[::-1]), "the comparison is reversed", 4)
     for truth in (0, 1):
         detail = f"the kernel takes the comparison as always {('false', 'true')[truth]}"
@@ -47,27 +47,27 @@ def _comparisons(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]
         yield at(group, lambda s, n=shift: with_operand(s, 1, s.args[1] + n), words, rarity)
     for tile in tiles_within(max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
-        for step in ("less", "less_equal") if first.step in ("less", "less_equal") else ():
+        for step in ("less", "less_equal") if first.op in ("less", "less_equal") else ():
             yield at(group, partial(_by_tiles, step, tile), detail, 4)
 
 
-def _shifts(comparison: Stage) -> dict[int, float]:
+def _shifts(comparison: Node) -> dict[int, float]:
     lengths = [length for length in comparison.shape if length > 1]
     corners = {a - b for a in lengths for b in lengths} - {0}
     return {2: 5.0, -2: 5.0} | dict.fromkeys(corners, 1.5) | {1: 1.0, -1: 1.0}
 
 
-def _shift_words(sampled: SampledOutput, comparison: Stage, shift: int) -> str:
+def _shift_words(sampled: SampledOutput, comparison: Node, shift: int) -> str:
     if abs(shift) > 2:
         return f"the mask is aligned at the other corner, {abs(shift):,} places from its own"
     drops = _hides_where_true(sampled, comparison)
-    if drops is None or comparison.step not in ("less", "less_equal"):
+    if drops is None or comparison.op not in ("less", "less_equal"):
         return f"the mask is off by {abs(shift)}"
     count = counted(abs(shift), "element").replace("1 ", "one ")
     return f"the mask lets {count} too {'few' if drops == (shift > 0) else 'many'} through in a row"
 
 
-def _hides_where_true(sampled: SampledOutput, condition: Stage) -> bool | None:
+def _hides_where_true(sampled: SampledOutput, condition: Node) -> bool | None:
     """Whether it leads to a constant where it holds, if that can be told."""
     flipped = False
     while readers := sampled.readers[condition]:
@@ -78,17 +78,17 @@ def _hides_where_true(sampled: SampledOutput, condition: Stage) -> bool | None:
     return None
 
 
-def _by_tiles(step: str, tile: int, comparison: Stage) -> Stage:
+def _by_tiles(step: str, tile: int, comparison: Node) -> Node:
     return apply(step, *(apply("floor_div", arg, tile) for arg in comparison.args))
 
 
-def _only_decides(sampled: SampledOutput, source: Stage) -> bool:
+def _only_decides(sampled: SampledOutput, source: Node) -> bool:
     """Whether it only goes into conditions."""
     pending, seen = [source], {source}
     while pending:
-        stage = pending.pop()
-        for reader in set(sampled.readers[stage]) - seen:
-            if reader.is_map(*COMPARISONS) or (reader.is_map("where") and reader.args[0] is stage):
+        node = pending.pop()
+        for reader in set(sampled.readers[node]) - seen:
+            if reader.is_map(*COMPARISONS) or (reader.is_map("where") and reader.args[0] is node):
                 continue
             if reader not in sampled.whole or reader is sampled.root:
                 return False
@@ -97,7 +97,7 @@ def _only_decides(sampled: SampledOutput, source: Stage) -> bool:
     return source is not sampled.root
 
 
-def _sources(sampled: SampledOutput, source: Stage) -> Iterator[Change]:
+def _sources(sampled: SampledOutput, source: Node) -> Iterator[Change]:
     if source.kind == "positions" and source.value:
         detail = f"the mask is aligned at the other corner: it counts from 0, not {source.value:,}"
         yield at([source], lambda s: s.but(value=0), detail, 1)
@@ -113,16 +113,16 @@ def _sources(sampled: SampledOutput, source: Stage) -> Iterator[Change]:
             yield at([source], lambda s, n=shift: s + n, detail, 2.5)
 
 
-def _is_stored_mask(sampled: SampledOutput, stage: Stage) -> bool:
+def _is_stored_mask(sampled: SampledOutput, node: Node) -> bool:
     """A tensor of truth values, or of zeros and what is added to hide a score."""
-    if stage.kind not in ("input", "table") or not stage.ndim or stage.format is None:
+    if node.kind not in ("input", "constant") or not node.ndim or node.format is None:
         return False
-    values = sampled.value(stage)
+    values = sampled.value(node)
     is_added = bool((values < _HIDDEN).any() and ((values == 0) | (values < _HIDDEN)).all())
-    return stage.format.is_bool or is_added
+    return node.format.is_bool or is_added
 
 
-def _stored(sampled: SampledOutput, mask: Stage) -> Iterator[Change]:
+def _stored(sampled: SampledOutput, mask: Node) -> Iterator[Change]:
     corner = mask.shape[-1] - mask.shape[-2] if mask.ndim > 1 else 0
     fills = {0.0, 1.0 if mask in sampled.whole else float(sampled.value(mask).min())}
     for shift, fill in itertools.product({1, -1, corner, -corner} - {0}, fills):
@@ -132,11 +132,11 @@ def _stored(sampled: SampledOutput, mask: Stage) -> Iterator[Change]:
             yield Change(detail, {mask: edit}, 1.5, sampled.first_use(mask))
 
 
-def _with_edge_moved(step: str, shift: int, fill: float, mask: Stage) -> Stage:
+def _with_edge_moved(step: str, shift: int, fill: float, mask: Node) -> Node:
     return apply(step, mask, build.pad(mask, -1, shift, -shift, fill))
 
 
-def _choices(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
+def _choices(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
     first = group[0]
     for kept, filled in ((1, 2), (2, 1)):
         fill = number_in(first.args[filled])
@@ -160,7 +160,7 @@ def _leaks(sampled: SampledOutput, unmasked: Change) -> Iterator[Change]:
     masked = (part.truth == 0) & (sampled.predict(opened) != 0)
     if (part.failing & masked).sum() > 0.5 * masked.sum():
 
-        def unknown_there(root: Stage) -> Stage:
+        def unknown_there(root: Node) -> Node:
             return apply("where", apply("same", root, 0) * composites.truth(opened), math.nan, root)
 
         yield Change(

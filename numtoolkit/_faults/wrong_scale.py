@@ -8,6 +8,14 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._graph import composites
+from numtoolkit._graph.formulas import COUNT, FormulaNode, formula_constant, step
+from numtoolkit._graph.nodes import Node, Origin, apply, number, walk
+from numtoolkit._graph.structure import (
+    inputs_of,
+    number_in,
+    unviewed,
+)
 from numtoolkit._hypotheses import masks, selections
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, Fit, at, with_operand
@@ -18,14 +26,6 @@ from numtoolkit._hypotheses.programs.words import as_written, number_words
 from numtoolkit._hypotheses.recovery import sums_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem, divisions_by_length
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._program import composites
-from numtoolkit._program.nodes import COUNT, Node, constant, step
-from numtoolkit._program.stages import Origin, Stage, apply, number, walk
-from numtoolkit._program.structure import (
-    inputs_of,
-    number_in,
-    unviewed,
-)
 from numtoolkit._results.hypothesis import Hypothesis
 
 _TINY = 1e-2  # a parameter below this is a guard such as eps, which libraries set differently
@@ -46,10 +46,8 @@ def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
         scaled = step("mul", sampled.formula, factor)
         yield Hypothesis(f"every output is {words} times the true value", scaled, 4, guessed)
     for node in sampled.formula.find("exp", "log"):
-        other_base = sampled.formula.substitute({node: node.but(step=f"{node.step}2")})
-        yield Hypothesis(
-            f"{node.step}2 stands in for {node.step}, without its factor", other_base, 6
-        )
+        other_base = sampled.formula.substitute({node: node.but(op=f"{node.op}2")})
+        yield Hypothesis(f"{node.op}2 stands in for {node.op}, without its factor", other_base, 6)
 
 
 def _parameters(sampled: SampledProblem) -> Iterator[Hypothesis]:
@@ -64,23 +62,23 @@ def _parameters(sampled: SampledProblem) -> Iterator[Hypothesis]:
         ways = [(value, f"is taken as {text}", 2) for value, text in mistaken.items()]
         ways += [(value, f"is {text}", 4) for value, text in misapplied.items()]
         for value, words, rarity in ways:
-            formula = sampled.formula.substitute({node: constant(value, node.name)})
+            formula = sampled.formula.substitute({node: formula_constant(value, node.name)})
             # A product with 0 is no evidence of a scale: any unwritten output looks the same.
             if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(sampled.actual):
                 detail = f"{node.name}={node.value:.7g} {words}"
                 yield Hypothesis(detail, formula, rarity, guessed=1)
     for root in sampled.formula.find("sqrt", "rsqrt"):
-        if root.args[0].step == "add" and root.args[0].args[1] in parameters:
+        if root.args[0].op == "add" and root.args[0].args[1] in parameters:
             square, guard = root.args[0].args
             outside = step("add", step("sqrt", square), guard)
-            moved = outside if root.step == "sqrt" else step("div", 1, outside)
+            moved = outside if root.op == "sqrt" else step("div", 1, outside)
             detail = f"{guard.name} is added to the square root, and not under it"
             yield Hypothesis(detail, sampled.formula.substitute({root: moved}), 3, guessed=1)
     if len(parameters) == 2:
         a, b = parameters
         swapped = sampled.formula.substitute({a: b, b: a})
         yield Hypothesis(f"{a.name} and {b.name} are swapped", swapped, 4, guessed=1)
-        ignored = sampled.formula.substitute({a: constant(1), b: constant(0)})
+        ignored = sampled.formula.substitute({a: formula_constant(1), b: formula_constant(0)})
         yield Hypothesis(f"{a.name} and {b.name} are ignored", ignored, 3, guessed=1)
 
 
@@ -97,7 +95,9 @@ def _off_by_one(scale: float) -> dict[float, str]:
     return {1 / other: f"1/{other}" for other in others}
 
 
-def _dividing_by(formula: Node, divisions: list[Node], divisor: Node) -> Node:
+def _dividing_by(
+    formula: FormulaNode, divisions: list[FormulaNode], divisor: FormulaNode
+) -> FormulaNode:
     return masks.change_each(
         formula, divisions, lambda node: node.but(args=(node.args[0], divisor))
     )
@@ -110,7 +110,7 @@ def _divisors(sampled: SampledProblem) -> Iterator[Hypothesis]:
         words = f"{length + extra:,}, the length padded to a multiple of {tile}"
         others[words] = step("add", COUNT, masks.padding(tile))
     for size in (1, *sampled.problem.shape, math.prod(sampled.problem.shape)):
-        others[f"{size:,}"] = constant(size)
+        others[f"{size:,}"] = formula_constant(size)
     for group in masks.groups(divisions) if divisions else ():
         right = float(sampled.exact(group[-1].args[1]))
         what = f"{group[0].args[0]} is" if len(group) == 1 else "each sum is"
@@ -151,7 +151,7 @@ def _typical(problem: Problem) -> Iterator[Hypothesis]:
 
 
 def _changes(sampled: SampledOutput) -> Iterator[Change | Fit]:
-    numbers = [s for s in sampled.stages if s.kind == "number" and s in sampled.carries_data]
+    numbers = [s for s in sampled.nodes if s.kind == "number" and s in sampled.carries_data]
     for value in dict.fromkeys(s.value for s in numbers if math.isfinite(s.value) and s.value):
         same = [stage for stage in numbers if stage.value == value]
         lines = {s.origin: [one for one in same if one.origin == s.origin] for s in same}
@@ -172,7 +172,7 @@ def _changes(sampled: SampledOutput) -> Iterator[Change | Fit]:
         yield from _counts(sampled, group)
 
 
-def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = None) -> Fit:
+def _constant(sampled: SampledOutput, group: list[Node], use: Node | None = None) -> Fit:
     right = group[0].value
     usual = {1.0: "", 0.0: "", -right: "", right * right: "its square", 1 / right: "its reciprocal"}
     usual |= {right * _LOG2E: "log2(e) times it", right / _LOG2E: "it without log2(e)"}
@@ -199,7 +199,7 @@ def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = No
     return Fit(make, right, usual, 2 + 0.5 * (use is not None))
 
 
-def _factor(group: list[Stage], words: str, rarity: float) -> Fit:
+def _factor(group: list[Node], words: str, rarity: float) -> Fit:
     def make(value: float) -> Change:
         shown = number_words(value, _FACTORS.get(value, ""))
         return at(group, lambda s: s * value, f"{words} is multiplied by {shown}", 0)
@@ -207,7 +207,7 @@ def _factor(group: list[Stage], words: str, rarity: float) -> Fit:
     return Fit(make, 1.0, _FACTORS, rarity)
 
 
-def _offset(tensor: Stage, origin: Origin | None) -> Fit:
+def _offset(tensor: Node, origin: Origin | None) -> Fit:
     def make(value: float) -> Change:
         detail = f"{number_words(value)} is added to `{tensor.name}`"
         return Change(detail, {tensor: lambda s: s + value}, 0, origin)
@@ -215,12 +215,12 @@ def _offset(tensor: Stage, origin: Origin | None) -> Fit:
     return Fit(make, 0.0, dict.fromkeys((1.0, -1.0, 8.0, -8.0, 128.0, -128.0), ""), 4)
 
 
-def _misplaced(group: list[Stage]) -> Iterator[Change]:
+def _misplaced(group: list[Node]) -> Iterator[Change]:
     first = group[0]
     if first.is_map("exp", "log", "exp2", "log2"):
-        other = first.step.removesuffix("2") if "2" in first.step else f"{first.step}2"
-        detail = f"{other} stands in for {first.step}, without the factor log2(e)"
-        yield at(group, lambda s: s.but(step=other), detail, 1.5)
+        other = first.op.removesuffix("2") if "2" in first.op else f"{first.op}2"
+        detail = f"{other} stands in for {first.op}, without the factor log2(e)"
+        yield at(group, lambda s: s.but(op=other), detail, 1.5)
     if first.is_map("sqrt", "rsqrt") and operand(first, 0).is_map("add"):
         for place in (0, 1):
             if number_in(operand(first, 0).args[place]) is not None:
@@ -234,7 +234,7 @@ def _misplaced(group: list[Stage]) -> Iterator[Change]:
                 yield at(group, edit, f"the scale {as_written(scale)} is {words}", 2.5)
 
 
-def _counts(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
+def _counts(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
     """A mean over some elements is divided by the number of all, masked or padded ones too."""
     if not group[0].is_map("div") or number_in(divisor := group[0].args[1]) is not None:
         return
@@ -246,13 +246,13 @@ def _counts(sampled: SampledOutput, group: list[Stage]) -> Iterator[Change]:
             yield at(group, lambda s, n=count: with_operand(s, 1, number(n)), detail, 2.5)
 
 
-def _outside_the_root(place: int, root: Stage) -> Stage:
+def _outside_the_root(place: int, root: Node) -> Node:
     inner = operand(root, 0)
-    result: Stage = apply("sqrt", inner.args[1 - place]) + inner.args[place]
-    return result if root.step == "sqrt" else apply("div", 1, result)
+    result: Node = apply("sqrt", inner.args[1 - place]) + inner.args[place]
+    return result if root.op == "sqrt" else apply("div", 1, result)
 
 
-def _raised(place: int, power: int, stage: Stage) -> Stage:
+def _raised(place: int, power: int, stage: Node) -> Node:
     return with_operand(stage, place, composites.power(stage.args[place], power))
 
 

@@ -15,12 +15,12 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode, round_to
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._hunting.families import FAMILIES, Draw, Family
 from numtoolkit._hunting.shapes import default_shapes, input_shapes
 from numtoolkit._measure.check import check_case
 from numtoolkit._ops.definition import Definition, Op
 from numtoolkit._ops.geometry import line_up, uses_axis
-from numtoolkit._program.nodes import Node
 
 _SPREADS = (1, 1 / 2, 1 / 4, 1 / 8)
 _INTEGER_SCALE = 16  # families lie around 1, where integers are too few
@@ -58,7 +58,7 @@ def hunting_cases(
 
 def _blank(
     definition: Definition,
-    formula: Node,
+    formula: FormulaNode,
     names: list[str],
     shape: Shape,
     axis: Any,

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._arithmetic.tensor_values import value_of
-from numtoolkit._arithmetic.variance import Level, Spread, Values
 from numtoolkit._case.case import Case
 from numtoolkit._case.truth import stored
 from numtoolkit._engine.host.passes import replay
@@ -14,10 +12,12 @@ from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._program import rewrites
-from numtoolkit._program.order import TREE
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import whole_numbers
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.order import TREE
+from numtoolkit._graph.structure import integer_nodes
+from numtoolkit._interpreters.tensor_values import value_of
+from numtoolkit._interpreters.variance import Level, Spread, Values
 
 
 def correct_output(case: Case, output: str, level: Level) -> np.ndarray:
@@ -28,9 +28,7 @@ def correct_output(case: Case, output: str, level: Level) -> np.ndarray:
         return replay(plan.problem.but(formula=formula)).reshape(plan.shape)
     _, fmt = case._type_of(output)
     problem = case._problem.on_host
-    arithmetic = _Rounding(
-        problem=problem, level=level, whole=whole_numbers(problem.program.stages)
-    )
+    arithmetic = _Rounding(problem=problem, level=level, whole=integer_nodes(problem.program.nodes))
     return stored(Evaluator(problem.inputs, arithmetic)(problem.program.outputs[output]).value, fmt)
 
 
@@ -38,21 +36,21 @@ def correct_output(case: Case, output: str, level: Level) -> np.ndarray:
 class _Rounding(Values):
     problem: ProgramProblem
     level: Level
-    whole: Collection[Stage]
+    whole: Collection[Node]
 
-    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
+    def compute(self, node: Node, args: list[Spread]) -> Spread:
         values, working, storage = (
             [x.value for x in args],
             self.problem.working,
             self.problem.storage,
         )
-        if stage in self.whole:
-            return super().compute(stage, args)
-        if stage.kind == "contract" and storage is not None and self.level >= Level.OPERANDS:
+        if node in self.whole:
+            return super().compute(node, args)
+        if node.kind == "contract" and storage is not None and self.level >= Level.OPERANDS:
             values = [round_to(value, storage) for value in values]
-        if stage.kind in ("contract", "reduce", "scan") and working is not FLOAT64:
+        if node.kind in ("contract", "reduce", "scan") and working is not FLOAT64:
             values = [value.astype(np.float32) for value in values]
-        value = np.asarray(value_of(np, stage, values), float)
-        if stage.kind == "declare" and stage.format is not None and self.level is Level.DECLARED:
-            value = round_to(value, stage.format)
+        value = np.asarray(value_of(np, node, values), float)
+        if node.kind == "cast" and node.format is not None and self.level is Level.DECLARED:
+            value = round_to(value, node.format)
         return Spread(round_to(value, working))

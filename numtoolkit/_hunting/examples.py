@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.truth import true_outputs
@@ -15,11 +14,12 @@ from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode, round_to
+from numtoolkit._graph.program import Program
 from numtoolkit._hunting.correct import correct_output
 from numtoolkit._hunting.families import FAMILIES, Draw
 from numtoolkit._hunting.shapes import LENGTHS
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
-from numtoolkit._program.program import Program
 from numtoolkit._shrinking.programs.axes import Axes, seeded_outputs, shape_of
 from numtoolkit._shrinking.programs.retracing import with_blank_outputs, with_inputs
 
@@ -27,7 +27,7 @@ EXAMPLE = "example"  # the family of the example's own values
 _COUNTS = (1, 2, 3, 7)  # for batches, heads and the like
 _TILED = tuple(sorted({*LENGTHS, 15, 16, 17}))
 _HELD = 128  # at most, and a power of two, so that only the length that varies has a partial tile
-_LARGEST_STAGE = 1 << 22  # elements
+_LARGEST_NODE = 1 << 22  # elements
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ class Variations:
             return (axes.lengths, program) if (program := axes.program_at(axes.lengths)) else None
         for held in self._held:
             lengths = axes.changed(held | {trial.factor: trial.length})
-            limit = max(_LARGEST_STAGE, 2 * self._largest_input(axes.changed(held)))
+            limit = max(_LARGEST_NODE, 2 * self._largest_input(axes.changed(held)))
             if self._largest_input(lengths) <= limit and (program := axes.program_at(lengths)):
-                made = (stage.size for stage in program.stages if stage.kind in ("map", "contract"))
+                made = (node.size for node in program.nodes if node.kind in ("map", "contract"))
                 if max(made, default=0) <= limit:
                     return lengths, program
         return None
@@ -115,9 +115,9 @@ class Variations:
         # Seeded by what it is, so that a case stays the same when a hunt is narrowed.
         rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
         inputs = {n: self._resized(n, lengths, rng) for n in self._inputs}
-        for seed, stage in seeded_outputs(example, forward).items():
-            if inputs[seed].ndim == stage.ndim and inputs[seed].shape != stage.shape:
-                inputs[seed] = rng.choice(self._inputs[seed].ravel(), stage.shape)
+        for seed, node in seeded_outputs(example, forward).items():
+            if inputs[seed].ndim == node.ndim and inputs[seed].shape != node.shape:
+                inputs[seed] = rng.choice(self._inputs[seed].ravel(), node.shape)
         drawn = self._drawn(inputs, trial, rng)
         if drawn is None or (case := with_inputs(example, drawn)) is None:
             return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
 from numtoolkit._floats.rounding import round_to, spacing
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Draw:
     name: str  # of the input
     format: Format
     output: Format
-    formula: Node | None  # None for a function
+    formula: FormulaNode | None  # None for a function
     spread: float  # from 1 downward: the share of a family's full range that is used
 
     def normal(self) -> np.ndarray:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable
 
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
 from numtoolkit._case.truth import rounded_outputs
-from numtoolkit._diagnosis.investigate import check_allowing
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._hunting.correct import correct_output
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
-from numtoolkit._program.program import SINGLE
 from numtoolkit._results.flakiness import Flakiness
+from numtoolkit._search.investigate import check_allowing
 from numtoolkit._tolerance.rules import rule_for
 
 

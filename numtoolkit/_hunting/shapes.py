@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Shape
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._ops.definition import Definition
-from numtoolkit._program.nodes import Node
 
 # Warps, blocks and the lengths at which libraries change kernels, from both sides.
 _TILES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -15,7 +15,7 @@ _MANY_ROWS = (33, 129, 1025)
 _MATRIX_SIDES = (3, 16, 17, 33, 65, 129)
 
 
-def default_shapes(formula: Node, axis: int | Shape | None) -> Iterator[Shape]:
+def default_shapes(formula: FormulaNode, axis: int | Shape | None) -> Iterator[Shape]:
     """For a matrix product, (M, N, K). Without an axis there is one row."""
     if any(formula.find("dot")):
         for turn, length in enumerate(LENGTHS):
@@ -36,7 +36,7 @@ def default_shapes(formula: Node, axis: int | Shape | None) -> Iterator[Shape]:
 
 
 def input_shapes(
-    definition: Definition, formula: Node, names: Sequence[str], shape: Shape, axes: Shape
+    definition: Definition, formula: FormulaNode, names: Sequence[str], shape: Shape, axes: Shape
 ) -> dict[str, Shape]:
     if any(formula.find("dot")):
         return _matrix_shapes(formula, names, shape)
@@ -48,7 +48,7 @@ def input_shapes(
     return {name: special.get(name, shape) for name in names}
 
 
-def _matrix_shapes(formula: Node, names: Sequence[str], shape: Shape) -> dict[str, Shape]:
+def _matrix_shapes(formula: FormulaNode, names: Sequence[str], shape: Shape) -> dict[str, Shape]:
     if len(shape) < 3:
         raise InputError(f"The shape {shape} is too short for a matrix product. Give (M, N, K).")
     *batch, m, n, k = shape

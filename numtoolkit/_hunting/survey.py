@@ -9,13 +9,13 @@ from typing import Literal
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of, with_outputs
 from numtoolkit._case.own_kernel import run_kernel
-from numtoolkit._diagnosis.causes import shows_again
-from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.sweep import Group, Row, Sweep, name_of
+from numtoolkit._search.causes import shows_again
+from numtoolkit._search.investigate import investigate_case
 
 _ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried first
 

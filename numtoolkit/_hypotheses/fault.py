@@ -29,7 +29,7 @@ class Fault:
     _: KW_ONLY
     fix_in_a_function: str = ""  # where the usual one speaks of a case's parameters
 
-    # Changes to a program's stages, which suit any output.
+    # Changes to a program's nodes, which suit any output.
     changes: Callable[[SampledOutput], Iterable[Change | Fit]] = nothing
     leaves_blanks: bool = False  # whether zeros or NaN are its usual symptom
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.order import SERIAL, TREE, Combine, Order
+from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import rewrites
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.order import SERIAL, TREE, Combine, Order
-from numtoolkit._program.steps import ACCUMULATIONS
 
 _LANES = (256, 32, 64, 128, 512, 1024, 16, 8, 4, 2)  # commonest first
 _LONGEST_PYTHON_LOOP = 8192
@@ -53,10 +53,10 @@ def partly_narrow_orders(sampled: SampledProblem) -> Iterator[Order]:
             yield Order(lanes, vector, wide="lanes")
 
 
-def is_affordable(sampled: SampledProblem, formula: Node) -> bool:
+def is_affordable(sampled: SampledProblem, formula: FormulaNode) -> bool:
     """Whether every sum is either short, or of a kind that NumPy can loop over by itself."""
 
-    def is_quick(node: Node) -> bool:
+    def is_quick(node: FormulaNode) -> bool:
         if node.order is None:
             return True
         if not node.order.streams and sampled.length > _LONGEST_ROW_IN_MEMORY:
@@ -65,29 +65,29 @@ def is_affordable(sampled: SampledProblem, formula: Node) -> bool:
         if node.order.turns(sampled.length) + lanes <= _LONGEST_PYTHON_LOOP:
             return True
         term = node.args[0]
-        while term.step in ("abs", "neg") and not term.held_in:
+        while term.op in ("abs", "neg") and not term.held_in:
             term = term.args[0]
         held = term.held_in or sampled.inputs.get(term, sampled.working)
-        is_native = node.step != "dot" and node.order.chunk == 1 and lanes <= _LONGEST_PYTHON_LOOP
+        is_native = node.op != "dot" and node.order.chunk == 1 and lanes <= _LONGEST_PYTHON_LOOP
         return is_native and (node.accumulator or sampled.working).holds(held)
 
     return all(map(is_quick, formula.nodes))
 
 
-def fusions(formula: Node) -> list[Node]:
+def fusions(formula: FormulaNode) -> list[FormulaNode]:
     """The formula, and each distinct way to fuse its multiply-adds."""
     ways = ((True, True), (False, True), (True, False))
     fused = (rewrites.fused(formula, in_sums=sums, elsewhere=rest) for sums, rest in ways)
     return list(dict.fromkeys([formula, *fused]))
 
 
-def with_reciprocals(formula: Node) -> list[Node]:
+def with_reciprocals(formula: FormulaNode) -> list[FormulaNode]:
     """The formula, and with each row's divisor inverted once."""
     inverted = rewrites.by_reciprocal(formula, lambda node: not node.args[1].varies)
     return [formula] if formula.stands_alone else list(dict.fromkeys([formula, inverted]))
 
 
-def closest(sampled: SampledProblem, *formulas: Node) -> Node:
+def closest(sampled: SampledProblem, *formulas: FormulaNode) -> FormulaNode:
     """The best match among the harmless variations of `formulas`. Stated orders are kept."""
     best = formulas[0]
     if sampled.cost(best) == 0:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 
-from numtoolkit._program.nodes import COUNT, POSITION, Node, step
-from numtoolkit._program.steps import IDENTITY
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
+from numtoolkit._graph.primitives import IDENTITY
 
 TILES = tuple(2**power for power in range(1, 25))
 NAN = math.nan
@@ -12,29 +12,29 @@ NAN = math.nan
 JOIN = {"sum": "add", "dot": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
-def from_position(start: Node | int) -> Node:
+def from_position(start: FormulaNode | int) -> FormulaNode:
     return step("less", step("sub", start, 1), POSITION)
 
 
-def last(count: Node | int) -> Node:
+def last(count: FormulaNode | int) -> FormulaNode:
     return from_position(step("sub", COUNT, count))
 
 
-def between(start: int, stop: int) -> Node:
+def between(start: int, stop: int) -> FormulaNode:
     return step("minimum", from_position(start), step("less", POSITION, stop))
 
 
-def in_lane(lane: int, lanes: int) -> Node:
+def in_lane(lane: int, lanes: int) -> FormulaNode:
     return step("equal", step("mod", POSITION, lanes), lane)
 
 
-def in_every(period: int, start: int, stop: int) -> Node:
+def in_every(period: int, start: int, stop: int) -> FormulaNode:
     """From `start` up to `stop` in each stretch of `period` elements."""
     phase = step("mod", POSITION, period)
     return step("minimum", step("less", start - 1, phase), step("less", phase, stop))
 
 
-def before_last_tile(tile: int) -> Node:
+def before_last_tile(tile: int) -> FormulaNode:
     end = step("sub", COUNT, 1)
     return step("less", POSITION, step("sub", end, step("mod", end, tile)))
 
@@ -51,35 +51,39 @@ def paddings(length: int) -> Iterator[tuple[int, int]]:
     yield from ((extra, tile) for extra, tile in sorted(fillers.items()) if extra)
 
 
-def padding(tile: int) -> Node:
+def padding(tile: int) -> FormulaNode:
     return step("mod", step("sub", 0, COUNT), tile)
 
 
-def without(reduction: Node, mask: Node) -> Node:
+def without(reduction: FormulaNode, mask: FormulaNode) -> FormulaNode:
     """`reduction` over the elements that `mask` does not pick."""
     first, *rest = reduction.args
-    return reduction.but(args=(step("where", mask, IDENTITY[reduction.step], first), *rest))
+    return reduction.but(args=(step("where", mask, IDENTITY[reduction.op], first), *rest))
 
 
-def first_position(mask: Node) -> Node:
+def first_position(mask: FormulaNode) -> FormulaNode:
     """Infinite in a row where `mask` picks nothing."""
     return step("min", step("where", mask, POSITION, math.inf))
 
 
-def change_each(formula: Node, nodes: Collection[Node], change: Callable[[Node], Node]) -> Node:
+def change_each(
+    formula: FormulaNode,
+    nodes: Collection[FormulaNode],
+    change: Callable[[FormulaNode], FormulaNode],
+) -> FormulaNode:
     return formula.rewrite(lambda old, new: change(new) if old in nodes else new)
 
 
-def reading(node: Node, replacement: Callable[[Node], Node]) -> Node:
+def reading(node: FormulaNode, replacement: Callable[[FormulaNode], FormulaNode]) -> FormulaNode:
     """`node` with other values for the inputs at each position, and the row's totals unchanged."""
     if not node.varies:
         return node
-    if node.step == "input":
+    if node.op == "input":
         return replacement(node)
     return node.but(args=tuple(reading(arg, replacement) for arg in node.args))
 
 
-def anywhere(flags: list[Node], along_rows: bool) -> Node:
+def anywhere(flags: list[FormulaNode], along_rows: bool) -> FormulaNode:
     """1 where any flag is set; with `along_rows`, for the whole row."""
     flags = [step("max", flag) if along_rows and flag.varies else flag for flag in flags]
     found = flags[0]
@@ -88,6 +92,6 @@ def anywhere(flags: list[Node], along_rows: bool) -> Node:
     return found
 
 
-def groups(reductions: list[Node]) -> list[list[Node]]:
+def groups(reductions: list[FormulaNode]) -> list[list[FormulaNode]]:
     """A fault is in every reduction of a kernel, or in one."""
     return [reductions, *([node] for node in reductions if len(reductions) > 1)]

@@ -7,10 +7,10 @@ import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, TF32
 from numtoolkit._floats.rounding import RoundingMode
+from numtoolkit._graph.formulas import FormulaNode, step
+from numtoolkit._graph.order import SERIAL
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node, step
-from numtoolkit._program.order import SERIAL
 from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._results.unit_match import TF32_FIX
 
@@ -38,7 +38,7 @@ def inputs(sampled: SampledProblem) -> Iterator[Hypothesis]:
             yield from _with_truncated_totals(sampled, hypothesis)
 
 
-def _rounded_by(formula: Node, mode: RoundingMode) -> Node:
+def _rounded_by(formula: FormulaNode, mode: RoundingMode) -> FormulaNode:
     return formula.rewrite(lambda _, node: node.but(rounding_mode=mode) if node.held_in else node)
 
 

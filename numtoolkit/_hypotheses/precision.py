@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format, format_of
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program import rewrites
-from numtoolkit._program.nodes import Node
 from numtoolkit._wording import listing
 
 
@@ -26,11 +26,11 @@ def _narrower(problem: Problem, formats: list[Format]) -> list[Format]:
     return [fmt for fmt in dict.fromkeys(formats) if fmt.precision < problem.working.precision]
 
 
-def roundable(problem: Problem, formula: Node, fmt: Format) -> list[Node]:
+def roundable(problem: Problem, formula: FormulaNode, fmt: Format) -> list[FormulaNode]:
     """The steps, inputs and parameters whose values could lose bits in `fmt`."""
 
-    def could_lose(node: Node) -> bool:
-        if node.step == "input":
+    def could_lose(node: FormulaNode) -> bool:
+        if node.op == "input":
             return not fmt.holds(format_of(problem.inputs[node.name].dtype))
         return node.rounds or bool(node.name)
 
@@ -39,13 +39,13 @@ def roundable(problem: Problem, formula: Node, fmt: Format) -> list[Node]:
 
 def refine(
     sampled: SampledProblem,
-    build: Callable[[frozenset[Node]], Node],
-    start: Iterable[Node],
-    among: list[Node],
-) -> frozenset[Node]:
+    build: Callable[[frozenset[FormulaNode]], FormulaNode],
+    start: Iterable[FormulaNode],
+    among: list[FormulaNode],
+) -> frozenset[FormulaNode]:
     """Add or drop one narrow step at a time while that helps. A step that changes nothing goes."""
 
-    def rank(narrow: frozenset[Node]) -> tuple[float, int]:
+    def rank(narrow: frozenset[FormulaNode]) -> tuple[float, int]:
         return sampled.cost(build(narrow)), len(narrow)
 
     best = frozenset(start)
@@ -54,12 +54,14 @@ def refine(
     return best
 
 
-def narrowed(problem: Problem, formula: Node, nodes: Iterable[Node], fmt: Format) -> Node:
+def narrowed(
+    problem: Problem, formula: FormulaNode, nodes: Iterable[FormulaNode], fmt: Format
+) -> FormulaNode:
     held = rewrites.held(formula, frozenset(nodes), fmt)
     return rewrites.on_tensor_cores(held, lambda name: format_of(problem.inputs[name].dtype))
 
 
-def chained(problem: Problem, formula: Node) -> Iterator[tuple[Format, Node]]:
+def chained(problem: Problem, formula: FormulaNode) -> Iterator[tuple[Format, FormulaNode]]:
     """As when the last step, or every step, is a kernel of its own that reads stored results."""
     for fmt in stored_formats(problem):
         among = roundable(problem, formula, fmt)
@@ -68,7 +70,11 @@ def chained(problem: Problem, formula: Node) -> Iterator[tuple[Format, Node]]:
 
 
 def rounded_words(
-    narrow: frozenset[Node], among: list[Node], formula: Node, fmt: Format, verb: str = "rounded"
+    narrow: frozenset[FormulaNode],
+    among: list[FormulaNode],
+    formula: FormulaNode,
+    fmt: Format,
+    verb: str = "rounded",
 ) -> str:
     """Such as "exp(y) is rounded to float16"."""
     how = f"{verb} to {'TF32' if fmt is TF32 else fmt}"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._graph.formulas import FormulaNode, step
+from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node, step
-from numtoolkit._program.steps import ACCUMULATIONS
 
 _MOST_STEPS = 24  # Newton's method on 1/s from far below only doubles s each time
 _FEWEST_OUTPUTS = 8  # in a row, for one number not to account for them by chance
@@ -21,27 +21,27 @@ class Recovered(NamedTuple):
     noise: np.ndarray  # the standard error of `value`
 
 
-def sums_of(sampled: SampledProblem) -> list[Node]:
-    return [node for node in sampled.reductions if node.step in ("sum", "dot")]
+def sums_of(sampled: SampledProblem) -> list[FormulaNode]:
+    return [node for node in sampled.reductions if node.op in ("sum", "dot")]
 
 
-def terms_of(sampled: SampledProblem, total: Node) -> np.ndarray:
-    terms = sampled.exact(step("mul", *total.args) if total.step == "dot" else total.args[0])
+def terms_of(sampled: SampledProblem, total: FormulaNode) -> np.ndarray:
+    terms = sampled.exact(step("mul", *total.args) if total.op == "dot" else total.args[0])
     return np.broadcast_to(terms, sampled.rows.frame.shape).astype(float)
 
 
-def recover(sampled: SampledProblem, total: Node) -> Recovered:
+def recover(sampled: SampledProblem, total: FormulaNode) -> Recovered:
     """The least-squares value of `total` in each row, with all else exact."""
     if total not in sampled.recovered:
         sampled.recovered[total] = _fit(sampled, total)
     return sampled.recovered[total]  # type: ignore[no-any-return]
 
 
-def _fit(sampled: SampledProblem, total: Node) -> Recovered:
+def _fit(sampled: SampledProblem, total: FormulaNode) -> Recovered:
     true, bound, _ = sampled.estimate(total)
     later = [node for node in sampled.reductions if node != total]
     weight = 1 / (np.fmax(sampled.resolution, spacing(sampled.actual, sampled.output) / 2) + 1e-300)
-    stays_positive = total.args[0].step in ("exp", "square", "abs")
+    stays_positive = total.args[0].op in ("exp", "square", "abs")
 
     def row_sum(values: np.ndarray) -> np.ndarray:
         return np.asarray(np.where(np.isfinite(values), values, 0).sum(1, keepdims=True))
@@ -50,9 +50,9 @@ def _fit(sampled: SampledProblem, total: Node) -> Recovered:
     for _ in range(_MOST_STEPS):
         nudge = 1e-6 * (abs(value) + bound) + 1e-300
         here, there = (sampled.exact_given({total: v}, later) for v in (value, value + nudge))
-        residual, slope = (sampled.actual - here) * weight, (there - here) / nudge * weight
-        information = row_sum(slope * slope + 0 * residual)
-        move = row_sum(slope * residual) / information
+        residual, derivative = (sampled.actual - here) * weight, (there - here) / nudge * weight
+        information = row_sum(derivative * derivative + 0 * residual)
+        move = row_sum(derivative * residual) / information
         value = np.maximum(value + move, value / 8) if stays_positive else value + move
         if not (abs(move) > 1e-3 / np.sqrt(information)).any():
             break
@@ -62,7 +62,7 @@ def _fit(sampled: SampledProblem, total: Node) -> Recovered:
     return Recovered(*(np.ravel(part).astype(float) for part in (value, value - true, noise)))
 
 
-def lone_wrong_sum(sampled: SampledProblem) -> Node | None:
+def lone_wrong_sum(sampled: SampledProblem) -> FormulaNode | None:
     """The sum, if there is one, whose recovered value makes all of each sampled row right."""
     if sampled.actual.shape[1] < _FEWEST_OUTPUTS or not np.isfinite(sampled.actual).all():
         return None
@@ -74,7 +74,7 @@ def lone_wrong_sum(sampled: SampledProblem) -> Node | None:
     return None
 
 
-def best_matches(sampled: SampledProblem, total: Node, excesses: np.ndarray) -> list[int]:
+def best_matches(sampled: SampledProblem, total: FormulaNode, excesses: np.ndarray) -> list[int]:
     """The few columns of (rows, candidates) `excesses` that are what each row's sum is off by."""
     recovered = recover(sampled, total)
     allowed = 4 * recovered.noise + 2 * np.asarray(sampled.estimate(total).bound, float).ravel()
@@ -88,14 +88,14 @@ def best_matches(sampled: SampledProblem, total: Node, excesses: np.ndarray) -> 
     return [int(column) for column in np.argsort(score)[:3] if score[column] < 1]
 
 
-def loosened(sampled: SampledProblem, model: Node) -> Node:
+def loosened(sampled: SampledProblem, model: FormulaNode) -> FormulaNode:
     """`model`, with each total allowed twice the drift that it shows here.
 
     In order, a sum can stall, and then it leaves even a narrow accumulator's budget.
     """
 
-    def change(old: Node, new: Node) -> Node:
-        if old.step not in ACCUMULATIONS:
+    def change(old: FormulaNode, new: FormulaNode) -> FormulaNode:
+        if old.op not in ACCUMULATIONS:
             return new
         modelled = sampled.rows.replay(sampled.rows.problem.but(formula=old))[:, :1]
         drift = np.median(np.fmin(abs(modelled / sampled.exact(old) - 1), 1))

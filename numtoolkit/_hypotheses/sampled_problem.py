@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate, Outlook
 from numtoolkit._engine.main_pass import where_diagnosed
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Placed, Source
@@ -17,11 +16,12 @@ from numtoolkit._engine.tensors import lent
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode
 from numtoolkit._hypotheses.distance import description_bits, steps_apart
 from numtoolkit._hypotheses.sampled_rows import SampledRows
+from numtoolkit._interpreters.budget import Budget, Estimate, Outlook
 from numtoolkit._measure.pattern import Pattern, find_pattern
 from numtoolkit._ops.definition import Form
-from numtoolkit._program.nodes import COUNT, POSITION, Node
 from numtoolkit._results.hypothesis import OBSERVED
 
 
@@ -35,8 +35,8 @@ class SampledProblem:
     def __init__(
         self,
         problem: Problem,
-        formula: Node,
-        forms: Mapping[Form, Node],
+        formula: FormulaNode,
+        forms: Mapping[Form, FormulaNode],
         shape: tuple[int, ...],
         summary: Summary,
         before: Source | None,
@@ -58,9 +58,9 @@ class SampledProblem:
         self.actual = self.rows.actual
         self.judged = self.judge(problem.outlook)
         self.failing = self.judged.outside  # the search may widen this, inside the budget
-        self.recovered: dict[Node, Any] = {}  # what `recovery` has worked out so far
-        self._estimates: dict[Node, Estimate] = {}
-        self._costs: dict[Node, float] = {}
+        self.recovered: dict[FormulaNode, Any] = {}  # what `recovery` has worked out so far
+        self._estimates: dict[FormulaNode, Estimate] = {}
+        self._costs: dict[FormulaNode, float] = {}
 
     def including(self, outputs: Iterable[int]) -> "SampledProblem":
         """The same, with the rows of these outputs sampled too."""
@@ -119,26 +119,26 @@ class SampledProblem:
         return self.problem.row_length
 
     @property
-    def observed(self) -> Node:
+    def observed(self) -> FormulaNode:
         """The kernel's output, as an input to a formula."""
-        return Node("input", name=OBSERVED, per_row=not self.formula.varies)
+        return FormulaNode("input", name=OBSERVED, per_row=not self.formula.varies)
 
-    def with_input(self, name: str, source: Source) -> tuple[Node, dict[str, Any]]:
+    def with_input(self, name: str, source: Source) -> tuple[FormulaNode, dict[str, Any]]:
         """A further input shaped like the output: its node, and the changes that supply it."""
         inputs = {**self.problem.inputs, f"@{name}": source}
         return self.observed.but(name=f"@{name}"), {"inputs": inputs}
 
     @cached_property
-    def inputs(self) -> dict[Node, Format]:
+    def inputs(self) -> dict[FormulaNode, Format]:
         sources = self.problem.inputs
         return {node: format_of(sources[node.name].dtype) for node in self.formula.find("input")}
 
     @cached_property
-    def reductions(self) -> list[Node]:
+    def reductions(self) -> list[FormulaNode]:
         return data_reductions(self.formula)
 
     @cached_property
-    def healthy_forms(self) -> list[Node]:
+    def healthy_forms(self) -> list[FormulaNode]:
         """Each way to write the op, the usual one first."""
         others = (node for form, node in self.forms.items() if form.fix is None)
         return list(dict.fromkeys([self.formula, *others]))
@@ -151,27 +151,29 @@ class SampledProblem:
     def _budget(self) -> Budget:
         return self.problem.budget()
 
-    def estimate(self, node: Node) -> Estimate:
+    def estimate(self, node: FormulaNode) -> Estimate:
         self.keep_time()
         return Estimate(*self.rows.run(self._budget, node, self._estimates))
 
-    def exact(self, node: Node) -> np.ndarray:
+    def exact(self, node: FormulaNode) -> np.ndarray:
         return np.asarray(self.estimate(node).value)
 
-    def exact_given(self, values: Mapping[Node, np.ndarray], frozen: Iterable[Node] = ()) -> Any:
+    def exact_given(
+        self, values: Mapping[FormulaNode, np.ndarray], frozen: Iterable[FormulaNode] = ()
+    ) -> Any:
         """The exact output if some nodes had other values, and the `frozen` ones kept theirs."""
         changed = {node: Estimate(value) for node, value in values.items()}
         same = [n for n in self.formula.nodes if not any(m in changed for m in n.nodes)]
         known = {node: Estimate(self.exact(node)) for node in (*same, *frozen)} | changed
         return self.rows.run(self._budget, self.formula, known).value
 
-    def predict(self, formula: Node) -> np.ndarray:
+    def predict(self, formula: FormulaNode) -> np.ndarray:
         """The stored output of the kernel that `formula` describes."""
         self.keep_time()
         value = self.rows.replay(self.rows.problem.but(formula=formula))
         return np.asarray(self.problem.store.round(value))
 
-    def cost(self, formula: Node) -> float:
+    def cost(self, formula: FormulaNode) -> float:
         """Zero for a model that reproduces the sample."""
         if formula not in self._costs:
             apart = steps_apart(self.actual, self.predict(formula), self.output)
@@ -180,7 +182,7 @@ class SampledProblem:
             self._costs[formula] = description_bits(apart)
         return self._costs[formula]
 
-    def is_reproduced_by(self, formula: Node) -> bool:
+    def is_reproduced_by(self, formula: FormulaNode) -> bool:
         """Whether so little is left that searching on is pointless."""
         return self.cost(formula) <= 0.01 * self.failures
 
@@ -223,7 +225,7 @@ class SampledProblem:
         usual = bits[self.rows.unbiased]
         return np.array([usual.mean(), np.median(usual), np.quantile(bits, 0.98)])
 
-    def errs_like(self, *formulas: Node, margin: float = 2.5) -> bool:
+    def errs_like(self, *formulas: FormulaNode, margin: float = 2.5) -> bool:
         """Whether the output's errors are about as large as, or between, those of some models."""
         seen = self.error_profile(self.actual)
         models = np.array([self.error_profile(self.predict(formula)) for formula in formulas])
@@ -231,14 +233,14 @@ class SampledProblem:
         is_as_common = low[0] / (1 + margin) <= seen[0] <= high[0] * (1 + margin)
         return bool(is_as_common and ((low - margin <= seen) & (seen <= high + margin)).all())
 
-    def _errs_in_part_like(self, *formulas: Node) -> bool:
+    def _errs_in_part_like(self, *formulas: FormulaNode) -> bool:
         """Whether a fair share of the errors have those models' size, whatever wrecked the rest."""
         usual = self.rows.unbiased
         seen = self._bits_lost(self.actual)[usual]
         sizes = [np.median(self._bits_lost(self.predict(f))[usual]) for f in formulas]
         return bool(np.mean((seen > max(min(sizes) - 3, 2)) & (seen < max(sizes) + 1)) > 0.1)
 
-    def might_err_like(self, *formulas: Node, margin: float) -> bool:
+    def might_err_like(self, *formulas: FormulaNode, margin: float) -> bool:
         """Whether the errors' size leaves a search among such models any hope."""
         return (
             self.actual.size < 8
@@ -247,13 +249,13 @@ class SampledProblem:
         )
 
 
-def data_reductions(formula: Node) -> list[Node]:
+def data_reductions(formula: FormulaNode) -> list[FormulaNode]:
     """The reductions over data, as against those that look for a position."""
     return [n for n in formula.nodes if n.reduces and POSITION not in n.args[0].args[1:]]
 
 
-def divisions_by_length(formula: Node) -> list[Node]:
-    def is_length(node: Node) -> bool:
+def divisions_by_length(formula: FormulaNode) -> list[FormulaNode]:
+    def is_length(node: FormulaNode) -> bool:
         return COUNT in node.nodes and not any(node.find("input"))
 
     return [node for node in formula.find("div") if is_length(node.args[1])]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
-from numtoolkit._arithmetic.evaluate import Frame, evaluate
-from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Source, gather
 from numtoolkit._engine.tiles import Tiling
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.budget import Estimate
+from numtoolkit._interpreters.evaluate import Frame, evaluate
+from numtoolkit._interpreters.modelled import Modelled
 from numtoolkit._results.hypothesis import OBSERVED
 
 LONGEST_WHOLE_ROW = 1 << 18
@@ -65,9 +65,9 @@ class SampledRows:
         self.frame = Frame(inputs, (len(self.numbers), len(self._along)), (1,), length, start)
         self.stored = inputs[OBSERVED]
         self.actual = self.stored.astype(problem.carrier)
-        self._replayed: dict[Node, Any] = {}
-        self._lanes: dict[Node, Any] = {}
-        self._streamed: dict[tuple[str | None, Node], Any] = {}
+        self._replayed: dict[FormulaNode, Any] = {}
+        self._lanes: dict[FormulaNode, Any] = {}
+        self._streamed: dict[tuple[str | None, FormulaNode], Any] = {}
 
     def _window_start(self, suspects: np.ndarray) -> int:
         problem = self.problem
@@ -91,7 +91,7 @@ class SampledRows:
             index |= dict(zip(axes, parts, strict=True))
         return tuple(np.asarray(index[axis]) for axis in sorted(index))
 
-    def run(self, arithmetic: Any, node: Node, known: dict[Node, Any]) -> Any:
+    def run(self, arithmetic: Any, node: FormulaNode, known: dict[FormulaNode, Any]) -> Any:
         """`node` in any arithmetic. `known` holds the values to reuse, and gains the new ones."""
         if not self.has_whole_rows:
             for inner in node.nodes:
@@ -99,7 +99,7 @@ class SampledRows:
                     known[inner] = self._stream(arithmetic, inner)
         return evaluate(node, arithmetic, self.frame, known)
 
-    def _stream(self, arithmetic: Any, node: Node) -> Any:
+    def _stream(self, arithmetic: Any, node: FormulaNode) -> Any:
         key = (getattr(arithmetic, "outlook", None), node)  # only a budget has an outlook
         if key not in self._streamed:
             box = tuple(slice(int(i), int(i) + 1) for i in self.index_of(0, 0))
@@ -133,11 +133,11 @@ class SampledRows:
 class _SharingLanes:
     """A model that adds up each lane once, for all the orders that differ only afterwards."""
 
-    def __init__(self, model: Modelled, known: dict[Node, Any]) -> None:
+    def __init__(self, model: Modelled, known: dict[FormulaNode, Any]) -> None:
         self.formula, self.xp, self._model, self._known = model.formula, model.xp, model, known
         self.leaf, self.apply, self.finish = model.leaf, model.apply, model.finish
 
-    def fold(self, node: Node, args: list[Any], frame: Frame, carry: None) -> Any:
+    def fold(self, node: FormulaNode, args: list[Any], frame: Frame, carry: None) -> Any:
         order = node.order and replace(node.order, warp=0, combine="halving", across="halving")
         key = node.but(order=order, held_in=None)
         if key not in self._known:

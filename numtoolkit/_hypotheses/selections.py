@@ -8,11 +8,11 @@ import numpy as np
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Strided
 from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._graph.formulas import COUNT, FormulaNode, step
+from numtoolkit._graph.primitives import SELECTIONS
 from numtoolkit._hypotheses import masks, subsets
 from numtoolkit._hypotheses.sampled_problem import SampledProblem, data_reductions
 from numtoolkit._hypotheses.subsets import Subset
-from numtoolkit._program.nodes import COUNT, Node, step
-from numtoolkit._program.steps import SELECTIONS
 from numtoolkit._results.hypothesis import Hypothesis
 
 
@@ -20,34 +20,36 @@ def gives_values(problem: Problem) -> bool:
     return not problem.formula.gives_positions
 
 
-def lone_selection(formula: Node) -> Node | None:
+def lone_selection(formula: FormulaNode) -> FormulaNode | None:
     """The formula's reduction, if all it does is select."""
     reductions = data_reductions(formula)
-    return reductions[0] if len(reductions) == 1 and reductions[0].step in SELECTIONS else None
+    return reductions[0] if len(reductions) == 1 and reductions[0].op in SELECTIONS else None
 
 
-def is_extreme(selection: Node) -> Node:
+def is_extreme(selection: FormulaNode) -> FormulaNode:
     return step("equal", selection.args[0], selection)
 
 
-def position_of(sampled: SampledProblem, extreme: Node) -> np.ndarray:
+def position_of(sampled: SampledProblem, extreme: FormulaNode) -> np.ndarray:
     """In each sampled row; infinite where there is none."""
     return sampled.exact(masks.first_position(is_extreme(extreme)))
 
 
-def _or_else(index: Node, other: Node | int) -> Node:
+def _or_else(index: FormulaNode, other: FormulaNode | int) -> FormulaNode:
     """An index formula is infinite where no element of the row equals the extreme."""
     return step("where", step("equal", step("finite", index), index), index, other)
 
 
-def with_initial_indices(sampled: SampledProblem, formula: Node) -> list[Node]:
+def with_initial_indices(sampled: SampledProblem, formula: FormulaNode) -> list[FormulaNode]:
     """When no element beats a wrong start value, an index keeps its own first value."""
     if not sampled.formula.gives_positions:
         return [formula]
     return [_or_else(formula, index) for index in (0, -1, sampled.length)]
 
 
-def counting_on(sampled: SampledProblem, formula: Node, extreme: Node, following: Node) -> Node:
+def counting_on(
+    sampled: SampledProblem, formula: FormulaNode, extreme: FormulaNode, following: FormulaNode
+) -> FormulaNode:
     """When the extreme is among the `following` elements, an index points past the row's end."""
     if not sampled.formula.gives_positions:
         return formula

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._graph.formulas import FormulaNode, step
 from numtoolkit._hypotheses import masks
 from numtoolkit._hypotheses.recovery import best_matches, terms_of
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._program.nodes import Node, step
 
-_MOST_PARTS = 16  # that a row is split into evenly, as for a second stage or split-K
+_MOST_PARTS = 16  # that a row is split into evenly, as for a second node or split-K
 _WARPS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 
 
 class Subset(NamedTuple):
     words: str
-    mask: Node
+    mask: FormulaNode
     size: int
     guessed: float = 0.0
 
@@ -42,7 +42,7 @@ def part_of_every(period: int, start: int, stop: int, guessed: float) -> Subset:
     return Subset(f"{words} of every {period:,}", masks.in_every(period, start, stop), 2, guessed)
 
 
-def matching_subsets(sampled: SampledProblem, total: Node, sign: int) -> Iterator[Subset]:
+def matching_subsets(sampled: SampledProblem, total: FormulaNode, sign: int) -> Iterator[Subset]:
     """The subsets whose terms, times `sign`, are what `total` is off by in every sampled row."""
     if not sampled.rows.has_whole_rows or sampled.length < 2:
         return
@@ -70,7 +70,9 @@ def _in_groups(terms: np.ndarray, size: int) -> np.ndarray:
     return np.pad(terms, ((0, 0), (0, -terms.shape[1] % size))).reshape(len(terms), -1, size)
 
 
-def _matching_warps(sampled: SampledProblem, total: Node, terms: np.ndarray) -> Iterator[Subset]:
+def _matching_warps(
+    sampled: SampledProblem, total: FormulaNode, terms: np.ndarray
+) -> Iterator[Subset]:
     """One warp of a block, or all from one on, however many elements a thread loads at once."""
     places: list[tuple[int, int, int]] = []
     sums: list[np.ndarray] = []

@@ -3,13 +3,13 @@
 import math
 
 from numtoolkit._floats.formats import Format
-from numtoolkit._program import composites
-from numtoolkit._program.extents import extent
-from numtoolkit._program.stages import Operand, Stage, apply
-from numtoolkit._program.structure import unviewed
+from numtoolkit._graph import composites
+from numtoolkit._graph.extents import extent
+from numtoolkit._graph.nodes import Node, Operand, apply
+from numtoolkit._graph.structure import unviewed
 
 
-def with_sentinels_in(x: Stage, fmt: Format) -> Stage:
+def with_sentinels_in(x: Node, fmt: Format) -> Node:
     """Return `x`, with each number that a mask put there rounded, as a cast to `fmt` does."""
     if not x.is_map("where") or all(arg.kind != "number" for arg in x.args[1:]):
         return x
@@ -17,15 +17,15 @@ def with_sentinels_in(x: Stage, fmt: Format) -> Stage:
     return x.but(args=(x.args[0], *sides))
 
 
-def unless_zero(divisor: Stage, result: Stage, otherwise: Operand) -> Stage:
+def unless_zero(divisor: Node, result: Node, otherwise: Operand) -> Node:
     """Return `result`, with what the library gives where the divisor is zero."""
     low, high = extent(divisor)
     return apply("where", divisor, result, otherwise) if low <= 0 <= high else result
 
 
-def is_long_product(result: Stage) -> bool:
+def is_long_product(result: Node) -> bool:
     """Return whether this multiplies so many wide integers that float64 may lose their low bits."""
-    if (product := unviewed(result)).step != "prod":
+    if (product := unviewed(result)).op != "prod":
         return False
     count = math.prod(product.args[0].shape[axis] for axis in product.axes)
     largest = max(1, *map(abs, extent(product.args[0])))

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._graph.program import Listing, Program
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, is_users
@@ -20,9 +21,8 @@ from numtoolkit._ops.definition import (
     is_program_op,
     meant_by,
 )
-from numtoolkit._program.program import Listing, Program
 
-# Each of these modules has `trace(tracing)`, which gives the outputs' stages by name.
+# Each of these modules has `trace(tracing)`, which gives the outputs' nodes by name.
 _IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "own_ops"}
 _IMPORTERS["onnx"] = "onnx"
 

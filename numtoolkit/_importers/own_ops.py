@@ -1,34 +1,34 @@
-"""Trace an op that makes its stages itself: a built-in program, or a lowered formula."""
+"""Trace an op that makes its nodes itself: a built-in program, or a lowered formula."""
 
 import inspect
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._graph import build
+from numtoolkit._graph.composites import held
+from numtoolkit._graph.gradient import gradients
+from numtoolkit._graph.nodes import Node, substitute, written_at
+from numtoolkit._graph.program import SINGLE
+from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing
-from numtoolkit._program import build
-from numtoolkit._program.composites import held
-from numtoolkit._program.gradient import gradients
-from numtoolkit._program.program import SINGLE
-from numtoolkit._program.stages import Stage, substitute, written_at
-from numtoolkit._program.structure import unviewed
 
 
-def trace(tracing: Tracing) -> dict[str, Stage]:
+def trace(tracing: Tracing) -> dict[str, Node]:
     if not isinstance(tracing.function, Formula):  # a case has checked a formula's
         _check_names(tracing)
     elif tracing.function.definition.returns_indices:
         raise InputError(f"{tracing.function.__name__} gives indices, which have no gradient.")
-    result = tracing.call({name: tracing.stages[name] for name in tracing.arguments})
+    result = tracing.call({name: tracing.nodes[name] for name in tracing.arguments})
     if tracing.gradients is None:
         tracing.formats = {SINGLE: _result_format(tracing)}
         return {SINGLE: result}
     wanted = tracing.checked_gradients()
-    if (seed := tracing.stages.get(GRAD_OUTPUT)) and differ_by_ones(seed.shape, result.shape):
+    if (seed := tracing.nodes.get(GRAD_OUTPUT)) and differ_by_ones(seed.shape, result.shape):
         result = build.reshape(result, seed.shape)
     seeds = {result: tracing.seeds({SINGLE: result})[SINGLE]}
     tracing.formats = {name: format_of(tracing.inputs[name].dtype) for name in wanted}
-    found = gradients(seeds, [tracing.stages[name] for name in wanted])
+    found = gradients(seeds, [tracing.nodes[name] for name in wanted])
     # A backward kernel reads the output that the forward one stored, rounded.
     output = unviewed(result)
     with written_at(output.origin):

@@ -7,8 +7,8 @@ from typing import Any
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.program import Program
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._program.program import Program
 from numtoolkit._wording import listing
 
 

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level, Precision, Spread, Variances
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
-from numtoolkit._program import build
-from numtoolkit._program.program import SINGLE
-from numtoolkit._program.stages import Origin, Stage, given, table, walk
-from numtoolkit._program.structure import whole_numbers
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, Origin, constant, given, walk
+from numtoolkit._graph.program import SINGLE
+from numtoolkit._graph.structure import integer_nodes
+from numtoolkit._interpreters.variance import Level, Precision, Spread, Variances
 from numtoolkit._wording import listing
 
 GRAD_OUTPUT = "grad_output"
@@ -34,7 +34,7 @@ _LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "scipy", "einops", "opt_einsum"
 
 @dataclass
 class Tracing:
-    """One call of a function. An importer turns it into stages, by the names of the outputs."""
+    """One call of a function. An importer turns it into nodes, by the names of the outputs."""
 
     function: Callable[..., Any]
     inputs: Mapping[str, Array]  # NumPy or JAX arrays; a gradient's are named as `seed_name` says
@@ -48,7 +48,7 @@ class Tracing:
     structure: Any = True  # what the function returned, with True for each leaf
 
     @functools.cached_property
-    def stages(self) -> dict[str, Stage]:
+    def nodes(self) -> dict[str, Node]:
         return {n: given(n, t.shape, format_of(t.dtype)) for n, t in self.inputs.items()}
 
     @property
@@ -75,11 +75,11 @@ class Tracing:
                 raise InputError(f"{name!r} can have no gradient. Leave it out of `actual`.")
         return self.gradients or ()
 
-    def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Stage]:
+    def seeds(self, outputs: Mapping[str, Any]) -> dict[str, Node]:
         """The gradient given for each output that has one. Outputs need only a `shape`."""
-        found = {n: self.stages[seed_name(n)] for n in outputs if seed_name(n) in self.stages}
-        if not found and GRAD_OUTPUT in self.stages:
-            found = {next(iter(outputs)): self.stages[GRAD_OUTPUT]}
+        found = {n: self.nodes[seed_name(n)] for n in outputs if seed_name(n) in self.nodes}
+        if not found and GRAD_OUTPUT in self.nodes:
+            found = {next(iter(outputs)): self.nodes[GRAD_OUTPUT]}
         if not found:
             raise InputError(
                 f"A backward pass needs the input {GRAD_OUTPUT!r}. Add it to `inputs`."
@@ -104,28 +104,28 @@ class Tracing:
         said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         return refusal(f"raised {said}", raised_at(error), advice)
 
-    def estimate(self, stage: Stage, level: Level = Level.WORKING) -> Spread:
-        """A stage's value on these inputs, for code that branches on it or has no rule."""
-        stages = walk([stage])
-        self.follows_values |= any(one.kind == "input" for one in stages)
-        narrow = (s.format for s in self.stages.values() if s.format in (FLOAT16, BFLOAT16))
+    def estimate(self, node: Node, level: Level = Level.WORKING) -> Spread:
+        """A node's value on these inputs, for code that branches on it or has no rule."""
+        nodes = walk([node])
+        self.follows_values |= any(one.kind == "input" for one in nodes)
+        narrow = (s.format for s in self.nodes.values() if s.format in (FLOAT16, BFLOAT16))
         arithmetic = Variances(
-            Precision(FLOAT32, next(narrow, None), level), whole_numbers(stages), ()
+            Precision(FLOAT32, next(narrow, None), level), integer_nodes(nodes), ()
         )
-        return Evaluator(self.inputs, arithmetic)(stage)
+        return Evaluator(self.inputs, arithmetic)(node)
 
     def opaque(
-        self, name: str, run: Callable[..., Sequence[np.ndarray]], operands: Sequence[Stage]
-    ) -> list[Stage]:
+        self, name: str, run: Callable[..., Sequence[np.ndarray]], operands: Sequence[Node]
+    ) -> list[Node]:
         """The outputs of a primitive that has no rule, as the library computes them.
 
         `run(dtype, *values)` calls it with its floats in `dtype`. The deviation is how far the
         result moves when the operands do, and how far the library's own float32 run is off.
         """
         spreads = [self.estimate(operand, Level.DECLARED) for operand in operands]
-        whole, random = whole_numbers(walk(operands)), np.random.default_rng(0)
+        whole, random = integer_nodes(walk(operands)), np.random.default_rng(0)
 
-        def nudged(operand: Stage, x: Spread) -> np.ndarray:
+        def nudged(operand: Node, x: Spread) -> np.ndarray:
             if operand in whole:
                 return np.asarray(x.value)
             variance = (x.value * FLOAT32.epsilon) ** 2 + (0 if x.variance is None else x.variance)
@@ -148,7 +148,7 @@ class Tracing:
             return [
                 build.opaque(name, first, np.asarray(deviation(first, *rest)))
                 if first.dtype.kind == "f" and first.size
-                else table(first)
+                else constant(first)
                 for first, *rest in zip(*runs, strict=True)
             ]
 

@@ -4,9 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Outlook
-from numtoolkit._arithmetic.schedules import HEALTHY_RUN
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.plan import Plan
@@ -14,13 +11,16 @@ from numtoolkit._engine.main_pass import bias_if_usual, has_unbounded, summarise
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.program import INDICES
+from numtoolkit._interpreters.budget import Outlook
+from numtoolkit._interpreters.schedules import HEALTHY_RUN
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.compare import measure
 from numtoolkit._measure.output_type import wrong_types
 from numtoolkit._measure.outputs import check_outputs
 from numtoolkit._measure.plausibility import FEW_TELLING
 from numtoolkit._measure.products import Products
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.program import INDICES
 from numtoolkit._results.check import Check, OutputCheck
 from numtoolkit._results.unit_match import UnitMatch
 
@@ -79,9 +79,9 @@ def check_as_replayed(case: Case, products: Products, match: UnitMatch) -> Check
 def _on_units(case: Case, narrow_run: int, outlook: Outlook = "likely", share: float = 1.0) -> Case:
     """The same case, with a budget for products that stay so long in a narrow unit."""
 
-    def marked(formula: Node) -> Node:
+    def marked(formula: FormulaNode) -> FormulaNode:
         marks = {"narrow_run": narrow_run, "narrow_share": share}
-        return formula.rewrite(lambda _, n: n.but(**marks) if n.step == "dot" else n)
+        return formula.rewrite(lambda _, n: n.but(**marks) if n.op == "dot" else n)
 
     def changed(plan: Plan) -> Plan:
         return replace(
@@ -95,7 +95,7 @@ def _on_units(case: Case, narrow_run: int, outlook: Outlook = "likely", share: f
 
 
 def check_budget(case: Case) -> Check:
-    """A formula's budget is a bound, and that of a program's stages comes from variances."""
+    """A formula's budget is a bound, and that of a program's nodes comes from variances."""
     outputs = {name: _check_formula(plan) for name, plan in case._plans.items()}
     outputs = outputs or check_outputs(case._problem)
     values = {name: one for name, one in outputs.items() if name != INDICES}

@@ -11,7 +11,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._results.comparison import Comparison
 
 _BINS = (
@@ -58,7 +58,7 @@ def compare_tensors(actual: Array, reference: Array) -> Comparison:
         )
     every = tuple(range(len(shape)))
     problem = Problem(
-        Node("input", name="reference"),
+        FormulaNode("input", name="reference"),
         {"reference": Placed(reference, every, shape)},
         shape,
         (),

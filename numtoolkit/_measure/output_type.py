@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._case.integers import sizes_of
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._importers.function import Function
+from numtoolkit._interpreters.variance import Level
 
 
 def wrong_types(case: Case) -> dict[str, str]:
@@ -40,18 +40,18 @@ def _objection(problem: ProgramProblem, output: str) -> str | None:
 
 def _float_inputs(problem: ProgramProblem) -> Iterator[Format]:
     """Yield their types, with those of a module's weights. A scale in E8M0 has no digits."""
-    weights = (s.value for s in problem.program.stages if s.kind == "table" and s.name)
+    weights = (s.value for s in problem.program.nodes if s.kind == "constant" and s.name)
     formats = (format_of(tensor.dtype) for tensor in (*problem.inputs.values(), *weights))
     return (fmt for fmt in formats if not fmt.is_integer and fmt.has_zero)
 
 
 def _fits(problem: ProgramProblem, output: str, fmt: Format, is_whole: bool) -> bool:
     """Return whether the true values lie in the type's range, and are exact there if whole."""
-    stage = problem.program.outputs[output]
+    node = problem.program.outputs[output]
     top = min(fmt.largest, 2**fmt.precision) if is_whole else fmt.largest
-    if is_whole and sizes_of([stage], problem.inputs)[stage] <= min(top, -fmt.lowest):
+    if is_whole and sizes_of([node], problem.inputs)[node] <= min(top, -fmt.lowest):
         return True
-    values = np.asarray(problem.spread(stage, Level.WORKING).value)
+    values = np.asarray(problem.spread(node, Level.WORKING).value)
     least, most = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
     is_lost = not is_whole and 0 < max(most, -least) < fmt.smallest_normal
     return bool(max(fmt.lowest, -top - 1) <= least and most <= top and not is_lost)

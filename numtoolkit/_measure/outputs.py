@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level, Spread
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import Box, around
 from numtoolkit._engine.programs.choices import following_orders, with_empty_rows_as_zeros
 from numtoolkit._engine.programs.problem import ProgramProblem, work_of
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._graph.nodes import Node
+from numtoolkit._interpreters.variance import Level, Spread
 from numtoolkit._measure.compare import measure
 from numtoolkit._measure.plausibility import (
     admits_zeros,
@@ -19,7 +20,6 @@ from numtoolkit._measure.plausibility import (
     shows_the_level,
 )
 from numtoolkit._measure.program_products import replayed_product
-from numtoolkit._program.stages import Stage
 from numtoolkit._results.check import OutputCheck
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
@@ -42,7 +42,7 @@ def check_outputs(problem: ProgramProblem) -> dict[str, OutputCheck]:
 
     def work(output: str) -> int:
         return (
-            work_of(stage := problem.stage_of(output), _sample(stage))
+            work_of(node := problem.node_of(output), _sample(node))
             if problem.actual[output].size
             else 0
         )
@@ -62,11 +62,11 @@ def check_output(problem: ProgramProblem, output: str, least: Level = Level.WORK
 
 
 def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> OutputCheck:
-    stage = problem.stage_of(output)
-    levels = problem.levels(stage)
+    node = problem.node_of(output)
+    levels = problem.levels(node)
     open_levels = levels[sum(level <= least for level in levels) - 1 :]
-    for level in open_levels[_first_likely(problem, output, stage, open_levels) :]:
-        errors = compare_at(problem, output, stage, level)
+    for level in open_levels[_first_likely(problem, output, node, open_levels) :]:
+        errors = compare_at(problem, output, node, level)
         if not errors._summary.outside:
             break
     else:
@@ -74,7 +74,7 @@ def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> Ou
     if level is not Level.WORKING and (ruined := ruined_rows(errors)).any():
         # A kernel has one precision throughout, so it cannot plead this level for a few rows.
         for lower in levels[: levels.index(level)]:
-            tighter = compare_at(problem, output, stage, lower)
+            tighter = compare_at(problem, output, node, lower)
             if tighter._summary.outside and shows_the_level(tighter, ruined):
                 return OutputCheck(lower, tighter)
     is_tight = level is Level.WORKING and problem.working.precision >= FLOAT32.precision
@@ -83,36 +83,36 @@ def _at_tightest_level(problem: ProgramProblem, output: str, least: Level) -> Ou
     return OutputCheck(level, errors, is_empty and not _meets_float32(problem, output, errors))
 
 
-def _sample(stage: Stage) -> Box:
-    return around(stage.shape, [length // 2 for length in stage.shape], _SAMPLE)
+def _sample(node: Node) -> Box:
+    return around(node.shape, [length // 2 for length in node.shape], _SAMPLE)
 
 
-def _first_likely(problem: ProgramProblem, output: str, stage: Stage, levels: list[Level]) -> int:
+def _first_likely(problem: ProgramProblem, output: str, node: Node, levels: list[Level]) -> int:
     """A level that a sample fails is not worth a whole pass."""
-    if stage.size <= 4 * _SAMPLE:
+    if node.size <= 4 * _SAMPLE:
         return 0
-    box = _sample(stage)
+    box = _sample(node)
     for place, level in enumerate(levels[:-1]):
-        sample = problem.as_formula(output, problem.spread(stage, level, box), box)
+        sample = problem.as_formula(output, problem.spread(node, level, box), box)
         if not summarise_on_host(sample.on_host()).outside:
             return place
     return len(levels) - 1
 
 
-def compare_at(problem: ProgramProblem, output: str, stage: Stage, level: Level) -> Comparison:
-    spread = problem.spread(stage, level)
-    errors = measure(problem.as_formula(output, spread), stage.shape)
-    if not errors.nan_mismatches or (guarded := with_empty_rows_as_zeros(stage)) is stage:
+def compare_at(problem: ProgramProblem, output: str, node: Node, level: Level) -> Comparison:
+    spread = problem.spread(node, level)
+    errors = measure(problem.as_formula(output, spread), node.shape)
+    if not errors.nan_mismatches or (guarded := with_empty_rows_as_zeros(node)) is node:
         return errors
     plain, other = spread.each(np.asarray), problem.spread(guarded, level).each(np.asarray)
     is_guarded = np.isnan(plain.value) & ~np.isnan(native(problem.actual[output]))
     pairs = zip(other[:2], plain[:2], strict=True)
     either = Spread(*(np.where(is_guarded, a, b) for a, b in pairs))
-    return measure(problem.as_formula(output, either), stage.shape)
+    return measure(problem.as_formula(output, either), node.shape)
 
 
 def _meets_float32(problem: ProgramProblem, output: str, errors: Comparison) -> bool:
     if problem.accumulate is None or errors.unjudged:
         return False
     exact = problem.but(accumulate=None)
-    return not compare_at(exact, output, exact.stage_of(output), Level.WORKING)._summary.outside
+    return not compare_at(exact, output, exact.node_of(output), Level.WORKING)._summary.outside

@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import narrow_error
-from numtoolkit._arithmetic.evaluate import Frame, evaluate
-from numtoolkit._arithmetic.matrix_units import operand_format, units_for
-from numtoolkit._arithmetic.schedules import Schedule, usual_schedule
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import gather
 from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.rewrites import fused
+from numtoolkit._interpreters.budget import narrow_error
+from numtoolkit._interpreters.evaluate import Frame, evaluate
+from numtoolkit._interpreters.matrix_units import operand_format, units_for
+from numtoolkit._interpreters.schedules import Schedule, usual_schedule
 from numtoolkit._measure.unit_replay import Epilogue, replay_on_units
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.rewrites import fused
 from numtoolkit._results.unit_match import UnitMatch
 
 _BATCHES = 4
@@ -36,8 +36,8 @@ class Products:
         if not (problem.is_contraction and problem.working is FLOAT32 and all(problem.shape)):
             return None
 
-        def held(operand: Node) -> Format:
-            stored = problem.inputs[operand.name].dtype if operand.step == "input" else FLOAT32
+        def held(operand: FormulaNode) -> Format:
+            stored = problem.inputs[operand.name].dtype if operand.op == "input" else FLOAT32
             return operand_format(operand.held_in or format_of(stored))
 
         pair, *others = {(held(d.args[0]), held(d.args[1])) for d in problem.formula.find("dot")}
@@ -105,7 +105,7 @@ class Products:
                 values = [evaluate(dot.args[side], model, frame, {}) for dot in dots]
             return np.stack([np.broadcast_to(value, shape) for value in values])
 
-        def rest(formula: Node, totals: np.ndarray) -> np.ndarray:
+        def rest(formula: FormulaNode, totals: np.ndarray) -> np.ndarray:
             known = {
                 dot: model.finish(dot, total[..., None], frame)
                 for dot, total in zip(problem.formula.find("dot"), totals, strict=True)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Spread, Values
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
 from numtoolkit._engine.programs.problem import ProgramProblem
@@ -12,9 +11,10 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._graph.nodes import Node, broadcast, rewrite, substitute, walk
+from numtoolkit._graph.products import operand_format, quantised_source
+from numtoolkit._interpreters.variance import Spread, Values
 from numtoolkit._measure.unit_replay import replay_on_units
-from numtoolkit._program.products import operand_format, quantised_source
-from numtoolkit._program.stages import Stage, broadcast, rewrite, substitute, walk
 from numtoolkit._results.unit_match import UnitMatch
 
 _SIDE = 96  # rows and columns of the sample
@@ -26,15 +26,15 @@ class _Operand(NamedTuple):
     format: Format
 
 
-def the_product(output: Stage) -> Stage | None:
+def the_product(output: Node) -> Node | None:
     """The only one, if the output has no other sum."""
-    sums = [stage for stage in walk([output]) if stage.step in ("dot", "sum")]
-    return sums[0] if [stage.kind for stage in sums] == ["contract"] else None
+    sums = [node for node in walk([output]) if node.op in ("dot", "sum")]
+    return sums[0] if [node.kind for node in sums] == ["contract"] else None
 
 
 def replayed_product(problem: ProgramProblem, output: str, any_type: bool) -> UnitMatch | None:
     """None unless the operands are float8, or `any_type`, and have no scales that vary along K."""
-    root = problem.stage_of(output)
+    root = problem.node_of(output)
     product = the_product(root) if root.ndim > 1 and root.size else None
     fmt = None if product is None else operand_format(product)
     if product is None or fmt is None or not (any_type or fmt.dtype.itemsize == 1):
@@ -54,7 +54,7 @@ def replayed_product(problem: ProgramProblem, output: str, any_type: bool) -> Un
     varying = [axis for axis, part in enumerate(needed) if len(part) > 1]
     is_turned = len(varying) == 2 and len(one_row[varying[0]]) > 1
 
-    def epilogue(root: Stage, totals: np.ndarray) -> np.ndarray:
+    def epilogue(root: Node, totals: np.ndarray) -> np.ndarray:
         placed = (totals.T if is_turned else totals).reshape(boxes.lengths(needed))
         given = Evaluator(problem.inputs, Values(), {product: (needed, Spread(placed))})
         return np.asarray(given(root, box).value).reshape(shape)
@@ -78,27 +78,27 @@ def _single(values: np.ndarray) -> np.ndarray:
     return np.asarray(round_to(values, FLOAT32))
 
 
-def _in_float32(root: Stage, product: Stage) -> Stage:
+def _in_float32(root: Node, product: Node) -> Node:
     """With each step after the product rounded."""
     before = set(walk([product]))
 
-    def change(old: Stage, new: Stage) -> Stage:
+    def change(old: Node, new: Node) -> Node:
         is_after = old.kind == "map" and old not in before
-        return Stage("convert", (new,), new.shape, format=FLOAT32) if is_after else new
+        return Node("convert", (new,), new.shape, format=FLOAT32) if is_after else new
 
     return rewrite([root], change)[0]
 
 
-def _stored(evaluator: Evaluator, product: Stage, operand: Stage, box: Box) -> _Operand | None:
+def _stored(evaluator: Evaluator, product: Node, operand: Node, box: Box) -> _Operand | None:
     """None if its scales vary along K."""
     source = quantised_source(operand)
     assert source is not None
     assert source.format is not None
     (ones,) = substitute([operand], {source: broadcast(1, source.shape)})
 
-    def lines(stage: Stage) -> np.ndarray:
+    def lines(node: Node) -> np.ndarray:
         ends = range(-len(product.axes), 0)
-        values = np.moveaxis(evaluator(stage, box).value, product.axes, ends)
+        values = np.moveaxis(evaluator(node, box).value, product.axes, ends)
         return values.reshape(-1, np.prod(values.shape[ends[0] :]))
 
     scales = lines(ones)

@@ -11,9 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.floor import GUARD
-from numtoolkit._arithmetic.variance import Level, Spread, Variances
-from numtoolkit._arithmetic.variance_floor import VarianceFloor
 from numtoolkit._engine.programs.choices import with_our_choices
 from numtoolkit._engine.programs.grid import Tile
 from numtoolkit._engine.programs.problem import ProgramProblem, bound_of
@@ -21,9 +18,12 @@ from numtoolkit._engine.programs.sweep import Sweep
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.store import Store
+from numtoolkit._graph.nodes import walk
+from numtoolkit._graph.products import operand_format, scaled_products
+from numtoolkit._interpreters.floor import GUARD
+from numtoolkit._interpreters.variance import Level, Spread, Variances
+from numtoolkit._interpreters.variance_floor import VarianceFloor
 from numtoolkit._measure.plausibility import FEW_TELLING, RUINED
-from numtoolkit._program.products import operand_format, scaled_products
-from numtoolkit._program.stages import walk
 
 # A row cannot be ruined if each squared error is within half of `RUINED`² times the sum of its
 # value's square and the typical one.
@@ -42,7 +42,7 @@ class _Tally(NamedTuple):
 
 def surely_passes(problem: ProgramProblem) -> bool:
     """If so, a check would pass and name no cause. If not, it still may."""
-    types = (operand_format(s) for s in problem.program.stages if s.kind == "contract")
+    types = (operand_format(s) for s in problem.program.nodes if s.kind == "contract")
     if (
         any(fmt and fmt.dtype.itemsize == 1 for fmt in types)  # a replay may name a cause
         or problem.working is FLOAT64  # and so no finer than our own sums
@@ -59,10 +59,10 @@ def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:
     """One for all the outputs, if their tiles fit and one arithmetic gives each its own budget."""
     sweep_of = partial(Sweep, problem, tally=_tally, width=len(_Tally._fields))
     joint = sweep_of(list(problem.actual))
-    each = {root: walk([root]) for root in map(problem.stage_of, joint.outputs)}
+    each = {root: walk([root]) for root in map(problem.node_of, joint.outputs)}
     scaled = scaled_products(walk(each))
     is_alike = len({problem.levels(root)[-1] for root in each}) == 1 and all(
-        scaled.intersection(stages) == scaled_products(stages) for stages in each.values()
+        scaled.intersection(nodes) == scaled_products(nodes) for nodes in each.values()
     )
     if len(joint.outputs) == 1 or (is_alike and {tile.fits for tile in joint.tiles} == {True}):
         yield joint
@@ -73,7 +73,7 @@ def _sweeps(problem: ProgramProblem) -> Iterator[Sweep]:
 def _passes(sweep: Sweep) -> bool:
     """Some tiles get the whole budget, to show that it is narrow. A floor will do for the rest."""
     problem = sweep.problem
-    levels = sorted({level for n in sweep.outputs for level in problem.levels(problem.stage_of(n))})
+    levels = sorted({level for n in sweep.outputs for level in problem.levels(problem.node_of(n))})
     sizes = np.array([problem.actual[output].size for output in sweep.outputs])
     pending, tallies = sweep.tiles, np.zeros((0, len(sizes), sweep.width))
 

@@ -36,9 +36,9 @@ def inputs_at(elements: Elements, index: tuple[int, ...]) -> dict[str, np.ndarra
 
 def inputs_read(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> dict[str, Array]:
     """The part of each of a function's inputs that one element may read, named as in `k[2, :]`."""
-    stage = problem.program.outputs[output]
-    box = tuple(range(i, i + 1) for i in index[: stage.ndim])
-    asked, found = demands(stage, box, lambda *_: False), {}
+    node = problem.program.outputs[output]
+    box = tuple(range(i, i + 1) for i in index[: node.ndim])
+    asked, found = demands(node, box, lambda *_: False), {}
     for name, tensor in problem.inputs.items():
         for part in (asked[one] for one in asked if one.kind == "input" and one.name == name):
             spans = (

@@ -7,13 +7,13 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from numtoolkit._arithmetic.block_sums import load
-from numtoolkit._arithmetic.matrix_units import Unit, operand_format, units_for
-from numtoolkit._arithmetic.schedules import Schedule, schedules, usual_schedule
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._floats.store import Store
+from numtoolkit._interpreters.block_sums import load
+from numtoolkit._interpreters.matrix_units import Unit, operand_format, units_for
+from numtoolkit._interpreters.schedules import Schedule, schedules, usual_schedule
 from numtoolkit._results.unit_match import UnitMatch
 
 Epilogue: TypeAlias = Callable[[np.ndarray], np.ndarray]

@@ -11,13 +11,13 @@ import numpy as np
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, format_of
+from numtoolkit._graph import build
+from numtoolkit._graph.gradient import gradients
+from numtoolkit._graph.nodes import Node, constant, given, rewrite, walk
+from numtoolkit._graph.program import Program
 from numtoolkit._models.judging import OUTPUT, Judge, Part, inputs_of
 from numtoolkit._models.result import Row
 from numtoolkit._models.shares import Shares, split
-from numtoolkit._program import build
-from numtoolkit._program.gradient import gradients
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, given, rewrite, table, walk
 from numtoolkit._wording import listing
 
 Tensors = Mapping[str, np.ndarray]
@@ -25,12 +25,12 @@ Tensors = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A node or an equation. Its stages read the graph's tensors as inputs."""
+    """A node or an equation. Its nodes read the graph's tensors as inputs."""
 
     name: str
     kind: str
-    outputs: Mapping[str, Stage]  # by the tensor's name
-    refusal: str | None = None  # why it has no stages
+    outputs: Mapping[str, Node]  # by the tensor's name
+    refusal: str | None = None  # why it has no nodes
     notes: tuple[str, ...] = ()
 
     @cached_property
@@ -52,8 +52,8 @@ class Run:
         """Every tensor in float64, with each named step's own error added, times its factor."""
         values = dict(self.tensors)
         for step in self.steps:
-            for name, stage in step.outputs.items():
-                values[name] = np.asarray(Evaluator(values)(stage).value)
+            for name, node in step.outputs.items():
+                values[name] = np.asarray(Evaluator(values)(node).value)
                 if step.name in factors and name in self._errors:
                     values[name] = values[name] + factors[step.name] * self._errors[name]
         return values
@@ -100,13 +100,13 @@ class Run:
             judge.advance(step.name)
 
     def _regions(self, known: Collection[str]) -> Iterator[tuple[Step, list[str]]]:
-        hidden: dict[str, tuple[Stage, dict[str, None]]] = {}
+        hidden: dict[str, tuple[Node, dict[str, None]]] = {}
 
-        def inlined(_: Stage, stage: Stage) -> Stage:
-            if stage.kind != "input" or stage.name in known:
-                return stage
+        def inlined(_: Node, node: Node) -> Node:
+            if node.kind != "input" or node.name in known:
+                return node
             return (
-                hidden[stage.name][0] if stage.name in hidden else table(self.tensors[stage.name])
+                hidden[node.name][0] if node.name in hidden else constant(self.tensors[node.name])
             )
 
         for step in self.steps:
@@ -114,11 +114,9 @@ class Run:
                 inner: None for read in step.reads if read in hidden for inner in hidden[read][1]
             }
             names[step.name] = None
-            stages = dict(
-                zip(step.outputs, rewrite([*step.outputs.values()], inlined), strict=True)
-            )
-            hidden |= {n: (stage, names) for n, stage in stages.items() if n not in known}
-            if shown := {name: stage for name, stage in stages.items() if name in known}:
+            nodes = dict(zip(step.outputs, rewrite([*step.outputs.values()], inlined), strict=True))
+            hidden |= {n: (node, names) for n, node in nodes.items() if n not in known}
+            if shown := {name: node for name, node in nodes.items() if name in known}:
                 yield replace(step, outputs=shown), list(names)
 
     def _judge_step(self, judge: Judge, step: Step, is_output_wrecked: bool) -> Tensors:
@@ -147,7 +145,7 @@ class Run:
         part = Part(
             step.name,
             step.kind,
-            Program({names[n]: stage for n, stage in step.outputs.items()}).tidied(),
+            Program({names[n]: node for n, node in step.outputs.items()}).tidied(),
             {name: self.tensors[name] for name in step.reads},
             {names[name]: tensor for name, tensor in actual.items()},
             {names[name]: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
@@ -167,10 +165,10 @@ class Run:
             if n in self._made and _is_float(x) and x.itemsize == 2
         }
 
-        def unrounded(_: Stage, stage: Stage) -> Stage:
-            if stage.kind != "input" or stage.name not in narrow or stage.format is None:
-                return stage
-            return build.cast(given(stage.name, stage.shape, FLOAT32), stage.format)
+        def unrounded(_: Node, node: Node) -> Node:
+            if node.kind != "input" or node.name not in narrow or node.format is None:
+                return node
+            return build.cast(given(node.name, node.shape, FLOAT32), node.format)
 
         return replace(part, program=part.program.rewritten(unrounded)) if narrow else None
 
@@ -184,7 +182,7 @@ class Run:
         with np.errstate(all="ignore"):
             direction = error / np.sum(error**2)
 
-        def slopes(names: Collection[str]) -> Mapping[str, float]:
+        def derivatives(names: Collection[str]) -> Mapping[str, float]:
             values, flowing = self._with_errors(dict.fromkeys(names, 0.5)), {final: direction}
             found = dict.fromkeys(names, 0.0)
             for step in reversed(self.steps):
@@ -200,19 +198,19 @@ class Run:
             return float(np.vdot(_error(output, truth), direction)), _size(output, truth)
 
         noise = float(np.finfo(np.float64).eps) * len(own)
-        return split(_size(self.tensors[final], truth), own, slopes, outcome, noise)
+        return split(_size(self.tensors[final], truth), own, derivatives, outcome, noise)
 
     def _pulled(
         self, step: Step, seeds: Tensors, values: Tensors
     ) -> Iterator[tuple[str, np.ndarray]]:
-        ends = {step.outputs[name]: table(seed) for name, seed in seeds.items()}
+        ends = {step.outputs[name]: constant(seed) for name, seed in seeds.items()}
         sources = [s for s in walk(ends) if s.kind == "input" and s.name in self._errors]
         try:
             pulled = gradients(ends, sources)
         except InputError:  # the shares then do not add up, which is noted
             return
-        for source, stage in zip(sources, pulled, strict=True):
-            yield source.name, np.nan_to_num(Evaluator(values)(stage).value, posinf=0, neginf=0)
+        for source, node in zip(sources, pulled, strict=True):
+            yield source.name, np.nan_to_num(Evaluator(values)(node).value, posinf=0, neginf=0)
 
 
 def numbered(names: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, Origin, given, number
 from numtoolkit._importers.jaxpr.equations import (
     CALLS,
     Reader,
@@ -21,7 +22,6 @@ from numtoolkit._importers.jaxpr.equations import (
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import Run, Step, numbered
 from numtoolkit._models.judging import Judge
-from numtoolkit._program.stages import Origin, Stage, given, number
 
 _AS_A_WHOLE = "One at a time, its equations are right. This is seen when the function is called."
 _FURTHER = 2  # how many times the equations' error the function's own may be
@@ -73,7 +73,7 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
 class _Value:
     array: Any
     name: str = ""  # in the run's tensors
-    stage: Stage | None = None  # None for what is no tensor of numbers, such as a random key
+    node: Node | None = None  # None for what is no tensor of numbers, such as a random key
 
 
 @dataclass
@@ -96,7 +96,7 @@ class _Runner:
             return known[atom]
         if np.ndim(atom.val):
             return self.keep(np.asarray(atom.val), "constant")
-        return _Value(atom.val, stage=number(np.asarray(atom.val).item()))
+        return _Value(atom.val, node=number(np.asarray(atom.val).item()))
 
     def run(
         self, jaxpr: Any, operands: Sequence[_Value], scope: tuple[str, ...], at: Origin | None
@@ -152,11 +152,11 @@ class _Runner:
         line = f" ({Path(origin.file).name}:{origin.line})" if origin and origin.line else ""
         name = "/".join([*scope, primitive.name]) + line
         try:
-            if any(x.stage is None for x in (*operands, *results)):
+            if any(x.node is None for x in (*operands, *results)):
                 raise InputError("It is random, or not about tensors of numbers.")
             reader = Reader(Tracing(self.function, self.tensors, {}))
-            stages = reader.equation(equation, [x.stage for x in operands if x.stage], origin)
-            outputs = {x.name: stage for x, stage in zip(results, stages, strict=True)}
+            nodes = reader.equation(equation, [x.node for x in operands if x.node], origin)
+            outputs = {x.name: node for x, node in zip(results, nodes, strict=True)}
             self.steps.append(Step(name, primitive.name, outputs))
         except InputError as error:
             self.steps.append(Step(name, primitive.name, {}, str(error)))

@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._diagnosis.diagnosis import DEFAULT_SECONDS
-from numtoolkit._diagnosis.investigate import check_allowing
 from numtoolkit._engine.host.passes import summarise_on_host
 from numtoolkit._engine.programs.boxes import around
 from numtoolkit._engine.programs.choices import with_our_choices
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, walk
+from numtoolkit._graph.program import SINGLE, Program
 from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._models.result import Culprit, Located, Row
 from numtoolkit._models.shares import Shares
-from numtoolkit._program.program import SINGLE, Program
-from numtoolkit._program.stages import Stage, walk
+from numtoolkit._search.diagnosis import DEFAULT_SECONDS
+from numtoolkit._search.investigate import check_allowing
 from numtoolkit._wording import sentence
 
 OUTPUT, GRADIENT = "output", "gradient"
-_JUDGED_WHOLE = 1 << 21  # elements over all stages; a part with more is sampled first
-_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a stage
+_JUDGED_WHOLE = 1 << 21  # elements over all nodes; a part with more is sampled first
+_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a node
 _RUN = 512  # elements in each run of a sample
 _SECONDS_FOR_CAUSES = 40.0  # shared among the culprits
 
@@ -157,14 +157,14 @@ def case_of(part: Part, allow: Sequence[str] = ()) -> Case:
 def _makes_nan(part: Part) -> bool:
     return any(
         np.isnan(part.actual[name]).any()
-        and not any(np.isnan(part.inputs[read]).any() for read in inputs_of([stage]))
-        for name, stage in part.program.outputs.items()
+        and not any(np.isnan(part.inputs[read]).any() for read in inputs_of([node]))
+        for name, node in part.program.outputs.items()
     )
 
 
 def _passes_in_a_sample(part: Part) -> bool:
     """False also for a part that is small enough to judge whole, or has no suspects."""
-    if not part.suspects or sum(map(_cost, part.program.stages)) <= _JUDGED_WHOLE:
+    if not part.suspects or sum(map(_cost, part.program.nodes)) <= _JUDGED_WHOLE:
         return False
     problem = with_our_choices(ProgramProblem(part.program, part.inputs, part.actual))
     return all(
@@ -174,11 +174,11 @@ def _passes_in_a_sample(part: Part) -> bool:
     )
 
 
-def _cost(stage: Stage) -> int:
-    if stage.kind == "contract":
-        terms = math.prod(stage.args[0].shape[axis] for axis in stage.axes)
-        return stage.size * (1 + terms // _PRODUCTS_PER_ELEMENT)
-    return stage.size if stage.args and stage.kind not in ("arrange", "reshape") else 0
+def _cost(node: Node) -> int:
+    if node.kind == "contract":
+        terms = math.prod(node.args[0].shape[axis] for axis in node.axes)
+        return node.size * (1 + terms // _PRODUCTS_PER_ELEMENT)
+    return node.size if node.args and node.kind not in ("permute", "reshape") else 0
 
 
 def _sampled(
@@ -190,12 +190,12 @@ def _sampled(
 
 
 def _holds(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> bool:
-    stage = problem.stage_of(output)
-    box = around(stage.shape, index, _RUN)
-    spread = problem.spread(stage, problem.levels(stage)[-1], box)
+    node = problem.node_of(output)
+    box = around(node.shape, index, _RUN)
+    spread = problem.spread(node, problem.levels(node)[-1], box)
     summary = summarise_on_host(problem.as_formula(output, spread, box))
     return not (summary.outside or summary.unjudged)
 
 
-def inputs_of(stages: Sequence[Stage]) -> list[str]:
-    return [stage.name for stage in walk(stages) if stage.kind == "input"]
+def inputs_of(nodes: Sequence[Node]) -> list[str]:
+    return [node.name for node in walk(nodes) if node.kind == "input"]

@@ -16,12 +16,12 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._files import onnx_tensor
 from numtoolkit._files.buffers import contents, naming
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import given
 from numtoolkit._importers.onnx.graph import Graph, Reader, name_of
 from numtoolkit._importers.onnx.node import Tensor
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import Run, Step, Tensors, numbered
 from numtoolkit._models.judging import Judge
-from numtoolkit._program.stages import given
 from numtoolkit._wording import listing
 from numtoolkit.kernels._onnxruntime import run_session
 

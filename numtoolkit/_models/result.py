@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numtoolkit._case.case import Case
-from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._faults import intermediate_overflow
 from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._search.investigate import investigate_case
 from numtoolkit._wording import counted, json_ready, labelled_lines, listing, sentence
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-_ADDS_UP = 0.15  # how far the sum of the slopes may be from what they are to explain
+_ADDS_UP = 0.15  # how far the sum of the derivatives may be from what they are to explain
 _MOST_MENDED = 3
 _WORTH_MENDING = 0.04  # a share
 
@@ -24,13 +24,13 @@ class Shares:
 def split(
     error: float,
     own: Mapping[str, float],
-    slopes: Callable[[Collection[str]], Mapping[str, float]],
+    derivatives: Callable[[Collection[str]], Mapping[str, float]],
     outcome: Callable[[Collection[str]], tuple[float, float]],
     noise: float,
 ) -> Shares:
     """`own` has each part's relative error, in the order of the run.
 
-    Both functions take the parts whose errors are added. `slopes` gives their shares as a backward
+    Both functions take the parts whose errors are added. `derivatives` gives their shares as a backward
     pass estimates them. `outcome` gives the share that they have together, and the final error.
     `noise` is the error that the reference's own rounding may cause.
     """
@@ -46,7 +46,7 @@ def split(
         return Shares(error, shares, notes=(note,))
     left, notes = 1.0, []
     for mended in range(_MOST_MENDED + 1):
-        estimates = {n: s if math.isfinite(s) else 0.0 for n, s in slopes(active).items()}
+        estimates = {n: s if math.isfinite(s) else 0.0 for n, s in derivatives(active).items()}
         shares |= estimates
         if abs(sum(estimates.values()) - left) <= _ADDS_UP:
             break

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, in the stages that a traced reference has."""
+"""Scaled dot-product attention, in the nodes that a traced reference has."""
 
 import math
 import numbers
@@ -6,26 +6,26 @@ import numbers
 import numpy as np
 
 from numtoolkit._errors import InputError
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._limits import checked_count
 from numtoolkit._ops.definition import built_in_program, step_named
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply
 
 _SHAPE = "(batch, heads, length, dim)"
 
 
 @built_in_program
 def attention(
-    q: Stage,
-    k: Stage,
-    v: Stage,
-    mask: Stage | None = None,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None = None,
     *,
     causal: bool | str = False,
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
-) -> Stage:
+) -> Node:
     _check_shapes(q, k, v)
     _check_settings(causal, scale, window, softcap)
     groups = q.shape[1] // k.shape[1]
@@ -57,11 +57,11 @@ def attention(
         return composites.matmul(weights, v)
 
 
-def _positions(scores: Stage, first: int) -> tuple[Stage, Stage]:
+def _positions(scores: Node, first: int) -> tuple[Node, Node]:
     return build.positions(scores.shape[2], 0, 2, first), build.positions(scores.shape[3], 1, 2)
 
 
-def _masked(scores: Stage, mask: Stage) -> Stage:
+def _masked(scores: Node, mask: Node) -> Node:
     pairs = zip(reversed(mask.shape), reversed(scores.shape), strict=False)
     if mask.ndim > scores.ndim or any(have not in (1, want) for have, want in pairs):
         padding = scores.shape[0], 1, 1, scores.shape[3]
@@ -82,7 +82,7 @@ def _masked(scores: Stage, mask: Stage) -> Stage:
         return scores + mask
 
 
-def _check_shapes(q: Stage, k: Stage, v: Stage) -> None:
+def _check_shapes(q: Node, k: Node, v: Node) -> None:
     for name, x in {"q": q, "k": k, "v": v}.items():
         if x.ndim != 4 or not all(x.shape[1::2]):
             raise InputError(

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._graph.formulas import FormulaNode, formula_constant
+from numtoolkit._graph.nodes import Node, Origin, written_at
 from numtoolkit._ops.tracing import Steps, Term, node_of, translate_failure
-from numtoolkit._program.nodes import Node, constant
-from numtoolkit._program.stages import Origin, Stage, written_at
 
 Function = Callable[..., Any]
 
@@ -53,7 +53,7 @@ class Definition:
 
     def trace(
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
-    ) -> Node:
+    ) -> FormulaNode:
         """The formula for the inputs in `given` and the parameters in `settings`."""
         if not self.is_built_in:  # its closure or globals may have changed
             return self._trace(given, settings, form)
@@ -64,16 +64,20 @@ class Definition:
             formula = _TRACED[key] = self._trace(given, settings, form)
         return formula
 
-    def _trace(self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None) -> Node:
+    def _trace(
+        self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None
+    ) -> FormulaNode:
         arguments: dict[str, Any] = {
-            name: Term(Node("input", name=name, per_row=name in self.per_row))
+            name: Term(FormulaNode("input", name=name, per_row=name in self.per_row))
             if name in given
             else None
             for name in self.inputs
         }
         for name, default in self.parameters.items():
             value = settings.get(name, default)
-            arguments[name] = Term(constant(value, name)) if isinstance(default, float) else value
+            arguments[name] = (
+                Term(formula_constant(value, name)) if isinstance(default, float) else value
+            )
         try:
             result = (form.function if form else self.function)(Steps(), **arguments)
         except (TypeError, AttributeError) as error:
@@ -86,10 +90,10 @@ class Definition:
         if self.scaled:
             alpha, beta = (settings.get(name, default) for name, default in SCALING.items())
             if alpha != 1:
-                result = Term(constant(alpha, "alpha")) * result
+                result = Term(formula_constant(alpha, "alpha")) * result
             if beta != 0:  # as in BLAS, a zero beta does not read the prior, even if it is NaN
-                prior = Node("input", name="prior", per_row=not node_of(result).varies)
-                result = result + Term(constant(beta, "beta")) * Term(prior)
+                prior = FormulaNode("input", name="prior", per_row=not node_of(result).varies)
+                result = result + Term(formula_constant(beta, "beta")) * Term(prior)
         return node_of(result)
 
 
@@ -123,10 +127,10 @@ class Op:
 
 
 REGISTRY: dict[str, Definition] = {}
-_TRACED: dict[tuple[object, ...], Node] = {}
+_TRACED: dict[tuple[object, ...], FormulaNode] = {}
 _MOST_TRACED = 4096
-# The package's ops that make their own stages. A user's op of the same name shadows one.
-PROGRAM_OPS: dict[str, Callable[..., Stage]] = {}
+# The package's ops that make their own nodes. A user's op of the same name shadows one.
+PROGRAM_OPS: dict[str, Callable[..., Node]] = {}
 
 
 class OpName(str):
@@ -147,13 +151,13 @@ def is_program_op(op: object) -> bool:
     return isinstance(meant_by(op), str) and op in PROGRAM_OPS and op not in REGISTRY
 
 
-def built_in_program(function: Callable[..., Stage]) -> Callable[..., Stage]:
-    """Register a function of stages. Its inputs come before `*`, and its parameters after."""
+def built_in_program(function: Callable[..., Node]) -> Callable[..., Node]:
+    """Register a function of nodes. Its inputs come before `*`, and its parameters after."""
     return PROGRAM_OPS.setdefault(function.__name__, function)
 
 
 def step_named(text: str) -> AbstractContextManager[None]:
-    """What a finding calls the stages made inside."""
+    """What a finding calls the nodes made inside."""
     return written_at(Origin(text, "", 0))
 
 

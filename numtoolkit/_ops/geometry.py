@@ -10,8 +10,8 @@ import numpy as np
 from numtoolkit._engine.sources import Placed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._ops.definition import Definition
-from numtoolkit._program.nodes import Node
 
 
 @dataclass(frozen=True)
@@ -57,32 +57,32 @@ class Geometry:
         )
 
 
-def uses_axis(formula: Node) -> bool:
+def uses_axis(formula: FormulaNode) -> bool:
     if any(formula.find("dot")):
-        return any(node.reduces and node.step != "dot" for node in formula.nodes)
-    return any(node.reduces or node.step in ("count", "position") for node in formula.nodes)
+        return any(node.reduces and node.op != "dot" for node in formula.nodes)
+    return any(node.reduces or node.op in ("count", "position") for node in formula.nodes)
 
 
-def is_one_product(formula: Node) -> bool:
+def is_one_product(formula: FormulaNode) -> bool:
     """Whether its products share one (..., M, N, K), with each input left, right or outside."""
     reductions = (node for node in formula.nodes if node.reduces)
-    if any(node.step != "dot" or node.depth > 1 for node in reductions):
+    if any(node.op != "dot" or node.depth > 1 for node in reductions):
         return False
     left, right = _sides(formula)
     # An input outside the products, such as a bias, has one value for each of their sums.
     marked = formula.rewrite(
-        lambda _, n: n.but(per_row=True) if n.step == "input" and n.name not in left | right else n
+        lambda _, n: n.but(per_row=True) if n.op == "input" and n.name not in left | right else n
     )
     return not (left & right or marked.varies)
 
 
-def _sides(formula: Node) -> tuple[set[str], ...]:
+def _sides(formula: FormulaNode) -> tuple[set[str], ...]:
     products = list(formula.find("dot"))
     return tuple({x.name for p in products for x in p.args[side].find("input")} for side in (0, 1))
 
 
 def line_up(
-    definition: Definition, formula: Node, shapes: Mapping[str, Shape], axis: Any
+    definition: Definition, formula: FormulaNode, shapes: Mapping[str, Shape], axis: Any
 ) -> Geometry:
     """`shapes` leaves out the prior, which is placed as an output is."""
     if any(formula.find("dot")):
@@ -148,7 +148,7 @@ def _place_along(name: str, own: Shape, shape: Shape, along: Shape) -> Shape:
     )
 
 
-def _line_up_matrices(op: str, formula: Node, shapes: Mapping[str, Shape]) -> Geometry:
+def _line_up_matrices(op: str, formula: FormulaNode, shapes: Mapping[str, Shape]) -> Geometry:
     """As (..., M, N, K). Inputs outside the product broadcast against its result."""
     left, right = _sides(formula)
     a, b = (_common_shape(op, {n: shapes[n] for n in sorted(s)}, False) for s in (left, right))

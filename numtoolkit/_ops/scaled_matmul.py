@@ -1,19 +1,19 @@
 """The product of quantised matrices, with a scale for each tensor, row, group or block."""
 
 from numtoolkit._errors import InputError
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node
 from numtoolkit._ops.definition import built_in_program, step_named
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage
 
 
 @built_in_program
 def scaled_matmul(
-    a: Stage,
-    b: Stage,
-    a_scale: Stage | None = None,
-    b_scale: Stage | None = None,
-    b_zero: Stage | None = None,
-) -> Stage:
+    a: Node,
+    b: Node,
+    a_scale: Node | None = None,
+    b_scale: Node | None = None,
+    b_zero: Node | None = None,
+) -> Node:
     _check_shapes(a, b)
     if a_scale is not None:
         with step_named("a * a_scale"):
@@ -28,7 +28,7 @@ def scaled_matmul(
         return composites.matmul(a, b)
 
 
-def _check_shapes(a: Stage, b: Stage) -> None:
+def _check_shapes(a: Node, b: Node) -> None:
     shapes = f"`a` has shape {a.shape} and `b` has shape {b.shape}"
     if (a.ndim, b.ndim) != (2, 2):
         raise InputError(f"{shapes}, but they must be (M, K) and (K, N). Reshape them.")
@@ -41,7 +41,7 @@ def _check_shapes(a: Stage, b: Stage) -> None:
         raise InputError(f"{shapes}, but they must be (M, K) and (K, N). {advice}")
 
 
-def _covering(blocks: Stage, shape: tuple[int, ...], operand: str) -> Stage:
+def _covering(blocks: Node, shape: tuple[int, ...], operand: str) -> Node:
     """A scale or zero point, with each entry repeated over its block."""
     counts = _block_counts(blocks, shape, operand)
     blocks = build.reshape(blocks, counts)
@@ -51,7 +51,7 @@ def _covering(blocks: Stage, shape: tuple[int, ...], operand: str) -> Stage:
     return blocks
 
 
-def _block_counts(blocks: Stage, shape: tuple[int, ...], operand: str) -> tuple[int, ...]:
+def _block_counts(blocks: Node, shape: tuple[int, ...], operand: str) -> tuple[int, ...]:
     rows, columns = shape
     each = (rows, 1) if operand == "a" else (1, columns)
     if blocks.size == 1:

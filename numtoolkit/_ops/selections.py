@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
+from numtoolkit._graph.formulas import POSITION, FormulaNode, step
 from numtoolkit._ops.definition import built_in
 from numtoolkit._ops.tracing import Steps, Term
-from numtoolkit._program.nodes import POSITION, Node, step
 
 _NAN = {"nan": ("propagate", "skip")}
 _TIES = {"ties": ("first", "last", "any")}
@@ -29,7 +29,7 @@ def _define_pair(name: str, key: Callable[[Term], Term], largest: bool) -> None:
         return m.min(m.where(is_extreme, m.position(), math.inf))
 
 
-def accepting(formula: Node, chosen: Node) -> Node:
+def accepting(formula: FormulaNode, chosen: FormulaNode) -> FormulaNode:
     """An index formula that answers `chosen` wherever that is one of the equal extremes."""
     is_extreme = formula.args[0].args[0]
     is_right = step("max", step("where", step("equal", POSITION, chosen), is_extreme, 0))

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeAlias, Union
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._program.nodes import COUNT, POSITION, Node, constant, step
-from numtoolkit._program.steps import ELEMENTWISE, IDENTITY
+from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, formula_constant, step
+from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 
 Operand: TypeAlias = Union["Term", float]
 
@@ -27,11 +27,11 @@ _FUNCTIONS = (
     *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
     *("floor", "ceil", "trunc", "rint", "sign"),
 )
-_WATCHER: ContextVar[Callable[[Node], object] | None] = ContextVar("watcher", default=None)
+_WATCHER: ContextVar[Callable[[FormulaNode], object] | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
-def watching(watcher: Callable[[Node], object]) -> Iterator[None]:
+def watching(watcher: Callable[[FormulaNode], object]) -> Iterator[None]:
     """Call `watcher` with each step, while the line that makes it is running."""
     token = _WATCHER.set(watcher)
     try:
@@ -48,23 +48,23 @@ def _refuse(what: str, advice: str = "") -> NoReturn:
     )
 
 
-def keeps_rows(formula: Node) -> bool:
+def keeps_rows(formula: FormulaNode) -> bool:
     """Whether it has more than one value a row. A product's result has rows of its own."""
     if formula.varies:
         return True
-    keeping: set[Node] = set()
+    keeping: set[FormulaNode] = set()
     for node in formula.nodes:
         passes_on = not node.reduces and not keeping.isdisjoint(node.args)
-        if node.varies or node.step in ("dot", "transpose") or passes_on:
+        if node.varies or node.op in ("dot", "transpose") or passes_on:
             keeping.add(node)
     return formula in keeping
 
 
-def node_of(operand: object) -> Node:
+def node_of(operand: object) -> FormulaNode:
     if isinstance(operand, Term):
         return operand._node
     if isinstance(operand, numbers.Real):
-        return constant(float(operand))
+        return formula_constant(float(operand))
     if isinstance(operand, Steps):
         _refuse("its first argument as a tensor", "Put `m` before the inputs: def name(m, x).")
     _refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
@@ -102,7 +102,7 @@ def _unsupported(what: str, advice: str = "") -> Any:
 class Term:
     """A value inside a formula."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: FormulaNode) -> None:
         self._node = node
 
     def __repr__(self) -> str:
@@ -157,7 +157,7 @@ class Term:
 
     def __pow__(self, exponent: Operand) -> "Term":
         node = node_of(exponent)
-        power = node.value if node.step == "constant" else None
+        power = node.value if node.op == "constant" else None
         if power in (0.5, -0.5):
             return _term("sqrt" if power == 0.5 else "rsqrt", self)
         if power is None or not (power.is_integer() and 1 <= abs(power) <= 8):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from numtoolkit._case.live import Kernel
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
+from numtoolkit._graph.program import Listing
 from numtoolkit._measure.levels import at_each_level
-from numtoolkit._program.program import Listing
 from numtoolkit._report.outputs import levels_summary, levels_table, name_of, outputs_table
 from numtoolkit._report.redaction import (
     comparison_without_values,
@@ -115,8 +115,8 @@ class Contents:
         """A function's table of them and what it shows, if there is a choice and it is quick."""
         if self.finding is None or (check := self.finding._check).case._plans:
             return None
-        stages = check.case._problem.program.stages
-        if sum(stage.size for stage in stages if stage.kind == "map") > _MOST_RETRIED:
+        nodes = check.case._problem.program.nodes
+        if sum(node.size for node in nodes if node.kind == "map") > _MOST_RETRIED:
             return None
         if len(levels := at_each_level(check)) == 1:
             return None

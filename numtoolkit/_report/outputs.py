@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from numtoolkit._arithmetic.variance import Level
+from numtoolkit._graph.program import INDICES
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.plausibility import admits_zeros
-from numtoolkit._program.program import INDICES
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._wording import share

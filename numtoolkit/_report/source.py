@@ -8,9 +8,9 @@ import textwrap
 from typing import NamedTuple
 
 from numtoolkit._case.case import Case
+from numtoolkit._graph.nodes import Origin
+from numtoolkit._graph.program import Listing
 from numtoolkit._private_paths import CELL, file_names, without_folders
-from numtoolkit._program.program import Listing
-from numtoolkit._program.stages import Origin
 from numtoolkit._results.investigation import Investigation
 
 _MOST_LINES, _FEW_LINES, _LONGEST_LINE = 60, 12, 240

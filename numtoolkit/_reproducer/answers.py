@@ -15,9 +15,9 @@ from numtoolkit._engine.tensors import native
 from numtoolkit._engine.tiles import Tiling
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.rounding import encode
+from numtoolkit._graph.program import INDICES
 from numtoolkit._measure.check import check_case
 from numtoolkit._measure.outputs import compare_at
-from numtoolkit._program.program import INDICES
 from numtoolkit._reproducer.literals import distinct_names
 
 
@@ -55,10 +55,10 @@ def _program_answers(case: Case) -> Iterator[Answer]:
     """An output that passes gets the widest budget, since a mended kernel may round elsewhere."""
     problem = following_orders(case._problem.on_host)
     for name, own in check_case(case)._outputs.items():
-        stage, errors = problem.stage_of(name), own.comparison
-        if not own.outside and own.level < (widest := problem.levels(stage)[-1]):
-            errors = compare_at(problem, name, stage, widest)
-        yield _answer(errors._problem.on_host(), stage.shape, case._outputs[name])
+        node, errors = problem.node_of(name), own.comparison
+        if not own.outside and own.level < (widest := problem.levels(node)[-1]):
+            errors = compare_at(problem, name, node, widest)
+        yield _answer(errors._problem.on_host(), node.shape, case._outputs[name])
 
 
 def _formula_answer(plan: Plan, observed: Array) -> Answer:

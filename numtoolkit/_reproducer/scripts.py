@@ -11,8 +11,8 @@ import numpy as np
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.tensors import native
+from numtoolkit._graph.program import INDICES
 from numtoolkit._measure.check import check_case
-from numtoolkit._program.program import INDICES
 from numtoolkit._reproducer.answers import Answer, answers_of
 from numtoolkit._reproducer.literals import (
     MOST_LISTED,
@@ -64,7 +64,7 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
 
     Raises InputError if the case has too many distinct values to write out.
     """
-    # A program of many stages seldom gets as small as one formula.
+    # A program of many nodes seldom gets as small as one formula.
     answers, inputs = _contents(case, MOST_LISTED if case._plans else MOST_PACKED)
     data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
     if case.destination is not None:

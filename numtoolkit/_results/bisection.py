@@ -6,8 +6,8 @@ from typing import Literal
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._errors import unknown
+from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._private_paths import without_folders
-from numtoolkit._program.program import INDICES, SINGLE
 from numtoolkit._results.check import Check
 from numtoolkit._wording import counted, labelled_lines, sentence, share, subscript
 

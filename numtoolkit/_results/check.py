@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from numtoolkit._arithmetic.variance import Level
 from numtoolkit._case.case import Case
 from numtoolkit._floats.arrays import Array
-from numtoolkit._program.program import INDICES
+from numtoolkit._graph.program import INDICES
+from numtoolkit._interpreters.variance import Level
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing

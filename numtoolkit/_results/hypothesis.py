@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
 
 # The input through which a formula reads the kernel's own output. No op's input can be so named.
 OBSERVED = "@actual"
@@ -14,7 +14,7 @@ OBSERVED = "@actual"
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
     detail: str
-    formula: Node
+    formula: FormulaNode
     rarity: float = 0.0  # in bits: of two that fit alike, the commoner fault comes first
     guessed: float = 0.0  # the bits that were fitted to this output, which evidence must outweigh
     fix: str = ""  # if the fault's usual fix is not the best advice

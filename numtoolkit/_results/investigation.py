@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
-from numtoolkit._program.stages import Origin
+from numtoolkit._graph.nodes import Origin
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
 from numtoolkit._results.hypothesis import Hypothesis
@@ -80,7 +80,7 @@ class Investigation:
     _model: Hypothesis | None = None  # the one that `replay` is the share of
     _unit: UnitMatch | None = None  # if a matrix unit is that model
     _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
-    _by_changes: bool = False  # whether it rests on a change to stages, and not on a replay
+    _by_changes: bool = False  # whether it rests on a change to nodes, and not on a replay
     _kernel: Kernel | None = None
     _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from numtoolkit._arithmetic.matrix_units import Unit
-from numtoolkit._arithmetic.schedules import HEALTHY_RUN, Schedule
 from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._interpreters.matrix_units import Unit
+from numtoolkit._interpreters.schedules import HEALTHY_RUN, Schedule
 from numtoolkit._wording import counted, share
 
 TF32_FIX = (

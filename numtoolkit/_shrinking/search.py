@@ -13,13 +13,13 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.own_kernel import with_output
-from numtoolkit._diagnosis.causes import shows_again
-from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._engine.sources import part_of
 from numtoolkit._errors import InputError
 from numtoolkit._results.bisection import Bisection, Cut, Survivor
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._search.causes import shows_again
+from numtoolkit._search.investigate import investigate_case
 from numtoolkit._shrinking import cuts, outputs, values
 from numtoolkit._shrinking.candidate import LARGEST_COPIED, Candidate, standing_out
 from numtoolkit._shrinking.neighbour import nearest_passing

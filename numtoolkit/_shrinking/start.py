@@ -6,10 +6,10 @@ from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, require_kernel, with_output_of
-from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._search.investigate import investigate_case
 from numtoolkit._shrinking.candidate import bits_of
 
 REPEATS = 3  # runs of the original, and of each candidate if those differ

@@ -15,7 +15,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Box, read
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.formats import Format
-from numtoolkit._program.program import SINGLE
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._results.investigation import Audit
 from numtoolkit._tolerance.formula_models import EXPECTED, FormulaModels
 from numtoolkit._tolerance.program_models import ProgramModels
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 def _part(problem: Problem, judged: Judged) -> _Part:
     reference, bound, store = judged.reference, judged.bound, problem.store
     if bound is None:  # a scaled cast may also round its product to the working precision
-        is_scaled = problem.formula.step == "mul"
+        is_scaled = problem.formula.op == "mul"
         bound = abs(reference) * problem.working.unit_roundoff * is_scaled
     bound = np.where(np.isfinite(reference), bound, 0)
     if judged.unjudged is not None:

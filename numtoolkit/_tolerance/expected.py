@@ -34,7 +34,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
         if printed:  # it may have tipped that rounding too
             relative = printed.relative + (0 if fmt.is_integer else fmt.epsilon)
             stored = with_uncertainty(stored, replace(printed, relative=relative))
-    errors, outside = (_of_formula if case._plans else _of_stages)(check, expected, stored)
+    errors, outside = (_of_formula if case._plans else _of_nodes)(check, expected, stored)
     is_blurred = not case._plans and case._problem.printed_inputs
 
     if (printed or problem.uncertainty or is_blurred) and not (outside or check.outside):
@@ -73,7 +73,7 @@ def _of_formula(check: Check, expected: Array, stored: Array) -> tuple[Compariso
     return measure(case._plan.problem.but(actual=placed), shape), summarise_problem(judging).outside
 
 
-def _of_stages(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
+def _of_nodes(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
     case, output, shape = check.case, check._output, check.comparison.shape
     # The test's own indices say how it broke ties.
     orders = {n: t for n, t in case._expected.items() if format_of(t.dtype).is_integer}

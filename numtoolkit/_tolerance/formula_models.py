@@ -10,9 +10,9 @@ from numtoolkit._engine.host.passes import replay
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import gather
 from numtoolkit._faults import FAULTS
+from numtoolkit._graph.order import SERIAL, TREE, Order
+from numtoolkit._graph.rewrites import accumulated
 from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion
-from numtoolkit._program.order import SERIAL, TREE, Order
-from numtoolkit._program.rewrites import accumulated
 
 EXPECTED = "@expected"  # the test's values, among a problem's inputs
 _PLANTED_ELEMENTS = 1 << 18

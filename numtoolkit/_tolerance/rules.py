@@ -10,7 +10,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
-from numtoolkit._program.program import SINGLE
+from numtoolkit._graph.program import SINGLE
 
 # (rtol, atol) by the output's type; None stands for every type that is not listed.
 _PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {

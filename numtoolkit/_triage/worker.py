@@ -10,12 +10,12 @@ from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.op_imports import import_ops, open_case
-from numtoolkit._diagnosis.investigate import investigate_case
 from numtoolkit._errors import InputError
 from numtoolkit._importers.function import Function
 from numtoolkit._private_paths import file_names
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.saving import save_report
+from numtoolkit._search.investigate import investigate_case
 
 _LONGEST_SCRIPT = 5000  # in the index, which may list thousands
 
@@ -45,7 +45,7 @@ def _identity(case: Case) -> str:
     if (listing := case._program.listing) is not None:
         known = [*file_names([listing.file]).values(), *listing.text.split()]
     else:
-        known = sorted({f"{s.kind} {s.step}" for s in case._program.stages if s.args and s.step})
+        known = sorted({f"{s.kind} {s.op}" for s in case._program.nodes if s.args and s.op})
     return hashlib.sha256(ascii(known).encode()).hexdigest()
 
 

@@ -14,7 +14,7 @@ from numtoolkit._files.layout import holds_bits_of, retyped
 from numtoolkit._floats.formats import BFLOAT16, format_of
 from numtoolkit._importers.function import Function
 from numtoolkit._importers.onnx.graph import Graph
-from numtoolkit._vendors.onnx_ops import OPERATORS, Node, op_arguments
+from numtoolkit._vendors.onnx_ops import OPERATORS, OnnxNode, op_arguments
 
 _DEFAULT_TOLERANCE = {"rtol": 1e-3, "atol": 1e-7}
 _LEAST_BFLOAT16_RTOL = 2.0**-6  # ONNX's runner raises any smaller one to this
@@ -39,7 +39,7 @@ def case_arguments(folder: str | os.PathLike[str]) -> dict[str, Any]:
         versions = [o.version for o in model.opset_import if o.domain in ("", "ai.onnx")]
         inputs = [tensors.get(name) for name in node.input]
         arguments = op_arguments(
-            Node(node.op_type, max(versions, default=1), inputs, _attributes(node))
+            OnnxNode(node.op_type, max(versions, default=1), inputs, _attributes(node))
         )
     position = outputs.index(node.output[0])
     expected = _tensor(data_set / f"output_{position}.pb", graph.output[position])

@@ -19,7 +19,7 @@ _ONE_AXIS_SINCE = 13  # before this opset, a softmax runs over its axis and all 
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     op_type: str
     opset: int
     inputs: list[np.ndarray | None]  # None for an optional one that is left out
@@ -50,34 +50,34 @@ class Node:
         return tuple(range(axis % len(shape), len(shape)))
 
 
-def op_arguments(node: Node) -> Arguments:
+def op_arguments(node: OnnxNode) -> Arguments:
     """`op`, `inputs` and the parameters. `keepdims` needs none, as a case takes either shape."""
     return OPERATORS[node.op_type](node)
 
 
-def _plain(op: str, names: tuple[str, ...], node: Node) -> Arguments:
+def _plain(op: str, names: tuple[str, ...], node: OnnxNode) -> Arguments:
     return {"op": op, "inputs": node.named(*names)}
 
 
-def _div(node: Node) -> Arguments:
+def _div(node: OnnxNode) -> Arguments:
     if node.attribute("broadcast", 0) and "axis" in node.attributes:
         raise InputError("Div broadcasts by the rule of opsets before 7. Convert the model.")
     return _plain("div", ("x", "y"), node)
 
 
-def _softmax(op: str, node: Node) -> Arguments:
+def _softmax(op: str, node: OnnxNode) -> Arguments:
     is_one_axis = node.opset >= _ONE_AXIS_SINCE
     axis = node.attribute("axis", -1) if is_one_axis else node.axes_from(1)
     return _plain(op, ("x",), node) | {"axis": axis}
 
 
-def _softmax_grad(op: str, node: Node) -> Arguments:
+def _softmax_grad(op: str, node: OnnxNode) -> Arguments:
     """ONNX Runtime's gradients say which meaning of `axis` they have in their name."""
     axis = node.attribute("axis", -1) if node.op_type.endswith("_13") else node.axes_from(1)
     return _plain(op, ("dy", "y"), node) | {"axis": axis}
 
 
-def _reduce(op: str, node: Node) -> Arguments:
+def _reduce(op: str, node: OnnxNode) -> Arguments:
     given = node.optional(1)
     axes = tuple(node.attribute("axes", []) if given is None else given.ravel().tolist())
     if not axes and not node.attribute("noop_with_empty_axes", 0):
@@ -85,12 +85,12 @@ def _reduce(op: str, node: Node) -> Arguments:
     return _plain(op, ("x",), node) | {"axis": axes}
 
 
-def _arg(op: str, node: Node) -> Arguments:
+def _arg(op: str, node: OnnxNode) -> Arguments:
     ties = "last" if node.attribute("select_last_index", 0) else "first"
     return _plain(op, ("x",), node) | {"axis": node.attribute("axis", 0), "ties": ties}
 
 
-def _cast(node: Node) -> Arguments:
+def _cast(node: OnnxNode) -> Arguments:
     is_like = node.op_type == "CastLike"
     to = format_of(node.input(1).dtype if is_like else dtype_of(node.attribute("to", 0)))
     arguments = _plain("cast", ("x",), node) | {"to": to.name}
@@ -102,14 +102,14 @@ def _cast(node: Node) -> Arguments:
     return arguments
 
 
-def _exponent_rounding(node: Node) -> str:
+def _exponent_rounding(node: OnnxNode) -> str:
     modes = {b"up": "toward_positive", b"down": "toward_zero", b"nearest": "nearest_away"}
     if (mode := node.attribute("round_mode", b"up")) not in modes:
         raise damaged(f"The attribute round_mode of {node.op_type} is {mode!r:.60}")
     return modes[mode]
 
 
-def _norm(op: str, names: tuple[str, ...], node: Node) -> Arguments:
+def _norm(op: str, names: tuple[str, ...], node: OnnxNode) -> Arguments:
     axes, inputs = node.axes_from(-1), node.named("x")
     for position, name in enumerate(names, 1):
         if (tensor := node.optional(position)) is not None:
@@ -122,7 +122,7 @@ def _norm(op: str, names: tuple[str, ...], node: Node) -> Arguments:
     return arguments
 
 
-def _gemm(node: Node) -> Arguments:
+def _gemm(node: OnnxNode) -> Arguments:
     if node.optional(2) is not None or node.attribute("alpha", 1.0) != 1:
         raise InputError(
             "This Gemm scales its product or adds C, and matmul does neither. Read the tensors "
@@ -135,7 +135,7 @@ def _gemm(node: Node) -> Arguments:
     return {"op": "matmul", "inputs": inputs}
 
 
-OPERATORS: dict[str, Callable[[Node], Arguments]] = {
+OPERATORS: dict[str, Callable[[OnnxNode], Arguments]] = {
     "Softmax": partial(_softmax, "softmax"),
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "SoftmaxGrad": partial(_softmax_grad, "softmax_grad"),

@@ -41,9 +41,9 @@ def _own_registry():
 
 
 def described(case):
-    stages = case._program.stages
-    places = {s: s.origin and (str(s.origin), Path(s.origin.file).name) for s in stages}
-    return [(s.kind, s.step, s.shape, s.axes, s.name, s.format, places[s]) for s in stages]
+    nodes = case._program.nodes
+    places = {s: s.origin and (str(s.origin), Path(s.origin.file).name) for s in nodes}
+    return [(s.kind, s.op, s.shape, s.axes, s.name, s.format, places[s]) for s in nodes]
 
 
 def lookup(actual, indices, mask, *, dtype, offset, axes=(1,), scale=2.0):

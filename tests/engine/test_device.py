@@ -26,10 +26,10 @@ def softmax(shape, dtype=F32):
 @pytest.fixture
 def compilations(monkeypatch):
     """Each program that XLA compiles, in a process that has loaded none yet."""
-    seen, compile_ = [], jax.stages.Lowered.compile
+    seen, compile_ = [], jax.nodes.Lowered.compile
     executables._executable.cache_clear()
     monkeypatch.setattr(
-        jax.stages.Lowered, "compile", lambda *args: seen.append(args[0]) or compile_(*args)
+        jax.nodes.Lowered, "compile", lambda *args: seen.append(args[0]) or compile_(*args)
     )
     return seen
 

@@ -7,7 +7,6 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._case import case as case_module
-from numtoolkit._diagnosis import weighing
 from numtoolkit._engine import main_pass
 from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.sources import Placed
@@ -18,6 +17,7 @@ from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
 from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._search import weighing
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink
 

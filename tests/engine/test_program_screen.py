@@ -9,11 +9,11 @@ from support import tiled_kernels
 
 import numtoolkit as nt
 from numtoolkit._api import asserting
-from numtoolkit._arithmetic.variance import Level, Variances
-from numtoolkit._arithmetic.variance_floor import VarianceFloor
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs import sweep
 from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._interpreters.variance import Level, Variances
+from numtoolkit._interpreters.variance_floor import VarianceFloor
 from numtoolkit._measure.program_screen import surely_passes
 
 BF16, F32 = ml_dtypes.bfloat16, np.float32
@@ -93,8 +93,8 @@ def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
     function, shapes = FUNCTIONS[name]
     problem, random = outputs_of(function, inputs := draw(**shapes)), np.random.default_rng(0)
     with on_path("numpy"):
-        stages = {output: problem.stage_of(output) for output in problem.actual}
-        truths = {output: problem.spread(s, problem.levels(s)[-1]) for output, s in stages.items()}
+        nodes = {output: problem.node_of(output) for output in problem.actual}
+        truths = {output: problem.spread(s, problem.levels(s)[-1]) for output, s in nodes.items()}
     for _ in range(5):
         output, sign = random.choice(list(truths)), random.choice([-1, 1])
         value, variance, _ = truths[output]
@@ -115,7 +115,7 @@ def test_the_floor_is_under_the_budget_at_every_level(name, dtype):
     for seed, (scale, offset) in enumerate([(1, 0), (6, 0), (1, 5), (1e-3, 0)]):
         drawn = draw(seed, F32, **shapes).items()
         problem = outputs_of(function, {n: (x * scale + offset).astype(dtype) for n, x in drawn})
-        for root in map(problem.stage_of, problem.actual):
+        for root in map(problem.node_of, problem.actual):
             floor, budget = (
                 [
                     Evaluator(problem.inputs, problem.arithmetic([root], level, False, kind))(root)

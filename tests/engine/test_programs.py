@@ -1,20 +1,20 @@
-"""Programs of stages, in tiles, against mpmath and against themselves untiled."""
+"""Programs of nodes, in tiles, against mpmath and against themselves untiled."""
 
 import mpmath
 import numpy as np
 import pytest
 
-from numtoolkit._arithmetic.tensor_values import reduced
-from numtoolkit._arithmetic.variance import Level, Precision, Values, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.formats import FLOAT16, FLOAT32
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import apply, given, walk
+from numtoolkit._graph.program import Program
+from numtoolkit._graph.structure import integer_nodes
+from numtoolkit._interpreters.tensor_values import reduced
+from numtoolkit._interpreters.variance import Level, Precision, Values, Variances
 from numtoolkit._measure.outputs import check_outputs
-from numtoolkit._program import build, composites
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import apply, given, walk
-from numtoolkit._program.structure import whole_numbers
 
 SHAPES = {"q": (2, 9, 4), "k": (2, 4, 11), "v": (2, 11, 3)}
 RANDOM = np.random.default_rng(0)
@@ -52,41 +52,41 @@ def test_a_hand_built_program_is_judged_in_tiles(monkeypatch):
 
 @pytest.mark.parametrize("path", ["numpy", "xla"])
 def test_a_chain_of_ten_thousand_steps(path, on_path):
-    x = stage = given("x", (3,), FLOAT32)
+    x = node = given("x", (3,), FLOAT32)
     for _ in range(5000):
-        stage = -(stage + x)
+        node = -(node + x)
     values = np.float32([1, 2, 3])
-    problem = ProgramProblem(Program({"": stage + x}).tidied(), {"x": values}, {"": 2 * values})
+    problem = ProgramProblem(Program({"": node + x}).tidied(), {"x": values}, {"": 2 * values})
     with on_path(path):
         assert not check_outputs(problem)[""].outside
 
 
 def random_views(random):
-    """A stage made by a few views and sums, and the same in NumPy."""
+    """A node made by a few views and sums, and the same in NumPy."""
     array = random.standard_normal((4, 6, 5)).astype(np.float32)
-    stage, value = given("x", array.shape, FLOAT32), array.astype(np.float64)
+    node, value = given("x", array.shape, FLOAT32), array.astype(np.float64)
     for _ in range(5):
         axis = int(random.integers(value.ndim))
         picks, ends = random.integers(value.shape[axis], size=4), [(0, 0)] * value.ndim
         ends[axis] = 1, 2
-        stage, value = [
-            (build.transpose(stage, axis, -1), value.swapaxes(axis, -1)),
-            (build.reshape(stage, value.shape[::-1]), value.reshape(value.shape[::-1])),
-            (build.take(stage, picks, axis), value.take(picks, axis)),
-            (build.pad(stage, axis, 1, 2), np.pad(value, ends)),
-            (build.scan("sum", stage, axis), value.cumsum(axis)),
-            (stage - build.reduce("max", stage, axis), value - value.max(axis, keepdims=True)),
+        node, value = [
+            (build.transpose(node, axis, -1), value.swapaxes(axis, -1)),
+            (build.reshape(node, value.shape[::-1]), value.reshape(value.shape[::-1])),
+            (build.take(node, picks, axis), value.take(picks, axis)),
+            (build.pad(node, axis, 1, 2), np.pad(value, ends)),
+            (build.scan("sum", node, axis), value.cumsum(axis)),
+            (node - build.reduce("max", node, axis), value - value.max(axis, keepdims=True)),
         ][random.integers(6)]
-    return array, stage, value
+    return array, node, value
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_box_in_any_tiles_is_that_part_of_the_whole(seed):
     random = np.random.default_rng(seed)
-    array, stage, value = random_views(random)
+    array, node, value = random_views(random)
     starts = [int(random.integers(length)) for length in value.shape]
     box = tuple(range(start, length) for start, length in zip(starts, value.shape, strict=True))
-    found = Evaluator({"x": array}, Values(), tile=int(random.integers(4, 60)))(stage, box).value
+    found = Evaluator({"x": array}, Values(), tile=int(random.integers(4, 60)))(node, box).value
     np.testing.assert_allclose(found, value[np.ix_(*box)], rtol=1e-12, atol=1e-12)
 
 
@@ -95,12 +95,12 @@ def test_compiled_tiles_give_the_hosts_values_and_variances():
     for factor in (2, 3):  # the second must not get the first's compiled program
         causal = apply("where", build.positions(11) > build.positions(9, 0, 2), -np.inf, 0)
         scores = composites.matmul(Q, K) * factor + causal
-        stage = composites.matmul(composites.softmax(scores, -1), V)
-        whole = whole_numbers(walk([stage]))
-        host = Evaluator(INPUTS, Variances(precision, whole, ()))(stage)
+        node = composites.matmul(composites.softmax(scores, -1), V)
+        whole = integer_nodes(walk([node]))
+        host = Evaluator(INPUTS, Variances(precision, whole, ()))(node)
         with own_jax_settings():
             device = Evaluator(INPUTS, Variances(precision, whole, (), load_jax().numpy), tile=99)
-            found = device(stage).each(np.asarray)
+            found = device(node).each(np.asarray)
         np.testing.assert_allclose(found.value, host.value, rtol=1e-12)
         np.testing.assert_allclose(found.variance, host.variance, rtol=1e-9)
 

@@ -7,8 +7,6 @@ from support.ordinary import FORMULAS, ordinary_kernel
 
 import numtoolkit as nt
 from numtoolkit._api import asserting
-from numtoolkit._arithmetic.deferred import resolved
-from numtoolkit._arithmetic.floor import Floor
 from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host import screen as host_screen
@@ -16,7 +14,9 @@ from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.main_pass import bias_if_usual
 from numtoolkit._engine.tiles import Tiling
 from numtoolkit._floats.formats import format_of
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.deferred import resolved
+from numtoolkit._interpreters.floor import Floor
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 NAMES = {
@@ -136,7 +136,9 @@ def test_more_doubtful_rows_than_are_listed_are_all_judged(path, wrong, on_path,
     x = np.ones(1000, F32)
     value, bound = x.astype(float), np.full(1000, 1.001 * 2.0**-10)  # just past the guard band
     bound[500] /= 1 + wrong
-    within = Node("within", (Node("input", name="value"), Node("input", name="bound")))
+    within = FormulaNode(
+        "within", (FormulaNode("input", name="value"), FormulaNode("input", name="bound"))
+    )
     problem = nt.Case("cast", {"x": x}, x + F32(2.0**-10))._plan.problem
     with on_path(path):
         bias = bias_if_usual(

@@ -8,7 +8,7 @@ from jax import lax
 from support.references import draw, is_judged_rightly, passes, steps_of
 
 import numtoolkit as nt
-from numtoolkit._program.structure import softmaxes
+from numtoolkit._graph.structure import softmaxes
 
 ROWS = np.array([2, 0, 2, 5])
 FILTERS = draw(4, 1, 3, 2, seed=3)
@@ -161,7 +161,7 @@ def test_an_activation_is_one_step_that_allows_for_jaxs_own(step, function, dtyp
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_softmax_and_its_gradient_are_whole(dtype):
     x = jnp.asarray(draw(6, 8), dtype)
-    assert len(list(softmaxes(nt.Case(jax.nn.softmax, {"x": x})._program.stages))) == 1
+    assert len(list(softmaxes(nt.Case(jax.nn.softmax, {"x": x})._program.nodes))) == 1
     steps = steps_of(nt.backward(jax.nn.softmax), {"x": x, "grad_output": x})
     assert sorted(steps) == ["div", "exp", "max", "mul", "mul", "sub", "sub", "sum", "sum"]
 
@@ -197,11 +197,11 @@ def test_steps_know_their_lines_even_in_what_jax_has_cached():
         return jax.nn.log_softmax(y * 2)
 
     x, first = jnp.asarray(draw(6, 8)), twice.__code__.co_firstlineno
-    stages = nt.Case(twice, {"x": x})._program.stages
-    assert [s.origin.line - first for s in stages if s.is_map("log")] == [1, 2]
-    assert [s.origin.text for s in stages if s.is_map("mul")] == ["y * 2"]
-    stages = nt.Case(nt.backward(twice), {"x": x, "grad_output": x})._program.stages
-    assert {s.origin.line - first for s in stages if s.args and s.origin.is_gradient} == {1, 2}
+    nodes = nt.Case(twice, {"x": x})._program.nodes
+    assert [s.origin.line - first for s in nodes if s.is_map("log")] == [1, 2]
+    assert [s.origin.text for s in nodes if s.is_map("mul")] == ["y * 2"]
+    nodes = nt.Case(nt.backward(twice), {"x": x, "grad_output": x})._program.nodes
+    assert {s.origin.line - first for s in nodes if s.args and s.origin.is_gradient} == {1, 2}
 
 
 @pytest.mark.parametrize(

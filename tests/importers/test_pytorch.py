@@ -118,7 +118,7 @@ def test_backward(name):
     (gradient,) = torch.autograd.grad(code(x), x, seed)
     case = nt.Case(backward, {"x": x, "grad_output": seed})
     assert is_judged_rightly(backward, case.inputs | {"x": x}, {"x": gradient})
-    assert not [stage for stage in case._program.stages if stage.kind == "opaque"]
+    assert not [node for node in case._program.nodes if node.kind == "opaque"]
     assert x.grad is None
 
 

@@ -16,8 +16,8 @@ KEYS = torch.tensor([4000000001, 123456789, -77777777777])
 
 def assert_is_the_truth(function, x):
     case = nt.Case(lambda x: function(x), {"x": x})
-    (stage,) = case._program.outputs.values()
-    truth, own = Evaluator(case.inputs)(stage).value, function(x.clone()).detach()
+    (node,) = case._program.outputs.values()
+    truth, own = Evaluator(case.inputs)(node).value, function(x.clone()).detach()
     np.testing.assert_array_equal(truth, own.double().numpy())
     assert nt.check(nt.Case(lambda x: function(x), {"x": x}, own)).passed
 

@@ -231,7 +231,7 @@ def test_a_formula_may_have_several_products_and_reductions():
     case = nt.Case(padded_attention, inputs | length, function(**inputs))
     assert nt.check(case)
     assert not nt.check(case._replace(inputs=inputs | {"length": torch.arange(4, 9)}))
-    assert "normed @ k.T" in [stage.origin.text for stage in case._program.stages if stage.origin]
+    assert "normed @ k.T" in [node.origin.text for node in case._program.nodes if node.origin]
     with pytest.raises(nt.InputError, match="rows of 7 and of 8"):
         nt.Case(padded_attention, {n: x[:, :7] for n, x in inputs.items()} | length)
     with pytest.raises(nt.InputError, match=r"normed @ k.T` cannot take the shapes"):

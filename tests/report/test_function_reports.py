@@ -17,8 +17,8 @@ from support.shown_functions import (
 )
 
 import numtoolkit as nt
-from numtoolkit._program.program import Listing
-from numtoolkit._program.stages import Origin
+from numtoolkit._graph.nodes import Origin
+from numtoolkit._graph.program import Listing
 from numtoolkit._report.source import as_text, excerpts
 
 AWKWARD = awkward_functions()

@@ -20,9 +20,9 @@ from support.displays import (
 )
 
 import numtoolkit as nt
-from numtoolkit._diagnosis.builds import describe_change
 from numtoolkit._ops.definition import REGISTRY
 from numtoolkit._report.display import card
+from numtoolkit._search.builds import describe_change
 
 AWKWARD = awkward_cases()
 SAMPLES = Path(__file__).parent / "samples"

@@ -3,7 +3,7 @@
 import numpy as np
 
 import numtoolkit as nt
-from numtoolkit._program.stages import VIEWS
+from numtoolkit._graph.nodes import VIEWS
 
 
 def draw(*shape, seed=0):
@@ -30,5 +30,5 @@ def is_judged_rightly(function, inputs, actual, **params):
 
 
 def steps_of(function, inputs):
-    stages = nt.Case(function, inputs)._program.stages
-    return [s.step or s.kind for s in stages if s.args and s.kind not in (*VIEWS, "declare")]
+    nodes = nt.Case(function, inputs)._program.nodes
+    return [s.op or s.kind for s in nodes if s.args and s.kind not in (*VIEWS, "cast")]

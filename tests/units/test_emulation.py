@@ -9,7 +9,7 @@ from support import units
 from support.rationals import dtype_of
 
 import numtoolkit as nt
-from numtoolkit._arithmetic.matrix_units import FAMILIES, UNITS
+from numtoolkit._interpreters.matrix_units import FAMILIES, UNITS
 
 ROOT = Path(__file__).parents[2]
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate, Outlook, Partial
-from numtoolkit._arithmetic.evaluate import Frame, evaluate
 from numtoolkit._engine.gpu.windows import Window, XlaBudget, along_rows
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import Placed
@@ -21,7 +19,9 @@ from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.budget import Estimate, Outlook, Partial
+from numtoolkit._interpreters.evaluate import Frame, evaluate
 
 
 class Piece(NamedTuple):
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 class TileSpec:
     """All that a compiled program depends on, but for its tensors' types."""
 
-    formula: Node
+    formula: FormulaNode
     working: Format
     store: Store
     uncertainty: tuple[tuple[str, Uncertainty], ...]
@@ -105,7 +105,7 @@ class TileSpec:
         boxes = {name: tuple(slice(row.shape[a]) for a in axes) for name, axes in self.places}
         return row, piece._replace(tensors={n: t[boxes[n]] for n, t in piece.tensors.items()})
 
-    def reductions(self, depth: int) -> list[Node]:
+    def reductions(self, depth: int) -> list[FormulaNode]:
         return [node for node in self.formula.nodes if node.reduces and node.depth == depth]
 
     def placed(self, piece: Piece) -> dict[str, Array]:
@@ -144,7 +144,7 @@ class TileSpec:
 
     def start_pass(
         self, piece: Piece, partials: list[list[Partial]]
-    ) -> tuple[Window, dict[Node, Estimate]]:
+    ) -> tuple[Window, dict[FormulaNode, Estimate]]:
         """The inputs, and the reductions in `partials`, which has them level by level."""
         window, budget = self.window(piece), self.budget
         known = {
@@ -176,8 +176,8 @@ class TileSpec:
         """
         budget, (window, known) = self.budget, self.start_pass(piece, partials)
 
-        def picked(node: Node) -> Estimate:
-            if node.step == "input":
+        def picked(node: FormulaNode) -> Estimate:
+            if node.op == "input":
                 return budget.leaf(node, pick(window.inputs[node.name]))
             return jax.tree.map(pick, evaluate(node, budget, window, known))  # type: ignore[no-any-return]
 
@@ -188,16 +188,16 @@ class TileSpec:
         return evaluate(self.formula, self.budget, Frame({}, (), (), 0), known)
 
     @functools.cached_property
-    def _operand_nodes(self) -> list[Node]:
+    def _operand_nodes(self) -> list[FormulaNode]:
         formula = self.formula
 
-        def is_last(node: Node) -> bool:
+        def is_last(node: FormulaNode) -> bool:
             return bool(node.args) and not node.reduces and node.varies == formula.varies
 
         needed = {formula}
         for node in reversed(formula.nodes):
             needed.update(node.args if node in needed and is_last(node) else ())
-        return [n for n in formula.nodes if n in needed and not is_last(n) and n.step != "constant"]
+        return [n for n in formula.nodes if n in needed and not is_last(n) and n.op != "constant"]
 
 
 def fold(

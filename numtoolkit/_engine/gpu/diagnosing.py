@@ -7,9 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Partial
-from numtoolkit._arithmetic.evaluate import Frame, evaluate
-from numtoolkit._arithmetic.modelled import Modelled
 from numtoolkit._engine.delivery import Delivery, awaiting
 from numtoolkit._engine.gpu.compiled import Piece, TileSpec
 from numtoolkit._engine.gpu.families import with_overhang
@@ -21,7 +18,10 @@ from numtoolkit._engine.sources import Box
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, widen
-from numtoolkit._program.rewrites import at_working_precision
+from numtoolkit._graph.rewrites import at_working_precision
+from numtoolkit._interpreters.budget import Partial
+from numtoolkit._interpreters.evaluate import Frame, evaluate
+from numtoolkit._interpreters.modelled import Modelled
 
 TILE_ELEMENTS = 1 << 26  # XLA may hold a few float64 copies of a tile
 _EXAMPLES = 8  # from each tile

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate, Partial
 from numtoolkit._engine.gpu.compiled import Piece, TileSpec
 from numtoolkit._engine.gpu.families import tiling_for_device
 from numtoolkit._engine.gpu.groups import Entry, Ratio, Statistics, in_groups, tally
@@ -21,6 +20,7 @@ from numtoolkit._engine.tiles import relocated
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
+from numtoolkit._interpreters.budget import Estimate, Partial
 
 # A group of elements is reduced together, and examined together if one of them is among the worst.
 # It is several runs that lie far apart: XLA gives a thread 16 elements of each run, and only then

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate, Partial
-from numtoolkit._arithmetic.floor import GUARD
 from numtoolkit._engine.gpu.compiled import Piece, TileSpec
 from numtoolkit._engine.gpu.families import tiling_for_device
 from numtoolkit._engine.gpu.groups import Statistics, in_groups, tally
@@ -18,6 +16,8 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import Bias, Screening, takes_floor
 from numtoolkit._engine.tiles import Tiling, flat_indices
 from numtoolkit._floats.arrays import Array
+from numtoolkit._interpreters.budget import Estimate, Partial
+from numtoolkit._interpreters.floor import GUARD
 
 _GROUPS = 256  # of a tile's rows; each names its last doubtful one
 

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Partial
 from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.gpu import executables
@@ -23,6 +22,7 @@ from numtoolkit._engine.tensors import download, is_resident, lent, native
 from numtoolkit._engine.threads import in_order
 from numtoolkit._engine.tiles import Tiling, box_shape
 from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._interpreters.budget import Partial
 
 _UPLOADERS = 4
 _IN_FLIGHT = 4  # tiles that the device may be behind

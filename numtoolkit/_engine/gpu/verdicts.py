@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import LEANING, Screened, screened
 from numtoolkit._engine.verdicts import Judged, is_sane, judge, rounds_plainly
 from numtoolkit._floats.arrays import Array, same_value, widen
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._interpreters.budget import Estimate
 
 _FLOAT64 = np.dtype(np.float64)
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate, Partial, may_cancel
-from numtoolkit._arithmetic.deferred import resolved
-from numtoolkit._arithmetic.evaluate import Frame
-from numtoolkit._arithmetic.exact import extreme_of, is_matrix_product
-from numtoolkit._arithmetic.floor import Floor
 from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.steps import IDENTITY, SELECTIONS
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
+from numtoolkit._interpreters.budget import Budget, Estimate, Partial, may_cancel
+from numtoolkit._interpreters.deferred import resolved
+from numtoolkit._interpreters.evaluate import Frame
+from numtoolkit._interpreters.exact import extreme_of, is_matrix_product
+from numtoolkit._interpreters.floor import Floor
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Window(Frame):
 
 
 def along_rows(
-    formula: Node, inputs: Mapping[str, Array], shape: tuple[int, ...], axes: tuple[int, ...]
+    formula: FormulaNode, inputs: Mapping[str, Array], shape: tuple[int, ...], axes: tuple[int, ...]
 ) -> dict[str, Array]:
     """Stretch each input that varies along a row to the row's whole length."""
 
@@ -38,11 +38,13 @@ def along_rows(
     return {name: stretched(array) if name in varying else array for name, array in inputs.items()}
 
 
-def _without_padding(node: Node, args: list[Estimate], in_row: Array | None) -> list[Estimate]:
+def _without_padding(
+    node: FormulaNode, args: list[Estimate], in_row: Array | None
+) -> list[Estimate]:
     """A reduction's operands, with what it ignores in place of the padding."""
     if in_row is None:
         return args
-    ignored = np.nan if node.skips_nan else IDENTITY[node.step]
+    ignored = np.nan if node.skips_nan else IDENTITY[node.op]
     return [
         Estimate(
             jnp.where(in_row, value, ignored),
@@ -54,26 +56,26 @@ def _without_padding(node: Node, args: list[Estimate], in_row: Array | None) -> 
 
 class XlaBudget(Budget):
     def fold(
-        self, node: Node, args: list[Estimate], frame: Frame, carry: Partial | None
+        self, node: FormulaNode, args: list[Estimate], frame: Frame, carry: Partial | None
     ) -> Partial:
         assert isinstance(frame, Window)
         return super().fold(node, _without_padding(node, args, frame.in_row), frame, carry)
 
-    def _value(self, node: Node, values: list[Array]) -> Array:
-        if node.step != "div":
+    def _value(self, node: FormulaNode, values: list[Array]) -> Array:
+        if node.op != "div":
             return super()._value(node, values)
         # XLA would multiply by the reciprocal of a shared divisor, and 3x/3 would not be x.
         top, bottom = values
         return top / jnp.where(top != top, top, bottom)
 
-    def _partial(self, node: Node, args: list[Estimate], frame: Frame) -> Partial:
+    def _partial(self, node: FormulaNode, args: list[Estimate], frame: Frame) -> Partial:
         """Where it can be, one reduction, which reads each term once."""
-        if node.step in SELECTIONS and args[0].bound is None:
-            start = np.float64(np.nan if node.skips_nan else IDENTITY[node.step])
+        if node.op in SELECTIONS and args[0].bound is None:
+            start = np.float64(np.nan if node.skips_nan else IDENTITY[node.op])
             extreme = jax.lax.reduce(args[0].value, start, partial(extreme_of, node), frame.axes)
             return Partial(jnp.expand_dims(extreme, frame.axes))
         is_plain = self.outlook != "typical" and _is_consecutive(frame.shape, frame.axes)
-        if node.step != "sum" or not is_plain:
+        if node.op != "sum" or not is_plain:
             return super()._partial(node, args, frame)
         value, error, _ = args[0]
         terms = Partial(value, None if error is None else jnp.broadcast_to(error, value.shape))
@@ -87,16 +89,16 @@ class XlaBudget(Budget):
 class XlaFloor(Floor, XlaBudget):
     """Nothing is left pending: the compiler drops the bounds that nobody reads."""
 
-    def _value(self, node: Node, values: list[Array]) -> Array:
-        if node.step == "div" and node.varies and not (node.args[1].varies or node.stands_alone):
+    def _value(self, node: FormulaNode, values: list[Array]) -> Array:
+        if node.op == "div" and node.varies and not (node.args[1].varies or node.stands_alone):
             # A row's divisor is inverted once. The guard band covers the last bit that this loses.
             return values[0] * (1 / values[1])
         return super()._value(node, values)
 
-    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
+    def apply(self, node: FormulaNode, args: list[Estimate]) -> Estimate:
         return XlaBudget.apply(self, node, args)
 
-    def finish(self, node: Node, carry: Partial, frame: Frame) -> Estimate:
+    def finish(self, node: FormulaNode, carry: Partial, frame: Frame) -> Estimate:
         return resolved(super().finish(node, carry, frame))
 
     def _magnitude(self, a: Array, b: Array, axes: Shape) -> Array:

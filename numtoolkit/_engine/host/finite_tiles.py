@@ -7,8 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
-from numtoolkit._arithmetic.deferred import Pending, resolved
 from numtoolkit._engine.host.tile_errors import (
     TileErrors,
     is_sparse,
@@ -26,6 +24,8 @@ from numtoolkit._engine.summary import (
 )
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
+from numtoolkit._interpreters.budget import Estimate
+from numtoolkit._interpreters.deferred import Pending, resolved
 
 _NEARLY = 1 - 2.0**-21  # covers the few roundings of a float32 figure
 # The least sum of squares that has lost nothing to underflow, by whether it is rough.

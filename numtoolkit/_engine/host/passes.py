@@ -6,8 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate
-from numtoolkit._arithmetic.deferred import Deferring, Pending, resolved
 from numtoolkit._engine.host.finite_tiles import summarise_finite
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.sources import Box, read
@@ -17,7 +15,9 @@ from numtoolkit._engine.verdicts import Judged, judge, rounds_plainly
 from numtoolkit._floats.arrays import row_major_strides
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import encode
-from numtoolkit._program.nodes import Node
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.budget import Budget, Estimate
+from numtoolkit._interpreters.deferred import Deferring, Pending, resolved
 
 Result = TypeVar("Result")
 
@@ -63,14 +63,14 @@ def summarise_on_host(problem: Problem) -> Summary:
 
 def _is_float32_copy(problem: Problem) -> bool:
     formula = problem.formula
-    is_copy = formula.step == "input" and not (formula.held_in or problem.uncertainty)
+    is_copy = formula.op == "input" and not (formula.held_in or problem.uncertainty)
     return is_copy and FLOAT32.holds(format_of(problem.inputs[formula.name].dtype))
 
 
 class _Copying(Budget):
     """For a comparison or a cast, whose reference need not be widened to be exact."""
 
-    def leaf(self, node: Node, array: np.ndarray) -> Estimate:
+    def leaf(self, node: FormulaNode, array: np.ndarray) -> Estimate:
         return Estimate(array.astype(np.float32, copy=False))
 
 

@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Budget, Estimate
-from numtoolkit._arithmetic.deferred import Pending, resolved
-from numtoolkit._arithmetic.floor import GUARD, Floor
 from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picker, picking, sum_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import (
@@ -27,6 +24,9 @@ from numtoolkit._floats.arrays import Array, Shape, same_value
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
+from numtoolkit._interpreters.budget import Budget, Estimate
+from numtoolkit._interpreters.deferred import Pending, resolved
+from numtoolkit._interpreters.floor import GUARD, Floor
 
 _LEAST = -(1 << 31)
 

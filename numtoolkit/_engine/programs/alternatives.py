@@ -7,99 +7,99 @@ from functools import partial, reduce
 
 import numpy as np
 
-from numtoolkit._arithmetic.tensor_values import value_of
-from numtoolkit._arithmetic.variance import DEVIATIONS, Spread
-from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, apply, broadcast, walk
-from numtoolkit._program.steps import COMPARISONS, ELEMENTWISE
-from numtoolkit._program.structure import number_in, sources_of, undeclared, whole_numbers
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, apply, broadcast, walk
+from numtoolkit._graph.primitives import COMPARISONS, ELEMENTWISE
+from numtoolkit._graph.structure import integer_nodes, number_in, sources_of, uncast
+from numtoolkit._interpreters.tensor_values import value_of
+from numtoolkit._interpreters.variance import DEVIATIONS, Spread
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
 _LONGEST_LISTED = 32  # of an order whose every form may be tried
 
 
-def choices_in(roots: Sequence[Stage]) -> list[Stage]:
-    """Return the stages whose other results no variance can stand for, operands first.
+def choices_in(roots: Sequence[Node]) -> list[Node]:
+    """Return the nodes whose other results no variance can stand for, operands first.
 
     They are orders, and the jumps that pick an index, set a mask, switch a whole row or cut at
     one of the values.
     """
-    stages = walk(roots)
-    jumps = [stage for stage in stages if _jumps(stage)]
+    nodes = walk(roots)
+    jumps = [node for node in nodes if _jumps(node)]
     if not jumps:
         return []
-    whole = whole_numbers(stages)
+    whole = integer_nodes(nodes)
     picks = [root for root in roots if root in whole and _has_order(root)]
-    for stage in stages:
-        if stage.kind in ("gather", "scatter") and not _only_sorts(stage):
-            picks.append(stage.args[1])
-        elif stage.is_map("where") and any(map(_is_mask, stage.args[1:])):
-            picks.append(stage.args[0])
-        elif stage.is_map("less", "less_equal") and _compares_its_own(stage) and _has_order(stage):
-            picks.append(stage)
-        elif stage.kind != "gather":
-            picks += [arg for arg in stage.args if arg.kind == "rank"]
-        if stage.is_map("where", "mul"):
-            gates = stage.args[: 1 if stage.step == "where" else 2]
-            picks += [gate for gate in gates if gate.size < stage.size and _is_test(gate)]
-    behind = set(walk(picks, stop=lambda stage: not whole.issuperset(stage.args)))
+    for node in nodes:
+        if node.kind in ("gather", "scatter") and not _only_sorts(node):
+            picks.append(node.args[1])
+        elif node.is_map("where") and any(map(_is_mask, node.args[1:])):
+            picks.append(node.args[0])
+        elif node.is_map("less", "less_equal") and _compares_its_own(node) and _has_order(node):
+            picks.append(node)
+        elif node.kind != "gather":
+            picks += [arg for arg in node.args if arg.kind == "argsort"]
+        if node.is_map("where", "mul"):
+            gates = node.args[: 1 if node.op == "where" else 2]
+            picks += [gate for gate in gates if gate.size < node.size and _is_test(gate)]
+    behind = set(walk(picks, stop=lambda node: not whole.issuperset(node.args)))
     return [
-        stage
-        for stage in jumps
-        if stage in behind and stage.size and (stage.kind == "rank" or not whole >= {*stage.args})
+        node
+        for node in jumps
+        if node in behind and node.size and (node.kind == "argsort" or not whole >= {*node.args})
     ]
 
 
-def _jumps(stage: Stage) -> bool:
-    if stage.kind == "map":
-        return ELEMENTWISE[stage.step].jumps and not ELEMENTWISE[stage.step].slopes
-    is_integer = stage.format is not None and stage.format.is_integer
-    return stage.kind == "rank" or (stage.kind == "convert" and is_integer)
+def _jumps(node: Node) -> bool:
+    if node.kind == "map":
+        return ELEMENTWISE[node.op].jumps and not ELEMENTWISE[node.op].derivatives
+    is_integer = node.format is not None and node.format.is_integer
+    return node.kind == "argsort" or (node.kind == "convert" and is_integer)
 
 
-def _has_order(stage: Stage) -> bool:
-    return any(one.kind == "rank" for one in walk([stage]))
+def _has_order(node: Node) -> bool:
+    return any(one.kind == "argsort" for one in walk([node]))
 
 
-def _is_test(stage: Stage) -> bool:
-    return any(source.is_map(*COMPARISONS, "not", "and", "or") for source in sources_of(stage))
+def _is_test(node: Node) -> bool:
+    return any(source.is_map(*COMPARISONS, "not", "and", "or") for source in sources_of(node))
 
 
-def _is_mask(stage: Stage) -> bool:
-    return not abs(number_in(stage) or 0) < LEAST_MASK
+def _is_mask(node: Node) -> bool:
+    return not abs(number_in(node) or 0) < LEAST_MASK
 
 
-def _only_sorts(stage: Stage) -> bool:
+def _only_sorts(node: Node) -> bool:
     """Return whether this takes an order's own keys, which are the same however ties fall."""
-    x, order = stage.args
-    if stage.kind != "gather" or order.kind != "rank":
+    x, order = node.args
+    if node.kind != "gather" or order.kind != "argsort":
         return False
     keys = order.args[0]
-    return undeclared(keys.args[0] if keys.is_map("neg") else keys) is undeclared(x)
+    return uncast(keys.args[0] if keys.is_map("neg") else keys) is uncast(x)
 
 
-def _compares_its_own(stage: Stage) -> bool:
-    return stage.is_map(*COMPARISONS) and bool(
-        {*sources_of(stage.args[0])} & {*sources_of(stage.args[1])}
+def _compares_its_own(node: Node) -> bool:
+    return node.is_map(*COMPARISONS) and bool(
+        {*sources_of(node.args[0])} & {*sources_of(node.args[1])}
     )
 
 
-def dependence(roots: Sequence[Stage], choice: Stage, labels: Stage) -> list[Stage]:
+def dependence(roots: Sequence[Node], choice: Node, labels: Node) -> list[Node]:
     """Return, for each element of the roots, the largest label in `choice` that reaches it."""
     found = {choice: labels}
-    for stage in walk(roots):
-        if stage is choice or not any(arg in found for arg in stage.args):
+    for node in walk(roots):
+        if node is choice or not any(arg in found for arg in node.args):
             continue
-        parts = [found.get(arg) or broadcast(0, arg.shape) for arg in stage.args]
-        if stage.kind in ("arrange", "reshape", "concatenate"):
-            parts = [stage.but(args=tuple(parts))]
-        elif stage.kind in ("gather", "scatter"):
-            is_gather = stage.kind == "gather"
-            parts[0] = stage.but(args=(parts[0], stage.args[1]), step="" if is_gather else "max")
-            parts[1] = parts[1] if is_gather else build.reduce("max", parts[1], stage.axes)
-        elif stage.axes:
-            parts = [build.reduce("max", part, stage.axes) for part in parts]
-        found[stage] = broadcast(reduce(partial(apply, "maximum"), parts), stage.shape)
+        parts = [found.get(arg) or broadcast(0, arg.shape) for arg in node.args]
+        if node.kind in ("permute", "reshape", "concatenate"):
+            parts = [node.but(args=tuple(parts))]
+        elif node.kind in ("gather", "scatter"):
+            is_gather = node.kind == "gather"
+            parts[0] = node.but(args=(parts[0], node.args[1]), step="" if is_gather else "max")
+            parts[1] = parts[1] if is_gather else build.reduce("max", parts[1], node.axes)
+        elif node.axes:
+            parts = [build.reduce("max", part, node.axes) for part in parts]
+        found[node] = broadcast(reduce(partial(apply, "maximum"), parts), node.shape)
     return [found.get(root) or broadcast(0, root.shape) for root in roots]
 
 
@@ -193,30 +193,28 @@ class Jumps:
         return map(np.array, itertools.product(*map(np.arange, low, high + 1)))
 
 
-def as_lines(choice: Stage, x: np.ndarray) -> np.ndarray:
+def as_lines(choice: Node, x: np.ndarray) -> np.ndarray:
     """Return `x` as a matrix, with the axis of an order last."""
-    x = np.moveaxis(x, choice.axis, -1) if choice.kind == "rank" else np.atleast_1d(x)
+    x = np.moveaxis(x, choice.axis, -1) if choice.kind == "argsort" else np.atleast_1d(x)
     return x.reshape(-1, x.shape[-1])
 
 
-def from_lines(choice: Stage, lines: np.ndarray) -> np.ndarray:
+def from_lines(choice: Node, lines: np.ndarray) -> np.ndarray:
     places = as_lines(choice, np.arange(choice.size).reshape(choice.shape))
     result = np.empty(choice.size)
     result[places] = lines[:, : places.shape[1]]
     return result.reshape(choice.shape)
 
 
-def alternatives(
-    choice: Stage, args: Sequence[Spread], rounded: list[np.ndarray]
-) -> Orders | Jumps:
+def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]) -> Orders | Jumps:
     """Return the ways to make a choice, from its operands, both exact and rounded as written."""
     values = [arg.value for arg in args]
     reaches = [0 * x if v is None else DEVIATIONS * v**0.5 for x, v, _ in args]
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
     lines = partial(as_lines, choice)
-    if choice.kind == "rank":
+    if choice.kind == "argsort":
         keys = np.nan_to_num(values[0], nan=np.inf)
-        count, is_stable = choice.shape[choice.axis], choice.step == "first"
+        count, is_stable = choice.shape[choice.axis], choice.op == "first"
         reach = lines(reaches[0]) / 2**0.5  # the errors of two keys add in squares
         return Orders(lines(keys), reach, count, is_stable, lines(rounded[0]).argsort(stable=True))
     ends = [(x - reach, x, x + reach) for x, reach in zip(values, reaches, strict=True)]

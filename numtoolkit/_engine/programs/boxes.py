@@ -1,4 +1,4 @@
-"""Which part of each stage a part of an output needs."""
+"""Which part of each node a part of an output needs."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from numtoolkit._floats.arrays import Shape
-from numtoolkit._program.stages import NEW, Stage, walk
+from numtoolkit._graph.nodes import NEW, Node, walk
 
 Box: TypeAlias = tuple[range, ...]
 _PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise step
@@ -39,24 +39,24 @@ def slices(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(p.start - s, p.stop - s) for p, s in zip(inner, starts, strict=True))
 
 
-def demands(root: Stage, box: Box, is_known: Callable[[Stage, Box], bool]) -> dict[Stage, Box]:
+def demands(root: Node, box: Box, is_known: Callable[[Node, Box], bool]) -> dict[Node, Box]:
     return joint_demands({root: box}, is_known)
 
 
 def joint_demands(
-    wanted: Mapping[Stage, Box], is_known: Callable[[Stage, Box], bool] = lambda *_: False
-) -> dict[Stage, Box]:
-    """The box that each stage must give, operands first. Nothing is asked of what is known."""
+    wanted: Mapping[Node, Box], is_known: Callable[[Node, Box], bool] = lambda *_: False
+) -> dict[Node, Box]:
+    """The box that each node must give, operands first. Nothing is asked of what is known."""
     asked, order = dict(wanted), walk(wanted)
-    for stage in reversed(order):
-        if stage not in asked or not stage.args or is_known(stage, asked[stage]):
+    for node in reversed(order):
+        if node not in asked or not node.args or is_known(node, asked[node]):
             continue
-        for arg, part in operand_boxes(stage, asked[stage]):
+        for arg, part in operand_boxes(node, asked[node]):
             asked[arg] = _around(asked[arg], part) if arg in asked else part
-    return {stage: asked[stage] for stage in order if stage in asked}
+    return {node: asked[node] for node in order if node in asked}
 
 
-def work(asked: Mapping[Stage, Box]) -> int:
+def work(asked: Mapping[Node, Box]) -> int:
     """The elements that must be made, with products counted as some too."""
     products = (
         volume(part) * math.prod(one.args[0].shape[axis] for axis in one.axes)
@@ -66,9 +66,9 @@ def work(asked: Mapping[Stage, Box]) -> int:
     return sum(sizes(asked)) + sum(products) // _PRODUCTS_AN_ELEMENT
 
 
-def sizes(asked: Mapping[Stage, Box]) -> Iterator[int]:
-    """Of the stages that take memory."""
-    return (volume(part) for one, part in asked.items() if one.kind != "arrange")
+def sizes(asked: Mapping[Node, Box]) -> Iterator[int]:
+    """Of the nodes that take memory."""
+    return (volume(part) for one, part in asked.items() if one.kind != "permute")
 
 
 def _around(a: Box, b: Box) -> Box:
@@ -78,45 +78,45 @@ def _around(a: Box, b: Box) -> Box:
     )
 
 
-def operand_boxes(stage: Stage, box: Box) -> list[tuple[Stage, Box]]:
-    first = stage.args[0]
-    if stage.kind == "arrange":
-        parts = {axis: part for axis, part in zip(stage.axes, box, strict=True) if axis != NEW}
+def operand_boxes(node: Node, box: Box) -> list[tuple[Node, Box]]:
+    first = node.args[0]
+    if node.kind == "permute":
+        parts = {axis: part for axis, part in zip(node.axes, box, strict=True) if axis != NEW}
         return [(first, tuple(parts.get(axis, range(1)) for axis in range(first.ndim)))]
-    if stage.kind == "reshape":
-        runs = (_covering(first.shape[old], offsets) for old, offsets in _reshaped(stage, box))
+    if node.kind == "reshape":
+        runs = (_covering(first.shape[old], offsets) for old, offsets in _reshaped(node, box))
         return [(first, tuple(part for run in runs for part in run))]
-    if stage.kind == "concatenate":
-        return list(_joined(stage, box))
-    along = () if stage.kind == "gather" else stage.axes
-    boxes = [(arg, _broadcast(arg, box, along)) for arg in stage.args]
-    if stage.kind == "gather":
-        reach = _reach(*boxes[1], first.shape[stage.axis])
-        boxes[0] = first, with_part(boxes[0][1], stage.axis, reach)
+    if node.kind == "concatenate":
+        return list(_joined(node, box))
+    along = () if node.kind == "gather" else node.axes
+    boxes = [(arg, _broadcast(arg, box, along)) for arg in node.args]
+    if node.kind == "gather":
+        reach = _reach(*boxes[1], first.shape[node.axis])
+        boxes[0] = first, with_part(boxes[0][1], node.axis, reach)
     return boxes
 
 
-def _broadcast(arg: Stage, box: Box, entire: Shape) -> Box:
+def _broadcast(arg: Node, box: Box, entire: Shape) -> Box:
     pairs = enumerate(zip(arg.shape, box, strict=True))
     return tuple(range(n) if n == 1 or axis in entire else part for axis, (n, part) in pairs)
 
 
-def _joined(stage: Stage, box: Box) -> Iterator[tuple[Stage, Box]]:
-    wanted, start = box[stage.axis], 0
-    for arg in stage.args:
-        length = arg.shape[stage.axis]
+def _joined(node: Node, box: Box) -> Iterator[tuple[Node, Box]]:
+    wanted, start = box[node.axis], 0
+    for arg in node.args:
+        length = arg.shape[node.axis]
         if part := range(max(wanted.start - start, 0), min(wanted.stop - start, length)):
-            yield arg, with_part(box, stage.axis, part)
+            yield arg, with_part(box, node.axis, part)
         start += length
 
 
-def _reach(index: Stage, box: Box, length: int) -> range:
+def _reach(index: Node, box: Box, length: int) -> range:
     """The positions that a part of an index can pick: all, unless it is fixed."""
-    if index.kind == "arrange":
+    if index.kind == "permute":
         ((index, box),) = operand_boxes(index, box)
     if index.kind == "positions":
         return range(index.value + box[0].start, index.value + box[0].stop)
-    if index.kind == "table" and isinstance(index.value, np.ndarray):
+    if index.kind == "constant" and isinstance(index.value, np.ndarray):
         picked = index.value[slices(box)]
         if picked.size and picked.min() >= 0 and picked.max() < length:
             return range(int(picked.min()), int(picked.max()) + 1)
@@ -134,11 +134,11 @@ def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
         i, j = stop_i, stop_j
 
 
-def _reshaped(stage: Stage, box: Box) -> Iterator[tuple[slice, range]]:
+def _reshaped(node: Node, box: Box) -> Iterator[tuple[slice, range]]:
     """For each run of the operand's axes, the flat offsets from the box's first to its last."""
-    for old, new in axis_groups(stage.args[0].shape, stage.shape):
+    for old, new in axis_groups(node.args[0].shape, node.shape):
         first, last = (
-            _offset(stage.shape[new], [part[end] for part in box[new]]) for end in (0, -1)
+            _offset(node.shape[new], [part[end] for part in box[new]]) for end in (0, -1)
         )
         yield old, range(first, last + 1)
 
@@ -159,15 +159,15 @@ def _covering(shape: Shape, offsets: range) -> Box:
     return tuple(box)
 
 
-def reshape_picks(stage: Stage, box: Box, held: Box) -> Mapping[int, tuple[int, np.ndarray | None]]:
+def reshape_picks(node: Node, box: Box, held: Box) -> Mapping[int, tuple[int, np.ndarray | None]]:
     """For each run of axes: how many elements `held` has there, and which of them `box` takes."""
     picks = {}
-    for place, (old, new) in enumerate(axis_groups(stage.args[0].shape, stage.shape)):
+    for place, (old, new) in enumerate(axis_groups(node.args[0].shape, node.shape)):
         count, wanted = volume(held[old]), None
         if count != volume(box[new]):
-            start = _offset(stage.args[0].shape[old], [part.start for part in held[old]])
+            start = _offset(node.args[0].shape[old], [part.start for part in held[old]])
             grid = np.ix_(*(np.arange(part.start, part.stop) for part in box[new]))
-            wanted = np.ravel_multi_index(grid, stage.shape[new]).reshape(-1) - start
+            wanted = np.ravel_multi_index(grid, node.shape[new]).reshape(-1) - start
         picks[place] = count, wanted
     return picks
 

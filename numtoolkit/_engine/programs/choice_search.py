@@ -11,8 +11,6 @@ from functools import cached_property
 
 import numpy as np
 
-from numtoolkit._arithmetic.budget import Estimate
-from numtoolkit._arithmetic.variance import SETTLED, Level, Spread, Values
 from numtoolkit._engine.programs import alternatives
 from numtoolkit._engine.programs.alternatives import Jumps, Orders, as_lines, from_lines
 from numtoolkit._engine.programs.boxes import Box, joint_demands, whole, work
@@ -20,20 +18,22 @@ from numtoolkit._engine.programs.problem import BOUND, ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.verdicts import judge
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._program.stages import Stage, apply, table, walk
+from numtoolkit._graph.nodes import Node, apply, constant, walk
+from numtoolkit._interpreters.budget import Estimate
+from numtoolkit._interpreters.variance import SETTLED, Level, Spread, Values
 
 # Work is counted in elements, so that the verdict does not depend on the machine.
 _MOST_WORK = 1 << 27  # for one pass over one choice
-_PER_STAGE, _PER_LINE = 1 << 12, 1 << 10  # what Python adds to a trial
+_PER_NODE, _PER_LINE = 1 << 12, 1 << 10  # what Python adds to a trial
 _NONE, _SEVERAL = -1, -2  # in place of the line that an element depends on
 _WORST_MISFIT = 1e12  # of a NaN or an infinity
 
 
 class _AsWritten(Values):
-    def compute(self, stage: Stage, args: list[Spread]) -> Spread:
-        if stage.kind == "declare" and stage.format is not None:
-            return Spread(round_to(args[0].value, stage.format))
-        return super().compute(stage, args)
+    def compute(self, node: Node, args: list[Spread]) -> Spread:
+        if node.kind == "cast" and node.format is not None:
+            return Spread(round_to(args[0].value, node.format))
+        return super().compute(node, args)
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class _Search:
 
     problem: ProgramProblem
     evaluator: Evaluator
-    choice: Stage
+    choice: Node
     ways: Orders | Jumps
     best: np.ndarray  # (lines, length)
     doubtful: np.ndarray  # the numbers of the lines
@@ -50,17 +50,17 @@ class _Search:
     _hit: np.ndarray | None = None  # the last form that fitted a line
 
     def __post_init__(self) -> None:
-        self.roots = [self.problem.stage_of(output) for output in self.problem.actual]
+        self.roots = [self.problem.node_of(output) for output in self.problem.actual]
         self.start, known, after = self.best.copy(), self.evaluator.known, {self.choice}
-        for stage in walk(self.roots):  # what the choice does not change is computed once
-            if stage is not self.choice and after.intersection(stage.args):
-                after.add(stage)
-                for arg in stage.args:
-                    if arg not in after and arg.args and arg.kind != "arrange":
+        for node in walk(self.roots):  # what the choice does not change is computed once
+            if node is not self.choice and after.intersection(node.args):
+                after.add(node)
+                for arg in node.args:
+                    if arg not in after and arg.args and arg.kind != "permute":
                         known[arg] = whole(arg.shape), self.evaluator(arg)
         self._fix(self.best)
         asked = joint_demands({r: whole(r.shape) for r in self.roots}, lambda s, _: s in known)
-        self._cost = work(asked) + _PER_STAGE * len(asked)
+        self._cost = work(asked) + _PER_NODE * len(asked)
 
     def _fix(self, lines: np.ndarray) -> None:
         self.evaluator.known[self.choice] = _known(from_lines(self.choice, lines))
@@ -84,7 +84,7 @@ class _Search:
         marks = np.zeros(self.best.shape)
         marks[lines] = np.reshape(labels, (-1, 1))
         roots = alternatives.dependence(
-            self.roots, self.choice, table(from_lines(self.choice, marks))
+            self.roots, self.choice, constant(from_lines(self.choice, marks))
         )
         evaluator = Evaluator(self.problem.inputs, known=dict(self.evaluator.known))
         return np.concatenate([evaluator(root).value for root in roots], None).astype(np.int64)
@@ -198,7 +198,7 @@ class _Search:
     @cached_property
     def _hints(self) -> list[np.ndarray]:
         """A kernel may favour the first or the last. An output like the keys shows what it kept."""
-        shape = self.choice.args[0].shape if self.choice.kind == "rank" else self.choice.shape
+        shape = self.choice.args[0].shape if self.choice.kind == "argsort" else self.choice.shape
         hints = [np.broadcast_to(np.arange(self.best.shape[1]) + 1.0, self.best.shape)]
         for actual in self.problem.actual.values():
             if actual.size == self.best.size:
@@ -213,8 +213,8 @@ def _known(value: np.ndarray) -> tuple[Box, Spread]:
 
 
 def _searched(
-    problem: ProgramProblem, choices: Sequence[Stage], thorough: Sequence[Stage]
-) -> tuple[dict[Stage, _Search], np.ndarray]:
+    problem: ProgramProblem, choices: Sequence[Node], thorough: Sequence[Node]
+) -> tuple[dict[Node, _Search], np.ndarray]:
     """Return a search for each choice in doubt until all fits, and the elements still outside."""
     arithmetic = problem.arithmetic(problem.program.outputs.values(), Level.DECLARED, on_gpu=False)
     exact, searches, misfits = Evaluator(problem.inputs, arithmetic), {}, np.zeros(0)
@@ -235,8 +235,8 @@ def _searched(
 def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
     """Return a problem whose settled choices are the kernel's, where they can be found."""
     host = problem.on_host
-    roots = [host.stage_of(output) for output in host.actual]
-    choices = [stage for stage in walk(roots) if stage.name == SETTLED and stage.args]
+    roots = [host.node_of(output) for output in host.actual]
+    choices = [node for node in walk(roots) if node.name == SETTLED and node.args]
     with np.errstate(all="ignore"):
         # At first the earlier choices get only guesses, since the misfit may be due to the last.
         searches, is_outside = _searched(host, choices, thorough=choices[-1:])
@@ -252,17 +252,17 @@ def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
         unsettled[choice] = lines
         unjudged |= search.reached(lines) > 0
 
-    def change(old: Stage, new: Stage) -> Stage:
+    def change(old: Node, new: Node) -> Node:
         """Lines that need no table keep their steps, so that a fault can be sought in them."""
         if (search := searches.get(old)) is None:
             return new
         is_open = np.isin(np.arange(len(search.best)), unsettled.get(old, ()))
         is_changed = (search.best != search.start).any(1)
-        found, doubted = table(from_lines(old, search.best).astype(np.int64)), new.but(name="")
-        for lines, stage in ((is_changed, found), (is_open, doubted)):
+        found, doubted = constant(from_lines(old, search.best).astype(np.int64)), new.but(name="")
+        for lines, node in ((is_changed, found), (is_open, doubted)):
             if lines.any():
                 mask = from_lines(old, np.broadcast_to(lines[:, None], search.best.shape))
-                new = apply("where", table(mask.astype(np.int8)), stage, new)
+                new = apply("where", constant(mask.astype(np.int8)), node, new)
         return new
 
     ends = list(itertools.accumulate(root.size for root in roots))

@@ -4,17 +4,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import DEVIATIONS, SETTLED, Level
 from numtoolkit._engine.programs.alternatives import choices_in
 from numtoolkit._engine.programs.choice_search import with_the_kernels_choices
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._program import composites
-from numtoolkit._program.build import positions
-from numtoolkit._program.stages import Stage, broadcast, substitute, table, walk, written_at
-from numtoolkit._program.structure import softmaxes, unviewed
+from numtoolkit._graph import composites
+from numtoolkit._graph.build import positions
+from numtoolkit._graph.nodes import Node, broadcast, constant, substitute, walk, written_at
+from numtoolkit._graph.structure import softmaxes, unviewed
+from numtoolkit._interpreters.variance import DEVIATIONS, SETTLED, Level
 
 _FOLLOWED: WeakKeyDictionary[ProgramProblem, ProgramProblem] = WeakKeyDictionary()
 
@@ -23,7 +23,7 @@ def following_orders(problem: ProgramProblem) -> ProgramProblem:
     """Return the problem with the kernel's choices, wherever they are valid and can be found."""
     if problem not in _FOLLOWED:
         ours = with_our_choices(problem)
-        if not any(stage.name == SETTLED for stage in ours.program.stages):
+        if not any(node.name == SETTLED for node in ours.program.nodes):
             return ours
         _FOLLOWED[problem] = with_the_kernels_choices(ours)
     return _FOLLOWED[problem]
@@ -50,43 +50,43 @@ def _with_given_orders(problem: ProgramProblem) -> ProgramProblem:
         rank = order
         while _is_slice(rank) and rank.args[0].axes == rank.axes:  # as in `argsort(x)[..., -k:]`
             rank = rank.args[0]
-        if rank.kind == "rank" and order.size and problem.format_of(output).is_integer:
+        if rank.kind == "argsort" and order.size and problem.format_of(output).is_integer:
             given = native(actual).astype(np.int64).reshape(order.shape)
-            chosen = table(_valid_or_ours(problem, rank, _places_in(rank, order), given))
+            chosen = constant(_valid_or_ours(problem, rank, _places_in(rank, order), given))
             program = problem.program.rewritten(lambda old, new: chosen if old is order else new)  # noqa: B023
             problem = problem.but(program=program)
     return problem
 
 
-def _is_slice(stage: Stage) -> bool:
-    is_fixed = stage.kind == "gather" and unviewed(stage.args[1]).kind in ("positions", "table")
-    return is_fixed and stage.args[1].size == stage.shape[stage.axis]
+def _is_slice(node: Node) -> bool:
+    is_fixed = node.kind == "gather" and unviewed(node.args[1]).kind in ("positions", "constant")
+    return is_fixed and node.args[1].size == node.shape[node.axis]
 
 
-def _keeps_order(stage: Stage) -> bool:
-    if stage.kind == "arrange":
-        kept = [axis for axis in stage.axes if axis >= 0]
-        return kept == sorted(kept) and stage.size == stage.args[0].size
-    return stage.kind in ("reshape", "convert")
+def _keeps_order(node: Node) -> bool:
+    if node.kind == "permute":
+        kept = [axis for axis in node.axes if axis >= 0]
+        return kept == sorted(kept) and node.size == node.args[0].size
+    return node.kind in ("reshape", "convert")
 
 
-def _places_in(rank: Stage, part: Stage) -> np.ndarray:
+def _places_in(rank: Node, part: Node) -> np.ndarray:
     places = broadcast(positions(rank.shape[rank.axis], rank.axis, rank.ndim), rank.shape)
     return np.asarray(Evaluator({})(substitute([part], {rank: places})[0]).value, np.int64)
 
 
 def _valid_or_ours(
-    problem: ProgramProblem, order: Stage, places: np.ndarray, given: np.ndarray
+    problem: ProgramProblem, order: Node, places: np.ndarray, given: np.ndarray
 ) -> np.ndarray:
     keys, axis = order.args[0], order.axis
     spread = problem.spread(keys, Level.DECLARED).each(np.asarray)
     ours = np.take_along_axis(np.argsort(spread.value, axis, stable=True), places, axis)
-    if order.step == "first" and spread.variance is None:
+    if order.op == "first" and spread.variance is None:
         return ours
     theirs = np.clip(given, 0, keys.shape[axis] - 1)
     is_distinct = (np.diff(np.sort(theirs, axis), axis=axis) > 0).all(axis, keepdims=True)
     picked = theirs
-    if order.step == "unordered":
+    if order.op == "unordered":
         rising = np.argsort(np.take_along_axis(spread.value, theirs, axis), axis)
         picked = np.take_along_axis(theirs, rising, axis)
     a, b = (spread.each(lambda x, at=at: np.take_along_axis(x, at, axis)) for at in (ours, picked))  # type: ignore[misc]
@@ -97,10 +97,10 @@ def _valid_or_ours(
     return np.where(is_valid, theirs, ours)
 
 
-def with_empty_rows_as_zeros(stage: Stage) -> Stage:
+def with_empty_rows_as_zeros(node: Node) -> Node:
     """A softmax of a row that is masked throughout is NaN as written, and 0 in most kernels."""
     guarded = {}
-    for found in softmaxes(walk([stage])):
+    for found in softmaxes(walk([node])):
         with written_at(found.result.origin):
             guarded[found.result] = composites.softmax(found.scores, found.total.axes, guarded=True)
-    return substitute([stage], guarded)[0]
+    return substitute([node], guarded)[0]

@@ -1,4 +1,4 @@
-"""Cut several stages into tiles at once, so that each tile makes what they share only once."""
+"""Cut several nodes into tiles at once, so that each tile makes what they share only once."""
 
 import hashlib
 import itertools
@@ -13,8 +13,8 @@ from numtoolkit._engine.memo import memo
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, joint_demands
 from numtoolkit._engine.programs.compiling import can_compile, described, numbered, structure
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import unviewed, whole_numbers
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import integer_nodes, unviewed
 
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
 _REPEATED, _REPEATED_TO_FIT = 1.1, 1.3  # the factor by which that may raise the work of all
@@ -22,7 +22,7 @@ _recall = memo(64)
 
 
 class Room(NamedTuple):
-    """The elements of a tile's largest stage: as many as is best, and as can be held at once."""
+    """The elements of a tile's largest node: as many as is best, and as can be held at once."""
 
     best: int
     most: int
@@ -39,14 +39,14 @@ class Kind:
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """It holds no stage, and so no tensor."""
+    """It holds no node, and so no tensor."""
 
     parts: tuple[Box, ...]  # of each root; some may be empty
     fits: bool
     kind: Kind | None = None  # None unless it is to be compiled
     starts: tuple[int, ...] = ()  # of its boxes of the leaves, one after another
 
-    def wanted(self, roots: Sequence[Stage]) -> dict[Stage, Box]:
+    def wanted(self, roots: Sequence[Node]) -> dict[Node, Box]:
         return _wanted(roots, self.parts)
 
 
@@ -57,24 +57,24 @@ class _Cost(NamedTuple):
     counts: list[int]
 
 
-def tiles_of(roots: Sequence[Stage], room: Room) -> list[Tile]:
+def tiles_of(roots: Sequence[Node], room: Room) -> list[Tile]:
     """Planning takes longer than a GPU's work, so programs of one structure share a plan."""
     order = numbered(roots)
     key = structure(order), tuple(map(order.get, roots)), tuple(map(_places, order)), room
     return _recall(key, lambda: _plan(roots, room))  # type: ignore[no-any-return]
 
 
-def _places(stage: Stage) -> Hashable:
+def _places(node: Node) -> Hashable:
     """The only values that boxes depend on."""
-    index = unviewed(stage.args[1]).value if stage.kind == "gather" else None
+    index = unviewed(node.args[1]).value if node.kind == "gather" else None
     if isinstance(index, np.ndarray):
         return hashlib.sha256(index.tobytes()).digest()
-    return stage.value if stage.kind == "positions" else None
+    return node.value if node.kind == "positions" else None
 
 
-def _plan(roots: Sequence[Stage], room: Room) -> list[Tile]:
+def _plan(roots: Sequence[Node], room: Room) -> list[Tile]:
     counts, order = _counts(roots, room), numbered(roots)
-    compiles = room.is_compiled and can_compile(order, whole_numbers(order))
+    compiles = room.is_compiled and can_compile(order, integer_nodes(order))
     kinds: dict[Hashable, Kind] = {}
 
     def tile(parts: tuple[Box, ...]) -> Tile:
@@ -82,7 +82,7 @@ def _plan(roots: Sequence[Stage], room: Room) -> list[Tile]:
         fits = max(boxes.sizes(asked)) <= room.most
         if not (fits and compiles):
             return Tile(parts, fits)
-        leaves = [stage for stage in asked if not stage.args and stage.kind != "number"]
+        leaves = [node for node in asked if not node.args and node.kind != "number"]
         ends = [r in wanted and (order[r], boxes.slices(wanted[r], asked[r])) for r in roots]
         key = described(asked, leaves), repr(ends)
         kind = kinds.setdefault(key, Kind(key, tuple(order[leaf] for leaf in leaves)))
@@ -92,7 +92,7 @@ def _plan(roots: Sequence[Stage], room: Room) -> list[Tile]:
     return [tile(parts) for parts in every if any(map(boxes.volume, parts))]
 
 
-def _counts(roots: Sequence[Stage], room: Room) -> list[int]:
+def _counts(roots: Sequence[Node], room: Room) -> list[int]:
     """Of tiles along each axis. The first is halved again and again, where that repeats least."""
 
     def first_tile(counts: list[int]) -> _Cost:
@@ -113,7 +113,7 @@ def _counts(roots: Sequence[Stage], room: Room) -> list[int]:
     return now.counts
 
 
-def _parts(roots: Sequence[Stage], counts: Sequence[int], place: Sequence[int]) -> tuple[Box, ...]:
+def _parts(roots: Sequence[Node], counts: Sequence[int], place: Sequence[int]) -> tuple[Box, ...]:
     def along(length: int, count: int, index: int) -> range:
         step = math.ceil(length / count)
         return range(length)[index * step : (index + 1) * step]
@@ -125,5 +125,5 @@ def _parts(roots: Sequence[Stage], counts: Sequence[int], place: Sequence[int]) 
     )
 
 
-def _wanted(roots: Sequence[Stage], parts: Sequence[Box]) -> dict[Stage, Box]:
+def _wanted(roots: Sequence[Node], parts: Sequence[Box]) -> dict[Node, Box]:
     return {root: box for root, box in zip(roots, parts, strict=True) if boxes.volume(box)}

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import DEVIATIONS, UNKNOWN, Level, Precision, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.main_pass import forced_device
 from numtoolkit._engine.problem import ACTUAL, Problem
@@ -20,15 +19,25 @@ from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
-from numtoolkit._program.nodes import Node
-from numtoolkit._program.products import scaled_products
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, walk
-from numtoolkit._program.structure import is_held_by, whole_numbers
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import Node, walk
+from numtoolkit._graph.products import scaled_products
+from numtoolkit._graph.program import Program
+from numtoolkit._graph.structure import integer_nodes, is_held_by
+from numtoolkit._interpreters.variance import (
+    DEVIATIONS,
+    UNKNOWN,
+    Level,
+    Precision,
+    Spread,
+    Variances,
+)
 
 VALUE, BOUND = "@value", "@bound"  # the inputs of the formula by which an output is judged
-_WITHIN = Node("within", (Node("input", name=VALUE), Node("input", name=BOUND)))
-_WORTH_A_GPU = 1 << 25  # elements over all stages; below it, compiling takes longer than the CPU
+_WITHIN = FormulaNode(
+    "within", (FormulaNode("input", name=VALUE), FormulaNode("input", name=BOUND))
+)
+_WORTH_A_GPU = 1 << 25  # elements over all nodes; below it, compiling takes longer than the CPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +59,14 @@ class ProgramProblem:
     @cached_property
     def _float_formats(self) -> list[Format]:
         tensors = (*self.inputs.values(), *self.actual.values())
-        weights = (s.format for s in self.program.stages if s.kind == "table" and s.name)
+        weights = (s.format for s in self.program.nodes if s.kind == "constant" and s.name)
         formats = (*(format_of(tensor.dtype) for tensor in tensors), *weights)
         return [fmt for fmt in formats if fmt is not None and not fmt.is_integer]
 
     @cached_property
     def working(self) -> Format:
         """float64 only if the case has nothing narrower."""
-        declared = (s.format for s in self.program.stages if s.kind == "declare")
+        declared = (s.format for s in self.program.nodes if s.kind == "cast")
         is_double = {*self._float_formats, *declared} == {FLOAT64}
         return self.accumulate or (FLOAT64 if is_double else FLOAT32)
 
@@ -70,13 +79,13 @@ class ProgramProblem:
     def format_of(self, output: str) -> Format:
         return format_of(self.actual[output].dtype)
 
-    def stage_of(self, output: str) -> Stage:
+    def node_of(self, output: str) -> Node:
         """Without a last rounding to the output's own type, which every budget allows for."""
         stage, views, fmt = self.program.outputs[output], [], self.format_of(output)
-        while stage.kind in ("arrange", "reshape"):
+        while stage.kind in ("permute", "reshape"):
             views.append(stage)
             stage = stage.args[0]
-        is_stored = stage.kind in ("declare", "convert") and stage.format is fmt and not stage.step
+        is_stored = stage.kind in ("cast", "convert") and stage.format is fmt and not stage.op
         if not is_stored or fmt.is_integer:
             return self.program.outputs[output]
         stage = stage.args[0]
@@ -84,7 +93,7 @@ class ProgramProblem:
             stage = view.but(args=(stage,))
         return stage
 
-    def levels(self, stage: Stage) -> list[Level]:
+    def levels(self, stage: Node) -> list[Level]:
         """Those at which a correct kernel may work and which differ here, the tightest first."""
         stages, storage = walk([stage]), self.storage
         products = [one for one in stages if one.kind == "contract" and storage is not None]
@@ -96,9 +105,9 @@ class ProgramProblem:
         }
         return [level for level, is_new in differs.items() if is_new]
 
-    def _is_narrow(self, stage: Stage) -> bool:
+    def _is_narrow(self, stage: Node) -> bool:
         fmt = stage.format
-        if stage.kind != "declare" or fmt is None or stage.step:
+        if stage.kind != "cast" or fmt is None or stage.op:
             return stage.kind == "map" and fmt is not None
         return not (fmt.holds(self.working) or is_held_by(stage, fmt))
 
@@ -107,7 +116,7 @@ class ProgramProblem:
         choice = forced_device()
         is_there = choice != "cpu" and any(map(is_resident, self.inputs.values()))
         works = (work_of(stage, whole(stage.shape)) for stage in self.program.outputs.values())
-        formats = (stage.format for stage in self.program.stages if stage.format is not None)
+        formats = (stage.format for stage in self.program.nodes if stage.format is not None)
         is_chosen = choice == "gpu" or (is_there and sum(works) >= 4 * _WORTH_A_GPU)
         return is_chosen and all(map(suits_xla, formats))
 
@@ -115,11 +124,11 @@ class ProgramProblem:
     def on_host(self) -> "ProgramProblem":
         """The same, with every tensor downloaded."""
 
-        def download(_: Stage, stage: Stage) -> Stage:
+        def download(_: Node, stage: Node) -> Node:
             return stage.but(value=native(stage.value)) if is_resident(stage.value) else stage
 
         tensors = (*self.inputs.values(), *self.actual.values())
-        if not any(map(is_resident, (*tensors, *(s.value for s in self.program.stages)))):
+        if not any(map(is_resident, (*tensors, *(s.value for s in self.program.nodes)))):
             return self
         return self.but(
             program=self.program.rewritten(download),
@@ -127,20 +136,20 @@ class ProgramProblem:
             actual={name: native(tensor) for name, tensor in self.actual.items()},
         )
 
-    def spread(self, stage: Stage, level: Level, box: Box | None = None) -> Spread:
-        """The value and variance of a stage, or of a box of it."""
+    def spread(self, stage: Node, level: Level, box: Box | None = None) -> Spread:
+        """The value and variance of a node, or of a box of it."""
         on_gpu = self.is_on_gpu and (box is None or work_of(stage, box) >= _WORTH_A_GPU)
         with own_jax_settings() if on_gpu else nullcontext():
             return Evaluator(self.inputs, self.arithmetic([stage], level, on_gpu))(stage, box)
 
     def arithmetic(
-        self, roots: Iterable[Stage], level: Level, on_gpu: bool, kind: type[Variances] = Variances
+        self, roots: Iterable[Node], level: Level, on_gpu: bool, kind: type[Variances] = Variances
     ) -> Variances:
         stages = walk(roots)
         precision = Precision(self.working, self.storage, level, self.float8_loss)
         xp = load_jax().numpy if on_gpu else np
         return kind(
-            precision, whole_numbers(stages), scaled_products(stages), xp, self.printed_inputs
+            precision, integer_nodes(stages), scaled_products(stages), xp, self.printed_inputs
         )
 
     def as_formula(self, output: str, spread: Spread, box: Box | None = None) -> Problem:
@@ -166,7 +175,7 @@ class ProgramProblem:
         )
 
 
-def work_of(stage: Stage, box: Box) -> int:
+def work_of(stage: Node, box: Box) -> int:
     return work(joint_demands({stage: box}))
 
 

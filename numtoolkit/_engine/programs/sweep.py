@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Level, Spread, Variances
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.programs.boxes import joint_demands, lengths, volume
@@ -19,7 +18,8 @@ from numtoolkit._engine.tensors import download
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
-from numtoolkit._program.stages import NEW, Stage, arrange, rewrite, table, walk
+from numtoolkit._graph.nodes import NEW, Node, constant, permute, rewrite, walk
+from numtoolkit._interpreters.variance import Level, Spread, Variances
 
 _ON_HOST, _THREADED = Room(1 << 17, 1 << 21), Room(1 << 19, 1 << 21)
 _ON_DEVICE = Room(1 << 24, 1 << 24, True)
@@ -36,16 +36,16 @@ class Sweep:
     width: int  # the numbers in a tally
 
     @cached_property
-    def _pairs(self) -> list[tuple[Stage, Stage]]:
+    def _pairs(self) -> list[tuple[Node, Node]]:
         """Each output as the function has it, and as the kernel gave it."""
-        problem, roots = self.problem, [self.problem.stage_of(output) for output in self.outputs]
+        problem, roots = self.problem, [self.problem.node_of(output) for output in self.outputs]
         if problem.is_on_gpu:
-            roots = rewrite(roots, lambda _, stage: _untransposed(stage))
-        return list(zip(roots, (table(problem.actual[n]) for n in self.outputs), strict=True))
+            roots = rewrite(roots, lambda _, node: _untransposed(node))
+        return list(zip(roots, (constant(problem.actual[n]) for n in self.outputs), strict=True))
 
     @cached_property
-    def _roots(self) -> list[Stage]:
-        return [stage for pair in self._pairs for stage in pair]
+    def _roots(self) -> list[Node]:
+        return [node for pair in self._pairs for node in pair]
 
     @cached_property
     def _is_threaded(self) -> bool:
@@ -84,11 +84,11 @@ class Sweep:
             return np.array([found[tile] for tile in tiles])
 
     @cached_property
-    def _leaves(self) -> dict[int, tuple[Stage, Array]]:
+    def _leaves(self) -> dict[int, tuple[Node, Array]]:
         """By place, each with its tensor on the device."""
-        xp, inputs, stages = load_jax().numpy, self.problem.inputs, walk(self._roots)
+        xp, inputs, nodes = load_jax().numpy, self.problem.inputs, walk(self._roots)
         places = {place for kind in {t.kind for t in self.tiles} if kind for place in kind.leaves}
-        return {n: (stages[n], xp.asarray(tensor_of(stages[n], inputs))) for n in places}
+        return {n: (nodes[n], xp.asarray(tensor_of(nodes[n], inputs))) for n in places}
 
     def _in_one_loop(self, arithmetic: Variances, tiles: list[Tile]) -> np.ndarray:
         """Python could not start tiles as fast as a GPU ends them. These are all of one kind."""
@@ -123,7 +123,7 @@ class Sweep:
         if tile.fits:
             found = evaluator.together(wanted)
         else:
-            found = {stage: evaluator(stage, box) for stage, box in wanted.items()}
+            found = {node: evaluator(node, box) for node, box in wanted.items()}
         tallies = [
             self.tally(self.problem.format_of(output), found[given].value, found[own])
             if given in found
@@ -133,12 +133,12 @@ class Sweep:
         return xp.stack(tallies)
 
 
-def _untransposed(product: Stage) -> Stage:
+def _untransposed(product: Node) -> Node:
     """A product with its axes in its larger operand's order, so that XLA need not copy that."""
     if product.kind != "contract":
         return product
     larger = max(product.args, key=lambda operand: operand.size)
-    sources = larger.axes if larger.kind == "arrange" else ()
+    sources = larger.axes if larger.kind == "permute" else ()
     places = [place for place, axis in enumerate(sources) if axis != NEW]
     moves = dict(zip(places, sorted(places, key=sources.__getitem__), strict=True))
     order = [moves.get(place, place) for place in range(product.ndim)]
@@ -146,8 +146,8 @@ def _untransposed(product: Stage) -> Stage:
         return product
     back = np.argsort(order).tolist()
     inner = product.but(
-        args=tuple(arrange(operand, order) for operand in product.args),
+        args=tuple(permute(operand, order) for operand in product.args),
         shape=tuple(product.shape[place] for place in order),
         axes=tuple(sorted(back[axis] for axis in product.axes)),
     )
-    return arrange(inner, back)
+    return permute(inner, back)

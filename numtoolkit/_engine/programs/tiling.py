@@ -1,4 +1,4 @@
-"""Evaluate a part of a stage, cut into tiles so that no intermediate is held whole."""
+"""Evaluate a part of a node, cut into tiles so that no intermediate is held whole."""
 
 import math
 from collections import Counter
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import Spread, Values, Variances
 from numtoolkit._engine.host.threaded import threaded
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box, volume
@@ -15,7 +14,8 @@ from numtoolkit._engine.programs.compiling import can_compile, described, run_co
 from numtoolkit._engine.programs.views import viewed
 from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._floats.arrays import Array, widen
-from numtoolkit._program.stages import VIEWS, Stage
+from numtoolkit._graph.nodes import VIEWS, Node
+from numtoolkit._interpreters.variance import Spread, Values, Variances
 
 _HOST_TILE, _DEVICE_TILE = 1 << 18, 1 << 25  # elements; on the host, what stays in a cache
 _LARGEST_UNCUT = 1 << 20  # up to which a long row is held whole, and not computed again
@@ -27,7 +27,7 @@ _FLOAT64 = np.dtype(np.float64)
 class Evaluator:
     inputs: Mapping[str, Array]
     arithmetic: Values | Variances = field(default_factory=Values)
-    known: dict[Stage, tuple[Box, Spread]] = field(default_factory=dict)
+    known: dict[Node, tuple[Box, Spread]] = field(default_factory=dict)
     tile: int | None = None
     is_outermost: bool = True  # only one loop over tiles is shared among threads
     is_threaded: bool = False  # whether PyTorch's threads share each step
@@ -36,40 +36,40 @@ class Evaluator:
     def _limit(self) -> int:
         return self.tile or (_HOST_TILE if self.arithmetic.xp is np else _DEVICE_TILE)
 
-    def __call__(self, stage: Stage, box: Box | None = None) -> Spread:
+    def __call__(self, node: Node, box: Box | None = None) -> Spread:
         """The float64 value, and what else the arithmetic carries."""
-        box = boxes.whole(stage.shape) if box is None else box
+        box = boxes.whole(node.shape) if box is None else box
         with np.errstate(all="ignore"):
-            return _wide(self._evaluate(stage, box))
+            return _wide(self._evaluate(node, box))
 
-    def remembering(self, stage: Stage, box: Box) -> "Evaluator":
-        """One that knows every stage that this box needs, so that a variant is quick to try."""
+    def remembering(self, node: Node, box: Box) -> "Evaluator":
+        """One that knows every node that this box needs, so that a variant is quick to try."""
         known = dict(self.known)
         with np.errstate(all="ignore"):
-            self._run(asked := self.demands(stage, box), known, asked)
+            self._run(asked := self.demands(node, box), known, asked)
         return replace(self, known=known)
 
-    def together(self, wanted: Mapping[Stage, Box]) -> dict[Stage, Spread]:
-        """Boxes of several stages in one piece, so that what they share is made once."""
+    def together(self, wanted: Mapping[Node, Box]) -> dict[Node, Spread]:
+        """Boxes of several nodes in one piece, so that what they share is made once."""
         done = dict(self.known)
         self._run(boxes.joint_demands(wanted, self._is_known), done, wanted)
-        return {stage: _wide(_part(*done[stage], box)) for stage, box in wanted.items()}
+        return {node: _wide(_part(*done[node], box)) for node, box in wanted.items()}
 
-    def demands(self, stage: Stage, box: Box) -> dict[Stage, Box]:
-        return boxes.demands(stage, box, self._is_known)
+    def demands(self, node: Node, box: Box) -> dict[Node, Box]:
+        return boxes.demands(node, box, self._is_known)
 
-    def _is_known(self, stage: Stage, box: Box) -> bool:
-        return stage in self.known and boxes.contains(self.known[stage][0], box)
+    def _is_known(self, node: Node, box: Box) -> bool:
+        return node in self.known and boxes.contains(self.known[node][0], box)
 
-    def _sizes(self, asked: Mapping[Stage, Box]) -> dict[Stage, int]:
-        """Of the stages that would have to be made. A view of what exists is free."""
-        sizes: dict[Stage, int] = {}
-        for stage, box in asked.items():
-            is_free = stage.kind == "arrange" or self._is_known(stage, box)
-            sizes[stage] = 0 if is_free else volume(box)
+    def _sizes(self, asked: Mapping[Node, Box]) -> dict[Node, int]:
+        """Of the nodes that would have to be made. A view of what exists is free."""
+        sizes: dict[Node, int] = {}
+        for node, box in asked.items():
+            is_free = node.kind == "permute" or self._is_known(node, box)
+            sizes[node] = 0 if is_free else volume(box)
         return sizes
 
-    def _evaluate(self, root: Stage, box: Box) -> Spread:
+    def _evaluate(self, root: Node, box: Box) -> Spread:
         if not volume(box):
             return Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
         asked = self.demands(root, box)
@@ -86,43 +86,43 @@ class Evaluator:
             return self._on_device(asked, self.arithmetic)
         return self._run(asked, dict(self.known))
 
-    def _on_device(self, asked: Mapping[Stage, Box], arithmetic: Variances) -> Spread:
+    def _on_device(self, asked: Mapping[Node, Box], arithmetic: Variances) -> Spread:
         given = {
-            stage: self._run({stage: box}, dict(self.known))
-            for stage, box in asked.items()
-            if self._is_known(stage, box) or not (stage.args or stage.kind == "number")
+            node: self._run({node: box}, dict(self.known))
+            for node, box in asked.items()
+            if self._is_known(node, box) or not (node.args or node.kind == "number")
         }
 
         def run(values: list[Spread]) -> Spread:
-            known = {stage: (asked[stage], x) for stage, x in zip(given, values, strict=True)}
+            known = {node: (asked[node], x) for node, x in zip(given, values, strict=True)}
             return replace(self, known=known)._run(asked, dict(known))
 
-        todo = [stage for stage in asked if stage not in given]
+        todo = [node for node in asked if node not in given]
         if not (given and todo and can_compile(todo, arithmetic.whole)):
             return run(list(given.values()))
         key = arithmetic.key(asked), described(asked, given)
         return run_compiled(run, key, list(given.values()))
 
-    def _operands(self, root: Stage, asked: Mapping[Stage, Box]) -> list[Stage]:
+    def _operands(self, root: Node, asked: Mapping[Node, Box]) -> list[Node]:
         return [arg for arg in root.args if arg in asked and arg.args]
 
-    def _worth_keeping(self, asked: Mapping[Stage, Box], fixed: set[Stage]) -> list[Stage]:
+    def _worth_keeping(self, asked: Mapping[Node, Box], fixed: set[Node]) -> list[Node]:
         """The reductions of large operands among `fixed`, such as each row's maximum."""
         return [
-            stage
-            for stage, box in asked.items()
-            if stage in fixed
-            and stage.kind in ("reduce", "contract")
-            and not self._is_known(stage, box)
-            and max(volume(asked[arg]) for arg in stage.args) > max(8 * volume(box), self._limit)
+            node
+            for node, box in asked.items()
+            if node in fixed
+            and node.kind in ("reduce", "contract")
+            and not self._is_known(node, box)
+            and max(volume(asked[arg]) for arg in node.args) > max(8 * volume(box), self._limit)
         ]
 
-    def _cut(self, root: Stage, asked: Mapping[Stage, Box], axis: int) -> "_Cut":
+    def _cut(self, root: Node, asked: Mapping[Node, Box], axis: int) -> "_Cut":
         box = asked[root]
         middle = len(box[axis]) // 2
         halves = [boxes.with_part(box, axis, p) for p in (box[axis][:middle], box[axis][middle:])]
 
-        def fixed_for(evaluator: Evaluator) -> tuple[dict[Stage, Box], set[Stage]]:
+        def fixed_for(evaluator: Evaluator) -> tuple[dict[Node, Box], set[Node]]:
             entire = evaluator.demands(root, box)
             a, b = (evaluator.demands(root, half) for half in halves)
             return entire, {s for s, part in entire.items() if a.get(s) == part == b.get(s)}
@@ -130,31 +130,31 @@ class Evaluator:
         entire, fixed = fixed_for(self)
         ahead = self
         if reductions := self._worth_keeping(entire, fixed):
-            promised = {stage: (entire[stage], Spread(None)) for stage in reductions}
+            promised = {node: (entire[node], Spread(None)) for node in reductions}
             ahead = replace(self, known=self.known | promised)
             entire, fixed = fixed_for(ahead)
         sizes = ahead._sizes(entire)
-        used = {arg for stage in entire if stage not in fixed for arg in stage.args}
-        shared = [stage for stage in entire if stage in fixed and stage in used]
+        used = {arg for node in entire if node not in fixed for arg in node.args}
+        shared = [node for node in entire if node in fixed and node in used]
         tiles = math.ceil(max(n for s, n in sizes.items() if s not in fixed) / self._limit)
         products = {
             arg for s in entire if s.kind == "contract" and s not in fixed for arg in s.args
         }
-        held = max((volume(entire[stage]) for stage in shared if stage in products), default=0)
+        held = max((volume(entire[node]) for node in shared if node in products), default=0)
         most = len(box[axis]) // (_FEWEST_ROWS if held > self._limit else 1)
-        repeated = sum(volume(entire[stage]) for stage in shared if stage.size > 1)
-        boxes_of = {stage: asked[stage] for stage in reductions} | {s: entire[s] for s in shared}
+        repeated = sum(volume(entire[node]) for node in shared if node.size > 1)
+        boxes_of = {node: asked[node] for node in reductions} | {s: entire[s] for s in shared}
         return _Cut(axis, min(tiles, most), boxes_of, repeated)
 
-    def _with(self, stages: list[Stage], asked: Mapping[Stage, Box]) -> "Evaluator":
+    def _with(self, nodes: list[Node], asked: Mapping[Node, Box]) -> "Evaluator":
         ahead = self
-        for stage in stages:
-            if not ahead._is_known(stage, asked[stage]):
-                found = asked[stage], _wide(ahead._evaluate(stage, asked[stage]))
-                ahead = replace(ahead, known=ahead.known | {stage: found})
+        for node in nodes:
+            if not ahead._is_known(node, asked[node]):
+                found = asked[node], _wide(ahead._evaluate(node, asked[node]))
+                ahead = replace(ahead, known=ahead.known | {node: found})
         return ahead
 
-    def _in_tiles(self, root: Stage, box: Box, cut: "_Cut") -> Spread:
+    def _in_tiles(self, root: Node, box: Box, cut: "_Cut") -> Spread:
         ahead, along = self._with(list(cut.shared), cut.shared), box[cut.axis]
         step = math.ceil(len(along) / cut.tiles)
         starts = range(0, len(along), step)
@@ -163,50 +163,50 @@ class Evaluator:
         workers = host_workers() if is_shared else 1
         inner = replace(ahead, is_outermost=self.is_outermost and len(tiles) < 3)
         parts = list(in_order(lambda tile: inner._evaluate(root, tile), tiles, workers))
-        joined = Stage("concatenate", (), root.shape, axes=(cut.axis,))
+        joined = Node("concatenate", (), root.shape, axes=(cut.axis,))
         return viewed(self.arithmetic.xp, joined, box, parts, [])
 
     def _run(
         self,
-        asked: Mapping[Stage, Box],
-        done: dict[Stage, tuple[Box, Spread]],
-        kept: Collection[Stage] = (),
+        asked: Mapping[Node, Box],
+        done: dict[Node, tuple[Box, Spread]],
+        kept: Collection[Node] = (),
     ) -> Spread:
-        todo = [stage for stage, box in asked.items() if not self._is_known(stage, box)]
-        readers = Counter(arg for stage in todo for arg in set(stage.args))
-        for stage in todo:
-            box = asked[stage]
+        todo = [node for node, box in asked.items() if not self._is_known(node, box)]
+        readers = Counter(arg for node in todo for arg in set(node.args))
+        for node in todo:
+            box = asked[node]
             if not volume(box):
-                done[stage] = box, Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
+                done[node] = box, Spread(self.arithmetic.xp.zeros(boxes.lengths(box)))
                 continue
-            wanted = boxes.operand_boxes(stage, box) if stage.args else []
+            wanted = boxes.operand_boxes(node, box) if node.args else []
             args = [_part(*done[arg], part) for arg, part in wanted]
-            done[stage] = box, self._make(stage, box, args, [part for _, part in wanted])
-            readers.subtract(set(stage.args))
-            for arg in stage.args:
+            done[node] = box, self._make(node, box, args, [part for _, part in wanted])
+            readers.subtract(set(node.args))
+            for arg in node.args:
                 if not readers[arg] and arg not in kept:
                     done.pop(arg, None)
         last = list(asked)[-1]
         return _part(*done[last], asked[last])
 
-    def _make(self, stage: Stage, box: Box, args: list[Spread], held: list[Box]) -> Spread:
+    def _make(self, node: Node, box: Box, args: list[Spread], held: list[Box]) -> Spread:
         xp = self.arithmetic.xp
-        if stage.kind in VIEWS:
-            return viewed(xp, stage, box, args, held)
-        if stage.args:
+        if node.kind in VIEWS:
+            return viewed(xp, node, box, args, held)
+        if node.args:
             args = [arg.each(threaded) for arg in args] if self.is_threaded else args
-            result = self.arithmetic.compute(stage, [_wide(arg) for arg in args])
-            if stage.kind not in ("scan", "scatter", "rank"):
+            result = self.arithmetic.compute(node, [_wide(arg) for arg in args])
+            if node.kind not in ("scan", "scatter", "argsort"):
                 return result
-            made = boxes.with_part(box, stage.axis, range(stage.shape[stage.axis]))
+            made = boxes.with_part(box, node.axis, range(node.shape[node.axis]))
             return result.each(lambda part: part[boxes.slices(box, made)])
-        if stage.kind == "number":
-            value = xp.full(stage.shape, stage.value)
-        elif stage.kind == "positions":
-            value = xp.arange(len(box[0]), dtype=float) + (stage.value + box[0].start)
+        if node.kind == "number":
+            value = xp.full(node.shape, node.value)
+        elif node.kind == "positions":
+            value = xp.arange(len(box[0]), dtype=float) + (node.value + box[0].start)
         else:
-            value = xp.asarray(tensor_of(stage, self.inputs)[boxes.slices(box)])
-        return self.arithmetic.leaf(stage, value)
+            value = xp.asarray(tensor_of(node, self.inputs)[boxes.slices(box)])
+        return self.arithmetic.leaf(node, value)
 
 
 @dataclass(frozen=True)
@@ -215,11 +215,11 @@ class _Cut:
 
     axis: int
     tiles: int
-    shared: Mapping[Stage, Box]  # what every tile needs, and so is made once
+    shared: Mapping[Node, Box]  # what every tile needs, and so is made once
     repeated: int  # the elements that every tile reads again
 
 
-def tensor_of(leaf: Stage, inputs: Mapping[str, Array]) -> Array:
+def tensor_of(leaf: Node, inputs: Mapping[str, Array]) -> Array:
     if leaf.kind == "positions":
         return np.arange(leaf.size, dtype=float) + leaf.value
     return inputs[leaf.name] if leaf.kind == "input" else leaf.value

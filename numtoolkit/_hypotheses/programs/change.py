@@ -1,19 +1,19 @@
-"""A guess at what a kernel does, as a change to some stages of a program."""
+"""A guess at what a kernel does, as a change to some nodes of a program."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from numtoolkit._program.stages import Origin, Stage, broadcast, rewrite, written_at
+from numtoolkit._graph.nodes import Node, Origin, broadcast, rewrite, written_at
 
-# Gets the stage, with its operands already changed. Further arguments have defaults.
-Edit: TypeAlias = Callable[..., Stage]
+# Gets the node, with its operands already changed. Further arguments have defaults.
+Edit: TypeAlias = Callable[..., Node]
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
     detail: str  # what the kernel does, as a clause
-    edits: Mapping[Stage, Edit]
+    edits: Mapping[Node, Edit]
     rarity: float  # in nats: of two that fit alike, the commoner fault comes first
     origin: Origin | None = None
     fix: str = ""  # if the fault's usual fix is not the best advice
@@ -25,8 +25,8 @@ class Change:
     # What a kernel would do alike in each turn of a loop, such as use tiles of 64.
     habits: tuple[Hashable, ...] = ()
 
-    def applied_to(self, root: Stage) -> Stage:
-        def change(old: Stage, new: Stage) -> Stage:
+    def applied_to(self, root: Node) -> Node:
+        def change(old: Node, new: Node) -> Node:
             if old not in self.edits:
                 return new
             with written_at(old.origin):
@@ -45,8 +45,8 @@ class Fit:
     rarity: float
 
 
-def at(sites: Iterable[Stage], edit: Edit, detail: str, rarity: float, **rest: object) -> Change:
-    """The same edit at each of some stages."""
+def at(sites: Iterable[Node], edit: Edit, detail: str, rarity: float, **rest: object) -> Change:
+    """The same edit at each of some nodes."""
     edits = dict.fromkeys(sites, edit)
     return Change(detail, edits, rarity, next(iter(edits)).origin, **rest)  # type: ignore[arg-type]
 
@@ -60,11 +60,11 @@ def in_every_turn(changes: Iterable[Change | Fit]) -> Iterator[Change | Fit]:
             for habit in change.habits:
                 alike.setdefault((change.origin, habit), []).append(change)
     for first, *rest in {tuple(group): group for group in alike.values()}.values():
-        edits = {stage: edit for one in (first, *rest) for stage, edit in one.edits.items()}
+        edits = {node: edit for one in (first, *rest) for node, edit in one.edits.items()}
         if len(edits) > len(first.edits):
             yield replace(first, detail=f"{first.detail}, and likewise in each turn", edits=edits)
 
 
-def with_operand(stage: Stage, place: int, operand: Stage) -> Stage:
-    given = broadcast(operand, stage.args[place].shape)
-    return stage.but(args=(*stage.args[:place], given, *stage.args[place + 1 :]))
+def with_operand(node: Node, place: int, operand: Node) -> Node:
+    given = broadcast(operand, node.args[place].shape)
+    return node.but(args=(*node.args[:place], given, *node.args[place + 1 :]))

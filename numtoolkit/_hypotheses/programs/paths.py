@@ -1,29 +1,29 @@
-"""The chains of elementwise steps that lead to a stage."""
+"""The chains of elementwise steps that lead to a node."""
 
 from collections.abc import Iterator, Sequence
 
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import number_in, undeclared
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import number_in, uncast
 
 Path = tuple[int, ...]  # which operand to take at each step
 
 
-def operand(stage: Stage, place: int) -> Stage:
+def operand(node: Node, place: int) -> Node:
     """As the step before gives it, whatever type it is held in."""
-    return undeclared(stage.args[place])
+    return uncast(node.args[place])
 
 
-def followed(stage: Stage, path: Path) -> list[Stage]:
-    """`stage`, and each one on the way."""
-    chain = [stage]
+def followed(node: Node, path: Path) -> list[Node]:
+    """`node`, and each one on the way."""
+    chain = [node]
     for place in path:
         chain.append(operand(chain[-1], place))
     return chain
 
 
-def paths_from(stage: Stage, longest: int) -> Iterator[Path]:
+def paths_from(node: Node, longest: int) -> Iterator[Path]:
     """To each ancestor that is reached through elementwise steps, and is no constant."""
-    pending: list[tuple[Stage, Path]] = [(stage, ())]
+    pending: list[tuple[Node, Path]] = [(node, ())]
     while pending:
         one, path = pending.pop(0)
         if path:
@@ -35,7 +35,7 @@ def paths_from(stage: Stage, longest: int) -> Iterator[Path]:
             ]
 
 
-def side_operands(chain: Sequence[Stage], path: Path) -> list[Stage]:
+def side_operands(chain: Sequence[Node], path: Path) -> list[Node]:
     """What joins a chain from the side."""
     pairs = zip(chain, path, strict=False)
-    return [arg for stage, place in pairs for p, arg in enumerate(stage.args) if p != place]
+    return [arg for node, place in pairs for p, arg in enumerate(node.args) if p != place]

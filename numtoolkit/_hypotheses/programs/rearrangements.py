@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, permute
 from numtoolkit._hypotheses.programs.change import Edit
-from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, arrange
 
 
 class Rearrangement(NamedTuple):
@@ -88,7 +88,7 @@ def across_axes(shape: tuple[int, ...]) -> Iterator[Rearrangement]:
             yield Rearrangement("as if swizzled 128×4", _flat(np.argsort(swizzled), turned), 3)
 
 
-def _backwards(x: Stage, axis: int) -> Stage:
+def _backwards(x: Node, axis: int) -> Node:
     return build.sliced(x, axis, slice(None, None, -1))
 
 
@@ -98,12 +98,12 @@ def _swap(ndim: int, i: int, j: int) -> list[int]:
     return order
 
 
-def _stored_in(x: Stage, order: list[int]) -> Stage:
-    return build.reshape(arrange(x, order), x.shape)
+def _stored_in(x: Node, order: list[int]) -> Node:
+    return build.reshape(permute(x, order), x.shape)
 
 
-def _read_in(x: Stage, order: list[int]) -> Stage:
-    return arrange(build.reshape(x, [x.shape[a] for a in order]), np.argsort(order).tolist())
+def _read_in(x: Node, order: list[int]) -> Node:
+    return permute(build.reshape(x, [x.shape[a] for a in order]), np.argsort(order).tolist())
 
 
 def _stored_swapped(i: int, j: int) -> Edit:
@@ -114,12 +114,12 @@ def _read_swapped(i: int, j: int) -> Edit:
     return lambda x: _read_in(x, _swap(x.ndim, i, j))
 
 
-def _first_element(x: Stage) -> Stage:
+def _first_element(x: Node) -> Node:
     return build.take(build.reshape(x, (x.size,)), np.array(0), 0)
 
 
 def _flat(order: np.ndarray, turned: bool) -> Edit:
-    def edit(x: Stage) -> Stage:
+    def edit(x: Node) -> Node:
         x = build.transpose(x) if turned else x
         moved = build.reshape(build.take(build.reshape(x, (x.size,)), order, 0), x.shape)
         return build.transpose(moved) if turned else moved

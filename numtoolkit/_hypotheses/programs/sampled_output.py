@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from numtoolkit._arithmetic.variance import DEVIATIONS, Level, Spread, Values
 from numtoolkit._engine.host.passes import collect
 from numtoolkit._engine.programs import boxes
 from numtoolkit._engine.programs.boxes import Box
@@ -16,17 +15,18 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import spacing
+from numtoolkit._graph.nodes import Node, Origin, walk
+from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._hypotheses.programs.change import Change
+from numtoolkit._interpreters.variance import DEVIATIONS, Level, Spread, Values
 from numtoolkit._measure.pattern import Pattern, find_pattern
-from numtoolkit._program.stages import Origin, Stage, walk
-from numtoolkit._program.structure import whole_numbers
 from numtoolkit._results.comparison import Comparison
 
 _SIZES = (2048, 1024, 512, 256, 128)  # of the sample, in elements of the output
-_QUICK = 1 << 19  # elements over all stages, beyond which a smaller sample is worth having
+_QUICK = 1 << 19  # elements over all nodes, beyond which a smaller sample is worth having
 _COSTLY = 4  # times the sample's own work
 _MOST_REMEMBERED = 1 << 26
-_MOST_TRIED_SINGLY = 12  # stages of one line; more are the turns of a loop
+_MOST_TRIED_SINGLY = 12  # nodes of one line; more are the turns of a loop
 FEWEST_TELLING = 4  # failing elements; fewer have many explanations, however well they match
 FAR = 1e20  # deviations; where NaN is from a number
 
@@ -37,7 +37,7 @@ class Part:
     def __init__(self, problem: ProgramProblem, output: str, level: Level, box: Box) -> None:
         self.box, self.format = box, problem.format_of(output)
         self.actual = np.asarray(problem.actual[output][boxes.slices(box)]).astype(np.float64)
-        spread = problem.spread(problem.stage_of(output), level, box)
+        spread = problem.spread(problem.node_of(output), level, box)
         self.truth = spread.value
         self.deviation = self.deviation_of(spread)
         self.failing = abs(self.residuals(self.truth)) > 4
@@ -79,9 +79,9 @@ class SampledOutput:
     ) -> None:
         self.problem, self.output, self.level, self.errors = problem, output, level, errors
         self.on_device = on_device or problem  # for passes over the whole
-        self.root = problem.stage_of(output)
-        self.stages = walk([self.root])
-        self.whole = whole_numbers(self.stages)
+        self.root = problem.node_of(output)
+        self.nodes = walk([self.root])
+        self.whole = integer_nodes(self.nodes)
         self.format = problem.format_of(output)
         evaluator = Evaluator(problem.inputs, Values())
         works = {n: work_of(self.root, self._box_around(self._typical_failure, n)) for n in _SIZES}
@@ -93,7 +93,7 @@ class SampledOutput:
         remembers = work <= _MOST_REMEMBERED
         self._evaluator = evaluator.remembering(self.root, box) if remembers else evaluator
 
-    def changed_to(self, root: Stage, errors: Comparison) -> "SampledOutput":
+    def changed_to(self, root: Node, errors: Comparison) -> "SampledOutput":
         """The same output, as a failure of a changed program."""
         program = replace(self.problem.program, outputs={self.output: root})
         problem = self.problem.but(program=program)
@@ -117,69 +117,69 @@ class SampledOutput:
         found = dict.fromkeys(self._box_around(place, self._size) for place in places)
         return [Part(self.problem, self.output, self.level, b) for b in found if b != self.part.box]
 
-    def predict(self, root: Stage, part: Part | None = None) -> np.ndarray:
+    def predict(self, root: Node, part: Part | None = None) -> np.ndarray:
         return np.asarray(self._evaluator(root, (part or self.part).box).value)
 
     def is_costly(self, change: Change) -> bool:
         """Whether trying it reads far more than the sample does, as when a weight is transposed."""
-        if max(stage.size for stage in change.edits) <= _QUICK:
+        if max(node.size for node in change.edits) <= _QUICK:
             return False
         return work_of(change.applied_to(self.root), self.part.box) > _COSTLY * self._work
 
-    def value(self, stage: Stage) -> np.ndarray:
-        """The true values of what the sample needs of a stage; none if those were not kept."""
-        known = self._evaluator.known.get(stage)
+    def value(self, node: Node) -> np.ndarray:
+        """The true values of what the sample needs of a node; none if those were not kept."""
+        known = self._evaluator.known.get(node)
         return np.zeros(0) if known is None else np.asarray(known[1].value).astype(np.float64)
 
-    def overflows(self, stage: Stage, fmt: Format) -> bool:
-        values = self.value(stage)
+    def overflows(self, node: Node, fmt: Format) -> bool:
+        values = self.value(node)
         return bool((abs(values[np.isfinite(values)]) > fmt.largest).any())
 
-    def sites(self, wanted: Callable[[Stage], bool]) -> Iterator[list[Stage]]:
-        """The wanted stages singly, and together those that one line makes, as in a loop.
+    def sites(self, wanted: Callable[[Node], bool]) -> Iterator[list[Node]]:
+        """The wanted nodes singly, and together those that one line makes, as in a loop.
 
-        A group is in order. Its last stage is the typical one: a first turn may start from zeros.
+        A group is in order. Its last node is the typical one: a first turn may start from zeros.
         """
         groups = defaultdict(list)
-        for stage in filter(wanted, self.stages):
-            groups[stage.origin, stage.kind, stage.step].append(stage)
+        for node in filter(wanted, self.nodes):
+            groups[node.origin, node.kind, node.op].append(node)
         for group in groups.values():
             if len(group) <= _MOST_TRIED_SINGLY:
-                yield from ([stage] for stage in group)
+                yield from ([node] for node in group)
             if len(group) > 1:
                 yield group
 
-    def computes(self, stage: Stage) -> bool:
+    def computes(self, node: Node) -> bool:
         """Whether it is arithmetic on the data, and not on positions or truth values."""
-        return stage.kind in ("map", "reduce", "contract", "scan", "scatter") and (
-            stage not in self.whole or self.format.is_integer or stage in self.carries_data
+        return node.kind in ("map", "reduce", "contract", "scan", "scatter") and (
+            node not in self.whole or self.format.is_integer or node in self.carries_data
         )
 
     @cached_property
-    def readers(self) -> dict[Stage, list[Stage]]:
-        found: dict[Stage, list[Stage]] = {stage: [] for stage in self.stages}
-        for stage in self.stages:
-            for arg in set(stage.args):
-                found[arg].append(stage)
+    def readers(self) -> dict[Node, list[Node]]:
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for arg in set(node.args):
+                found[arg].append(node)
         return found
 
-    def first_use(self, stage: Stage) -> Origin | None:
-        return next((reader.origin for reader in self.readers[stage]), None)
+    def first_use(self, node: Node) -> Origin | None:
+        return next((reader.origin for reader in self.readers[node]), None)
 
     @cached_property
-    def carries_data(self) -> set[Stage]:
-        """The stages that reach the output otherwise than as a condition or an index."""
+    def carries_data(self) -> set[Node]:
+        """The nodes that reach the output otherwise than as a condition or an index."""
         found = {self.root}
-        for stage in reversed(self.stages):
-            if stage in found:
-                is_indexed = stage.kind in ("gather", "scatter")
-                found |= set(stage.args[stage.is_map("where") : 1 if is_indexed else None])
+        for node in reversed(self.nodes):
+            if node in found:
+                is_indexed = node.kind in ("gather", "scatter")
+                found |= set(node.args[node.is_map("where") : 1 if is_indexed else None])
         return found
 
     @cached_property
-    def tensors(self) -> list[Stage]:
+    def tensors(self) -> list[Node]:
         """The inputs and weights."""
-        return [s for s in self.stages if s.kind == "input" or (s.kind == "table" and s.name)]
+        return [s for s in self.nodes if s.kind == "input" or (s.kind == "constant" and s.name)]
 
     @cached_property
     def is_gross(self) -> bool:

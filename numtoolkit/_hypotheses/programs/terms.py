@@ -4,40 +4,40 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, Origin, apply, broadcast
+from numtoolkit._graph.primitives import IDENTITY
+from numtoolkit._graph.structure import subtracted_max, uncast
 from numtoolkit._hypotheses.programs.change import Edit, with_operand
 from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
 from numtoolkit._hypotheses.programs.words import as_written
-from numtoolkit._program import build
-from numtoolkit._program.stages import Origin, Stage, apply, broadcast
-from numtoolkit._program.steps import IDENTITY
-from numtoolkit._program.structure import steadied, undeclared
 
 TILES = (64, 32, 128, 16, 256, 8, 512, 1024, 4, 2048, 4096)  # commonest first
-Count = Callable[..., Stage]  # from a term's position, how many times it counts
+Count = Callable[..., Node]  # from a term's position, how many times it counts
 
 
 @dataclass(frozen=True)
 class Terms:
-    """Stages that combine terms along axes of one length, and that a kernel walks in one loop."""
+    """Nodes that combine terms along axes of one length, and that a kernel walks in one loop."""
 
-    axes: dict[Stage, int]
+    axes: dict[Node, int]
     length: int
     words: str
     origin: Origin | None
 
-    def counted(self, count: Count) -> dict[Stage, Edit]:
-        return {stage: _counted(axis, count) for stage, axis in self.axes.items()}
+    def counted(self, count: Count) -> dict[Node, Edit]:
+        return {node: _counted(axis, count) for node, axis in self.axes.items()}
 
 
 def _counted(axis: int, count: Count) -> Edit:
-    def edit(stage: Stage) -> Stage:
-        if stage.is_map("exp"):
-            return stage * count(build.positions(stage.shape[axis], axis, stage.ndim))
-        place = min(range(1 + (stage.kind == "contract")), key=lambda p: stage.args[p].size)
-        terms = stage.args[place]
+    def edit(node: Node) -> Node:
+        if node.is_map("exp"):
+            return node * count(build.positions(node.shape[axis], axis, node.ndim))
+        place = min(range(1 + (node.kind == "contract")), key=lambda p: node.args[p].size)
+        terms = node.args[place]
         times = count(build.positions(terms.shape[axis], axis, terms.ndim))
-        kept = terms * times if stage.step in ("sum", "dot") else terms
-        return with_operand(stage, place, apply("where", times, kept, IDENTITY[stage.step]))
+        kept = terms * times if node.op in ("sum", "dot") else terms
+        return with_operand(node, place, apply("where", times, kept, IDENTITY[node.op]))
 
     return edit
 
@@ -47,7 +47,7 @@ def terms_of_sums(sampled: SampledOutput) -> Iterator[Terms]:
     kinds = ("reduce", "contract", "scatter")
     for group in sampled.sites(lambda s: s.kind in kinds and s in sampled.carries_data):
         first = group[0]
-        if any(steadied(reader) for reader in sampled.readers[first]):
+        if any(subtracted_max(reader) for reader in sampled.readers[first]):
             continue
         for place, axis in enumerate(first.axes):
             length = first.args[0].shape[axis]
@@ -65,19 +65,19 @@ def terms_of_sums(sampled: SampledOutput) -> Iterator[Terms]:
     for length in {terms.length for terms in singles}:
         together = [terms for terms in singles if terms.length == length]
         if len(together) > 1:
-            axes = {stage: axis for terms in together for stage, axis in terms.axes.items()}
+            axes = {node: axis for terms in together for node, axis in terms.axes.items()}
             yield Terms(axes, length, "each sum", together[0].origin)
     for total, weights, _ in exponential_sums(sampled):
         length = weights.shape[total.axis]
         yield Terms({weights: total.axis}, length, "the softmax", total.origin)
 
 
-def exponential_sums(sampled: SampledOutput) -> Iterator[tuple[Stage, Stage, Stage]]:
+def exponential_sums(sampled: SampledOutput) -> Iterator[tuple[Node, Node, Node]]:
     """Each `sum(exp(x - max(x)))`, with its `exp` and its subtraction."""
-    for total in sampled.stages:
-        if total.kind == "reduce" and total.step == "sum" and len(total.axes) == 1:
-            weights = undeclared(total.args[0])
-            if weights.is_map("exp") and steadied(shifted := undeclared(weights.args[0])):
+    for total in sampled.nodes:
+        if total.kind == "reduce" and total.op == "sum" and len(total.axes) == 1:
+            weights = uncast(total.args[0])
+            if weights.is_map("exp") and subtracted_max(shifted := uncast(weights.args[0])):
                 yield total, weights, shifted
 
 
@@ -85,7 +85,7 @@ def tiles_within(length: int) -> list[int]:
     return [tile for tile in TILES if tile < length]
 
 
-def in_tiles(x: Stage, axis: int, tile: int, fill: float, change: Edit) -> Stage:
+def in_tiles(x: Node, axis: int, tile: int, fill: float, change: Edit) -> Node:
     """`change` gets `x` with `axis` split in two: the tile, and the place within it."""
     length = x.shape[axis]
     count = math.ceil(length / tile)
@@ -95,7 +95,7 @@ def in_tiles(x: Stage, axis: int, tile: int, fill: float, change: Edit) -> Stage
     return build.sliced(merged, axis, slice(length))
 
 
-def tile_maxima(scores: Stage, axis: int, tile: int, running: Callable[[Stage], Stage]) -> Stage:
+def tile_maxima(scores: Node, axis: int, tile: int, running: Callable[[Node], Node]) -> Node:
     """For each score, what `running` makes of the maxima of the tiles, at that score's tile."""
     return in_tiles(
         scores, axis, tile, -math.inf, lambda split: running(build.reduce("max", split, axis + 1))

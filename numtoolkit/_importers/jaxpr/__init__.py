@@ -1,4 +1,4 @@
-"""Trace a JAX function to a jaxpr, and read its equations as stages."""
+"""Trace a JAX function to a jaxpr, and read its equations as nodes."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -10,10 +10,10 @@ import numpy as np
 from numtoolkit._engine.device import load_jax
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._graph.nodes import Node
 from numtoolkit._importers.jaxpr.equations import Reader, float_literals
 from numtoolkit._importers.tracing import Tracing, named_leaves, raised_at, refusal
 from numtoolkit._process import exclusive, silenced
-from numtoolkit._program.stages import Stage
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -25,7 +25,7 @@ _NEEDS_VALUES = (
 )
 
 
-def trace(tracing: Tracing) -> dict[str, Stage]:
+def trace(tracing: Tracing) -> dict[str, Node]:
     load_jax()
     types = {name: format_of(tensor.dtype).dtype for name, tensor in tracing.inputs.items()}
     with (
@@ -39,7 +39,7 @@ def trace(tracing: Tracing) -> dict[str, Stage]:
             raise _failure(tracing, error) from error
         reader = Reader(tracing, _unrounded(tracing, jaxpr, types))
     tracing.formats = {n: format_of(x.dtype) for n, x in zip(names, jaxpr.out_avals, strict=True)}
-    return dict(zip(names, reader.run(jaxpr, [tracing.stages[n] for n in types]), strict=True))
+    return dict(zip(names, reader.run(jaxpr, [tracing.nodes[n] for n in types]), strict=True))
 
 
 def _traced_somehow(

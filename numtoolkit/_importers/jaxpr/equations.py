@@ -12,15 +12,15 @@ from jax.extend import core
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.extents import wrapped_to
+from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, walk, written_at
+from numtoolkit._graph.structure import number_in, unviewed
 from numtoolkit._importers.array_types import is_long_product
 from numtoolkit._importers.jaxpr import unruled
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form
 from numtoolkit._importers.tracing import Tracing, is_random, is_users, origin_in, refusal
-from numtoolkit._program import build, composites
-from numtoolkit._program.extents import wrapped_to
-from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, walk, written_at
-from numtoolkit._program.structure import number_in, unviewed
 
 CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
 CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
@@ -41,17 +41,17 @@ _MOST_STEPS = 500_000  # that unrolled loops may take
 class Reader:
     def __init__(self, tracing: Tracing, unrounded: Collection[float] = ()) -> None:
         self._tracing, self._unrounded = tracing, unrounded
-        self._is_fixed: dict[Stage, bool] = {}
-        self._tables: dict[int, tuple[Any, Stage]] = {}
+        self._is_fixed: dict[Node, bool] = {}
+        self._tables: dict[int, tuple[Any, Node]] = {}
         self._steps = 0
 
-    def run(self, jaxpr: Any, operands: Sequence[Stage], at: Origin | None = None) -> list[Stage]:
+    def run(self, jaxpr: Any, operands: Sequence[Node], at: Origin | None = None) -> list[Node]:
         """The outputs of a jaxpr, open or closed, that the user's step `at` calls."""
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         given = [*map(self._constant, consts), *operands]
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
 
-        def read(atoms: Sequence[Any], origin: Origin | None) -> list[Stage]:
+        def read(atoms: Sequence[Any], origin: Origin | None) -> list[Node]:
             with written_at(origin):
                 return [self._literal(a) if is_literal(a) else known[a] for a in atoms]
 
@@ -61,7 +61,7 @@ class Reader:
             known.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars, at)
 
-    def equation(self, equation: Any, operands: list[Stage], origin: Origin | None) -> list[Stage]:
+    def equation(self, equation: Any, operands: list[Node], origin: Origin | None) -> list[Node]:
         name, params = equation.primitive.name, equation.params
         if name.startswith(_RANDOM):
             raise is_random(name, origin)
@@ -79,7 +79,7 @@ class Reader:
                 operands = list(map(_as_stored, operands, types))
             found = rule(*operands, **params, types=types[: len(operands)])
             if found is NotImplemented or (
-                types[-1].is_integer and type(found) is Stage and is_long_product(found)
+                types[-1].is_integer and type(found) is Node and is_long_product(found)
             ):
                 found = unruled.opaque(self._tracing, equation, operands, origin)
             results = found if isinstance(found, list | tuple) else [found]
@@ -90,18 +90,18 @@ class Reader:
                 )
             ]
 
-    def _typed(self, name: str, result: Stage, fmt: Format) -> Stage:
+    def _typed(self, name: str, result: Node, fmt: Format) -> Node:
         if not fmt.is_integer:
             return composites.held(whole_form(result, fmt), fmt)
         if name in _MAY_WRAP and not (fmt.is_bool and name == "not"):
             result = composites.truth(result) if fmt.is_bool else wrapped_to(result, fmt)
         return self._folded(result)
 
-    def _folded(self, x: Stage) -> Stage:
+    def _folded(self, x: Node) -> Node:
         """A loop's counter, and whatever else is one integer that no input moves, as a number."""
         if x.size != 1 or x.kind == "number":
             return x
-        for one in walk([x], lambda stage: stage in self._is_fixed):
+        for one in walk([x], lambda node: node in self._is_fixed):
             if one not in self._is_fixed:
                 is_given = one.kind in ("input", "opaque")
                 self._is_fixed[one] = not is_given and all(self._is_fixed[a] for a in one.args)
@@ -113,27 +113,27 @@ class Reader:
             advice = "Check a shorter sequence, or write the loop's work on whole arrays."
             raise refusal(f"takes more than {_MOST_STEPS:,} steps", origin, advice)
 
-    def _literal(self, literal: Any) -> Stage:
-        stage, dtype = self._constant(literal.val), literal.aval.dtype
-        if stage.kind != "number" or dtype.itemsize != 2 or stage.value in self._unrounded:
-            return stage
+    def _literal(self, literal: Any) -> Node:
+        node, dtype = self._constant(literal.val), literal.aval.dtype
+        if node.kind != "number" or dtype.itemsize != 2 or node.value in self._unrounded:
+            return node
         fmt = format_of(dtype)
-        meant = [n for n in self._unrounded if round_to(np.asarray(n), fmt) == stage.value]
-        is_clear = len(meant) == 1 and math.isfinite(stage.value) and not fmt.is_integer
-        return build.cast(number(meant[0]), fmt) if is_clear else stage
+        meant = [n for n in self._unrounded if round_to(np.asarray(n), fmt) == node.value]
+        is_clear = len(meant) == 1 and math.isfinite(node.value) and not fmt.is_integer
+        return build.cast(number(meant[0]), fmt) if is_clear else node
 
-    def _constant(self, value: Any) -> Stage:
+    def _constant(self, value: Any) -> Node:
         if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
             return number(math.nan)  # whatever uses it is refused
         if not np.ndim(value):
             return number(np.asarray(value).item())
         if id(value) not in self._tables:
             array = value if isinstance(value, jax.Array) else np.asarray(value)
-            found = table(as_tensor(array, "an array that the function uses"))
+            found = constant(as_tensor(array, "an array that the function uses"))
             self._tables[id(value)] = value, found
         return self._tables[id(value)][1]
 
-    def _scan(self, equation: Any, operands: list[Stage], at: Origin | None) -> list[Stage]:
+    def _scan(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:
         params, body = equation.params, equation.params["jaxpr"]
         consts, carry, xs = scan_operands(equation, operands)
         carried = len(carry)
@@ -149,7 +149,7 @@ class Reader:
         columns = zip(*(rows[turn] for turn in turns), strict=True)
         return [*carry, *(composites.stacked(column, 0) for column in columns)]
 
-    def _while(self, equation: Any, operands: list[Stage], at: Origin | None) -> list[Stage]:
+    def _while(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:
         params = equation.params
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = operands[second:]
@@ -165,11 +165,11 @@ class Reader:
                 continue
             # Under vmap, some of a batch have finished.
             masks = (
-                table(going.reshape(going.shape + (1,) * (x.ndim - going.ndim))) for x in carry
+                constant(going.reshape(going.shape + (1,) * (x.ndim - going.ndim))) for x in carry
             )
             carry = [select(*each) for each in zip(masks, carry, results, strict=True)]
 
-    def _cond(self, equation: Any, operands: list[Stage], at: Origin | None) -> list[Stage]:
+    def _cond(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:
         (which, *given), branches = operands, equation.params["branches"]
         if platforms := equation.params.get("branches_platforms"):
             plain = next(p for p, names in enumerate(platforms) if not names or "cpu" in names)
@@ -180,7 +180,7 @@ class Reader:
         return [select(which, *cases) for cases in zip(*results, strict=True)]
 
 
-def _as_stored(x: Stage, fmt: Format) -> Stage:
+def _as_stored(x: Node, fmt: Format) -> Node:
     """Return `x`, or if it is a number, just what the types that it went through hold of it."""
     if fmt.is_integer or number_in(x) is None:
         return x

@@ -1,4 +1,4 @@
-"""XLA's gathers, scatters and slices at a computed place, as stages."""
+"""XLA's gathers, scatters and slices at a computed place, as nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._program import build, composites
-from numtoolkit._program.extents import clamped, is_within
-from numtoolkit._program.indexing import spliced
-from numtoolkit._program.stages import NEW, Stage, apply, arrange, as_stage, broadcast, compact
-from numtoolkit._program.structure import number_in
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.extents import clamped, is_within
+from numtoolkit._graph.indexing import spliced
+from numtoolkit._graph.nodes import NEW, Node, apply, as_node, broadcast, compact, permute
+from numtoolkit._graph.structure import number_in
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class _Picks:
 
     kept: dict[int, int]  # the operand's axes that appear whole, and their places
     picked: list[int]  # its other axes
-    flat: Stage  # the position over those as one axis, clamped
-    is_inside: Stage | None  # None if every window is sure to be
+    flat: Node  # the position over those as one axis, clamped
+    is_inside: Node | None  # None if every window is sure to be
 
-    def rows(self, x: Stage) -> Stage:
+    def rows(self, x: Node) -> Node:
         """The operand with its kept axes first, and then the picked ones as one."""
-        moved, count = arrange(x, [*self.kept, *self.picked]), len(self.kept)
+        moved, count = permute(x, [*self.kept, *self.picked]), len(self.kept)
         return build.reshape(moved, (*moved.shape[:count], math.prod(moved.shape[count:])))
 
 
-def _picks(x: Stage, indices: Stage, sizes: Sequence[int], numbers: Sequence[Any]) -> _Picks:
+def _picks(x: Node, indices: Node, sizes: Sequence[int], numbers: Sequence[Any]) -> _Picks:
     windows, collapsed, mapped, batched, batches = numbers
     ndim = len(windows) + indices.ndim - 1
     outer = [place for place in range(ndim) if place not in windows]
@@ -41,29 +41,29 @@ def _picks(x: Stage, indices: Stage, sizes: Sequence[int], numbers: Sequence[Any
     picked = [axis for axis in range(x.ndim) if axis not in kept]
     flat, tests = None, []
     for axis in picked:
-        index, last = as_stage(0), x.shape[axis] - sizes[axis]
+        index, last = as_node(0), x.shape[axis] - sizes[axis]
         if axis in mapped:
             index = build.selected(indices, -1, mapped.index(axis))
-            index = arrange(index, [outer.index(p) if p in outer else NEW for p in range(ndim)])
+            index = permute(index, [outer.index(p) if p in outer else NEW for p in range(ndim)])
             tests += [] if is_within(index, 0, last) else [index >= 0, index <= last]
             index = clamped(index, 0, last)
         if sizes[axis] != 1:
             index = index + build.positions(sizes[axis], places[axis], ndim)
         flat = index if flat is None else flat * x.shape[axis] + index
     is_inside = reduce(partial(apply, "and"), tests) if tests else None
-    return _Picks(kept, picked, compact(flat or as_stage(0), ndim), is_inside)
+    return _Picks(kept, picked, compact(flat or as_node(0), ndim), is_inside)
 
 
 def _gather(
-    x: Stage, indices: Stage, dimension_numbers: Any, slice_sizes: Any, mode: Any, **params: Any
-) -> Stage:
+    x: Node, indices: Node, dimension_numbers: Any, slice_sizes: Any, mode: Any, **params: Any
+) -> Node:
     picks = _picks(x, indices, slice_sizes, dimension_numbers)
     places, ndim = list(picks.kept.values()), picks.flat.ndim
     # It picks along an axis that only the indices have, or else along one more.
     free = [place for place in range(ndim) if place not in places]
     places.append(max(free, key=lambda place: picks.flat.shape[place], default=ndim))
     index = picks.flat if free else build.unsqueeze(picks.flat, -1)
-    rows = arrange(
+    rows = permute(
         picks.rows(x), [places.index(p) if p in places else NEW for p in range(index.ndim)]
     )
     result = build.gather(rows, index, places[-1])
@@ -75,9 +75,9 @@ def _gather(
 
 def _scatter(
     step: str | None,
-    x: Stage,
-    indices: Stage,
-    updates: Stage,
+    x: Node,
+    indices: Node,
+    updates: Node,
     dimension_numbers: Any,
     **params: Any,
 ) -> Any:
@@ -95,8 +95,8 @@ def _scatter(
     places = list(picks.kept.values())
     order = [*places, *(place for place in range(updates.ndim) if place not in places)]
 
-    def joined(part: Stage) -> Stage:
-        moved = arrange(part, order)
+    def joined(part: Node) -> Node:
+        moved = permute(part, order)
         ends = moved.shape[: len(places)], moved.shape[len(places) :]
         return build.reshape(moved, (*ends[0], math.prod(ends[1])))
 
@@ -104,10 +104,10 @@ def _scatter(
     changed = composites.put_along(build.pad(rows, -1, 0, spare), index, joined(updates), -1, step)
     axes = [*picks.kept, *picks.picked]
     apart = build.reshape(build.pad(changed, -1, 0, -spare), [x.shape[axis] for axis in axes])
-    return arrange(apart, np.argsort(axes).tolist())
+    return permute(apart, np.argsort(axes).tolist())
 
 
-def _dynamic_slice(x: Stage, *starts: Stage, slice_sizes: Sequence[int], **_: Any) -> Stage:
+def _dynamic_slice(x: Node, *starts: Node, slice_sizes: Sequence[int], **_: Any) -> Node:
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         last = x.shape[axis] - size
         if (first := _known(start, last)) is None:
@@ -117,7 +117,7 @@ def _dynamic_slice(x: Stage, *starts: Stage, slice_sizes: Sequence[int], **_: An
     return x
 
 
-def _dynamic_update_slice(x: Stage, update: Stage, *starts: Stage, **_: Any) -> Stage:
+def _dynamic_update_slice(x: Node, update: Node, *starts: Node, **_: Any) -> Node:
     axis = next((a for a in range(x.ndim) if x.shape[a] != update.shape[a]), None)
     if axis is None:
         return update
@@ -131,7 +131,7 @@ def _dynamic_update_slice(x: Stage, update: Stage, *starts: Stage, **_: Any) -> 
     return apply("where", is_new, build.take(band, clamped(offset, 0, size - 1), axis), x)
 
 
-def _known(start: Stage, last: int) -> int | None:
+def _known(start: Node, last: int) -> int | None:
     found = number_in(start) if last else 0
     return None if found is None else min(max(int(found), 0), last)
 

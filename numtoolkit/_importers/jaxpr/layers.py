@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._program import build, composites
-from numtoolkit._program.pooling import Pool, sliding
-from numtoolkit._program.stages import Stage, arrange
-from numtoolkit._program.steps import IDENTITY
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, permute
+from numtoolkit._graph.pooling import Pool, sliding
+from numtoolkit._graph.primitives import IDENTITY
 
 
-def _dot_general(a: Stage, b: Stage, dimension_numbers: Any, **_: Any) -> Stage:
+def _dot_general(a: Node, b: Node, dimension_numbers: Any, **_: Any) -> Node:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     paired = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
     b_labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
@@ -20,8 +20,8 @@ def _dot_general(a: Stage, b: Stage, dimension_numbers: Any, **_: Any) -> Stage:
     return composites.einsum(a, range(a.ndim), b, b_labels, [*a_batch, *free])
 
 
-def _convolution(x: Stage, weight: Stage, dimension_numbers: Any, **params: Any) -> Stage:
-    x, weight = arrange(x, dimension_numbers.lhs_spec), arrange(weight, dimension_numbers.rhs_spec)
+def _convolution(x: Node, weight: Node, dimension_numbers: Any, **params: Any) -> Node:
+    x, weight = permute(x, dimension_numbers.lhs_spec), permute(weight, dimension_numbers.rhs_spec)
     for axis, spacing in enumerate(params["lhs_dilation"], 2):
         x = composites.dilated(x, axis, spacing - 1)
     groups = params["feature_group_count"]
@@ -31,23 +31,23 @@ def _convolution(x: Stage, weight: Stage, dimension_numbers: Any, **params: Any)
         x, groups = build.reshape(apart, (batch // count, count * channels, *rest)), count
     geometry = (params[name] for name in ("window_strides", "padding", "rhs_dilation"))
     out = composites.convolution(x, weight, *geometry, groups)  # type: ignore[call-arg, arg-type]
-    return arrange(out, np.argsort(dimension_numbers.out_spec).tolist())
+    return permute(out, np.argsort(dimension_numbers.out_spec).tolist())
 
 
-def _pool(x: Stage, params: dict[str, Any]) -> Pool:
+def _pool(x: Node, params: dict[str, Any]) -> Pool:
     columns = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
     settings = list(zip(*columns, params.get("window_dilation") or [1] * x.ndim, strict=True))
     axes = [axis for axis, one in enumerate(settings) if one != (1, 1, (0, 0), 1)] or [0]
     return Pool(axes, [sliding(x.shape[axis], *settings[axis]) for axis in axes])
 
 
-def _reduce_window(step: build.Reduction, x: Stage, **params: Any) -> Stage:
+def _reduce_window(step: build.Reduction, x: Node, **params: Any) -> Node:
     for axis, spacing in enumerate(params["base_dilation"]):
         x = composites.dilated(x, axis, spacing - 1, IDENTITY[step])
     return _pool(x, params).reduced(step, x)
 
 
-def _pool_gradient(grad: Stage, x: Stage, select_prim: Any, **params: Any) -> Stage:
+def _pool_gradient(grad: Node, x: Node, select_prim: Any, **params: Any) -> Node:
     pool = _pool(x, params)
     chosen = pool.positions("max" if select_prim.name == "ge" else "min", x)
     return pool.sent_back(grad, chosen, x.shape)

@@ -1,4 +1,4 @@
-"""JAX's primitives as stages.
+"""JAX's primitives as nodes.
 
 A rule takes the operands, the equation's parameters, and the operands' `types`. It may return
 NotImplemented, to leave the primitive to JAX.
@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any, get_args
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.extents import clamped, extent, is_within
+from numtoolkit._graph.nodes import NEW, Node, apply, as_node, compact, permute
+from numtoolkit._graph.structure import number_in
 from numtoolkit._importers.array_types import unless_zero, with_sentinels_in
 from numtoolkit._importers.jaxpr import indexing, layers
-from numtoolkit._program import build, composites
-from numtoolkit._program.extents import clamped, extent, is_within
-from numtoolkit._program.stages import NEW, Stage, apply, arrange, as_stage, compact
-from numtoolkit._program.structure import number_in
 
 Rule = Callable[..., Any]
 Types = Sequence[Format]
@@ -34,7 +34,7 @@ def _plain(compute: Rule) -> Rule:
     return lambda *operands, **_: compute(*operands)
 
 
-def select(which: Stage, *cases: Stage) -> Stage:
+def select(which: Node, *cases: Node) -> Node:
     if (known := number_in(which)) is not None:
         return cases[int(known)]
     result = cases[0]
@@ -43,13 +43,13 @@ def select(which: Stage, *cases: Stage) -> Stage:
     return result
 
 
-def _less(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
+def _less(a: Node, b: Node, types: Types, **_: Any) -> Node:
     """JAX asks of every index whether it is negative."""
     is_never = types[0].is_integer and extent(a)[0] >= extent(b)[1]
-    return as_stage(0) if is_never else apply("less", a, b)
+    return as_node(0) if is_never else apply("less", a, b)
 
 
-def _maximum(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
+def _maximum(a: Node, b: Node, types: Types, **_: Any) -> Node:
     for x, floor in ((a, b), (b, a)):
         if number_in(floor) == -math.inf:
             return x
@@ -58,29 +58,29 @@ def _maximum(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
     return apply("maximum", a, b)
 
 
-def _divide(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
+def _divide(a: Node, b: Node, types: Types, **_: Any) -> Node:
     if not (fmt := types[0]).is_integer:
         return apply("div", a, b)
     all_ones = -1 if fmt.lowest else fmt.largest
     return unless_zero(b, composites.truncated_quotient(a, b), all_ones)
 
 
-def _remainder(a: Stage, b: Stage, types: Types, **_: Any) -> Stage:
+def _remainder(a: Node, b: Node, types: Types, **_: Any) -> Node:
     rest = composites.truncated_remainder(a, b)
     return unless_zero(b, rest, a) if types[0].is_integer else rest
 
 
-def _round(x: Stage, rounding_method: Any, **_: Any) -> Stage:
+def _round(x: Node, rounding_method: Any, **_: Any) -> Node:
     if rounding_method.name == "TO_NEAREST_EVEN":
         return apply("rint", x)
     return apply("trunc", x + 0.5 * apply("sign", x))
 
 
-def _not(x: Stage, types: Types, **_: Any) -> Stage:
+def _not(x: Node, types: Types, **_: Any) -> Node:
     return apply("not", x) if types[0].is_bool else apply("sub", -1, x)
 
 
-def _shift_right_logical(x: Stage, count: Stage, types: Types, **_: Any) -> Any:
+def _shift_right_logical(x: Node, count: Node, types: Types, **_: Any) -> Any:
     fmt = types[0]
     if not fmt.lowest or is_within(x, 0, fmt.largest):
         return apply("shift_right", x, count)
@@ -90,13 +90,13 @@ def _shift_right_logical(x: Stage, count: Stage, types: Types, **_: Any) -> Any:
     return build.cast(apply("shift_right", unsigned, count), fmt)
 
 
-def _shift_right_arithmetic(x: Stage, count: Stage, types: Types, **_: Any) -> Any:
+def _shift_right_arithmetic(x: Node, count: Node, types: Types, **_: Any) -> Any:
     """The top bit is copied, even in an unsigned type."""
     is_plain = types[0].lowest or is_within(x, 0, types[0].largest // 2)
     return apply("shift_right", x, count) if is_plain else NotImplemented
 
 
-def _convert(x: Stage, new_dtype: Any, types: Types, **_: Any) -> Stage:
+def _convert(x: Node, new_dtype: Any, types: Types, **_: Any) -> Node:
     old, new = types[0], format_of(new_dtype)
     if new.is_integer and old.is_integer and is_within(x, new.lowest, new.largest):
         return x
@@ -107,21 +107,21 @@ def _convert(x: Stage, new_dtype: Any, types: Types, **_: Any) -> Stage:
     return composites.converted(x, old, new)
 
 
-def _reduce_precision(x: Stage, exponent_bits: int, mantissa_bits: int, types: Types) -> Any:
+def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, types: Types) -> Any:
     fmt = _BY_BITS.get((exponent_bits, mantissa_bits))
     return NotImplemented if fmt is None else composites.converted(x, types[0], fmt)
 
 
-def _broadcast(x: Stage, shape: Any, broadcast_dimensions: Any, **_: Any) -> Stage:
+def _broadcast(x: Node, shape: Any, broadcast_dimensions: Any, **_: Any) -> Node:
     places = list(broadcast_dimensions)
-    return arrange(x, [places.index(p) if p in places else NEW for p in range(len(shape))], shape)
+    return permute(x, [places.index(p) if p in places else NEW for p in range(len(shape))], shape)
 
 
-def _reshape(x: Stage, new_sizes: Any, dimensions: Any = None, **_: Any) -> Stage:
-    return build.reshape(x if dimensions is None else arrange(x, dimensions), new_sizes)
+def _reshape(x: Node, new_sizes: Any, dimensions: Any = None, **_: Any) -> Node:
+    return build.reshape(x if dimensions is None else permute(x, dimensions), new_sizes)
 
 
-def _slice(x: Stage, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Stage:
+def _slice(x: Node, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Node:
     for axis, part in enumerate(
         zip(start_indices, limit_indices, strides or [1] * x.ndim, strict=True)
     ):
@@ -129,59 +129,59 @@ def _slice(x: Stage, start_indices: Any, limit_indices: Any, strides: Any, **_: 
     return x
 
 
-def _split(x: Stage, sizes: Sequence[int], axis: int, **_: Any) -> list[Stage]:
+def _split(x: Node, sizes: Sequence[int], axis: int, **_: Any) -> list[Node]:
     ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
     return [build.sliced(x, axis, slice(*part)) for part in ends]
 
 
-def _unstack(x: Stage, axis: int, **_: Any) -> list[Stage]:
+def _unstack(x: Node, axis: int, **_: Any) -> list[Node]:
     return [build.selected(x, axis, index) for index in range(x.shape[axis])]
 
 
-def _pad(x: Stage, fill: Stage, padding_config: Any, **_: Any) -> Stage:
+def _pad(x: Node, fill: Node, padding_config: Any, **_: Any) -> Node:
     for axis, (before, after, gap) in enumerate(padding_config):
         x = build.pad(composites.dilated(x, axis, gap, fill), axis, before, after, fill)
     return x
 
 
 def _reduction(step: build.Reduction, only_truths: bool = False) -> Rule:
-    def rule(x: Stage, axes: Sequence[int], types: Types, **_: Any) -> Any:
+    def rule(x: Node, axes: Sequence[int], types: Types, **_: Any) -> Any:
         if only_truths and not types[0].is_bool:
             return NotImplemented
         if not x.size and only_truths:
-            return as_stage(step == "min")
+            return as_node(step == "min")
         return build.reduce(step, x, axes, keep=False)
 
     return rule
 
 
 def _cumulative(step: build.Reduction) -> Rule:
-    def rule(x: Stage, axis: int, reverse: bool, **_: Any) -> Stage:
+    def rule(x: Node, axis: int, reverse: bool, **_: Any) -> Node:
         turned = [axis] * reverse
         return composites.flipped(build.scan(step, composites.flipped(x, turned), axis), turned)
 
     return rule
 
 
-def _sort(*operands: Stage, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> Any:
-    def picked(x: Stage, order: Stage) -> Stage:
+def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> Any:
+    def picked(x: Node, order: Node) -> Node:
         line = compact(x)
         is_count = line.size == x.shape[dimension] == line.shape[dimension]
-        source = line.args[0] if line.kind == "arrange" else line
+        source = line.args[0] if line.kind == "permute" else line
         if is_count and source.kind == "positions" and not source.value:
             return order
         return build.gather(x, order, dimension)
 
     for key in reversed(range(num_keys)):
-        order = build.rank(
+        order = build.argsort(
             operands[key], dimension, None, "first" if is_stable or num_keys > 1 else "any"
         )
         operands = tuple(picked(x, order) for x in operands)
     return operands
 
 
-def _top_k(x: Stage, k: int, types: Types, axis: int = -1, **_: Any) -> list[Stage]:
-    order = build.rank(-x if types[0].is_integer else composites.nan_first(x), axis, k)
+def _top_k(x: Node, k: int, types: Types, axis: int = -1, **_: Any) -> list[Node]:
+    order = build.argsort(-x if types[0].is_integer else composites.nan_first(x), axis, k)
     return [build.gather(x, order, axis), order]
 
 
@@ -220,11 +220,11 @@ RULES: dict[str, Rule] = {
     "convert_element_type": _convert,
     "reduce_precision": _reduce_precision,
     "iota": lambda shape, dimension, **_: build.positions(shape[dimension], dimension, len(shape)),
-    **dict.fromkeys(("empty", "empty2"), _plain(lambda: as_stage(0))),
+    **dict.fromkeys(("empty", "empty2"), _plain(lambda: as_node(0))),
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "squeeze": lambda x, dimensions, **_: build.squeeze(x, dimensions),
-    "transpose": lambda x, permutation, **_: arrange(x, permutation),
+    "transpose": lambda x, permutation, **_: permute(x, permutation),
     "rev": lambda x, dimensions, **_: composites.flipped(x, dimensions),
     "slice": _slice,
     "split": _split,

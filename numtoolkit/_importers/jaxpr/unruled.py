@@ -10,8 +10,8 @@ from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._graph.nodes import Node, Origin, constant
 from numtoolkit._importers.tracing import Tracing, cannot_judge, refusal
-from numtoolkit._program.stages import Origin, Stage, table
 
 _READ_BITS = ("bitcast_convert_type", "nextafter")
 _FOREIGN = ("pallas_call", "ffi_call", "pure_callback", "io_callback")
@@ -26,8 +26,8 @@ def formats(equation: Any, origin: Origin | None) -> list[Format]:
 
 
 def opaque(
-    tracing: Tracing, equation: Any, operands: Sequence[Stage], origin: Origin | None
-) -> list[Stage]:
+    tracing: Tracing, equation: Any, operands: Sequence[Node], origin: Origin | None
+) -> list[Node]:
     primitive, types = equation.primitive, formats(equation, origin)[: len(operands)]
     if primitive.name in _FOREIGN:
         advice = "Write the reference in JAX's own operations; a kernel cannot be its own."
@@ -49,6 +49,6 @@ def opaque(
         if primitive.name not in _READ_BITS:
             return tracing.opaque(primitive.name, run, operands)
         values = [np.asarray(tracing.estimate(operand).value) for operand in operands]
-        return [table(result) for result in run(None, *values)]
+        return [constant(result) for result in run(None, *values)]
     except Exception as error:
         raise cannot_judge(primitive.name, origin, "JAX", error) from None

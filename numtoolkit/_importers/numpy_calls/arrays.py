@@ -1,4 +1,4 @@
-"""An array that holds a stage. It hands whatever is done with it to its tracer."""
+"""An array that holds a node. It hands whatever is done with it to its tracer."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, broadcast, constant, written_at
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import current_origin, refusal
-from numtoolkit._program.stages import Stage, broadcast, table, written_at
 
 _METHODS = (
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
@@ -41,9 +41,9 @@ class Traced(NDArrayOperatorsMixin):
         self.is_scalar = False  # as NumPy's are, which `+=` replaces and does not change
         self.is_number = False  # as a Python float, which takes the type of the array that it meets
 
-    shape = property(lambda self: self.slot.stage.shape)
+    shape = property(lambda self: self.slot.node.shape)
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: self.slot.stage.size)
+    size = property(lambda self: self.slot.node.size)
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
     real = property(lambda self: self)
@@ -76,15 +76,15 @@ class Traced(NDArrayOperatorsMixin):
                     [*layouts, None], op_dtypes=types, order=order or "K", itershape=self.shape
                 ).operands[-1]
 
-    def read(self) -> Stage:
+    def read(self) -> Node:
         if self.memory.values is not None and self.memory.is_stale:
-            self.memory.slot.stage, self.memory.is_stale = snapshot(self.memory.values), False
+            self.memory.slot.node, self.memory.is_stale = snapshot(self.memory.values), False
         return self.slot.read()
 
-    def write(self, stage: Stage) -> None:
+    def write(self, node: Node) -> None:
         self.read()
         self.memory.values = None
-        self.slot.write(broadcast(stage, self.shape))
+        self.slot.write(broadcast(node, self.shape))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.tracer.ufunc(ufunc, method, args, kwargs)
@@ -218,15 +218,15 @@ def hollow_like(x: Any) -> np.ndarray | None:
     return np.ndarray(x.shape, bool, memory, -sum(min(span, 0) for span in spans), strides)
 
 
-def snapshot(values: np.ndarray) -> Stage:
-    """The stage for an array that may change later."""
+def snapshot(values: np.ndarray) -> Node:
+    """The node for an array that may change later."""
     if values.size and (values == values.flat[0]).all() and not is_long(values):
         return broadcast(float(values.flat[0]), values.shape)
-    return table(values.copy())
+    return constant(values.copy())
 
 
 def is_long(values: np.ndarray) -> bool:
-    """Return whether these are integers with more bits than a stage's arithmetic keeps."""
+    """Return whether these are integers with more bits than a node's arithmetic keeps."""
     return values.dtype.kind in "iu" and bool((abs(values.astype(float)) >= 2**53).any())
 
 

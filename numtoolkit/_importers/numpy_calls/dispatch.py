@@ -1,4 +1,4 @@
-"""Turn each call that NumPy hands over into stages."""
+"""Turn each call that NumPy hands over into nodes."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,6 +9,8 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
 from numtoolkit._importers.array_types import is_long_product, with_sentinels_in
 from numtoolkit._importers.numpy_calls import integers, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
@@ -31,8 +33,6 @@ from numtoolkit._importers.numpy_calls.rules import (
 )
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply, broadcast, compact, number, table, written_at
 
 _EXACT = ("maximum", "minimum", "fmax", "fmin", "remainder", "fmod", "floor_divide")
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
@@ -45,10 +45,10 @@ _signature = cache(inspect.signature)
 class Tracer:
     def __init__(self, tracing: Tracing) -> None:
         self.tracing = tracing
-        self._tables: dict[tuple[Any, ...], Stage] = {}
+        self._tables: dict[tuple[Any, ...], Node] = {}
 
-    def array(self, stage: Stage, dtype: Any, layout: np.ndarray | None = None) -> Traced:
-        slot = Slot(stage)
+    def array(self, node: Node, dtype: Any, layout: np.ndarray | None = None) -> Traced:
+        slot = Slot(node)
         return Traced(self, np.dtype(dtype), Memory(slot), slot, layout)
 
     def constant(self, values: Any) -> Any:
@@ -58,7 +58,7 @@ class Tracer:
         slot = Slot(broadcast(0, values.shape))
         return Traced(self, values.dtype, Memory(slot, values, is_stale=True), slot, values)
 
-    def stage_of(self, x: Any) -> Stage:
+    def node_of(self, x: Any) -> Node:
         if type(x := as_array(x)) is Traced:
             return x.read()
         format_of(x.dtype)
@@ -66,7 +66,7 @@ class Tracer:
             return number(float(x))
         key = x.ctypes.data, x.shape, x.strides, x.dtype
         known = self._tables.get(key)
-        if known is None or known.kind != "table" or not np.array_equal(known.value, x):
+        if known is None or known.kind != "constant" or not np.array_equal(known.value, x):
             known = self._tables[key] = snapshot(x)
         return known
 
@@ -76,9 +76,9 @@ class Tracer:
             return x
         if x.is_constant:
             return x.layout
-        if (stage := x.read()).kind == "table" and stage.value.dtype == x.dtype:
-            return stage.value  # which may have more bits than float64
-        found = np.asarray(self.tracing.estimate(stage).value)
+        if (node := x.read()).kind == "constant" and node.value.dtype == x.dtype:
+            return node.value  # which may have more bits than float64
+        found = np.asarray(self.tracing.estimate(node).value)
         return np.asarray(
             round_to(found, format_of(x.dtype)) if x.dtype.itemsize < 4 else found
         ).astype(x.dtype)
@@ -89,15 +89,15 @@ class Tracer:
         variance = self.tracing.estimate(x.read()).variance
         return variance is None or not variance.any()
 
-    def converted(self, x: Any, dtype: Any) -> Stage:
-        stage, old, new = self.stage_of(x), format_of(as_array(x).dtype), format_of(dtype)
-        if compact(stage).kind == "number" and not new.is_bool:
-            return composites.rounded(stage, new)
-        if stage.kind == "table" and old.is_integer and new.is_integer and old is not new:
-            return table(stage.value.astype(dtype))
+    def converted(self, x: Any, dtype: Any) -> Node:
+        node, old, new = self.node_of(x), format_of(as_array(x).dtype), format_of(dtype)
+        if compact(node).kind == "number" and not new.is_bool:
+            return composites.rounded(node, new)
+        if node.kind == "constant" and old.is_integer and new.is_integer and old is not new:
+            return constant(node.value.astype(dtype))
         if not (new.is_integer or new.holds(old)):
-            stage = with_sentinels_in(stage, new)
-        return composites.converted(stage, old, new)
+            node = with_sentinels_in(node, new)
+        return composites.converted(node, old, new)
 
     def ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         call = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -136,10 +136,10 @@ class Tracer:
                 if func.__name__ in _KEEP_ORDER or getattr(func, "signature", "") is None:
                     result.lay_out_like(args, kwargs.get("order", "K"))
             for target, part in zip(targets, leaves(result), strict=False):
-                stage = self.converted(part, views.writable(target).dtype)
+                node = self.converted(part, views.writable(target).dtype)
                 if mask is not True:
-                    stage = apply("where", self.stage_of(mask), stage, target.read())
-                target.write(stage)
+                    node = apply("where", self.node_of(mask), node, target.read())
+                target.write(node)
         return result if not targets else targets[0] if len(targets) == 1 else tuple(targets)
 
     def _on_constants(self, func: Any, args: Any, kwargs: Any, traced: Sequence[Traced]) -> Any:
@@ -191,19 +191,19 @@ class Tracer:
             result.is_number = True
         return result
 
-    def _operand(self, x: Any, dtype: np.dtype, is_exact: bool) -> Stage:
+    def _operand(self, x: Any, dtype: np.dtype, is_exact: bool) -> Node:
         """NumPy rounds a Python number to the type of the array that it meets.
 
         In arithmetic a kernel need not, unless the number overflows.
         """
-        stage, fmt = self.stage_of(x), format_of(dtype)
+        node, fmt = self.node_of(x), format_of(dtype)
         if fmt.is_integer or not _is_number(x):
-            return stage
-        if stage.kind == "number" and (is_exact or abs(stage.value) > fmt.largest):
-            return composites.rounded(stage, fmt)
-        if stage.kind == "number" and FLOAT32.holds(fmt) and abs(stage.value) > 2**24:
-            stage = composites.rounded(stage, FLOAT32)  # a mask's, to be compared with later
-        return composites.held(stage, fmt)
+            return node
+        if node.kind == "number" and (is_exact or abs(node.value) > fmt.largest):
+            return composites.rounded(node, fmt)
+        if node.kind == "number" and FLOAT32.holds(fmt) and abs(node.value) > 2**24:
+            node = composites.rounded(node, FLOAT32)  # a mask's, to be compared with later
+        return composites.held(node, fmt)
 
     def _function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__
@@ -223,18 +223,18 @@ class Tracer:
         if name in ("mean", "var", "std") and format_of(dtype).is_integer:
             return NotImplemented
 
-        def stage(key: str, x: Any) -> Stage:
+        def node(key: str, x: Any) -> Node:
             if name == "clip":  # whose ends may lie beyond an integer type's
                 return self._operand(x, dtype, is_exact=True)
             is_stored = key in STORED or (name == "where" and key != "condition")
             is_cast = is_stored or given.get("dtype") is not None
-            return self.converted(x, dtype) if is_cast else self.stage_of(x)
+            return self.converted(x, dtype) if is_cast else self.node_of(x)
 
         for key, value in given.items():
             if key in SEQUENCES:
-                given[key] = tuple(stage(key, x) for x in value)
+                given[key] = tuple(node(key, x) for x in value)
             elif key in (*OPERANDS, *STORED) and value is not None:
-                given[key] = stage(key, value)
+                given[key] = node(key, value)
             else:
                 given[key] = mapped(lambda x: x.__array__() if type(x) is Traced else x, value)
         return self._typed(name, rule(*bound.args, **bound.kwargs), dtype)  # type: ignore[misc]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import Format
+from numtoolkit._graph import composites
+from numtoolkit._graph.extents import extent, wrapped_to
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.array_types import unless_zero
 from numtoolkit._importers.numpy_calls.rules import UFUNCS
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._program import composites
-from numtoolkit._program.extents import extent, wrapped_to
-from numtoolkit._program.stages import Stage
-from numtoolkit._program.structure import unviewed
 
 MAY_WRAP = (
     *("add", "subtract", "multiply", "negative", "absolute", "square", "power", "left_shift"),
@@ -25,7 +25,7 @@ _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
 _LENGTHENING = {"multiply": 2**21, "left_shift": 21, "power": 2}
 
 
-def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -> Any:
+def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) -> Any:
     """Return a result before it wraps, or NotImplemented if float64 would lose its low bits."""
     if fmt.is_bool:
         return UFUNCS[{"invert": "logical_not", "add": "logical_or"}.get(name, name)](*operands)
@@ -33,7 +33,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -
         return NotImplemented
     result = UFUNCS[name](*operands)
     if fmt.precision > 53 and name in (*MAY_WRAP, *_DIVISIONS, *_ON_BITS):
-        constants = (x for x in operands if unviewed(x).kind in ("number", "table"))
+        constants = (x for x in operands if unviewed(x).kind in ("number", "constant"))
         largest = max((abs(end) for x in constants for end in extent(x)), default=0)
         if largest >= 2**53 or (
             largest >= _LENGTHENING.get(name, np.inf)
@@ -43,7 +43,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -
     return unless_zero(operands[1], result, 0) if name in _DIVISIONS else result
 
 
-def wrapped(x: Stage, fmt: Format) -> Stage:
+def wrapped(x: Node, fmt: Format) -> Node:
     if not fmt.is_bool:
         return wrapped_to(x, fmt)
     return x if x.is_map("not", "or") else composites.truth(x)

@@ -1,23 +1,23 @@
-"""What NumPy's brackets read and write. A key holds integers, slices, None, ... and stages."""
+"""What NumPy's brackets read and write. A key holds integers, slices, None, ... and nodes."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._program import build, indexing
-from numtoolkit._program.stages import Stage, as_stage, broadcast, table
+from numtoolkit._graph import build, indexing
+from numtoolkit._graph.nodes import Node, as_node, broadcast, constant
 
 Key = Sequence[Any]
 
 
-def read(x: Stage, key: Key) -> Stage:
+def read(x: Node, key: Key) -> Node:
     basic, indices = _split(x, key)
     shown = _shown(x, basic)
     return indexing.indexed(shown, indices) if indices else shown
 
 
-def written(x: Stage, key: Key, values: Stage, step: str | None = None) -> Stage:
+def written(x: Node, key: Key, values: Node, step: str | None = None) -> Node:
     basic, indices = _split(x, key)
     shown = _shown(x, basic)
     shape = (indexing.indexed(shown, indices) if indices else shown).shape
@@ -26,7 +26,7 @@ def written(x: Stage, key: Key, values: Stage, step: str | None = None) -> Stage
     return _merged(x, basic, part, 0)
 
 
-def _split(x: Stage, key: Key) -> tuple[list[Any], list[Stage | None]]:
+def _split(x: Node, key: Key) -> tuple[list[Any], list[Node | None]]:
     """A key that makes a view, and the indices to take from that view, if there are any."""
     key = list(key)
     spare = x.ndim - sum(item is not None and item is not ... for item in key)
@@ -34,13 +34,13 @@ def _split(x: Stage, key: Key) -> tuple[list[Any], list[Stage | None]]:
         raise IndexError(f"too many indices for an array of {x.ndim} dimensions")
     if ... in key:
         key[key.index(...) : key.index(...) + 1] = [slice(None)] * spare
-    if not any(isinstance(item, Stage) for item in key):
+    if not any(isinstance(item, Node) for item in key):
         return key, []
-    indices = [as_stage(item) if isinstance(item, Stage | int) else None for item in key]
+    indices = [as_node(item) if isinstance(item, Node | int) else None for item in key]
     return [slice(None) if i else item for item, i in zip(key, indices, strict=True)], indices
 
 
-def _shown(x: Stage, key: Key, axis: int = 0) -> Stage:
+def _shown(x: Node, key: Key, axis: int = 0) -> Node:
     for item in key:
         if item is None:
             x = build.unsqueeze(x, axis)
@@ -50,7 +50,7 @@ def _shown(x: Stage, key: Key, axis: int = 0) -> Stage:
     return x
 
 
-def _merged(x: Stage, key: Key, part: Stage, axis: int) -> Stage:
+def _merged(x: Node, key: Key, part: Node, axis: int) -> Node:
     if not key:
         return part
     item, is_dropped = key[0], isinstance(key[0], int)
@@ -62,4 +62,4 @@ def _merged(x: Stage, key: Key, part: Stage, axis: int) -> Stage:
         return indexing.spliced(x, build.unsqueeze(part, axis), axis, picked)
     if picked.step == 1:
         return indexing.spliced(x, part, axis, picked.start)
-    return indexing.assigned(x, [*[None] * axis, table(np.array(picked, np.int64))], part)
+    return indexing.assigned(x, [*[None] * axis, constant(np.array(picked, np.int64))], part)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, arrange
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, permute
 
 
-def _einsum(subscripts: Any, *operands: Stage, optimize: Any = False, dtype: Any = None) -> Any:
+def _einsum(subscripts: Any, *operands: Node, optimize: Any = False, dtype: Any = None) -> Any:
     if not isinstance(subscripts, str):
         return NotImplemented
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
@@ -32,7 +32,7 @@ def _einsum(subscripts: Any, *operands: Stage, optimize: Any = False, dtype: Any
         terms += joined
     ((x, labels),) = terms
     x = build.reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in result])
-    return arrange(x, [labels.index(label) for label in result])
+    return permute(x, [labels.index(label) for label in result])
 
 
 def _labels(term: str, ndim: int) -> list[Any]:
@@ -41,7 +41,7 @@ def _labels(term: str, ndim: int) -> list[Any]:
     return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
 
 
-def _without_repeats(x: Stage, labels: list[Any]) -> tuple[Stage, list[Any]]:
+def _without_repeats(x: Node, labels: list[Any]) -> tuple[Node, list[Any]]:
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) < axis:
             diagonal = build.gather(x, build.positions(x.shape[axis], first, x.ndim), axis)
@@ -51,7 +51,7 @@ def _without_repeats(x: Stage, labels: list[Any]) -> tuple[Stage, list[Any]]:
     return x, labels
 
 
-def _tensordot(a: Stage, b: Stage, axes: Any = 2) -> Stage:
+def _tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
     ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     pairs = zip(np.ravel(ours).tolist(), np.ravel(theirs).tolist(), strict=True)
     paired = {j % b.ndim: i % a.ndim for i, j in pairs}
@@ -62,7 +62,7 @@ def _tensordot(a: Stage, b: Stage, axes: Any = 2) -> Stage:
     return composites.einsum(a, range(a.ndim), b, labels, free)
 
 
-def _dot(a: Stage, b: Stage) -> Stage:
+def _dot(a: Node, b: Node) -> Node:
     return _tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
 
 

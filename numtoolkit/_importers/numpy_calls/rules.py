@@ -1,6 +1,6 @@
-"""NumPy's and SciPy's ufuncs and functions as stages, by their names.
+"""NumPy's and SciPy's ufuncs and functions as nodes, by their names.
 
-A rule has NumPy's parameters. Those in `OPERANDS` arrive as stages, those in `STORED` as stages
+A rule has NumPy's parameters. Those in `OPERANDS` arrive as nodes, those in `STORED` as nodes
 of the result's type, and those in `SEQUENCES` as lists. A call that does not fit its rule, or gets
 NotImplemented, is left to NumPy.
 """
@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.composites import truth
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, permute
+from numtoolkit._graph.structure import number_in
 from numtoolkit._importers.numpy_calls import products
-from numtoolkit._program import build, composites
-from numtoolkit._program.composites import truth
-from numtoolkit._program.stages import Stage, apply, arrange, as_stage, broadcast
-from numtoolkit._program.structure import number_in
 
 Rule = Callable[..., Any]
 OPERANDS = ("a", "b", "x", "y", "condition", "indices", "a_min", "a_max", "min", "max")
@@ -25,11 +25,11 @@ STORED = ("fill_value", "constant_values", "initial")
 SEQUENCES = ("arrays", "operands")
 
 
-def _not(x: Stage) -> Stage:
+def _not(x: Node) -> Node:
     return apply("not", x)
 
 
-def _maximum(a: Stage, b: Stage) -> Stage:
+def _maximum(a: Node, b: Node) -> Node:
     if 0 in (number_in(a), number_in(b)):
         return broadcast(
             apply("relu", b if number_in(a) == 0 else a), np.broadcast_shapes(a.shape, b.shape)
@@ -37,7 +37,7 @@ def _maximum(a: Stage, b: Stage) -> Stage:
     return apply("maximum", a, b)
 
 
-def _logaddexp(a: Stage, b: Stage) -> Stage:
+def _logaddexp(a: Node, b: Node) -> Node:
     gap = apply("where", apply("same", a, b), 0, -apply("abs", a - b))
     return apply("add", apply("maximum", a, b), apply("log1p", apply("exp", gap)))
 
@@ -69,7 +69,7 @@ UFUNCS: dict[str, Rule] = {
     "hypot": composites.hypotenuse,
     "logaddexp": _logaddexp,
     "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
-    "log_expit": lambda x: -_logaddexp(as_stage(0), -x),
+    "log_expit": lambda x: -_logaddexp(as_node(0), -x),
     "logit": lambda x: apply("log", x / (1 - x)),
     "xlogy": lambda a, b: apply("where", apply("same", a, 0), 0, a * apply("log", b)),
     "greater": lambda a, b: a > b,
@@ -96,30 +96,30 @@ def _total(step: build.Reduction) -> Rule:
 
 
 def _extreme(step: build.Reduction) -> Rule:
-    def rule(a: Stage, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Stage:
+    def rule(a: Node, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Node:
         found = build.reduce(step, a, axis, keepdims)
         return found if initial is None else apply(f"{step}imum", found, initial)
 
     return rule
 
 
-def _flat(a: Stage, axis: int | None) -> tuple[Stage, int]:
+def _flat(a: Node, axis: int | None) -> tuple[Node, int]:
     return (build.reshape(a, (a.size,)), 0) if axis is None else (a, axis)
 
 
 def _variance(
-    a: Stage, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Stage:
+    a: Node, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+) -> Node:
     return composites.variance(a, axis, keepdims, ddof)
 
 
 def _deviation(
-    a: Stage, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Stage:
+    a: Node, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+) -> Node:
     return apply("sqrt", composites.variance(a, axis, keepdims, ddof))
 
 
-def _norm(x: Stage, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     is_vector = len(build.axes_of(x, axis)) == 1
     if ord in (None, "fro") or (ord == 2 and is_vector):
         return apply("sqrt", build.reduce("sum", apply("square", x), axis, keepdims))
@@ -129,29 +129,29 @@ def _norm(x: Stage, ord: Any = None, axis: Any = None, keepdims: bool = False) -
 
 
 def _clip(
-    a: Stage, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Stage:
+    a: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
     for step, end in (("maximum", a_min or min), ("minimum", a_max or max)):
         a = a if end is None else apply(step, a, end)
     return a
 
 
-def _order(a: Stage, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Stage:
+def _order(a: Node, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
     is_stable = stable or kind in ("stable", "mergesort")
-    return build.rank(*_flat(a, axis), None, "first" if is_stable else "any")
+    return build.argsort(*_flat(a, axis), None, "first" if is_stable else "any")
 
 
-def _sorted(a: Stage, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Stage:
+def _sorted(a: Node, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
     a, axis = _flat(a, axis)
-    return build.gather(a, build.rank(a, axis), axis)
+    return build.gather(a, build.argsort(a, axis), axis)
 
 
-def _picked(pick: Rule, a: Stage, indices: Stage, axis: int | None) -> Any:
+def _picked(pick: Rule, a: Node, indices: Node, axis: int | None) -> Any:
     a, axis = _flat(a, axis)
     return pick(a, composites.wrapped(indices, a.shape[axis]), axis)
 
 
-def _repeat(a: Stage, repeats: Any, axis: int | None = None) -> Stage:
+def _repeat(a: Node, repeats: Any, axis: int | None = None) -> Node:
     a, axis = _flat(a, axis)
     axis %= a.ndim
     if np.ndim(repeats):
@@ -161,9 +161,9 @@ def _repeat(a: Stage, repeats: Any, axis: int | None = None) -> Stage:
     return build.reshape(spread, build.with_length(a.shape, axis, a.shape[axis] * int(repeats)))
 
 
-def _pad(a: Stage, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
+def _pad(a: Node, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
     is_plain = mode in ("constant", "edge", "reflect", "symmetric", "wrap")
-    if not is_plain or as_stage(constant_values).ndim:
+    if not is_plain or as_node(constant_values).ndim:
         return NotImplemented
     for axis, ends in enumerate(np.broadcast_to(pad_width, (a.ndim, 2)).tolist()):
         if mode == "constant":
@@ -173,7 +173,7 @@ def _pad(a: Stage, pad_width: Any, mode: Any = "constant", constant_values: Any 
     return a
 
 
-def _roll(a: Stage, shift: Any, axis: Any = None) -> Stage:
+def _roll(a: Node, shift: Any, axis: Any = None) -> Node:
     if axis is None:
         return build.reshape(_roll(build.reshape(a, (a.size,)), np.sum(shift), 0), a.shape)
     for by, along in np.broadcast(shift, axis):
@@ -181,23 +181,23 @@ def _roll(a: Stage, shift: Any, axis: Any = None) -> Stage:
     return a
 
 
-def _diff(a: Stage, n: int = 1, axis: int = -1) -> Stage:
+def _diff(a: Node, n: int = 1, axis: int = -1) -> Node:
     for _ in range(n):
         a = build.sliced(a, axis, slice(1, None)) - build.sliced(a, axis, slice(-1))
     return a
 
 
-def _at_least(ndim: int, a: Stage) -> Stage:
+def _at_least(ndim: int, a: Node) -> Node:
     return broadcast(a, (1,) * (ndim - a.ndim) + a.shape)
 
 
-def _windows(x: Stage, window_shape: Any, axis: Any = None) -> Stage:
+def _windows(x: Node, window_shape: Any, axis: Any = None) -> Node:
     axes = (
         range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     )
     for size, along in zip(np.atleast_1d(window_shape), axes, strict=True):
         x = build.take(x, np.arange(x.shape[along] - size + 1)[:, None] + np.arange(size), along)
-        x = arrange(x, [*(other for other in range(x.ndim) if other != along + 1), along + 1])
+        x = permute(x, [*(other for other in range(x.ndim) if other != along + 1), along + 1])
     return x
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph import composites
+from numtoolkit._graph.nodes import constant
 from numtoolkit._importers.numpy_calls import views
 from numtoolkit._importers.numpy_calls.arrays import Traced, is_long, leaves, mapped
 from numtoolkit._importers.tracing import cannot_judge, current_origin
-from numtoolkit._program import composites
-from numtoolkit._program.stages import table
 
 _READ_BITS = ("nextafter", "spacing", "frexp", "signbit")
 
@@ -42,12 +42,12 @@ def opaque(tracer: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if moves and not all(is_whole) and tracer.tracing.gradients is not None:
             raise InputError("Its gradient is not known here, as it would be in PyTorch or JAX")
         if name in _READ_BITS or all(is_whole):
-            stages = [table(x) for x in results]
+            nodes = [constant(x) for x in results]
         else:
-            stages = tracer.tracing.opaque(name, run, [x.read() for x in arrays])
+            nodes = tracer.tracing.opaque(name, run, [x.read() for x in arrays])
     except Exception as error:
         raise cannot_judge(name, current_origin(), "NumPy", error) from None
-    pending = iter(stages)
+    pending = iter(nodes)
 
     def traced(part: Any) -> Any:
         x = np.asarray(part)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply, constant, permute
 from numtoolkit._importers.numpy_calls import integers, keys
 from numtoolkit._importers.numpy_calls.arrays import (
     Traced,
@@ -20,10 +22,8 @@ from numtoolkit._importers.numpy_calls.arrays import (
 )
 from numtoolkit._importers.slots import Show, Slot, written_through
 from numtoolkit._importers.tracing import current_origin, refusal
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply, arrange, table
 
-Merge = Callable[[Stage, Stage], Stage]
+Merge = Callable[[Node, Node], Node]
 
 
 def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None) -> Any:
@@ -66,18 +66,18 @@ def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _taken(picks: np.ndarray, x: Stage) -> Stage:
+def _taken(picks: np.ndarray, x: Node) -> Node:
     return build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
 
 
 def forbid_writes(view: Traced, base: Traced) -> Traced:
     """Return `view`, which has no rule, made to refuse once it or `base` is written to."""
 
-    def refuse(*_: Stage) -> Stage:
+    def refuse(*_: Node) -> Node:
         advice = "Copy that view, or make it by slicing."
         raise refusal("writes to memory that has a view with no rule", current_origin(), advice)
 
-    def show(_: Stage) -> Stage:
+    def show(_: Node) -> Node:
         return snapshot(view.layout) if base.is_constant else refuse()
 
     view.slot, view.memory = Slot(view.read(), base.slot, show, refuse, base.read()), base.memory
@@ -90,11 +90,11 @@ def _reinterpreted(func: Any, x: Traced, dtype: Any) -> Any:
     if dtype == x.dtype:
         return x[...]
 
-    def bits(old: np.dtype, new: np.dtype, stage: Stage) -> Stage:
+    def bits(old: np.dtype, new: np.dtype, node: Node) -> Node:
         if tracer.tracing.gradients is not None and not format_of(new).is_integer:
             advice = "Its gradient is not known here. Write that step in plainer operations."
             raise refusal("makes floats from bits", current_origin(), advice)
-        return table(tracer.values(tracer.array(stage, old)).copy().view(new))
+        return constant(tracer.values(tracer.array(node, old)).copy().view(new))
 
     show, parent = partial(bits, x.dtype, dtype), x.read()
     slot = Slot(show(parent), x.slot, show, lambda _, part: bits(dtype, x.dtype, part), parent)
@@ -127,7 +127,7 @@ def _transposed(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     order = func(np.empty(range(x.ndim)), *args, **kwargs).shape  # each length names its axis
     back = np.argsort(order).tolist()
     return _view(
-        x, x.layout.transpose(order), partial(arrange, axes=order), lambda _, y: arrange(y, back)
+        x, x.layout.transpose(order), partial(permute, axes=order), lambda _, y: permute(y, back)
     )
 
 
@@ -167,16 +167,16 @@ def _key(x: Traced, key: Any) -> list[Any]:
         elif item is None or item is ...:
             found.append(item)
         elif (array := as_array(item)).dtype == bool:
-            found += map(table, np.nonzero(x.tracer.values(array)))
+            found += map(constant, np.nonzero(x.tracer.values(array)))
         elif array.dtype.kind not in "iu" and array.size:
             raise IndexError("arrays used as indices must be of integer or boolean type")
         else:
             is_plain = type(array) is not Traced and not array.ndim
-            found.append(int(array) if is_plain else x.tracer.stage_of(array))
+            found.append(int(array) if is_plain else x.tracer.node_of(array))
     return found
 
 
-def picked(x: Traced, key: Any) -> Stage:
+def picked(x: Traced, key: Any) -> Node:
     return keys.read(x.read(), _key(x, key))
 
 
@@ -190,12 +190,12 @@ def writable(x: Any) -> Traced:
 
 
 def _assign(x: Traced, key: Any, values: Any) -> None:
-    stage = writable(x).tracer.converted(values, x.dtype)
-    if is_array(key) and key.dtype == bool and stage.size == 1:  # with no values read
-        mask = build.reshape(x.tracer.stage_of(key), key.shape + (1,) * (x.ndim - key.ndim))
-        x.write(apply("where", mask, build.reshape(stage, ()), x.read()))
+    node = writable(x).tracer.converted(values, x.dtype)
+    if is_array(key) and key.dtype == bool and node.size == 1:  # with no values read
+        mask = build.reshape(x.tracer.node_of(key), key.shape + (1,) * (x.ndim - key.ndim))
+        x.write(apply("where", mask, build.reshape(node, ()), x.read()))
     else:
-        x.write(keys.written(x.read(), _key(x, key), stage))
+        x.write(keys.written(x.read(), _key(x, key), node))
 
 
 def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: Any = None) -> None:
@@ -203,7 +203,7 @@ def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: A
         advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
         raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", current_origin(), advice)
     plain = _key(writable(x), key)
-    if any(isinstance(item, Stage) for item in plain):
+    if any(isinstance(item, Node) for item in plain):
         changed = keys.written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
         fmt = format_of(x.dtype)
         x.write(integers.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))

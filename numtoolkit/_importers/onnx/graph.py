@@ -10,11 +10,11 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files import onnx_tensor
+from numtoolkit._graph import composites
+from numtoolkit._graph.nodes import Node, Origin, written_at
 from numtoolkit._importers.onnx import layers, moves, rules
-from numtoolkit._importers.onnx.node import Node, Tensor
+from numtoolkit._importers.onnx.node import OnnxNode, Tensor
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._program import composites
-from numtoolkit._program.stages import Origin, Stage, written_at
 
 _RULES = {**rules.RULES, **moves.RULES, **layers.RULES}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
@@ -90,7 +90,7 @@ class Reader:
         }
         inputs = [known.get(name) for name in proto.input]
         attributes = {name: _value(attribute) for name, attribute in protos.items()}
-        node = Node(self._graph.opset, inputs, attributes, len(proto.output), self._values_of)
+        node = OnnxNode(self._graph.opset, inputs, attributes, len(proto.output), self._values_of)
         found: Any = NotImplemented
         if node.get("broadcast") and "axis" in attributes:
             raise ValueError("it broadcasts by the rule of opsets before 7")
@@ -122,7 +122,7 @@ class Reader:
         finally:
             self._callers.pop()
 
-    def _values_of(self, stage: Stage) -> np.ndarray:
+    def _values_of(self, stage: Node) -> np.ndarray:
         return np.asarray(self._tracing.estimate(stage).value)
 
     def _by_definition(

@@ -1,4 +1,4 @@
-"""ONNX's products, convolutions, pools, norms and softmaxes, as stages."""
+"""ONNX's products, convolutions, pools, norms and softmaxes, as nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, format_of
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, apply, broadcast, constant
 from numtoolkit._importers.onnx.moves import flattened
-from numtoolkit._importers.onnx.node import Node, Rule, Tensor, wrapping
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Stage, apply, broadcast, table
+from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
 _ONE_AXIS_SINCE = 13  # before this opset, a softmax runs over its axis and all later ones
 
 
-def _gemm(node: Node) -> Stage:
+def _gemm(node: OnnxNode) -> Node:
     a, b = (
         build.transpose(node[n]) if node.get(f"trans{s}") else node[n] for n, s in enumerate("AB")
     )
@@ -26,13 +26,13 @@ def _gemm(node: Node) -> Stage:
     return product + (bias if beta == 1 else bias * beta) if bias and beta else product
 
 
-def _integer_product(node: Node) -> Tensor:
+def _integer_product(node: OnnxNode) -> Tensor:
     a, b, a_zero, b_zero = node[0], node[1], node.optional(2), node.optional(3)
     a = a - (build.unsqueeze(a_zero, -1) if a_zero.ndim == 1 else a_zero) if a_zero else a
     return Tensor(composites.matmul(a, b - b_zero if b_zero else b), format_of(np.dtype(np.int32)))
 
 
-def _einsum(node: Node) -> Any:
+def _einsum(node: OnnxNode) -> Any:
     operands, arrow, result = node.get("equation").replace(" ", "").partition("->")
     labels = operands.split(",")
     if len(labels) != 2 or not arrow or any(len({*one}) < len(one) for one in labels):
@@ -40,13 +40,13 @@ def _einsum(node: Node) -> Any:
     return composites.einsum(node[0], labels[0], node[1], labels[1], result)
 
 
-def _softmax(code: Callable[..., Stage], node: Node) -> Stage:
+def _softmax(code: Callable[..., Node], node: OnnxNode) -> Node:
     if node.opset >= _ONE_AXIS_SINCE:
         return code(node[0], node.get("axis", -1))
     return build.reshape(code(flattened(node[0], node.get("axis", 1)), 1), node[0].shape)
 
 
-def _geometry(node: Node, sizes: Sequence[int]) -> tuple[Any, Any, Any]:
+def _geometry(node: OnnxNode, sizes: Sequence[int]) -> tuple[Any, Any, Any]:
     """Strides, the padding at both ends of each axis, and dilations."""
     rank, auto = len(sizes), node.get("auto_pad", "NOTSET")
     strides, dilations = (node.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -59,17 +59,17 @@ def _geometry(node: Node, sizes: Sequence[int]) -> tuple[Any, Any, Any]:
     return strides, ends, dilations
 
 
-def _biased(out: Stage, bias: Stage | None) -> Stage:
+def _biased(out: Node, bias: Node | None) -> Node:
     return out if bias is None else out + build.along(bias, 1, out.ndim)
 
 
-def _convolution(node: Node) -> Stage:
+def _convolution(node: OnnxNode) -> Node:
     geometry = _geometry(node, node[1].shape[2:])
     out = composites.convolution(node[0], node[1], *geometry, node.get("group", 1))
     return _biased(out, node.optional(2))
 
 
-def _transposed_convolution(node: Node) -> Any:
+def _transposed_convolution(node: OnnxNode) -> Any:
     if node.get("output_shape") or node.get("auto_pad", "").startswith("SAME"):
         return NotImplemented
     strides, ends, dilations = _geometry(node, node[1].shape[2:])
@@ -80,7 +80,7 @@ def _transposed_convolution(node: Node) -> Any:
     return _biased(out, node.optional(2))
 
 
-def _pool(step: build.Reduction, node: Node) -> Stage:
+def _pool(step: build.Reduction, node: OnnxNode) -> Node:
     x, sizes = node[0], node.get("kernel_shape")
     strides, ends, dilations = _geometry(node, sizes)
     beyond = [(0, 0)] * len(sizes)  # what a last, partial window reaches past the padding
@@ -90,7 +90,7 @@ def _pool(step: build.Reduction, node: Node) -> Stage:
         beyond[axis] = 0, more if room + more < length + ends[axis][0] else 0
     padding = [(a, b + more) for (a, b), (_, more) in zip(ends, beyond, strict=True)]
 
-    def pooled(x: Stage, padding: Any) -> Stage:
+    def pooled(x: Node, padding: Any) -> Node:
         fill = -math.inf if step == "max" else 0.0
         cut = composites.windows(x, sizes, strides, padding, dilations, fill)
         return build.reduce(step, cut, range(3, cut.ndim, 2), keep=False)
@@ -106,8 +106,8 @@ def _pool(step: build.Reduction, node: Node) -> Stage:
 
 
 def _normalised(
-    x: Stage, axes: Any, node: Node, centred: bool = True, default_epsilon: float = 1e-5
-) -> tuple[Stage, ...]:
+    x: Node, axes: Any, node: OnnxNode, centred: bool = True, default_epsilon: float = 1e-5
+) -> tuple[Node, ...]:
     """With the mean and the reciprocal of the deviation."""
     mean = composites.mean(x, axes)
     x = x - mean if centred else x
@@ -116,7 +116,7 @@ def _normalised(
     return x * inverse, mean, inverse
 
 
-def _layer_norm(centred: bool, node: Node) -> list[Any]:
+def _layer_norm(centred: bool, node: OnnxNode) -> list[Any]:
     x = node[0]
     out, mean, inverse = _normalised(x, range(node.get("axis", -1) % x.ndim, x.ndim), node, centred)
     out = out * node[1] + bias if (bias := node.optional(2)) else out * node[1]
@@ -124,7 +124,7 @@ def _layer_norm(centred: bool, node: Node) -> list[Any]:
     return [Tensor(out, node.format(1)), *(Tensor(one, FLOAT32) for one in statistics)]
 
 
-def _skip_norm(centred: bool, node: Node) -> list[Any]:
+def _skip_norm(centred: bool, node: OnnxNode) -> list[Any]:
     """ONNX Runtime's, which first adds a residual and a bias."""
     x = node[0] + node[1]
     x = composites.held(x + bias if (bias := node.optional(3 + centred)) else x, node.format())
@@ -133,12 +133,12 @@ def _skip_norm(centred: bool, node: Node) -> list[Any]:
     return [out, Tensor(mean, FLOAT32), Tensor(inverse, FLOAT32), x]
 
 
-def _instance_norm(node: Node) -> Stage:
+def _instance_norm(node: OnnxNode) -> Node:
     out = _normalised(node[0], range(2, node[0].ndim), node)[0]
     return _biased(out * build.along(node[1], 1, out.ndim), node[2])
 
 
-def _batch_norm(node: Node) -> Any:
+def _batch_norm(node: OnnxNode) -> Any:
     if node.get("training_mode"):
         return NotImplemented
     # Before opset 9, each may have every axis but the batch's.
@@ -161,7 +161,7 @@ _NEAREST: dict[str, Callable[..., Any]] = {
 }
 
 
-def _resize(node: Node) -> Any:
+def _resize(node: OnnxNode) -> Any:
     x, mode, sizes = node[0], node.get("mode", "nearest"), node.integers(3)
     source = _SOURCES.get(node.get("coordinate_transformation_mode", "half_pixel"))
     is_stretched = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
@@ -190,9 +190,7 @@ def _resize(node: Node) -> Any:
     return x
 
 
-def _nearest(
-    x: Stage, axis: int, exact: np.ndarray, single: np.ndarray, double: np.ndarray
-) -> Stage:
+def _nearest(x: Node, axis: int, exact: np.ndarray, single: np.ndarray, double: np.ndarray) -> Node:
     """The `exact` neighbours, in doubt where float32 or float64 coordinates pick another."""
     picked, other = build.take(x, exact, axis), np.where(single == exact, double, single)
     if np.array_equal(other, exact):
@@ -202,11 +200,11 @@ def _nearest(
     return apply("where", is_exact, picked, build.take(x, other, axis))
 
 
-def _linear(x: Stage, axis: int, at: np.ndarray, single: np.ndarray) -> Stage:
+def _linear(x: Node, axis: int, at: np.ndarray, single: np.ndarray) -> Node:
     """The neighbours are those of the float32 coordinates too, which may lean on one more."""
     below, above = np.floor(np.minimum(at, single)), np.ceil(np.maximum(at, single))
     # A coordinate is rounded before half a pixel is taken off it.
-    weight = build.along(table(at + 1) - table(below + 1), axis, x.ndim)
+    weight = build.along(constant(at + 1) - constant(below + 1), axis, x.ndim)
     return build.take(x, below, axis) * (1 - weight) + build.take(x, above, axis) * weight
 
 

@@ -1,4 +1,4 @@
-"""What a rule is given: one node, with stages for its inputs."""
+"""What a rule is given: one node, with nodes for its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,39 +7,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._program.extents import wrapped_to
-from numtoolkit._program.stages import Stage, broadcast, number, table
+from numtoolkit._graph.extents import wrapped_to
+from numtoolkit._graph.nodes import Node, broadcast, constant, number
 
 
 class Tensor(NamedTuple):
-    stage: Stage
+    stage: Node
     format: Format
 
     @classmethod
     def constant(cls, values: np.ndarray, name: str = "") -> "Tensor":
         is_number = values.size == 1
-        stage = broadcast(number(values.item()), values.shape) if is_number else table(values, name)
+        stage = (
+            broadcast(number(values.item()), values.shape) if is_number else constant(values, name)
+        )
         return cls(stage, format_of(values.dtype))
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     opset: int
     inputs: Sequence[Tensor | None]  # None for an optional one that is left out
     attributes: Mapping[str, Any]
     outputs: int
-    values_of: Callable[[Stage], np.ndarray]
+    values_of: Callable[[Node], np.ndarray]
 
-    def __getitem__(self, position: int) -> Stage:
+    def __getitem__(self, position: int) -> Node:
         if (stage := self.optional(position)) is None:
             raise ValueError(f"it lacks its input {position}")
         return stage
 
     @property
-    def stages(self) -> list[Stage]:
+    def nodes(self) -> list[Node]:
         return [tensor.stage for tensor in self.inputs if tensor is not None]
 
-    def optional(self, position: int) -> Stage | None:
+    def optional(self, position: int) -> Node | None:
         tensor = self.inputs[position] if position < len(self.inputs) else None
         return None if tensor is None else tensor.stage
 
@@ -61,15 +63,15 @@ class Node:
         return [int(value) for value in self.numbers(position, attribute)]
 
 
-# A plain stage has the type of the first input. NotImplemented leaves it to ONNX's definition.
-Rule = Callable[[Node], Any]
+# A plain node has the type of the first input. NotImplemented leaves it to ONNX's definition.
+Rule = Callable[[OnnxNode], Any]
 
 
 def wrapping(rule: Rule) -> Rule:
     """The rule of an operator whose integers can leave the range of their type."""
 
-    def wrapped(node: Node) -> Any:
+    def wrapped(node: OnnxNode) -> Any:
         result, fmt = rule(node), node.format()
-        return wrapped_to(result, fmt) if fmt.is_integer and isinstance(result, Stage) else result
+        return wrapped_to(result, fmt) if fmt.is_integer and isinstance(result, Node) else result
 
     return wrapped

@@ -1,4 +1,4 @@
-"""ONNX's elementwise operators, casts and reductions, as stages."""
+"""ONNX's elementwise operators, casts and reductions, as nodes."""
 
 import functools
 import math
@@ -10,31 +10,31 @@ import numpy as np
 
 from numtoolkit._files.onnx_tensor import dtype_of
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
-from numtoolkit._importers.onnx.node import Node, Rule, Tensor, wrapping
-from numtoolkit._program import build, composites
-from numtoolkit._program.stages import Operand, Stage, apply, broadcast
-from numtoolkit._program.structure import number_in
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, Operand, apply, broadcast
+from numtoolkit._graph.structure import number_in
+from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
 BOOL, INT64 = format_of(np.dtype(bool)), format_of(np.dtype(np.int64))
 
 
 def _step(name: str) -> Rule:
-    return lambda node: apply(name, *node.stages)
+    return lambda node: apply(name, *node.nodes)
 
 
 def _folded(name: str) -> Rule:
-    return lambda node: functools.reduce(partial(apply, name), node.stages)
+    return lambda node: functools.reduce(partial(apply, name), node.nodes)
 
 
-def _quotient(node: Node, a: Stage, b: Operand) -> Stage:
+def _quotient(node: OnnxNode, a: Node, b: Operand) -> Node:
     return composites.truncated_quotient(a, b) if node.format().is_integer else a / b
 
 
-def _test(code: Callable[..., Stage]) -> Rule:
-    return lambda node: Tensor(code(*node.stages), BOOL)
+def _test(code: Callable[..., Node]) -> Rule:
+    return lambda node: Tensor(code(*node.nodes), BOOL)
 
 
-def _power(node: Node) -> Stage:
+def _power(node: OnnxNode) -> Node:
     x, exponent, is_integer = node[0], number_in(node[1]), node.format().is_integer
     if is_integer and (node.format(1).is_integer or exponent in range(64)):
         return _integer_power(x, node[1])
@@ -43,7 +43,7 @@ def _power(node: Node) -> Stage:
     return apply("trunc", result) if is_integer else result
 
 
-def _integer_power(x: Stage, exponent: Stage) -> Stage:
+def _integer_power(x: Node, exponent: Node) -> Node:
     """Return the power by repeated squaring, which is exact where `pow` may round."""
     # Beyond 63 only 0, 1 and -1 do not overflow, and for them only the parity matters.
     bits = apply("minimum", apply("abs", exponent), 62 + apply("mod", exponent, 2))
@@ -54,7 +54,7 @@ def _integer_power(x: Stage, exponent: Stage) -> Stage:
     return apply("where", exponent < 0, composites.truncated_quotient(1, result), result)
 
 
-def _clip(node: Node) -> Stage:
+def _clip(node: OnnxNode) -> Node:
     x, fmt = node[0], node.format()
     # A missing limit is the type's own, but a kernel may clip a narrow type in float32.
     is_wide = not fmt.is_integer and fmt.holds(FLOAT32)
@@ -65,11 +65,11 @@ def _clip(node: Node) -> Stage:
     return x
 
 
-def _saturated(x: Stage, fmt: Format) -> Stage:
+def _saturated(x: Node, fmt: Format) -> Node:
     return apply("minimum", apply("maximum", x, fmt.lowest), fmt.largest)
 
 
-def _cast(node: Node, to: Format) -> Any:
+def _cast(node: OnnxNode, to: Format) -> Any:
     x = node[0]
     if to.name in ("int4", "uint4") or "e8m0" in to.name:  # which have rules of their own
         return NotImplemented
@@ -78,7 +78,7 @@ def _cast(node: Node, to: Format) -> Any:
     return Tensor(composites.converted(x, node.format(), to), to)
 
 
-def _per_block(node: Node, position: int) -> Operand:
+def _per_block(node: OnnxNode, position: int) -> Operand:
     """A scale or a zero point, laid out against the tensor."""
     x, given, axis = node[0], node.optional(position), node.get("axis", 1)
     if given is None or given.size == 1:
@@ -88,7 +88,7 @@ def _per_block(node: Node, position: int) -> Operand:
     return build.along(given, axis, x.ndim)
 
 
-def _quantise(node: Node) -> Tensor:
+def _quantise(node: OnnxNode) -> Tensor:
     to = node.format(2) if node.optional(2) else format_of(dtype_of(node.get("output_dtype") or 2))
     scaled = composites.held(node[0] / _per_block(node, 1), node.format(1))
     if not to.is_integer:
@@ -98,16 +98,16 @@ def _quantise(node: Node) -> Tensor:
     return Tensor(_saturated(apply("rint", scaled) + _per_block(node, 2), to), to)
 
 
-def _dequantise(node: Node) -> Tensor:
+def _dequantise(node: OnnxNode) -> Tensor:
     to = format_of(dtype_of(code)) if (code := node.get("output_dtype")) else node.format(1)
     x = node[0] - _per_block(node, 2) if node.optional(2) else node[0]
     return Tensor(x * _per_block(node, 1), to)
 
 
-def _reduction(combine: Callable[..., Stage], is_whole: bool = True) -> Rule:
+def _reduction(combine: Callable[..., Node], is_whole: bool = True) -> Rule:
     """`is_whole` says whether integers combine to an integer."""
 
-    def rule(node: Node) -> Stage:
+    def rule(node: OnnxNode) -> Node:
         axes = node.integers(1, "axes") or (() if node.get("noop_with_empty_axes") else None)
         result = combine(node[0], axes, bool(node.get("keepdims", 1)))
         return apply("trunc", result) if node.format().is_integer and not is_whole else result
@@ -115,26 +115,26 @@ def _reduction(combine: Callable[..., Stage], is_whole: bool = True) -> Rule:
     return rule
 
 
-def _mean(node: Node) -> Stage:
+def _mean(node: OnnxNode) -> Node:
     total = _reduction(partial(build.reduce, "sum"))(node)
     return _quotient(node, total, node[0].size // max(total.size, 1))
 
 
-def _position(step: str, node: Node) -> Tensor:
+def _position(step: str, node: OnnxNode) -> Tensor:
     x, axis, is_last = node[0], node.get("axis", 0), node.get("select_last_index")
     x = composites.flipped(x, axis) if is_last else x
     found = composites.position_of(step, x, axis, bool(node.get("keepdims", 1)), "first")
     return Tensor(x.shape[axis] - 1 - found if is_last else found, INT64)
 
 
-def _top(node: Node) -> list[Any]:
+def _top(node: OnnxNode) -> list[Any]:
     x, axis, (count,) = node[0], node.get("axis", -1), node.integers(1, "k")
     ties: build.Ties = "first" if node.get("sorted", 1) else "unordered"
-    order = build.rank(-x if node.get("largest", 1) else x, axis, count, ties)
+    order = build.argsort(-x if node.get("largest", 1) else x, axis, count, ties)
     return [build.gather(x, order, axis), Tensor(order, INT64)]
 
 
-def _running_sum(node: Node) -> Stage:
+def _running_sum(node: OnnxNode) -> Node:
     (axis,), turned = node.integers(1), node.get("reverse")
     x = composites.flipped(node[0], axis) if turned else node[0]
     x = build.scan("sum", build.pad(x, axis, 1, -1) if node.get("exclusive") else x, axis)
@@ -142,7 +142,7 @@ def _running_sum(node: Node) -> Stage:
 
 
 def _with_bias(step: str) -> Rule:
-    return lambda node: apply(step, functools.reduce(partial(apply, "add"), node.stages))
+    return lambda node: apply(step, functools.reduce(partial(apply, "add"), node.nodes))
 
 
 _SAME_NAME = ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")
@@ -164,7 +164,7 @@ RULES: dict[str, Rule] = {
     "Min": _folded("minimum"),
     "Mean": lambda node: _folded("add")(node) / len(node.inputs),
     "Mod": lambda node: (
-        composites.truncated_remainder(*node.stages) if node.get("fmod") else _step("mod")(node)
+        composites.truncated_remainder(*node.nodes) if node.get("fmod") else _step("mod")(node)
     ),
     "Reciprocal": lambda node: 1 / node[0],
     "Pow": wrapping(_power),
@@ -178,7 +178,7 @@ RULES: dict[str, Rule] = {
     "BiasGelu": _with_bias("gelu"),
     "FastGelu": _with_bias("gelu_tanh"),
     "QuickGelu": lambda node: node[0] * apply("sigmoid", node[0] * node.get("alpha", 1.702)),
-    "Where": lambda node: Tensor(apply("where", *node.stages), node.format(1)),
+    "Where": lambda node: Tensor(apply("where", *node.nodes), node.format(1)),
     "Equal": _test(partial(apply, "same")),
     "Less": _test(lambda a, b: a < b),
     "LessOrEqual": _test(lambda a, b: a <= b),

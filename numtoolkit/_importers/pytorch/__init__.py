@@ -1,4 +1,4 @@
-"""Trace a PyTorch function or module, by running it on tensors that hold stages and no values."""
+"""Trace a PyTorch function or module, by running it on tensors that hold nodes and no values."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,15 +8,15 @@ import torch
 
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, broadcast
 from numtoolkit._importers.pytorch.attributes import restored
 from numtoolkit._importers.pytorch.dispatch import Tracer
 from numtoolkit._importers.pytorch.written_out import WrittenOut, unfused
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._process import exclusive, silenced
-from numtoolkit._program.stages import Stage, broadcast
 
 
-def trace(tracing: Tracing) -> dict[str, Stage]:
+def trace(tracing: Tracing) -> dict[str, Node]:
     with exclusive():
         with suppress(_FusedError):
             return _traced_somehow(tracing, is_unfused=False)
@@ -28,7 +28,7 @@ class _FusedError(Exception):
     """The function must be traced again, with fused operators off."""
 
 
-def _traced_somehow(tracing: Tracing, is_unfused: bool) -> dict[str, Stage]:
+def _traced_somehow(tracing: Tracing, is_unfused: bool) -> dict[str, Node]:
     try:
         return _traced(tracing, is_unfused, with_autograd=tracing.gradients is not None)
     except InputError as error:
@@ -37,7 +37,7 @@ def _traced_somehow(tracing: Tracing, is_unfused: bool) -> dict[str, Stage]:
     return _traced(tracing, is_unfused, with_autograd=True)  # it runs a backward pass of its own
 
 
-def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str, Stage]:
+def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str, Node]:
     module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
     weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
     tracer = Tracer(tracing, weights)
@@ -58,7 +58,7 @@ def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str
     if tracer.has_met_fused:  # however the function passed the refusal on, or if it caught it
         raise _FusedError
     tracing.formats = {name: format_of(tensor.dtype) for name, tensor in outputs.items()}
-    return {name: tracer.stage_of(tensor) for name, tensor in outputs.items()}
+    return {name: tracer.node_of(tensor) for name, tensor in outputs.items()}
 
 
 def _run(tracing: Tracing, tracer: Tracer, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:

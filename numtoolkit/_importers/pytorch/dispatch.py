@@ -1,4 +1,4 @@
-"""Turn each ATen operator that a function calls into stages."""
+"""Turn each ATen operator that a function calls into nodes."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from numtoolkit._engine.memo import memo
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
+from numtoolkit._graph.gradient import gradients
+from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
 from numtoolkit._importers.pytorch import memory, promotion, unruled
 from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES, Rule
 from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
 from numtoolkit._importers.slots import Show, Slot, written_through
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
-from numtoolkit._program.gradient import gradients
-from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, written_at
 
 aten = torch.ops.aten
 _NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -52,18 +52,18 @@ class Tracer(TorchDispatchMode):
         self._origins: dict[int, Origin] = {}  # by the number of autograd's node
 
     def given(self, name: str) -> Traced:
-        stage = self._tracing.stages[name]
+        stage = self._tracing.nodes[name]
         assert stage.format is not None
         layout = torch.empty(stage.shape, dtype=dtype_of(stage.format), device="meta")
         if strides := self._tracing.strides.get((name, stage.shape)):  # they say what is a copy
             layout = torch.empty_strided(stage.shape, strides, dtype=layout.dtype, device="meta")
         return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(stage), self._tracing)
 
-    def like(self, tensor: torch.Tensor, stage: Stage) -> Traced:
+    def like(self, tensor: torch.Tensor, stage: Node) -> Traced:
         layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return Traced.of(layout, tensor.device, Slot(stage), self._tracing)
 
-    def stage_of(self, tensor: torch.Tensor) -> Stage:
+    def node_of(self, tensor: torch.Tensor) -> Node:
         return self._slot(tensor).read()
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
@@ -86,7 +86,7 @@ class Tracer(TorchDispatchMode):
             real = tensor.settled() if isinstance(tensor, Traced) else tensor
             values = as_tensor(real, name or "a tensor that the function uses")
             is_number = not values.ndim and not name
-            stage = number(float(values)) if is_number else table(values, name)
+            stage = number(float(values)) if is_number else constant(values, name)
             writes = self._writes.setdefault(real.untyped_storage()._cdata, [])
             self._real[id(tensor)] = tensor, memory.Outside(stage, tensor=real, writes=writes)
             if tensor.requires_grad and tensor.is_leaf:  # the function may call .backward()
@@ -165,7 +165,7 @@ class Tracer(TorchDispatchMode):
         if func._schema.is_mutable:
             advice = "Write that step in plainer operators."
             raise refusal(f"uses {func}, which cannot be judged", current_origin(), advice)
-        layouts, stages = unruled.opaque(self._tracing, func, (args, kwargs), self.stage_of)
+        layouts, stages = unruled.opaque(self._tracing, func, (args, kwargs), self.node_of)
         return self._wrapped(layouts, [Slot(stage) for stage in stages], args, kwargs)
 
     def _layouts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -216,17 +216,17 @@ class Tracer(TorchDispatchMode):
         return quotient.trunc()
 
     def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> Traced:
-        """The gradient of the linear operator `name`, from that operator's own stages."""
+        """The gradient of the linear operator `name`, from that operator's own nodes."""
         if "upsample" in name:
             shape, settings = args[1], (args[0], *args[2:])
         else:
             shape = args[0].shape
             settings = args[1:] or (grad.shape[-int(name[-2]) :],)  # adaptive pools have none
-        source = table(np.broadcast_to(np.float32(0), tuple(shape)))
+        source = constant(np.broadcast_to(np.float32(0), tuple(shape)))
         layout = torch.empty(source.shape, dtype=grad.dtype, device="meta")
         x = Traced.of(layout, grad.device, Slot(source), self._tracing)
         result = self._call(getattr(aten, name).default, (x, *settings), kwargs)
-        return self.like(x, *gradients({self.stage_of(result): self.stage_of(grad)}, [source]))
+        return self.like(x, *gradients({self.node_of(result): self.node_of(grad)}, [source]))
 
     def _in_place(self, func: Any, twin: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outs = [a.name for a in func._schema.arguments if a.is_out]
@@ -243,7 +243,7 @@ class Tracer(TorchDispatchMode):
                     target.as_strided_(result.shape, result.stride(), result.storage_offset())
                 target.slot = self._slot(result)
             else:
-                stage = promotion.converted(self.stage_of(result), result.dtype, target.dtype)
+                stage = promotion.converted(self.node_of(result), result.dtype, target.dtype)
                 self._slot(target).write(stage)
         if not func._schema.returns:
             return None
@@ -254,12 +254,12 @@ class Tracer(TorchDispatchMode):
             return NotImplemented
         layouts = self._layouts(func, args, kwargs)
         if name in unruled.MOVES:
-            result = unruled.moved(func, args, kwargs)(self.stage_of(args[0]))
+            result = unruled.moved(func, args, kwargs)(self.node_of(args[0]))
         else:
             settings = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_RULES}
             dtype = next(x.dtype for x in tree_leaves(layouts) if x is not None)
-            operands = promotion.operands(func, args, dtype, self.stage_of)
-            settings = tree_map_only(torch.Tensor, self.stage_of, settings)
+            operands = promotion.operands(func, args, dtype, self.node_of)
+            settings = tree_map_only(torch.Tensor, self.node_of, settings)
             result = _rule(name, dtype)(*operands, **settings)
         if result is NotImplemented:
             return result
@@ -268,7 +268,7 @@ class Tracer(TorchDispatchMode):
             if layout is not None:
                 typed = promotion.wrapped(name, stage, layout.dtype)
                 if self._is_resampling and (name == "floor" or not layout.is_floating_point()):
-                    typed = table(np.asarray(self._tracing.estimate(typed).value, np.int64))
+                    typed = constant(np.asarray(self._tracing.estimate(typed).value, np.int64))
                 slots.append(Slot(broadcast(typed, layout.shape)))
         return self._wrapped(layouts, slots, args, kwargs)
 
@@ -297,7 +297,7 @@ class Tracer(TorchDispatchMode):
     def _own_copy(self, x: torch.Tensor) -> Traced:
         """Return `x` in memory of its own: a decomposition may give back a view of an operand."""
         layout = self._layouts(aten.clone.default, [x], {})
-        return Traced.of(layout, x.device, Slot(self.stage_of(x)), self._tracing)
+        return Traced.of(layout, x.device, Slot(self.node_of(x)), self._tracing)
 
     def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._open.append(func)
@@ -308,7 +308,7 @@ class Tracer(TorchDispatchMode):
             self._open.pop()
 
 
-def _in_turn(first: Show, second: Show, x: Stage) -> Stage:
+def _in_turn(first: Show, second: Show, x: Node) -> Node:
     return second(first(x))
 
 

@@ -1,49 +1,49 @@
-"""ATen's gathers and scatters, as stages."""
+"""ATen's gathers and scatters, as nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._program import build, composites
-from numtoolkit._program.indexing import Indices, assigned, indexed, spliced
-from numtoolkit._program.stages import Operand, Stage, apply, as_stage, broadcast
-from numtoolkit._program.steps import IDENTITY
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.indexing import Indices, assigned, indexed, spliced
+from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
+from numtoolkit._graph.primitives import IDENTITY
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
-def _index_put(x: Stage, indices: Indices, values: Stage, accumulate: bool = False) -> Stage:
+def _index_put(x: Node, indices: Indices, values: Node, accumulate: bool = False) -> Node:
     return assigned(x, indices, values, "sum" if accumulate else None)
 
 
-def _cut_to(x: Stage, shape: Sequence[int], but: int | None = None) -> Stage:
+def _cut_to(x: Node, shape: Sequence[int], but: int | None = None) -> Node:
     for axis, length in enumerate(shape):
         x = x if axis == but else build.sliced(x, axis, slice(length))
     return x
 
 
-def _gather(x: Stage, dim: int, index: Stage, sparse_grad: bool = False) -> Any:
+def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Any:
     if not x.ndim or x.ndim != index.ndim:
         return NotImplemented
     return build.gather(_cut_to(x, index.shape, dim % x.ndim), index, dim)
 
 
-def _scatter(x: Stage, dim: int, index: Stage, src: Operand, reduce: str | None = None) -> Any:
+def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = None) -> Any:
     if not x.ndim or x.ndim != index.ndim:
         return NotImplemented
     for axis, length in enumerate(index.shape):
         if axis != dim % x.ndim and length < x.shape[axis]:  # the rest stays as it is
             part = _scatter(build.sliced(x, axis, slice(length)), dim, index, src, reduce)
             return spliced(x, part, axis, 0)
-    src = as_stage(src)
+    src = as_node(src)
     sent = _cut_to(src, index.shape) if src.ndim else src
     return composites.put_along(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
 
 
 def _scatter_reduce(
-    x: Stage, dim: int, index: Stage, src: Stage, reduce: str, include_self: bool = True
+    x: Node, dim: int, index: Node, src: Node, reduce: str, include_self: bool = True
 ) -> Any:
     if not x.ndim or x.ndim != index.ndim:
         return NotImplemented
@@ -55,14 +55,14 @@ def _scatter_reduce(
     return total / apply("maximum", counts, 1)
 
 
-def _masked_scatter(x: Stage, mask: Stage, source: Stage) -> Stage:
+def _masked_scatter(x: Node, mask: Node, source: Node) -> Node:
     shape = np.broadcast_shapes(x.shape, mask.shape)
     counts = build.scan("sum", build.reshape(broadcast(mask, shape), (-1,)), 0)
     padded = build.pad(build.reshape(source, (source.size,)), 0, 1, 0)
     return apply("where", mask, build.reshape(build.take(padded, counts, 0), shape), x)
 
 
-def _index_select(x: Stage, dim: int, index: Stage) -> Stage:
+def _index_select(x: Node, dim: int, index: Node) -> Node:
     return build.take(x, build.reshape(index, (index.size,)), dim) if x.ndim else x
 
 

@@ -4,50 +4,48 @@ from collections.abc import Callable
 from typing import Any
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16
-from numtoolkit._program import build, composites
-from numtoolkit._program.gradient import gradients
-from numtoolkit._program.stages import Stage, apply, as_stage, broadcast
-from numtoolkit._program.steps import ELEMENTWISE
-from numtoolkit._program.structure import is_typed_as
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.gradient import gradients
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast
+from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._graph.structure import is_typed_as
 
 
-def _batch_of(x: Stage) -> tuple[int, ...]:
+def _batch_of(x: Node) -> tuple[int, ...]:
     """The axes that PyTorch merged into the first, to call `bmm`."""
-    inner = x.args[0] if x.kind == "arrange" and x.args[0].ndim == 3 else x
+    inner = x.args[0] if x.kind == "permute" and x.args[0].ndim == 3 else x
     is_merged = inner.kind == "reshape" and inner.args[0].shape[-2:] == inner.shape[-2:]
     return inner.args[0].shape[:-2] if is_merged and inner.shape[0] == x.shape[0] else x.shape[:1]
 
 
-def _unmerged(x: Stage, batch: tuple[int, ...]) -> Stage:
-    if x.kind == "arrange" and x.axes == (0, 2, 1) and x.size == x.args[0].size:
+def _unmerged(x: Node, batch: tuple[int, ...]) -> Node:
+    if x.kind == "permute" and x.axes == (0, 2, 1) and x.size == x.args[0].size:
         return build.transpose(_unmerged(x.args[0], batch))
     return build.reshape(x, (*batch, *x.shape[1:]))
 
 
-def _bmm(a: Stage, b: Stage) -> Stage:
+def _bmm(a: Node, b: Node) -> Node:
     batch = min(_batch_of(a), _batch_of(b), key=len)
     product = composites.matmul(_unmerged(a, batch), _unmerged(b, batch))
     return build.reshape(product, (a.shape[0], *product.shape[-2:]))
 
 
-def _plus(product: Callable[[Stage, Stage], Stage]) -> Callable[..., Stage]:
-    def rule(x: Stage, a: Stage, b: Stage, beta: float = 1, alpha: float = 1) -> Stage:
+def _plus(product: Callable[[Node, Node], Node]) -> Callable[..., Node]:
+    def rule(x: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
         result = product(a, b) if alpha == 1 else product(a, b) * alpha
         return result + (x if beta == 1 else x * beta) if beta else result
 
     return rule
 
 
-def _scaled_mm(
-    a: Stage, b: Stage, a_scale: Stage, b_scale: Stage, bias: Any = None, *_: Any
-) -> Any:
+def _scaled_mm(a: Node, b: Node, a_scale: Node, b_scale: Node, bias: Any = None, *_: Any) -> Any:
     if a_scale.shape[1:] > (1,) or b_scale.shape[:-1] > (1,):  # scales for blocks
         return NotImplemented
     product = composites.matmul(a, b) * a_scale * b_scale
     return product if bias is None else product + bias
 
 
-def _convolution(x: Stage, weight: Stage, bias: Stage | None, *settings: Any) -> Stage:
+def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> Node:
     transposed, *geometry = _geometry(weight, *settings)
     convolve = composites.transposed_convolution if transposed else composites.convolution
     out = convolve(x, weight, *geometry)
@@ -55,11 +53,11 @@ def _convolution(x: Stage, weight: Stage, bias: Stage | None, *settings: Any) ->
         return out
     for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
         out = build.cast(out, narrow) if is_typed_as(weight, narrow) else out
-    result: Stage = out + build.along(bias, 1, out.ndim)
+    result: Node = out + build.along(bias, 1, out.ndim)
     return result
 
 
-def _geometry(weight: Stage, *settings: Any) -> tuple[Any, ...]:
+def _geometry(weight: Node, *settings: Any) -> tuple[Any, ...]:
     stride, padding, dilation, transposed, output_padding, groups = settings
     stride, padding, dilation, extra = (
         list(values) * ((weight.ndim - 2) // len(values))
@@ -70,8 +68,8 @@ def _geometry(weight: Stage, *settings: Any) -> tuple[Any, ...]:
 
 
 def _convolution_backward(
-    grad: Stage, x: Stage, weight: Stage, bias_sizes: Any, *settings: Any
-) -> list[Stage]:
+    grad: Node, x: Node, weight: Node, bias_sizes: Any, *settings: Any
+) -> list[Node]:
     transposed, stride, ends, *rest = _geometry(weight, *settings[:-1])
     convolve = composites.convolution if transposed else composites.transposed_convolution
     # The gradient of `x` is one product in a kernel too, once its length is right.
@@ -87,7 +85,7 @@ def _convolution_backward(
     return [of_x, of_weight, build.reduce("sum", grad, others, keep=False)]
 
 
-def _group_norm(x: Stage, weight: Any, bias: Any, *sizes: Any) -> tuple[Stage, Stage, Stage]:
+def _group_norm(x: Node, weight: Any, bias: Any, *sizes: Any) -> tuple[Node, Node, Node]:
     batch, _, _, groups, eps = sizes
     rows = build.reshape(x, (batch, groups, x.size // max(batch * groups, 1)))
     mean, scale = composites.mean(rows, 2), apply("rsqrt", composites.variance(rows, 2) + eps)
@@ -97,20 +95,20 @@ def _group_norm(x: Stage, weight: Any, bias: Any, *sizes: Any) -> tuple[Stage, S
     return out, build.squeeze(mean, 2), build.squeeze(scale, 2)
 
 
-def _batch_norm(x: Stage, *rest: Any) -> Any:
+def _batch_norm(x: Node, *rest: Any) -> Any:
     *tensors, is_training, _, eps = rest
     if is_training:
         return NotImplemented
     scale, bias, mean, variance = (t and build.along(t, 1, x.ndim) for t in tensors)
-    return composites.batch_norm(x, scale, bias, mean, variance, eps), as_stage(0), as_stage(0)
+    return composites.batch_norm(x, scale, bias, mean, variance, eps), as_node(0), as_node(0)
 
 
 def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
-def _through(step: str, grad: Stage, y: Stage, x: Stage) -> Stage:
-    result: Stage = grad * ELEMENTWISE[step].slopes[0](apply, y, x)
+def _through(step: str, grad: Node, y: Node, x: Node) -> Node:
+    result: Node = grad * ELEMENTWISE[step].derivatives[0](apply, y, x)
     return result
 
 
@@ -137,9 +135,9 @@ RULES: dict[str, Callable[..., Any]] = {
     ),
     "gelu": lambda x, approximate="none": apply(_gelu(approximate), x),
     "gelu_backward": lambda grad, x, approximate="none": (
-        grad * composites.slope(_gelu(approximate), x)
+        grad * composites.derivative(_gelu(approximate), x)
     ),
-    "silu_backward": lambda grad, x: grad * composites.slope("silu", x),
+    "silu_backward": lambda grad, x: grad * composites.derivative("silu", x),
     "sigmoid_backward": lambda grad, y: _through("sigmoid", grad, y, y),
     "tanh_backward": lambda grad, y: _through("tanh", grad, y, y),
 }

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._importers.slots import Show, Slot
 from numtoolkit._importers.tracing import current_origin, refusal
-from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, apply, table
 
-Writes = list[tuple[torch.Tensor, Stage]]
+Writes = list[tuple[torch.Tensor, Node]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -23,17 +23,17 @@ class Outside(Slot):
     writes: Writes  # to any tensor on that storage, in order
     applied: int = 0
 
-    def read(self) -> Stage:
-        for other, stage in self.writes[self.applied :]:
-            self.stage = self._after(other, stage)
+    def read(self) -> Node:
+        for other, node in self.writes[self.applied :]:
+            self.node = self._after(other, node)
         self.applied = len(self.writes)
-        return self.stage
+        return self.node
 
-    def write(self, stage: Stage) -> None:
-        self.writes.append((self.tensor, stage))
-        self.stage, self.applied = stage, len(self.writes)
+    def write(self, node: Node) -> None:
+        self.writes.append((self.tensor, node))
+        self.node, self.applied = node, len(self.writes)
 
-    def _after(self, other: torch.Tensor, written: Stage) -> Stage:
+    def _after(self, other: torch.Tensor, written: Node) -> Node:
         if other.dtype != self.tensor.dtype:
             advice = "Give each of them memory of its own, with .clone()."
             raise refusal(
@@ -42,8 +42,8 @@ class Outside(Slot):
         x = self.tensor
         places = _places_in(other, x.shape, x.stride(), x.storage_offset())
         if (places < 0).all():
-            return self.stage
-        return apply("where", table(places < 0), self.stage, _picked(written, places.clip(0)))
+            return self.node
+        return apply("where", constant(places < 0), self.node, _picked(written, places.clip(0)))
 
 
 def strided(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Show:
@@ -52,10 +52,10 @@ def strided(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None)
     if ((places := _places_in(x, size, stride, start)) < 0).any():
         advice = "Call it on the whole tensor, and not on a view."
         raise refusal("reads outside a tensor by as_strided", current_origin(), advice)
-    return lambda stage: _picked(stage, places)
+    return lambda node: _picked(node, places)
 
 
-def _picked(x: Stage, places: np.ndarray) -> Stage:
+def _picked(x: Node, places: np.ndarray) -> Node:
     return build.take(build.reshape(x, (x.size,)), places, 0)
 
 

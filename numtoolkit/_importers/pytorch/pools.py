@@ -1,4 +1,4 @@
-"""ATen's pools, as stages."""
+"""ATen's pools, as nodes."""
 
 import functools
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._program.pooling import PADDING, Pool, adaptive, sliding
-from numtoolkit._program.stages import Stage, table
+from numtoolkit._graph.nodes import Node, constant
+from numtoolkit._graph.pooling import PADDING, Pool, adaptive, sliding
 
 
-def _sliding(rank: int, x: Stage, ceil_mode: bool, *settings: Any) -> tuple[Pool, list[np.ndarray]]:
+def _sliding(rank: int, x: Node, ceil_mode: bool, *settings: Any) -> tuple[Pool, list[np.ndarray]]:
     """The pool, and along each axis how many places of each window are data or padding."""
     size, stride, padding, dilation = settings
     columns = (
@@ -26,23 +26,23 @@ def _sliding(rank: int, x: Stage, ceil_mode: bool, *settings: Any) -> tuple[Pool
     return Pool(range(x.ndim - rank, x.ndim), taps), counts
 
 
-def _adaptive(x: Stage, counts: Sequence[int]) -> Pool:
+def _adaptive(x: Node, counts: Sequence[int]) -> Pool:
     axes = range(x.ndim - len(counts), x.ndim)
     return Pool(axes, [adaptive(x.shape[a], n) for a, n in zip(axes, counts, strict=True)])
 
 
-def _mean(pool: Pool, x: Stage, counts: Sequence[np.ndarray] | None = None) -> Any:
+def _mean(pool: Pool, x: Node, counts: Sequence[np.ndarray] | None = None) -> Any:
     counts = counts or [(taps != PADDING).sum(1) for taps in pool.taps]
     sizes = functools.reduce(np.multiply.outer, counts)
-    return pool.reduced("sum", x) / (table(sizes) if np.ptp(sizes) else float(sizes.max()))
+    return pool.reduced("sum", x) / (constant(sizes) if np.ptp(sizes) else float(sizes.max()))
 
 
-def _largest(pool: Pool, x: Stage) -> tuple[Stage, Stage]:
+def _largest(pool: Pool, x: Node) -> tuple[Node, Node]:
     return pool.reduced("max", x), pool.positions("max", x)
 
 
 def _average_pool(
-    rank: int, x: Stage, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Any:  # fmt: skip
     pool, counts = _sliding(rank, x, ceil_mode, size, stride, padding, 1)
@@ -52,13 +52,13 @@ def _average_pool(
 
 
 def _max_pool(
-    rank: int, x: Stage, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False,
-) -> tuple[Stage, Stage]:  # fmt: skip
+) -> tuple[Node, Node]:  # fmt: skip
     return _largest(_sliding(rank, x, ceil_mode, size, stride, padding, dilation)[0], x)
 
 
-def _max_pool_gradient(rank: int, grad: Stage, x: Stage, *rest: Any) -> Stage:
+def _max_pool_gradient(rank: int, grad: Node, x: Node, *rest: Any) -> Node:
     return Pool(range(x.ndim - rank, x.ndim), ()).sent_back(grad, rest[-1], x.shape)
 
 

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
-from numtoolkit._program import composites
-from numtoolkit._program.extents import clamped, wrapped_to
-from numtoolkit._program.stages import Stage, apply, number
-from numtoolkit._program.structure import is_held_by, is_typed_as, sources_of
+from numtoolkit._graph import composites
+from numtoolkit._graph.extents import clamped, wrapped_to
+from numtoolkit._graph.nodes import Node, apply, number
+from numtoolkit._graph.structure import is_held_by, is_typed_as, sources_of
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _JUMPS = (*_COMPARISONS, "remainder", "fmod")  # where the last bit of an operand decides
@@ -31,10 +31,10 @@ _MAY_WRAP = {
 
 
 def operands(
-    func: Any, args: Sequence[Any], result: torch.dtype, stage_of: Callable[[torch.Tensor], Stage]
+    func: Any, args: Sequence[Any], result: torch.dtype, node_of: Callable[[torch.Tensor], Node]
 ) -> list[Any]:
-    """Return a rule's arguments, with tensors as stages in the type that `func` works in."""
-    name, found = func.overloadpacket.__name__, tree_map_only(torch.Tensor, stage_of, list(args))
+    """Return a rule's arguments, with tensors as nodes in the type that `func` works in."""
+    name, found = func.overloadpacket.__name__, tree_map_only(torch.Tensor, node_of, list(args))
     common = torch.result_type(*args) if name in _COMPARISONS else result
     is_elementwise = torch.Tag.pointwise in func.tags or name in (*_SUMS, "floor_divide")
     # An elementwise result of truth values does not say in which type it was reached.
@@ -55,7 +55,7 @@ def operands(
     return found
 
 
-def _with_bounds_rounded(x: Stage, fmt: Format) -> Stage:
+def _with_bounds_rounded(x: Node, fmt: Format) -> Node:
     """Return `x` for a comparison. Elsewhere a kernel may keep a clamp's bound in float32."""
     for bound in sources_of(x):
         if bound.kind == "number" and not fmt.is_integer and not is_held_by(bound, fmt):
@@ -65,7 +65,7 @@ def _with_bounds_rounded(x: Stage, fmt: Format) -> Stage:
 
 def _scalar(name: str, value: Any, fmt: Format) -> Any:
     """Return a scalar operand, rounded wherever a budget would not allow for that."""
-    if isinstance(value, Stage):
+    if isinstance(value, Node):
         return value
     is_long = abs(value) > 2**FLOAT32.precision  # and so would pass for an exact integer
     if fmt.is_integer or (fmt is FLOAT32 and (is_long or name in _BOUNDS)):
@@ -74,25 +74,25 @@ def _scalar(name: str, value: Any, fmt: Format) -> Any:
     return composites.held(number(value), fmt) if name in _SUMS else value
 
 
-def wrapped(name: str, result: Stage, dtype: torch.dtype) -> Stage:
+def wrapped(name: str, result: Node, dtype: torch.dtype) -> Node:
     """Return the result of the operator `name`, within the range of its type if that is whole."""
     may_wrap = name in _MAY_WRAP and not dtype.is_floating_point
     return wrapped_to(result, format_of(dtype)) if may_wrap else result
 
 
-def converted(x: Stage, old: torch.dtype, new: torch.dtype) -> Stage:
+def converted(x: Node, old: torch.dtype, new: torch.dtype) -> Node:
     """Return `x.to(new)`."""
     if new == torch.float32 and x.kind == "number":
         return composites.rounded(x, FLOAT32)
     return composites.converted(_saturated(x, new), format_of(old), format_of(new))
 
 
-def held(x: Stage, dtype: torch.dtype) -> Stage:
+def held(x: Node, dtype: torch.dtype) -> Node:
     """Return an operator's float result, as it is stored."""
     return composites.held(_saturated(x, dtype), format_of(dtype))
 
 
-def _saturated(x: Stage, dtype: torch.dtype) -> Stage:
+def _saturated(x: Node, dtype: torch.dtype) -> Node:
     fmt = format_of(dtype)
     if fmt.is_integer or fmt.has_infinity or is_typed_as(x, fmt) or not _saturates(dtype):
         return x

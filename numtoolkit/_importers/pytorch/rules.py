@@ -1,4 +1,4 @@
-"""ATen's operators as stages. A rule takes the operator's arguments, with stages for tensors.
+"""ATen's operators as nodes. A rule takes the operator's arguments, with nodes for tensors.
 
 PyTorch decomposes the rest into these. A rule may return NotImplemented, to have it do so.
 """
@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.composites import position_of, truth
+from numtoolkit._graph.nodes import Node, Operand, apply, as_node
 from numtoolkit._importers.pytorch import indexing, layers, pools
 from numtoolkit._importers.pytorch.views import VIEWS, written
-from numtoolkit._program import build, composites
-from numtoolkit._program.composites import position_of, truth
-from numtoolkit._program.stages import Operand, Stage, apply, as_stage
 
 Rule = Callable[..., Any]
 
@@ -21,32 +21,32 @@ def _times(x: Operand, factor: float) -> Operand:
     return x if factor == 1 else x * factor
 
 
-def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Stage:
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return apply("floor_div", a, b)
     return apply("trunc", apply("div", a, b)) if rounding_mode else apply("div", a, b)
 
 
-def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Stage:
+def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Node:
     return (
         _divide(a, b, "floor") if rounding_mode == "floor" else composites.truncated_quotient(a, b)
     )
 
 
-def _integer_power(x: Operand, exponent: Operand) -> Stage:
+def _integer_power(x: Operand, exponent: Operand) -> Node:
     power = composites.power(x, exponent)
-    if not isinstance(exponent, Stage):
+    if not isinstance(exponent, Node):
         return power
     is_whole = apply("or", exponent >= 0, apply("same", apply("abs", x), 1))
     return apply("rint", apply("where", is_whole, power, 0))
 
 
-def _clamp(x: Stage, min: Operand | None = None, max: Operand | None = None) -> Stage:
+def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else apply("maximum", x, min)
     return x if max is None else apply("minimum", x, max)
 
 
-def _is_zero(x: Operand) -> Stage:
+def _is_zero(x: Operand) -> Node:
     return apply("not", x)
 
 
@@ -55,8 +55,8 @@ def _reduction(combine: Rule) -> Rule:
 
 
 def _extreme(step: Any) -> Rule:
-    def rule(x: Stage, dim: Any = None, keepdim: bool = False) -> Any:
-        if isinstance(dim, Stage):
+    def rule(x: Node, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Node):
             return apply(f"{step}imum", x, dim)
         value = build.reduce(step, x, dim, keepdim)
         return value if dim is None else (value, position_of(step, x, dim, keepdim))
@@ -65,35 +65,35 @@ def _extreme(step: Any) -> Rule:
 
 
 def _ordered(
-    x: Stage, dim: int, count: int | None, falling: bool, ties: build.Ties, has_nan: bool
+    x: Node, dim: int, count: int | None, falling: bool, ties: build.Ties, has_nan: bool
 ) -> Any:
     if not x.ndim:
-        return x, as_stage(0)
+        return x, as_node(0)
     keys = x if not falling else composites.nan_first(x) if has_nan else -x
-    order = build.rank(keys, dim, count, ties)
+    order = build.argsort(keys, dim, count, ties)
     return build.gather(x, order, dim), order
 
 
 def _sort(
-    x: Stage, dim: int = -1, descending: bool = False, stable: bool = False, has_nan: bool = True
+    x: Node, dim: int = -1, descending: bool = False, stable: bool = False, has_nan: bool = True
 ) -> Any:
     return _ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
 
 
 def _topk(
-    x: Stage, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, has_nan: bool = True
+    x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, has_nan: bool = True
 ) -> Any:
     return _ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
 
 
-def _kth(x: Stage, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+def _kth(x: Node, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     if not x.ndim:
-        return x, as_stage(0)
+        return x, as_node(0)
     found = [build.selected(part, dim, k - 1) for part in _sort(x, dim)]
     return [build.unsqueeze(part, dim) for part in found] if keepdim else found
 
 
-def _median(x: Stage, dim: int | None = None, keepdim: bool = False) -> Any:
+def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of two, and NaN if there is one."""
     if dim is None or not x.ndim:
         found = _median(build.reshape(x, (x.size,)), 0)
@@ -104,19 +104,19 @@ def _median(x: Stage, dim: int | None = None, keepdim: bool = False) -> Any:
     return [apply("where", is_number, *both) for both in zip(middle, largest, strict=True)]
 
 
-def _running(step: build.Reduction, x: Stage, dim: int) -> Any:
+def _running(step: build.Reduction, x: Node, dim: int) -> Any:
     if not x.ndim:
-        return x, as_stage(0)
+        return x, as_node(0)
     best, places = build.scan(step, x, dim), build.positions(x.shape[dim], dim, x.ndim)
     is_best = apply("or", apply("same", x, best), _is_zero(apply("same", x, x)))
     return best, build.scan("max", apply("where", is_best, places, 0), dim)
 
 
-def _variance(x: Stage, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Stage:
+def _variance(x: Node, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Node:
     return composites.variance(x, dim or None, keepdim, 1 if correction is None else correction)
 
 
-def _arange(start: float, end: float | None = None, step: float = 1) -> Stage:
+def _arange(start: float, end: float | None = None, step: float = 1) -> Node:
     start, end = (0, start) if end is None else (start, end)
     count = max(math.ceil((end - start) / step), 0)
     if step == 1 and start == int(start):
@@ -124,11 +124,11 @@ def _arange(start: float, end: float | None = None, step: float = 1) -> Stage:
     return build.positions(count) * step + start if start else build.positions(count) * step
 
 
-def _concatenate(parts: Sequence[Stage], dim: int = 0) -> Stage:
+def _concatenate(parts: Sequence[Node], dim: int = 0) -> Node:
     return build.concatenate([part for part in parts if part.shape != (0,)] or parts[:1], dim)
 
 
-def _pad(x: Stage, pad: Sequence[int], value: float = 0) -> Stage:
+def _pad(x: Node, pad: Sequence[int], value: float = 0) -> Node:
     for place in range(len(pad) // 2):
         x = build.pad(x, -1 - place, pad[2 * place], pad[2 * place + 1], value)
     return x
@@ -164,18 +164,18 @@ RULES: dict[str, Rule] = {
     **{name: partial(apply, step) for name, step in _STEPS.items()},
     **{f"{name}_copy": rule for name, rule in VIEWS.items()},
     **{
-        form.format(name): lambda *_, fill=fill: as_stage(fill)
+        form.format(name): lambda *_, fill=fill: as_node(fill)
         for name, fill in _FILLS.items()
         for form in ("{}", "{}_like", "new_{}", "{}_strided", "new_{}_strided")
     },
-    **dict.fromkeys(("full", "full_like", "new_full", "fill"), lambda *args: as_stage(args[-1])),
+    **dict.fromkeys(("full", "full_like", "new_full", "fill"), lambda *args: as_node(args[-1])),
     **dict.fromkeys(("clone", "_to_copy"), lambda x: x),
     **dict.fromkeys(
         ("sign", "sgn"), lambda x: apply("where", apply("same", x, x), apply("sign", x), 0)
     ),
-    "zero": lambda x: as_stage(0),
-    "scalar_tensor": as_stage,
-    "copy": lambda x, source, non_blocking=False: as_stage(source),
+    "zero": lambda x: as_node(0),
+    "scalar_tensor": as_node,
+    "copy": lambda x, source, non_blocking=False: as_node(source),
     "arange": _arange,
     "add": lambda a, b, alpha=1: apply("add", a, _times(b, alpha)),
     "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),

@@ -1,4 +1,4 @@
-"""Tensors that hold a stage in place of values, and the way between the two."""
+"""Tensors that hold a node in place of values, and the way between the two."""
 
 from typing import Any
 

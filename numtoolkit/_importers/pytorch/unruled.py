@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._importers.pytorch.tensors import layout_of, tensor_of
 from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin, refusal
-from numtoolkit._program import build
-from numtoolkit._program.stages import Stage, table
 
 # Each element of the result is one of the first argument's, or zero.
 MOVES = (
@@ -24,7 +24,7 @@ MOVES = (
 )
 
 
-def moved(func: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Stage], Stage]:
+def moved(func: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Node], Node]:
     """Running such an operator on the numbers of the elements shows what it does."""
     x = args[0]
     # Resizing finds a neighbour in the tensor's own precision, and float32 counts only so far.
@@ -39,20 +39,20 @@ def moved(func: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Stage], Stag
     return lambda x: build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
 
 
-def reinterpreted(tracing: Tracing, old: torch.dtype, new: torch.dtype, x: Stage) -> Stage:
+def reinterpreted(tracing: Tracing, old: torch.dtype, new: torch.dtype, x: Node) -> Node:
     """Return a table of the numbers of type `new` that have the bits of `x`."""
     values = np.asarray(tracing.estimate(x).value)
     if not old.is_floating_point and (abs(values) > 2**53).any():
         advice = "View them as 32-bit integers."
         raise refusal("reads the bits of integers past 2**53", current_origin(), advice)
     with _disable_current_modes():
-        return table(as_tensor(tensor_of(values, old).contiguous().view(new), "a view of bits"))
+        return constant(as_tensor(tensor_of(values, old).contiguous().view(new), "a view of bits"))
 
 
 def opaque(
-    tracing: Tracing, func: Any, arguments: Any, stage_of: Callable[[torch.Tensor], Stage]
-) -> tuple[Any, list[Stage]]:
-    """The results as meta tensors, in their structure, and a stage for each."""
+    tracing: Tracing, func: Any, arguments: Any, node_of: Callable[[torch.Tensor], Node]
+) -> tuple[Any, list[Node]]:
+    """The results as meta tensors, in their structure, and a node for each."""
     leaves, tree = tree_flatten(arguments)
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     floats = (leaves[place].dtype for place in places if leaves[place].is_floating_point())
@@ -71,13 +71,13 @@ def opaque(
     def as_meta(x: torch.Tensor) -> torch.Tensor:
         return torch.empty(x.shape, dtype=own if x.is_floating_point() else x.dtype, device="meta")
 
-    operands = [stage_of(leaves[place]) for place in places]
+    operands = [node_of(leaves[place]) for place in places]
     try:
         if torch.Tag.data_dependent_output in func.tags:
             values = [np.asarray(tracing.estimate(operand).value) for operand in operands]
-            stages = [table(result) for result in run(np.float64, *values)]
+            nodes = [constant(result) for result in run(np.float64, *values)]
         else:
-            stages = tracing.opaque(str(func), run, operands)
+            nodes = tracing.opaque(str(func), run, operands)
     except (RuntimeError, InputError) as error:
         raise cannot_judge(str(func), current_origin(), "PyTorch", error) from None
-    return layouts[0], stages
+    return layouts[0], nodes

@@ -4,25 +4,25 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from numtoolkit._graph import build, indexing
+from numtoolkit._graph.nodes import Node, broadcast, permute
 from numtoolkit._importers.slots import Show, written_through
-from numtoolkit._program import build, indexing
-from numtoolkit._program.stages import Stage, arrange, broadcast
 
 
-def _slice(x: Stage, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Stage:
+def _slice(x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
     return build.sliced(x, dim, slice(start, end, step))
 
 
-def _expand(x: Stage, size: Sequence[int], implicit: bool = False) -> Stage:
+def _expand(x: Node, size: Sequence[int], implicit: bool = False) -> Node:
     known = (1,) * (len(size) - x.ndim) + x.shape
     return broadcast(x, [own if n == -1 else n for n, own in zip(size, known, strict=True)])
 
 
-def _same(x: Stage) -> Stage:
+def _same(x: Node) -> Node:
     return x
 
 
-VIEWS: dict[str, Callable[..., Stage]] = {
+VIEWS: dict[str, Callable[..., Node]] = {
     "alias": _same,
     "detach": _same,
     "lift_fresh": _same,
@@ -32,7 +32,7 @@ VIEWS: dict[str, Callable[..., Stage]] = {
     "view": build.reshape,
     "_unsafe_view": build.reshape,
     "_reshape_alias": lambda x, size, stride: build.reshape(x, size),
-    "permute": lambda x, dims: arrange(x, [dim % x.ndim for dim in dims]),
+    "permute": lambda x, dims: permute(x, [dim % x.ndim for dim in dims]),
     "t": lambda x: build.transpose(x, 0, -1),
     "transpose": build.transpose,
     "squeeze": lambda x, dim=None: build.squeeze(x, dim),
@@ -40,7 +40,7 @@ VIEWS: dict[str, Callable[..., Stage]] = {
 }
 
 
-def merged(name: str, show: Show, args: Sequence[Any], whole: Stage, part: Stage) -> Stage:
+def merged(name: str, show: Show, args: Sequence[Any], whole: Node, part: Node) -> Node:
     """`whole`, after `part` was written to its view."""
     if name == "select":
         dim, start = args[0], args[1] % whole.shape[args[0]]
@@ -52,16 +52,16 @@ def merged(name: str, show: Show, args: Sequence[Any], whole: Stage, part: Stage
         return show(part)
     if name == "permute":
         dims = [dim % whole.ndim for dim in args[0]]
-        return arrange(part, [dims.index(axis) for axis in range(whole.ndim)])
+        return permute(part, [dims.index(axis) for axis in range(whole.ndim)])
     if name in VIEWS and part.size == whole.size:
         return build.reshape(part, whole.shape)
     return written_through(show, whole, part)
 
 
-def written(name: str) -> Callable[..., Stage]:
+def written(name: str) -> Callable[..., Node]:
     """The rule for `slice_scatter` and its like."""
 
-    def rule(whole: Stage, part: Stage, *args: Any) -> Stage:
+    def rule(whole: Node, part: Node, *args: Any) -> Node:
         return merged(name, lambda x: VIEWS[name](x, *args), args, whole, part)
 
     return rule

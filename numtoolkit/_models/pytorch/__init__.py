@@ -106,7 +106,7 @@ def _may_use(name: str, part: Part | None, reason: str | None, weight: Culprit) 
     whole, prefix = joined(weight.name, weight.about), f"{name}." if name else ""
     if not whole.startswith(prefix):
         return False
-    if reason is not None or (part and any(s.kind == "opaque" for s in part.program.stages)):
+    if reason is not None or (part and any(s.kind == "opaque" for s in part.program.nodes)):
         return True
     inner = whole.removeprefix(prefix)
     return part is not None and not part.inputs.keys().isdisjoint((inner, f"self.{inner}"))
@@ -157,9 +157,9 @@ def _shares(reference: Reference, truth: Mapping[str, torch.Tensor]) -> Shares:
     for (name, _), visit in reference.visits.items():
         own[name] = max(own.get(name, 0.0), visit.own_error)
 
-    def slopes(names: Collection[str]) -> dict[str, float]:
+    def derivatives(names: Collection[str]) -> dict[str, float]:
         try:
-            return dict(zip(names, reference.slopes(names, path, direction), strict=True))
+            return dict(zip(names, reference.derivatives(names, path, direction), strict=True))
         except RuntimeError:  # a kernel with no gradient
             return dict.fromkeys(names, 0.0)
 
@@ -168,4 +168,4 @@ def _shares(reference: Reference, truth: Mapping[str, torch.Tensor]) -> Shares:
         return float((left.error * direction).sum()), left.size
 
     noise = _NOISE * torch.finfo(final.truth.dtype).eps
-    return split(final.size, own, slopes, outcome, noise)
+    return split(final.size, own, derivatives, outcome, noise)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._errors import InputError
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.program import Program
 from numtoolkit._importers.function import Function
 from numtoolkit._importers.tracing import Tracing, seed_name
 from numtoolkit._models.judging import GRADIENT, Part, inputs_of
@@ -16,8 +18,6 @@ from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
 from numtoolkit._models.pytorch.store import Kept
 from numtoolkit._models.pytorch.ties import with_settled_ties
 from numtoolkit._models.pytorch.weights import Weights
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage
 from numtoolkit._wording import listing
 
 
@@ -37,14 +37,14 @@ class Parts:
         if not code.outputs:
             return None, "it returns no tensor"
         program, outputs, reason = self._traced(code), {}, None
-        for name, stage in program.outputs.items():
-            used = inputs_of([stage])
+        for name, node in program.outputs.items():
+            used = inputs_of([node])
             if any(code.inputs[one] in self.reference.wrecked for one in used):
                 reason = "its inputs already hold NaN or infinity"
             elif lacking := code.absent.intersection(used):
                 reason = f"it uses {listing(sorted(lacking))}, which the model does not return"
-            elif not _only_passes_on(stage, code.inputs, code.outputs[name].actual):
-                outputs[name] = stage
+            elif not _only_passes_on(node, code.inputs, code.outputs[name].actual):
+                outputs[name] = node
         if not outputs:
             return None, reason
         inputs = {name: code.inputs[name].array() for name in inputs_of(list(outputs.values()))}
@@ -107,8 +107,8 @@ class Parts:
         return self._programs[fingerprint]
 
 
-def _only_passes_on(stage: Stage, inputs: Mapping[str, Kept], actual: Kept | None) -> bool:
-    return stage.kind == "input" and inputs[stage.name] is actual
+def _only_passes_on(node: Node, inputs: Mapping[str, Kept], actual: Kept | None) -> bool:
+    return node.kind == "input" and inputs[node.name] is actual
 
 
 def _notes(visit: Visit) -> Iterator[str]:

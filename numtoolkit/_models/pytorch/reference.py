@@ -236,7 +236,9 @@ class Reference:
         with self._running(self._adding_errors(dict.fromkeys(names, 1.0))):
             return result_ports(self._run())
 
-    def slopes(self, names: Collection[str], path: str, direction: torch.Tensor) -> list[float]:
+    def derivatives(
+        self, names: Collection[str], path: str, direction: torch.Tensor
+    ) -> list[float]:
         """Return how fast each named module's own error moves an output along `direction`."""
         # Halfway between the reference and the model, a slope is right to second order.
         factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}

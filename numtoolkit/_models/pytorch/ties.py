@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from numtoolkit._engine.programs.tiling import Evaluator
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, table
-from numtoolkit._program.structure import whole_numbers
+from numtoolkit._graph.nodes import Node, constant
+from numtoolkit._graph.program import Program
+from numtoolkit._graph.structure import integer_nodes
 
 _NEARER = 4  # how many times nearer an output must be to one order than the other order is
 
@@ -22,26 +22,26 @@ def with_settled_ties(
 
     Otherwise a sort leaves every element in doubt, and nothing after it can be judged.
     """
-    whole = whole_numbers(program.stages)
+    whole = integer_nodes(program.nodes)
     sorts = {
-        s for s in program.stages if s.kind == "rank" and s.step == "any" and s.args[0] in whole
+        s for s in program.nodes if s.kind == "argsort" and s.op == "any" and s.args[0] in whole
     }
     if not sorts:
         return program
 
     value = Evaluator(inputs)
 
-    def ordered(sort: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[str, Stage]:
-        def change(old: Stage, new: Stage) -> Stage:
+    def ordered(sort: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[str, Node]:
+        def change(old: Node, new: Node) -> Node:
             if old not in sorts:
                 return new
             order = sort(torch.tensor(value(new.args[0]).value).long(), new.axis)
-            return table(order.narrow(new.axis, 0, new.shape[new.axis]).numpy())
+            return constant(order.narrow(new.axis, 0, new.shape[new.axis]).numpy())
 
         return dict(program.rewritten(change).outputs)
 
-    def holds(name: str, stage: Stage) -> bool:
-        one, other = value(stage).value, value(backwards[name]).value
+    def holds(name: str, node: Node) -> bool:
+        one, other = value(node).value, value(backwards[name]).value
         off, apart = (np.linalg.norm(x.astype(float) - one) for x in (actual[name], other))
         return bool(np.allclose(one, other, 1e-9, 1e-12) or _NEARER * off < apart)
 
@@ -50,7 +50,7 @@ def with_settled_ties(
     )
     for stable in (True, False):  # as on a GPU, and as on a CPU
         outputs = ordered(partial(_argsort, stable))
-        if all(holds(name, stage) for name, stage in outputs.items()):
+        if all(holds(name, node) for name, node in outputs.items()):
             return replace(program, outputs=outputs, follows_values=True)
     return program
 

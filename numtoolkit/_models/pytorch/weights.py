@@ -9,12 +9,12 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import apply, given
+from numtoolkit._graph.program import Program
 from numtoolkit._models.judging import OUTPUT, Part, case_of
 from numtoolkit._models.pytorch.running import joined, own_weights
 from numtoolkit._models.pytorch.store import Kept
 from numtoolkit._models.result import Culprit
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import apply, given
 
 _COMPUTED = 4 * 2.0**-23  # how far two devices may be apart on a buffer that each computes
 _CHUNK = 1 << 22  # elements

@@ -11,9 +11,9 @@ import numpy as np
 from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, walk
+from numtoolkit._graph.program import Program
 from numtoolkit._importers.tracing import GRAD_OUTPUT, seed_name
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, walk
 from numtoolkit._shrinking.programs.retracing import forward_program
 from numtoolkit._shrinking.programs.ties import Axis, Pointer, Ties
 from numtoolkit._wording import listing
@@ -34,8 +34,8 @@ class Axes:
         for name, tensor in case.inputs.items():
             ties.of_input(name, tensor.shape)
         ties.follow(case._program.outputs.values())
-        for name, stage in case._program.outputs.items():
-            ties.outputs[name] = ties.stages.get(stage) or list(map(ties.new, stage.shape))
+        for name, node in case._program.outputs.items():
+            ties.outputs[name] = ties.nodes.get(node) or list(map(ties.new, node.shape))
         if case._is_backward:
             _tie_gradients(case, ties)
         _tie_twins(ties, case._trace.call.arguments)
@@ -60,9 +60,9 @@ class Axes:
         pointers = self._ties.pointers.items()
         return {name: Pointer(self._ties.factors(p.axis), p.is_count) for name, p in pointers}
 
-    def of_stage(self, stage: Stage) -> list[Axis] | None:
+    def of_node(self, node: Node) -> list[Axis] | None:
         """None if it depends on no input."""
-        return self._resolved(self._ties.stages[stage]) if stage in self._ties.stages else None
+        return self._resolved(self._ties.nodes[node]) if node in self._ties.nodes else None
 
     def _resolved(self, axes: Iterable[Axis]) -> list[Axis]:
         return [self._ties.factors(axis) for axis in axes]
@@ -85,8 +85,8 @@ class Axes:
         return tuple(dict.fromkeys(f for n in names for axis in self.inputs[n] for f in axis))
 
     def _mixed(self, outputs: Iterable[str]) -> set[int]:
-        stages = walk(self.case._program.outputs[name] for name in outputs)
-        return set(self._ties.factors(f for s in stages for f in self._ties.mixed.get(s, ())))
+        nodes = walk(self.case._program.outputs[name] for name in outputs)
+        return set(self._ties.factors(f for s in nodes for f in self._ties.mixed.get(s, ())))
 
     def independent(self, outputs: Collection[str]) -> Shape:
         """The free factors along which each part of these outputs needs only its own inputs."""
@@ -135,14 +135,14 @@ def _tie_gradients(case: FunctionCase, ties: Ties) -> None:
     if case._has_code and (forward := forward_program(case, case.inputs)) is not None:
         ties.follow(forward.outputs.values())
         pairs |= seeded_outputs(case, forward)
-    for name, stage in pairs.items():
-        if name in ties.inputs and stage in ties.stages:
-            long = (filter(None, axes) for axes in (ties.inputs[name], ties.stages[stage]))
+    for name, node in pairs.items():
+        if name in ties.inputs and node in ties.nodes:
+            long = (filter(None, axes) for axes in (ties.inputs[name], ties.nodes[node]))
             for a, b in zip(*long, strict=True):
                 ties.join(a, b)
 
 
-def seeded_outputs(case: FunctionCase, forward: Program) -> dict[str, Stage]:
+def seeded_outputs(case: FunctionCase, forward: Program) -> dict[str, Node]:
     """The forward pass's outputs, by the names of the inputs that are their gradients."""
     if not case._is_backward:
         return {}

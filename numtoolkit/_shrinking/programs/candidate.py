@@ -54,8 +54,8 @@ class FunctionCandidate(Candidate):
     def as_recorded(self) -> Case | None:
         if (case := self._without_output()) is None:
             return None
-        stage, actual = case._program.outputs.get(self.output), self.outputs[ACTUAL]
-        if stage is None or stage.shape != actual.shape:
+        node, actual = case._program.outputs.get(self.output), self.outputs[ACTUAL]
+        if node is None or node.shape != actual.shape:
             return None
         made = case._replace(actual=case._structured({self.output: actual.copy()}))
         before, now = self.outputs[TRUE], _true_values(made, self.output)
@@ -168,7 +168,7 @@ class FunctionCandidate(Candidate):
 
 def _true_values(case: FunctionCase, output: str) -> np.ndarray:
     problem = case._problem.on_host
-    return np.asarray(Evaluator(problem.inputs)(problem.stage_of(output)).value)
+    return np.asarray(Evaluator(problem.inputs)(problem.node_of(output)).value)
 
 
 def _followed(values: np.ndarray, pointer: Pointer, kept: np.ndarray, length: int) -> np.ndarray:

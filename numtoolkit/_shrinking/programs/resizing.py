@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from numtoolkit._floats.arrays import Shape
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, broadcast, compact
+from numtoolkit._graph.nodes import Node, broadcast, compact
+from numtoolkit._graph.program import Program
 from numtoolkit._shrinking.programs.axes import Axes, shape_of
 
 
@@ -14,14 +14,14 @@ def resized(axes: Axes, output: str, lengths: Shape) -> Program:
     if axes.case._is_backward:
         program = replace(program, outputs={output: program.outputs[output]})
 
-    def change(old: Stage, new: Stage) -> Stage:
-        if (own := axes.of_stage(old)) is None:
+    def change(old: Node, new: Node) -> Node:
+        if (own := axes.of_node(old)) is None:
             return new
         shape = shape_of(own, lengths)
 
-        def fitted(before: Stage, arg: Stage) -> Stage:
+        def fitted(before: Node, arg: Node) -> Node:
             """A constant does not vary along what is cut, but may have been broadcast along it."""
-            if axes.of_stage(before) is not None:
+            if axes.of_node(before) is not None:
                 return arg
             sizes = enumerate(zip(arg.shape, shape, strict=True))
             return broadcast(

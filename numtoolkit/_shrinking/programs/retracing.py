@@ -10,9 +10,9 @@ from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
+from numtoolkit._graph.nodes import walk
+from numtoolkit._graph.program import Program
 from numtoolkit._importers.trace import Trace
-from numtoolkit._program.program import Program
-from numtoolkit._program.stages import walk
 
 
 def forward_program(case: FunctionCase, inputs: Mapping[str, Array]) -> Program | None:
@@ -45,12 +45,12 @@ def with_inputs(
 def _has_valid_indices(case: FunctionCase) -> bool:
     """Known before a kernel runs, since one on a GPU does not survive a stray index."""
     problem = case._problem.on_host
-    for stage in problem.program.stages:
-        if stage.kind in ("gather", "scatter") and stage.args[1].size:
-            kinds = {one.kind for one in walk([stage.args[1]])}
-            if "input" in kinds and "rank" not in kinds:
-                length = (stage.args[0] if stage.kind == "gather" else stage).shape[stage.axis]
-                index = Evaluator(problem.inputs)(stage.args[1]).value
+    for node in problem.program.nodes:
+        if node.kind in ("gather", "scatter") and node.args[1].size:
+            kinds = {one.kind for one in walk([node.args[1]])}
+            if "input" in kinds and "argsort" not in kinds:
+                length = (node.args[0] if node.kind == "gather" else node).shape[node.axis]
+                index = Evaluator(problem.inputs)(node.args[1]).value
                 if not 0 <= index.min() <= index.max() < length:
                     return False
     return True
@@ -58,7 +58,7 @@ def _has_valid_indices(case: FunctionCase) -> bool:
 
 def with_blank_outputs(case: Case, original: Case) -> Case:
     """With zeros that say which outputs are judged and in what types, as in the original."""
-    stages = case._program.outputs
-    given = {name: tensor for name, tensor in original._outputs.items() if name in stages}
-    blanks = {name: np.zeros(stages[name].shape, tensor.dtype) for name, tensor in given.items()}
+    nodes = case._program.outputs
+    given = {name: tensor for name, tensor in original._outputs.items() if name in nodes}
+    blanks = {name: np.zeros(nodes[name].shape, tensor.dtype) for name, tensor in given.items()}
     return case._replace(actual=case._structured(blanks)) if blanks else case

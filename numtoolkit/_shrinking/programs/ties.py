@@ -1,4 +1,4 @@
-"""Which axes of a program's stages are the same, found by following each from the inputs.
+"""Which axes of a program's nodes are the same, found by following each from the inputs.
 
 An axis is a product of factors, the outermost first. So heads in groups are two factors, of which
 the keys have only one, and the halves of a rotary embedding are a fixed 2 and a free factor.
@@ -13,8 +13,8 @@ from typing import TypeAlias
 import numpy as np
 
 from numtoolkit._engine.programs.boxes import axis_groups
-from numtoolkit._program.stages import NEW, Stage, compact, walk
-from numtoolkit._program.structure import number_in, passed_on, unviewed
+from numtoolkit._graph.nodes import NEW, Node, compact, walk
+from numtoolkit._graph.structure import number_in, passed_on, unviewed
 
 Axis: TypeAlias = tuple[int, ...]  # factors; an axis of length 1 has none
 
@@ -28,17 +28,17 @@ class Pointer:
 
 
 class Ties:
-    """Stages that depend on no input tie nothing, since a function builds them to fit."""
+    """Nodes that depend on no input tie nothing, since a function builds them to fit."""
 
     def __init__(self) -> None:
         self.lengths: list[int] = []
         self.inputs: dict[str, list[Axis]] = {}
         self.outputs: dict[str, list[Axis]] = {}
-        self.stages: dict[Stage, list[Axis]] = {}
+        self.nodes: dict[Node, list[Axis]] = {}
         self.pointers: dict[str, Pointer] = {}
         self.fixed: list[int] = []
-        # The factors along which a stage combines, moves or tells apart its elements.
-        self.mixed: dict[Stage, list[int]] = defaultdict(list)
+        # The factors along which a node combines, moves or tells apart its elements.
+        self.mixed: dict[Node, list[int]] = defaultdict(list)
         self._parts: dict[int, Axis] = {}
 
     def new(self, length: int) -> Axis:
@@ -78,77 +78,77 @@ class Ties:
             self.inputs[name] = [self.new(length) for length in shape]
         return self.inputs[name]
 
-    def follow(self, roots: Iterable[Stage]) -> None:
-        for stage in walk(roots):
-            if stage.kind == "input":
-                self.stages[stage] = self.of_input(stage.name, stage.shape)
-            elif stage not in self.stages and any(arg in self.stages for arg in stage.args):
-                self.stages[stage] = self._axes_of(stage)
+    def follow(self, roots: Iterable[Node]) -> None:
+        for node in walk(roots):
+            if node.kind == "input":
+                self.nodes[node] = self.of_input(node.name, node.shape)
+            elif node not in self.nodes and any(arg in self.nodes for arg in node.args):
+                self.nodes[node] = self._axes_of(node)
 
-    def _axes_of(self, stage: Stage) -> list[Axis]:
-        if stage.kind == "arrange":
-            pairs = zip(stage.axes, stage.shape, strict=True)
-            return [self.new(n) if a == NEW else self.stages[stage.args[0]][a] for a, n in pairs]
-        axes = [self.new(length) for length in stage.shape]
-        if stage.kind == "reshape":
-            given = self.stages[stage.args[0]]
-            for old, new in axis_groups(stage.args[0].shape, stage.shape):
-                self._tie(stage, sum(given[old], ()), sum(axes[new], ()))
+    def _axes_of(self, node: Node) -> list[Axis]:
+        if node.kind == "permute":
+            pairs = zip(node.axes, node.shape, strict=True)
+            return [self.new(n) if a == NEW else self.nodes[node.args[0]][a] for a, n in pairs]
+        axes = [self.new(length) for length in node.shape]
+        if node.kind == "reshape":
+            given = self.nodes[node.args[0]]
+            for old, new in axis_groups(node.args[0].shape, node.shape):
+                self._tie(node, sum(given[old], ()), sum(axes[new], ()))
             return axes
         for place, axis in enumerate(axes):
-            if place in stage.axes:
-                self._along(stage, place, axis)
+            if place in node.axes:
+                self._along(node, place, axis)
                 continue
-            for arg in stage.args:
-                if arg in self.stages:
-                    self._tie(stage, self.stages[arg][place], axis)
+            for arg in node.args:
+                if arg in self.nodes:
+                    self._tie(node, self.nodes[arg][place], axis)
                 elif compact(arg).shape[place] > 1:
-                    self.mixed[stage] += axis
-        if stage.is_map("less", "less_equal", "equal"):
-            self._compared(stage, axes)
+                    self.mixed[node] += axis
+        if node.is_map("less", "less_equal", "equal"):
+            self._compared(node, axes)
         return axes
 
-    def _tie(self, stage: Stage, *axes: Axis) -> None:
+    def _tie(self, node: Node, *axes: Axis) -> None:
         for axis in axes[1:]:
-            self.mixed[stage] += self.join(axes[0], axis) if axes[0] and axis else ()
+            self.mixed[node] += self.join(axes[0], axis) if axes[0] and axis else ()
 
-    def _along(self, stage: Stage, place: int, axis: Axis) -> None:
-        """The axis that a stage sums, scans, sorts, picks or joins along."""
-        given = [self.stages[arg][place] if arg in self.stages else () for arg in stage.args]
-        if stage.kind == "gather":
-            self._tie(stage, axis, given[1])
-            self._gathered(stage, given[0], axis)
-            self.mixed[stage] += given[0] + (() if given[1] else axis)
+    def _along(self, node: Node, place: int, axis: Axis) -> None:
+        """The axis that a node sums, scans, sorts, picks or joins along."""
+        given = [self.nodes[arg][place] if arg in self.nodes else () for arg in node.args]
+        if node.kind == "gather":
+            self._tie(node, axis, given[1])
+            self._gathered(node, given[0], axis)
+            self.mixed[node] += given[0] + (() if given[1] else axis)
             return
-        self.mixed[stage] += sum(given, axis)
-        given, lengths = list(filter(None, given)), {arg.shape[place] for arg in stage.args}
-        if stage.kind != "concatenate":
-            is_kept = stage.kind in ("scan", "rank") and lengths == {stage.shape[place]}
-            self._tie(stage, *given, *[axis] * is_kept)
+        self.mixed[node] += sum(given, axis)
+        given, lengths = list(filter(None, given)), {arg.shape[place] for arg in node.args}
+        if node.kind != "concatenate":
+            is_kept = node.kind in ("scan", "argsort") and lengths == {node.shape[place]}
+            self._tie(node, *given, *[axis] * is_kept)
         elif given and len(lengths) == 1:
-            self._tie(stage, *given)
-            self._tie(stage, axis, self._fixed(len(stage.args)) + given[0])
-        if stage.kind == "scatter":
-            self._point(stage.args[1], axis)
+            self._tie(node, *given)
+            self._tie(node, axis, self._fixed(len(node.args)) + given[0])
+        if node.kind == "scatter":
+            self._point(node.args[1], axis)
 
-    def _gathered(self, stage: Stage, source: Axis, axis: Axis) -> None:
+    def _gathered(self, node: Node, source: Axis, axis: Axis) -> None:
         """One of several equal chunks, every n-th element, or what an input picks."""
-        index, length = unviewed(stage.args[1]), stage.args[0].shape[stage.axis]
-        count = stage.shape[stage.axis]
-        if stage.args[1] in self.stages:
-            self._point(stage.args[1], source)
+        index, length = unviewed(node.args[1]), node.args[0].shape[node.axis]
+        count = node.shape[node.axis]
+        if node.args[1] in self.nodes:
+            self._point(node.args[1], source)
         elif count > 1 and index.shape == (count,) and not length % count:
             step = length // count
             if index.kind == "positions" and not index.value % count:
-                self._tie(stage, source, self._fixed(step) + axis)
-            elif index.kind == "table" and (np.diff(index.value) == step).all():
-                self._tie(stage, source, axis + self._fixed(step))
+                self._tie(node, source, self._fixed(step) + axis)
+            elif index.kind == "constant" and (np.diff(index.value) == step).all():
+                self._tie(node, source, axis + self._fixed(step))
 
     def _fixed(self, length: int) -> Axis:
         self.fixed += (axis := self.new(length))
         return axis
 
-    def _point(self, index: Stage, axis: Axis) -> None:
+    def _point(self, index: Node, axis: Axis) -> None:
         """`row * width + column` points at two parts of the axis."""
         terms = list(_terms(index))
         strides = sorted({stride for _, stride in terms} | {1}, reverse=True)
@@ -161,42 +161,44 @@ class Ties:
                 if term.kind == "input":
                     self.pointers.setdefault(term.name, Pointer(parts[stride]))
 
-    def _compared(self, stage: Stage, axes: list[Axis]) -> None:
+    def _compared(self, node: Node, axes: list[Axis]) -> None:
         """Positions against an input: lengths that mask, or a target made one-hot."""
-        for side, (positions, other) in enumerate((stage.args, stage.args[::-1])):
+        for side, (positions, other) in enumerate((node.args, node.args[::-1])):
             long = [place for place, length in enumerate(positions.shape) if length > 1]
             if len(long) == 1 and [_counts_up(term) for term, _ in _terms(positions)] == [True]:
-                is_count = stage.step == ("less", "less_equal")[side]
+                is_count = node.op == ("less", "less_equal")[side]
                 for term, stride in _terms(other):
                     if term.kind == "input" and stride == 1:
                         self.pointers.setdefault(term.name, Pointer(axes[long[0]], is_count))
 
 
-def _terms(index: Stage) -> Iterator[tuple[Stage, int]]:
+def _terms(index: Node) -> Iterator[tuple[Node, int]]:
     """The integer inputs, tables and positions that an index adds up, each with its multiplier."""
     pending, seen = [(index, 1)], set()
     while pending:
         if (term := pending.pop()) in seen:
             continue
         seen.add(term)
-        stage, stride = term
-        numbers = [number_in(arg) or 0.0 for arg in stage.args] if stage.is_map("mul") else [0.0]
+        node, stride = term
+        numbers = [number_in(arg) or 0.0 for arg in node.args] if node.is_map("mul") else [0.0]
         if (times := max(numbers)) >= 1 and times.is_integer():
-            pending.append((stage.args[1 - numbers.index(times)], stride * int(times)))
-        elif stage.kind == "convert" or stage.is_map("add"):
-            pending += [(arg, stride) for arg in stage.args]
-        elif stage.kind == "positions" or (
-            stage.kind in ("input", "table") and _holds_numbers(stage)
+            pending.append((node.args[1 - numbers.index(times)], stride * int(times)))
+        elif node.kind == "convert" or node.is_map("add"):
+            pending += [(arg, stride) for arg in node.args]
+        elif node.kind == "positions" or (
+            node.kind in ("input", "constant") and _holds_numbers(node)
         ):
-            yield stage, stride
+            yield node, stride
         else:
-            pending += [(arg, stride) for arg in passed_on(stage)]
+            pending += [(arg, stride) for arg in passed_on(node)]
 
 
-def _counts_up(term: Stage) -> bool:
-    is_range = term.kind == "table" and np.array_equal(np.ravel(term.value), np.arange(term.size))
+def _counts_up(term: Node) -> bool:
+    is_range = term.kind == "constant" and np.array_equal(
+        np.ravel(term.value), np.arange(term.size)
+    )
     return is_range or term.kind == "positions"
 
 
-def _holds_numbers(given: Stage) -> bool:
+def _holds_numbers(given: Node) -> bool:
     return given.format is not None and given.format.is_integer and not given.format.is_bool

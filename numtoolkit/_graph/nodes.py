@@ -1,0 +1,214 @@
+"""A node is one operation on whole tensors. A program is an immutable graph of them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, Union
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._graph.primitives import ELEMENTWISE
+
+Kind = Literal[
+    # Leaves.
+    "input",  # the case's tensor `name`
+    "constant",  # the tensor `value`, which the function closed over or built
+    "number",  # `value`
+    "positions",  # `value`, `value` + 1 and so on, along one axis
+    # Arithmetic. Operands have the node's rank, and broadcast; reduced axes keep length 1.
+    "map",  # the elementwise `step`
+    "cast",  # the function holds this in `format`, so a kernel may round it
+    "convert",  # a rounding to `format` that is part of the result: to integers, or 8 bits or less
+    "reduce",  # by `step`, over `axes`
+    "contract",  # the sum over `axes` of two operands' product
+    "scan",  # the running `step`
+    "scatter",  # the `step` of the values that an index sends to each place
+    "argsort",  # the positions of the smallest values, in order; ties as `step` says
+    "opaque",  # what the library computed for the primitive `name`, and its deviation
+    # Views.
+    "permute",  # `axes` gives the operand's axis for each of ours, or NEW; also broadcasts
+    "reshape",
+    "gather",  # the elements that an index picks
+    "concatenate",
+]
+NEW = -1
+VIEWS = ("permute", "reshape", "gather", "concatenate")
+Operand: TypeAlias = Union["Node", float]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A step of a reference function: its `text`, and the `file` and `line` where it stands."""
+
+    text: str
+    file: str
+    line: int
+    is_gradient: bool = False  # whether this is the step's part in a backward pass
+
+    def __str__(self) -> str:
+        step = f"{'the gradient of ' * self.is_gradient}`{self.text}`"
+        return f"line {self.line}: {step}" if self.line else step
+
+
+_ORIGIN: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextmanager
+def written_at(origin: Origin | None) -> Iterator[None]:
+    """Nodes made inside come from this step of the user's function."""
+    token = _ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        _ORIGIN.reset(token)
+
+
+def _operator(step: str, swapped: bool = False) -> Any:
+    return lambda a, b: apply(step, b, a) if swapped else apply(step, a, b)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Make nodes with the functions here and in `build`. Integers and truth values are numbers."""
+
+    kind: Kind
+    args: tuple["Node", ...]
+    shape: Shape
+    op: str = ""
+    axes: Shape = ()
+    name: str = ""
+    value: Any = 0
+    # Also the type of an input or table, of a narrow accumulator, and of an activation's own steps.
+    format: Format | None = None
+    origin: Origin | None = field(default_factory=_ORIGIN.get)
+
+    __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to us
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+
+    def __neg__(self) -> "Node":
+        return apply("neg", self)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.op or self.name}){list(self.shape)}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def axis(self) -> int:
+        """Of a scan, scatter, rank, gather or concatenation."""
+        return self.axes[0]
+
+    def but(self, **changes: Any) -> "Node":
+        copy = object.__new__(Node)
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
+
+    def is_map(self, *steps: str) -> bool:
+        return self.kind == "map" and self.op in steps
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that `roots` need, each after its operands. `stop` says where to go no deeper."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, is_ready = pending.pop()
+        if node in done:
+            continue
+        if is_ready or not node.args or (stop is not None and stop(node)):
+            done[node] = None
+        else:
+            pending.append((node, True))
+            pending += [(arg, False) for arg in reversed(node.args)]
+    return list(done)
+
+
+def rewrite(roots: Sequence[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
+    """Rebuild from the leaves up: `change(old, new)` gets `new` with rebuilt operands."""
+    done: dict[Node, Node] = {}
+    for old in walk(roots):
+        args = tuple(done[arg] for arg in old.args)
+        is_same = all(new is arg for new, arg in zip(args, old.args, strict=True))
+        done[old] = change(old, old if is_same else old.but(args=args))
+    return [done[root] for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    return rewrite(roots, lambda old, new: replacements.get(old, new))
+
+
+def given(name: str, shape: Sequence[int], fmt: Format) -> Node:
+    return Node("input", (), tuple(shape), name=name, format=fmt)
+
+
+def constant(values: Array, name: str = "") -> Node:
+    return Node(
+        "constant", (), tuple(values.shape), name=name, value=values, format=format_of(values.dtype)
+    )
+
+
+def number(value: float, ndim: int = 0) -> Node:
+    return Node("number", (), (1,) * ndim, value=float(value))
+
+
+def as_node(operand: Operand) -> Node:
+    return operand if isinstance(operand, Node) else number(operand)
+
+
+def permute(x: Node, axes: Sequence[int], shape: Sequence[int] | None = None) -> Node:
+    """Transpose, add or drop axes of length 1, and broadcast to `shape`."""
+    if shape is None:
+        shape = [1 if axis == NEW else x.shape[axis] for axis in axes]
+    shape = tuple(shape)
+    if x.kind == "permute":
+        axes, x = [NEW if axis == NEW else x.axes[axis] for axis in axes], x.args[0]
+    axes = tuple(NEW if axis == NEW or x.shape[axis] == 1 else axis for axis in axes)
+    if shape == x.shape and all(axis in (NEW, place) for place, axis in enumerate(axes)):
+        return x
+    if x.kind == "number" and math.prod(shape) == 1:
+        return x.but(shape=shape)
+    return Node("permute", (x,), shape, axes=axes)
+
+
+def broadcast(x: Operand, shape: Sequence[int]) -> Node:
+    x = as_node(x)
+    if x.shape == tuple(shape):
+        return x
+    if np.broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
+        raise ValueError(f"shape {x.shape} does not broadcast to {tuple(shape)}")
+    return permute(x, [NEW] * (len(shape) - x.ndim) + list(range(x.ndim)), shape)
+
+
+def compact(x: Node, ndim: int | None = None, keep: Sequence[int] = ()) -> Node:
+    """With length 1 where it is only broadcast, except along `keep`, and with `ndim` axes."""
+    x = broadcast(x, (1,) * ((ndim or x.ndim) - x.ndim) + x.shape)
+    if x.kind != "permute":
+        return x
+    shape = [1 if a == NEW and p not in keep else x.shape[p] for p, a in enumerate(x.axes)]
+    return x if tuple(shape) == x.shape else permute(x.args[0], x.axes, shape)
+
+
+def apply(step: str, *operands: Operand) -> Node:
+    """An elementwise step. Operands broadcast as in NumPy."""
+    if len(operands) != ELEMENTWISE[step].arity:
+        raise ValueError(f"{step} takes {ELEMENTWISE[step].arity} operands, not {len(operands)}")
+    nodes = [as_node(operand) for operand in operands]
+    shape = np.broadcast_shapes(*(node.shape for node in nodes))
+    args = tuple(compact(node, len(shape)) for node in nodes)
+    inner = np.broadcast_shapes(*(arg.shape for arg in args))
+    return broadcast(Node("map", args, inner, step), shape)

@@ -1,0 +1,76 @@
+"""Reductions over windows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from numtoolkit._graph import build, composites
+from numtoolkit._graph.nodes import Node, broadcast, permute
+from numtoolkit._graph.primitives import IDENTITY
+
+PADDING = -1
+
+
+def sliding(length: int, size: int, stride: int, ends: Sequence[int], dilation: int) -> np.ndarray:
+    """The taps of windows along an axis that is padded by `ends`."""
+    starts = np.arange(-ends[0], length + ends[1] - dilation * (size - 1), stride)
+    taps = starts[:, None] + dilation * np.arange(size)
+    return np.where((taps >= 0) & (taps < length), taps, PADDING)
+
+
+def adaptive(length: int, count: int) -> np.ndarray:
+    """The taps of `count` windows that cover an axis evenly."""
+    starts, stops = (
+        np.arange(count) * length // count,
+        -(-np.arange(1, count + 1) * length // count),
+    )
+    taps = starts[:, None] + np.arange((stops - starts).max())
+    return np.where(taps < stops[:, None], taps, PADDING)
+
+
+@dataclass(frozen=True)
+class Pool:
+    axes: Sequence[int]
+    taps: Sequence[np.ndarray]  # for each of `axes`, a row of positions for each window
+
+    def reduced(self, step: build.Reduction, x: Node) -> Node:
+        found = self._windows(self._last(x), IDENTITY[step])
+        return self._back(build.reduce(step, found, -1, keep=False))
+
+    def positions(self, step: build.Reduction, x: Node) -> Node:
+        """Of each window's first "max" or "min", counted over the pooled axes as one."""
+        x = self._last(x)
+        found = self._windows(x, IDENTITY[step])
+        places = self._windows(build.flat_positions(x.shape[-len(self.axes) :]), 0)
+        chosen = composites.position_of(step, found, -1, keep=True, ties="first")
+        picked = build.gather(broadcast(places, found.shape), chosen, -1)
+        return self._back(build.squeeze(picked, -1))
+
+    def sent_back(self, values: Node, positions: Node, shape: Sequence[int]) -> Node:
+        """The sum of the values whose `positions` are each place of a tensor of this shape."""
+        others = [length for axis, length in enumerate(shape) if axis not in self.axes]
+        pooled = [shape[axis] for axis in self.axes]
+        count = math.prod(values.shape[axis] for axis in self.axes)
+        sent, index = (build.reshape(self._last(x), (*others, count)) for x in (values, positions))
+        sums = build.scatter("sum", sent, index, -1, math.prod(pooled))
+        return self._back(build.reshape(sums, (*others, *pooled)))
+
+    def _order(self, ndim: int) -> list[int]:
+        return [*(axis for axis in range(ndim) if axis not in self.axes), *self.axes]
+
+    def _last(self, x: Node) -> Node:
+        return permute(x, self._order(x.ndim))
+
+    def _back(self, x: Node) -> Node:
+        return permute(x, np.argsort(self._order(x.ndim)).tolist())
+
+    def _windows(self, x: Node, fill: float) -> Node:
+        """With one more axis, the last, for the place within a window."""
+        rank, first = x.ndim, x.ndim - len(self.axes)
+        for axis, taps in reversed(list(enumerate(self.taps, first))):
+            is_padded = int((taps == PADDING).any())
+            x = build.take(build.pad(x, axis, is_padded, 0, fill), taps + is_padded, axis)
+        x = permute(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
+        return build.reshape(x, (*x.shape[:rank], math.prod(x.shape[rank:])))

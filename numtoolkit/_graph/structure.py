@@ -1,0 +1,164 @@
+"""What can be told about nodes without running them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from numtoolkit._floats.arrays import same_value
+from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.rounding import round_to
+from numtoolkit._graph.nodes import VIEWS, Node, walk
+from numtoolkit._graph.primitives import ELEMENTWISE
+
+
+def uncast(node: Node) -> Node:
+    while node.kind == "cast" or node.is_map("copy"):
+        node = node.args[0]
+    return node
+
+
+def unviewed(node: Node) -> Node:
+    """The node whose elements this one only shows, picks from or holds."""
+    while node.kind in ("cast", "permute", "reshape", "gather") or node.is_map("copy"):
+        node = node.args[0]
+    return node
+
+
+def number_in(node: Node) -> float | None:
+    return found.value if (found := unviewed(node)).kind == "number" else None
+
+
+def passed_on(node: Node) -> Sequence[Node]:
+    """The operands of which each element is a copy, but for its sign. Empty if it computes."""
+    if node.kind == "gather" or node.op in ("max", "min"):
+        return node.args[:1]
+    if node.is_map("where"):
+        return node.args[1:]
+    copies = node.is_map("copy", "neg", "abs", "relu", "maximum", "minimum", "finite")
+    return node.args if copies or node.kind in (*VIEWS, "cast") else ()
+
+
+def sources_of(node: Node) -> list[Node]:
+    """The leaves and computed nodes that its elements are copies of."""
+    found, pending = {}, [node]
+    while pending:
+        if (one := pending.pop()) not in found:
+            found[one] = passed_on(one)
+            pending += found[one]
+    return [one for one, further in found.items() if not further]
+
+
+def is_held_by(node: Node, fmt: Format) -> bool:
+    """Whether rounding to `fmt` is sure to leave every element as it is."""
+
+    def holds(source: Node) -> bool:
+        if source.kind == "number":
+            return bool(
+                same_value(round_to(np.asarray(source.value), fmt), np.asarray(source.value))
+            )
+        if source.kind in ("input", "constant", "convert"):
+            return source.format is not None and fmt.holds(source.format)
+        return source.is_map("less", "less_equal", "equal", "same", "not", "sign")
+
+    return all(map(holds, sources_of(node)))
+
+
+def is_typed_as(node: Node, fmt: Format) -> bool:
+    """Whether every element is a copy of one that the function already holds in `fmt`."""
+    pending, seen = [node], set()
+    while pending:
+        if (one := pending.pop()) in seen:
+            continue
+        seen.add(one)
+        if one.kind == "cast" and one.format is not None and fmt.holds(one.format):
+            continue
+        if not (further := passed_on(one)) and not is_held_by(one, fmt):
+            return False
+        pending += further
+    return True
+
+
+def integer_nodes(nodes: Iterable[Node]) -> set[Node]:
+    """Those that are integers, and so add and multiply exactly. Operands must come first."""
+    whole: set[Node] = set()
+    for node in nodes:
+        if node.kind in ("input", "constant", "convert"):
+            is_whole = node.format is not None and node.format.is_integer
+        elif node.kind == "number":
+            is_whole = node.value.is_integer()
+        elif node.kind in ("positions", "argsort") or node.is_map(*_GIVE_INTEGERS):
+            is_whole = True
+        elif node.kind == "map" and node.op not in _KEEP_INTEGERS:
+            is_whole = False
+        else:
+            is_whole = node.kind != "opaque" and whole.issuperset(passed_on(node) or node.args)
+        if is_whole:
+            whole.add(node)
+    return whole
+
+
+_GIVE_INTEGERS = [name for name, step in ELEMENTWISE.items() if not step.derivatives]
+_KEEP_INTEGERS = [
+    "add",
+    "sub",
+    "mul",
+    "square",
+    *(n for n, s in ELEMENTWISE.items() if not s.rounds),
+]
+
+
+def ranked_by(rank: Node) -> Node:
+    """Return a rank's keys, without the steps by which `composites.nan_first` moves NaN."""
+    keys = rank.args[0].args[0] if rank.args[0].kind == "permute" else rank.args[0]
+    if not (keys.is_map("where") and number_in(keys.args[2]) == -np.inf):
+        return keys
+    is_number, signed = keys.args[:2]
+    if signed.is_map("maximum") and number_in(signed.args[1]) == FLOAT64.lowest:
+        signed = signed.args[0]
+    x = signed.args[0] if signed.is_map("neg") and is_number.args[:1] != (signed,) else signed
+    return signed if is_number.is_map("same") and is_number.args == (x, x) else keys
+
+
+def subtracted_max(node: Node) -> Node | None:
+    """If this is `x - max(x)`, the maximum."""
+    if not node.is_map("sub"):
+        return None
+    top = unviewed(node.args[1])
+    while top.is_map("finite", "maximum", "where"):  # guards for an empty row
+        inner = [arg for arg in passed_on(top) if number_in(arg) is None]
+        if len(inner) != 1:
+            return None
+        top = unviewed(inner[0])
+    is_own = top.kind == "reduce" and unviewed(top.args[0]) is unviewed(node.args[0])
+    return top if is_own and top.op == "max" else None
+
+
+@dataclass(frozen=True)
+class Softmax:
+    scores: Node
+    shifted: Node  # the scores, less their maximum
+    weights: Node  # before they are divided
+    total: Node
+    result: Node
+
+
+def softmaxes(nodes: Iterable[Node]) -> Iterator[Softmax]:
+    """Each softmax, whether a library's or written out."""
+    for result in nodes:
+        if not (result.is_map("div") and (weights := uncast(result.args[0])).is_map("exp")):
+            continue
+        shifted = uncast(weights.args[0])
+        scores = shifted if subtracted_max(shifted) is None else shifted.args[0]
+        totals = [one for one in sources_of(result.args[1]) if one.kind != "number"]
+        if [(total.kind, total.op) for total in totals] != [("reduce", "sum")]:
+            continue
+        is_own = uncast(totals[0].args[0]) is weights and scores.shape == result.shape
+        if is_own and totals[0].shape == result.args[1].shape:
+            yield Softmax(scores, shifted, weights, totals[0], result)
+
+
+def inputs_of(node: Node) -> list[str]:
+    """The names of the inputs and named tables that it depends on."""
+    leaves = (one for one in walk([node]) if one.kind in ("input", "constant") and one.name)
+    return list(dict.fromkeys(leaf.name for leaf in leaves))

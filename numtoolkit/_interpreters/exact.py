@@ -1,0 +1,126 @@
+"""Reductions that are as exact as their carrier allows."""
+
+import math
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.rounding import binade
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.primitives import IDENTITY
+from numtoolkit._interpreters import accumulate
+
+_SAFE_FRACTIONS = 512  # each is at least 1/2, so their product is a normal float64
+
+
+def compensated_sum(terms: Array, magnitude: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """A sum in two parts, with about twice the carrier's digits. `magnitude` sums `abs(terms)`.
+
+    Adding and removing a power of two above `magnitude` splits each term into a part that sums
+    without error and a small rest (Rump, Ogita and Oishi, "Accurate floating-point summation").
+    """
+    xp = namespace(terms)
+    anchor = 4 * binade(magnitude)
+    anchor = xp.where(anchor < np.inf, anchor, 0.0)  # which leaves a plain sum
+    coarse = (terms + anchor) - anchor
+    rest = (terms - coarse).sum(axes, keepdims=True)
+    return coarse.sum(axes, keepdims=True), xp.where(xp.isfinite(rest), rest, 0.0)
+
+
+def sum_of_squares(terms: Array, axes: tuple[int, ...]) -> Array:
+    if namespace(terms) is not np:
+        return (terms * terms).sum(axes, keepdims=True)
+    every = list(range(terms.ndim))
+    kept = [axis for axis in every if axis not in axes]
+    return np.expand_dims(np.einsum(terms, every, terms, every, kept), axes)
+
+
+def lost_in_sum(a: Array, b: Array) -> Array:
+    """What rounding takes from `a + b`, exactly (Knuth's two-sum). NaN if that is not finite."""
+    rounded = a + b
+    b_part = rounded - a
+    return (a - (rounded - b_part)) + (b - b_part)
+
+
+def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """A product as a fraction and a power of two, so that nothing overflows on the way."""
+    xp, exponent = namespace(factors), 0
+    rows = accumulate.rows_last(factors, axes)
+    while True:
+        rows, exponents = xp.frexp(rows)
+        exponent = exponent + exponents.astype(np.int64).sum(-1)
+        if rows.shape[-1] == 1:
+            return xp.expand_dims(rows[..., 0], axes), xp.expand_dims(exponent, axes)
+        group = min(max(rows.shape[-1], 1), _SAFE_FRACTIONS)
+        groups = max(1, -(-rows.shape[-1] // group))
+        filler = xp.ones((*rows.shape[:-1], groups * group - rows.shape[-1]), rows.dtype)
+        rows = xp.concatenate([rows, filler], -1).reshape(*rows.shape[:-1], groups, group).prod(-1)
+
+
+def is_matrix_product(a: Array, b: Array, axes: tuple[int, ...]) -> bool:
+    return bool(a.ndim >= 3 and axes == (a.ndim - 1,) and a.shape[-2] == b.shape[-3] == 1)
+
+
+def contract(a: Array, b: Array, axes: tuple[int, ...]) -> Array:
+    """The sum of `a * b`, as a real matrix product for operands shaped (M, 1, K) and (1, N, K)."""
+    xp = namespace(a, b)
+    if not is_matrix_product(a, b, axes):
+        return (a * b).sum(axes, keepdims=True)
+    left, right = a[..., 0, :], xp.swapaxes(b[..., 0, :, :], -1, -2)
+    if left.dtype.itemsize > 8:
+        return _extended_product(left, right)[..., None]
+    return (left @ right)[..., None]
+
+
+def _extended_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A product to about 70 bits from three float64 ones, since BLAS has no wider type.
+
+    Each row and column is cut to so few bits that their products sum without error (Ozaki, Ogita,
+    Oishi and Rump, "Error-free transformations of matrix multiplication").
+    """
+    bits = (52 - math.ceil(math.log2(max(left.shape[-1], 2)))) // 2
+
+    def split(matrix: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        largest = np.abs(matrix).max(axis, keepdims=True, initial=0, where=np.isfinite(matrix))
+        scale = np.where(largest > 0, binade(largest), 1) * 2.0 ** (1 - bits)
+        scaled = matrix / scale
+        high = np.rint(scaled)
+        return high.astype(np.float64), (scaled - high).astype(np.float64), scale
+
+    (a_high, a_low, a_scale), (b_high, b_low, b_scale) = split(left, -1), split(right, -2)
+    rest = a_high @ b_low + a_low @ (b_high + b_low)
+    product = ((a_high @ b_high).astype(left.dtype) + rest) * a_scale * b_scale
+    if np.isfinite(rest).all():
+        return product
+    return np.where(np.isfinite(rest), product, left.astype(np.float64) @ right.astype(np.float64))
+
+
+def select(node: FormulaNode, values: Array, axes: tuple[int, ...], so_far: Array | None) -> Array:
+    """The running max or min. When NaN is skipped, a row with nothing else gives NaN."""
+    xp = namespace(values)
+    largest = node.op == "max"
+    if values.dtype.kind != "f":
+        limits = np.iinfo(values.dtype)
+        identity = xp.asarray(limits.min if largest else limits.max, values.dtype)
+    else:
+        identity = IDENTITY[node.op]
+    reduce = xp.max if largest else xp.min
+    if not axes:
+        extreme = values
+    elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.skips_nan):
+        extreme = reduce(values, axes, keepdims=True, initial=identity)
+    else:
+        # XLA's own reductions cannot be trusted with NaN, so they never see one.
+        is_nan = values != values
+        extreme = reduce(xp.where(is_nan, identity, values), axes, keepdims=True)
+        poisoned = (xp.min if node.skips_nan else xp.max)(
+            is_nan.astype(np.int32), axes, keepdims=True
+        )
+        extreme = xp.where(poisoned != 0, np.nan, extreme)
+    return extreme if so_far is None else extreme_of(node, so_far, extreme)
+
+
+def extreme_of(node: FormulaNode, a: Array, b: Array) -> Array:
+    """The one that a max or min selects."""
+    first = a > b if node.op == "max" else a < b
+    return namespace(a, b).where(first | ((b != b) if node.skips_nan else (a != a)), a, b)

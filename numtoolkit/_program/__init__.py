@@ -1,1 +1,0 @@
-"""What a kernel should compute, as data: steps, formulas of steps, and programs of stages."""

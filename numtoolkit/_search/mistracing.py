@@ -1,0 +1,95 @@
+"""Before a kernel is blamed, hold the function's own result to the truth that was traced."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from numtoolkit._case.case import Case
+from numtoolkit._engine.tensors import native
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, format_of
+from numtoolkit._graph.nodes import walk
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.running import own_outputs
+from numtoolkit._measure.check import check_case
+from numtoolkit._results.check import Check
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._search import causes
+from numtoolkit._wording import counted
+
+_MOST_RUN = 1 << 28  # elements over all nodes, each of which the library may hold whole
+_FEWEST_SECONDS = 3.0  # to tell the function's own rounding from a difference
+_OWN_ROUNDING = ("intermediate_overflow", "flush_to_zero")  # beside all that is `imprecise`
+
+
+def without_false_blame(
+    check: Check, found: Sequence[Investigation], seconds: float
+) -> list[Investigation]:
+    """Return the faults of outputs whose truth holds, or else a finding that says it does not."""
+    faults = [one for one in found if one.cause is not None]
+    blamed = [name for name in check._outputs if any(f._check._output == name for f in faults)]
+    own = _own_outputs(check.case) if check.outside and blamed else {}
+    far = {n: how for n in blamed if n in own and (how := _how_far(check.case, n, own[n], seconds))}
+    if not far:
+        return list(found)
+    name, how = next(iter(far.items()))
+    detail = (
+        f"the function's own {f'output `{name}`' if name else 'result'} is far from the truth "
+        "that was traced from it, so the kernel cannot be judged by that truth"
+    )
+    if rest := [one for one in faults if one._check._output not in far]:
+        return [replace(one, observations=(*one.observations, f"Also, {detail}.")) for one in rest]
+    doubt = Investigation(
+        "inconclusive",
+        None,
+        detail,
+        evidence=f"The function was run on copies of the inputs, and {how}.",
+        fix="Look for a step that acts otherwise when traced, such as a test of an array's type, "
+        "or for state that has changed since the case was made. If there is none, numtoolkit has "
+        "misread the function: write it in plainer operations, and please report it.",
+        output=name or None,
+        _check=check._about(name),
+    )
+    return [doubt]
+
+
+def _own_outputs(case: Case, widened: bool = False) -> dict[str, np.ndarray]:
+    """Return none if there is no code, if it is too large to run, or if it fails."""
+    if not (isinstance(op := case._op, Function) and case._has_code and op._earlier):
+        return {}
+    if sum(node.size for node in case._program.nodes if node.kind != "permute") > _MOST_RUN:
+        return {}
+    try:
+        inputs = {name: np.array(native(tensor)) for name, tensor in case.inputs.items()}
+        if widened:
+            narrow = (n for n, t in inputs.items() if format_of(t.dtype) in (FLOAT16, BFLOAT16))
+            inputs |= {name: inputs[name].astype(np.float32) for name in narrow}
+        return own_outputs(str(op._library), replace(op._earlier.call, inputs=inputs))
+    except (Exception, SystemExit):  # the finding stands without this second opinion
+        return {}
+
+
+def _how_far(case: Case, name: str, own: np.ndarray, seconds: float) -> str | None:
+    """Return how the function's own output differs, unless its rounding accounts for that."""
+    if own.shape != (traced := case._program.outputs[name].shape):
+        return f"gave the shape {own.shape} for {traced}"
+    if not (check := _checked(case, name, own)).outside:
+        return None
+    # A long sum in 16 bits can lose every digit, and in ways that the search cannot name.
+    if any(s.op == "sum" or s.kind == "contract" for s in walk([case._program.outputs[name]])):
+        wide = _own_outputs(case, widened=True).get(name, own)
+        with np.errstate(all="ignore"):
+            wide = wide.astype(own.dtype)
+        if wide.shape == traced and not _checked(case, name, wide).outside:
+            return None
+    found = causes.find(check.case, check, None, max(seconds, _FEWEST_SECONDS), explains=False)
+    if all(f.verdict in ("rounding", "imprecise") or f.cause in _OWN_ROUNDING for f in found):
+        return None
+    return (
+        f"is itself outside the error budget at {check.outside:,} of {counted(own.size, 'element')}"
+    )
+
+
+def _checked(case: Case, name: str, output: np.ndarray) -> Check:
+    actual = case._structured({name: output})
+    return check_case(case._replace(actual=actual, expected=None, destination=None))
