@@ -16,7 +16,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._graph import rewrites
-from numtoolkit._graph.order import SERIAL, TREE, Order
+from numtoolkit._graph.numerics import SERIAL, TREE, Order
 from numtoolkit._importers.tracing import named_leaves
 
 ORDERS = ("serial", "tree", "strided")

@@ -1,1 +1,1 @@
-"""Run a formula over real tensors: in NumPy tiles on the host, or through JAX."""
+"""Run a graph over real tensors, a tile at a time: in NumPy on the host, or through XLA."""

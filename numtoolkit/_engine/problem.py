@@ -1,206 +1,225 @@
-"""A formula bound to tensors: all that the engine needs to know."""
+"""One output of a kernel, beside the graph that it should equal: all that a pass needs to know."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.sources import Box, Placed, Source, gather, read
-from numtoolkit._engine.tensors import device_number, is_resident
+from numtoolkit._engine.tensors import device_number, is_resident, native
+from numtoolkit._engine.views import tensor_of
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import EXTENDED
-from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.arrays import EXTENDED, Array, Shape
+from numtoolkit._floats.formats import FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._interpreters.budget import Budget, Outlook
-from numtoolkit._interpreters.modelled import Modelled
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, rewrite, walk
+from numtoolkit._graph.patterns import bare
+from numtoolkit._graph.products import scaled_products
+from numtoolkit._graph.rows import Rows, gives_positions
+from numtoolkit._graph.structure import integer_nodes, is_held_by
+from numtoolkit._interpreters.bound import Bound, Outlook
+from numtoolkit._interpreters.emulation import Emulation
+from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Interpreter
+from numtoolkit._interpreters.lazy_bound import LowerBound
+from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
 
-ACTUAL = "actual"
+ACTUAL = "@actual"  # the input that holds the kernel's output; no op's input can be so named
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Every source has the rank of `shape`, and along each axis its length or length 1.
+    """Make one with `binding.bind`, which also chooses `rows` and `is_bounded` from the graph."""
 
-    A row is what lies along `axes`. Without them, each element is a row. For a contraction,
-    `shape` is (..., M, N, K), and no tensor has all of it.
-    """
-
-    formula: FormulaNode
-    inputs: Mapping[str, Source]
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-    working: Format
+    root: Node
+    inputs: Mapping[str, Array]
+    actual: Node | None  # a stored node of the root's shape
     store: Store
-    actual: Source | None = None
-    uncertainty: Mapping[str, Uncertainty] = field(default_factory=dict)
-    is_comparison: bool = False  # the formula is a given reference, so every element has an answer
+    working: Format
+    storage: Format | None = None  # the case's 16-bit type, if it has one
+    rows: Rows | None = None  # if the root is in normal form
+    is_bounded: bool = False  # whether its budget is a `Bound`, and not six deviations
+    level: Level = Level.WORKING
     outlook: Outlook = "likely"
+    float8_loss: float = 1.0
+    printed: Mapping[str, Uncertainty] = field(default_factory=dict)  # tensors that lost digits
+    is_comparison: bool = False  # the root is a given reference, so every element has an answer
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
 
     @property
-    def kept_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
-
-    @property
-    def row_length(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes)
-
-    @property
-    def row_count(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.kept_axes)
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """With length 1 along the reduced axes, where the output has one value a row."""
-        reduced = () if self.formula.varies else self.axes
-        return tuple(1 if axis in reduced else size for axis, size in enumerate(self.shape))
+    def shape(self) -> Shape:
+        return self.root.shape
 
     @cached_property
-    def is_contraction(self) -> bool:
-        """Whether a `dot` pairs each of M rows with each of N columns, as a matrix product does."""
-        rank = len(self.shape)
-        if rank < 3 or self.axes != (rank - 1,) or self.formula.varies:
-            return False
-
-        def is_broadcast(operand: FormulaNode, axis: int) -> bool:
-            return all(self.inputs[n.name].shape[axis] == 1 for n in operand.find("input"))
-
-        pairs = (dot.args for dot in self.formula.find("dot"))
-        return any(is_broadcast(left, -2) and is_broadcast(right, -3) for left, right in pairs)
-
-    @property
-    def elements_held(self) -> int:
-        """How many values a step computes. A contraction never holds its single products."""
-        return math.prod(self.output_shape if self.is_contraction else self.shape)
-
-    @property
-    def has_stored_rows(self) -> bool:
-        """Whether rows lie in a tensor, so that a kernel can overrun one or take another axis."""
-        return bool(self.axes) and not self.is_contraction
-
-    @property
-    def adds_in_blocks(self) -> bool:
-        """Whether kernels walk a row block by block, instead of sharing it among threads."""
-        return self.is_contraction
-
-    @property
-    def is_quick_in_order(self) -> bool:
-        """Whether adding in a given order costs about as much as adding in any. BLAS takes none."""
-        return not self.is_contraction
-
-    @property
-    def everything(self) -> Box:
-        return tuple(slice(0, size) for size in self.shape)
+    def nodes(self) -> list[Node]:
+        """Those of the root, each after its operands."""
+        return walk([self.root])
 
     @cached_property
-    def sources(self) -> dict[str, Source]:
-        """All that a pass reads."""
-        used = {node.name: self.inputs[node.name] for node in self.formula.find("input")}
-        return used if self.actual is None else used | {ACTUAL: self.actual}
-
-    @cached_property
-    def _tensors(self) -> list[Any]:
-        return [s.tensor if isinstance(s, Placed) else s for s in self.sources.values()]
-
-    @cached_property
-    def is_resident(self) -> bool:
-        """Whether the largest tensor is on a GPU."""
-        return is_resident(max(self._tensors, key=lambda tensor: math.prod(tensor.shape)))
+    def leaves(self) -> list[Node]:
+        """The tensors that a pass reads, the kernel's output among them."""
+        nodes = self.nodes if self.actual is None else [*self.nodes, *walk([self.actual])]
+        return [node for node in dict.fromkeys(nodes) if node.kind in ("input", "constant")]
 
     @property
-    def spans_devices(self) -> bool:
-        return len({device_number(tensor) for tensor in self._tensors if is_resident(tensor)}) > 1
+    def tensors(self) -> list[Array]:
+        return [tensor_of(leaf, self.inputs) for leaf in self.leaves]
+
+    def reshaped(self, shape: Shape) -> "Problem":
+        """Return the same elements in another shape, such as the one that the user has."""
+        if shape == self.shape:
+            return self
+        actual = self.actual and build.reshape(self.actual, shape)
+        return self.but(root=build.reshape(self.root, shape), actual=actual, rows=None)
+
+    @cached_property
+    def last(self) -> Node:
+        """The node whose result is stored."""
+        node = self.root
+        while node.kind in ("permute", "reshape"):
+            node = node.args[0]
+        return node
+
+    @cached_property
+    def computes(self) -> bool:
+        """Whether any node can round."""
+        return any(node.rounds for node in self.nodes)
+
+    @cached_property
+    def stands_alone(self) -> bool:
+        """Whether it is at most one elementwise op on its inputs, as the op `sqrt` is."""
+        last = self.last
+        return last.is_stored or (last.kind == "map" and all(arg.is_stored for arg in last.args))
+
+    @cached_property
+    def gives_positions(self) -> bool:
+        return gives_positions(self.root)
+
+    @cached_property
+    def rounds_plainly(self) -> bool:
+        """Whether the output is the usual kind: an IEEE float below 64 bits, rounded to nearest."""
+        store = self.store
+        plain = store.rounding_mode == "nearest_even" and store.overflow == "default"
+        narrow = store.format.has_infinity and store.format not in (FLOAT64, TF32)
+        return plain and narrow and self.carrier == np.float64 and ACTUAL not in self.printed
+
+    @cached_property
+    def may_divide_by_zero(self) -> bool:
+        """Whether rounding could leave zero in a divisor, or less under a root or a logarithm."""
+        guarded: set[Node] = set()  # computed without cancellation
+        for node in self.nodes if self.is_bounded else ():
+            is_positive = node.op == "exp" or (node.kind == "number" and node.value > 0)
+            passes_on = node.op in _KEEP_POSITIVE or node.kind == "permute"
+            squares = node.op == "sum" and bare(node.args[0]).op in ("square", "abs")
+            if is_positive or squares or (passes_on and guarded.issuperset(node.args)):
+                guarded.add(node)
+        divisors = (n.args[-1] for n in self.nodes if n.is_map("div", "sqrt", "rsqrt", "log"))
+        return self.is_bounded and any(not (x.is_stored or x in guarded) for x in divisors)
 
     @cached_property
     def _has_long_integers(self) -> bool:
         # A label is held in its own type, and only meets positions, which float64 holds.
-        labels = {n.name for n in self.formula.find("input") if n.held_in and n.held_in.is_integer}
-        names = (name for name in self.inputs if name.isidentifier() and name not in labels)
-        data = [format_of(self.inputs[name].dtype) for name in names]
-        formats = data if self.formula.gives_positions else [*data, self.store.format]
+        data = [n.format for n in self.nodes if n.format and not (n.args or n.numerics.format)]
+        formats = data if self.gives_positions else [*data, self.store.format]
         return any(fmt.precision > FLOAT64.precision for fmt in formats)
 
     @cached_property
     def carrier(self) -> np.dtype[Any]:
-        """The dtype of the reference: wider than float64 where float64 would be no better."""
-        computes = any(node.rounds for node in self.formula.nodes)
-        wide = self._has_long_integers or (computes and self.working is FLOAT64)
-        return EXTENDED if wide else np.dtype(np.float64)
+        """The dtype of the reference: for a bound, wider than float64 if that would be no better."""
+        is_double = self.working is FLOAT64 and self.computes
+        is_wide = self.is_bounded and (is_double or self._has_long_integers)
+        return EXTENDED if is_wide else FLOAT64_CARRIER
 
     def refuse_unrepresentable(self) -> None:
         """Without a type wider than float64, integers past 2**53 cannot be judged exactly."""
         if EXTENDED.itemsize > 8 or not self._has_long_integers:
             return
-        host = self.on_host()
-        for name, source in {**host.inputs, ACTUAL: host.actual}.items():
-            if isinstance(source, np.ndarray) and source.dtype.kind in "iu":
-                largest = max(int(source.max(initial=0)), -int(source.min(initial=0)))
+        for leaf, tensor in zip(self.leaves, self.tensors, strict=True):
+            if tensor.dtype.kind in "iu":
+                values = native(tensor)
+                largest = max(int(values.max(initial=0)), -int(values.min(initial=0)))
                 if largest > 2**53:
                     raise InputError(
-                        f"`{name}` reaches {largest} in size, and NumPy on this platform has no "
-                        "type that holds that exactly beside fractions. Run this case on Linux."
+                        f"`{leaf.name.lstrip('@')}` reaches {largest} in size, and NumPy on this "
+                        "platform has no type that holds that exactly beside fractions. Run this "
+                        "case on Linux."
                     )
 
-    def budget(self) -> Budget:
-        return Budget(self.formula, self.working, self.carrier, np, self.outlook, self.uncertainty)
+    @cached_property
+    def levels(self) -> list[Level]:
+        """Those at which a correct kernel may work and which differ here, the tightest first."""
+        storage = self.storage
+        products = [node for node in self.nodes if node.kind == "contract" and storage]
+        operands = (arg for product in products for arg in product.args)
+        differs = {
+            Level.WORKING: True,
+            Level.OPERANDS: storage and any(not is_held_by(x, storage) for x in operands),
+            Level.SCALED_OPERANDS: products and scaled_products(self.nodes),
+            Level.DECLARED: any(is_narrow(node, self.working) for node in self.nodes),
+        }
+        return [level for level, is_new in differs.items() if is_new]
 
-    def model(self) -> Modelled:
-        """The NumPy replay of the kernel that the formula's annotations describe."""
-        rounds = not self.working.is_integer and any(node.rounds for node in self.formula.nodes)
-        return Modelled(
-            self.formula, self.working, np.dtype(np.float64) if rounds else self.carrier
-        )
+    def budget(
+        self, xp: Any = np, *, lower: bool = False, others: Iterable[Node] = ()
+    ) -> Interpreter[Any]:
+        """Return the interpreter that says how far off a correct kernel may be.
 
+        With `lower` it gives a cheap lower bound on that. It can evaluate the roots `others` too.
+        """
+        if self.is_bounded:
+            is_alone = self.stands_alone
+            settings = self.last, is_alone, self.computes and not is_alone, self.outlook
+            kind = LowerBound if lower else Bound
+            return kind(self.working, *settings, self.printed, xp, self.carrier)
+        nodes = walk([self.root, *others]) if others else self.nodes
+        marks = integer_nodes(nodes), scaled_products(nodes), self.float8_loss
+        variance = LowerVariance if lower else Variance
+        rest = self.printed, xp, self.store.format.is_integer
+        return variance(self.working, self.storage, self.level, *marks, *rest)
+
+    def emulation(self, xp: Any = np) -> Emulation:
+        """Return the interpreter that gives the bits of the kernel that the numerics describe.
+
+        Only in rows can its roundings to the working precision be guessed; elsewhere none is made.
+        """
+        rounds = self.computes and not self.working.is_integer
+        working = self.working if self.is_bounded or self.rows else FLOAT64
+        return Emulation(working, self.computes, xp, FLOAT64_CARRIER if rounds else self.carrier)
+
+    @cached_property
+    def is_resident(self) -> bool:
+        """Whether the largest tensor is on a GPU."""
+        sizes = [leaf.size for leaf in self.leaves]
+        return bool(sizes) and is_resident(self.tensors[sizes.index(max(sizes))])
+
+    @property
+    def spans_devices(self) -> bool:
+        return len({device_number(tensor) for tensor in self.tensors if is_resident(tensor)}) > 1
+
+    @cached_property
     def on_host(self) -> "Problem":
-        """The same, with plain NumPy views for sources. Tensors on a device are downloaded."""
+        """The same, with its tensors downloaded."""
+        if not any(map(is_resident, self.tensors)):
+            return self
 
-        def fetch(source: Any) -> Any:
-            return source.on_host() if isinstance(source, Placed) else source
+        def download(_: Node, node: Node) -> Node:
+            return node.but(value=native(node.value)) if is_resident(node.value) else node
 
-        inputs = {name: fetch(source) for name, source in self.inputs.items()}
-        return self.but(inputs=inputs, actual=fetch(self.actual))
+        used = {leaf.name for leaf in self.leaves if leaf.kind == "input"}
+        inputs = {name: native(t) if name in used else t for name, t in self.inputs.items()}
+        root, *actual = rewrite(list(filter(None, [self.root, self.actual])), download)
+        return self.but(root=root, inputs=inputs, actual=next(iter(actual), None))
 
-    def within(self, box: Box) -> "Problem":
-        """The rows that pass through `box`, whole. Host tensors are not copied."""
-        box = tuple(self.everything[a] if a in self.axes else part for a, part in enumerate(box))
-        shape = tuple(len(range(*p.indices(n))) for p, n in zip(box, self.shape, strict=True))
-        inputs = {name: read(source, box) for name, source in self.inputs.items()}
-        actual = None if self.actual is None else read(self.actual, box)
-        return self.but(inputs=inputs, shape=shape, actual=actual)
 
-    def rows_of(self, outputs: np.ndarray) -> np.ndarray:
-        """The number of the row that each flat index into the output belongs to."""
-        if not self.kept_axes:
-            return np.zeros(len(outputs), np.intp)
-        index = np.unravel_index(outputs, self.output_shape)
-        kept = self.kept_axes
-        return np.ravel_multi_index([index[a] for a in kept], [self.shape[a] for a in kept])
+_KEEP_POSITIVE = ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
 
-    def gather_rows(self, source: Source, rows: np.ndarray) -> np.ndarray:
-        """Some rows of `source`, as (rows, length); (rows, 1) if it has one value a row."""
-        grid: dict[int, np.ndarray] = {}
-        along = np.arange(self.row_length)[None, :]
-        for axes, numbers in ((self.kept_axes, rows[:, None]), (self.axes, along)):
-            if axes:
-                parts = np.unravel_index(numbers.ravel(), [self.shape[axis] for axis in axes])
-                grid |= {
-                    a: part.reshape(numbers.shape) for a, part in zip(axes, parts, strict=True)
-                }
-        picked = np.atleast_2d(gather(source, tuple(grid[axis] for axis in sorted(grid))))
-        return np.ascontiguousarray(np.broadcast_to(picked, (len(rows), picked.shape[1])))
 
-    def rows(self, rows: np.ndarray) -> "Problem":
-        """A two-dimensional copy of some rows."""
-        return self.but(
-            inputs={name: self.gather_rows(source, rows) for name, source in self.inputs.items()},
-            shape=(len(rows), self.row_length),
-            axes=(1,),
-            actual=None if self.actual is None else self.gather_rows(self.actual, rows),
-        )
+def is_narrow(node: Node, working: Format) -> bool:
+    """Whether the function holds a node in a type that loses something of the working precision."""
+    if node.kind != "cast" or node.format is None:
+        return node.kind == "map" and node.format is not None
+    return not (node.format.holds(working) or is_held_by(node, node.format))

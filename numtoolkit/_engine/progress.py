@@ -23,14 +23,14 @@ def showing_progress(wanted: bool) -> Iterator[None]:
 class Progress:
     """It shows in a terminal or a notebook, never in a log, and is cleared at the end."""
 
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
+    def __init__(self) -> None:
+        self._done = 0.0
         self._started: float | None = None
         self._bar: Any = None
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._done, self._started = 0, time.monotonic() if _WANTED.get() else None
+        self._done, self._started = 0.0, time.monotonic() if _WANTED.get() else None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,9 +39,10 @@ class Progress:
                 self._bar.close()
             self._bar = self._started = None
 
-    def advance(self, amount: int) -> None:
+    def advance(self, amount: float) -> None:
+        """`amount` is a share of the whole pass."""
         with self._lock:
-            amount = min(amount, self._total - self._done)
+            amount = min(amount, 1 - self._done)
             self._done += amount
             if self._bar is not None:
                 self._bar.update(amount)
@@ -50,7 +51,7 @@ class Progress:
 
                 self._bar = tqdm(
                     desc="numtoolkit",
-                    total=self._total,
+                    total=1,
                     initial=self._done,
                     bar_format="{l_bar}{bar}| {remaining} left",
                     leave=False,

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
+from numtoolkit._engine.boxes import Box, flat_indices, lengths
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.formats import Format
 
@@ -155,3 +156,13 @@ def summarise(judged: Judged, fmt: Format) -> Summary:
         worst=worst,
         suspects=suspects_of(outside),
     )
+
+
+def relocated(summary: Summary, box: Box, shape: tuple[int, ...]) -> Summary:
+    """Return the summary of a box, with its indices into the `shape` that it was cut from."""
+    local = [element.flat_index for element in summary.worst] + list(summary.suspects)
+    if not local or lengths(box) == shape:
+        return summary
+    places = iter(flat_indices(box, np.array(local, np.intp), shape).tolist())
+    worst = tuple(replace(element, flat_index=next(places)) for element in summary.worst)
+    return replace(summary, worst=worst, suspects=tuple(places))

@@ -107,3 +107,13 @@ def native(tensor: Array) -> np.ndarray:
     """The tensor on the host, in the machine's byte order."""
     array = np.asarray(tensor)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def elements_at(tensor: Array, index: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Return the elements at index arrays that broadcast together. Only those are downloaded."""
+    if not (index and is_resident(tensor)):
+        return native(tensor if not index else tensor[index])
+    if isinstance(tensor := lent(tensor), Borrowed):
+        return tensor[index]
+    with load_jax().enable_x64(True):
+        return np.asarray(tensor[index])

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ def in_order(
         with np.errstate(all="ignore"):
             return work(item)
 
+    _keep_freed_memory()
     items = iter(items)
     first = list(islice(items, 3))
     if workers == 1 or len(first) < 3:
@@ -45,3 +47,12 @@ def in_order(
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it stops returning smaller ones to the system.
+
+    Otherwise each tile's arrays are faulted in afresh, which takes longer than the arithmetic.
+    """
+    np.empty(30 << 20, np.uint8)

@@ -6,9 +6,8 @@ import numpy as np
 
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.arrays import Array, namespace, total, widen
-from numtoolkit._floats.formats import FLOAT64, TF32
 from numtoolkit._floats.ulps import ulp_error
-from numtoolkit._interpreters.budget import Estimate
+from numtoolkit._interpreters.interpreter import Estimate
 
 
 class Judged(NamedTuple):
@@ -23,23 +22,17 @@ class Judged(NamedTuple):
     unjudged: Array | None  # where there is no right answer; None if there always is one
 
 
-def rounds_plainly(problem: Problem) -> bool:
-    """Whether the output is the usual kind: an IEEE float narrower than 64 bits, to nearest."""
-    store = problem.store
-    plain = store.rounding_mode == "nearest_even" and store.overflow == "default"
-    narrow = store.format.has_infinity and store.format not in (FLOAT64, TF32)
-    return plain and narrow and problem.carrier == np.float64 and ACTUAL not in problem.uncertainty
-
-
 def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
     """`stored` is the kernel's output over the same box as `estimate`."""
     xp, store = namespace(stored, estimate.value), problem.store
     actual = widen(stored, problem.carrier)
     value = xp.broadcast_to(estimate.value, actual.shape)
-    printed = problem.uncertainty.get(ACTUAL)
+    printed = problem.printed.get(ACTUAL)
     bound = total(estimate.bound, printed.around(xp.nan_to_num(actual)) if printed else None)
     if bound is not None:
-        bound = xp.broadcast_to(bound, actual.shape)
+        # A doubt about a whole number is a whole number, and truncation must not add one to it.
+        is_whole = store.format.is_integer and not problem.is_bounded
+        bound = xp.broadcast_to(xp.floor(bound) if is_whole else bound, actual.shape)
 
     correctly_rounded = inside = store.matches(actual, value)
     if bound is not None and not (xp is np and inside.all()):
@@ -64,4 +57,4 @@ def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
 def is_sane(problem: Problem, actual: Array, value: Array) -> Array:
     """However wide the budget, NaN and infinity need a step that could have made them."""
     xp, limit = namespace(actual, value), problem.store.format.largest / 2
-    return xp.isfinite(actual) | ~(abs(value) < limit) | problem.formula.may_divide_by_zero
+    return xp.isfinite(actual) | ~(abs(value) < limit) | problem.may_divide_by_zero

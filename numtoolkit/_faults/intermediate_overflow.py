@@ -15,7 +15,7 @@ from numtoolkit._graph.nodes import (
     apply,
     constant,
 )
-from numtoolkit._graph.order import SERIAL, TREE
+from numtoolkit._graph.numerics import SERIAL, TREE
 from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault

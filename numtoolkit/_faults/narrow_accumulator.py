@@ -15,7 +15,7 @@ from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.formulas import FormulaNode
 from numtoolkit._graph.nodes import Node, apply, number
-from numtoolkit._graph.order import SERIAL, Order
+from numtoolkit._graph.numerics import SERIAL, Order
 from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault

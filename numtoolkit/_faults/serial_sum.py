@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from numtoolkit._graph import rewrites
-from numtoolkit._graph.order import SERIAL, Order
+from numtoolkit._graph.numerics import SERIAL, Order
 from numtoolkit._hypotheses import healthy_variants
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.recovery import loosened, sums_of

@@ -7,7 +7,7 @@ import numpy as np
 from numtoolkit._faults.flush_to_zero import with_steps_flushed
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.order import SERIAL, TREE
+from numtoolkit._graph.numerics import SERIAL, TREE
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.fault import Fault
 from numtoolkit._hypotheses.programs.change import Change, at, with_operand

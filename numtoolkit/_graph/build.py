@@ -153,7 +153,8 @@ def reduce(step: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> No
     axes = axes_of(x, axes)
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    result = Node("reduce", (x,), shape, step, long) if long else x
+    # A row of one element is still reduced: a kernel may start it from a wrong value.
+    result = Node("reduce", (x,), shape, step, long or axes) if axes else x
     return result if keep else squeeze(result, axes)
 
 

@@ -1,5 +1,7 @@
 """A node is one operation on whole tensors. A program is an immutable graph of them."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,23 +13,24 @@ import numpy as np
 
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._graph.numerics import USUAL, Numerics
+from numtoolkit._graph.primitives import ACCUMULATIONS, ELEMENTWISE
 
 Kind = Literal[
     # Leaves.
     "input",  # the case's tensor `name`
     "constant",  # the tensor `value`, which the function closed over or built
-    "number",  # `value`
+    "number",  # `value`; a parameter has its `name`
     "positions",  # `value`, `value` + 1 and so on, along one axis
     # Arithmetic. Operands have the node's rank, and broadcast; reduced axes keep length 1.
-    "map",  # the elementwise `step`
+    "map",  # the elementwise `op`
     "cast",  # the function holds this in `format`, so a kernel may round it
-    "convert",  # a rounding to `format` that is part of the result: to integers, or 8 bits or less
-    "reduce",  # by `step`, over `axes`
+    "convert",  # a rounding to `format`, in the mode `op`, that is part of the result
+    "reduce",  # by `op`, over `axes`
     "contract",  # the sum over `axes` of two operands' product
-    "scan",  # the running `step`
-    "scatter",  # the `step` of the values that an index sends to each place
-    "argsort",  # the positions of the smallest values, in order; ties as `step` says
+    "scan",  # the running `op`
+    "scatter",  # the `op` of the values that an index sends to each place
+    "argsort",  # the positions of the smallest values, in order; ties as `op` says
     "opaque",  # what the library computed for the primitive `name`, and its deviation
     # Views.
     "permute",  # `axes` gives the operand's axis for each of ours, or NEW; also broadcasts
@@ -37,7 +40,13 @@ Kind = Literal[
 ]
 NEW = -1
 VIEWS = ("permute", "reshape", "gather", "concatenate")
+REDUCTIONS = ("reduce", "contract")
+LENGTH = "n"  # the name of the number that counts a row's elements, and so follows a resizing
 Operand: TypeAlias = Union["Node", float]
+
+_INDEX_OPS = ("add", "sub", "mul", "mod", "floor_div", "minimum", "maximum")
+_SERIAL_NUMBERS = itertools.count()
+_joint_shape = functools.lru_cache(1024)(np.broadcast_shapes)
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,10 @@ def _operator(step: str, swapped: bool = False) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """Make nodes with the functions here and in `build`. Integers and truth values are numbers."""
+    """Make nodes with the functions here and in `build`. Integers and truth values are numbers.
+
+    Nodes compare by identity, since a kernel can get one of two equal constants wrong.
+    """
 
     kind: Kind
     args: tuple["Node", ...]
@@ -82,9 +94,14 @@ class Node:
     axes: Shape = ()
     name: str = ""
     value: Any = 0
-    # Also the type of an input or table, of a narrow accumulator, and of an activation's own steps.
-    format: Format | None = None
+    format: Format | None = None  # also a tensor's type, and that of an activation's inner steps
     origin: Origin | None = field(default_factory=_ORIGIN.get)
+    numerics: Numerics = USUAL
+    # These follow from the rest.
+    key: int = field(init=False)  # the same for nodes that compute the same in the same way
+    height: int = field(init=False)  # the longest path to a leaf
+    is_index: bool = field(init=False)  # exact arithmetic on positions and lengths
+    is_stored: bool = field(init=False)  # a leaf, or a view of leaves at fixed or stored places
 
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to us
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -93,6 +110,25 @@ class Node:
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+
+    def __post_init__(self) -> None:
+        kind, args, value = self.kind, self.args, self.value
+        if not args:
+            is_whole = kind == "number" and self.name in ("", LENGTH) and value % 1 == 0
+            is_index, is_stored = kind == "positions" or is_whole, True
+            # As text, NaN equals itself and the two zeros differ.
+            value = next(_SERIAL_NUMBERS) if kind == "constant" else repr(value)
+        else:
+            is_view = kind in VIEWS
+            is_index = (is_view or self.op in _INDEX_OPS) and all(arg.is_index for arg in args)
+            is_stored = is_view and all(arg.is_stored or arg.is_index for arg in args)
+        own = kind, self.op, self.shape, self.axes, self.name, value, self.format, self.numerics
+        self.__dict__.update(
+            key=hash((own, *[arg.key for arg in args])),
+            height=max([arg.height for arg in args], default=-1) + 1,
+            is_index=is_index,
+            is_stored=is_stored,
+        )
 
     def __neg__(self) -> "Node":
         return apply("neg", self)
@@ -110,16 +146,34 @@ class Node:
 
     @property
     def axis(self) -> int:
-        """Of a scan, scatter, rank, gather or concatenation."""
+        """The one axis of a scan, scatter, argsort, gather or concatenation."""
         return self.axes[0]
 
+    @property
+    def length(self) -> int:
+        """The number of terms that a reduction, contraction or scan takes."""
+        return math.prod(self.args[0].shape[axis] for axis in self.axes)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether floating-point arithmetic can give anything but its exact value."""
+        if self.kind == "map":
+            return ELEMENTWISE[self.op].rounds and not self.is_index
+        return self.op in ACCUMULATIONS
+
     def but(self, **changes: Any) -> "Node":
+        # The search makes nodes by the ten thousand, and dataclasses.replace would be most of that.
         copy = object.__new__(Node)
         copy.__dict__.update(self.__dict__, **changes)
+        copy.__post_init__()
         return copy
 
-    def is_map(self, *steps: str) -> bool:
-        return self.kind == "map" and self.op in steps
+    def using(self, **numerics: Any) -> "Node":
+        """Return the node as a kernel with these `Numerics` computes it."""
+        return self.but(numerics=self.numerics._replace(**numerics))
+
+    def is_map(self, *ops: str) -> bool:
+        return self.kind == "map" and self.op in ops
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -162,8 +216,8 @@ def constant(values: Array, name: str = "") -> Node:
     )
 
 
-def number(value: float, ndim: int = 0) -> Node:
-    return Node("number", (), (1,) * ndim, value=float(value))
+def number(value: float, ndim: int = 0, name: str = "") -> Node:
+    return Node("number", (), (1,) * ndim, name=name, value=float(value))
 
 
 def as_node(operand: Operand) -> Node:
@@ -189,7 +243,7 @@ def broadcast(x: Operand, shape: Sequence[int]) -> Node:
     x = as_node(x)
     if x.shape == tuple(shape):
         return x
-    if np.broadcast_shapes(x.shape, tuple(shape)) != tuple(shape):
+    if _joint_shape(x.shape, tuple(shape)) != tuple(shape):
         raise ValueError(f"shape {x.shape} does not broadcast to {tuple(shape)}")
     return permute(x, [NEW] * (len(shape) - x.ndim) + list(range(x.ndim)), shape)
 
@@ -203,12 +257,11 @@ def compact(x: Node, ndim: int | None = None, keep: Sequence[int] = ()) -> Node:
     return x if tuple(shape) == x.shape else permute(x.args[0], x.axes, shape)
 
 
-def apply(step: str, *operands: Operand) -> Node:
-    """An elementwise step. Operands broadcast as in NumPy."""
-    if len(operands) != ELEMENTWISE[step].arity:
-        raise ValueError(f"{step} takes {ELEMENTWISE[step].arity} operands, not {len(operands)}")
+def apply(op: str, *operands: Operand) -> Node:
+    """Return an elementwise op. Operands broadcast as in NumPy."""
+    if len(operands) != ELEMENTWISE[op].arity:
+        raise ValueError(f"{op} takes {ELEMENTWISE[op].arity} operands, not {len(operands)}")
     nodes = [as_node(operand) for operand in operands]
-    shape = np.broadcast_shapes(*(node.shape for node in nodes))
+    shape = _joint_shape(*(node.shape for node in nodes))
     args = tuple(compact(node, len(shape)) for node in nodes)
-    inner = np.broadcast_shapes(*(arg.shape for arg in args))
-    return broadcast(Node("map", args, inner, step), shape)
+    return broadcast(Node("map", args, _joint_shape(*(arg.shape for arg in args)), op), shape)

@@ -238,8 +238,6 @@ ELEMENTWISE = {
         lambda f, y, c, a, b: 1 - f("not", c),
         lambda f, y, c, a, b: f("not", c),
     ),
-    # A value, and how far from it a correct kernel may be: a program's output, as a formula.
-    "within": _exact(lambda xp, value, bound: value, "{} ± {}", _one),
 }
 
 # The steps for which hardware and libraries offer a faster, rougher version.
@@ -249,6 +247,8 @@ COMPARISONS = ("less", "less_equal", "equal", "same")
 
 # Reductions, each with the value that it gives over nothing. `dot` sums its operands' products.
 IDENTITY = {"sum": 0.0, "dot": 0.0, "prod": 1.0, "max": -float("inf"), "min": float("inf")}
+# The elementwise op that joins two partial results of each.
+JOINS = {"sum": "add", "dot": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 ACCUMULATIONS = ("sum", "dot", "prod")
 SELECTIONS = ("max", "min")
 

@@ -53,7 +53,7 @@ class Program:
             value = (
                 id(s.value) if s.kind == "constant" else (repr(s.value), not s.args and s.origin)
             )
-            key = s.kind, s.args, s.shape, s.op, s.axes, s.name, s.format
+            key = s.kind, s.args, s.shape, s.op, s.axes, s.name, s.format, s.numerics
             return seen.setdefault((*key, s.kind == "input" or value), s)
 
         return self.rewritten(change)

@@ -1,109 +1,136 @@
-"""The choices that a kernel's author or compiler makes, as changes to a formula."""
+"""The choices that a kernel's author or compiler makes, as rewrites of a graph."""
 
 import math
 from collections.abc import Callable, Collection
 
 from numtoolkit._floats.formats import TF32, Format
-from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
-from numtoolkit._graph.order import Order
+from numtoolkit._graph.nodes import Node, apply, broadcast, compact, number, rewrite, written_at
+from numtoolkit._graph.numerics import Order
 from numtoolkit._graph.primitives import ACCUMULATIONS
+from numtoolkit._graph.rows import Rows
+from numtoolkit._graph.structure import uncast, unviewed
 
-_NARROW_TYPES = ("held_in", "accumulator", "products_in")
-
-
-def accumulated(
-    formula: FormulaNode, order: Order | None, accumulator: Format | None = None
-) -> FormulaNode:
-    """Run every sum and product in `order`, and in `accumulator` if one is given."""
-
-    def change(_: FormulaNode, node: FormulaNode) -> FormulaNode:
-        if node.op not in ACCUMULATIONS:
-            return node
-        return node.but(order=order, accumulator=accumulator or node.accumulator)
-
-    return formula.rewrite(change)
+_NARROW_TYPES = ("format", "accumulator", "products")
 
 
-def held(formula: FormulaNode, nodes: Collection[FormulaNode], fmt: Format) -> FormulaNode:
-    """Round the results of `nodes` to `fmt`."""
-    return formula.rewrite(lambda old, new: new.but(held_in=fmt) if old in nodes else new)
+def each(root: Node, wanted: Callable[[Node], object], change: Callable[[Node], Node]) -> Node:
+    """Return the graph with `change` made to each wanted node, whose operands are changed first."""
+
+    def changed(old: Node, new: Node) -> Node:
+        if not wanted(old):
+            return new
+        with written_at(old.origin):
+            return broadcast(change(new), old.shape)
+
+    return rewrite([root], changed)[0]
 
 
-def fused(formula: FormulaNode, *, in_sums: bool = True, elsewhere: bool = True) -> FormulaNode:
-    """Contract each multiplication into the addition that takes it, as compilers do."""
+def accumulates(node: Node) -> bool:
+    return node.op in ACCUMULATIONS and node.kind != "scatter"
 
-    def factors(node: FormulaNode) -> tuple[FormulaNode, ...]:
+
+def accumulated(root: Node, order: Order | None, accumulator: Format | None = None) -> Node:
+    """Return the graph with every sum and product in `order`, and in `accumulator` if given."""
+
+    def change(node: Node) -> Node:
+        return node.using(order=order, accumulator=accumulator or node.numerics.accumulator)
+
+    return each(root, accumulates, change)
+
+
+def held(root: Node, nodes: Collection[Node], fmt: Format) -> Node:
+    """Return the graph with the results of `nodes`, none of them a view, rounded to `fmt`."""
+    return each(root, nodes.__contains__, lambda node: node.using(format=fmt))
+
+
+def as_declared(root: Node) -> Node:
+    """Return the graph with every rounding made that the function allows."""
+    return each(root, lambda node: node.kind == "cast", lambda n: n.using(format=n.format))
+
+
+def fused(root: Node, *, in_sums: bool = True, elsewhere: bool = True) -> Node:
+    """Return the graph with each multiplication contracted into the addition that takes it."""
+
+    def factors(node: Node) -> tuple[Node, ...]:
+        node = node.args[0] if node.kind == "cast" and not node.numerics.format else node
         return {"mul": node.args, "square": node.args * 2}.get(node.op, ())
 
-    def change(_: FormulaNode, node: FormulaNode) -> FormulaNode:
-        if in_sums and node.op in ("sum", "dot"):
-            operands = factors(node.args[0]) if node.op == "sum" else node.args
-            if operands and all(operand.varies for operand in operands):
-                return node.but(op="dot", args=operands, fused=True)
-        if elsewhere and node.op in ("add", "sub") and node.rounds:
+    def change(_: Node, node: Node) -> Node:
+        if in_sums and node.kind == "contract":
+            return node.using(fused=True)
+        if in_sums and node.kind == "reduce" and node.op == "sum":
+            pair = factors(node.args[0])
+            if pair and all(map(Rows.of(node).varies, pair)):
+                args = tuple(map(Rows.of(node).stretched, pair))
+                return node.but(kind="contract", op="dot", args=args).using(fused=True)
+        if elsewhere and node.is_map("add", "sub") and node.rounds:
             left, right = node.args
-            sign = (lambda term: step("neg", term)) if node.op == "sub" else (lambda term: term)
+            sign = Node.__neg__ if node.op == "sub" else compact
             if pair := factors(right):
                 return node.but(op="fma", args=(sign(pair[0]), pair[1], left))
             if pair := factors(left):
                 return node.but(op="fma", args=(*pair, sign(right)))
         return node
 
-    return formula.rewrite(change)
+    return rewrite([root], change)[0]
 
 
-def by_reciprocal(formula: FormulaNode, applies: Callable[[FormulaNode], bool]) -> FormulaNode:
-    """Turn the divisions that `applies` picks into multiplications by a reciprocal."""
-
-    def change(old: FormulaNode, node: FormulaNode) -> FormulaNode:
-        if node.op != "div" or not applies(old):
-            return node
-        reciprocal = node.but(args=(formula_constant(1), node.args[1]))
-        return node.but(op="mul", args=(node.args[0], reciprocal))
-
-    return formula.rewrite(change)
+def by_reciprocal(division: Node) -> Node:
+    """Return a division as a multiplication by the divisor's reciprocal."""
+    top, bottom = division.args
+    reciprocal = division.but(args=(number(1, bottom.ndim), bottom), shape=bottom.shape)
+    return division.but(op="mul", args=(top, reciprocal))
 
 
-def in_base_two(exponential: FormulaNode) -> FormulaNode:
-    return step(
-        "exp2", step("mul", exponential.args[0], formula_constant(math.log2(math.e), "log2(e)"))
-    )
+def in_base_two(exponential: Node) -> Node:
+    return apply("exp2", exponential.args[0] * number(math.log2(math.e), name="log2(e)"))
 
 
-def on_tensor_cores(formula: FormulaNode, format_of_input: Callable[[str], Format]) -> FormulaNode:
-    """Mark the matrix products whose operands are narrow enough for tensor cores."""
+def on_matrix_units(root: Node) -> Node:
+    """Return the graph with those contractions marked whose operands suit a matrix unit."""
 
-    def is_narrow(node: FormulaNode) -> bool:
-        fmt = node.held_in or (format_of_input(node.name) if node.op == "input" else None)
+    def is_narrow(operand: Node) -> bool:
+        source = unviewed(uncast(operand)) if operand.numerics.format is None else operand
+        fmt = source.numerics.format or (None if source.args else source.format)
         return fmt is not None and fmt.precision <= TF32.precision
 
-    def change(_: FormulaNode, node: FormulaNode) -> FormulaNode:
-        eligible = node.op == "dot" and not node.fused and all(map(is_narrow, node.args))
-        return node.but(truncates=True) if eligible else node
+    def change(node: Node) -> Node:
+        return node.using(truncates=True) if all(map(is_narrow, node.args)) else node
 
-    return formula.rewrite(change)
-
-
-def at_working_precision(formula: FormulaNode) -> FormulaNode:
-    """Drop the narrow types and rough functions, and keep the formula's structure."""
-
-    def change(_: FormulaNode, node: FormulaNode) -> FormulaNode:
-        if node.held_in or node.accumulator or node.products_in or node.slack:
-            return node.but(held_in=None, accumulator=None, products_in=None, slack=0.0)
-        return node
-
-    return formula.rewrite(change)
+    return each(root, lambda node: node.kind == "contract" and not node.numerics.fused, change)
 
 
-def with_range_of(formula: FormulaNode, wide: Format) -> FormulaNode:
-    """Keep the digits of every narrow type, but let it overflow no sooner than `wide`."""
+def _is_narrowed(node: Node) -> bool:
+    numerics = node.numerics
+    is_rounded = numerics.format is not None and not numerics.format.is_integer
+    return bool(is_rounded or numerics.accumulator or numerics.products or numerics.slack)
+
+
+def at_working_precision(root: Node) -> Node:
+    """Return the graph with the same structure, and no narrow type or rough function."""
+    plain = {"format": None, "accumulator": None, "products": None, "slack": 0.0}
+    return each(root, _is_narrowed, lambda node: node.using(**plain))
+
+
+def with_roundings_as_nodes(root: Node) -> Node:
+    """Return the graph with each result that a kernel rounds converted, and no other numerics."""
+
+    def change(node: Node) -> Node:
+        fmt, mode = node.numerics.format, node.numerics.rounding_mode
+        plain = node.using(format=None, accumulator=None, products=None, slack=0.0)
+        return plain if fmt is None else Node("convert", (plain,), node.shape, mode, format=fmt)
+
+    return each(root, _is_narrowed, change)
+
+
+def with_range_of(root: Node, wide: Format) -> Node:
+    """Return the graph with each narrow type's digits, but overflowing no sooner than `wide`."""
 
     def widened(fmt: Format | None) -> Format | None:
         is_short = fmt is not None and not fmt.is_integer and fmt.largest < wide.largest / 2
         return fmt.reaching(wide.largest) if fmt is not None and is_short else fmt
 
-    def change(_: FormulaNode, node: FormulaNode) -> FormulaNode:
-        formats = {name: widened(getattr(node, name)) for name in _NARROW_TYPES}
-        return node.but(**formats) if any(formats.values()) else node
+    def change(node: Node) -> Node:
+        return node.using(**{name: widened(getattr(node.numerics, name)) for name in _NARROW_TYPES})
 
-    return formula.rewrite(change)
+    return each(root, _is_narrowed, change)

@@ -14,7 +14,7 @@ from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.order import TREE
+from numtoolkit._graph.numerics import TREE
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._interpreters.tensor_values import value_of
 from numtoolkit._interpreters.variance import Level, Spread, Values

@@ -1,1 +1,1 @@
-"""What faults are written with: their view of a problem, and changes that several share."""
+"""What faults are written with: a sample of the failing output, and edits that several share."""

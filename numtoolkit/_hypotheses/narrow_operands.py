@@ -8,7 +8,7 @@ import numpy as np
 from numtoolkit._floats.formats import BFLOAT16, TF32
 from numtoolkit._floats.rounding import RoundingMode
 from numtoolkit._graph.formulas import FormulaNode, step
-from numtoolkit._graph.order import SERIAL
+from numtoolkit._graph.numerics import SERIAL
 from numtoolkit._hypotheses import healthy_variants, precision
 from numtoolkit._hypotheses.sampled_problem import SampledProblem
 from numtoolkit._results.hypothesis import Hypothesis

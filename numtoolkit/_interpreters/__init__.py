@@ -1,5 +1,5 @@
-"""The arithmetics that give a formula meaning.
+"""The ways to read a graph. Each runs unchanged on NumPy and on `jax.numpy`.
 
-`Budget` gives the reference and how far a correct kernel may be from it. `Modelled` gives what a
-kernel with stated roundings would output. Both run unchanged on NumPy and on `jax.numpy`.
+`Values` gives the true values. `Bound` and `Variance` also give how far from them a correct kernel
+may be. `Emulation` gives the very bits of a kernel with the nodes' numerics.
 """

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.arrays import Array, namespace
-from numtoolkit._graph.order import Combine, Order
+from numtoolkit._graph.numerics import Combine, Order
 
 
 def rows_last(values: Array, axes: tuple[int, ...]) -> Array:

@@ -1,12 +1,14 @@
 """Reductions that are as exact as their carrier allows."""
 
 import math
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.arrays import Array, Shape, namespace
 from numtoolkit._floats.rounding import binade
-from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._interpreters import accumulate
 
@@ -57,19 +59,25 @@ def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]
         rows = xp.concatenate([rows, filler], -1).reshape(*rows.shape[:-1], groups, group).prod(-1)
 
 
-def is_matrix_product(a: Array, b: Array, axes: tuple[int, ...]) -> bool:
-    return bool(a.ndim >= 3 and axes == (a.ndim - 1,) and a.shape[-2] == b.shape[-3] == 1)
+def contracted(
+    a: Array, b: Array, axes: Shape, matmul: Callable[[Array, Array], Array] = operator.matmul
+) -> Array:
+    """Return the sum of `a * b` over `axes`, as one batched matrix product."""
+    kept = [axis for axis in range(a.ndim) if axis not in axes]
+    rows = [axis for axis in kept if b.shape[axis] == 1 != a.shape[axis]]
+    columns = [axis for axis in kept if a.shape[axis] == 1 != b.shape[axis]]
+    batch = [axis for axis in kept if axis not in rows and axis not in columns]
 
+    def matrices(x: Array, *groups: list[int]) -> Array:
+        order = [axis for group in groups for axis in group]
+        lengths = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return x.transpose(order + [a for a in range(x.ndim) if a not in order]).reshape(lengths)
 
-def contract(a: Array, b: Array, axes: tuple[int, ...]) -> Array:
-    """The sum of `a * b`, as a real matrix product for operands shaped (M, 1, K) and (1, N, K)."""
-    xp = namespace(a, b)
-    if not is_matrix_product(a, b, axes):
-        return (a * b).sum(axes, keepdims=True)
-    left, right = a[..., 0, :], xp.swapaxes(b[..., 0, :, :], -1, -2)
-    if left.dtype.itemsize > 8:
-        return _extended_product(left, right)[..., None]
-    return (left @ right)[..., None]
+    matmul = _extended_product if a.dtype.itemsize > 8 and (rows or columns) else matmul
+    product = matmul(matrices(a, batch, rows, list(axes)), matrices(b, batch, list(axes), columns))
+    lengths = [*(a.shape[axis] for axis in batch + rows), *(b.shape[axis] for axis in columns)]
+    order = np.argsort([*batch, *rows, *columns, *axes]).tolist()
+    return product.reshape(lengths + [1] * len(axes)).transpose(order)
 
 
 def _extended_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -95,7 +103,7 @@ def _extended_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(rest), product, left.astype(np.float64) @ right.astype(np.float64))
 
 
-def select(node: FormulaNode, values: Array, axes: tuple[int, ...], so_far: Array | None) -> Array:
+def select(node: Node, values: Array, axes: tuple[int, ...], so_far: Array | None) -> Array:
     """The running max or min. When NaN is skipped, a row with nothing else gives NaN."""
     xp = namespace(values)
     largest = node.op == "max"
@@ -107,20 +115,20 @@ def select(node: FormulaNode, values: Array, axes: tuple[int, ...], so_far: Arra
     reduce = xp.max if largest else xp.min
     if not axes:
         extreme = values
-    elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.skips_nan):
+    elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.numerics.skips_nan):
         extreme = reduce(values, axes, keepdims=True, initial=identity)
     else:
         # XLA's own reductions cannot be trusted with NaN, so they never see one.
         is_nan = values != values
         extreme = reduce(xp.where(is_nan, identity, values), axes, keepdims=True)
-        poisoned = (xp.min if node.skips_nan else xp.max)(
+        poisoned = (xp.min if node.numerics.skips_nan else xp.max)(
             is_nan.astype(np.int32), axes, keepdims=True
         )
         extreme = xp.where(poisoned != 0, np.nan, extreme)
     return extreme if so_far is None else extreme_of(node, so_far, extreme)
 
 
-def extreme_of(node: FormulaNode, a: Array, b: Array) -> Array:
+def extreme_of(node: Node, a: Array, b: Array) -> Array:
     """The one that a max or min selects."""
     first = a > b if node.op == "max" else a < b
-    return namespace(a, b).where(first | ((b != b) if node.skips_nan else (a != a)), a, b)
+    return namespace(a, b).where(first | ((b != b) if node.numerics.skips_nan else (a != a)), a, b)

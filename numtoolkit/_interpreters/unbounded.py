@@ -11,7 +11,7 @@ import numpy as np
 
 from numtoolkit._floats.arrays import Array
 from numtoolkit._graph.formulas import FormulaNode, step
-from numtoolkit._graph.order import TREE
+from numtoolkit._graph.numerics import TREE
 from numtoolkit._interpreters import accumulate
 from numtoolkit._interpreters.evaluate import Frame
 from numtoolkit._interpreters.modelled import Modelled

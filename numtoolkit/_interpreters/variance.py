@@ -1,34 +1,35 @@
-"""The arithmetic that carries a variance beside each float64 value of a program.
+"""The interpreter that carries, beside each true value, the variance of a correct kernel's error.
 
 docs/budget.md derives every constant here.
 """
 
 import enum
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numtoolkit._floats.arrays import Array, Shape, total
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, TF32, Format
+from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.primitives import ELEMENTWISE, on_arrays
+from numtoolkit._graph.primitives import ELEMENTWISE, JOINS, SELECTIONS, on_arrays
 from numtoolkit._graph.products import operand_format, terms_after_a_bias
-from numtoolkit._graph.structure import is_held_by, subtracted_max
-from numtoolkit._interpreters.propagation import moved_by
-from numtoolkit._interpreters.tensor_values import (
-    contracted,
-    converted,
-    reduced,
-    scanned,
-    scattered,
-    value_of,
+from numtoolkit._graph.structure import (
+    is_held_by,
+    ranked_by,
+    sources_of,
+    subtracted_max,
+    unviewed,
 )
+from numtoolkit._interpreters.exact import contracted
+from numtoolkit._interpreters.interpreter import Estimate, Interpreter
+from numtoolkit._interpreters.propagation import moved_by
+from numtoolkit._interpreters.values import converted, reduced, scanned, scattered, value_of
 
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything
@@ -38,6 +39,8 @@ _WORST_SHIFT = 2.0**-10  # of a softmax's scores, from rounding a number as larg
 # Their slope at the value can be zero, so the steepest within reach of it is taken.
 _FLAT_IN_PLACES = ("relu", "maximum", "minimum", "abs", "square")
 _LONGEST_DRIFT = 256  # equal terms that one accumulator of a parallel sum may add in a row
+_LARGEST_FACTOR = 2.0**44  # so that no sum of products overflows float32
+_LEAST_SUM = 2.0**-100  # below which its subnormal terms may count
 
 
 class Level(enum.IntEnum):
@@ -60,62 +63,87 @@ class Spread(NamedTuple):
         return Spread(*(None if part is None else change(part) for part in self))
 
 
-@dataclass(frozen=True)
-class Precision:
+class Sums(NamedTuple):
+    """What a reduction, scan or scatter has combined. All but the first two are added up."""
+
+    value: Array
+    furthest: Array | None = None  # that a maximum or minimum could reach
+    inherited: Array | None = None  # the terms' variances; of a product, relative ones
+    shared: Array | None = None  # their shared deviations; of a contraction, the left operand's
+    shared_right: Array | None = None
+    magnitude: Array | None = None  # their sizes
+    squares: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Variance(Interpreter[Spread]):
     working: Format
     storage: Format | None  # the case's 16-bit type, if it has one
     level: Level = Level.WORKING
+    integers: Collection[Node] = ()
+    scaled: Collection[Node] = ()  # the products whose result is then scaled
     float8_loss: float = 1.0  # of a narrow matrix unit; 1 is that of a sum promoted in time
-
-
-@dataclass(frozen=True, eq=False)
-class Values:
-    """The arithmetic that carries values alone."""
-
-    xp: Any = np
-
-    def leaf(self, node: Node, value: Array) -> Spread:
-        return Spread(value)
-
-    def compute(self, node: Node, args: list[Spread]) -> Spread:
-        return Spread(value_of(self.xp, node, [arg.value for arg in args]))
-
-
-@dataclass(frozen=True, eq=False)
-class Variances:
-    precision: Precision
-    whole: Collection[Node]  # those that are integers
-    scaled: Collection[Node]  # the products whose result is then scaled
-    xp: Any = np
     printed: Mapping[str, Uncertainty] = field(default_factory=dict)  # inputs that lost digits
+    xp: Any = np
+    keeps_integers: bool = False  # whether they stay in an integer type, as the output's does
 
-    def key(self, nodes: Iterable[Node]) -> tuple[Any, ...]:
-        """All that the steps of these nodes depend on, beside the nodes themselves."""
-        marks = tuple((node in self.scaled, node.name == SETTLED) for node in nodes)
-        return type(self), self.precision, marks
+    def key(self, nodes: Iterable[Node]) -> Hashable:
+        settings = self.working, self.storage, self.level, self.float8_loss, *self.printed.items()
+        marks = ((node in self.scaled, node.name == SETTLED) for node in nodes)
+        return type(self), settings, self.keeps_integers, *marks
 
-    @cached_property
+    @functools.cached_property
     def _unit(self) -> float:
         """In float64 the reference errs as much as the kernel."""
-        working = self.precision.working
+        working = self.working
         return working.unit_roundoff * (2 if working is FLOAT64 else 1)
 
-    def leaf(self, node: Node, value: Array) -> Spread:
-        working = self.precision.working
+    def leaf(self, node: Node, array: Array) -> Spread:
         if node.kind == "input" and (lost := self.printed.get(node.name)):
-            return Spread(value, self._sane(lost.around(value.astype(float)) ** 2 / 3))
-        if node in self.whole or is_held_by(node, working):
-            return Spread(value)
-        return Spread(value, self._sane(self._rounding(value.astype(float), working)))
+            return Spread(array, self._sane(lost.around(array.astype(float)) ** 2 / 3))
+        fmt = node.numerics.format or self.working
+        if node in self.integers or is_held_by(node, fmt):
+            return Spread(array)
+        return Spread(array, self._sane(self._rounding(array.astype(float), fmt)))
 
-    def compute(self, node: Node, args: list[Spread]) -> Spread:
+    def apply(self, node: Node, args: list[Spread]) -> Spread:
+        if node.kind not in self.RULES:
+            return super().apply(node, args)
         value = value_of(self.xp, node, [arg.value for arg in args])
         if node.name == SETTLED:
             return Spread(value)
-        result: Spread = getattr(self, f"_{node.kind}")(node, value, *args)
+        return self._settled(node, self.RULES[node.kind](self, node, value, *args))
+
+    def _settled(self, node: Node, result: Spread) -> Spread:
+        """Return it with what the node's numerics add, and with no NaN in its variance."""
+        if (fmt := node.numerics.format) is not None:
+            result = self._held(result, fmt)
+        if slack := node.numerics.slack:
+            result = result._replace(
+                variance=total(result.variance, (result.value * slack / 3) ** 2)
+            )
         if result.variance is None or (self.xp is np and np.isfinite(result.variance.sum())):
             return result
         return self._mended(result)
+
+    def estimate(self, result: Spread) -> Estimate:
+        """The bound is infinite where nothing can be said."""
+        if result.variance is None:
+            return Estimate(result.value)
+        xp, bound = self.xp, DEVIATIONS * self.xp.sqrt(result.variance)
+        # A doubt stays enormous, whatever ordinary factors it has met since.
+        is_unknown = bound > UNKNOWN**0.25 * (1 + abs(result.value))
+        return Estimate(result.value, xp.where(is_unknown, np.inf, bound))
+
+    def gathered(self, node: Node, picked: Spread, index: Spread) -> Spread:
+        if index.variance is None:
+            return picked
+        # Values that trade places in their own order are equal, or nearly.
+        order = unviewed(node.args[1])
+        if order.kind == "argsort" and sources_of(ranked_by(order)) == sources_of(node.args[0]):
+            return picked
+        doubt = self.xp.broadcast_to(UNKNOWN * (index.variance > 0), picked.value.shape)
+        return picked._replace(variance=total(picked.variance, doubt))
 
     def _sane(self, variance: Array) -> Array:
         return self.xp.where(self.xp.isfinite(variance), variance, 0.0)
@@ -141,11 +169,9 @@ class Variances:
     def _cast(self, node: Node, value: Array, x: Spread) -> Spread:
         fmt = node.format
         assert fmt is not None
-        # A hypothesis marks what it says that the kernel does round, at any level.
-        applies = self.precision.level >= Level.DECLARED or node.op == "held"
-        if not applies or fmt.holds(self.precision.working) or is_held_by(node, fmt):
+        if self.level < Level.DECLARED or fmt.holds(self.working) or is_held_by(node, fmt):
             return x
-        if node in self.whole:
+        if node in self.integers:
             is_long = abs(value) > 2.0**fmt.precision
             return x._replace(variance=total(x.variance, is_long * self._rounding(value, fmt)))
         return self._held(x, fmt)
@@ -183,7 +209,7 @@ class Variances:
         return Spread(value, *parts)
 
     def _rounds(self, node: Node) -> bool:
-        return ELEMENTWISE[node.op].rounds and node not in self.whole
+        return ELEMENTWISE[node.op].rounds and node not in self.integers
 
     def _jump(self, node: Node, value: Array, args: Sequence[Spread]) -> Array:
         """How far the result may be from `value`, where an operand is within reach of a jump."""
@@ -232,12 +258,12 @@ class Variances:
             if count := terms_after_a_bias(node):  # each is then rounded at the bias's size
                 return deviation + b * (count**0.5 * unit / 2)
             return deviation
-        if node.format is not None and self.precision.level >= Level.DECLARED:
+        if node.format is not None and self.level >= Level.DECLARED:
             unit = node.format.unit_roundoff / 4
         deviation = ELEMENTWISE[node.op].allowance(value, *values) * (unit / 2)  # type: ignore[misc]
         if node.op in ("exp", "exp2"):  # these flush what is subnormal
-            return deviation + self.precision.working.smallest_normal
-        is_of_a_count = node.op == "mul" and any(arg in self.whole for arg in node.args)
+            return deviation + self.working.smallest_normal
+        is_of_a_count = node.op == "mul" and any(arg in self.integers for arg in node.args)
         is_sure = all(arg.variance is None for arg in args) and unit <= FLOAT32.unit_roundoff
         if is_of_a_count and is_sure:  # half of a length is exact
             return deviation * (value != value.astype(np.float32))
@@ -268,52 +294,102 @@ class Variances:
         """Of rounding a running total after each term. `squares` sums the terms' squares."""
         return (count * (fmt.epsilon / 4) ** 2) * (squares / 2 + value**2 / 3)
 
-    def _combined(
-        self, node: Node, value: Array, x: Spread, count: Any, over: Callable[[str, Array], Array]
-    ) -> Spread:
-        """A reduction, scan or scatter. `over(step, terms)` combines terms as the node does."""
-        xp = self.xp
-        if node.op in ("max", "min"):
+    def _sums(self, node: Node, x: Spread, over: Callable[[str, Array], Array]) -> Sums:
+        """`over(op, terms)` combines terms as the node does."""
+        if node.kind == "reduce":
+            value = value_of(self.xp, node, [x.value])
+        else:
+            value = over(node.op, x.value)
+        if node.op in SELECTIONS:
             if x.variance is None:
-                return Spread(value)
-            reach = xp.sqrt(x.variance) * (DEVIATIONS if node.op == "max" else -DEVIATIONS)
-            return Spread(value, ((over(node.op, x.value + reach) - value) / DEVIATIONS) ** 2)
+                return Sums(value)
+            reach = self.xp.sqrt(x.variance) * (DEVIATIONS if node.op == "max" else -DEVIATIONS)
+            return Sums(value, over(node.op, x.value + reach))
         if node.op == "prod":
-            relative = 0 if x.variance is None else over("sum", self._sane(x.variance / x.value**2))
-            return Spread(value, (relative + count * self._unit**2) * value**2)
-        inherited = None if x.variance is None else over("sum", x.variance)
-        common = None if x.shared is None else over("sum", x.shared) ** 2
-        if node in self.whole and not bool((abs(value) > 1 / self._unit).any()):
-            return Spread(value, total(inherited, common))
-        own = self._summation(node, count, value, over("sum", abs(x.value)))
-        if node.format is not None:
-            own = own + self._narrow_total(node.format, count, value, over("sum", x.value**2))
-        return Spread(value, total(inherited, common, own, self._aligned(node.args[0], value)))
+            relative = None if x.variance is None else self._sane(x.variance / x.value**2)
+            return Sums(value, inherited=None if relative is None else over("sum", relative))
+        return self._terms(node, x, functools.partial(over, "sum"))._replace(value=value)
 
-    def _aligned(self, terms: Node, value: Array) -> Array | None:
+    def _terms(self, node: Node, x: Spread, add: Callable[[Array], Array]) -> Sums:
+        squares = x.value**2 if node.numerics.accumulator else None
+        parts = x.variance, x.shared, None, abs(x.value), squares
+        return Sums(None, None, *(None if part is None else add(part) for part in parts))
+
+    def _spread_of(self, node: Node, sums: Sums, count: Any) -> Spread:
+        value = sums.value
+        if node.op in SELECTIONS:
+            reach = None if sums.furthest is None else sums.furthest - value
+            return Spread(value, None if reach is None else (reach / DEVIATIONS) ** 2)
+        if node.op == "prod":
+            own = 0 if self.keeps_integers and node in self.integers else count * self._unit**2
+            return Spread(value, total(sums.inherited, own) * value**2)
+        common = (part**2 for part in (sums.shared, sums.shared_right) if part is not None)
+        own = None if sums.magnitude is None else self._own_variance(node, sums, count)
+        if node not in self.integers:
+            own = total(own, self._aligned(node, value))
+        elif self.keeps_integers:
+            own = None
+        elif own is not None:  # integers add exactly in a float, until they outgrow it
+            is_long = abs(value) > 1 / self._unit
+            own = None if self.xp is np and not is_long.any() else own * is_long
+        return Spread(value, total(sums.inherited, *common, own))
+
+    def _own_variance(self, node: Node, sums: Sums, count: Any) -> Array:
+        is_product, value = node.kind == "contract", sums.value
+        parts = [self._summation(node, count + is_product, value, sums.magnitude)]
+        if (fmt := node.numerics.accumulator) is not None:
+            parts.append(self._narrow_total(fmt, count, value, sums.squares))
+        operands = operand_format(node) if is_product else None
+        if is_product and (self.storage is not None or (operands and TF32.holds(operands))):
+            parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
+        if operands is not None and operands.dtype.itemsize == 1:
+            kept = 2.0**-12 * self.float8_loss  # and keep few bits of float8 sums
+            parts.append((sums.magnitude * kept) ** 2)
+        return total(*parts)
+
+    def _aligned(self, node: Node, value: Array) -> Array | None:
         """Equal terms all round the same way, which moves their sum by up to one roundoff."""
+        if node.kind == "contract":
+            roundings = len(self._rounded_operands(node))
+            unit = 0 if self.storage is None else self.storage.unit_roundoff
+            return (value * (roundings * unit / 5)) ** 2 if roundings else None
+        terms = node.args[0]
         while terms.kind in ("permute", "reshape"):
             terms = terms.args[0]
-        is_held = self.precision.level >= Level.DECLARED and terms.kind == "cast"
+        is_held = self.level >= Level.DECLARED and terms.kind == "cast"
         if not is_held or terms.format is None or is_held_by(terms, terms.format):
             return None
         return (value * (terms.format.unit_roundoff / 5)) ** 2
 
-    def _reduce(self, node: Node, value: Array, x: Spread) -> Spread:
-        count = math.prod(x.value.shape[axis] for axis in node.axes)
-        return self._combined(node, value, x, count, lambda s, t: reduced(s, t, node.axes))
+    def partial(self, node: Node, args: list[Spread]) -> Sums:
+        if node.kind == "contract":
+            return self._products(node, *args)
+        return self._sums(node, args[0], lambda op, terms: reduced(op, terms, node.axes))
+
+    def merge(self, node: Node, earlier: Sums, later: Sums) -> Sums:
+        def join(a: Array | None, b: Array | None) -> Array:
+            return b if a is None else a if b is None else compute(self.xp, a, b)
+
+        compute = ELEMENTWISE[JOINS[node.op]].compute
+        return Sums(*map(join, earlier[:2], later[:2]), *map(total, earlier[2:], later[2:]))
+
+    def finish(self, node: Node, carry: Sums) -> Spread:
+        if node.name == SETTLED:
+            return Spread(carry.value)
+        return self._settled(node, self._spread_of(node, carry, node.length))
 
     def _scan(self, node: Node, value: Array, x: Spread) -> Spread:
         shape = [-1 if axis == node.axis else 1 for axis in range(value.ndim)]
-        counts = np.arange(1, value.shape[node.axis] + 1).reshape(shape)
-        return self._combined(node, value, x, counts, lambda s, t: scanned(s, t, node.axis))
+        counts = np.arange(1, node.length + 1).reshape(shape)
+        sums = self._sums(node, x, lambda op, terms: scanned(op, terms, node.axis))
+        return self._spread_of(node, sums, counts)
 
     def _scatter(self, node: Node, value: Array, x: Spread, index: Spread) -> Spread:
-        def over(step: str, terms: Array) -> Array:
-            return scattered(step, terms, index.value, node.axis, value.shape[node.axis])
+        def over(op: str, terms: Array) -> Array:
+            return scattered(op, terms, index.value, node.axis, value.shape[node.axis])
 
         counts = np.asarray(over("sum", self.xp.ones(index.value.shape)))
-        result = self._combined(node, value, x, np.maximum(counts - 1, 0), over)
+        result = self._spread_of(node, self._sums(node, x, over), np.maximum(counts - 1, 0))
         if index.variance is None:
             return result
         doubt = UNKNOWN * (index.variance > 0).any(node.axis, keepdims=True)
@@ -336,49 +412,89 @@ class Variances:
         doubt = xp.moveaxis(doubt[..., : value.shape[axis]], -1, axis)
         return Spread(value, UNKNOWN * doubt if doubt.any() else None)
 
-    def _from_operands(self, node: Node, value: Array, a: Spread, b: Spread) -> list[Array]:
-        """The variances that a product gets from its operands, and from rounding them."""
-        storage, level = self.precision.storage, self.precision.level
-        operands, parts, roundings = [a, b], [], 0
-        if storage is not None and level >= Level.OPERANDS and node not in self.whole:
-            for side, source in enumerate(node.args):
-                if not is_held_by(source, storage) or (
-                    level >= Level.SCALED_OPERANDS and node in self.scaled and not roundings
-                ):
-                    operands[side], roundings = self._held(operands[side], storage), roundings + 1
-            if roundings:
-                parts.append((value * (roundings * storage.unit_roundoff / 5)) ** 2)
-        a, b = operands
-        if a.variance is not None:
-            parts.append(self._summed_squares(a.variance, b.value**2, node.axes))
-        if b.variance is not None:
-            parts.append(self._summed_squares(a.value**2, b.variance, node.axes))
-        return parts
+    def _rounded_operands(self, product: Node) -> list[int]:
+        """Return the sides that a kernel rounds to the storage type before it multiplies."""
+        if self.storage is None or self.level < Level.OPERANDS or product in self.integers:
+            return []
+        sides = [side for side, x in enumerate(product.args) if not is_held_by(x, self.storage)]
+        is_scaled = self.level >= Level.SCALED_OPERANDS and product in self.scaled
+        return sorted({*sides, 0}) if is_scaled else sides
+
+    def _inherited_by_product(self, node: Node, a: Spread, b: Spread) -> Array | None:
+        sides, storage = self._rounded_operands(node), self.storage or self.working
+        a, b = (self._held(x, storage) if side in sides else x for side, x in enumerate((a, b)))
+        return total(
+            None if a.variance is None else self._summed_squares(a.variance, b.value**2, node.axes),
+            None if b.variance is None else self._summed_squares(a.value**2, b.variance, node.axes),
+        )
 
     def _summed_squares(self, a: Array, b: Array, axes: Shape) -> Array:
         return contracted(a, b, axes)
 
-    def _contract(self, node: Node, value: Array, a: Spread, b: Spread) -> Spread:
-        def over(left: Array, right: Array) -> Array:
-            return contracted(left, right, node.axes)
+    def _products(self, node: Node, a: Spread, b: Spread) -> Sums:
+        def over(left: Array | None, right: Array | None) -> Array | None:
+            return None if left is None or right is None else contracted(left, right, node.axes)
 
-        storage, parts = self.precision.storage, self._from_operands(node, value, a, b)
-        count = math.prod(a.value.shape[axis] for axis in node.axes)
-        if a.shared is not None:
-            parts.append(over(a.shared, b.value) ** 2)
-        if b.shared is not None:
-            parts.append(over(a.value, b.shared) ** 2)
-        if node not in self.whole or bool((abs(value) > 1 / self._unit).any()):
-            magnitude = over(abs(a.value), abs(b.value))
-            parts.append(self._summation(node, count + 1, value, magnitude))
-            operand_type = operand_format(node)
-            if storage is not None or (operand_type and TF32.holds(operand_type)):
-                parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
-            if operand_type is not None and operand_type.dtype.itemsize == 1:
-                kept = 2.0**-12 * self.precision.float8_loss  # and keep few bits of float8 sums
-                parts.append((magnitude * kept) ** 2)
-        if node.format is not None:
-            parts.append(
-                self._narrow_total(node.format, count, value, over(a.value**2, b.value**2))
-            )
-        return Spread(value, total(*parts))
+        return Sums(
+            over(a.value, b.value),
+            None,
+            self._inherited_by_product(node, a, b),
+            over(a.shared, b.value),
+            over(a.value, b.shared),
+            over(abs(a.value), abs(b.value)),
+            over(a.value**2, b.value**2) if node.numerics.accumulator else None,
+        )
+
+    RULES = {  # noqa: RUF012
+        "map": _map,
+        "cast": _cast,
+        "convert": _convert,
+        "scan": _scan,
+        "scatter": _scatter,
+        "argsort": _argsort,
+        "opaque": _opaque,
+    }
+
+
+class LowerVariance(Variance):
+    """The same values as `Variance`, and cheaply, a variance that its own is sure to reach.
+
+    Every rule grows with its operands' variances, so leaving terms out can only lower it. Only the
+    roundings to narrow types are kept. They dwarf the rest, and what precedes them costs nothing.
+    """
+
+    def leaf(self, node: Node, array: Array) -> Spread:
+        return Spread(array)
+
+    def apply(self, node: Node, args: list[Spread]) -> Spread:
+        jumps = node.kind == "map" and (ELEMENTWISE[node.op].jumps or node.op == "same")
+        if jumps or node.kind in ("convert", "argsort"):
+            return Spread(value_of(self.xp, node, [arg.value for arg in args]))
+        # Shared errors have signs, so a part of them may be larger than the whole.
+        return super().apply(node, args)._replace(shared=None)
+
+    def _rounds(self, node: Node) -> bool:
+        is_narrow = node.format is not None and self.level >= Level.DECLARED
+        return is_narrow and super()._rounds(node)
+
+    def _terms(self, node: Node, x: Spread, add: Callable[[Array], Array]) -> Sums:
+        return Sums(None, inherited=None if x.variance is None else add(x.variance))
+
+    def _products(self, node: Node, a: Spread, b: Spread) -> Sums:
+        value = contracted(a.value, b.value, node.axes)
+        return Sums(value, inherited=self._inherited_by_product(node, a, b))
+
+    def _summed_squares(self, a: Array, b: Array, axes: Shape) -> Array:
+        """On a device, by tensor cores, less all that their roundings could add."""
+        if (xp := self.xp) is np:
+            return contracted(a, b, axes)
+
+        def narrow(x: Array) -> Array:
+            normal = xp.where(x > BFLOAT16.smallest_normal, xp.minimum(x, _LARGEST_FACTOR), 0.0)
+            return normal.astype(np.float32).astype(BFLOAT16.dtype)
+
+        matmul = functools.partial(xp.matmul, preferred_element_type=np.float32)
+        rough = contracted(narrow(a), narrow(b), axes, matmul).astype(float)
+        count = math.prod(a.shape[axis] for axis in axes)
+        growth = (1 + 2 * BFLOAT16.epsilon) * (1 + FLOAT32.epsilon) ** count
+        return xp.where(rough > _LEAST_SUM, rough * (1 / growth), 0.0)

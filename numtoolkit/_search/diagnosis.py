@@ -1,61 +1,72 @@
-"""Decide which faults to search for, on which rows, and against which healthy model."""
+"""Decide which faults to search for, where, and against which healthy model.
+
+Then account for every element: take a cause as given, and search again in what it leaves.
+"""
 
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from numtoolkit._case.case import Case
-from numtoolkit._case.plan import Plan
-from numtoolkit._engine.host.passes import summarise_on_host
-from numtoolkit._engine.main_pass import where_diagnosed
-from numtoolkit._engine.sources import Source
-from numtoolkit._engine.summary import Summary
-from numtoolkit._faults import FAULTS
-from numtoolkit._graph.order import SERIAL
-from numtoolkit._graph.rewrites import accumulated
-from numtoolkit._hypotheses import healthy_variants
-from numtoolkit._hypotheses.fault import Fault, nothing
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._hypotheses.sampled_rows import spread
-from numtoolkit._results.check import Check
-from numtoolkit._results.hypothesis import Hypothesis
-from numtoolkit._search import regions, weighing
-from numtoolkit._search.screen import looks_healthy
-from numtoolkit._search.search import REPLAYED, Explanation, Search, surprise
+from numtoolkit._engine import boxes, passes
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.replaying import Replay
+from numtoolkit._floats.rounding import encode
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node, given, walk
+from numtoolkit._graph.numerics import SERIAL
+from numtoolkit._hypotheses import variants
+from numtoolkit._hypotheses.choosing import portion, spread
+from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._measure.damage import gross_errors
+from numtoolkit._measure.screen import surely_passes
+from numtoolkit._search.regions import regions_around
+from numtoolkit._search.score import REPLAYED, Scales, Trial
+from numtoolkit._search.search import CLOSE, FITTED, Explanation, Search
 
-DEFAULT_SECONDS = 20.0
 _MOST_ROUNDS = 4
 _ROWS_FOR_A_BIAS = 6
 _CHANCE_MARGIN = 4  # bits beyond the number of models tried
 _FEWEST_TELLING = 3  # elements; one or two have too many explanations, however exactly they match
-_GROSS = 0.05  # a relative error at which lost precision is the last thing to look for
+_MOST_CAUSES = 3
+_PARTS_TRIED = 2  # models that explain a part of the error, each of which costs a search
+_SURE = 30  # the factor by which a lone first cause must shrink the errors, and their number
+_REPLAYED_ELEMENTS = 1 << 23  # of the rows that are outside a cause's own budget
+_UNCHANGED = Fault("", "wrong", "", leaves_blanks=True), Hypothesis("a healthy kernel", {}, 0)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    sampled: SampledProblem
-    healthy: Hypothesis  # the healthy model that comes nearest
+    sample: Sample
+    healthy: Node  # the healthy model that comes nearest
     explanations: tuple[Explanation, ...] = ()  # the best, and then one for each cause that ties
-    near_misses: tuple[weighing.Trial, ...] = ()  # models that explain a part, the nearest first
-    tried: int = 0
+    near_misses: tuple[Trial, ...] = ()  # models that explain a part, the nearest first
+    causes_tried: Counter[str] = field(default_factory=Counter)
     timed_out: bool = False
     region: str = ""  # if all the above is about a part of the output, where that lies
-    together: float | None = None  # the share replayed with a second cause, if it needs one
+    is_partial: bool = False  # whether its cause needs a second one, which the next diagnosis seeks
+    together: float | None = None  # the share that the two replay
 
-    def could_be_chance(self, explanation: Explanation) -> bool:
-        """Whether, of so many models, one might match this little data by luck."""
-        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + explanation.hypothesis.guessed
-        is_little = self.telling < _FEWEST_TELLING or explanation.trial.gain * self.telling < needed
-        return explanation.confirmation is not None and is_little
+    @property
+    def tried(self) -> int:
+        return self.causes_tried.total() + self.sample.models_tried
 
     @property
     def telling(self) -> int:
         """How many elements tell a cause from a healthy kernel."""
-        return max(self.sampled.summary.outside, self.sampled.failures)
+        return max(self.sample.summary.outside, self.sample.failures)
+
+    def could_be_chance(self, explanation: Explanation) -> bool:
+        """Whether, of so many models, one might match this little data by luck."""
+        trial = explanation.trial
+        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + trial.hypothesis.fitted
+        is_little = self.telling < _FEWEST_TELLING or trial.gain * self.telling < needed
+        return explanation.tally is not None and is_little
 
 
 @dataclass(frozen=True)
@@ -65,165 +76,206 @@ class Request:
     faults: list[Fault]
     deadline: float
     favoured: Collection[str] = ()  # causes that win a tie
-    before: Source | None = None  # what the output's buffer held before the kernel ran
     trusting: bool = False  # whether the faults are known to be there, so the first fit will do
 
-    @classmethod
-    def of(cls, case: Case, plan: Plan, seconds: float) -> "Request":
-        favoured = (*case.allow, *filter(None, [case._bisected_for]))
-        deadline = time.monotonic() + seconds
-        faults = [fault for fault in FAULTS.values() if fault.applies_to(plan.problem)]
-        if case._is_traced and any(_may_round(case, output) for output in case._plans):
-            # Its formula does not show which roundings the function asks for.
-            faults = [fault for fault in faults if fault.cause != "narrow_intermediate"]
-        return cls(faults, deadline, favoured, _earlier_contents(case, plan))
-
     def search(
-        self, sampled: SampledProblem, baseline: np.ndarray, healthy: Hypothesis
+        self, sample: Sample, baseline: np.ndarray, healthy: Node
     ) -> tuple[Diagnosis, Search]:
-        search = Search(sampled, baseline, self.trusting, self.favoured)
+        search = Search(sample, baseline, self.trusting, self.favoured)
         found = search.run(self.faults, self.deadline)
         progress = search.near_misses, search.tried, search.timed_out
-        return Diagnosis(sampled, healthy, found, *progress), search
+        return Diagnosis(sample, healthy, found, *progress), search
 
     def only(self, wanted: Callable[[Fault], bool]) -> "Request":
         return replace(self, faults=list(filter(wanted, self.faults)))
 
-    def without_long_shots(self, of: Callable[[Fault], bool]) -> "Request":
-        faults = [replace(f, long_shots=nothing) if of(f) else f for f in self.faults]
-        return replace(self, faults=faults)
 
-
-def _may_round(case: Case, output: str) -> bool:
-    return len(case._problem.levels(case._problem.node_of(output))) > 1
-
-
-def diagnose(plan: Plan, summary: Summary, request: Request) -> Diagnosis:
-    """The plan's output must not be empty."""
-    rest = plan.strict, plan.forms, plan.shape, summary, request.before
-    with np.errstate(all="ignore"):
-        if summary.outside:
-            return _anywhere(SampledProblem(where_diagnosed(plan.problem), *rest), request)
-        # A healthy output on a GPU is judged from a few rows, and never downloaded.
-        return _inside_budget(SampledProblem(plan.problem, *rest), request)
-
-
-def _outside_budget(sampled: SampledProblem, request: Request) -> Diagnosis:
-    summary, healthy = sampled.summary, Hypothesis("a healthy kernel", sampled.formula)
-    if sampled.rows.has_whole_rows and summary.error_norm > _GROSS * summary.reference_norm:
-        faults = sorted(request.faults, key=lambda fault: fault.verdict == "imprecise")
-        request = replace(request, faults=faults)
-    # If the unchanged formula already fails this way, so does any harmless change to it.
-    if (plain := weighing.weigh(sampled, healthy, sampled.truth)) and plain.fits:
-        request = request.only(lambda fault: fault.is_in_the_formula)
-    healthy = healthy if request.trusting else _nearest_healthy(sampled)
-    best, search = request.search(sampled, sampled.truth, healthy)
-    # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
-    for _ in range(_MOST_ROUNDS if sampled.rows.has_whole_rows else 0):
-        if not search.refuted or best.timed_out or _merit(best)[0] >= REPLAYED:
-            break
-        request = replace(request, faults=[FAULTS[cause] for cause in search.refuted])
-        sampled = sampled.including(itertools.chain(*search.refuted.values()))
-        again, search = request.search(sampled, sampled.truth, healthy)
-        found = max(best, again, key=_merit).explanations
-        tried = best.tried + again.tried
-        best = replace(best, explanations=found, tried=tried, timed_out=again.timed_out)
-    return best
-
-
-def _anywhere(sampled: SampledProblem, request: Request) -> Diagnosis:
-    """The whole output first, and then only the rows around its failures."""
-    whole = _outside_budget(sampled, request)
+def diagnose(sample: Sample, request: Request) -> Diagnosis:
+    """Return the best single cause: of the whole output, or else of the rows around its failures."""
+    if not sample.summary.outside:
+        return _inside_budget(sample, request)
+    whole = _outside_budget(sample, request)
     if whole.explanations or whole.timed_out:
         return whole
-    for region in regions.around_failures(whole.sampled.problem.on_host(), whole.sampled.pattern):
-        found = _in_region(request, whole, region)
-        if found.explanations:
-            return found
-        whole = replace(whole, tried=found.tried, timed_out=found.timed_out)
+    for words, part in regions_around(whole.sample):
+        found = _outside_budget(part, request.only(lambda fault: not fault.is_about_places))
+        tried = whole.causes_tried + found.causes_tried
+        found = replace(found, causes_tried=tried, region=words)
+        # The region was drawn around the failures, so only a model that beats chance will do.
+        sound = [e for e in found.explanations if e.tally and not found.could_be_chance(e)]
+        if sound:
+            return replace(found, explanations=tuple(sound))
+        whole = replace(whole, causes_tried=tried, timed_out=found.timed_out)
     return whole
 
 
-def _in_region(request: Request, whole: Diagnosis, region: regions.Region) -> Diagnosis:
-    part, sampled = region.problem, whole.sampled
-    rest = sampled.formula, sampled.forms, part.output_shape, summarise_on_host(part), None
-    request = request.only(lambda fault: not fault.is_about_places)
-    found = _outside_budget(SampledProblem(part, *rest), request)
-    found = replace(found, tried=whole.tried + found.tried, region=region.words)
-    # The region was drawn around the failures, so only a model that beats chance will do.
-    models = (e for e in found.explanations if e.hypothesis.is_portable)
-    return replace(found, explanations=tuple(e for e in models if not found.could_be_chance(e)))
+def _outside_budget(sample: Sample, request: Request) -> Diagnosis:
+    # If the unchanged graph already fails this way, so does any harmless change to it.
+    if sample.rows is not None:
+        plain = Scales(sample, sample.truth).weigh(*_UNCHANGED, sample.problem)
+        if plain is not None and plain.fits:
+            request = request.only(lambda fault: fault.is_in_the_formula)
+    healthy = sample.root if request.trusting else _nearest_healthy(sample)
+    best, search = request.search(sample, sample.truth, healthy)
+    # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
+    for _ in range(_MOST_ROUNDS if sample.has_whole_rows else 0):
+        if not search.refuted or best.timed_out or _merit(best)[0] >= REPLAYED:
+            break
+        refuted = search.refuted
+        request = request.only(lambda fault, refuted=refuted: fault.cause in refuted)  # type: ignore[misc]
+        sample = sample.including(itertools.chain(*refuted.values()))
+        again, search = request.search(sample, sample.truth, healthy)
+        found, tried = max(best, again, key=_merit).explanations, best.causes_tried + search.tried
+        best = replace(best, explanations=found, causes_tried=tried, timed_out=again.timed_out)
+    return best
 
 
 def _merit(diagnosis: Diagnosis) -> tuple[float, float]:
-    return next(((e.replay, -surprise(e.trial)) for e in diagnosis.explanations), (-1.0, 0.0))
+    return next(((e.replay, -e.trial.prior) for e in diagnosis.explanations), (-1.0, 0.0))
 
 
-def _inside_budget(sampled: SampledProblem, request: Request) -> Diagnosis:
-    healthy = _nearest_healthy(sampled)
-    if sampled.cost(healthy.formula) == 0 or not _suspicious(sampled).any():
-        return Diagnosis(sampled, healthy)
-    if looks_healthy(sampled.problem):  # which is all that a passing assertion asks
-        return Diagnosis(sampled, healthy)
-    sampled = sampled.including(spread(sampled.summary.size, _ROWS_FOR_A_BIAS))
-    others = [accumulated(formula, SERIAL) for formula in healthy_variants.fusions(sampled.formula)]
-    if sampled.rows.has_whole_rows:
-        others += [
-            accumulated(sampled.formula, order) for order in healthy_variants.rarer_orders(sampled)
-        ]
-    affordable = (other for other in others if healthy_variants.is_affordable(sampled, other))
-    healthy = replace(healthy, formula=min([healthy.formula, *affordable], key=sampled.cost))
-    sampled.failing = _suspicious(sampled)
-    if sampled.cost(healthy.formula) == 0 or not sampled.failures:
-        return Diagnosis(sampled, healthy)
-    request = request.only(lambda fault: fault.can_hide)
-    return request.search(sampled, sampled.predict(healthy.formula), healthy)[0]
+def _nearest_healthy(sample: Sample) -> Node:
+    if sample.rows is None or not sample.has_whole_rows:
+        return sample.root
+    return variants.closest(sample, *variants.healthy_forms(sample))
 
 
-def _suspicious(sampled: SampledProblem) -> np.ndarray:
-    """Inside the budget, the elements that are odd enough to search for a hidden fault."""
-    if sampled.problem.uncertainty or sampled.unusual.any():
-        return sampled.unusual & (not sampled.problem.uncertainty)
+def _inside_budget(sample: Sample, request: Request) -> Diagnosis:
+    """A bound is a worst case, so a fault can hide in it. It then shows as unusual errors."""
+    healthy = _nearest_healthy(sample)
+    if sample.cost(healthy) == 0 or not _suspicious(sample).any():
+        return Diagnosis(sample, healthy)
+    if surely_passes([sample.problem]):  # which is all that a passing assertion asks
+        return Diagnosis(sample, healthy)
+    sample = sample.including(spread(sample.summary.size, _ROWS_FOR_A_BIAS).tolist())
+    others = [rewrites.accumulated(root, SERIAL) for root in variants.fusions(sample.root)]
+    if sample.rows is not None and sample.has_whole_rows:
+        orders = variants.rarer_orders(sample.rows.length, variants.adds_in_blocks(sample))
+        others += [rewrites.accumulated(sample.root, order) for order in orders]
+    affordable = (other for other in others if variants.is_affordable(sample, other))
+    healthy = min([healthy, *affordable], key=sample.cost)
+    sample.failing = _suspicious(sample)
+    if sample.cost(healthy) == 0 or not sample.failures:
+        return Diagnosis(sample, healthy)
+    hiding = request.only(lambda fault: fault.can_hide)
+    return hiding.search(sample, sample.predict(healthy), healthy)[0]
+
+
+def _suspicious(sample: Sample) -> np.ndarray:
+    """Return the elements inside the budget that are odd enough to search for a hidden fault."""
+    if sample.problem.printed or sample.unusual.any():
+        return sample.unusual & (not sample.problem.printed)
     # Rounding errors have either sign; a bias over many rows has a cause. Tensor cores have one.
-    inexact = ~sampled.judged.correctly_rounded & np.isfinite(sampled.judged.ulps)
-    leans = np.where(inexact, np.sign(abs(sampled.actual) - abs(sampled.truth)), 0).sum(1)
+    inexact = ~sample.judged.correctly_rounded & np.isfinite(sample.judged.ulps)
+    leans = np.where(inexact, np.sign(abs(sample.actual) - abs(sample.truth)), 0).sum(1)
     is_biased = abs(np.sign(leans).sum()) > 4 * math.sqrt(np.count_nonzero(leans))
-    whole = sampled.summary
-    if sampled.problem.row_count >= 16 and whole.absolute_ulp_sum > 2 * whole.size:
+    whole, rows = sample.summary, sample.rows
+    if rows is not None and rows.count >= 16 and whole.absolute_ulp_sum > 2 * whole.size:
         is_biased |= abs(whole.signed_ulp_sum) > 0.9 * whole.absolute_ulp_sum
-    return np.asarray(inexact & (is_biased and not any(n.truncates for n in sampled.formula.nodes)))
+    truncates = any(node.numerics.truncates for node in sample.nodes)
+    return np.asarray(inexact & (is_biased and not truncates))
 
 
-def _nearest_healthy(sampled: SampledProblem) -> Hypothesis:
-    if not sampled.rows.has_whole_rows:
-        return Hypothesis("a healthy kernel", sampled.formula)
-    return Hypothesis("a healthy kernel", healthy_variants.closest(sampled, *sampled.healthy_forms))
+def diagnose_everything(sample: Sample, request: Request) -> list[Diagnosis]:
+    """Return one diagnosis for each cause. Each after the first is of what the others leave."""
+    first = diagnose(sample, request)
+    found = _as_two_causes(first, request) or [first]
+    while len(found) < _MOST_CAUSES and found[-1].explanations and not found[-1].region:
+        if (problem := _left_by(found[-1])) is None:
+            break
+        found.append(_diagnose_anew(sample, problem, request))
+    return found
 
 
-def subjects_of(check: Check) -> list[tuple[Plan, Summary]]:
-    """What to diagnose: each output that fails, or else the first."""
-    plans = check.case._plans
-    outputs = [(plans[name], one.comparison._summary) for name, one in check._outputs.items()]
-    return [(plan, summary) for plan, summary in outputs if summary.outside] or outputs[:1]
+def _diagnose_anew(earlier: Sample, problem: Problem, request: Request) -> Diagnosis:
+    summary = passes.summarise_problem(problem)
+    sample = Sample(problem, summary, earlier.shape, before=earlier.before)
+    if not (summary.outside or problem.is_bounded):
+        return Diagnosis(sample, sample.root)
+    return diagnose(sample, request)
 
 
-def _earlier_contents(case: Case, plan: Plan) -> Source | None:
-    """What the output's buffer held before the kernel ran, if the case knows."""
-    if plan is not case._plan:
+def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:
+    """Where no model replays the output, one that explains a part may do so with a second."""
+    best = next(iter(first.explanations), None)
+    is_settled = best is not None and (best.replay >= REPLAYED or _is_grave(best.trial))
+    if is_settled or first.region or not first.sample.summary.outside:
+        return []
+    parts = [t for t in first.near_misses if not t.hypothesis.reads_unknown_memory]
+    sure: list[Diagnosis] = []
+    for part in [t for t in parts if best is None or _is_grave(t)][:_PARTS_TRIED]:
+        if time.monotonic() > request.deadline:
+            break
+        others = request.only(lambda fault, part=part: fault is not part.fault)  # type: ignore[misc]
+        second = _diagnose_anew(first.sample, part.model, others)
+        rest = next(iter(second.explanations), None)
+        is_whole = rest is not None and not second.region and _completes(part, rest, best)
+        if is_whole or (best is None and not (sure or rest) and _is_sure(part, second)):
+            tally = Replay(part.model, first.sample.problem).tally(
+                portion(part.model, 1 << 20), 1.0
+            )
+            together = rest.replay if rest and rest.tally else None
+            leading = replace(first, explanations=(Explanation(part, tally),), is_partial=True)
+            sure = [replace(leading, together=together), second]
+            if is_whole:
+                break
+    return sure
+
+
+def _is_grave(trial: Trial) -> bool:
+    return trial.fault.verdict != "imprecise"
+
+
+def _completes(part: Trial, rest: Explanation, rival: Explanation | None) -> bool:
+    """Two causes need more proof than one, or else the second would cover the first's misfit."""
+    if rest.tally is None:  # a fingerprint, which must concern only a minority
+        is_lesser = part.gain >= CLOSE and rest.trial.hypothesis.least_use is not None
+        return rival is None and (is_lesser or (part.left_over < 0.9 and _is_grave(rest.trial)))
+    is_fitted = max(part.hypothesis.fitted, rest.trial.hypothesis.fitted) > FITTED
+    is_close = rest.trial.gain >= CLOSE or rest.trial.is_tight or not part.model.is_bounded
+    return rest.replay >= REPLAYED or (is_close and not is_fitted)
+
+
+def _is_sure(part: Trial, second: Diagnosis) -> bool:
+    """Alone, a first cause must have done far more than an imitation of the real fault could."""
+    is_far_better = part.gain >= math.log2(_SURE) and part.left_over <= 1 / _SURE
+    return is_far_better and second.sample.summary.outside > 0
+
+
+def _left_by(diagnosis: Diagnosis) -> Problem | None:
+    """Return the problem given the best cause, with every element mended that the cause explains."""
+    best, sample = diagnosis.explanations[0], diagnosis.sample
+    model, tally = best.trial.model.but(outlook="typical"), best.tally
+    is_covered = tally.size == sample.summary.size and not tally.unexplained if tally else False
+    reads_output = any(node.name == ACTUAL for node in walk([model.root]))
+    if is_covered or (tally is None and (reads_output or not model.is_bounded)):
         return None
-    if case.destination is not None:
-        view = case.destination._view(case.destination.before)
-        return plan.geometry.place_output("destination", view.reshape(plan.geometry.output_shape))
-    return plan.problem.inputs.get("prior")
+    # A fingerprint gives only the size of the errors, so only a far larger one stands out.
+    left = passes.collect(model, lambda j: j.outside if tally else gross_errors(model, j), bool)
+    if tally and left.any():
+        _drop_replayed(
+            Replay(model, sample.problem, best.trial.hypothesis.reads_unknown_memory), left
+        )
+    if not left.any():
+        return None
+    store = model.store
+    actual = replace(sample, problem=model).all_actual
+    if (actual[left] == 0).all():  # the cause's wider budget hides zeros whose truth is small
+        left |= actual == 0
+    right = encode(store.round(passes.reference_of(model)), store.format)
+    name = f"{ACTUAL} left by {best.trial.fault.cause}"
+    inputs = {**model.inputs, name: np.where(left, actual, right)}
+    return model.but(inputs=inputs, actual=given(name, model.shape, store.format))
 
 
-def has_cause(check: Check, causes: Collection[str]) -> bool:
-    """Whether a replay of one of `causes` explains the output. The others are not tried."""
-    if check._own.unit is not None and check._own.unit.cause in causes:
-        return True
-    plan, summary = subjects_of(check)[0]
-    if not summary.size:
-        return False
-    request = replace(Request.of(check.case, plan, DEFAULT_SECONDS), trusting=True)
-    request = request.only(lambda fault: fault.cause in causes)
-    return bool(diagnose(plan, summary, request).explanations)
+def _drop_replayed(replay: Replay, left: np.ndarray) -> None:
+    """A stalled sum, or an overflow, leaves even its own budget. Its model still gives it."""
+    places = np.flatnonzero(left)
+    box = portion(replay.model, _REPLAYED_ELEMENTS, places[spread(len(places), 1024)].tolist())
+    seen, stays = np.zeros_like(left), np.zeros_like(left)
+    for part, flags in replay.over(lambda tile: (tile.parts[0], replay.sorted(tile)), box):
+        index = boxes.coordinates(part)
+        seen[index], stays[index] = True, flags.unexplained
+    # An element that was not replayed goes as most of the others did.
+    is_usual = np.count_nonzero(stays & left) >= np.count_nonzero(seen & left) / 2
+    left &= np.where(seen, stays, is_usual)

@@ -1,245 +1,277 @@
-"""One search over some faults: weigh their proposals, rank what fits, and confirm the best.
+"""The one search: try hypotheses on a sample, likeliest first, and confirm the best on the whole.
 
-Evidence, guesses and surprise are all in bits, so that they can be set against one another.
+Faults only propose. Whatever is returned has come far nearer to the failing elements than a healthy
+kernel does, by more than its own bits and chance allow, and has held on the whole output. The
+search stops early only at a confirmed model that the untried ones could not beat or tie with.
 """
 
-import contextlib
+import heapq
+import itertools
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numtoolkit._engine import boxes
+from numtoolkit._engine.passes import summarise_problem
+from numtoolkit._engine.replaying import Replay, Tally
+from numtoolkit._errors import InputError
 from numtoolkit._graph import rewrites
-from numtoolkit._graph.rewrites import at_working_precision
-from numtoolkit._hypotheses import healthy_variants
-from numtoolkit._hypotheses.distance import description_bits, steps_apart
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.sampled_problem import OutOfTime, SampledProblem
-from numtoolkit._results.hypothesis import Hypothesis
-from numtoolkit._search import weighing
-from numtoolkit._search.weighing import Confirmation, Trial
+from numtoolkit._hypotheses import variants
+from numtoolkit._hypotheses.choosing import portion, sample_box
+from numtoolkit._hypotheses.hypothesis import Family, Fault, Proposal, in_every_iteration
+from numtoolkit._hypotheses.sample import OutOfTime, Sample
+from numtoolkit._search.score import LEFT_OVER, REPLAYED, Scales, Trial, model_of
 
-REPLAYED = 0.99
+FITTED = 8  # bits past which a hypothesis has a free number, and could mimic another
+CLOSE = 5  # a gain that leaves a thirtieth of each error
 _FEW = 2  # different failing values, up to which a replay proves no more than a fingerprint
 _LUCK = 10  # of a thousand models, one gains this much by chance
-FITTED = 8  # guessed bits past which a hypothesis has a free number, and could mimic another
-_CONCLUSIVE = 16  # evidence beyond the guess, to stop searching
-_OVERRULING = 24  # evidence beyond the guess, to overrule the budget
-CLOSE = 5  # a gain that leaves a thirtieth of each error
-_TIE = 5  # surprise beyond the best, past which a cause that also fits is not listed
+_CONCLUSIVE = 16  # evidence beyond the fitted bits, from which no other cause could do as well
+_OVERRULING = 24  # evidence beyond the fitted bits, to overrule the budget
+_TIE = 5  # bits beyond the best score, up to which another cause is listed
+_NEAR_TIE = 1.5  # the same, behind a conclusive model
 _MOST_LISTED = 4
-_MOST_WASTED_PASSES = 4
+_MOST_WASTED_PASSES = 6
 _GRACE_SECONDS = 2  # for a search that ran out of time to confirm what it has
+_LARGEST_LOOPED = 1 << 23  # products that a model adds one after another
+# What a fault may raise on a graph that its author did not foresee. Tests forgive none.
+FORGIVEN: tuple[type[Exception], ...] = (ValueError, LookupError, StopIteration)
 
 
 @dataclass(frozen=True)
 class Explanation:
     trial: Trial
-    confirmation: Confirmation | None  # None for a fingerprint
-
-    @property
-    def hypothesis(self) -> Hypothesis:
-        return self.trial.hypothesis
+    tally: Tally | None  # None for a fingerprint
 
     @property
     def replay(self) -> float:
-        return 0.0 if self.confirmation is None else self.confirmation.replay
-
-
-def surprise(trial: Trial) -> float:
-    """How unlikely a hypothesis is before the data are seen."""
-    hypothesis = trial.hypothesis
-    return hypothesis.rarity + min(hypothesis.guessed, 30) + 2 * bool(hypothesis.fingerprint)
+        return 0.0 if self.tally is None else self.tally.replay
 
 
 def _is_close(trial: Trial) -> bool:
-    return trial.replay >= REPLAYED or (trial.gain >= CLOSE and trial.left_over == 0)
-
-
-def _could_mimic(trial: Trial) -> bool:
     """A fitted number can account for most of another fault's error, but not for all of it."""
-    return trial.hypothesis.guessed > FITTED and trial.replay < REPLAYED and trial.gain < _LUCK
+    if trial.replay >= REPLAYED and trial.telling_replay >= REPLAYED:
+        return True
+    could_mimic = trial.hypothesis.fitted > FITTED and trial.gain < _LUCK
+    return not could_mimic and (trial.is_tight or (trial.gain >= CLOSE and not trial.left_over))
 
 
 class Search:
-    """A model must come nearer to the output than `baseline`. A `trusting` search takes the causes
-    as known, and stops at the first fit. The `favoured` causes win ties.
-    """
+    """A `trusting` search takes its causes as known, and stops at the first fit."""
 
     def __init__(
-        self,
-        sampled: SampledProblem,
-        baseline: np.ndarray,
-        trusting: bool,
-        favoured: Collection[str],
+        self, sample: Sample, baseline: np.ndarray, trusting: bool, favoured: Collection[str]
     ) -> None:
-        self.sampled, self.baseline = sampled, baseline
+        self.sample, self.scales = sample, Scales(sample, baseline)
         self.trusting, self.favoured = trusting, favoured
         self.timed_out = False
+        self.tried: Counter[str] = Counter()  # hypotheses, by cause
         self.refuted: dict[str, tuple[int, ...]] = {}  # outputs that a cause's best model missed
-        self._proposals = 0
         self._trials: list[Trial] = []
-        self._confirmed: dict[Hypothesis, Explanation | None] = {}
+        self._confirmed: dict[Trial, Explanation | None] = {}
+        self._queue: list[tuple[bool, float, int, Fault, Proposal]] = []
+        self._order = itertools.count()
+        self._horizon = math.inf  # the prior beyond which nothing could tie with the best
+        self._wasted = 0
 
-    @property
-    def tried(self) -> int:
-        return self._proposals + self.sampled.models_tried
+    def run(self, faults: Iterable[Fault], deadline: float) -> tuple[Explanation, ...]:
+        """Return the best explanation, and then one for each cause that ties with it."""
+        self.sample.deadline = self._deadline = deadline
+        try:
+            for fault in faults:
+                with _proposing():
+                    self._push(fault, in_every_iteration(fault.propose(self.sample)))
+            self._work_through_queue()
+        except OutOfTime:
+            self.timed_out = True
+        self.sample.deadline = math.inf
+        return self._explanations()
+
+    def _push(self, fault: Fault, proposals: Iterable[Proposal], is_slow: bool = False) -> None:
+        for one in proposals:
+            self.sample.keep_time()
+            slow = is_slow or (isinstance(one, Family) and one.is_long_shot)
+            bits = one.bits - (_TIE if fault.cause in self.favoured else 0)
+            heapq.heappush(self._queue, (slow, bits, next(self._order), fault, one))
+
+    def _work_through_queue(self) -> None:
+        while self._queue:
+            is_slow, bits, _, fault, proposal = heapq.heappop(self._queue)
+            if is_slow and self._is_well_explained():
+                return
+            if bits > self._horizon:
+                continue
+            self.sample.keep_time()
+            with _proposing():
+                if isinstance(proposal, Family):
+                    self._push(fault, proposal.members())
+                    continue
+                model = model_of(self.sample.problem, fault, proposal)
+                if not is_slow and self.sample.is_costly(model):
+                    self._push(fault, [proposal], is_slow=True)
+                    continue
+                self.tried[fault.cause] += 1
+                if (trial := self.scales.weigh(fault, proposal, model)) is not None:
+                    self._note(trial)
+
+    def _note(self, trial: Trial) -> None:
+        if trial.fault.cause in self.favoured:
+            trial = replace(trial, prior=trial.prior - _TIE)
+        self._trials.append(trial)
+        if not self._accepts(trial) or not (self.trusting or _is_close(trial)):
+            return
+        if self.trusting:
+            horizon = -math.inf
+        elif self._is_conclusive(trial):
+            horizon = trial.prior + _NEAR_TIE
+        elif trial.corrections == 0 or trial.is_tight:
+            horizon = trial.prior + _TIE
+        else:
+            return
+        if horizon < self._horizon and self._confirm(trial):
+            self._horizon = horizon
+
+    def _is_conclusive(self, trial: Trial) -> bool:
+        """Whether a model explains so many different values that no other cause could."""
+        sample, spare = self.sample, trial.evidence - trial.hypothesis.fitted
+        if not sample.has_whole_rows:  # each further model costs a pass, so a common fault will do
+            return spare >= _LUCK and trial.prior <= _TIE
+        if trial.hypothesis.store and trial.replay >= REPLAYED:
+            spare = max(spare, trial.gain * sample.variety)  # it acts on each element anew
+        return sample.variety >= (6 if spare >= 4 * _CONCLUSIVE else 32) and spare >= _CONCLUSIVE
+
+    def _is_well_explained(self) -> bool:
+        """Whether a long shot could at best tie."""
+        likely = (t for t in self._ranked() if t.hypothesis.bits < _TIE or _is_close(t))
+        return any(self._confirmed.get(trial, True) for trial in likely)
+
+    def _accepts(self, trial: Trial) -> bool:
+        sample = self.sample
+        if not trial.fits:
+            return False
+        if not sample.summary.outside:
+            return self._overrules_budget(trial)
+        if self.trusting or trial.hypothesis.fingerprint:
+            return True
+        whole = max(trial.gain * sample.summary.outside, trial.evidence)
+        is_telling = trial.corrections == 0 or whole >= _LUCK
+        return is_telling and trial.evidence >= trial.hypothesis.fitted
+
+    def _overrules_budget(self, trial: Trial) -> bool:
+        """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
+        sample, hypothesis, root = self.sample, trial.hypothesis, trial.model.root
+        if hypothesis.fingerprint or hypothesis.fitted > min(FITTED, trial.evidence):
+            return False
+        if trial.evidence >= hypothesis.fitted + _OVERRULING:
+            is_proved = trial.replay >= REPLAYED or trial.gain >= 3
+        else:
+            is_proved = trial.replay >= REPLAYED and bool(sample.unusual.any())
+        wide = rewrites.at_working_precision(root)
+        return is_proved and (wide is root or sample.cost(wide) > 2 * trial.corrections)
+
+    def _ranked(self) -> list[Trial]:
+        """Return what is accepted, best first, with each fingerprint's misfit beside the models'.
+
+        A fingerprint predicts no value, so any model that fits beats it, unless the failing
+        elements have so few values that there is nothing to predict.
+        """
+        accepted = list(filter(self._accepts, self._trials))
+        models = [trial for trial in accepted if not trial.hypothesis.fingerprint]
+        sized = [trial.misfit for trial in accepted if trial.hypothesis.least_use is not None]
+        floor = min((trial.misfit for trial in models), default=0.0)
+        if self.sample.variety > _FEW:
+            floor = max((trial.score for trial in models), default=0.0) + 2 * _TIE
+
+        def score(trial: Trial) -> float:
+            if not trial.hypothesis.fingerprint:
+                return trial.score
+            is_sized = trial.hypothesis.least_use is not None
+            return floor + trial.prior + (trial.misfit - min(sized) if is_sized else 0)
+
+        self._scores = {trial: score(trial) for trial in accepted}
+        return sorted(accepted, key=self._scores.__getitem__)
+
+    def _explanations(self) -> tuple[Explanation, ...]:
+        found: dict[str, Explanation] = {}
+        limit = math.inf
+        for trial in self._ranked():
+            if self._scores[trial] > limit or len(found) == _MOST_LISTED:
+                break
+            if trial.fault.cause not in found and (explanation := self._confirm(trial)):
+                found[trial.fault.cause] = explanation
+                # A favoured cause wins a tie, but does not hide it.
+                favour = _TIE if trial.fault.cause in self.favoured else 0
+                limit = min(limit, self._scores[trial] + favour + _TIE)
+        return tuple(found.values())
 
     @property
     def near_misses(self) -> tuple[Trial, ...]:
         """For each cause, its best model among those that leave too much unexplained."""
-        best: dict[str | None, Trial] = {}
+        best: dict[str, Trial] = {}
         # A model that moves the output was weighed against noise, and may be worse than none.
-        plain = description_bits(
-            steps_apart(self.sampled.actual, self.baseline, self.sampled.output)
-        )
-        nearer = (trial for trial in self._trials if trial.bits < plain)
-        for trial in sorted(nearer, key=lambda trial: trial.bits + surprise(trial)):
-            is_sound = trial.evidence >= trial.hypothesis.guessed + _LUCK
-            if is_sound and not (trial.fits and self._confirmed.get(trial.hypothesis, True)):
-                best.setdefault(trial.hypothesis.cause, trial)
+        nearer = (trial for trial in self._trials if trial.corrections < self.scales.corrections)
+        for trial in sorted(nearer, key=lambda trial: trial.corrections + trial.prior):
+            is_sound = trial.evidence >= trial.hypothesis.fitted + _LUCK
+            if is_sound and not (trial.fits and self._confirmed.get(trial, True)):
+                best.setdefault(trial.fault.cause, trial)
         return tuple(best.values())
 
-    def run(self, faults: list[Fault], deadline: float) -> tuple[Explanation, ...]:
-        """The best explanation, and then one for each cause that ties with it."""
-        self.sampled.deadline = deadline
-        try:
-            self._try_all(faults)
-        except OutOfTime:
-            self.timed_out = True
-        explanations = self._explanations()
-        self.sampled.deadline = math.inf
-        return explanations
-
-    def _try_all(self, faults: list[Fault]) -> None:
-        for rank, fault in enumerate(faults):
-            if self._try(fault, fault.replays(self.sampled)):
-                return
-            if self._is_settled():
-                best = self._ranked()[0][0]
-                if not (best.left_over or fault.is_mistakable(best.hypothesis)):
-                    return
-                for rival in (f for f in faults[rank + 1 :] if f.cause in fault.resembles):
-                    self._try(rival, rival.replays(self.sampled))
-                return
-        for fault in faults:
-            if self._is_well_explained() or self._try(fault, fault.long_shots(self.sampled)):
-                return
-
-    def _try(self, fault: Fault, proposals: Iterable[Hypothesis]) -> bool:
-        """Whether a trusting search has its answer."""
-        for proposal in proposals:
-            self._proposals += 1
-            hypothesis = replace(proposal, cause=fault.cause)
-            if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
-                formula = rewrites.with_range_of(proposal.formula, self.sampled.working)
-                hypothesis = replace(hypothesis, formula=formula)
-            if trial := weighing.weigh(self.sampled, hypothesis, self.baseline):
-                self._trials.append(trial)
-                if self.trusting and self._accepts(trial) and self._confirm(trial):
-                    return True
-        return False
-
-    def _accepts(self, trial: Trial) -> bool:
-        if not trial.fits:
-            return False
-        if not self.sampled.summary.outside:
-            return self._overrules_budget(trial)
-        if self.trusting or trial.hypothesis.fingerprint:
-            return True
-        is_telling = trial.bits == 0 or trial.gain * self.sampled.summary.outside >= _LUCK
-        return is_telling and trial.evidence >= trial.hypothesis.guessed
-
-    def _overrules_budget(self, trial: Trial) -> bool:
-        """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
-        sampled, hypothesis = self.sampled, trial.hypothesis
-        if hypothesis.fingerprint or hypothesis.guessed > min(FITTED, trial.evidence):
-            return False
-        if trial.evidence >= hypothesis.guessed + _OVERRULING:
-            is_proved = trial.replay >= REPLAYED or trial.gain >= 3
-        else:
-            is_proved = trial.replay >= REPLAYED and bool(sampled.unusual.any())
-        widened = at_working_precision(hypothesis.formula)
-        return is_proved and (
-            widened == hypothesis.formula or sampled.cost(widened) > 2 * trial.bits
-        )
-
-    def _ranked(self) -> list[list[Trial]]:
-        """Groups that the data cannot tell apart, best first, each from the likeliest cause."""
-        groups: list[list[Trial]] = []
-        for trial in sorted(filter(self._accepts, self._trials), key=lambda trial: trial.bits):
-            if groups and trial.hypothesis.fingerprint and self.sampled.variety <= _FEW:
-                groups[0].append(trial)
-            elif groups and trial.bits <= 1.5 * groups[-1][0].bits + 1:
-                groups[-1].append(trial)
-            else:
-                groups.append([trial])
-        return [
-            sorted(
-                group, key=lambda t: (t.hypothesis.cause not in self.favoured, surprise(t), t.bits)
-            )
-            for group in groups
-        ]
-
-    def _is_settled(self) -> bool:
-        """Whether a model explains so many different values that no other cause could."""
-        if not (groups := self._ranked()):
-            return False
-        best = groups[0][0]
-        spare = best.evidence - best.hypothesis.guessed
-        if best.hypothesis.changes.keys() == {"store"} and best.replay >= REPLAYED:
-            spare = max(spare, best.gain * self.sampled.variety)  # it acts on each element anew
-        if self.sampled.rows.has_whole_rows:
-            is_varied = self.sampled.variety >= (6 if spare >= 4 * _CONCLUSIVE else 32)
-            is_strong = is_varied and spare >= _CONCLUSIVE and not _could_mimic(best)
-        else:  # each further model costs a pass over the row, so a common fault is enough
-            is_strong = spare >= _LUCK and surprise(best) <= _TIE
-        return is_strong and _is_close(best) and self._confirm(best) is not None
-
-    def _is_well_explained(self) -> bool:
-        """Whether a long shot could at best tie."""
-        accepted = (trial for group in self._ranked() for trial in group)
-        return any(surprise(t) < _TIE or (_is_close(t) and not _could_mimic(t)) for t in accepted)
-
-    def _explanations(self) -> tuple[Explanation, ...]:
-        wasted = 0
-        for group in self._ranked():
-            found: dict[str | None, Explanation] = {}
-            for trial in group:
-                far_fetched = any(
-                    surprise(trial) > surprise(e.trial) + _TIE for e in found.values()
-                )
-                if trial.hypothesis.cause in found or far_fetched or wasted > _MOST_WASTED_PASSES:
-                    continue
-                if explanation := self._confirm(trial):
-                    found[trial.hypothesis.cause] = explanation
-                else:
-                    wasted += self.sampled.summary.size > 1 << 20
-            if found:
-                return tuple(found.values())[:_MOST_LISTED]
-        return ()
-
     def _confirm(self, trial: Trial) -> Explanation | None:
-        if trial.hypothesis not in self._confirmed:
-            self._confirmed[trial.hypothesis] = self._on_whole_tensor(trial)
-        return self._confirmed[trial.hypothesis]
+        if trial not in self._confirmed and self._wasted < _MOST_WASTED_PASSES:
+            self._confirmed[trial] = None
+            with _proposing():
+                self._confirmed[trial] = self._on_the_whole(trial)
+            is_large = self.sample.summary.size > 1 << 20 or self.sample.rows is None
+            self._wasted += is_large and self._confirmed[trial] is None
+        return self._confirmed.get(trial)
 
-    def _on_whole_tensor(self, trial: Trial) -> Explanation | None:
-        sampled, hypothesis = self.sampled, trial.hypothesis
+    def _on_the_whole(self, trial: Trial) -> Explanation | None:
+        sample, model, hypothesis = self.sample, trial.model, trial.hypothesis
         if hypothesis.fingerprint:
-            holds = weighing.holds_throughout(sampled.problem, hypothesis)
+            holds = not summarise_problem(model, sample.region).outside
             return Explanation(trial, None) if holds else None
-        if trial.replay < 1 and not (hypothesis.changes or self.trusting):
-            with contextlib.suppress(OutOfTime):
-                polished = healthy_variants.closest(sampled, hypothesis.formula)
-                trial = replace(trial, hypothesis=replace(hypothesis, formula=polished))
-        failing_share = sampled.summary.outside / sampled.summary.size
-        deadline = max(sampled.deadline, time.monotonic() + _GRACE_SECONDS)
-        tally = weighing.confirm(sampled.problem, trial.hypothesis, failing_share, deadline)
+        is_plain = hypothesis.store is None and hypothesis.actual is None
+        if trial.replay < 1 and is_plain and not (self.trusting or hypothesis.reads_unknown_memory):
+            with suppress(OutOfTime):
+                model = model.but(root=variants.closest(sample, model.root))
+        replay = Replay(model, sample.problem, hypothesis.reads_unknown_memory)
+        summary, box = sample.summary, sample.region
+        if any(node.numerics.order and variants.is_matrix_product(node) for node in model.nodes):
+            box = box or portion(model, _LARGEST_LOOPED)
+        allowed = LEFT_OVER * summary.outside
+        if sample.rows is None and not self._holds_elsewhere(replay, allowed):
+            return None
+        deadline = max(self._deadline, time.monotonic() + _GRACE_SECONDS)
+        # A few mismatches could not sink the hypothesis, and are not worth a budget.
+        negligible = allowed / summary.size / 5 if model.is_bounded else 0.0
+        tally = replay.tally(box, negligible, allowed, deadline)
         self.timed_out |= time.monotonic() > deadline
         if tally.counterexamples and trial.replay >= REPLAYED > tally.replay:
-            self.refuted.setdefault(str(hypothesis.cause), tally.counterexamples)
-        holds = tally.unexplained <= weighing.LEFT_OVER * failing_share * tally.size
-        return Explanation(trial, tally) if holds else None
+            self.refuted.setdefault(trial.fault.cause, tally.counterexamples)
+        covered = summary.size if box is None else boxes.volume(box)
+        is_cut_short = tally.size < covered and tally.unexplained <= allowed
+        holds = (
+            tally.unexplained <= allowed * (tally.size if is_cut_short else covered) / summary.size
+        )
+        return Explanation(replace(trial, model=model), tally) if holds else None
+
+    def _holds_elsewhere(self, replay: Replay, allowed: float) -> bool:
+        """A run shows only one place, so a few more can save a pass over the whole."""
+        sample = self.sample
+        places = min(sample.suspects), max(sample.suspects), 0, sample.root.size - 1
+        others = dict.fromkeys(sample_box(sample.problem, [place]) for place in places)
+        is_worth_it = sample.root.size > 4 * len(others) * sample.actual.size
+        runs = (box for box in others if is_worth_it and box != sample.box)
+        return all(replay.tally(box).unexplained <= allowed for box in runs)
+
+
+@contextmanager
+def _proposing() -> Iterator[None]:
+    """An edit may take an index out of its tensor, and then it is simply not the cause."""
+    with suppress(InputError, *FORGIVEN):
+        yield

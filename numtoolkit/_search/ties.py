@@ -1,20 +1,24 @@
 """Settle a tie between causes, by running the live kernel on inputs where they differ."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
+from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.tensors import native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._measure.check import check_case
-from numtoolkit._search import weighing
-from numtoolkit._search.diagnosis import has_cause
+from numtoolkit._results.check import Check
+from numtoolkit._search.score import LEFT_OVER
 from numtoolkit._search.search import Explanation
+from numtoolkit._wording import counted
 
+HasCause: TypeAlias = Callable[[Check, Collection[str]], bool]
 _LARGEST_PROBE = 1 << 24
 
 
@@ -38,31 +42,34 @@ def _probes(case: Case) -> Iterator[Case]:
         yield case._replace(inputs=inputs, expected=None, tolerance=None)
 
 
-def _predicts(explanation: Explanation, probe: Case) -> bool:
-    hypothesis = explanation.hypothesis
-    check = check_case(probe)
-    if not hypothesis.is_portable or probe.indices is not None:
-        return check.passed or has_cause(check, [str(hypothesis.cause)])
-    tally = weighing.confirm(probe._plan.problem, hypothesis, failing_share=0)
-    return tally.unexplained <= weighing.LEFT_OVER * check.outside
+def _predicts(explanation: Explanation, probe: Check, has_cause: HasCause) -> bool:
+    """A model that holds no tensor of its own applies as it is to other inputs of these shapes."""
+    trial, problem = explanation.trial, probe.comparison._problem
+    is_own = all(leaf.kind == "input" or leaf.name for leaf in trial.model.leaves)
+    if explanation.tally is None or not is_own or probe.case._program.follows_values:
+        return probe.passed or has_cause(probe, [trial.fault.cause])
+    model = trial.model.but(inputs=problem.inputs)
+    tally = Replay(model, problem, trial.hypothesis.reads_unknown_memory).tally()
+    return tally.unexplained <= LEFT_OVER * probe._own.outside
 
 
 def settle(
-    case: Case, tied: tuple[Explanation, ...], kernel: Kernel
+    check: Check, tied: tuple[Explanation, ...], kernel: Kernel, has_cause: HasCause
 ) -> tuple[tuple[Explanation, ...], list[str]]:
-    """The explanations that also predict the kernel on other inputs, and what to say about it."""
+    """Return the explanations that also predict the kernel on other inputs, and what to say."""
+    case = check.case
     if len(tied) < 2 or max(tensor.size for tensor in case.inputs.values()) > _LARGEST_PROBE:
         return tied, []
     left, calls = tied, 0
     for probe in _probes(case):
         try:
-            probe = with_output_of(kernel, probe)
+            checked = check_case(with_output_of(kernel, probe))._about(check._output)
         except InputError as error:
             return left, [f"The kernel could not be used to settle the tie. {error}"]
         calls += 1
-        left = tuple(e for e in left if _predicts(e, probe)) or left
+        left = tuple(e for e in left if _predicts(e, checked, has_cause)) or left
         if len(left) == 1:
             break
-    beaten = ", ".join(str(e.hypothesis.cause) for e in tied if e not in left)
+    beaten = ", ".join(e.trial.fault.cause for e in tied if e not in left)
     outcome = f"ruled out {beaten}" if beaten else "did not settle the tie"
-    return left, [f"Running the kernel on {calls} other input{'s' * (calls > 1)} {outcome}."]
+    return left, [f"Running the kernel on {counted(calls, 'other input')} {outcome}."]

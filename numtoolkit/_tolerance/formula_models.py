@@ -10,7 +10,7 @@ from numtoolkit._engine.host.passes import replay
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.sources import gather
 from numtoolkit._faults import FAULTS
-from numtoolkit._graph.order import SERIAL, TREE, Order
+from numtoolkit._graph.numerics import SERIAL, TREE, Order
 from numtoolkit._graph.rewrites import accumulated
 from numtoolkit._hypotheses.sampled_rows import LONGEST_WHOLE_ROW, portion
 

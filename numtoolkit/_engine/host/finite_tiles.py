@@ -24,8 +24,8 @@ from numtoolkit._engine.summary import (
 )
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
-from numtoolkit._interpreters.budget import Estimate
-from numtoolkit._interpreters.deferred import Pending, resolved
+from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._interpreters.lazy_bound import Pending, resolved
 
 _NEARLY = 1 - 2.0**-21  # covers the few roundings of a float32 figure
 # The least sum of squares that has lost nothing to underflow, by whether it is rough.

@@ -1,0 +1,280 @@
+"""The one evaluation loop, and the one way of cutting its work into tiles.
+
+A tile is a box of some outputs, small enough that no value on the way to it is large. Where rows
+are too long for that, their reductions are folded first, a piece at a time.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from numtoolkit._engine import boxes, plans
+from numtoolkit._engine.boxes import Box, volume
+from numtoolkit._engine.host import threaded
+from numtoolkit._engine.plans import Plan, Room
+from numtoolkit._engine.progress import Progress
+from numtoolkit._engine.threads import host_workers, in_order
+from numtoolkit._engine.views import read, viewed
+from numtoolkit._floats.arrays import Array, widen
+from numtoolkit._graph.nodes import VIEWS, Node
+from numtoolkit._graph.structure import sources_of
+from numtoolkit._interpreters.interpreter import Interpreter, Value
+from numtoolkit._interpreters.values import Values
+
+Result = TypeVar("Result")
+_FOLDS_KEPT = 8
+_NOTHING = Node("number", (), (), value=0.0)
+
+
+class Backend(Protocol):
+    """Where tiles are computed."""
+
+    @property
+    def xp(self) -> Any: ...
+
+    @property
+    def room(self) -> Room: ...
+
+    def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
+        """Return a box of a stored node."""
+
+    def map(self, reduce: Callable[["Tile"], Result], tiles: Iterable["Tile"]) -> Iterator[Result]:
+        """Yield what `reduce` makes of each tile, in order."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """NumPy, on threads of our own, or with each large op shared among PyTorch's."""
+
+    # Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
+    room: Room = Room(1 << 17, 1 << 20)
+    is_threaded: bool = False
+    xp = np
+
+    def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
+        array = read(node, box, inputs)
+        return threaded.threaded(array) if self.is_threaded else array
+
+    def map(self, reduce: Callable[["Tile"], Result], tiles: Iterable["Tile"]) -> Iterator[Result]:
+        return in_order(reduce, tiles, 1 if self.is_threaded else host_workers())
+
+
+HOST = Host()
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """A box of each of some roots. Some boxes may be empty."""
+
+    evaluator: "Evaluator[Any]"
+    roots: tuple[Node, ...]
+    parts: tuple[Box, ...]
+    share: float = 1.0  # of its pass's work
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.evaluator.plan(plans.wanted_of(self.roots, self.parts))
+
+    def results(self) -> list[Any]:
+        """Return what the interpreter carries for each root."""
+        done = self.evaluator.run(self.plan, self.roots)
+        return [self.evaluator.part(root, done, box) for root, box in self._pairs]
+
+    @property
+    def _pairs(self) -> Iterator[tuple[Node, Box]]:
+        return zip(self.roots, self.parts, strict=True)
+
+    def stored(self, node: Node, place: int = 0) -> Array:
+        """Return a stored node in its own type, over the box of one of the roots."""
+        evaluator, box = self.evaluator, self.parts[place]
+        if not node.args:
+            return evaluator.backend.read(node, box, evaluator.inputs)
+        plain = Evaluator(evaluator.inputs, Values(evaluator.backend.xp), evaluator.backend)
+        return _cropped(*plain.run(plain.plan({node: box}))[node], box).value
+
+
+class _Partial(NamedTuple):
+    """The reducer of a piece of a reduction's rows."""
+
+    reduction: Node
+
+    def __call__(self, tile: Tile) -> Any:
+        return tile.evaluator.interpreter.partial(self.reduction, tile.results())
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluator(Generic[Value]):
+    inputs: Mapping[str, Array]
+    interpreter: Interpreter[Value] = field(default_factory=Values)  # type: ignore[assignment]
+    backend: Backend = HOST
+    known: Mapping[Node, tuple[Box, Value]] = field(default_factory=dict)
+    # If given, it gains every value by its node's key, so that a variant is quick to evaluate.
+    memo: dict[int, tuple[Box, Value]] | None = None
+    progress: Progress | None = None
+    # The latest folded rows, which the next box along them needs too.
+    _folds: dict[Any, Value] = field(default_factory=dict)
+
+    def but(self, **changes: Any) -> "Evaluator[Any]":
+        return replace(self, **changes)
+
+    def __call__(self, node: Node, box: Box | None = None) -> Value:
+        """Return all that the interpreter carries for a box of a node, or for the whole of it."""
+        box = boxes.whole(node.shape) if box is None else box
+        with np.errstate(all="ignore"):
+            if (plan := self.plan({node: box})).largest <= self.backend.room.most:
+                return self.part(node, self.run(plan), box)
+            tiles = list(self.tiles((node,), (box,)))
+            found = self.backend.map(_first_result, tiles)
+            return self._assembled([tile.parts[0] for tile in tiles], list(found))
+
+    def _assembled(self, parts: list[Box], values: list[Value], axis: int = 0) -> Value:
+        if len(values) == 1:
+            return values[0]
+        groups: dict[Any, list[int]] = {}
+        for place, box in enumerate(parts):
+            groups.setdefault(box[axis], []).append(place)
+        slabs = [
+            self._assembled([parts[i] for i in group], [values[i] for i in group], axis + 1)
+            for group in groups.values()
+        ]
+        xp = self.backend.xp
+        return self.interpreter.joined(slabs, lambda arrays: xp.concatenate(arrays, axis))
+
+    def _recalled(self, node: Node, box: Box) -> tuple[Box, Value] | None:
+        for found in (self.known.get(node), self.memo and self.memo.get(node.key)):
+            if found and boxes.contains(found[0], box):
+                return found
+        return None
+
+    def plan(self, wanted: Mapping[Node, Box]) -> Plan:
+        def is_known(node: Node, box: Box) -> bool:
+            return self._recalled(node, box) is not None
+
+        return Plan.of(wanted, is_known, picks=self.backend.xp is np)
+
+    def run(self, plan: Plan, kept: Sequence[Node] = ()) -> dict[Node, tuple[Box, Value]]:
+        """Return the plan's roots, and `kept`. Any other value goes after its last use."""
+        interpreter, memo = self.interpreter, self.memo
+        readers = Counter(arg for parts in plan.operands.values() for arg, _ in parts)
+        readers.update(kept)
+        done: dict[Node, tuple[Box, Value]] = {}
+        for node, box in plan.boxes.items():
+            parts = plan.operands.get(node)
+            if node in plan.known:
+                done[node] = self._recalled(node, box)  # type: ignore[assignment]
+                continue
+            if parts is None:
+                value = self._load(node, box)
+            elif node.kind in VIEWS:
+                args = [_cropped(*done[arg], part) for arg, part in parts]
+                value = viewed(interpreter, node, box, args, [part for _, part in parts])
+            else:
+                value = interpreter.apply(node, [self.part(a, done, part) for a, part in parts])
+            done[node] = box, value
+            if memo is not None and volume(box) <= self.backend.room.most:
+                memo[node.key] = box, value
+            for arg, _ in parts or ():
+                readers[arg] -= 1
+                if not readers[arg]:
+                    del done[arg]
+        return done
+
+    def _load(self, node: Node, box: Box) -> Value:
+        if node.args and not volume(box):
+            return self._empty(box)
+        array = self.backend.read(node, box, self.inputs)
+        # A view that is read element by element is loaded as its tensor would be.
+        source = max(sources_of(node), key=lambda one: one.size) if node.args else node
+        return self.interpreter.leaf(source if not source.args else _NOTHING, array)
+
+    def _empty(self, box: Box) -> Value:
+        return self.interpreter.leaf(_NOTHING, self.backend.xp.zeros(boxes.lengths(box)))
+
+    def part(self, node: Node, done: Mapping[Node, tuple[Box, Value]], box: Box) -> Value:
+        """Return a box of a value that `run` has made, in the interpreter's carrier."""
+        x = _cropped(*done[node], box) if volume(box) else self._empty(box)
+        carrier = self.interpreter.carrier
+        return x if x.value.dtype == carrier else x._replace(value=widen(x.value, carrier))  # type: ignore[no-any-return]
+
+    def tiles(
+        self, roots: tuple[Node, ...], parts: tuple[Box, ...], share: float = 1.0
+    ) -> Iterator[Tile]:
+        """Yield tiles that cover a box of each root."""
+        room = self.backend.room
+        whole = Tile(self, roots, parts, share)
+        if whole.plan.largest <= room.best:
+            yield whole
+            return
+        panels = plans.tiles_of(parts, plans.counts_of_tiles(roots, parts, room, self.plan))
+        first = Tile(self, roots, panels[0])
+        is_long = first.plan.largest > room.most and self._foldable(first.plan)
+        for panel in panels:
+            tile = Tile(self, roots, panel, share / len(panels))
+            ahead = self._with_long_rows(tile, tile.share / 2) if is_long else self
+            if ahead is self:
+                yield tile
+            else:
+                yield from ahead.tiles(roots, panel, tile.share / 2)
+
+    def _foldable(self, plan: Plan) -> list[Node]:
+        return list(filter(self.interpreter.can_fold, plan.long_reductions(self.backend.room.most)))
+
+    def _with_long_rows(self, tile: Tile, share: float) -> "Evaluator[Value]":
+        """Return an evaluator that knows the tile's reductions of rows that are too long for it."""
+        ahead, long = self, self._foldable(tile.plan)
+        for node in long:
+            box = tile.plan.boxes[node]
+            if (found := self._folds.get(key := (self.interpreter, node, box))) is None:
+                found = ahead._folded(node, tile.plan.operands[node], share / len(long))
+                if len(self._folds) >= _FOLDS_KEPT:
+                    self._folds.clear()
+                self._folds[key] = found
+            ahead = ahead.but(known={**ahead.known, node: (box, found)})
+            if self.memo is not None:
+                self.memo[node.key] = ahead.known[node]
+        return ahead
+
+    def _folded(self, node: Node, operands: list[tuple[Node, Box]], share: float) -> Value:
+        # A product does much work for each element that it reads, so its pieces are larger.
+        room, interpreter = self.backend.room, self.interpreter
+        size = room.most if node.kind == "contract" else room.best
+        pieces = plans.pieces_of(node, [box for _, box in operands], size)
+        passing = self.but(memo=None)
+
+        def tile(parts: tuple[Box, ...]) -> Tile:
+            made = Tile(passing, node.args, parts, share / len(pieces))
+            ahead = passing._with_long_rows(made, 0.0)
+            return made if ahead is passing else replace(made, evaluator=ahead)
+
+        carry, tiles = None, (tile(parts) for _, parts in pieces)
+        with np.errstate(all="ignore"):
+            if interpreter.merges:
+                for later in self.map(_Partial(node), tiles):
+                    carry = later if carry is None else interpreter.merge(node, carry, later)
+            else:
+                for (start, _), args in zip(pieces, self.map(Tile.results, tiles), strict=True):
+                    carry = interpreter.fold(node, args, start, carry)
+            return interpreter.finish(node, carry)
+
+    def map(self, reduce: Callable[[Tile], Result], tiles: Iterable[Tile]) -> Iterator[Result]:
+        """Yield what `reduce` makes of each tile, in order. It may be called on several threads."""
+
+        def counted() -> Iterator[Tile]:
+            for tile in tiles:
+                if self.progress is not None:
+                    self.progress.advance(tile.share)
+                yield tile
+
+        return self.backend.map(reduce, counted())
+
+
+def _cropped(held: Box, value: Any, box: Box) -> Any:
+    return value if held == box else value.each(lambda array: boxes.cropped(array, held, box))
+
+
+def _first_result(tile: Tile) -> Any:
+    return tile.results()[0].each(lambda array: array)

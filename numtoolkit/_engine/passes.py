@@ -1,0 +1,137 @@
+"""Passes over a problem. Each hands every tile to a reducer, and keeps only what that returns."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numtoolkit._engine import boxes
+from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
+from numtoolkit._engine.host.finite_tiles import summarise_finite
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.progress import Progress
+from numtoolkit._engine.summary import Summary, relocated, summarise
+from numtoolkit._engine.verdicts import Judged, judge
+from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._floats.rounding import encode
+from numtoolkit._interpreters.bound import Bound
+from numtoolkit._interpreters.interpreter import Interpreter
+from numtoolkit._interpreters.lazy_bound import DeferredBound
+from numtoolkit._interpreters.values import Values
+
+Result = TypeVar("Result")
+
+
+def sweep(
+    problem: Problem,
+    interpreter: Interpreter[Any],
+    reduce: Callable[[Tile], Result],
+    box: Box | None = None,
+    backend: Backend = HOST,
+) -> Iterator[Result]:
+    """Yield what `reduce` makes of each tile of the output, or of a box of it, in order."""
+    if box is None:
+        problem, box = problem.on_host if backend.xp is np else problem, boxes.whole(problem.shape)
+    with Progress() as progress:
+        evaluator = Evaluator(problem.inputs, interpreter, backend, progress=progress)
+        if boxes.volume(box):
+            yield from evaluator.map(reduce, evaluator.tiles((problem.root,), (box,)))
+
+
+def judged(problem: Problem, tile: Tile) -> Judged:
+    """Return the verdicts on a tile that a budget has evaluated."""
+    assert problem.actual is not None
+    estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
+    return judge(problem, estimate, tile.stored(problem.actual))
+
+
+def over_verdicts(
+    problem: Problem, visit: Callable[[Box, Judged], Result], box: Box | None = None
+) -> Iterator[Result]:
+    """Yield `visit(box, judged)` for each tile. It may be called from several threads."""
+    problem = problem.on_host if box is None else problem
+    return sweep(problem, problem.budget(), lambda t: visit(t.parts[0], judged(problem, t)), box)
+
+
+def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: Any) -> np.ndarray:
+    """Return one value for each element of the output."""
+    found: np.ndarray = np.empty(problem.shape, dtype)
+    for _ in over_verdicts(
+        problem, lambda box, one: found.__setitem__(boxes.slices(box), pick(one))
+    ):
+        pass
+    return found
+
+
+def summarise_problem(problem: Problem, box: Box | None = None) -> Summary:
+    """Return the statistics of the output, or of a box of it, from one pass."""
+    problem = problem.on_host if box is None else problem
+    actual, budget, so_far = problem.actual, _quickest_budget(problem), Summary()
+    assert actual is not None
+
+    def reduce(tile: Tile) -> Summary:
+        (result,), stored, (part,), found = tile.results(), tile.stored(actual), tile.parts, None
+        result = result if isinstance(budget, Bound) else budget.estimate(result)
+        if problem.rounds_plainly:
+            first = boxes.offset_of(problem.shape, [span[0] for span in part])
+            found = summarise_finite(problem.store, result, stored, so_far, first)
+        if found is None:
+            whole = budget.estimate(result) if isinstance(budget, Bound) else result
+            whole = whole._replace(value=np.asarray(whole.value, problem.carrier))
+            found = summarise(judge(problem, whole, stored), problem.store.format)
+        return relocated(found, part, problem.shape)
+
+    # Merging costs less in batches, and the first ones soon show the others what to beat.
+    tiles, batch = sweep(problem, budget, reduce, box), 1
+    while summaries := list(islice(tiles, batch)):
+        so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
+    return so_far
+
+
+def _quickest_budget(problem: Problem) -> Interpreter[Any]:
+    budget, last = problem.budget(), problem.last
+    if not (isinstance(budget, Bound) and problem.rounds_plainly):
+        return budget
+    is_copy = not (last.args or last.numerics.format or problem.printed)
+    if is_copy and last.format is not None and FLOAT32.holds(last.format):
+        return Values(carrier=np.dtype(np.float32))  # which need not be widened to be exact
+    # In the working precision, few outputs are correctly rounded, and every bound is needed.
+    is_narrow = problem.store.format.precision < problem.working.precision
+    return DeferredBound(**vars(budget)) if is_narrow else budget
+
+
+def reference_of(problem: Problem, as_output: bool = False) -> np.ndarray:
+    """Return the true values in float64, or with `as_output` as a correct kernel stores them."""
+    problem = problem.on_host
+    return _values(problem, problem.budget() if problem.is_bounded else Values(), as_output)
+
+
+def replay(problem: Problem) -> np.ndarray:
+    """Return the output of the kernel that the graph's numerics describe."""
+    return _values(problem, problem.emulation(), as_output=True)
+
+
+def _values(problem: Problem, interpreter: Interpreter[Any], as_output: bool) -> np.ndarray:
+    store = problem.store
+    found = np.empty(problem.shape, store.format.dtype if as_output else np.float64)
+
+    def write(tile: Tile) -> None:
+        value = np.asarray(tile.results()[0].value, problem.carrier)
+        kept = encode(store.round(value), store.format) if as_output else store.confine(value)
+        found[boxes.slices(tile.parts[0])] = kept
+
+    for _ in sweep(problem, interpreter, write):
+        pass
+    return found
+
+
+def summarise_model(problem: Problem, model: Problem, box: Box) -> Summary:
+    """Return the statistics of a model's output on a box, as if a kernel had given it."""
+    budget, store = problem.budget(), problem.store
+    value = Evaluator(model.inputs, model.emulation())(model.root, box).value
+    estimate = budget.estimate(Evaluator(problem.inputs, budget)(problem.root, box))
+    with np.errstate(all="ignore"):
+        stored = store.round(np.asarray(value, problem.carrier))
+        return summarise(judge(problem, estimate, stored), store.format)

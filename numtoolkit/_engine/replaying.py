@@ -1,0 +1,149 @@
+"""Hold an output to a model of a faulty kernel: to its very bits, or else to within rounding."""
+
+import math
+import operator
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numtoolkit._engine import boxes
+from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.evaluation import Evaluator, Tile
+from numtoolkit._engine.passes import sweep
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._floats.arrays import Array, namespace, total, widen
+from numtoolkit._graph import rewrites
+from numtoolkit._interpreters.interpreter import Interpreter
+
+_COUNTEREXAMPLES = 6
+_WIDTH = 1.5  # bounds around a model's output: one for the kernel, and some for the model
+
+
+@dataclass(frozen=True)
+class Tally:
+    size: int = 0  # of the part of the output that was covered
+    matched: int = 0
+    unknown: int = 0  # the elements that depend on memory outside the dump, or have no answer
+    unexplained: int = 0
+    counterexamples: tuple[int, ...] = ()  # a few flat indices of the unexplained
+
+    def __add__(self, other: "Tally") -> "Tally":
+        joined = Tally(*map(operator.add, vars(self).values(), vars(other).values()))
+        return replace(joined, counterexamples=joined.counterexamples[:_COUNTEREXAMPLES])
+
+    @property
+    def replay(self) -> float:
+        return self.matched / (self.size - self.unknown) if self.size > self.unknown else 1.0
+
+
+class Sorted(NamedTuple):
+    """Flags for each element of a tile."""
+
+    matched: Array
+    unknown: Array
+    unexplained: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    model: Problem
+    original: Problem  # a faulty kernel may still round whatever this allows
+    has_unknowns: bool = False  # whether the model's NaNs stand for values that no dump holds
+
+    @cached_property
+    def structure(self) -> Problem:
+        """The model, with the budget that is left once its own roundings are known."""
+        model = self.model
+        strip = (
+            rewrites.at_working_precision if model.is_bounded else rewrites.with_roundings_as_nodes
+        )
+        # An edit may bring new operands to round, unless the output was held to a tighter level.
+        structure = model.but(root=strip(model.root))
+        is_widest = model.level >= self.original.levels[-1]
+        return structure.but(level=max(model.level, *structure.levels)) if is_widest else structure
+
+    @cached_property
+    def _budgets(self) -> list[tuple[Problem, Evaluator[Any]]]:
+        problems = self.structure, self.original
+        return [(one, Evaluator(one.inputs, one.budget())) for one in problems]
+
+    def bound(self, box: Box, which: int = 0) -> Array | None:
+        """Return the model's bound on a box, or with `which` = 1 the original's."""
+        problem, evaluator = self._budgets[which]
+        return evaluator.interpreter.estimate(evaluator(problem.root, box)).bound
+
+    def reaches(self, actual: Array, value: Array, bound: Array | None) -> Array:
+        """Return where the output is within rounding of the model's values."""
+        model = self.model
+        printed, scale = model.printed.get(ACTUAL), _WIDTH if model.is_bounded else 1.0
+        width = total(None if bound is None else scale * bound, printed and printed.around(actual))
+        reached = model.store.matches(actual, value)
+        return reached if width is None else reached | model.store.admits(actual, value, width)
+
+    @cached_property
+    def _is_emulated(self) -> bool:
+        """Outside rows, a budget gives the same values as an emulation, and so saves a pass."""
+        has_sums = any(n.numerics.accumulator or n.numerics.products for n in self.model.nodes)
+        return self.model.is_bounded or self.model.rows is not None or has_sums
+
+    def sorted(self, tile: Tile, negligible: float = 0.0) -> Sorted:
+        """No budget is computed if the share of mismatches is `negligible`."""
+        model, (box,) = self.model, tile.parts
+        assert model.actual is not None
+        estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
+        actual = widen(tile.stored(model.actual), model.carrier)
+        xp, value = namespace(actual), estimate.value.astype(model.carrier)
+        predicted = model.store.round(value)
+        matched = same_bits(actual, predicted)
+        unknown = (
+            ~matched & xp.isnan(predicted) & (self.has_unknowns or not model.store.format.has_nan)
+        )
+        left = ~(matched | unknown)
+        for which in range(2):
+            if np.count_nonzero(left) > negligible * left.size:
+                is_known = not (which or self._is_emulated)
+                bound = estimate.bound if is_known else self.bound(box, which)
+                left = left & ~self.reaches(actual, value, bound)
+        return Sorted(matched, unknown, left)
+
+    def over(self, reduce: Any, box: Box | None = None) -> Any:
+        """Yield what `reduce` makes of each tile of the model's output."""
+        problem = self.model if self._is_emulated else self.structure
+        interpreter: Interpreter[Any] = (
+            problem.emulation() if self._is_emulated else problem.budget()
+        )
+        return sweep(problem, interpreter, reduce, box)
+
+    def tally(
+        self,
+        box: Box | None = None,
+        negligible: float = 0.0,
+        most: float = math.inf,
+        deadline: float = math.inf,
+    ) -> Tally:
+        """Return the counts. The pass ends early past `most` unexplained, or past the deadline."""
+
+        def reduce(tile: Tile) -> Tally:
+            flags = self.sorted(tile, negligible)
+            local = np.flatnonzero(flags.unexplained)
+            some = local[:: max(len(local) // _COUNTEREXAMPLES, 1)]
+            missed = boxes.flat_indices(tile.parts[0], some, self.model.shape)
+            counts = (int(np.count_nonzero(flag)) for flag in flags)
+            return Tally(flags.matched.size, *counts, tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
+
+        found = Tally()
+        for part in self.over(reduce, box):
+            found += part
+            if found.unexplained > most or time.monotonic() > deadline:
+                break
+        return found
+
+
+def same_bits(actual: Array, predicted: Array) -> Array:
+    """Return equality that tells the zeros apart, and takes any NaN for any other."""
+    xp = namespace(actual, predicted)
+    same_sign = xp.signbit(actual) == xp.signbit(predicted)
+    return ((actual == predicted) & same_sign) | (xp.isnan(actual) & xp.isnan(predicted))

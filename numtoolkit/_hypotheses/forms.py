@@ -1,0 +1,126 @@
+"""The other ways in which real kernels write a formula: some harmless, and some that cancel."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from numtoolkit._graph.nodes import Node, Origin, apply, broadcast, substitute, walk, written_at
+from numtoolkit._graph.patterns import Pattern, op
+from numtoolkit._graph.rows import Rows
+
+
+class Form(NamedTuple):
+    description: str
+    root: Node  # the whole graph, written that way
+    fix: str | None = None  # None for a healthy form
+    has_more_steps: bool = False  # a finding about its steps then names the form
+    origin: Origin | None = None
+
+
+class _Rule(NamedTuple):
+    description: str
+    pattern: Pattern
+    rewrite: Callable[..., Node]  # takes the captures by name
+    fix: str | None = None
+
+
+_X, _Y, _N = Pattern("x"), Pattern("y"), op("number").named("n")
+_TOP = op("max", _X).named("top")
+_SHIFTED = (_X - _TOP).named("shifted")
+_TOTAL = op("sum", op("exp", _SHIFTED).named("weights")).named("total")
+_SOFTMAX = op("exp", _SHIFTED) / _TOTAL
+_LOG_SOFTMAX = _SHIFTED - op("log", _TOTAL)
+_CENTRED = _X - (op("sum", _X) / _N).named("mean")
+_TWO_PASSES = "Subtract the mean before squaring, in two passes or by Welford's update."
+_ONE_PASS = "the variance is the mean of squares minus the square of the mean, which cancels"
+_TANH_FIX = "Use the library's tanh, or build it from expm1."
+
+
+def _sum(like: Node, terms: Node) -> Node:
+    return like.but(args=(Rows.of(like).stretched(terms),))
+
+
+def _exp(x: Node) -> Node:
+    return apply("exp", x)
+
+
+def _mean_in_one_pass(total: Node, x: Node, mean: Node, n: Node, divisor: Node, **_: Node) -> Node:
+    biased: Node = _sum(total, apply("square", x)) / n - apply("square", mean)
+    return biased if divisor.kind == "number" and divisor.value == n.value else biased * n / divisor
+
+
+def _tanh(words: str, rewrite: Callable[[Node], Node]) -> _Rule:
+    return _Rule(f"tanh is {words}", op("tanh", _X), lambda x, **_: rewrite(x), _TANH_FIX)
+
+
+_RULES = (
+    _Rule("dividing by the square root", op("rsqrt", _X), lambda x, **_: 1 / apply("sqrt", x)),
+    _Rule("dividing by the root", _Y * op("rsqrt", _X), lambda x, y, **_: y / apply("sqrt", x)),
+    _Rule("multiplying by rsqrt", _Y / op("sqrt", _X), lambda x, y, **_: y * apply("rsqrt", x)),
+    _Rule(
+        "each element is divided by n before the sum",
+        op("sum", op("input|permute|reshape").named("x")).named("total") / _N,
+        lambda total, x, n, **_: _sum(total, x / n),
+    ),
+    _Rule(
+        "p - y*sum(p), with p = dy*y",
+        _Y * (_X - op("sum", (_X * _Y).named("p")).named("total")),
+        lambda y, p, total, **_: p - y * total,
+    ),
+    _Rule(
+        "softmax is computed as exp(x - logsumexp(x)), which rounds away the low bits of a large x",
+        _SOFTMAX,
+        lambda x, top, total, **_: _exp(x - (top + apply("log", total))),
+        "Subtract the maximum from x, and divide by the sum.",
+    ),
+    _Rule(
+        "log-softmax is computed as log(softmax(x)), and small probabilities underflow",
+        _LOG_SOFTMAX,
+        lambda weights, total, **_: apply("log", weights / total),
+        "Compute (x - max) - log(sum(exp(x - max))).",
+    ),
+    _Rule(
+        "the maximum is added to the logarithm before both are taken from x, which cancels",
+        _LOG_SOFTMAX,
+        lambda x, top, total, **_: x - (top + apply("log", total)),
+        "Subtract the maximum from x first: (x - max) - log(sum(exp(x - max))).",
+    ),
+    *(
+        _Rule(
+            _ONE_PASS,
+            op("sum", squares).named("total") / Pattern("divisor"),
+            _mean_in_one_pass,
+            _TWO_PASSES,
+        )
+        for squares in (op("square", _CENTRED), _CENTRED * _CENTRED)
+    ),
+    _tanh(
+        "(exp(2x) - 1)/(exp(2x) + 1), which cancels near zero",
+        lambda x: (_exp(2 * x) - 1) / (_exp(2 * x) + 1),
+    ),
+    _tanh(
+        "(exp(x) - exp(-x))/(exp(x) + exp(-x)), which cancels",
+        lambda x: (_exp(x) - _exp(-x)) / (_exp(x) + _exp(-x)),
+    ),
+    _tanh("2*sigmoid(2x) - 1, which cancels near zero", lambda x: 2 / (1 + _exp(-2 * x)) - 1),
+    _tanh("1 - 2/(exp(2x) + 1), which cancels near zero", lambda x: 1 - 2 / (_exp(2 * x) + 1)),
+)
+
+
+def forms_of(root: Node) -> Iterator[Form]:
+    """Yield the graph with each rule applied wherever it matches."""
+    nodes = walk([root])
+    for rule in _RULES:
+        replacements = {}
+        for node, captures in rule.pattern.find(nodes):
+            with written_at(node.origin):
+                replacements[node] = broadcast(rule.rewrite(**captures), node.shape)
+        if replacements:
+            (other,) = substitute([root], replacements)
+            is_longer = _roundings(other) > _roundings(root)
+            yield Form(
+                rule.description, other, rule.fix, is_longer, next(iter(replacements)).origin
+            )
+
+
+def _roundings(root: Node) -> int:
+    return len({node.key for node in walk([root]) if node.rounds})

@@ -1,0 +1,141 @@
+"""A guess at what a kernel does, as edits of some nodes, and the faults that make such guesses."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._floats.formats import Format
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import RoundingMode
+from numtoolkit._floats.store import Store
+from numtoolkit._graph.nodes import Node, Origin, broadcast, rewrite, written_at
+from numtoolkit._hypotheses.sample import Sample
+
+# Gets the node, with its operands already edited. What it returns is broadcast to that shape.
+Edit: TypeAlias = Callable[..., Node]
+
+
+@dataclass(frozen=True, eq=False)
+class Hypothesis:
+    detail: str  # what the kernel does, as a clause
+    edits: Mapping[Node, Edit]
+    prior: float  # in bits: 2 for an everyday mistake, and about 10 for a far-fetched one
+    origin: Origin | None = None  # the step of the reference to blame
+    _: KW_ONLY
+    fitted: float = 0.0  # further bits that were read off this output, and must be paid for
+    fix: str = ""  # if the fault's usual fix is not the best advice
+    store: Store | None = None  # if the kernel stores its result in another way
+    actual: Node | None = None  # the output, read in another order or as another type
+    reads_unknown_memory: bool = False  # its NaNs stand for values that no dump holds
+    # If its bits cannot be replayed: the sentence that says what was seen instead. Its numerics
+    # then only widen the budget, which must hold the whole output.
+    fingerprint: str = ""
+    noise: Uncertainty | None = None  # a further allowance for each output of a fingerprint
+    least_use: float | None = None  # the least share of that budget that its errors would use
+    habits: tuple[Hashable, ...] = ()  # what a kernel would do alike in each iteration of a loop
+
+    @property
+    def bits(self) -> float:
+        """How unlikely it is before the data are seen."""
+        return self.prior + min(self.fitted, 30) + (2 if self.fingerprint else 0)
+
+    def edited(self, root: Node) -> Node:
+        def change(old: Node, new: Node) -> Node:
+            if old not in self.edits:
+                return new
+            with written_at(old.origin):
+                return broadcast(self.edits[old](new), old.shape)
+
+        if self.edits.keys() == {root}:
+            return change(root, root)
+        return rewrite([root], change)[0] if self.edits else root
+
+    def applied_to(self, problem: Problem) -> Problem:
+        return problem.but(
+            root=self.edited(problem.root),
+            store=self.store or problem.store,
+            actual=self.actual or problem.actual,
+            printed={**problem.printed, ACTUAL: self.noise} if self.noise else problem.printed,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Hypotheses that take work to make, which is done only if the search gets as far as `bits`."""
+
+    bits: float  # no more than those of any member
+    members: Callable[[], Iterable["Hypothesis | Family"]]
+    is_long_shot: bool = False  # worth its time only if nothing else has explained the output
+
+
+Proposal: TypeAlias = Hypothesis | Family
+
+
+def _nothing(_: object) -> tuple[()]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A cause, and the ways in which it could have made an output.
+
+    Those are only suggestions: the search tests each, so a bad one cannot become a finding.
+    """
+
+    cause: str
+    verdict: Literal["imprecise", "convention", "wrong"]
+    fix: str  # a template, in which {working} is the working precision
+    propose: Callable[[Sample], Iterable[Proposal]] = _nothing
+    _: KW_ONLY
+    fix_in_a_function: str = ""  # where the usual one speaks of a built-in op's parameters
+    # Everyday instances, which a test's tolerance ought to catch.
+    typical: Callable[[Problem], Iterable[Hypothesis]] = _nothing
+    leaves_blanks: bool = False  # whether zeros or NaN are a usual symptom
+    is_in_the_formula: bool = False  # whether the reference itself has it, on some inputs
+    can_hide: bool = False  # whether it is worth looking for inside the budget
+    is_about_places: bool = False  # if so, it cannot be looked for in a part of the output
+
+    def advice(self, working: Format, is_function: bool) -> str:
+        text = self.fix_in_a_function if is_function and self.fix_in_a_function else self.fix
+        return text.format(working=working.name)
+
+
+def at(nodes: Iterable[Node], edit: Edit, detail: str, prior: float, **rest: Any) -> Hypothesis:
+    """Return the same edit at each of some nodes. The first one's step is blamed."""
+    edits = dict.fromkeys(nodes, edit)
+    return Hypothesis(detail, edits, prior, rest.pop("origin", next(iter(edits)).origin), **rest)
+
+
+def instead(root: Node, other: Node, detail: str, prior: float, **rest: Any) -> Hypothesis:
+    """Return the hypothesis that the kernel computes the whole graph `other`."""
+    return Hypothesis(detail, {root: lambda _: other}, prior, **rest)
+
+
+def in_every_iteration(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
+    """Yield each proposal, then those that repeat a line's habit in every iteration of its loop."""
+    alike: dict[Hashable, list[Hypothesis]] = {}
+    for one in proposals:
+        yield one
+        if isinstance(one, Hypothesis):
+            for habit in one.habits:
+                alike.setdefault((one.origin, habit), []).append(one)
+    for first, *rest in {tuple(group): group for group in alike.values()}.values():
+        edits = {node: edit for one in (first, *rest) for node, edit in one.edits.items()}
+        if len(edits) > len(first.edits):
+            detail = f"{first.detail}, and likewise in each iteration"
+            yield replace(first, detail=detail, edits=edits)
+
+
+def with_operand(node: Node, place: int, operand: Node) -> Node:
+    given = broadcast(operand, node.args[place].shape)
+    return node.but(args=(*node.args[:place], given, *node.args[place + 1 :]))
+
+
+def rounded_to(fmt: Format, mode: RoundingMode = "nearest_even") -> Edit:
+    """Return the edit that rounds a node's result once more."""
+
+    def edit(node: Node) -> Node:
+        return Node("map", (node,), node.shape, "copy").using(format=fmt, rounding_mode=mode)
+
+    return edit

@@ -1,1 +1,0 @@
-"""What the faults of programs are written with."""

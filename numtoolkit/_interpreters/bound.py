@@ -1,0 +1,282 @@
+"""The interpreter that carries, beside each true value, a bound on a correct kernel's error.
+
+Bounds grow with every op, so they suit short graphs alone. docs/budget.md derives every constant.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Array, Shape, total, widen
+from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.printed import Uncertainty
+from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.patterns import bare
+from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, SELECTIONS
+from numtoolkit._interpreters import exact
+from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
+from numtoolkit._interpreters.propagation import inherited_error, own_error
+from numtoolkit._interpreters.values import converted, scanned, value_of
+
+# The error allowed to sums: in any order, in all but freak cases, or on unsorted terms.
+Outlook = Literal["worst", "likely", "typical"]
+
+# What maths libraries promise of a function on its own, in ULPs of the working precision.
+LIBRARY_ULPS = {"exp": 4.0, "log": 4.0, "rsqrt": 4.0, "tanh": 5.0}
+_MAY_UNDERFLOW = ("mul", "div", "fma", "exp", "exp2", "tanh", "rsqrt")
+_NARROW_STEP = 2.0**-13  # the last bit that a float8 tensor core keeps, beside its largest term
+_CANCELLED = 2.0**-20  # a float64 sum this small a part of its terms has lost digits that matter
+
+
+class Partial(NamedTuple):
+    """A reduction over part of a row."""
+
+    value: Array
+    inherited: Array | None = None  # the terms' own errors, brought to the result
+    magnitude: Array | None = None  # the sum of the terms' absolute values, if not `value` itself
+    squares: Array | None = None  # the sum of their squares, for the typical bound alone
+    rest: Array | None = None  # what the carrier's own rounding has left out of a sum's `value`
+    exponent: Array | None = None  # a product is `value` times two to this
+
+
+@dataclass(frozen=True, eq=False)
+class Bound(Interpreter[Estimate]):
+    working: Format
+    last: Node | None = None  # the op whose result is stored
+    stands_alone: bool = False  # whether that is one elementwise op on the inputs, as `sqrt` is
+    converts_inputs: bool = True  # to the working precision, as any arithmetic on them does
+    outlook: Outlook = "likely"
+    printed: Mapping[str, Uncertainty] = field(default_factory=dict)  # inputs that lost digits
+    xp: Any = np
+    carrier: np.dtype[Any] = FLOAT64_CARRIER
+
+    def key(self, nodes: Iterable[Node]) -> Hashable:
+        settings = self.working, self.stands_alone, self.converts_inputs, self.outlook
+        return type(self), settings, *self.printed.items(), *(node is self.last for node in nodes)
+
+    def _unit(self, fmt: Format | None) -> float:
+        unit = (fmt or self.working).unit_roundoff
+        # Where nothing wider than float64 exists, the reference errs as much as the kernel.
+        return 2 * unit if unit == np.finfo(self.carrier).eps / 2 else unit
+
+    def _length(self, node: Node) -> Array:
+        return node.length
+
+    def leaf(self, node: Node, array: Array) -> Estimate:
+        value, held = widen(array, self.carrier), node.numerics.format
+        printed = self.printed.get(node.name) if node.kind == "input" else None
+        bound = printed.around(value) if printed else None
+        if node.format is not None:
+            is_rounded = self.converts_inputs and not self.working.holds(node.format)
+        else:
+            is_rounded = not (node.is_index or _is_number_of(self.working, node.value))
+        if is_rounded or held:
+            error = self._unit(held) * abs(value)
+            if node.format is not None and node.format.is_integer:  # small ones convert exactly
+                is_small = abs(value) <= 2.0 ** (held or self.working).precision
+                error = self.xp.where(is_small, 0.0, error)
+            bound = total(bound, error)
+        return Estimate(value, bound)
+
+    def _map(self, node: Node, *args: Estimate) -> Estimate:
+        xp, values, held = self.xp, [arg.value for arg in args], node.numerics.format
+        op = node.op or "copy"
+        value = self._value(node, values)
+        bound = inherited_error(xp, op, value, values, self._bounds(node, args))
+        if node.numerics.slack:
+            bound = total(bound, node.numerics.slack * abs(value))
+        if self.stands_alone and node is self.last and node.rounds and not held:
+            return self._on_its_own(node, value, values, bound)
+        if node.rounds or held:
+            bound = total(bound, own_error(op, value, values, self._unit(held)))
+        if bound is not None and op in _MAY_UNDERFLOW:
+            # fmax also clears the NaN of 0 * inf, which arises where the value itself is sure.
+            bound = xp.fmax(bound, 4 * (held or self.working).smallest_subnormal)
+        elif bound is not None and op in ("sqrt", "maximum", "minimum", "finite"):
+            bound = xp.fmax(bound, 0.0)
+        return Estimate(value, None if bound is None else xp.broadcast_to(bound, value.shape))
+
+    def _bounds(self, node: Node, args: Sequence[Estimate]) -> list[Array | None]:
+        return [arg.bound for arg in args]
+
+    def _value(self, node: Node, values: list[Array]) -> Array:
+        return value_of(self.xp, node, values)
+
+    def _convert(self, node: Node, x: Estimate) -> Estimate:
+        assert node.format is not None
+        value = converted(x.value, node.format, node.op)
+        if x.bound is None:
+            return Estimate(value)
+        low, high = (converted(x.value + r, node.format, node.op) for r in (-x.bound, x.bound))
+        return Estimate(value, self.xp.fmax(self.xp.fmax(abs(low - value), abs(high - value)), 0))
+
+    def _scan(self, node: Node, x: Estimate) -> Estimate:
+        """Only a hypothesis brings one, so the worst case will do."""
+        value = value_of(self.xp, node, [x.value])
+        if node.op in SELECTIONS:
+            return Estimate(value, None if x.bound is None else scanned("max", x.bound, node.axis))
+        sizes = abs(value) if node.op == "prod" else scanned("sum", abs(x.value), node.axis)
+        inherited = None if x.bound is None else scanned("sum", x.bound, node.axis)
+        own = node.length * self._unit(node.numerics.accumulator) * sizes
+        return Estimate(value, total(inherited, own))
+
+    RULES = {"map": _map, "cast": _map, "convert": _convert, "scan": _scan}  # noqa: RUF012
+
+    def _on_its_own(
+        self, node: Node, value: Array, values: list[Array], bound: Array | None
+    ) -> Estimate:
+        """An op of one step is held to what IEEE 754 or a maths library promises."""
+        xp = self.xp
+        if node.op in LIBRARY_ULPS:
+            bound = total(bound, LIBRARY_ULPS[node.op] * spacing(value, self.working))
+        elif bound is not None and any(arg.kind == "number" for arg in node.args):
+            bound = bound + own_error(node.op, value, values, self._unit(None))
+        if bound is not None:
+            return Estimate(value, xp.broadcast_to(xp.fmax(bound, 0.0), value.shape))
+        compute = ELEMENTWISE[node.op].compute
+        if self.working is not FLOAT64:
+            loaded = compute(xp, *(round_to(operand, self.working) for operand in values))
+            return Estimate(value, also=tuple(round_to(v, self.working) for v in (value, loaded)))
+        native = compute(xp, *(v.astype(np.float64) for v in values)).astype(self.carrier)
+        if self.carrier.itemsize > 8:
+            # Rounded twice, a result can land on a float64 midpoint and then go the wrong way.
+            on_midpoint = 2 * abs(value - native) == spacing(value, FLOAT64)
+            value = np.where(on_midpoint, np.nextafter(value, native), value)
+        return Estimate(value, also=(native,))
+
+    def merge(self, node: Node, earlier: Partial, later: Partial) -> Partial:
+        if node.op in SELECTIONS:
+            ends = zip(earlier, later, strict=True)
+            return Partial(*(b if a is None else exact.extreme_of(node, a, b) for a, b in ends))
+        if node.op == "prod":
+            fraction, carried = self.xp.frexp(earlier.value * later.value)
+            inherited = total(earlier.inherited, later.inherited)
+            exponent = total(earlier.exponent, later.exponent, carried)
+            return Partial(fraction, inherited, exponent=exponent)
+        merged = Partial(*map(total, earlier, later))
+        if merged.rest is None:
+            return merged
+        return merged._replace(rest=merged.rest + exact.lost_in_sum(earlier.value, later.value))
+
+    def partial(self, node: Node, args: list[Estimate]) -> Partial:
+        xp, axes = self.xp, node.axes
+        terms, error, _ = args[0]
+        if node.op in SELECTIONS:
+            extreme = exact.select(node, terms, axes, None)
+            if error is None:
+                return Partial(extreme)
+            # Here `inherited` is the furthest that the selected value could reach.
+            reach = xp.fmax(error, 0.0) * (1 if node.op == "max" else -1)
+            furthest = xp.where(xp.isfinite(terms), terms + reach, terms)
+            return Partial(extreme, exact.select(node, furthest, axes, None))
+        if node.op == "prod":
+            relative = None if error is None else xp.fmax(error / abs(terms), 0.0)
+            fraction, exponent = exact.scaled_product(terms, axes)
+            return Partial(fraction, self._add_errors(relative, axes), exponent=exponent)
+        if node.op == "dot":
+            return self._partial_dot(args[0], args[1], axes)
+        value, rest = terms.sum(axes, keepdims=True), None
+        magnitude = abs(terms).sum(axes, keepdims=True) if may_cancel(node) else None
+        if self.working is FLOAT64 or self._may_have_cancelled(node, terms, value, magnitude):
+            size = value if magnitude is None else magnitude
+            value, rest = exact.compensated_sum(terms, size, axes)
+        squares = (terms * terms).sum(axes, keepdims=True) if self.outlook == "typical" else None
+        return Partial(value, self._add_errors(error, axes), magnitude, squares, rest)
+
+    def _may_have_cancelled(
+        self, node: Node, terms: Array, value: Array, magnitude: Array | None
+    ) -> bool:
+        if magnitude is None:
+            return False
+        # A piece of a row cannot tell whether the other pieces will cancel it.
+        if self.xp is not np or terms.size < value.size * node.length:
+            return True
+        return bool((abs(value) < _CANCELLED * magnitude).any())
+
+    def _partial_dot(self, a: Estimate, b: Estimate, axes: Shape) -> Partial:
+        inherited = None
+        if a.bound is not None:
+            inherited = exact.contracted(a.bound, total(abs(b.value), b.bound), axes)
+        if b.bound is not None:
+            inherited = total(inherited, exact.contracted(abs(a.value), b.bound, axes))
+        magnitude = exact.contracted(abs(a.value), abs(b.value), axes)
+        typical = self.outlook == "typical"
+        squares = exact.contracted(a.value**2, b.value**2, axes) if typical else None
+        return Partial(exact.contracted(a.value, b.value, axes), inherited, magnitude, squares)
+
+    def _add_errors(self, errors: Array | None, axes: Shape) -> Array | None:
+        if errors is None:
+            return None
+        aligned = errors.sum(axes, keepdims=True)
+        if self.outlook != "typical":
+            return aligned
+        return self.xp.minimum(aligned, 4 * (errors * errors).sum(axes, keepdims=True) ** 0.5)
+
+    def finish(self, node: Node, carry: Partial) -> Estimate:
+        xp, value, count, numerics = self.xp, carry.value, self._length(node), node.numerics
+        if node.op in SELECTIONS:
+            bound = None if carry.inherited is None else xp.fmax(abs(carry.inherited - value), 0.0)
+            # Skipping every element leaves NaN in some libraries and the identity in others.
+            emptied = (xp.where(value != value, IDENTITY[node.op], value),)
+            return Estimate(value, bound, emptied if numerics.skips_nan else ())
+        if carry.rest is not None:
+            value = xp.where(xp.isfinite(carry.rest), value + carry.rest, value)
+            carry = carry._replace(value=value)
+        fmt = numerics.accumulator or self.working
+        unit = self._unit(fmt)
+        if node.op == "prod":
+            value = xp.ldexp(value, xp.clip(carry.exponent, -(1 << 15), 1 << 15).astype(np.int32))
+            relative = xp.expm1(total(carry.inherited, xp.maximum(count - 1, 0) * unit))
+            bound = xp.fmax(relative * abs(value), count * fmt.smallest_subnormal)
+        else:
+            bound = total(carry.inherited, unit * self._summation_error(node, carry, count))
+        if node.op == "dot":
+            bound = bound + count * fmt.smallest_subnormal
+        if numerics.narrow_run:
+            lost = narrow_error(
+                xp.minimum(numerics.narrow_run, count), value, carry.magnitude, self.outlook
+            )
+            bound = bound + numerics.narrow_share * lost
+        if numerics.format:
+            bound = bound + self._unit(numerics.format) * abs(value)
+        return Estimate(value, bound)
+
+    def _summation_error(self, node: Node, carry: Partial, count: int) -> Array:
+        """In unit roundoffs."""
+        size, additions = abs(carry.value), self.xp.maximum(count - 1, 0)
+        root = self.xp.sqrt(count)  # under JAX, the count too may be known only at run time
+        largest_partial = size if carry.magnitude is None else (carry.magnitude + size) / 2
+        if self.outlook == "worst":
+            error = additions * largest_partial * (2 if node.numerics.truncates else 1)
+        else:
+            error = self.xp.minimum(additions, 2 * root) * largest_partial
+        if carry.squares is not None:
+            # A truncated total drifts as its partial sums wander, even if they end near zero.
+            norm, drift = self.xp.sqrt(carry.squares), count / 16 if node.numerics.truncates else 0
+            error = self.xp.minimum(error, 1.5 * root * size + (1.5 * root + drift) * norm)
+        if node.op == "dot":
+            error = error + carry.magnitude  # each product may be rounded
+        if node.numerics.truncates:
+            error = error + (count / 2 + 4) * size
+        # Kernels distribute an inner sum over a product, which rounds it twice more.
+        return error if node is self.last else error + 2 * size
+
+
+def narrow_error(run: int, value: Array, magnitude: Array, outlook: Outlook = "likely") -> Array:
+    """What a float8 tensor core may lose, if it promotes its sum every `run` products."""
+    if outlook == "worst":  # a step for each term, and two for each block of 16
+        return _NARROW_STEP * (run * 9 / 8 + 2) * magnitude
+    return _NARROW_STEP * ((run / 2 + 4) * abs(value) + 4 * magnitude)
+
+
+def may_cancel(node: Node) -> bool:
+    """Whether the terms of a sum can differ in sign."""
+    return bare(node.args[0]).op not in ("exp", "abs", "square")
+
+
+def _is_number_of(fmt: Format, value: float) -> bool:
+    return not math.isfinite(value) or bool(round_to(np.asarray(value), fmt) == value)

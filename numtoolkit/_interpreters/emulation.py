@@ -1,0 +1,202 @@
+"""The interpreter that gives a kernel's very bits. On NumPy it is the replay; on JAX, the kernel.
+
+Every op is computed in float64 and then rounded by the package's own rounder. For formats of up
+to 24 bits that equals the native operation, and it leaves a compiler nothing to fuse or widen.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.rounding import RoundingMode, round_to
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.primitives import FUNCTIONS, IDENTITY, SELECTIONS
+from numtoolkit._interpreters import accumulate, exact
+from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
+from numtoolkit._interpreters.multiply_add import add_to_odd, fma_float64
+from numtoolkit._interpreters.values import value_of
+
+_LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
+
+
+@dataclass(frozen=True, eq=False)
+class Emulation(Interpreter[Estimate]):
+    working: Format
+    converts_inputs: bool = True  # to the working precision, as any arithmetic on them does
+    xp: Any = np
+    carrier: np.dtype[Any] = FLOAT64_CARRIER  # unless the data are integers that need all 64 bits
+    runtime_zero: Array | None = None  # under jit: an int64 that the compiler cannot see is 0
+    merges = False
+
+    def key(self, nodes: Iterable[Node]) -> Hashable:
+        return type(self), self.working, self.converts_inputs
+
+    def _opaque(self, value: Array, tied_to: Array | None = None) -> Array:
+        """`value`, hidden from algebraic rewrites; with `tied_to`, not even seen as a broadcast."""
+        if self.runtime_zero is None or value.dtype != np.float64:
+            return value
+        zero = self.runtime_zero if tied_to is None else tied_to.view(np.int64) & self.runtime_zero
+        return (value.view(np.int64) ^ zero).view(np.float64)
+
+    def _hold(self, value: Array, fmt: Format, mode: RoundingMode = "nearest_even") -> Array:
+        if fmt.is_integer or (fmt is FLOAT64 and self.xp is np and self.carrier == np.float64):
+            return value
+        if (
+            self.xp is not np
+            and fmt.min_exponent == FLOAT64.min_exponent
+            and mode == "nearest_even"
+        ):
+            import jax
+
+            # With float64's own range, only the digits need rounding. One op compiles far sooner.
+            return jax.lax.reduce_precision(self._opaque(value), 11, fmt.precision - 1)
+        return round_to(self._opaque(value), fmt, mode)
+
+    def _result(self, node: Node, value: Array, rounds: bool) -> Estimate:
+        numerics = node.numerics
+        if rounds or numerics.format:
+            value = self._hold(value, numerics.format or self.working, numerics.rounding_mode)
+        return Estimate(value)
+
+    def _multiply_add(self, a: Array, b: Array, c: Array, fmt: Format) -> Array:
+        """`a * b + c`, in such a way that rounding it to `fmt` is its only rounding."""
+        if self.carrier != np.float64:
+            return a * b + c
+        if FLOAT64 in (fmt, self.working):
+            return fma_float64(a, b, c, self._opaque)
+        return add_to_odd(a * b, c) if fmt.precision > 11 or self.xp is not np else a * b + c
+
+    def leaf(self, node: Node, array: Array) -> Estimate:
+        if node.kind == "number" and self.carrier.kind != "f":
+            limits = np.iinfo(self.carrier)
+            whole = self.carrier.type(min(max(node.value, limits.min), limits.max))
+            array = self.xp.full(node.shape, whole)
+        value = self._opaque(array.astype(self.carrier))
+        if node.format is None:
+            return self._result(node, value, not node.is_index)
+        fits = self.working.holds(node.format)
+        return self._result(node, value, self.converts_inputs and not fits)
+
+    def _map(self, node: Node, *operands: Estimate) -> Estimate:
+        args, held = [operand.value for operand in operands], node.numerics.format
+        if node.op == "fma":
+            value = self._multiply_add(args[0], args[1], args[2], held or self.working)
+        elif node.op == "div":
+            # XLA would multiply by the reciprocal of a broadcast divisor.
+            value = args[0] / self._opaque(args[1], tied_to=args[0])
+        elif node.op == "rsqrt":
+            value = 1 / self._opaque(self.xp.sqrt(args[0]))
+        elif node.op == "abs" and self.carrier == np.int64:
+            value = abs(self.xp.maximum(args[0], -INT64.largest))  # the lowest would wrap
+        else:
+            value = value_of(self.xp, node, args)
+        if node.op in FUNCTIONS and held and held.precision < self.working.precision:
+            value = self._hold(value, self.working)  # a narrow exp is the usual one, rounded again
+        return self._result(node, value, node.rounds)
+
+    def _rounded_once(self, node: Node, *args: Estimate) -> Estimate:
+        return self._result(node, value_of(self.xp, node, [a.value for a in args]), node.rounds)
+
+    def _scan(self, node: Node, x: Estimate) -> Estimate:
+        if (fmt := node.numerics.accumulator) is None:
+            return self._rounded_once(node, x)
+        totals = [self.xp.asarray(IDENTITY[node.op])]
+        for term in self.xp.moveaxis(x.value, node.axis, 0):
+            totals.append(self._hold(_join(node, totals[-1], term), fmt))
+        return self._result(node, self.xp.stack(totals[1:], node.axis), rounds=False)
+
+    RULES = {  # noqa: RUF012
+        "map": _map,
+        "scan": _scan,
+        **dict.fromkeys(("cast", "convert", "scatter", "argsort", "opaque"), _rounded_once),
+    }
+
+    def can_fold(self, node: Node) -> bool:
+        return node.numerics.order is None or node.numerics.order.streams
+
+    def fold(self, node: Node, args: list[Estimate], start: int, carry: Array | None) -> Array:
+        values = [arg.value for arg in args]
+        if node.op in SELECTIONS:
+            return exact.select(node, values[0], node.axes, carry)
+        if node.numerics.order is not None:
+            return self._fold_in_order(node, values, start, carry)
+        if node.kind == "contract":
+            part = exact.contracted(values[0], values[1], node.axes)
+        else:
+            part = getattr(values[0], node.op)(node.axes, keepdims=True)
+        return part if carry is None else _join(node, carry, part)
+
+    def _fold_in_order(
+        self, node: Node, args: list[Array], start: int, carry: Array | None
+    ) -> Array:
+        """Return each lane's running total."""
+        xp, numerics, identity = self.xp, node.numerics, IDENTITY[node.op]
+        order = numerics.order
+        assert order is not None
+        fmt = self.working if order.wide == "lanes" else numerics.accumulator or self.working
+        rows = [accumulate.rows_last(arg, node.axes) for arg in args]
+        turns = [accumulate.deal(row, order, start, identity) for row in rows]
+        if carry is None:
+            lanes = np.broadcast_shapes(*(turn.shape[1:-1] for turn in turns))
+            carry = xp.full(lanes, identity, self.carrier)
+        if xp is np and len(args) == 1 and order.chunk == 1 and len(turns[0]) > _LONG_LOOP:
+            totals = _native_scan(node.op, carry, turns[0][..., 0], fmt)
+            if totals is not None:
+                return totals
+
+        def take(totals: Array, *operands: Array) -> Array:
+            if order.chunk > 1:
+                terms = operands if node.op == "dot" else (*operands, xp.ones(order.chunk))
+                joined = totals + xp.einsum("...k,...k->...", *terms)
+            elif node.op != "dot":
+                joined = _join(node, totals, operands[0][..., 0])
+            elif numerics.fused:
+                joined = self._multiply_add(operands[0][..., 0], operands[1][..., 0], totals, fmt)
+            else:
+                products = operands[0][..., 0] * operands[1][..., 0]
+                joined = totals + self._hold(products, numerics.products or fmt)
+            return self._hold(joined, fmt, numerics.rounding_mode)
+
+        return accumulate.scan(take, carry, *turns)
+
+    def finish(self, node: Node, carry: Array) -> Estimate:
+        if node.op in SELECTIONS:
+            return self._result(node, carry, rounds=False)
+        order, mode = node.numerics.order, node.numerics.rounding_mode
+        fmt = node.numerics.accumulator or self.working
+        if order is None:
+            return self._result(node, self._hold(carry, fmt, mode), rounds=False)
+        if order.wide == "lanes":
+            carry = self._hold(carry, fmt, mode)
+        elif order.wide == "combining":
+            fmt = self.working
+
+        def join(a: Array, b: Array) -> Array:
+            return self._hold(_join(node, a, b), fmt, mode)
+
+        joined = accumulate.combine_lanes(carry, order, join, IDENTITY[node.op])
+        return self._result(node, self.xp.expand_dims(joined, node.axes), rounds=False)
+
+
+def _join(node: Node, a: Array, b: Array) -> Array:
+    return a * b if node.op == "prod" else a + b
+
+
+def _native_scan(step: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
+    """The running totals by NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
+    if fmt.precision != format_of(fmt.dtype).precision:
+        return None
+    if fmt.is_integer or not format_of(fmt.dtype).has_infinity:
+        return None
+    narrow = turns.astype(fmt.dtype)
+    if not np.array_equal(narrow.astype(turns.dtype), turns, equal_nan=True):
+        return None
+    sequence = np.concatenate([totals.astype(fmt.dtype)[None], narrow])
+    ufunc = np.multiply if step == "prod" else np.add
+    ends = ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)
+    has_own_range = fmt.largest == format_of(fmt.dtype).largest
+    return ends if has_own_range or np.isfinite(ends).all() else None

@@ -1,1 +1,0 @@
-"""The search for the cause of a function's failure."""
