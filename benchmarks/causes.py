@@ -1,6 +1,6 @@
 """How often the right cause comes first, on faults planted in the tests' own NumPy kernels.
 
-Each case is given twice: with the built-in op's name, and with a NumPy function in its place.
+Each case is spelt three ways: as a built-in op, as a NumPy function, and as one with reshapes.
 """
 
 import sys
@@ -16,21 +16,13 @@ FAULTY_SEEDS = range(102, 104)  # none that the tests use, or that the search wa
 HEALTHY_SEEDS = range(100, 160)
 
 
-def as_op(op, inputs, actual):
-    return nt.Case(op, inputs, actual, **({} if op == "matmul" else {"axis": -1}))
-
-
-def as_function(op, inputs, actual):
-    return nt.Case(as_functions.FUNCTIONS[op], inputs, actual)
-
-
 def cause_found(written, op, fault, seed):
     kernel, inputs = planted.draw(op, fault, seed)
     return nt.investigate(written(op, inputs, kernel(op, **inputs))).cause
 
 
 def main():
-    for written in (as_op, as_function):
+    for written in as_functions.SPELLINGS:
         outcomes = Counter()
         for fault, (ops, causes) in planted.FAULTS.items():
             for found in (cause_found(written, o, fault, s) for o in ops for s in FAULTY_SEEDS):

@@ -1,5 +1,9 @@
-"""The examples in the README and docs/ run: each page in order, beside a copy of data/."""
+"""The examples in the README and docs/ run, and print what the page shows under them.
 
+Each page runs in order, beside a copy of data/. In a shown output, `...` stands for any text.
+"""
+
+import doctest
 import math
 import re
 import shlex
@@ -18,6 +22,7 @@ from numtoolkit._report import contents
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+SHOWN = re.compile(r"\s*```text\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 PATH = re.compile(r"[\w./-]*(?:\.[a-z]\w*|/[a-z_]*)(?=:|$)|^[A-Z]+$")
 WRITING_OPTIONS = ("--report", "--output", "--out", "--reproducer")
 
@@ -36,9 +41,14 @@ def needs_the_readers_files(words):
     return any(not (path.startswith("data/") or Path(path).exists()) for path in paths)
 
 
+def reads_as(printed, shown):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, printed, flags)
+
+
 @pytest.mark.filterwarnings("default")  # as for a reader: some examples show a warning
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
@@ -51,9 +61,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         language, code = block[1], textwrap.dedent(block[2])
         if language == "python":
-            at_its_line = "\n" * text.count("\n", 0, block.start(2)) + code
-            exec(compile(at_its_line, page, "exec"), namespace)
+            line = text.count("\n", 0, block.start(2)) + 1
+            script = tmp_path / f"{page.stem}-line-{line}.py"
+            script.write_text(code, encoding="utf-8")
+            exec(compile(code, script, "exec"), namespace)
             plt.close("all")
+            printed, shown = capsys.readouterr().out, SHOWN.match(text, block.end())
+            assert shown is None or reads_as(printed, shown[1]), f"{script.name} gives\n{printed}"
         for words in commands_in(code) if language == "sh" else ():
             if not needs_the_readers_files(words):
                 command = [sys.executable, "-m", "numtoolkit", *words]

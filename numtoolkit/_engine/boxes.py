@@ -1,4 +1,4 @@
-"""Boxes, which pick some positions along each axis, and the box of its operands that a node needs."""
+"""Boxes, which pick positions along each axis, and the box of its operands that a node needs."""
 
 import math
 from collections.abc import Iterator, Sequence

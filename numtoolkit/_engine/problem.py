@@ -129,7 +129,7 @@ class Problem:
 
     @cached_property
     def carrier(self) -> np.dtype[Any]:
-        """The dtype of the reference: for a bound, wider than float64 if that would be no better."""
+        """The dtype of the reference: for a bound, wider than float64 if that is no better."""
         is_double = self.working is FLOAT64 and self.computes
         is_wide = self.is_bounded and (is_double or self._has_long_integers)
         return EXTENDED if is_wide else FLOAT64_CARRIER

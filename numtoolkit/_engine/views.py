@@ -73,7 +73,7 @@ def _require_inside(gather: Node, picks: Array) -> None:
     if picks.size and not (picks.min() >= 0 and picks.max() < length):
         raise InputError(
             f"The index {int(picks.min() if picks.min() < 0 else picks.max())} is out of range for "
-            f"a length of {length} ({gather.origin or 'in the function'}). Check the integer inputs."
+            f"a length of {length} ({gather.origin or 'in the function'}). Check the indices."
         )
 
 

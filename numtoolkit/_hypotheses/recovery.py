@@ -71,7 +71,7 @@ def _fit(sample: Sample, total: Node) -> Recovered:
 
 
 def lone_wrong_sum(sample: Sample) -> Node | None:
-    """Return the sum, if there is one, whose recovered value makes all of each sampled row right."""
+    """Return the sum, if any, whose recovered value makes all of each sampled row right."""
     if sample.actual.shape[1] < _FEWEST_OUTPUTS or not np.isfinite(sample.actual).all():
         return None
     for total in reversed(sums_of(sample)):

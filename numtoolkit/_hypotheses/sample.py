@@ -297,7 +297,7 @@ class Sample:
         return self._emulators[key]
 
     def emulate(self, model: Problem) -> np.ndarray:
-        """Return what a model computes before it stores. Models share the nodes that they agree in."""
+        """Return what a model computes before it stores. Models share their common nodes."""
         self.keep_time()
         evaluator = self._emulator(model)
         memo = evaluator.memo or {}

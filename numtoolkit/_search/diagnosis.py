@@ -91,7 +91,7 @@ class Request:
 
 
 def diagnose(sample: Sample, request: Request) -> Diagnosis:
-    """Return the best single cause: of the whole output, or else of the rows around its failures."""
+    """Return the best single cause: of the whole output, or else of rows around its failures."""
     if not sample.summary.outside:
         return _inside_budget(sample, request)
     whole = _outside_budget(sample, request)
@@ -243,7 +243,7 @@ def _is_sure(part: Trial, second: Diagnosis) -> bool:
 
 
 def _left_by(diagnosis: Diagnosis) -> Problem | None:
-    """Return the problem given the best cause, with every element mended that the cause explains."""
+    """Return the problem given the best cause, with every element mended that it explains."""
     best, sample = diagnosis.explanations[0], diagnosis.sample
     model, tally = best.trial.model.but(outlook="typical"), best.tally
     is_covered = tally.size == sample.summary.size and not tally.unexplained if tally else False

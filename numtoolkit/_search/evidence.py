@@ -178,14 +178,16 @@ def _size_and_sign(sample: Sample) -> Iterator[str]:
     error = sample.actual[sample.failing] - truth
     truth, error = truth[np.isfinite(error)], error[np.isfinite(error)]
     if len(truth) > 3 and (size := np.sum(truth**2)):
-        yield f"There the errors are about {math.sqrt(np.sum(error**2) / size):.2g} times the true values."
+        ratio = math.sqrt(np.sum(error**2) / size)
+        yield f"There the errors are about {ratio:.2g} times the true values."
     for signs, (above, below) in (
         (np.sign(error), ("too high", "too low")),
         (np.sign(error * np.sign(truth)), ("too large in size", "too small in size")),
     ):
         if len(signs) >= 8 and abs(signs.mean()) > 0.8:
             most = share(float((1 + abs(signs.mean())) / 2))
-            yield f"They are biased: {most} of those sampled are {above if signs.mean() > 0 else below}."
+            side = above if signs.mean() > 0 else below
+            yield f"They are biased: {most} of those sampled are {side}."
             return
 
 

@@ -222,7 +222,7 @@ class Scales:
         return bool(self.sample.summary.outside >= FEWEST_TELLING or typical > 2)
 
     def _is_even(self, model: Problem, errors: np.ndarray) -> bool:
-        """Neighbours can share their errors, as along a scan, so one part may be uneven by chance."""
+        """Neighbours can share errors, as along a scan, so one part may be uneven by chance."""
         sample = self.sample
         for place in (None, 0, sample.root.size - 1, min(sample.suspects), max(sample.suspects)):
             if place is not None:

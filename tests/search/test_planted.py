@@ -1,10 +1,14 @@
 """Faults planted in kernels written apart from the package, at seeded shapes, types and orders."""
 
+import itertools
+from dataclasses import replace
+
 import jax.nn
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import planted
+from support.as_functions import SPELLINGS, as_op
 
 import numtoolkit as nt
 
@@ -12,27 +16,32 @@ OPS = (*planted.ADDING, *planted.SELECTIONS)
 
 
 def drawn_case(op, fault, seed):
-    kernel, inputs = planted.draw(op, fault, seed, most_tiles=4 if fault else 11)
-    return nt.Case(op, inputs, kernel(op, **inputs), **({} if op == "matmul" else {"axis": -1}))
+    kernel, inputs = planted.draw(op, fault, seed)
+    return as_op(op, inputs, kernel(op, **inputs))
+
+
+def showing(op, fault):
+    """Return the first draw on which the fault changes the kernel's output, by its own account."""
+    for seed in itertools.count():
+        kernel, inputs = planted.draw(op, fault, seed, most_tiles=4)
+        actual, healthy = kernel(op, **inputs), replace(kernel, fault=None)(op, **inputs)
+        if not np.array_equal(actual.astype(float), healthy.astype(float), equal_nan=True):
+            return inputs, actual
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS)
-def test_a_planted_fault_is_named_in_the_ops_that_it_applies_to(fault):
-    """Faults take turns at every second op. `python -m benchmarks causes` runs them all."""
+def test_a_planted_fault_is_named_alike_however_the_op_is_spelt(fault):
+    """Faults take turns at every third op. `python -m benchmarks causes` runs them all."""
     ops, causes = planted.FAULTS[fault]
-    misnamed, turn = {}, list(planted.FAULTS).index(fault) % min(len(ops), 2)
-    for op in list(ops)[turn::2]:
-        # A fault can change no stored bit on some draws, and then there is nothing to find.
-        cases = (drawn_case(op, fault, seed) for seed in range(4))
-        found = nt.investigate(
-            next(case for case in cases if not nt.check(case).passed), seconds=120
-        )
-        if found.cause not in causes:
-            misnamed[op] = found
-    # Another cause may come first only where the data cannot tell, and the finding must say so.
-    for found in misnamed.values():
-        assert causes & {other.cause for other in found.alternatives} or found.support != "replayed"
-    assert len(misnamed) <= round(len(ops) / 10), misnamed
+    for op in list(ops)[list(planted.FAULTS).index(fault) % min(len(ops), 3) :: 3]:
+        inputs, actual = showing(op, fault)
+        findings = [nt.investigate(spelt(op, inputs, actual), seconds=120) for spelt in SPELLINGS]
+        found = findings[0]
+        # Another cause may come first only where the data cannot tell, and the finding says so.
+        assert causes & {found.cause, *(other.cause for other in found.alternatives)}, (op, found)
+        for other in findings[1:]:
+            assert (other.verdict, other.causes) == (found.verdict, found.causes), (op, other)
+            assert other.replay == pytest.approx(found.replay, abs=0.01), (op, other)
 
 
 @pytest.mark.parametrize("op", OPS)

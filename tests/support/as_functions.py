@@ -1,6 +1,8 @@
-"""The ops that `planted` has kernels for, as the reference functions that a test would have."""
+"""The ops that `planted` has kernels for, as reference functions, and each way to spell a case."""
 
 import numpy as np
+
+import numtoolkit as nt
 
 
 def wide(x):
@@ -46,3 +48,22 @@ FUNCTIONS = {
     "absmax": lambda x: abs(x).max(-1),
     "argmax": lambda x: x.argmax(-1),
 }
+
+
+def as_op(op, inputs, actual):
+    return nt.Case(op, inputs, actual, **({} if op == "matmul" else {"axis": -1}))
+
+
+def as_function(op, inputs, actual):
+    return nt.Case(FUNCTIONS[op], inputs, actual)
+
+
+def with_reshapes(op, inputs, actual):
+    def reshaping(**tensors):
+        again = {name: x.reshape(-1).reshape(x.shape) for name, x in tensors.items()}
+        return FUNCTIONS[op](**again).reshape(-1)
+
+    return nt.Case(reshaping, inputs, actual.reshape(-1))
+
+
+SPELLINGS = as_op, as_function, with_reshapes

@@ -1,0 +1,58 @@
+"""A failure gets one answer, whether its op is a name, a function, or a function with reshapes."""
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import numtoolkit as nt
+
+
+def cases(op, function, x, actual, **params):
+    yield nt.Case(op, {"x": x}, actual, **params)
+    for xp in (np, jnp):
+        yield nt.Case(lambda x, xp=xp: function(xp, x), {"x": xp.asarray(x)}, actual)
+    yield nt.Case(lambda x: function(torch, x), {"x": torch.from_numpy(x)}, actual)
+
+    def reshaping(x):
+        return function(np, x.reshape(2, -1).reshape(x.shape)).reshape(-1)
+
+    yield nt.Case(reshaping, {"x": x}, actual.reshape(-1))
+
+
+def answers(*args, **params):
+    findings = map(nt.investigate, cases(*args, **params))
+    return {(found.verdict, found.cause, found.replay) for found in findings}
+
+
+def test_a_sum_that_drops_one_small_last_element():
+    x = np.random.default_rng(0).random((16, 4097), np.float32)
+    actual = x[:, :-1].sum(-1, dtype=np.float64).astype(np.float32)
+    found = answers("sum", lambda xp, x: xp.sum(x, -1), x, actual, axis=-1)
+    assert found == {("wrong", "dropped_elements", 1.0)}
+
+
+def test_a_square_root_that_is_one_ulp_off_now_and_then():
+    x = np.random.default_rng(1).uniform(0.1, 100, 4096).astype(np.float32)
+    actual = x * (np.float32(1) / np.sqrt(x))
+    ((verdict, cause, _),) = answers("sqrt", lambda xp, x: xp.sqrt(x), x, actual)
+    assert (verdict, cause) == ("imprecise", "approximate_function")
+
+
+def test_subnormal_results_that_are_flushed():
+    x = np.random.default_rng(2).uniform(-103, -80, (32, 64)).astype(np.float32)
+    exact = np.exp(x.astype(np.float64)).astype(np.float32)
+    actual = np.where(exact < np.finfo(np.float32).tiny, np.float32(0), exact)
+    ((_, cause, replay),) = answers("exp", lambda xp, x: xp.exp(x), x, actual)
+    assert (cause, replay) == ("flush_to_zero", 1.0)
+
+
+@pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
+def test_a_sum_that_is_kept_in_16_bits(narrow):
+    x = np.random.default_rng(3).standard_normal((24, 300), np.float32)
+    total = np.zeros(24, narrow)
+    for column in x.T:
+        total = (total.astype(np.float32) + column).astype(narrow)
+    found = answers("sum", lambda xp, x: xp.sum(x, -1), x, total.astype(np.float32), axis=-1)
+    assert found == {("imprecise", "narrow_accumulator", 1.0)}
