@@ -61,7 +61,7 @@ def _kept_exact(problem: ProgramProblem) -> list[Node]:
             ends += node.args
     if not ends:
         return []
-    whole, floats = integer_nodes(program.nodes), set()
+    whole, floats = integer_nodes(program.nodes), set[Node]()
     for node in program.nodes:
         is_float = node.kind == "cast" or (node.kind == "number" and abs(node.value) > 2**64)
         if node not in whole or is_float or (floats & set(node.args) and not _is_small(node)):

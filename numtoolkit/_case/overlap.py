@@ -1,6 +1,6 @@
 """Refuse an output that lies in the memory of an input, which the kernel has then overwritten."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +10,8 @@ from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, row_major_strides
-from numtoolkit._graph.nodes import Node, constant, substitute, walk
+from numtoolkit._graph.nodes import VIEWS, Node, constant, substitute, walk
 from numtoolkit._graph.program import Program
-from numtoolkit._graph.structure import unviewed
 
 _MOST_WORK = 1 << 20  # steps, to prove that two interleaved views have no element in common
 
@@ -45,7 +44,8 @@ def refuse_overwritten(
 
 def _is_view(root: Node, leaf: Node, read: np.ndarray, output: np.ndarray) -> bool:
     """Return whether `root` only picks from `leaf`, and picks the output's own addresses."""
-    if unviewed(root) is not leaf or read.itemsize != output.itemsize:
+    only_moves = all(node.kind in VIEWS or not node.args for node in walk([root]))
+    if not only_moves or read.itemsize != output.itemsize:
         return False
     (moved,) = substitute([root], {leaf: constant(_addresses(read))})
     if any(node.kind == "input" for node in walk([moved])):
@@ -54,7 +54,9 @@ def _is_view(root: Node, leaf: Node, read: np.ndarray, output: np.ndarray) -> bo
 
 
 def _addresses(array: np.ndarray) -> np.ndarray:
-    places = zip(np.indices(array.shape, sparse=True), array.strides, strict=True)
+    places: Iterable[tuple[Array, int]] = zip(
+        np.indices(array.shape, sparse=True), array.strides, strict=True
+    )
     return np.asarray(sum((i * step for i, step in places), array.ctypes.data), np.int64)
 
 

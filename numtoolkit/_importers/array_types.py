@@ -1,26 +1,55 @@
-"""Where NumPy's and JAX's types part from the float64 arithmetic that stands for them."""
+"""Where a library's types part from the float64 arithmetic that stands for them."""
 
 import math
 
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._graph import composites
 from numtoolkit._graph.extents import extent
-from numtoolkit._graph.nodes import Node, Operand, apply
-from numtoolkit._graph.structure import unviewed
+from numtoolkit._graph.nodes import Node, Operand, apply, walk
+from numtoolkit._graph.structure import passed_on, unviewed
+
+
+def stored(x: Node, fmt: Format) -> Node:
+    """Return a number as an array of `fmt` holds it.
+
+    A kernel may keep more than 16 bits of a clamp's end. A mask's huge number is always rounded.
+    """
+    is_huge = abs(unviewed(x).value) > min(fmt.largest, 2**24)
+    is_exact = is_huge or fmt.is_integer or fmt.holds(FLOAT32)
+    return composites.rounded(x, fmt) if is_exact else composites.held(x, fmt)
 
 
 def with_sentinels_in(x: Node, fmt: Format) -> Node:
-    """Return `x`, with each number that a mask put there rounded, as a cast to `fmt` does."""
+    """Return `x`, with each number that a mask put there as a cast to `fmt` leaves it."""
     if not x.is_map("where") or all(arg.kind != "number" for arg in x.args[1:]):
         return x
-    sides = (composites.rounded(arg, fmt) if arg.kind == "number" else arg for arg in x.args[1:])
+    sides = (stored(arg, fmt) if arg.kind == "number" else arg for arg in x.args[1:])
     return x.but(args=(x.args[0], *sides))
+
+
+def compared(x: Node) -> Node:
+    """Return `x` with the numbers that it copies rounded to their types, to equal themselves."""
+    done: dict[Node, Node] = {}
+    for old in walk([x], lambda node: not passed_on(node)):
+        args = tuple(done.get(arg, arg) for arg in old.args)
+        if old.kind == "cast" and old.format and args[0].kind == "number":
+            done[old] = composites.rounded(args[0], old.format)
+        elif args != old.args:
+            done[old] = old.but(args=args)
+    return done.get(x, x)
 
 
 def unless_zero(divisor: Node, result: Node, otherwise: Operand) -> Node:
     """Return `result`, with what the library gives where the divisor is zero."""
     low, high = extent(divisor)
     return apply("where", divisor, result, otherwise) if low <= 0 <= high else result
+
+
+def shifted_left(x: Node, count: Node, fmt: Format) -> Node:
+    """Return `x << count`, as a product if it may pass 2**53, since those wrap exactly."""
+    if fmt.precision > 53 or extent(count)[1] <= 52 - fmt.bits:
+        return apply("shift_left", x, count)
+    return x * apply("shift_left", 1, apply("minimum", count, fmt.bits))
 
 
 def is_long_product(result: Node) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import COMPARISONS, ELEMENTWISE
-from numtoolkit._graph.structure import integer_nodes, number_in, sources_of, uncast
+from numtoolkit._graph.structure import integer_nodes, number_in, ranked_by, sources_of
 from numtoolkit._interpreters.tensor_values import value_of
 from numtoolkit._interpreters.variance import DEVIATIONS, Spread
 
@@ -74,8 +74,8 @@ def _only_sorts(node: Node) -> bool:
     x, order = node.args
     if node.kind != "gather" or order.kind != "argsort":
         return False
-    keys = order.args[0]
-    return uncast(keys.args[0] if keys.is_map("neg") else keys) is uncast(x)
+    keys = ranked_by(order)
+    return x in (keys, *(keys.args if keys.is_map("neg") else ()))
 
 
 def _compares_its_own(node: Node) -> bool:
@@ -143,7 +143,7 @@ class Orders:
             is_close = (keys - reach)[later] <= keys[order[place]] + reach[order[place]]
             for other in np.roll(np.flatnonzero(is_close), line) + place + 1:
                 swapped = order.copy()
-                swapped[[place, other]] = order[[other, place]]
+                swapped[place], swapped[other] = order[other], order[place]
                 yield swapped
 
     def every(self, line: int, ours: np.ndarray) -> Iterator[np.ndarray] | None:
@@ -213,7 +213,7 @@ def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
     lines = partial(as_lines, choice)
     if choice.kind == "argsort":
-        keys = np.nan_to_num(values[0], nan=np.inf)
+        keys = np.nan_to_num(values[0], nan=np.inf, neginf=-np.inf)
         count, is_stable = choice.shape[choice.axis], choice.op == "first"
         reach = lines(reaches[0]) / 2**0.5  # the errors of two keys add in squares
         return Orders(lines(keys), reach, count, is_stable, lines(rounded[0]).argsort(stable=True))

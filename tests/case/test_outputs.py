@@ -76,6 +76,8 @@ def test_an_output_is_left_out_only_by_none(make):
     for short in ((total,), [total, {"first": rest["first"]}], (total, {})):
         with pytest.raises(nt.InputError, match=r"nothing for .*'1.second'"):
             nt.Case(moments, inputs, short)
+    with pytest.raises(nt.InputError, match="nothing for"):
+        nt.compare_builds(nt.Case(moments, inputs), (total,), (total,))
     nt.assert_accurate((total, None), moments, inputs)
     nt.assert_accurate((None, rest | {"second": None}), moments, inputs)
 
@@ -176,3 +178,11 @@ def test_a_long_integer_on_the_way_to_a_float_is_refused():
 
     with pytest.raises(nt.InputError, match=r"reaches 2\*\*53"):
         nt.assert_accurate(torch.ones(1), low_bit, {"x": torch.tensor([2**30])})
+
+
+def test_a_gradient_may_be_a_view_of_the_gradient_of_the_output():
+    x, upstream = torch.arange(5.0, requires_grad=True), torch.arange(25.0).reshape(5, 5)
+    (gradient,) = torch.autograd.grad(torch.diag(x), x, upstream)
+    assert gradient.data_ptr() == upstream.data_ptr()
+    inputs = {"x": x, "grad_output": upstream}
+    nt.assert_accurate({"x": gradient}, nt.backward(lambda x: torch.diag(x)), inputs)

@@ -76,6 +76,13 @@ def test_a_router_is_held_to_some_way_of_breaking_its_ties(router):
         assert found == "failed" or (router, found) == ("scatter in jax", "inconclusive")
 
 
+def test_ties_are_followed_in_float64():
+    x, experts = tied(24, 12).double(), torch.randn(12, 16).double()
+    assert (
+        outcome(mixed, {"x": x, "experts": experts}, mixed(x.flip(1), experts.flip(0))) == "passed"
+    )
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=15)
 @given(st.integers(1, 4), st.integers(4, 8), st.integers(0, 1000))
 def test_any_tie_break_passes_and_a_worse_expert_does_not(k, count, seed):
@@ -94,7 +101,8 @@ def test_any_tie_break_passes_and_a_worse_expert_does_not(k, count, seed):
 
 def test_too_many_ties_to_try_are_inconclusive_until_the_indices_are_given():
     def with_indices(x, experts):
-        return mixed(x, experts), x.topk(2).indices
+        weights, chosen = x.topk(2)
+        return (weights.softmax(-1)[..., None] * experts[chosen]).sum(1), chosen
 
     inputs = {"x": torch.zeros(200, 64), "experts": torch.randn(64, 16)}
     inputs["x"][0] = torch.randn(64)
@@ -207,3 +215,28 @@ def test_locate_blames_a_router_that_drops_tied_tokens():
     assert nt.locate(Dropping(), args, reference=Router(), **options).culprits
     healthy = nt.locate(Router(), args, **options)
     assert (healthy.culprits, healthy.unjudged) == ((), {})
+
+
+def test_an_allowed_cause_does_not_excuse_what_was_not_judged():
+    def scaled(x, experts, h, narrow=lambda y: y):
+        return narrow(h.exp()) * experts[x.topk(4).indices].sum(1)
+
+    inputs = {"x": torch.randn(64, 64), "experts": torch.randn(64, 16), "h": torch.randn(64, 16)}
+    inputs["x"][0] = 0
+    actual = scaled(**inputs, narrow=lambda y: y.bfloat16().float())
+    actual[0] = 1e4
+    case = nt.Case(scaled, inputs, actual, allow=["narrow_intermediate"])
+    found = nt.investigate(case)
+    assert (found.verdict, found.allowed) == ("inconclusive", ("narrow_intermediate",))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_sorted_values_do_not_depend_on_ties(descending):
+    def ordered(x):
+        return x.sort(descending=descending).values
+
+    x = tied(2, 200)
+    actual = ordered(x)
+    assert outcome(ordered, {"x": x}, actual) == "passed"
+    actual[0, 100] += 0.25
+    assert outcome(ordered, {"x": x}, actual) == "failed"

@@ -11,7 +11,7 @@ from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
-from numtoolkit._importers.array_types import is_long_product, with_sentinels_in
+from numtoolkit._importers.array_types import compared, is_long_product, stored, with_sentinels_in
 from numtoolkit._importers.numpy_calls import integers, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
@@ -34,7 +34,7 @@ from numtoolkit._importers.numpy_calls.rules import (
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin
 
-_EXACT = ("maximum", "minimum", "fmax", "fmin", "remainder", "fmod", "floor_divide")
+_STORING = ("maximum", "minimum", "fmax", "fmin", *integers.DIVISIONS)
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
 _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
 _GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
@@ -92,7 +92,7 @@ class Tracer:
     def converted(self, x: Any, dtype: Any) -> Node:
         node, old, new = self.node_of(x), format_of(as_array(x).dtype), format_of(dtype)
         if compact(node).kind == "number" and not new.is_bool:
-            return composites.rounded(node, new)
+            return stored(node, new)
         if node.kind == "constant" and old.is_integer and new.is_integer and old is not new:
             return constant(node.value.astype(dtype))
         if not (new.is_integer or new.holds(old)):
@@ -173,15 +173,17 @@ class Tracer:
         if method != "__call__" or name not in UFUNCS:
             return NotImplemented
         dtype = _type_of(ufunc, args, kwargs)
-        is_test = dtype.kind == "b" and not name.startswith("logical")
+        is_test = dtype.kind == "b" and not name.startswith(("logical", "add", "multiply"))
         fitting = [1 if type(x) is int else x for x in args]  # any integer can be compared
         common = _type_of(np.add, fitting, {}) if is_test and len(args) == 2 else dtype
         operands = [
             self.converted(x, dtype)
             if "dtype" in kwargs and is_array(x) and not is_test
-            else self._operand(x, common, is_exact=is_test or name in _EXACT)
+            else self._operand(x, common, is_stored=is_test or name in _STORING)
             for x in args
         ]
+        if is_test or name in integers.DIVISIONS:
+            operands = list(map(compared, operands))
         if format_of(dtype).is_integer:
             result = integers.ufunc(self.tracing, name, operands, format_of(dtype))
         else:
@@ -191,7 +193,7 @@ class Tracer:
             result.is_number = True
         return result
 
-    def _operand(self, x: Any, dtype: np.dtype, is_exact: bool) -> Node:
+    def _operand(self, x: Any, dtype: np.dtype, is_stored: bool) -> Node:
         """NumPy rounds a Python number to the type of the array that it meets.
 
         In arithmetic a kernel need not, unless the number overflows.
@@ -199,8 +201,8 @@ class Tracer:
         node, fmt = self.node_of(x), format_of(dtype)
         if fmt.is_integer or not _is_number(x):
             return node
-        if node.kind == "number" and (is_exact or abs(node.value) > fmt.largest):
-            return composites.rounded(node, fmt)
+        if node.kind == "number" and (is_stored or abs(node.value) > fmt.largest):
+            return stored(node, fmt)
         if node.kind == "number" and FLOAT32.holds(fmt) and abs(node.value) > 2**24:
             node = composites.rounded(node, FLOAT32)  # a mask's, to be compared with later
         return composites.held(node, fmt)
@@ -225,7 +227,7 @@ class Tracer:
 
         def node(key: str, x: Any) -> Node:
             if name == "clip":  # whose ends may lie beyond an integer type's
-                return self._operand(x, dtype, is_exact=True)
+                return self._operand(x, dtype, is_stored=True)
             is_stored = key in STORED or (name == "where" and key != "condition")
             is_cast = is_stored or given.get("dtype") is not None
             return self.converted(x, dtype) if is_cast else self.node_of(x)

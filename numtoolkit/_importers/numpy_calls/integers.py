@@ -1,6 +1,7 @@
 """Where NumPy's integers and truth values differ from the numbers that they stand for."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numtoolkit._graph import composites
 from numtoolkit._graph.extents import extent, wrapped_to
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.structure import unviewed
-from numtoolkit._importers.array_types import unless_zero
+from numtoolkit._importers.array_types import shifted_left, unless_zero
 from numtoolkit._importers.numpy_calls.rules import UFUNCS
 from numtoolkit._importers.tracing import Tracing
 
@@ -19,7 +20,7 @@ MAY_WRAP = (
     *("invert", "matmul", "vecdot", "dot", "vdot", "inner", "outer", "einsum", "tensordot", "diff"),
     *("sum", "prod", "cumsum", "cumprod"),
 )
-_DIVISIONS = ("floor_divide", "remainder", "fmod")
+DIVISIONS = ("floor_divide", "remainder", "fmod")
 _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
 # The least constant with which each can take a number of 32 bits past 53.
 _LENGTHENING = {"multiply": 2**21, "left_shift": 21, "power": 2}
@@ -31,8 +32,9 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) ->
         return UFUNCS[{"invert": "logical_not", "add": "logical_or"}.get(name, name)](*operands)
     if name == "reciprocal":
         return NotImplemented
-    result = UFUNCS[name](*operands)
-    if fmt.precision > 53 and name in (*MAY_WRAP, *_DIVISIONS, *_ON_BITS):
+    rule = partial(shifted_left, fmt=fmt) if name == "left_shift" else UFUNCS[name]
+    result = rule(*operands)
+    if fmt.precision > 53 and name in (*MAY_WRAP, *DIVISIONS, *_ON_BITS):
         constants = (x for x in operands if unviewed(x).kind in ("number", "constant"))
         largest = max((abs(end) for x in constants for end in extent(x)), default=0)
         if largest >= 2**53 or (
@@ -40,7 +42,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) ->
             and (abs(np.asarray(tracing.estimate(result).value)) >= 2**53).any()
         ):
             return NotImplemented
-    return unless_zero(operands[1], result, 0) if name in _DIVISIONS else result
+    return unless_zero(operands[1], result, 0) if name in DIVISIONS else result
 
 
 def wrapped(x: Node, fmt: Format) -> Node:

@@ -13,6 +13,7 @@ from numtoolkit._graph import composites
 from numtoolkit._graph.extents import clamped, wrapped_to
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.structure import is_held_by, is_typed_as, sources_of
+from numtoolkit._importers.array_types import compared, stored
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _JUMPS = (*_COMPARISONS, "remainder", "fmod")  # where the last bit of an operand decides
@@ -41,11 +42,15 @@ def operands(
     promotes = name in _ACCUMULATIONS or (is_elementwise and common != torch.bool)
     for place, arg in enumerate(args):
         own = getattr(arg, "dtype", None)
+        if name in _COMPARISONS and own:
+            found[place] = compared(found[place])
         if name in _COMPARISONS and common.itemsize == 2 and own is common:
             found[place] = _with_bounds_rounded(found[place], format_of(common))
         if own is common or not isinstance(arg, torch.Tensor | int | float):
             continue
-        if name in _JUMPS or (name, place) in _STORES:
+        if own is None and (name, place) in _STORES:
+            found[place] = stored(number(arg), format_of(common))
+        elif name in _JUMPS or (name, place) in _STORES:
             if own is None or not format_of(common).holds(format_of(own)):
                 found[place] = composites.rounded(found[place], format_of(common))
         elif (name, place) in (("_to_copy", 0), ("copy", 1)) or (own and promotes):
