@@ -16,7 +16,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
-from numtoolkit._engine.main_pass import forced_device
+from numtoolkit._engine.placement import forced_device
 from numtoolkit._report import contents
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from numtoolkit._engine.main_pass import forced_device
+from numtoolkit._engine.placement import forced_device
 from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY
 
 nbclient = pytest.importorskip("nbclient")

@@ -5,7 +5,7 @@ are too long for that, their reductions are folded first, a piece at a time.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -95,6 +95,20 @@ class Tile:
             return evaluator.backend.read(node, box, evaluator.inputs)
         plain = Evaluator(evaluator.inputs, Values(evaluator.backend.xp), evaluator.backend)
         return _cropped(*plain.run(plain.plan({node: box}))[node], box).value
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer(Generic[Result]):
+    """A function of a tile that a device may compile. It gives arrays, and ignores the tile's place."""
+
+    reduce: Callable[[Tile], Result]
+    key: Hashable  # all that it depends on, but for the tile
+    # Each other node that it evaluates, with the place of the root whose box it takes.
+    others: tuple[tuple[Node, int], ...] = ()
+    is_small: bool = True  # whether the results of many tiles can be held at once
+
+    def __call__(self, tile: Tile) -> Result:
+        return self.reduce(tile)
 
 
 class _Partial(NamedTuple):

@@ -10,10 +10,12 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
 from numtoolkit._engine.host.finite_tiles import summarise_finite
+from numtoolkit._engine.placement import belongs_on_gpu, is_diagnosed_on_gpu
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.summary import Summary, relocated, summarise
 from numtoolkit._engine.verdicts import Judged, judge
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
 from numtoolkit._interpreters.bound import Bound
@@ -55,6 +57,17 @@ def over_verdicts(
     return sweep(problem, problem.budget(), lambda t: visit(t.parts[0], judged(problem, t)), box)
 
 
+def over_marks(
+    problem: Problem, test: Callable[[Problem, Judged], Array]
+) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield each box of the output, and where in it `test` holds. That must run under JAX too."""
+    if is_diagnosed_on_gpu(problem):
+        from numtoolkit._engine.gpu.diagnosing import marks_on_device
+
+        return marks_on_device(problem, test)
+    return over_verdicts(problem, lambda box, found: (box, np.asarray(test(problem, found))))
+
+
 def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: Any) -> np.ndarray:
     """Return one value for each element of the output."""
     found: np.ndarray = np.empty(problem.shape, dtype)
@@ -67,6 +80,18 @@ def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: Any) 
 
 def summarise_problem(problem: Problem, box: Box | None = None) -> Summary:
     """Return the statistics of the output, or of a box of it, from one pass."""
+    if box is None and belongs_on_gpu(problem):
+        from numtoolkit._engine.gpu.record import summarise_on_device
+
+        summary = summarise_on_device(problem)
+        # The device adds plain squares, which leave float64's range at about 1e±154.
+        in_range = summary.error_norm < np.inf and summary.reference_norm < np.inf
+        if in_range and not 0 < summary.max_absolute_error < 1e-140:
+            return summary
+    return summarise_on_host(problem, box)
+
+
+def summarise_on_host(problem: Problem, box: Box | None = None) -> Summary:
     problem = problem.on_host if box is None else problem
     actual, budget, so_far = problem.actual, _quickest_budget(problem), Summary()
     assert actual is not None
