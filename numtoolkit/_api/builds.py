@@ -19,7 +19,7 @@ def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
     """
     cases = []
     for name, output in (("before", before), ("after", after)):
-        if output is None or not require_case(case)._is_traced:
+        if output is None or not require_case(case)._is_function:
             as_tensor(output, name)
         outputs = {"actual": output, "indices": None, "destination": None}
         cases.append(Case._from_arguments(case._arguments | outputs, is_derived=False))

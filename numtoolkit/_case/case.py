@@ -3,52 +3,44 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
+from numtoolkit._case import outputs
 from numtoolkit._case.destination import Destination
 from numtoolkit._case.file import Undefined, read_case, to_record
-from numtoolkit._case.overlap import any_overlap, refuse_overwritten
+from numtoolkit._case.integers import refuse_long_integers
+from numtoolkit._case.outputs import UNCHANGEABLE, FixedDict
+from numtoolkit._case.overlap import refuse_overwritten
 from numtoolkit._case.parameters import (
+    CASE_PARAMETERS,
     as_text,
-    checked_parameters,
     checked_tolerance,
     is_plain,
+    parameters_for,
     plain,
 )
-from numtoolkit._case.plan import Plan, make_plan
 from numtoolkit._causes import CAUSES
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.tensors import as_tensor, native
+from numtoolkit._engine.binding import bind
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._floats.printed import PrintedArray, Uncertainty, with_uncertainty
-from numtoolkit._graph.program import INDICES, SINGLE, Program
-from numtoolkit._importers.formula import needs_program
-from numtoolkit._importers.function import Function, is_function
-from numtoolkit._importers.tracing import named_leaves
-from numtoolkit._ops.definition import REGISTRY, Definition, Op, OpName, definition_of
-
-_UNCHANGEABLE = (
-    "A case is checked when it is made, and cannot be changed. Make another: "
-    "nt.Case(case.op, case.inputs, actual, **case.params)."
-)
-
-
-class FixedDict(dict[str, Any]):
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(_UNCHANGEABLE)
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._floats.printed import PrintedArray
+from numtoolkit._floats.store import Store
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.program import INDICES, SINGLE
+from numtoolkit._graph.structure import unviewed
+from numtoolkit._importers.formula import Formula, along_rows, with_parameters_in
+from numtoolkit._importers.function import Absent, Function, as_function
+from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
+from numtoolkit._ops.definition import REGISTRY, Op, OpName
 
 
 class Case:
@@ -66,86 +58,105 @@ class Case:
     __module__ = "numtoolkit"
     _file_name: str | None = None  # of the file that it was loaded from
     _has_code = True  # if not, it came from a file, and its program holds only for these shapes
-    _is_traced = False  # whether the op is a function, whose steps have source lines
+    _is_function = False  # or a formula that is more than rows of one shape, or a gradient
+    _undefined: Undefined | None = None
     _is_backward = False
     _absent: dict[str, Any] = FixedDict()  # the inputs of a function that are None
     _is_derived = False  # whether it came from a file or another case, and not from a test
     _is_copy = _is_kept = False  # whether its tensors are its own, and whether it has failed
     _has_changed: Callable[[], bool] | None = None  # for one that has failed, and is no copy
 
-    def __new__(cls, /, op: object = None, inputs: Any = None, *_: Any, **params: Any) -> "Case":
-        from numtoolkit._case.function_case import FunctionCase
-
-        return super().__new__(FunctionCase if _is_program(op, inputs, params) else cls)
-
     def __init__(
         self,
         /,
         op: str | Op | Function | Callable[..., Any],
         inputs: Mapping[str, Array],
-        actual: Array | None = None,
+        actual: Any = None,
         *,
-        expected: Array | None = None,
+        expected: Any = None,
         tolerance: tuple[float, float] | str | None = None,
         indices: Array | None = None,
         destination: Destination | Mapping[str, Any] | None = None,
         note: str | None = None,
         **params: Any,
     ) -> None:
-        definition = definition_of(op)
-        self._take(inputs, actual, expected, tolerance, indices, destination, note)
-        self._name = definition.name
-        self._definition: Definition | None = definition
-        if indices is not None and definition.index_twin is None:
-            raise InputError(
-                f"`indices` go with the values of min, max or absmax, not with {self.op}. "
-                "For an op that gives indices alone, pass them as `actual`."
-            )
-        checked = checked_parameters(definition, params, indices is not None)
-        self.params: dict[str, Any] = FixedDict(checked)
-        geometry = self._plan.geometry
-        if self.expected is not None:
-            geometry.place_output("expected", self.expected)
-        if written := self._written({SINGLE: actual, INDICES: indices}):
-            given = {name: inputs[name] for name in self.inputs}
-            if any_overlap(given, written):  # only then is the program worth making
-                refuse_overwritten(self._program, given, written)
-
-    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # the signature that help shows
-
-    def _take(
-        self,
-        inputs: Mapping[str, Array],
-        actual: Array | None,
-        expected: Array | None,
-        tolerance: object,
-        indices: Array | None,
-        destination: Destination | Mapping[str, Any] | None,
-        note: str | None,
-    ) -> None:
+        function = None if isinstance(op, Undefined) else as_function(op)
+        is_structured = function and (function._is_backward or not function._definition)
         if not isinstance(inputs, Mapping):
             raise InputError(
                 f"`inputs` is a {type(inputs).__name__}, but must name each tensor: {{'x': x}}."
             )
         if not isinstance(note, str | None):
             raise InputError(f"note={note!r} must be a string.")
-        given = {name: _tensor(value, name) for name, value in inputs.items() if value is not None}
+        if is_structured and GRAD_OUTPUT in inputs:
+            seeds = named_leaves(inputs[GRAD_OUTPUT], GRAD_OUTPUT)
+            inputs = {n: t for n, t in inputs.items() if n != GRAD_OUTPUT} | dict(seeds)
+        if isinstance(op, OpName):
+            inputs = {name: None for name in op.absent if name not in params} | dict(inputs)
+        given = {n: outputs.checked_tensor(t, n) for n, t in inputs.items() if t is not None}
         self.inputs: dict[str, Array] = FixedDict(given)
-        self.destination = _destination(destination)
-        self.actual = self._as_output(actual, "actual", self.destination)
-        self.expected = self._as_output(expected, "expected")
+        self.destination = view = outputs.checked_destination(destination)
+        self.actual = outputs.checked_output(actual, "actual", bool(is_structured), view)
+        self.expected = outputs.checked_output(expected, "expected", bool(is_structured))
         self.indices = None if indices is None else as_tensor(indices, "indices")
-        self.tolerance = checked_tolerance(tolerance)
-        self.note = note
+        self.tolerance, self.note = checked_tolerance(tolerance), note
         self.origin: dict[str, str] = {}
+        if function is None:
+            self._undefined = op  # type: ignore[assignment]
+            self.params: dict[str, Any] = FixedDict({k: plain(v) for k, v in params.items()})
+            self._outputs = dict(named_leaves({SINGLE: self.actual, INDICES: self.indices}))
+            return
+        self.params = FixedDict(parameters_for(function, given, params, indices is not None))
+        self._trace_with(function._for(inputs.values()), inputs)
+        if self._is_derived:
+            return
+        if not self._is_backward and self._is_function:
+            outputs.refuse_missing(outputs.left_unsaid(self._program, actual), "`actual`", self.op)
+        # A part of a model is judged on recorded tensors, of which equal ones may be shared.
+        if (self._has_code or isinstance(op, OpName)) and not (view and view.before is view.after):
+            own = dict(named_leaves(actual)) | {INDICES: indices}
+            written = {n: t if own.get(n) is None else own[n] for n, t in self._outputs.items()}
+            refuse_overwritten(self._program, inputs, written)
 
-    def _written(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        """Return the test's own tensors that the kernel wrote, by the names of the outputs."""
-        if self._is_derived or (
-            self.destination and self.destination.before is self.destination.after
-        ):
-            return {}
-        return {n: t if given.get(n) is None else given[n] for n, t in self._outputs.items()}
+    def _trace_with(self, function: Function, given: Mapping[str, Any]) -> None:
+        """Make the program, and match the kernel's tensors with its outputs."""
+        definition, earlier = function._definition, function._earlier
+        if definition is not None and definition.index_twin:
+            function = replace(function, _code=Formula(definition, self.indices is not None))
+        devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
+        strides = {(n, tuple(given[n].shape)): given[n].stride() for n in devices}
+        if earlier is not None:  # a case's own tensors no longer say
+            devices, strides = (
+                {**earlier.call.devices, **devices},
+                {**earlier.call.strides, **strides},
+            )
+        absent = {name: None for name, tensor in given.items() if tensor is None}
+        own = definition.parameters if definition else ()
+        params = {n: v for n, v in self.params.items() if n not in CASE_PARAMETERS or n in own}
+        wanted = outputs.wanted_gradients(function, self.inputs, self.actual)
+        call = Tracing(function._code, self.inputs, absent | params, wanted, devices, strides)
+        self._trace = trace = function._trace(call)
+        self._function = replace(function, _earlier=trace)
+        self._is_function, self._is_backward = trace.geometry is None, function._is_backward
+        self._has_code = not isinstance(function._code, Absent)
+        self._absent = absent if self._is_function else {}
+        self._outputs = outputs.matched(self._function, "actual", self.actual)
+        if self.indices is not None:
+            self._outputs.update(
+                outputs.matched(self._function, "indices", {INDICES: self.indices})
+            )
+        shapes = tuple((name, tuple(tensor.shape)) for name, tensor in self._outputs.items())
+        self._program = outputs.in_shapes(trace.program, shapes)
+        expected = outputs.matched(self._function, "expected", self.expected).items()
+        self._expected = {n: t.reshape(self._program.outputs[n].shape) for n, t in expected}
+        if definition is not None and not self._is_backward:
+            types = {name: self._type_of(name)[1] for name in self._program.outputs}
+            outputs.check_types(self._function, types, self.params.get("to"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_program", "_function", "_trace", "_expected") and self._undefined:
+            raise InputError(_undefined(self.op))
+        return object.__getattribute__(self, name)
 
     @property
     def op(self) -> str:
@@ -163,115 +174,118 @@ class Case:
                 "again. Make the case of clones, or make a new one for the new values."
             )
 
-    @staticmethod
-    def _as_output(given: Any, name: str, destination: Destination | None = None) -> Any:
-        return checked_output(given, name, destination)
-
     def __setattr__(self, name: str, value: Any) -> None:
         if (name in vars(self) or name == "op") and name not in ("note", "origin"):
-            raise AttributeError(_UNCHANGEABLE)
+            raise AttributeError(UNCHANGEABLE)
         super().__setattr__(name, value)
 
     @cached_property
-    def _outputs(self) -> dict[str, Array]:
-        """The kernel's tensors, by the names of the program's outputs."""
-        tensors = {SINGLE: self.actual, INDICES: self.indices}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    def _plain_inputs(self) -> dict[str, Array]:
+        inputs = {
+            n: np.asarray(t) if isinstance(t, PrintedArray) else t for n, t in self.inputs.items()
+        }
+        if self._is_function:
+            refuse_long_integers(self._program, inputs)
+        return inputs
 
     @cached_property
-    def _expected(self) -> dict[str, Array]:
-        return {} if self.expected is None else {SINGLE: self.expected}
+    def _float_formats(self) -> set[Format]:
+        """Those of its tensors, and of a function's weights."""
+        tensors = (*self.inputs.values(), *self._outputs.values())
+        weights = (n.format for n in self._program.nodes if n.kind == "constant" and n.name)
+        formats = (*(format_of(tensor.dtype) for tensor in tensors), *weights)
+        return {fmt for fmt in formats if fmt is not None and not fmt.is_integer}
 
     @cached_property
-    def _plans(self) -> dict[str, Plan]:
-        """For each output that is judged as one formula."""
-        definition = self._defined
-        plans = {SINGLE: self._plan_for(definition, self.actual, "actual")}
-        if self.indices is not None:
-            twin = definition_of(definition.index_twin)
-            plans[INDICES] = self._plan_for(twin, self.indices, "indices", to=None, clamp=False)
-        return plans
+    def _working(self) -> Format:
+        """A formula works in float64 if any tensor is, and a function if nothing is narrower."""
+        if declared := self.params.get("accumulate"):
+            return format_of(declared)
+        if self._is_function:
+            casts = {node.format for node in self._program.nodes if node.kind == "cast"}
+            return FLOAT64 if {*self._float_formats, *casts} == {FLOAT64} else FLOAT32
+        return FLOAT64 if FLOAT64 in (*self._float_formats, self._type_of(SINGLE)[1]) else FLOAT32
 
-    @property
-    def _plan(self) -> Plan:
-        return next(iter(self._plans.values()))
+    def _problem_of(self, output: str, root: Node | None = None, actual: Array = None) -> Problem:
+        """Return the problem of an output, with another graph or another tensor if given."""
+        return self._bound(output, root, self._outputs.get(output) if actual is None else actual)
 
-    @property
-    def _defined(self) -> Definition:
-        if self._definition is None:
-            raise InputError(_undefined(self.op))
-        return self._definition
-
-    def _plan_for(self, definition: Definition, actual: Array, name: str, **changes: Any) -> Plan:
-        inputs = {n: t for n, t in self.inputs.items() if n != "prior" or name != "indices"}
-        printed = _uncertainties({**self.inputs, "actual": actual})
-        inputs = {n: np.asarray(t) if isinstance(t, PrintedArray) else t for n, t in inputs.items()}
-        actual = np.asarray(actual) if isinstance(actual, PrintedArray) else actual
-        return make_plan(definition, inputs, actual, self.params | changes, printed, name)
-
-    @cached_property
-    def _program(self) -> Program:
-        outputs = {name: plan.lowered(self.inputs) for name, plan in self._plans.items()}
-        formats = {name: plan.problem.store.format for name, plan in self._plans.items()}
-        return Program(outputs, formats=formats)
-
-    @cached_property
-    def _problem(self) -> ProgramProblem:
-        return self._problem_for(self._outputs)
-
-    def _problem_for(self, outputs: Mapping[str, Array]) -> ProgramProblem:
-        given = self.inputs, outputs
-        inputs, actual = ({n: as_tensor(t, n) for n, t in tensors.items()} for tensors in given)
-        accumulate = self.params.get("accumulate")
-        working = None if accumulate is None else format_of(accumulate)
-        return ProgramProblem(self._program, inputs, actual, working).but(
-            printed_inputs=_uncertainties(self.inputs), printed_outputs=_uncertainties(outputs)
+    def _bound(self, output: str, root: Node | None = None, actual: Array = None) -> Problem:
+        """Return the same with no tensor but the one given, and so with no tie taken from it."""
+        root, fmt = root or self._program.outputs[output], self._type_of(output)[1]
+        fmt = (
+            fmt
+            if actual is None or format_of(actual.dtype).dtype == fmt.dtype
+            else format_of(actual.dtype)
         )
+        settings: Mapping[str, Any] = {}
+        if self._function._definition is not None:
+            root = with_parameters_in(root, self._working)
+            settings = {} if output == INDICES else self.params
+        source = unviewed(root).format if root.is_stored and not self._is_function else None
+        overflow: Any = "wrap" if fmt.is_integer and source and source.is_integer else "default"
+        mode = settings.get("rounding", "toward_zero" if fmt.is_integer else "nearest_even")
+        store = Store(fmt, mode, "clamp" if settings.get("clamp") else overflow)
+        # A formula says every rounding that it allows. A function's kernel may keep 16-bit steps.
+        narrow = (f for f in self._float_formats if f.dtype.itemsize == 2 and self._is_function)
+        storage = min(narrow, key=lambda one: one.precision, default=None)
+        tensors = {**self.inputs, ACTUAL: actual}.items()
+        printed = {n: t.uncertainty for n, t in tensors if getattr(t, "uncertainty", None)}
+        actual = np.asarray(actual) if isinstance(actual, PrintedArray) else actual
+        rest = self._working, storage, printed
+        is_declared = "accumulate" in self.params
+        problem = bind(root, self._plain_inputs, actual, store, *rest, is_declared=is_declared)
+        problem.refuse_unrepresentable()
+        return problem
+
+    @cached_property
+    def _problems(self) -> dict[str, Problem]:
+        """For each output that was given, or else for all."""
+        return {name: self._problem_of(name) for name in self._outputs or self._program.outputs}
+
+    @cached_property
+    def _other_forms(self) -> list[tuple[str, Node, str | None, bool]]:
+        """A user's `.form`s: the description, normal form, fix and whether it has more steps."""
+        geometry, definition, found = self._trace.geometry, self._function._definition, []
+        for form in definition.forms if geometry and definition else ():
+            assert geometry
+            assert definition
+            formula = definition.trace(list(self.inputs), self.params, form)
+            if not formula.is_program:
+                root = along_rows(formula, geometry, self._trace.call.nodes, {})
+                if (root := self._bound(SINGLE, root).root).shape == self._bound(SINGLE).shape:
+                    found.append((form.description, root, form.fix, form.has_more_steps))
+        return found
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        names = ("inputs", "actual", "expected", "tolerance", "indices", "destination", "note")
-        return {"op": self._op} | {n: getattr(self, n) for n in (*names, "params", "origin")}
+        names = ("actual", "expected", "tolerance", "indices", "destination", "note")
+        given = {name: getattr(self, name) for name in (*names, "params", "origin")}
+        return {"op": self._op, "inputs": {**self.inputs, **self._absent}} | given
 
     @property
     def _op(self) -> Op | Function | Undefined:
-        return Undefined(self._name) if self._definition is None else Op(self._definition)
+        if self._undefined or self._is_function:
+            return self._undefined or self._function
+        return Op(self._function._definition)  # type: ignore[arg-type]
 
     @classmethod
-    def _from_arguments(cls, arguments: Mapping[str, Any], is_derived: bool = True) -> "Case":
+    def _from_arguments(cls, arguments: Mapping[str, Any], is_derived: bool = True) -> Self:
         rest = dict(arguments)
         params, origin = rest.pop("params"), rest.pop("origin")
         for name in params.keys() & rest.keys():
             raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
-        if not isinstance(rest["op"], Undefined):
-            case = Case.__new__(Case, **rest, **params)
-            case._is_derived = is_derived
-            case.__init__(**rest, **params)  # type: ignore[misc]
-        else:
-            case = object.__new__(Case)
-            case._name = rest.pop("op").name
-            case._take(**rest)
-            case._definition, case.params = (
-                None,
-                FixedDict({k: plain(v) for k, v in params.items()}),
-            )
+        case = object.__new__(cls)
+        case._is_derived = is_derived
+        cls.__init__(case, **rest, **params)
         case.origin = {str(key): str(value) for key, value in origin.items()}
         return case
 
     def _replace(self, **changes: Any) -> Self:
-        """A copy with other arguments. `params` and `origin` are each replaced as a whole."""
-        return cast(Self, self._from_arguments(self._arguments | changes))
-
-    def _with_plans(self, plans: Mapping[str, Plan]) -> Self:
-        """A copy that is judged by these, or without any by its program's nodes.
-
-        It saves, and is cut down, as this one is.
-        """
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), _plans=dict(plans))
-        if not plans:  # from which it is made
-            vars(other)["_program"] = self._program
-        return other
+        """Return a copy with other arguments. `params` and `origin` are replaced as a whole."""
+        inputs = changes.pop("inputs", self.inputs)
+        absent = {} if "op" in changes else {n: None for n in self._absent if n not in inputs}
+        return self._from_arguments(self._arguments | changes | {"inputs": {**inputs, **absent}})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_bytes, (self._to_bytes(),)
@@ -288,7 +302,8 @@ class Case:
     @property
     def _own_parameters(self) -> Collection[str]:
         """The op's, which shadow any of the same name that a case has."""
-        return () if self._definition is None else self._definition.parameters
+        definition = None if self._undefined else self._function._definition
+        return () if definition is None else definition.parameters
 
     @property
     def _bisected_for(self) -> str | None:
@@ -347,26 +362,37 @@ class Case:
 
         parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
         parts += [f"{n}={v if is_plain(v) else as_text(v)!r}" for n, v in self.params.items()]
-        outputs = self._values.items()
-        results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in outputs)
-        return f"{self.op}({', '.join(parts)}){' -> ' * bool(results)}{results}"
+        values = self._values.items()
+        results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in values)
+        return f"{self.op}({', '.join(parts)}){f' -> {results}' if results else ''}"
 
     def _tensors(self) -> list[Array]:
         """Those that its file would hold."""
         buffer = self.destination and self.destination.after
         parts = self.inputs, self.actual, self.expected, self.indices, buffer
-        return [tensor for _, tensor in named_leaves(parts)]
+        nodes = () if self._undefined else self._program.nodes
+        constants = [node.value for node in nodes if node.kind == "constant"]
+        return [tensor for _, tensor in named_leaves((parts, constants))]
 
     def _type_of(self, output: str) -> tuple[Shape, Format]:
-        plan = self._plans[output]
-        return plan.shape, plan.problem.store.format
+        """Return the shape and type that the kernel gave, or else that the op returns."""
+        given, fmt = self._outputs.get(output), self._declared_format(output)
+        if given is not None and not (fmt and fmt.dtype == format_of(given.dtype).dtype):
+            fmt = format_of(given.dtype)
+        return self._program.outputs[output].shape, fmt or self._working
 
     def _returned_format(self, output: str) -> Format:
-        return self._program.formats.get(output) or self._problem.working
+        return self._declared_format(output) or self._working
+
+    def _declared_format(self, output: str) -> Format | None:
+        to = self._function._definition and output == SINGLE and self.params.get("to")
+        return format_of(to) if to else self._program.formats.get(output)
 
     def _structured(self, tensors: Mapping[str, Any]) -> Any:
-        """Tensors by output name, as `actual` holds them."""
-        return tensors.get(SINGLE)
+        """Return tensors in the structure that the op returns, with None for any left out."""
+        if self._is_backward:
+            return dict(tensors)
+        return with_leaves(self._trace.call.structure, lambda name, _: tensors.get(name))
 
     @property
     def _values(self) -> dict[str, Array]:
@@ -374,55 +400,8 @@ class Case:
         return {name: tensor for name, tensor in self._outputs.items() if name != INDICES}
 
 
-def _uncertainties(tensors: Mapping[str, Array]) -> dict[str, Uncertainty]:
-    return {n: t.uncertainty for n, t in tensors.items() if getattr(t, "uncertainty", None)}
-
-
-def _is_program(op: object, inputs: object, params: Mapping[str, Any]) -> bool:
-    if is_function(op):
-        return True
-    definition = definition_of(op)
-    if definition.is_built_in or not isinstance(inputs, Mapping):
-        return False
-    own = {name: value for name, value in params.items() if name in definition.parameters}
-    own = checked_parameters(definition, own, has_indices=False)
-    given = [n for n, needed in definition.inputs.items() if needed or inputs.get(n) is not None]
-    return needs_program(definition.trace(given, own))
-
-
 def _from_bytes(data: bytes) -> Case:
     return Case._from_arguments(read_case(data))
-
-
-def _tensor(value: object, name: str) -> Array:
-    tensor = as_tensor(value, name)
-    printed = value.uncertainty if isinstance(value, PrintedArray) else None
-    return with_uncertainty(tensor, printed) if printed else tensor
-
-
-def _destination(given: object) -> Destination | None:
-    if isinstance(given, Destination | None):
-        return given
-    try:
-        return Destination(**given)  # type: ignore[arg-type]
-    except TypeError:
-        raise InputError(
-            f"`destination` is a {type(given).__name__} that does not describe a view. "
-            "Pass nt.Destination(before, after, shape, strides, offset)."
-        ) from None
-
-
-def checked_output(tensor: Array | None, name: str, destination: Destination | None) -> Array:
-    given = None if tensor is None else _tensor(tensor, name)
-    if destination is None:
-        return given
-    view = destination._view(destination.after)
-    if given is not None and (given.shape, native(given).tobytes()) != (view.shape, view.tobytes()):
-        raise InputError(
-            "`actual` is not what the destination's view holds afterwards. "
-            "Leave `actual` out, or check the view's shape, strides and offset."
-        )
-    return view
 
 
 def _undefined(op: str) -> str:

@@ -19,7 +19,7 @@ from numtoolkit._case.stored_program import program_record, read_function, with_
 from numtoolkit._errors import InputError
 from numtoolkit._files.safetensors import read_safetensors
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, FORMATS, format_of
+from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._floats.printed import Uncertainty, with_uncertainty
 from numtoolkit._graph.nodes import given
 from numtoolkit._graph.validation import check_size, require
@@ -58,7 +58,7 @@ class _Tensors(dict[str, Array]):
 
 
 def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and metadata for what `Case._arguments` gives, in the oldest version that can."""
+    """Return the tensors and metadata for what `Case._arguments` gives."""
     op, params, tensors = arguments["op"], arguments["params"], _Tensors()
     record: dict[str, Any] = {"version": VERSION, "op": op.name}
     outputs = {role: arguments[role] for role in _OUTPUTS}
@@ -80,27 +80,15 @@ def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict
     if isinstance(op, Function):
         record["program"] = program_record(op, tensors.keep, tensors.elements)
         record["program"]["built_in"] = op._is_built_in
-    if _fits_version_1(record, tensors):
-        record |= {"version": 1, "inputs": list(record["inputs"])}
-    else:
-        as_texts = [name for name, value in params.items() if not is_plain(value)]
-        record |= {"outputs": with_text_keys(kept), "params_as_text": as_texts}
-        record["checksum"] = _checksum(record)
+    as_texts = [name for name, value in params.items() if not is_plain(value)]
+    record |= {"outputs": with_text_keys(kept), "params_as_text": as_texts}
+    record["checksum"] = _checksum(record)
     return {name: np.asarray(t) for name, t in tensors.items()}, {_RECORD: json.dumps(record)}
 
 
 def params_record(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return the parameters as JSON can hold them."""
     return {n: without_folders(plain(v) if is_plain(v) else as_text(v)) for n, v in params.items()}
-
-
-def _fits_version_1(record: Mapping[str, Any], tensors: Mapping[str, Array]) -> bool:
-    if any(key in record for key in _MATHEMATICS):
-        return False
-    params = record["params"]
-    named = (FORMATS.get(str(params.get(name))) for name in ("to", "accumulate"))
-    formats = (*(format_of(tensor.dtype) for tensor in tensors.values()), *filter(None, named))
-    return "allow" not in params and all(fmt.is_in_version_1 for fmt in formats)
 
 
 def _checksum(record: Mapping[str, Any]) -> int:

@@ -7,14 +7,15 @@ from contextlib import nullcontext
 import numpy as np
 
 from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.programs.tiling import Evaluator, tensor_of
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.tensors import is_resident
+from numtoolkit._engine.views import tensor_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, walk
+from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import integer_nodes, passed_on
 
 _INEXACT = 2**53
@@ -23,20 +24,20 @@ _TRUTHS = ("less", "less_equal", "equal", "same", "not", "sign")
 _FEW = 1 << 16  # elements, which are quicker to download than to compile a reduction for
 
 
-def refuse_long_integers(problem: ProgramProblem) -> None:
+def refuse_long_integers(program: Program, inputs: Mapping[str, Array]) -> None:
     """Raise `InputError` if an integer that the program reads or computes may not be exact."""
-    for leaf in problem.program.nodes:
+    for leaf in program.nodes:
         is_long = _is_integer_tensor(leaf) and leaf.format and leaf.format.largest > _INEXACT
-        if is_long and _largest(tensor_of(leaf, problem.inputs)) >= _INEXACT:
+        if is_long and _largest(tensor_of(leaf, inputs)) >= _INEXACT:
             raise _too_long(f"`{leaf.name}`" if leaf.name else "A tensor that the function uses")
-    suspects = _kept_exact(problem)
-    for inputs in (None, problem.inputs):  # the types alone clear most programs
-        sizes = sizes_of(suspects, inputs)
+    suspects = _kept_exact(program)
+    for known in (None, inputs):  # the types alone clear most programs
+        sizes = sizes_of(suspects, known)
         suspects = [node for node in suspects if sizes[node] >= _INEXACT]
     if suspects:
         peaks = [build.reshape(build.reduce("max", apply("abs", s)), (1,)) for s in suspects]
         with np.errstate(all="ignore"):
-            found = Evaluator(problem.inputs)(build.concatenate(peaks, 0)).value
+            found = Evaluator(inputs)(build.concatenate(peaks, 0)).value
         for node, peak in zip(suspects, found, strict=True):
             if _INEXACT <= peak < math.inf:
                 raise _too_long(f"An integer ({node.origin})" if node.origin else "An integer")
@@ -49,12 +50,11 @@ def _too_long(what: str) -> InputError:
     )
 
 
-def _kept_exact(problem: ProgramProblem) -> list[Node]:
+def _kept_exact(program: Program) -> list[Node]:
     """Return the nodes that compute an integer on the way to an integer output or a bit step.
 
     A float that happens to be whole is not among them, nor a sentinel that is only passed on.
     """
-    program = problem.program
     ends = [s for n, s in program.outputs.items() if (f := program.formats.get(n)) and f.is_integer]
     for node in program.nodes:
         if node.is_map(*_ON_BITS) or (node.kind == "convert" and _is_integer(node.format)):
@@ -98,11 +98,11 @@ def _bounds(node: Node, args: list[float]) -> Iterator[float]:
     elif node.is_map("add", "sub", "and", "or", "xor"):
         yield sum(args)
     elif node.is_map("mul", "square") or node.kind == "contract":
-        yield args[0] * args[-1] * math.prod(node.args[0].shape[axis] for axis in node.axes)
+        yield args[0] * args[-1] * node.length
     elif node.is_map("shift_left") and args[1] < 64:
         yield args[0] * 2.0 ** args[1]
     elif node.op == "sum":
-        yield args[0] * math.prod(node.args[0].shape[axis] for axis in node.axes)
+        yield args[0] * node.length
 
 
 def _is_small(node: Node) -> bool:

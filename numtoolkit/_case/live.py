@@ -10,13 +10,13 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
-from numtoolkit._case.function_case import FunctionCase, refuse_missing
+from numtoolkit._case.outputs import left_unsaid, refuse_missing
 from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
-from numtoolkit._graph.program import SINGLE
+from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._ops.definition import SCALING
 
@@ -58,24 +58,15 @@ def parameters_of(kernel: Kernel) -> dict[str, inspect.Parameter]:
 
 def settings_of(case: Case) -> dict[str, Any]:
     """All that a kernel may ask for by name, beside the inputs, with defaults filled in."""
-    if isinstance(case, FunctionCase):
-        return _function_settings(case)
-    problem, definition = case._plan.problem, case._defined
-    defaults = {
-        **(SCALING if definition.scaled else {}),
-        **definition.parameters,
-        **({"ties": "first"} if definition.index_twin else {}),
-        "axis": problem.axes if definition.axis is None else definition.axis,
-        "accumulate": problem.working.name,
-        "rounding": problem.store.rounding_mode,
-        "clamp": False,
-    }
-    given = {name: value for name, value in case.params.items() if value is not None}
-    return defaults | given | {"op": case.op, "to": problem.store.format.dtype}
-
-
-def _function_settings(case: FunctionCase) -> dict[str, Any]:
-    settings: dict[str, Any] = {"op": case.op, "accumulate": case._problem.working.name}
+    settings: dict[str, Any] = {"op": case.op, "accumulate": case._working.name}
+    if (geometry := case._trace.geometry) and (definition := case._function._definition):
+        problem = case._bound(SINGLE)
+        settings |= (SCALING if definition.scaled else {}) | dict(definition.parameters)
+        settings |= {"ties": "first"} if definition.index_twin else {}
+        settings |= {"axis": geometry.axes if definition.axis is None else definition.axis}
+        settings |= {"accumulate": problem.working.name, "rounding": problem.store.rounding_mode}
+        given = {name: value for name, value in case.params.items() if value is not None}
+        return settings | {"clamp": False} | given | {"to": problem.store.format.dtype}
     settings |= case._function._defaults | dict(case._trace.call.params)
     if len(case._program.outputs) == 1 and "to" not in case._function._signature:
         settings["to"] = _only_output(case)[1].dtype
@@ -84,7 +75,7 @@ def _function_settings(case: FunctionCase) -> dict[str, Any]:
 
 
 def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
-    name, *others = [SINGLE] if case._plans else case._program.outputs
+    name, *others = (name for name in case._program.outputs if name != INDICES)
     if others:
         raise InputError(
             f"{case.op} has several outputs, so its kernel cannot write to one `destination`. "
@@ -95,17 +86,14 @@ def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
 
 def input_names(case: Case) -> list[str]:
     """In the order of the op's arguments."""
-    if isinstance(case, FunctionCase):
-        order = [*case._function._signature, *case.inputs]
-    else:
-        order = [*case._defined.inputs, "prior"]
+    order = [*case._function._signature, *case.inputs]
     return [name for name in dict.fromkeys(order) if name in case.inputs]
 
 
 def _packed_inputs(case: Case) -> dict[str, Any]:
     arrays = {name: np.array(native(case.inputs[name]), order="C") for name in input_names(case)}
     seeds = {n: arrays.pop(n) for n in list(arrays) if n.startswith(f"{GRAD_OUTPUT}.")}
-    if seeds and isinstance(case, FunctionCase):
+    if seeds:
         structure = case._trace.call.structure
         arrays[GRAD_OUTPUT] = with_leaves(structure, lambda name, _: seeds.get(name), GRAD_OUTPUT)
     return arrays
@@ -140,7 +128,7 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
         return with_outputs(case, None, destination=destination)
     values, indices = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     try:
-        if isinstance(case, FunctionCase):
+        if case._is_function:
             return with_outputs(case, _judged_part(case, output))
         values = _copied(values, "the kernel's output")
         indices = None if indices is None else _copied(indices, "the kernel's indices")
@@ -149,7 +137,7 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
         raise InputError(f"The kernel's output does not fit {case}: {error}") from None
 
 
-def _judged_part(case: FunctionCase, output: Any) -> Any:
+def _judged_part(case: Case, output: Any) -> Any:
     """Copies, with None for the outputs that the case leaves out."""
     known = {*case._program.outputs, *(case.inputs if case._is_backward else ())}
     left_out = known - set(case._outputs or case._program.outputs)
@@ -160,7 +148,7 @@ def _judged_part(case: FunctionCase, output: Any) -> Any:
         return None if name in left_out else _copied(tensor, name or "the kernel's output")
 
     copies = with_leaves(output, copied)
-    unsaid = [] if case._is_backward else case._outputs_left_unsaid(output)
+    unsaid = [] if case._is_backward else left_unsaid(case._program, output)
     refuse_missing([name for name in unsaid if name not in left_out], "It", case.op)
     return copies
 

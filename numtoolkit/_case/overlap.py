@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from numtoolkit._engine.borrowed import Borrowed
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, row_major_strides
@@ -14,12 +14,6 @@ from numtoolkit._graph.nodes import VIEWS, Node, constant, substitute, walk
 from numtoolkit._graph.program import Program
 
 _MOST_WORK = 1 << 20  # steps, to prove that two interleaved views have no element in common
-
-
-def any_overlap(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bool:
-    """Return whether any output shares memory with any input. Tensors may be of any library."""
-    written = [_footprint(tensor) for tensor in outputs.values()]
-    return any(_overlap(a, b) for a in map(_footprint, inputs.values()) for b in written)
 
 
 def refuse_overwritten(
@@ -79,6 +73,6 @@ def _footprint(tensor: Array) -> np.ndarray:
     else:
         return np.asarray(tensor)
     size = tensor.dtype.itemsize
-    layout = {"shape": tuple(tensor.shape), "strides": tuple(size * step for step in strides)}
-    layout |= {"typestr": f"|V{size}", "data": (start, True), "version": 3}  # type: ignore[dict-item]
+    layout: dict[str, object] = {"shape": tuple(tensor.shape), "typestr": f"|V{size}", "version": 3}
+    layout |= {"strides": tuple(size * step for step in strides), "data": (start, True)}
     return np.asarray(SimpleNamespace(__array_interface__=layout))

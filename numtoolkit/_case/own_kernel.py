@@ -1,6 +1,5 @@
 """The package's JAX kernel for a case, with the roundings that the user chose."""
 
-import math
 import numbers
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,9 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.numerics import SERIAL, TREE, Order
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._importers.tracing import named_leaves
 
 ORDERS = ("serial", "tree", "strided")
@@ -33,7 +34,7 @@ def run_kernel(
     lanes: int | None = None,
     fused: bool = False,
 ) -> Any:
-    if not case._plans:
+    if case._is_function:
         if fused or any(choice is not None for choice in (accumulator, steps, order, lanes)):
             raise InputError(
                 f"There is no kernel of {case.op} whose roundings can be chosen: nt.run gives its "
@@ -43,14 +44,15 @@ def run_kernel(
         return case._structured(rounded_outputs(case, formats))
     if fused not in (True, False):
         raise InputError(f"fused={fused!r} must be True or False.")
-    problem = case._plan.problem.but(formula=case._plan.strict)
+    problem = case._bound(SINGLE)
     chosen = _order(order, lanes)
-    if chosen is None and problem.is_quick_in_order:
+    product = next((node for node in problem.nodes if node.kind == "contract"), None)
+    if chosen is None and product is None:
         chosen = TREE
     elif chosen is None and (accumulator is not None or fused):
         chosen = SERIAL
-    if not problem.is_quick_in_order and chosen is not None:
-        _refuse_huge(problem, chosen)
+    if product is not None and chosen is not None:
+        _refuse_huge(product, chosen)
 
     unbounded = False
     if accumulator is None and steps is None:
@@ -60,10 +62,11 @@ def run_kernel(
         totals = problem.working if accumulator is None else _floating("accumulator", accumulator)
         working = problem.working if steps is None else _floating("steps", steps)
         working = FLOAT64 if working.is_integer else working
-    formula = rewrites.fused(problem.formula) if fused else problem.formula
-    formula = rewrites.accumulated(formula, chosen, totals)
-    output = run_on_jax(problem.but(formula=formula, working=working), unbounded=unbounded)
-    return output.reshape(case._plan.shape)
+    root = rewrites.accumulated(
+        rewrites.fused(problem.root) if fused else problem.root, chosen, totals
+    )
+    output = run_on_jax(problem.but(root=root, working=working), unbounded=unbounded)
+    return output.reshape(case._type_of(SINGLE)[0])
 
 
 def with_output(case: Case) -> Case:
@@ -76,7 +79,7 @@ def with_output(case: Case) -> Case:
         written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
         written._view(written.after)[...] = next(named_leaves(actual))[1]
         return case._replace(actual=None, destination=written)
-    if case.expected is not None and case._plans:
+    if case.expected is not None and not case._is_function:
         actual = actual.reshape(case.expected.shape)
     return case._replace(actual=actual)
 
@@ -84,7 +87,7 @@ def with_output(case: Case) -> Case:
 def _with_wide_range(problem: Problem) -> Format:
     """The working precision with float64's range, so that steps do not overflow."""
     working = problem.working
-    if working.is_integer or working is FLOAT64 or problem.formula.stands_alone:
+    if working.is_integer or working is FLOAT64 or problem.stands_alone:
         return working
     top = (2 - working.epsilon) * 2.0**1023
     return replace(
@@ -93,10 +96,9 @@ def _with_wide_range(problem: Problem) -> Format:
 
 
 def _may_outgrow_float64(problem: Problem) -> bool:
-    formula, working = problem.formula, problem.working
-    if working.is_integer or formula.stands_alone or not any(n.rounds for n in formula.nodes):
+    if problem.working.is_integer or problem.stands_alone or not problem.computes:
         return False
-    return working is FLOAT64 or any(formula.find("prod"))
+    return problem.working is FLOAT64 or any(node.op == "prod" for node in problem.nodes)
 
 
 def _floating(role: str, dtype: object) -> Format:
@@ -118,8 +120,8 @@ def _order(name: str | None, lanes: int | None) -> Order | None:
     return Order(int(lanes))
 
 
-def _refuse_huge(problem: Problem, order: Order) -> None:
-    totals = math.prod(problem.output_shape) * order.layout(problem.row_length)[0]
+def _refuse_huge(product: Node, order: Order) -> None:
+    totals = product.size * order.layout(product.length)[0]
     if order != SERIAL and totals > _MOST_RUNNING_TOTALS:
         raise InputError(
             f"Summing this product {order} keeps {totals:,} running totals, and the limit is "

@@ -62,9 +62,7 @@ def _copy_of(case: Case) -> Case:
         parts["destination"] = Destination(*buffers, view.shape, view.strides, view.offset)
     if isinstance(op := case._op, Function) and op._earlier is not None:
         program = op._earlier.program.rewritten(
-            lambda _, stage: (
-                stage.but(value=_copied(stage.value)) if stage.kind == "table" else stage
-            )
+            lambda _, node: node.but(value=_copied(node.value)) if node.kind == "constant" else node
         )
         call = replace(op._earlier.call, inputs=parts["inputs"])
         parts["op"] = replace(op, _earlier=Trace(program, call))

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from numtoolkit._causes import CAUSES
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
-from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.tracing import GRAD_OUTPUT
 from numtoolkit._ops.definition import SCALING, Definition
-from numtoolkit._ops.geometry import uses_axis
 
 TOLERANCE_NAMES = (
     *("numpy", "torch", "jax", "jax_unscaled", "tvm", "onnx", "onnxruntime"),
@@ -54,24 +54,55 @@ def as_text(value: Any) -> Text:
     return Text(textwrap.shorten(re.sub(r" at 0x\w+", "", repr(value)), 200, placeholder=" ..."))
 
 
-def _defaults(definition: Definition, formula: FormulaNode, has_indices: bool) -> dict[str, Any]:
+def _defaults(definition: Definition, has_indices: bool) -> dict[str, Any]:
+    formula = definition.trace(list(definition.inputs), {})
     defaults = {"allow": None, **definition.parameters, "to": None, "accumulate": None}
-    if uses_axis(formula) or definition.is_stored:  # whose other formulas may have used it
+    if formula.uses_axis or definition.is_stored:  # whose other formulas may have used it
         defaults["axis"] = definition.axis
     if definition.scaled:
         defaults |= SCALING
     if has_indices:
         defaults["ties"] = "first"
-    correctly_rounded = formula.stands_alone and formula.op in ("sqrt", "div")
+    correctly_rounded = formula.root.height == 1 and formula.root.op in ("sqrt", "div")
     if not (definition.returns_indices or correctly_rounded):
         defaults |= {"rounding": "nearest_even", "clamp": False}
     return defaults
 
 
+def parameters_for(
+    function: Function, inputs: Collection[str], given: dict[str, Any], has_indices: bool
+) -> dict[str, Any]:
+    """Return a case's parameters, checked. A formula's inputs are checked beside them."""
+    definition, is_backward = function._definition, function._is_backward
+    if has_indices and (is_backward or not definition):
+        raise InputError(
+            "`indices` go with the built-in selections. Have the function return its values "
+            "and indices, and pass both as `actual`."
+        )
+    if definition is None:
+        allow, accumulate = given.pop("allow", None), given.pop("accumulate", None)
+        ours = {"allow": checked_causes(allow), "accumulate": checked_accumulator(accumulate)}
+        return given | {name: value for name, value in ours.items() if value}
+    if has_indices and definition.index_twin is None:
+        raise InputError(
+            f"`indices` go with the values of min, max or absmax, not with {definition.name}. "
+            "For an op that gives indices alone, pass them as `actual`."
+        )
+    params = checked_parameters(definition, given, has_indices)
+    check_inputs(definition, [n for n in inputs if not (is_backward and n == GRAD_OUTPUT)], params)
+    for name in ("rounding", "clamp", "to"):
+        if is_backward and params.get(name):
+            raise InputError(
+                f"{function.name} is judged as a program, which takes no {name}=. Leave it "
+                "out: each output is judged in its own type, rounded to nearest."
+            )
+    return params
+
+
 def checked_parameters(
     definition: Definition, given: Mapping[str, Any], has_indices: bool
 ) -> dict[str, Any]:
-    defaults = _defaults(definition, definition.trace(list(definition.inputs), {}), has_indices)
+    defaults = _defaults(definition, has_indices)
     choices = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any"), **definition.choices}
     checked: dict[str, Any] = {}
     for name, value in given.items():
@@ -102,6 +133,21 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     elif not (isinstance(value, int | float) and abs(value) <= FLOAT64.largest):
         raise InputError(f"{name}={value!r} must be a finite number, such as {default}.")
     return value
+
+
+def check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
+    allowed = [*definition.inputs, *(["prior"] if definition.scaled else [])]
+    for name in inputs:
+        if name not in allowed:
+            raise unknown(f"input of {definition.name}:", name, allowed)
+    for name, required in definition.inputs.items():
+        if required and name not in inputs:
+            raise InputError(f"{definition.name} needs the input {name!r}. Add it to `inputs`.")
+    if definition.scaled and params.get("beta", 0) != 0 and "prior" not in inputs:
+        raise InputError(
+            f"beta={params['beta']} blends in what the output held before. "
+            "Add that to `inputs` as 'prior', or leave beta out."
+        )
 
 
 def checked_accumulator(dtype: object) -> str | None:

@@ -6,16 +6,17 @@ from typing import Any
 from numtoolkit._case.parameters import plain
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FORMATS
-from numtoolkit._graph.formulas import FormulaNode, formula_constant
+from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 from numtoolkit._graph.validation import check_count, require
 from numtoolkit._ops.definition import REGISTRY, RESERVED, Definition, Form
+from numtoolkit._ops.template import COUNT, POSITION, Template, scalar, step, tensor
 from numtoolkit._ops.tracing import Term, node_of
 
 _OPERANDS = {
     **dict.fromkeys(("input", "constant", "count", "position"), 0),
     **dict.fromkeys((*IDENTITY, "transpose", "cast"), 1),
-    **{name: step.arity for name, step in ELEMENTWISE.items() if name not in ("within", "flush")},
+    **{name: one.arity for name, one in ELEMENTWISE.items() if name not in ("within", "flush")},
     "dot": 2,
 }
 
@@ -47,17 +48,17 @@ def formula_record(
     }
 
 
-def _rows(formula: FormulaNode) -> list[dict[str, Any]]:
+def _rows(formula: Template) -> list[dict[str, Any]]:
     check_count(len(formula.nodes))
-    places = {node: place for place, node in enumerate(formula.nodes)}
+    places = {node.key: place for place, node in enumerate(formula.nodes)}
     rows = (
         {
             "step": node.op,
-            "args": [places[arg] for arg in node.args],
-            "name": node.name,
+            "args": [places[arg.key] for arg in node.args],
+            "name": node.op in ("input", "constant") and node.name,
             "value": node.op == "constant" and repr(node.value),
-            "skips_nan": bool(node.skips_nan),
-            "format": node.held_in and node.held_in.name,
+            "skips_nan": node.numerics.skips_nan,
+            "format": node.format and node.format.name,
         }
         for node in formula.nodes
     )
@@ -108,7 +109,7 @@ def _stored_definition(record: Mapping[str, Any]) -> Definition:
     return Definition(names[0], function, inputs, parameters, **layout, is_stored=True, forms=forms)
 
 
-def _replay(op: str, formula: FormulaNode, parameters: Mapping[str, Any]) -> Callable[..., Term]:
+def _replay(op: str, formula: Node, parameters: Mapping[str, Any]) -> Callable[..., Term]:
     def function(_: object, /, **arguments: Any) -> Term:
         for name, saved in parameters.items():
             value = arguments[name]
@@ -122,19 +123,20 @@ def _replay(op: str, formula: FormulaNode, parameters: Mapping[str, Any]) -> Cal
     return function
 
 
-def _read_steps(rows: list[Any], inputs: Collection[str], per_row: Collection[str]) -> FormulaNode:
-    nodes: dict[int, FormulaNode] = {}
+def _read_steps(rows: list[Any], inputs: Collection[str], per_row: Collection[str]) -> Node:
+    nodes: dict[int, Node] = {}
     for place, row in enumerate(rows):
-        step, name = row["step"], str(row.get("name", ""))
+        op, name = row["step"], str(row.get("name", ""))
         args = tuple(nodes[earlier] for earlier in row.get("args", ()))
-        require(_OPERANDS[step] == len(args), f"step {place} has the wrong number of operands")
-        if step == "input":
+        require(_OPERANDS[op] == len(args), f"step {place} has the wrong number of operands")
+        if op == "input":
             require(name in inputs, f"step {place} reads an input that the op lacks")
-            nodes[place] = FormulaNode(step, name=name, per_row=name in per_row)
-        elif step == "constant":
-            nodes[place] = formula_constant(float(row["value"]), name)
+            nodes[place] = tensor(name, name in per_row)
+        elif op == "constant":
+            nodes[place] = scalar(float(row["value"]), name)
+        elif not args:
+            nodes[place] = COUNT if op == "count" else POSITION
         else:
-            skips_nan = step in ("max", "min") and bool(row.get("skips_nan"))
-            held_in = FORMATS[row["format"]] if step == "cast" else None
-            nodes[place] = FormulaNode(step, args, skips_nan=skips_nan, held_in=held_in)
+            made = step(op, *args, format=FORMATS[row["format"]] if op == "cast" else None)
+            nodes[place] = made.using(skips_nan=op in ("max", "min") and bool(row.get("skips_nan")))
     return nodes[len(rows) - 1]

@@ -2,43 +2,48 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Placed
 from numtoolkit._engine.tensors import is_resident, native
+from numtoolkit._engine.views import viewed
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
 from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._interpreters.evaluate import Frame, evaluate
-from numtoolkit._interpreters.modelled import Modelled
+from numtoolkit._graph.nodes import VIEWS, Node, walk
+from numtoolkit._interpreters.emulation import Emulation
 from numtoolkit._interpreters.multiply_add import add_to_odd
 from numtoolkit._interpreters.unbounded import Unbounded
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    root: Node = field(compare=False)
+    key: int  # the root's
+    working: Format
+    computes: bool
+    store: Store
+    unbounded: bool
+
+
 def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
-    """The output of the kernel that the formula's annotations describe, in `output_shape`.
+    """Return the output of the kernel that a formula's numerics describe.
 
     With `unbounded`, its steps neither overflow nor underflow.
     """
-    sources: dict[str, Any] = {
-        n.name: problem.inputs[n.name] for n in problem.formula.find("input")
-    }
-    places = tuple((name, source.axes, source.shape) for name, source in sources.items())
-    tensors = [_for_xla(source.tensor) for source in sources.values()]
-    store, fmt = problem.store, problem.store.format
+    tensors = {n.name: _for_xla(problem.inputs[n.name]) for n in problem.nodes if n.kind == "input"}
+    root, store, fmt = problem.root, problem.store, problem.store.format
     if not suits_xla(fmt):  # its numbers come back in float64
         store = replace(store, format=replace(fmt, storage="float64"))
-    geometry = (problem.shape, problem.axes, problem.row_length, problem.output_shape)
-    kernel = _compile(problem.formula, problem.working, store, places, geometry, unbounded)
+    kernel = _compile(_Recipe(root, root.key, problem.working, problem.computes, store, unbounded))
     with own_jax_settings():
-        output = np.array(kernel(np.int64(0), *tensors))
+        output = np.array(kernel(np.int64(0), tensors))
     return output if suits_xla(fmt) else encode(output, fmt)
 
 
@@ -49,36 +54,35 @@ def _for_xla(tensor: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(
-    formula: FormulaNode,
-    working: Format,
-    store: Store,
-    places: tuple[Any, ...],
-    geometry: tuple[Any, ...],
-    unbounded: bool,
-) -> Callable[..., Array]:
-    jax = load_jax()
-    shape, axes, row_length, output_shape = geometry
+def _compile(recipe: _Recipe) -> Callable[..., Array]:
+    xp = load_jax().numpy
 
-    def kernel(runtime_zero: Array, *tensors: Array) -> Array:
-        inputs = {
-            name: Placed(tensor, own_axes, placed_shape).place(tensor, jax.numpy)
-            for (name, own_axes, placed_shape), tensor in zip(places, tensors, strict=True)
-        }
-        carrier = _carrier(formula, working, [tensor.dtype for tensor in tensors])
-        model = Modelled(formula, working, carrier, jax.numpy, runtime_zero)
-        frame = Frame(inputs, shape, axes, row_length)
-        if unbounded:
-            value = evaluate(formula, Unbounded(model), frame, {}).over(0)
-        else:
-            value = evaluate(formula, model, frame, {})
-        return jax.numpy.broadcast_to(_stored(value, store, jax.numpy), output_shape)
+    def kernel(runtime_zero: Array, tensors: dict[str, Array]) -> Array:
+        carrier = _carrier(recipe, [tensor.dtype for tensor in tensors.values()])
+        model = Emulation(recipe.working, recipe.computes, xp, carrier, runtime_zero)
+        interpreter: Any = Unbounded(model) if recipe.unbounded else model
+        done: dict[Node, Any] = {}
+        for node in walk([recipe.root]):
+            args = [done[arg] for arg in node.args]
+            if node.kind in VIEWS:
+                held = [whole(arg.shape) for arg in node.args]
+                done[node] = viewed(interpreter, node, whole(node.shape), args, held)
+            elif args:
+                done[node] = interpreter.apply(node, args)
+            elif node.kind == "input":
+                done[node] = interpreter.leaf(node, tensors[node.name])
+            elif node.kind == "positions":
+                done[node] = interpreter.leaf(node, xp.arange(node.size) + node.value)
+            else:
+                done[node] = interpreter.leaf(node, xp.full(node.shape, node.value))
+        result = done[recipe.root]
+        return _stored(result.over(0) if recipe.unbounded else result.value, recipe.store, xp)
 
-    return jax.jit(kernel)  # type: ignore[no-any-return]
+    return load_jax().jit(kernel)  # type: ignore[no-any-return]
 
 
-def _carrier(formula: FormulaNode, working: Format, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
-    is_exact = working.is_integer or not any(node.rounds for node in formula.nodes)
+def _carrier(recipe: _Recipe, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    is_exact = recipe.working.is_integer or not recipe.computes
     if not (is_exact and all(dtype.kind in "iu" for dtype in dtypes)):
         return np.dtype(np.float64)
     return np.dtype(np.uint64 if np.dtype(np.uint64) in dtypes else np.int64)

@@ -77,15 +77,20 @@ class Function:
 
     def _for(self, tensors: Iterable[object]) -> "Function":
         """With the library that these inputs, as the user has them, belong to."""
+        if self._library:
+            return self
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
         given = [self._code, *tensors]
         if torch and any(isinstance(one, torch.Tensor | torch.nn.Module) for one in given):
             found = "torch"
         else:
             found = "jax" if jax and any(isinstance(one, jax.Array) for one in given) else "numpy"
-        return replace(self, _library=self._library or found)
+        return replace(self, _library=found)
 
     def _trace(self, tracing: Tracing) -> Trace:
+        is_formula = isinstance(code := self._code, Formula) and tracing.gradients is None
+        if is_formula and (found := code.in_one_shape(tracing.inputs, tracing.params)):  # type: ignore[attr-defined]
+            return Trace(found[0], tracing, found[1])
         if self._earlier is not None:
             if (difference := self._earlier.difference(tracing)) is None:
                 return self._earlier.for_call(tracing)

@@ -9,6 +9,7 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.program import Program
 from numtoolkit._importers.tracing import Tracing
+from numtoolkit._ops.geometry import Geometry
 from numtoolkit._wording import listing
 
 
@@ -16,6 +17,7 @@ from numtoolkit._wording import listing
 class Trace:
     program: Program
     call: Tracing
+    geometry: Geometry | None = None  # of a formula along the rows of one shape
 
     def difference(self, call: Tracing) -> str | None:
         """Why the program says nothing of another call, if it does not."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
@@ -22,7 +22,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, Origin, constant, given, walk
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._graph.structure import integer_nodes
-from numtoolkit._interpreters.variance import Level, Precision, Spread, Variances
+from numtoolkit._interpreters.variance import Level, Spread, Variance
 from numtoolkit._wording import listing
 
 GRAD_OUTPUT = "grad_output"
@@ -105,14 +105,12 @@ class Tracing:
         return refusal(f"raised {said}", raised_at(error), advice)
 
     def estimate(self, node: Node, level: Level = Level.WORKING) -> Spread:
-        """A node's value on these inputs, for code that branches on it or has no rule."""
+        """Return a node's value on these inputs, for code that branches on it or has no rule."""
         nodes = walk([node])
         self.follows_values |= any(one.kind == "input" for one in nodes)
         narrow = (s.format for s in self.nodes.values() if s.format in (FLOAT16, BFLOAT16))
-        arithmetic = Variances(
-            Precision(FLOAT32, next(narrow, None), level), integer_nodes(nodes), ()
-        )
-        return Evaluator(self.inputs, arithmetic)(node)
+        variance = Variance(FLOAT32, next(narrow, None), level, integer_nodes(nodes))
+        return Evaluator(self.inputs, variance)(node)
 
     def opaque(
         self, name: str, run: Callable[..., Sequence[np.ndarray]], operands: Sequence[Node]
@@ -123,10 +121,10 @@ class Tracing:
         result moves when the operands do, and how far the library's own float32 run is off.
         """
         spreads = [self.estimate(operand, Level.DECLARED) for operand in operands]
-        whole, random = integer_nodes(walk(operands)), np.random.default_rng(0)
+        integers, random = integer_nodes(walk(operands)), np.random.default_rng(0)
 
         def nudged(operand: Node, x: Spread) -> np.ndarray:
-            if operand in whole:
+            if operand in integers:
                 return np.asarray(x.value)
             variance = (x.value * FLOAT32.epsilon) ** 2 + (0 if x.variance is None else x.variance)
             noise = np.nan_to_num(variance**0.5, posinf=0) * random.choice((-1, 1), x.value.shape)

@@ -1,23 +1,5 @@
-"""The ops, one file a family. An op is one formula or a short program, and names no fault."""
+"""The ops. Each is one formula or a short program, and names no fault."""
 
-from numtoolkit._ops import (
-    attention,
-    elementwise,
-    matmul,
-    norms,
-    reductions,
-    scaled_matmul,
-    selections,
-    softmax,
-)
+from numtoolkit._ops import attention, formulas, scaled_matmul
 
-__all__ = [
-    "attention",
-    "elementwise",
-    "matmul",
-    "norms",
-    "reductions",
-    "scaled_matmul",
-    "selections",
-    "softmax",
-]
+__all__ = ["attention", "formulas", "scaled_matmul"]

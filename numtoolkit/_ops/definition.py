@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._graph.formulas import FormulaNode, formula_constant
 from numtoolkit._graph.nodes import Node, Origin, written_at
-from numtoolkit._ops.tracing import Steps, Term, node_of, translate_failure
+from numtoolkit._ops.template import ONE, Template, scalar, tensor
+from numtoolkit._ops.tracing import Steps, Term, node_of, refuse
 
 Function = Callable[..., Any]
 
@@ -53,8 +53,8 @@ class Definition:
 
     def trace(
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
-    ) -> FormulaNode:
-        """The formula for the inputs in `given` and the parameters in `settings`."""
+    ) -> Template:
+        """Return the formula for the inputs in `given` and the parameters in `settings`."""
         if not self.is_built_in:  # its closure or globals may have changed
             return self._trace(given, settings, form)
         key = self, form, *given, repr(settings)
@@ -66,23 +66,19 @@ class Definition:
 
     def _trace(
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None
-    ) -> FormulaNode:
+    ) -> Template:
         arguments: dict[str, Any] = {
-            name: Term(FormulaNode("input", name=name, per_row=name in self.per_row))
-            if name in given
-            else None
+            name: Term(tensor(name, name in self.per_row)) if name in given else None
             for name in self.inputs
         }
         for name, default in self.parameters.items():
             value = settings.get(name, default)
-            arguments[name] = (
-                Term(formula_constant(value, name)) if isinstance(default, float) else value
-            )
+            arguments[name] = Term(scalar(value, name)) if isinstance(default, float) else value
         try:
             result = (form.function if form else self.function)(Steps(), **arguments)
         except (TypeError, AttributeError) as error:
-            translate_failure(self.name, error)
-        if not (isinstance(result, Term) and any(node_of(result).find("input"))):
+            refuse(f"what {self.name!r} does here: {type(error).__name__}: {error}".rstrip("."))
+        if not (isinstance(result, Term) and Template.of(node_of(result)).find("input")):
             raise InputError(
                 f"{self.name!r} returns {result!r}, but must return one value computed from its "
                 "inputs. Define an op for each output."
@@ -90,11 +86,11 @@ class Definition:
         if self.scaled:
             alpha, beta = (settings.get(name, default) for name, default in SCALING.items())
             if alpha != 1:
-                result = Term(formula_constant(alpha, "alpha")) * result
+                result = Term(scalar(alpha, "alpha")) * result
             if beta != 0:  # as in BLAS, a zero beta does not read the prior, even if it is NaN
-                prior = FormulaNode("input", name="prior", per_row=not node_of(result).varies)
-                result = result + Term(formula_constant(beta, "beta")) * Term(prior)
-        return node_of(result)
+                prior = tensor("prior", node_of(result).shape == ONE)
+                result = result + Term(scalar(beta, "beta")) * Term(prior)
+        return Template.of(node_of(result))
 
 
 class Op:
@@ -127,7 +123,7 @@ class Op:
 
 
 REGISTRY: dict[str, Definition] = {}
-_TRACED: dict[tuple[object, ...], FormulaNode] = {}
+_TRACED: dict[tuple[object, ...], Template] = {}
 _MOST_TRACED = 4096
 # The package's ops that make their own nodes. A user's op of the same name shadows one.
 PROGRAM_OPS: dict[str, Callable[..., Node]] = {}
@@ -171,7 +167,7 @@ def definition_of(op: object) -> Definition:
     return REGISTRY[op]
 
 
-def built_in(**options: Any) -> Callable[[Function], Op]:
+def built_in(**options: Any) -> Callable[..., Op]:
     """`op`, for the package's own ops: they cannot be redefined, and have a few more options."""
     return functools.partial(_define, is_built_in=True, **options)
 

@@ -1,17 +1,15 @@
 """How a case's tensors line up with one another."""
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.sources import Placed
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._floats.arrays import Shape
 from numtoolkit._ops.definition import Definition
+from numtoolkit._ops.template import ROW, Template
 
 
 @dataclass(frozen=True)
@@ -23,33 +21,20 @@ class Geometry:
     places: Mapping[str, Shape]  # for each input, where in `shape` each of its own axes lies
     output_axes: Shape  # the same for an output that drops the reduced axes
 
-    def place_input(self, name: str, tensor: Array, per_row: bool) -> Placed:
-        """An input that varies along a row is stretched to the whole of it."""
-        sizes = dict(zip(self.places[name], tensor.shape, strict=True))
-        if not per_row:
-            sizes |= {axis: self.shape[axis] for axis in self.axes}
-        shape = tuple(sizes.get(axis, 1) for axis in range(len(self.shape)))
-        return Placed(tensor, self.places[name], shape)
-
     @property
     def output_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.output_axes)
 
-    @property
-    def _may_keep_axes(self) -> bool:
-        """An output can keep reduced axes at length 1 only if some input has every axis."""
-        return any(len(own) == len(self.shape) for own in self.places.values())
-
-    def place_output(self, name: str, tensor: Array) -> Placed:
-        full = tuple(n if a in self.output_axes else 1 for a, n in enumerate(self.shape))
-        given = tuple(tensor.shape)
+    def place_output(self, name: str, given: Shape) -> Shape:
+        """Return where in `shape` each axis of an output lies."""
         if given == self.output_shape:
-            return Placed(tensor, self.output_axes, full)
-        if given == full and self._may_keep_axes:
-            return Placed(tensor, tuple(range(len(full))), full)
-        if given == (1,) and not self.output_axes and full:
-            return Placed(tensor, (0,), full)
-        kept = f" or {full}" if full != self.output_shape and self._may_keep_axes else ""
+            return self.output_axes
+        full = tuple(n if a in self.output_axes else 1 for a, n in enumerate(self.shape))
+        # An output can keep reduced axes at length 1 only if some input has every axis.
+        may_keep = any(len(own) == len(self.shape) for own in self.places.values())
+        if (given == full and may_keep) or (given == (1,) and not self.output_axes and full):
+            return tuple(range(len(given)))
+        kept = f" or {full}" if full != self.output_shape and may_keep else ""
         advice = "the axis, and whether it was" if self.axes else "whether it was"
         raise InputError(
             f"`{name}` has shape {given}, but these inputs give {self.output_shape}{kept}. "
@@ -57,47 +42,23 @@ class Geometry:
         )
 
 
-def uses_axis(formula: FormulaNode) -> bool:
-    if any(formula.find("dot")):
-        return any(node.reduces and node.op != "dot" for node in formula.nodes)
-    return any(node.reduces or node.op in ("count", "position") for node in formula.nodes)
-
-
-def is_one_product(formula: FormulaNode) -> bool:
-    """Whether its products share one (..., M, N, K), with each input left, right or outside."""
-    reductions = (node for node in formula.nodes if node.reduces)
-    if any(node.op != "dot" or node.depth > 1 for node in reductions):
-        return False
-    left, right = _sides(formula)
-    # An input outside the products, such as a bias, has one value for each of their sums.
-    marked = formula.rewrite(
-        lambda _, n: n.but(per_row=True) if n.op == "input" and n.name not in left | right else n
-    )
-    return not (left & right or marked.varies)
-
-
-def _sides(formula: FormulaNode) -> tuple[set[str], ...]:
-    products = list(formula.find("dot"))
-    return tuple({x.name for p in products for x in p.args[side].find("input")} for side in (0, 1))
-
-
 def line_up(
-    definition: Definition, formula: FormulaNode, shapes: Mapping[str, Shape], axis: Any
+    definition: Definition, formula: Template, shapes: Mapping[str, Shape], axis: Any
 ) -> Geometry:
     """`shapes` leaves out the prior, which is placed as an output is."""
-    if any(formula.find("dot")):
+    if formula.find("dot"):
         return _line_up_matrices(definition.name, formula, shapes)
     special = definition.along_axis + definition.per_row
     main = {name: shape for name, shape in shapes.items() if name not in special} or shapes
     shape = _common_shape(definition.name, main, definition.broadcast)
     every = tuple(range(len(shape)))
-    axes = normalise_axes(axis, shape) if uses_axis(formula) else ()
+    axes = normalise_axes(axis, shape) if formula.uses_axis else ()
     kept = tuple(axis for axis in every if axis not in axes)
     places = {name: every[len(shape) - len(own) :] for name, own in main.items()}
     for name in shapes.keys() - main.keys():
         along = axes if name in definition.along_axis else kept
         places[name] = _place_along(name, shapes[name], shape, along)
-    return Geometry(shape, axes, places, every if formula.varies else kept)
+    return Geometry(shape, axes, places, every if formula.root.shape == ROW else kept)
 
 
 def _common_shape(op: str, shapes: Mapping[str, Shape], broadcast: bool) -> Shape:
@@ -115,13 +76,17 @@ def _common_shape(op: str, shapes: Mapping[str, Shape], broadcast: bool) -> Shap
     return next(iter(shapes.values()))
 
 
+def checked_axis(axis: Any) -> Shape | None:
+    listed = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if axis is not None and not all(isinstance(a, int) and not isinstance(a, bool) for a in listed):
+        raise InputError(f"axis={axis!r} must be a whole number or a tuple of them, as in (0, 2).")
+    return None if axis is None else listed
+
+
 def normalise_axes(axis: Any, shape: Shape) -> Shape:
     rank = len(shape)
-    if axis is None:
+    if (listed := checked_axis(axis)) is None:
         return tuple(range(rank))
-    listed = axis if isinstance(axis, tuple) else (axis,)
-    if not all(isinstance(a, int) and not isinstance(a, bool) for a in listed):
-        raise InputError(f"axis={axis!r} must be a whole number or a tuple of them, as in (0, 2).")
     if rank == 0 and listed in ((0,), (-1,)):
         return ()  # a scalar is a row of one
     for one in listed:
@@ -129,7 +94,7 @@ def normalise_axes(axis: Any, shape: Shape) -> Shape:
             raise InputError(
                 f"axis {one} is out of range for shape {shape}. Use {-rank} to {rank - 1}."
             )
-    axes = sorted(operator.mod(one, rank) for one in listed)
+    axes = sorted(one % rank for one in listed)
     if len(set(axes)) < len(axes):
         raise InputError(f"axis={axis} repeats an axis of shape {shape}. Name each axis once.")
     return tuple(axes)
@@ -148,9 +113,9 @@ def _place_along(name: str, own: Shape, shape: Shape, along: Shape) -> Shape:
     )
 
 
-def _line_up_matrices(op: str, formula: FormulaNode, shapes: Mapping[str, Shape]) -> Geometry:
+def _line_up_matrices(op: str, formula: Template, shapes: Mapping[str, Shape]) -> Geometry:
     """As (..., M, N, K). Inputs outside the product broadcast against its result."""
-    left, right = _sides(formula)
+    left, right = formula.sides
     a, b = (_common_shape(op, {n: shapes[n] for n in sorted(s)}, False) for s in (left, right))
     sides = f"`{min(left)}` has shape {a} and `{min(right)}` has shape {b}"
     if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:

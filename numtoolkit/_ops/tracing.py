@@ -10,28 +10,25 @@ from typing import Any, NoReturn, TypeAlias, Union
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, formula_constant, step
-from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.numerics import Numerics
+from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._ops.template import COUNT, POSITION, Template, keeps_rows, scalar, step
 
 Operand: TypeAlias = Union["Term", float]
 
-# The steps that one `Problem` can hold. A formula with any other becomes a program.
-ROW_STEPS = (
-    *("input", "constant", "count", "position", *IDENTITY),
-    *("add", "sub", "mul", "div", "square", "neg", "abs", "less", "equal", "where", "finite"),
-    *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum"),
-)
 _FUNCTIONS = (
+    *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum", "where"),
     *("relu", "sigmoid", "silu", "gelu", "gelu_tanh", "erf", "erfc", "erfinv"),
     *("exp2", "expm1", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh"),
     *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
     *("floor", "ceil", "trunc", "rint", "sign"),
 )
-_WATCHER: ContextVar[Callable[[FormulaNode], object] | None] = ContextVar("watcher", default=None)
+_WATCHER: ContextVar[Callable[[Node], object] | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
-def watching(watcher: Callable[[FormulaNode], object]) -> Iterator[None]:
+def watching(watcher: Callable[[Node], object]) -> Iterator[None]:
     """Call `watcher` with each step, while the line that makes it is running."""
     token = _WATCHER.set(watcher)
     try:
@@ -40,7 +37,7 @@ def watching(watcher: Callable[[FormulaNode], object]) -> Iterator[None]:
         _WATCHER.reset(token)
 
 
-def _refuse(what: str, advice: str = "") -> NoReturn:
+def refuse(what: str, advice: str = "") -> NoReturn:
     steps = ", ".join(name for name in (*vars(Steps), *_FUNCTIONS) if not name.startswith("_"))
     raise InputError(
         f"A formula cannot use {what}. {advice + ' ' if advice else ''}It may use Python's "
@@ -48,30 +45,18 @@ def _refuse(what: str, advice: str = "") -> NoReturn:
     )
 
 
-def keeps_rows(formula: FormulaNode) -> bool:
-    """Whether it has more than one value a row. A product's result has rows of its own."""
-    if formula.varies:
-        return True
-    keeping: set[FormulaNode] = set()
-    for node in formula.nodes:
-        passes_on = not node.reduces and not keeping.isdisjoint(node.args)
-        if node.varies or node.op in ("dot", "transpose") or passes_on:
-            keeping.add(node)
-    return formula in keeping
-
-
-def node_of(operand: object) -> FormulaNode:
+def node_of(operand: object) -> Node:
     if isinstance(operand, Term):
         return operand._node
     if isinstance(operand, numbers.Real):
-        return formula_constant(float(operand))
+        return scalar(float(operand))
     if isinstance(operand, Steps):
-        _refuse("its first argument as a tensor", "Put `m` before the inputs: def name(m, x).")
-    _refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
+        refuse("its first argument as a tensor", "Put `m` before the inputs: def name(m, x).")
+    refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
 
 
-def _term(kind: str, *operands: object, **annotations: Any) -> "Term":
-    node = step(kind, *map(node_of, operands), **annotations)
+def _term(kind: str, *operands: object, **fields: Any) -> "Term":
+    node = step(kind, *map(node_of, operands), **fields)
     if (watcher := _WATCHER.get()) is not None:
         for made in (node, *node.args):  # a number is first seen as an operand
             watcher(made)
@@ -80,15 +65,16 @@ def _term(kind: str, *operands: object, **annotations: Any) -> "Term":
 
 def _function(name: str, *operands: object) -> "Term":
     if len(operands) != ELEMENTWISE[name].arity:
-        _refuse(f"m.{name} with {len(operands)} operands")
+        refuse(f"m.{name} with {len(operands)} operands")
     return _term(name, *operands)
 
 
-def _reduction(kind: str, *operands: object, **annotations: Any) -> "Term":
+def _reduction(kind: str, *operands: object, **fields: Any) -> "Term":
     for node in map(node_of, operands):
         if not keeps_rows(node):
-            _refuse(f"{kind} on {node}, which has one value a row and nothing left to reduce")
-    return _term(kind, *operands, **annotations)
+            text = Template.of(node)
+            refuse(f"{kind} on {text}, which has one value a row and nothing left to reduce")
+    return _term(kind, *operands, **fields)
 
 
 def _operator(kind: str, swapped: bool = False) -> Any:
@@ -96,17 +82,17 @@ def _operator(kind: str, swapped: bool = False) -> Any:
 
 
 def _unsupported(what: str, advice: str = "") -> Any:
-    return lambda *_, **__: _refuse(what, advice)
+    return lambda *_, **__: refuse(what, advice)
 
 
 class Term:
     """A value inside a formula."""
 
-    def __init__(self, node: FormulaNode) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
 
     def __repr__(self) -> str:
-        return str(self._node)
+        return str(Template.of(self._node))
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
@@ -129,7 +115,7 @@ class Term:
 
     def __eq__(self, other: object) -> "Term":  # type: ignore[override]
         # NaN equals NaN in a formula, but `x == x` keeps its usual meaning: x is not NaN.
-        if node_of(other) == self._node:
+        if node_of(other).key == self._node.key:
             return _term("where", _term("equal", self, math.nan), 0, 1)
         return _term("equal", self, other)
 
@@ -137,7 +123,7 @@ class Term:
         return _term("where", self == other, 0, 1)
 
     def __mul__(self, other: Operand) -> "Term":
-        same = node_of(other) == self._node
+        same = node_of(other).key == self._node.key
         return _term("square", self) if same else _term("mul", self, other)
 
     def __le__(self, other: Operand) -> "Term":
@@ -171,15 +157,15 @@ class Term:
         kind = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
         if method == "__call__" and ufunc.__name__ in kind:
             return _term(kind[ufunc.__name__], *operands)
-        _refuse(f"numpy.{ufunc.__name__}")
+        refuse(f"numpy.{ufunc.__name__}")
 
     def __array_function__(self, function: Any, *_: object) -> NoReturn:
-        _refuse(f"numpy.{function.__name__}")
+        refuse(f"numpy.{function.__name__}")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse(f"the attribute .{name}")
+        refuse(f"the attribute .{name}")
 
     __bool__ = _unsupported("if, and, or, not, max() or min() on a tensor", "Try m.where.")
     __float__ = __index__ = _unsupported("a tensor as a Python number, as the math module does")
@@ -194,7 +180,7 @@ class Steps:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in _FUNCTIONS:
-            _refuse(f"m.{name}")
+            refuse(f"m.{name}")
         return functools.partial(_function, name)
 
     def sum(self, x: Term) -> Term:
@@ -207,10 +193,10 @@ class Steps:
         return _reduction("prod", x)
 
     def max(self, x: Term, *, skip_nan: bool = False) -> Term:
-        return _reduction("max", x, skips_nan=skip_nan)
+        return _reduction("max", x, numerics=Numerics(skips_nan=bool(skip_nan)))
 
     def min(self, x: Term, *, skip_nan: bool = False) -> Term:
-        return _reduction("min", x, skips_nan=skip_nan)
+        return _reduction("min", x, numerics=Numerics(skips_nan=bool(skip_nan)))
 
     def count(self) -> Term:
         """The length of a row."""
@@ -220,40 +206,10 @@ class Steps:
         """Each element's index in its row, row-major over the reduced axes."""
         return Term(POSITION)
 
-    def exp(self, x: Operand) -> Term:
-        return _term("exp", x)
-
-    def log(self, x: Operand) -> Term:
-        return _term("log", x)
-
-    def sqrt(self, x: Operand) -> Term:
-        return _term("sqrt", x)
-
-    def rsqrt(self, x: Operand) -> Term:
-        return _term("rsqrt", x)
-
-    def tanh(self, x: Operand) -> Term:
-        return _term("tanh", x)
-
-    def maximum(self, a: Operand, b: Operand) -> Term:
-        """The larger of two values; NaN if either is."""
-        return _term("maximum", a, b)
-
-    def minimum(self, a: Operand, b: Operand) -> Term:
-        return _term("minimum", a, b)
-
-    def where(self, condition: Term, if_true: Operand, if_false: Operand) -> Term:
-        return _term("where", condition, if_true, if_false)
-
     def finite_or_zero(self, x: Operand) -> Term:
         """0 in place of NaN and infinities: the guard for subtracting a row's maximum."""
         return _term("finite", x)
 
     def cast(self, x: Operand, dtype: object) -> Term:
         """A rounding that the kernel may make; to integers, or 8 bits or less, one that it must."""
-        return _term("cast", x, held_in=format_of(dtype))
-
-
-def translate_failure(name: str, error: Exception) -> NoReturn:
-    """Reword what another library raised on meeting a term."""
-    _refuse(f"what {name!r} does here: {type(error).__name__}: {error}".rstrip("."))
+        return _term("cast", x, format=format_of(dtype))

@@ -1,0 +1,195 @@
+"""Take in a kernel's tensors, and match them with a program's outputs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from numtoolkit._case.destination import Destination
+from numtoolkit._engine.tensors import as_tensor, native
+from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.printed import PrintedArray, with_uncertainty
+from numtoolkit._graph import build
+from numtoolkit._graph.program import INDICES, SINGLE, Program
+from numtoolkit._importers.function import Function
+from numtoolkit._importers.own_ops import differ_by_ones
+from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves
+from numtoolkit._wording import listing
+
+UNCHANGEABLE = (
+    "A case is checked when it is made, and cannot be changed. Make another: "
+    "nt.Case(case.op, case.inputs, actual, **case.params)."
+)
+
+
+class FixedDict(dict[str, Any]):
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(UNCHANGEABLE)
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def checked_tensor(value: object, name: str) -> Array:
+    tensor = as_tensor(value, name)
+    printed = value.uncertainty if isinstance(value, PrintedArray) else None
+    return with_uncertainty(tensor, printed) if printed else tensor
+
+
+def checked_destination(given: Any) -> Destination | None:
+    try:
+        return given if isinstance(given, Destination | None) else Destination(**given)
+    except TypeError:
+        raise InputError(
+            f"`destination` is a {type(given).__name__} that does not describe a view. "
+            "Pass nt.Destination(before, after, shape, strides, offset)."
+        ) from None
+
+
+def checked_output(
+    given: Any, name: str, is_structured: bool, destination: Destination | None = None
+) -> Any:
+    """Return the same structure, of arrays that are ours to read."""
+    if is_structured and destination is None and isinstance(given, Mapping):
+        return FixedDict({k: checked_output(t, f"{name}[{k!r}]", True) for k, t in given.items()})
+    if is_structured and destination is None and isinstance(given, tuple | list):
+        return tuple(checked_output(t, f"{name}[{i}]", True) for i, t in enumerate(given))
+    given = None if given is None else checked_tensor(given, name)
+    if destination is None:
+        return given
+    view = destination._view(destination.after)
+    if given is not None and (given.shape, native(given).tobytes()) != (view.shape, view.tobytes()):
+        raise InputError(
+            "`actual` is not what the destination's view holds afterwards. "
+            "Leave `actual` out, or check the view's shape, strides and offset."
+        )
+    return view
+
+
+def wanted_gradients(
+    function: Function, inputs: Mapping[str, Array], actual: Any
+) -> list[str] | None:
+    if not function._is_backward:
+        return None
+    arguments = [name for name in inputs if name.split(".")[0] != GRAD_OUTPUT]
+    if len(arguments) == len(inputs):
+        raise InputError(
+            f"A backward pass needs the input {GRAD_OUTPUT!r}, the gradient that the kernel "
+            "was given. Add it to `inputs` under that name."
+        )
+    floats = [name for name in arguments if not format_of(inputs[name].dtype).is_integer]
+    if actual is None:
+        return floats if function._earlier is None else list(function._earlier.program.outputs)
+    if not isinstance(actual, Mapping):
+        raise InputError(
+            "For a backward pass, `actual` must say whose gradient each tensor is, as in "
+            f"{{{(floats or ['x'])[0]!r}: gradient}}."
+        )
+    return [name for name, _ in named_leaves(actual)]
+
+
+def matched(function: Function, role: str, given: Any) -> dict[str, Array]:
+    """Return the tensors of a structure, by the names of a traced function's outputs."""
+    assert function._earlier is not None
+    outputs, geometry = function._earlier.program.outputs, function._earlier.geometry
+    tensors = dict(named_leaves(given))
+    if len(tensors) == len(outputs) == 1 and {*tensors, *outputs} == {SINGLE, "0"}:
+        tensors = dict(zip(outputs, tensors.values(), strict=True))
+    if given is not None and not tensors:
+        raise InputError(f"`{role}` holds no tensor. Pass at least one of the outputs.")
+    for name, tensor in tensors.items():
+        label, shape = f"`{role}`" if name == SINGLE else f"`{role}[{name!r}]`", tuple(tensor.shape)
+        if name not in outputs:
+            returned = listing([repr(one) for one in outputs], 12)
+            raise InputError(
+                f"{label} matches no output: {function} returns "
+                f"{'one tensor' if SINGLE in outputs else f'the outputs {returned}'}. "
+                f"Give `{role}` the same structure, with None for an output to leave out."
+            )
+        if geometry is not None:
+            geometry.place_output(role, shape)
+        elif function._definition and differ_by_ones(shape, outputs[name].shape):
+            tensors[name] = tensor.reshape(outputs[name].shape)
+        elif shape != outputs[name].shape:
+            raise InputError(
+                f"{label} has shape {shape}, but {function} gives {outputs[name].shape}. "
+                "Check whether it was captured flat, transposed or with padding."
+            )
+    return tensors
+
+
+def in_shapes(program: Program, shapes: tuple[tuple[str, Shape], ...]) -> Program:
+    """Return the program with its reduced axes kept, where the kernel's tensors keep them."""
+    is_same = all(program.outputs[name].shape == shape for name, shape in shapes)
+    return program if is_same else _reshaped(program, shapes)
+
+
+@lru_cache(256)
+def _reshaped(program: Program, shapes: tuple[tuple[str, Shape], ...]) -> Program:
+    outputs = {name: build.reshape(program.outputs[name], shape) for name, shape in shapes}
+    return replace(program, outputs={**program.outputs, **outputs})
+
+
+def check_types(function: Function, types: Mapping[str, Format], to: str | None) -> None:
+    """Refuse a formula's outputs if their types cannot hold its result."""
+    definition, trace = function._definition, function._earlier
+    assert definition is not None
+    assert trace is not None
+    if to is not None and format_of(to) is not types[SINGLE]:
+        raise InputError(
+            f"`actual` is {types[SINGLE]}, but to={to!r}. "
+            "Pass the output in the type that the kernel wrote, or leave `to` out."
+        )
+    if (geometry := trace.geometry) is None:
+        return
+    length = math.prod(geometry.shape[axis] for axis in geometry.axes)
+    if types[SINGLE].is_bool and not length and any(n.op == "max" for n in trace.program.nodes):
+        raise InputError("A maximum of no elements is -inf, which bool cannot hold. Cast to float.")
+    if not (definition.returns_indices or INDICES in types):
+        return
+    op, role = definition.index_twin or definition.name, "indices" if INDICES in types else "actual"
+    if not (fmt := types.get(INDICES, types[SINGLE])).is_integer:
+        raise InputError(
+            f"{op} gives indices, but `{role}` is {fmt}. "
+            f"Pass integers, or use {op.removeprefix('arg')!r} for the values."
+        )
+    if not length and math.prod(geometry.output_shape):
+        raise InputError(
+            f"{op} over axes {geometry.axes} of shape {geometry.shape} has no element "
+            "to point at. Reduce over axes that are not empty."
+        )
+    if length - 1 > fmt.largest:
+        raise InputError(
+            f"{fmt} cannot hold indices up to {length - 1}. "
+            "Pass them in the type that the kernel wrote."
+        )
+
+
+def left_unsaid(program: Program, given: Any) -> list[str]:
+    """Return the names of the outputs for which a structure has neither a tensor nor None."""
+    names = list(program.outputs)
+    return [name for name in names if not _mentions(given, name)] if names[1:] else []
+
+
+def refuse_missing(names: list[str], what: str, op: str) -> None:
+    if names:
+        raise InputError(
+            f"{what} has nothing for {listing([repr(name) for name in names], 12)} among the "
+            f"outputs of {op}. Give it the same structure, with None for an output to leave out."
+        )
+
+
+def _mentions(tree: Any, name: str) -> bool:
+    if not isinstance(tree, Mapping | tuple | list):
+        return True
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return any(
+        name == str(key) or (name.startswith(f"{key}.") and _mentions(item, name[len(f"{key}.") :]))
+        for key, item in items
+    )
