@@ -27,7 +27,7 @@ def by_gravity(check: Check) -> list[Check]:
 
 def outcome_of(check: Check) -> str:
     own = check._own
-    if own.outside or (own.unit and own.unit.cause):
+    if own.outside or (own.unit and own.unit.cause) or check._output in check._wrong_types:
         return "failed"
     return "inconclusive" if own.inconclusive else "passed"
 

@@ -162,7 +162,12 @@ def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
             chosen = f"as_array({result}).flat"
             lines += [f"for index, right in zip({chosen}, {prefix}TIES, strict=True):"]
             lines += ["    assert index in right, f'got {index} for one of {right}'"]
-    if (check := check_case(case)).passed or (check._unpromoted and not check.outside):
+    check = check_case(case)
+    for result, (name, tensor) in zip(results, case._outputs.items(), strict=False):
+        if why := check._wrong_types.get(name):
+            dtype = f'str({result}.dtype).removeprefix("torch.")'
+            lines += [f"assert {dtype} != {quoted(tensor.dtype.name)}, {quoted(why)}"]
+    if check.passed or (check._unpromoted and not check.outside):
         result, seen = results[0], f"{next(iter(answers))}OBSERVED"
         lines += ["# The fault stays inside those limits, and is known by its exact bits."]
         lines += [f"bits = as_array({result}).astype({seen}.dtype).tobytes()"]

@@ -134,3 +134,11 @@ def test_awkward_functions_are_reported_and_plotted(name, saved):
     for plot in ("heatmap", "histogram", "error_by_magnitude", "error_along_axis"):
         assert getattr(nt.plots, plot)(finding, ax=ax) is ax
     plt.close()
+
+
+def test_an_output_of_the_wrong_type_is_listed_as_failed():
+    x = np.float32([1, 2, 3])
+    case = nt.Case(lambda x: (x * x, x + x), {"x": x}, ((x * x).astype(np.float16), x + x))
+    text = Page(nt.check(case)._repr_html_()).text
+    assert "output 0 failed 0 of 3" in text
+    assert "output 1 passed 0 of 3" in text

@@ -85,3 +85,13 @@ def test_a_pytorch_kernel_gets_several_gradients_and_its_settings(tmp_path):
         run(path)
     path.write_text(path.read_text().replace("scale - second", "scale + second"))
     run(path)
+
+
+def test_an_output_of_too_narrow_a_type_fails_until_it_is_widened(tmp_path):
+    x = np.float32([1, 2, 3])  # whose squares float16 holds exactly
+    case = nt.Case(lambda x: x * x, {"x": x}, (x * x).astype(np.float16))
+    path = written(tmp_path, nt.bisect(case, calls=3))
+    with pytest.raises(AssertionError, match="the output is float16, narrower"):
+        run(path)
+    path.write_text(path.read_text().replace("return OBSERVED", "return RIGHT.astype('f4')"))
+    run(path)
