@@ -8,13 +8,12 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span
 from numtoolkit._engine.plans import work_of
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.screening import rows_wanted
 from numtoolkit._graph.rows import Rows
 
 LONGEST_WHOLE_ROW = 1 << 18
 QUICK = 1 << 19  # elements over all nodes, beyond which a smaller sample is worth having
 _WINDOW = 1 << 13  # of a longer row
-_ELEMENTS = 8192  # enough for a replay to tell models apart, and still inside the cache
-_ELEMENTS_REDUCED = 1 << 15  # more where each row gives just one output
 _SIZES = (2048, 1024, 512, 256, 128)  # of a sample that is not of rows
 
 
@@ -24,15 +23,6 @@ def spread(count: int, wanted: int) -> np.ndarray:
         return np.arange(count)
     edges = np.arange(wanted + 1) * count // max(wanted, 1)
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
-
-
-def rows_wanted(problem: Problem) -> int:
-    """Return how many rows a sample of a problem in normal form has."""
-    assert problem.rows is not None
-    length, is_reduced = problem.rows.length, problem.shape != problem.rows.shape
-    room = (_ELEMENTS_REDUCED if is_reduced else _ELEMENTS) // max(length, 1)
-    fewest = 2 if length > _ELEMENTS_REDUCED else 8 if is_reduced else 4
-    return min(max(room, fewest), _ELEMENTS)
 
 
 def sample_box(

@@ -11,7 +11,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import COMPARISONS, ELEMENTWISE
 from numtoolkit._graph.structure import integer_nodes, number_in, ranked_by, sources_of
-from numtoolkit._interpreters.tensor_values import value_of
+from numtoolkit._interpreters.values import value_of
 from numtoolkit._interpreters.variance import DEVIATIONS, Spread
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
@@ -95,7 +95,7 @@ def dependence(roots: Sequence[Node], choice: Node, labels: Node) -> list[Node]:
             parts = [node.but(args=tuple(parts))]
         elif node.kind in ("gather", "scatter"):
             is_gather = node.kind == "gather"
-            parts[0] = node.but(args=(parts[0], node.args[1]), step="" if is_gather else "max")
+            parts[0] = node.but(args=(parts[0], node.args[1]), op="" if is_gather else "max")
             parts[1] = parts[1] if is_gather else build.reduce("max", parts[1], node.axes)
         elif node.axes:
             parts = [build.reduce("max", part, node.axes) for part in parts]

@@ -5,22 +5,27 @@ tried in vain it fails, and if there are too many to try it is left unjudged.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
-from numtoolkit._engine.programs import alternatives
-from numtoolkit._engine.programs.alternatives import Jumps, Orders, as_lines, from_lines
-from numtoolkit._engine.programs.boxes import Box, joint_demands, whole, work
-from numtoolkit._engine.programs.problem import BOUND, ProgramProblem
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.boxes import Box, whole
+from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.tensors import native
 from numtoolkit._engine.verdicts import judge
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._graph.nodes import Node, apply, constant, walk
-from numtoolkit._interpreters.budget import Estimate
-from numtoolkit._interpreters.variance import SETTLED, Level, Spread, Values
+from numtoolkit._graph.nodes import Node, apply, broadcast, constant, rewrite, walk
+from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.variance import SETTLED, UNKNOWN, Level, Spread
+from numtoolkit._measure import alternatives
+from numtoolkit._measure.alternatives import Jumps, Orders, as_lines, from_lines
+
+Problems: TypeAlias = Mapping[str, Problem]  # of one case, by output
 
 # Work is counted in elements, so that the verdict does not depend on the machine.
 _MOST_WORK = 1 << 27  # for one pass over one choice
@@ -30,18 +35,18 @@ _WORST_MISFIT = 1e12  # of a NaN or an infinity
 
 
 class _AsWritten(Values):
-    def compute(self, node: Node, args: list[Spread]) -> Spread:
+    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
         if node.kind == "cast" and node.format is not None:
-            return Spread(round_to(args[0].value, node.format))
-        return super().compute(node, args)
+            return Estimate(round_to(args[0].value, node.format))
+        return super().apply(node, args)
 
 
 @dataclass(eq=False)
 class _Search:
     """The search for one choice. Earlier ones are fixed, and later ones are made our way."""
 
-    problem: ProgramProblem
-    evaluator: Evaluator
+    problems: list[Problem]
+    evaluator: Evaluator[Spread]
     choice: Node
     ways: Orders | Jumps
     best: np.ndarray  # (lines, length)
@@ -50,8 +55,10 @@ class _Search:
     _hit: np.ndarray | None = None  # the last form that fitted a line
 
     def __post_init__(self) -> None:
-        self.roots = [self.problem.node_of(output) for output in self.problem.actual]
-        self.start, known, after = self.best.copy(), self.evaluator.known, {self.choice}
+        self.roots = [problem.root for problem in self.problems]
+        self._known = known = dict(self.evaluator.known)
+        self.evaluator = self.evaluator.but(known=known)
+        self.start, after = self.best.copy(), {self.choice}
         for node in walk(self.roots):  # what the choice does not change is computed once
             if node is not self.choice and after.intersection(node.args):
                 after.add(node)
@@ -59,21 +66,20 @@ class _Search:
                     if arg not in after and arg.args and arg.kind != "permute":
                         known[arg] = whole(arg.shape), self.evaluator(arg)
         self._fix(self.best)
-        asked = joint_demands({r: whole(r.shape) for r in self.roots}, lambda s, _: s in known)
-        self._cost = work(asked) + _PER_NODE * len(asked)
+        plan = self.evaluator.plan({root: whole(root.shape) for root in self.roots})
+        self._cost = plan.work + _PER_NODE * len(plan.boxes)
 
     def _fix(self, lines: np.ndarray) -> None:
-        self.evaluator.known[self.choice] = _known(from_lines(self.choice, lines))
+        self._known[self.choice] = _known(from_lines(self.choice, lines))
+        self.evaluator = self.evaluator.but(_folds={})
 
     def misfits(self, lines: np.ndarray) -> np.ndarray:
         """Return each output element's squared error, or zero where it is inside its budget."""
         self._fix(lines)
         found = []
-        for (output, actual), root in zip(self.problem.actual.items(), self.roots, strict=True):
-            spread = self.evaluator(root)
-            formula = self.problem.as_formula(output, spread)
-            bound = formula.sources[BOUND].tensor  # type: ignore[union-attr]
-            judged = judge(formula, Estimate(spread.value, bound), np.asarray(actual))
+        for problem, root in zip(self.problems, self.roots, strict=True):
+            spread = self.evaluator.interpreter.estimate(self.evaluator(root))
+            judged = judge(problem, spread, problem.inputs[ACTUAL].reshape(root.shape))
             typical = np.square(judged.actual[np.isfinite(judged.actual)]).sum() / max(root.size, 1)
             error = np.fmin((judged.actual - spread.value) ** 2 / (typical or 1), _WORST_MISFIT)
             found.append(np.where(judged.outside & ~np.isnan(spread.value), error + 1e-12, 0))
@@ -86,7 +92,7 @@ class _Search:
         roots = alternatives.dependence(
             self.roots, self.choice, constant(from_lines(self.choice, marks))
         )
-        evaluator = Evaluator(self.problem.inputs, known=dict(self.evaluator.known))
+        evaluator = Evaluator(self.evaluator.inputs, known=self._known)
         return np.concatenate([evaluator(root).value for root in roots], None).astype(np.int64)
 
     def owners(self, lines: np.ndarray) -> np.ndarray:
@@ -200,7 +206,7 @@ class _Search:
         """A kernel may favour the first or the last. An output like the keys shows what it kept."""
         shape = self.choice.args[0].shape if self.choice.kind == "argsort" else self.choice.shape
         hints = [np.broadcast_to(np.arange(self.best.shape[1]) + 1.0, self.best.shape)]
-        for actual in self.problem.actual.values():
+        for actual in (problem.inputs[ACTUAL] for problem in self.problems):
             if actual.size == self.best.size:
                 x = as_lines(self.choice, np.asarray(actual).astype(float).reshape(shape))
                 is_kept = (x != 0) & (abs(x) < alternatives.LEAST_MASK)
@@ -213,29 +219,39 @@ def _known(value: np.ndarray) -> tuple[Box, Spread]:
 
 
 def _searched(
-    problem: ProgramProblem, choices: Sequence[Node], thorough: Sequence[Node]
+    problems: list[Problem], choices: Sequence[Node], thorough: Sequence[Node]
 ) -> tuple[dict[Node, _Search], np.ndarray]:
     """Return a search for each choice in doubt until all fits, and the elements still outside."""
-    arithmetic = problem.arithmetic(problem.program.outputs.values(), Level.DECLARED, on_gpu=False)
-    exact, searches, misfits = Evaluator(problem.inputs, arithmetic), {}, np.zeros(0)
-    narrow = replace(exact, arithmetic=_AsWritten())
+    first = min(problems, key=lambda problem: problem.store.format.is_integer)
+    budget = first.but(level=Level.DECLARED).budget(others=[problem.root for problem in problems])
+    exact, searches, misfits = Evaluator(first.inputs, budget), {}, np.zeros(0)
     for choice in choices:
+        narrow = exact.but(interpreter=_AsWritten())
         args, rounded = [*map(exact, choice.args)], [narrow(arg).value for arg in choice.args]
         ways = alternatives.alternatives(choice, args, rounded)
         if len(doubtful := np.flatnonzero(ways.in_doubt(best := ways.ours.copy()))):
-            own = replace(exact, known=dict(exact.known))
-            searches[choice] = _Search(problem, own, choice, ways, best, doubtful)
+            searches[choice] = _Search(problems, exact, choice, ways, best, doubtful)
             misfits = searches[choice].run(len(choices) == 1, choice in thorough)
-            exact.known[choice] = own.known[choice]
+            exact = exact.but(known={**exact.known, choice: searches[choice]._known[choice]})
             if not misfits.any():
                 break
     return searches, misfits > 0
 
 
-def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
-    """Return a problem whose settled choices are the kernel's, where they can be found."""
-    host = problem.on_host
-    roots = [host.node_of(output) for output in host.actual]
+def rewritten(problems: Problems, change: Callable[[Node, Node], Node]) -> Problems:
+    """Return the problems with one `rewrite` of all their graphs, which may share nodes."""
+    roots = rewrite([problem.root for problem in problems.values()], change)
+    pairs = zip(problems.items(), roots, strict=True)
+    return {name: problem.but(root=root, rows=None) for (name, problem), root in pairs}
+
+
+def with_the_kernels_choices(problems: Problems) -> Problems:
+    """Return problems whose settled choices are the kernel's, where they can be found."""
+    host = [
+        problem.but(inputs={name: native(tensor) for name, tensor in problem.inputs.items()})
+        for problem in problems.values()
+    ]
+    roots = [problem.root for problem in host]
     choices = [node for node in walk(roots) if node.name == SETTLED and node.args]
     with np.errstate(all="ignore"):
         # At first the earlier choices get only guesses, since the misfit may be due to the last.
@@ -243,7 +259,7 @@ def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
         if is_outside.any() and len(choices) > 1:
             searches, is_outside = _searched(host, choices, thorough=choices)
     if not searches:
-        return problem
+        return problems
     unjudged, unsettled = np.zeros_like(is_outside), {}
     for choice, search in searches.items() if is_outside.any() else ():
         lines = np.setdiff1d(search.doubtful, search.exhausted).astype(np.int64)
@@ -253,7 +269,7 @@ def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
         unjudged |= search.reached(lines) > 0
 
     def change(old: Node, new: Node) -> Node:
-        """Lines that need no table keep their steps, so that a fault can be sought in them."""
+        """Lines that need no constant keep their nodes, so that a fault can be sought in them."""
         if (search := searches.get(old)) is None:
             return new
         is_open = np.isin(np.arange(len(search.best)), unsettled.get(old, ()))
@@ -266,6 +282,16 @@ def with_the_kernels_choices(problem: ProgramProblem) -> ProgramProblem:
         return new
 
     ends = list(itertools.accumulate(root.size for root in roots))
-    parts = zip(host.actual, roots, np.split(unjudged, ends[:-1]), strict=True)
-    masks = {output: part.reshape(root.shape) for output, root, part in parts if part.any()}
-    return host.but(program=host.program.rewritten(change), unjudged=masks)
+    parts = zip(rewritten(problems, change).items(), np.split(unjudged, ends[:-1]), strict=True)
+    return {name: _unjudged_at(problem, mask) for (name, problem), mask in parts}
+
+
+def _unjudged_at(problem: Problem, mask: np.ndarray) -> Problem:
+    """Return the problem with an infinite budget where a flat mask is true."""
+    if not mask.any():
+        return problem
+    root = problem.root
+    deviation = broadcast(UNKNOWN**0.5, root.shape)
+    anything = Node("opaque", (root, deviation), root.shape, name="a choice")
+    is_open = constant(mask.reshape(root.shape).view(np.int8))
+    return problem.but(root=apply("where", is_open, anything, root))

@@ -1,61 +1,58 @@
 """Where a function has several right answers, take the kernel's if it is one of them."""
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
-from numtoolkit._engine.programs.alternatives import choices_in
-from numtoolkit._engine.programs.choice_search import with_the_kernels_choices
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._graph import composites
 from numtoolkit._graph.build import positions
-from numtoolkit._graph.nodes import Node, broadcast, constant, substitute, walk, written_at
-from numtoolkit._graph.structure import softmaxes, unviewed
+from numtoolkit._graph.nodes import Node, broadcast, constant, substitute, walk
+from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.variance import DEVIATIONS, SETTLED, Level
-
-_FOLLOWED: WeakKeyDictionary[ProgramProblem, ProgramProblem] = WeakKeyDictionary()
-
-
-def following_orders(problem: ProgramProblem) -> ProgramProblem:
-    """Return the problem with the kernel's choices, wherever they are valid and can be found."""
-    if problem not in _FOLLOWED:
-        ours = with_our_choices(problem)
-        if not any(node.name == SETTLED for node in ours.program.nodes):
-            return ours
-        _FOLLOWED[problem] = with_the_kernels_choices(ours)
-    return _FOLLOWED[problem]
+from numtoolkit._measure.alternatives import choices_in
+from numtoolkit._measure.choice_search import Problems, rewritten, with_the_kernels_choices
 
 
-def with_our_choices(problem: ProgramProblem) -> ProgramProblem:
-    """Return the problem with no choice in doubt. What passes it is right; what fails may be."""
-    problem = _with_given_orders(problem)
-    choices = choices_in([problem.program.outputs[output] for output in problem.actual])
-    if not choices:
-        return problem
-    settled = problem.program.rewritten(
-        lambda old, new: new.but(name=SETTLED) if old in choices else new
-    )
-    return problem.but(program=settled)
+def following_orders(problems: Problems) -> Problems:
+    """Return the problems with the kernel's choices, wherever they are valid and can be found."""
+    ours = with_our_choices(problems)
+    is_open = any(n.name == SETTLED for problem in ours.values() for n in problem.nodes)
+    return {**ours, **with_the_kernels_choices(_choosing(ours))} if is_open else ours
 
 
-def _with_given_orders(problem: ProgramProblem) -> ProgramProblem:
+def with_our_choices(problems: Problems) -> Problems:
+    """Return the problems with no choice in doubt. What passes them is right; what fails may be."""
+    given = _with_given_orders(_choosing(problems))
+    if choices := choices_in([problem.root for problem in given.values()]):
+        given = rewritten(given, lambda old, new: new.but(name=SETTLED) if old in choices else new)
+    return {**problems, **given}
+
+
+def _choosing(problems: Problems) -> Problems:
+    """Return those that may have choices. Only a variance can say which are in doubt."""
+    return {
+        name: problem.but(is_bounded=False) if problem.is_bounded else problem
+        for name, problem in problems.items()
+        if problem.rows is None or any(n.rounds for n in walk(choices_in([problem.root])))
+    }
+
+
+def _with_given_orders(problems: Problems) -> Problems:
     """With each order that is an output fixed, so that later steps follow the kernel's ties."""
-    for output, actual in problem.actual.items():
-        order = problem.program.outputs[output]
+    for output in list(problems):
+        problem = problems[output]
+        order = problem.root
         while _keeps_order(order):
             order = order.args[0]
         rank = order
         while _is_slice(rank) and rank.args[0].axes == rank.axes:  # as in `argsort(x)[..., -k:]`
             rank = rank.args[0]
-        if rank.kind == "argsort" and order.size and problem.format_of(output).is_integer:
-            given = native(actual).astype(np.int64).reshape(order.shape)
+        if rank.kind == "argsort" and order.size and problem.store.format.is_integer:
+            given = native(problem.inputs[ACTUAL]).astype(np.int64).reshape(order.shape)
             chosen = constant(_valid_or_ours(problem, rank, _places_in(rank, order), given))
-            program = problem.program.rewritten(lambda old, new: chosen if old is order else new)  # noqa: B023
-            problem = problem.but(program=program)
-    return problem
+            problems = rewritten(problems, lambda old, new: chosen if old is order else new)  # noqa: B023
+    return problems
 
 
 def _is_slice(node: Node) -> bool:
@@ -76,10 +73,10 @@ def _places_in(rank: Node, part: Node) -> np.ndarray:
 
 
 def _valid_or_ours(
-    problem: ProgramProblem, order: Node, places: np.ndarray, given: np.ndarray
+    problem: Problem, order: Node, places: np.ndarray, given: np.ndarray
 ) -> np.ndarray:
     keys, axis = order.args[0], order.axis
-    spread = problem.spread(keys, Level.DECLARED).each(np.asarray)
+    spread = Evaluator(problem.inputs, problem.but(level=Level.DECLARED).budget())(keys)
     ours = np.take_along_axis(np.argsort(spread.value, axis, stable=True), places, axis)
     if order.op == "first" and spread.variance is None:
         return ours
@@ -95,12 +92,3 @@ def _valid_or_ours(
         is_tied = same_value(a.value, b.value) | (abs(a.value - b.value) <= reach)
     is_valid = is_distinct & (is_tied & (theirs == given)).all(axis, keepdims=True)
     return np.where(is_valid, theirs, ours)
-
-
-def with_empty_rows_as_zeros(node: Node) -> Node:
-    """A softmax of a row that is masked throughout is NaN as written, and 0 in most kernels."""
-    guarded = {}
-    for found in softmaxes(walk([node])):
-        with written_at(found.result.origin):
-            guarded[found.result] = composites.softmax(found.scores, found.total.axes, guarded=True)
-    return substitute([node], guarded)[0]

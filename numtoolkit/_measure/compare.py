@@ -2,16 +2,16 @@
 
 import itertools
 
-from numtoolkit._engine.main_pass import summarise_problem
-from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Placed
+from numtoolkit._engine.passes import summarise_problem
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.summary import HISTOGRAM_EDGES
 from numtoolkit._engine.tensors import as_tensor, borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.store import Store
-from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import given
+from numtoolkit._graph.rows import Rows
 from numtoolkit._results.comparison import Comparison
 
 _BINS = (
@@ -23,7 +23,7 @@ _BINS = (
 
 
 def measure(problem: Problem, shape: tuple[int, ...]) -> Comparison:
-    """Run the pass. `shape` is the output's, as the user has it."""
+    """Return the errors from one pass. `shape` is the output's, as the user has it."""
     summary = summarise_problem(problem)
     judged = summary.size - summary.unjudged
     finite = max(judged - summary.histogram[-1], 1)
@@ -56,15 +56,15 @@ def compare_tensors(actual: Array, reference: Array) -> Comparison:
             f"`actual` has shape {shape} but `reference` has shape {tuple(reference.shape)}. "
             "Nothing is broadcast: reshape one, or check which tensors were captured."
         )
-    every = tuple(range(len(shape)))
+    fmt = format_of(actual.dtype)
     problem = Problem(
-        FormulaNode("input", name="reference"),
-        {"reference": Placed(reference, every, shape)},
-        shape,
-        (),
+        given("reference", shape, format_of(reference.dtype)),
+        {"reference": reference, ACTUAL: actual},
+        given(ACTUAL, shape, fmt),
+        Store(fmt),
         FLOAT64,
-        Store(format_of(actual.dtype)),
-        Placed(actual, every, shape),
+        rows=Rows(shape, ()),
+        is_bounded=True,
         is_comparison=True,
     )
     problem.refuse_unrepresentable()

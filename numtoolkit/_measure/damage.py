@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
-from numtoolkit._engine.main_pass import over_marks
+from numtoolkit._engine.passes import over_verdicts
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, namespace
 
 
 def gross_errors(problem: Problem, judged: Judged) -> Array:
-    """The failing elements that have lost half their digits. A wrong index has none to keep.
+    """Return where failing elements have lost half their digits. A wrong index has none to keep.
 
     An element near zero, where cancellation may have put it, is measured against its neighbours.
     """
     xp = namespace(judged.outside)
-    if problem.formula.gives_positions or (xp is np and not judged.outside.any()):
+    if problem.gives_positions or (xp is np and not judged.outside.any()):
         return xp.asarray(judged.outside)
     size = xp.nan_to_num(abs(judged.reference), posinf=0)
     limit = math.sqrt(problem.store.format.epsilon) * xp.maximum(size, size.mean())
@@ -24,4 +24,4 @@ def gross_errors(problem: Problem, judged: Judged) -> Array:
 
 
 def has_gross_errors(problem: Problem) -> bool:
-    return any(marks.any() for _, marks in over_marks(problem, gross_errors))
+    return any(over_verdicts(problem, lambda _, judged: gross_errors(problem, judged).any()))

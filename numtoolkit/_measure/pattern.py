@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._engine.main_pass import over_marks
+from numtoolkit._engine import boxes
+from numtoolkit._engine.passes import over_verdicts
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.tiles import flat_indices
-from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array
 from numtoolkit._wording import listing
 
 _LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
@@ -39,7 +37,7 @@ class Pattern:
         return self.count >= 0.9 * min(spaced, crossed)
 
     def words(self) -> str:
-        """A clause that completes "the failing elements ..."."""
+        """Return a clause that completes "the failing elements ..."."""
         if self.count == math.prod(self.shape):
             return "are the whole output"
         places = [
@@ -80,31 +78,26 @@ def _coordinates(hit: np.ndarray, size: int) -> str:
 
 
 def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
-    """One more pass over a problem that has failing elements."""
-    # The user's shape has the same axes as the problem's, but for those of length 1.
-    own = iter(axis for axis, size in enumerate(problem.output_shape) if size > 1)
-    places = {axis: next(own) for axis, size in enumerate(shape) if size > 1}
-    seen = {axis: np.full(n, n == 1) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
+    """Return where a problem's failing elements lie in the user's `shape`, from one more pass."""
+    seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
     count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
-    for box, marks in over_marks(problem, _is_outside):
+    for box, marks in over_verdicts(
+        problem.reshaped(shape), lambda b, j: (b, np.asarray(j.outside))
+    ):
         if not (found := int(np.count_nonzero(marks))):
             continue
-        for axis in seen.keys() & places.keys():
-            others = tuple(other for other in range(marks.ndim) if other != places[axis])
-            seen[axis][box[places[axis]]] |= marks.any(others)
+        for axis, hits in seen.items():
+            others = tuple(other for other in range(marks.ndim) if other != axis)
+            hits[boxes.slices(box)[axis]] |= marks.any(others)
         flat = marks.ravel()
         # Once the period is 1, only the first and the last failure of a box can matter.
         for start in range(0, flat.size, _AT_A_TIME):
             if period != 1 and (local := np.flatnonzero(flat[start : start + _AT_A_TIME])).size:
-                failing = flat_indices(box, start + local, problem.output_shape)
+                failing = boxes.flat_indices(box, start + local, shape)
                 anchor = int(failing[0]) if anchor is None else anchor
                 period = math.gcd(period, int(np.gcd.reduce(failing - anchor)))
         ends = np.array([flat.argmax(), flat.tobytes().rindex(1)])
-        low, high = flat_indices(box, ends, problem.output_shape).tolist()
+        low, high = boxes.flat_indices(box, ends, shape).tolist()
         count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
     return Pattern(shape, count, first, last, period, hit)
-
-
-def _is_outside(_: Problem, judged: Judged) -> Array:
-    return judged.outside

@@ -16,10 +16,13 @@ from numtoolkit._wording import counted, listing
 class OutputCheck:
     """One output, at the tightest level that holds it, or else the widest."""
 
-    level: Level
     comparison: Comparison
     inconclusive: bool = False
     unit: UnitMatch | None = None  # for a float8 product
+
+    @property
+    def level(self) -> Level:
+        return self.comparison._problem.level
 
     @property
     def outside(self) -> int:
@@ -49,7 +52,7 @@ class Check:
         return is_right and not self.inconclusive
 
     def _about(self, output: str) -> "Check":
-        """The same check, with `comparison` about another output."""
+        """Return the same check, with `comparison` about another output."""
         return replace(self, comparison=self._outputs[output].comparison, _output=output)
 
     @property
@@ -84,12 +87,12 @@ class Check:
         comparisons = [one.comparison for name, one in self._outputs.items() if name != INDICES]
         size, problem = sum(one.size for one in comparisons), self.comparison._problem
         budget = f"the error budget of {problem.working} arithmetic"
-        if any(node.narrow_run for node in problem.formula.nodes):
+        if any(node.numerics.narrow_run for node in problem.nodes):
             budget = "the error budget of float8 tensor cores"
         right, wrong = f"within {budget}", f"outside {budget}"
-        if not self.case._plans:
+        if not all(one._problem.is_bounded for one in comparisons):
             right, wrong = "within the function's error budget", "outside the error budget"
-        elif problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
+        elif problem.working.is_integer or not any(one._problem.computes for one in comparisons):
             right, wrong = "exactly right", "not exactly right"
         if self.inconclusive and (count := self.comparison.unjudged):
             return f"no fault was found, but {counted(count, 'element')} could not be judged"
@@ -101,8 +104,9 @@ class Check:
             judged = size - sum(one.unjudged for one in comparisons)
             if not judged:
                 return "there is no element to judge"
-            rest = f", and {size - judged:,} not judged" * (judged < size)
-            return f"{'all ' * (judged > 1 and not rest)}{counted(judged, 'element')} {right}{rest}"
+            if judged < size:
+                return f"{counted(judged, 'element')} {right}, and {size - judged:,} not judged"
+            return f"all {size:,} elements {right}" if size > 1 else f"1 element {right}"
         faults = {
             f"{self.outside:,} of {counted(size, 'element')} {wrong}": self.outside,
             f"{self.wrong_indices:,} of {size:,} indices wrong": self.wrong_indices,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.passes import collect
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Element, Summary
 from numtoolkit._floats.store import Store
@@ -140,8 +140,8 @@ def index_in(shape: tuple[int, ...], flat_index: int) -> tuple[int, ...]:
 
 def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
     def shown(value: Any) -> float | int:
-        is_whole = store.format.is_integer and np.isfinite(value) and value == np.trunc(value)
-        return int(value) if is_whole else float(value)
+        is_integer = store.format.is_integer and np.isfinite(value) and value == np.trunc(value)
+        return int(value) if is_integer else float(value)
 
     with np.errstate(all="ignore"):
         return WorstElement(

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 
 from numtoolkit._engine.main_pass import has_unbounded
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.programs.alternatives import choices_in
+from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._faults import stray_write
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._measure.check import stray_addresses
@@ -41,7 +40,7 @@ def stray_writes(check: Check) -> Iterator[Investigation]:
     yield Investigation(
         stray_write.FAULT.verdict,
         stray_write.FAULT.cause,
-        stray_write.describe(stray_addresses(destination), written),
+        stray_write.describe(stray_addresses(check.case), written),
         support="fits",
         evidence=f"Seen directly, by comparing the buffer's bits before and after.{inside}",
         fix=stray_write.FAULT.fix,
@@ -77,12 +76,13 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
         if f.cause in check.case.allow
     ]
     is_allowable = first.cause in _ALLOWABLE and not (rest or first._is_fingerprint)
-    offers = is_allowable and "allow" not in check.case._own_parameters
-    offer = f" If it is meant, pass allow={[*check.case.allow, first.cause]}." * offers
+    fix = first.fix
+    if is_allowable and "allow" not in check.case._own_parameters:
+        fix = f"{fix} If it is meant, pass allow={[*check.case.allow, first.cause]}."
     return replace(
         first,
         **shared,
-        fix=f"{first.fix}{offer}",
+        fix=fix,
         observations=tuple(dict.fromkeys(notes)),
         _further=tuple(Alternative(str(f.cause), f.detail) for f in rest),
     )
@@ -120,7 +120,9 @@ def _inconclusive(finding: Investigation) -> Investigation:
 
 
 def _has_choices(check: Check) -> bool:
-    return not check.case._plans and bool(choices_in([*check.case._program.outputs.values()]))
+    return not check.comparison._problem.is_bounded and bool(
+        choices_in([*check.case._program.outputs.values()])
+    )
 
 
 def unexplained(
@@ -145,18 +147,18 @@ def finished(finding: Investigation, seconds: float) -> Investigation:
             "Pass a larger `seconds`, or bisect the case first."
         )
 
-    def texts(values: bool) -> dict[str, Any]:
-        shown, review = partial(unmarked, values=values), finding.expected
-        others = {name: getattr(finding, name) for name in ("alternatives", "_further")}
-        return {
-            "detail": shown(finding.detail),
-            "evidence": shown(finding.evidence),
-            "observations": tuple(map(shown, notes)),
-            "expected": review and replace(review, summary=shown(review.summary)),
-            **{n: tuple(replace(a, detail=shown(a.detail)) for a in t) for n, t in others.items()},
-        }
-
-    return replace(finding, **texts(True), _without_values=texts(False))
+    review, others = (
+        finding.expected,
+        {n: getattr(finding, n) for n in ("alternatives", "_further")},
+    )
+    return replace(
+        finding,
+        detail=unmarked(finding.detail),
+        evidence=unmarked(finding.evidence),
+        observations=tuple(map(unmarked, notes)),
+        expected=review and replace(review, summary=unmarked(review.summary)),
+        **{n: tuple(replace(a, detail=unmarked(a.detail)) for a in t) for n, t in others.items()},
+    )
 
 
 def _asides(check: Check) -> Iterator[str]:
@@ -174,7 +176,7 @@ def _asides(check: Check) -> Iterator[str]:
             why = "behind ties or near ties. No way of breaking them that was tried gives these."
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
     problem = errors._problem
-    if printed := list(problem.uncertainty):
+    if printed := [name.lstrip("@") for name in problem.printed]:
         if problem.working is FLOAT64:
             yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
         yield (

@@ -12,7 +12,6 @@ from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._search import causes, findings
-from numtoolkit._search.diagnosis import DEFAULT_SECONDS
 from numtoolkit._search.mistracing import without_false_blame
 from numtoolkit._tolerance.audit import Auditor
 from numtoolkit._tolerance.expected import review_expected
@@ -37,9 +36,9 @@ def _investigated(
     started = time.monotonic()
     check = check_case(case)
     if seconds is None:
-        seconds = max(DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
+        seconds = max(causes.DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
 
-    found = without_false_blame(check, causes.find(case, check, kernel, seconds, explains), seconds)
+    found = without_false_blame(check, causes.find(check, kernel, seconds, explains), seconds)
     finding = findings.gravest(check, [*findings.stray_writes(check), *_wrong_types(check), *found])
     if finding.verdict == "inconclusive" and check.outside:  # the truth is in doubt
         return findings.finished(replace(finding, _kernel=kernel), seconds)

@@ -82,7 +82,7 @@ def _how_far(case: Case, name: str, own: np.ndarray, seconds: float) -> str | No
             wide = wide.astype(own.dtype)
         if wide.shape == traced and not _checked(case, name, wide).outside:
             return None
-    found = causes.find(check.case, check, None, max(seconds, _FEWEST_SECONDS), explains=False)
+    found = causes.find(check, None, max(seconds, _FEWEST_SECONDS), explains=False)
     if all(f.verdict in ("rounding", "imprecise") or f.cause in _OWN_ROUNDING for f in found):
         return None
     return (

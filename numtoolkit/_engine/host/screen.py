@@ -2,10 +2,15 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from numtoolkit._engine import boxes
+from numtoolkit._engine.evaluation import HOST, Evaluator, Host, Tile
+from numtoolkit._engine.host import threaded
+from numtoolkit._engine.passes import sweep
+from numtoolkit._engine.plans import Room
 from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picker, picking, sum_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import (
@@ -15,53 +20,56 @@ from numtoolkit._engine.screening import (
     most_doubtful_rows,
     nearest_allowed,
     screened,
-    takes_floor,
+    takes_lower_bound,
 )
-from numtoolkit._engine.sources import Box
-from numtoolkit._engine.tiles import Tiling, flat_indices
-from numtoolkit._engine.verdicts import judge, rounds_plainly
+from numtoolkit._engine.verdicts import judge
 from numtoolkit._floats.arrays import Array, Shape, same_value
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
-from numtoolkit._interpreters.budget import Budget, Estimate
-from numtoolkit._interpreters.deferred import Pending, resolved
-from numtoolkit._interpreters.floor import GUARD, Floor
+from numtoolkit._interpreters.interpreter import Estimate, Interpreter
+from numtoolkit._interpreters.lazy_bound import GUARD, LowerBound, Pending, resolved
 
 _LEAST = -(1 << 31)
 
 
-class _Tile(NamedTuple):
+class _Findings(NamedTuple):
     doubtful: np.ndarray  # flat indices
     lean: Array  # of each row, which may go on in the next tile
     bias: Bias  # less the rows
 
 
+def soonest_host(tile: int) -> Host:
+    """Return the host for a short pass: on PyTorch's threads, with larger tiles, if it has any."""
+    return Host(Room(tile, 1 << 21), is_threaded=True) if threaded.has_threads() else HOST
+
+
 def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
-    """None if the first row has no budget. `by_row` counts the leans."""
-    problem = problem.on_host()
-    output, budget, store = problem.actual, problem.budget(), problem.store
+    """Return None if the first row has no budget. `by_row` counts the leans."""
+    problem = problem.on_host
+    output, frame, store = problem.actual, problem.rows, problem.store
     assert output is not None
-    if takes_floor(problem):
-        budget = Floor.of(budget)
-    tiling = Tiling.soonest(problem)
-    is_plain, axes = rounds_plainly(problem), problem.axes if by_row else None
+    assert frame is not None
+    budget, axes = problem.budget(lower=takes_lower_bound(problem)), frame.axes if by_row else None
     rows, most, bias = np.zeros(0, np.intp), most_doubtful_rows(problem), Bias()
 
-    def visit(box: Box, estimate: Pending | Estimate) -> tuple[list[slice], _Tile]:
-        stored = tiling.read(output, box)
-        if not is_plain:
-            tile = _any_tile(problem, estimate, stored, axes)
+    def visit(tile: Tile) -> tuple[list[boxes.Span], _Findings]:
+        (estimate,), stored, (box,) = tile.results(), tile.stored(output), tile.parts
+        if not problem.rounds_plainly:
+            found = _any_tile(problem, estimate, stored, axes)
         elif (places := _few_misrounded(store.format, stored, estimate.value)) is not None:
-            tile = _sparse_tile(store, estimate, stored, places, axes)
+            found = _sparse_tile(store, estimate, stored, places, axes)
         else:
-            tile = _plain_tile(store, budget, estimate, stored, axes)
-        if tile.doubtful.size and rows.size <= most:
-            outputs = flat_indices(box, tile.doubtful, problem.output_shape)
-            tile = tile._replace(doubtful=np.unique(problem.rows_of(outputs)))
-        return [box[axis] for axis in problem.kept_axes], tile
+            found = _plain_tile(store, budget, estimate, stored, axes)
+        if found.doubtful.size and rows.size <= most and box:
+            index = np.unravel_index(found.doubtful, stored.shape)
+            placed = [at + span[0] for at, span in zip(index, box, strict=True)]
+            flat = np.ravel_multi_index(placed, frame.reduced_shape, mode="clip")
+            found = found._replace(doubtful=np.unique(flat))
+        return [box[axis] for axis in frame.kept_axes], found
 
-    visited = tiling.estimates(visit, budget)
+    is_large = math.prod(frame.shape) >= threaded.LARGE
+    visited = sweep(problem, budget, visit, backend=soonest_host(1 << 20) if is_large else HOST)
     for _, panel in itertools.groupby(visited, lambda pair: pair[0]):
         lean: Array = 0
         for _, tile in panel:
@@ -80,13 +88,13 @@ def _by_row(lean: np.ndarray, axes: Shape | None) -> Array:
 
 def _any_tile(
     problem: Problem, estimate: Pending | Estimate, stored: np.ndarray, axes: Shape | None
-) -> _Tile:
+) -> _Findings:
     value, bound, also = resolved(estimate)
-    if bound is not None and takes_floor(problem):
+    if bound is not None and takes_lower_bound(problem):
         bound = GUARD * bound
     doubtful, lean, ulps = screened(judge(problem, Estimate(value, bound, also), stored))
     sums = Bias(0, 0, float(abs(ulps).sum()), float(ulps.sum()))
-    return _Tile(np.flatnonzero(doubtful), _by_row(lean, axes), sums)
+    return _Findings(np.flatnonzero(doubtful), _by_row(lean, axes), sums)
 
 
 def _few_misrounded(fmt: Format, stored: np.ndarray, value: np.ndarray) -> np.ndarray | None:
@@ -110,9 +118,9 @@ def _sparse_tile(
     stored: np.ndarray,
     places: np.ndarray,
     axes: Shape | None,
-) -> _Tile:
+) -> _Findings:
     if not places.size:
-        return _Tile(places, 0, Bias())
+        return _Findings(places, 0, Bias())
     pick = picker(places, stored.shape)
     actual, picked = pick(stored).astype(np.float64), resolved(estimate, pick)
     ulps = (actual - picked.value) / spacing(picked.value, store.format)
@@ -125,16 +133,16 @@ def _sparse_tile(
         outward = np.sign(ulps) * np.copysign(size > LEANING, picked.value)
         lean = np.bincount(pick(numbers), outward, numbers.size)
     sums = Bias(0, 0, float(size.sum()), float(ulps.sum()))
-    return _Tile(places[_in_doubt(store, actual, picked)], lean, sums)
+    return _Findings(places[_in_doubt(store, actual, picked)], lean, sums)
 
 
 def _plain_tile(
     store: Store,
-    budget: Budget,
+    budget: Interpreter[Any],
     estimate: Pending | Estimate,
     stored: np.ndarray,
     axes: Shape | None,
-) -> _Tile:
+) -> _Findings:
     """Most elements are settled by half an ULP or by a rough bound, and few need the whole one."""
     ulp, shape = store.format.epsilon, stored.shape
     errors = TileErrors.of(store.format, stored, estimate.value, rough=True)
@@ -153,27 +161,28 @@ def _plain_tile(
         outward = leans & (np.signbit(errors.error) == np.signbit(errors.reference))
         lean = _by_row((2 * outward.view(np.int8) - leans.view(np.int8)).reshape(shape), axes)
 
-    rough = [budget.rough_bound] if isinstance(budget, Floor) else []
+    rough = [budget.rough_bound] if isinstance(budget, LowerBound) else []
     for bound_of in (*rough, lambda result: resolved(result).bound):
         if not is_sparse(unsettled) and (bound := bound_of(estimate)) is not None:
             size = np.multiply(np.abs(errors.error, out=share), 1 / GUARD, out=share)
             unsettled &= ~(size.reshape(shape) < bound).ravel()
     if not unsettled.any():
-        return _Tile(np.zeros(0, np.intp), lean, bias)
+        return _Findings(np.zeros(0, np.intp), lean, bias)
     places, pick = picking(unsettled, shape)
     doubtful = _in_doubt(store, errors.at(places)[0], resolved(estimate, pick))
     found = np.flatnonzero(doubtful & unsettled[places])
-    return _Tile(found if isinstance(places, slice) else places[found], lean, bias)
+    return _Findings(found if isinstance(places, slice) else places[found], lean, bias)
 
 
-def _in_doubt(store: Store, actual: np.ndarray, floor: Estimate) -> np.ndarray:
-    sure = store.matches(actual, nearest_allowed(actual, floor.value, floor.bound))
-    for other in floor.also:
+def _in_doubt(store: Store, actual: np.ndarray, lower: Estimate) -> np.ndarray:
+    sure = store.matches(actual, nearest_allowed(actual, lower.value, lower.bound))
+    for other in lower.also:
         sure |= store.matches(actual, other)
     return np.asarray(~sure)
 
 
 def _first_row_is_judged(problem: Problem) -> bool:
-    """A floor cannot show that a budget is finite, and an output with none is inconclusive."""
-    row = problem.within(tuple(slice(0, 1) for _ in problem.shape)).but(outlook="likely")
-    return any(Tiling.of(row).estimates(lambda _, estimate: bool(estimate.bounds_any)))
+    """A lower bound cannot show that a budget is finite, and without one nothing is proved."""
+    corner = boxes.whole([1] * len(problem.shape))
+    first = problem.but(outlook="likely")
+    return not Evaluator(problem.inputs, first.budget())(problem.root, corner).is_unbounded

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-TILE_ELEMENTS = 1 << 20
 LARGE = 1 << 16  # elements, from which an array repays waking the threads
 
 # These mean the same in both libraries, under the same names.
