@@ -58,7 +58,7 @@ def screened(judged: Judged) -> Screened:
 
 
 def nearest_allowed(actual: Array, value: Array, lower: Array | None) -> Array:
-    """Return the number nearest to a finite `actual` that a correct kernel is sure to be allowed."""
+    """Return the number nearest to a finite `actual` that a correct kernel is surely allowed."""
     if lower is None:
         return value
     xp, error = namespace(actual, value), actual - value

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numtoolkit._engine.passes import over_verdicts
+from numtoolkit._engine.passes import over_marks
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, namespace
@@ -24,4 +24,4 @@ def gross_errors(problem: Problem, judged: Judged) -> Array:
 
 
 def has_gross_errors(problem: Problem) -> bool:
-    return any(over_verdicts(problem, lambda _, judged: gross_errors(problem, judged).any()))
+    return any(marks.any() for _, marks in over_marks(problem, gross_errors))

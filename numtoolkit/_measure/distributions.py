@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
-from numtoolkit._measure.elements import Tile, whole
+from numtoolkit._measure.elements import Tile
 from numtoolkit._measure.measures import ULPS, Measure
 from numtoolkit._measure.pooling import Grid, View, bits_of
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numtoolkit._engine.sources import Box
-from numtoolkit._engine.tiles import flat_indices
-from numtoolkit._measure.elements import Elements, whole
+from numtoolkit._engine.boxes import Box, flat_indices, slices, whole
+from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import Measure
 from numtoolkit._measure.pooling import Pool, View, from_keys, to_keys
 
@@ -21,13 +20,13 @@ class Layer:
         self.elements, self.measure = elements, measure
         self._keys = keys = np.empty(elements.shape, np.uint32) if elements.is_small else None
         if keys is not None:
-            elements.visit(lambda tile: keys.__setitem__(tile.box, to_keys(measure.of(tile))))
+            elements.visit(lambda t: keys.__setitem__(slices(t.box), to_keys(measure.of(t))))
 
     def _feed(self, box: Box, take: Callable[[Box, np.ndarray], object]) -> None:
         if (keys := self._keys) is None:
             self.elements.visit(lambda t: take(t.box, to_keys(self.measure.of(t))), box=box)
         else:
-            self.elements.over_tiles(box, lambda part: take(part, keys[part]), _POOLED)
+            self.elements.over_tiles(box, lambda part: take(part, keys[slices(part)]), _POOLED)
 
     def pool(self, view: View, most: tuple[int, int]) -> Pool:
         pool = Pool(view, self.measure, most)
@@ -36,9 +35,9 @@ class Layer:
 
     def count_above(self, size: float) -> int:
         """NaN is above everything."""
-        counts, floor = [], to_keys(np.array([-size]))[0]
+        counts, limit = [], to_keys(np.array([-size]))[0]
         self._feed(
-            whole(self.elements.shape), lambda _, k: counts.append(np.count_nonzero(k > floor))
+            whole(self.elements.shape), lambda _, k: counts.append(np.count_nonzero(k > limit))
         )
         return int(sum(counts))
 

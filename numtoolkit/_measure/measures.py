@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._engine.host.passes import replay
-from numtoolkit._engine.programs.problem import BOUND
+from numtoolkit._engine.passes import replay
 from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.compare import compare_tensors
@@ -92,18 +91,18 @@ MEASURES = {
 def telling(errors: Comparison) -> Measure:
     """The measure in which a fault shows best.
 
-    A function's sums cancel, so even a correct kernel is many ULPs off wherever they give little.
+    A long graph's sums cancel, so even a correct kernel is many ULPs off wherever they give little.
     """
     problem = errors._problem
-    is_function = BOUND in problem.inputs and not problem.store.format.is_integer
-    return MEASURES["budget"] if is_function else ULPS
+    may_cancel = not (problem.is_bounded or problem.store.format.is_integer)
+    return MEASURES["budget"] if may_cancel else ULPS
 
 
 def after_replay(finding: Investigation) -> Elements:
     """The output against that of the finding's model, which it must have."""
     assert finding._model is not None
     output = Elements(finding.comparison)
-    modelled = replay(finding._model.applied_to(output.problem))
+    modelled = replay(finding._model.on_host)
     actual = output.actual.reshape(finding.comparison.shape)
     same_bits = modelled.view(output.problem.store.format.dtype).reshape(actual.shape)
     return Elements(compare_tensors(actual, same_bits))

@@ -20,7 +20,7 @@ _SAMPLE = 1 << 12  # elements, on which a large output's level is picked
 
 
 def check_output(problem: Problem, shape: Shape, least: Level = Level.WORKING) -> OutputCheck:
-    """Return the check at the tightest level, from `least` on, that holds, or else at the widest."""
+    """Return the check at the tightest level, from `least` on, that holds, or else the widest."""
     levels = problem.levels
     open_levels = levels[sum(level <= least for level in levels) - 1 :]
     for level in open_levels[_first_likely(problem, open_levels) :]:
@@ -80,7 +80,7 @@ def _proves_nothing(errors: Comparison) -> bool:
     problem = errors._problem
     if errors.size == errors.unjudged:
         return errors.size > 0 and (problem.store.format.has_nan or not problem.is_bounded)
-    if errors.unjudged and plausibility.is_unbounded(problem):
+    if plausibility.has_unbounded(errors):
         # The screen holds such elements to a bound that is finite.
         return not problem.is_bounded or bias_if_usual(problem, by_row=False) is None
     if problem.working.precision >= FLOAT32.precision:

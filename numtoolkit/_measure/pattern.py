@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._engine import boxes
-from numtoolkit._engine.passes import over_verdicts
+from numtoolkit._engine.passes import over_marks
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.verdicts import Judged
+from numtoolkit._floats.arrays import Array
 from numtoolkit._wording import listing
 
 _LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
@@ -81,9 +83,7 @@ def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
     """Return where a problem's failing elements lie in the user's `shape`, from one more pass."""
     seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
     count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
-    for box, marks in over_verdicts(
-        problem.reshaped(shape), lambda b, j: (b, np.asarray(j.outside))
-    ):
+    for box, marks in over_marks(problem.reshaped(shape), _is_outside):
         if not (found := int(np.count_nonzero(marks))):
             continue
         for axis, hits in seen.items():
@@ -101,3 +101,7 @@ def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
         count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
     return Pattern(shape, count, first, last, period, hit)
+
+
+def _is_outside(_: Problem, judged: Judged) -> Array:
+    return judged.outside

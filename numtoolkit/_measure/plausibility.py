@@ -6,7 +6,6 @@ import numpy as np
 
 from numtoolkit._engine import passes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
 from numtoolkit._results.comparison import Comparison
@@ -32,10 +31,11 @@ def admits_zeros(errors: Comparison) -> bool:
     return bool(counts[0] <= FEW_TELLING * counts[1])
 
 
-def is_unbounded(problem: Problem) -> bool:
+def has_unbounded(errors: Comparison) -> bool:
     """Whether some element that has a right answer has an infinite budget."""
-    if problem.store.format.has_nan and problem.store.format.has_zero:
-        return True
+    problem, fmt = errors._problem, errors._problem.store.format
+    if not errors.unjudged or (fmt.has_nan and fmt.has_zero):
+        return errors.unjudged > 0
     return any(passes.over_verdicts(problem, lambda _, judged: np.any(judged.bound == np.inf)))
 
 

@@ -7,11 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.boxes import Box, lengths, slices, whole
 from numtoolkit._engine.delivery import deliver
-from numtoolkit._engine.sources import Box
-from numtoolkit._engine.tiles import box_shape
 from numtoolkit._floats.arrays import Array, namespace
-from numtoolkit._measure.elements import Tile, relative_to, whole
+from numtoolkit._measure.elements import Tile
 from numtoolkit._measure.measures import Measure
 
 _SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
@@ -58,7 +57,7 @@ class View:
     def shown(self) -> tuple[int, ...]:
         return (self.columns,) if self.rows is None else (self.rows, self.columns)
 
-    def along(self, axis: int, part: slice) -> "View":
+    def along(self, axis: int, part: range) -> "View":
         return replace(self, box=(*self.box[:axis], part, *self.box[axis + 1 :]))
 
 
@@ -67,7 +66,7 @@ class Grid:
 
     def __init__(self, view: View, most: tuple[int, int], combine: np.ufunc, dtype: type) -> None:
         limits = {view.rows: most[0], view.columns: most[1]}
-        sizes = box_shape(view.box)
+        sizes = lengths(view.box)
         self.view = view
         self.steps = [max(1, -(-size // limits.get(axis, 1))) for axis, size in enumerate(sizes)]
         self._cells: np.ndarray = np.zeros(
@@ -81,13 +80,13 @@ class Grid:
             deliver(partial(self._merge, ()), self._pool_on_device(values))
             return
         place = []
-        for axis, part in enumerate(relative_to(box, self.view.box)):
+        for axis, part in enumerate(slices(box, self.view.box)):
             step = self.steps[axis]
             values = self._pool(values, axis, -part.start % step, step)
             place.append(slice(part.start // step, part.start // step + values.shape[axis]))
         self._merge(tuple(place), values)
 
-    def _merge(self, place: Box, values: np.ndarray) -> None:
+    def _merge(self, place: tuple[slice, ...], values: np.ndarray) -> None:
         with self._lock:
             cells = self._cells[place]
             self._combine(cells, values, out=cells)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._engine.programs.boxes import demands, slices
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.sources import read
+from numtoolkit._engine.boxes import slices, whole
+from numtoolkit._engine.plans import Plan
 from numtoolkit._floats.arrays import Array
-from numtoolkit._measure.elements import Elements, around, whole
+from numtoolkit._graph.nodes import REDUCTIONS
+from numtoolkit._measure.elements import Elements, around
 from numtoolkit._measure.measures import MEASURES, ULPS, Measure
 from numtoolkit._measure.pooling import Pool, View, to_keys
 
@@ -26,20 +26,16 @@ class Row(NamedTuple):
     error: float  # its own error
 
 
-def inputs_at(elements: Elements, index: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """Each input's value at the element; or all its terms, where the op reduces them to one."""
-    problem = elements.problem
-    box = elements.in_problem(around(index), whole_rows=not problem.formula.varies)
-    names = [name for name in problem.inputs if name.isidentifier() and elements.has_budget]
-    return {name: read(problem.inputs[name], box) for name in names}
+def inputs_read(elements: Elements, index: tuple[int, ...]) -> dict[str, Array]:
+    """Return the part of each input behind one element, named as in `k[2, :]`.
 
-
-def inputs_read(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> dict[str, Array]:
-    """The part of each of a function's inputs that one element may read, named as in `k[2, :]`."""
-    node = problem.program.outputs[output]
-    box = tuple(range(i, i + 1) for i in index[: node.ndim])
-    asked, found = demands(node, box, lambda *_: False), {}
-    for name, tensor in problem.inputs.items():
+    Where each element of a row has an output, that is its own, and not what its row's sums read.
+    """
+    problem, own = elements.problem, elements.errors._problem
+    varies = own.rows is not None and own.rows.varies(own.root)
+    plan = Plan.of({problem.root: around(index)}, lambda n, _: varies and n.kind in REDUCTIONS)
+    asked, found = plan.boxes, {}
+    for name, tensor in problem.inputs.items() if elements.has_budget else ():
         for part in (asked[one] for one in asked if one.kind == "input" and one.name == name):
             spans = (
                 p.start if len(p) == 1 else ":" if len(p) == n else f"{p.start}:{p.stop}"
@@ -63,7 +59,7 @@ def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> Row:
     """Along the op's own last axis if it has one, and else along `axis`."""
     axis = max(elements.row_axes, default=axis)
     start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
-    part = slice(start, min(start + _LONGEST_ROW, elements.shape[axis]))
+    part = range(start, min(start + _LONGEST_ROW, elements.shape[axis]))
     view = View(around(index), None, axis).along(axis, part)
     pool = Pool(view, _OVER_BUDGET if elements.has_budget else ULPS, _POINTS)
     errors = pool.measure.of(elements.at(view.box))

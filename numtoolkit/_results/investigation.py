@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
+from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Origin
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
-from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import json_ready, labelled_lines, sentence
 
@@ -77,10 +77,9 @@ class Investigation:
     step: Origin | None = None  # the step of a function that is at fault
     _check: Check
     _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
-    _model: Hypothesis | None = None  # the one that `replay` is the share of
+    _model: Problem | None = None  # the one that `replay` is the share of
     _unit: UnitMatch | None = None  # if a matrix unit is that model
     _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
-    _by_changes: bool = False  # whether it rests on a change to nodes, and not on a replay
     _kernel: Kernel | None = None
     _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 

@@ -6,13 +6,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from numtoolkit._engine.main_pass import has_unbounded
 from numtoolkit._engine.problem import Problem
-from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._faults import stray_write
 from numtoolkit._floats.formats import FLOAT64
+from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._measure.check import stray_addresses
 from numtoolkit._measure.damage import has_gross_errors
+from numtoolkit._measure.plausibility import has_unbounded
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation, Verdict
 from numtoolkit._wording import counted, unmarked
@@ -92,7 +92,7 @@ def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
     last, causes = allowed[-1], tuple(dict.fromkeys(str(f.cause) for f in allowed))
     check = replace(last._check, inconclusive=False, _allowed=causes)
     for output, one in check._outputs.items():
-        if has_unbounded(one.comparison._problem, one.comparison._summary):
+        if has_unbounded(one.comparison):
             check = replace(check._about(output), inconclusive=True)
     return replace(
         plain(check),

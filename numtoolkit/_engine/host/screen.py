@@ -9,9 +9,9 @@ import numpy as np
 from numtoolkit._engine import boxes
 from numtoolkit._engine.evaluation import HOST, Evaluator, Host, Tile
 from numtoolkit._engine.host import threaded
+from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picker, picking, sum_of
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
-from numtoolkit._engine.host.tile_errors import TileErrors, is_sparse, picker, picking, sum_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import (
     LEANING,
@@ -183,6 +183,8 @@ def _in_doubt(store: Store, actual: np.ndarray, lower: Estimate) -> np.ndarray:
 
 def _first_row_is_judged(problem: Problem) -> bool:
     """A lower bound cannot show that a budget is finite, and without one nothing is proved."""
-    corner = boxes.whole([1] * len(problem.shape))
-    first = problem.but(outlook="likely")
-    return not Evaluator(problem.inputs, first.budget())(problem.root, corner).is_unbounded
+    row = boxes.whole([1] * len(problem.shape))
+    value, bound, _ = Evaluator(problem.inputs, problem.but(outlook="likely").budget())(
+        problem.root, row
+    )
+    return bound is None or bool(((bound < np.inf) | ~np.isfinite(value)).any())
