@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
@@ -11,10 +10,6 @@ from numtoolkit._case.owning import keep, on_copies
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._search import causes, findings
-from numtoolkit._search.mistracing import without_false_blame
-from numtoolkit._tolerance.audit import Auditor
-from numtoolkit._tolerance.expected import review_expected
 
 _PASSES_ALLOWED = 8  # a huge case gets the time of this many checks, if that is more
 
@@ -33,6 +28,10 @@ def investigate_case(
 def _investigated(
     case: Case, kernel: Kernel | None, seconds: float | None, explains: bool
 ) -> Investigation:
+    # Importing every fault takes longer than a passing test does.
+    from numtoolkit._search import causes, findings
+    from numtoolkit._search.mistracing import without_false_blame
+
     started = time.monotonic()
     check = check_case(case)
     if seconds is None:
@@ -43,15 +42,21 @@ def _investigated(
     if finding.verdict == "inconclusive" and check.outside:  # the truth is in doubt
         return findings.finished(replace(finding, _kernel=kernel), seconds)
 
-    about = check._about(finding._check._output)
-    auditor = partial(Auditor, check.case, about._output)
-    finding = replace(
-        finding,
-        expected=review_expected(about),
-        audit=None if case.tolerance is None else auditor().audit(case.tolerance),
-        _kernel=kernel,
-    )
+    finding = _with_the_test_reviewed(finding, check._about(finding._check._output))
+    finding = replace(finding, _kernel=kernel)
     return findings.finished(finding, seconds)
+
+
+def _with_the_test_reviewed(finding: Investigation, check: Check) -> Investigation:
+    if check._expected is not None:
+        from numtoolkit._tolerance.expected import review_expected
+
+        finding = replace(finding, expected=review_expected(check))
+    if (tolerance := check.case.tolerance) is not None:
+        from numtoolkit._tolerance.audit import Auditor
+
+        finding = replace(finding, audit=Auditor(check.case, check._output).audit(tolerance))
+    return finding
 
 
 def _wrong_types(check: Check) -> Iterator[Investigation]:
