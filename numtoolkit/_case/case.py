@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -35,10 +35,11 @@ from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
 from numtoolkit._floats.printed import PrintedArray
 from numtoolkit._floats.store import Store
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.program import INDICES, SINGLE
+from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.formula import Formula, along_rows, with_parameters_in
 from numtoolkit._importers.function import Absent, Function, as_function
+from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
 from numtoolkit._ops.definition import REGISTRY, Op, OpName
 
@@ -62,6 +63,7 @@ class Case:
     _undefined: Undefined | None = None
     _is_backward = False
     _absent: dict[str, Any] = FixedDict()  # the inputs of a function that are None
+    _expected: dict[str, Array] = FixedDict()
     _is_derived = False  # whether it came from a file or another case, and not from a test
     _is_copy = _is_kept = False  # whether its tensors are its own, and whether it has failed
     _has_changed: Callable[[], bool] | None = None  # for one that has failed, and is no copy
@@ -120,43 +122,45 @@ class Case:
 
     def _trace_with(self, function: Function, given: Mapping[str, Any]) -> None:
         """Make the program, and match the kernel's tensors with its outputs."""
-        definition, earlier = function._definition, function._earlier
+        definition = function._definition
         if definition is not None and definition.index_twin:
             function = replace(function, _code=Formula(definition, self.indices is not None))
         devices = {n: t.device for n, t in given.items() if hasattr(t, "is_cuda")}
         strides = {(n, tuple(given[n].shape)): given[n].stride() for n in devices}
-        if earlier is not None:  # a case's own tensors no longer say
-            devices, strides = (
-                {**earlier.call.devices, **devices},
-                {**earlier.call.strides, **strides},
-            )
+        if earlier := function._earlier:  # a case's own tensors no longer say
+            devices = {**earlier.call.devices, **devices}
+            strides = {**earlier.call.strides, **strides}
         absent = {name: None for name, tensor in given.items() if tensor is None}
         own = definition.parameters if definition else ()
         params = {n: v for n, v in self.params.items() if n not in CASE_PARAMETERS or n in own}
         wanted = outputs.wanted_gradients(function, self.inputs, self.actual)
         call = Tracing(function._code, self.inputs, absent | params, wanted, devices, strides)
-        self._trace = trace = function._trace(call)
-        self._function = replace(function, _earlier=trace)
-        self._is_function, self._is_backward = trace.geometry is None, function._is_backward
+        self._function = function = replace(function, _earlier=function._trace(call))
+        self._is_function, self._is_backward = not self._trace.geometry, function._is_backward
         self._has_code = not isinstance(function._code, Absent)
         self._absent = absent if self._is_function else {}
-        self._outputs = outputs.matched(self._function, "actual", self.actual)
-        if self.indices is not None:
-            self._outputs.update(
-                outputs.matched(self._function, "indices", {INDICES: self.indices})
-            )
-        shapes = tuple((name, tuple(tensor.shape)) for name, tensor in self._outputs.items())
-        self._program = outputs.in_shapes(trace.program, shapes)
-        expected = outputs.matched(self._function, "expected", self.expected).items()
+        indices = None if self.indices is None else {INDICES: self.indices}
+        values = outputs.matched(function, "actual", self.actual)
+        self._outputs = values | outputs.matched(function, "indices", indices)
+        expected = outputs.matched(function, "expected", self.expected).items()
         self._expected = {n: t.reshape(self._program.outputs[n].shape) for n, t in expected}
         if definition is not None and not self._is_backward:
             types = {name: self._type_of(name)[1] for name in self._program.outputs}
-            outputs.check_types(self._function, types, self.params.get("to"))
+            outputs.check_types(function, types, self.params.get("to"))
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_program", "_function", "_trace", "_expected") and self._undefined:
-            raise InputError(_undefined(self.op))
-        return object.__getattribute__(self, name)
+    @cached_property
+    def _function(self) -> Function:
+        """The op, traced. It is set when the case is made, unless the op is not defined."""
+        raise InputError(_undefined(self.op))
+
+    @property
+    def _trace(self) -> Trace:
+        return cast(Trace, self._function._earlier)
+
+    @cached_property
+    def _program(self) -> Program:
+        shapes = tuple((name, tuple(tensor.shape)) for name, tensor in self._outputs.items())
+        return outputs.in_shapes(self._trace.program, shapes)
 
     @property
     def op(self) -> str:
@@ -181,9 +185,7 @@ class Case:
 
     @cached_property
     def _plain_inputs(self) -> dict[str, Array]:
-        inputs = {
-            n: np.asarray(t) if isinstance(t, PrintedArray) else t for n, t in self.inputs.items()
-        }
+        inputs = {name: _plain(tensor) for name, tensor in self.inputs.items()}
         if self._is_function:
             refuse_long_integers(self._program, inputs)
         return inputs
@@ -213,11 +215,8 @@ class Case:
     def _bound(self, output: str, root: Node | None = None, actual: Array = None) -> Problem:
         """Return the same with no tensor but the one given, and so with no tie taken from it."""
         root, fmt = root or self._program.outputs[output], self._type_of(output)[1]
-        fmt = (
-            fmt
-            if actual is None or format_of(actual.dtype).dtype == fmt.dtype
-            else format_of(actual.dtype)
-        )
+        if actual is not None and format_of(actual.dtype).dtype != fmt.dtype:
+            fmt = format_of(actual.dtype)
         settings: Mapping[str, Any] = {}
         if self._function._definition is not None:
             root = with_parameters_in(root, self._working)
@@ -231,10 +230,8 @@ class Case:
         storage = min(narrow, key=lambda one: one.precision, default=None)
         tensors = {**self.inputs, ACTUAL: actual}.items()
         printed = {n: t.uncertainty for n, t in tensors if getattr(t, "uncertainty", None)}
-        actual = np.asarray(actual) if isinstance(actual, PrintedArray) else actual
-        rest = self._working, storage, printed
-        is_declared = "accumulate" in self.params
-        problem = bind(root, self._plain_inputs, actual, store, *rest, is_declared=is_declared)
+        given = self._plain_inputs, _plain(actual), store, self._working, storage, printed
+        problem = bind(root, *given, is_declared="accumulate" in self.params)
         problem.refuse_unrepresentable()
         return problem
 
@@ -246,10 +243,11 @@ class Case:
     @cached_property
     def _other_forms(self) -> list[tuple[str, Node, str | None, bool]]:
         """A user's `.form`s: the description, normal form, fix and whether it has more steps."""
-        geometry, definition, found = self._trace.geometry, self._function._definition, []
-        for form in definition.forms if geometry and definition else ():
-            assert geometry
-            assert definition
+        geometry, definition = self._trace.geometry, self._function._definition
+        if geometry is None or definition is None:
+            return []
+        found = []
+        for form in definition.forms:
             formula = definition.trace(list(self.inputs), self.params, form)
             if not formula.is_program:
                 root = along_rows(formula, geometry, self._trace.call.nodes, {})
@@ -344,14 +342,14 @@ class Case:
 
     @classmethod
     def from_onnx(cls, folder: str | os.PathLike[str]) -> "Case":
-        """The case in an ONNX test folder, with the stored output as `expected`."""
+        """Return the case in an ONNX test folder, with the stored output as `expected`."""
         from numtoolkit._vendors.onnx_folder import case_arguments
 
         return cls(**case_arguments(checked_path(folder)))
 
     @classmethod
     def from_miopen(cls, command: str, dumps: str | os.PathLike[str] | None = None) -> "Case":
-        """The case that an MIOpenDriver line runs, from its dump files or from its generator."""
+        """Return the case that an MIOpenDriver line runs, from its dumps or from its generator."""
         from numtoolkit._vendors.miopen import case_arguments
 
         return cls(**case_arguments(command, None if dumps is None else checked_path(dumps)))
@@ -367,7 +365,7 @@ class Case:
         return f"{self.op}({', '.join(parts)}){f' -> {results}' if results else ''}"
 
     def _tensors(self) -> list[Array]:
-        """Those that its file would hold."""
+        """Return those that its file would hold."""
         buffer = self.destination and self.destination.after
         parts = self.inputs, self.actual, self.expected, self.indices, buffer
         nodes = () if self._undefined else self._program.nodes
@@ -398,6 +396,10 @@ class Case:
     def _values(self) -> dict[str, Array]:
         """The outputs that `actual` holds."""
         return {name: tensor for name, tensor in self._outputs.items() if name != INDICES}
+
+
+def _plain(tensor: Array) -> Array:
+    return np.asarray(tensor) if isinstance(tensor, PrintedArray) else tensor
 
 
 def _from_bytes(data: bytes) -> Case:

@@ -57,18 +57,18 @@ def parameters_of(kernel: Kernel) -> dict[str, inspect.Parameter]:
 
 
 def settings_of(case: Case) -> dict[str, Any]:
-    """All that a kernel may ask for by name, beside the inputs, with defaults filled in."""
+    """Return all that a kernel may ask for by name, beside the inputs, with defaults filled in."""
+    function, geometry = case._function, case._trace.geometry
     settings: dict[str, Any] = {"op": case.op, "accumulate": case._working.name}
-    if (geometry := case._trace.geometry) and (definition := case._function._definition):
+    settings |= function._defaults | dict(case._trace.call.params)
+    if geometry and (definition := function._definition):
         problem = case._bound(SINGLE)
-        settings |= (SCALING if definition.scaled else {}) | dict(definition.parameters)
-        settings |= {"ties": "first"} if definition.index_twin else {}
-        settings |= {"axis": geometry.axes if definition.axis is None else definition.axis}
-        settings |= {"accumulate": problem.working.name, "rounding": problem.store.rounding_mode}
-        given = {name: value for name, value in case.params.items() if value is not None}
-        return settings | {"clamp": False} | given | {"to": problem.store.format.dtype}
-    settings |= case._function._defaults | dict(case._trace.call.params)
-    if len(case._program.outputs) == 1 and "to" not in case._function._signature:
+        usual = {"rounding": problem.store.rounding_mode, "clamp": False}
+        usual |= SCALING if definition.scaled else {}
+        usual |= {"ties": "first"} if definition.index_twin else {}
+        settings = usual | settings | {"accumulate": problem.working.name}
+        settings["axis"] = geometry.axes if settings["axis"] is None else settings["axis"]
+    if (geometry or len(case._program.outputs) == 1) and "to" not in function._signature:
         settings["to"] = _only_output(case)[1].dtype
     known = {name: value for name, value in settings.items() if not isinstance(value, Text)}
     return {name: value for name, value in known.items() if name not in case.inputs}
@@ -85,7 +85,7 @@ def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
 
 
 def input_names(case: Case) -> list[str]:
-    """In the order of the op's arguments."""
+    """Return them in the order of the op's arguments."""
     order = [*case._function._signature, *case.inputs]
     return [name for name in dict.fromkeys(order) if name in case.inputs]
 
@@ -105,7 +105,7 @@ def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
 
 
 def with_output_of(kernel: Kernel, case: Case) -> Case:
-    """The case, with the kernel's output as `actual`. The kernel gets packed copies of the inputs.
+    """Return the case with the kernel's output as `actual`. It gets packed copies of the inputs.
 
     A selection may return (values, indices), and a function's kernel returns what the function
     does. One that names `destination` writes there instead. Any failure is an InputError with the
@@ -138,7 +138,7 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
 
 
 def _judged_part(case: Case, output: Any) -> Any:
-    """Copies, with None for the outputs that the case leaves out."""
+    """Return copies, with None for the outputs that the case leaves out."""
     known = {*case._program.outputs, *(case.inputs if case._is_backward else ())}
     left_out = known - set(case._outputs or case._program.outputs)
     if not any(named_leaves(output)):
@@ -159,7 +159,7 @@ def with_outputs(
     indices: np.ndarray | None = None,
     destination: Destination | None = None,
 ) -> Case:
-    """The case with these outputs and no others. A rule for ties goes when the indices do."""
+    """Return the case with these outputs alone. A rule for ties goes when the indices do."""
     loses_indices = case.indices is not None and indices is None
     params = {k: value for k, value in case.params.items() if not (k == "ties" and loses_indices)}
     origin = {key: fact for key, fact in case.origin.items() if key not in _ABOUT_OUTPUT}
@@ -188,5 +188,5 @@ def _fresh_destination(case: Case) -> Destination:
 
 
 def untouched(size: int, fmt: Format) -> np.ndarray:
-    """A buffer of a value that kernels seldom write, so that a write to it shows."""
+    """Return a buffer of a value that kernels seldom write, so that a write to it shows."""
     return np.full(size, min(104, fmt.largest), fmt.dtype)

@@ -122,9 +122,9 @@ def _read_program(
         try:
             nodes[place] = _read_node(row, nodes, origins, tensors, inputs)
         except KeyError as missing:
-            raise ValueError(f"stage {place} lacks {missing}") from None
+            raise ValueError(f"node {place} lacks {missing}") from None
         except ValueError as error:
-            raise ValueError(f"in stage {place}, {error}") from None
+            raise ValueError(f"in node {place}, {error}") from None
     outputs = {name: nodes[place] for name, place in record["outputs"].items()}
     require(outputs, "the program has no output")
     check_size(nodes.values(), outputs.values(), sum(tensor.size for tensor in tensors.values()))

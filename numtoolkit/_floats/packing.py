@@ -28,8 +28,8 @@ def from_codes(codes: np.ndarray, fmt: Format) -> np.ndarray:
         return codes.view(fmt.dtype)
     if is_one_to_a_byte(codes, fmt):
         return codes.view(np.int8).astype(fmt.dtype)
-    unpacking = ", and if they hold two values each, call nt.quantised.unpack" * (fmt.bits == 4)
+    unpacking = ", and if they hold two values each, call nt.quantised.unpack"
     raise InputError(
         f"The byte {int(codes.max()):#04x} is not one {fmt} value. Take the bytes as "
-        f'dtype="uint8"{unpacking}.'
+        f'dtype="uint8"{unpacking if fmt.bits == 4 else ""}.'
     )

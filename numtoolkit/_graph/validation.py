@@ -23,7 +23,7 @@ _COPIES, _COPIES_TO_ORDER = 3, 12
 _ORDERING = ("argsort", "scan", "scatter")
 
 _REDUCTIONS = get_args(Reduction)
-# For each kind: how many operands, which steps, and how many axes; None for any number.
+# For each kind: how many operands, which ops, and how many axes; None for any number.
 _FORMS: dict[str, tuple[int | None, Collection[str], int | None]] = {
     **dict.fromkeys(("input", "constant", "number", "positions"), (0, ("",), 0)),
     "map": (None, ELEMENTWISE, 0),
@@ -50,8 +50,8 @@ def require(holds: object, fault: str) -> None:
 def check_node(node: Node) -> None:
     """Raise ValueError unless it follows from its operands, which must have been checked."""
     require(node.kind in _FORMS, "its kind is unknown")
-    operands, steps, axes = _FORMS[node.kind]
-    require(node.op in steps, "its step is unknown; if a later numtoolkit saved it, upgrade")
+    operands, ops, axes = _FORMS[node.kind]
+    require(node.op in ops, "its op is unknown; if a later numtoolkit saved it, upgrade")
     operands = ELEMENTWISE[node.op].arity if node.kind == "map" else operands
     is_counted = node.args if operands is None else len(node.args) == operands
     require(is_counted, "it has the wrong number of operands")
@@ -126,7 +126,7 @@ def _stays_inside(gather: Node) -> bool:
 def check_count(nodes: int) -> None:
     if nodes > MOST_NODES:
         raise InputError(
-            f"The program has {nodes:,} stages, and a case file may hold {MOST_NODES:,}. "
+            f"The program has {nodes:,} nodes, and a case file may hold {MOST_NODES:,}. "
             "Make a case of fewer steps of the function's loop."
         )
 

@@ -59,7 +59,7 @@ def test_every_argument_is_kept(path):
             np.testing.assert_array_equal(getattr(loaded, name), getattr(case, name), strict=True)
     assert nt.Case.load(path).origin == {"test": "test_max"}
     with safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["numtoolkit"])["version"] == 1
+        assert json.loads(file.metadata()["numtoolkit"])["version"] == 2
         np.testing.assert_array_equal(file.get_tensor("x"), X)
 
 

@@ -134,7 +134,7 @@ def test_a_formula_is_judged_alike_with_its_code_and_without(path):
     one_pass = np.sqrt((x * x).mean(1) - x.mean(1) ** 2 + np.float32(1e-3))
     case = nt.Case(define_spread(), {"x": x}, one_pass, eps=1e-3)
     case.save(path)
-    assert nt.Case.load(path)._definition is case._definition
+    assert nt.Case.load(path)._function._definition is case._function._definition
     del REGISTRY["spread"]
     loaded = nt.Case.load(path)
     assert nt.investigate(case).cause == "unstable_formula"
@@ -158,18 +158,13 @@ def record_in(path):
 
 
 @pytest.mark.parametrize(
-    ("x", "params", "version"),
-    [
-        (X, {"to": "float16"}, 1),
-        (X, {"allow": ["flush_to_zero"]}, 2),
-        (X > 0, {}, 2),
-        (X, {"to": "bool"}, 2),
-    ],
+    ("x", "params"),
+    [(X, {"to": "float16"}), (X, {"allow": ["flush_to_zero"]}), (X > 0, {}), (X, {"to": "bool"})],
 )
-def test_version_1_is_written_where_it_can_hold_the_case(x, params, version, path):
+def test_a_built_in_op_is_saved_by_its_name(x, params, path):
     case = nt.Case("cast", {"x": x}, **params)
     case.save(path)
-    assert record_in(path)["version"] == version
+    assert not {"formula", "program"} & record_in(path).keys()
     assert repr(nt.Case.load(path)) == repr(case)
 
 
@@ -222,7 +217,7 @@ def test_a_changed_digit_is_not_taken_for_another_function(path):
             [{"kind": "arrange", "args": [0], "shape": [1 << 20] * 2, "axes": [-1, -1]}],
             "operations",
         ),
-        ([{"kind": "map", "step": "neg", "args": [1], "shape": []}], "stage 1 lacks 1"),
+        ([{"kind": "map", "step": "neg", "args": [1], "shape": []}], "node 1 lacks 1"),
         ([{"kind": "map", "step": "__import__", "args": [0], "shape": []}], "step is unknown"),
         ([{"kind": "reshape", "args": [0], "shape": [2]}], "does not follow"),
     ],
