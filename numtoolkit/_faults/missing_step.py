@@ -4,51 +4,49 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from numtoolkit._graph.nodes import (
-    Node,
-    number,
-)
-from numtoolkit._graph.structure import (
-    number_in,
-    softmaxes,
-    subtracted_max,
-)
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Edit, at
-from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from, side_operands
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import as_written
+from numtoolkit._graph.nodes import Node, number
+from numtoolkit._graph.structure import number_in, softmaxes, subtracted_max, unviewed
+from numtoolkit._hypotheses.hypothesis import Edit, Fault, Hypothesis, at
+from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written
 
 _LONGEST = 4  # steps in a row; a soft cap has three
 
 
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in sampled.sites(lambda s: sampled.computes(s) or s.kind == "convert"):
+def _propose(sample: Sample) -> Iterator[Hypothesis]:
+    for group in steps_in(sample, lambda node: sample.computes(node) or node.kind == "convert"):
         last = group[-1]
         if last.kind == "scan":
-            yield at(group, lambda s: s.args[0], f"{as_written(last)} is left out", 5)
+            yield at(group, lambda node: node.args[0], f"{as_written(last)} is left out", 9)
         if last.is_map("where", "copy") or subtracted_max(last):  # `where` is a mask
             continue
         for path in paths_from(last, _LONGEST):
             chain = followed(last, path)
-            sides = side_operands(chain, path)
-            is_scaling = all(s.is_map("mul", "div", "add", "sub") for s in chain[:-1])
-            if is_scaling and all(number_in(side) is not None for side in sides):
-                continue  # a wrong constant
-            if chain[-2].is_map("where"):
-                continue
-            rarity = 1 + 0.6 * len(path) + 2 * (chain[-1].size < last.size)
-            detail = _words(chain, sides)
-            yield at(group, partial(_shortened, path), detail, rarity)
+            pairs = zip(chain, path, strict=False)
+            sides = [arg for node, kept in pairs for p, arg in enumerate(node.args) if p != kept]
+            is_scaling = all(node.is_map("mul", "div", "add", "sub") for node in chain[:-1])
+            if (is_scaling and all(map(_is_a_constant, sides))) or chain[-2].is_map("where"):
+                continue  # a wrong scale, or a wrong mask
+            prior = 3.4 + 0.9 * len(path) + (3 if chain[-1].size < last.size else 0)
+            yield at(group, partial(_shortened, path), _words(chain, sides), prior)
         if last.is_map("sub") and number_in(last.args[0]) is None:
             detail = f"{as_written(last.args[0])} is left out of {as_written(last)}"
-            yield at(group, lambda s: -s.args[1], detail, 3)
-    for found in softmaxes(sampled.nodes):
-        yield at([found.result], lambda _, s=found: s.scores, "the softmax is left out", 5)
-    for tensor in (tensor for tensor in sampled.tensors if tensor in sampled.carries_data):
+            yield at(group, lambda node: -node.args[1], detail, 6.5)
+    for found in softmaxes(sample.nodes):
+        yield at(
+            [found.result], lambda _, scores=found.scores: scores, "the softmax is left out", 9
+        )
+    for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
         for nothing in (0, 1, -math.inf):  # to a sum, a product and a softmax
             edits: dict[Node, Edit] = {tensor: lambda _, value=nothing: number(value)}
-            yield Change(f"`{tensor.name}` is not used", edits, 3.5, sampled.first_use(tensor))
+            yield Hypothesis(f"`{tensor.name}` is not used", edits, 7, sample.first_use(tensor))
+
+
+def _is_a_constant(node: Node) -> bool:
+    """Whether it is a number, or a term that a parameter can switch off, as beta does."""
+    factors = map(unviewed, node.args if node.is_map("mul") else ())
+    return number_in(node) is not None or any(x.kind == "number" and x.name for x in factors)
 
 
 def _words(chain: list[Node], sides: list[Node]) -> str:
@@ -70,5 +68,5 @@ FAULT = Fault(
     "missing_step",
     "wrong",
     "Add that step to the kernel, or check that its flag or tensor reaches the kernel.",
-    changes=_changes,
+    _propose,
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numtoolkit._hypotheses.fault import Fault
+from numtoolkit._hypotheses.hypothesis import Fault
 
 
 def describe(addresses: np.ndarray, written: np.ndarray) -> str:

@@ -2,82 +2,142 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.host.passes import reference_of
-from numtoolkit._engine.sources import Strided
-from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._engine.views import tensor_of
+from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import NEW, Node, constant
-from numtoolkit._graph.structure import (
-    number_in,
-    unviewed,
+from numtoolkit._graph import build
+from numtoolkit._graph.composites import flipped
+from numtoolkit._graph.nodes import NEW, Node, apply, constant
+from numtoolkit._graph.structure import number_in, unviewed
+from numtoolkit._hypotheses import readings
+from numtoolkit._hypotheses.hypothesis import (
+    Edit,
+    Family,
+    Fault,
+    Hypothesis,
+    Proposal,
+    at,
+    with_operand,
 )
-from numtoolkit._hypotheses import masks, rearrangements, selections
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
-from numtoolkit._hypotheses.programs.rearrangements import (
-    Rearrangement,
-    across_axes,
-    along_axis,
-    dealt,
-    picking,
-)
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import as_written, names_of
-from numtoolkit._hypotheses.rearrangements import axis_orders, order_words
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._results.hypothesis import Hypothesis
-from numtoolkit._wording import listing
+from numtoolkit._hypotheses.readings import Reading, in_shape, picking
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written, names_of
 
 _LARGEST_SEARCHED = 1 << 22  # elements, for looking the output's values up in the reference
-_RUN = 8
+_RUN = 8  # values that are looked up together
 _FEWEST_MOVED = 4  # different values
-
-Reading = tuple[str, tuple[int, ...], int, float]  # words, strides, offset, rarity
 _AWQ = (0, 2, 4, 6, 1, 3, 5, 7)
 _MOST_CHUNKS = 6
 _LONGEST_WORD = 16  # values packed in one integer
 
 
-def _readings(shape: tuple[int, ...]) -> Iterator[Reading]:
-    packed = row_major_strides(shape)
-    for order in axis_orders(shape):
-        by_axis = dict(zip(order, row_major_strides([shape[a] for a in order]), strict=True))
-        strides = tuple(by_axis[axis] for axis in range(len(shape)))
-        yield f"as if it were {order_words(order)}", strides, 0, 3
-    rows = [stride for stride, size in zip(packed, shape, strict=True) if size > 1]
-    for offset in dict.fromkeys([*range(1, 17), 32, 64, *rows]):
-        for signed in (offset, -offset):
-            yield f"with its offset off by {signed:+}", packed, signed, 6.5
-    for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        stride = packed[axis]
-        padded = [stride + extra for extra, tile in masks.paddings(stride) if tile <= 256]
-        for other in dict.fromkeys(
-            [0, stride + 1, stride - 1, 2 * stride, 3 * stride, *padded[: stride - 1]]
-        ):
-            outer = row_major_strides(shape[: axis + 1])
-            strides = (*(other * step for step in outer), *packed[axis + 1 :])
-            yield f"with stride {other} on axis {axis}, where it is {stride}", strides, 0, 7
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    pads = (node for node in sample.nodes if node.kind == "concatenate")
+    shifts = {1} | {a.shape[pad.axis] for pad in pads for a in pad.args if number_in(a) is not None}
+
+    def slips(shape: Shape) -> Iterator[Reading]:
+        return itertools.chain(readings.along_axes(shape, shifts), readings.across_axes(shape))
+
+    # There are hundreds of these, and they seldom give small errors. But a row that is read from
+    # another offset has nearly the right sum.
+    is_slight = not sample.is_gross
+    has_sums = sample.rows is not None and bool(sample.rows.axes)
+    strides = partial(_loads, sample, readings.with_other_strides)
+    yield Family(3, partial(_loads, sample, readings.transposed))
+    yield Family(3, partial(_views, sample))
+    yield Family(4, partial(_stores, sample))
+    yield Family(5, partial(_loads, sample, slips), is_long_shot=is_slight)
+    yield Family(6.5, strides, is_long_shot=is_slight and not has_sums)
+    yield Family(6.5, partial(_misplaced_output, sample, slips), is_long_shot=is_slight)
+    for find in (_repeats, _pairings, _packings, _chunks, _broadcasts, _indices, _index_origins):
+        yield Family(4, partial(find, sample))
+    if sample.root.size <= _LARGEST_SEARCHED:
+        yield Family(9, partial(_loads, sample, partial(_looked_up, sample)), is_long_shot=True)
+        yield Family(10, partial(_shuffled, sample), is_long_shot=True)
 
 
-def _looked_up(sampled: SampledProblem) -> Iterator[Reading]:
-    """For an elementwise op: find where in the right answer the output's values lie."""
-    problem, shape = sampled.problem, sampled.problem.shape
-    if problem.axes or not shape or math.prod(shape) > _LARGEST_SEARCHED or shape[-1] < 3:
-        return
-    truth, actual = reference_of(problem, False).ravel(), sampled.tensor()
-    allowed = (
-        4 * spacing(truth, sampled.output) * (not sampled.output.is_integer)
-        + sampled.output.is_integer
+def _misread(sample: Sample, edits: dict[Node, Edit], way: Reading) -> Hypothesis:
+    return Hypothesis(
+        f"{names_of(list(edits))} read {way.words}",
+        edits,
+        way.prior,
+        sample.first_use(next(iter(edits))),
+        reads_unknown_memory=way.reads_unknown_memory,
     )
 
-    def address(index: tuple[int, ...]) -> int | None:
+
+def _loads(sample: Sample, ways: Callable[[Shape], Iterable[Reading]]) -> Iterator[Hypothesis]:
+    """Tensors of one shape often share their index arithmetic, as do keys and values."""
+    for shape in dict.fromkeys(tensor.shape for tensor in sample.tensors if tensor.size > 1):
+        alike = tuple(tensor for tensor in sample.tensors if tensor.shape == shape)
+        groups = [alike, *zip(alike), *([alike[1:]] if len(alike) == 3 else [])]
+        for way, group in itertools.product(ways(shape), dict.fromkeys(groups)):
+            yield _misread(sample, dict.fromkeys(group, way.edit), way)
+
+
+def _views(sample: Sample) -> Iterator[Hypothesis]:
+    alike: dict[str, dict[Node, Reading]] = {}
+    for tensor in sample.tensors:
+        if isinstance(values := tensor_of(tensor, sample.problem.inputs), np.ndarray):
+            for way in readings.without_gaps(values):
+                alike.setdefault(way.words, {})[tensor] = way
+    for ways in alike.values():
+        for group in dict.fromkeys([tuple(ways), *zip(ways)]):
+            yield _misread(sample, {tensor: ways[tensor].edit for tensor in group}, ways[group[0]])
+
+
+def _output_shapes(sample: Sample) -> list[Shape]:
+    """Return the user's shape, and the graph's if that groups the elements otherwise."""
+    own, users = ([n for n in shape if n > 1] for shape in (sample.root.shape, sample.shape))
+    return [sample.shape] if own == users else [sample.shape, sample.root.shape]
+
+
+def _stores(sample: Sample) -> Iterator[Hypothesis]:
+    """These can be undone, which is cheaper than to compute other elements."""
+
+    def undone(detail: str, shape: Shape, undo: Edit, prior: float) -> Hypothesis:
+        return Hypothesis(detail, {}, prior, actual=in_shape(shape, undo)(sample.observed))
+
+    for shape in _output_shapes(sample):
+        for order, words, prior in readings.axis_orders(shape):
+            detail, back = f"the output is written {words}", tuple(np.argsort(order).tolist())
+            yield undone(detail, shape, partial(readings.read_in, order), prior + 1)
+            if order != back or shape != tuple(shape[axis] for axis in order):
+                detail = f"the output is the true one, read as if it were {words}"
+                yield undone(detail, shape, partial(readings.stored_in, order), prior + 4)
+        rows, columns = (1, 1, *(length for length in shape if length > 1))[-2:]
+        for side in (side for side in (8, 16, 32, 64, 128) if rows % side == columns % side == 0):
+            detail = f"each {side}×{side} tile of the output is transposed"
+            tiles = -1, side, columns // side, side
+            yield undone(detail, tiles, partial(build.transpose, first=1, second=3), 7)
+    for width in (width for width in (2, 4, 8, 16) if sample.root.size % width == 0):
+        detail = f"each {width} neighbours, as packed in one word, are stored in reverse"
+        yield undone(detail, (-1, width), picking(np.flip, -1), 6)
+
+
+def _misplaced_output(
+    sample: Sample, ways: Callable[[Shape], Iterable[Reading]]
+) -> Iterator[Hypothesis]:
+    for shape in _output_shapes(sample):
+        for words, edit, prior, is_unknown in ways(shape):
+            detail = f"the output is the true one, read {words}"
+            edits = {sample.root: in_shape(shape, edit)}
+            yield Hypothesis(detail, edits, prior + 1.5, reads_unknown_memory=is_unknown)
+
+
+def _looked_up(sample: Sample, shape: Shape) -> Iterator[Reading]:
+    """For an elementwise graph: find where in the right answer the output's values lie."""
+    if sample.rows is None or sample.rows.axes or shape != sample.root.shape or shape[-1] < 3:
+        return
+    truth, actual = sample.all_true.ravel(), sample.all_actual
+    allowed = spacing(truth, sample.format) * (1 if sample.format.is_integer else 4)
+
+    def address(index: Shape) -> int | None:
         run = actual[index][:_RUN].astype(float)
         starts = np.arange(len(truth) - len(run) + 1)
         for offset, value in enumerate(run):
@@ -88,172 +148,80 @@ def _looked_up(sampled: SampledProblem) -> Iterator[Reading]:
     if (offset := address(origin)) is not None:
         steps = [(*origin[:a], min(1, shape[a] - 1), *origin[a + 1 :]) for a in range(len(origin))]
         found = zip(map(address, steps), packed, strict=False)
-        strides = (*(usual if at is None else at - offset for at, usual in found), 1)
-        yield f"with its offset off by {offset:+}", packed, offset, 9
-        yield f"with strides {strides} and offset {offset}, not {packed} and 0", strides, offset, 10
+        strides = (*(usual if place is None else place - offset for place, usual in found), 1)
+        words = f"with strides {strides} and offset {offset}, not {packed} and 0"
+        yield readings.strided(f"with its offset off by {offset:+}", packed, offset, 9)
+        yield readings.strided(words, strides, offset, 10)
 
 
-def _fits_float64(tensor: np.ndarray) -> bool:
-    """A misread tensor is carried in float64, which must not change it any further."""
-    is_long = tensor.dtype.kind in "iu" and tensor.itemsize == 8
-    return not is_long or max(int(tensor.max(initial=0)), -int(tensor.min(initial=0))) <= 2**53
-
-
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    problem = sampled.problem
-    tensors = {node.name: sampled.tensor(node.name) for node in sampled.inputs}
-    tensors = {name: tensor for name, tensor in tensors.items() if _fits_float64(tensor)}
-    full = [name for name, tensor in tensors.items() if tensor.shape == problem.shape]
-    for names in [full] * (len(full) > 1) + [[name] for name in tensors]:
-        shape = tensors[names[0]].shape
-        subject = f"{listing(names)} {'is' if len(names) == 1 else 'are'} read"
-
-        def reading(words: str, sources: dict[str, Any], rarity: float) -> Hypothesis:
-            changes = {"inputs": {**problem.inputs, **sources}}
-            return Hypothesis(
-                words, sampled.formula, rarity, 0, "", changes, reads_unknown_memory=True
-            )
-
-        for words, strides, offset, rarity in (*_readings(shape), *_looked_up(sampled)):
-            misread = {name: Strided(tensors[name], shape, strides, offset) for name in names}
-            yield reading(f"{subject} {words}", misread, rarity)
-        for order in axis_orders(shape):
-            packed = row_major_strides(shape)
-            misread = {n: Strided(tensors[n].transpose(order), shape, packed) for n in names}
-            yield reading(f"{subject} as if packed, but lies {order_words(order)}", misread, 4)
-    yield from _misread(sampled, tensors, rearrangements.without_gaps)
-    along_rows = {n.name: tensors[n.name] for n in sampled.inputs if n.varies and n.name in tensors}
-    yield from _misread(sampled, along_rows, partial(_misaligned, shape=problem.shape))
-    for words, output, rarity in rearrangements.usual(sampled.tensor()):
-        yield Hypothesis(words, sampled.formula, rarity, changes={"actual": output})
-    yield from selections.other_origins(sampled)
-
-
-def _misread(
-    sampled: SampledProblem,
-    tensors: dict[str, np.ndarray],
-    misreadings: Callable[[np.ndarray], Iterable[tuple[str, np.ndarray]]],
-) -> Iterator[Hypothesis]:
-    """Each way to misread an input, for every input that it applies to and for each alone."""
-    ways: dict[str, dict[str, np.ndarray]] = {}
-    for name, tensor in tensors.items():
-        for words, misread in misreadings(tensor):
-            ways.setdefault(words, {})[name] = misread
-    for words, sources in ways.items():
-        for names in dict.fromkeys([tuple(sources), *((name,) for name in sources)]):
-            detail = f"{listing(names)} {'is' if len(names) == 1 else 'are'} {words}"
-            changes = {"inputs": {**sampled.problem.inputs, **{n: sources[n] for n in names}}}
-            yield Hypothesis(detail, sampled.formula, 5, changes=changes, reads_unknown_memory=True)
-
-
-def _misaligned(tensor: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
-    """Wrong ways to stretch a vector, such as a weight or a divisor, over a larger tensor."""
-    along = [axis for axis, size in enumerate(tensor.shape) if size > 1]
-    if len(along) != 1 or tensor.shape == shape:
-        return
-    vector = tensor.ravel()
-    for axis, size in enumerate(shape):
-        if axis != along[0] and size == len(vector):
-            words = f"broadcast along axis {axis}, and not along axis {along[0]}"
-            yield words, np.broadcast_to(np.swapaxes(tensor, axis, along[0]), shape)
-    for tile in (tile for tile in masks.TILES if 32 <= tile < len(vector)):
-        words = f"indexed by the place in a tile of {tile}, so that the first {tile} values repeat"
-        yield words, np.resize(vector[:tile], tensor.shape)
-
-
-def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    is_varied = sampled.variety >= _FEWEST_MOVED and selections.gives_values(sampled.problem)
-    if is_varied and sampled.summary.size <= _LARGEST_SEARCHED:
-        truth = reference_of(sampled.problem, False)
+def _shuffled(sample: Sample) -> Iterator[Hypothesis]:
+    # Sorting also averages noise away, which a variance's wide budget would take for a match.
+    is_telling = sample.variety >= _FEWEST_MOVED and (sample.is_gross or sample.problem.is_bounded)
+    if is_telling and not sample.problem.gives_positions:
+        values = sample.all_actual.ravel()
+        ranked = np.empty_like(values)
+        ranked[np.argsort(sample.all_true, axis=None)] = values[np.argsort(values.astype(float))]
+        where = sample.pattern.words()
         yield Hypothesis(
-            f"the output has the right values in the wrong places; the failing elements "
-            f"{sampled.pattern.words()}",
-            sampled.formula,
-            rarity=8,
+            f"the output has the right values in the wrong places; the failing elements {where}",
+            {},
+            8,
             fix="Check the index arithmetic of the loads and the stores.",
-            changes={"actual": rearrangements.ranked_like(sampled.tensor(), truth)},
+            actual=constant(ranked.reshape(sample.root.shape)),
             fingerprint="Put in the order of the true values, every output is right.",
         )
 
 
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    yield from _repeats(sampled)
-    yield from _pairings(sampled)
-    yield from _packings(sampled)
-    yield from _chunks(sampled)
-    yield from _indices(sampled)
-    for tensor in sampled.tensors:
-        yield from _gaps(sampled, tensor)
-    pads = (s for s in sampled.nodes if s.kind == "concatenate")
-    shifts = {1} | {a.shape[s.axis] for s in pads for a in s.args if number_in(a) is not None}
-    for group in _read_together(sampled):
-        origin = sampled.first_use(group[0])
-        for way in _ways(group, shifts):
-            detail, edits = f"{names_of(group)} read {way.words}", dict.fromkeys(group, way.edit)
-            yield Change(detail, edits, way.rarity, origin, "", way.reads_unknown_memory)
-    for way in _ways([sampled.root], [1]):
-        detail, edits = f"the output is the true one, read {way.words}", {sampled.root: way.edit}
-        yield Change(detail, edits, way.rarity + 1, None, "", way.reads_unknown_memory)
+def _broadcasts(sample: Sample) -> Iterator[Hypothesis]:
+    """A vector, such as a weight or a divisor, is stretched along another axis of its length."""
+    for group in sample.sites(lambda node: node.kind == "map" and len(node.args) == 2):
+        last = group[-1]
+        for place, (vector, other) in enumerate(itertools.permutations(last.args)):
+            if other.shape == last.shape and vector.size == max(vector.shape, default=0) > 1:
+                own = vector.shape.index(vector.size)
+                for axis in (a for a, n in enumerate(last.shape) if n == vector.size and a != own):
+                    detail = f"is broadcast along axis {axis}, and not along axis {own}"
+                    edit = partial(_with_vector_turned, place, own, axis)
+                    alike = [node for node in group if node.shape == last.shape]
+                    yield at(alike, edit, f"{as_written(vector)} {detail}", 5)
 
 
-def _ways(group: list[Node], shifts: Sequence[int] | set[int]) -> Iterator[Rearrangement]:
-    shape = group[0].shape
-    for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 1):
-        yield from along_axis(shape[axis], axis, shifts)
-    yield from across_axes(shape)
+def _with_vector_turned(place: int, own: int, axis: int, node: Node) -> Node:
+    args = (build.transpose(x, own, axis) if p == place else x for p, x in enumerate(node.args))
+    return apply(node.op, *args)
 
 
-def _read_together(sampled: SampledOutput) -> Iterator[list[Node]]:
-    """Each tensor, and those of one shape, which often share their index arithmetic."""
-    tensors = [tensor for tensor in sampled.tensors if tensor.size > 1]
-    yield from ([tensor] for tensor in tensors)
-    for shape in dict.fromkeys(tensor.shape for tensor in tensors):
-        alike = [tensor for tensor in tensors if tensor.shape == shape]
-        if len(alike) > 1:
-            yield alike
-        if len(alike) == 3:
-            yield alike[1:]
+def _repeats(sample: Sample) -> Iterator[Hypothesis]:
+    def is_repeat(node: Node) -> bool:
+        is_merged = any(reader.kind == "reshape" for reader in sample.readers[node])
+        return node.kind == "permute" and node.size > node.args[0].size > 1 and is_merged
+
+    repeats = tuple(filter(is_repeat, sample.nodes))
+    fix = "Check the index: i // copies gives groups, and i % count gives turns."
+    for group in filter(None, dict.fromkeys([*zip(repeats[:8]), repeats])):
+        for side, wrong, right in ((-1, "in turn", "in groups"), (1, "in groups", "in turn")):
+            detail = f"{names_of(group)} repeated {wrong}, where the function repeats {right}"
+            if all(0 <= _copying_axis(node) + side < node.ndim for node in group):
+                yield at(group, partial(_repeated_otherwise, side), detail, 4, fix=fix)
 
 
-def _gaps(sampled: SampledOutput, tensor: Node) -> Iterator[Change]:
-    values = sampled.problem.inputs[tensor.name] if tensor.kind == "input" else tensor.value
-    if not isinstance(values, np.ndarray) or values.flags.c_contiguous or min(values.strides) <= 0:
-        return
-    strides = [stride * values.itemsize for stride in row_major_strides(values.shape)]
-    reach = sum((n - 1) * stride for n, stride in zip(values.shape, values.strides, strict=True))
-    if reach >= values.nbytes - values.itemsize:  # so that we stay inside its memory
-        bits = np.lib.stride_tricks.as_strided(values.view(f"u{values.itemsize}"), strides=strides)
-        packed = constant(bits.view(values.dtype))
-        detail = f"`{tensor.name}` is a strided view, and is read as if it were contiguous"
-        yield Change(detail, {tensor: lambda _: packed}, 1, sampled.first_use(tensor))
-
-
-def _repeats(sampled: SampledOutput) -> Iterator[Change]:
-    def is_repeat(stage: Node) -> bool:
-        is_merged = any(reader.kind == "reshape" for reader in sampled.readers[stage])
-        return stage.kind == "permute" and stage.size > stage.args[0].size > 1 and is_merged
-
-    repeats = list(filter(is_repeat, sampled.nodes))
-    groups = [[stage] for stage in repeats[:8]] + [repeats] * (len(repeats) > 1)
-    for group, side in itertools.product(groups, (-1, 1)):
-        wrong, right = ("in turn", "in groups")[::-side]
-        detail = f"{names_of(group)} repeated {wrong}, where the function repeats {right}"
-        fix = "Check the index: i // copies gives groups, and i % count gives turns."
-        yield at(group, partial(_repeated_otherwise, side), detail, 1.5, fix=fix)
+def _copying_axis(repeat: Node) -> int:
+    return next(p for p, a in enumerate(repeat.axes) if a == NEW and repeat.shape[p] > 1)
 
 
 def _repeated_otherwise(side: int, repeat: Node) -> Node:
-    axis = next(p for p, a in enumerate(repeat.axes) if a == NEW and repeat.shape[p] > 1)
+    axis = _copying_axis(repeat)
     return build.reshape(build.transpose(repeat, axis, axis + side), repeat.shape)
 
 
-def _pairings(sampled: SampledOutput) -> Iterator[Change]:
+def _pairings(sample: Sample) -> Iterator[Hypothesis]:
     """The kernel pairs other elements along an axis, and so is right for a shuffled tensor."""
-    shape = sampled.root.shape
-    origin = next((s.origin for s in sampled.nodes if s.kind in ("gather", "reshape")), None)
-    for axis in (axis for axis in range(-len(shape), 0) if shape[axis] > 2):
+    shape = sample.shape
+    if (cut := next((n for n in sample.nodes if n.kind in ("gather", "reshape")), None)) is None:
+        return
+    for axis in (axis for axis in range(-len(shape), 0) if 2 < shape[axis] <= _LARGEST_SEARCHED):
         length = shape[axis]
-        lengths = {t: t.shape[axis] for t in sampled.tensors if t.ndim >= -axis}
+        lengths = {t: t.shape[axis] for t in sample.tensors if t.ndim >= -axis}
         shorter = {n for n in lengths.values() if 1 < n < length}
         # Only the first part of the axis may be paired, as in a partial rotation.
         parts = {length} | {n * k for n in shorter for k in (1, 2) if n * k < length and axis == -1}
@@ -262,82 +230,97 @@ def _pairings(sampled: SampledOutput) -> Iterator[Change]:
             ways += [(part, 2, "neighbours are paired, not halves")]
             ways += [(part, part // 2, "halves are paired, not neighbours")]
         for part, hands, words in (way for way in ways if way[0] % way[1] == 0):
-            order = np.concatenate([dealt(part, hands), np.arange(part, length)])
+            order = np.r_[readings.dealt(hands, np.arange(part)), part:length]
             along = tuple(tensor for tensor, n in lengths.items() if n in (part, length))
-            for group in {along, tuple(t for t in along if t.shape == shape)} - {()}:
-                edits = {tensor: picking(order[: lengths[tensor]], axis) for tensor in group}
-                edits[sampled.root] = picking(np.argsort(order), axis)
-                yield Change(f"along axis {axis}, {words}", edits, 2.5, origin)
+            full = tuple(tensor for tensor in along if tensor.shape == shape)
+            for group in filter(None, dict.fromkeys([along, full])):
+                edits = dict.fromkeys(group, picking(order.take, axis))
+                edits[sample.root] = in_shape(shape, picking(np.argsort(order).take, axis))
+                yield Hypothesis(f"along axis {axis}, {words}", edits, 5.5, cut.origin)
 
 
-def _packings(sampled: SampledOutput) -> Iterator[Change]:
-    def is_unpacked(stage: Node) -> bool:
-        is_short = stage.kind == "reshape" and 1 < stage.args[0].shape[-1] <= _LONGEST_WORD
-        return is_short and stage.args[0].ndim > stage.ndim
+def _packings(sample: Sample) -> Iterator[Hypothesis]:
+    def is_unpacked(node: Node) -> bool:
+        is_merged = node.kind == "reshape" and node.args[0].ndim > node.ndim
+        return is_merged and 1 < node.args[0].shape[-1] <= _LONGEST_WORD
 
-    for group in sampled.sites(is_unpacked):
-        count = group[0].args[0].shape[-1]
+    sites = [(group, group[0].args[0].shape) for group in sample.sites(is_unpacked)]
+    if is_unpacked(build.reshape(sample.root, sample.shape)) and sample.root.kind != "reshape":
+        sites.append(([sample.root], sample.root.shape))
+    fix = "Check which value the kernel takes from the low bits of each word."
+    for group, shape in sites:
+        count, values = shape[-1], f"the {shape[-1]} values of each word"
         orders = {"in the opposite order": np.arange(count)[::-1]}
         if count == len(_AWQ):
             orders |= {"in AWQ's order": np.array(_AWQ), "as if in AWQ's order": np.argsort(_AWQ)}
             orders["with each byte's nibbles swapped"] = np.arange(count) ^ 1
-        fix = "Check which value the kernel takes from the low bits of each word."
+        group = [node for node in group if node.size == math.prod(shape)]
         for words, order in orders.items():
-            edit = partial(_within_words, picking(order, -1))
-            yield at(group, edit, f"the {count} values of each word come {words}", 1.5, fix=fix)
-        detail = f"the {count} values of each word go to {count} blocks, not to neighbours"
-        yield at(group, partial(_within_words, build.transpose), detail, 3, fix=fix)
-    for group in sampled.sites(lambda s: s.kind == "concatenate" and len(s.args) == 2):
-        yield at(group, lambda s: s.but(args=s.args[::-1]), "the two parts change places", 2.5)
+            edit = in_shape(shape, picking(order.take, -1))
+            yield at(group, edit, f"{values} come {words}", 4, fix=fix)
+        detail = f"{values} go to {count} blocks, not to neighbours"
+        yield at(group, in_shape(shape, build.transpose), detail, 6.5, fix=fix)
+    for group in sample.sites(lambda node: node.kind == "concatenate" and len(node.args) == 2):
+        yield at(group, lambda n: n.but(args=n.args[::-1]), "the two parts change places", 5.5)
 
 
-def _chunks(sampled: SampledOutput) -> Iterator[Change]:
+def _chunks(sample: Sample) -> Iterator[Hypothesis]:
     """The kernel takes the equal parts of a tensor, such as a cell's gates, in another order."""
-    slices = [
-        s for s in sampled.nodes if s.kind == "gather" and unviewed(s.args[1]).kind == "positions"
-    ]
-    for source in dict.fromkeys(stage.args[0] for stage in slices):
-        parts = [stage for stage in slices if stage.args[0] is source]
+    gathers = (node for node in sample.nodes if node.kind == "gather")
+    slices = [node for node in gathers if unviewed(node.args[1]).kind == "positions"]
+    for source in dict.fromkeys(node.args[0] for node in slices):
+        parts = [node for node in slices if node.args[0] is source]
         for a, b in itertools.combinations(parts, 2) if len(parts) <= _MOST_CHUNKS else ():
             if a.shape == b.shape and a.axis == b.axis:
-                starts = sorted(unviewed(part.args[1]).value for part in (a, b))
+                starts = tuple(sorted(unviewed(part.args[1]).value for part in (a, b)))
                 where = f"from {starts[0]} and {starts[1]}"
                 detail = f"the parts of {as_written(source)} {where} change places"
                 swap = {a: _indexed_as(b), b: _indexed_as(a)}
-                yield Change(detail, swap, 3, a.origin, habits=(tuple(starts),))
+                yield Hypothesis(detail, swap, 6.5, a.origin, habits=(starts,))
 
 
 def _indexed_as(other: Node) -> Edit:
     return lambda gather: with_operand(gather, 1, other.args[1])
 
 
-def _within_words(edit: Edit, merged: Node) -> Node:
-    return build.reshape(edit(merged.args[0]), merged.shape)
-
-
-def _indices(sampled: SampledOutput) -> Iterator[Change]:
-    for stage in sampled.nodes:
-        is_index = (
-            stage.kind == "input" and stage in sampled.whole and stage not in sampled.carries_data
-        )
-        if is_index or (stage.kind == "positions" and stage in sampled.carries_data):
-            for shift in (1, -1):
-                detail = f"{as_written(stage)} is one too {'high' if shift > 0 else 'low'}"
-                yield at([stage], lambda s, n=shift: s + n, detail, 3)
-        if stage.kind == "positions" and stage.value and stage in sampled.carries_data:
-            detail = f"positions count from 0, not from {stage.value:,}"
-            yield at([stage], lambda s: s.but(value=0), detail, 2.5)
-        if is_index and stage.ndim:
-            detail = f"`{stage.name}` is ignored, and elements are taken in their stored order"
-            yield at([stage], lambda s: build.flat_positions(s.shape), detail, 3)
-            yield at([stage], lambda s: build.positions(s.shape[-1]), detail, 3.5)
-    for group in sampled.sites(lambda s: s.kind == "scan"):
-        yield at(group, _scanned_backwards, f"{as_written(group[0])} runs from the other end", 3)
+def _indices(sample: Sample) -> Iterator[Hypothesis]:
+    for node in sample.nodes:
+        is_data = node in sample.carries_data
+        is_index = node.kind == "input" and node in sample.integers and not is_data
+        is_position = node.kind == "positions" and is_data
+        for shift, side in ((1, "high"), (-1, "low")) if is_index or is_position else ():
+            detail = f"{as_written(node)} is one too {side}"
+            yield at([node], partial(apply, "add", shift), detail, 6.5)
+        if is_position and node.value:
+            detail = f"positions count from 0, not from {node.value:,}"
+            yield at([node], lambda n: n.but(value=0), detail, 5.5)
+        if is_index and node.ndim:
+            detail = f"`{node.name}` is ignored, and elements are taken in their stored order"
+            yield at([node], lambda n: build.flat_positions(n.shape), detail, 6.5)
+            yield at([node], lambda n: build.positions(n.shape[-1]), detail, 7)
+    for group in sample.sites(lambda node: node.kind == "scan"):
+        yield at(group, _scanned_backwards, f"{as_written(group[0])} runs from the other end", 6.5)
 
 
 def _scanned_backwards(scan: Node) -> Node:
-    backwards = with_operand(scan, 0, composites.flipped(scan.args[0], scan.axis))
-    return composites.flipped(backwards, scan.axis)
+    return flipped(with_operand(scan, 0, flipped(scan.args[0], scan.axis)), scan.axis)
+
+
+def _index_origins(sample: Sample) -> Iterator[Hypothesis]:
+    """The right element is found, but its index is counted from elsewhere."""
+    if not sample.problem.gives_positions:
+        return
+    counts = partial(at, [sample.root], fix="Count the index from the start of the row.")
+    yield counts(lambda index: index + 1, "the index counts from 1", 4)
+    if (rows := sample.rows) is None:
+        return
+    for tile in (2**power for power in range(4, (rows.length - 1).bit_length())):
+        detail = f"the index counts from the start of its tile of {tile}"
+        yield counts(lambda index, n=tile: apply("mod", index, n), detail, 7)
+    if len(rows.axes) == 1:
+        packed = row_major_strides(rows.shape)
+        start, stride = readings.addresses(sample.root.shape, packed), packed[rows.axes[0]]
+        yield counts(lambda i: start + i * stride, "the index counts from the tensor's start", 4)
 
 
 FAULT = Fault(
@@ -345,8 +328,6 @@ FAULT = Fault(
     "wrong",
     "Pass the tensor's real strides and offset to the kernel, or make it contiguous first, and "
     "check the kernel's index arithmetic.",
-    changes=_changes,
-    replays=_replays,
-    long_shots=_long_shots,
+    _propose,
     is_about_places=True,
 )

@@ -11,66 +11,70 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.primitives import COMPARISONS
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, at, with_operand
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.terms import tiles_within
-from numtoolkit._hypotheses.programs.words import as_written, number_words
+from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, with_operand
+from numtoolkit._hypotheses.paths import steps_in
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written, number_words
 from numtoolkit._wording import counted
 
+_TILES = (64, 32, 128, 16, 256, 8, 512, 1024, 4)  # commonest first
 _HIDDEN = -1e3  # a score this low has no weight in a softmax
 
 
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in sampled.sites(lambda s: s.is_map(*COMPARISONS)):
-        yield from _comparisons(sampled, group)
-    for mask in (s for s in sampled.nodes if _is_stored_mask(sampled, s)):
-        yield from _stored(sampled, mask)
-    conditions = [s for s in sampled.nodes if s.kind in ("positions", "input")]
-    for source in (s for s in conditions if _only_decides(sampled, s)):
-        yield from _sources(sampled, source)
-    for group in sampled.sites(lambda s: s.is_map("where") and s in sampled.carries_data):
-        yield from _choices(sampled, group)
+def _propose(sample: Sample) -> Iterator[Hypothesis]:
+    for group in steps_in(sample, lambda node: node.is_map(*COMPARISONS)):
+        yield from _comparisons(sample, group)
+    for mask in (node for node in sample.nodes if _is_stored_mask(sample, node)):
+        yield from _stored(sample, mask)
+    conditions = [node for node in sample.nodes if node.kind in ("positions", "input")]
+    for source in (node for node in conditions if _only_decides(sample, node)):
+        yield from _sources(sample, source)
+    for group in steps_in(
+        sample, lambda node: node.is_map("where") and node in sample.carries_data
+    ):
+        yield from _choices(sample, group)
 
 
-def _comparisons(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
+def _comparisons(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
     first = group[0]
     if first.op in ("less", "less_equal"):
-        yield at(group, lambda s: s.but(args=s.args[::-1]), "the comparison is reversed", 4)
+        yield at(
+            group, lambda node: node.but(args=node.args[::-1]), "the comparison is reversed", 8
+        )
     for truth in (0, 1):
         detail = f"the kernel takes the comparison as always {('false', 'true')[truth]}"
-        yield at(group, lambda _, truth=truth: number(truth), detail, 1.5)
-    if not sampled.whole.issuperset(first.args):
+        yield at(group, lambda _, truth=truth: number(truth), detail, 4)
+    if not sample.integers.issuperset(first.args):
         return
-    for shift, rarity in _shifts(first).items():
-        words = _shift_words(sampled, first, shift)
-        yield at(group, lambda s, n=shift: with_operand(s, 1, s.args[1] + n), words, rarity)
-    for tile in tiles_within(max(first.shape, default=0)):
+    for shift, prior in _shifts(first).items():
+        words = _shift_words(sample, first, shift)
+        yield at(group, lambda node, n=shift: with_operand(node, 1, node.args[1] + n), words, prior)
+    for tile in (tile for tile in _TILES if tile < max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
-        for step in ("less", "less_equal") if first.op in ("less", "less_equal") else ():
-            yield at(group, partial(_by_tiles, step, tile), detail, 4)
+        for op in ("less", "less_equal") if first.op in ("less", "less_equal") else ():
+            yield at(group, partial(_by_tiles, op, tile), detail, 8)
 
 
 def _shifts(comparison: Node) -> dict[int, float]:
     lengths = [length for length in comparison.shape if length > 1]
     corners = {a - b for a in lengths for b in lengths} - {0}
-    return {2: 5.0, -2: 5.0} | dict.fromkeys(corners, 1.5) | {1: 1.0, -1: 1.0}
+    return {2: 9.0, -2: 9.0} | dict.fromkeys(corners, 4.0) | {1: 3.5, -1: 3.5}
 
 
-def _shift_words(sampled: SampledOutput, comparison: Node, shift: int) -> str:
+def _shift_words(sample: Sample, comparison: Node, shift: int) -> str:
     if abs(shift) > 2:
         return f"the mask is aligned at the other corner, {abs(shift):,} places from its own"
-    drops = _hides_where_true(sampled, comparison)
+    drops = _hides_where_true(sample, comparison)
     if drops is None or comparison.op not in ("less", "less_equal"):
         return f"the mask is off by {abs(shift)}"
     count = counted(abs(shift), "element").replace("1 ", "one ")
     return f"the mask lets {count} too {'few' if drops == (shift > 0) else 'many'} through in a row"
 
 
-def _hides_where_true(sampled: SampledOutput, condition: Node) -> bool | None:
+def _hides_where_true(sample: Sample, condition: Node) -> bool | None:
     """Whether it leads to a constant where it holds, if that can be told."""
     flipped = False
-    while readers := sampled.readers[condition]:
+    while readers := sample.readers[condition]:
         if (reader := readers[0]).is_map("where") and reader.args[0] is condition:
             is_fill = [number_in(arg) not in (None, 1) for arg in reader.args[1:]]
             return None if is_fill[0] == is_fill[1] else is_fill[0] != flipped
@@ -78,95 +82,96 @@ def _hides_where_true(sampled: SampledOutput, condition: Node) -> bool | None:
     return None
 
 
-def _by_tiles(step: str, tile: int, comparison: Node) -> Node:
-    return apply(step, *(apply("floor_div", arg, tile) for arg in comparison.args))
+def _by_tiles(op: str, tile: int, comparison: Node) -> Node:
+    return apply(op, *(apply("floor_div", arg, tile) for arg in comparison.args))
 
 
-def _only_decides(sampled: SampledOutput, source: Node) -> bool:
+def _only_decides(sample: Sample, source: Node) -> bool:
     """Whether it only goes into conditions."""
     pending, seen = [source], {source}
     while pending:
         node = pending.pop()
-        for reader in set(sampled.readers[node]) - seen:
+        for reader in set(sample.readers[node]) - seen:
             if reader.is_map(*COMPARISONS) or (reader.is_map("where") and reader.args[0] is node):
                 continue
-            if reader not in sampled.whole or reader is sampled.root:
+            if reader not in sample.integers or reader is sample.root:
                 return False
             seen.add(reader)
             pending.append(reader)
-    return source is not sampled.root
+    return source is not sample.root
 
 
-def _sources(sampled: SampledOutput, source: Node) -> Iterator[Change]:
+def _sources(sample: Sample, source: Node) -> Iterator[Hypothesis]:
     if source.kind == "positions" and source.value:
         detail = f"the mask is aligned at the other corner: it counts from 0, not {source.value:,}"
-        yield at([source], lambda s: s.but(value=0), detail, 1)
+        yield at([source], lambda node: node.but(value=0), detail, 3.5)
     if source.format is not None and source.format.is_bool:
-        yield at([source], lambda s: apply("not", s), f"`{source.name}` is inverted", 3)
+        yield at([source], lambda node: apply("not", node), f"`{source.name}` is inverted", 6.5)
         if source.ndim > 1 and source.shape[-1] == source.shape[-2]:
-            yield at([source], build.transpose, f"`{source.name}` is transposed", 3)
-    elif source in sampled.whole:
-        for shift in (1, -1):
-            detail = (
-                f"the mask takes {as_written(source)} as one too {'high' if shift > 0 else 'low'}"
-            )
-            yield at([source], lambda s, n=shift: s + n, detail, 2.5)
+            yield at([source], build.transpose, f"`{source.name}` is transposed", 6.5)
+    elif source in sample.integers:
+        for shift, side in ((1, "high"), (-1, "low")):
+            detail = f"the mask takes {as_written(source)} as one too {side}"
+            yield at([source], lambda node, n=shift: node + n, detail, 5.5)
 
 
-def _is_stored_mask(sampled: SampledOutput, node: Node) -> bool:
+def _is_stored_mask(sample: Sample, node: Node) -> bool:
     """A tensor of truth values, or of zeros and what is added to hide a score."""
     if node.kind not in ("input", "constant") or not node.ndim or node.format is None:
         return False
-    values = sampled.value(node)
+    values = sample.value(node)
     is_added = bool((values < _HIDDEN).any() and ((values == 0) | (values < _HIDDEN)).all())
     return node.format.is_bool or is_added
 
 
-def _stored(sampled: SampledOutput, mask: Node) -> Iterator[Change]:
+def _stored(sample: Sample, mask: Node) -> Iterator[Hypothesis]:
     corner = mask.shape[-1] - mask.shape[-2] if mask.ndim > 1 else 0
-    fills = {0.0, 1.0 if mask in sampled.whole else float(sampled.value(mask).min())}
+    fills = {0.0, 1.0 if mask in sample.integers else float(sample.value(mask).min())}
     for shift, fill in itertools.product({1, -1, corner, -corner} - {0}, fills):
         detail = f"an edge of the mask is off by {abs(shift):,}"
-        for step in ("maximum", "minimum"):
-            edit = partial(_with_edge_moved, step, shift, fill)
-            yield Change(detail, {mask: edit}, 1.5, sampled.first_use(mask))
+        for op in ("maximum", "minimum"):
+            edit = partial(_with_edge_moved, op, shift, fill)
+            yield Hypothesis(detail, {mask: edit}, 4, sample.first_use(mask))
 
 
-def _with_edge_moved(step: str, shift: int, fill: float, mask: Node) -> Node:
-    return apply(step, mask, build.pad(mask, -1, shift, -shift, fill))
+def _with_edge_moved(op: str, shift: int, fill: float, mask: Node) -> Node:
+    return apply(op, mask, build.pad(mask, -1, shift, -shift, fill))
 
 
-def _choices(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
+def _choices(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
     first = group[0]
     for kept, filled in ((1, 2), (2, 1)):
         fill = number_in(first.args[filled])
         if fill is None and (number_in(first.args[kept]) is not None or kept == 2):
             continue
-        unmasked = at(group, lambda s, kept=kept: s.args[kept], "the mask is not applied", 1)
+        unmasked = at(
+            group, lambda node, kept=kept: node.args[kept], "the mask is not applied", 3.5
+        )
         yield unmasked
         if fill is not None and abs(fill) > -_HIDDEN:
             detail = f"masked elements are set to 0, not to {number_words(fill)}"
-            yield at(group, lambda s, p=filled: with_operand(s, p, number(0)), detail, 3)
+            yield at(group, lambda node, p=filled: with_operand(node, p, number(0)), detail, 6.5)
         if fill == 0:
-            yield from _leaks(sampled, unmasked)
+            yield from _leaks(sample, unmasked)
 
 
-def _leaks(sampled: SampledOutput, unmasked: Change) -> Iterator[Change]:
+def _leaks(sample: Sample, unmasked: Hypothesis) -> Iterator[Hypothesis]:
     """What a kernel makes of masked elements cannot always be guessed, but where they are can."""
-    part = sampled.part
-    if part.truth[part.failing].any() or not np.isfinite(part.actual).all():
+    if sample.truth[sample.failing].any() or not np.isfinite(sample.actual).all():
         return
-    opened = unmasked.applied_to(sampled.root)
-    masked = (part.truth == 0) & (sampled.predict(opened) != 0)
-    if (part.failing & masked).sum() > 0.5 * masked.sum():
+    opened = unmasked.edited(sample.root)
+    masked = (sample.truth == 0) & (sample.predict(opened) != 0)
+    if (sample.failing & masked).sum() > 0.5 * masked.sum():
 
         def unknown_there(root: Node) -> Node:
-            return apply("where", apply("same", root, 0) * composites.truth(opened), math.nan, root)
+            return apply(
+                "where", apply("equal", root, 0) * composites.truth(opened), math.nan, root
+            )
 
-        yield Change(
+        yield Hypothesis(
             "the kernel gives values where the mask leaves zeros",
-            {sampled.root: unknown_there},
-            6,
+            {sample.root: unknown_there},
+            8.5,
             unmasked.origin,
             reads_unknown_memory=True,
             fingerprint="The failing elements are just those that this mask sets to zero.",
@@ -178,5 +183,5 @@ FAULT = Fault(
     "wrong",
     "Compare the kernel's mask with that step: < against <=, the offset between queries and keys, "
     "and the tiles that are taken as unmasked.",
-    changes=_changes,
+    _propose,
 )

@@ -1,249 +1,197 @@
 """The kernel has another constant: a factor, a divisor, an epsilon, a zero point."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
-
-import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import composites
-from numtoolkit._graph.formulas import COUNT, FormulaNode, formula_constant, step
-from numtoolkit._graph.nodes import Node, Origin, apply, number, walk
-from numtoolkit._graph.structure import (
-    inputs_of,
-    number_in,
-    unviewed,
+from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, apply, number, walk
+from numtoolkit._graph.rows import Rows
+from numtoolkit._graph.structure import inputs_of, number_in, unviewed
+from numtoolkit._hypotheses.fitting import fitted
+from numtoolkit._hypotheses.hypothesis import (
+    Edit,
+    Family,
+    Fault,
+    Hypothesis,
+    Proposal,
+    at,
+    with_operand,
 )
-from numtoolkit._hypotheses import masks, selections
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Fit, at, with_operand
-from numtoolkit._hypotheses.programs.paths import operand
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.terms import TILES
-from numtoolkit._hypotheses.programs.words import as_written, number_words
-from numtoolkit._hypotheses.recovery import sums_of
-from numtoolkit._hypotheses.sampled_problem import SampledProblem, divisions_by_length
-from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._hypotheses.paths import operand
+from numtoolkit._hypotheses.readings import POWERS_OF_TWO
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written, number_words, reduction_words
 
-_TINY = 1e-2  # a parameter below this is a guard such as eps, which libraries set differently
-_MOST_LEVELS = 2**16 + 2
-_LOG2E = 1 / math.log(2)
-_FACTORS = {-1.0: "", 2.0: "", 0.5: "", _LOG2E: "log2(e)", 1 / _LOG2E: "ln(2)"}
 _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differently
+_LOG2E = 1 / math.log(2)
+_FACTORS = {-1.0: "-1", 2.0: "2", 0.5: "1/2", _LOG2E: "log2(e)", 1 / _LOG2E: "ln(2)"}
+_OFFSETS = (1.0, -1.0, 8.0, -8.0, 128.0, -128.0)
+_MOST_USES = 4  # of one constant, that are each tried alone
 
 
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    yield from _parameters(sampled)
-    yield from _divisors(sampled)
-    for total in (total for total in sums_of(sampled) if sampled.formula.varies):
-        for factor, words in _usual_factors(sampled).items():
-            scaled = sampled.formula.substitute({total: step("mul", total, factor)})
-            yield Hypothesis(f"{reduction_words([total])} is multiplied by {words}", scaled, 5, 3)
-    for factor, words, guessed in _factors(sampled):
-        scaled = step("mul", sampled.formula, factor)
-        yield Hypothesis(f"every output is {words} times the true value", scaled, 4, guessed)
-    for node in sampled.formula.find("exp", "log"):
-        other_base = sampled.formula.substitute({node: node.but(op=f"{node.op}2")})
-        yield Hypothesis(f"{node.op}2 stands in for {node.op}, without its factor", other_base, 6)
-
-
-def _parameters(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    parameters = [node for node in sampled.formula.find("constant") if node.name]
-    for node in parameters:
-        misapplied = (
-            {1 / node.value: "inverted", node.value**2: "applied twice"} if node.value else {}
-        )
-        mistaken = {1.0: "1", 0.0: "0"} | _off_by_one(node.value)
-        if abs(node.value) < _TINY:
-            mistaken |= {10.0**-power: f"1e-{power}" for power in (3, 4, 5, 6, 8, 12)}
-        ways = [(value, f"is taken as {text}", 2) for value, text in mistaken.items()]
-        ways += [(value, f"is {text}", 4) for value, text in misapplied.items()]
-        for value, words, rarity in ways:
-            formula = sampled.formula.substitute({node: formula_constant(value, node.name)})
-            # A product with 0 is no evidence of a scale: any unwritten output looks the same.
-            if not math.isclose(value, node.value, rel_tol=1e-6) and np.any(sampled.actual):
-                detail = f"{node.name}={node.value:.7g} {words}"
-                yield Hypothesis(detail, formula, rarity, guessed=1)
-    for root in sampled.formula.find("sqrt", "rsqrt"):
-        if root.args[0].op == "add" and root.args[0].args[1] in parameters:
-            square, guard = root.args[0].args
-            outside = step("add", step("sqrt", square), guard)
-            moved = outside if root.op == "sqrt" else step("div", 1, outside)
-            detail = f"{guard.name} is added to the square root, and not under it"
-            yield Hypothesis(detail, sampled.formula.substitute({root: moved}), 3, guessed=1)
-    if len(parameters) == 2:
-        a, b = parameters
-        swapped = sampled.formula.substitute({a: b, b: a})
-        yield Hypothesis(f"{a.name} and {b.name} are swapped", swapped, 4, guessed=1)
-        ignored = sampled.formula.substitute({a: formula_constant(1), b: formula_constant(0)})
-        yield Hypothesis(f"{a.name} and {b.name} are ignored", ignored, 3, guessed=1)
-
-
-def _off_by_one(scale: float) -> dict[float, str]:
-    """Quantisers disagree on 127 or 128, and on 255 or 256."""
-    if not 1 / _MOST_LEVELS < scale < _MOST_LEVELS:
-        return {}
-    levels = max(scale, 1 / scale)
-    if levels < 3 or not math.isclose(levels, round(levels), rel_tol=1e-6):
-        return {}
-    others = (round(levels) - 1, round(levels) + 1)
-    if scale > 1:
-        return {other: str(other) for other in others}
-    return {1 / other: f"1/{other}" for other in others}
-
-
-def _dividing_by(
-    formula: FormulaNode, divisions: list[FormulaNode], divisor: FormulaNode
-) -> FormulaNode:
-    return masks.change_each(
-        formula, divisions, lambda node: node.but(args=(node.args[0], divisor))
-    )
-
-
-def _divisors(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    divisions, length = divisions_by_length(sampled.formula), sampled.length
-    others = {"n - 1": step("sub", COUNT, 1), "n": COUNT, "n + 1": step("add", COUNT, 1)}
-    for extra, tile in masks.paddings(length):
-        words = f"{length + extra:,}, the length padded to a multiple of {tile}"
-        others[words] = step("add", COUNT, masks.padding(tile))
-    for size in (1, *sampled.problem.shape, math.prod(sampled.problem.shape)):
-        others[f"{size:,}"] = formula_constant(size)
-    for group in masks.groups(divisions) if divisions else ():
-        right = float(sampled.exact(group[-1].args[1]))
-        what = f"{group[0].args[0]} is" if len(group) == 1 else "each sum is"
-        for words, divisor in others.items():
-            if float(sampled.exact(divisor)) != right:
-                detail = f"{what} divided by {words}, where the divisor is {right:,.0f}"
-                yield Hypothesis(
-                    detail, _dividing_by(sampled.formula, group, divisor), 2, guessed=2
-                )
-
-
-def _usual_factors(sampled: SampledProblem) -> dict[float, str]:
-    named = {-1.0: "-1", 2.0: "2", 0.5: "1/2"}
-    return named | ({sampled.length: "n", 1 / sampled.length: "1/n"} if sampled.length > 1 else {})
-
-
-def _factors(sampled: SampledProblem) -> Iterator[tuple[float, str, float]]:
-    yield from ((factor, words, 3) for factor, words in _usual_factors(sampled).items())
-    reference = sampled.judged.reference
-    ratios = (sampled.actual / reference)[sampled.failing]
-    usable = np.isfinite(ratios) & (ratios != 0)
-    if not usable.any():
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    # An output of zeros is no evidence of a scale, and no scale moves the largest of exact values.
+    if not sample.actual.any() or (sample.problem.gives_positions and not sample.problem.computes):
         return
-    # The largest values have the most digits to give.
-    largest = np.argsort(np.abs(reference[sampled.failing][usable]))[-max(1, usable.sum() // 2) :]
-    fitted = float(np.median(ratios[usable][largest]))
-    for digits in (1, 2, 3, 4, 6, 9, 17):
-        guessed = 3.3 * digits + 4
-        yield float(f"{fitted:.{digits}g}"), f"{fitted:.{digits}g}", guessed
-        yield 1 / float(f"{1 / fitted:.{digits}g}"), f"1/{1 / fitted:.{digits}g}", guessed
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if divisions := divisions_by_length(problem.formula)[-1:]:
-        shorter = step("sub", divisions[0].args[1], 1)
-        yield Hypothesis("a divisor off by one", _dividing_by(problem.formula, divisions, shorter))
-    yield Hypothesis("every output 1% too large", step("mul", problem.formula, 1.01))
-
-
-def _changes(sampled: SampledOutput) -> Iterator[Change | Fit]:
-    numbers = [s for s in sampled.nodes if s.kind == "number" and s in sampled.carries_data]
-    for value in dict.fromkeys(s.value for s in numbers if math.isfinite(s.value) and s.value):
-        same = [stage for stage in numbers if stage.value == value]
-        lines = {s.origin: [one for one in same if one.origin == s.origin] for s in same}
-        for group in (*lines.values(), *[same] * (len(lines) > 1)):
-            yield _constant(sampled, group)
-            uses = [use for stage in group for use in sampled.readers[stage]]
-            for use in uses if 1 < len(uses) <= 4 else ():
-                yield _constant(sampled, group, use)
-    kinds = ("reduce", "contract", "scan", "scatter")
-    for group in sampled.sites(lambda s: s.kind in kinds and sampled.computes(s)):
-        yield _factor(group, as_written(group[0]), 4)
-    yield _factor([sampled.root], "the output", 3.5)
-    for tensor in (one for one in sampled.tensors if one in sampled.carries_data):
-        yield _factor([tensor], as_written(tensor), 5)
-        yield _offset(tensor, sampled.first_use(tensor))
-    for group in sampled.sites(lambda s: s.kind == "map" and sampled.computes(s)):
+    yield from _constants(sample)
+    yield Family(4, partial(_divisors, sample))
+    if not sample.problem.gives_positions:
+        yield _factor(sample, [sample.root], "every output", 4)
+    sums = (*REDUCTIONS, "scan", "scatter")
+    for group in sample.sites(lambda node: node.kind in sums and sample.computes(node)):
+        words = reduction_words(group[:1]) if group[0].kind in REDUCTIONS else as_written(group[0])
+        if group != [sample.root]:
+            yield _factor(sample, group, words, 5)
+    for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
+        yield _factor(sample, [tensor], as_written(tensor), 6.5)
+        yield _offset(sample, tensor)
+    for group in sample.sites(lambda node: node.kind == "map" and sample.computes(node)):
         yield from _misplaced(group)
-        yield from _counts(sampled, group)
 
 
-def _constant(sampled: SampledOutput, group: list[Node], use: Node | None = None) -> Fit:
-    right = group[0].value
-    usual = {1.0: "", 0.0: "", -right: "", right * right: "its square", 1 / right: "its reciprocal"}
+def _constants(sample: Sample) -> Iterator[Proposal]:
+    numbers = [node for node in sample.nodes if node.kind == "number" and node.name != LENGTH]
+    numbers = [n for n in numbers if n in sample.carries_data and math.isfinite(n.value)]
+    alike: dict[tuple[str, float], list[Node]] = {}
+    for node in (node for node in numbers if node.value or node.name):
+        alike.setdefault((node.name, node.value), []).append(node)
+    for same in alike.values():
+        lines = (tuple(node for node in same if node.origin == one.origin) for one in same)
+        for group in dict.fromkeys([*lines, tuple(same)]):
+            yield _constant(sample, group)
+            uses = [use for node in group for use in sample.readers[node]]
+            for use in uses if 1 < len(uses) <= _MOST_USES else ():
+                yield _constant(sample, group, use)
+    if len(parameters := [same for (name, _), same in alike.items() if name]) == 2:
+        a, b = (same[0] for same in parameters)
+        for values, words, prior in (((b.value, a.value), "swapped", 5), ((1, 0), "ignored", 4)):
+            pairs = zip(parameters, values, strict=True)
+            edits = {node: _with_value(value) for same, value in pairs for node in same}
+            yield Hypothesis(f"{a.name} and {b.name} are {words}", edits, prior)
+
+
+def _with_value(value: float) -> Edit:
+    return partial(Node.but, value=float(value))
+
+
+def _mistakes(right: float) -> dict[float, str]:
+    """Return the values that kernels have in place of a constant, with the names of some."""
+    if not right:
+        return {1.0: ""}
+    usual = {right * right: "its square", 1 / right: "its reciprocal"}
     usual |= {right * _LOG2E: "log2(e) times it", right / _LOG2E: "it without log2(e)"}
-    usual |= {abs(right) ** 0.5: "its square root", right * 2: "", right / 2: ""}
-    for count in (n for n in (right, 1 / right) if abs(n) < 2**53 and abs(n - round(n)) < 1e-6):
-        others = {round(count) - 1, round(count) + 1, 1 << int(abs(count)).bit_length()}
-        others |= {math.ceil(count / tile) * tile for tile in TILES[:5]}
-        usual |= {float(n) if count == right else 1 / n: "" for n in others if n}
+    usual |= {abs(right) ** 0.5: "its square root"}
+    usual |= dict.fromkeys((1.0, 0.0, -right, right * 2, right / 2), "")
+    # Quantisers disagree on 127 or 128, and means on the length.
+    for count in (right, 1 / right):
+        if 1 <= count < 2**53 and math.isclose(count, whole := round(count), rel_tol=1e-6):
+            others = [whole - 1, whole + 1, 1 << whole.bit_length()]
+            others += [whole + -whole % tile for tile in (16, 32, 64, 128, 256)]
+            usual |= {float(n) if count == right else 1 / n: "" for n in others if 0 < n != whole}
     if abs(right) < _GUARD:
-        usual |= {10.0**-power: "" for power in range(2, 13)}
-    reader = use or sampled.readers[group[0]][0]
+        usual |= {float(f"1e-{power}"): "" for power in range(2, 13)}
+    return {v: words for v, words in usual.items() if not math.isclose(v, right, rel_tol=1e-6)}
 
-    def make(value: float) -> Change:
-        name = f", {usual[value]}," if usual.get(value) else ""
-        shown = number_words(value)
-        detail = (
-            f"the kernel has {shown}{name} for the {number_words(right)} in {as_written(reader)}"
-        )
+
+def _constant(sample: Sample, group: Sequence[Node], use: Node | None = None) -> Family:
+    right, name = group[0].value, group[0].name
+    usual, reader = _mistakes(right), use or (sample.readers[group[0]] or group)[0]
+    where = as_written(reader)
+
+    def make(value: float) -> Hypothesis:
+        shown = number_words(value) + (f", {usual[value]}," if usual.get(value) else "")
+        detail = f"the kernel has {shown} for the {number_words(right)} in {where}"
+        if name:
+            detail = f"{name}={right:.7g} is taken as {usual.get(value) or f'{value:.7g}'}"
         if use is None:
-            return replace(at(group, lambda s: s.but(value=value), detail, 0), origin=reader.origin)
+            return at(group, _with_value(value), detail, 0, origin=reader.origin)
         place = next(p for p, arg in enumerate(use.args) if arg in group)
-        return at([use], lambda s: with_operand(s, place, number(value)), detail, 0)
+        return at([use], lambda node: with_operand(node, place, number(value)), detail, 0)
 
-    return Fit(make, right, usual, 2 + 0.5 * (use is not None))
-
-
-def _factor(group: list[Node], words: str, rarity: float) -> Fit:
-    def make(value: float) -> Change:
-        shown = number_words(value, _FACTORS.get(value, ""))
-        return at(group, lambda s: s * value, f"{words} is multiplied by {shown}", 0)
-
-    return Fit(make, 1.0, _FACTORS, rarity)
+    prior = (3 if name else 5) + (0 if use is None else 1)
+    # A parameter is worth every usual mistake, where a fit could miss one that moves few bits.
+    return fitted(sample, make, right, usual, prior, tries_all=bool(name))
 
 
-def _offset(tensor: Node, origin: Origin | None) -> Fit:
-    def make(value: float) -> Change:
+def _factor(sample: Sample, group: list[Node], words: str, prior: float) -> Family:
+    length = 1 if sample.rows is None else sample.rows.length
+    usual = ({float(length): "n", 1 / length: "1/n"} if length > 1 else {}) | _FACTORS
+
+    def make(value: float) -> Hypothesis:
+        detail = f"{words} is multiplied by {number_words(value, usual.get(value, ''))}"
+        return at(group, lambda node: node * value, detail, 3 if value in usual else 0)
+
+    return fitted(sample, make, 1.0, usual, prior)
+
+
+def _offset(sample: Sample, tensor: Node) -> Family:
+    def make(value: float) -> Hypothesis:
         detail = f"{number_words(value)} is added to `{tensor.name}`"
-        return Change(detail, {tensor: lambda s: s + value}, 0, origin)
+        return at([tensor], lambda x: x + value, detail, 0, origin=sample.first_use(tensor))
 
-    return Fit(make, 0.0, dict.fromkeys((1.0, -1.0, 8.0, -8.0, 128.0, -128.0), ""), 4)
+    return fitted(sample, make, 0.0, _OFFSETS, 8)
 
 
-def _misplaced(group: list[Node]) -> Iterator[Change]:
+def _means(nodes: Sequence[Node]) -> list[Node]:
+    """Return the divisions by a row's length, or by a number made from it, such as n - 1."""
+    divisions = (node for node in nodes if node.is_map("div") and not inputs_of(node.args[1]))
+    return [node for node in divisions if any(n.name == LENGTH for n in walk(node.args[1:]))]
+
+
+def _dividing_by(divisor: Node) -> Edit:
+    return lambda division: with_operand(division, 1, divisor)
+
+
+def _divisors(sample: Sample) -> Iterator[Hypothesis]:
+    if sample.rows is not None and (means := _means(sample.nodes)):
+        others = _other_lengths(sample.rows)
+        for group in dict.fromkeys([tuple(means), *zip(means)]):
+            right = sample.exact(group[-1].args[1]).flat[0]
+            what = "each sum" if group[1:] else as_written(group[0].args[0])
+            for count, words in others.items():
+                detail = f"{what} is divided by {words}, where the divisor is {right:,.0f}"
+                if count != right:
+                    yield at(group, _dividing_by(number(count)), detail, 4)
+    # A mean over some elements is divided by the number of all, masked or padded ones too.
+    for group in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
+        divisor = group[0].args[1]
+        is_count = divisor in sample.integers or not inputs_of(divisor)
+        if is_count and number_in(divisor) is None and not _means(group):
+            counts = {node.length for node in walk([divisor]) if node.kind == "reduce"}
+            for count in counts | {sample.value(divisor).max(initial=1)}:
+                detail = f"the kernel divides by {count:g}, not by the count {as_written(divisor)}"
+                yield at(group, _dividing_by(number(count)), detail, 5.5)
+
+
+def _other_lengths(rows: Rows) -> dict[int, str]:
+    length = rows.length
+    others = {size: f"{size:,}" for size in (1, *rows.shape, math.prod(rows.shape))}
+    for tile in (1 << length.bit_length(), *reversed(POWERS_OF_TWO[:10])):
+        padded = length + -length % tile
+        others[padded] = f"{padded:,}, the length padded to a multiple of {tile}"
+    return others | {length - 1: "n - 1", length: "n", length + 1: "n + 1"}
+
+
+def _misplaced(group: list[Node]) -> Iterator[Hypothesis]:
     first = group[0]
     if first.is_map("exp", "log", "exp2", "log2"):
         other = first.op.removesuffix("2") if "2" in first.op else f"{first.op}2"
         detail = f"{other} stands in for {first.op}, without the factor log2(e)"
-        yield at(group, lambda s: s.but(op=other), detail, 1.5)
+        yield at(group, partial(Node.but, op=other), detail, 4.5)
     if first.is_map("sqrt", "rsqrt") and operand(first, 0).is_map("add"):
-        for place in (0, 1):
-            if number_in(operand(first, 0).args[place]) is not None:
-                detail = "the epsilon is added to the square root, and not under it"
-                yield at(group, partial(_outside_the_root, place), detail, 2)
+        for place, guard in enumerate(map(unviewed, operand(first, 0).args)):
+            if guard.kind == "number":
+                detail = "is added to the square root, and not under it"
+                edit = partial(_outside_the_root, place)
+                yield at(group, edit, f"{guard.name or 'the epsilon'} {detail}", 4)
     for place in range(first.is_map("div"), 2) if first.is_map("mul", "div") else ():
         scale = first.args[place]
         if number_in(scale) is None and unviewed(scale).size < first.size:
             for power, words in ((-1, "inverted"), (2, "applied twice")):
                 edit = partial(_raised, place, power)
-                yield at(group, edit, f"the scale {as_written(scale)} is {words}", 2.5)
-
-
-def _counts(sampled: SampledOutput, group: list[Node]) -> Iterator[Change]:
-    """A mean over some elements is divided by the number of all, masked or padded ones too."""
-    if not group[0].is_map("div") or number_in(divisor := group[0].args[1]) is not None:
-        return
-    if divisor in sampled.whole or not inputs_of(divisor):
-        sums = (s for s in walk([divisor]) if s.kind == "reduce")
-        counts = {s.args[0].size // s.size for s in sums} | {sampled.value(divisor).max(initial=1)}
-        for count in counts:
-            detail = f"the kernel divides by {count:g}, not by the count {as_written(divisor)}"
-            yield at(group, lambda s, n=count: with_operand(s, 1, number(n)), detail, 2.5)
+                yield at(group, edit, f"the scale {as_written(scale)} is {words}", 5.5)
 
 
 def _outside_the_root(place: int, root: Node) -> Node:
@@ -252,20 +200,25 @@ def _outside_the_root(place: int, root: Node) -> Node:
     return result if root.op == "sqrt" else apply("div", 1, result)
 
 
-def _raised(place: int, power: int, stage: Node) -> Node:
-    return with_operand(stage, place, composites.power(stage.args[place], power))
+def _raised(place: int, power: int, node: Node) -> Node:
+    return with_operand(node, place, composites.power(node.args[place], power))
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    if problem.gives_positions:
+        return
+    if means := _means(problem.nodes)[-1:]:
+        yield at(means, _dividing_by(means[0].args[1] - 1), "a divisor off by one", 0)
+    yield at([problem.root], lambda root: root * 1.01, "every output 1% too large", 0)
 
 
 FAULT = Fault(
     "wrong_scale",
     "wrong",
     "Check the factors and the divisor that reach the kernel against the case's parameters.",
+    _propose,
     fix_in_a_function="Check the constants and parameters that reach the kernel against the "
     "function's.",
-    changes=_changes,
-    replays=_replays,
     typical=_typical,
-    resembles=("wrong_format",),
     can_hide=True,
-    applies_to=selections.gives_values,
 )

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from numtoolkit._engine.problem import ACTUAL
+from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, broadcast
+from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS
 from numtoolkit._graph.structure import subtracted_max, unviewed
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Edit, at
-from numtoolkit._hypotheses.programs.paths import Path, followed, paths_from
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import as_written
+from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
+from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written
 
 _OTHERS = {
     **dict.fromkeys(ACTIVATIONS, ACTIVATIONS),
@@ -27,60 +28,64 @@ _QUICK_GELU = 1.702
 _LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
 
 
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in sampled.sites(sampled.computes):
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    for group in steps_in(sample, sample.computes):
         if subtracted_max(group[0]) is None:
-            yield from _other_steps(group)
-            yield from _other_orders(group)
-    yield from _other_activations(sampled)
-    yield from _other_inputs(sampled)
+            yield Family(4, partial(_other_steps, group))
+            yield Family(5.5, partial(_other_orders, group))
+    yield from _other_activations(sample)
+    yield from _other_inputs(sample)
 
 
 def _is_scale(node: Node) -> bool:
     return node.is_map("mul", "div") and min(unviewed(a).size for a in node.args) < node.size
 
 
-def _other_steps(group: list[Node]) -> Iterator[Change]:
+def _other_steps(group: list[Node]) -> Iterator[Hypothesis]:
     last = group[-1]
     if last.kind == "reduce":
-        for other in {"sum", "max", "min"} - {last.op}:
+        for other in (other for other in ("sum", "max", "min") if other != last.op):
             detail = f"{as_written(last)} is a {other} in the kernel"
-            yield at(group, lambda s, other=other: s.but(op=other), detail, 5)
+            yield at(group, partial(Node.but, op=other), detail, 9)
     for other in _OTHERS.get(last.op, ()) if last.kind == "map" else ():
         is_inverted = other in ("mul", "div") and _is_scale(last)  # a wrong scale
         if other != last.op and not is_inverted:
             detail = f"the kernel has {as_written(last.but(op=other))} for {as_written(last)}"
-            rarity = 1.5 if other in ACTIVATIONS else 3
-            yield at(group, lambda s, other=other: s.but(op=other), detail, rarity)
+            prior = 4 if other in ACTIVATIONS else 6.5
+            yield at(group, partial(Node.but, op=other), detail, prior)
     if last.is_map("sub", "div", "pow"):
         detail = f"the operands of {as_written(last)} are swapped"
-        yield at(group, lambda s: s.but(args=s.args[::-1]), detail, 3)
+        yield at(group, lambda node: node.but(args=node.args[::-1]), detail, 6.5)
     if last.is_map("gelu", "gelu_tanh"):
         detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {as_written(last)}"
-        yield at(group, lambda s: s.args[0] * apply("sigmoid", s.args[0] * _QUICK_GELU), detail, 2)
+        yield at(
+            group,
+            lambda node: node.args[0] * apply("sigmoid", node.args[0] * _QUICK_GELU),
+            detail,
+            5,
+        )
 
 
-def _other_activations(sampled: SampledOutput) -> Iterator[Change]:
-    """In a backward pass, an activation and its slope change together."""
-    derivatives = [s for s in sampled.nodes if s.is_map("copy") and s.name in ACTIVATIONS]
+def _other_activations(sample: Sample) -> Iterator[Hypothesis]:
+    """In a backward pass, an activation and its derivative change together."""
+    derivatives = [
+        node for node in sample.nodes if node.is_map("copy") and node.name in ACTIVATIONS
+    ]
     for name in {derivative.name for derivative in derivatives}:
         own = [derivative for derivative in derivatives if derivative.name == name]
         for other in (other for other in ACTIVATIONS if other != name):
-            edit = partial(_slope_of, other)
-            change = at(
-                own, edit, f"the kernel has the gradient of {other} for that of {name}", 1.5
-            )
-            yield change
-            if values := [node for node in sampled.nodes if node.is_map(name)]:
-                both = dict.fromkeys(values, lambda s, other=other: s.but(op=other))
-                yield replace(change, edits={**change.edits, **both})
+            detail = f"the kernel has the gradient of {other} for that of {name}"
+            yield (alone := at(own, partial(_derivative_of, other), detail, 4))
+            if values := [node for node in sample.nodes if node.is_map(name)]:
+                both = dict.fromkeys(values, partial(Node.but, op=other))
+                yield replace(alone, edits={**alone.edits, **both})
 
 
-def _slope_of(step: str, derivative: Node) -> Node:
-    return composites.derivative(step, composites.argument_of(derivative))
+def _derivative_of(op: str, derivative: Node) -> Node:
+    return composites.derivative(op, composites.argument_of(derivative))
 
 
-def _other_orders(group: list[Node]) -> Iterator[Change]:
+def _other_orders(group: list[Node]) -> Iterator[Hypothesis]:
     last = group[-1]
     for path in (path for path in paths_from(last, _LONGEST_MOVE) if len(path) > 1):
         steps = followed(last, path)[:-1]
@@ -91,7 +96,7 @@ def _other_orders(group: list[Node]) -> Iterator[Change]:
         for order in orders if len({_family(node) for node in steps}) > 1 else ():
             edit = partial(_reordered, path, order)
             detail = f"the kernel has {as_written(edit(last))} for {as_written(last)}"
-            yield at(group, edit, f"{detail}, with the steps in another order", 1.5 + 0.5 * count)
+            yield at(group, edit, f"{detail}, with the steps in another order", 4.2 + 0.7 * count)
 
 
 def _family(node: Node) -> str:
@@ -100,34 +105,33 @@ def _family(node: Node) -> str:
 
 
 def _reordered(path: Path, order: tuple[int, ...], node: Node) -> Node:
-    """`order` lists the steps from the last to the last."""
+    """`order` lists the steps from the last to the first."""
     *steps, result = followed(node, path)
     result = broadcast(result, node.shape)
-    for turn in reversed(order):
-        args = list(steps[turn].args)
-        args[path[turn]] = result
-        result = steps[turn].but(args=tuple(args))
+    for place in reversed(order):
+        args = list(steps[place].args)
+        args[path[place]] = result
+        result = steps[place].but(args=tuple(args))
     return result
 
 
-def _other_inputs(sampled: SampledOutput) -> Iterator[Change]:
-    known = {node.name: node for node in sampled.tensors}
-    for node in sampled.problem.program.nodes:
-        if node.kind == "input":
-            known.setdefault(node.name, node)
+def _other_inputs(sample: Sample) -> Iterator[Hypothesis]:
+    known = {node.name: node for node in sample.tensors}
+    for name, tensor in sample.problem.inputs.items():
+        if not name.startswith(ACTUAL):
+            known.setdefault(name, given(name, tensor.shape, format_of(tensor.dtype)))
     for a, b in itertools.permutations(known.values(), 2):
         # A scale for each row and one for each column look alike in memory.
         is_alike = [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
-        if not is_alike or a not in sampled.readers or a.size < 2:
+        if not is_alike or a not in sample.readers or a.size < 2:
             continue
-        origin = sampled.first_use(a)
-        yield Change(
-            f"`{b.name}` is used in place of `{a.name}`", {a: partial(_read_as, b)}, 4, origin
-        )
-        if a.name < b.name and b in sampled.readers:
+        origin = sample.first_use(a)
+        detail = f"`{b.name}` is used in place of `{a.name}`"
+        yield Hypothesis(detail, {a: partial(_read_as, b)}, 8, origin)
+        if a.name < b.name and b in sample.readers:
             swap: dict[Node, Edit] = {a: partial(_read_as, b), b: partial(_read_as, a)}
             fix = "Check the order of the kernel's arguments."
-            yield Change(f"`{a.name}` and `{b.name}` are swapped", swap, 2, origin, fix)
+            yield Hypothesis(f"`{a.name}` and `{b.name}` are swapped", swap, 5, origin, fix=fix)
 
 
 def _read_as(other: Node, tensor: Node) -> Node:
@@ -139,5 +143,5 @@ FAULT = Fault(
     "wrong",
     "Make the kernel do that step as the reference does; or, if its way is meant, change the "
     "reference.",
-    changes=_changes,
+    _propose,
 )

@@ -21,28 +21,32 @@ def fitted(
     start: float,
     usual: Collection[float],
     prior: float,
+    tries_all: bool = False,
 ) -> Family:
     """Return the usual mistakes near the best number, and that number to more and more digits.
 
-    `make(start)` changes nothing.
+    `make(start)` changes nothing. Each hypothesis costs `prior` more than `make` says.
     """
 
     def residuals(value: float) -> np.ndarray:
-        return sample.residuals(sample.emulate(make(value).applied_to(smooth))).ravel()
+        found = sample.emulate(make(value).applied_to(smooth))
+        return sample.residuals(smooth.store.confine(found)).ravel()
+
+    def priced(value: float, digits: int = 0) -> Hypothesis:
+        made, bits = make(value), _BITS_OF_AN_EXPONENT + _BITS_A_DIGIT * digits
+        return replace(made, prior=prior + made.prior, fitted=bits if digits else 0)
 
     def members() -> Iterator[Hypothesis]:
         best = _least_squares(residuals, start)
         # A gross mistake can be out of a fit's reach, or make NaN of everything on the way.
         for value in (value for value in usual if value != start):
             is_near = best is not None and abs(value - best) <= _NEAR * abs(value - start)
-            if is_near or (value in (0, 1, -start) and start not in (0, 1)):
-                yield replace(make(value), prior=prior)
-        if best is not None:
-            rounded = {float(f"{best:.{n}g}"): n for n in (17, 9, 6, 5, 4, 3, 2, 1)}
-            for value, digits in rounded.items():
-                if value != start:
-                    bits = _BITS_OF_AN_EXPONENT + _BITS_A_DIGIT * digits
-                    yield replace(make(value), prior=prior, fitted=bits)
+            if tries_all or is_near or (value in (0, 1, -start) and start not in (0, 1)):
+                yield priced(value)
+        if best:
+            rounded = {1 / float(f"{1 / best:.{n}g}"): n for n in (4, 3, 2, 1) if abs(best) < 1}
+            rounded |= {float(f"{best:.{n}g}"): n for n in (17, 9, 6, 5, 4, 3, 2, 1)}
+            yield from (priced(value, n) for value, n in rounded.items() if value != start)
 
     smooth = sample.problem.but(rows=None, is_bounded=False)  # whose emulation rounds nothing
     return Family(prior, members)

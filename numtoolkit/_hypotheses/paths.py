@@ -1,20 +1,21 @@
-"""The chains of elementwise steps that lead to a node."""
+"""The chains of elementwise ops that lead to a node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.structure import number_in, uncast
+from numtoolkit._hypotheses.sample import Sample
 
 Path = tuple[int, ...]  # which operand to take at each step
 
 
 def operand(node: Node, place: int) -> Node:
-    """As the step before gives it, whatever type it is held in."""
+    """Return an operand as the op before gives it, whatever type it is held in."""
     return uncast(node.args[place])
 
 
 def followed(node: Node, path: Path) -> list[Node]:
-    """`node`, and each one on the way."""
+    """Return `node`, and each one on the way."""
     chain = [node]
     for place in path:
         chain.append(operand(chain[-1], place))
@@ -22,7 +23,7 @@ def followed(node: Node, path: Path) -> list[Node]:
 
 
 def paths_from(node: Node, longest: int) -> Iterator[Path]:
-    """To each ancestor that is reached through elementwise steps, and is no constant."""
+    """Yield the path to each ancestor that elementwise ops lead from, and that is no number."""
     pending: list[tuple[Node, Path]] = [(node, ())]
     while pending:
         one, path = pending.pop(0)
@@ -35,7 +36,8 @@ def paths_from(node: Node, longest: int) -> Iterator[Path]:
             ]
 
 
-def side_operands(chain: Sequence[Node], path: Path) -> list[Node]:
-    """What joins a chain from the side."""
-    pairs = zip(chain, path, strict=False)
-    return [arg for node, place in pairs for p, arg in enumerate(node.args) if p != place]
+def steps_in(sample: Sample, wanted: Callable[[Node], object]) -> Iterator[list[Node]]:
+    """Yield the sample's sites, but for those by which an argmax is written as reductions."""
+    is_search = sample.problem.gives_positions and bool(sample.reductions)
+    own = set(walk(sample.reductions) if is_search else sample.nodes)
+    return sample.sites(lambda node: node in own and wanted(node))

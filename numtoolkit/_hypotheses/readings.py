@@ -1,127 +1,228 @@
-"""The wrong orders in which kernels read a tensor."""
+"""The wrong orders in which kernels read a tensor, each as a view of it."""
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._graph import build
-from numtoolkit._graph.nodes import Node, permute
-from numtoolkit._hypotheses.programs.change import Edit
+from numtoolkit._graph.composites import flipped
+from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
+from numtoolkit._hypotheses.hypothesis import Edit
+
+LARGEST_COPIED = 1 << 24  # elements
+POWERS_OF_TWO = tuple(2**power for power in range(1, 13))
+_WIDEST_PITCH = 1024  # the multiple to which an allocator may pad a row
 
 
-class Rearrangement(NamedTuple):
+class Reading(NamedTuple):
     words: str  # to follow "is read"
     edit: Edit
-    rarity: float
+    prior: float
     reads_unknown_memory: bool = False
 
 
-def picking(order: np.ndarray, axis: int) -> Edit:
-    return lambda x: build.take(x, order, axis)
+def in_shape(shape: Sequence[int], edit: Edit) -> Edit:
+    """Return the edit that is `edit` on the same elements in another shape."""
+
+    def edited(x: Node) -> Node:
+        seen = build.reshape(x, shape)
+        found = edit(seen)
+        return build.reshape(
+            found if found.size == x.size else broadcast(found, seen.shape), x.shape
+        )
+
+    return edited
 
 
-def dealt(length: int, hands: int) -> np.ndarray:
-    """0, 2, 4, ... and then 1, 3, 5, ..., for two hands."""
-    return np.arange(length).reshape(-1, hands).T.reshape(-1)
+def picking(order: Callable[[np.ndarray], np.ndarray], axis: int) -> Edit:
+    """Return the edit that reads at `order(index)` along an axis."""
+    return lambda x: build.take(x, order(np.arange(x.shape[axis])), axis)
 
 
-def along_axis(length: int, axis: int, shifts: Collection[int]) -> Iterator[Rearrangement]:
-    """`axis` counts from the end."""
-    index, where = np.arange(length), f"along axis {axis}"
-    orders = {
-        "at index 0 for every index": (0 * index, 2.5),
-        "at its last index for every index": (0 * index + length - 1, 5),
-        "backwards": (index[::-1], 3),
-    }
+def dealt(hands: int, index: np.ndarray) -> np.ndarray:
+    """Return 0, 2, 4, ... and then 1, 3, 5, ..., for two hands."""
+    return index.reshape(-1, hands).T.reshape(-1)
+
+
+def along_axes(shape: Shape, shifts: Collection[int]) -> Iterator[Reading]:
+    """Yield the slips in the index of each one axis."""
+    for axis in (axis for axis in range(-len(shape), 0) if 1 < shape[axis] <= LARGEST_COPIED):
+        length, where = shape[axis], f"along axis {axis}"
+        for words, order, prior in _slips(length, is_vector=length == math.prod(shape)):
+            yield Reading(f"{words} {where}", picking(order, axis), prior)
+        for shift in (sign * n for n in shifts if n < length for sign in (1, -1)):
+            words = f"{abs(shift)} too {'far' if shift > 0 else 'early'} {where}"
+            shifted = partial(build.pad, axis=axis, before=-shift, after=shift)
+            wrapped = picking(partial(np.roll, shift=-shift), axis)
+            stopped = picking(partial(_stopping, shift), axis)
+            yield Reading(words, partial(shifted, fill=math.nan), 8.5, reads_unknown_memory=True)
+            yield Reading(f"{words}, with 0 past the end", shifted, 7)
+            yield Reading(f"{words}, wrapping around", wrapped, 7)
+            yield Reading(f"{words}, stopping at the end", stopped, 7)
+
+
+def _stopping(shift: int, index: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(index + shift, 0, len(index) - 1))
+
+
+def _slips(length: int, is_vector: bool) -> Iterator[tuple[str, Callable[..., np.ndarray], float]]:
+    yield "at index 0 for every index", np.zeros_like, 5.5
+    yield "at its last index for every index", lambda i: 0 * i + length - 1, 9
+    yield "backwards", np.flip, 6.5
     for parts in (parts for parts in (2, 4, 8) if length % parts == 0 and length > parts):
-        orders[f"from 0 again in each of {parts} parts"] = index % (length // parts), 4
-        orders[f"once for every {parts} indices"] = index // parts, 5
-    for tile in (tile for tile in (32, 64, 128, 256) if 2 * tile <= length):
-        orders[f"from its first tile of {tile} for every tile"] = index % tile, 5.5
+        yield f"from 0 again in each of {parts} parts", lambda i, n=length // parts: i % n, 8
+        yield f"once for every {parts} indices", lambda i, n=parts: i // n, 9
+    longest = length - 1 if is_vector else min(length // 2, 256)
+    for tile in (tile for tile in POWERS_OF_TWO if 32 <= tile <= longest):
+        words = f"from its first tile of {tile} for every tile"
+        yield words, lambda i, n=tile: i % n, 5 if is_vector else 10
     if length % 2 == 0 and length > 2:
-        orders["with neighbours swapped"] = index ^ 1, 4
-        orders["with its halves swapped"] = np.roll(index, length // 2), 4
-        orders["with neighbours in place of halves"] = dealt(length, 2), 3.5
-        orders["with halves in place of neighbours"] = dealt(length, length // 2), 3.5
-    for words, (order, rarity) in orders.items():
-        yield Rearrangement(f"{words} {where}", picking(order, axis), rarity)
-    for shift in (sign * n for n in shifts if n < length for sign in (1, -1)):
-        words = f"{abs(shift)} too {'far' if shift > 0 else 'early'} {where}"
-        yield Rearrangement(words, _shifted(axis, shift, math.nan), 4.5, reads_unknown_memory=True)
-        yield Rearrangement(f"{words}, with 0 past the end", _shifted(axis, shift, 0), 3.5)
-        for ending, order in (
-            ("wrapping around", (index + shift) % length),
-            ("stopping at the end", np.clip(index + shift, 0, length - 1)),
-        ):
-            yield Rearrangement(f"{words}, {ending}", picking(order, axis), 3.5)
+        yield "with neighbours swapped", lambda i: i ^ 1, 8
+        yield "with its halves swapped", partial(np.roll, shift=length // 2), 8
+        yield "with neighbours in place of halves", partial(dealt, 2), 7
+        yield "with halves in place of neighbours", partial(dealt, length // 2), 7
 
 
-def _shifted(axis: int, shift: int, fill: float) -> Edit:
-    return lambda x: build.pad(x, axis, -shift, shift, fill)
+def axis_orders(shape: Shape) -> Iterator[tuple[Shape, str, float]]:
+    """Yield each other order of the axes in memory, slowest first, with its name and prior."""
+    every = tuple(range(len(shape)))
+    swaps = (_swap(every, i, j) for i, j in itertools.combinations(every, 2))
+    usual = every[::-1], (*every[:-2], *every[:-3:-1]), (*every[:1], *every[2:], *every[1:2])
+    seen = {tuple(axis for axis in every if shape[axis] > 1)}
+    rest = itertools.permutations(every) if len(shape) <= 4 else ()
+    for orders, prior in ((usual, 3.0), (swaps, 5.5), (rest, 7.0)):
+        for order in orders:
+            if (effect := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
+                seen.add(effect)
+                is_reversed = order == every[::-1]
+                yield order, "column-major" if is_reversed else f"in axis order {order}", prior
 
 
-def across_axes(shape: tuple[int, ...]) -> Iterator[Rearrangement]:
-    long = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
-    for i, j in itertools.combinations(long, 2):
-        words, rarity = f"with axes {i} and {j} swapped", 2.5 if shape[i] == shape[j] else 4
-        yield Rearrangement(words, _stored_swapped(i, j), rarity)
-        if shape[i] != shape[j]:
-            yield Rearrangement(words, _read_swapped(i, j), rarity)
-    if len(long) > 2:
-        flipped = f"backwards along axes {long[-2]} and {long[-1]}"
-        yield Rearrangement(flipped, lambda x: _backwards(_backwards(x, long[-2]), long[-1]), 3.5)
-    if len(shape) > 3:
-        last = [0, *range(2, len(shape)), 1]
-        yield Rearrangement("as if its channels came last", lambda x: _read_in(x, last), 4)
-        yield Rearrangement("from memory with channels last", lambda x: _stored_in(x, last), 4)
-    if len(long) > 1:
-        yield Rearrangement("at its first element throughout", _first_element, 3)
-    for turned in (False, True) if len(shape) == 2 else ():
-        rows, columns = shape[:: -1 if turned else 1]
-        if rows % 128 == 0 and columns % 4 == 0:
-            plain = np.arange(rows * columns).reshape(rows // 128, 4, 32, columns // 4, 4)
-            swizzled = plain.transpose(0, 3, 2, 1, 4).reshape(-1)
-            yield Rearrangement("in the 128×4 swizzle, as if plain", _flat(swizzled, turned), 3)
-            yield Rearrangement("as if swizzled 128×4", _flat(np.argsort(swizzled), turned), 3)
+def _swap(order: Shape, i: int, j: int) -> Shape:
+    return tuple({i: j, j: i}.get(axis, axis) for axis in order)
 
 
-def _backwards(x: Node, axis: int) -> Node:
-    return build.sliced(x, axis, slice(None, None, -1))
-
-
-def _swap(ndim: int, i: int, j: int) -> list[int]:
-    order = list(range(ndim))
-    order[i], order[j] = order[j], order[i]
-    return order
-
-
-def _stored_in(x: Node, order: list[int]) -> Node:
-    return build.reshape(permute(x, order), x.shape)
-
-
-def _read_in(x: Node, order: list[int]) -> Node:
+def read_in(order: Shape, x: Node) -> Node:
+    """Return what a kernel finds that takes the axes of `x` to lie in `order`."""
     return permute(build.reshape(x, [x.shape[a] for a in order]), np.argsort(order).tolist())
 
 
-def _stored_swapped(i: int, j: int) -> Edit:
-    return lambda x: _stored_in(x, _swap(x.ndim, i, j))
+def stored_in(order: Shape, x: Node) -> Node:
+    """Return what a row-major kernel finds if they do lie so. It undoes `read_in`."""
+    return build.reshape(permute(x, order), x.shape)
 
 
-def _read_swapped(i: int, j: int) -> Edit:
-    return lambda x: _read_in(x, _swap(x.ndim, i, j))
+def transposed(shape: Shape) -> Iterator[Reading]:
+    """Yield the disagreements on the order of the axes."""
+    for order, words, prior in axis_orders(shape):
+        yield Reading(f"as if it were {words}", partial(read_in, order), prior)
+        if any(shape[a] != shape[p] or order[a] != p for p, a in enumerate(order)):
+            yield Reading(f"as if packed, but lies {words}", partial(stored_in, order), prior + 1)
+
+
+def across_axes(shape: Shape) -> Iterator[Reading]:
+    """Yield the slips that concern several axes at once."""
+    long = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
+    if len(long) > 2:
+        words = f"backwards along axes {long[-2]} and {long[-1]}"
+        yield Reading(words, partial(flipped, axes=long[-2:]), 7)
+    if len(long) > 1:
+        yield Reading("at its first element throughout", _first_element, 6.5)
+    for order in ((0, 1), (1, 0)) if len(shape) == 2 else ():
+        rows, columns = (shape[axis] for axis in order)
+        if rows % 128 == 0 and columns % 4 == 0:
+            for words, tiles in {
+                "in the 128×4 swizzle, as if plain": (rows // 128, 4, 32, columns // 4, 4),
+                "as if swizzled 128×4": (rows // 128, columns // 4, 32, 4, 4),
+            }.items():
+                swizzle = in_shape(tiles, partial(build.transpose, first=1, second=3))
+                yield Reading(words, _in_order(order, swizzle), 6.5)
 
 
 def _first_element(x: Node) -> Node:
-    return build.take(build.reshape(x, (x.size,)), np.array(0), 0)
+    return build.selected(build.reshape(x, (x.size,)), 0, 0)
 
 
-def _flat(order: np.ndarray, turned: bool) -> Edit:
+def _in_order(order: Sequence[int], edit: Edit) -> Edit:
+    return lambda x: permute(edit(permute(x, order)), np.argsort(order).tolist())
+
+
+def addresses(shape: Shape, strides: Sequence[int], offset: int = 0) -> Node:
+    """Return each element's place in a buffer."""
+    axes = enumerate(zip(shape, strides, strict=True))
+    return sum(
+        (build.positions(length, axis, len(shape)) * stride for axis, (length, stride) in axes),
+        apply("add", 0, offset),
+    )
+
+
+def strided(words: str, strides: Sequence[int], offset: int, prior: float) -> Reading:
+    """Return the reading of a packed tensor with other strides. Outside it lies NaN."""
+
     def edit(x: Node) -> Node:
-        x = build.transpose(x) if turned else x
-        moved = build.reshape(build.take(build.reshape(x, (x.size,)), order, 0), x.shape)
-        return build.transpose(moved) if turned else moved
+        memory = build.pad(build.reshape(x, (x.size,)), 0, 1, 1, math.nan)
+        index = apply("maximum", addresses(x.shape, strides, offset + 1), 0)
+        return build.gather(
+            build.along(memory, -1, x.ndim), apply("minimum", index, x.size + 1), -1
+        )
 
-    return edit
+    return Reading(words, edit, prior, reads_unknown_memory=True)
+
+
+def with_other_strides(shape: Shape) -> Iterator[Reading]:
+    """Yield the usual slips in an offset, and in the stride of one axis."""
+    packed = row_major_strides(shape)
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    for size in dict.fromkeys([*range(1, 17), 32, 64, *(packed[axis] for axis in long)]):
+        for offset in (size, -size) if size < math.prod(shape) else ():
+            yield strided(f"with its offset off by {offset:+}", packed, offset, 6.5)
+    for axis in long:
+        stride, outer = packed[axis], row_major_strides(shape[: axis + 1])
+        padded = _pitches(stride, 256) if stride > 1 else []
+        for other in dict.fromkeys([0, stride + 1, stride - 1, 2 * stride, 3 * stride, *padded]):
+            strides = (*(other * step for step in outer), *packed[axis + 1 :])
+            yield strided(
+                f"with stride {other} on axis {axis}, where it is {stride}", strides, 0, 7
+            )
+
+
+def _pitches(length: int, widest: int) -> list[int]:
+    pitches = {length + -length % tile for tile in POWERS_OF_TWO if tile <= widest}
+    return sorted(pitches - {length})
+
+
+def without_gaps(tensor: np.ndarray) -> Iterator[Reading]:
+    """Yield what a kernel finds if it takes a view, or a dump of one, for a packed tensor."""
+    long = [axis for axis, length in enumerate(tensor.shape) if length > 1]
+    if not long or min(tensor.strides[axis] for axis in long) <= 0:
+        return
+    order = np.argsort([-stride for stride in tensor.strides], kind="stable").tolist()
+    reach = sum((tensor.shape[axis] - 1) * tensor.strides[axis] for axis in long)
+    # The gaps lie between the view's own elements, so they are memory of the same buffer.
+    if not tensor.flags.c_contiguous and reach >= tensor.nbytes - tensor.itemsize:
+        bits = tensor.view(f"u{tensor.itemsize}")
+        memory = np.lib.stride_tricks.as_strided(bits, (tensor.size,), (tensor.itemsize,))
+
+        def packed(x: Node) -> Node:
+            return build.reshape(constant(memory.view(tensor.dtype)), x.shape)
+
+        words = "as if contiguous, and not as the strided view that it is"
+        yield Reading(words, packed, 3)
+        if order != sorted(order) and reach >= tensor.nbytes:
+            yield Reading(f"in its own axis order, but {words}", _in_order(order, packed), 5)
+    if len(long) > 1 and reach < tensor.nbytes:  # a dump has lost what the gaps held
+        width = tensor.shape[min(long, key=tensor.strides.__getitem__)]
+        for pitch in (pitch for pitch in _pitches(width, _WIDEST_PITCH) if pitch < 2 * width):
+            edit = _in_order(order, in_shape((-1, width), partial(_from_padded_rows, pitch)))
+            words = f"as if contiguous, from rows that lie {pitch:,} apart"
+            yield Reading(words, edit, 5, reads_unknown_memory=True)
+
+
+def _from_padded_rows(pitch: int, rows: Node) -> Node:
+    padded = build.pad(rows, 1, 0, pitch - rows.shape[1], math.nan)
+    return build.sliced(build.reshape(padded, (padded.size,)), 0, slice(rows.size))
