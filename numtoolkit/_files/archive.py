@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO, cast
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import FREE_EXPANSION_BYTES, MAPPED_FROM_BYTES, damaged
@@ -16,9 +17,10 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 
 class Archive:
     def __init__(self, data: memoryview) -> None:
-        self._data = data
+        """`data` is the whole of a mapping or of some bytes, and neither is copied."""
+        self._data, whole = data, cast("IO[bytes] | bytes", data.obj)
         with _refusing_damage():
-            self._zip = zipfile.ZipFile(_InPlace(data))
+            self._zip = zipfile.ZipFile(io.BytesIO(whole) if isinstance(whole, bytes) else whole)
         self.names = self._zip.namelist()
         members = self._zip.infolist()
         unpacked = sum(member.file_size for member in members)
@@ -47,9 +49,9 @@ class Archive:
         """A member's bytes. The checksum is verified, unless they are many and can be mapped."""
         with _refusing_damage():
             info = self._zip.getinfo(name)
-            if info.compress_type != zipfile.ZIP_STORED:
-                return self.head(name, info.file_size)
-            self._zip.open(name).close()  # checks the local header
+            with self._zip.open(name) as member:  # which checks the local header
+                if info.compress_type != zipfile.ZIP_STORED:
+                    return memoryview(member.read(info.file_size))
             lengths = _LOCAL_HEADER.unpack_from(self._data, info.header_offset)
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         data = self._data[start : start + info.file_size]
@@ -63,40 +65,7 @@ class Archive:
 def _refusing_damage() -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except MemoryError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        KeyError,
-        OSError,
-        OverflowError,
-        RuntimeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # zipfile raises many kinds on a corrupt file
         raise damaged(f"The zip archive cannot be read ({error})") from error
-
-
-class _InPlace(io.RawIOBase):
-    """A file over a buffer. `io.BytesIO` would copy it."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
-        self._position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, len(self._data))[whence]
-        if position < 0:
-            raise OSError("a position before the start")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        chunk = self._data[self._position :][: None if size < 0 else size]
-        self._position += len(chunk)
-        return bytes(chunk)

@@ -38,6 +38,11 @@ class Unread:
         )
 
 
+class _Mapping(mmap.mmap):
+    def seekable(self) -> bool:  # which zipfile asks, and Python has only from 3.13
+        return True
+
+
 @contextmanager
 def naming(source: object) -> Iterator[None]:
     """Put `source` at the head of any refusal in the block."""
@@ -61,7 +66,7 @@ def contents(path: str | os.PathLike[str], mapped_from: int = MAPPED_FROM_BYTES)
     try:
         with open(os.path.expanduser(path), "rb") as file:
             if os.fstat(file.fileno()).st_size >= mapped_from:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return memoryview(_Mapping(file.fileno(), 0, access=mmap.ACCESS_READ))
             data = file.read(MAPPED_FROM_BYTES)
             is_endless = bool(file.read(1))
     except (OSError, ValueError) as error:

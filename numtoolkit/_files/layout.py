@@ -125,16 +125,15 @@ class Layout:
         count = abs(math.prod(shape))
         shapes = dict.fromkeys([*_nearby_shapes(shape, rest.size), (rest.size,)])
         dtypes = formats_of_size(rest.nbytes / count) if count else []
+        hints = {
+            f" As raw bytes they fit that shape with dtype {' or '.join(dtypes)}.": bool(dtypes),
+            " For a view inside a larger buffer, give strides.": rest.size > count,
+        }
         return InputError(
-            f"The shape {shape} takes {'a multiple of ' * (-1 in shape)}{count} elements "
+            f"The shape {shape} takes {'a multiple of ' if -1 in shape else ''}{count} elements "
             f"({count * rest.itemsize} bytes of {rest.dtype.name}), but there are {rest.size} "
-            f"({rest.nbytes} bytes){' after the offset' * bool(self.offset)}. "
-            f"Shapes that would fit: {', '.join(map(str, shapes))}."
-            + (
-                f" As raw bytes they fit that shape with dtype {' or '.join(dtypes)}."
-                * bool(dtypes)
-            )
-            + (" For a view inside a larger buffer, give strides." * (rest.size > count))
+            f"({rest.nbytes} bytes){' after the offset' if self.offset else ''}. Shapes that "
+            f"would fit: {', '.join(map(str, shapes))}.{''.join(filter(hints.get, hints))}"
         )
 
 

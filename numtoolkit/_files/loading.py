@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files import npy, npz, onnx_tensor, polygraphy, pytorch, raw, safetensors, text
+from numtoolkit._files import npy, onnx_tensor, polygraphy, pytorch, raw, safetensors, text
 from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import (
     MAPPED_FROM_BYTES,
@@ -127,10 +127,9 @@ def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap
 def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> Tensors:
     """Go by a signature where there is one, then by the suffix, then by the look of the bytes."""
     if npy.recognises(data):
-        return npy.read(data)
+        return {"": lambda: npy.array(data)}
     if Archive.recognises(data):
-        archive = Archive(data)
-        return pytorch.read(archive) if pytorch.recognises(archive) else npz.read(archive)
+        return pytorch.read_archive(data)
     if safetensors.recognises(data) or suffix == ".safetensors":
         return safetensors.read(data)
     if pytorch.is_legacy(data) or suffix in (".pkl", ".pickle"):

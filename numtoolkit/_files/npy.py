@@ -1,12 +1,14 @@
-"""NumPy's `.npy`. `np.load` is not used: it cannot read the header that it writes for e5m2."""
+"""NumPy's `.npy` and `.npz`. `np.load` cannot read the header that NumPy writes for e5m2."""
 
 import ast
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
+from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import Tensors, are_counts, damaged, packed
 from numtoolkit._process import silenced
 
@@ -19,8 +21,15 @@ def recognises(data: memoryview) -> bool:
     return data[: len(_SIGNATURE)] == _SIGNATURE
 
 
-def read(data: memoryview) -> Tensors:
-    return {"": lambda: array(data)}
+def read_archive(archive: Archive) -> Tensors:
+    """Return its arrays, but for remarks that are saved beside them, as in `savez(op="sum")`."""
+    names = (name for name in archive.names if name.endswith(".npy"))
+    types = {name: str(header(archive.head(name, MAX_HEADER_BYTES + 12))[0]) for name in names}
+    return {
+        name.removesuffix(".npy"): partial(lambda one: array(archive.member(one)), name)
+        for name, descr in types.items()
+        if descr[1:2] not in ("U", "S")
+    }
 
 
 def array(data: memoryview) -> np.ndarray:

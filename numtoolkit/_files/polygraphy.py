@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._files import npy, npz, pytorch
+from numtoolkit._files import npy, pytorch
 from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import Tensors, damaged
 
@@ -31,7 +31,8 @@ def read(data: memoryview) -> Tensors:
                 runner = f"{runner}-{position}"
             iterations = iterations if isinstance(iterations, list) else [iterations]
             for index, iteration in enumerate(iterations):
-                prefix = f"{runner}." * (len(runs) > 1) + f"{index}." * (len(iterations) > 1)
+                levels = (runner, runs), (index, iterations)
+                prefix = "".join(f"{label}." for label, among in levels if len(among) > 1)
                 for name, encoded in _by_name(iteration).items():
                     tensors[prefix + name] = partial(_array, encoded.get("values", encoded))
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
@@ -56,8 +57,7 @@ def _array(encoded: Any) -> np.ndarray:
         raise damaged("An entry is not an encoded array") from error
     if not Archive.recognises(data):
         return npy.array(data)
-    archive = Archive(data)
-    tensors = pytorch.read(archive) if pytorch.recognises(archive) else npz.read(archive)
+    tensors = pytorch.read_archive(data)
     if len(tensors) != 1:
         raise damaged(f"An entry holds {len(tensors)} arrays in place of one")
     return tensors.popitem()[1]()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._errors import InputError
+from numtoolkit._files import npy
 from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import (
     MAX_NESTING,
@@ -25,18 +26,9 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 _DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()}
 _DTYPES |= {_FLOAT4_PAIRS: "uint8"}
-_STORAGES = {
-    "Double": "float64",
-    "Float": "float32",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "Bool": "bool",
-}
+# The kinds of storage are named after C's types, which `format_of` knows.
+_KINDS = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Bool")
+_STORAGES = {kind: format_of(kind).name for kind in _KINDS} | {"Byte": "uint8"}
 
 
 @dataclass(frozen=True)
@@ -56,19 +48,17 @@ class _View:
     is_negated: bool
 
 
-def recognises(archive: Archive) -> bool:
-    return _folder(archive) is not None
-
-
 def is_legacy(data: memoryview) -> bool:
     return _LEGACY_MAGIC in bytes(data[:32])
 
 
-def read(archive: Archive) -> Tensors:
-    """Tensors in containers are named by their path, such as `inputs.y` or `0`."""
-    folder = _folder(archive)
-    if folder is None:
-        raise damaged("The archive has no data.pkl")
+def read_archive(data: memoryview) -> Tensors:
+    """Return the tensors of a `.pt` by their paths, such as `inputs.y`, or else a `.npz`'s."""
+    archive = Archive(data)
+    pickles = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl"]
+    if not pickles:
+        return npy.read_archive(archive)
+    folder = min(pickles, key=len).removesuffix("data.pkl")
     pickled = archive.member(f"{folder}data.pkl")
     order = f"{folder}byteorder"
     is_big_endian = order in archive.names and archive.member(order) == b"big"
@@ -80,11 +70,6 @@ def read(archive: Archive) -> Tensors:
         else partial(_array, archive, folder, view, is_big_endian)
         for name, view in views.items()
     }
-
-
-def _folder(archive: Archive) -> str | None:
-    pickles = [name for name in archive.names if name.rpartition("/")[2] == "data.pkl"]
-    return min(pickles, key=len).removesuffix("data.pkl") if pickles else None
 
 
 def _named_views(root: object, budget: int) -> dict[str, _View | Foreign]:
@@ -176,6 +161,7 @@ def _nothing(*_: object) -> None:
     """Stands in for what is harmless and holds no tensor, such as a device."""
 
 
+_PLAIN = ("list", "dict", "set", "frozenset", "bytes", "bytearray", "complex", "range", "slice")
 _ALLOWED: dict[str, object] = {
     **{f"torch.{name}": name for name in _DTYPES},
     **{f"torch.{kind}Storage": name for kind, name in _STORAGES.items()},
@@ -199,19 +185,5 @@ _ALLOWED: dict[str, object] = {
         f"numpy.{core}.multiarray._reconstruct": Foreign("numpy.ndarray")
         for core in ("core", "_core")
     },
-    **{
-        f"{module}.{name}": _nothing
-        for module in ("builtins", "__builtin__")
-        for name in (
-            "list",
-            "dict",
-            "set",
-            "frozenset",
-            "bytes",
-            "bytearray",
-            "complex",
-            "range",
-            "slice",
-        )
-    },
+    **{f"{module}.{name}": _nothing for module in ("builtins", "__builtin__") for name in _PLAIN},
 }

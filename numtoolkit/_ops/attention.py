@@ -112,7 +112,7 @@ def _check_settings(causal: object, scale: object, window: object, softcap: obje
     for name, value, least in (("scale", scale, -math.inf), ("softcap", softcap, 0)):
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if value is not None and not (is_number and math.isfinite(value) and value >= least):  # type: ignore[arg-type,operator]
-            kind = "a finite number" + ", and not negative" * (least == 0)
+            kind = "a finite number" if least else "a finite number, and not negative"
             raise InputError(f"{name}={value!r} must be {kind}. Leave it out for the default.")
     if window is not None:
         checked_count("window", window)

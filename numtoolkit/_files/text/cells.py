@@ -122,8 +122,8 @@ def _run_like(line: Line, text: str, start: int) -> tuple[Line, int] | None:
     is_closed = line.delimiter != SPACE and not line.cells[-1]  # by a last delimiter
     if line.delimiter != SPACE and len(line.cells) != line.width + is_closed:
         return None
-    row = rf" *+{_VALUE}(?:{gap}{_VALUE}){{{line.width - 1}}}{gap * is_closed} *+\n"
-    after = "(?=[ \t])" * line.label[-1:].isalnum()
+    row = rf" *+{_VALUE}(?:{gap}{_VALUE}){{{line.width - 1}}}{gap if is_closed else ''} *+\n"
+    after = "(?=[ \t])" if line.label[-1:].isalnum() else ""
     rows = f"(?:{label.replace('([', '(?:[')}{after}{row}){{1,{_RUN_LINES}}}+"
     if not (run := re.compile(rows).match(text, start)):
         return None

@@ -32,16 +32,7 @@ ARITHMETIC = "The array is part of a calculation, and code is never run. Print i
 
 _ARRAY_FUNCTIONS = ("array", "asarray", "devicearray", "matrix", "tensor", "as_tensor", "constant")
 _HARMLESS_CALLS = ("print", "repr", "from_numpy", "Parameter", "device_put", *_ARRAY_FUNCTIONS)
-_HARMLESS_METHODS = (
-    "cuda",
-    "cpu",
-    "contiguous",
-    "clone",
-    "copy",
-    "detach",
-    "numpy",
-    "requires_grad_",
-)
+_HARMLESS_METHODS = "cuda|cpu|contiguous|clone|copy|detach|numpy|requires_grad_"
 _C_VECTORS = {"float4": "float32", "int4": "int32", "uint4": "uint32"}  # of four elements each
 _KEYWORD = re.compile(r"(\w+)\s*=\s*(\w*\([^()]*\)|<[^<>]*>|[^,()]*)|([^,()\s][^,()]*)")
 _METHOD = re.compile(r"\.([A-Za-z_]\w*)")
@@ -174,7 +165,7 @@ def _with_arguments(declared: Declared, arguments: str) -> Declared:
 
 
 def _with_method(declared: Declared, method: str, arguments: str) -> Declared:
-    if declared.objection or method in _HARMLESS_METHODS:
+    if declared.objection or re.fullmatch(_HARMLESS_METHODS, method):
         return declared
     if method in ("reshape", "view") and re.fullmatch(r"[-\d\s,()\[\]]+", arguments):
         return replace(declared, shape=_lengths(arguments))
@@ -191,12 +182,12 @@ def _with_method(declared: Declared, method: str, arguments: str) -> Declared:
         casts = [_dtype(method)]  # PyTorch's .half()
     else:
         return _unsupported(f".{method}")
-    first = declared.dtypes or (declared.defaults[0].name,) * bool(casts)
+    first = declared.dtypes or ((declared.defaults[0].name,) if casts else ())
     return replace(declared, dtypes=(*first, *casts))
 
 
 def _python_dtype(name: str, declared: Declared) -> str:
-    if name in ("float", "int") or name in ("np.float", "np.int"):
+    if name in ("float", "int", "np.float", "np.int"):
         is_torch = declared.defaults == (FLOAT32, INT64)
         return "float64" if is_torch and name == "float" else declared.defaults["int" in name].name
     if code := re.fullmatch(r"[<>=|]?([fiu])([1248])", name):  # NumPy's codes count bytes

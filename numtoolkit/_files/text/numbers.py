@@ -101,7 +101,7 @@ def _plain(printout: Printout) -> tuple[list[str], set[str]]:
     suffixes = {suffix for _, suffix in pairs}
     if _JULIA in suffixes or (printout.writer == "unknown" and printout.dtypes):
         # Among Julia's numbers, the f16 of 1.5f16 is no C suffix.
-        return [n + s.replace("f", "e") * (s in _SIZED) for n, s in pairs], suffixes - _SIZED
+        return [n + s.replace("f", "e") if s in _SIZED else n for n, s in pairs], suffixes - _SIZED
     return [number for number, _ in pairs], suffixes
 
 
@@ -109,7 +109,8 @@ def _split_suffix(token: str) -> tuple[str, str]:
     if token in ("true", "false"):
         return str(int(token == "true")), "bool"
     if not (parts := _PARTS.fullmatch(token)):
-        return "-" * token.startswith("-") + ("inf" if "inf" in token else "nan"), ""
+        special = "inf" if "inf" in token else "nan"
+        return f"-{special}" if token.startswith("-") else special, ""
     if "x" in token:
         return parts[1], parts[2]
     return re.sub("[df]", "e", parts[1]), _JULIA if "f" in parts[1] else parts[2]
@@ -182,7 +183,8 @@ def _rounded(values: np.ndarray, tokens: list[str], fmt: Format) -> np.ndarray:
 
 
 def _unfit(token: str, fmt: Format) -> InputError:
+    kind = "whole numbers" if fmt.is_integer else "numbers"
     return InputError(
         f"The value {token:.40} does not fit {fmt}, which holds "
-        f"{'whole ' * fmt.is_integer}numbers from {fmt.lowest} to {fmt.largest}. Check the dtype."
+        f"{kind} from {fmt.lowest} to {fmt.largest}. Check the dtype."
     )
