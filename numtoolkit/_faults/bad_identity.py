@@ -1,185 +1,184 @@
 """The kernel starts or pads a reduction with the wrong value."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.sources import Strided
-from numtoolkit._floats.arrays import row_major_strides
+from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.formulas import FormulaNode, formula_constant, step
-from numtoolkit._graph.nodes import Node, apply, broadcast, walk
-from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
+from numtoolkit._graph.nodes import Node, apply, broadcast, number, walk
+from numtoolkit._graph.primitives import IDENTITY, JOINS, SELECTIONS
+from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses import masks, selections
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Edit, at
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.terms import exponential_sums
-from numtoolkit._hypotheses.programs.words import as_written
+from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
 from numtoolkit._hypotheses.recovery import recover
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.selections import or_else
+from numtoolkit._hypotheses.terms import (
+    POWERS_OF_TWO,
+    Terms,
+    exponential_sums,
+    joined,
+    padding,
+    paddings,
+    reading,
+    terms_in,
+)
+from numtoolkit._hypotheses.words import as_written, reduction_words
 from numtoolkit._wording import quoted
 
-_READ_OFF = 5  # bits
-_FLOORS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
+_LOW_STARTS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
 _UNDERFLOW = (-87.0, -104.0)  # exponents between which a float32 `exp` may or may not be zero
 _PADDINGS = {"edge": "the edge's values", "reflect": "a mirror image", "wrap": "the other end"}
 
 
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    if sampled.before is not None and not sampled.formula.varies:
-        before, changes = sampled.with_input("before", sampled.before)
-        for node in sampled.reductions:
-            formula = sampled.formula.substitute({node: step(masks.JOIN[node.op], node, before)})
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    for node in sample.reductions:
+        yield from _usual_starts(sample, node)
+        yield Family(7, partial(_starts_read_off, sample, node))
+        if sample.before is not None and node.shape == sample.root.shape:
             detail = f"{reduction_words([node])} starts at what the output held before"
-            yield Hypothesis(detail, formula, rarity=2, changes=changes)
-    yield from _carried_over(sampled)
-    for detail, formula, rarity, guessed in (*_started(sampled), *_padded(sampled)):
-        for variant in selections.with_initial_indices(sampled, formula):
-            yield Hypothesis(detail, variant, rarity, guessed)
+            yield at([node], partial(joined, more=sample.before), detail, 2)
+    if len(sample.reductions) == 1 and sample.reductions[0].shape == sample.root.shape:
+        yield Family(8, partial(_carried_over, sample))
+    for group in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
+        if sample.rows is None:
+            yield at(group, partial(joined, more=0), f"{as_written(group[0])} starts at 0", 5)
+    for terms in terms_in(sample):
+        yield from _padded_rows(terms)
+    for total, weights, shifted in exponential_sums(sample):
+        yield Family(6.5, partial(_underflowing, sample, total, weights, shifted))
+    for group in sample.sites(_is_padded):
+        for mode, words in _PADDINGS.items():
+            yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
+        if any(number_in(arg) for node in group for arg in node.args):
+            yield at(group, _padded_with_zeros, "the padding holds 0", 5)
 
 
-def _carried_over(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    """A block that takes several rows in turn may start each at the result of the last."""
-    problem, shape = sampled.problem, sampled.problem.output_shape
-    if sampled.formula.varies or len(sampled.reductions) != 1:
-        return
-    (node,), packed = sampled.reductions, row_major_strides(shape)
-    previous, first = sampled.with_input("previous", Strided(sampled.tensor(), shape, packed, -1))
-    row, second = sampled.with_input("row", Strided(None, shape, packed))
-    changes = {"inputs": first["inputs"] | second["inputs"]}
-    joined = step(masks.JOIN[node.op], sampled.formula, previous)
-    for rows in (
-        *(rows for rows in masks.TILES[:8] if rows < problem.row_count),
-        problem.row_count,
-    ):
-        yield Hypothesis(
-            f"{reduction_words([node])} starts at the result of the row before, and is reset only "
-            f"once in {rows:,} rows",
-            step("where", step("mod", row, rows), joined, sampled.formula),
-            rarity=5,
-            guessed=3,
-            fix="Reset the running result for each row.",
-            changes=changes,
-        )
+def _starting(
+    sample: Sample, node: Node, value: float, prior: float, fitted: float = 0.0
+) -> Iterator[Hypothesis]:
+    verb = "starts at, or is padded with," if value == 0 else "starts at"
+    start = quoted(f"{value:.9g}") if fitted else f"{value:.9g}"
+    detail = f"{reduction_words([node])} {verb} {start}"
+    found = at([node], partial(joined, more=value), detail, prior, fitted=fitted)
+    if sample.problem.gives_positions:
+        # When no element beats the start, the index keeps its own first value.
+        for index in (0, -1, node.length):
+            yield replace(found, edits={**found.edits, sample.root: partial(or_else, other=index)})
+    elif value != IDENTITY[node.op]:
+        yield found
 
 
-def _started(sampled: SampledProblem) -> Iterator[tuple[str, FormulaNode, float, float]]:
-    for node in sampled.reductions:
-        for value, guessed in _starts(sampled, node):
-            if value != IDENTITY[node.op]:
-                verb = "starts at, or is padded with," if value == 0 else "starts at"
-                formula = sampled.formula.substitute({node: step(masks.JOIN[node.op], node, value)})
-                # A number that took this much guessing was read off the output.
-                start = quoted(f"{value:.9g}") if guessed >= _READ_OFF else f"{value:.9g}"
-                yield f"{reduction_words([node])} {verb} {start}", formula, 2, guessed
-
-
-def _starts(sampled: SampledProblem, node: FormulaNode) -> Iterator[tuple[float, float]]:
-    yield from ((value, abs(value) * 3) for value in (0.0, 1.0, -1.0))
-    failures = np.count_nonzero(sampled.failing.any(1))
+def _usual_starts(sample: Sample, node: Node) -> Iterator[Hypothesis]:
+    priors = {0.0: 2, 1.0: 5, -1.0: 5}
     if node.op in SELECTIONS:
         sign = -1 if node.op == "max" else 1
+        priors |= {sign * 10.0**power: 6 for power in (3, 4, 6, 9, 10, 20, 30)}
         for fmt in (FLOAT16, FLOAT32, FLOAT64):
             # C's FLT_MIN is the smallest positive number, not the lowest.
-            yield from ((value, 2) for value in (fmt.smallest_normal, sign * fmt.largest))
-        seen = np.unique(sampled.actual[sampled.failing])
-        truths = np.unique(sampled.judged.reference[sampled.failing])
-        if len(seen) == 1 < len(truths) and failures < sampled.problem.row_count:
-            yield float(seen[0]), max(sampled.output.precision, _READ_OFF)
-        yield from ((sign * 10.0**power, 4) for power in (3, 4, 6, 9, 10, 20, 30))
+            priors |= {fmt.smallest_normal: 4, sign * fmt.largest: 4}
+    for value, prior in priors.items():
+        yield from _starting(sample, node, value, prior)
+
+
+def _starts_read_off(sample: Sample, node: Node) -> Iterator[Hypothesis]:
+    failures = np.count_nonzero(sample.failing.any(1))
+    if node.op in SELECTIONS:
+        has_several = len(np.unique(sample.judged.reference[sample.failing])) > 1
+        if sample.variety == 1 and has_several and failures < Rows.of(node).count:
+            seen = float(sample.actual[sample.failing][0])
+            yield from _starting(sample, node, seen, 2, max(sample.format.precision, 5))
     elif node.op != "prod" and failures > 2:
-        offset = float(np.median(recover(sampled, node).excess))
-        if np.isfinite(offset):
-            yield from ((float(f"{offset:.{digits}g}"), 4 * digits + 8) for digits in (1, 3, 6))
+        offset = float(np.median(recover(sample, node).excess))
+        for digits in (1, 3, 6) if np.isfinite(offset) else ():
+            yield from _starting(sample, node, float(f"{offset:.{digits}g}"), 2, 4 * digits + 8)
 
 
-def _padded(sampled: SampledProblem) -> Iterator[tuple[str, FormulaNode, float, float]]:
+def _carried_over(sample: Sample) -> Iterator[Hypothesis]:
+    """A block that takes several rows in turn may start each at the result of the last."""
+    (node,), root = sample.reductions, sample.root
+    flat = build.reshape(sample.observed, (root.size,))
+    previous = build.reshape(build.pad(flat, 0, 1, -1), root.shape)
+
+    def carrying(rows: int, result: Node) -> Node:
+        follows = apply("mod", build.flat_positions(root.shape), rows)
+        return apply("where", follows, apply(JOINS[node.op], result, previous), result)
+
+    for rows in (*(rows for rows in POWERS_OF_TWO[:8] if rows < root.size), root.size):
+        detail = (
+            f"{reduction_words([node])} starts at the result of the row before, and is reset only "
+            f"once in {rows:,} rows"
+        )
+        fix = "Reset the running result for each row."
+        yield at([root], partial(carrying, rows), detail, 8, fix=fix, origin=node.origin)
+
+
+def _padded_rows(terms: Terms) -> Iterator[Hypothesis]:
     """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
-
-    def with_zeros(node: FormulaNode, count: FormulaNode | int) -> FormulaNode:
-        zero = masks.reading(node.args[0], lambda _: formula_constant(0))
-        if node.op in ("sum", "dot"):
-            return step("add", node, step("mul", count, zero))
-        return step("where", count, step(masks.JOIN[node.op], node, zero), node)
-
-    if not any(node.op == "sum" and node.args[0].args for node in sampled.reductions):
+    if any(node.kind != "reduce" for node in terms.axes) or all(
+        node.op != "sum" or node.args[0].is_stored for node in terms.axes
+    ):
         return
-    everywhere = masks.change_each(sampled.formula, sampled.reductions, lambda n: with_zeros(n, 1))
-    yield "the reduction starts as if the row had one more element, a zero", everywhere, 4, 2
-    for extra, tile in masks.paddings(sampled.length):
-        for group in masks.groups(sampled.reductions):
-            pad = functools.partial(with_zeros, count=masks.padding(tile))
-            detail = (
-                f"the row is padded with zeros to {sampled.length + extra:,}, a multiple of "
-                f"{tile}, and they take part in {reduction_words(group)}"
-            )
-            yield (
-                detail,
-                masks.change_each(sampled.formula, group, pad),
-                2 + (len(group) > 1) / 4,
-                3,
-            )
+    detail = f"one more element, a zero, takes part in {terms.words}"
+    yield terms.edited(partial(_with_zeros, 0), detail, 6)
+    for extra, tiles in paddings(terms.length).items():
+        detail = (
+            f"the row is padded with zeros to {terms.length + extra:,}, a multiple of {tiles[0]}, "
+            f"and they take part in {terms.words}"
+        )
+        habits = terms.habits(tiles, "padding")
+        yield terms.edited(partial(_with_zeros, tiles[0]), detail, 5, habits=habits)
 
 
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in sampled.sites(lambda s: s.kind == "reduce" and s.op in ("max", "min")):
-        detail = f"{as_written(group[0])} starts from 0"
-        yield at(group, lambda s: apply(f"{s.op}imum", s, 0), detail, 2)
-    yield from _floors(sampled)
-    for group in sampled.sites(_is_padded):
-        fills = {number_in(arg) for stage in group for arg in stage.args} - {None}
-        for mode, words in _PADDINGS.items():
-            yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 3)
-        if fills != {0}:
-            yield at(group, _padded_with_zeros, "the padding holds 0", 2)
+def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
+    """Return a reduction that also takes the zeros that fill a tile, or with no tile, one."""
+    (terms,) = node.args
+    count = padding(terms, axes, tile) if tile else number(1)
+    zero = reading(terms, axes, lambda x: number(0, x.ndim))
+    lane = broadcast(zero, Rows(terms.shape, axes).reduced_shape)
+    more = build.reduce(node.op, lane, [a for a in node.axes if a not in axes])  # type: ignore[arg-type]
+    if node.op == "sum":
+        return joined(node, count * more)
+    return apply("where", count, joined(node, more), node)
 
 
-def _floors(sampled: SampledOutput) -> Iterator[Change]:
-    for total, weights, shifted in exponential_sums(sampled):
-        top, scores = shifted.args[1], walk([shifted.args[0]])
-        factors = (number_in(arg) for s in scores if s.is_map("mul") for arg in s.args)
-        scales = {1.0, *(factor for factor in factors if factor and factor > 0)}
-        lowest = sampled.value(top).min(initial=math.inf)
-        for floor, scale, edge in itertools.product(_FLOORS, scales, _UNDERFLOW):
-            if lowest < (limit := floor * scale + edge):
-                detail = f"the running maximum starts at {floor:g}, so lower rows underflow"
-                is_lost = top < limit
-                zeros: dict[Node, Edit] = {
-                    weights: lambda s, lost=is_lost: apply("where", lost, 0, s),
-                    total: composites.nonzero,
-                }
-                yield Change(detail, zeros, 3, total.origin)
-                yield Change(detail, {weights: zeros[weights]}, 3, total.origin)
-                nans: Edit = lambda s, lost=is_lost: apply("where", lost, math.nan, s)  # noqa: E731
-                yield Change(detail, {weights: nans}, 3, total.origin)
+def _underflowing(
+    sample: Sample, total: Node, weights: Node, shifted: Node
+) -> Iterator[Hypothesis]:
+    scores, top = shifted.args
+    factors = (number_in(arg) for node in walk([scores]) if node.is_map("mul") for arg in node.args)
+    scales = {1.0, *(factor for factor in factors if factor and factor > 0)}
+    lowest = sample.value(top).min(initial=math.inf)
+    for start, scale, edge in itertools.product(_LOW_STARTS, scales, _UNDERFLOW):
+        if lowest < (limit := start * scale + edge):
+            detail = f"the running maximum starts at {start:g}, so lower rows underflow"
+            zeros, nans = (partial(apply, "where", top < limit, fill) for fill in (0, math.nan))
+            guarded: dict[Node, Edit] = {weights: zeros, total: composites.nonzero}
+            for edits in (guarded, {weights: zeros}, {weights: nans}):
+                yield Hypothesis(detail, edits, 6.5, total.origin)
 
 
-def _is_padded(stage: Node) -> bool:
-    is_data = [number_in(arg) is None for arg in stage.args]
-    return stage.kind == "concatenate" and sum(is_data) == 1
+def _is_padded(node: Node) -> bool:
+    return node.kind == "concatenate" and [number_in(arg) for arg in node.args].count(None) == 1
 
 
-def _padded_as(mode: str, stage: Node) -> Node:
-    lengths = [arg.shape[stage.axis] for arg in stage.args]
-    place = [number_in(arg) for arg in stage.args].index(None)
+def _padded_as(mode: str, node: Node) -> Node:
+    lengths = [arg.shape[node.axis] for arg in node.args]
+    place = [number_in(arg) for arg in node.args].index(None)
     ends = sum(lengths[:place]), sum(lengths[place + 1 :])
     order = np.pad(np.arange(lengths[place]), ends, mode)  # type: ignore[call-overload]
-    return build.take(stage.args[place], order, stage.axis)
+    return build.take(node.args[place], order, node.axis)
 
 
-def _padded_with_zeros(stage: Node) -> Node:
-    return stage.but(
-        args=tuple(a if number_in(a) is None else broadcast(0, a.shape) for a in stage.args)
-    )
+def _padded_with_zeros(node: Node) -> Node:
+    parts = (arg if number_in(arg) is None else broadcast(0, arg.shape) for arg in node.args)
+    return node.but(args=tuple(parts))
 
 
 FAULT = Fault(
@@ -187,7 +186,6 @@ FAULT = Fault(
     "wrong",
     "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
     "mask the terms themselves, not only the loads.",
-    changes=_changes,
+    _propose,
     leaves_blanks=True,
-    replays=_replays,
 )

@@ -1,252 +1,264 @@
 """The kernel leaves terms out of a reduction, a product or a scan."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._graph import build
-from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
-from numtoolkit._graph.nodes import Node, apply, number, walk
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.nodes import LENGTH, Node, apply, broadcast, number, walk
 from numtoolkit._graph.primitives import IDENTITY
-from numtoolkit._hypotheses import masks, selections, subsets
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, Edit, at, with_operand
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.terms import Count, in_tiles, terms_of_sums, tiles_within
-from numtoolkit._hypotheses.programs.words import as_written
-from numtoolkit._hypotheses.recovery import sums_of
-from numtoolkit._hypotheses.sampled_problem import (
-    SampledProblem,
-    data_reductions,
-    divisions_by_length,
+from numtoolkit._graph.rows import Rows, resized
+from numtoolkit._hypotheses import selections, subsets
+from numtoolkit._hypotheses.hypothesis import (
+    Edit,
+    Family,
+    Fault,
+    Hypothesis,
+    Proposal,
+    at,
+    with_operand,
 )
+from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.subsets import Subset
-from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._hypotheses.terms import (
+    POWERS_OF_TWO,
+    Mask,
+    Terms,
+    divisions_by_length,
+    in_tiles,
+    joined,
+    partial_tiles,
+    picked,
+    terms_in,
+    tiles_within,
+    without,
+)
+from numtoolkit._hypotheses.words import as_written
 
+_PRIOR = 2.25
 _FEW_TERMS = 16  # up to which a single term may be all that is kept
+_AGREEMENT = 6  # bits
 
 
-def _without(formula: FormulaNode, reductions: list[FormulaNode], mask: FormulaNode) -> FormulaNode:
-    return masks.change_each(formula, reductions, lambda node: masks.without(node, mask))
-
-
-def _tails(length: int) -> Iterator[tuple[Subset, str]]:
-    yield subsets.last_elements(1, length, guessed=1), ""
-    for rest, tile in masks.partial_tiles(length):
-        tail = subsets.last_elements(rest, length, guessed=2)
-        mask = masks.last(step("mod", COUNT, tile))
-        yield tail._replace(mask=mask), f", as a tile of {tile} would leave them"
-
-
-def _usual(length: int) -> Iterator[tuple[Subset, str]]:
-    """The slips that loop bounds make, each with what would explain it."""
-    yield from _tails(length)
-    yield subsets.run_of_elements(0, 1, guessed=2), ""
-    for tile in (tile for tile in masks.TILES if tile < length):
-        if length % tile == 0:
-            yield subsets.last_elements(tile, length, guessed=4), ", which is one whole tile"
-        if 32 <= tile <= length // 2:
-            words = f"all but the first {tile:,} of {length:,} elements"
-            yield Subset(words, masks.from_position(tile), length - tile, guessed=4), ""
-        if tile >= 16 and (lost := (length - 1) // tile * tile) > tile:
-            words = f"the first {lost:,} of {length:,} elements"
-            reason = f", as when each tile of {tile} overwrites the running result"
-            yield Subset(words, masks.before_last_tile(tile), lost, guessed=4), reason
-
-
-def _lost_warps(length: int) -> Iterator[tuple[Subset, str]]:
-    for lanes in (lanes for lanes in (64, 128, 256, 512, 1024) if lanes < length):
-        for kept in sorted({32, lanes // 2, lanes - 32}):
-            mask = step("less", kept - 1, step("mod", POSITION, lanes))
-            words = f"the elements of lanes {kept} to {lanes - 1} of {lanes}"
-            yield Subset(words, mask, 2, guessed=6), ", as when some warps are never combined"
-    for odd, width in itertools.product((3, 5), (1, *masks.TILES[:9])):
-        if odd * width < length:
-            odd_one_out = subsets.part_of_every(odd * width, (odd - 1) * width, odd * width, 7)
-            yield odd_one_out, ", as when a tree halves a block whose size is no power of two"
-
-
-def _counted_short(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    """A kernel that counts what it has read, as Welford's update does, divides by less."""
-    divisions = divisions_by_length(sampled.formula)
-    inner = [d for d in divisions if any(d in node.nodes for node in sampled.reductions)]
-    for subset, reason in _tails(sampled.length) if divisions else ():
-        shortened = partial(_shortened, mask=subset.mask)
-        for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
-            yield Hypothesis(
-                f"{_left_out(subset, sampled.reductions)} and of the count{reason}",
-                masks.change_each(sampled.formula, (*sampled.reductions, *group), shortened),
-                rarity=4,
-                guessed=subset.guessed,
-            )
-
-
-def _shortened(node: FormulaNode, mask: FormulaNode) -> FormulaNode:
-    """A reduction, or a division by the length, without the masked elements."""
-    if node.reduces:
-        return masks.without(node, mask)
-    kept = step("sum", step("equal", mask, 0))
-    return node.but(args=(node.args[0], node.args[1].substitute({COUNT: kept})))
-
-
-def _left_out(subset: Subset, reductions: list[FormulaNode]) -> str:
-    verb = "is" if subset.size == 1 else "are"
-    return f"{subset.words} {verb} left out of {reduction_words(reductions)}"
-
-
-def _tile_by_tile(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    problem, length = sampled.problem, sampled.length
-    if not sampled.formula.varies or problem.axes != (len(problem.shape) - 1,):
-        return
-    for tile in (tile for tile in masks.TILES if 16 <= tile < length and length % tile == 0):
-        actual = sampled.in_tiles(tile)
-        inputs = {node.name: sampled.in_tiles(tile, node.name) for node in sampled.inputs}
-        yield Hypothesis(
-            f"each tile of {tile} is reduced alone, and the tiles are never combined",
-            sampled.formula,
-            rarity=5,
-            fix="Combine the tiles' totals across the row before using them.",
-            changes={
-                "shape": actual.shape,
-                "axes": (len(actual.shape) - 1,),
-                "inputs": inputs,
-                "actual": actual,
-            },
-        )
-
-
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    if not sampled.reductions or sampled.length == 0:
-        return
-    yield from _tile_by_tile(sampled)
-    yield from _counted_short(sampled)
-    candidates = [*_usual(sampled.length), *_lost_warps(sampled.length)]
-    for total in sums_of(sampled):
-        candidates += [(subset, "") for subset in subsets.matching_subsets(sampled, total, -1)]
-    candidates += [(subset, "") for subset in selections.holding_the_missed_extremes(sampled)]
-    for subset, reason in candidates:
-        for rank, group in enumerate(masks.groups(sampled.reductions)):
-            formula = _without(sampled.formula, group, subset.mask)
-            detail = _left_out(subset, group) + reason
-            yield Hypothesis(detail, formula, 2.25 + (len(group) > 1) / 4, subset.guessed)
-            if rank == 0 and formula.varies and (sampled.actual[sampled.failing] == 0).any():
-                unwritten = step("where", subset.mask, 0, formula)
-                yield Hypothesis(f"{detail}, and out of the output", unwritten, 4, subset.guessed)
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    reductions = data_reductions(problem.formula)
-    yield Hypothesis(
-        "the last element left out", _without(problem.formula, reductions, masks.last(1))
-    )
-    if problem.row_length > 128 and (rest := problem.row_length % 128) > 1:
-        formula = _without(problem.formula, reductions, masks.last(rest))
-        yield Hypothesis(f"the last partial tile ({rest} elements) left out", formula)
-
-
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for terms in terms_of_sums(sampled):
-        for words, (count, rarity) in _subsets(terms.length).items():
-            yield Change(f"{terms.words} {words}", terms.counted(count), rarity, terms.origin)
-        for tile in (tile for tile in tiles_within(terms.length) if terms.length % tile):
-            edits = terms.counted(lambda p, stop=terms.length // tile * tile: p < stop)
-            habit = next(iter(terms.axes)).op, len(terms.axes), tile
-            detail = f"{terms.words} leaves out what does not fill a tile of {tile}"
-            yield Change(detail, edits, 1.5, terms.origin, habits=(habit,))
-    for group in sampled.sites(lambda s: s.kind == "scan"):
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    for terms in terms_in(sample):
+        for subset, tiles in _tails(terms.length):
+            yield from _left_out(sample, terms, subset, habits=terms.habits(tiles, "tail"))
+        yield Family(_PRIOR + 2, partial(_slips, sample, terms))
+    if sample.rows is not None and sample.reductions and sample.rows.length:
+        yield Family(5, partial(_counted_short, sample, sample.rows))
+        yield Family(5, partial(_tile_by_tile, sample.root, sample.rows))
+        yield Family(_PRIOR + 4, partial(_read_off, sample))
+    for group in sample.sites(lambda node: node.kind == "scan"):
         yield from _scans(group)
-    for group in sampled.sites(lambda s: s.kind == "scatter" and s.op == "sum"):
+    for group in sample.sites(lambda node: node.kind == "scatter" and node.op == "sum"):
         fix = "Add with atomics, or sort by index and sum each run."
         for end, which in (("max", "last"), ("min", "first")):
             detail = f"terms with one index overwrite each other, and the {which} stays"
-            yield at(group, partial(_overwriting, end), detail, 2, fix=fix)
-    for turns in sampled.sites(lambda s: s.is_map("add") and sampled.computes(s)):
-        yield from _loops(turns) if len(turns) > 2 else ()
+            yield at(group, partial(_overwriting, end), detail, 5, fix=fix)
+    for iterations in sample.sites(lambda node: node.is_map("add") and sample.computes(node)):
+        if len(iterations) > 2:
+            yield Family(5, partial(_recurrence, iterations))
 
 
-def _subsets(length: int) -> dict[str, tuple[Count, float]]:
-    stops = {length - 1: ("", 3.0), length // 2: ("", 4.0)}
-    for tile in reversed(tiles_within(length)):
-        stops[(length - 1) // tile * tile] = (
-            f", as whole tiles of {tile} would",
-            1 + 2 * (length % tile == 0),
-        )
-        stops.setdefault(tile, (", as if it stopped after one tile", 3.5))
-    for parts in (2, 3, 4, 8):  # split-K that rounds each part's length down
-        for tile in (1, 16, 32, 64):
-            stops.setdefault(length // (parts * tile) * parts * tile, ("", 4.5))
+def _left_out(sample: Sample, terms: Terms, subset: Subset, **rest: object) -> Iterator[Hypothesis]:
+    detail = f"{subset.words} left out of {terms.words}{subset.reason}"
+    found = terms.edited(partial(without, subset.mask), detail, _PRIOR + subset.prior, **rest)
+    yield found
+    rows, root = sample.rows, sample.root
+    is_everywhere = rows and terms.axes == dict.fromkeys(sample.reductions, rows.axes)
+    if rows and is_everywhere and rows.varies(root) and not sample.actual[sample.failing].all():
+        edits = {**found.edits, root: partial(_unwritten, subset.mask, rows)}
+        detail = f"{detail}, and out of the output"
+        yield replace(found, detail=detail, edits=edits, prior=4 + subset.prior)
+
+
+def _unwritten(mask: Mask, rows: Rows, root: Node) -> Node:
+    return apply("where", picked(mask, root, rows.axes), 0, root)
+
+
+def _tails(length: int) -> Iterator[tuple[Subset, list[int]]]:
+    """Yield what a loop's bound most often misses, with the tiles that would leave it."""
+    if length > 1:
+        yield subsets.last(1, length, 1), []
+    for rest, tiles in partial_tiles(length).items():
+        tail = subsets.last(rest, length, 2, f", as a tile of {tiles[0]} would leave them")
+        yield tail._replace(mask=lambda p, n, t=tiles[0]: p >= n - apply("mod", n, t)), tiles  # type: ignore[misc]
+
+
+def _slips(sample: Sample, terms: Terms) -> Iterator[Hypothesis]:
+    length = terms.length
+    seen = {subset.words for subset, _ in _tails(length)}
+    rarer = [*_wrong_bounds(length), *(_lost_warps(length) if sample.rows else ())]
+    for subset in sorted(rarer, key=lambda subset: subset.prior):
+        if subset.words not in seen:
+            seen.add(subset.words)
+            yield from _left_out(sample, terms, subset)
+
+
+def _wrong_bounds(length: int) -> Iterator[Subset]:
+    def first(count: int, prior: float, reason: str = "") -> Subset:
+        words = f"the first {count:,} of {length:,} elements are"
+        return subsets.run(0, count, prior, reason)._replace(words=words)
+
+    def after(count: int, prior: float) -> Subset:
+        words = f"all but the first {count:,} of {length:,} elements are"
+        return Subset(words, lambda p, _: p >= count, prior)
+
+    yield subsets.run(0, 1, 2)
+    if length < 3:
+        return
+    overwrites = ", as when each part overwrites the one before"
     if length <= _FEW_TERMS:
-        stops[1] = ", all but the first", 2.5
-    found: dict[str, tuple[Count, float]] = {}
-    for stop, (words, rarity) in stops.items():
-        if 0 < stop < length:
-            dropped = f"leaves out the last {length - stop:,} of {length:,} terms{words}"
-            found[dropped] = lambda p, stop=stop: p < stop, rarity
-    starts = {1: 4.0, length // 2: 4.0} | ({length - 1: 2.5} if length <= _FEW_TERMS else {})
-    for tile in tiles_within(length):
-        starts |= {tile: 4.5, (length - 1) // tile * tile: 3.5}
-    for start, rarity in starts.items():
-        words = f"leaves out the first {start:,} of {length:,} terms"
-        overwrites = ", as when each part overwrites the one before" * (2 * start >= length)
-        found[words + overwrites] = lambda p, start=start: p >= start, rarity
-    found["takes only every second term"] = lambda p: 1 - apply("mod", p, 2), 5
-    return found
+        yield from (after(1, 3.5), first(length - 1, 3.5, overwrites))
+    yield from (after(length // 2, 5.5), first(length // 2, 5.5, overwrites))
+    yield Subset("every second element is", lambda p, _: apply("mod", p, 2), 7)
+    for tile in (tile for tile in POWERS_OF_TWO if tile < length):
+        if length % tile == 0:
+            yield subsets.last(tile, length, 4, ", which is one whole tile")
+        if 4 <= tile <= length // 2:
+            yield from (after(tile, 4 if tile >= 32 else 5), first(tile, 6))
+        if tile >= 4:
+            reason = f", as when each tile of {tile} overwrites the running result"
+            lost = first((length - 1) // tile * tile, 4 if tile >= 16 else 5, reason)
+            yield lost._replace(mask=lambda p, n, t=tile: p < n - 1 - apply("mod", n - 1, t))  # type: ignore[misc]
+    for parts, tile in itertools.product((2, 3, 4, 8), (1, 16, 32, 64)):
+        if 0 < (rest := length % (parts * tile)) < length:
+            yield subsets.last(rest, length, 6, f", as when {parts} parts are each rounded down")
 
 
-def _scans(group: list[Node]) -> Iterator[Change]:
+def _lost_warps(length: int) -> Iterator[Subset]:
+    for lanes in (lanes for lanes in (64, 128, 256, 512, 1024) if lanes < length):
+        for kept in sorted({32, lanes // 2, lanes - 32}):
+            lost = subsets.run(kept, lanes, 6, ", as when some warps are never combined", lanes)
+            yield lost._replace(words=f"the elements of lanes {kept} to {lanes - 1} of {lanes} are")
+    reason = ", as when a tree halves a block whose size is no power of two"
+    for odd, width in itertools.product((3, 5), (1, *POWERS_OF_TWO[:9])):
+        if odd * width < length:
+            yield subsets.run((odd - 1) * width, odd * width, 7, reason, odd * width)
+
+
+def _read_off(sample: Sample) -> Iterator[Hypothesis]:
+    for node, subset, bits in (*subsets.matching(sample, -1), *_with_missed_extremes(sample)):
+        for terms in terms_in(sample):
+            if terms.axes.get(node) == node.axes:
+                yield from _left_out(sample, terms, subset, fitted=bits)
+
+
+def _with_missed_extremes(sample: Sample) -> Iterator[tuple[Node, Subset, float]]:
+    """Any subset that covers the missed positions replays, so only their agreement is evidence."""
+    if (extreme := selections.lone_selection(sample.problem)) is None:
+        return
+    missed = selections.position_of(sample, extreme)[sample.failing.any(1)]
+    missed = missed[np.isfinite(missed)].astype(int)
+    if (others := len(missed) - 1) < 1:
+        return
+    for lanes in (lanes for lanes in POWERS_OF_TWO if lanes <= min(1024, extreme.length - 1)):
+        if len(set(missed % lanes)) == 1 and others * math.log2(lanes) >= _AGREEMENT:
+            yield extreme, subsets.lane(missed[0] % lanes, lanes), 4
+    start, stop = int(missed.min()), int(missed.max()) + 1
+    if others * math.log2(extreme.length / (stop - start)) >= _AGREEMENT:
+        yield extreme, subsets.run(start, stop), 6
+
+
+def _counted_short(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
+    """A kernel that counts what it has read, as Welford's update does, divides by less."""
+
+    def by_fewer(mask: Mask, division: Node) -> Node:
+        kept = rows.reduce("sum", apply("not", mask(rows.positions(), rows.counted())))
+        divisor = rewrites.each(division.args[1], lambda n: n.name == LENGTH, lambda _: kept)
+        return with_operand(division, 1, divisor)
+
+    divisions, terms = divisions_by_length(sample), terms_in(sample)[0]
+    inner = [node for node in walk(sample.reductions) if node in divisions]
+    for subset, _ in _tails(rows.length) if divisions else ():
+        detail = f"{subset.words} left out of {terms.words} and of the count{subset.reason}"
+        found = terms.edited(partial(without, subset.mask), detail, 4 + subset.prior)
+        for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
+            fewer = dict.fromkeys(group, partial(by_fewer, subset.mask))
+            yield replace(found, edits={**found.edits, **fewer})
+
+
+def _tile_by_tile(root: Node, rows: Rows) -> Iterator[Hypothesis]:
+    def alone(tile: int, _: Node) -> Node:
+        def split(x: Node) -> Node:
+            return build.reshape(x, (*x.shape[:-1], -1, min(tile, x.shape[-1])))
+
+        tiles = Rows((*rows.shape[:-1], rows.length // tile, tile), (root.ndim,))
+        return build.reshape(broadcast(resized(root, tiles, split), tiles.shape), root.shape)
+
+    if rows.varies(root) and rows.axes == (root.ndim - 1,):
+        for tile in (t for t in POWERS_OF_TWO if 16 <= t < rows.length and rows.length % t == 0):
+            detail = f"each tile of {tile} is reduced alone, and the tiles are never combined"
+            fix = "Combine the tiles' totals across the row before using them."
+            yield at([root], partial(alone, tile), detail, 5, fix=fix)
+
+
+def _scans(group: list[Node]) -> Iterator[Hypothesis]:
     first = group[0]
     name, axis, identity = as_written(first), first.axis, IDENTITY[first.op]
     detail, fix = f"{name} leaves out each element's own term", "Make the scan inclusive."
-    yield at(group, lambda s: build.pad(s, axis, 1, -1, identity), detail, 1.5, fix=fix)
+    yield at(group, lambda scan: build.pad(scan, axis, 1, -1, identity), detail, 4, fix=fix)
     fix = "Start each tile from the total of all those before it."
     for tile in tiles_within(first.shape[axis]):
         for carries, words in enumerate(("carries nothing", "carries only one tile's total")):
             edit = partial(_scanned_in_tiles, tile, bool(carries))
-            yield at(group, edit, f"{name} {words} between tiles of {tile}", 1.5 + carries, fix=fix)
+            detail = f"{name} {words} between tiles of {tile}"
+            yield at(group, edit, detail, 5.5 if carries else 4, fix=fix)
 
 
 def _scanned_in_tiles(tile: int, carries_one: bool, scan: Node) -> Node:
     axis, identity = scan.axis, IDENTITY[scan.op]
-    join = {"sum": "add", "prod": "mul"}.get(scan.op, f"{scan.op}imum")
 
     def within(split: Node) -> Node:
         own = scan.but(args=(split,), shape=split.shape, axes=(axis + 1,))
         totals = build.sliced(own, axis + 1, slice(-1, None))
-        return apply(join, own, build.pad(totals, axis, 1, -1, identity)) if carries_one else own
+        return joined(own, build.pad(totals, axis, 1, -1, identity)) if carries_one else own
 
     return in_tiles(scan.args[0], axis, tile, identity, within)
 
 
-def _overwriting(step: Any, scatter: Node) -> Node:
+def _overwriting(end: build.Reduction, scatter: Node) -> Node:
     (values, index), axis = scatter.args, scatter.axis
     order = build.positions(index.shape[axis], axis, index.ndim)
-    writer = build.scatter(step, order, index, axis, scatter.shape[axis])
-    return with_operand(
-        scatter, 0, values * apply("same", build.gather(writer, index, axis), order)
-    )
+    writer = build.gather(build.scatter(end, order, index, axis, scatter.shape[axis]), index, axis)
+    return with_operand(scatter, 0, values * apply("same", writer, order))
 
 
-def _loops(turns: list[Node]) -> Iterator[Change]:
-    """A recurrence that the function writes as a loop."""
-    restarts = [_forgetting(before, turn) for before, turn in itertools.pairwise(turns)]
-    fix, origin = "Start each tile from the state that the one before ends with.", turns[0].origin
-    for tile in (2, *tiles_within(len(turns) + 1)):
-        for skipped in (0, 1):  # the first turn may have had nothing to add to
+def _recurrence(states: list[Node]) -> Iterator[Hypothesis]:
+    """Yield the slips of a recurrence that the function writes as a loop."""
+    restarts = [_forgetting(before, state) for before, state in itertools.pairwise(states)]
+    fix, origin = "Start each tile from the state that the one before ends with.", states[0].origin
+    for tile in (2, *tiles_within(len(states) + 1)):
+        for skipped in (0, 1):  # the first iteration may have had nothing to add to
             starts = restarts[tile - 1 - skipped :: tile]
-            if edits := {stage: edit for start in starts for stage, edit in start.items()}:
-                yield Change(f"the state is lost every {tile} steps", edits, 2, origin, fix)
-    if turns[-2].shape == turns[-1].shape:
-        yield at(turns[-1:], lambda _: turns[-2], "the loop's last turn is left out", 3)
+            if edits := {node: edit for start in starts for node, edit in start.items()}:
+                yield Hypothesis(f"the state is lost every {tile} steps", edits, 5, origin, fix=fix)
+    if states[-2].shape == states[-1].shape:
+        yield at(states[-1:], lambda _: states[-2], "the loop's last iteration is left out", 6.5)
 
 
-def _forgetting(state: Node, turn: Node) -> dict[Node, Edit]:
-    """Zeros in place of a state, for the steps that make the next one from it."""
-    steps = walk([turn], stop=lambda stage: stage is state)
-    places = {step: step.args.index(state) for step in steps if state in step.args}
-    return {step: partial(with_operand, place=p, operand=number(0)) for step, p in places.items()}
+def _forgetting(state: Node, following: Node) -> dict[Node, Edit]:
+    """Return zeros in place of a state, for the nodes that make the next one from it."""
+    nodes = walk([following], stop=lambda node: node is state)
+    places = {node: node.args.index(state) for node in nodes if state in node.args}
+    return {node: partial(with_operand, place=p, operand=number(0)) for node, p in places.items()}
+
+
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    if reductions := selections.data_reductions(problem):
+        length, axes = reductions[0].length, reductions[0].axes
+        counts = {1: "the last element left out"}
+        if length > 128 and (rest := length % 128) > 1:
+            counts[rest] = f"the last partial tile ({rest} elements) left out"
+        for count, detail in counts.items():
+            edit = partial(without, subsets.last(count, length).mask, axes=axes)
+            yield at(reductions, edit, detail, _PRIOR)
 
 
 FAULT = Fault(
@@ -254,8 +266,7 @@ FAULT = Fault(
     "wrong",
     "Loop to the end: round the number of tiles up, mask the last one, and add each part to the "
     "total.",
-    changes=_changes,
-    replays=_replays,
+    _propose,
     typical=_typical,
     can_hide=True,
 )

@@ -5,67 +5,67 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._graph.formulas import COUNT, POSITION, FormulaNode, step
+from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.primitives import IDENTITY
-from numtoolkit._hypotheses import masks, selections
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._graph.rows import Rows
+from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, instead, with_operand
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.selections import is_extreme, lone_selection, position_of
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._results.hypothesis import Hypothesis
 from numtoolkit._wording import ordinal, quoted
 
 
-def _second(formula: FormulaNode, extreme: FormulaNode) -> FormulaNode:
-    return formula.substitute({extreme: masks.without(extreme, selections.is_extreme(extreme))})
-
-
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    extreme = selections.lone_selection(sampled.formula)
-    if extreme is None or not sampled.failing.any():
+def _propose(sample: Sample) -> Iterator[Hypothesis]:
+    if (extreme := lone_selection(sample.problem)) is None or not sample.failures:
         return
-    key, observed = extreme.args[0], sampled.observed
-    yield Hypothesis(_words(sampled, extreme, rank=2), _second(sampled.formula, extreme), rarity=2)
+    row = int(np.argmax(sample.failing.any(1)))
+    yield at([extreme], _second, _words(sample, extreme, row, rank=2), 2)
     opposite = extreme.but(op="min" if extreme.op == "max" else "max")
-    yield Hypothesis(
-        f"the comparison is the wrong way round, and finds {reduction_words([opposite])}",
-        sampled.formula.substitute({extreme: opposite}),
-        rarity=2.5,
-        fix="Turn the comparison round, and its start value with it.",
-    )
-    if any(node.rounds for node in sampled.formula.nodes):
+    detail = f"the comparison is the wrong way round, and finds {reduction_words([opposite])}"
+    fix = "Turn the comparison round, and its start value with it."
+    yield at([extreme], lambda _: opposite, detail, 2.5, fix=fix)
+    rows, (key,), observed = Rows.of(extreme), extreme.args, sample.observed
+    if sample.problem.computes or rows.varies(sample.root):
         return
-    by_index = sampled.formula.gives_positions
-    is_picked = step("equal", POSITION if by_index else key, observed)
-    picked = extreme.but(args=(step("where", is_picked, key, IDENTITY[extreme.op]),))
-    beats = step("less", *((picked, key) if extreme.op == "max" else (key, picked)))
-    row = int(np.argmax(sampled.failing.any(1)))
-    rank = int(sampled.exact(step("sum", beats))[row, 0]) + 1
-    in_row = step("minimum", step("less", -1, observed), step("less", observed, COUNT))
-    if 1 < rank <= sampled.length:
-        yield Hypothesis(
-            _words(sampled, extreme, rank),
-            step("where", in_row, observed, sampled.formula) if by_index else picked,
-            rarity=3,
+    by_index = sample.problem.gives_positions
+    is_picked = apply("equal", rows.positions() if by_index else key, observed)
+    picked = with_operand(extreme, 0, apply("where", is_picked, key, IDENTITY[extreme.op]))
+    beats = key > picked if extreme.op == "max" else key < picked
+    rank = int(sample.exact(rows.reduce("sum", beats))[row, 0]) + 1
+    is_in_row = apply("minimum", observed >= 0, observed < rows.counted())
+    if 1 < rank <= rows.length:
+        yield instead(
+            sample.root,
+            apply("where", is_in_row, observed, sample.root) if by_index else picked,
+            _words(sample, extreme, row, rank),
+            3,
+            origin=extreme.origin,
             fingerprint="Every output is an element of its row, but not always the extreme.",
         )
 
 
-def _words(sampled: SampledProblem, extreme: FormulaNode, rank: int) -> str:
-    row = int(np.argmax(sampled.failing.any(1)))
-    position = selections.position_of(sampled, extreme)[row, 0]
+def _second(extreme: Node) -> Node:
+    others = apply("where", is_extreme(extreme), IDENTITY[extreme.op], extreme.args[0])
+    return with_operand(extreme, 0, others)
+
+
+def _words(sample: Sample, extreme: Node, row: int, rank: int) -> str:
     most = "largest" if extreme.op == "max" else "smallest"
     words = f"the kernel returned the {ordinal(rank)} {most} value"
-    if not np.isfinite(position):
+    if not np.isfinite(position := position_of(sample, extreme)[row]):
         return words
-    index = tuple(int(i) for i in sampled.rows.index_of(row, int(position)))
-    example = f" in one of {sampled.summary.outside:,} wrong rows" * (sampled.summary.outside > 1)
-    value = quoted(f"{sampled.exact(extreme)[row, 0]:.9g}")
-    return f"{words}{example}; the {most}, {value}, is at index {index}"
+    index = np.array(np.unravel_index(sample.flat_indices[row, 0], sample.root.shape))
+    lengths = [extreme.args[0].shape[axis] for axis in extreme.axes]
+    index[list(extreme.axes)] = np.unravel_index(int(position), lengths)
+    wrong = sample.summary.outside
+    example = f" in one of {wrong:,} wrong rows" if wrong > 1 else ""
+    value = quoted(f"{sample.exact(extreme)[row, 0]:.9g}")
+    return f"{words}{example}; the {most}, {value}, is at index {tuple(index.tolist())}"
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if extreme := selections.lone_selection(problem.formula):
-        yield Hypothesis("the runner-up in place of the extreme", _second(problem.formula, extreme))
+    if extreme := lone_selection(problem):
+        yield at([extreme], _second, "the runner-up in place of the extreme", 2)
 
 
 FAULT = Fault(
@@ -73,7 +73,7 @@ FAULT = Fault(
     "wrong",
     "Check how partial results are combined: a missing barrier or a skipped partial loses the "
     "extreme. Test selections for exact equality.",
-    replays=_replays,
+    _propose,
     typical=_typical,
     is_about_places=True,
 )

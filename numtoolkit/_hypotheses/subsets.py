@@ -1,4 +1,4 @@
-"""Find which elements a sum is short of, or has too many of, from the totals its outputs imply."""
+"""Some of a row's elements, and which of them a sum is short of or has too many of."""
 
 import math
 from collections.abc import Iterator
@@ -6,83 +6,96 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._graph.formulas import FormulaNode, step
-from numtoolkit._hypotheses import masks
-from numtoolkit._hypotheses.recovery import best_matches, terms_of
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
+from numtoolkit._graph.nodes import Node, apply
+from numtoolkit._hypotheses.recovery import best_matches, sums_of, terms_of
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.terms import POWERS_OF_TWO, Mask
 
-_MOST_PARTS = 16  # that a row is split into evenly, as for a second node or split-K
+READ_OFF = 3  # bits; the least that a subset costs which was chosen to suit the output
+_MOST_PARTS = 16  # that a row is split into evenly, as for a second pass or split-K
 _WARPS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 
 
 class Subset(NamedTuple):
-    words: str
-    mask: FormulaNode
-    size: int
-    guessed: float = 0.0
+    words: str  # with the verb that follows
+    mask: Mask
+    prior: float = 0.0
+    reason: str = ""  # a clause that says what would pick these
 
 
-def last_elements(count: int, length: int, guessed: float = 0.0) -> Subset:
-    some = f"the last {count:,} of {length:,} elements" if count > 1 else "the last element"
-    return Subset(some, masks.last(count), count, guessed)
+def last(count: int, length: int, prior: float = 0.0, reason: str = "") -> Subset:
+    some = f"the last {count:,} of {length:,} elements are" if count > 1 else "the last element is"
+    return Subset(some, lambda p, n: p >= n - count, prior, reason)
 
 
-def run_of_elements(start: int, stop: int, guessed: float = 0.0) -> Subset:
-    words = f"element {start:,}" if stop == start + 1 else f"elements {start:,} to {stop - 1:,}"
-    return Subset(f"{words} of each row", masks.between(start, stop), stop - start, guessed)
+def run(start: int, stop: int, prior: float = 0.0, reason: str = "", period: int = 0) -> Subset:
+    """Return neighbouring elements of each row, or of each stretch of `period` elements."""
+
+    def mask(position: Node, _: Node) -> Node:
+        phase = apply("mod", position, period) if period else position
+        return apply("minimum", phase >= start, phase < stop)
+
+    is_one = stop == start + 1
+    which = f"element {start:,}" if is_one else f"elements {start:,} to {stop - 1:,}"
+    where = f"every {period:,}" if period else "each row"
+    return Subset(f"{which} of {where} {'is' if is_one else 'are'}", mask, prior, reason)
 
 
-def lane_of_elements(lane: int, lanes: int, guessed: float) -> Subset:
-    words = f"the elements of lane {lane} of {lanes} (index % {lanes} == {lane})"
-    return Subset(words, masks.in_lane(lane, lanes), 2, guessed)
+def lane(index: int, lanes: int) -> Subset:
+    words = f"the elements of lane {index} of {lanes} (index % {lanes} == {index}) are"
+    return Subset(words, run(index, index + 1, period=lanes).mask)
 
 
-def part_of_every(period: int, start: int, stop: int, guessed: float) -> Subset:
-    words = f"element {start:,}" if stop == start + 1 else f"elements {start:,} to {stop - 1:,}"
-    return Subset(f"{words} of every {period:,}", masks.in_every(period, start, stop), 2, guessed)
+def seams(size: int, width: int, prior: float = 0.0) -> Subset:
+    """Return the first `width` elements of each block but the first."""
+
+    def mask(position: Node, _: Node) -> Node:
+        return apply("minimum", position >= size, apply("mod", position, size) < width)
+
+    some = "the elements" if width == 1 else f"the {width} elements"
+    return Subset(f"{some} where blocks of {size:,} meet are", mask, prior)
 
 
-def matching_subsets(sampled: SampledProblem, total: FormulaNode, sign: int) -> Iterator[Subset]:
-    """The subsets whose terms, times `sign`, are what `total` is off by in every sampled row."""
-    if not sampled.rows.has_whole_rows or sampled.length < 2:
-        return
-    length, terms = sampled.length, sign * terms_of(sampled, total)
-    choice = math.log2(length) + 3
-    for found in best_matches(sampled, total, terms[:, ::-1].cumsum(1)):
-        yield last_elements(found + 1, length, choice)
-    for found in best_matches(sampled, total, terms.cumsum(1)):
-        yield run_of_elements(0, found + 1, choice)
+def matching(sample: Sample, sign: int) -> Iterator[tuple[Node, Subset, float]]:
+    """Yield each sum, a subset that it is off by `sign` times, and the bits of that choice."""
+    for total in sums_of(sample) if sample.has_whole_rows else ():
+        if total.length > 1:
+            yield from ((total, *found) for found in _matching(sample, total, sign))
+
+
+def _matching(sample: Sample, total: Node, sign: int) -> Iterator[tuple[Subset, float]]:
+    length, terms = total.length, sign * terms_of(sample, total)
+    choice = math.log2(length) + READ_OFF
+    for found in best_matches(sample, total, terms[:, ::-1].cumsum(1)):
+        yield last(found + 1, length), choice
+    for found in best_matches(sample, total, terms.cumsum(1)):
+        yield run(0, found + 1), choice
     parts = (-(-length // count) for count in range(2, _MOST_PARTS + 1))
-    for size in (size for size in dict.fromkeys((1, *masks.TILES, *parts)) if size < length):
+    for size in (size for size in dict.fromkeys((1, *POWERS_OF_TWO, *parts)) if size < length):
         blocks = _in_groups(terms, size)
-        for found in best_matches(sampled, total, blocks.sum(2)):
-            yield run_of_elements(found * size, min(length, (found + 1) * size), choice)
-        if size > 2 and best_matches(sampled, total, blocks[:, 1:, :1].sum(1)):
-            seams = step("minimum", masks.in_lane(0, size), masks.from_position(1))
-            yield Subset(f"the elements where blocks of {size:,} meet", seams, 2, guessed=8)
-        if size in masks.TILES and size <= 1024:
-            for found in best_matches(sampled, total, blocks.sum(1)):
-                yield lane_of_elements(found, size, math.log2(size) + 3)
-    yield from _matching_warps(sampled, total, terms)
+        for found in best_matches(sample, total, blocks.sum(2)):
+            yield run(found * size, min(length, (found + 1) * size)), choice
+        if size > 2 and best_matches(sample, total, blocks[:, 1:, :1].sum(1)):
+            yield seams(size, 1), 8
+        if size in POWERS_OF_TWO and size <= 1024:
+            for found in best_matches(sample, total, blocks.sum(1)):
+                yield lane(found, size), math.log2(size) + READ_OFF
+    if warps := dict(_warps(terms)):
+        for found in best_matches(sample, total, np.stack(list(warps.values()), 1)):
+            start, stop, period = list(warps)[found]
+            yield run(start, stop, period=period), math.log2(len(warps)) + READ_OFF
 
 
 def _in_groups(terms: np.ndarray, size: int) -> np.ndarray:
     return np.pad(terms, ((0, 0), (0, -terms.shape[1] % size))).reshape(len(terms), -1, size)
 
 
-def _matching_warps(
-    sampled: SampledProblem, total: FormulaNode, terms: np.ndarray
-) -> Iterator[Subset]:
-    """One warp of a block, or all from one on, however many elements a thread loads at once."""
-    places: list[tuple[int, int, int]] = []
-    sums: list[np.ndarray] = []
-    for warp in (warp for warp in (32, 64, 128, 256, 512) if warp < sampled.length):
+def _warps(terms: np.ndarray) -> Iterator[tuple[tuple[int, int, int], np.ndarray]]:
+    """Yield the sums of one warp of a block, or of all from one on, with loads of any width."""
+    for warp in (warp for warp in (32, 64, 128, 256, 512) if warp < terms.shape[1]):
         by_warp = _in_groups(terms, warp).sum(2)
         for count in (count for count in _WARPS if count < by_warp.shape[1]):
             each = _in_groups(by_warp, count).sum(1)
             for first in range(count):
                 for stop in {first + 1, count} if first else {1}:
-                    places.append((count * warp, first * warp, stop * warp))
-                    sums.append(each[:, first:stop].sum(1))
-    for found in best_matches(sampled, total, np.stack(sums, 1)) if sums else ():
-        yield part_of_every(*places[found], guessed=math.log2(len(places)) + 3)
+                    yield (first * warp, stop * warp, count * warp), each[:, first:stop].sum(1)
