@@ -93,8 +93,8 @@ def _is_of_integers(root: Node) -> bool:
 
 def _form_of(root: Node, working: Format, storage: Format | None) -> _Form:
     # A cache must not keep a function's weights alive.
-    has_tensors = any(node.kind == "constant" for node in walk([root]))
-    return (_cached_form.__wrapped__ if has_tensors else _cached_form)(root, working, storage)
+    form = _cached_form.__wrapped__ if root.has_constants else _cached_form
+    return form(root, working, storage)
 
 
 @lru_cache(256)

@@ -168,7 +168,9 @@ class Evaluator(Generic[Value]):
         def is_known(node: Node, box: Box) -> bool:
             return self._recalled(node, box) is not None
 
-        return Plan.of(wanted, is_known, picks=self.backend.xp is np)
+        if self.known or self.memo is not None:
+            return Plan.of(wanted, is_known, picks=self.backend.xp is np)
+        return plans.from_nothing(tuple(wanted.items()), picks=self.backend.xp is np)
 
     def run(self, plan: Plan, kept: Sequence[Node] = ()) -> dict[Node, tuple[Box, Value]]:
         """Return the plan's roots, and `kept`. Any other value goes after its last use."""

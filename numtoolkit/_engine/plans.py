@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 
 from numtoolkit._engine import boxes
@@ -98,6 +98,18 @@ class Plan:
             if node.kind in REDUCTIONS and volume(box) <= most
             if any(volume(part) > most for _, part in self.operands.get(node, ()))
         ]
+
+
+def from_nothing(wanted: tuple[tuple[Node, Box], ...], picks: bool) -> Plan:
+    """Return a plan in which no node is known. A test asks for the same ones again and again."""
+    # A cache must not keep a function's weights alive.
+    has_tensors = any(root.has_constants for root, _ in wanted)
+    return (_cached_plan.__wrapped__ if has_tensors else _cached_plan)(wanted, picks)
+
+
+@lru_cache(128)
+def _cached_plan(wanted: tuple[tuple[Node, Box], ...], picks: bool) -> Plan:
+    return Plan.of(dict(wanted), picks=picks)
 
 
 def _is_sparse(node: Node, box: Box, parts: list[tuple[Node, Box]]) -> bool:

@@ -102,6 +102,7 @@ class Node:
     height: int = field(init=False)  # the longest path to a leaf
     is_index: bool = field(init=False)  # exact arithmetic on positions and lengths
     is_stored: bool = field(init=False)  # a leaf, or a view of leaves at fixed or stored places
+    has_constants: bool = field(init=False)  # whether it or a node below it holds a tensor
 
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to us
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -128,6 +129,7 @@ class Node:
             height=max([arg.height for arg in args], default=-1) + 1,
             is_index=is_index,
             is_stored=is_stored,
+            has_constants=kind == "constant" or any([arg.has_constants for arg in args]),
         )
 
     def __neg__(self) -> "Node":

@@ -19,7 +19,7 @@ from numtoolkit._interpreters.interpreter import Estimate
 
 # The share of a lower bound that may be relied on. The rest covers its uncompensated float64 sums.
 GUARD = 1 - 2.0**-6
-_STEEP = ("exp", "exp2", "div", "rsqrt", "log", "log2")
+STEEP = ("exp", "exp2", "div", "rsqrt", "log", "log2")
 _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "exp": np.exp}
 
 
@@ -127,7 +127,7 @@ class LowerBound(_Lazy):
     def _bounds(self, node: Node, args: Sequence[Estimate]) -> list[Array | None]:
         """An exponent or divisor with no digit left counts as exact, or anything would pass."""
         bounds, last = super()._bounds(node, args), args[-1]
-        if last.bound is not None and node.op in _STEEP:
+        if last.bound is not None and node.op in STEEP:
             most = 0.5 if node.op in ("exp", "exp2") else abs(last.value) / 2
             bounds[-1] = self.xp.where(last.bound < most, last.bound, 0.0)
         return bounds
@@ -180,6 +180,9 @@ class LowerBound(_Lazy):
             return result.bound
         if result.node.op in ("add", "sub"):
             return total(*map(self.rough_bound, result.args))
+        if (node := result.node).op == "dot":  # each product may be rounded
+            magnitude = self._least_magnitude(result.args[1].value, self._length(node))
+            return self._unit(node.numerics.accumulator) * magnitude
         relative = self._relative_bound(result)
         return None if relative is None else relative * abs(result.value)
 

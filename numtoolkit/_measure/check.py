@@ -18,7 +18,7 @@ from numtoolkit._results.check import Check, OutputCheck
 
 def check_case(case: Case) -> Check:
     """Return the check of a case that has an `actual`."""
-    problems = following_orders(case._problems)
+    problems = following_orders(case._problems, case._program)
     found: dict[str, OutputCheck] = {}
 
     def work(name: str) -> int:

@@ -6,24 +6,35 @@ from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._graph.build import positions
+from numtoolkit._graph.build import positions, reshape
 from numtoolkit._graph.nodes import Node, broadcast, constant, substitute, walk
+from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.variance import DEVIATIONS, SETTLED, Level
 from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._measure.choice_search import Problems, rewritten, with_the_kernels_choices
 
 
-def following_orders(problems: Problems) -> Problems:
+def following_orders(problems: Problems, program: Program) -> Problems:
     """Return the problems with the kernel's choices, wherever they are valid and can be found."""
-    ours = with_our_choices(problems)
+    ours = with_our_choices(problems, program)
     is_open = any(n.name == SETTLED for problem in ours.values() for n in problem.nodes)
     return {**ours, **with_the_kernels_choices(_choosing(ours))} if is_open else ours
 
 
-def with_our_choices(problems: Problems) -> Problems:
+def with_our_choices(problems: Problems, program: Program) -> Problems:
     """Return the problems with no choice in doubt. What passes them is right; what fails may be."""
-    given = _with_given_orders(_choosing(problems))
+    if not (given := dict(_choosing(problems))):
+        return problems
+    sibling = next(iter(given.values()))
+    for name, one in problems.items():
+        if one.rows and one.gives_positions and one.actual:  # others share its order as written
+            root = program.outputs[name]
+            actual = reshape(one.actual, root.shape)
+            given[name] = sibling.but(
+                root=root, inputs=one.inputs, actual=actual, store=one.store, rows=None
+            )
+    given = _with_given_orders(given)
     if choices := choices_in([problem.root for problem in given.values()]):
         given = rewritten(given, lambda old, new: new.but(name=SETTLED) if old in choices else new)
     return {**problems, **given}

@@ -11,4 +11,4 @@ def is_plainly_accurate(case: Case) -> bool:
     """Whether an investigation is sure to say `rounding`. If not, it still may."""
     if len(stray_addresses(case)) or wrong_types(case):
         return False
-    return surely_passes(list(with_our_choices(case._problems).values()))
+    return surely_passes(list(with_our_choices(case._problems, case._program).values()))

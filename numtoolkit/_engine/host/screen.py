@@ -28,7 +28,7 @@ from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
 from numtoolkit._interpreters.interpreter import Estimate, Interpreter
-from numtoolkit._interpreters.lazy_bound import GUARD, LowerBound, Pending, resolved
+from numtoolkit._interpreters.lazy_bound import GUARD, STEEP, LowerBound, Pending, resolved
 
 _LEAST = -(1 << 31)
 
@@ -183,6 +183,11 @@ def _in_doubt(store: Store, actual: np.ndarray, lower: Estimate) -> np.ndarray:
 
 def _first_row_is_judged(problem: Problem) -> bool:
     """A lower bound cannot show that a budget is finite, and without one nothing is proved."""
+    steep = (
+        n for n in problem.nodes if n.op == "prod" or (n.op in STEEP and not n.args[-1].is_stored)
+    )
+    if takes_lower_bound(problem) and not any(steep):
+        return True
     row = boxes.whole([1] * len(problem.shape))
     value, bound, _ = Evaluator(problem.inputs, problem.but(outlook="likely").budget())(
         problem.root, row
