@@ -51,6 +51,8 @@ def bind(
     """
     root, store = _before_storing(root, store)
     form = _form_of(root, working, storage)
+    if store.format.is_integer and not (form.is_bounded or is_declared) and _is_of_integers(root):
+        form = exact if (exact := _form_of(root, INT64, None)).is_whole else form
     problem = Problem(form.root, inputs, None, store, working, storage, form.rows, form.is_bounded)
     if form.is_whole and store.format.is_integer and not (is_declared and problem.computes):
         problem = problem.but(working=INT64)
@@ -127,6 +129,8 @@ def _suits_a_bound(problem: Problem) -> bool:
         return False  # a kernel multiplies the stored values, and scales their sum
     if not problem.computes or any(node.kind in REDUCTIONS for node in problem.nodes):
         return True
+    if problem.working.is_integer and _is_of_integers(problem.root):
+        return all(map(_keeps_whole, problem.nodes))  # exact, however it is arranged
     last = problem.last
     is_by_a_number = last.op == "div" and last.args[1].kind == "number"  # taken as its reciprocal
     return problem.stands_alone and last.op in (*_IEEE_OPS, *LIBRARY_ULPS) and not is_by_a_number

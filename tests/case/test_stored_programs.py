@@ -218,7 +218,7 @@ def test_a_changed_digit_is_not_taken_for_another_function(path):
             "operations",
         ),
         ([{"kind": "map", "step": "neg", "args": [1], "shape": []}], "node 1 lacks 1"),
-        ([{"kind": "map", "step": "__import__", "args": [0], "shape": []}], "step is unknown"),
+        ([{"kind": "map", "step": "__import__", "args": [0], "shape": []}], "op is unknown"),
         ([{"kind": "reshape", "args": [0], "shape": [2]}], "does not follow"),
     ],
 )

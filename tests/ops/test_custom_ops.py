@@ -168,3 +168,25 @@ def test_a_length_that_is_also_a_divisor_masks_exactly(dtype):
         totals = np.where(np.arange(3000) < length[:, None] + extra, LOGITS, 0).sum(1)
         case = nt.Case(masked_mean, {"x": LOGITS, "length": length}, np.float32(totals / length))
         assert nt.check(case).passed == passes
+
+
+def test_an_elementwise_formula_of_integers_is_exact():
+    @nt.op
+    def polynomial(m, x):
+        return x * x + x - 3
+
+    x = np.int64([2**30 + 1, -(2**29) - 7, 5])
+    assert np.array_equal(nt.run(nt.Case(polynomial, {"x": x})), x * x + x - 3)
+    assert nt.check(nt.Case(polynomial, {"x": x}, x * x + x - 3)).passed
+    assert not nt.check(nt.Case(polynomial, {"x": x}, x * x + x - [2, 3, 3])).passed
+
+
+def test_a_kernel_is_told_every_axis_where_the_case_says_none():
+    x, seen = np.zeros((2, 2), np.float32), []
+
+    def kernel(x, axis):
+        seen.append(axis)
+        return x + 0.25
+
+    assert nt.investigate(nt.Case("softmax", {"x": x}, axis=None), kernel).verdict == "rounding"
+    assert seen[0] == (0, 1)

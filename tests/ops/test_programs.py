@@ -260,8 +260,10 @@ def test_a_formula_may_declare_a_rounding():
     output = (X * 3).bfloat16() - X.mean(1, True)
     assert nt.check(nt.Case(centred, {"x": X}, output, narrow=True))
     assert not nt.check(nt.Case(centred, {"x": X}, output))
-    with pytest.raises(nt.InputError, match="takes no clamp="):
-        nt.Case(centred, {"x": X}, narrow=True, clamp=True)
+    huge = {"x": torch.tensor([[6e4, -6e4]])}
+    clamped = torch.tensor([[65504, -65504]]).half()
+    assert nt.check(nt.Case(centred, huge, clamped, narrow=True, clamp=True))
+    assert not nt.check(nt.Case(centred, huge, clamped, narrow=True))
 
 
 @pytest.mark.parametrize("length", [200, 10_000])
