@@ -63,6 +63,7 @@ class Case:
     _undefined: Undefined | None = None
     _is_backward = False
     _absent: dict[str, Any] = FixedDict()  # the inputs of a function that are None
+    _outputs: dict[str, Array]  # the kernel's tensors, by the names of the program's outputs
     _expected: dict[str, Array] = FixedDict()
     _is_derived = False  # whether it came from a file or another case, and not from a test
     _is_copy = _is_kept = False  # whether its tensors are its own, and whether it has failed

@@ -37,7 +37,7 @@ def refuse_long_integers(program: Program, inputs: Mapping[str, Array]) -> None:
     if suspects:
         peaks = [build.reshape(build.reduce("max", apply("abs", s)), (1,)) for s in suspects]
         with np.errstate(all="ignore"):
-            found = Evaluator(inputs)(build.concatenate(peaks, 0)).value
+            found: Array = Evaluator(inputs)(build.concatenate(peaks, 0)).value
         for node, peak in zip(suspects, found, strict=True):
             if _INEXACT <= peak < math.inf:
                 raise _too_long(f"An integer ({node.origin})" if node.origin else "An integer")

@@ -63,7 +63,7 @@ def settings_of(case: Case) -> dict[str, Any]:
     settings |= function._defaults | dict(case._trace.call.params)
     if geometry and (definition := function._definition):
         problem = case._bound(SINGLE)
-        usual = {"rounding": problem.store.rounding_mode, "clamp": False}
+        usual: dict[str, Any] = {"rounding": problem.store.rounding_mode, "clamp": False}
         usual |= SCALING if definition.scaled else {}
         usual |= {"ties": "first"} if definition.index_twin else {}
         settings = usual | settings | {"accumulate": problem.working.name}

@@ -159,7 +159,7 @@ def check_types(function: Function, types: Mapping[str, Format], to: str | None)
             f"{op} gives indices, but `{role}` is {fmt}. "
             f"Pass integers, or use {op.removeprefix('arg')!r} for the values."
         )
-    if not length and math.prod(geometry.output_shape):
+    if not length and 0 not in geometry.output_shape:
         raise InputError(
             f"{op} over axes {geometry.axes} of shape {geometry.shape} has no element "
             "to point at. Reduce over axes that are not empty."

@@ -34,7 +34,6 @@ class Format:
     has_nan: bool = True
     has_negative_zero: bool = True
     spare_bits: int = 0  # the high ones of a byte that an element does not fill
-    case_version: int = 1  # of the first case files that can hold it
 
     def __repr__(self) -> str:
         return self.name
@@ -45,10 +44,6 @@ class Format:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         return dtype_named(self.storage)
-
-    @property
-    def is_in_version_1(self) -> bool:
-        return self.case_version == 1
 
     @property
     def is_bool(self) -> bool:
@@ -128,7 +123,7 @@ TF32 = _floating("float32", 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
 FLOAT16 = _floating("float16", 11, -14, 65504.0)
 BFLOAT16 = _floating("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
 INT64 = _integer(64, True)
-BOOL = replace(_integer(1, False, case_version=2), name="bool", storage="bool")
+BOOL = replace(_integer(1, False), name="bool", storage="bool")
 
 _FNUZ = {"has_infinity": False, "has_negative_zero": False}
 _FINITE = {"has_infinity": False, "has_nan": False}
@@ -148,13 +143,13 @@ FORMATS = {
         FLOAT4,
         *(_integer(bits, is_signed) for is_signed in (True, False) for bits in (8, 16, 32, 64)),
         BOOL,
-        _floating("float6_e2m3fn", 4, 0, 7.5, spare_bits=2, case_version=2, **_FINITE),
-        _floating("float6_e3m2fn", 3, -2, 28.0, spare_bits=2, case_version=2, **_FINITE),
+        _floating("float6_e2m3fn", 4, 0, 7.5, spare_bits=2, **_FINITE),
+        _floating("float6_e3m2fn", 3, -2, 28.0, spare_bits=2, **_FINITE),
         replace(
-            _floating("float8_e8m0fnu", 1, -127, 2.0**127, case_version=2, **_FNUZ),
+            _floating("float8_e8m0fnu", 1, -127, 2.0**127, **_FNUZ),
             lowest=2.0**-127,
         ),
-        *(_integer(4, is_signed, case_version=2) for is_signed in (True, False)),
+        *(_integer(4, is_signed) for is_signed in (True, False)),
     )
 }
 

@@ -13,7 +13,7 @@ from numtoolkit._floats.store import Store
 
 def wrong_types(case: Case) -> dict[str, str]:
     """Return what is wrong with each output's type, by name. Our own ops take any type."""
-    if not case._is_function:
+    if case._function._library == "own":
         return {}
     return {name: why for name in case._outputs if (why := _objection(case, name))}
 

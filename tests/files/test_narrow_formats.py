@@ -6,7 +6,6 @@ import pytest
 from support.rationals import dtype_of
 
 import numtoolkit as nt
-from numtoolkit._floats.formats import FORMATS
 
 BITS = {
     "bool": 1,
@@ -41,7 +40,6 @@ def test_every_number_comes_through_every_reader(name, tmp_path):
     nt.Case("cast", {"x": x}, x[::-1].copy()).save(tmp_path / "case.safetensors")
     assert_same(nt.Case.load(tmp_path / "case.safetensors").actual, x[::-1])
     assert_same(nt.load(tmp_path / "case.safetensors", "x"), x)
-    assert FORMATS[name].is_in_version_1 == (name == "float4_e2m1fn")
 
 
 @pytest.mark.parametrize("name", ["bool", "int4", "uint4", "float8_e8m0fnu"])
