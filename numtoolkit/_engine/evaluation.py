@@ -177,11 +177,11 @@ class Evaluator(Generic[Value]):
         interpreter, memo = self.interpreter, self.memo
         readers = Counter(arg for parts in plan.operands.values() for arg, _ in parts)
         readers.update(kept)
-        done: dict[Node, tuple[Box, Value]] = {}
+        # First, since a twin of a known node may take its place in the memo.
+        done: dict[Node, Any] = {n: self._recalled(n, plan.boxes[n]) for n in plan.known}
         for node, box in plan.boxes.items():
             parts = plan.operands.get(node)
             if node in plan.known:
-                done[node] = self._recalled(node, box)  # type: ignore[assignment]
                 continue
             if parts is None:
                 value = self._load(node, box)
