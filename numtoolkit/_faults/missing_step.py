@@ -7,7 +7,7 @@ from functools import partial
 from numtoolkit._graph.nodes import Node, number
 from numtoolkit._graph.structure import number_in, softmaxes, subtracted_max, unviewed
 from numtoolkit._hypotheses.hypothesis import Edit, Fault, Hypothesis, at
-from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in
+from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in, where_alike
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.words import as_written
 
@@ -29,7 +29,8 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
             if (is_scaling and all(map(_is_a_constant, sides))) or chain[-2].is_map("where"):
                 continue  # a wrong scale, or a wrong mask
             prior = 3.4 + 0.9 * len(path) + (3 if chain[-1].size < last.size else 0)
-            yield at(group, partial(_shortened, path), _words(chain, sides), prior)
+            edit = where_alike(last, path, partial(_shortened, path))
+            yield at(group, edit, _words(chain, sides), prior)
         if last.is_map("sub") and number_in(last.args[0]) is None:
             detail = f"{as_written(last.args[0])} is left out of {as_written(last)}"
             yield at(group, lambda node: -node.args[1], detail, 6.5)

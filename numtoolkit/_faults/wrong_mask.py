@@ -14,10 +14,10 @@ from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, with_operand
 from numtoolkit._hypotheses.paths import steps_in
 from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.terms import tiles_within
 from numtoolkit._hypotheses.words import as_written, number_words
 from numtoolkit._wording import counted
 
-_TILES = (64, 32, 128, 16, 256, 8, 512, 1024, 4)  # commonest first
 _HIDDEN = -1e3  # a score this low has no weight in a softmax
 
 
@@ -49,7 +49,7 @@ def _comparisons(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
     for shift, prior in _shifts(first).items():
         words = _shift_words(sample, first, shift)
         yield at(group, lambda node, n=shift: with_operand(node, 1, node.args[1] + n), words, prior)
-    for tile in (tile for tile in _TILES if tile < max(first.shape, default=0)):
+    for tile in tiles_within(max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
         for op in ("less", "less_equal") if first.op in ("less", "less_equal") else ():
             yield at(group, partial(_by_tiles, op, tile), detail, 8)

@@ -19,9 +19,9 @@ from numtoolkit._hypotheses.hypothesis import (
     at,
     with_operand,
 )
-from numtoolkit._hypotheses.paths import operand
-from numtoolkit._hypotheses.readings import POWERS_OF_TWO
+from numtoolkit._hypotheses.paths import operand, where_alike
 from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.terms import POWERS_OF_TWO, TILES
 from numtoolkit._hypotheses.words import as_written, number_words, reduction_words
 
 _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differently
@@ -38,17 +38,28 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
     yield from _constants(sample)
     yield Family(4, partial(_divisors, sample))
     if not sample.problem.gives_positions:
-        yield _factor(sample, [sample.root], "every output", 4)
+        yield _factor(sample, [sample.root], "every output", 7)
     sums = (*REDUCTIONS, "scan", "scatter")
     for group in sample.sites(lambda node: node.kind in sums and sample.computes(node)):
         words = reduction_words(group[:1]) if group[0].kind in REDUCTIONS else as_written(group[0])
-        if group != [sample.root]:
-            yield _factor(sample, group, words, 5)
+        if not _has_a_factor(sample, group[-1]):
+            yield _factor(sample, group, words, 8)
     for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
-        yield _factor(sample, [tensor], as_written(tensor), 6.5)
+        if not _has_a_factor(sample, tensor):
+            yield _factor(sample, [tensor], as_written(tensor), 9)
         yield _offset(sample, tensor)
     for group in sample.sites(lambda node: node.kind == "map" and sample.computes(node)):
         yield from _misplaced(group)
+
+
+def _has_a_factor(sample: Sample, node: Node) -> bool:
+    """Whether a factor on it would only repeat one on the output, or a change of a constant."""
+    while len(readers := sample.readers[node]) == 1:
+        if unviewed(reader := readers[0]) is not unviewed(node):
+            factors = map(unviewed, reader.args if reader.is_map("mul", "div") else ())
+            return any(x.kind == "number" and x.name != LENGTH for x in factors)
+        node = reader
+    return not readers and not sample.problem.gives_positions
 
 
 def _constants(sample: Sample) -> Iterator[Proposal]:
@@ -88,7 +99,7 @@ def _mistakes(right: float) -> dict[float, str]:
     for count in (right, 1 / right):
         if 1 <= count < 2**53 and math.isclose(count, whole := round(count), rel_tol=1e-6):
             others = [whole - 1, whole + 1, 1 << whole.bit_length()]
-            others += [whole + -whole % tile for tile in (16, 32, 64, 128, 256)]
+            others += [whole + -whole % tile for tile in TILES[:5]]
             usual |= {float(n) if count == right else 1 / n: "" for n in others if 0 < n != whole}
     if abs(right) < _GUARD:
         usual |= {float(f"1e-{power}"): "" for power in range(2, 13)}
@@ -121,7 +132,7 @@ def _factor(sample: Sample, group: list[Node], words: str, prior: float) -> Fami
 
     def make(value: float) -> Hypothesis:
         detail = f"{words} is multiplied by {number_words(value, usual.get(value, ''))}"
-        return at(group, lambda node: node * value, detail, 3 if value in usual else 0)
+        return at(group, lambda node: node * value, detail, 0)
 
     return fitted(sample, make, 1.0, usual, prior)
 
@@ -184,7 +195,7 @@ def _misplaced(group: list[Node]) -> Iterator[Hypothesis]:
         for place, guard in enumerate(map(unviewed, operand(first, 0).args)):
             if guard.kind == "number":
                 detail = "is added to the square root, and not under it"
-                edit = partial(_outside_the_root, place)
+                edit = where_alike(first, (0, place), partial(_outside_the_root, place))
                 yield at(group, edit, f"{guard.name or 'the epsilon'} {detail}", 4)
     for place in range(first.is_map("div"), 2) if first.is_map("mul", "div") else ():
         scale = first.args[place]

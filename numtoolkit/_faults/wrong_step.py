@@ -12,7 +12,7 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS
 from numtoolkit._graph.structure import subtracted_max, unviewed
 from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
-from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in
+from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in, where_alike
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.words import as_written
 
@@ -94,7 +94,7 @@ def _other_orders(group: list[Node]) -> Iterator[Hypothesis]:
         count = len(steps)
         orders = {(*range(1, count), 0), (count - 1, *range(count - 1))}
         for order in orders if len({_family(node) for node in steps}) > 1 else ():
-            edit = partial(_reordered, path, order)
+            edit = where_alike(last, path, partial(_reordered, path, order))
             detail = f"the kernel has {as_written(edit(last))} for {as_written(last)}"
             yield at(group, edit, f"{detail}, with the steps in another order", 4.2 + 0.7 * count)
 

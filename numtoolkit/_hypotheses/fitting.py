@@ -25,7 +25,7 @@ def fitted(
 ) -> Family:
     """Return the usual mistakes near the best number, and that number to more and more digits.
 
-    `make(start)` changes nothing. Each hypothesis costs `prior` more than `make` says.
+    `make(start)` changes nothing.
     """
 
     def residuals(value: float) -> np.ndarray:
@@ -33,8 +33,8 @@ def fitted(
         return sample.residuals(smooth.store.confine(found)).ravel()
 
     def priced(value: float, digits: int = 0) -> Hypothesis:
-        made, bits = make(value), _BITS_OF_AN_EXPONENT + _BITS_A_DIGIT * digits
-        return replace(made, prior=prior + made.prior, fitted=bits if digits else 0)
+        bits = _BITS_OF_AN_EXPONENT + _BITS_A_DIGIT * digits if digits else 0
+        return replace(make(value), prior=prior, fitted=bits)
 
     def members() -> Iterator[Hypothesis]:
         best = _least_squares(residuals, start)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.structure import number_in, uncast
+from numtoolkit._hypotheses.hypothesis import Edit
 from numtoolkit._hypotheses.sample import Sample
 
 Path = tuple[int, ...]  # which operand to take at each step
@@ -20,6 +21,20 @@ def followed(node: Node, path: Path) -> list[Node]:
     for place in path:
         chain.append(operand(chain[-1], place))
     return chain
+
+
+def where_alike(typical: Node, path: Path, edit: Edit) -> Edit:
+    """Return `edit`, for those nodes of a line that have the typical one's ops along a path."""
+
+    def checked(node: Node) -> Node:
+        here = node
+        for own, place in zip(followed(typical, path), path, strict=False):
+            if (here.kind, here.op) != (own.kind, own.op):
+                return node
+            here = operand(here, place)
+        return edit(node)
+
+    return checked
 
 
 def paths_from(node: Node, longest: int) -> Iterator[Path]:

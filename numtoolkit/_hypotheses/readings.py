@@ -13,9 +13,9 @@ from numtoolkit._graph import build
 from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
 from numtoolkit._hypotheses.hypothesis import Edit
+from numtoolkit._hypotheses.terms import POWERS_OF_TWO
 
 LARGEST_COPIED = 1 << 24  # elements
-POWERS_OF_TWO = tuple(2**power for power in range(1, 13))
 _WIDEST_PITCH = 1024  # the multiple to which an allocator may pad a row
 
 
@@ -99,8 +99,16 @@ def axis_orders(shape: Shape) -> Iterator[tuple[Shape, str, float]]:
         for order in orders:
             if (effect := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
                 seen.add(effect)
-                is_reversed = order == every[::-1]
-                yield order, "column-major" if is_reversed else f"in axis order {order}", prior
+                yield order, _order_words(order), prior
+
+
+def _order_words(order: Shape) -> str:
+    moved = [place - len(order) for place, axis in enumerate(order) if axis != place]
+    if list(order) == sorted(order, reverse=True):
+        return "column-major"
+    return (
+        f"in axis order {order}" if moved[2:] else f"transposed in axes {moved[0]} and {moved[1]}"
+    )
 
 
 def _swap(order: Shape, i: int, j: int) -> Shape:
