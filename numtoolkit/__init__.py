@@ -6,6 +6,8 @@ PYTEST_DONT_REWRITE
 from importlib import import_module as _import
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from numtoolkit._results import Shown as _Shown
+
 # Pytest imports this package for its plugin in every run, so names are loaded on first use.
 _HOMES = {
     "_api.asserting": ("assert_accurate",),
@@ -20,7 +22,7 @@ _HOMES = {
     "_errors": ("InputError",),
     "_files": ("load", "load_all"),
     "_importers.function": ("backward", "function"),
-    "_models.result": ("Culprit", "Located"),
+    "_results.located": ("Culprit", "Located"),
     "_ops.definition": ("op",),
     "_results.bisection": ("Bisection",),
     "_results.builds": ("BuildComparison",),
@@ -30,7 +32,7 @@ _HOMES = {
     "_results.investigation": ("Investigation",),
     "_results.sweep": ("Sweep",),
     "_triage.folder": ("triage",),
-    "_triage.result": ("Triage",),
+    "_results.triage": ("Triage",),
 }
 _SUBMODULES = ("kernels", "plots", "quantised", "suites")
 
@@ -47,17 +49,18 @@ if _TYPE_CHECKING:
     from numtoolkit._errors import InputError
     from numtoolkit._files import load, load_all
     from numtoolkit._importers.function import backward, function
-    from numtoolkit._models.result import Culprit, Located
     from numtoolkit._ops.definition import op
+    from numtoolkit._results import Display as _Display
     from numtoolkit._results.bisection import Bisection
     from numtoolkit._results.builds import BuildComparison
     from numtoolkit._results.check import Check
     from numtoolkit._results.comparison import Comparison
     from numtoolkit._results.flakiness import Flakiness
     from numtoolkit._results.investigation import Investigation
+    from numtoolkit._results.located import Culprit, Located
     from numtoolkit._results.sweep import Sweep
+    from numtoolkit._results.triage import Triage
     from numtoolkit._triage.folder import triage
-    from numtoolkit._triage.result import Triage
 
 __all__ = [
     "Bisection",
@@ -93,6 +96,15 @@ __all__ = [
     "sweep",
     "triage",
 ]
+
+
+def _display() -> "_Display":
+    from numtoolkit._api import showing
+
+    return showing
+
+
+_Shown._display = _display
 
 
 def __getattr__(name: str) -> object:

@@ -79,6 +79,12 @@ def subscript(index: Iterable[SupportsIndex]) -> str:
     return f"[{listed}]" if listed else ""
 
 
+def aligned(table: Sequence[Sequence[str]]) -> str:
+    """Return the rows of a table as lines, with each column padded to one width."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
 def labelled_lines(sections: Iterable[tuple[str, str]]) -> list[str]:
     """Sentences wrapped beside their labels. A label is not repeated."""
     lines, last = [], ""

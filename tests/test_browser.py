@@ -196,12 +196,15 @@ def test_a_function_shows_its_outputs_source_axes_and_levels(lab):
 
 _MODEL = """
 import numpy as np
-from numtoolkit._models.result import Culprit, Located, Row
+from numtoolkit._results.located import Culprit, CallError, Located
 
 x = np.float32([1, 2, 3])
 cases = {op: nt.Case(op, {"x": x}, -x) for op in ("exp", "sqrt")}
-culprits = tuple(Culprit(op, case, "output", op, _seconds=0) for op, case in cases.items())
-rows = tuple(Row(name, 0.5, 1.0) for name in ("a", "exp", "b", "c", "sqrt"))
+culprits = tuple(
+    Culprit(op, case, "output", op, lambda case=case: nt.investigate(case, seconds=0))
+    for op, case in cases.items()
+)
+rows = tuple(CallError(name, 0.5, 1.0) for name in ("a", "exp", "b", "c", "sqrt"))
 Located(
     culprits, {}, {}, 1.0, {}, (), False, _title="model", _rows=rows, _judged=5, _sampled=0
 ).explore()

@@ -53,8 +53,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     if forced_device() == "gpu":  # compiling would use up a report's time to shrink its case
-        calls, _ = contents._AGAINST_A_DUMP
-        monkeypatch.setattr(contents, "_AGAINST_A_DUMP", (calls, math.inf))
+        monkeypatch.setitem(contents._AGAINST_A_DUMP, "seconds", math.inf)
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
     if ".explore()" in text:
         pytest.importorskip("anywidget")

@@ -1,6 +1,8 @@
 """Importing the package is light, and imports inside it point one way."""
 
 import ast
+import pickle
+import pydoc
 import subprocess
 import sys
 from pathlib import Path
@@ -10,38 +12,14 @@ import numpy as np
 import numtoolkit as nt
 
 PACKAGE = Path(nt.__file__).parent
-LAYERS = [
-    ("__main__",),
-    ("_cli", "_pytest_plugin"),
-    ("__init__",),
-    ("_api",),
-    ("_triage", "_models", "suites"),
-    ("_explorer",),
-    ("_report",),
-    ("plots",),
-    ("_hunting", "_reproducer"),
-    ("_shrinking",),
-    ("_search",),
-    ("_tolerance",),
-    ("_faults",),
-    ("_hypotheses",),
-    ("_measure", "kernels", "quantised"),
-    ("_results",),
-    ("_case",),
-    ("_vendors",),
-    ("_importers",),
-    ("_ops",),
-    ("_engine",),
-    ("_interpreters",),
-    ("_graph",),
-    ("_files",),
-    ("_floats",),
-    ("_causes", "_limits", "_private_paths", "_wording"),
-    ("_errors", "_environment", "_process"),
-]
-# The one exception: a result imports what shows it, inside the method that is asked to.
-SHOWING = {"_explorer", "_report", "_reproducer"}
-DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+# Each part may import only those after it.
+ORDER = """
+    __main__ _cli _pytest_plugin __init__ _api _triage _models suites _explorer _report plots
+    _hunting _reproducer _shrinking _search _tolerance _faults _hypotheses _measure kernels
+    quantised _results _case _vendors _importers _ops _engine _interpreters _graph _files _floats
+    _causes _limits _private_paths _wording _errors _environment _process
+"""
+DEPTH = {name: depth for depth, name in enumerate(ORDER.split())}
 
 
 def imported_by(path):
@@ -52,8 +30,7 @@ def imported_by(path):
             assert not node.level, f"{path} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         for package, part, *_ in (f"{name}.".split(".") for name in names):
-            shows = path.parent.name == "_results" and node.col_offset > 4 and part in SHOWING
-            if package == "numtoolkit" and not shows:
+            if package == "numtoolkit":
                 yield part if part in DEPTH else "__init__"
 
 
@@ -66,6 +43,19 @@ def test_imports_point_down():
         if part != home and DEPTH[part] <= DEPTH[home]
     ]
     assert upward == []
+
+
+def test_importing_the_package_loads_no_library():
+    script = "import sys, numtoolkit; print(*{'numpy', 'jinja2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_a_result_shows_itself_in_a_process_that_only_unpickled_it():
+    errors = nt.compare(np.float32([1, 2]), np.float32([1, 3]))
+    script = "import pickle, sys; print(ascii(pickle.load(sys.stdin.buffer)._repr_html_()))"
+    card = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(errors))
+    assert b"2 elements of float32" in card
+    assert "save(self, path" in pydoc.render_doc(errors, renderer=pydoc.plaintext)
 
 
 def test_comparing_and_checking_small_tensors_loads_no_heavy_library(monkeypatch):

@@ -8,7 +8,7 @@ import sys
 
 from numtoolkit._api.locating import locate
 from numtoolkit._cli import options, printing, tensor_files
-from numtoolkit._models.showing import checked_name
+from numtoolkit._report.saving import checked_suffix
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     printing.check_values(args)
     if args.report is not None:
-        checked_name(args.report)
+        checked_suffix(args.report, is_model=True)
     files = options.pairs("--input", args.input, "x=x.npy", any_name=True)
     inputs = {name: tensor_files.load_tensor(file) for name, file in files.items()}
     located = locate(

@@ -1,24 +1,20 @@
-"""The explorer's heatmap, with the controls that move over it."""
+"""The explorer's heatmap, with the controls that move over it. A point is (row, column)."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
-from numtoolkit._explorer import navigation
-from numtoolkit._explorer.controls import Controls
-from numtoolkit._explorer.frontend import LEAST_WIDTH, Canvas
-from numtoolkit._explorer.navigation import Index
-from numtoolkit._explorer.subjects import Describe, Subject
-from numtoolkit._measure.elements import whole
+from numtoolkit._engine.boxes import Box, whole
+from numtoolkit._explorer.subjects import Describe, Index, Subject
+from numtoolkit._explorer.widgets import LEAST_WIDTH, Canvas, Controls
 from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.pooling import View
 from numtoolkit._report.svg import WIDE, as_svg, most_cells
-from numtoolkit.plots._chart import Chart
-from numtoolkit.plots._colours import Scale
-from numtoolkit.plots._heatmap import heatmap_chart
+from numtoolkit.plots._chart import Chart, Scale
+from numtoolkit.plots._charts import heatmap_chart
 
 _ZOOM = 4
 _RANKED = 500
@@ -36,41 +32,27 @@ class Heatmap(widgets.VBox):
         self.view = View.of(self.shape)
         first = next(iter(self._layers))
         layer = self._layers[first]()
-        worst = layer.worst(whole(self.shape), 1)
-        self.selected: Index = worst[0][0] if worst else (0,) * len(self.shape)
+        self.selected = _worst_in(layer, self.view.box)
         self.canvas, self.detail = Canvas(), widgets.HTML()
         self._controls = controls
         self.canvas.on_msg(self._on_gesture)
 
-        def dropdown(
-            label: str, action: Callable[[], object], options: list[Any], value: Any
-        ) -> Any:
-            return controls.field(widgets.Dropdown, label, action, options=options, value=value)
-
-        self._choice = dropdown(
-            "show", lambda: self.show(self._choice.value), [*self._layers], first
+        self._choice = controls.choice(
+            "show", lambda: self.show(self._choice.value), [*self._layers], value=first
         )
         long = self.elements.long_axes
         names = [(f"axis {axis}", axis) for axis in long]
         self._axes = [
-            dropdown(label, partial(self._turn, side), names, axis)
-            for side, (label, axis) in enumerate(
-                zip(("down", "across"), self.view.shown, strict=False)
-            )
-            if len(long) > 1
+            controls.choice(("down", "across")[side], partial(self._turn, side), names, value=axis)
+            for side, axis in enumerate(self.view.shown if len(long) > 1 else ())
         ]
         self._sliders = {axis: self._slider(axis) for axis in long if len(long) > 2}
+        button = controls.button
         buttons = [
-            controls.button(
-                "Next worst", self._next_worst, "Select the elements from the worst down"
-            ),
-            controls.button(
-                "Zoom in", partial(self._zoom, _ZOOM), "Or double-click, or drag a box"
-            ),
-            controls.button(
-                "Zoom out", partial(self._zoom, 1 / _ZOOM), "Or shift and double-click"
-            ),
-            controls.button("Show all", self._show_all),
+            button("Next worst", self._next_worst, "Select the elements from the worst down"),
+            button("Zoom in", partial(self._zoom, _ZOOM), "Or double-click, or drag a box"),
+            button("Zoom out", partial(self._zoom, 1 / _ZOOM), "Or shift and double-click"),
+            button("Show all", self._show_all),
         ]
         toolbar = widgets.HBox([self._choice, *self._axes, widgets.HBox(buttons)])
         super().__init__([toolbar, *self._sliders.values(), self.canvas])
@@ -109,7 +91,7 @@ class Heatmap(widgets.VBox):
         self._select(self.selected)
 
     def _resize(self, width: int) -> None:
-        """Drawn again and not scaled, so that the text keeps its size."""
+        """Draw again rather than scale, so that the text keeps its size."""
         width = min(max(width, LEAST_WIDTH), WIDE)
         if width != self._width:
             self._width = width
@@ -122,7 +104,7 @@ class Heatmap(widgets.VBox):
             self._pool = self.layer.pool(view, most_cells(self._width))
         self.view = view
         chart = heatmap_chart(self._pool, self._ring, self._scale, title="")
-        down = slice(0, 1) if view.rows is None else view.box[view.rows]
+        down = range(1) if view.rows is None else view.box[view.rows]
         across = view.box[view.columns]
         with self.canvas.hold_sync():
             self.canvas.picture = str(as_svg(chart, self._width)) if self.is_drawn else ""
@@ -133,7 +115,7 @@ class Heatmap(widgets.VBox):
         for axis, row in self._sliders.items():
             slider, pooled = row.children
             row.layout.display = "none" if axis in view.shown else None
-            pooled.value = view.box[axis] == slice(0, self.shape[axis])
+            pooled.value = view.box[axis] == range(self.shape[axis])
             slider.value = self.selected[axis] if pooled.value else view.box[axis].start
 
     def _select(self, index: Index, view: View | None = None) -> None:
@@ -143,14 +125,13 @@ class Heatmap(widgets.VBox):
         self.detail.value = describe(index, self.view.columns, self._width - _TAB_MARGINS)
 
     def _go_to(self, index: Index) -> None:
-        self._select(index, navigation.showing(self.view, self.shape, index))
+        self._select(index, _showing(self.view, self.shape, index))
 
     def _slider(self, axis: int) -> widgets.HBox:
         def slide(is_pooled: bool = False) -> None:
-            part = (
-                slice(0, self.shape[axis]) if is_pooled else slice(slider.value, slider.value + 1)
-            )
-            index = (*self.selected[:axis], slider.value, *self.selected[axis + 1 :])
+            at = slider.value
+            part = range(self.shape[axis]) if is_pooled else range(at, at + 1)
+            index = (*self.selected[:axis], at, *self.selected[axis + 1 :])
             self._select(index, self.view.along(axis, part))
 
         field, last = self._controls.field, self.shape[axis] - 1
@@ -167,16 +148,16 @@ class Heatmap(widgets.VBox):
             chosen[1 - side] = self.view.shown[side]
         view = View(self.view.box, *chosen)
         for axis in set(view.shown) ^ set(self.view.shown):
-            view = view.along(axis, slice(0, self.shape[axis]))
+            view = view.along(axis, range(self.shape[axis]))
         self._select(self.selected, view)
 
     def _zoom(self, factor: float, middle: dict[int, int] | None = None) -> None:
-        """Towards the selected element if it is in view."""
+        """Zoom towards the selected element if it is in view."""
         middle = middle or {
-            axis: i if part.start <= i < part.stop else (part.start + part.stop) // 2
+            axis: i if i in part else (part.start + part.stop) // 2
             for axis, (part, i) in enumerate(zip(self.view.box, self.selected, strict=True))
         }
-        self._look(navigation.zoomed(self.view, self.shape, middle, factor))
+        self._look(_zoomed(self.view, self.shape, middle, factor))
 
     def _show_all(self) -> None:
         self._look(View(whole(self.shape), self.view.rows, self.view.columns))
@@ -189,10 +170,8 @@ class Heatmap(widgets.VBox):
         self._go_to(next(self._ranking) if index == self.selected else index)
 
     def _pick(self, point: list[int]) -> None:
-        """The worst element of the cell; or of a neighbour, if this one is small and harmless."""
-        cell, near = (
-            navigation.cells_around(self.view, self._pool.steps, point, r) for r in (0, 1)
-        )
+        """Select the cell's worst element; or a neighbour's, if this one is small and harmless."""
+        cell, near = (_cells_around(self.view, self._pool.steps, point, r) for r in (0, 1))
         boxes = [cell.box, near.box] if max(self._pool.cells.shape) > _EASY_TO_HIT else [cell.box]
         found = [self.layer.worst(box, 1) for box in boxes]
         notable = [e for worst in found for e in worst if not abs(e[1]) <= self._scale.low]
@@ -206,27 +185,26 @@ class Heatmap(widgets.VBox):
         self._go_to(tuple(index))
 
     def _leap(self, move: list[int]) -> None:
-        """To the worst element of the next block, so that a few presses cross any view."""
+        """Go to the worst element of the next block, so that a few presses cross any view."""
         block = self.view
         for axis, by in zip(self.view.shown, move[-len(self.view.shown) :], strict=True):
             part, size = self.view.box[axis], self.shape[axis]
-            step = -(-(part.stop - part.start) // _LEAPS)
+            step = -(-len(part) // _LEAPS)
             start = min(max(self.selected[axis] // step + by, 0), (size - 1) // step) * step
-            block = block.along(axis, slice(start, min(start + step, size)))
-        worst = self.layer.worst(block.box, 1)
-        self._go_to(worst[0][0] if worst else tuple(part.start for part in block.box))
+            block = block.along(axis, range(start, min(start + step, size)))
+        self._go_to(_worst_in(self.layer, block.box))
 
     def _on_gesture(self, _: object, message: dict[str, Any], __: object) -> None:
         point: Any = message.get("at")
 
         def zoom(factor: float) -> None:
-            self._zoom(factor, point and navigation.on_axes(self.view, point))
+            self._zoom(factor, point and _on_axes(self.view, point))
 
         actions: dict[str, Callable[[], None]] = {
             "pick": lambda: self._pick(point),
             "step": lambda: self._step(point),
             "leap": lambda: self._leap(point),
-            "frame": lambda: self._look(navigation.framed(self.view, point, message["to"])),
+            "frame": lambda: self._look(_framed(self.view, point, message["to"])),
             "close_in": lambda: zoom(_ZOOM),
             "widen": lambda: zoom(1 / _ZOOM),
             "show_all": self._show_all,
@@ -235,3 +213,56 @@ class Heatmap(widgets.VBox):
         }
         with self._controls.acting():
             actions[message["action"]]()
+
+
+def _worst_in(layer: Layer, box: Box) -> Index:
+    worst = layer.worst(box, 1)
+    return worst[0][0] if worst else tuple(part.start for part in box)
+
+
+def _centred(middle: int, length: int, size: int) -> range:
+    length = min(max(length, 1), size)
+    start = min(max(middle - length // 2, 0), size - length)
+    return range(start, start + length)
+
+
+def _on_axes(view: View, point: Sequence[int]) -> dict[int, int]:
+    """Return the point's place on each axis shown, kept inside the view."""
+    pairs = zip(view.shown, point[-len(view.shown) :], strict=True)
+    return {a: min(max(int(i), view.box[a].start), view.box[a].stop - 1) for a, i in pairs}
+
+
+def _zoomed(view: View, shape: Index, middle: dict[int, int], factor: float) -> View:
+    """Return a closer view if `factor` is above 1: first on an axis too long to show it all."""
+    lengths = {axis: len(view.box[axis]) for axis in view.shown}
+    longest = max(lengths.values()) / factor
+    for axis, length in lengths.items():
+        wanted = min(length, max(length / factor, longest / 2)) if factor > 1 else length / factor
+        view = view.along(axis, _centred(middle[axis], round(wanted), shape[axis]))
+    return view
+
+
+def _framed(view: View, one: Sequence[int], other: Sequence[int]) -> View:
+    first, second = _on_axes(view, one), _on_axes(view, other)
+    for axis in view.shown:
+        low, high = sorted((first[axis], second[axis]))
+        view = view.along(axis, range(low, high + 1))
+    return view
+
+
+def _showing(view: View, shape: Index, index: Index) -> View:
+    """Return the view, moved only if it must be to hold `index`."""
+    for axis, (part, i) in enumerate(zip(view.box, index, strict=True)):
+        if i not in part:
+            view = view.along(axis, _centred(i, len(part), shape[axis]))
+    return view
+
+
+def _cells_around(view: View, steps: Sequence[int], point: Sequence[int], reach: int) -> View:
+    """Return the cell under a point, and `reach` more on every side."""
+    for axis, i in _on_axes(view, point).items():
+        part, step = view.box[axis], steps[axis]
+        first = part.start + ((i - part.start) // step - reach) * step
+        end = first + (2 * reach + 1) * step
+        view = view.along(axis, range(max(first, part.start), min(end, part.stop)))
+    return view

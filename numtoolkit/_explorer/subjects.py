@@ -1,30 +1,42 @@
-"""What a heatmap can show: an output, or the buffer around a view."""
+"""What a heatmap can show, an output or the buffer around a view, and one element of it in full."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
 from numtoolkit._case.destination import Destination
-from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.boxes import slices
+from numtoolkit._engine.passes import collect, over_verdicts
 from numtoolkit._engine.tensors import native
-from numtoolkit._explorer.element import buffer_panel, element_panel
-from numtoolkit._explorer.navigation import Index
 from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.rounding import encode
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._measure.elements import Elements, Tile, around
 from numtoolkit._measure.layers import Layer
-from numtoolkit._measure.measures import MEASURES, Measure, after_replay, telling
-from numtoolkit._measure.rows import inputs_read
+from numtoolkit._measure.measures import MEASURES, Measure, after_replay, budget_in_ulps, telling
+from numtoolkit._measure.rows import errors_along, inputs_read, terms_pooled
+from numtoolkit._report.svg import as_svg
+from numtoolkit._report.tables import ulp_text, value_text
+from numtoolkit._report.templating import render
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._wording import amount, counted
+from numtoolkit.plots._charts import row_chart, terms_chart
 
+Index = tuple[int, ...]
 # From an element's index, the axis across and the width in pixels.
 Describe = Callable[[Index, int, int], Markup]
 
+Field = list[tuple[str, bool]]  # each bit, and whether it differs
+_MOST_INPUTS = 16
+_PLACES_OFF = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, harmless=0.5)
 _UNJUDGED = Measure("not judged", lambda tile: tile.ulps, harmless=0.5)
 
 
@@ -37,7 +49,7 @@ class Subject:
 
 def of_comparison(errors: Comparison, expected: Array | None = None) -> Subject:
     elements = Elements(errors, expected).held()
-    names = ["ulps", "absolute", "relative", *["budget"] * elements.has_budget]
+    names = ["ulps", "absolute", "relative", *(["budget"] if elements.has_budget else [])]
     layers = _layers(elements, telling(errors), *(MEASURES[name] for name in names))
     if errors.unjudged:
         layers[_UNJUDGED.label] = cache(lambda: Layer(_unjudged(elements), _UNJUDGED))
@@ -45,35 +57,21 @@ def of_comparison(errors: Comparison, expected: Array | None = None) -> Subject:
 
 
 def of_output(check: Check, finding: Investigation) -> Subject:
-    """The one that the check is about."""
-    if check.comparison._problem.formula.gives_positions:
-        return _of_indices(check.comparison)
+    """Return the output that the check is about."""
+    if check.comparison._problem.gives_positions:
+        elements = Elements(check.comparison).held()
+        return Subject(elements, _layers(elements, _PLACES_OFF), partial(element_panel, elements))
     subject = of_comparison(check.comparison, check._expected)
-    if finding._model is not None:
+    if finding._model is not None and check._output == finding._check._output:
         residual = MEASURES["residual"]
         subject.layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
-    return replace(subject, describe=describer(subject.elements, check))
-
-
-def describer(elements: Elements, check: Check, proviso: str = "") -> Describe:
-    describe = partial(element_panel, elements, proviso=proviso)
-    if check.case._plans:  # whose rows the panel draws
-        return describe
-    return partial(describe, reads=partial(inputs_read, check.case._problem, check._output))
+    return subject
 
 
 def _unjudged(elements: Elements) -> Elements:
-    """With an error of 1 wherever there is no right answer."""
+    """Return elements with an error of 1 wherever there is no right answer."""
     marks = collect(elements.problem, lambda judged: np.asarray(judged.unjudged), np.int8)
-    marks = marks.reshape(elements.shape)
     return Elements(compare_tensors(marks, np.broadcast_to(np.int8(0), marks.shape)))
-
-
-def _of_indices(errors: Comparison) -> Subject:
-    elements = Elements(errors).held()
-    measure = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, harmless=0.5)
-    describe = partial(element_panel, elements, of_indices=True)
-    return Subject(elements, _layers(elements, measure), describe)
 
 
 def of_buffer(destination: Destination) -> Subject:
@@ -83,15 +81,124 @@ def of_buffer(destination: Destination) -> Subject:
     elements = Elements(compare_tensors(after, before), before).held()
 
     def changed_bits(tile: Tile) -> np.ndarray:
-        """Not the values, since a NaN or a zero may have been written over another."""
+        """Count bits, since a NaN or a zero may have been written over another."""
         old, new = (native(t).view(f"u{after.itemsize}") for t in (tile.given, tile.stored))
-        return np.where(is_in_view[tile.box], 0.0, np.bitwise_count(old ^ new))
+        return np.where(is_in_view[slices(tile.box)], 0.0, np.bitwise_count(old ^ new))
 
     layers = _layers(elements, Measure("stray bits changed", changed_bits, harmless=0.5))
     return Subject(
-        elements, layers, lambda index, *_: buffer_panel(before, after, is_in_view, index)
+        elements, layers, lambda index, *_: _buffer_panel(before, after, is_in_view, index)
     )
 
 
 def _layers(elements: Elements, *measures: Measure) -> dict[str, Callable[[], Layer]]:
     return {measure.label: partial(Layer, elements, measure) for measure in measures}
+
+
+def _bits(stored: np.ndarray) -> str:
+    fmt = format_of(stored.dtype)
+    return f"{native(stored).view(fmt.bit_pattern).item():0{fmt.bits}b}"[-fmt.bits :]
+
+
+def _fields(stored: np.ndarray, correct: np.ndarray | None) -> list[Field]:
+    """Return sign, exponent and mantissa; the bytes of an integer or a lone exponent."""
+    bits, fmt = _bits(stored), format_of(stored.dtype)
+    comparable = correct is not None and format_of(correct.dtype) is fmt
+    other = _bits(correct) if correct is not None and comparable else bits
+    marked = [(bit, bit != right) for bit, right in zip(bits, other, strict=True)]
+    if fmt.is_integer or not fmt.has_zero:
+        return [marked[start : start + 8] for start in range(0, len(bits), 8)]
+    mantissa = 1 + ml_dtypes.finfo(fmt.dtype).nexp
+    return [marked[:1], marked[1:mantissa], marked[mantissa:]]
+
+
+def _text(value: Any, fmt: Format, spare_digits: int = 0) -> str:
+    value = np.ravel(value)[0]
+    is_integer = fmt.is_integer and bool(np.isfinite(value) and value == int(value))
+    return value_text(int(value) if is_integer else float(value), fmt, spare_digits)
+
+
+def _line(label: str, stored: np.ndarray, correct: np.ndarray | None = None) -> tuple[Any, ...]:
+    return label, _text(stored, format_of(stored.dtype)), _fields(stored, correct)
+
+
+def element_panel(
+    elements: Elements,
+    index: Index,
+    axis: int,
+    width: int,
+    *,
+    whose: str = "",
+    beside: np.ndarray | None = None,
+    proviso: str = "",
+) -> Markup:
+    """Return an element's inputs, bits and budget, and its row: the op's, or that along `axis`.
+
+    For a model's output, `whose` names the model and `beside` is the user's own output.
+    """
+    box, own = around(index), elements.errors._problem
+    tile, fmt, of_indices = elements.at(box), own.store.format, own.gives_positions
+    parts = dict(list(inputs_read(elements, index).items())[:_MOST_INPUTS])
+    is_reduced = own.rows is not None and not own.rows.varies(own.root)
+    terms = {name: part for name, part in parts.items() if is_reduced and part.size != 1}
+    with np.errstate(all="ignore"):
+        correct = encode(tile.store.round(tile.reference), fmt)
+        lines = [
+            _line(name, np.asarray(part))
+            if part.size == 1
+            else (name, counted(part.size, "term" if terms else "value"), [])
+            for name, part in parts.items()
+        ]
+        lines += [_line("what-if" if whose else "actual", tile.stored, correct)]
+        lines += [] if beside is None else [_line("yours", beside[slices(box)], correct)]
+        lines += [] if tile.given is None else [_line("expected", tile.given, correct)]
+        outcome = [f"{ulp_text(tile.ulps.item())} ULP"]
+        if of_indices:
+            lines += [_line("right", correct)]
+            outcome = ["wrong" if tile.outside.item() else "right"]
+        elif elements.errors.unjudged and any(
+            over_verdicts(elements.problem, lambda _, judged: np.any(judged.unjudged), box)
+        ):
+            outcome, proviso = ["not judged, since it has no one right answer"], ""
+        else:
+            lines += [_line("correctly rounded", correct)]
+            lines += [("reference", _text(tile.reference, fmt, spare_digits=6), [])]
+            if elements.has_budget:
+                lines += [("budget", f"±{amount(budget_in_ulps(tile).item())} ULP", [])]
+                outcome += [f"{'outside' if tile.outside.item() else 'within'} the budget"]
+        if terms:
+            chart = terms_chart({name: terms_pooled(part) for name, part in terms.items()})
+        else:
+            chart = row_chart(errors_along(elements, index, axis), elements.has_budget)
+    return render(
+        "element.html",
+        index=list(index[: len(elements.errors.shape)]),
+        noun="The index at" if of_indices else "Element",
+        whose=whose,
+        outcome=", ".join(filter(None, [*outcome, proviso])),
+        lines=lines,
+        is_integer=fmt.is_integer,
+        picture=as_svg(chart, width, 110) if terms or elements.errors.size > 1 else "",
+    )
+
+
+def _buffer_panel(
+    before: np.ndarray, after: np.ndarray, is_in_view: np.ndarray, index: Index
+) -> Markup:
+    old, new = before[slices(around(index))], after[slices(around(index))]
+    outcome = "outside the view, and unchanged"
+    if is_in_view[index]:
+        outcome = "inside the view"
+    elif old.tobytes() != new.tobytes():
+        outcome = "a stray write, outside the view"
+    address = f", at {np.ravel_multi_index(index, after.shape):,} in the flat buffer"
+    return render(
+        "element.html",
+        index=list(index),
+        noun="Buffer element",
+        whose="",
+        outcome=outcome + address if after.ndim > 1 else outcome,
+        lines=[_line("before", old), _line("after", new, old)],
+        is_integer=format_of(after.dtype).is_integer,
+        picture="",
+    )

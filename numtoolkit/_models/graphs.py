@@ -1,4 +1,4 @@
-"""Judge a graph of small steps whose every tensor is known, as for ONNX and JAX."""
+"""Judge a graph of small ops whose every tensor is known, as for ONNX and JAX."""
 
 import math
 from collections import Counter
@@ -8,24 +8,23 @@ from functools import cached_property
 
 import numpy as np
 
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, format_of
 from numtoolkit._graph import build
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, constant, given, rewrite, walk
 from numtoolkit._graph.program import Program
-from numtoolkit._models.judging import OUTPUT, Judge, Part, inputs_of
-from numtoolkit._models.result import Row
-from numtoolkit._models.shares import Shares, split
+from numtoolkit._models.judging import OUTPUT, Judge, Part, Shares, inputs_of, split
+from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 
 Tensors = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """A node or an equation. Its nodes read the graph's tensors as inputs."""
+class GraphOp:
+    """An ONNX node or a JAX equation. Its nodes read the graph's tensors as inputs."""
 
     name: str
     kind: str
@@ -40,7 +39,7 @@ class Step:
 
 @dataclass
 class Run:
-    steps: Sequence[Step]
+    ops: Sequence[GraphOp]
     tensors: Tensors  # as the library computed them, with the inputs and weights
     _errors: dict[str, np.ndarray] = field(default_factory=dict)  # each tensor's own
 
@@ -49,57 +48,56 @@ class Run:
         return self._with_errors({})
 
     def _with_errors(self, factors: Mapping[str, float]) -> dict[str, np.ndarray]:
-        """Every tensor in float64, with each named step's own error added, times its factor."""
+        """Return every tensor in float64, with a multiple of each named op's own error added."""
         values = dict(self.tensors)
-        for step in self.steps:
-            for name, node in step.outputs.items():
+        for op in self.ops:
+            for name, node in op.outputs.items():
                 values[name] = np.asarray(Evaluator(values)(node).value)
-                if step.name in factors and name in self._errors:
-                    values[name] = values[name] + factors[step.name] * self._errors[name]
+                if op.name in factors and name in self._errors:
+                    values[name] = values[name] + factors[op.name] * self._errors[name]
         return values
 
     def error_of(self, name: str, tensor: np.ndarray | None = None) -> float:
-        """What a tensor has carried so far: this run's, or another's of the same name."""
+        """Return what a tensor has carried so far: this run's, or another's of the same name."""
         return _size(self.tensors[name] if tensor is None else tensor, self.exact[name])
 
     def _is_wrecked(self, name: str) -> bool:
         return math.isinf(self.error_of(name))
 
     def judge(self, judge: Judge, outputs: Sequence[str]) -> None:
-        """Each step, and then the shares of the first of the `outputs` that has floats."""
-        judge.expect(len(self.steps) + 1)
+        """Judge each op, and split the error of the first of the `outputs` that has floats."""
+        judge.expect(len(self.ops) + 1)
         floats = (n for n in outputs if n in self.tensors and _is_float(self.tensors[n]))
         final = next(floats, None)
         judge.has_nan_output = final is not None and bool(np.isnan(self.tensors[final]).any())
         own: dict[str, float] = {}
-        for step in self.steps:
-            truths = self._judge_step(judge, step, final is not None and self._is_wrecked(final))
+        for op in self.ops:
+            truths = self._judge_op(judge, op, final is not None and self._is_wrecked(final))
             sizes = [0.0, *(_size(self.tensors[name], truth) for name, truth in truths.items())]
-            own[step.name] = max(own.get(step.name, 0.0), *sizes)
+            own[op.name] = max(own.get(op.name, 0.0), *sizes)
             for name in (name for name in truths if _is_float(self.tensors[name])):
                 self._errors[name] = _error(self.tensors[name], truths[name]).astype(np.float32)
-                judge.rows.append(Row(step.name, max(sizes), self.error_of(name)))
-            judge.advance(step.name)
+                judge.rows.append(CallError(op.name, max(sizes), self.error_of(name)))
+            judge.advance(op.name)
         judge.shares = Shares() if final is None else self._shares(final, own)
         judge.advance("shares")
 
     def judge_fused(self, judge: Judge, tensors: Tensors, note: str) -> None:
-        """Another run, of which fewer tensors are known: the steps between them are one part."""
-        other, blamed = Run(self.steps, tensors), judge.blamed | judge.unjudged.keys()
+        """Judge a run of which fewer tensors are known: the ops between them are one part."""
+        other, blamed = Run(self.ops, tensors), judge.blamed | judge.unjudged.keys()
         other.exact = self.exact
         regions = [one for one in self._regions(tensors) if not blamed.intersection(one[1])]
         judge.expect(len(regions))
-        for step, names in regions:
+        for op, names in regions:
             held = f"This part holds the steps {listing([f'`{n}`' for n in names], 12)}."
             if names[1:] or any(
-                tensors[n].tobytes() != self.tensors[n].tobytes() for n in step.outputs
+                tensors[n].tobytes() != self.tensors[n].tobytes() for n in op.outputs
             ):
-                other._judge_step(
-                    judge, replace(step, notes=(note, *[held] * bool(names[1:]))), False
-                )
-            judge.advance(step.name)
+                notes = (note, held) if names[1:] else (note,)
+                other._judge_op(judge, replace(op, notes=notes), False)
+            judge.advance(op.name)
 
-    def _regions(self, known: Collection[str]) -> Iterator[tuple[Step, list[str]]]:
+    def _regions(self, known: Collection[str]) -> Iterator[tuple[GraphOp, list[str]]]:
         hidden: dict[str, tuple[Node, dict[str, None]]] = {}
 
         def inlined(_: Node, node: Node) -> Node:
@@ -109,22 +107,22 @@ class Run:
                 hidden[node.name][0] if node.name in hidden else constant(self.tensors[node.name])
             )
 
-        for step in self.steps:
+        for op in self.ops:
             names = {
-                inner: None for read in step.reads if read in hidden for inner in hidden[read][1]
+                inner: None for read in op.reads if read in hidden for inner in hidden[read][1]
             }
-            names[step.name] = None
-            nodes = dict(zip(step.outputs, rewrite([*step.outputs.values()], inlined), strict=True))
+            names[op.name] = None
+            nodes = dict(zip(op.outputs, rewrite([*op.outputs.values()], inlined), strict=True))
             hidden |= {n: (node, names) for n, node in nodes.items() if n not in known}
             if shown := {name: node for name, node in nodes.items() if name in known}:
-                yield replace(step, outputs=shown), list(names)
+                yield replace(op, outputs=shown), list(names)
 
-    def _judge_step(self, judge: Judge, step: Step, is_output_wrecked: bool) -> Tensors:
-        """Gives the step's true outputs on the inputs that it got."""
-        if step.refusal or any(map(self._is_wrecked, step.reads)):
-            judge.skip(step.name, step.refusal or "its inputs already hold NaN or infinity")
+    def _judge_op(self, judge: Judge, op: GraphOp, is_output_wrecked: bool) -> Tensors:
+        """Return the op's true outputs on the inputs that it got."""
+        if op.refusal or any(map(self._is_wrecked, op.reads)):
+            judge.skip(op.name, op.refusal or "its inputs already hold NaN or infinity")
             return {}
-        truths = {n: np.asarray(Evaluator(self.tensors)(s).value) for n, s in step.outputs.items()}
+        truths = {n: np.asarray(Evaluator(self.tensors)(s).value) for n, s in op.outputs.items()}
         actual = {name: self.tensors[name] for name in truths}
         with np.errstate(all="ignore"):
             is_exact = all(
@@ -143,13 +141,13 @@ class Run:
         # One output needs no name of its own.
         names = {name: name if len(truths) > 1 else OUTPUT for name in truths}
         part = Part(
-            step.name,
-            step.kind,
-            Program({names[n]: node for n, node in step.outputs.items()}).tidied(),
-            {name: self.tensors[name] for name in step.reads},
+            op.name,
+            op.kind,
+            Program({names[n]: node for n, node in op.outputs.items()}).tidied(),
+            {name: self.tensors[name] for name in op.reads},
             {names[name]: tensor for name, tensor in actual.items()},
             {names[name]: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
-            step.notes,
+            op.notes,
         ).overflowing([names[name] for name in beyond])
         is_right = is_exact or judge.passes(part)
         if not is_right and not beyond and (loose := self._with_unrounded_inputs(part)):
@@ -174,7 +172,7 @@ class Run:
 
     @cached_property
     def _made(self) -> set[str]:
-        return {name for step in self.steps for name in step.outputs}
+        return {name for op in self.ops for name in op.outputs}
 
     def _shares(self, final: str, own: Mapping[str, float]) -> Shares:
         truth = self.exact[final]
@@ -185,11 +183,11 @@ class Run:
         def derivatives(names: Collection[str]) -> Mapping[str, float]:
             values, flowing = self._with_errors(dict.fromkeys(names, 0.5)), {final: direction}
             found = dict.fromkeys(names, 0.0)
-            for step in reversed(self.steps):
-                seeds = {name: flowing.pop(name) for name in step.outputs if name in flowing}
-                for name in seeds.keys() & self._errors.keys() if step.name in found else ():
-                    found[step.name] += float(np.vdot(seeds[name], self._errors[name]))
-                for name, gradient in self._pulled(step, seeds, values):
+            for op in reversed(self.ops):
+                seeds = {name: flowing.pop(name) for name in op.outputs if name in flowing}
+                for name in seeds.keys() & self._errors.keys() if op.name in found else ():
+                    found[op.name] += float(np.vdot(seeds[name], self._errors[name]))
+                for name, gradient in self._pulled(op, seeds, values):
                     flowing[name] = flowing.get(name, 0) + gradient
             return found
 
@@ -201,9 +199,9 @@ class Run:
         return split(_size(self.tensors[final], truth), own, derivatives, outcome, noise)
 
     def _pulled(
-        self, step: Step, seeds: Tensors, values: Tensors
+        self, op: GraphOp, seeds: Tensors, values: Tensors
     ) -> Iterator[tuple[str, np.ndarray]]:
-        ends = {step.outputs[name]: constant(seed) for name, seed in seeds.items()}
+        ends = {op.outputs[name]: constant(seed) for name, seed in seeds.items()}
         sources = [s for s in walk(ends) if s.kind == "input" and s.name in self._errors]
         try:
             pulled = gradients(ends, sources)
@@ -214,7 +212,7 @@ class Run:
 
 
 def numbered(names: Sequence[str]) -> list[str]:
-    """With "#2" and so on after a name that came before."""
+    """Return the names, with "#2" and so on after a name that came before."""
     counts: Counter[str] = Counter()
     found = []
     for name in names:
@@ -228,7 +226,7 @@ def _is_float(tensor: np.ndarray) -> bool:
 
 
 def _error(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Zero where the truth is not finite, and where a mask has overflowed."""
+    """Return the difference, or zero where the truth is not finite or a mask has overflowed."""
     with np.errstate(all="ignore"):
         actual, truth = actual.astype(np.float64), truth.astype(np.float64, copy=False)
         is_mask = (actual == -np.inf) & (truth <= FLOAT16.lowest)
@@ -236,7 +234,7 @@ def _error(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def _size(actual: np.ndarray, truth: np.ndarray) -> float:
-    """Of the error, relative to the truth's norm. NaN counts as infinite."""
+    """Return the error's size, relative to the truth's norm. NaN counts as infinite."""
     if actual is truth:
         return 0.0
     with np.errstate(all="ignore"):
@@ -246,7 +244,7 @@ def _size(actual: np.ndarray, truth: np.ndarray) -> float:
 
 
 def _suspects(error: np.ndarray, truth: np.ndarray) -> list[tuple[int, ...]]:
-    """The elements furthest off: outright, and for their own size."""
+    """Return the elements furthest off: outright, and for their own size."""
     if not error.size:
         return []
     with np.errstate(all="ignore"):

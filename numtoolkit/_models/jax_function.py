@@ -20,7 +20,7 @@ from numtoolkit._importers.jaxpr.equations import (
     scan_operands,
 )
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._models.graphs import Run, Step, numbered
+from numtoolkit._models.graphs import GraphOp, Run, numbered
 from numtoolkit._models.judging import Judge
 
 _AS_A_WHOLE = "One at a time, its equations are right. This is seen when the function is called."
@@ -51,16 +51,16 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
         for x, path in zip(values, paths, strict=True)
     ]
     outputs = [x.name for x in runner.run(jax.make_jaxpr(flat)(*values), inputs, (), None)]
-    names = numbered([step.name for step in runner.steps])
-    steps = [replace(step, name=name) for step, name in zip(runner.steps, names, strict=True)]
-    run = Run(steps, runner.tensors)
+    names = numbered([op.name for op in runner.ops])
+    ops = [replace(op, name=name) for op, name in zip(runner.ops, names, strict=True)]
+    run = Run(ops, runner.tensors)
     run.judge(judge, outputs)
     # Compiled as a whole, it may be fused, and then rounds in other places.
     seen = {
         n: np.asarray(x) for n, x in zip(outputs, flat(*values), strict=True) if n in run.tensors
     }
     if any(run.error_of(n, x) > _FURTHER * run.error_of(n) for n, x in seen.items()):
-        made = {name for step in steps for name in step.outputs}
+        made = {name for op in ops for name in op.outputs}
         run.judge_fused(
             judge, {n: x for n, x in run.tensors.items() if n not in made} | seen, _AS_A_WHOLE
         )
@@ -80,7 +80,7 @@ class _Value:
 class _Runner:
     function: Callable[..., Any]
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    ops: list[GraphOp] = field(default_factory=list)
 
     def keep(self, array: Any, name: str) -> _Value:
         try:
@@ -124,13 +124,13 @@ class _Runner:
     ) -> list[_Value]:
         """Unrolled, since it often runs a model's layers."""
         consts, carry, xs = scan_operands(equation, operands)
-        turns, rows = range(equation.params["length"]), {}
-        for turn in reversed(turns) if equation.params["reverse"] else turns:
-            inner = (*scope, f"scan[{turn}]")
-            now = self._traced(lambda *xs, turn=turn: [x[turn] for x in xs], xs, inner, at)
+        iterations, rows = range(equation.params["length"]), {}
+        for n in reversed(iterations) if equation.params["reverse"] else iterations:
+            inner = (*scope, f"scan[{n}]")
+            now = self._traced(lambda *xs, n=n: [x[n] for x in xs], xs, inner, at)
             results = self.run(equation.params["jaxpr"], [*consts, *carry, *now], inner, at)
-            carry, rows[turn] = results[: len(carry)], results[len(carry) :]
-        columns = zip(*(rows[turn] for turn in turns), strict=True)
+            carry, rows[n] = results[: len(carry)], results[len(carry) :]
+        columns = zip(*(rows[n] for n in iterations), strict=True)
         stacked = (self._traced(lambda *ys: jax.numpy.stack(ys), ys, scope, at) for ys in columns)
         return [*carry, *(y for (y,) in stacked)]
 
@@ -157,7 +157,7 @@ class _Runner:
             reader = Reader(Tracing(self.function, self.tensors, {}))
             nodes = reader.equation(equation, [x.node for x in operands if x.node], origin)
             outputs = {x.name: node for x, node in zip(results, nodes, strict=True)}
-            self.steps.append(Step(name, primitive.name, outputs))
+            self.ops.append(GraphOp(name, primitive.name, outputs))
         except InputError as error:
-            self.steps.append(Step(name, primitive.name, {}, str(error)))
+            self.ops.append(GraphOp(name, primitive.name, {}, str(error)))
         return results

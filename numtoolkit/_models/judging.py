@@ -1,29 +1,31 @@
-"""Judge a model's parts one by one, and gather what is found. Nothing here knows a library."""
+"""Judge a model's parts one by one, and split its error among them, whatever its library."""
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._engine.host.passes import summarise_on_host
-from numtoolkit._engine.programs.boxes import around
-from numtoolkit._engine.programs.choices import with_our_choices
-from numtoolkit._engine.programs.problem import ProgramProblem
+from numtoolkit._engine.boxes import around
+from numtoolkit._engine.passes import summarise_problem
 from numtoolkit._errors import InputError
+from numtoolkit._faults import intermediate_overflow
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.program import SINGLE, Program
 from numtoolkit._importers.function import Absent, Function
 from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import Tracing, named_leaves
-from numtoolkit._models.result import Culprit, Located, Row
-from numtoolkit._models.shares import Shares
+from numtoolkit._measure.choices import with_our_choices
+from numtoolkit._results.investigation import Investigation
+from numtoolkit._results.located import CallError, Culprit, Located
 from numtoolkit._search.diagnosis import DEFAULT_SECONDS
-from numtoolkit._search.investigate import check_allowing
+from numtoolkit._search.investigate import check_allowing, investigate_case
 from numtoolkit._wording import sentence
 
 OUTPUT, GRADIENT = "output", "gradient"
@@ -31,6 +33,67 @@ _JUDGED_WHOLE = 1 << 21  # elements over all nodes; a part with more is sampled 
 _PRODUCTS_PER_ELEMENT = 256  # multiply-adds that take as long as one element of a node
 _RUN = 512  # elements in each run of a sample
 _SECONDS_FOR_CAUSES = 40.0  # shared among the culprits
+_ADDS_UP = 0.15  # how far the sum of the derivatives may be from what they are to explain
+_MOST_MENDED = 3
+_WORTH_MENDING = 0.04  # a share
+
+
+class Shares(NamedTuple):
+    error: float | None = None  # the output's, relative to the reference's norm
+    by_name: Mapping[str, float] = {}
+    remaining: Mapping[str, float] = {}  # the error without this part and those before it
+    notes: tuple[str, ...] = ()
+
+
+def split(
+    error: float,
+    own: Mapping[str, float],
+    derivatives: Callable[[Collection[str]], Mapping[str, float]],
+    outcome: Callable[[Collection[str]], tuple[float, float]],
+    noise: float,
+) -> Shares:
+    """Return each part's share: how far its own error moves the output along the final error.
+
+    The reference, with every part's own error added where it arose, gives the model's output.
+    `own` has those errors' relative sizes, in the order of the run. Both functions take the parts
+    whose errors are added. `derivatives` gives their shares as a backward pass estimates them.
+    `outcome` gives the share that they have together, and the final error.
+    `noise` is the error that the reference's own rounding may cause.
+    """
+    shares = dict.fromkeys(own, 0.0)
+    if not math.isfinite(error):
+        first = next((name for name, size in own.items() if not math.isfinite(size)), None)
+        return Shares(error, shares | ({} if first is None else {first: 1.0}))
+    active = [name for name, size in own.items() if size]
+    if not error or not active:
+        return Shares(error, shares)
+    if error <= noise:
+        note = "The error is too small to split. That takes a reference in a wider type."
+        return Shares(error, shares, notes=(note,))
+    left, notes = 1.0, []
+    for mended in range(_MOST_MENDED + 1):
+        estimates = {n: s if math.isfinite(s) else 0.0 for n, s in derivatives(active).items()}
+        shares |= estimates
+        if abs(sum(estimates.values()) - left) <= _ADDS_UP:
+            break
+        if mended == _MOST_MENDED or len(active) == 1:
+            notes.append(
+                f"The shares add up to {sum(shares.values()):.0%}, so they are rough: the model is "
+                "far from linear here, or a step of it has no gradient."
+            )
+            break
+        # An error too large for a derivative to follow is measured, by running without it.
+        active.remove(top := max(active, key=lambda name: (abs(estimates[name]), own[name])))
+        rest = outcome(active)[0]
+        shares[top], left = left - rest, rest
+    remaining: dict[str, float] = {}
+    for name in sorted(own, key=lambda name: -shares[name])[:_MOST_MENDED]:
+        if shares[name] >= _WORTH_MENDING:
+            after = outcome([other for other in own if other not in (name, *remaining)])[1]
+            # Where errors cancel, mending one of them does not help.
+            if after <= (1 - _WORTH_MENDING / 2) * min(remaining.values(), default=error):
+                remaining[name] = after
+    return Shares(error, shares, remaining, tuple(notes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +108,7 @@ class Part:
     # By output: the elements furthest from a wider run of the same code, which a sample must hold.
     suspects: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    overflow: str | None = None  # says so, if a true result is beyond its type and that matters
+    overflow: str = ""  # says so, if a true result is beyond its type and that matters
     about: str = OUTPUT
 
     def overflowing(self, outputs: Sequence[str]) -> "Part":
@@ -63,18 +126,19 @@ class Judge:
     allow: Sequence[str] = ()
     seconds: float | None = None
     bar: Any = None
-    rows: list[Row] = field(default_factory=list)
+    rows: list[CallError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shares: Shares = field(default_factory=Shares)
     unjudged: dict[str, str] = field(default_factory=dict)
     has_nan_output: bool = False
-    _culprits: dict[tuple[str, str], Culprit] = field(default_factory=dict)
+    _failed: dict[tuple[str, str], tuple[Part, Case]] = field(default_factory=dict)
+    _calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # that fail
     _judged: int = 0
     _sampled: int = 0
 
     @property
     def blamed(self) -> set[str]:
-        return {name for name, _ in self._culprits}
+        return {name for name, _ in self._failed}
 
     def expect(self, more: int) -> None:
         self.bar.total = (self.bar.total or 0) + more
@@ -84,12 +148,12 @@ class Judge:
         self.bar.update()
 
     def passes(self, part: Part) -> bool:
-        """True also if that cannot be told, which is then noted."""
+        """Return True also if that cannot be told, which is then noted."""
         try:
-            if part.overflow is None and _passes_in_a_sample(part):
+            if _passes_in_a_sample(part, case := _case_of(part, self.allow)):
                 self._sampled += 1
                 return True
-            check = check_allowing(case_of(part, self.allow))
+            check = check_allowing(case)
         except InputError as error:
             self.skip(part.name, str(error))
             return True
@@ -102,33 +166,32 @@ class Judge:
     def record(self, part: Part, is_right: bool) -> None:
         self._judged += 1
         if not is_right:
-            case = case_of(part, self.allow)
-            self.blame(Culprit(part.name, case, part.about, part.kind, part.notes, part.overflow))
+            self.blame(part, self.allow)
         elif self.has_nan_output and _makes_nan(part):
             self.skip(part.name, "it makes a NaN, but so does exact arithmetic on its inputs")
 
-    def blame(self, culprit: Culprit) -> None:
+    def blame(self, part: Part, allow: Sequence[str] = ()) -> None:
         """Of the calls of one part, the first that fails stands for all."""
-        first = self._culprits.setdefault((culprit.name, culprit.about), culprit)
-        if first is not culprit:
-            self._culprits[first.name, first.about] = replace(first, _calls=first._calls + 1)
+        self._failed.setdefault((part.name, part.about), (part, _case_of(part, allow)))
+        self._calls[part.name, part.about] += 1
 
     def skip(self, name: str, reason: str) -> None:
         self.unjudged.setdefault(name, reason if reason.endswith(".") else sentence(reason))
 
     def located(self, title: str, is_interrupted: bool) -> Located:
-        seconds = self.seconds
-        if seconds is None:
-            seconds = float(
-                np.clip(_SECONDS_FOR_CAUSES / (len(self._culprits) or 1), 1, DEFAULT_SECONDS)
-            )
-        culprits = tuple(replace(one, _seconds=seconds) for one in self._culprits.values())
+        each = min(max(_SECONDS_FOR_CAUSES / (len(self._failed) or 1), 1), DEFAULT_SECONDS)
+        seconds, culprits = each if self.seconds is None else self.seconds, []
+        for key, (part, case) in self._failed.items():
+            calls = f"{self._calls[key]:,} of its calls fail. This is the first."
+            notes = (*part.notes, calls) if self._calls[key] > 1 else part.notes
+            find = partial(_finding, case, seconds, notes, part.overflow)
+            culprits.append(Culprit(part.name, case, part.about, part.kind, find))
         return Located(
-            culprits,
-            self.shares.by_name,
+            tuple(culprits),
+            dict(self.shares.by_name),
             self.unjudged,
             self.shares.error,
-            self.shares.remaining,
+            dict(self.shares.remaining),
             (*self.notes, *self.shares.notes),
             is_interrupted,
             _title=title,
@@ -138,8 +201,17 @@ class Judge:
         )
 
 
-def case_of(part: Part, allow: Sequence[str] = ()) -> Case:
-    """With the program and not the code, so that it keeps no model alive."""
+def _finding(case: Case, seconds: float, notes: Sequence[str], overflow: str) -> Investigation:
+    found, fault = investigate_case(case, None, seconds), intermediate_overflow.FAULT
+    if overflow and fault.cause not in found.causes:
+        seen = "Seen directly: a wider run on the same inputs is finite there."
+        told = fault.verdict, fault.cause, overflow, "fits"
+        found = Investigation(*told, evidence=seen, fix=fault.fix, _check=found._check)
+    return replace(found, observations=(*notes, *found.observations))
+
+
+def _case_of(part: Part, allow: Sequence[str]) -> Case:
+    """Return a case with the program and not the code, so that it keeps no model alive."""
     program, code = part.program, Absent(part.kind, inspect.Signature())
     actual: Any = dict(part.actual)
     structure: Any = dict.fromkeys(actual, True)
@@ -162,39 +234,26 @@ def _makes_nan(part: Part) -> bool:
     )
 
 
-def _passes_in_a_sample(part: Part) -> bool:
-    """False also for a part that is small enough to judge whole, or has no suspects."""
-    if not part.suspects or sum(map(_cost, part.program.nodes)) <= _JUDGED_WHOLE:
+def _passes_in_a_sample(part: Part, case: Case) -> bool:
+    """Return False also for a part that is small enough to judge whole, or has no suspects."""
+    if part.overflow or not part.suspects or sum(map(_cost, part.program.nodes)) <= _JUDGED_WHOLE:
         return False
-    problem = with_our_choices(ProgramProblem(part.program, part.inputs, part.actual))
-    return all(
-        _holds(problem, output, index)
-        for output, tensor in part.actual.items()
-        for index in _sampled(tensor.shape, part.suspects.get(output, ()))
-    )
+    problems = with_our_choices(case._problems, case._program).values()
+    for problem, (name, tensor) in zip(problems, part.actual.items(), strict=True):
+        shape, widest = tensor.shape, problem.but(level=problem.levels[-1]).reshaped(tensor.shape)
+        # Faults gather in the last tile, and in the first row of a causal model.
+        ends = (0,) * len(shape), tuple(length - 1 for length in shape)
+        for index in {*part.suspects.get(name, ()), *ends} if tensor.size else ():
+            summary = summarise_problem(widest, around(shape, index, _RUN))
+            if summary.outside or summary.unjudged:
+                return False
+    return True
 
 
 def _cost(node: Node) -> int:
     if node.kind == "contract":
-        terms = math.prod(node.args[0].shape[axis] for axis in node.axes)
-        return node.size * (1 + terms // _PRODUCTS_PER_ELEMENT)
+        return node.size * (1 + node.length // _PRODUCTS_PER_ELEMENT)
     return node.size if node.args and node.kind not in ("permute", "reshape") else 0
-
-
-def _sampled(
-    shape: Sequence[int], suspects: Sequence[tuple[int, ...]]
-) -> Iterator[tuple[int, ...]]:
-    """Faults gather in the last tile, and in the first row of a causal model."""
-    if math.prod(shape):
-        yield from dict.fromkeys([*suspects, (0,) * len(shape), tuple(n - 1 for n in shape)])
-
-
-def _holds(problem: ProgramProblem, output: str, index: tuple[int, ...]) -> bool:
-    node = problem.node_of(output)
-    box = around(node.shape, index, _RUN)
-    spread = problem.spread(node, problem.levels(node)[-1], box)
-    summary = summarise_on_host(problem.as_formula(output, spread, box))
-    return not (summary.outside or summary.unjudged)
 
 
 def inputs_of(nodes: Sequence[Node]) -> list[str]:

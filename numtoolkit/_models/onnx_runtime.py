@@ -20,7 +20,7 @@ from numtoolkit._graph.nodes import given
 from numtoolkit._importers.onnx.graph import Graph, Reader, name_of
 from numtoolkit._importers.onnx.node import Tensor
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._models.graphs import Run, Step, Tensors, numbered
+from numtoolkit._models.graphs import GraphOp, Run, Tensors, numbered
 from numtoolkit._models.judging import Judge
 from numtoolkit._wording import listing
 from numtoolkit.kernels._onnxruntime import run_session
@@ -41,7 +41,7 @@ def examine(
     inner = [name for node in nodes for name in node.output if name and name not in seen]
     exposed = session.run(inner)
     tensors = {**constants, **session.feed, **exposed}
-    run = Run(_steps(graph, nodes, tensors, constants), tensors)
+    run = Run(_ops(graph, nodes, tensors, constants), tensors)
     run.judge(judge, graph.outputs)
     judge.notes += [
         f"ONNX Runtime gave nodes of {listing(sorted(kinds), 12)} to {provider}, whose kernels "
@@ -171,27 +171,27 @@ def _constants(graph: Graph, path: Path) -> dict[str, np.ndarray]:
     tracing = Tracing(graph, {}, {})
     for node in (node for node in graph.model.graph.node if node.op_type == "Constant"):
         with suppress(InputError):
-            for name, (stage, fmt) in Reader(graph, tracing).read(node, {}).items():
-                found[name] = np.asarray(tracing.estimate(stage).value).astype(fmt.dtype)
+            for name, (made, fmt) in Reader(graph, tracing).read(node, {}).items():
+                found[name] = np.asarray(tracing.estimate(made).value).astype(fmt.dtype)
     return found
 
 
-def _steps(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensors) -> list[Step]:
+def _ops(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensors) -> list[GraphOp]:
     known = {}
     for name, tensor in tensors.items():
         is_number, fmt = name in constants and tensor.size == 1, format_of(tensor.dtype)
         known[name] = (
             Tensor.constant(tensor) if is_number else Tensor(given(name, tensor.shape, fmt), fmt)
         )
-    reader, steps = Reader(graph, Tracing(graph, tensors, {})), []
+    reader, ops = Reader(graph, Tracing(graph, tensors, {})), []
     for name, node in zip(numbered([*map(name_of, nodes)]), nodes, strict=True):
         try:
-            outputs = {n: x.stage for n, x in reader.read(node, known).items()}
+            outputs = {n: x.node for n, x in reader.read(node, known).items()}
             if any(n not in tensors or tensors[n].shape != s.shape for n, s in outputs.items()):
                 raise InputError("Its output does not have the shape that ONNX defines.")
-            steps.append(Step(name, node.op_type, outputs))
+            ops.append(GraphOp(name, node.op_type, outputs))
         except InputError as error:
-            steps.append(
-                Step(name, node.op_type, {}, str(error).replace(f" {name_of(node)!r}", ""))
+            ops.append(
+                GraphOp(name, node.op_type, {}, str(error).replace(f" {name_of(node)!r}", ""))
             )
-    return steps
+    return ops

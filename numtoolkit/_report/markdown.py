@@ -17,7 +17,7 @@ def markdown(contents: Contents) -> str:
     blocks += _labelled(contents.sections)
     for excerpt in contents.source:
         blocks += [_prose(excerpt.caption), _fenced(as_text(excerpt), "python")]
-    blocks += [_fenced(contents.note)] * bool(contents.note)
+    blocks += [_fenced(contents.note)] if contents.note else []
     blocks += _table(contents.outputs)
     figures = ((label, str(figure)) for label, figure in contents.figures.items())
     blocks += _table([("figure", contents.output or "value"), *figures])
@@ -27,10 +27,10 @@ def markdown(contents: Contents) -> str:
     if audit := contents.audit:
         line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
         blocks += _folded("Tolerance", [*map(_prose, audit.summary), *line])
-    if shrunk and contents.reproducer:
+    if shrunk:
         script, why_not = contents.reproducer
-        fits = script is not None and len(script) <= _LONGEST_SCRIPT
-        code = _fenced(str(script), "python") if fits else _prose(why_not or TOO_LONG)
+        fits = 0 < len(script) <= _LONGEST_SCRIPT
+        code = _fenced(script, "python") if fits else _prose(why_not or TOO_LONG)
         blocks += _folded("Smallest failing case", [*_labelled(shrunk._sections()), code])
     for heading, facts in contents.environments.items():
         blocks += _folded(heading, [_fenced("\n".join(f"{k}: {v}" for k, v in facts.items()))])
@@ -38,7 +38,7 @@ def markdown(contents: Contents) -> str:
 
 
 def _prose(text: str) -> str:
-    """One line in which only `code` is markup."""
+    """Return one line in which only `code` is markup."""
 
     def escape(found: re.Match[str]) -> str:
         return found[0] if found[1] else f"\\{found[0]}"
@@ -50,7 +50,7 @@ def _prose(text: str) -> str:
 
 
 def _fenced(text: str, language: str = "text") -> str:
-    """Nothing in here is markup, a link or a mention."""
+    """Return a block in which nothing is markup, a link or a mention."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 

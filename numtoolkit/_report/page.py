@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no script to run and nothing to fetch."""
+"""HTML reports: each one file, with no script to run and nothing to fetch."""
 
 import base64
 from dataclasses import replace
@@ -11,51 +11,53 @@ from numtoolkit._measure.elements import Elements, Tile
 from numtoolkit._measure.measures import ULPS, telling
 from numtoolkit._measure.pooling import Pool, View, to_keys
 from numtoolkit._report import svg
+from numtoolkit._report.cards import finding_card
 from numtoolkit._report.contents import Contents
-from numtoolkit._report.display import NEUTRAL, VERDICT_COLOURS
-from numtoolkit._report.outputs import by_gravity, name_of, outcome_of
 from numtoolkit._report.redaction import coarsened
+from numtoolkit._report.tables import by_gravity, name_of, outcome_of, title_of
 from numtoolkit._report.templating import render
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
-from numtoolkit.plots import _spreads
+from numtoolkit._results.located import Located, shown
+from numtoolkit.plots import _charts
 from numtoolkit.plots._chart import Chart
-from numtoolkit.plots._heatmap import heatmap_chart, worst_ring
 
 # With its base64, the pictures and the longest reproducer, a page stays under 2 MB.
 _LARGEST_CASE = 1_050_000
+_MOST_SHARES = 12
 _MOST_OTHERS = 3  # of a function's outputs, drawn beside the finding's
 
 
 def page(contents: Contents, path: Path) -> str:
-    finding, shrunk = contents.finding, contents.shrunk
-    case = shrunk.case if shrunk else finding.case if finding and contents.values else None
-    packed = b"" if case is None else _packed(case)
-    checks = by_gravity(finding._check) if finding else []
-    others = [one for one in checks[1:] if one.comparison.size > 1][:_MOST_OTHERS]
-    pictures = _pictures(contents.errors, checks[0] if checks else None, contents.values)
-    script = contents.reproducer and contents.reproducer.script
-    progress = _spreads.bisection_chart(shrunk) if shrunk and shrunk.steps[2:] else None
-    return str(
-        render(
-            "report.html",
-            report=contents,
-            finding=finding,
-            shrunk=shrunk,
-            accent=VERDICT_COLOURS[finding.verdict] if finding else NEUTRAL,
-            colours=VERDICT_COLOURS,
-            pictures=pictures,
-            others=[
-                (name_of(one), outcome_of(one), _pictures(one.comparison, one, contents.values))
-                for one in others
-            ],
-            progress=progress and _half_width(progress),
-            embedded=base64.b64encode(packed).decode(),
-            is_modelled=case is not None and case._is_modelled,
-            name=path.name,
-            download=script and svg.address("text/x-python", script.encode(errors="replace")),
-            case_name=path.with_suffix(".safetensors").name,
-        )
+    finding, shrunk, values = contents.finding, contents.shrunk, contents.values
+    case = shrunk.case if shrunk else finding.case if finding and values else None
+    own, *rest = by_gravity(finding._check) if finding else [None]
+    others = [one for one in rest if one and one.comparison.size > 1][:_MOST_OTHERS]
+    return render(
+        "report.html",
+        report=contents,
+        pictures=_pictures(contents.errors, own, values),
+        shows_budget=values and telling(contents.errors) is not ULPS,
+        others=[(name_of(c), outcome_of(c), _pictures(c.comparison, c, values)) for c in others],
+        progress=shrunk and shrunk.steps[2:] and _half_width(_charts.bisection_chart(shrunk)),
+        embedded=base64.b64encode(_packed(case)).decode() if case else "",
+        is_modelled=case is not None and case._is_modelled,
+        name=path.name,
+        download=svg.address("text/x-python", contents.reproducer[0].encode(errors="replace")),
+        case_name=path.with_suffix(".safetensors").name,
+    )
+
+
+def model_page(located: Located, values: bool) -> str:
+    largest = sorted(located.shares.items(), key=lambda item: -abs(item[1]))[:_MOST_SHARES]
+    own = {row.name: row.own for row in sorted(located._rows, key=lambda row: row.own)}
+    return render(
+        "model.html",
+        located=located,
+        title_of=title_of,
+        charts=[(svg.as_svg(c), svg.as_svg(c, svg.NARROW)) for c in _charts.model_charts(located)],
+        shares=[(shown(name), share, own.get(name, 0)) for name, share in largest if share],
+        cards=[finding_card(culprit.finding, values) for culprit in located.culprits],
     )
 
 
@@ -64,7 +66,7 @@ def _half_width(chart: Chart) -> str:
 
 
 def _packed(case: Case) -> bytes:
-    """The case's file, if it fits."""
+    """Return the case's file, if it fits."""
     if sum(tensor.nbytes for tensor in case._tensors()) > 2 * _LARGEST_CASE:
         return b""
     try:
@@ -75,7 +77,7 @@ def _packed(case: Case) -> bytes:
 
 
 def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str]:
-    """The heatmap for a wide and for a narrow screen, and the other charts: all from one pass."""
+    """Return the heatmap for a wide and a narrow screen, and the other charts, from one pass."""
     if errors.size <= 1:
         return []
     expected = None if check is None else check._expected
@@ -84,8 +86,7 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
     view = View.of(elements.shape)
     pools = [Pool(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
     histogram = Histogram()
-    axes = elements.long_axes if check is not None and check.case._is_traced else view.shown
-    profiles = [Profile(elements.shape, axis, 160, measure) for axis in axes]
+    profiles = [Profile(elements.shape, axis, 160, measure) for axis in elements.long_axes]
     # Magnitudes are the tensor's values, however coarse.
     spreads = [ByMagnitude()] if values else []
     rivals = [Histogram(of_expected=True)] if expected is not None else []
@@ -100,12 +101,12 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
             profile(tile)
 
     elements.survey(draw, histogram, *spreads, *rivals)
-    ring = worst_ring(errors) if measure is ULPS else None
-    wide, narrow = (heatmap_chart(pool, ring) for pool in pools)
+    ring = _charts.worst_ring(errors) if measure is ULPS else None
+    wide, narrow = (_charts.heatmap_chart(pool, ring) for pool in pools)
     charts = [
-        _spreads.histogram_chart(histogram, elements.has_budget),
-        *(_spreads.magnitude_chart(spread, elements.has_budget) for spread in spreads),
-        *(_spreads.profile_chart(profile, errors.size) for profile in profiles),
-        *(_spreads.expected_chart(histogram, rival) for rival in rivals),
+        _charts.histogram_chart(histogram, elements.has_budget),
+        *(_charts.magnitude_chart(spread, elements.has_budget) for spread in spreads),
+        *(_charts.profile_chart(profile, errors.size) for profile in profiles),
+        *(_charts.expected_chart(histogram, rival) for rival in rivals),
     ]
     return [svg.as_svg(wide), svg.as_svg(narrow, svg.NARROW), *map(_half_width, charts)]

@@ -10,6 +10,7 @@ around it show that it is a count or a place: a new sentence can lose a number, 
 import re
 from collections.abc import Callable, Collection
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,22 +24,23 @@ from numtoolkit._floats.rounding import binade
 from numtoolkit._private_paths import without_folders
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._results.located import CallError, Located
 from numtoolkit._wording import share
 
 _EXACT_BELOW = 16  # ULPs
 _LEFT_OUT = "(a value left out)"
 
-_WHOLE = r"\d+(?:,\d{3})*(?![\w%/]|[.,]\d)"
-_RUN = rf"{_WHOLE}(?:(?:,| to| and| of| modulo) {_WHOLE})*"
+_INTEGER = r"\d+(?:,\d{3})*(?![\w%/]|[.,]\d)"
+_RUN = rf"{_INTEGER}(?:(?:,| to| and| of| modulo) {_INTEGER})*"
 _COUNTED = "element|indice|term|product|row|lane|part|step|bit|model|call|fault"
 _HARMLESS = (
     r"[^\W\d]\w*(?:\.\w+)*",  # a name, such as float16 or layers.0
-    rf"(?:[01](?![\w%/]|\.\d|,\d)|(?:0|100)%|\d+(?:st|nd|rd|th)\b|{_WHOLE}(?=-bit))",
-    rf"{_WHOLE}(?: of {_WHOLE})?(?= (?:sampled |strided |wrong |float8 )?(?:{_COUNTED})s?\b)",
-    rf"{_WHOLE}(?= were outside)|[\d.]+%(?= bit for bit| correctly rounded)",
+    rf"(?:[01](?![\w%/]|\.\d|,\d)|(?:0|100)%|\d+(?:st|nd|rd|th)\b|{_INTEGER}(?=-bit))",
+    rf"{_INTEGER}(?: of {_INTEGER})?(?= (?:sampled |strided |wrong |float8 )?(?:{_COUNTED})s?\b)",
+    rf"{_INTEGER}(?= were outside)|[\d.]+%(?= bit for bit| correctly rounded)",
 )
 _PLACES = (
-    rf"(?:index|axis|line|element|lane|modulo|(?:tiles?|multiple|period|steps) of) {_WHOLE}",
+    rf"(?:index|axis|line|element|lane|modulo|(?:tiles?|multiple|period|steps) of) {_INTEGER}",
     rf"(?:indices|axes|elements|terms|lanes) [(\[]?{_RUN}",
 )
 _DECIMAL = r"\d*\.?\d+(?:e[-+]?\d+)?"
@@ -53,7 +55,7 @@ class Range(float):
 
 
 def coarsened(ulps: Array, fmt: Format) -> Array:
-    """Each large error, rounded away from zero to a power of two."""
+    """Return each large error rounded away from zero to a power of two."""
     exact_below = 2 if fmt.is_integer else min(_EXACT_BELOW, 2 ** (fmt.precision - 2))
     with np.errstate(all="ignore"):
         return namespace(ulps).where(abs(ulps) < exact_below, ulps, _next_power(ulps))
@@ -69,16 +71,17 @@ def _as_range(ulps: float, fmt: Format) -> float:
     return ulps if end == ulps else Range(end)
 
 
-def comparison_without_values(errors: Comparison) -> Comparison:
+def coarse(errors: Comparison) -> Comparison:
+    """Return the comparison with each large error as a range."""
     fmt, summary = errors._problem.store.format, errors._summary
     worst = tuple(replace(element, ulps=_as_range(element.ulps, fmt)) for element in summary.worst)
     figures = {"max_ulp": _as_range(errors.max_ulp, fmt)}
     if any(isinstance(element.ulps, Range) for element in worst):  # one error may be the whole mean
-        figures |= {"mean_ulp": as_range(errors.mean_ulp), "bias": as_range(errors.bias)}
+        figures |= {"mean_ulp": _octave(errors.mean_ulp), "bias": _octave(errors.bias)}
     return replace(errors, **figures, _summary=replace(summary, worst=worst))  # type: ignore[arg-type]
 
 
-def as_range(error: float) -> float:
+def _octave(error: float) -> float:
     """Return an error as the powers of two around it. Zero, NaN and infinity stay."""
     return Range(_next_power(np.asarray(error))) if 0 < abs(error) < np.inf else error
 
@@ -107,7 +110,7 @@ def params_of(case: Case, values: bool) -> dict[str, Any]:
         is_word = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w.]*", value)
         return value if is_word or isinstance(value, bool | None) else Text(_LEFT_OUT)
 
-    shown = case.params if values else ["axis"] if case._plans else []
+    shown = case.params if values else [] if case._is_function else ["axis"]
     return {n: v if n in shown else hidden(v) for n, v in params_record(case.params).items()}
 
 
@@ -126,8 +129,8 @@ def remarks_of(case: Case, values: bool) -> tuple[str | None, dict[str, str]]:
 def subject_of(case: Case, values: bool) -> str:
     """Return the op with its types, shapes and parameters."""
     if not values:
-        case = case._with_plans(case._plans)  # a copy
-        vars(case)["params"] = params_of(case, values)
+        state = vars(case) | {"params": params_of(case, values)}
+        vars(case := object.__new__(Case)).update(state)
     return str(without_folders(repr(case)))
 
 
@@ -142,21 +145,44 @@ def finding_to_save(finding: Investigation, values: bool) -> Investigation:
     texts = {name: _reworded(getattr(finding, name), change) for name in (*names, "_further")}
     if finding.step is not None:  # its file tells whether the listing holds it
         texts["step"] = replace(finding.step, text=change(finding.step.text))
-    return replace(finding, **texts) if values else _coarse(replace(finding, **texts))
+    return replace(finding, **texts) if values else _coarse_finding(replace(finding, **texts))
 
 
-def _coarse(finding: Investigation) -> Investigation:
+def _coarse_finding(finding: Investigation) -> Investigation:
     fmt = finding.comparison._problem.store.format
     review, after_fix = finding.expected, finding.max_ulp_after_fix
     outputs = {
-        name: replace(one, comparison=comparison_without_values(one.comparison))
+        name: replace(one, comparison=coarse(one.comparison))
         for name, one in finding._check._outputs.items()
     }
-    errors = comparison_without_values(finding.comparison)
+    errors = coarse(finding.comparison)
     return replace(
         finding,
         expected=review and replace(review, max_ulp=_as_range(review.max_ulp, fmt)),
         max_ulp_after_fix=after_fix and _as_range(after_fix, fmt),
         audit=None,
         _check=replace(finding._check, comparison=errors, _outputs=outputs),
+    )
+
+
+def located_to_save(located: Located, values: bool) -> Located:
+    """Return what was found in a model, with every sentence and finding fit for a file."""
+    names = [f"`{row.name}`" for row in located._rows]
+    change = without_folders if values else lambda text: without_numbers(text, names)
+    finders = ((one, partial(finding_to_save, one.finding, values)) for one in located.culprits)
+    located = replace(
+        located,
+        culprits=tuple(replace(one, _find=find) for one, find in finders),
+        unjudged={name: change(reason) for name, reason in located.unjudged.items()},
+        notes=tuple(map(change, located.notes)),
+    )
+    if values:
+        return located
+    # A relative error gives away the factor by which a part is off.
+    return replace(
+        located,
+        shares={name: round(share, 1) for name, share in located.shares.items()},
+        error=located.error and _octave(located.error),
+        remaining={name: _octave(error) for name, error in located.remaining.items()},
+        _rows=tuple(CallError(r.name, _octave(r.own), _octave(r.carried)) for r in located._rows),
     )

@@ -12,11 +12,11 @@ from numtoolkit._files.paths import checked_path
 from numtoolkit._private_paths import file_names, without_folders
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.markdown import markdown
-from numtoolkit._report.page import page
-from numtoolkit._report.redaction import params_of
-from numtoolkit._report.source import listing_of
+from numtoolkit._report.page import model_page, page
+from numtoolkit._report.redaction import located_to_save, params_of
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._results.located import Located
 
 _SUFFIXES = (".html", ".htm", ".md", ".markdown", ".json")
 
@@ -38,12 +38,12 @@ def _figures(errors: Comparison, values: bool) -> dict[str, Any]:
     return facts
 
 
-def finding_facts(finding: Investigation, values: bool) -> dict[str, Any]:
+def _finding_facts(finding: Investigation, values: bool) -> dict[str, Any]:
     """Return `to_dict()` of what `finding_to_save` gave, with its source, as a file may hold it."""
     case, facts = finding.case, finding.to_dict()
     facts |= {"params": params_of(case, values), "comparison": _figures(finding.comparison, values)}
-    if case._is_traced:
-        facts["source"] = asdict(listing) if values and (listing := listing_of(case)) else None
+    if case._is_function:
+        facts["source"] = asdict(listing) if values and (listing := case._program.listing) else None
     sources = [facts[key] for key in ("source", "step") if facts.get(key)]
     names = file_names(source["file"] for source in sources)
     for source in sources:
@@ -55,9 +55,8 @@ def _json(contents: Contents) -> str:
     finding = contents.finding
     facts = _figures(contents.errors, contents.values)
     if finding is not None:
-        facts = finding_facts(finding, contents.values)
+        facts = _finding_facts(finding, contents.values)
         facts["note"], facts["origin"] = contents.remarks
-    if finding is not None and finding.case._is_traced:
         facts["outputs"] = {
             name: {
                 "outside": one.outside,
@@ -67,23 +66,45 @@ def _json(contents: Contents) -> str:
             }
             for name, one in finding._check._outputs.items()
         }
-    return json.dumps(facts | {"environment": contents.environment}, indent=2, allow_nan=False)
+    facts["environment"] = contents.environment
+    return f"{json.dumps(facts, indent=2, allow_nan=False)}\n"
+
+
+def checked_suffix(path: str | os.PathLike[str], is_model: bool = False) -> str:
+    """Return the suffix of a report's name, if it is that of a format."""
+    suffix = Path(checked_path(path, "A report")).suffix.lower()
+    if suffix not in _SUFFIXES or (is_model and suffix.startswith(".m")):
+        raise InputError(
+            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html"
+            f"{'' if is_model else ', .md'} or .json. To save the tensors, use the case's own save."
+        )
+    return suffix
 
 
 def save_report(contents: Contents, path: str | os.PathLike[str]) -> Contents:
     """Write the report, and return its contents as they were written."""
-    suffix = Path(checked_path(path, "A report")).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise InputError(
-            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html, "
-            ".md or .json. To save the tensors, use the case's own save."
-        )
-    contents = contents.to_save()
+    suffix, contents = checked_suffix(path), contents.to_save()
     # Opened first, so that a bad path is refused before the work is done.
     with replacing(path) as file:
         if suffix.startswith(".htm"):
             text = page(contents, Path(path))
         else:
-            text = f"{_json(contents)}\n" if suffix == ".json" else markdown(contents)
+            text = _json(contents) if suffix == ".json" else markdown(contents)
         file.write(text.encode(errors="backslashreplace"))
     return contents
+
+
+def save_model(located: Located, path: str | os.PathLike[str], values: bool) -> None:
+    is_data = checked_suffix(path, is_model=True) == ".json"
+    with replacing(path) as file:
+        located = located_to_save(located, values)
+        text = _model_json(located, values) if is_data else model_page(located, values)
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def _model_json(located: Located, values: bool) -> str:
+    facts = located.to_dict()
+    for entry, culprit in zip(facts["culprits"], located.culprits, strict=True):
+        entry["finding"] = _finding_facts(culprit.finding, values)
+        entry["finding"].pop("source", None)
+    return f"{json.dumps(facts, indent=2)}\n"

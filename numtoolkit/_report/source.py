@@ -7,7 +7,6 @@ import re
 import textwrap
 from typing import NamedTuple
 
-from numtoolkit._case.case import Case
 from numtoolkit._graph.nodes import Origin
 from numtoolkit._graph.program import Listing
 from numtoolkit._private_paths import CELL, file_names, without_folders
@@ -28,33 +27,33 @@ class Excerpt(NamedTuple):
     lines: list[Line]
 
 
-def listing_of(case: Case) -> Listing | None:
-    return case._program.listing if case._is_traced else None
-
-
 def excerpts(
     listing: Listing | None, step: Origin | None, most: int = _MOST_LINES
 ) -> list[Excerpt]:
-    """At most `most` lines of the listing; then the step by itself, if it stands elsewhere."""
+    """Return at most `most` lines of the listing; then the step, if it stands elsewhere."""
     found = [] if listing is None else [_of_listing(listing, step, most)]
     if step is not None and step.line and not (listing and _holds(listing, step)):
-        where = f"{_place(step.file)}{', outside the function above' * bool(found)}"
+        where = f"{_place(step.file)}{', outside the function above' if found else ''}"
         found += [Excerpt(f"{where}. {_blame(step)}", [_cut(Line(step.line, "", step.text))])]
     return found
 
 
+def source_of(finding: Investigation, values: bool, most: int = _MOST_LINES) -> list[Excerpt]:
+    """Return the source, or without values only the step: a function may spell out a tensor."""
+    return excerpts(finding.case._program.listing if values else None, finding.step, most)
+
+
 def at_fault(finding: Investigation, values: bool = True) -> list[Excerpt]:
-    """A few lines around the step; nothing if no line is blamed."""
-    step, listing = finding.step, listing_of(finding.case) if values else None
-    return excerpts(listing, step, _FEW_LINES) if step and step.line else []
+    """Return a few lines around the step; nothing if no line is blamed."""
+    return source_of(finding, values, _FEW_LINES) if finding.step and finding.step.line else []
 
 
 def as_text(excerpt: Excerpt) -> str:
-    """With carets under the step, as in a traceback."""
+    """Return the lines with carets under the step, as in a traceback."""
     width, rows = len(str(excerpt.lines[-1].number)), []
     for number, before, marked, after in excerpt.lines:
         rows += [f"{number:>{width}}  {before}{marked}{after}".rstrip()]
-        rows += [" " * (width + 2 + len(before)) + "^" * len(marked)] * bool(marked)
+        rows += [" " * (width + 2 + len(before)) + "^" * len(marked)] if marked else []
     return "\n".join(rows)
 
 
@@ -78,12 +77,12 @@ def _of_listing(listing: Listing, step: Origin | None, most: int) -> Excerpt:
             lines[place] = Line(lines[place].number, text[:start], text[start:stop], text[stop:])
     start = max(min(at - most // 2, len(lines) - most), 0)
     shown = lines[start : start + most]
-    caption += f", {most} of the function’s {len(lines):,} lines" * (len(lines) > most)
+    caption += f", {most} of the function’s {len(lines):,} lines" if len(lines) > most else ""
     return Excerpt(f"{caption}.{blame}", list(map(_cut, shown)))
 
 
 def _spans(texts: list[str], step: str) -> list[tuple[int, int]]:
-    """The step's columns on each of its lines. All of the first, unless it starts there once."""
+    """Return the step's columns on each line: all of the first, unless it starts there once."""
     pattern = r"\s+".join(map(re.escape, step.split()))
     matches = re.finditer(rf"(?<![\w.]){pattern}(?!\w)", source := "\n".join(texts))
     spans = [match.span() for match in matches if match.start() < len(texts[0])]
@@ -97,11 +96,10 @@ def _spans(texts: list[str], step: str) -> list[tuple[int, int]]:
 
 
 def _cut(line: Line) -> Line:
-    def ending(text: str) -> str:
-        text = without_folders(text)
-        return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…"
-
-    return Line(line.number, *map(ending, line[1:]))  # type: ignore[arg-type]
+    texts = map(without_folders, line[1:])
+    return Line(
+        line.number, *(t[:_LONGEST_LINE] + ("…" if t[_LONGEST_LINE:] else "") for t in texts)
+    )
 
 
 def _place(file: str) -> str:
@@ -110,4 +108,4 @@ def _place(file: str) -> str:
 
 
 def _blame(step: Origin) -> str:
-    return f"The finding is about {'the gradient of ' * step.is_gradient}the marked step."
+    return f"The finding is about {'the gradient of ' if step.is_gradient else ''}the marked step."

@@ -16,8 +16,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from numtoolkit._report.templating import render
-from numtoolkit.plots._chart import Cells, Chart, Series, Ticks
-from numtoolkit.plots._numbers import short
+from numtoolkit.plots._chart import Cells, Chart, Series, Ticks, short
 
 WIDE, HALF, NARROW = 820, 410, 360
 _ON_ANY_PAGE = "#7a808a"  # an image cannot see the page's colours
@@ -56,12 +55,12 @@ class _Frame:
 
 
 def most_cells(width: int) -> tuple[int, int]:
-    """Down and across a heatmap, at about four pixels each."""
+    """Return how many cells fit down and across a heatmap, at about four pixels each."""
     return 64, (width - 148) // 4
 
 
 def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | None = None) -> Markup:
-    """`height` is the plot's own. Without `colour`, text takes that of the page."""
+    """Return SVG whose plot is `height` tall. Without `colour`, text takes that of the page."""
     height = min(height, 64) if chart.cells and chart.is_strip else height
     left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
     indent = left if width >= HALF else 0  # of the words above and below
@@ -86,7 +85,7 @@ def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | Non
 
 
 def _legend(chart: Chart, start: int, width: int) -> Iterator[tuple[int, int, Series]]:
-    """Each entry's distance from the left, and its line."""
+    """Yield each entry's distance from the left, and its line."""
     place, line = float(start), 0
     for series in chart.legend:
         length = _LETTER * len(series.label) + 20
@@ -97,7 +96,7 @@ def _legend(chart: Chart, start: int, width: int) -> Iterator[tuple[int, int, Se
 
 
 def _x_ticks(frame: _Frame) -> Ticks:
-    """Of indices, as many as there is room for."""
+    """Return the ticks; of indices, as many as there is room for."""
     ticks = frame.chart.x.ticks
     room = _LETTER * max((len(text) for _, text in ticks), default=0) + 16
     while frame.chart.x.is_index and ticks[2:] and room * len(ticks) > frame.width:
@@ -106,7 +105,7 @@ def _x_ticks(frame: _Frame) -> Ticks:
 
 
 def as_image(chart: Chart, is_paired: bool) -> tuple[str, int]:
-    """The address for an <img>, and its width."""
+    """Return the address for an <img>, and its width."""
     width = HALF - 4 if is_paired else WIDE if chart.cells else HALF + 100
     drawing = as_svg(chart, width, 168, _ON_ANY_PAGE)
     return address("image/svg+xml", drawing.encode()), width
@@ -145,16 +144,16 @@ def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
 
 
 def _cell_outline(frame: _Frame) -> str:
-    """Where an element is large enough to hold its number, which a ring would hide."""
+    """Return a path around an element that shows its number, which a ring would hide."""
     if frame.chart.cells is None:
         return ""
     tall, wide = frame.element
     fits = tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]
-    return f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z" * fits
+    return f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z" if fits else ""
 
 
 def _paths(series: Series, frame: _Frame) -> Iterator[tuple[str, str | None, str, float]]:
-    """(kind, colour, path, opacity)."""
+    """Yield the kind, colour, path and opacity of each mark."""
     xs, ys = frame.across(series.x), frame.down(series.y)
     kind, colour = series.kind, series.colour
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
-from numtoolkit._errors import unknown
 from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._private_paths import without_folders
+from numtoolkit._results import Shown
 from numtoolkit._results.check import Check
 from numtoolkit._wording import counted, labelled_lines, sentence, share, subscript
 
@@ -59,7 +59,7 @@ class Neighbour:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bisection:
+class Bisection(Shown):
     """The smallest failing `case` found, and how it was reached."""
 
     case: Case  # the smallest found
@@ -87,7 +87,7 @@ class Bisection:
         return f"{self.cause}: from {counted(before, 'input element')} to {after:,}"
 
     def _sections(self) -> list[tuple[str, str]]:
-        """(label, sentences), in reading order. A label may repeat."""
+        """Return (label, sentences) in reading order. A label may repeat."""
         sections = [("Smallest", repr(self.case)), ("Method", self._how())]
         if 0 < len(self.survivors) <= _SURVIVORS_SHOWN:
             sections += [("Values", str(survivor)) for survivor in self.survivors]
@@ -130,24 +130,8 @@ class Bisection:
         return f"{element} is {worst.actual!r}, and should be {worst.reference!r}."
 
     def reproducer(self, *, language: str = "python") -> str:
-        """A test for pytest or plain Python, or with "cpp" its values as C++ initialisers."""
-        from numtoolkit._reproducer.scripts import cpp_reproducer, python_reproducer
-
-        if language not in ("python", "cpp"):
-            raise unknown("language", language, ("python", "cpp"))
-        if language == "cpp":
-            return cpp_reproducer(self.case)
-        return python_reproducer(self.case, self._kernel)
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.display import card
-
-        steps = [
-            (f"{step.calls:,}", step.description, f"{step.elements:,}", f"{step.nonzero:,}")
-            for step in self.steps
-        ]
-        table = [("calls", "step", "elements", "non-zero"), *steps] if steps else None
-        return card(self._title(), sections=self._sections(), table=table)
+        """Return a test for pytest or plain Python, or with "cpp" its values for C++."""
+        return Shown._display().reproducer(self, language)
 
     def __repr__(self) -> str:
         return "\n".join([self._title(), "", *labelled_lines(self._sections())])

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from numtoolkit._results import Shown
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import amount, share
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BuildComparison:
+class BuildComparison(Shown):
     """Two builds' outputs for the same inputs: what `changed`, and each one's investigation."""
 
     before: Investigation
@@ -35,8 +36,3 @@ class BuildComparison:
     def __repr__(self) -> str:
         rows = [("", "before", "after"), *self._rows()]
         return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in rows)])
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.notebook import change_card
-
-        return change_card(self)

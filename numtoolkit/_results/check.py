@@ -7,6 +7,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._floats.arrays import Array
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
+from numtoolkit._results import Shown
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import counted, listing
@@ -30,7 +31,7 @@ class OutputCheck:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Check:
+class Check(Shown):
     """Whether every element is within its error budget: `passed`, and the `comparison`."""
 
     case: Case
@@ -119,8 +120,3 @@ class Check:
     def __repr__(self) -> str:
         outcome = "passed" if self.passed else "INCONCLUSIVE" if self.inconclusive else "FAILED"
         return f"{outcome}: {self._headline()}\n{self.case}\n{self.comparison}"
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.notebook import check_card
-
-        return check_card(self)

@@ -1,9 +1,8 @@
 """How far one tensor is from another, in ULPs."""
 
-import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Element, Summary
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import hex_bits
+from numtoolkit._results import Explorable
 from numtoolkit._wording import Figure, amount, counted, json_ready, share
-
-if TYPE_CHECKING:
-    from ipywidgets import Widget
 
 RESULT_VERSION = 1  # of what `to_dict` returns
 
@@ -31,7 +28,7 @@ class WorstElement:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Explorable):
     """How far a tensor is from its reference, in ULPs of its own type.
 
     Means and absolute or relative maxima leave out the elements whose error is infinite.
@@ -80,24 +77,6 @@ class Comparison:
         facts = {name: getattr(self, name) for name in (*names, "size", "worst_index")}
         facts["worst"] = [asdict(element) for element in self.worst]
         return dict(json_ready({"version": RESULT_VERSION, **facts}))
-
-    def explore(self) -> "Widget":
-        """A notebook widget to zoom into the errors and read single elements."""
-        from numtoolkit._explorer.explorer import Explorer
-
-        return Explorer(self)
-
-    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
-        """Write a report: .html, .md or .json. `values=False` leaves tensor values out."""
-        from numtoolkit._report.contents import Contents
-        from numtoolkit._report.saving import save_report
-
-        save_report(Contents(self, values=values), path)
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.notebook import comparison_card
-
-        return comparison_card(self)
 
     def _facts(self) -> dict[str, str]:
         return {label: str(figure) for label, figure in self._figures().items()}

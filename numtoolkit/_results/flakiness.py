@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 
 from numtoolkit._case.case import Case
+from numtoolkit._results import Shown
 from numtoolkit._wording import counted, share
 
 _Z = 1.959964  # standard deviations that hold 95% of a normal distribution
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Flakiness:
+class Flakiness(Shown):
     """How often a test fails: `rate` with this kernel, and `correct_rate` with a correct one."""
 
     trials: int
@@ -59,8 +60,3 @@ class Flakiness:
     def __repr__(self) -> str:
         lines = [f"{label:<12}{text}" for label, text in self._sections()]
         return "\n".join([self._title(), "", *lines])
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.display import card
-
-        return card(self._title(), sections=self._sections())

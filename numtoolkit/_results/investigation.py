@@ -1,21 +1,18 @@
 """What an investigation found, as plain data and as text."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Origin
+from numtoolkit._results import Explorable
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._wording import json_ready, labelled_lines, sentence
-
-if TYPE_CHECKING:
-    from ipywidgets import Widget
 
 # From the least grave to the gravest.
 Verdict = Literal["rounding", "inconclusive", "imprecise", "convention", "wrong"]
@@ -54,7 +51,7 @@ class Audit:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Investigation:
+class Investigation(Explorable):
     """A verdict, its cause, the evidence and the fix."""
 
     verdict: Verdict
@@ -77,7 +74,7 @@ class Investigation:
     step: Origin | None = None  # the step of a function that is at fault
     _check: Check
     _further: tuple[Alternative, ...] = ()  # the less grave causes of what this one leaves
-    _model: Problem | None = None  # the one that `replay` is the share of
+    _model: Problem | None = None  # whose emulation `replay` is the share of
     _unit: UnitMatch | None = None  # if a matrix unit is that model
     _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
     _kernel: Kernel | None = None
@@ -101,8 +98,8 @@ class Investigation:
         return self.verdict if self.cause is None else f"{self.verdict}: {self.cause}"
 
     def _sections(self) -> list[tuple[str, str]]:
-        """(label, sentences), in reading order. A label may repeat."""
-        sections = [("Finding" if self.cause is None else "Cause", f"{sentence(self.detail)}")]
+        """Return (label, sentences) in reading order. A label may repeat."""
+        sections = [("Finding" if self.cause is None else "Cause", sentence(self.detail))]
         sections += [("Evidence", self.evidence)]
         sections += [("Or", f"{a.cause}: {a.detail}.") for a in self.alternatives]
         sections += [("Also", f"{a.cause}: {a.detail}.") for a in self._further]
@@ -114,7 +111,7 @@ class Investigation:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data. NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
         case, check = self.case, self._check
         facts: dict[str, Any] = {"version": RESULT_VERSION, "op": case.op, "params": case.params}
         names = (name for name in Investigation.__dataclass_fields__ if not name.startswith("_"))
@@ -130,30 +127,6 @@ class Investigation:
             "note": case.note,
         }
         return dict(json_ready(facts))
-
-    def explore(self) -> "Widget":
-        """A notebook widget to zoom into the errors, try tolerances and kernels, and bisect."""
-        from numtoolkit._explorer.explorer import Explorer
-
-        self.case._require_unchanged()
-        return Explorer(self.comparison, self, self._kernel)
-
-    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
-        """Write a report: .html, .md or .json. `values=False` leaves tensor values out.
-
-        HTML and Markdown include a short bisection, which calls the live kernel if there is one.
-        """
-        from numtoolkit._report.contents import Contents
-        from numtoolkit._report.saving import save_report
-
-        self.case._require_unchanged()
-        save_report(Contents(self.comparison, self, self._kernel, values), path)
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.notebook import finding_card
-
-        self.case._require_unchanged()
-        return finding_card(self)
 
     def __repr__(self) -> str:
         sections = self._sections()

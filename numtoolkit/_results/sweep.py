@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
+from numtoolkit._results import Shown
 from numtoolkit._results.investigation import Investigation, Verdict
-from numtoolkit._wording import amount, counted, listing
+from numtoolkit._wording import aligned, amount, counted, listing
 
 _ROWS_SHOWN = 16  # up to so many cases, the table lists each
 
@@ -47,7 +48,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Shown):
     """One of `rows` for each case, and the `findings` grouped by cause."""
 
     rows: tuple[Row, ...]
@@ -66,7 +67,7 @@ class Sweep:
         for row in self.rows:
             if row.name in self._varied:
                 axis, length = self._varied[row.name]
-                found.setdefault(axis, set()).update([length] * counts(row))
+                found.setdefault(axis, set()).update([length] if counts(row) else [])
         return {axis: tuple(sorted(lengths)) for axis, lengths in sorted(found.items())}
 
     def _by_length(self) -> Iterator[tuple[str, str]]:
@@ -79,9 +80,8 @@ class Sweep:
                 parts += [f"passes at {_listed(passes)}"]
             elif passes:
                 parts += [f"passes at {counted(len(passes), 'length')}, up to {passes[-1]}"]
-            parts += [f"gives no output at {counted(len(refused[axis]), 'length')}"] * bool(
-                refused[axis]
-            )
+            if refused[axis]:
+                parts += [f"gives no output at {counted(len(refused[axis]), 'length')}"]
             yield axis, f"{'; '.join(parts) or 'inconclusive'}."
 
     @property
@@ -98,7 +98,7 @@ class Sweep:
         unsure = len(self._with_verdict("inconclusive"))
         rest = f"; {unsure:,} inconclusive" if unsure else ""
         if not failing:
-            return f"no fault{' found' * bool(unsure)} in {cases}{rest}"
+            return f"no fault{' found' if unsure else ''} in {cases}{rest}"
         return f"{failing:,} of {cases} fail, for {counted(len(self.findings), 'cause')}{rest}"
 
     def _with_verdict(self, verdict: str) -> list[Row]:
@@ -126,17 +126,8 @@ class Sweep:
         return sections
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-        notes = [f"{label}: {text}" for label, text in self._sections()]
-        return "\n\n".join("\n".join(part) for part in ([self._title()], lines, notes) if part)
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._report.display import card
-
-        verdict = "passed" if self.passed else "failed" if self.findings else None
-        return card(self._title(), verdict=verdict, sections=self._sections(), table=self._table())
+        notes = "\n".join(f"{label}: {text}" for label, text in self._sections())
+        return "\n\n".join(filter(None, [self._title(), aligned(self._table()), notes]))
 
 
 def _listed(lengths: Sequence[int]) -> str:

@@ -96,7 +96,7 @@ class UnitMatch:
         schedule, ways = self.schedule, []
         if schedule.parts > 1:
             is_in_turns = schedule.turn < schedule.part_length(self.depth)
-            how = f"{'that take turns ' * is_in_turns}of {schedule.turn:,}"
+            how = f"{'that take turns ' if is_in_turns else ''}of {schedule.turn:,}"
             ways.append(f"K split in {schedule.parts} parts {how}")
         if schedule.promote_every:
             ways.append(f"the sum promoted to float32 every {schedule.promote_every} products")

@@ -19,9 +19,10 @@ from numtoolkit._files.paths import checked_path
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._private_paths import without_folders
 from numtoolkit._report.redaction import without_numbers
+from numtoolkit._report.templating import render
+from numtoolkit._results.triage import Entry, Skipped, Triage, grouped
 from numtoolkit._triage import processes
 from numtoolkit._triage.listing import case_files
-from numtoolkit._triage.result import Entry, Skipped, Triage, grouped
 
 _MOST_DEFAULT_WORKERS = 8  # each may start JAX on the one GPU
 _RECORD = re.compile(rb'\{"[0-9a-f]{64} \[')  # how a record starts
@@ -112,7 +113,7 @@ def triage(
         {name: reply["digest"] for name, reply in done.items()},
     )
     _write(target / "index.json", json.dumps(result.to_dict() | {"index": "index.html"}, indent=2))
-    _write(result.index, result._page(root))
+    _write(result.index, render("triage.html", triage=result, folder=root.name))
     _forget_all_but({records[name].report for name in done}, target)
     return result
 

@@ -11,7 +11,6 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._case.op_imports import import_ops, open_case
 from numtoolkit._errors import InputError
-from numtoolkit._importers.function import Function
 from numtoolkit._private_paths import file_names
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.saving import save_report
@@ -25,9 +24,9 @@ def _examine(job: dict[str, Any]) -> dict[str, Any]:
     if case.actual is None:  # our own kernel would be judged in its place, and pass
         raise InputError("The case has no output to judge. Save it with `actual`.")
     found = investigate_case(case, None, job["seconds"])
-    contents = Contents(found.comparison, found, values=job["values"], file_name=job["name"])
+    contents = Contents(found, job["values"], file_name=job["name"])
     contents = save_report(contents, job["report"])
-    script = (contents.reproducer and contents.reproducer.script) or ""
+    script = contents.reproducer[0]
     digest: dict[str, Any] = {"title": contents.title, "sections": contents.sections}
     digest["script"] = script if len(script) <= _LONGEST_SCRIPT else ""
     digest["function"] = _identity(case)
@@ -39,8 +38,7 @@ def _examine(job: dict[str, Any]) -> dict[str, Any]:
 
 def _identity(case: Case) -> str:
     """Return what tells functions of one name apart: their source, or failing that, their steps."""
-    op = case._op
-    if op._is_built_in if isinstance(op, Function) else case._defined.is_built_in:
+    if case._function._is_built_in:
         return ""
     if (listing := case._program.listing) is not None:
         known = [*file_names([listing.file]).values(), *listing.text.split()]

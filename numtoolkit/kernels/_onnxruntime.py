@@ -23,7 +23,7 @@ _TYPE_NUMBERS = {
 
 
 def from_onnxruntime(session: Any, *, feed: Mapping[str, np.ndarray] | None = None) -> Kernel:
-    """A kernel that runs an `onnxruntime.InferenceSession` and returns its first output.
+    """Return a kernel that runs an `onnxruntime.InferenceSession` and gives its first output.
 
     Inputs are matched by name, in any letter case, or else by order. `feed` holds the graph's
     other inputs, such as `axes`. Shapes can shrink only along the model's symbolic dimensions.
@@ -39,6 +39,7 @@ def from_onnxruntime(session: Any, *, feed: Mapping[str, np.ndarray] | None = No
     names = [name for name in declared if name not in fixed]
 
     def call(**inputs: np.ndarray) -> np.ndarray:
+        inputs = {name: tensor for name, tensor in inputs.items() if name not in fixed}
         if len(inputs) != len(names):
             raise InputError(
                 f"The model takes {names}, but the case has {list(inputs)}. "
@@ -56,7 +57,7 @@ def from_onnxruntime(session: Any, *, feed: Mapping[str, np.ndarray] | None = No
 def run_session(
     session: Any, feed: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """By default, every output that is a tensor of numbers."""
+    """Return those named, or else every output that is a tensor of numbers."""
     are_numbers = (o for o in session.get_outputs() if re.match(r"tensor\((?!string)", o.type))
     names = list(outputs or (output.name for output in are_numbers))
     # An OrtValue borrows its array's memory, so the arrays are kept until the run ends.

@@ -5,9 +5,10 @@ import numbers
 import os
 import shutil
 import signal
+import string
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from keyword import iskeyword
 from pathlib import Path
@@ -17,10 +18,10 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, Target
-from numtoolkit._errors import InputError
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._graph.program import SINGLE
+from numtoolkit._graph.rows import Rows
 from numtoolkit._ops.definition import definition_of
-from numtoolkit._ops.geometry import uses_axis
-from numtoolkit.kernels._placeholders import facts_of, fill, names_in
 from numtoolkit.kernels._wrapping import Adapter
 
 _TAIL = 2000  # bytes of a failed program's messages that are passed on
@@ -28,7 +29,7 @@ _VIEW = ("output.strides", "output.offset")
 
 
 def from_program(command: Sequence[str | os.PathLike[str]], *, timeout: float = 60.0) -> Kernel:
-    """A kernel that runs a program, without a shell, on raw row-major files.
+    """Return a kernel that runs a program, without a shell, on raw row-major files.
 
     In the arguments, `{x}` is the path of the input `x` and `{output}` the path to write.
     `{x.shape}`, `{x.shape[0]}`, `{x.size}`, `{x.dtype}`, `{rows}`, `{length}`, `{op}` and each
@@ -47,7 +48,7 @@ def from_program(command: Sequence[str | os.PathLike[str]], *, timeout: float = 
             f"Cannot run {program!r}: no such program, or it is not executable. "
             "Give its path, such as './kernel'."
         )
-    if "output" not in names_in(arguments):
+    if "output" not in _names_in(arguments):
         raise InputError(
             f"The command {[program, *arguments]} has no {{output}} placeholder. "
             "Add it where the program takes the path to write its result to."
@@ -58,35 +59,39 @@ def from_program(command: Sequence[str | os.PathLike[str]], *, timeout: float = 
 class Program(Adapter):
     def __init__(self, path: str, template: list[str], timeout: float) -> None:
         self._path, self._template, self._timeout = path, template, timeout
-        placeholders = names_in(template)
+        placeholders = _names_in(template)
         self._gives_indices = "indices" in placeholders
         self._writes_view = any(name in placeholders for name in _VIEW)
         asked = [name for name in placeholders if name.isidentifier() and not iskeyword(name)]
-        names = ["op", "axis", "to", *asked, *["destination"] * self._writes_view]
+        names = ["op", "axis", "to", *asked, *(["destination"] if self._writes_view else [])]
         super().__init__(self._run, names, f"from_program({[path, *template]})")
 
     def _command(self, case: Case, settings: dict[str, Any], view: Any) -> list[str]:
-        """With `{folder}` still to fill in. `view` has the output's `strides` and `offset`."""
-        problem = case._plan.problem
-        facts = settings | {"rows": problem.row_count, "length": problem.row_length}
+        """Return it with `{folder}` still to fill in. `view` has `strides` and `offset`."""
+        geometry = case._trace.geometry
+        if geometry is None:
+            raise InputError(f"{case.op} has no rows to hand to a program. Call it from Python.")
+        rows = Rows(geometry.shape, geometry.axes)
+        facts = settings | {"rows": rows.count, "length": rows.length}
         if "axis" in facts:
-            facts["axis"] = problem.axes
+            facts["axis"] = rows.axes
         for name, tensor in case.inputs.items():
-            facts |= facts_of(name, tuple(tensor.shape), tensor.dtype)
-        facts |= facts_of("output", case._plan.geometry.output_shape, settings["to"])
+            facts |= _facts_of(name, tuple(tensor.shape), tensor.dtype)
+        facts |= _facts_of("output", geometry.output_shape, settings["to"])
         if view is not None:
             facts |= dict(zip(_VIEW, (view.strides, view.offset), strict=True))
-        path = self._path.replace("{", "{{").replace("}", "}}")
-        return [path, *fill(self._template, [*case.inputs, "output", "indices"], facts)]
+        path = _escaped(self._path)
+        return [path, *_fill(self._template, [*case.inputs, "output", "indices"], facts)]
 
     def _run(self, *, op: str, destination: Target | None = None, **arguments: Any) -> Any:
         inputs = {name: a for name, a in arguments.items() if isinstance(a, np.ndarray)}
         settings = {name: a for name, a in arguments.items() if name not in inputs}
         definition = definition_of(op)
-        has_axis = uses_axis(definition.trace(list(definition.inputs), {}))
+        has_axis = definition.trace(list(definition.inputs), {}).uses_axis
         axis = {"axis": settings.get("axis", definition.axis)} if has_axis else {}
         case = Case(op, inputs, to=settings.get("to"), **axis)
-        dtype, shape = case._plan.problem.store.format.dtype, case._plan.shape
+        shape, fmt = case._type_of(SINGLE)
+        dtype = fmt.dtype
         command = self._command(case, settings | axis | {"op": op, "to": dtype}, destination)
         with tempfile.TemporaryDirectory(prefix="numtoolkit-") as folder:
             output = Path(folder, "output.bin")
@@ -139,7 +144,7 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _read(path: Path, shape: tuple[int, ...], *dtypes: Any) -> np.ndarray:
-    """In the first of `dtypes` that fits the file's size."""
+    """Return the file in the first of `dtypes` that fits the file's size."""
     if not path.is_file():
         raise InputError(f"The program wrote no file at {{{path.stem}}}. Check its arguments.")
     size, count = path.stat().st_size, math.prod(shape)
@@ -151,3 +156,54 @@ def _read(path: Path, shape: tuple[int, ...], *dtypes: Any) -> np.ndarray:
         f"The program wrote {size} bytes to {{{path.stem}}}, but {first} of shape {shape} takes "
         f"{count * first.itemsize}. Check the type that it writes, or give the case `to=`."
     )
+
+
+def _names_in(template: Sequence[str]) -> list[str]:
+    try:
+        parts = [part for argument in template for part in string.Formatter().parse(argument)]
+    except ValueError as error:
+        raise InputError(
+            f"Cannot read the placeholders in {list(template)}: {error}. "
+            "Write {{ and }} for braces that are meant for the program."
+        ) from None
+    for _, name, spec, conversion in parts:
+        if spec or conversion:
+            raise InputError(
+                f"The placeholder for {name!r} has a format after its name, and none is taken. "
+                "Leave it out, or write {{ and }} for braces that are meant for the program."
+            )
+    return [name for _, name, _, _ in parts if name is not None]
+
+
+def _facts_of(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[str, Any]:
+    lengths = {f"{name}.shape[{axis}]": shape[axis] for axis in range(-len(shape), len(shape))}
+    whole = {"shape": shape, "size": math.prod(shape), "dtype": dtype}
+    return {f"{name}.{fact}": value for fact, value in whole.items()} | lengths
+
+
+def _fill(template: Sequence[str], files: Sequence[str], facts: Mapping[str, Any]) -> list[str]:
+    """Return the arguments with only `{folder}` left to fill in, by `str.format`."""
+
+    def pieces(argument: str) -> Iterator[str]:
+        for literal, name, _, _ in string.Formatter().parse(argument):
+            yield _escaped(literal)
+            if name is None:
+                continue
+            if name in files:
+                yield f"{{folder}}/{name}.bin"
+            elif name in facts:
+                yield _escaped(_text(facts[name]))
+            else:
+                raise unknown("placeholder", name, [*files, *facts])
+
+    return ["".join(pieces(argument)) for argument in template]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_text, value))
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")

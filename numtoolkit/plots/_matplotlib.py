@@ -23,7 +23,7 @@ def new_axes(is_wide: bool = False, is_strip: bool = False) -> Axes:
 
 
 def room_in(ax: Axes) -> tuple[int, int]:
-    """The cells that fit, down and across, with every one large enough to see."""
+    """Return how many cells fit, down and across, with every one large enough to see."""
     box = ax.get_window_extent()
     pixels = 0.8 * np.array([box.height, box.width]) * min(1, 100 / ax.figure.dpi)
     down, across = np.maximum(pixels // _PIXELS_PER_CELL, 1).astype(int).tolist()
@@ -78,7 +78,7 @@ def _scale(ax: Axes, name: str, axis: Axis) -> None:
 
 
 def _background(ax: Axes) -> np.ndarray:
-    """Behind transparent axes, it is taken to be the opposite of the text's colour."""
+    """Return the colour behind the axes: if they are transparent, the opposite of the text's."""
     face, ink = (np.array(to_rgba(c)) for c in (ax.get_facecolor(), ax.title.get_color()))
     return np.asarray(face[:3] * face[3] + (1 - ink[:3]) * (1 - face[3]))
 

@@ -28,7 +28,7 @@ STEP = "places > places[:, None]"
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr("numtoolkit._report.contents._AGAINST_A_DUMP", (3, 5.0))  # quicker
+    monkeypatch.setattr("numtoolkit._report.contents._AGAINST_A_DUMP", {"calls": 3})  # quicker
 
     def save(result, suffix, **options):
         result.save(tmp_path / f"report.{suffix}", **options)

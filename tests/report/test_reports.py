@@ -21,7 +21,7 @@ from support.displays import (
 
 import numtoolkit as nt
 from numtoolkit._ops.definition import REGISTRY
-from numtoolkit._report.display import card
+from numtoolkit._report.cards import card
 from numtoolkit._search.builds import describe_change
 
 AWKWARD = awkward_cases()

@@ -20,4 +20,4 @@ def trace(tracing: Tracing) -> dict[str, Node]:
     names = graph.outputs if graph.outputs[1:] else [SINGLE]
     tracing.structure = dict.fromkeys(names, True) if graph.outputs[1:] else True
     tracing.formats = {name: x.format for name, x in zip(names, results, strict=True)}
-    return {name: x.stage for name, x in zip(names, results, strict=True)}
+    return {name: x.node for name, x in zip(names, results, strict=True)}

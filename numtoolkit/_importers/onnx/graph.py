@@ -110,7 +110,7 @@ class Reader:
             for name, x in zip(proto.output, results, strict=False)
             if name
         }
-        return {name: x._replace(stage=composites.held(*x)) for name, x in tensors.items()}
+        return {name: x._replace(node=composites.held(*x)) for name, x in tensors.items()}
 
     @contextmanager
     def _within(self, attributes: Mapping[str, Any]) -> Iterator[None]:
@@ -122,8 +122,8 @@ class Reader:
         finally:
             self._callers.pop()
 
-    def _values_of(self, stage: Node) -> np.ndarray:
-        return np.asarray(self._tracing.estimate(stage).value)
+    def _values_of(self, made: Node) -> np.ndarray:
+        return np.asarray(self._tracing.estimate(made).value)
 
     def _by_definition(
         self, proto: Any, attributes: Mapping[str, Any], inputs: Sequence[Tensor | None]
@@ -173,7 +173,7 @@ def _type_proto(tensor: Tensor | None) -> Any:
     if tensor is None:
         return onnx.TypeProto()
     code = onnx.helper.np_dtype_to_tensor_dtype(tensor.format.dtype)
-    return onnx.helper.make_tensor_type_proto(code, tensor.stage.shape)
+    return onnx.helper.make_tensor_type_proto(code, tensor.node.shape)
 
 
 def _value(attribute: Any) -> Any:

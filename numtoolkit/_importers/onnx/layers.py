@@ -40,10 +40,19 @@ def _einsum(node: OnnxNode) -> Any:
     return composites.einsum(node[0], labels[0], node[1], labels[1], result)
 
 
-def _softmax(code: Callable[..., Node], node: OnnxNode) -> Node:
-    if node.opset >= _ONE_AXIS_SINCE:
-        return code(node[0], node.get("axis", -1))
-    return build.reshape(code(flattened(node[0], node.get("axis", 1)), 1), node[0].shape)
+def _along_rows(code: Callable[..., Node], node: OnnxNode, since: float = _ONE_AXIS_SINCE) -> Node:
+    if node.opset >= since:
+        return code(*node.nodes, node.get("axis", -1))
+    rows = (flattened(x, node.get("axis", 1)) for x in node.nodes)
+    return build.reshape(code(*rows, 1), node[0].shape)
+
+
+def _softmax_gradient(dy: Node, y: Node, axis: int) -> Node:
+    return y * (dy - build.contract(dy, y, [axis % y.ndim]))
+
+
+def _log_softmax_gradient(dy: Node, y: Node, axis: int) -> Node:
+    return dy - apply("exp", y) * build.reduce("sum", dy, axis)
 
 
 def _geometry(node: OnnxNode, sizes: Sequence[int]) -> tuple[Any, Any, Any]:
@@ -213,8 +222,13 @@ RULES: dict[str, Rule] = {
     "MatMulInteger": _integer_product,
     "Gemm": _gemm,
     "Einsum": wrapping(_einsum),
-    "Softmax": partial(_softmax, composites.softmax),
-    "LogSoftmax": partial(_softmax, composites.log_softmax),
+    "Softmax": partial(_along_rows, composites.softmax),
+    "LogSoftmax": partial(_along_rows, composites.log_softmax),
+    # ONNX Runtime's gradients say by their names which meaning `axis` has.
+    "SoftmaxGrad": partial(_along_rows, _softmax_gradient, since=math.inf),
+    "SoftmaxGrad_13": partial(_along_rows, _softmax_gradient, since=0),
+    "LogSoftmaxGrad": partial(_along_rows, _log_softmax_gradient, since=math.inf),
+    "LogSoftmaxGrad_13": partial(_along_rows, _log_softmax_gradient, since=0),
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
     "MaxPool": partial(_pool, "max"),

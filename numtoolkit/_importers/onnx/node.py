@@ -12,16 +12,16 @@ from numtoolkit._graph.nodes import Node, broadcast, constant, number
 
 
 class Tensor(NamedTuple):
-    stage: Node
+    node: Node
     format: Format
 
     @classmethod
     def constant(cls, values: np.ndarray, name: str = "") -> "Tensor":
         is_number = values.size == 1
-        stage = (
+        made = (
             broadcast(number(values.item()), values.shape) if is_number else constant(values, name)
         )
-        return cls(stage, format_of(values.dtype))
+        return cls(made, format_of(values.dtype))
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,17 @@ class OnnxNode:
     values_of: Callable[[Node], np.ndarray]
 
     def __getitem__(self, position: int) -> Node:
-        if (stage := self.optional(position)) is None:
+        if (made := self.optional(position)) is None:
             raise ValueError(f"it lacks its input {position}")
-        return stage
+        return made
 
     @property
     def nodes(self) -> list[Node]:
-        return [tensor.stage for tensor in self.inputs if tensor is not None]
+        return [tensor.node for tensor in self.inputs if tensor is not None]
 
     def optional(self, position: int) -> Node | None:
         tensor = self.inputs[position] if position < len(self.inputs) else None
-        return None if tensor is None else tensor.stage
+        return None if tensor is None else tensor.node
 
     def format(self, position: int = 0) -> Format:
         if (tensor := self.inputs[position]) is None:
@@ -55,8 +55,8 @@ class OnnxNode:
 
     def numbers(self, position: int, attribute: str = "") -> list[float]:
         """A setting that is an input, or was an attribute in earlier opsets. Empty if absent."""
-        stage = self.optional(position)
-        found = self.get(attribute, []) if stage is None else self.values_of(stage)
+        made = self.optional(position)
+        found = self.get(attribute, []) if made is None else self.values_of(made)
         return list(np.ravel(found).tolist())
 
     def integers(self, position: int, attribute: str = "") -> list[int]:

@@ -16,6 +16,7 @@ from numtoolkit._graph.structure import number_in
 from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
 BOOL, INT64 = format_of(np.dtype(bool)), format_of(np.dtype(np.int64))
+_EXPONENT_ROUNDINGS = {"up": "toward_positive", "down": "toward_zero", "nearest": "nearest_away"}
 
 
 def _step(name: str) -> Rule:
@@ -71,10 +72,13 @@ def _saturated(x: Node, fmt: Format) -> Node:
 
 def _cast(node: OnnxNode, to: Format) -> Any:
     x = node[0]
-    if to.name in ("int4", "uint4") or "e8m0" in to.name:  # which have rules of their own
-        return NotImplemented
     if to.dtype.itemsize == 1 and not to.is_integer and (node.get("saturate", 1) or not to.has_nan):
         x = _saturated(x, to)
+    if not to.has_zero:
+        mode = _EXPONENT_ROUNDINGS[node.get("round_mode", "up")]
+        return Tensor(Node("convert", (x,), x.shape, mode, format=to), to)
+    if to.is_integer and to.bits == 4 and not node.format().is_integer:
+        x = apply("rint", x)  # wider integers truncate
     return Tensor(composites.converted(x, node.format(), to), to)
 
 

@@ -8,18 +8,15 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._models.judging import Judge, Part
-from numtoolkit._models.pytorch.errors import Difference
+from numtoolkit._models.judging import Judge, Part, Shares, split
 from numtoolkit._models.pytorch.parts import Parts
 from numtoolkit._models.pytorch.recording import Recorder
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
-from numtoolkit._models.pytorch.running import commonest_type, joined
-from numtoolkit._models.pytorch.state import Saved
-from numtoolkit._models.pytorch.store import Store
+from numtoolkit._models.pytorch.running import Saved, commonest_type, joined
+from numtoolkit._models.pytorch.tensors import Archive, Difference
 from numtoolkit._models.pytorch.trees import Arguments
 from numtoolkit._models.pytorch.weights import Weights
-from numtoolkit._models.result import Culprit, Row
-from numtoolkit._models.shares import Shares, split
+from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 
 _ONE_AT_A_TIME = threading.RLock()  # a model that another thread is running has other weights
@@ -48,15 +45,15 @@ def _examine(
     wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
     modules, counterparts = _counterparts(model, meant)
     room = 0 if all(weight.is_cpu for weight in model.parameters()) else _ROOM_BESIDE_A_GPU
-    with torch.inference_mode(False), Store(room) as store:
-        saved = Saved(store, model, given)
-        calls = Recorder(modules, counterparts, store, backward).run(given, saved)
-        saved = saved if meant is model else Saved(store, meant, given)
-        reference = Reference(counterparts, given, saved, wide, narrow, calls, store)
+    with torch.inference_mode(False), Archive(room) as archive:
+        saved = Saved(archive, model, given)
+        calls = Recorder(modules, counterparts, archive, backward).run(given, saved)
+        saved = saved if meant is model else Saved(archive, meant, given)
+        reference = Reference(counterparts, given, saved, wide, narrow, calls, archive)
         try:
             truth = reference.run_freely()
         except (RuntimeError, AssertionError, TypeError):  # a kernel that takes one type only
-            reference = Reference(counterparts, given, saved, None, narrow, calls, store)
+            reference = Reference(counterparts, given, saved, None, narrow, calls, archive)
             truth = reference.run_freely()
             judge.notes.append(f"The reference does not run in {wide}, so its errors are left out.")
         reference.run_in_step()
@@ -73,7 +70,7 @@ def _examine(
 
 
 def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict[str, Module]]:
-    """The modules that both have, by name. What is compiled as a whole is judged as a whole."""
+    """Return the modules that both have, by name. What is compiled as one is judged as one."""
     theirs, seen = dict(meant.named_modules(remove_duplicate=False)), set()
     modules = {}
     for name, module in model.named_modules():
@@ -86,7 +83,7 @@ def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict
 def _judge_outputs(judge: Judge, parts: Parts) -> None:
     reference, differing = parts.reference, list(parts.weights.differing())
     for key, visit in reference.visits.items():
-        judge.rows.append(Row(key[0], visit.own_error, reference.carried[key]))
+        judge.rows.append(CallError(key[0], visit.own_error, reference.carried[key]))
         try:
             part, reason = parts.of(visit)
         except InputError as error:
@@ -102,7 +99,7 @@ def _judge_outputs(judge: Judge, parts: Parts) -> None:
         judge.notes.append(f"Not the reference's, but not used in this run either: {names}.")
 
 
-def _may_use(name: str, part: Part | None, reason: str | None, weight: Culprit) -> bool:
+def _may_use(name: str, part: Part | None, reason: str | None, weight: Part) -> bool:
     whole, prefix = joined(weight.name, weight.about), f"{name}." if name else ""
     if not whole.startswith(prefix):
         return False
@@ -113,7 +110,7 @@ def _may_use(name: str, part: Part | None, reason: str | None, weight: Culprit) 
 
 
 def _judge_one(
-    judge: Judge, parts: Parts, visit: Visit, part: Part | None, differing: list[Culprit]
+    judge: Judge, parts: Parts, visit: Visit, part: Part | None, differing: list[Part]
 ) -> None:
     is_right = part is None or judge.passes(part)
     has_own_layout = any(w.name == visit.key[0] for w in differing) or visit.key[0] in parts.relaid
@@ -128,8 +125,8 @@ def _judge_one(
                 for w in differing
             ]
             differing, is_right = [], True
-    for culprit in differing:
-        judge.blame(culprit)
+    for weight in differing:
+        judge.blame(weight)
     if part is not None:
         judge.record(part, is_right)
 

@@ -15,10 +15,11 @@ from numtoolkit._models.pytorch.running import (
     intercept,
     joined,
     own_weights,
+    plain_attributes,
     put_weight,
+    same_draws,
 )
-from numtoolkit._models.pytorch.state import plain_attributes, same_draws
-from numtoolkit._models.pytorch.store import Kept
+from numtoolkit._models.pytorch.tensors import Kept
 from numtoolkit._models.pytorch.trees import (
     Arguments,
     mapped_attributes,

@@ -1,24 +1,29 @@
-"""Each call of a module as a part to judge."""
+"""Each call of a module, and each weight that differs from the reference's, as a part to judge."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._errors import InputError
-from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._graph.program import Program
+from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._importers.function import Function
 from numtoolkit._importers.tracing import Tracing, seed_name
 from numtoolkit._models.judging import GRADIENT, Part, inputs_of
 from numtoolkit._models.pytorch.own_code import OwnCode
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
-from numtoolkit._models.pytorch.store import Kept
-from numtoolkit._models.pytorch.ties import with_settled_ties
+from numtoolkit._models.pytorch.tensors import Kept
 from numtoolkit._models.pytorch.weights import Weights
 from numtoolkit._wording import listing
+
+_NEARER = 4  # how many times nearer an output must be to one order than the other order is
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Parts:
     _programs: dict[tuple[Any, ...] | None, Program] = field(default_factory=dict)
 
     def of(self, visit: Visit, as_meant: bool = False) -> tuple[Part | None, str | None]:
-        """The part, if it computes anything, and why some of its outputs cannot be judged.
+        """Return the part, if it computes anything, and why some of its outputs cannot be judged.
 
         `as_meant` takes the reference's weights.
         """
@@ -55,7 +60,7 @@ class Parts:
         part = Part(
             visit.key[0],
             type(code.__wrapped__).__name__,
-            with_settled_ties(replace(program, outputs=outputs), inputs, actual),
+            _with_settled_ties(replace(program, outputs=outputs), inputs, actual),
             inputs,
             actual,
             {name: code.outputs[name].suspects for name in outputs},
@@ -64,7 +69,7 @@ class Parts:
         return part.overflowing(beyond), reason
 
     def gradient_of(self, visit: Visit) -> Part | None:
-        """Nothing if no gradient passes through its own code; an InputError if it is not known."""
+        """Return None if no gradient passes through its own code. Raise if that is not known."""
         code = OwnCode(visit, self.reference, self.weights, visit.key[0] in self.relaid)
         arrived, results = code.gradients()
         forward = self._traced(code).outputs
@@ -120,3 +125,47 @@ def _notes(visit: Visit) -> Iterator[str]:
     for child in visit.children:
         if changed := [f"`{path}`" for path in child.call.written if path not in child.written]:
             yield f"`{child.key[0]}` overwrites its {listing(changed)}; the reference's does not."
+
+
+def _with_settled_ties(
+    program: Program, inputs: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]
+) -> Program:
+    """Return equal integers in PyTorch's order, if that is of no effect or the kernel used it.
+
+    A mixture of experts sorts its tokens by expert, which would leave every element in doubt.
+    """
+    integers = integer_nodes(program.nodes)
+    sorts = {
+        s for s in program.nodes if s.kind == "argsort" and s.op == "any" and s.args[0] in integers
+    }
+    if not sorts:
+        return program
+
+    value = Evaluator(inputs)
+
+    def ordered(sort: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[str, Node]:
+        def change(old: Node, new: Node) -> Node:
+            if old not in sorts:
+                return new
+            order = sort(torch.tensor(value(new.args[0]).value).long(), new.axis)
+            return constant(order.narrow(new.axis, 0, new.shape[new.axis]).numpy())
+
+        return dict(program.rewritten(change).outputs)
+
+    def holds(name: str, node: Node) -> bool:
+        one, other = value(node).value, value(backwards[name]).value
+        off, apart = (np.linalg.norm(x.astype(float) - one) for x in (actual[name], other))
+        return bool(np.allclose(one, other, 1e-9, 1e-12) or _NEARER * off < apart)
+
+    backwards = ordered(
+        lambda x, axis: x.argsort(dim=axis, descending=True, stable=True).flip(axis)
+    )
+    for stable in (True, False):  # as on a GPU, and as on a CPU
+        outputs = ordered(partial(_argsort, stable))
+        if all(holds(name, node) for name, node in outputs.items()):
+            return replace(program, outputs=outputs, follows_values=True)
+    return program
+
+
+def _argsort(stable: bool, keys: torch.Tensor, axis: int) -> torch.Tensor:
+    return keys.argsort(dim=axis, stable=stable)

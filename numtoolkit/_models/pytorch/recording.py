@@ -11,9 +11,17 @@ from torch.nn import Module
 
 from numtoolkit._errors import InputError
 from numtoolkit._importers.pytorch.attributes import reachable
-from numtoolkit._models.pytorch.running import Key, change_weights, intercept, joined
-from numtoolkit._models.pytorch.state import Changes, Saved, backward, digest
-from numtoolkit._models.pytorch.store import Kept, Store
+from numtoolkit._models.pytorch.running import (
+    Changes,
+    Key,
+    Saved,
+    backward,
+    change_weights,
+    digest,
+    intercept,
+    joined,
+)
+from numtoolkit._models.pytorch.tensors import Archive, Kept
 from numtoolkit._models.pytorch.trees import (
     Arguments,
     mapped_attributes,
@@ -59,7 +67,7 @@ class _Tap(torch.autograd.Function):
 class Recorder:
     modules: Mapping[str, Module]
     counterparts: Mapping[str, Module]  # which name the arguments
-    store: Store
+    archive: Archive
     with_gradients: bool
     _calls: dict[Key, Call] = field(default_factory=dict)
     _leaves: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
@@ -99,7 +107,7 @@ class Recorder:
     def _around(self, key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._is_over:
             return inner(*args, **kwargs)
-        module, keep = self.modules[key[0]], self.store.keep
+        module, keep = self.modules[key[0]], self.archive.keep
         arguments = Arguments.of(self.counterparts[key[0]], args, kwargs)
         ports, buffers = arguments.ports(), dict(module.named_buffers(recurse=False))
         weights = module.named_parameters(recurse=False)
@@ -131,7 +139,7 @@ class Recorder:
 
     def _keeping(self, found: dict[str, Kept]) -> Callable[[str, torch.Tensor], torch.Tensor]:
         def keep(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            found[path] = self.store.keep(tensor)
+            found[path] = self.archive.keep(tensor)
             return tensor
 
         return keep
@@ -141,10 +149,10 @@ class Recorder:
             return tensor
 
         def listen(gradient: torch.Tensor) -> None:
-            found[path] = self.store.keep(gradient.to_dense())
+            found[path] = self.archive.keep(gradient.to_dense())
 
         found[path], tapped = None, _Tap.apply(tensor, listen)
-        self.store.share(tensor, tapped)
+        self.archive.share(tensor, tapped)
         return tapped
 
     @contextmanager

@@ -12,19 +12,21 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._models.pytorch.errors import Difference
 from numtoolkit._models.pytorch.recording import Call
 from numtoolkit._models.pytorch.running import (
     Around,
+    Changes,
     Key,
+    Saved,
+    backward,
     change_weights,
     converted,
+    digest,
     intercept,
     joined,
     own_weights,
 )
-from numtoolkit._models.pytorch.state import Changes, Saved, backward, digest
-from numtoolkit._models.pytorch.store import Kept, Store
+from numtoolkit._models.pytorch.tensors import Archive, Difference, Kept
 from numtoolkit._models.pytorch.trees import (
     Arguments,
     mapped_attributes,
@@ -84,7 +86,7 @@ class Reference:
     wide: torch.dtype | None  # None to leave every type as it is
     narrow: torch.dtype  # the model's
     calls: Mapping[Key, Call]
-    store: Store
+    archive: Archive
     carried: dict[Key, float] = field(default_factory=dict)  # has the calls with a counterpart
     wrecked: set[Kept] = field(default_factory=set)  # not finite, where the reference's is
     visits: dict[Key, Visit] = field(default_factory=dict)  # in the order in which they ended
@@ -212,7 +214,7 @@ class Reference:
             if path in recorded and recorded[path].fits(tensor):
                 visit.others[path] = recorded[path]
             elif path not in visit.ports:
-                kept, kind = self.store.keep(tensor), self.narrow
+                kept, kind = self.archive.keep(tensor), self.narrow
                 kind = kind if tensor.is_floating_point() else tensor.dtype
                 visit.others[path] = Kept(kept.shape, kind, lambda: converted(kept.fetch(), kind))
             return _hollow(path, tensor)
@@ -225,7 +227,7 @@ class Reference:
         if not truth.is_floating_point():
             return
         if math.isfinite(port.size):
-            port.error = self.store.copy(difference.error.bfloat16())  # three digits are enough
+            port.error = self.archive.copy(difference.error.bfloat16())  # three digits are enough
             port.norms = _norms(truth)
         elif (limit := torch.finfo(actual.dtype).max) < torch.finfo(truth.dtype).max:
             beyond = difference.truth[actual.isinf()]
@@ -240,7 +242,7 @@ class Reference:
         self, names: Collection[str], path: str, direction: torch.Tensor
     ) -> list[float]:
         """Return how fast each named module's own error moves an output along `direction`."""
-        # Halfway between the reference and the model, a slope is right to second order.
+        # Halfway between the reference and the model, a derivative is right to second order.
         factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
         adding, keys, is_over = self._adding_errors(factors), dict[Any, Key](), False
         repeated = {name for name, count in self.visits if count}
@@ -252,7 +254,7 @@ class Reference:
             keys.setdefault(mark, key)
             return adding(keys[mark] if is_over else key, inner, args, kwargs)
 
-        with self._running(around, with_gradients=True), self._saving_to_the_store():
+        with self._running(around, with_gradients=True), self._saving_to_the_archive():
             output, is_over = result_ports(self._run())[path], True
             backward(output, direction.to(output.dtype), factors.values())
         return [float(factor.grad or 0) for factor in factors.values()]
@@ -287,7 +289,7 @@ class Reference:
 
         return around
 
-    def _saving_to_the_store(self) -> Any:
+    def _saving_to_the_archive(self) -> Any:
         """What autograd saves would otherwise grow with the model's depth."""
         weights = (w for m in self.modules[""].modules() for w in own_weights(m).values())
         lasting = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -297,7 +299,7 @@ class Reference:
                 return x.detach
             # Fused kernels expect the same order of axes in memory.
             order = sorted(range(x.ndim), key=lambda axis: -(x.stride(axis) or math.inf))
-            kept, device = self.store.copy(x.permute(order)), x.device
+            kept, device = self.archive.copy(x.permute(order)), x.device
             return lambda: kept.fetch().to(device).movedim(tuple(range(len(order))), order)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

@@ -1,25 +1,20 @@
 """What `locate` found, as data and as text."""
 
-import os
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numtoolkit._case.case import Case
-from numtoolkit._faults import intermediate_overflow
+from numtoolkit._results import Explorable, Shown
 from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._search.investigate import investigate_case
 from numtoolkit._wording import counted, json_ready, labelled_lines, listing, sentence
-
-if TYPE_CHECKING:
-    from ipywidgets import Widget
 
 _MOST_LISTED = 8
 
 
-class Row(NamedTuple):
+class CallError(NamedTuple):
     """One call. Errors are relative to the norm of the true result."""
 
     name: str
@@ -32,7 +27,7 @@ def shown(name: str) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Culprit:
+class Culprit(Shown):
     """A part at fault: its `name`, the `case` that shows it, and the `finding`.
 
     `about` is "output", "gradient", or the name of a weight that differs from the reference's.
@@ -44,42 +39,22 @@ class Culprit:
     case: Case
     about: str
     _kind: str
-    _notes: tuple[str, ...] = ()
-    _overflow: str | None = None
-    _calls: int = 1  # that fail
-    _seconds: float | None = None
+    _find: Callable[[], Investigation]
 
     @cached_property
     def finding(self) -> Investigation:
-        found, fault = investigate_case(self.case, None, self._seconds), intermediate_overflow.FAULT
-        if self._overflow is not None and fault.cause not in found.causes:
-            found = Investigation(
-                fault.verdict,
-                fault.cause,
-                self._overflow,
-                "fits",
-                evidence="Seen directly: a wider run on the same inputs is finite there.",
-                fix=fault.fix,
-                _check=found._check,
-            )
-        calls = [f"{self._calls:,} of its calls fail. This is the first."] * (self._calls > 1)
-        return replace(found, observations=(*self._notes, *calls, *found.observations))
+        return self._find()
 
     @property
     def _label(self) -> str:
-        return shown(self.name) + f", {self.about}" * (self.about != "output")
+        return shown(self.name) if self.about == "output" else f"{shown(self.name)}, {self.about}"
 
     def __repr__(self) -> str:
         return f"{self._label}\n{self.finding}"
 
-    def _repr_html_(self) -> str:
-        from numtoolkit._models.showing import culprit_card
-
-        return culprit_card(self)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Located:
+class Located(Explorable):
     """The `culprits` of a model, and each part's share of its final `error`."""
 
     __module__ = "numtoolkit"
@@ -94,7 +69,7 @@ class Located:
     interrupted: bool
     _: KW_ONLY
     _title: str
-    _rows: tuple[Row, ...]
+    _rows: tuple[CallError, ...]
     _judged: int
     _sampled: int
 
@@ -106,15 +81,15 @@ class Located:
 
     def _headline(self) -> str:
         found = counted(len(self.culprits), "culprit") if self.culprits else "no culprit"
-        skipped = f", {len(self.unjudged):,} not judged" * bool(self.unjudged)
-        stopped = ", and then interrupted" * self.interrupted
+        skipped = f", {len(self.unjudged):,} not judged" if self.unjudged else ""
+        stopped = ", and then interrupted" if self.interrupted else ""
         return f"{self._title}: {found} in {counted(self._judged, 'part')}{skipped}{stopped}"
 
-    def _about_culprits(self, most: int | None = _MOST_LISTED) -> Iterator[tuple[str, str]]:
-        for culprit in self.culprits[:most]:
+    def _about_culprits(self) -> Iterator[tuple[str, str]]:
+        for culprit in self.culprits[:_MOST_LISTED]:
             found = culprit.finding
             yield "Culprit", f"`{culprit._label}`: {found._title()}. {sentence(found.detail)}"
-        if rest := self.culprits[most:] if most else ():
+        if rest := self.culprits[_MOST_LISTED:]:
             yield "Culprit", f"And {listing([f'`{one._label}`' for one in rest])}."
 
     def _about_the_rest(self, most: int | None = _MOST_LISTED) -> Iterator[tuple[str, str]]:
@@ -144,7 +119,7 @@ class Located:
         return f"The output is off by {error:.2g}, relative to the norm of the reference's."
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data. NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
         names = (name for name in Located.__dataclass_fields__ if not name.startswith("_"))
         facts = {"version": RESULT_VERSION} | {name: getattr(self, name) for name in names}
         facts["culprits"] = [
@@ -153,26 +128,6 @@ class Located:
         ]
         return dict(json_ready(facts))
 
-    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
-        """Write one page that leads to each culprit's finding: .html, or .json for the data.
-
-        `values=False` leaves out the values of tensors and weights, and numbers fitted to them.
-        """
-        from numtoolkit._models.showing import save
-
-        save(self, path, values)
-
-    def explore(self) -> "Widget":
-        """A notebook widget: the plot, and the explorer of the culprit that is clicked in it."""
-        from numtoolkit._models.showing import explorer
-
-        return explorer(self)
-
     def __repr__(self) -> str:
         sections = [*self._about_culprits(), *self._about_the_rest()]
         return "\n".join([self._headline(), "", *labelled_lines(sections)]).rstrip()
-
-    def _repr_html_(self) -> str:
-        from numtoolkit._models.showing import located_card
-
-        return located_card(self)
