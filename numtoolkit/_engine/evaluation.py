@@ -6,9 +6,10 @@ are too long for that, their reductions are folded first, a piece at a time.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -39,6 +40,9 @@ class Backend(Protocol):
     @property
     def room(self) -> Room: ...
 
+    def settings(self) -> AbstractContextManager[Any]:
+        """Return the context that any arithmetic outside `map` needs."""
+
     def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
         """Return a box of a stored node."""
 
@@ -54,6 +58,9 @@ class Host:
     room: Room = Room(1 << 17, 1 << 20)
     is_threaded: bool = False
     xp = np
+
+    def settings(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
 
     def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
         array = read(node, box, inputs)
@@ -99,7 +106,7 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class Reducer(Generic[Result]):
-    """A function of a tile that a device may compile. It gives arrays, and ignores the tile's place."""
+    """A function that a device may compile: it gives arrays, and ignores the tile's place."""
 
     reduce: Callable[[Tile], Result]
     key: Hashable  # all that it depends on, but for the tile
@@ -111,13 +118,20 @@ class Reducer(Generic[Result]):
         return self.reduce(tile)
 
 
-class _Partial(NamedTuple):
-    """The reducer of a piece of a reduction's rows."""
+def _partial(node: Node, interpreter: Interpreter[Any]) -> Reducer[Any]:
+    """Return the reducer of a piece of a reduction's rows."""
 
-    reduction: Node
+    def reduce(tile: Tile) -> Any:
+        return tile.evaluator.interpreter.partial(node, tile.results())
 
-    def __call__(self, tile: Tile) -> Any:
-        return tile.evaluator.interpreter.partial(self.reduction, tile.results())
+    return Reducer(reduce, (node.key, interpreter.key([node])), is_small=False)
+
+
+def _settled_results(tile: Tile) -> list[Any]:
+    return [result.each(lambda array: array) for result in tile.results()]
+
+
+_RESULTS = Reducer(_settled_results, _settled_results, is_small=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,12 +152,12 @@ class Evaluator(Generic[Value]):
     def __call__(self, node: Node, box: Box | None = None) -> Value:
         """Return all that the interpreter carries for a box of a node, or for the whole of it."""
         box = boxes.whole(node.shape) if box is None else box
-        with np.errstate(all="ignore"):
+        with self.backend.settings():
             if (plan := self.plan({node: box})).largest <= self.backend.room.most:
                 return self.part(node, self.run(plan), box)
             tiles = list(self.tiles((node,), (box,)))
-            found = self.backend.map(_first_result, tiles)
-            return self._assembled([tile.parts[0] for tile in tiles], list(found))
+            found = [results[0] for results in self.backend.map(_RESULTS, tiles)]
+            return self._assembled([tile.parts[0] for tile in tiles], found)
 
     def _assembled(self, parts: list[Box], values: list[Value], axis: int = 0) -> Value:
         if len(values) == 1:
@@ -267,12 +281,12 @@ class Evaluator(Generic[Value]):
             return made if ahead is passing else replace(made, evaluator=ahead)
 
         carry, tiles = None, (tile(parts) for _, parts in pieces)
-        with np.errstate(all="ignore"):
+        with self.backend.settings():
             if interpreter.merges:
-                for later in self.map(_Partial(node), tiles):
+                for later in self.map(_partial(node, interpreter), tiles):
                     carry = later if carry is None else interpreter.merge(node, carry, later)
             else:
-                for (start, _), args in zip(pieces, self.map(Tile.results, tiles), strict=True):
+                for (start, _), args in zip(pieces, self.map(_RESULTS, tiles), strict=True):
                     carry = interpreter.fold(node, args, start, carry)
             return interpreter.finish(node, carry)
 
@@ -290,7 +304,3 @@ class Evaluator(Generic[Value]):
 
 def _cropped(held: Box, value: Any, box: Box) -> Any:
     return value if held == box else value.each(lambda array: boxes.cropped(array, held, box))
-
-
-def _first_result(tile: Tile) -> Any:
-    return tile.results()[0].each(lambda array: array)

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span, volume
+from numtoolkit._engine.memo import memo
 from numtoolkit._graph.nodes import REDUCTIONS, Node
 
 IsKnown: TypeAlias = Callable[[Node, Box], bool]
@@ -18,6 +19,7 @@ _SPARSE = 4  # a view that takes less than one element in this many is read elem
 _SHORT_RUN = 512  # elements; to read a run of a tensor costs as much again as reading this many
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
 _REPEATED, _REPEATED_TO_FIT = 1.08, 1.3  # the factor by which that may raise the work of all
+_recall = memo(256)
 
 
 class Room(NamedTuple):
@@ -176,8 +178,16 @@ def counts_of_tiles(
         made = plan(wanted)
         return _Cost(made.work / max(sum(map(volume, wanted.values())), 1), counts[::-1], made)
 
-    axes = range(max(map(len, parts)))
-    now = first_tile([1 for _ in axes])
+    now = first_tile([1] * max(map(len, parts)))
+    # Planning can take longer than a pass, so graphs with the same boxes share their counts.
+    nodes = (
+        (node.kind, node.axes, box, node in now.plan.known) for node, box in now.plan.boxes.items()
+    )
+    return list(_recall(hash((room, *parts, *nodes)), lambda: _halved(now, room, first_tile)))
+
+
+def _halved(now: _Cost, room: Room, first_tile: Callable[[list[int]], _Cost]) -> list[int]:
+    axes = range(len(now.inner_counts))
     while now.plan.largest > room.best:
         counts, work = now.inner_counts[::-1], now.plan.work
         finer = (first_tile([n << (a == axis) for a, n in enumerate(counts)]) for axis in axes)

@@ -3,6 +3,7 @@
 import math
 import operator
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,14 +12,18 @@ import numpy as np
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.evaluation import Evaluator, Tile
+from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.passes import sweep
+from numtoolkit._engine.placement import is_diagnosed_on_gpu
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.arrays import Array, namespace, total, widen
 from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node
 from numtoolkit._interpreters.interpreter import Interpreter
 
 _COUNTEREXAMPLES = 6
+_MOST_TURNS = 1 << 13
 _WIDTH = 1.5  # bounds around a model's output: one for the kernel, and some for the model
 
 
@@ -70,10 +75,14 @@ class Replay:
         problems = self.structure, self.original
         return [(one, Evaluator(one.inputs, one.budget())) for one in problems]
 
-    def bound(self, box: Box, which: int = 0) -> Array | None:
+    def bound(self, box: Box, which: int = 0, beside: Tile | None = None) -> Array | None:
         """Return the model's bound on a box, or with `which` = 1 the original's."""
         problem, evaluator = self._budgets[which]
-        return evaluator.interpreter.estimate(evaluator(problem.root, box)).bound
+        if beside is None or (xp := beside.evaluator.backend.xp) is np:
+            return evaluator.interpreter.estimate(evaluator(problem.root, box)).bound
+        evaluator = beside.evaluator.but(interpreter=problem.budget(xp), known={})
+        result = Tile(evaluator, (problem.root,), (box,)).results()[0]
+        return evaluator.interpreter.estimate(result).bound
 
     def reaches(self, actual: Array, value: Array, bound: Array | None) -> Array:
         """Return where the output is within rounding of the model's values."""
@@ -103,19 +112,43 @@ class Replay:
         )
         left = ~(matched | unknown)
         for which in range(2):
-            if np.count_nonzero(left) > negligible * left.size:
+            if xp is not np or np.count_nonzero(left) > negligible * left.size:
                 is_known = not (which or self._is_emulated)
-                bound = estimate.bound if is_known else self.bound(box, which)
+                bound = estimate.bound if is_known else self.bound(box, which, tile)
                 left = left & ~self.reaches(actual, value, bound)
         return Sorted(matched, unknown, left)
 
+    def _judge(self, xp: Any = np) -> tuple[Problem, Interpreter[Any]]:
+        if self._is_emulated:
+            return self.model, self.model.emulation(xp)
+        return self.structure, self.structure.budget(xp)
+
     def over(self, reduce: Any, box: Box | None = None) -> Any:
         """Yield what `reduce` makes of each tile of the model's output."""
-        problem = self.model if self._is_emulated else self.structure
-        interpreter: Interpreter[Any] = (
-            problem.emulation() if self._is_emulated else problem.budget()
+        return sweep(*self._judge(), reduce, box)
+
+    @cached_property
+    def _stays_on_gpu(self) -> bool:
+        """Each addition that follows another in a lane is a launch there."""
+        model, inputs = self.model, self.original.inputs
+        ordered = (node for node in model.nodes if node.numerics.order or node.numerics.accumulator)
+        return (
+            all(model.inputs.get(name) is tensor for name, tensor in inputs.items())
+            and is_diagnosed_on_gpu(model)
+            and all(_is_short(node) for node in ordered)
         )
-        return sweep(problem, interpreter, reduce, box)
+
+    def _tallies_on_gpu(self) -> Iterator[Tally]:
+        from numtoolkit._engine.gpu.diagnosing import counted_on_device
+
+        model, budgets = self.model, [(p, e.interpreter) for p, e in self._budgets]
+        assert model.actual is not None
+        keys = (budget.key(problem.nodes) for problem, budget in budgets)
+        key = Sorted, model.store, model.is_bounded, self._is_emulated, self.has_unknowns, *keys
+        others = (model.actual, 0), *((problem.root, 0) for problem, _ in budgets)
+        flags = Reducer(self.sorted, key, others)
+        for counts, missed in counted_on_device(*self._judge(load_jax().numpy), flags):
+            yield Tally(*counts, tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
 
     def tally(
         self,
@@ -135,11 +168,18 @@ class Replay:
             return Tally(flags.matched.size, *counts, tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
 
         found = Tally()
-        for part in self.over(reduce, box):
+        is_on_gpu = box is None and self._stays_on_gpu
+        for part in self._tallies_on_gpu() if is_on_gpu else self.over(reduce, box):
             found += part
             if found.unexplained > most or time.monotonic() > deadline:
                 break
         return found
+
+
+def _is_short(node: Node) -> bool:
+    order = node.numerics.order
+    is_plain = node.kind == "reduce" or (node.kind == "contract" and order is None)
+    return is_plain and (order is None or order.turns(node.length) <= _MOST_TURNS)
 
 
 def same_bits(actual: Array, predicted: Array) -> Array:

@@ -1,70 +1,65 @@
 """The passes of a diagnosis over a whole tensor that is on a device."""
 
-import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numtoolkit._engine import boxes
+from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.delivery import Delivery, awaiting
-from numtoolkit._engine.gpu.compiled import Piece, TileSpec
-from numtoolkit._engine.gpu.families import with_overhang
+from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.gpu.backend import Device
+from numtoolkit._engine.gpu.families import over_tiles
 from numtoolkit._engine.gpu.groups import in_groups
-from numtoolkit._engine.gpu.stream import Stream
-from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.gpu.verdicts import Outputs, reducer
+from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Box
-from numtoolkit._engine.tiles import Tiling, flat_indices
+from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array, widen
-from numtoolkit._graph.rewrites import at_working_precision
-from numtoolkit._interpreters.budget import Partial
-from numtoolkit._interpreters.evaluate import Frame, evaluate
-from numtoolkit._interpreters.modelled import Modelled
+from numtoolkit._floats.arrays import Array
 
-TILE_ELEMENTS = 1 << 26  # XLA may hold a few float64 copies of a tile
+ROWS_HELD = 1 << 26  # elements of a tile with no product, of which XLA holds few nodes
+_MOST_SURVEYED = 1 << 28
 _EXAMPLES = 8  # from each tile
 
-# From the problem, its output, a model's output and the budget around that, to some flags.
-Sorter = Callable[[Problem, Array, Array, Array | None], tuple[Array, ...]]
+
+def _device(problem: Problem) -> Device:
+    is_plain = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
+    return Device(Room(ROWS_HELD, ROWS_HELD)) if is_plain else Device()
 
 
 def marks_on_device(
     problem: Problem, test: Callable[[Problem, Judged], Array]
 ) -> Iterator[tuple[Box, np.ndarray]]:
-    tiling, padded = with_overhang(Tiling.of(problem, TILE_ELEMENTS))
-    stream = Stream(tiling, TileSpec.of(tiling, padded, extra=test))
-    for box, marks in stream.over_outputs(_marks):
-        ends = zip(box, problem.output_shape, strict=True)
-        inside = tuple(slice(part.start, min(part.stop, size)) for part, size in ends)
-        yield inside, marks[tuple(slice(part.stop - part.start) for part in inside)]
+    def marks(problem: Problem, tile: Tile) -> Array:
+        return test(problem, Outputs.on(problem, tile).judged(problem))
 
-
-def _marks(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array:
-    return spec.extra(spec.problem, _judged(spec, piece, partials))
-
-
-def _judged(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Judged:
-    outputs = Outputs.of(spec.estimate(piece, partials), spec.stored(piece), spec.in_output(piece))
-    return outputs.judged(spec.problem)
+    marker = reducer(marks, problem, test, is_small=False)
+    for tile, found in over_tiles(problem, problem.budget(jnp), marker, _device(problem)):
+        yield tile.parts[0], download(found)
 
 
 def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
-    """`visit` is traced on the whole output as one tile, and must `deliver` what it finds.
+    """Trace `visit` on the whole output as one tile. It must `deliver` what it finds.
 
-    False, with nothing delivered, if the device lacks the memory: about 30 bytes an element.
+    Return False, with nothing delivered, if the device lacks about 30 bytes for each element.
     """
     deliveries: list[Delivery] = []
 
-    def survey(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> list[Array]:
+    def survey(problem: Problem, tile: Tile) -> list[Array]:
         with awaiting(deliveries):
-            visit(_judged(spec, piece, partials))
+            visit(Outputs.on(problem, tile).judged(problem))
         return [array for _, array in deliveries]
 
-    tiling = Tiling(problem, problem.shape)
+    if any(node.kind == "contract" or node.size > _MOST_SURVEYED for node in problem.nodes):
+        return False
+    device = Device(Room(_MOST_SURVEYED, _MOST_SURVEYED))
+    surveyor = reducer(survey, problem, object())
     try:
-        ((_, arrays),) = Stream(tiling, TileSpec.of(tiling, ())).over_outputs(survey)
+        ((_, arrays),) = over_tiles(problem, problem.budget(jnp), surveyor, device)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             return False
@@ -75,33 +70,18 @@ def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> boo
     return True
 
 
-def replayed_on_device(problem: Problem, sorter: Sorter) -> Iterator[tuple[list[int], np.ndarray]]:
-    """For each tile: its size and the count of each flag, and some outputs that have the last.
+def counted_on_device(
+    problem: Problem, interpreter: Any, flags: Reducer[Any]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield each tile's size and count of each flag, and some outputs that have the last flag."""
 
-    The formula is a model of a kernel, whose running totals need whole rows.
-    """
-    tile = [size if axis in problem.axes else 1 for axis, size in enumerate(problem.shape)]
-    for axis in reversed(problem.kept_axes):
-        tile[axis] = max(1, min(problem.shape[axis], TILE_ELEMENTS // math.prod(tile)))
-    tiling, padded = with_overhang(Tiling(problem, tuple(tile)))
-    extra = problem.formula, sorter
-    spec = TileSpec.of(tiling, padded, extra=extra).but(
-        formula=at_working_precision(problem.formula)
-    )
-    for box, (counts, examples) in Stream(tiling, spec).over_outputs(_replayed):
-        yield counts.tolist(), flat_indices(box, examples[examples >= 0], problem.output_shape)
+    def count(tile: Tile) -> Array:
+        found = flags(tile)
+        places = jnp.where(found[-1].ravel(), jnp.arange(found[-1].size, dtype=np.int32), -1)
+        examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
+        return jnp.stack([flag.sum(dtype=np.int32) for flag in found]), examples
 
-
-def _replayed(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> tuple[Array, Array]:
-    (formula, sorter), carrier = spec.extra, np.dtype(np.float64)
-    window, shape = spec.window(piece), spec.output_shape
-    runtime_zero = jax.lax.optimization_barrier(jnp.zeros((), np.int64))
-    model = Modelled(formula, spec.working, carrier, jnp, runtime_zero)
-    frame = Frame(window.inputs, spec.shape, spec.axes, window.length)
-    value = jnp.broadcast_to(evaluate(formula, model, frame, {}), shape)
-    actual, bound = widen(spec.stored(piece), carrier), spec.estimate(piece, partials).bound
-    inside = spec.in_output(piece)
-    flags = [inside & flag for flag in (True, *sorter(spec.problem, actual, value, bound))]
-    places = jnp.where(flags[-1].ravel(), jnp.arange(actual.size, dtype=np.int32), -1)
-    examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
-    return jnp.stack([flag.sum(dtype=np.int32) for flag in flags]), examples
+    counter = Reducer(count, flags.key, flags.others)
+    for tile, (counts, examples) in over_tiles(problem, interpreter, counter, _device(problem)):
+        missed = boxes.flat_indices(tile.parts[0], examples[examples >= 0], problem.shape)
+        yield [boxes.volume(tile.parts[0]), *counts.tolist()], missed

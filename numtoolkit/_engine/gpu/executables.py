@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import threading
 import zlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -20,6 +21,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 
 _MOST_FILES = 1000
+_COMPILING = threading.Lock()
 # Trying kernels against one another takes seconds, and would gain microseconds.
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -28,7 +30,9 @@ def run(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
     """`function(static, *args)`, compiled for the device that the first array is on."""
     leaves, tree = jax.tree.flatten(args)
     types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    return _executable(function, static, tree, types, leaves[0].device)(*args)
+    with _COMPILING:  # or each thread that uploads a tile would compile it
+        executable = _executable(function, static, tree, types, leaves[0].device)
+    return executable(*args)
 
 
 @functools.lru_cache(maxsize=512)

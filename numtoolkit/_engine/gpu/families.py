@@ -1,119 +1,249 @@
-"""Tiles whose shape many problems share, so that a new shape seldom needs a new program."""
+"""Rewrite a problem to a frame that many shapes share, so that a new one is seldom compiled."""
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from numtoolkit._engine import boxes, placement
+from numtoolkit._engine.borrowed import Borrowed
+from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.device import own_jax_settings
+from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
+from numtoolkit._engine.gpu.backend import Device
+from numtoolkit._engine.memo import memo
+from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Placed, Source
-from numtoolkit._engine.tensors import is_resident, lent
-from numtoolkit._engine.tiles import ROWS_ACROSS, Tiling
-from numtoolkit._floats.arrays import Shape
+from numtoolkit._engine.progress import Progress
+from numtoolkit._engine.tensors import is_resident, lent, native
+from numtoolkit._engine.threads import in_order
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._graph.nodes import NEW, REDUCTIONS, Node, broadcast, compact, permute, walk
+from numtoolkit._graph.rows import Rows, resized
 
 # Elements in a tile.
 UPLOADED = 1 << 22
 SHARED = 1 << 24  # an H100 takes less time over these than Python takes to ask
-IN_PLACE = 1 << 28
+FUSED = 1 << 28  # of a short graph with no product, of which XLA holds no node
 
-OWN_PROGRAM = 1 << 26  # elements, from which a problem is not copied to fit a family
 _MOST_WASTE = 4
-_PRODUCT_SIDES = (1, 64, 256, 1024, 2048, 4096)
+_PRODUCT_SIDES = (64, 256, 1024, 2048, 4096)
+_UPLOADERS = 4
+_recall = memo(1024)
+_Found = tuple[Box, Shape, Rows | None, Any]
 
 
-def tiling_for_device(problem: Problem) -> tuple[Tiling, Shape]:
-    """The tiles, and the axes along which they may overhang.
+def sweep(
+    problem: Problem, reducer_of: Callable[[Problem], Reducer[Any]], lower: bool = False
+) -> Iterator[_Found]:
+    """Yield a box for each tile, the shape and rows that it is cut from, and its reducer's result.
 
-    The problem may be reshaped, but its rows and its outputs keep their flat indices.
+    They have the problem's flat indices, and a box may overhang them. `lower` is the budget's.
     """
+    assert problem.actual is not None
     room = SHARED if problem.is_resident else UPLOADED
-    if problem.is_contraction:
-        return _family(problem, _product_tile(problem.shape, room))
-    elements = math.prod(problem.shape)
+    key = (
+        problem.root.key,
+        problem.actual.key,
+        problem.rows,
+        problem.is_resident,
+        room,
+        placement.IN_PLACE,
+    )
+    family = _recall(key, lambda: _family(problem, room)) if problem.is_bounded else None
+    if family is None:
+        is_fused = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
+        device = Device(Room(FUSED, FUSED)) if is_fused else Device()
+        found = over_tiles(problem, problem.budget(jnp, lower=lower), reducer_of(problem), device)
+        yield from ((tile.parts[0], problem.shape, problem.rows, result) for tile, result in found)
+        return
+    tensors = dict(zip((leaf.key for leaf in problem.leaves), problem.tensors, strict=True))
+    padded = problem.but(root=family.root, actual=family.actual, rows=family.tile, inputs={})
+    budget, reducer, frame = padded.budget(jnp, lower=lower), reducer_of(padded), family.frame
+    shape = frame.shape if padded.shape == family.tile.shape else frame.reduced_shape
+
+    def reduce(panel: Box) -> _Found:
+        with own_jax_settings():
+            parts = {leaf: one.cut(tensors[one.key], panel) for leaf, one in family.leaves.items()}
+        extent = [min(len(span), n - span[0]) for span, n in zip(panel, frame.shape, strict=True)]
+        device, whole = Device(tensors=parts, extent=extent), boxes.whole(padded.shape)
+        (result,) = device.map(
+            reducer, [Tile(Evaluator({}, budget, device), (padded.root,), (whole,))]
+        )
+        return (
+            tuple(span[:n] for span, n in zip(panel, padded.shape, strict=True)),
+            shape,
+            frame,
+            result,
+        )
+
+    sides = zip(frame.shape, family.tile.shape, strict=True)
+    panels = list(itertools.product(*([range(i, i + s) for i in range(0, n, s)] for n, s in sides)))
+    with Progress() as progress:
+        for found in in_order(reduce, panels, 1 if problem.is_resident else _UPLOADERS):
+            progress.advance(1 / len(panels))
+            yield found
+
+
+def over_tiles(
+    problem: Problem, interpreter: Any, reducer: Reducer[Any], device: Device
+) -> Iterator[tuple[Tile, Any]]:
+    """Yield each tile of the output in its own shape, and what the reducer makes of it."""
+    with Progress() as progress:
+        evaluator = Evaluator(problem.inputs, interpreter, device, progress=progress)
+        tiles, again = itertools.tee(
+            evaluator.tiles((problem.root,), (boxes.whole(problem.shape),))
+        )
+        yield from zip(again, evaluator.map(reducer, tiles), strict=True)
+
+
+class _Tensor(NamedTuple):
+    key: int  # of the problem's leaf
+    axes: Shape  # of the frame, in the order that the tensor has them
+    shape: Shape
+
+    def cut(self, tensor: Array, panel: Box) -> Array:
+        """Return its part of a panel, padded with anything."""
+        box = tuple(panel[axis] for axis in self.axes)
+        shape, index = boxes.lengths(box), boxes.slices(box)
+        if isinstance(tensor, jax.Array) and tensor.shape == shape == self.shape:
+            return tensor
+        if isinstance(tensor := lent(tensor), Borrowed):
+            return tensor.reshape(self.shape).cut(index, shape)
+        if is_resident(tensor):
+            return _cut_on_device(tensor, self.shape, box)
+        part = native(tensor.reshape(self.shape)[index])
+        ends = [(0, n - have) for n, have in zip(shape, part.shape, strict=True)]
+        return part if part.shape == shape else np.pad(part, ends)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _cut_on_device(tensor: Array, shape: Shape, box: Box) -> Array:
+    part = tensor.reshape(shape)[boxes.slices(box)]
+    return jnp.pad(part, [(0, len(span) - n) for span, n in zip(box, part.shape, strict=True)])
+
+
+@dataclass(frozen=True)
+class _Family:
+    """It holds no tensor."""
+
+    frame: Rows  # the problem's, with neighbouring axes merged
+    tile: Rows  # the frame of `root` and `actual`
+    root: Node
+    actual: Node
+    leaves: dict[Node, _Tensor]
+
+
+def _family(problem: Problem, room: int) -> _Family | None:
+    """Return None if the problem is better off with a program of its own."""
+    rows, actual = problem.rows, problem.actual
+    assert actual is not None
+    nodes = walk([problem.root, actual], stop=lambda node: node.is_stored)
+    views = [compact(node) for node in nodes if node.is_stored]
+    if rows is None or not all(_is_in_frame(node, rows) for node in nodes):
+        return None
+    orders = {view.key: _own_axes(view) for view in views if _source(view).kind != "number"}
+
+    def role(axis: int) -> tuple[object, ...]:
+        """Axes can be merged if they are as far apart in each tensor as they are in the frame."""
+        places = (axis in own and (own.index(axis) - long.index(axis),) for own in orders.values())
+        return axis in rows.axes, *places
+
+    long = [axis for axis, length in enumerate(rows.shape) if length > 1]
+    runs = [list(run) for _, run in itertools.groupby(long, role)]
+    shape = tuple(math.prod(rows.shape[axis] for axis in run) for run in runs)
+    frame = Rows(shape, tuple(place for place, run in enumerate(runs) if run[0] in rows.axes))
+    firsts = [run[0] for run in runs]
+    axes = {key: tuple(firsts.index(a) for a in own if a in firsts) for key, own in orders.items()}
     # Padding between the parts of a row would move its positions.
-    if elements < OWN_PROGRAM and len((simple := _merged(problem)).axes) <= 1:
-        tile = _row_tile(simple, room)
-        tiles = math.prod(-(-size // side) for size, side in zip(simple.shape, tile, strict=True))
-        if tiles * room <= room + _MOST_WASTE * elements:
-            return _family(simple, tile)
-    return with_overhang(Tiling.of(problem, IN_PLACE if problem.is_resident else UPLOADED))
+    if len(frame.axes) != bool(rows.axes) or not runs:
+        return None
+    is_product = all(len(own) < len(runs) for own in axes.values()) and any(
+        node.kind == "contract" for node in nodes
+    )
+    if is_product:
+        tile = _product_tile(frame, list(axes.values()), room)
+    else:
+        is_large = problem.is_resident and math.prod(shape) >= placement.IN_PLACE
+        tile = None if is_large else _row_tile(frame, room)
+    if tile is None:
+        return None
+    placed: dict[int, Node] = {}
+    leaves: dict[Node, _Tensor] = {}
+
+    def place(view: Node) -> Node:
+        if view.key not in placed:
+            own, source = axes[view.key], _source(view)
+            leaf = source.but(kind="input", value=0, shape=tuple(tile[a] for a in own))
+            leaves[leaf] = _Tensor(source.key, own, tuple(shape[a] for a in own))
+            order = [own.index(a) if a in own else NEW for a in range(len(tile))]
+            placed[view.key] = permute(leaf, order)
+        return placed[view.key]
+
+    padded = Rows(tile, frame.axes)
+    output = tile if problem.shape == rows.shape else padded.reduced_shape
+    root, stored = (broadcast(resized(n, padded, place), output) for n in (problem.root, actual))
+    return _Family(frame, padded, root, stored, leaves)
 
 
-def with_overhang(tiling: Tiling) -> tuple[Tiling, Shape]:
-    shape = tiling.problem.shape
-    return tiling, tuple(axis for axis, side in enumerate(tiling.tile) if shape[axis] % side)
+def _source(view: Node) -> Node:
+    view = view.args[0] if view.kind == "permute" else view
+    return view.args[0] if view.kind == "reshape" else view
 
 
-def _family(problem: Problem, tile: Shape) -> tuple[Tiling, Shape]:
-    return Tiling(problem, tile), tuple(axis for axis, side in enumerate(tile) if side > 1)
+def _own_axes(view: Node) -> list[int]:
+    """Return the frame's axes that a tensor lies along, in the tensor's order."""
+    long = [axis for axis, length in enumerate(view.shape) if length > 1]
+    return sorted(long, key=view.axes.__getitem__) if view.kind == "permute" else long
+
+
+def _is_in_frame(node: Node, rows: Rows) -> bool:
+    """Return whether it can be resized. A hypothesis may have left the normal form."""
+    if node.is_stored:
+        along = [axis for axis in rows.axes if rows.shape[axis] > 1]
+        if (source := _source(compact(node))).kind == "positions":
+            return _own_axes(compact(node)) == along != []
+        return not source.args and node.ndim == len(rows.shape)
+    if node.kind == "permute":
+        return all(axis in (NEW, place) for place, axis in enumerate(node.axes))
+    return node.axes == rows.axes if node.kind in REDUCTIONS else node.kind in ("map", "convert")
 
 
 def _power_of_four(size: int) -> int:
     return 1 << ((size - 1).bit_length() + 1) // 2 * 2
 
 
-def _row_tile(problem: Problem, room: int) -> Shape:
+def _row_tile(frame: Rows, room: int) -> Shape | None:
     """The first axis takes the room that the others leave, however short it is."""
-    tile: list[int] = []
-    for axis, size in reversed(list(enumerate(problem.shape))):
-        is_across = axis > max(problem.axes, default=axis)
-        most = max((room // ROWS_ACROSS if is_across else room) // math.prod(tile), 1)
-        tile.insert(0, min(_power_of_four(size), most) if axis else most)
+    tile = [_power_of_four(n) if axis in frame.axes else 1 for axis, n in enumerate(frame.shape)]
+    for axis in reversed(frame.kept_axes):
+        most = max(room // math.prod(tile), 1)
+        tile[axis] = min(_power_of_four(frame.shape[axis]), most) if axis else most
+    padded = math.prod(-(-n // side) * side for n, side in zip(frame.shape, tile, strict=True))
+    is_worth = math.prod(tile) <= room and padded <= room + _MOST_WASTE * math.prod(frame.shape)
+    return tuple(tile) if is_worth else None
+
+
+def _product_tile(frame: Rows, tensors: list[Shape], room: int) -> Shape | None:
+    """Rows and columns are given room before the batch, which every tensor has."""
+
+    def side(size: int) -> int:
+        longest = _PRODUCT_SIDES[-1]
+        return next((n for n in _PRODUCT_SIDES if n >= size), -(-size // longest) * longest)
+
+    tile = [side(n) if axis in frame.axes else 1 for axis, n in enumerate(frame.shape)]
+    if math.prod(tile) > max(room // _PRODUCT_SIDES[1], math.isqrt(room)):
+        return None
+    spans = [own for own in (*tensors, frame.kept_axes) if len(own) > 1]
+    is_batch = {axis: all(axis in own for own in spans) for axis in frame.kept_axes}
+    for axis in sorted(frame.kept_axes, key=is_batch.__getitem__):
+        held = max(math.prod(tile[a] for a in own) for own in (*spans, (axis,)) if axis in own)
+        wanted = (_power_of_four if is_batch[axis] else side)(frame.shape[axis])
+        tile[axis] = max(min(wanted, room // held, math.isqrt(room)), 1)
     return tuple(tile)
-
-
-def _product_tile(shape: Shape, room: int) -> Shape:
-    most = math.isqrt(room)
-    m, n, k = (min([most, *(s for s in _PRODUCT_SIDES if s >= size)]) for size in shape[-3:])
-    if k < shape[-1]:
-        k = min(_power_of_four(shape[-1]), room // max(m, n))
-    tile, matrices = [m, n, k], room // max(m * n, m * k, n * k)
-    for size in reversed(shape[:-3]):
-        tile.insert(0, min(_power_of_four(size), matrices))
-        matrices //= tile[0]
-    return tuple(tile)
-
-
-def _merged(problem: Problem) -> Problem:
-    """Without axes of length 1, and with one axis for neighbours that no tensor tells apart."""
-    placed = {name: s for name, s in problem.sources.items() if _reshapes_freely(s)}
-    long = [axis for axis, size in enumerate(problem.shape) if size > 1]
-    if len(placed) < len(problem.sources) or not long:
-        return problem
-
-    def lengths(source: Source) -> dict[int, int]:
-        assert isinstance(source, Placed)
-        return dict(zip(source.axes, source.tensor.shape, strict=True))
-
-    def role(axis: int) -> tuple[object, ...]:
-        spans = ((own.get(axis, 1) > 1, shape[axis] > 1) for own, shape in extents)
-        return axis in problem.axes, *spans
-
-    extents = [(lengths(source), source.shape) for source in placed.values()]
-    runs = [list(run) for _, run in itertools.groupby(long, role)]
-    if len(runs) == len(problem.shape):
-        return problem
-
-    def reshaped(source: Source) -> Placed:
-        assert isinstance(source, Placed)
-        sizes = lengths(source)
-        own = tuple(math.prod(sizes.get(axis, 1) for axis in run) for run in runs)
-        tensor = source.tensor if own == source.tensor.shape else lent(source.tensor).reshape(own)
-        return Placed(tensor, tuple(range(len(runs))), joined(source.shape))
-
-    def joined(shape: Shape) -> Shape:
-        return tuple(math.prod(shape[axis] for axis in run) for run in runs)
-
-    return problem.but(
-        inputs={name: reshaped(s) for name, s in problem.inputs.items() if name in placed},
-        actual=None if problem.actual is None else reshaped(problem.actual),
-        shape=joined(problem.shape),
-        axes=tuple(place for place, run in enumerate(runs) if run[0] in problem.axes),
-    )
-
-
-def _reshapes_freely(source: Source) -> bool:
-    if not isinstance(source, Placed) or list(source.axes) != sorted(source.axes):
-        return False
-    tensor = source.tensor
-    return is_resident(tensor) or (isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous)

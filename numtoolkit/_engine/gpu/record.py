@@ -9,18 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine.gpu.compiled import Piece, TileSpec
-from numtoolkit._engine.gpu.families import tiling_for_device
+from numtoolkit._engine import boxes
+from numtoolkit._engine.evaluation import Tile
+from numtoolkit._engine.gpu.backend import unpadded
+from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.gpu.groups import Entry, Ratio, Statistics, in_groups, tally
-from numtoolkit._engine.gpu.stream import Stream
-from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.gpu.verdicts import Outputs, reducer
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import HISTOGRAM_EDGES, SUSPECTS_KEPT, WORST_KEPT, Element, Summary
-from numtoolkit._engine.tiles import relocated
+from numtoolkit._engine.summary import (
+    HISTOGRAM_EDGES,
+    SUSPECTS_KEPT,
+    WORST_KEPT,
+    Element,
+    Summary,
+    relocated,
+)
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
-from numtoolkit._interpreters.budget import Estimate, Partial
+from numtoolkit._graph.nodes import LENGTH, Node, walk
+from numtoolkit._interpreters.interpreter import Estimate
 
 # A group of elements is reduced together, and examined together if one of them is among the worst.
 # It is several runs that lie far apart: XLA gives a thread 16 elements of each run, and only then
@@ -37,32 +45,54 @@ _Elements = tuple[list[Estimate], Array, Array]  # operands, the output, and Fal
 
 
 def summarise_on_device(problem: Problem) -> Summary:
-    """The problem's carrier must be float64, and no axis empty."""
-    tiling, padded = tiling_for_device(problem)
-    shape, parts = tiling.problem.output_shape, []
-    for box, table in Stream(tiling, TileSpec.of(tiling, padded)).over_outputs(record):
-        size = math.prod(min(part.stop, n) - part.start for part, n in zip(box, shape, strict=True))
+    """Return the statistics of an output that is not empty, and whose carrier is float64."""
+    parts = []
+    for box, shape, _, table in sweep(problem, lambda one: reducer(_record, one)):
+        size = math.prod(min(len(span), n - span[0]) for span, n in zip(box, shape, strict=True))
         parts.append(relocated(_read(table, size), box, shape))
     return Summary.of(parts)
 
 
-def record(spec: TileSpec, piece: Piece, partials: list[list[Partial]]) -> Array:
-    """One float64 table, for one download. A statistic has a column for each batch of groups."""
-    partials, shape = spec.reduced(piece, partials), spec.output_shape
+def _record(problem: Problem, tile: Tile) -> Array:
+    """Return one table, for one download. A statistic has a column for each batch of groups."""
+    assert problem.actual is not None
+    (box,), interpreter = tile.parts, tile.evaluator.interpreter
+    shape, stored = boxes.lengths(box) or (1,), tile.stored(problem.actual)
     run = min(_RUN, -(-math.prod(shape) // _RUNS))
+
+    def is_last(node: Node) -> bool:
+        """These are computed inside the reduction, or XLA would store their result."""
+        is_own = node.kind == "map" and node.shape == problem.shape
+        return problem.is_bounded and is_own and node in tile.plan.operands
+
+    nodes = walk([problem.root], stop=lambda node: not is_last(node))
+    numbers = [node for node in nodes if node.kind == "number" and node.name != LENGTH]
+    starts = [node for node in nodes if not (is_last(node) or node in numbers)]
+
+    def operand(node: Node, pick: Callable[[Array], Array]) -> Estimate:
+        own = tuple(span if n > 1 else range(1) for span, n in zip(box, node.shape, strict=True))
+        part = Tile(tile.evaluator, (node,), (own,))
+        if problem.is_bounded and not (node.args or node in tile.plan.known):
+            return interpreter.leaf(node, pick(part.stored(node)))  # type: ignore[no-any-return]
+        return interpreter.estimate(part.results()[0]).each(pick)
 
     def grouped(array: Array) -> Array:
         return in_groups(jnp.broadcast_to(array, shape), _RUNS * run).reshape(_RUNS, -1, run)
 
     def elements(pick: Callable[[Array], Array]) -> _Elements:
-        given = pick(spec.stored(piece)), pick(spec.in_output(piece))
-        return spec.operands(pick, piece, partials), widen(given[0], np.dtype(float)), given[1]
+        actual = widen(pick(stored), np.dtype(float))
+        return [operand(node, pick) for node in starts], actual, pick(unpadded(tile))
 
-    def judged(operands: list[Estimate], stored: Array, inside: Array) -> Judged:
-        return Outputs.of(spec.last_steps(operands), stored, inside).judged(spec.problem)
+    def judged(operands: list[Estimate], actual: Array, inside: Array) -> Judged:
+        done = dict(zip(starts, operands, strict=True))
+        for node in numbers:
+            done[node] = interpreter.estimate(interpreter.leaf(node, jnp.float64(node.value)))
+        for node in filter(is_last, nodes):
+            done[node] = interpreter.apply(node, [done[arg] for arg in node.args])
+        return Outputs.of(done[problem.root], actual, inside).judged(problem)
 
     def measure(element: tuple[_Elements, Array]) -> Statistics:
-        return _statistics(judged(*element[0]), element[1], spec.store.format)
+        return _statistics(judged(*element[0]), element[1], problem.store.format)
 
     def indices(groups: Array) -> Array:
         runs, within = (jnp.arange(n, dtype=np.uint32) for n in (_RUNS, run))

@@ -1,20 +1,34 @@
 """Verdicts on a device. Instructions set its pace, so an output that `rounds_plainly` takes few."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.gpu.backend import unpadded
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import LEANING, Screened, screened
-from numtoolkit._engine.verdicts import Judged, is_sane, judge, rounds_plainly
+from numtoolkit._engine.verdicts import Judged, is_sane, judge
 from numtoolkit._floats.arrays import Array, same_value, widen
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._interpreters.budget import Estimate
+from numtoolkit._interpreters.interpreter import Estimate
 
 _FLOAT64 = np.dtype(np.float64)
+
+
+def reducer(
+    reduce: Callable[[Problem, Tile], Any], problem: Problem, *key: Hashable, is_small: bool = True
+) -> Reducer[Any]:
+    """Return one that judges the problem's output. `key` is whatever else it depends on."""
+    assert problem.actual is not None
+    settings = problem.store, problem.rows, problem.is_comparison, *problem.printed.items()
+    others = ((problem.actual, 0),)
+    return Reducer(partial(reduce, problem), (reduce.__code__, settings, key), others, is_small)
 
 
 class Outputs(NamedTuple):
@@ -25,12 +39,18 @@ class Outputs(NamedTuple):
     also: tuple[Array, ...]
 
     @classmethod
-    def of(cls, estimate: Estimate, stored: Array, inside: Array) -> "Outputs":
+    def of(cls, estimate: Estimate, stored: Array, is_inside: Array) -> "Outputs":
         value, bound, also = estimate
         if bound is not None:
             value = jax.lax.complex(*jnp.broadcast_arrays(value, bound))
         whole = cls(widen(stored, _FLOAT64), value, also)
-        return jax.tree.map(lambda array: jnp.where(inside, array, 0), whole)  # type: ignore[no-any-return]
+        return jax.tree.map(lambda array: jnp.where(is_inside, array, 0), whole)  # type: ignore[no-any-return]
+
+    @classmethod
+    def on(cls, problem: Problem, tile: Tile) -> "Outputs":
+        assert problem.actual is not None
+        estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
+        return cls.of(estimate, tile.stored(problem.actual), unpadded(tile))
 
     @property
     def estimate(self) -> Estimate:
@@ -38,7 +58,7 @@ class Outputs(NamedTuple):
         return Estimate(self.value.real, bound, self.also)
 
     def judged(self, problem: Problem) -> Judged:
-        if rounds_plainly(problem):
+        if problem.rounds_plainly:
             return _judged_plainly(problem, self.estimate, self.actual)
         found = judge(problem, self.estimate, self.actual)
         # On a CPU, XLA reads float64's spacing at zero as zero.
@@ -48,7 +68,7 @@ class Outputs(NamedTuple):
         """`share` is how much of the bound may be relied on."""
         value, bound, also = self.estimate
         estimate = Estimate(value, None if bound is None else share * bound, also)
-        if rounds_plainly(problem):
+        if problem.rounds_plainly:
             return _screened_plainly(problem.store.format, estimate, self.actual)
         return screened(judge(problem, estimate, self.actual))
 
