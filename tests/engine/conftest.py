@@ -3,9 +3,15 @@ import math
 
 import pytest
 
-from numtoolkit._engine import main_pass, tiles
+from numtoolkit._engine import evaluation, passes, placement
 from numtoolkit._engine.device import has_gpu, load_jax
-from numtoolkit._engine.host import passes, threaded
+from numtoolkit._engine.host import screen as host_screen
+from numtoolkit._engine.host import threaded
+from numtoolkit._engine.plans import Room
+from numtoolkit._engine.problem import Problem
+from numtoolkit._measure import screen
+
+_ON_HOST = passes.summarise_on_host
 
 
 @pytest.fixture
@@ -24,15 +30,16 @@ def on_path(monkeypatch, tmp_path):
             patch.setenv("NUMTOOLKIT_DEVICE", "gpu" if path == "xla" else "cpu")
             patch.setattr(threaded, "has_threads", lambda: path == "torch")
             if path == "plain":
-                patch.setattr(passes, "rounds_plainly", lambda problem: False)
-                patch.setattr(tiles, "TILE_ELEMENTS", 1 << 30)
-            elif path == "numpy":
-                patch.setattr(tiles, "TILE_ELEMENTS", elements or tiles.TILE_ELEMENTS)
-            elif path == "torch":
+                patch.setattr(Problem, "rounds_plainly", property(lambda _: False))
+                elements = 1 << 30
+            if elements and path != "xla":
+                room = Room(elements, 4 * elements)
+                patch.setitem(vars(evaluation.HOST), "room", room)
+                patch.setattr(host_screen, "Room", lambda *_: room)
+            if path == "torch":
                 pytest.importorskip("torch")
-                patch.setattr(threaded, "TILE_ELEMENTS", elements or threaded.TILE_ELEMENTS)
                 patch.setattr(threaded, "LARGE", 8)
-            else:
+            elif path == "xla":
                 _force_device(patch, elements)
             yield
 
@@ -41,21 +48,23 @@ def on_path(monkeypatch, tmp_path):
 
 def _force_device(patch, elements):
     load_jax()
-    from numtoolkit._engine.gpu import executables, families
+    from numtoolkit._engine.gpu import backend, diagnosing, executables, families
 
     def refuse(*_, **__):
         pytest.fail("The pass left the path under test.")
 
-    def only_for_doubtful_rows(problem):
-        return passes.summarise_on_host(problem) if problem.outlook == "typical" else refuse()
+    def only_for_a_box(problem, box=None):
+        return refuse() if box is None else _ON_HOST(problem, box)
 
-    patch.setattr(main_pass, "has_gpu", lambda: True)
-    patch.setattr(main_pass, "screen_on_host", refuse)
-    patch.setattr(main_pass, "summarise_on_host", only_for_doubtful_rows)
+    patch.setattr(placement, "has_gpu", lambda: True)
+    patch.setattr(screen, "screen_on_host", refuse)
+    patch.setattr(passes, "summarise_on_host", only_for_a_box)
     if not has_gpu():  # these tensors are too small to repay optimised code
         patch.setitem(executables._OPTIONS, "xla_backend_optimization_level", 0)
-    for room in ("UPLOADED", "SHARED", "IN_PLACE"):
+    for room in ("UPLOADED", "SHARED", "FUSED"):
         patch.setattr(families, room, elements or 1 << 16)
+    patch.setattr(diagnosing, "FUSED", elements or 1 << 16)
+    patch.setattr(backend, "HELD", elements or 1 << 16)
 
 
 @pytest.fixture

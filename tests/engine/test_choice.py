@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._engine import main_pass
+from numtoolkit._engine import passes, placement
 from numtoolkit._engine.device import has_gpu
-from numtoolkit._engine.host import passes
 
 
 def softmax(rows, length=100, dtype=np.float32):
@@ -29,7 +28,7 @@ def test_small_host_tensors_never_import_jax(monkeypatch):
 
 
 def test_a_device_that_is_not_there_is_refused(monkeypatch):
-    monkeypatch.setattr(main_pass, "has_gpu", lambda: False)
+    monkeypatch.setattr(placement, "has_gpu", lambda: False)
     for value, message in (("tpu", "names no device"), ("GPU", "finds no GPU")):
         monkeypatch.setenv("NUMTOOLKIT_DEVICE", value)
         for case in (softmax(2), nt.Case(lambda x: x, {"x": np.ones(2)}, np.ones(2))):
@@ -41,14 +40,16 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch):
 
 def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
     monkeypatch.delenv("NUMTOOLKIT_DEVICE", raising=False)
-    monkeypatch.setattr(main_pass, "has_gpu", lambda: True)
-    monkeypatch.setattr(main_pass, "_jax_has_plugin", lambda: True)
-    monkeypatch.setattr(main_pass, "_regret", {})
+    monkeypatch.setattr(placement, "has_gpu", lambda: True)
+    monkeypatch.setattr(placement, "_jax_has_plugin", lambda: True)
+    monkeypatch.setattr(placement, "_regret", {})
 
     def choices(*shape):
         x = np.broadcast_to(np.float16(1), shape)
-        problem = nt.Case("softmax", {"x": x}, np.broadcast_to(np.float16(0), shape))._plan.problem
-        return [main_pass.belongs_on_gpu(problem) for _ in range(1000)]
+        problem = nt.Case("softmax", {"x": x}, np.broadcast_to(np.float16(0), shape))._problem_of(
+            ""
+        )
+        return [placement.belongs_on_gpu(problem) for _ in range(1000)]
 
     assert not any(choices(10, 100))
     assert all(choices(1 << 20, 1 << 12))
@@ -59,8 +60,9 @@ def test_a_repeated_check_moves_to_the_gpu_once_that_pays(monkeypatch):
 
 def test_what_the_device_cannot_judge_exactly_stays_on_the_host(on_path, monkeypatch):
     large, huge = np.array([2**62 + 1, 5]), np.array([3e200, 4e200])
+    on_host = passes.summarise_on_host
     with on_path("xla", 256), monkeypatch.context() as patch:
-        patch.setattr(main_pass, "summarise_on_host", passes.summarise_on_host)
+        patch.setattr(passes, "summarise_on_host", on_host)
         assert nt.compare(large, large - 1).mean_ulp == 1
         assert nt.compare(np.ones((0, 3)), np.ones((0, 3))).size == 0
         assert nt.compare(2 * huge, huge)._summary.error_norm == pytest.approx(5e200)
@@ -79,7 +81,7 @@ def test_pytorch_tensors_are_judged_on_their_gpu(output, on_path, assert_same, m
     case = nt.Case("rms_norm", {"x": x, "weight": weight}, actual.to(getattr(torch, output)))
     with on_path("numpy"):
         want = nt.check(case)
-    monkeypatch.setattr(main_pass, "summarise_on_host", None)
+    monkeypatch.setattr(passes, "summarise_on_host", None)
     got = nt.check(case)
     assert_same(got, want)
     assert got.outside == 1

@@ -9,6 +9,8 @@ import numtoolkit as nt
 from numtoolkit._api import asserting
 from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.device import has_gpu, load_jax, own_jax_settings
+from numtoolkit._engine.problem import ACTUAL
+from numtoolkit._engine.views import read
 from numtoolkit._measure.compare import measure
 
 jax = load_jax()
@@ -26,10 +28,10 @@ def softmax(shape, dtype=F32):
 @pytest.fixture
 def compilations(monkeypatch):
     """Each program that XLA compiles, in a process that has loaded none yet."""
-    seen, compile_ = [], jax.nodes.Lowered.compile
+    seen, compile_ = [], jax.stages.Lowered.compile
     executables._executable.cache_clear()
     monkeypatch.setattr(
-        jax.nodes.Lowered, "compile", lambda *args: seen.append(args[0]) or compile_(*args)
+        jax.stages.Lowered, "compile", lambda *args: seen.append(args[0]) or compile_(*args)
     )
     return seen
 
@@ -126,15 +128,11 @@ def test_resident_tensors_are_cut_and_gathered_where_they_are(hold, on_path, ass
     case.actual[2, 49, 39] *= 2
     with on_path("plain"):
         want = nt.check(case)
-    problem, geometry = case._plan.problem, case._plan.geometry
+    problem = case._problem_of("")
     with own_jax_settings():
-        x, actual = hold(case.inputs["x"]), hold(case.actual)
-    resident = problem.but(
-        inputs={"x": geometry.place_input("x", x, per_row=False)},
-        actual=geometry.place_output("actual", actual),
-    )
+        resident = problem.but(inputs={name: hold(x) for name, x in problem.inputs.items()})
     with on_path("xla", 1 << 13):
         assert_same(measure(resident, case.actual.shape), want.comparison)
-    rows = np.array([149, 3])
-    np.testing.assert_array_equal(resident.rows(rows).actual, case.actual.reshape(150, 40)[rows])
-    np.testing.assert_array_equal(resident.on_host().actual, case.actual)
+    rows = read(resident.actual, ((0, 2), (3, 49), range(40)), resident.inputs)
+    np.testing.assert_array_equal(rows, case.actual[::2, [3, 49]])
+    np.testing.assert_array_equal(resident.on_host.inputs[ACTUAL], case.actual)

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from numtoolkit._engine.sources import Placed
+from numtoolkit._hypotheses.sampled_rows import portion
 
 import numtoolkit as nt
 from numtoolkit._case import case as case_module
 from numtoolkit._engine import main_pass
 from numtoolkit._engine.device import load_jax
-from numtoolkit._engine.sources import Placed
-from numtoolkit._hypotheses.sampled_rows import portion
 from numtoolkit._measure.damage import has_gross_errors
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
@@ -59,10 +59,10 @@ def test_a_cause_is_confirmed_in_place(kernel, resident, on_path, monkeypatch):
     with on_path("numpy"):
         model = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))._model
         actual[69:] *= 2
-        want = weighing.confirm(nt.Case(op, {"x": X}, actual, axis=1)._plan.problem, model, 0)
+        want = weighing.confirm(nt.Case(op, {"x": X}, actual, axis=1)._problem_of(""), model, 0)
     monkeypatch.setattr(Placed, "on_host", None)
     with on_path("xla"):
-        got = weighing.confirm(resident(op, actual)._plan.problem, model, 0)
+        got = weighing.confirm(resident(op, actual)._problem_of(""), model, 0)
     assert (got.size, got.matched, got.unexplained) == (want.size, want.matched, want.unexplained)
     assert got.unexplained == actual[69:].size
     assert {index * 70 // actual.size for index in got.counterexamples} == {69}
@@ -73,7 +73,7 @@ def test_failures_are_located_in_place(resident, on_path, monkeypatch):
     actual[3::8, 190:] = 1
     monkeypatch.setattr(Placed, "on_host", None)
     with on_path("xla"):
-        problem = resident("softmax", actual)._plan.problem
+        problem = resident("softmax", actual)._problem_of("")
         pattern = find_pattern(problem, X.shape)
         assert has_gross_errors(problem)
     assert (pattern.count, pattern.first, pattern.last) == (90, 3 * 200 + 190, 68 * 200 - 1)

@@ -6,7 +6,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine.device import has_gpu
-from numtoolkit._engine.host.passes import collect
+from numtoolkit._engine.passes import collect
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 EDGES = (0, 255, 256, 511, 512, 1023, 1024, 2047, 2048, -1)  # of tiles and groups
@@ -150,7 +150,7 @@ def test_check_is_the_same_on_every_path(name, path, on_path, assert_same):
     case = make()
     with on_path("plain"):
         want = nt.check(case)
-    outside = collect(case._plan.problem, lambda judged: judged.outside, bool).ravel()
+    outside = collect(case._problem_of(""), lambda judged: judged.outside, bool).ravel()
     # Each shape costs a compilation.
     for size in {"numpy": (100, elements, None), "xla": (elements,)}[path]:
         with on_path(path, size):

@@ -5,16 +5,16 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from numtoolkit._engine.programs import sweep
+from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._interpreters.variance_floor import VarianceFloor
+from numtoolkit._measure.program_screen import surely_passes
 from support import tiled_kernels
 
 import numtoolkit as nt
 from numtoolkit._api import asserting
 from numtoolkit._engine.device import load_jax, own_jax_settings
-from numtoolkit._engine.programs import sweep
-from numtoolkit._engine.programs.tiling import Evaluator
 from numtoolkit._interpreters.variance import Level, Variances
-from numtoolkit._interpreters.variance_floor import VarianceFloor
-from numtoolkit._measure.program_screen import surely_passes
 
 BF16, F32 = ml_dtypes.bfloat16, np.float32
 PATHS = ["numpy", "torch", "xla"]

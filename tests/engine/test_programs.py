@@ -3,16 +3,16 @@
 import mpmath
 import numpy as np
 import pytest
-
-from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.programs.problem import ProgramProblem
 from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._interpreters.tensor_values import reduced
+
+from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._floats.formats import FLOAT16, FLOAT32
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import apply, given, walk
 from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import integer_nodes
-from numtoolkit._interpreters.tensor_values import reduced
 from numtoolkit._interpreters.variance import Level, Precision, Values, Variances
 from numtoolkit._measure.outputs import check_outputs
 

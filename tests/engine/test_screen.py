@@ -3,6 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from numtoolkit._engine.tiles import Tiling
+from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._interpreters.deferred import resolved
+from numtoolkit._interpreters.floor import Floor
 from support.ordinary import FORMULAS, ordinary_kernel
 
 import numtoolkit as nt
@@ -10,13 +14,9 @@ from numtoolkit._api import asserting
 from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host import screen as host_screen
-from numtoolkit._engine.host.passes import collect
-from numtoolkit._engine.main_pass import bias_if_usual
-from numtoolkit._engine.tiles import Tiling
+from numtoolkit._engine.passes import collect
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._interpreters.deferred import resolved
-from numtoolkit._interpreters.floor import Floor
+from numtoolkit._measure.screen import bias_if_usual
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 NAMES = {
@@ -46,7 +46,7 @@ def drawn(op, seed, dtype=None, shape=None):
 
 
 def typical(case):
-    return case._plan.problem.but(outlook="typical")
+    return case._problem_of("").but(outlook="typical")
 
 
 def near_the_limit(case, seed, beyond):
@@ -63,7 +63,7 @@ def near_the_limit(case, seed, beyond):
 
 
 def assert_screened_as_judged(case):
-    problem = case._plan.problem
+    problem = case._problem_of("")
     bias = bias_if_usual(problem, by_row=True)
     outside = collect(typical(case), lambda j: j.outside, bool)
     unjudged = collect(problem, lambda j: j.unjudged is not None and j.unjudged, bool)
@@ -139,7 +139,7 @@ def test_more_doubtful_rows_than_are_listed_are_all_judged(path, wrong, on_path,
     within = FormulaNode(
         "within", (FormulaNode("input", name="value"), FormulaNode("input", name="bound"))
     )
-    problem = nt.Case("cast", {"x": x}, x + F32(2.0**-10))._plan.problem
+    problem = nt.Case("cast", {"x": x}, x + F32(2.0**-10))._problem_of("")
     with on_path(path):
         bias = bias_if_usual(
             problem.but(formula=within, inputs={"value": value, "bound": bound}), True
@@ -189,7 +189,7 @@ def truncated(values):
 def test_a_fault_that_shows_only_as_a_bias_is_still_caught():
     x = np.random.default_rng(0).normal(size=(500, 64)).astype(F32)
     actual = truncated(np.exp(x.astype(np.float64)))
-    assert bias_if_usual(nt.Case("exp", {"x": x}, actual)._plan.problem, by_row=True)
+    assert bias_if_usual(nt.Case("exp", {"x": x}, actual)._problem_of(""), by_row=True)
     with pytest.raises(AssertionError, match="rounding_mode"):
         nt.assert_accurate(actual, "exp", {"x": x})
 
@@ -199,7 +199,7 @@ def test_an_output_that_nothing_bounds_does_not_pass(path, on_path):
     x = (1e7 + np.random.default_rng(0).integers(2, size=(4, 1000))).astype(F32)
     actual = nt.reference(nt.Case("layer_norm", {"x": x})).astype(F32)
     with on_path(path):
-        assert bias_if_usual(nt.Case("layer_norm", {"x": x}, actual)._plan.problem, True) is None
+        assert bias_if_usual(nt.Case("layer_norm", {"x": x}, actual)._problem_of(""), True) is None
     with pytest.raises(AssertionError, match="inconclusive"):
         nt.assert_accurate(actual, "layer_norm", {"x": x})
 

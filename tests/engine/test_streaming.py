@@ -9,7 +9,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine import progress
-from numtoolkit._engine.host.passes import over_verdicts
+from numtoolkit._engine.passes import over_verdicts
 
 LENGTH = 1 << 22
 
@@ -32,7 +32,7 @@ def test_a_long_row_is_never_held_whole(long_row, on_path):
         tracemalloc.start()
         result = nt.check(long_row)
         count = sum(
-            tile.size for tile in over_verdicts(long_row._plan.problem, lambda _, j: j.ulps)
+            tile.size for tile in over_verdicts(long_row._problem_of(""), lambda _, j: j.ulps)
         )
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

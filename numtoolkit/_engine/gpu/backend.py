@@ -21,6 +21,7 @@ from numtoolkit._engine.gpu.bounds import XlaBound, XlaLowerBound
 from numtoolkit._engine.gpu.kinds import Kind, Numbered
 from numtoolkit._engine.memo import Keyed
 from numtoolkit._engine.plans import Room
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download, is_resident, native
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._floats.arrays import Array, Shape
@@ -46,6 +47,12 @@ class Device:
     _uploads: dict[int, tuple[Array, Array]] = field(default_factory=dict)
     xp = jnp
     settings = staticmethod(own_jax_settings)
+
+    @classmethod
+    def of(cls, problem: Problem, fused: int) -> "Device":
+        """Return one with tiles of `fused` elements if XLA can fuse the graph into its sums."""
+        is_fused = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
+        return cls(Room(fused, fused)) if is_fused else cls()
 
     def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
         if node.kind == "number":

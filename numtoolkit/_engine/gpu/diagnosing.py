@@ -1,5 +1,6 @@
 """The passes of a diagnosis over a whole tensor that is on a device."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,14 +22,8 @@ from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
 
-ROWS_HELD = 1 << 26  # elements of a tile with no product, of which XLA holds few nodes
-_MOST_SURVEYED = 1 << 28
+FUSED = 1 << 26  # elements of a tile, of which XLA may hold a few float64 copies
 _EXAMPLES = 8  # from each tile
-
-
-def _device(problem: Problem) -> Device:
-    is_plain = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
-    return Device(Room(ROWS_HELD, ROWS_HELD)) if is_plain else Device()
 
 
 def marks_on_device(
@@ -38,7 +33,7 @@ def marks_on_device(
         return test(problem, Outputs.on(problem, tile).judged(problem))
 
     marker = reducer(marks, problem, test, is_small=False)
-    for tile, found in over_tiles(problem, problem.budget(jnp), marker, _device(problem)):
+    for tile, found in over_tiles(problem, problem.budget(jnp), marker, Device.of(problem, FUSED)):
         yield tile.parts[0], download(found)
 
 
@@ -54,9 +49,7 @@ def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> boo
             visit(Outputs.on(problem, tile).judged(problem))
         return [array for _, array in deliveries]
 
-    if any(node.kind == "contract" or node.size > _MOST_SURVEYED for node in problem.nodes):
-        return False
-    device = Device(Room(_MOST_SURVEYED, _MOST_SURVEYED))
+    device = Device(Room(sys.maxsize, sys.maxsize))
     surveyor = reducer(survey, problem, object())
     try:
         ((_, arrays),) = over_tiles(problem, problem.budget(jnp), surveyor, device)
@@ -75,13 +68,15 @@ def counted_on_device(
 ) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yield each tile's size and count of each flag, and some outputs that have the last flag."""
 
-    def count(tile: Tile) -> Array:
+    def count(tile: Tile) -> tuple[Array, Array]:
         found = flags(tile)
         places = jnp.where(found[-1].ravel(), jnp.arange(found[-1].size, dtype=np.int32), -1)
         examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
         return jnp.stack([flag.sum(dtype=np.int32) for flag in found]), examples
 
     counter = Reducer(count, flags.key, flags.others)
-    for tile, (counts, examples) in over_tiles(problem, interpreter, counter, _device(problem)):
+    for tile, (counts, examples) in over_tiles(
+        problem, interpreter, counter, Device.of(problem, FUSED)
+    ):
         missed = boxes.flat_indices(tile.parts[0], examples[examples >= 0], problem.shape)
         yield [boxes.volume(tile.parts[0]), *counts.tolist()], missed

@@ -18,7 +18,6 @@ from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.memo import memo
-from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.tensors import is_resident, lent, native
@@ -30,7 +29,7 @@ from numtoolkit._graph.rows import Rows, resized
 # Elements in a tile.
 UPLOADED = 1 << 22
 SHARED = 1 << 24  # an H100 takes less time over these than Python takes to ask
-FUSED = 1 << 28  # of a short graph with no product, of which XLA holds no node
+FUSED = 1 << 28
 
 _MOST_WASTE = 4
 _PRODUCT_SIDES = (64, 256, 1024, 2048, 4096)
@@ -58,19 +57,20 @@ def sweep(
     )
     family = _recall(key, lambda: _family(problem, room)) if problem.is_bounded else None
     if family is None:
-        is_fused = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
-        device = Device(Room(FUSED, FUSED)) if is_fused else Device()
+        device = Device.of(problem, FUSED)
         found = over_tiles(problem, problem.budget(jnp, lower=lower), reducer_of(problem), device)
         yield from ((tile.parts[0], problem.shape, problem.rows, result) for tile, result in found)
         return
     tensors = dict(zip((leaf.key for leaf in problem.leaves), problem.tensors, strict=True))
+    # Once for all panels, since that may copy a NumPy array.
+    wholes = {leaf: one.merged(tensors[one.key]) for leaf, one in family.leaves.items()}
     padded = problem.but(root=family.root, actual=family.actual, rows=family.tile, inputs={})
     budget, reducer, frame = padded.budget(jnp, lower=lower), reducer_of(padded), family.frame
     shape = frame.shape if padded.shape == family.tile.shape else frame.reduced_shape
 
     def reduce(panel: Box) -> _Found:
         with own_jax_settings():
-            parts = {leaf: one.cut(tensors[one.key], panel) for leaf, one in family.leaves.items()}
+            parts = {leaf: one.cut(wholes[leaf], panel) for leaf, one in family.leaves.items()}
         extent = [min(len(span), n - span[0]) for span, n in zip(panel, frame.shape, strict=True)]
         device, whole = Device(tensors=parts, extent=extent), boxes.whole(padded.shape)
         (result,) = device.map(
@@ -108,24 +108,30 @@ class _Tensor(NamedTuple):
     axes: Shape  # of the frame, in the order that the tensor has them
     shape: Shape
 
+    def merged(self, tensor: Array) -> Array:
+        if tensor.shape == self.shape:
+            return tensor
+        with own_jax_settings():
+            return lent(tensor).reshape(self.shape)
+
     def cut(self, tensor: Array, panel: Box) -> Array:
         """Return its part of a panel, padded with anything."""
         box = tuple(panel[axis] for axis in self.axes)
         shape, index = boxes.lengths(box), boxes.slices(box)
-        if isinstance(tensor, jax.Array) and tensor.shape == shape == self.shape:
+        if isinstance(tensor, jax.Array) and shape == self.shape:
             return tensor
         if isinstance(tensor := lent(tensor), Borrowed):
-            return tensor.reshape(self.shape).cut(index, shape)
+            return tensor.cut(index, shape)
         if is_resident(tensor):
-            return _cut_on_device(tensor, self.shape, box)
-        part = native(tensor.reshape(self.shape)[index])
+            return _cut_on_device(tensor, box)
+        part = native(tensor[index])
         ends = [(0, n - have) for n, have in zip(shape, part.shape, strict=True)]
         return part if part.shape == shape else np.pad(part, ends)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _cut_on_device(tensor: Array, shape: Shape, box: Box) -> Array:
-    part = tensor.reshape(shape)[boxes.slices(box)]
+@partial(jax.jit, static_argnums=1)
+def _cut_on_device(tensor: Array, box: Box) -> Array:
+    part = tensor[boxes.slices(box)]
     return jnp.pad(part, [(0, len(span) - n) for span, n in zip(box, part.shape, strict=True)])
 
 
