@@ -1,120 +1,67 @@
-"""A case's tensors in a form that can be cut, whatever the op."""
+"""A case's inputs in a form that can be cut: along the factors of their axes."""
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._engine.main_pass import is_diagnosed_on_gpu
-from numtoolkit._engine.sources import part_of
-from numtoolkit._engine.tensors import native
-from numtoolkit._floats.arrays import Shape
-from numtoolkit._results.comparison import Comparison
+from numtoolkit._engine.tensors import elements_at, is_resident, native
+from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._shrinking.axes import Axes, shape_of
+from numtoolkit._shrinking.ties import Axis, Pointer
 
-Selection = slice | np.ndarray
+Positions = range | np.ndarray  # a range costs nothing on a huge axis
 LARGEST_COPIED = 1 << 23  # input elements; more stay in the dump's file, and are not rerun
-_OUTPUTS = ("actual", "expected", "indices")
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Where each position of the common shape was in the original."""
-
-    kept: tuple[range | np.ndarray, ...]  # along each axis; a range costs nothing on a huge one
-    merged: Shape = ()  # the axes of `earlier` that were laid end to end along the last of them
-    earlier: "Origin | None" = None
-
-    def of(self, index: Sequence[int]) -> Shape:
-        uncut = [int(kept[i]) if len(kept) else 0 for kept, i in zip(self.kept, index, strict=True)]
-        if self.earlier is None:
-            return tuple(uncut)
-        lengths = [len(self.earlier.kept[axis]) for axis in self.merged]
-        parts = np.unravel_index(uncut[self.merged[-1]], lengths)
-        for axis, part in zip(self.merged, parts, strict=True):
-            uncut[axis] = int(part)
-        return self.earlier.of(uncut)
-
-    def take(self, axis: int, selection: Selection) -> "Origin":
-        kept, old = list(self.kept), self.kept[axis]
-        if isinstance(old, range) and not isinstance(selection, slice):
-            kept[axis] = old.start + selection
-        else:
-            kept[axis] = old[selection]  # type: ignore[index, assignment]
-        return replace(self, kept=tuple(kept))
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """Every tensor lies along some axes of one shape, so cutting an axis cuts them all."""
+    """Cutting a factor cuts every tensor that has it. Inputs keep the shapes a kernel takes."""
 
-    case: Case  # the original
-    inputs: Mapping[str, np.ndarray]
-    outputs: Mapping[str, np.ndarray]  # as recorded, while only whole rows have been cut
-    places: Mapping[str, Shape]
-    independent: Shape  # the axes along which each part of the output needs only its own inputs
-    reduced: Shape  # the others that may be cut
-    origin: Origin
+    axes: Axes
+    output: str  # the one that fails
+    inputs: Mapping[str, Array]  # on their device until the first cut
+    independent: Shape  # the factors along which each part of the output needs only its own inputs
+    mixed: Shape  # the others that may be cut, the longest first
+    kept: tuple[Positions, ...]  # of each factor: where they were in the original, or in `unmerged`
+    is_recorded: bool = True  # whether its output is still a part of the dump's
+    merged: Shape = ()  # the factors of `unmerged` that were laid end to end along the last of them
+    unmerged: "Candidate | None" = None
 
     @classmethod
-    def of(cls, case: Case) -> "Candidate":
-        geometry = case._plan.geometry
-        outputs = {name: t for name in _OUTPUTS if (t := getattr(case, name)) is not None}
-        shaped_as_output = {**outputs, **case.inputs}.items()
-        places = {
-            name: geometry.places[name]
-            if name in geometry.places
-            else geometry.place_output(name, tensor).axes
-            for name, tensor in shaped_as_output
-        }
-        origin = Origin(tuple(map(range, geometry.shape)))
-        apart = tuple(axis for axis in range(len(geometry.shape)) if axis not in geometry.axes)
-        tensors = _at_hand(case.inputs, case), _at_hand(outputs, case)
-        return cls(case, *tensors, places, apart, geometry.axes, origin)
-
-    def as_recorded(self) -> Case | None:
-        """With its part of the dump's output. None if that part does not stand alone."""
-
-        def own(tensor: np.ndarray) -> np.ndarray:
-            return tensor.copy() if self.elements <= LARGEST_COPIED else tensor
-
-        inputs = {name: own(tensor) for name, tensor in self.inputs.items()}
-        outputs = {name: own(tensor) for name, tensor in self.outputs.items()}
-        return self.case._replace(inputs=inputs, destination=None, **outputs)
-
-    def awaiting_output(self) -> Case | None:
-        """With zeros that say only each output's type and shape. None if the op refuses it."""
-
-        def blank(name: str) -> np.ndarray | None:
-            if (tensor := getattr(self.case, name)) is None:
-                return None
-            lengths = zip(self.places[name], tensor.shape, strict=True)
-            return np.zeros([self.shape[axis] if n > 1 else n for axis, n in lengths], tensor.dtype)
-
-        inputs = {name: tensor.copy() for name, tensor in self.inputs.items()}
-        blanks = {"actual": blank("actual"), "indices": blank("indices"), "expected": None}
-        return self.case._replace(inputs=inputs, destination=None, **blanks)
-
-    @property
-    def perhaps_independent(self) -> Shape:
-        """Those of `reduced` along which a part of the recorded output may stand alone."""
-        return ()
+    def of(cls, case: Case, output: str) -> "Candidate":
+        axes = Axes(case)
+        # Without the code, the one program must serve for every output that a kernel returns.
+        is_alone = case._has_code or case._is_backward
+        apart = axes.independent([output] if is_alone else case._program.outputs)
+        mixed = [factor for factor in axes.free if case._has_code and factor not in apart]
+        mixed.sort(key=lambda factor: -axes.lengths[factor])
+        return cls(axes, output, case.inputs, apart, tuple(mixed), tuple(map(range, axes.lengths)))
 
     def for_running(self) -> "Candidate":
-        """Without the recorded outputs, and with printed inputs taken as exact."""
-        return replace(self, inputs={n: native(t) for n, t in self.inputs.items()}, outputs={})
+        """Return it apart from the dump's output, and with printed inputs taken as exact."""
+        inputs = {name: native(tensor) for name, tensor in self.inputs.items()}
+        return replace(self, inputs=inputs, is_recorded=False)
+
+    @cached_property
+    def lengths(self) -> Shape:
+        return tuple(map(len, self.kept))
 
     @property
-    def shape(self) -> Shape:
-        return tuple(map(len, self.origin.kept))
+    def has_rows(self) -> bool:
+        return self.axes.case._problems[self.output].rows is not None
 
     @property
     def simplifiable(self) -> list[str]:
-        """The inputs whose values may be changed."""
-        return list(self.inputs)
+        """The inputs whose values may change. Outside rows, integers may be unseen offsets."""
+        axes, follows_values = self.axes, self.axes.case._program.follows_values
+        if self.has_rows and not follows_values:
+            return [name for name in self.inputs if name not in axes.pointers]
+        return [] if follows_values and not axes.case._has_code else axes.floats
 
     @property
     def elements(self) -> int:
@@ -122,81 +69,86 @@ class Candidate:
 
     @cached_property
     def nonzero(self) -> int:
-        return sum(int(np.count_nonzero(tensor)) for tensor in self.inputs.values())
+        return sum(int(np.count_nonzero(native(tensor))) for tensor in self.inputs.values())
 
-    def own_axis(self, name: str, tensor: np.ndarray, axis: int) -> int | None:
-        """Which axis of the tensor runs along `axis`; None if it is broadcast there."""
-        places = self.places[name]
-        runs_along = axis in places and tensor.shape[places.index(axis)] == self.shape[axis]
-        return places.index(axis) if runs_along else None
+    def unfolded(self, name: str) -> tuple[Axis, np.ndarray]:
+        """Return an input's factors, and the input with an axis for each. None, if not all fit."""
+        axes, tensor = self.axes.inputs[name], self.inputs[name]
+        if shape_of(axes, self.lengths) != tensor.shape:
+            return (), tensor
+        return (factors := sum(axes, ())), tensor.reshape([self.lengths[f] for f in factors])
 
-    def unfolded(self, name: str, tensor: np.ndarray) -> np.ndarray:
-        """With one axis for each of its `places`."""
-        return tensor
+    def take(self, cuts: Mapping[int, Positions]) -> "Candidate":
+        """Return it with only these positions along some factors."""
+        lengths, axes = self.lengths, self.axes
+        chosen = [cuts.get(factor, range(length)) for factor, length in enumerate(lengths)]
+        inputs = {n: part_of(t, axes.inputs[n], chosen, lengths) for n, t in self.inputs.items()}
+        for name, pointer in axes.pointers.items():
+            if cuts.keys() & pointer.axis:
+                left = np.asarray(positions_along(pointer.axis, chosen, lengths))
+                (length,) = shape_of([pointer.axis], lengths)
+                inputs[name] = _followed(inputs[name], pointer, left, length)
+        # An output's length may be no product of the inputs', as a convolution's is not.
+        if axes.case._has_code and len(axes.spanned(inputs)) > len(axes.spanned(axes.arguments)):
+            for name, node in axes.seeded(axes.forward(inputs)).items():
+                if inputs[name].ndim == node.ndim:
+                    inputs[name] = np.asarray(inputs[name][tuple(map(slice, node.shape))])
+        kept = [_picked(own, cuts[f]) if f in cuts else own for f, own in enumerate(self.kept)]
+        return replace(self, inputs=inputs, kept=tuple(kept))
 
-    def shown(self, axis: int) -> tuple[str, int]:
-        """An axis in words, and its length as the user sees it."""
-        return f"axis {axis}", self.shape[axis]
-
-    def take(self, axis: int, selection: Selection) -> "Candidate":
-        cut = partial(self._cut, axis=axis, selection=selection)
-        return self._map(cut, self.origin.take(axis, selection))
-
-    def _cut(self, name: str, tensor: np.ndarray, axis: int, selection: Selection) -> np.ndarray:
-        for own, along in enumerate(self.places[name]):  # twice, for a square mask
-            if along == axis and tensor.shape[own] == self.shape[axis]:
-                tensor = part_of(tensor, (*[slice(None)] * own, selection))
-        return tensor
-
-    def row_of(self, index: Shape, errors: Comparison) -> Shape:
-        """Where an element of the output is along the independent axes."""
-        return tuple(index[axis] for axis in errors._problem.kept_axes)
-
-    def as_row(self) -> str:
-        """Which one this is, once the independent axes are cut to one position."""
-        first = self.origin.of([0] * len(self.shape))
-        shown = (str(at) if axis in self.independent else ":" for axis, at in enumerate(first))
-        return f"[{', '.join(shown)}]"
-
-    def source_of(self, name: str, index: Shape) -> Shape:
-        """Where an input's element was in the original, but for axes that it is broadcast along."""
-        along = dict(zip(self.places[name], index, strict=True))
-        place = self.origin.of([along.get(axis, 0) for axis in range(len(self.shape))])
-        return tuple(place[axis] for axis in self.places[name])
-
-    def merge(self, axes: Shape) -> "Candidate | None":
-        """With `axes` laid end to end along the last of them; None if a tensor spans only some."""
-        long = [axis for axis in axes if self.shape[axis] > 1]
-        spans = {
-            name: [own for axis in long if (own := self.own_axis(name, tensor, axis)) is not None]
-            for name, tensor in {**self.inputs, **self.outputs}.items()
-        }
-        is_partial = any(0 < len(own) < len(long) for own in spans.values())
-        if len(long) < 2 or is_partial or 0 in self.shape:
+    def merge(self, factors: Shape) -> "Candidate | None":
+        """Return it with the factors laid end to end, or None if an input has only some of them."""
+        long = sorted(factor for factor in factors if self.lengths[factor] > 1)
+        if len(long) < 2 or not self.has_rows or not self.elements or self.axes.pointers:
             return None
-
-        def lay(name: str, tensor: np.ndarray) -> np.ndarray:
-            if not (own := spans[name]):
-                return tensor
-            ends = range(-len(own), 0)
-            moved = np.moveaxis(tensor, own, ends)
-            laid = moved.reshape(*moved.shape[: -len(own)], *[1] * (len(own) - 1), -1)
-            return np.moveaxis(laid, ends, own)
-
-        shape = [1 if axis in long else length for axis, length in enumerate(self.shape)]
-        shape[long[-1]] = math.prod(self.shape[axis] for axis in long)
-        return self._map(lay, Origin(tuple(map(range, shape)), tuple(long), self.origin))
-
-    def _map(self, change: Callable[[str, np.ndarray], np.ndarray], origin: Origin) -> "Candidate":
-        inputs = {name: change(name, tensor) for name, tensor in self.inputs.items()}
-        outputs = {name: change(name, tensor) for name, tensor in self.outputs.items()}
-        return replace(self, inputs=_on_host(inputs), outputs=_on_host(outputs), origin=origin)
+        lengths = [1 if factor in long else n for factor, n in enumerate(self.lengths)]
+        lengths[long[-1]] = math.prod(self.lengths[factor] for factor in long)
+        inputs = dict(self.inputs)
+        for name in inputs:
+            own, tensor = self.unfolded(name)
+            if places := [place for f in long for place, one in enumerate(own) if one == f]:
+                if [own[place] for place in places] != long:
+                    return None
+                ends = range(-len(long), 0)
+                moved = np.moveaxis(tensor, places, ends)
+                laid = moved.reshape(*moved.shape[: -len(long)], *(lengths[f] for f in long))
+                shape = shape_of(self.axes.inputs[name], tuple(lengths))
+                inputs[name] = np.moveaxis(laid, ends, places).reshape(shape)
+        kept = tuple(map(range, lengths))
+        return replace(self, inputs=inputs, kept=kept, merged=tuple(long), unmerged=self)
 
     def with_input(self, name: str, tensor: np.ndarray) -> "Candidate":
         return replace(self, inputs={**self.inputs, name: tensor})
 
+    def factored(self, axis: Axis, position: int) -> dict[int, int]:
+        """Return a position on an axis as one along each of its factors."""
+        lengths = [self.lengths[factor] for factor in axis]
+        return (
+            dict(zip(axis, map(int, np.unravel_index(position, lengths)), strict=True))
+            if axis
+            else {}
+        )
+
+    def source_of(self, axes: Sequence[Axis], index: Shape) -> Shape:
+        """Return where an element of a tensor with these axes was in the original."""
+        parts = list(map(self.factored, axes, index))
+        whole = {factor: at for part in parts for factor, at in part.items()}
+        # A square mask has one factor on two axes, at different positions.
+        return tuple(
+            self._source(axis, whole | part) for axis, part in zip(axes, parts, strict=True)
+        )
+
+    def _source(self, axis: Axis, along: Mapping[int, int]) -> int:
+        uncut = {f: int(own[along.get(f, 0)]) for f, own in enumerate(self.kept) if len(own)}
+        if (earlier := self.unmerged) is not None:
+            return earlier._source(
+                axis, uncut | earlier.factored(self.merged, uncut[self.merged[-1]])
+            )
+        places = {factor: range(at, at + 1) for factor, at in uncut.items()}
+        return int(positions_along(axis, places, self.axes.lengths)[0])
+
     def is_simpler_than(self, other: "Candidate") -> bool:
-        """A strict order with no endless descent, so that shrinking ends."""
+        """Return whether it is earlier in an order with no endless descent, so shrinking ends."""
         if self.elements != other.elements:
             return self.elements < other.elements
         if self.nonzero != other.nonzero:
@@ -207,31 +159,67 @@ class Candidate:
     def _intricacy(self) -> tuple[int, ...]:
         """Significant bits, then distance from 1, then minus signs, then distance from index 0."""
         totals = np.zeros(4, np.int64)
-        for tensor in _on_host(self.inputs).values():
+        for tensor in map(native, self.inputs.values()):
             positions = np.flatnonzero(tensor)
             values = widened(tensor.flat[positions])
             # NaN and the infinities count as more intricate than any number.
             fraction, exponent = np.frexp(np.where(np.isfinite(values), values, 2.0**1023 / 3))
-            whole = np.ldexp(abs(fraction), 53).astype(np.int64)
-            bits = 53 - np.bitwise_count((whole & -whole) - 1).astype(np.int64)
+            digits = np.ldexp(abs(fraction), 53).astype(np.int64)
+            bits = 53 - np.bitwise_count((digits & -digits) - 1).astype(np.int64)
             totals += [bits.sum(), abs(exponent - 1).sum(), (values < 0).sum(), positions.sum()]
         return tuple(totals.tolist())
 
     def digest(self) -> bytes:
-        summary = hashlib.sha256(repr(self.shape).encode())
-        for tensor in (*self.inputs.values(), *self.outputs.values()):
+        summary = hashlib.sha256(repr(self.lengths).encode())
+        for tensor in self.inputs.values():
             summary.update(np.ascontiguousarray(bits_of(tensor)).data)
+        for own in self.kept if self.is_recorded else ():
+            summary.update(repr(own).encode() if isinstance(own, range) else own.tobytes())
         return summary.digest()
 
 
-def _on_host(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name: t if isinstance(t, np.ndarray) else native(t) for name, t in tensors.items()}
+def _picked(old: Positions, picks: Positions) -> Positions:
+    if isinstance(picks, range):
+        return old[picks.start : picks.stop]
+    return old.start + picks if isinstance(old, range) else old[picks]
 
 
-def _at_hand(tensors: Mapping[str, np.ndarray], case: Case) -> dict[str, np.ndarray]:
-    """Large ones stay on their device until the first cut, which keeps a row."""
-    is_large = is_diagnosed_on_gpu(case._plan.problem)
-    return dict(tensors) if is_large else _on_host(tensors)
+def positions_along(
+    axis: Axis, kept: Sequence[Positions] | Mapping[int, Positions], lengths: Shape
+) -> Positions:
+    """Return the positions on an axis that those along its factors make."""
+    found = kept[axis[0]] if axis else range(1)
+    for factor in axis[1:]:
+        found = np.add.outer(np.multiply(found, lengths[factor]), kept[factor]).ravel()
+    return found
+
+
+def part_of(
+    tensor: Array, axes: Sequence[Axis], kept: Sequence[Positions], lengths: Shape
+) -> np.ndarray:
+    """Return what is kept of a tensor, as a view if it can be. An axis that fits no more stays."""
+    sizes = zip(axes, shape_of(axes, lengths), tensor.shape, strict=True)
+    picks = [positions_along(a, kept, lengths) if n == own else range(own) for a, n, own in sizes]
+    if is_resident(tensor):
+        return elements_at(tensor, np.ix_(*picks))
+    runs = (slice(p.start, p.stop) if isinstance(p, range) else slice(None) for p in picks)
+    tensor = tensor[*runs, ...]
+    for place, own in enumerate(picks):
+        tensor = tensor if isinstance(own, range) else tensor.take(own, place)
+    return tensor  # type: ignore[no-any-return]
+
+
+def _followed(values: np.ndarray, pointer: Pointer, kept: np.ndarray, length: int) -> np.ndarray:
+    """Return each index moved with its position, or else to the next. Markers like -100 stay."""
+    order = np.argsort(kept)
+    wide = values.astype(np.int64)
+    before = np.searchsorted(kept[order], wide)
+    if pointer.is_count:
+        moved = np.maximum(before, wide > 0)
+    else:
+        moved = order[np.minimum(before, len(kept) - 1)]
+    is_inside = (wide >= 0) & (wide < length + pointer.is_count)
+    return np.where(is_inside, moved, wide).astype(values.dtype)
 
 
 def widened(tensor: np.ndarray) -> np.ndarray:
@@ -244,7 +232,7 @@ def bits_of(tensor: np.ndarray) -> np.ndarray:
 
 
 def standing_out(tensor: np.ndarray) -> np.ndarray:
-    """Where the tensor differs from a value that fills most of it; everywhere if none does."""
+    """Return where a tensor differs from a value that fills most of it; everywhere if none does."""
     bits = bits_of(tensor)
     if not bits.size:
         return np.ones(bits.shape, bool)

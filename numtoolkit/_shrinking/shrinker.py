@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
@@ -67,14 +67,17 @@ class Shrinker:
                 return accepted
         return False
 
+    def run_with(self, run: Callable[[Candidate], Case | None]) -> None:
+        self.run, self.best = run, replace(self.best, candidate=self.smallest.for_running())
+
     def start_again(self, first: Best, also: Callable[[Check], bool]) -> None:
-        """From `first`, with a further condition on every step. What was spent stays spent."""
+        """Go back to `first`, with a further condition on every step. What was spent stays spent."""
         usual = self.has_the_cause
         self.best, self._tried = first, set()
         self.has_the_cause = lambda check: usual(check) and also(check)
 
     def passing(self, candidate: Candidate) -> Case | None:
-        """The candidate with its output, if that is right every time."""
+        """Return the candidate with its output, if that is right every time."""
         case = None
         for _ in range(self.attempts):
             check = self._judge(candidate)

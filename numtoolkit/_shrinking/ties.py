@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numtoolkit._engine.programs.boxes import axis_groups
+from numtoolkit._engine.boxes import axis_groups
 from numtoolkit._graph.nodes import NEW, Node, compact, walk
 from numtoolkit._graph.structure import number_in, passed_on, unviewed
 
@@ -48,7 +48,7 @@ class Ties:
         return (len(self.lengths) - 1,)
 
     def factors(self, axis: Iterable[int]) -> Axis:
-        """As far as they have been split and joined by now."""
+        """Return the factors of an axis, as far as they have been split and joined by now."""
         found, pending = [], list(axis)[::-1]
         while pending:
             if (factor := pending.pop()) in self._parts:
@@ -58,7 +58,7 @@ class Ties:
         return tuple(found)
 
     def join(self, a: Iterable[int], b: Iterable[int]) -> Axis:
-        """Make two axes of one length the same. Returns the factors that do not line up."""
+        """Make two axes of one length the same, and return the factors that do not line up."""
         a, b = self.factors(a), self.factors(b)
         for end in (0, -1):
             while a and b:
@@ -113,7 +113,7 @@ class Ties:
             self.mixed[node] += self.join(axes[0], axis) if axes[0] and axis else ()
 
     def _along(self, node: Node, place: int, axis: Axis) -> None:
-        """The axis that a node sums, scans, sorts, picks or joins along."""
+        """Tie the axis that a node sums, scans, sorts, picks or joins along."""
         given = [self.nodes[arg][place] if arg in self.nodes else () for arg in node.args]
         if node.kind == "gather":
             self._tie(node, axis, given[1])
@@ -132,24 +132,24 @@ class Ties:
             self._point(node.args[1], axis)
 
     def _gathered(self, node: Node, source: Axis, axis: Axis) -> None:
-        """One of several equal chunks, every n-th element, or what an input picks."""
+        """Tie one of several equal chunks, every n-th element, or what an input picks."""
         index, length = unviewed(node.args[1]), node.args[0].shape[node.axis]
         count = node.shape[node.axis]
         if node.args[1] in self.nodes:
             self._point(node.args[1], source)
         elif count > 1 and index.shape == (count,) and not length % count:
-            step = length // count
+            stride = length // count
             if index.kind == "positions" and not index.value % count:
-                self._tie(node, source, self._fixed(step) + axis)
-            elif index.kind == "constant" and (np.diff(index.value) == step).all():
-                self._tie(node, source, axis + self._fixed(step))
+                self._tie(node, source, self._fixed(stride) + axis)
+            elif index.kind == "constant" and (np.diff(index.value) == stride).all():
+                self._tie(node, source, axis + self._fixed(stride))
 
     def _fixed(self, length: int) -> Axis:
         self.fixed += (axis := self.new(length))
         return axis
 
     def _point(self, index: Node, axis: Axis) -> None:
-        """`row * width + column` points at two parts of the axis."""
+        """Note the inputs that point at an axis. `row * width + column` splits it in two."""
         terms = list(_terms(index))
         strides = sorted({stride for _, stride in terms} | {1}, reverse=True)
         length = math.prod(self.lengths[factor] for factor in axis)
@@ -162,7 +162,7 @@ class Ties:
                     self.pointers.setdefault(term.name, Pointer(parts[stride]))
 
     def _compared(self, node: Node, axes: list[Axis]) -> None:
-        """Positions against an input: lengths that mask, or a target made one-hot."""
+        """Note an input that is compared with positions: lengths that mask, or a one-hot target."""
         for side, (positions, other) in enumerate((node.args, node.args[::-1])):
             long = [place for place, length in enumerate(positions.shape) if length > 1]
             if len(long) == 1 and [_counts_up(term) for term, _ in _terms(positions)] == [True]:
@@ -173,32 +173,25 @@ class Ties:
 
 
 def _terms(index: Node) -> Iterator[tuple[Node, int]]:
-    """The integer inputs, tables and positions that an index adds up, each with its multiplier."""
+    """Yield the integer leaves that an index adds up, each with its multiplier."""
     pending, seen = [(index, 1)], set()
     while pending:
         if (term := pending.pop()) in seen:
             continue
         seen.add(term)
         node, stride = term
+        fmt = None if node.args else node.format
         numbers = [number_in(arg) or 0.0 for arg in node.args] if node.is_map("mul") else [0.0]
         if (times := max(numbers)) >= 1 and times.is_integer():
             pending.append((node.args[1 - numbers.index(times)], stride * int(times)))
         elif node.kind == "convert" or node.is_map("add"):
             pending += [(arg, stride) for arg in node.args]
-        elif node.kind == "positions" or (
-            node.kind in ("input", "constant") and _holds_numbers(node)
-        ):
+        elif node.kind == "positions" or (fmt and fmt.is_integer and not fmt.is_bool):
             yield node, stride
         else:
             pending += [(arg, stride) for arg in passed_on(node)]
 
 
 def _counts_up(term: Node) -> bool:
-    is_range = term.kind == "constant" and np.array_equal(
-        np.ravel(term.value), np.arange(term.size)
-    )
+    is_range = term.kind == "constant" and np.array_equal(np.ravel(term.value), range(term.size))
     return is_range or term.kind == "positions"
-
-
-def _holds_numbers(given: Node) -> bool:
-    return given.format is not None and given.format.is_integer and not given.format.is_bool
