@@ -9,16 +9,15 @@ import numpy as np
 
 from numtoolkit._api.judging import require_case
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, require_kernel
 from numtoolkit._engine.progress import progress_bar
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, format_of
-from numtoolkit._hunting.cases import hunting_cases
 from numtoolkit._hunting.examples import EXAMPLE, Variations
 from numtoolkit._hunting.families import FAMILIES
 from numtoolkit._hunting.flakiness import estimate
+from numtoolkit._hunting.shapes import hunting_cases
 from numtoolkit._hunting.survey import survey
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_count, checked_seconds
@@ -95,10 +94,10 @@ def hunt(
     return replace(found, _varied=varied)
 
 
-def _example(op: object, shapes: object, params: Mapping[str, Any]) -> FunctionCase:
-    if isinstance(op, Case) and not isinstance(op, FunctionCase):
+def _example(op: object, shapes: object, params: Mapping[str, Any]) -> Case:
+    if isinstance(op, Case) and not op._is_function:
         raise InputError(f"A hunt of {op.op} makes its own inputs. Pass the op, and not a case.")
-    if not isinstance(op, FunctionCase):
+    if not isinstance(op, Case):
         raise InputError(
             "A function does not say which inputs it takes, so a hunt needs an example: "
             "nt.hunt(nt.Case(function, inputs), kernel)."
@@ -108,7 +107,7 @@ def _example(op: object, shapes: object, params: Mapping[str, Any]) -> FunctionC
             f"{op.op} comes from a case file, whose program holds only for its own shapes. Make "
             "a case of the function itself: nt.Case(function, case.inputs, **case.params)."
         )
-    for name in (*["shapes"] * (shapes is not None), *params):
+    for name in params if shapes is None else ["shapes"]:
         raise InputError(f"A hunt of a function takes `{name}` from its example. Set it there.")
     return op
 

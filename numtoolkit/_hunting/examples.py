@@ -1,27 +1,21 @@
 """From one case of a function to the cases of a hunt: the same, at other lengths."""
 
 import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
-from numtoolkit._case.truth import true_outputs
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Shape
-from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._floats.rounding import encode, round_to
+from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import Program
-from numtoolkit._hunting.correct import correct_output
-from numtoolkit._hunting.families import FAMILIES, Draw
+from numtoolkit._hunting.families import FAMILIES
+from numtoolkit._hunting.filling import filled, generator_for, is_in_range, stored_as
 from numtoolkit._hunting.shapes import LENGTHS
-from numtoolkit._interpreters.variance import Level
-from numtoolkit._measure.check import check_case
-from numtoolkit._shrinking.programs.axes import Axes, seeded_outputs, shape_of
-from numtoolkit._shrinking.programs.retracing import with_blank_outputs, with_inputs
+from numtoolkit._shrinking.axes import Axes, shape_of
+from numtoolkit._shrinking.cases import awaiting_output
 
 EXAMPLE = "example"  # the family of the example's own values
 _COUNTS = (1, 2, 3, 7)  # for batches, heads and the like
@@ -30,35 +24,19 @@ _HELD = 128  # at most, and a power of two, so that only the length that varies 
 _LARGEST_NODE = 1 << 22  # elements
 
 
-@dataclass(frozen=True)
-class Trial:
-    family: str
-    format: Format | None
-    factor: int | None = None  # None for the example's own shapes
-    length: int = 0
-
-
 class Variations:
     """Iterating gives a case for each trial, or None where the function does not take it."""
 
     def __init__(
-        self,
-        example: FunctionCase,
-        formats: Sequence[Format | None],
-        families: Sequence[str],
-        seed: int,
+        self, example: Case, formats: Sequence[Format | None], families: Sequence[str], seed: int
     ) -> None:
-        self._axes, self._seed = Axes.of(example), seed
+        self._axes, self._seed = Axes(example), seed
         self._inputs = {name: native(tensor) for name, tensor in example.inputs.items()}
-        self._floats = [n for n, t in self._inputs.items() if not format_of(t.dtype).is_integer]
         self._apart = self._axes.independent(list(example._program.outputs)[:1])
         free = self._axes.free
         changes = sorted((n, f) for f in free for n in (_TILED if self._is_tiled(f) else _COUNTS))
         self._trials = [
-            Trial(family, fmt, factor, length)
-            for family in families
-            for fmt in formats
-            for length, factor in (*changes, (0, None))
+            (a, b, *c) for a in families for b in formats for c in (*changes, (0, None))
         ]
         self._held = [self._holding(count) for count in (2, 1)]
         self.varied: dict[str, tuple[str, int]] = {}  # by a case's name: which axis, and its length
@@ -67,16 +45,16 @@ class Variations:
         return len(self._trials)
 
     def __iter__(self) -> Iterator[Case | None]:
-        return map(self._case, self._trials)
+        return starmap(self._case, self._trials)
 
     def _is_tiled(self, factor: int) -> bool:
-        """Kernels tile what they combine along, and the last two axes."""
+        """Return whether kernels tile it: as they do what they combine along, and the last two."""
         last = {f for axes in self._axes.inputs.values() for axis in axes[-2:] for f in axis}
         _, length = self._axes.shown(factor, self._axes.lengths)
         return length > 3 and (factor in last or factor not in self._apart)
 
     def _holding(self, count: int) -> dict[int, int]:
-        """The lengths that do not vary, kept short as far as the function takes them."""
+        """Return the lengths that do not vary, kept short as far as the function takes them."""
         held: dict[int, int] = {}
         for factor in self._axes.free:
             most = length = self._axes.lengths[factor]
@@ -86,51 +64,53 @@ class Variations:
                 most = count
             if length > most:
                 shorter = held | {factor: most}
-                held = shorter if self._axes.program_at(self._axes.changed(shorter)) else held
+                held = shorter if self._axes.forward_at(self._axes.changed(shorter)) else held
         return held
 
-    def _sized(self, trial: Trial) -> tuple[Shape, Program] | None:
+    def _sized(self, factor: int | None, length: int) -> tuple[Shape, Program] | None:
         axes = self._axes
-        if trial.factor is None:
-            return (axes.lengths, program) if (program := axes.program_at(axes.lengths)) else None
+        if factor is None:
+            return (axes.lengths, program) if (program := axes.forward_at(axes.lengths)) else None
         for held in self._held:
-            lengths = axes.changed(held | {trial.factor: trial.length})
+            lengths = axes.changed(held | {factor: length})
             limit = max(_LARGEST_NODE, 2 * self._largest_input(axes.changed(held)))
-            if self._largest_input(lengths) <= limit and (program := axes.program_at(lengths)):
+            if self._largest_input(lengths) <= limit and (program := axes.forward_at(lengths)):
                 made = (node.size for node in program.nodes if node.kind in ("map", "contract"))
                 if max(made, default=0) <= limit:
                     return lengths, program
         return None
 
     def _largest_input(self, lengths: Shape) -> int:
-        return max(map(math.prod, self._axes.shapes(lengths).values()))
+        return max(math.prod(shape_of(own, lengths)) for own in self._axes.inputs.values())
 
-    def _case(self, trial: Trial) -> Case | None:
-        if (sized := self._sized(trial)) is None:
+    def _case(
+        self, family: str, fmt: Format | None, length: int, factor: int | None
+    ) -> Case | None:
+        if (sized := self._sized(factor, length)) is None:
             return None
-        (lengths, forward), example = sized, self._axes.case
-        shown = None if trial.factor is None else self._axes.shown(trial.factor, lengths)
+        (lengths, forward), axes = sized, self._axes
+        shown = None if factor is None else axes.shown(factor, lengths)
         where = "its own shapes" if shown is None else f"{shown[0]} at {shown[1]}"
-        name = ", ".join(str(part) for part in (trial.family, trial.format, where) if part)
-        # Seeded by what it is, so that a case stays the same when a hunt is narrowed.
-        rng = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
+        name = ", ".join(str(part) for part in (family, fmt, where) if part)
+        rng = generator_for(name, self._seed)
         inputs = {n: self._resized(n, lengths, rng) for n in self._inputs}
-        for seed, node in seeded_outputs(example, forward).items():
+        for seed, node in axes.seeded(forward).items():
             if inputs[seed].ndim == node.ndim and inputs[seed].shape != node.shape:
                 inputs[seed] = rng.choice(self._inputs[seed].ravel(), node.shape)
-        drawn = self._drawn(inputs, trial, rng)
-        if drawn is None or (case := with_inputs(example, drawn)) is None:
+        if fmt is not None:  # it replaces the first float input's type
+            alike = [n for n in axes.floats if inputs[n].dtype == inputs[axes.floats[0]].dtype]
+            inputs |= {n: stored_as(inputs[n].astype(np.float64), fmt) for n in alike}
+        if (case := awaiting_output(axes, inputs, lengths)) is None:
             return None
-        if not _is_fair(case, trial.family):
-            return None
+        case.note = name
         if shown:
             self.varied[name] = shown
-        blank = with_blank_outputs(case, example)
-        blank.note = name
-        return blank
+        if family == EXAMPLE:
+            return case if is_in_range(case) else None
+        return filled(case, [n for n in axes.floats if inputs[n].ndim], FAMILIES[family], rng)
 
     def _resized(self, name: str, lengths: Shape, rng: np.random.Generator) -> np.ndarray:
-        """The example's beginning, and past its end values from elsewhere along that factor."""
+        """Return the example's beginning, and past its end values from elsewhere along that factor."""
         axes, before = self._axes.inputs[name], self._axes.lengths
         factors = sum(axes, ())
         tensor = self._inputs[name].reshape([before[factor] for factor in factors])
@@ -152,36 +132,3 @@ class Variations:
                 drawn.flat[:1] = new - 1  # in the last tile
                 tensor[is_inside] = (drawn + pointer.is_count)[is_inside]
         return tensor
-
-    def _drawn(
-        self, inputs: Mapping[str, np.ndarray], trial: Trial, rng: np.random.Generator
-    ) -> dict[str, np.ndarray] | None:
-        """In the trial's type, which replaces the first float input's, and with its values."""
-        drawn, family = dict(inputs), FAMILIES.get(trial.family)
-        for place, name in enumerate(self._floats):
-            tensor, fmt = inputs[name], format_of(inputs[name].dtype)
-            if trial.format is not None and tensor.dtype == inputs[self._floats[0]].dtype:
-                fmt = trial.format
-            values = tensor.astype(np.float64)
-            if family is not None and tensor.ndim and not (family.one_input and place):
-                rows = tensor.size // tensor.shape[-1], tensor.shape[-1]
-                if (filled := family.fill(Draw(rng, rows, name, fmt, fmt, None, 1))) is None:
-                    return None
-                values = filled.reshape(tensor.shape)
-            finite = np.where(np.isfinite(values), round_to(values, fmt, saturate=True), values)
-            drawn[name] = np.asarray(encode(finite, fmt))
-        return drawn
-
-
-def _is_fair(case: FunctionCase, family: str) -> bool:
-    """Whether the answers are in range, and a correct kernel finds them as the function stands."""
-    formats = {name: case._returned_format(name) for name in case._program.outputs}
-    gives_nan = family != EXAMPLE and FAMILIES[family].gives_nan
-    for name, value in true_outputs(case).items():
-        in_range = abs(value.astype(np.float64)) <= float(formats[name].largest)
-        if not (formats[name].is_integer or (in_range | (np.isnan(value) & gives_nan)).all()):
-            return False
-    if family == EXAMPLE:
-        return True
-    outputs = {name: correct_output(case, name, Level.DECLARED) for name in formats}
-    return check_case(case._replace(actual=case._structured(outputs))).passed

@@ -8,7 +8,8 @@ import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
 from numtoolkit._floats.rounding import round_to, spacing
-from numtoolkit._graph.formulas import FormulaNode
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.structure import inputs_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Draw:
     name: str  # of the input
     format: Format
     output: Format
-    formula: FormulaNode | None  # None for a function
+    nodes: list[Node]  # of the op
     spread: float  # from 1 downward: the share of a family's full range that is used
 
     def normal(self) -> np.ndarray:
@@ -44,7 +45,7 @@ class Family:
 
 
 def _cancelling(draw: Draw) -> np.ndarray:
-    """Pairs of opposite values, scattered along the row, with small ones between."""
+    """Return pairs of opposite values, scattered along the row, with small ones between."""
     values = draw.normal() / 64
     pairs = draw.shape[1] // 3
     values[:, :pairs] *= 64 * 2 ** (draw.reach / 4)
@@ -53,7 +54,7 @@ def _cancelling(draw: Draw) -> np.ndarray:
 
 
 def _spike(draw: Draw) -> np.ndarray:
-    """One value that decides its row: at the end of the first row, and anywhere in the others."""
+    """Return one value that decides each row: at the end of the first, and anywhere in others."""
     rows, length = draw.shape
     values, places = draw.normal() / 4, draw.rng.integers(length, size=rows)
     places[0] = length - 1
@@ -62,8 +63,9 @@ def _spike(draw: Draw) -> np.ndarray:
 
 
 def _masked(draw: Draw) -> np.ndarray | None:
-    """Left padding in the first row and a causal mask in the second. The others have holes, or
-    nothing but -inf where the op has an answer for that.
+    """Return left padding in the first row and a causal mask in the second.
+
+    The others have holes, or nothing but -inf where the op has an answer for that.
     """
     if not draw.format.has_infinity:
         return None
@@ -77,7 +79,7 @@ def _masked(draw: Draw) -> np.ndarray | None:
 
 
 def _nan(draw: Draw) -> np.ndarray | None:
-    """One in every other row."""
+    """Return a NaN in every other row."""
     if not draw.format.has_nan:
         return None
     values = draw.normal()
@@ -94,19 +96,19 @@ def _subnormal(draw: Draw) -> np.ndarray | None:
 
 
 def _ties(draw: Draw) -> np.ndarray:
-    """A few small whole numbers, with zero among them where the op allows it."""
+    """Return a few small integers, with zero among them where the op allows it."""
     return draw.rng.choice([-2.0, -1.0, float(draw.spread < 1), 1.0, 2.0], draw.shape)
 
 
 def _near_ties(draw: Draw) -> np.ndarray | None:
-    """Values a few steps apart, for ops that only compare."""
-    if draw.formula is None or draw.format.is_integer or any(n.rounds for n in draw.formula.nodes):
+    """Return values a few ULPs apart, for ops that only compare."""
+    if draw.format.is_integer or any(node.rounds for node in draw.nodes):
         return None
     return 1 + draw.rng.integers(16, size=draw.shape) * draw.format.epsilon
 
 
 def _midpoints(draw: Draw) -> np.ndarray | None:
-    """Halfway between two numbers of a narrower type, or one step to either side."""
+    """Return values halfway between two numbers of a narrower type, or one ULP to either side."""
     fmt = draw.format
     narrower = [f for f in (FLOAT16, BFLOAT16) if f.precision < fmt.precision]
     if draw.output.is_integer or draw.output.precision < fmt.precision:
@@ -122,10 +124,8 @@ def _midpoints(draw: Draw) -> np.ndarray | None:
 
 
 def _small_divisors(draw: Draw) -> np.ndarray | None:
-    steps = () if draw.formula is None else draw.formula.find("div", "rsqrt")
-    divisors = (node.args[-1] for node in steps)
-    names = {node.name for divisor in divisors for node in divisor.find("input")}
-    if draw.format.is_integer or draw.name not in names:
+    divisors = (node.args[-1] for node in draw.nodes if node.is_map("div", "rsqrt"))
+    if draw.format.is_integer or all(draw.name not in inputs_of(x) for x in divisors):
         return None
     return draw.signs() * draw.powers_of_two(-draw.reach, -draw.reach / 4)
 

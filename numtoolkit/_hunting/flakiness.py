@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
 from numtoolkit._case.truth import rounded_outputs
-from numtoolkit._graph.program import SINGLE
-from numtoolkit._hunting.correct import correct_output
+from numtoolkit._engine.passes import replay
+from numtoolkit._graph.numerics import TREE
+from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.flakiness import Flakiness
 from numtoolkit._search.investigate import check_allowing
+from numtoolkit._tolerance.models import correct_kernel
 from numtoolkit._tolerance.rules import rule_for
 
 
@@ -20,7 +22,7 @@ def estimate(
     expected: Kernel | None,
     on_trial: Callable[[], object],
 ) -> Flakiness:
-    """The cases have a tolerance and no output. Without a kernel, the correct one is tested."""
+    """Return the rates for cases with no output. Without a kernel, the correct one is tested."""
     trials = failures = correct_failures = outside_budget = 0
     example, example_rank = None, (False, False)
     for blank in cases:
@@ -38,19 +40,23 @@ def estimate(
 
 
 def _trial(case: Case, expected: Kernel | None) -> tuple[Case, bool, bool]:
-    """The case with both outputs, whether it fails its test, and whether a correct kernel does.
+    """Return the case with both outputs, whether it fails, and whether a correct kernel does.
 
     That one rounds to 16 bits at the steps where the user's kernel seems to.
     """
-    levels = dict.fromkeys([SINGLE] if case._plans else case._program.outputs, Level.DECLARED)
-    if case._outputs and not case._plans:
+    problems = {name: case._bound(name) for name in case._problems if name != INDICES}
+    levels = dict.fromkeys(problems, Level.DECLARED)
+    if case._outputs and any(len(problem.levels) > 1 for problem in problems.values()):
         levels = {name: one.level for name, one in check_case(case)._outputs.items()}
-    correct = {name: correct_output(case, name, level) for name, level in levels.items()}
+    correct = {
+        name: replay(correct_kernel(problem, levels[name], TREE)).reshape(case._type_of(name)[0])
+        for name, problem in problems.items()
+    }
     if expected is None:
-        wanted = rounded_outputs(case, {name: case._type_of(name)[1] for name in levels})
+        wanted = rounded_outputs(case, {name: case._type_of(name)[1] for name in problems})
     else:
         # The test's own reference may well be of a wider type than the kernel's output.
-        params = {n: value for n, value in case.params.items() if n != "to" or not case._plans}
+        params = {n: value for n, value in case.params.items() if n != "to" or case._is_function}
         given = with_output_of(expected, case._replace(params=params))._values
         wanted = {name: given[name].reshape(correct[name].shape) for name in given}
     actual = case._values or correct

@@ -28,7 +28,7 @@ def survey(
     on_case: Callable[[], object],
     quick: bool = False,
 ) -> Sweep:
-    """Only one case of each cause is kept, so that a long list need not fit in memory.
+    """Return the sweep. It keeps one case of each cause, so a long list need not fit in memory.
 
     `quick` passes a case that is inside its budget, and tries the causes that keep recurring
     before it searches all the others.
@@ -89,7 +89,7 @@ class _Tally:
         return None
 
     def groups(self) -> tuple[Group, ...]:
-        """A case that two causes explain goes with the one that other cases leave in no doubt."""
+        """Return them. A case that two causes explain goes with the one that others confirm."""
         members: dict[str, list[Row]] = {}
         for row in self.rows:
             if row.cause is not None:

@@ -37,7 +37,7 @@ def python_dtype(dtype: np.dtype[Any]) -> str:
 
 
 def python_tensor(tensor: np.ndarray) -> str:
-    """A call of the reproducer's `tensor` function, or of `unpacked` for many values."""
+    """Return a call of the reproducer's `tensor` function, or of `unpacked` for many values."""
     if standing_out(tensor).sum() > _MOST_READABLE:
         text = base64.b64encode(zlib.compress(bits_of(tensor).tobytes())).decode()
         return f'unpacked({python_dtype(tensor.dtype)}, {tensor.shape}, "{text}")'
@@ -54,7 +54,7 @@ def python_tensor(tensor: np.ndarray) -> str:
 
 
 def cpp_vector(name: str, tensor: np.ndarray) -> str:
-    """Hexadecimal floats where C++ has the type and the values, and otherwise bit patterns."""
+    """Return hexadecimal floats where C++ has the type and the values, or else bit patterns."""
     is_native = tensor.dtype in (np.float32, np.float64) and np.isfinite(widened(tensor)).all()
     is_integer = tensor.dtype.kind in "iu" and tensor.itemsize < 8
 
@@ -62,7 +62,7 @@ def cpp_vector(name: str, tensor: np.ndarray) -> str:
         if not is_native:
             return str(tensor.flat[index]) if is_integer else _hex(tensor, index)
         digits, _, exponent = float(tensor.flat[index]).hex().partition("p")
-        return f"{digits.rstrip('0').rstrip('.')}p{exponent}{'f' * (tensor.itemsize == 4)}"
+        return f"{digits.rstrip('0').rstrip('.')}p{exponent}{'f' if tensor.itemsize == 4 else ''}"
 
     if is_native:
         kind = "float" if tensor.itemsize == 4 else "double"
@@ -82,7 +82,7 @@ def cpp_vector(name: str, tensor: np.ndarray) -> str:
 
 
 def _split(tensor: np.ndarray) -> tuple[list[int], int | None]:
-    """The flat indices to list, and one at which the value that fills the rest is found."""
+    """Return the flat indices to list, and one that holds the value which fills the rest."""
     stands_out = standing_out(tensor).reshape(-1)
     if tensor.size <= 4 or stands_out.all():
         return list(range(tensor.size)), None
@@ -109,11 +109,13 @@ def quoted(key: object) -> str:
 
 
 def nested(tree: Any, leaves: Iterator[str]) -> str:
-    """The source of nested tuples and dicts, with the next of `leaves` for each tensor."""
+    """Return the source of nested tuples and dicts, with the next of `leaves` for each tensor."""
     if isinstance(tree, Mapping):
         return f"{{{', '.join(f'{quoted(k)}: {nested(t, leaves)}' for k, t in tree.items())}}}"
     if isinstance(tree, tuple):
-        return f"({', '.join(nested(item, leaves) for item in tree)}{',' * (len(tree) == 1)})"
+        return (
+            f"({', '.join(nested(item, leaves) for item in tree)}{',' if len(tree) == 1 else ''})"
+        )
     return "None" if tree is None else next(leaves)
 
 

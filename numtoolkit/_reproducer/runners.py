@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.function_case import FunctionCase
 from numtoolkit._case.live import Kernel, input_names, parameters_of, settings_for
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._private_paths import without_folders
@@ -51,7 +50,7 @@ class Runner:
 def runner_for(
     case: Case, kernel: Kernel | None, prefixes: Collection[str], taken: Collection[str]
 ) -> Runner:
-    """`prefixes` start the names of each output's values. The script defines those in `taken`."""
+    """Return it. `prefixes` start each output's names, and the script defines those in `taken`."""
     if kernel is None:
         return _stand_in(case, prefixes, "No kernel was given.")
     if isinstance(kernel, Program):
@@ -67,9 +66,11 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
     if case.destination is not None:
         advice += " Let it write into a copy of BEFORE, and return that whole."
     lines, observed = comment("#", advice), [f"{prefix}OBSERVED" for prefix in prefixes]
-    if case._plans:
-        formula = textwrap.shorten(str(case._plan.strict), 400, placeholder=" ...")
-        lines += comment("#", f"It should compute {formula}")
+    if (definition := case._function._definition) and not case._is_function:
+        formula = str(definition.trace(list(case.inputs), case.params))
+        lines += comment(
+            "#", f"It should compute {textwrap.shorten(formula, 400, placeholder=' ...')}"
+        )
     elif case.destination is None:
         observed = [nested(case.actual, iter(observed))]
     lines += [f"return {', '.join(observed)}"]
@@ -86,17 +87,19 @@ def _of_function(case: Case, kernel: Kernel, taken: Collection[str]) -> Runner:
         raise NotCopied("it does not write to a `destination`")
     imports, code, bound = _fetched(function, taken)
     library, _ = _LIBRARIES[adapter]
-    imports += [f"import {library}"] * bool(library)
-    imports += ["from types import SimpleNamespace"] * ("destination" in parameters_of(kernel))
+    imports += [f"import {library}"] if library else []
+    imports += (
+        ["from types import SimpleNamespace"] if "destination" in parameters_of(kernel) else []
+    )
     name = "kernel"
     while name in bound:
         name = f"run_{name}"
     call = f"def {name}(**inputs):\n" + indented("\n".join(_call(case, function, adapter)))
-    return Runner([*code, *[_UPLOAD] * (library == "torch"), call], imports, name)
+    return Runner([*code, *([_UPLOAD] if library == "torch" else []), call], imports, name)
 
 
 def _fetched(function: Kernel, taken: Collection[str]) -> tuple[list[str], list[str], list[str]]:
-    """The imports and code that give `under_test`, and the names that they bind.
+    """Return the imports and code that give `under_test`, and the names that they bind.
 
     The owner's module comes first, so that the test follows their fix.
     """
@@ -125,13 +128,13 @@ def _fetched(function: Kernel, taken: Collection[str]) -> tuple[list[str], list[
 
 
 def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
-    """The body that calls it as the package did."""
+    """Return the body that calls it as the package did."""
     library, given = _LIBRARIES[adapter]
     settings = settings_for(function, case)
     lines = [f"arrays = {{name: {given.format('array')} for name, array in inputs.items()}}"]
     names = input_names(case)
     seeds = [name for name in names if name.startswith(f"{GRAD_OUTPUT}.")]
-    if seeds and isinstance(case, FunctionCase):
+    if seeds and case._is_backward:
         tree = with_leaves(
             case._trace.call.structure, lambda n, _: n if n in seeds else None, GRAD_OUTPUT
         )
@@ -184,7 +187,7 @@ def _of_program(case: Case, program: Program, prefixes: Collection[str]) -> Runn
     lines = [
         "for name, values in inputs.items():",
         '    values.tofile(f"{folder}/{name}.bin")',
-        *['BEFORE.tofile(f"{folder}/output.bin")'] * (case.destination is not None),
+        *(['BEFORE.tofile(f"{folder}/output.bin")'] if case.destination else []),
         "arguments = [argument.format(folder=folder) for argument in COMMAND]",
         f"subprocess.run(arguments, check=True, timeout={program._timeout:g})",
         f"return {', '.join(reads)}",

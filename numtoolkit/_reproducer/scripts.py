@@ -27,6 +27,7 @@ from numtoolkit._reproducer.literals import (
     refuse_long,
 )
 from numtoolkit._reproducer.runners import runner_for
+from numtoolkit._results.check import Check
 
 _MOST_QUOTED = 80  # lines of the reference
 _ENCODING = "# coding: utf-8"  # or Python would look for one in the names that follow
@@ -60,12 +61,11 @@ def assert_between(actual, right, low, high):
 
 
 def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
-    """A file for pytest or plain Python, which runs `kernel` if it can be called or copied.
+    """Return a file for pytest or plain Python, which runs `kernel` if it can be called or copied.
 
     Raises InputError if the case has too many distinct values to write out.
     """
-    # A program of many nodes seldom gets as small as one formula.
-    answers, inputs = _contents(case, MOST_LISTED if case._plans else MOST_PACKED)
+    check, answers, inputs = _contents(case, MOST_PACKED)
     data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
     if case.destination is not None:
         view = case.destination
@@ -74,25 +74,26 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
     for prefix, answer in answers.items():
         data += ["", *_python_answer(case, prefix, answer)]
     is_packed = any("unpacked(" in line for line in data)
-    before = "\n\n\n".join([_TENSOR, *[_UNPACKED] * is_packed, "\n".join(data), _ASSERT_BETWEEN])
+    helpers = [_TENSOR, _UNPACKED] if is_packed else [_TENSOR]
+    before = "\n\n\n".join([*helpers, "\n".join(data), _ASSERT_BETWEEN])
     test = "test_" + re.sub(r"\W+", "_", case.op, flags=re.ASCII).strip("_")
     taken = {
         test,
         *re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE),
     }
     runner = runner_for(case, kernel, answers, taken)
-    checks = f"def {test}():\n{indented(_checks(case, answers, runner.name))}"
+    checks = f"def {test}():\n{indented(_checks(check, answers, runner.name))}"
     main = f'if __name__ == "__main__":\n    {test}()\n    print("passed")'
     code = "\n\n\n".join([before, *runner.code, checks, main])
-    imports = ["import numpy as np", *["import ml_dtypes"] * ("ml_dtypes." in code)]
-    imports += ["import base64", "import zlib"] * is_packed
+    imports = ["import numpy as np"]
+    imports += [f"import {name}" for name in ("ml_dtypes", "base64", "zlib") if f"{name}." in code]
     header = "\n".join([_ENCODING, *comment("#", f"{case!r}"), *_reference(case)])
     return f"{header}\n\n{_import_block(imports + runner.imports)}\n\n\n{code}\n"
 
 
 def cpp_reproducer(case: Case) -> str:
-    """The same values as C++17 initialisers."""
-    answers, inputs = _contents(case, MOST_LISTED)
+    """Return the same values as C++17 initialisers."""
+    _, answers, inputs = _contents(case, MOST_LISTED)
     lines = [*comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
     named = zip(distinct_names(inputs), inputs.values(), strict=True)
     lines += [cpp_vector(f"input_{name}", tensor) for name, tensor in named]
@@ -111,19 +112,19 @@ def cpp_reproducer(case: Case) -> str:
 
 
 def _reference(case: Case) -> list[str]:
-    """The function's source, as a comment."""
-    if not case._is_traced or (listing := case._program.listing) is None:
+    """Return the function's source, as a comment."""
+    if (listing := case._program.listing) is None:
         return []
     lines = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
     return ["#", "# The reference:", *(f"#     {printable(line)}".rstrip() for line in lines)]
 
 
-def _contents(case: Case, most: int) -> tuple[dict[str, Answer], dict[str, np.ndarray]]:
-    """The answers by the prefix of their names, and the inputs."""
+def _contents(case: Case, most: int) -> tuple[Check, dict[str, Answer], dict[str, np.ndarray]]:
+    """Return the check, the answers by the prefix of their names, and the inputs."""
     refuse_long(list(case.inputs.values()), most)
-    answers = answers_of(case)
+    answers = answers_of(check := check_case(case))
     refuse_long([tensor for a in answers.values() for tensor in (a.right, a.observed)], most)
-    return answers, {name: native(tensor) for name, tensor in case.inputs.items()}
+    return check, answers, {name: native(tensor) for name, tensor in case.inputs.items()}
 
 
 def _entries(inputs: dict[str, np.ndarray]) -> str:
@@ -135,8 +136,7 @@ def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
     if answer.is_exact:
         yield f"{prefix}LOW = {prefix}HIGH = {prefix}RIGHT"
     else:
-        problem = case._plan.problem if case._plans else case._problem
-        yield f"# A correct kernel that works in {problem.working} stays between these."
+        yield f"# A correct kernel that works in {answer.working} stays between these."
         yield f"{prefix}LOW = {python_tensor(answer.low)}"
         yield f"{prefix}HIGH = {python_tensor(answer.high)}"
     if answer.ties is not None:
@@ -151,7 +151,8 @@ def _source_of_output(case: Case) -> str:
     return "What the kernel gave."
 
 
-def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
+def _checks(check: Check, answers: dict[str, Answer], kernel: str) -> str:
+    case = check.case
     names = ["actual", "indices"][: 1 + (INDICES in case._outputs and case.destination is None)]
     results = [*_paths(case.actual, "actual"), *names[1:]]
     lines = [f"{', '.join(names)} = {kernel}(**INPUTS)"]
@@ -162,7 +163,6 @@ def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
             chosen = f"as_array({result}).flat"
             lines += [f"for index, right in zip({chosen}, {prefix}TIES, strict=True):"]
             lines += ["    assert index in right, f'got {index} for one of {right}'"]
-    check = check_case(case)
     for result, (name, tensor) in zip(results, case._outputs.items(), strict=False):
         if why := check._wrong_types.get(name):
             dtype = f'str({result}.dtype).removeprefix("torch.")'
@@ -176,7 +176,7 @@ def _checks(case: Case, answers: dict[str, Answer], kernel: str) -> str:
 
 
 def _paths(tree: Any, start: str) -> Iterator[str]:
-    """An expression for each tensor in nested tuples and dicts."""
+    """Yield an expression for each tensor in nested tuples and dicts."""
     if isinstance(tree, Mapping | tuple):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _paths(item, f"{start}[{quoted(key)}]")
@@ -185,7 +185,7 @@ def _paths(tree: Any, start: str) -> Iterator[str]:
 
 
 def _import_block(lines: list[str]) -> str:
-    """The standard library's first."""
+    """Return the imports, the standard library's first."""
     groups: dict[bool, list[str]] = {True: [], False: []}
     for line in sorted(set(lines), key=lambda line: (line.startswith("from"), line)):
         groups[re.split(r"[ .]", line)[1] in sys.stdlib_module_names].append(line)

@@ -33,7 +33,7 @@ class Copy:
 
 
 def copy_of(value: object) -> Copy:
-    """`value` is a function, or what decorators made of one.
+    """Return the source of a function, or of what decorators made of one.
 
     What comes from an installed library is imported. The user's own functions and plain
     constants are written out. Anything else raises NotCopied.
@@ -49,7 +49,7 @@ def copy_of(value: object) -> Copy:
 
 
 def home_of(value: object) -> str | None:
-    """The module that another program could import it from, under its own name."""
+    """Return the module that another program could import it from, under its own name."""
     home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     if getattr(sys.modules.get(home), name, None) is not value:
         return None

@@ -71,7 +71,7 @@ class Shrinker:
         self.run, self.best = run, replace(self.best, candidate=self.smallest.for_running())
 
     def start_again(self, first: Best, also: Callable[[Check], bool]) -> None:
-        """Go back to `first`, with a further condition on every step. What was spent stays spent."""
+        """Go back to `first`, with a further condition on every cut. The calls stay spent."""
         usual = self.has_the_cause
         self.best, self._tried = first, set()
         self.has_the_cause = lambda check: usual(check) and also(check)

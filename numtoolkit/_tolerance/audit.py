@@ -9,16 +9,20 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.parameters import checked_tolerance
-from numtoolkit._engine.host.passes import collect, over_verdicts
-from numtoolkit._engine.main_pass import summarise_problem
-from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.sources import Box, read
+from numtoolkit._engine import boxes
+from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.passes import over_verdicts, summarise_problem
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.verdicts import Judged
+from numtoolkit._engine.views import read
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import SINGLE
+from numtoolkit._graph.structure import softmaxes
+from numtoolkit._measure.choices import following_orders
+from numtoolkit._measure.outputs import compare_at
 from numtoolkit._results.investigation import Audit
-from numtoolkit._tolerance.formula_models import EXPECTED, FormulaModels
-from numtoolkit._tolerance.program_models import ProgramModels
+from numtoolkit._tolerance.expected import laid_as
+from numtoolkit._tolerance.models import Models
 from numtoolkit._tolerance.rules import Rule, Tally, pair_rule, rule_for
 from numtoolkit._wording import listing
 
@@ -39,16 +43,12 @@ class _Part(NamedTuple):
 def _part(problem: Problem, judged: Judged) -> _Part:
     reference, bound, store = judged.reference, judged.bound, problem.store
     if bound is None:  # a scaled cast may also round its product to the working precision
-        is_scaled = problem.formula.op == "mul"
+        is_scaled = problem.last.op == "mul"
         bound = abs(reference) * problem.working.unit_roundoff * is_scaled
     bound = np.where(np.isfinite(reference), bound, 0)
     if judged.unjudged is not None:
         bound = np.where(judged.unjudged, 0, bound)
     return _Part(*(store.round(np.asarray(reference + side * bound)) for side in (0, -1, 1)))
-
-
-def _is_unjudged(judged: Judged) -> np.ndarray:
-    return np.asarray(judged.unjudged is not None and judged.unjudged)
 
 
 def _added(parts: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
@@ -59,7 +59,7 @@ def _added(parts: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
 
 
 def _round_up(value: float) -> float:
-    """To two digits."""
+    """Return it rounded up to two digits."""
     if not 0 < value < 1e300:
         return value
     digits, exponent = f"{value:.1e}".split("e")
@@ -72,7 +72,7 @@ def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
     if not is_torch:
         return f"np.testing.assert_allclose(actual, expected, {limits})"
     # PyTorch takes no tolerance for one-byte floats.
-    cast = ".float()" * (fmt.dtype.itemsize == 1 and not fmt.is_integer)
+    cast = ".float()" if fmt.dtype.itemsize == 1 and not fmt.is_integer else ""
     return f"torch.testing.assert_close(actual{cast}, expected{cast}, {limits}, equal_nan=True)"
 
 
@@ -81,51 +81,58 @@ class Auditor:
 
     def __init__(self, case: Case, output: str = SINGLE) -> None:
         """Of several outputs, it is about the one named."""
-        self._case, self._output = case, output
-        models = (FormulaModels if case._plans else ProgramModels)(case, output)
-        self._models = models
-        self._whole, self._some = models.whole, models.some
-        printed = getattr(models.expected, "uncertainty", None)
-        self._printed_outputs = [one for one in (models.printed_actual, printed) if one]
+        self._case, self._output, given = case, output, case._problems[output]
+        self._takes_any_tie = any(node.name == ACTUAL for node in given.nodes)
+        whole = following_orders(case._problems, case._program)[output]
+        whole = whole.but(root=case._bound(output).root) if self._takes_any_tie else whole
+        # The test itself sees every bit, so lost digits must not loosen what it is told to use.
+        whole = whole.but(printed={}, level=whole.levels[-1])
+        if any(softmaxes(whole.nodes)) and not whole.is_bounded:  # whose empty rows may be zeros
+            whole = compare_at(whole, whole.shape, whole.level)._problem
+        self._whole = whole = whole.on_host
+        printed = {name: one for name, one in given.printed.items() if name != ACTUAL}
+        self._blurred = whole.but(printed=printed) if printed else None
+        expected = case._expected.get(output)
+        self._expected = None if expected is None else laid_as(expected, whole)
+        lost = getattr(expected, "uncertainty", None)
+        self._printed_outputs = [one for one in (given.printed.get(ACTUAL), lost) if one]
         # Our models of kernels can be held to the expected values only if all is exact.
-        self._models_face_expected = models.expected is not None and not (models.blurred or printed)
+        self._models_face_expected = expected is not None and not (printed or lost)
+        assert whole.actual is not None
+        with np.errstate(all="ignore"):
+            self._models = models = Models(whole)
+            judged = models.judged(read(whole.actual, models.box, whole.inputs))
+            self._some = _part(whole, judged)
+        self._is_judged = ... if judged.unjudged is None else ~judged.unjudged
+        self.is_sampled = boxes.volume(models.box) < whole.root.size
 
-    @functools.cached_property
-    def _truth(self) -> np.ndarray:
-        store = self._some.store
-        return collect(self._some, lambda judged: store.round(judged.reference), np.longdouble)
+    def _expected_on(self, box: Box, part: _Part) -> np.ndarray:
+        return part.truth if self._expected is None else read(self._expected, box, {})
 
     @functools.cached_property
     def _target(self) -> np.ndarray:
-        if self._models_face_expected:
-            return np.asarray(self._some.inputs[EXPECTED])
-        return self._truth.astype(self._some.carrier)
+        some = self._some
+        return (
+            self._expected_on(self._models.box, some) if self._models_face_expected else some.truth
+        )
 
     @functools.cached_property
     def _planted(self) -> dict[str, np.ndarray]:
         """The output under each everyday fault that takes it outside the budget."""
-        return {name: output for name, output in self._models.faulty() if self._is_outside(output)}
+        with np.errstate(all="ignore"):
+            return {name: out for name, out in self._models.faulty() if self._is_outside(out)}
 
     @functools.cached_property
     def _healthy(self) -> list[np.ndarray]:
-        return [output for output in self._models.correct() if not self._is_outside(output)]
+        with np.errstate(all="ignore"):
+            return [output for output in self._models.correct() if not self._is_outside(output)]
 
     def _is_outside(self, output: np.ndarray) -> bool:
-        return bool(summarise_problem(self._some.but(actual=output)).outside)
-
-    @functools.cached_property
-    def _unjudged(self) -> np.ndarray:
-        return collect(self._some, _is_unjudged, bool)
+        return bool(self._models.judged(output).outside.any())
 
     def _passes(self, rule: Rule, output: np.ndarray, target: np.ndarray) -> bool:
-        """Where there is no right answer, a model's choice counts neither for nor against it."""
-        if self._unjudged.any():
-            output, target = (side[~self._unjudged] for side in np.broadcast_arrays(output, target))
-        return rule.passes(output, target)
-
-    @property
-    def is_sampled(self) -> bool:
-        return self._some is not self._whole
+        """Return whether it passes wherever there is a right answer."""
+        return rule.passes(output[self._is_judged], np.asarray(target)[self._is_judged])
 
     @property
     def scope(self) -> str:
@@ -139,15 +146,18 @@ class Auditor:
     @functools.cached_property
     def _suggested(self) -> tuple[tuple[float, float] | None, bool]:
         """The pair that hugs every element's budget most closely, and whether some have none."""
-        if self._models.takes_any_tie:
+        if self._takes_any_tie:
             return None, False
-        some = self._some
-        allowed = collect(some, lambda judged: _part(some, judged).allowed, float).ravel()
-        size = np.abs(np.nan_to_num(self._truth.astype(float).ravel(), posinf=0, neginf=0))
+        whole, allowed = self._whole, self._some.allowed.ravel()
+        size = np.abs(
+            np.nan_to_num(np.asarray(self._some.truth, float).ravel(), posinf=0, neginf=0)
+        )
         relative = (allowed[size > 0] / size[size > 0])[np.isfinite(allowed[size > 0])]
         # Even the least budget can reach the next number, and a step is at most epsilon.
-        fmt, models = some.store.format, self._models
-        is_exact = not models.computes or (models.is_one_step and not allowed.any())
+        fmt, is_exact = (
+            whole.store.format,
+            not whole.computes or (whole.stands_alone and not allowed.any()),
+        )
         least = 0.0 if is_exact or fmt.is_integer else fmt.epsilon
         candidates = [least]
         if relative.size:
@@ -160,43 +170,42 @@ class Auditor:
         rtol = _round_up(min((rtol for rtol in candidates if rtol >= least), key=looseness))
 
         def shortfall(_: Box, judged: Judged) -> tuple[float, bool]:
-            part = _part(self._whole, judged)
+            part = _part(whole, judged)
             most = np.fmax(part.allowed - rtol * abs(part.truth), 0).max(initial=0)
-            return float(most), bool(_is_unjudged(judged).any())
+            return float(most), bool(np.any(judged.unjudged))
 
-        tiles = list(over_verdicts(self._whole, shortfall))
+        tiles = list(over_verdicts(whole, shortfall))
         atol = _round_up(max((most for most, _ in tiles), default=0.0))
         pair = (rtol, atol) if math.isfinite(rtol + atol) else None
         return pair, any(has_unjudged for _, has_unjudged in tiles)
 
     def _on_whole(self, rule: Rule) -> tuple[Tally, bool]:
-        """How the output does, and whether the edge of the budget would fail."""
+        """Return how the output does, and whether the edge of the budget would fail."""
         whole = self._whole
 
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
-            part, given = _part(whole, judged), whole.inputs.get(EXPECTED)
-            target = part.truth if given is None else read(given, box)
+            target = self._expected_on(box, part := _part(whole, judged))
             faced = target if self._models_face_expected else part.truth
             return rule.tally(judged.actual, target), *(rule.tally(end, faced) for end in part[1:])
 
         tallies = _added(over_verdicts(whole, visit), 3)
         if (
-            self._models.takes_any_tie
-            and not summarise_problem(self._case._plans[self._output].problem).outside
+            self._takes_any_tie
+            and not summarise_problem(self._case._problems[self._output]).outside
         ):
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 
     def _at_best_and_worst(self, rule: Rule) -> list[Tally]:
-        """How the values behind the printed digits may have done."""
-        whole = self._models.blurred or self._whole
+        """Return how the values behind the printed digits may have done."""
+        whole = self._blurred or self._whole
 
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
-            part, given, actual = _part(whole, judged), whole.inputs.get(EXPECTED), judged.actual
-            target = part.truth if given is None else read(given, box).astype(actual.dtype)
+            part, actual = _part(whole, judged), judged.actual
+            target = self._expected_on(box, part).astype(actual.dtype)
             size = np.fmax(abs(actual), abs(target))
             doubt = sum(printed.around(size) for printed in self._printed_outputs)
-            doubt += part.allowed if given is None and self._models.blurred else 0
+            doubt += part.allowed if self._expected is None and self._blurred else 0
             error = actual - target
             reaches = np.maximum(abs(error) - doubt, 0), abs(error) + doubt
             moved = (target + np.copysign(reach, error) for reach in reaches)
@@ -205,7 +214,7 @@ class Auditor:
         return _added(over_verdicts(whole, visit), 2)
 
     def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
-        """The planted faults that `rule` lets through. Quick, whatever the case's size."""
+        """Return the planted faults that `rule` lets through, quickly whatever the case's size."""
         target = self._target if target is None else target
         return tuple(name for name, out in self._planted.items() if self._passes(rule, out, target))
 
@@ -218,7 +227,7 @@ class Auditor:
 
     def _audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
         suggested, line = self._suggested[0], None
-        missed = self.passing(pair_rule(*suggested), self._truth) if suggested else ()
+        missed = self.passing(pair_rule(*suggested), self._some.truth) if suggested else ()
         if suggested:
             line = _assertion(*suggested, self._whole.store.format, tolerance == "torch")
         advice = tuple(self._advice(suggested, missed))
@@ -231,22 +240,22 @@ class Auditor:
         return Audit(rule.words, passes, too_tight, through, suggested, line, missed, summary)
 
     def _outcome(self, rule: Rule, tally: Tally) -> tuple[bool | None, str]:
-        target = "the reference" if self._models.expected is None else "the expected values"
-        is_printed = self._printed_outputs or self._models.blurred
+        target = "the reference" if self._expected is None else "the expected values"
+        is_printed = self._printed_outputs or self._blurred
         best, worst = self._at_best_and_worst(rule) if is_printed else (tally, tally)
         if (passes := rule.accepts(best)) and not rule.accepts(worst):
             return None, (
                 f"The printed digits cannot tell whether the output passes {rule.words} against "
                 f"{target}. Save the tensors with np.save or torch.save."
             )
-        count = f"{'no fewer than ' * (best.failures < worst.failures)}{best.failures:,}"
+        count = f"{'no fewer than ' if best.failures < worst.failures else ''}{best.failures:,}"
         where = f" at {count} of {best.size:,} elements" if best.failures else ""
         outcome = "passes" if passes else "fails"
         return passes, f"Against {target}, the output {outcome} {rule.words}{where}."
 
     def _review(self, rule: Rule, too_tight: bool, through: tuple[str, ...]) -> Iterator[str]:
         if not self.passes_when_healthy(rule):
-            fails_nan = not rule.nan_passes and np.isnan(self._truth).any()
+            fails_nan = not rule.nan_passes and np.isnan(self._some.truth).any()
             why = (
                 "fails NaN even where NaN is right"
                 if fails_nan

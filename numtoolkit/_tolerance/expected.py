@@ -5,24 +5,23 @@ from typing import Literal
 
 import numpy as np
 
-from numtoolkit._engine.main_pass import summarise_problem
-from numtoolkit._engine.programs.choices import following_orders
-from numtoolkit._engine.sources import Placed
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.printed import with_uncertainty
 from numtoolkit._floats.rounding import encode, round_to
+from numtoolkit._graph import build
+from numtoolkit._graph.nodes import Node, constant
+from numtoolkit._measure.check import check_case
 from numtoolkit._measure.compare import measure
-from numtoolkit._measure.outputs import check_output
 from numtoolkit._results.check import Check
-from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import ExpectedReview
 from numtoolkit._wording import amount, counted, quoted
 
 
 def review_expected(check: Check) -> ExpectedReview | None:
-    """Of several outputs, it is about the one that the check is."""
+    """Return the review of the output that the check is about, if the test expected one."""
     case, kernel, problem = check.case, check.comparison, check.comparison._problem
     if (expected := check._expected) is None:
         return None
@@ -34,10 +33,16 @@ def review_expected(check: Check) -> ExpectedReview | None:
         if printed:  # it may have tipped that rounding too
             relative = printed.relative + (0 if fmt.is_integer else fmt.epsilon)
             stored = with_uncertainty(stored, replace(printed, relative=relative))
-    errors, outside = (_of_formula if case._plans else _of_nodes)(check, expected, stored)
-    is_blurred = not case._plans and case._problem.printed_inputs
+    # The test's own indices say how it broke ties.
+    tensors = {**case._values, **case._expected}.items()
+    given = {n: t for n, t in tensors if format_of(t.dtype).is_integer} | {check._output: stored}
+    as_output = case._replace(actual=case._structured(given), expected=None, destination=None)
+    own = check_case(as_output)._outputs[check._output]
+    errors, outside = own.comparison, own.outside
+    if stored is not expected:
+        errors = measure(problem.but(actual=laid_as(expected, problem)), kernel.shape)
 
-    if (printed or problem.uncertainty or is_blurred) and not (outside or check.outside):
+    if (printed or problem.printed) and not (outside or check.outside):
         summary = "The printed digits cannot tell whether the test's expected values are closer to "
         summary += "the truth than the kernel's output. Both are inside the budget."
         return ExpectedReview("neither", False, errors.max_ulp, summary)
@@ -62,23 +67,5 @@ def review_expected(check: Check) -> ExpectedReview | None:
     return ExpectedReview(closer, bool(outside), errors.max_ulp, summary)
 
 
-def _of_formula(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
-    """The errors of `expected`, and how many elements of `stored` are outside the budget."""
-    case, shape = check.case, check.comparison.shape
-    judging = case._plan_for(case._defined, stored, "expected").problem
-    if stored is expected:
-        errors = measure(judging, shape)
-        return errors, errors._summary.outside
-    placed = case._plan.geometry.place_output("expected", expected)
-    return measure(case._plan.problem.but(actual=placed), shape), summarise_problem(judging).outside
-
-
-def _of_nodes(check: Check, expected: Array, stored: Array) -> tuple[Comparison, int]:
-    case, output, shape = check.case, check._output, check.comparison.shape
-    # The test's own indices say how it broke ties.
-    orders = {n: t for n, t in case._expected.items() if format_of(t.dtype).is_integer}
-    problem = case._problem_for(case._outputs | orders | {output: stored})
-    problem = following_orders(problem if problem.is_on_gpu else problem.on_host)
-    placed = Placed(as_tensor(expected, "expected"), tuple(range(len(shape))), shape)
-    errors = measure(check.comparison._problem.but(actual=placed), shape)
-    return errors, check_output(problem, output).outside
+def laid_as(expected: Array, problem: Problem) -> Node:
+    return build.reshape(constant(as_tensor(expected, "expected")), problem.shape)

@@ -88,7 +88,7 @@ class Rule:
     counted_in: Format = FLOAT32  # for "steps"
 
     def fails(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        """For each element. A rule on the whole tensor's RMS fails only non-finite ones here."""
+        """Return which elements fail. A rule on the whole RMS fails only non-finite ones."""
         carrier = np.result_type(*(_wide(tensor.dtype) for tensor in (actual, expected)))
         a, e = np.asarray(actual, carrier), np.asarray(expected, carrier)
         with np.errstate(all="ignore"):
@@ -128,7 +128,7 @@ def _wide(dtype: np.dtype) -> type:
 
 
 def _rank(values: np.ndarray, fmt: Format) -> np.ndarray:
-    """Each number's place among those of `fmt`, counted from zero."""
+    """Return each number's place among those of `fmt`, counted from zero."""
     bits = np.asarray(encode(round_to(np.abs(values), fmt), fmt)).view(fmt.bit_pattern)
     return np.asarray(np.copysign(bits.astype(np.longdouble), values))
 
@@ -138,7 +138,7 @@ def pair_rule(rtol: float, atol: float) -> Rule:
 
 
 def rule_for(tolerance: str | tuple[float, float], case: Case, output: str = SINGLE) -> Rule:
-    """The rule that a checked `tolerance` means for this case's output type."""
+    """Return the rule that a checked `tolerance` means for this case's output type."""
     if not isinstance(tolerance, str):
         return pair_rule(*tolerance)
     name, (shape, fmt) = tolerance, case._type_of(output)

@@ -4,12 +4,12 @@ import inspect
 
 import numpy as np
 import pytest
+from numtoolkit._shrinking.programs.axes import Axes
+from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
 from support import tiled
 from support.tiled import normal
 
 import numtoolkit as nt
-from numtoolkit._shrinking.programs.axes import Axes
-from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
 
 
 def rotary(x, cos, sin):
