@@ -110,7 +110,7 @@ class Variations:
         return filled(case, [n for n in axes.floats if inputs[n].ndim], FAMILIES[family], rng)
 
     def _resized(self, name: str, lengths: Shape, rng: np.random.Generator) -> np.ndarray:
-        """Return the example's beginning, and past its end values from elsewhere along that factor."""
+        """Return the example's start, and past its end values from elsewhere along that factor."""
         axes, before = self._axes.inputs[name], self._axes.lengths
         factors = sum(axes, ())
         tensor = self._inputs[name].reshape([before[factor] for factor in factors])

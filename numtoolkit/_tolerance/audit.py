@@ -255,13 +255,10 @@ class Auditor:
 
     def _review(self, rule: Rule, too_tight: bool, through: tuple[str, ...]) -> Iterator[str]:
         if not self.passes_when_healthy(rule):
-            fails_nan = not rule.nan_passes and np.isnan(self._some.truth).any()
-            why = (
-                "fails NaN even where NaN is right"
-                if fails_nan
-                else "fails a correct kernel's model"
-            )
-            yield f"It is too tight: it {why}."
+            if not rule.nan_passes and np.isnan(self._some.truth).any():
+                yield "It is too tight: it fails NaN even where NaN is right."
+            else:
+                yield "It is too tight: it fails a correct kernel's model."
         elif too_tight:
             yield "Our models of correct kernels pass it, but the budget allows one that does not."
         if through:

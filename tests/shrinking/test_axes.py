@@ -4,8 +4,9 @@ import inspect
 
 import numpy as np
 import pytest
-from numtoolkit._shrinking.programs.axes import Axes
-from numtoolkit._shrinking.programs.candidate import ACTUAL, FunctionCandidate
+from numtoolkit._shrinking.axes import Axes
+from numtoolkit._shrinking.candidate import Candidate
+from numtoolkit._shrinking.cases import recorded
 from support import tiled
 from support.tiled import normal
 
@@ -58,7 +59,7 @@ def drawn(function, shapes):
 
 @pytest.mark.parametrize(("function", "shapes", "expected", "independent"), TABLE)
 def test_factors(function, shapes, expected, independent):
-    axes = Axes.of(nt.Case(function, drawn(function, shapes)))
+    axes = Axes(nt.Case(function, drawn(function, shapes)))
     letters = dict(zip(axes.free, "abcdefgh", strict=False))
 
     def spelled(axis):
@@ -78,12 +79,12 @@ def test_a_program_without_code_is_cut_as_the_function_is(tmp_path, function, sh
     true = nt.run(nt.Case(function, inputs))
     actual = {output: true[output]} if is_backward else true
     nt.Case(function, inputs, actual).save(tmp_path / "case.safetensors")
-    whole = part = FunctionCandidate.failing(
-        nt.Case.load(tmp_path / "case.safetensors"), output, True
-    )
+    whole = part = Candidate.of(nt.Case.load(tmp_path / "case.safetensors"), output)
     for axis in whole.independent:
-        part = part.take(axis, np.sort(rng.permutation(whole.shape[axis])[1:]))
-    cut = part.as_recorded()
+        part = part.take({axis: np.sort(rng.permutation(whole.lengths[axis])[1:])})
+    cut = recorded(part)
     assert nt.check(cut)
     assert nt.check(nt.Case(function, cut.inputs, cut.actual))
-    assert part.outputs[ACTUAL].size < whole.outputs[ACTUAL].size or not whole.independent
+    assert (
+        cut._outputs[output].size < whole.axes.case._outputs[output].size or not whole.independent
+    )
