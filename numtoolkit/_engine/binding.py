@@ -133,7 +133,8 @@ def _suits_a_bound(problem: Problem) -> bool:
         return all(map(_keeps_whole, problem.nodes))  # exact, however it is arranged
     last = problem.last
     is_by_a_number = last.op == "div" and last.args[1].kind == "number"  # taken as its reciprocal
-    return problem.stands_alone and last.op in (*_IEEE_OPS, *LIBRARY_ULPS) and not is_by_a_number
+    is_promised = problem.stands_alone and last.op in (*_IEEE_OPS, *LIBRARY_ULPS)
+    return is_promised and not (is_by_a_number or last.has_constants)  # which it may compute anew
 
 
 def _is_dequantised(node: Node) -> bool:

@@ -11,6 +11,7 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._graph.nodes import (
     NEW,
+    REDUCTIONS,
     Node,
     Operand,
     as_node,
@@ -18,6 +19,7 @@ from numtoolkit._graph.nodes import (
     compact,
     constant,
     permute,
+    walk,
 )
 
 Axes = int | Sequence[int] | None
@@ -153,8 +155,11 @@ def reduce(step: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> No
     axes = axes_of(x, axes)
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    # A row of one element is still reduced: a kernel may start it from a wrong value.
-    result = Node("reduce", (x,), shape, step, long or axes) if axes else x
+    # A lone row of one element is still reduced: a kernel may start it from a wrong value.
+    is_idle = not long and (
+        not axes or any(n.kind in REDUCTIONS and n.length != 1 for n in walk([x]))
+    )
+    result = x if is_idle else Node("reduce", (x,), shape, step, long or axes)
     return result if keep else squeeze(result, axes)
 
 

@@ -66,7 +66,7 @@ def _through_logsumexp(node: Node, grad: Node) -> tuple[Node, Node] | None:
 
 
 def _summed_to(part: Node, arg: Node) -> Node:
-    stretched = [axis for axis, length in enumerate(arg.shape) if length == 1]
+    stretched = [axis for axis, length in enumerate(arg.shape) if length == 1 != part.shape[axis]]
     return broadcast(build.reduce("sum", part, stretched), arg.shape)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import numtoolkit as nt
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._importers.pytorch import promotion
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6).mul(8).round() / 8
