@@ -6,8 +6,8 @@ from numtoolkit._engine import boxes, passes
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT32
-from numtoolkit._graph import composites
-from numtoolkit._graph.nodes import Node, apply, constant, substitute, written_at
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._graph.structure import softmaxes
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure import plausibility
@@ -56,7 +56,10 @@ def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
     """Return the errors at one level. A row that is masked throughout may be NaN or zeros."""
     problem = problem if level is problem.level else problem.but(level=level)
     errors = measure(problem, shape)
-    if not errors.nan_mismatches or (guarded := _with_empty_rows_as_zeros(problem)) is problem.root:
+    if (
+        not errors.nan_mismatches
+        or (guarded := _with_empty_rows_as_zeros(problem.root)) is problem.root
+    ):
         return errors
     is_filled = passes.collect(problem, lambda j: np.isnan(j.reference) & ~np.isnan(j.actual), bool)
     if not is_filled.any():
@@ -67,12 +70,13 @@ def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
     return measure(problem.but(root=either), shape)
 
 
-def _with_empty_rows_as_zeros(problem: Problem) -> Node:
-    guarded = {}
-    for found in softmaxes(problem.nodes):
-        with written_at(found.result.origin):
-            guarded[found.result] = composites.softmax(found.scores, found.total.axes, guarded=True)
-    return substitute([problem.root], guarded)[0]
+def _with_empty_rows_as_zeros(root: Node) -> Node:
+    def guarded(node: Node) -> Node:
+        (softmax,) = softmaxes([node])
+        top = build.reduce("max", softmax.scores, softmax.total.axes)
+        return apply("where", apply("same", top, -np.inf), 0, node)
+
+    return rewrites.each(root, lambda node: any(softmaxes([node])), guarded)
 
 
 def _proves_nothing(errors: Comparison) -> bool:

@@ -79,10 +79,11 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
     fix = first.fix
     if is_allowable and "allow" not in check.case._own_parameters:
         fix = f"{fix} If it is meant, pass allow={[*check.case.allow, first.cause]}."
+    further = dict.fromkeys(f"For {f.cause}: {f.fix}" for f in rest if f.cause != first.cause)
     return replace(
         first,
         **shared,
-        fix=fix,
+        fix=" ".join([str(fix), *further]),
         observations=tuple(dict.fromkeys(notes)),
         _further=tuple(Alternative(str(f.cause), f.detail) for f in rest),
     )
