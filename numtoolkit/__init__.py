@@ -37,6 +37,7 @@ _HOMES = {
 _SUBMODULES = ("kernels", "plots", "quantised", "suites")
 
 if _TYPE_CHECKING:
+    from numtoolkit import kernels, plots, quantised, suites  # noqa: F401
     from numtoolkit._api.asserting import assert_accurate
     from numtoolkit._api.bisecting import bisect
     from numtoolkit._api.builds import compare_builds

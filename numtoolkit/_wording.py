@@ -21,7 +21,7 @@ class Figure(NamedTuple):
 
 
 def share(fraction: float) -> str:
-    """A percentage that is never rounded to 0% or 100% unless it is."""
+    """Return a percentage that is never rounded to 0% or 100% unless it is."""
     if fraction in (0, 1):
         return f"{fraction:.0%}"
     digits = 0
@@ -31,7 +31,7 @@ def share(fraction: float) -> str:
 
 
 def amount(value: float) -> str:
-    """Three digits, without an exponent up to a million."""
+    """Return three digits, without an exponent up to a million."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
@@ -49,7 +49,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def json_ready(value: Any) -> Any:
-    """Plain JSON, in which NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+    """Return plain JSON, in which NaN and the infinities are the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {str(key): json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -86,7 +86,7 @@ def aligned(table: Sequence[Sequence[str]]) -> str:
 
 
 def labelled_lines(sections: Iterable[tuple[str, str]]) -> list[str]:
-    """Sentences wrapped beside their labels. A label is not repeated."""
+    """Return sentences wrapped beside their labels. A label is not repeated."""
     lines, last = [], ""
     for label, text in sections:
         lead = f"{'' if label == last else label:<11}"

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+"""The command line: how it starts, and how it ends."""
 
 import argparse
 import io
@@ -9,11 +9,10 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 
+from numtoolkit._cli.commands import add_commands
 from numtoolkit._errors import InputError
 
-_COMMANDS = ("investigate", "compare", "bisect", "triage", "locate")
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143
 
 
@@ -22,10 +21,14 @@ class _Terminated(BaseException):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else list(argv)
-    # Importing the other commands would take longer than a small comparison does.
-    named = [name for name in _COMMANDS if [name] == words[:1]]
-    args = _parser(named or _COMMANDS).parse_args(words)
+    parser = argparse.ArgumentParser(
+        prog="numtoolkit",
+        description="Find out why a kernel's numerical test failed: rounding or a fault.",
+        epilog="Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.",
+        allow_abbrev=False,
+    )
+    add_commands(parser.add_subparsers(dest="command", required=True, metavar="COMMAND"))
+    args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that worker processes are stopped, and half-written files removed."""
+    """Raise on SIGTERM, so that workers are stopped and half-written files removed."""
 
     def terminate(*_: object) -> None:
         raise _Terminated
@@ -64,22 +67,3 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"numtoolkit: warning: {message}", file=sys.stderr)
-
-
-def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="numtoolkit",
-        description="Find out why a kernel's numerical test failed: rounding or a fault.",
-        epilog="Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.",
-        allow_abbrev=False,
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in names:
-        module = import_module(f"{__name__}.{name}")
-        summary = str(module.__doc__).partition("\n")[0]
-        command = commands.add_parser(
-            name, help=summary, description=module.__doc__, allow_abbrev=False
-        )
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
-    return parser

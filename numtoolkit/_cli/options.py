@@ -1,48 +1,62 @@
-"""What several commands take."""
+"""What the commands take: tensors in files, an op, and the case that they make up."""
 
 import argparse
 import ast
 import os
 import re
+import sys
 from fractions import Fraction
+from types import ModuleType
 from typing import Any
 
-from numtoolkit._case.case import Case
-from numtoolkit._case.op_imports import import_ops, open_case
-from numtoolkit._cli import function_ops, tensor_files
-from numtoolkit._errors import InputError
-from numtoolkit._importers.tracing import with_leaves
+import numpy as np
 
+from numtoolkit._case.case import Case
+from numtoolkit._case.op_imports import import_named, import_ops, open_case
+from numtoolkit._errors import InputError, unknown
+from numtoolkit._files import load
+from numtoolkit._files.buffers import MAPPED_FROM_BYTES
+from numtoolkit._importers.function import Function, backward, function
+from numtoolkit._importers.tracing import with_leaves
+from numtoolkit._ops.definition import Op, definition_of, is_program_op
+
+HELP = (
+    "Describe a FILE after its path: dump.pt:name=dy, or out.bin:dtype=bf16:shape=8,512. "
+    "A view inside a buffer also takes :strides= and :offset=, in elements."
+)
+_KEYS = ("name", "dtype", "shape", "strides", "offset")
+# Only a known key starts a field, so paths and tensor names may hold colons and commas.
+_FIELD = re.compile(rf"[:,]\s*({'|'.join(_KEYS)})\s*=", re.IGNORECASE)
 _OUTPUTS = {
     "actual": "the kernel's output, or each by name; without one, the package's own kernel runs",
     "expected": "what the failing test compared it with",
 }
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 _NAMED = re.compile(r"\w[\w.]*=")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
 def add_case_arguments(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `case_from` reads."""
+    """Add the arguments that `case_from` reads."""
     parser.add_argument(
         "case",
         nargs="?",
         metavar="CASE",
         help="a saved case, an HTML report or an ONNX test folder",
     )
-    group = parser.add_argument_group("the case, or changes to CASE", tensor_files.HELP)
-    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    group = parser.add_argument_group("the case, or changes to CASE", HELP)
     group.add_argument("--op", help="such as softmax, or a function: reference.py:attention")
     group.add_argument("--backward", action="store_true", help="judge the gradients of --op")
     group.add_argument(
         "--library", choices=("torch", "jax", "numpy"), help="that the function is written in"
     )
-    group.add_argument("--input", metavar="NAME=FILE", help="the op's inputs", **several)
+    group.add_argument("--input", metavar="NAME=FILE", help="the op's inputs", **SEVERAL)
     for name, text in _OUTPUTS.items():
         group.add_argument(
             f"--{name}", metavar="[NAME=]FILE", help=text, nargs="+", action="append"
         )
     group.add_argument("--indices", metavar="FILE", help="that go with min, max or absmax's values")
-    group.add_argument("--param", metavar="KEY=VALUE", help="such as axis=0,2", **several)
+    group.add_argument("--param", metavar="KEY=VALUE", help="such as axis=0,2", **SEVERAL)
     group.add_argument(
         "--tolerance", metavar="RTOL,ATOL", help="the failing test's rule, or its name: torch"
     )
@@ -69,17 +83,16 @@ def case_from(args: argparse.Namespace) -> Case:
         raise InputError("Give a CASE file, or --op with --input NAME=FILE and --actual FILE.")
     if args.op is None and (args.backward or args.library):
         raise InputError("--backward and --library describe --op. Give that too.")
-    ops = [] if args.op is None else function_ops.readings_of(args.op, args.library, args.backward)
+    ops = [] if args.op is None else _ops_named(args.op, args.library, args.backward)
     changes = {
-        role: with_leaves(files, lambda _, file: tensor_files.load_tensor(file))
+        role: with_leaves(files, lambda _, file: load_tensor(file))
         for role, files in outputs.items()
         if files is not None
     }
     if args.tolerance is not None:
         changes["tolerance"] = _value(args.tolerance)
-    files = pairs("--input", args.input, "x=x.npy")
-    inputs = {name: tensor_files.load_tensor(file) for name, file in files.items()}
-    params = {key: _value(text) for key, text in pairs("--param", args.param, "axis=0").items()}
+    inputs = inputs_from(args)
+    params = {key: _value(text) for key, text in _pairs("--param", args.param, "axis=0").items()}
 
     changes |= {"inputs": inputs, "params": params}
     if args.case is None:
@@ -92,6 +105,11 @@ def case_from(args: argparse.Namespace) -> Case:
         changes["destination"] = None
     changes |= {key: case._arguments[key] | changes[key] for key in ("inputs", "params")}
     return _first_that_fits(ops or [case._op], case._arguments | changes)
+
+
+def inputs_from(args: argparse.Namespace, any_name: bool = False) -> dict[str, np.ndarray]:
+    files = _pairs("--input", args.input, "x=x.npy", any_name)
+    return {name: load_tensor(file) for name, file in files.items()}
 
 
 def _first_that_fits(ops: list[Any], arguments: dict[str, Any]) -> Case:
@@ -118,15 +136,15 @@ def _is_named(word: str) -> bool:
 
 
 def _output_files(args: argparse.Namespace, role: str) -> str | dict[str, str] | None:
-    """One file, or several by name."""
+    """Return one file, or several by name."""
     groups = getattr(args, role) or []
     words = [word for group in groups for word in group]
     if any(map(_is_named, words)) or len(words) > len(groups):
-        return pairs(f"--{role}", words, "q=dq.npy k=dk.npy")
+        return _pairs(f"--{role}", words, "q=dq.npy k=dk.npy")
     return words[-1] if words else None
 
 
-def pairs(
+def _pairs(
     option: str, arguments: list[str], example: str, any_name: bool = False
 ) -> dict[str, str]:
     found = {}
@@ -141,10 +159,72 @@ def pairs(
 
 
 def _value(text: str) -> Any:
-    """A Python literal, a fraction such as 1/127, or else the text itself."""
+    """Return a Python literal, a fraction such as 1/127, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
         return float(Fraction(text)) if "/" in text else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, ArithmeticError):
         return text
+
+
+def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:
+    """Return the ops to try, in order. Files do not say which library a function is in."""
+    if ":" not in name:
+        found: Any = name if is_program_op(name) else Op(definition_of(name))
+    else:
+        found = import_named("--op", name)
+    if isinstance(found, str | Op) or (isinstance(found, Function) and found._library):
+        ops = [found]
+    elif callable(found) or isinstance(found, Function):
+        ops = [function(found, one) for one in ([library] if library else _libraries_near(found))]
+    else:
+        raise InputError(f"--op {name} is a {type(found).__name__}. Name a function.")
+    return [backward(op) for op in ops] if is_backward else ops
+
+
+def _libraries_near(found: Any) -> list[str]:
+    """Return those that its module imports, and NumPy. Any that it names comes first."""
+    code = found._code if isinstance(found, Function) else found
+    code = getattr(code, "func", code)
+    names = getattr(code, "__globals__", None) or vars(sys.modules[type(code).__module__])
+    own = getattr(getattr(code, "__code__", None), "co_names", ())
+    values = [code, *(names[name] for name in own if name in names), *list(names.values())]
+    homes = (v.__name__ if isinstance(v, ModuleType) else _module_of(v) for v in values)
+    packages = (home.partition(".")[0].replace("jaxlib", "jax") for home in homes)
+    return [p for p in dict.fromkeys((*packages, "numpy")) if p in ("torch", "jax", "numpy")]
+
+
+def _module_of(value: object) -> str:
+    return str(getattr(value, "__module__", None) or type(value).__module__)
+
+
+def load_tensor(argument: str) -> np.ndarray:
+    path, *fields = [argument] if os.path.exists(argument) else _FIELD.split(argument)
+    path = os.path.expanduser(path)
+    options: dict[str, Any] = {}
+    for key, text in zip(map(str.lower, fields[::2]), fields[1::2], strict=True):
+        if key in options:
+            raise InputError(f"{argument} gives {key}= twice. Keep one.")
+        options[key] = text if key in ("name", "dtype") else _numbers(key, text)
+    file, _, rest = path.partition(":")
+    if not os.path.exists(path) and os.path.isfile(file):
+        if "=" in rest:
+            raise unknown(f"description of {file}:", rest.partition("=")[0], _KEYS)
+        raise InputError(f"There is no file {path}. To pick a tensor, write {file}:name={rest}.")
+    try:
+        is_large = os.path.isfile(path) and os.path.getsize(path) >= MAPPED_FROM_BYTES
+        return load(path, mmap=is_large, **options)
+    except InputError as error:
+        if any(f"{key}=" in str(error) for key in _KEYS):
+            raise InputError(f"{error}\n{HELP}") from None
+        raise
+
+
+def _numbers(key: str, text: str) -> int | tuple[int, ...]:
+    parts = re.split(r"[,x×\s]+", text.lower().strip("()[], "))
+    try:
+        return int(text, 0) if key == "offset" else tuple(int(part) for part in parts if part)
+    except ValueError:
+        example = "7" if key == "offset" else "8,512"
+        raise InputError(f"{key}={text} must be whole numbers, as in {key}={example}.") from None

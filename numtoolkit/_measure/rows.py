@@ -20,7 +20,7 @@ _OVER_BUDGET = Measure(
 )
 
 
-class Row(NamedTuple):
+class RowErrors(NamedTuple):
     errors: Pool
     position: int  # of the element, and
     error: float  # its own error
@@ -55,7 +55,7 @@ def terms_pooled(terms: np.ndarray) -> tuple[Pool, int]:
     return pool, terms.size
 
 
-def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> Row:
+def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> RowErrors:
     """Along the op's own last axis if it has one, and else along `axis`."""
     axis = max(elements.row_axes, default=axis)
     start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
@@ -64,4 +64,4 @@ def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> Row:
     pool = Pool(view, _OVER_BUDGET if elements.has_budget else ULPS, _POINTS)
     errors = pool.measure.of(elements.at(view.box))
     pool.add(view.box, to_keys(errors))
-    return Row(pool, index[axis], float(errors.flat[index[axis] - start]))
+    return RowErrors(pool, index[axis], float(errors.flat[index[axis] - start]))

@@ -156,7 +156,7 @@ class Run:
         return truths
 
     def _with_unrounded_inputs(self, part: Part) -> Part | None:
-        """A library that works in float32 may show a 16-bit tensor, and go on unrounded."""
+        """Return the part as a library runs it that shows 16-bit tensors and goes on unrounded."""
         narrow = {
             n
             for n, x in part.inputs.items()

@@ -122,7 +122,7 @@ class _Runner:
     def _scan(
         self, equation: Any, operands: list[_Value], scope: tuple[str, ...], at: Origin | None
     ) -> list[_Value]:
-        """Unrolled, since it often runs a model's layers."""
+        """Return its results, unrolled, since it often runs a model's layers."""
         consts, carry, xs = scan_operands(equation, operands)
         iterations, rows = range(equation.params["length"]), {}
         for n in reversed(iterations) if equation.params["reverse"] else iterations:

@@ -112,7 +112,7 @@ class Part:
     about: str = OUTPUT
 
     def overflowing(self, outputs: Sequence[str]) -> "Part":
-        """Infinity is the right rounding of too large a number. In float32, it is plainly wrong."""
+        """Return these outputs in float32, where infinity is no longer the right rounding."""
         if not outputs:
             return self
         wider = {name: self.actual[name].astype(np.float32) for name in outputs}

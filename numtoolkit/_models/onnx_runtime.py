@@ -68,7 +68,7 @@ class _Sessions:
     passed_on: dict[str, set[str]] = field(default_factory=dict)  # what the first did not run
 
     def run(self, shown: Collection[str], optimised: str = "") -> dict[str, np.ndarray]:
-        """The outputs and the `shown` tensors. `optimised` is a file to save the graph to."""
+        """Return the outputs and the `shown` tensors. `optimised` is a file to save the graph to."""
         import onnxruntime
 
         model, options = copy.deepcopy(self.graph.model), onnxruntime.SessionOptions()
@@ -108,7 +108,7 @@ class _Sessions:
             kinds.update(node.op_type for node in part.get_nodes())
 
     def faithful(self, inner: Sequence[str], seen: Tensors) -> Tensors:
-        """A run that gives the bits that the user saw, with as many tensors as could be found."""
+        """Return a run with the bits that the user saw, and as many tensors as could be found."""
         kept = set(inner)
         with suppress(InputError), tempfile.TemporaryDirectory() as folder:  # not if it is compiled
             self.run((), file := os.path.join(folder, "optimised.onnx"))

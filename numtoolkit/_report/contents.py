@@ -101,12 +101,8 @@ class Contents:
         if self.finding is None:
             return None
         check = self.finding._check
-        if (
-            sum(node.size for node in self.errors._problem.nodes if node.kind == "map")
-            > _MOST_RETRIED
-        ):
-            return None
-        if len(levels := at_each_level(check)) == 1:
+        work = sum(node.size for node in self.errors._problem.nodes if node.kind == "map")
+        if work > _MOST_RETRIED or len(levels := at_each_level(check)) == 1:
             return None
         return tables.levels_table(check, levels), tables.levels_summary(check, levels)
 

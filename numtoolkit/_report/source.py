@@ -15,7 +15,7 @@ from numtoolkit._results.investigation import Investigation
 _MOST_LINES, _FEW_LINES, _LONGEST_LINE = 60, 12, 240
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     number: int
     before: str
     marked: str = ""
@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 class Excerpt(NamedTuple):
     caption: str
-    lines: list[Line]
+    lines: list[SourceLine]
 
 
 def excerpts(
@@ -34,7 +34,7 @@ def excerpts(
     found = [] if listing is None else [_of_listing(listing, step, most)]
     if step is not None and step.line and not (listing and _holds(listing, step)):
         where = f"{_place(step.file)}{', outside the function above' if found else ''}"
-        found += [Excerpt(f"{where}. {_blame(step)}", [_cut(Line(step.line, "", step.text))])]
+        found += [Excerpt(f"{where}. {_blame(step)}", [_cut(SourceLine(step.line, "", step.text))])]
     return found
 
 
@@ -68,13 +68,15 @@ def _holds(listing: Listing, step: Origin) -> bool:
 
 def _of_listing(listing: Listing, step: Origin | None, most: int) -> Excerpt:
     texts, caption, at = _texts(listing), _place(listing.file), 0
-    lines = [Line(number, text) for number, text in enumerate(texts, listing.first_line)]
+    lines = [SourceLine(number, text) for number, text in enumerate(texts, listing.first_line)]
     blame = ""
     if step is not None and _holds(listing, step):
         at, blame = step.line - listing.first_line, f" {_blame(step)}"
         for place, (start, stop) in enumerate(_spans(texts[at:], step.text), at):
             text = texts[place]
-            lines[place] = Line(lines[place].number, text[:start], text[start:stop], text[stop:])
+            lines[place] = SourceLine(
+                lines[place].number, text[:start], text[start:stop], text[stop:]
+            )
     start = max(min(at - most // 2, len(lines) - most), 0)
     shown = lines[start : start + most]
     caption += f", {most} of the function’s {len(lines):,} lines" if len(lines) > most else ""
@@ -95,9 +97,9 @@ def _spans(texts: list[str], step: str) -> list[tuple[int, int]]:
     ]
 
 
-def _cut(line: Line) -> Line:
+def _cut(line: SourceLine) -> SourceLine:
     texts = map(without_folders, line[1:])
-    return Line(
+    return SourceLine(
         line.number, *(t[:_LONGEST_LINE] + ("…" if t[_LONGEST_LINE:] else "") for t in texts)
     )
 

@@ -32,7 +32,7 @@ _SHAPES = {
 
 
 @dataclass(frozen=True)
-class _Frame:
+class _Plot:
     """The plot's rectangle, in pixels."""
 
     chart: Chart
@@ -66,7 +66,7 @@ def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | Non
     indent = left if width >= HALF else 0  # of the words above and below
     note = textwrap.wrap(chart.note, int((width - indent) / _LETTER))
     top = 12 + 16 * (bool(chart.title) + len(note))
-    frame = _Frame(chart, left, top, width - left - (96 if chart.cells else 14), height)
+    frame = _Plot(chart, left, top, width - left - (96 if chart.cells else 14), height)
     legend = list(_legend(chart, indent if chart.cells else min(indent, 24), width))
     return render(
         "chart.svg",
@@ -95,7 +95,7 @@ def _legend(chart: Chart, start: int, width: int) -> Iterator[tuple[int, int, Se
         place += length + 18
 
 
-def _x_ticks(frame: _Frame) -> Ticks:
+def _x_ticks(frame: _Plot) -> Ticks:
     """Return the ticks; of indices, as many as there is room for."""
     ticks = frame.chart.x.ticks
     room = _LETTER * max((len(text) for _, text in ticks), default=0) + 16
@@ -120,7 +120,7 @@ def _png(colours: np.ndarray) -> str:
     return address("image/png", file.getvalue())
 
 
-def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
+def _picture(cells: Cells, frame: _Plot) -> dict[str, Any]:
     scale, (tall, wide) = cells.scale, np.multiply(cells.size, frame.element).tolist()
     numbers = []
     if tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]:
@@ -143,7 +143,7 @@ def _picture(cells: Cells, frame: _Frame) -> dict[str, Any]:
     }
 
 
-def _cell_outline(frame: _Frame) -> str:
+def _cell_outline(frame: _Plot) -> str:
     """Return a path around an element that shows its number, which a ring would hide."""
     if frame.chart.cells is None:
         return ""
@@ -152,7 +152,7 @@ def _cell_outline(frame: _Frame) -> str:
     return f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z" if fits else ""
 
 
-def _paths(series: Series, frame: _Frame) -> Iterator[tuple[str, str | None, str, float]]:
+def _paths(series: Series, frame: _Plot) -> Iterator[tuple[str, str | None, str, float]]:
     """Yield the kind, colour, path and opacity of each mark."""
     xs, ys = frame.across(series.x), frame.down(series.y)
     kind, colour = series.kind, series.colour

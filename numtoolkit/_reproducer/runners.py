@@ -15,8 +15,8 @@ from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
 from numtoolkit._private_paths import without_folders
 from numtoolkit._reproducer.literals import comment, indented, is_name, nested, python_dtype, quoted
 from numtoolkit._reproducer.sources import NotCopied, copy_of, home_of, literal_of
-from numtoolkit.kernels._program import Program
-from numtoolkit.kernels._wrapping import Adapter, takes_names
+from numtoolkit.kernels._functions import Adapter, takes_names
+from numtoolkit.kernels._program import Executable
 
 _UPLOAD = """\
 def upload(array):
@@ -53,7 +53,7 @@ def runner_for(
     """Return it. `prefixes` start each output's names, and the script defines those in `taken`."""
     if kernel is None:
         return _stand_in(case, prefixes, "No kernel was given.")
-    if isinstance(kernel, Program):
+    if isinstance(kernel, Executable):
         return _of_program(case, kernel, prefixes)
     try:
         return _of_function(case, kernel, {*taken, "upload", "SimpleNamespace"})
@@ -178,7 +178,7 @@ def _literal(name: str, value: Any, library: str | None) -> str:
     return f"torch.{value.name}" if library == "torch" else f"np.dtype({python_dtype(value)})"
 
 
-def _of_program(case: Case, program: Program, prefixes: Collection[str]) -> Runner:
+def _of_program(case: Case, program: Executable, prefixes: Collection[str]) -> Runner:
     command = program._command(case, settings_for(program, case), case.destination)
     files = zip(("output", "indices"), prefixes, strict=False)
     reads = [

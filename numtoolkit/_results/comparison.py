@@ -82,7 +82,7 @@ class Comparison(Explorable):
         return {label: str(figure) for label, figure in self._figures().items()}
 
     def _figures(self) -> dict[str, Figure]:
-        """Those worth a line, by label."""
+        """Return the figures worth a line, by label."""
         if not self.size:
             return {}
         where = f"at {self.worst_index}" if self.worst and self.shape else ""

@@ -1,7 +1,6 @@
 """What an investigation found, as plain data and as text."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal
 
 from numtoolkit._case.case import Case
@@ -78,7 +77,6 @@ class Investigation(Explorable):
     _unit: UnitMatch | None = None  # if a matrix unit is that model
     _is_fingerprint: bool = False  # whether the cause rests on the errors' look, with no model
     _kernel: Kernel | None = None
-    _without_values: Mapping[str, Any] = field(default_factory=dict)  # other texts for some fields
 
     @property
     def causes(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ _MOST_TITLES = 3
 
 
 @dataclass(frozen=True)
-class Entry:
+class TriagedCase:
     file: str  # relative to the folder
     test: str | None  # the id that the pytest plugin recorded
     case: str  # the op with its types, shapes and parameters
@@ -39,12 +39,12 @@ class CaseGroup:
     op: str
     verdict: str
     cause: str | None
-    cases: tuple[Entry, ...]
+    cases: tuple[TriagedCase, ...]
 
 
-def grouped(entries: list[Entry], functions: dict[str, str]) -> tuple[CaseGroup, ...]:
+def grouped(entries: list[TriagedCase], functions: dict[str, str]) -> tuple[CaseGroup, ...]:
     """Return the groups. `functions` tells, by file, which ops of one name are the same."""
-    members: dict[tuple[str, str, str, str | None], list[Entry]] = {}
+    members: dict[tuple[str, str, str, str | None], list[TriagedCase]] = {}
     for entry in sorted(entries, key=lambda entry: entry.file):
         key = functions[entry.file], entry.op, entry.verdict, entry.cause
         members.setdefault(key, []).append(entry)

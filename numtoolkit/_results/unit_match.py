@@ -117,7 +117,7 @@ class UnitMatch:
         return ": ".join(told)
 
     def evidence(self, size: int) -> str:
-        """For an output of `size` elements."""
+        """Return the evidence in words, for an output of `size` elements."""
         whole = "the output" if size == 1 else f"the {size:,} elements"
         some = whole if self.compared >= size else counted(self.compared, "sampled element")
         said = [f"A model of {self.hardware} reproduces {share(self.share)} of {some} bit for bit."]

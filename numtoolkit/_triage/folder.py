@@ -1,9 +1,10 @@
-"""Investigate those of a folder's cases that are not yet done, and write the index."""
+"""Find a folder's cases, investigate those that are not yet done, and write the index."""
 
 import hashlib
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,9 +21,8 @@ from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._private_paths import without_folders
 from numtoolkit._report.redaction import without_numbers
 from numtoolkit._report.templating import render
-from numtoolkit._results.triage import Entry, Skipped, Triage, grouped
+from numtoolkit._results.triage import Skipped, Triage, TriagedCase, grouped
 from numtoolkit._triage import processes
-from numtoolkit._triage.listing import case_files
 
 _MOST_DEFAULT_WORKERS = 8  # each may start JAX on the one GPU
 _RECORD = re.compile(rb'\{"[0-9a-f]{64} \[')  # how a record starts
@@ -61,7 +61,7 @@ def triage(
         "seconds": None if seconds is None else checked_seconds(seconds),
         "values": bool(values),
     }
-    names, unreadable = case_files(root)
+    names, unreadable = _case_files(root)
     if not names:
         if output is None and _forget_all_but((), target):  # an earlier run of this very folder
             for stale in ("index.html", "index.json"):
@@ -131,13 +131,13 @@ class _Record:
         unique = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
         return self.target / "reports" / f"{readable}-{unique}.html"
 
-    def entry(self, reply: dict[str, Any]) -> Entry:
+    def entry(self, reply: dict[str, Any]) -> TriagedCase:
         facts: dict[str, Any] = reply | {"causes": tuple(reply["causes"])}
         del facts["digest"]
-        return Entry(file=self.name, report=f"reports/{self.report.name}", **facts)
+        return TriagedCase(file=self.name, report=f"reports/{self.report.name}", **facts)
 
     def load(self, key: str) -> dict[str, Any] | None:
-        """An earlier run's reply, if it is whole and was for the same bytes and settings."""
+        """Return an earlier run's reply, if it is whole and was for the same bytes and settings."""
         try:
             reply = json.loads(self.report.with_suffix(".json").read_bytes())[key]
             self.entry(reply)
@@ -151,7 +151,7 @@ class _Record:
 
 
 def _forget_all_but(reports: Collection[Path], target: Path) -> bool:
-    """Remove the other reports that a run wrote, known by their records. Whether there were any."""
+    """Remove the other reports that a run wrote. Return whether there were any."""
     others = [f for f in target.glob("reports/*.json") if f.with_suffix(".html") not in reports]
     ours = [file for file in others if file.is_file() and _RECORD.match(file.read_bytes())]
     for file in ours:
@@ -189,3 +189,33 @@ def _make_folder(path: Path) -> None:
 def _write(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
+
+
+def _case_files(root: Path) -> tuple[list[str], dict[str, str]]:
+    """Return the cases' paths from `root`, and why each folder could not be searched.
+
+    Links are followed last, so a folder that has two names is searched once, under its own.
+    """
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give the one in which the cases were saved.")
+    files, unreadable = [], {}
+    waiting, seen = deque([root]), set()
+    while waiting:
+        folder = waiting.popleft()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            for path in sorted(folder.iterdir()):
+                if path.is_dir():
+                    (waiting.append if path.is_symlink() else waiting.appendleft)(path)
+                elif path.suffix.lower() == ".safetensors":
+                    files.append(path)
+                elif not (path.suffix or path.exists()):
+                    unreadable[path] = (
+                        f"It is a link to {path.readlink().name}, which is not there."
+                    )
+        except OSError as error:
+            unreadable[folder] = f"Cannot search it: {error.strerror}."
+    names = sorted(path.relative_to(root).as_posix() for path in files)
+    return names, {path.relative_to(root).as_posix(): why for path, why in unreadable.items()}

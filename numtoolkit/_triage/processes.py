@@ -67,7 +67,7 @@ def _stop_all(run: str) -> None:
 
 
 def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, Message]]:
-    """Each job's name and reply, as it finishes."""
+    """Yield each job's name and reply, as it finishes."""
     run, threads = uuid.uuid4().hex, ThreadPoolExecutor(workers)
     try:
         names = {threads.submit(_perform, run, job): name for name, job in jobs.items()}
@@ -81,7 +81,7 @@ def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, M
 
 
 def on_cluster(jobs: Mapping[str, Message], scheduler: str) -> Generator[tuple[str, Message]]:
-    """The same. Dask gives the jobs of a worker that dies to another."""
+    """Yield the same. Dask gives the jobs of a worker that dies to another."""
     try:
         import distributed
     except ImportError:

@@ -1,31 +1,131 @@
-"""The case that an MIOpenDriver `reduce` or `softmax` line runs."""
+"""The case that an MIOpenDriver `reduce` or `softmax` line runs, with the inputs that it draws."""
 
 import math
 import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from numtoolkit._errors import InputError
+from numtoolkit._errors import InputError, unknown
 from numtoolkit._files import raw
 from numtoolkit._files.buffers import contents, naming
 from numtoolkit._files.layout import Layout
 from numtoolkit._files.loading import load
-from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64, Format
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
-from numtoolkit._vendors.generators import miopen_uniform
-from numtoolkit._vendors.miopen_flags import DriverLine
+
+MIOPEN_SEED = 12345678
+
+_MULTIPLIER, _INCREMENT, _MODULUS = 1103515245, 12345, 2**31
+_BLOCK = 1 << 16
+
 
 MAX_GENERATED = 2**30
 
 _MAX_RANK = 6
 _REDUCTIONS = dict(enumerate(("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")))
 _SELECTIONS = ("min", "max", "absmax")
+Meaning = TypeVar("Meaning")
+
+# Each flag's short name, long name and default.
+_COMMON = "V:verify:1 t:time:0 w:wall:0 A:alpha:1 B:beta:0"
+_FLAGS = {
+    "reduce": f"{_COMMON} D:DimLengths:100,60,16,240 R:DimsToReduce:0,2 O:ReduceOp:0 C:CompType:1 "
+    "N:NanPropagation:0 I:IndicesUsed:0 F:forw:1 i:iter:1 o:dump_output:0 d:in_data:",
+    "softmax": f"{_COMMON} n:batchsize:100 c:in_channels:3 H:in_h:32 W:in_w:32 a:algorithm:1 "
+    "m:mode:1 F:forw:0 i:iter:10 L:layout:NCHW",
+}
+_COMMANDS = {
+    "reduce": ("reduce", FLOAT32),
+    "reducefp": ("reduce", FLOAT32),  # as MIOpen's log names it
+    "reducefp16": ("reduce", FLOAT16),
+    "reducefp64": ("reduce", FLOAT64),
+    "softmax": ("softmax", FLOAT32),
+    "softmaxfp16": ("softmax", FLOAT16),
+    "softmaxbfp16": ("softmax", BFLOAT16),
+}
+
+
+@dataclass(frozen=True)
+class DriverLine:
+    family: str  # "reduce" or "softmax"
+    format: Format
+    flags: Mapping[str, str]  # every flag, by its long name
+    seed: int
+
+    @classmethod
+    def parse(cls, command: str) -> "DriverLine":
+        """Anything before the driver's name and after a pipe or redirection is passed over."""
+        name, *words = _words(command)
+        if name.lower() not in _COMMANDS:
+            raise unknown("MIOpenDriver command", name, _COMMANDS)
+        family, fmt = _COMMANDS[name.lower()]
+        table = [flag.split(":") for flag in _FLAGS[family].split()]
+        flags = {long: default for _, long, default in table}
+        spellings = {f"-{short}": long for short, long, _ in table}
+        spellings |= {f"--{long}": long for long in flags}
+        while words:
+            flag, equals, value = words.pop(0).partition("=")
+            if flag not in spellings:
+                raise unknown(f"flag of MIOpenDriver {name}:", flag, spellings)
+            if not equals and (not words or words[0] in spellings):
+                raise InputError(f"The flag {flag} has no value. Copy the whole line.")
+            flags[spellings[flag]] = value if equals else words.pop(0)
+        seed = re.search(r"MIOPEN_DEBUG_DRIVER_PRNG_SEED=(\d{1,20})", command)
+        return cls(family, fmt, flags, int(seed[1]) if seed else MIOPEN_SEED)
+
+    def integers(self, flag: str, *, least: int) -> tuple[int, ...]:
+        parts = self.flags[flag].split(",")
+        if not all(re.fullmatch(r"\d{1,18}", part) and int(part) >= least for part in parts):
+            raise InputError(
+                f"--{flag} is {self.flags[flag]!r}. Give whole numbers from {least} up, with "
+                "commas and no spaces between them."
+            )
+        return tuple(map(int, parts))
+
+    def choice(self, flag: str, meanings: Mapping[Any, Meaning]) -> Meaning:
+        by_text = {str(code): meaning for code, meaning in meanings.items()}
+        if self.flags[flag] not in by_text:
+            options = ", ".join(f"{code} ({meaning})" for code, meaning in meanings.items())
+            raise InputError(f"--{flag} is {self.flags[flag]!r}. Choose from: {options}.")
+        return by_text[self.flags[flag]]
+
+    def real(self, flag: str) -> float:
+        try:
+            value = float(self.flags[flag])
+        except ValueError:
+            value = math.nan
+        if not abs(value) <= FLOAT32.largest:
+            raise InputError(
+                f"--{flag} is {self.flags[flag]!r}. Give a finite number, such as 0.5."
+            )
+        return value
+
+
+def _words(command: object) -> list[str]:
+    """Return the driver's arguments, starting with the command's name."""
+    example = "Give a line such as 'MIOpenDriver reduce -D 64,3,280,81 -R 0 -O 3'."
+    if not isinstance(command, str):
+        raise InputError(f"The command is a {type(command).__name__}, not text. {example}")
+    tail = re.split(r"(?i)MIOpenDriver(?:\.exe)?[\"']?\s", re.sub(r"\\\r?\n", " ", command))
+    if len(tail) > 2:
+        raise InputError(f"There are {len(tail) - 1} MIOpenDriver lines. Give one at a time.")
+    try:
+        words = shlex.split(re.split(r"\s\d?>|[|;&#`]", tail[-1])[0])
+    except ValueError as error:
+        raise InputError(f"Cannot split {command!r}: {error}. {example}") from None
+    if not words:
+        raise InputError(f"There is no command in {command!r}. {example}")
+    return words
 
 
 def case_arguments(command: str, dumps: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-    """The keyword arguments of `Case`. `dumps` is the folder where a run with `-o 1` wrote."""
+    """Return the arguments of `Case`. `dumps` is the folder where a run with `-o 1` wrote."""
     line = DriverLine.parse(command)
     if line.family == "reduce":
         arguments = _reduce(line, None if dumps is None else Path(dumps))
@@ -111,13 +211,13 @@ def _softmax(line: DriverLine) -> dict[str, Any]:
         arguments["remarks"] = ["(y is drawn as newer drivers do; those of 2024 leave it zero)"]
     else:
         arguments |= {"op": op, "inputs": {"x": _held(draws[0], line.format)}}
-        arguments["remarks"] = ["(the forward pass)"] * (direction == "both")
+        arguments["remarks"] = ["(the forward pass)"] if direction == "both" else []
     _add_blending(arguments, line, shape, old=0.0 if direction == "backward" else y)
     return arguments
 
 
 def _centred(uniform: np.ndarray, limit: float, fmt: Format) -> np.ndarray:
-    """Between -`limit` and `limit`: scaled in float32, and then shifted in the tensor's type."""
+    """Return values within `limit` of 0: scaled in float32, and then shifted in `fmt`."""
     limit = float(_held(limit, fmt))
     return _held(_held(uniform * np.float32(2 * limit), fmt).astype(np.float64) - limit, fmt)
 
@@ -142,6 +242,27 @@ def _uniform(line: DriverLine, shape: tuple[int, ...], fmt: Format) -> np.ndarra
             f"The line draws {count} values; the limit is {MAX_GENERATED}. Use smaller lengths."
         )
     return miopen_uniform(count, fmt, seed=line.seed).reshape(shape)
+
+
+def miopen_uniform(count: int, fmt: Format, *, seed: int = MIOPEN_SEED) -> np.ndarray:
+    """Return the first `count` values in [0, 1] of MIOpenDriver's linear congruential generator.
+
+    Types narrower than float32 are rounded through it, as the driver's are.
+    """
+    # k steps are one affine map: s -> a^k s + c (1 + a + ... + a^(k-1)). Wrapping at 2^32 does no
+    # harm, as the modulus divides that.
+    powers = np.cumprod(np.full(_BLOCK, _MULTIPLIER), dtype=np.uint32)
+    shifts = (np.cumsum(powers, dtype=np.uint32) - powers + 1) * _INCREMENT
+    values = np.empty(count, fmt.dtype)
+    state = seed % _MODULUS
+    for start in range(0, count, _BLOCK):
+        states = (powers * state + shifts)[: count - start] % _MODULUS
+        state = int(states[-1])
+        uniform = states / _MODULUS
+        if FLOAT32.holds(fmt):
+            uniform = round_to(uniform, FLOAT32)
+        values[start : start + _BLOCK] = encode(round_to(uniform, fmt), fmt)
+    return values
 
 
 def _held(values: float | np.ndarray, fmt: Format) -> np.ndarray:

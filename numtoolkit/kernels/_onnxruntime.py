@@ -10,7 +10,7 @@ import numpy as np
 from numtoolkit._case.live import Kernel
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
-from numtoolkit.kernels._wrapping import Adapter
+from numtoolkit.kernels._functions import Adapter
 
 # TensorProto's numbers for the types that ONNX Runtime does not take from NumPy.
 _TYPE_NUMBERS = {

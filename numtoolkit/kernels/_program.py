@@ -22,7 +22,7 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._graph.rows import Rows
 from numtoolkit._ops.definition import definition_of
-from numtoolkit.kernels._wrapping import Adapter
+from numtoolkit.kernels._functions import Adapter
 
 _TAIL = 2000  # bytes of a failed program's messages that are passed on
 _VIEW = ("output.strides", "output.offset")
@@ -53,10 +53,10 @@ def from_program(command: Sequence[str | os.PathLike[str]], *, timeout: float = 
             f"The command {[program, *arguments]} has no {{output}} placeholder. "
             "Add it where the program takes the path to write its result to."
         )
-    return Program(os.path.abspath(found), arguments, float(timeout))
+    return Executable(os.path.abspath(found), arguments, float(timeout))
 
 
-class Program(Adapter):
+class Executable(Adapter):
     def __init__(self, path: str, template: list[str], timeout: float) -> None:
         self._path, self._template, self._timeout = path, template, timeout
         placeholders = _names_in(template)

@@ -10,7 +10,7 @@ from numtoolkit._engine.boxes import volume
 from numtoolkit._measure.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
 from numtoolkit._measure.measures import ULPS
 from numtoolkit._measure.pooling import Pool
-from numtoolkit._measure.rows import Row
+from numtoolkit._measure.rows import RowErrors
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.located import Located
@@ -243,7 +243,7 @@ def _broken(places: np.ndarray, values: np.ndarray, y: Axis) -> Series:
     return Series("cross", "NaN or infinite", None, where, np.full(len(where), _near_top(y)))
 
 
-def row_chart(row: Row, has_budget: bool) -> Chart:
+def row_chart(row: RowErrors, has_budget: bool) -> Chart:
     axis = row.errors.view.columns
     places, errors = _line(row.errors)
     finite = np.nan_to_num(errors)

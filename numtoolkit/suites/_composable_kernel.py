@@ -24,7 +24,7 @@ _ODD_SHAPES = {3: (3, 63, 1032), 4: (1, 3, 63, 1032)}
 
 
 def composable_kernel_softmax() -> Suite:
-    """`alpha * softmax(x) + beta * prior` at ranks 3 and 4, over every kind of set of axes."""
+    """Return `alpha * softmax(x) + beta * prior` at ranks 3 and 4, over each kind of axes."""
     recipes = {}
     for dtype, rank in itertools.product(("float16", "float32", "int8"), _SHAPES):
         for (test, shape, axes), (alpha, beta) in itertools.product(_tests(rank), _SCALES):

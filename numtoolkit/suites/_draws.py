@@ -6,7 +6,7 @@ _MULTIPLIER, _MODULUS = 16807, 2**31 - 1
 
 
 def minstd_uniform(count: int, seed: int) -> np.ndarray:
-    """In [0, 1), from std::default_random_engine."""
+    """Return numbers in [0, 1) from std::default_random_engine."""
     states = np.array([seed * _MULTIPLIER % _MODULUS])
     while len(states) < count:
         # The state n steps on is this one times the multiplier to the n.
@@ -16,7 +16,7 @@ def minstd_uniform(count: int, seed: int) -> np.ndarray:
 
 
 def mersenne_uniform(count: int, seed: int) -> np.ndarray:
-    """In [0, 1), from std::mt19937, which NumPy's legacy generator seeds in the same way."""
+    """Return numbers in [0, 1) from std::mt19937, which NumPy's legacy generator seeds alike."""
     return _canonical(np.random.RandomState(seed).randint(2**32, size=count, dtype="u4"), 2**32)
 
 

@@ -33,7 +33,7 @@ _MARGIN = 256  # elements of the destination that are kept past the view's end
 
 
 def miopen_reductions() -> Suite:
-    """The eight reductions over four sets of axes in three types, as MIOpenDriver lines."""
+    """Return the eight reductions over four sets of axes in three types, as MIOpenDriver lines."""
     recipes = {}
     every = itertools.product(_DRIVERS.items(), enumerate(_REDUCTIONS), range(1, 5))
     for (dtype, driver), (number, op), reduced in every:
@@ -43,7 +43,7 @@ def miopen_reductions() -> Suite:
 
 
 def miopen_casts(*, every_view: bool = False) -> Suite:
-    """Each pair of five types, with four scales, clamped and not, into a strided destination.
+    """Return each pair of five types, at four scales, clamped and not, into a strided view.
 
     `every_view` adds 36 other shapes and offsets to the test's usual one.
     """
@@ -52,7 +52,7 @@ def miopen_casts(*, every_view: bool = False) -> Suite:
     every = itertools.product(views, _TYPES, _TYPES, _ALPHAS.items(), (False, True))
     for (shape, offsets), source, to, (scale, alpha), clamp in every:
         name = f"{source} to {to} alpha={scale} clamp={clamp}"
-        name += f" shape={shape} offsets={offsets}" * every_view
+        name += f" shape={shape} offsets={offsets}" if every_view else ""
         recipes[name] = partial(_cast, source, to, alpha, clamp, shape, offsets)
     return Suite(recipes)
 

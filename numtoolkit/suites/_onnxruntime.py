@@ -22,7 +22,7 @@ _SHAPES = {
 
 
 def onnxruntime_softmax_gradients() -> Suite:
-    """The CUDA and ROCm kernel tests, by their own names and with upstream's tolerances.
+    """Return the CUDA and ROCm kernel tests, by their own names and with upstream's tolerances.
 
     An AllAxis test is two cases. Those of opset 13 seed from the clock; here all use one seed.
     """

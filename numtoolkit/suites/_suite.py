@@ -38,7 +38,7 @@ class Suite(Sequence[Case]):
         return self._recipes[name]()._replace(note=name)
 
     def matching(self, *phrases: str) -> "Suite":
-        """The cases whose names hold every phrase, as whole words and in any letter case.
+        """Return the cases whose names hold every phrase, as whole words and in any letter case.
 
         So "float16" does not match "bfloat16", nor "-R 0" match "-R 0,1".
         """
@@ -50,5 +50,5 @@ class Suite(Sequence[Case]):
         return Suite({name: self._recipes[name] for name in names})
 
     def __repr__(self) -> str:
-        more = [f"... and {len(self) - _NAMES_SHOWN:,} more"] * (len(self) > _NAMES_SHOWN)
+        more = [f"... and {len(self) - _NAMES_SHOWN:,} more"] if len(self) > _NAMES_SHOWN else []
         return "\n".join([f"Suite of {len(self):,}:", *self.names[:_NAMES_SHOWN], *more])

@@ -7,7 +7,9 @@ import pytest
 from support.displays import BAD, awkward_cases, dropped_tail, drops_the_tail, one_bad_element
 
 import numtoolkit as nt
-from numtoolkit._engine import tiles
+from numtoolkit._engine.boxes import slices
+from numtoolkit._engine.evaluation import HOST
+from numtoolkit._engine.plans import Room
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.measures import MEASURES, ULPS
@@ -38,7 +40,8 @@ def legend(ax):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_each_cell_holds_the_worst_of_its_elements(seed, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 97)
+    monkeypatch.setitem(vars(HOST), "room", Room(97, 200))
+    monkeypatch.setattr("numtoolkit._measure.layers._POOLED", 97)
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice([1, 2, 7, 11], rng.integers(2, 5)).tolist())
     size = int(np.prod(shape))
@@ -49,12 +52,12 @@ def test_each_cell_holds_the_worst_of_its_elements(seed, monkeypatch):
     elements = Elements(nt.check(case).comparison)
     layer = Layer(elements.held() if seed % 2 else elements, ULPS)
     starts = [int(rng.integers(n // 2 + 1)) for n in shape]
-    box = tuple(slice(start, n) for start, n in zip(starts, shape, strict=True))
+    box = tuple(range(start, n) for start, n in zip(starts, shape, strict=True))
     down, across = rng.permutation(len(shape))[:2].tolist()
 
     pool = layer.pool(View(box, down, across), (3, 4))
 
-    seen = np.moveaxis(errors[box], (down, across), (0, 1))
+    seen = np.moveaxis(errors[slices(box)], (down, across), (0, 1))
     tall, wide = pool.steps[down], pool.steps[across]
     expected = [
         [max(seen[i : i + tall, j : j + wide].flat, key=abs) for j in range(0, seen.shape[1], wide)]
@@ -101,7 +104,7 @@ def test_measures():
     elements, root = Elements(nt.check(case).comparison), np.sqrt(case.inputs["x"][BAD])
     expected = {"ulps": 4096, "absolute": 0.5, "relative": 0.5 / root, "budget": 4096 / 0.5}
     for name, value in expected.items():
-        found = Layer(elements, MEASURES[name]).worst((slice(0, 300), slice(0, 500)), 2)
+        found = Layer(elements, MEASURES[name]).worst((range(300), range(500)), 2)
         assert found == [(BAD, pytest.approx(value, rel=2**-20))]  # a key keeps 21 bits
 
 

@@ -20,6 +20,8 @@ from support.displays import (
 )
 
 import numtoolkit as nt
+from numtoolkit._engine.evaluation import HOST
+from numtoolkit._engine.plans import Room
 from numtoolkit._ops.definition import REGISTRY
 from numtoolkit._report.cards import card
 from numtoolkit._search.builds import describe_change
@@ -149,7 +151,7 @@ def test_a_huge_note_is_cut_short(saved):
 
 def test_pictures_stream(saved, monkeypatch):
     monkeypatch.setattr("numtoolkit._engine.threads._MOST_WORKERS", 2)
-    monkeypatch.setattr("numtoolkit._engine.tiles.TILE_ELEMENTS", 1 << 13)
+    monkeypatch.setitem(vars(HOST), "room", Room(1 << 13, 1 << 13))
     actual = np.broadcast_to(np.arange(2048, dtype=np.float32), (1024, 2048))
     saved(nt.compare(actual[:2], actual[:2] + 1), "html")  # templates are compiled once
     comparison = nt.compare(actual, np.broadcast_to(np.float32(3), actual.shape))
@@ -203,7 +205,7 @@ def test_users_text_stays_text(saved, tmp_path):
 
 
 def test_a_card_escapes_everything():
-    parts = {"verdict": MARKUP, "subtitle": MARKUP, "code": MARKUP}
+    parts = {"verdict": MARKUP, "subtitle": MARKUP, "footer": MARKUP}
     html = card(MARKUP, sections=[(MARKUP, MARKUP)], table=[[MARKUP], [MARKUP]], **parts)
     assert Page(html).text.count("<img src=x") == 8
     assert not Page(html).count("img")

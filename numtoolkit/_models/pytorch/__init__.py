@@ -13,7 +13,7 @@ from numtoolkit._models.pytorch.parts import Parts
 from numtoolkit._models.pytorch.recording import Recorder
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
 from numtoolkit._models.pytorch.running import Saved, commonest_type, joined
-from numtoolkit._models.pytorch.tensors import Archive, Difference
+from numtoolkit._models.pytorch.tensors import Difference, Keeper
 from numtoolkit._models.pytorch.trees import Arguments
 from numtoolkit._models.pytorch.weights import Weights
 from numtoolkit._results.located import CallError
@@ -45,15 +45,15 @@ def _examine(
     wide = torch.promote_types(wide, commonest_type(meant.parameters()) or narrow)
     modules, counterparts = _counterparts(model, meant)
     room = 0 if all(weight.is_cpu for weight in model.parameters()) else _ROOM_BESIDE_A_GPU
-    with torch.inference_mode(False), Archive(room) as archive:
-        saved = Saved(archive, model, given)
-        calls = Recorder(modules, counterparts, archive, backward).run(given, saved)
-        saved = saved if meant is model else Saved(archive, meant, given)
-        reference = Reference(counterparts, given, saved, wide, narrow, calls, archive)
+    with torch.inference_mode(False), Keeper(room) as keeper:
+        saved = Saved(keeper, model, given)
+        calls = Recorder(modules, counterparts, keeper, backward).run(given, saved)
+        saved = saved if meant is model else Saved(keeper, meant, given)
+        reference = Reference(counterparts, given, saved, wide, narrow, calls, keeper)
         try:
             truth = reference.run_freely()
         except (RuntimeError, AssertionError, TypeError):  # a kernel that takes one type only
-            reference = Reference(counterparts, given, saved, None, narrow, calls, archive)
+            reference = Reference(counterparts, given, saved, None, narrow, calls, keeper)
             truth = reference.run_freely()
             judge.notes.append(f"The reference does not run in {wide}, so its errors are left out.")
         reference.run_in_step()

@@ -123,7 +123,7 @@ class OwnCode:
         }
 
     def gradients(self) -> tuple[Gradients, Gradients]:
-        """As recorded: those that came in at the outputs, and those that left at the inputs."""
+        """Return those that came in at the outputs, and those that left at the inputs."""
         call = self.visit.call
         seeds, results = _of_outputs(self.visit), dict(call.port_gradients)
         for child, label in self._labels.items():
@@ -140,7 +140,7 @@ class OwnCode:
         return seeds, results
 
     def fingerprint(self) -> tuple[Any, ...] | None:
-        """Equal for modules that trace to the same program. None if that cannot be told."""
+        """Return what is equal for modules that trace to one program; None if that is unknown."""
         module, visit = self.__wrapped__, self.visit
         hooks = module._forward_hooks or module._forward_pre_hooks
         arguments = [*visit.arguments.positional.values(), *visit.arguments.keywords.values()]
@@ -170,13 +170,13 @@ def _assign(module: Module, attributes: dict[str, Any]) -> None:
 
 
 def _as_returned(visit: Visit, path: str) -> str:
-    """The path of an argument that was changed in place: the output's, if it is that too."""
+    """Return the path of an argument changed in place: the output's, if it is that too."""
     same = (name for name, port in visit.outputs.items() if port.actual is visit.written[path])
     return next(same, path)
 
 
 def _of_outputs(visit: Visit) -> Gradients:
-    """By the reference's paths, where it has the output."""
+    """Return the outputs' gradients, by the reference's paths where it has them."""
     call = visit.call
     theirs = {port.actual: path for path, port in visit.outputs.items()}
     others = call.outputs.keys() - visit.outputs.keys()

@@ -21,7 +21,7 @@ from numtoolkit._models.pytorch.running import (
     intercept,
     joined,
 )
-from numtoolkit._models.pytorch.tensors import Archive, Kept
+from numtoolkit._models.pytorch.tensors import Keeper, Kept
 from numtoolkit._models.pytorch.trees import (
     Arguments,
     mapped_attributes,
@@ -67,7 +67,7 @@ class _Tap(torch.autograd.Function):
 class Recorder:
     modules: Mapping[str, Module]
     counterparts: Mapping[str, Module]  # which name the arguments
-    archive: Archive
+    keeper: Keeper
     with_gradients: bool
     _calls: dict[Key, Call] = field(default_factory=dict)
     _leaves: dict[tuple[Module, str], torch.Tensor] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Recorder:
 
     def run(self, given: Arguments, saved: Saved) -> dict[Key, Call]:
         def apart(tensor: torch.Tensor) -> torch.Tensor:
-            """So that the user's tensor gets no `.grad`."""
+            """Return an alias, so that the user's tensor gets no `.grad`."""
             if not (self.with_gradients and tensor.requires_grad):
                 return tensor
             is_weight = isinstance(tensor, torch.nn.Parameter)
@@ -107,7 +107,7 @@ class Recorder:
     def _around(self, key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._is_over:
             return inner(*args, **kwargs)
-        module, keep = self.modules[key[0]], self.archive.keep
+        module, keep = self.modules[key[0]], self.keeper.keep
         arguments = Arguments.of(self.counterparts[key[0]], args, kwargs)
         ports, buffers = arguments.ports(), dict(module.named_buffers(recurse=False))
         weights = module.named_parameters(recurse=False)
@@ -139,7 +139,7 @@ class Recorder:
 
     def _keeping(self, found: dict[str, Kept]) -> Callable[[str, torch.Tensor], torch.Tensor]:
         def keep(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            found[path] = self.archive.keep(tensor)
+            found[path] = self.keeper.keep(tensor)
             return tensor
 
         return keep
@@ -149,10 +149,10 @@ class Recorder:
             return tensor
 
         def listen(gradient: torch.Tensor) -> None:
-            found[path] = self.archive.keep(gradient.to_dense())
+            found[path] = self.keeper.keep(gradient.to_dense())
 
         found[path], tapped = None, _Tap.apply(tensor, listen)
-        self.archive.share(tensor, tapped)
+        self.keeper.share(tensor, tapped)
         return tapped
 
     @contextmanager

@@ -26,7 +26,7 @@ from numtoolkit._models.pytorch.running import (
     joined,
     own_weights,
 )
-from numtoolkit._models.pytorch.tensors import Archive, Difference, Kept
+from numtoolkit._models.pytorch.tensors import Difference, Keeper, Kept
 from numtoolkit._models.pytorch.trees import (
     Arguments,
     mapped_attributes,
@@ -86,7 +86,7 @@ class Reference:
     wide: torch.dtype | None  # None to leave every type as it is
     narrow: torch.dtype  # the model's
     calls: Mapping[Key, Call]
-    archive: Archive
+    keeper: Keeper
     carried: dict[Key, float] = field(default_factory=dict)  # has the calls with a counterpart
     wrecked: set[Kept] = field(default_factory=set)  # not finite, where the reference's is
     visits: dict[Key, Visit] = field(default_factory=dict)  # in the order in which they ended
@@ -119,7 +119,7 @@ class Reference:
         return self.given.mapped(placed, placed).passed_to(root)
 
     def run_freely(self) -> dict[str, torch.Tensor]:
-        """The reference's own outputs. Finds the calls with a counterpart, and what they carry."""
+        """Return the reference's outputs. Note the calls with a counterpart, and their errors."""
 
         def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if (call := self.calls.get(key)) is None:
@@ -214,7 +214,7 @@ class Reference:
             if path in recorded and recorded[path].fits(tensor):
                 visit.others[path] = recorded[path]
             elif path not in visit.ports:
-                kept, kind = self.archive.keep(tensor), self.narrow
+                kept, kind = self.keeper.keep(tensor), self.narrow
                 kind = kind if tensor.is_floating_point() else tensor.dtype
                 visit.others[path] = Kept(kept.shape, kind, lambda: converted(kept.fetch(), kind))
             return _hollow(path, tensor)
@@ -227,7 +227,7 @@ class Reference:
         if not truth.is_floating_point():
             return
         if math.isfinite(port.size):
-            port.error = self.archive.copy(difference.error.bfloat16())  # three digits are enough
+            port.error = self.keeper.copy(difference.error.bfloat16())  # three digits are enough
             port.norms = _norms(truth)
         elif (limit := torch.finfo(actual.dtype).max) < torch.finfo(truth.dtype).max:
             beyond = difference.truth[actual.isinf()]
@@ -254,7 +254,7 @@ class Reference:
             keys.setdefault(mark, key)
             return adding(keys[mark] if is_over else key, inner, args, kwargs)
 
-        with self._running(around, with_gradients=True), self._saving_to_the_archive():
+        with self._running(around, with_gradients=True), self._saving_to_the_keeper():
             output, is_over = result_ports(self._run())[path], True
             backward(output, direction.to(output.dtype), factors.values())
         return [float(factor.grad or 0) for factor in factors.values()]
@@ -289,8 +289,8 @@ class Reference:
 
         return around
 
-    def _saving_to_the_archive(self) -> Any:
-        """What autograd saves would otherwise grow with the model's depth."""
+    def _saving_to_the_keeper(self) -> Any:
+        """Return hooks, without which what autograd saves would grow with the model's depth."""
         weights = (w for m in self.modules[""].modules() for w in own_weights(m).values())
         lasting = {weight.untyped_storage().data_ptr() for weight in weights}
 
@@ -299,7 +299,7 @@ class Reference:
                 return x.detach
             # Fused kernels expect the same order of axes in memory.
             order = sorted(range(x.ndim), key=lambda axis: -(x.stride(axis) or math.inf))
-            kept, device = self.archive.copy(x.permute(order)), x.device
+            kept, device = self.keeper.copy(x.permute(order)), x.device
             return lambda: kept.fetch().to(device).movedim(tuple(range(len(order))), order)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
@@ -312,7 +312,7 @@ class Reference:
         }
 
     def final_output(self, outputs: Collection[str]) -> str | None:
-        """The first that is a tensor of floats; a loss, only if there is no other."""
+        """Return the first that is a tensor of floats; a loss, only if there is no other."""
         ports = self.visits[ROOT].outputs
         floats = [p for p in outputs if p in ports and ports[p].actual.kind.is_floating_point]
         return min(floats, key=lambda path: not ports[path].actual.shape, default=None)
@@ -332,7 +332,7 @@ def _hollow(_: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _matched(recorded: Mapping[str, Kept], outputs: Mapping[str, torch.Tensor]) -> dict[str, Kept]:
-    """By the reference's paths. One may return a tensor where the other wraps it."""
+    """Return the outputs by the reference's paths. One side may wrap what the other returns."""
     if recorded and outputs and not recorded.keys() & outputs.keys():
         recorded = {next(iter(outputs)): next(iter(recorded.values()))}
     return {p: recorded[p] for p, x in outputs.items() if p in recorded and recorded[p].fits(x)}
@@ -344,7 +344,7 @@ def _is_alike(
     outputs: Mapping[str, torch.Tensor],
     pairs: Mapping[str, Kept],
 ) -> bool:
-    """Whether two modules of one name have the same job. A norm that adds a residual has not."""
+    """Return whether two modules have the same job. A norm that adds a residual has not."""
     first = next(iter(ports), None)
     takes_the_same = first is None or (first in call.ports and call.ports[first].fits(ports[first]))
     takes_more = len(call.ports) > len(ports) and len(call.outputs) > len(outputs)

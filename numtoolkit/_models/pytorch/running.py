@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._importers.pytorch.attributes import are_same, contents, reachable, restored
-from numtoolkit._models.pytorch.tensors import Archive, bits_of
+from numtoolkit._models.pytorch.tensors import Keeper, bits_of
 from numtoolkit._process import silenced
 
 Key = tuple[str, int]  # a module's name, and how many calls of it came before
@@ -47,7 +47,7 @@ def change_weights(root: Module, change: Callable[[torch.Tensor], torch.Tensor])
 
 
 def intercept(modules: Mapping[str, Module], around: Around) -> Counter[str]:
-    """Inside `restored`: send each call through `around`. The result counts the calls.
+    """Send each call through `around`, inside `restored`. Return the counts of the calls.
 
     A hook could not skip a call, and would turn off PyTorch's fused transformer layer.
     """
@@ -83,9 +83,9 @@ def converted(tensor: torch.Tensor, kind: torch.dtype) -> torch.Tensor:
 class Saved:
     """A model and its inputs as they were. A run gets the real tensors, and so their aliases."""
 
-    def __init__(self, archive: Archive, *roots: object) -> None:
+    def __init__(self, keeper: Keeper, *roots: object) -> None:
         self._roots, tensors = roots, filter(_has_values, reachable(*roots))
-        self._tensors = [(x, x.data, digest(x), archive.copy(x)) for x in tensors]
+        self._tensors = [(x, x.data, digest(x), keeper.copy(x)) for x in tensors]
 
     @contextmanager
     def restored(self) -> Iterator[None]:

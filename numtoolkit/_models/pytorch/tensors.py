@@ -52,7 +52,7 @@ def _sort(kind: torch.dtype) -> tuple[bool, ...]:
     return kind.is_floating_point, kind.is_complex, kind == torch.bool
 
 
-class Archive:
+class Keeper:
     def __init__(self, limit: int) -> None:
         self._room = limit  # bytes
         self._earlier = WeakIdKeyDictionary()

@@ -35,7 +35,7 @@ class Arguments:
         return cls(named, kwargs)
 
     def mapped(self, port: Change, state: Change | None = None) -> "Arguments":
-        """With `state`, a copy throughout. Without, what holds state stays the same object."""
+        """Return a copy throughout; without `state`, what holds state stays the same object."""
         walk = _Walk(port, state, dicts_are_state=True)
         sides = (self.positional, self.keywords)
         return Arguments(*({n: walk(item, n) for n, item in side.items()} for side in sides))

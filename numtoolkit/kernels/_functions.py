@@ -41,7 +41,7 @@ def adapt(function: Kernel, call: Callable[..., Any], adapter: str) -> Kernel:
 
 
 def takes_names(function: Kernel, inputs: Collection[str]) -> bool:
-    """A library's function has its own names for the inputs, so it gets them in the op's order."""
+    """Return whether it takes the inputs by name. A library's function gets them in order."""
     return any(
         parameter.kind is parameter.VAR_KEYWORD
         or (name in inputs and parameter.kind is not parameter.POSITIONAL_ONLY)
