@@ -68,7 +68,7 @@ class _Sessions:
     passed_on: dict[str, set[str]] = field(default_factory=dict)  # what the first did not run
 
     def run(self, shown: Collection[str], optimised: str = "") -> dict[str, np.ndarray]:
-        """Return the outputs and the `shown` tensors. `optimised` is a file to save the graph to."""
+        """Return the outputs and the `shown` tensors. The graph is saved to `optimised`."""
         import onnxruntime
 
         model, options = copy.deepcopy(self.graph.model), onnxruntime.SessionOptions()

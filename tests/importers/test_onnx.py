@@ -56,7 +56,7 @@ class Graph:
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def case(self):
-        return case_of(self.add("Identity").model(), self.x, self.y)  # so that it is no built-in op
+        return case_of(self.model(), self.x, self.y)
 
 
 def case_of(model, x, y):

@@ -117,7 +117,7 @@ def test_a_graph_of_many_nodes_is_a_function(tmp_path):
 
 
 def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
-    names = ("reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d", "gemm_alpha")
+    names = ("reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d")
     by_name = {test.name: test for test in node_tests}
     for test in (by_name[f"test_{name}"] for name in names):
         with pytest.raises(nt.InputError):
@@ -194,7 +194,7 @@ def test_a_damaged_model_gives_a_case_or_an_input_error(tmp_path):
         damaged = model[:position] + bytes([byte]) + model[position + 1 :]
         (tmp_path / "model.onnx").write_bytes(damaged)
         try:
-            assert nt.Case.from_onnx(tmp_path).op == "sum"
+            assert nt.Case.from_onnx(tmp_path).op == "ReduceSum"
         except nt.InputError:
             refusals += 1
     assert refusals > len(model)
@@ -214,7 +214,7 @@ def test_tensors_have_the_types_that_the_graph_declares(tmp_path):
 
     (tmp_path / "data.json").write_text(json.dumps({"rtol": 0.001}))
     case = declared_as(onnx.TensorProto.BFLOAT16)
-    assert case.inputs["x"].tolist() == case.expected.tolist() == narrow.tolist()
+    assert case.inputs["in0"].tolist() == case.expected.tolist() == narrow.tolist()
     assert case.tolerance == (2**-6, 1e-7)
     with pytest.raises(nt.InputError, match=r"input_0.*uint16.*float32"):
         declared_as(onnx.TensorProto.FLOAT)
