@@ -1,109 +1,207 @@
-"""The kernel uses a fast square root, divide, exponential or logarithm."""
+"""The kernel uses a fast square root, divide, exponential, logarithm or activation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.host.passes import reference_of, replay
-from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._floats.formats import TF32
+from numtoolkit._engine import passes
+from numtoolkit._engine.problem import Problem
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.printed import Uncertainty
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._graph.nodes import (
-    Node,
-    broadcast,
-)
-from numtoolkit._graph.primitives import ACTIVATIONS, FUNCTIONS
-from numtoolkit._hypotheses import fast_functions
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, at
-from numtoolkit._hypotheses.programs.roundings import held_in
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.words import as_written
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._floats.rounding import RoundingMode
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node, apply, broadcast, given
+from numtoolkit._graph.primitives import ACTIVATIONS, ELEMENTWISE, FUNCTIONS
+from numtoolkit._graph.rows import Rows
+from numtoolkit._hypotheses import precision
+from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at, rounded_to
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written
+
+# For an op, yields a clause about each shortcut to it, and what that computes.
+Shortcuts = Callable[[Node], Iterator[tuple[str, Node]]]
 
 _HARDWARE_ESTIMATE = 2.0**-10  # no instruction is rougher; beyond it, the error must be a curve
 _CRUDEST = 2.0**-4  # the bit trick for exp
 _LEAST_USE = 0.01  # fast functions are mostly better than they promise
+_ROOT_MAGIC = 0x5F3759DF
+_EXP_CORRECTIONS = (486_411, 366_393, 0)  # least in RMS error, least in largest error, and none
+_ONE, _BINADE = 0x3F800000, 1 << 23  # in the bits of a float32
 
 
-def _name(node: FormulaNode) -> str:
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    for group in sample.sites(lambda node: node.is_map(*FUNCTIONS) and node in sample.carries_data):
+        models = partial(_models, sample, group)
+        if sample.problem.stands_alone:
+            yield Family(3, partial(models, _nearly_exact, 3))
+        yield Family(3, partial(models, _from_a_table, 3), is_long_shot=sample.rows is None)
+        if sample.rows is not None:
+            yield Family(9, partial(models, _bit_tricks, 5, fitted=4), is_long_shot=True)
+            yield Family(9, partial(models, _cut_short, 5, fitted=4), is_long_shot=True)
+            yield Family(9, partial(_within_promise, sample, group))
+    if not (sample.problem.is_bounded or sample.is_gross):
+        for group in sample.sites(lambda node: node.is_map(*ACTIVATIONS[1:])):
+            detail = f"{as_written(group[0])} is an approximation, good to eleven bits or more"
+            size = {"fingerprint": precision.EVEN_ERRORS, "least_use": _LEAST_USE}
+            yield at(group, _on_a_fast_tanh, detail, 7.8, **size)
+
+
+def _name(node: Node) -> str:
     return "the division" if node.op == "div" else node.op
 
 
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    for node in sampled.formula.find(*FUNCTIONS):
-        slight = fast_functions.nearly_exact(node) if sampled.formula.stands_alone else ()
-        for words, recipe in (*slight, *fast_functions.from_a_table(node)):
-            formula = sampled.formula.substitute({node: recipe})
-            is_root = sampled.formula.stands_alone and "sqrt" in node.op
-            fix = _keep_or_fix(sampled, formula) if is_root and sampled.cost(formula) == 0 else ""
-            yield Hypothesis(f"{_name(node)} {words}", formula, rarity=3, fix=fix)
-        yield from _within_promise(sampled, node)
+def _models(
+    sample: Sample, group: list[Node], shortcuts: Shortcuts, prior: float, fitted: float = 0
+) -> Iterator[Hypothesis]:
+    def edit(place: int, node: Node) -> Node:
+        return list(shortcuts(node))[place][1]
+
+    is_root = sample.problem.stands_alone and "sqrt" in group[0].op and not fitted
+    for place, (words, _) in enumerate(shortcuts(group[0])):
+        one = at(group, partial(edit, place), f"{_name(group[0])} {words}", prior, fitted=fitted)
+        if is_root and sample.cost(one.edited(sample.root)) == 0:
+            one = replace(one, fix=_keep_or_fix(sample, group[0].op, partial(edit, place)))
+        yield one
 
 
-def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    for node in sampled.formula.find(*FUNCTIONS):
-        for words, recipe in (*fast_functions.bit_tricks(node), *fast_functions.cut_short(node)):
-            formula = sampled.formula.substitute({node: recipe})
-            yield Hypothesis(f"{_name(node)} {words}", formula, rarity=5, guessed=4)
-
-
-def _keep_or_fix(sampled: SampledProblem, formula: FormulaNode) -> str:
+def _keep_or_fix(sample: Sample, op: str, edit: Callable[[Node], Node]) -> str:
     """A root's relative error repeats every two binades, so a sweep of [1, 4) shows its worst."""
-    sweep = {
-        node.name: np.linspace(1, 4, 1 << 18).astype(fmt.dtype)
-        for node, fmt in sampled.inputs.items()
-    }
-    problem = Problem(
-        sampled.formula, sweep, (1 << 18,), (), sampled.working, sampled.problem.store
-    )
-    error = replay(problem.but(formula=formula)).astype(float) / reference_of(problem, False) - 1
-    worst = float(np.abs(error).max()) + sampled.output.unit_roundoff
+    fmt = next((tensor.format for tensor in sample.tensors), None) or sample.working
+    x = np.linspace(1, 4, 1 << 18).astype(fmt.dtype)
+    root, rows = edit(apply(op, given("x", x.shape, fmt))), Rows(x.shape, ())
+    sweep = Problem(root, {"x": x}, None, sample.problem.store, sample.working, rows=rows)
+    ratio = passes.replay(sweep).astype(float) / ELEMENTWISE[op].compute(np, x.astype(float))
+    worst = float(abs(ratio - 1).max()) + sample.format.unit_roundoff
     unit = 10.0 ** math.floor(math.log10(worst))
     rtol = math.ceil(worst / unit) * unit
     return f"{FAULT.fix} For this method, rtol={rtol:.0e} covered a sweep of [1, 4)."
 
 
-def _within_promise(sampled: SampledProblem, node: FormulaNode) -> Iterator[Hypothesis]:
+def _nearly_exact(node: Node) -> Iterator[tuple[str, Node]]:
+    """These are off by a few ULPs, which only an op on its own forbids."""
+    x = node.args[0]
+    if node.op == "div":
+        yield "multiplies by a rounded reciprocal", x * (1 / node.args[1])
+        tiny = apply("flush", 1 / node.args[1], FLOAT32.smallest_normal)
+        yield "multiplies by a reciprocal, which is 0 for huge divisors", x * tiny
+    elif node.op == "sqrt":
+        yield "is x*rsqrt(x)", x * apply("rsqrt", x)
+        yield "is 1/rsqrt(x)", 1 / apply("rsqrt", x)
+    elif node.op == "exp":
+        yield "is exp2(x*log2(e))", rewrites.in_base_two(node)
+
+
+def _from_a_table(node: Node) -> Iterator[tuple[str, Node]]:
+    # Ten bits of the fraction pick an interval, whose middle gives twelve.
+    low = rounded_to(_with_bits(11), "toward_zero")(x := node.args[-1])
+    middle = _cut(low * (1 + 2.0**-20), 12, "toward_positive")
+    if node.op == "div":
+        yield "multiplies by a 12-bit reciprocal estimate", node.args[0] * _cut(1 / middle, 13)
+    elif node.op == "rsqrt":
+        yield "is a 12-bit estimate", _cut(apply("rsqrt", middle), 13)
+    elif node.op == "sqrt":
+        root = x * (estimate := _cut(apply("rsqrt", middle), 13))
+        refined = -0.5 * root * (root * estimate - 3)
+        yield "is a 12-bit reciprocal-root estimate and one Newton step", refined
+
+
+def _cut_short(node: Node) -> Iterator[tuple[str, Node]]:
+    """These are good to a number of bits that no type has."""
+    modes: tuple[RoundingMode, ...] = ("toward_zero", "nearest_even")
+    for bits in (9, 10, *range(12, 18)):
+        for mode in modes:
+            if node.op == "div":
+                reciprocal = _cut(1 / node.args[1], bits, mode)
+                yield f"multiplies by a reciprocal of {bits} bits", node.args[0] * reciprocal
+            else:
+                yield f"keeps only {bits} bits", _cut(node, bits, mode)
+
+
+def _with_bits(bits: int) -> Format:
+    return replace(FLOAT64, name=f"{bits} bits", precision=bits, min_exponent=-900)
+
+
+def _cut(node: Node, bits: int, mode: RoundingMode = "nearest_even") -> Node:
+    return node.using(format=_with_bits(bits), rounding_mode=mode)
+
+
+def _bit_tricks(node: Node) -> Iterator[tuple[str, Node]]:
+    """These take a float32's bits, read as an integer, for its logarithm."""
+    x = node.args[0]
+    if node.op in ("sqrt", "rsqrt"):
+        estimate = _from_bits(_finely(_ROOT_MAGIC - _finely(_to_bits(x) * 0.5)))
+        for refined in ("no Newton step", "one Newton step", "two Newton steps"):
+            root = estimate if node.op == "rsqrt" else x * estimate
+            yield f"is the {_ROOT_MAGIC:#x} bit trick with {refined}", root
+            estimate = estimate * (1.5 - 0.5 * x * estimate * estimate)
+    elif node.op == "exp":
+        for correction in _EXP_CORRECTIONS:
+            bits = x * (_BINADE / math.log(2)) + (_ONE - correction)
+            yield "is Schraudolph's bit trick", _from_bits(apply("maximum", bits, 0))
+
+
+def _finely(node: Node) -> Node:
+    return node.using(format=FLOAT64)
+
+
+def _to_bits(x: Node) -> Node:
+    binade = rounded_to(_with_bits(1), "toward_zero")(x)
+    logarithm = _finely(apply("log2", binade) + _finely(x / binade))
+    return _finely(_finely(logarithm * _BINADE) + (_ONE - _BINADE))
+
+
+def _from_bits(bits: Node) -> Node:
+    logarithm = _finely(_finely(bits - _ONE) / _BINADE)
+    fraction = apply("mod", logarithm, 1)
+    return apply("mul", apply("exp2", _finely(logarithm - fraction)), fraction + 1)
+
+
+def _on_a_fast_tanh(node: Node) -> Node:
+    """Each activation is built on a tanh, whose error does not shrink in the tails."""
+    noise = precision.with_slack(broadcast(1, node.shape), 3 * 2.0**-12) - 1
+    reach = node.args[0] if node.op in ("gelu", "gelu_tanh", "silu") else 1
+    return apply("add", node, noise * reach)
+
+
+def _within_promise(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
     """No model has a vendor's tables, so ask whether the error is of the size and kind promised."""
-    if sampled.formula.stands_alone:
-        errors = (sampled.actual - sampled.judged.reference)[sampled.rows.unbiased]
-        is_widespread = np.count_nonzero(
-            abs(errors) > sampled.resolution[sampled.rows.unbiased] / 2
-        )
-        slight = abs(sampled.judged.ulps).max() < 1
-        if is_widespread < 0.02 * errors.size and not slight:
+    node, rows, is_alone = group[0], sample.rows, sample.problem.stands_alone
+    assert rows is not None
+    if is_alone:
+        is_off = abs(sample.actual - sample.judged.reference) > sample.resolution / 2
+        if is_off[sample.unbiased].mean() < 0.02 and not abs(sample.judged.ulps).max() < 1:
             return
-    elif not (sampled.formula.varies and node.args[-1].varies):
+    elif not node.args[-1].shape == sample.root.shape == rows.shape:
         return  # one rough value a row cannot be told from a rough sum
-    is_curve = _follows_argument(sampled, node)
-    unit = sampled.working.unit_roundoff
+    is_curve, unit = _follows_argument(sample, node), sample.working.unit_roundoff
     for level in (16 * unit, 256 * unit, 2.0**-16, _HARDWARE_ESTIMATE, 2.0**-7, _CRUDEST):
-        if is_curve or (sampled.formula.stands_alone and level <= _HARDWARE_ESTIMATE):
+        if is_curve or (is_alone and level <= _HARDWARE_ESTIMATE):
             # Fast logarithms promise an absolute error near 1, where the result is near 0.
-            near_one = {ACTUAL: Uncertainty(absolute=level)} if node.op == "log" else {}
+            near_one = Uncertainty(absolute=level) if node.op == "log" else None
             kind = "absolute or relative" if near_one else "relative"
-            yield Hypothesis(
+            yield at(
+                group,
+                partial(Node.using, slack=level),
                 f"{_name(node)} is a fast approximation",
-                sampled.formula.substitute({node: node.but(slack=level)}),
-                rarity=7 + level,
-                changes={"uncertainty": near_one},
+                7 + level,
+                noise=near_one,
                 fingerprint=f"Allowing {_name(node)} {level:.1e} of {kind} error accounts for the "
                 "output" + (", and its error is a curve in its argument." if is_curve else "."),
             )
 
 
-def _follows_argument(sampled: SampledProblem, node: FormulaNode) -> bool:
+def _follows_argument(sample: Sample, node: Node) -> bool:
     """Whether close arguments have close errors, as with a polynomial and not with noise."""
-    nudged = sampled.exact_given({node: sampled.exact(node) * (1 + 1e-6)}, sampled.reductions)
-    sensitivity = (nudged - sampled.exact(sampled.formula)) / 1e-6
-    error = ((sampled.actual - sampled.judged.reference) / sensitivity).astype(float)
-    argument = np.broadcast_to(sampled.exact(node.args[-1]), error.shape)
-    if not sampled.problem.axes:
-        error, argument = error.reshape(1, -1), argument.reshape(1, -1)
+    frozen = {total: sample.exact(total) for total in sample.reductions}
+    nudged = sample.exact(sample.root, {**frozen, node: sample.exact(node) * (1 + 1e-6)})
+    sensitivity = (nudged - sample.exact(sample.root)) / 1e-6
+    error = ((sample.actual - sample.judged.reference) / sensitivity).astype(float)
+    argument = np.broadcast_to(sample.exact(node.args[-1]), error.shape)
+    if error.shape[1] == 1:
+        error, argument = error.T, argument.T
     alike = unlike = 0.0
     for errors, arguments in zip(error, argument, strict=True):
         _, first = np.unique(arguments, return_index=True)
@@ -115,24 +213,8 @@ def _follows_argument(sampled: SampledProblem, node: FormulaNode) -> bool:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    for node in problem.formula.find(*FUNCTIONS):
-        rough = problem.formula.substitute({node: node.but(held_in=fast_functions.with_bits(12))})
-        yield Hypothesis(f"{_name(node)} good to only 12 bits", rough)
-        return
-
-
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    for group in () if sampled.is_gross else sampled.sites(lambda s: s.is_map(*ACTIVATIONS[1:])):
-        detail = f"{as_written(group[0])} is an approximation, good to eleven bits or more"
-        yield at(group, _roughly, detail, 4, least_use=_LEAST_USE)
-
-
-def _roughly(stage: Node) -> Node:
-    """Each of these is built on a tanh, whose error does not shrink in the tails."""
-    noise = held_in(TF32)(broadcast(1 + 2**-20, stage.shape))
-    reach = stage.args[0] if stage.op in ("gelu", "gelu_tanh", "silu") else 1
-    result: Node = stage + (noise - (1 + 2**-20)) * reach
-    return result
+    for node in [node for node in problem.nodes if node.is_map(*FUNCTIONS)][:1]:
+        yield at([node], partial(_cut, bits=12), f"{_name(node)} good to only 12 bits", 5)
 
 
 FAULT = Fault(
@@ -140,8 +222,6 @@ FAULT = Fault(
     "imprecise",
     "Use the precise function (no fast-math flag, intrinsic or reciprocal), or keep the fast one "
     "on purpose and give the test its documented error.",
-    changes=_changes,
-    replays=_replays,
+    _propose,
     typical=_typical,
-    long_shots=_long_shots,
 )

@@ -3,34 +3,31 @@
 from collections.abc import Iterator
 
 from numtoolkit._floats.formats import FORMATS
-from numtoolkit._graph.formulas import step
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, rounded_to
+from numtoolkit._hypotheses.precision import is_conversion
+from numtoolkit._hypotheses.sample import Sample
 
 
-def _replays(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    is_conversion = sampled.formula.stands_alone and sampled.formula.op in ("input", "mul")
-    for rank, fmt in enumerate(FORMATS.values()):
-        is_third = not fmt.is_integer and fmt not in (sampled.output, *sampled.inputs.values())
-        is_third &= fmt.has_zero
-        # A very coarse type would explain any zero.
-        is_third &= fmt.dtype.itemsize > 1 or sampled.variety > 2
+def _propose(sample: Sample) -> Iterator[Hypothesis]:
+    converts, output = is_conversion(sample.problem), sample.format
+    ends = {output, *(tensor.format for tensor in sample.tensors)}
+    for rank, fmt in enumerate(FORMATS.values() if sample.rows else ()):
+        is_byte = fmt.dtype.itemsize == 1  # so coarse that it would explain any zero
+        if fmt.is_integer or fmt in ends or not fmt.has_zero or (is_byte and sample.variety <= 2):
+            continue
         # After arithmetic, a detour that is coarser than the output is a narrow step instead.
-        if is_third and (is_conversion or fmt.precision > sampled.output.precision):
-            rarity = (3 if fmt.dtype.itemsize > 1 else 8) + rank / 8
-            detour = step("copy", sampled.formula, held_in=fmt)
-            yield Hypothesis(
-                f"the result is rounded to {fmt} and then again to {sampled.output}", detour, rarity
-            )
-            if is_conversion and fmt.dtype.itemsize > 1:
-                detail = f"the result is truncated to {fmt} on its way to {sampled.output}"
-                yield Hypothesis(detail, detour.but(rounding_mode="toward_zero"), rarity + 3)
+        if converts or fmt.precision > output.precision:
+            prior = (8 if is_byte else 3) + rank / 8
+            detail = f"the result is rounded to {fmt} and then again to {output}"
+            yield at([sample.root], rounded_to(fmt), detail, prior)
+            if converts and not is_byte:
+                detail = f"the result is truncated to {fmt} on its way to {output}"
+                yield at([sample.root], rounded_to(fmt, "toward_zero"), detail, prior + 3)
 
 
 FAULT = Fault(
     "double_rounding",
     "imprecise",
     "Convert in one step, or round to odd on the way through the third type.",
-    replays=_replays,
+    _propose,
 )

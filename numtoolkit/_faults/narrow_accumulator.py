@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -10,134 +9,162 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._floats.formats import BFLOAT16, FLOAT16, Format
+from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to, spacing
-from numtoolkit._graph import build, rewrites
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._graph.nodes import Node, apply, number
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.numerics import SERIAL, Order
-from numtoolkit._graph.primitives import ACCUMULATIONS
-from numtoolkit._hypotheses import healthy_variants, precision
-from numtoolkit._hypotheses.fault import Fault
-from numtoolkit._hypotheses.programs.change import Change, at
-from numtoolkit._hypotheses.programs.roundings import rounded_to
-from numtoolkit._hypotheses.programs.sampled_output import SampledOutput
-from numtoolkit._hypotheses.programs.terms import tiles_within
-from numtoolkit._hypotheses.programs.words import as_written
-from numtoolkit._hypotheses.recovery import loosened, recover, sums_of
-from numtoolkit._hypotheses.sampled_problem import SampledProblem
-from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._results.hypothesis import Hypothesis
+from numtoolkit._hypotheses import precision, variants
+from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at, instead
+from numtoolkit._hypotheses.recovery import recover, sums_of
+from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.words import as_written, reduction_words
 
 _FEWEST_TO_RECOVER = 32  # outputs in a row
-# A search comes back to the same models many times, and building one costs as much as its replay.
-_held = functools.lru_cache(1024)(rewrites.held)
-_accumulated = functools.lru_cache(4096)(rewrites.accumulated)
-_MOST_TURNS = 384  # of a loop that is replayed
+_MOST_ITERATIONS = 384  # of the loop of one sum among others
 _LEAST_USE = 0.08  # of a serial sum's budget, which blocks of 128 still use
 
 
+def _propose(sample: Sample) -> Iterator[Proposal]:
+    if sample.rows is not None and sample.rows.length > 1 and _totals(sample.root):
+        yield Family(3, partial(_every_sum, sample, False))
+        # Among hundreds of orders, one would match an output or two by chance.
+        if sample.has_whole_rows and sample.actual.size > 2:
+            yield Family(3, partial(_every_sum, sample, True), is_long_shot=True)
+    for rank, fmt in enumerate(precision.narrow_formats(sample.problem)):
+        for loop in sample.sites(lambda node: node.is_map("add") and node not in sample.integers):
+            if len(loop) > 3:
+                detail = f"the loop's running value is held in {fmt}"
+                yield at(loop, partial(Node.using, format=fmt), detail, 4.2 + rank)
+        if sample.has_whole_rows and not sample.is_gross:
+            yield Family(7 + rank, partial(_one_sum, sample, fmt, 7 + rank))
+
+
+def _totals(root: Node) -> list[Node]:
+    return variants.distinct(filter(rewrites.accumulates, walk([root])))
+
+
+def _one_sum(sample: Sample, fmt: Format, prior: float) -> Iterator[Hypothesis]:
+    """Yield the models in which one of the graph's sums is narrow, and nothing else."""
+    if sample.rows is not None and not (_totals(sample.root) and _is_plausible(sample, fmt)):
+        return
+    for group in sample.sites(lambda n: n.op in ("sum", "dot") and n not in sample.integers):
+        total = group[0]
+        if sample.overflows(total, fmt) or sample.overflows(total.args[0], fmt):
+            continue
+        detail = f"{as_written(total)} is accumulated in {fmt}"
+        if not sample.problem.is_bounded:
+            size = {"fingerprint": precision.EVEN_ERRORS, "least_use": _LEAST_USE}
+            yield at(group, partial(Node.using, accumulator=fmt), detail, prior + 0.8, **size)
+        for order in variants.blocked_orders(total) if len(group) == 1 else ():
+            if max(order.turns(total.length), order.lanes) <= _MOST_ITERATIONS:
+                edit = partial(Node.using, accumulator=fmt, order=order)
+                yield at(group, edit, f"{detail}, {order}", prior)
+
+
 class _Model(NamedTuple):
-    base: FormulaNode
-    narrow: frozenset[FormulaNode]  # the other steps of `base` that are rounded to `fmt`
+    """A graph in rows, with every sum narrow."""
+
+    base: Node
+    narrow: precision.Narrow  # the other nodes of `base` that are rounded to `fmt`
     order: Order
     fmt: Format
 
-    def formula(self) -> FormulaNode:
-        return _accumulated(_held(self.base, self.narrow, self.fmt), self.order, self.fmt)
+    def root(self) -> Node:
+        held = precision.held(self.base, self.narrow, self.fmt)
+        return rewrites.accumulated(held, self.order, self.fmt)
 
 
-def _plausible_formats(sampled: SampledProblem) -> Iterator[tuple[int, Format]]:
-    """Only a type whose errors are about the size seen is worth hundreds of replays."""
-    if any(sampled.formula.find(*ACCUMULATIONS)) and sampled.length > 1:
-        for rank, fmt in enumerate(precision.narrow_formats(sampled.problem)):
-            if sampled.might_err_like(*_best_and_worst(sampled, fmt), margin=8):
-                yield rank, fmt
-
-
-def _replays(sampled: SampledProblem, rare_orders: bool = False) -> Iterator[Hypothesis]:
-    for rank, fmt in _plausible_formats(sampled):
-        model = _search(sampled, fmt, rare_orders)
-        cost, held = sampled.cost(model.formula()), rewrites.held(model.base, model.narrow, fmt)
-        if cost < sampled.cost(held):  # or else the other narrow steps are the whole story
-            rarity = rank + (3 if model.order in healthy_variants.common_orders(sampled) else 9)
-            rounded_once = sampled.cost(rewrites.accumulated(held, None, fmt)) <= cost
-            yield Hypothesis(_words(sampled, model), model.formula(), rarity + 2 * rounded_once)
-        if not rare_orders:
-            yield from _in_unknown_order(sampled, fmt)
-        if sampled.is_reproduced_by(model.formula()):
+def _every_sum(sample: Sample, in_rare_orders: bool) -> Iterator[Hypothesis]:
+    if in_rare_orders and not _may_be_off(sample):
+        return
+    for rank, fmt in enumerate(precision.narrow_formats(sample.problem)):
+        if not _is_plausible(sample, fmt):
+            continue
+        model = _search(sample, fmt, in_rare_orders)
+        root, held = model.root(), precision.held(model.base, model.narrow, fmt)
+        if sample.cost(root) < sample.cost(held):  # or else the other narrow nodes explain it all
+            prior = rank + (3 if model.order in variants.orders_in(sample) else 9)
+            if sample.cost(rewrites.accumulated(held, None, fmt)) <= sample.cost(root):
+                prior += 2  # a total that is rounded just once does as well
+            origin = precision.only_origin(_totals(model.base))
+            yield instead(sample.root, root, _words(model), prior, origin=origin)
+        if not in_rare_orders and sample.problem.is_bounded:
+            yield from _in_unknown_order(sample, fmt)
+        if sample.is_reproduced_by(root):
             return
 
 
-def _long_shots(sampled: SampledProblem) -> Iterator[Hypothesis]:
-    # Among hundreds of orders, one would match an output or two by chance.
-    if sampled.rows.has_whole_rows and sampled.actual.size > 2 and _may_be_off(sampled):
-        yield from _replays(sampled, rare_orders=True)
+def _is_plausible(sample: Sample, fmt: Format) -> bool:
+    """Only a type whose errors are about the size seen is worth hundreds of replays."""
+    return precision.might_err_like(sample, *_best_and_worst(sample, fmt), margin=8)
 
 
-def _may_be_off(sampled: SampledProblem) -> bool:
+def _best_and_worst(sample: Sample, fmt: Format) -> list[Node]:
+    """Return the most and the least accurate that a kernel with this accumulator can be."""
+    everything = frozenset(_others(sample.root, fmt))
+    orders = [SERIAL, *reversed(variants.orders_in(sample))]
+    worst = (_Model(sample.root, everything, order, fmt).root() for order in orders)
+    best = rewrites.accumulated(sample.root, None, fmt)
+    return [best, next((root for root in worst if variants.is_affordable(sample, root)), best)]
+
+
+def _may_be_off(sample: Sample) -> bool:
     """Where a row has many outputs they give its totals away, and no order mends right totals."""
-    if sampled.actual.shape[1] < _FEWEST_TO_RECOVER or not (totals := sums_of(sampled)):
+    if sample.actual.shape[1] < _FEWEST_TO_RECOVER or not (totals := sums_of(sample)):
         return True
-    recovered = (recover(sampled, total) for total in totals)
-    return any(np.mean(abs(excess) <= 3 * noise) < 0.9 for _, excess, noise in recovered)
+    recovered = (recover(sample, total) for total in totals)
+    return any(np.mean(abs(one.excess) <= 3 * one.noise) < 0.9 for one in recovered)
 
 
-def _starts(
-    sampled: SampledProblem, fmt: Format
-) -> Iterator[tuple[FormulaNode, frozenset[FormulaNode]]]:
-    for form in sampled.healthy_forms:
-        for base in (
-            s for r in healthy_variants.with_reciprocals(form) for s in healthy_variants.fusions(r)
-        ):
-            among = _other_steps(sampled, base, fmt)
-            terms = [n for n in among if any(n in t.nodes for t in base.find(*ACCUMULATIONS))]
-            yield from ((base, frozenset(nodes)) for nodes in (among, terms, ()))
+def _others(base: Node, fmt: Format) -> list[Node]:
+    return [node for node in precision.roundable(base, fmt) if not rewrites.accumulates(node)]
 
 
-def _other_steps(sampled: SampledProblem, base: FormulaNode, fmt: Format) -> list[FormulaNode]:
-    return [node for node in precision.roundable(sampled.problem, base, fmt) if not node.reduces]
+def _starts(sample: Sample, fmt: Format) -> Iterator[tuple[Node, precision.Narrow]]:
+    for base in variants.spellings(sample, variants.healthy_forms(sample)):
+        among, summed = _others(base, fmt), {node.key for node in walk(_totals(base))}
+        terms = [node for node in among if node.key in summed]
+        yield from ((base, frozenset(nodes)) for nodes in (among, terms, ()))
 
 
-def _search(sampled: SampledProblem, fmt: Format, rare_orders: bool) -> _Model:
-    starts = list(dict.fromkeys(_starts(sampled, fmt)))
+def _search(sample: Sample, fmt: Format, in_rare_orders: bool) -> _Model:
+    """Return the nearest model: first its order, and then which other nodes are narrow."""
+    starts = list(dict.fromkeys(_starts(sample, fmt)))
     costs: dict[_Model, float] = {}
+
+    @functools.cache
+    def cost(model: _Model) -> float:
+        root = model.root()
+        return sample.cost(root) if variants.is_affordable(sample, root) else np.inf
 
     def try_out(models: Iterable[_Model]) -> bool:
         for model in models:
-            if healthy_variants.is_affordable(sampled, formula := model.formula()):
-                costs[model] = sampled.cost(formula)
-                if sampled.is_reproduced_by(formula):
-                    return True
+            costs[model] = cost(model)
+            if costs[model] <= 0.01 * sample.failures:
+                return True
         return False
 
     def leaders(count: int) -> list[_Model]:
         return sorted(costs, key=costs.__getitem__)[:count]
 
     def refined(model: _Model) -> _Model:
-        def build(narrow: frozenset[FormulaNode]) -> FormulaNode:
-            formula = model._replace(narrow=narrow).formula()
-            return formula if healthy_variants.is_affordable(sampled, formula) else sampled.formula
-
-        among = _other_steps(sampled, model.base, fmt)
-        return model._replace(narrow=precision.refine(sampled, build, model.narrow, among))
+        among = _others(model.base, fmt)
+        narrow = precision.refine(lambda n: cost(model._replace(narrow=n)), model.narrow, among)
+        return model._replace(narrow=narrow)
 
     def distinct_sums() -> list[_Model]:
-        """The leading model for each way to form the terms, which alone decides the totals."""
-        by_terms: dict[tuple[FormulaNode, ...], _Model] = {}
+        """Return the leading model for each way to form the terms, which decides the totals."""
+        by_terms: dict[int, _Model] = {}
         for model in leaders(len(costs)):
-            first = next(model.formula().find(*ACCUMULATIONS))
-            by_terms.setdefault((*first.args, FormulaNode("", fused=first.fused)), model)
+            by_terms.setdefault(_totals(model._replace(order=SERIAL).root())[0].key, model)
         return list(by_terms.values())[:3]
 
-    common = healthy_variants.common_orders(sampled)
-    found = try_out(_Model(*start, order, fmt) for order in common for start in starts)
-    found = found or try_out(map(refined, leaders(3)))
-    if rare_orders and not found:
-        orders = (
-            *healthy_variants.partly_narrow_orders(sampled),
-            *healthy_variants.rarer_orders(sampled),
-        )
+    common = itertools.product(variants.orders_in(sample), starts)
+    found = try_out(_Model(*start, order, fmt) for order, start in common)
+    if not (found or try_out(map(refined, leaders(3)))) and in_rare_orders:
+        layout = _totals(sample.root)[0].length, variants.adds_in_blocks(sample)
+        orders = *variants.partly_narrow_orders(*layout), *variants.rarer_orders(*layout)
         rare = itertools.product(orders, distinct_sums())
         if not try_out(model._replace(order=order) for order, model in rare):
             try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
@@ -145,134 +172,71 @@ def _search(sampled: SampledProblem, fmt: Format, rare_orders: bool) -> _Model:
     return refined(leaders(1)[0])
 
 
-def _words(sampled: SampledProblem, model: _Model) -> str:
-    totals = list(model.base.find(*ACCUMULATIONS))
-    verb = "is" if len(totals) == 1 else "are"
-    words = f"{reduction_words(totals)} {verb} held in {model.fmt}, {model.order}"
-    if model.narrow:
-        among = _other_steps(sampled, model.base, model.fmt)
-        words += f"; {precision.rounded_words(model.narrow, among, model.base, model.fmt)} too"
-    is_fused = any(node.fused or node.op == "fma" for node in model.base.nodes)
-    return words + ("; multiply-adds are fused" if is_fused else "")
+def _held_words(totals: list[Node], fmt: Format) -> str:
+    return f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}"
 
 
-def _best_and_worst(sampled: SampledProblem, fmt: Format) -> list[FormulaNode]:
-    """The most and the least accurate that a kernel with this accumulator can be."""
-    everything = frozenset(_other_steps(sampled, sampled.formula, fmt))
-    orders = [SERIAL, *reversed(healthy_variants.common_orders(sampled))]
-    worst = (_Model(sampled.formula, everything, order, fmt).formula() for order in orders)
-    best = rewrites.accumulated(sampled.formula, None, fmt)
-    return [best, next((f for f in worst if healthy_variants.is_affordable(sampled, f)), best)]
+def _words(model: _Model) -> str:
+    base, narrow, order, fmt = model
+    clauses = [f"{_held_words(_totals(base), fmt)}, {order}"]
+    if narrow:
+        clauses.append(f"{precision.rounded_words(narrow, _others(base, fmt), fmt)} too")
+    if any(node.numerics.fused or node.op == "fma" for node in walk([base])):
+        clauses.append("multiply-adds are fused")
+    return "; ".join(clauses)
 
 
-def _in_unknown_order(sampled: SampledProblem, fmt: Format) -> Iterator[Hypothesis]:
-    """For atomics and unknown trees: evidence that needs no order."""
-    extremes = _best_and_worst(sampled, fmt)
-    totals = sums_of(sampled) or sampled.reductions
-    if not (sampled.errs_like(*extremes) and any(_looks_narrow(sampled, t, fmt) for t in totals)):
+def _in_unknown_order(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
+    """Yield evidence that needs no order, for atomics and unknown trees."""
+    extremes, totals = _best_and_worst(sample, fmt), sums_of(sample) or sample.reductions
+    if not precision.errs_like(sample, *extremes):
+        return
+    if not any(_looks_narrow(sample, total, fmt) for total in totals):
         return
     size = f"off by as much as a {fmt} accumulator makes them"
-    yield Hypothesis(
-        f"{reduction_words(totals)} {'is' if len(totals) == 1 else 'are'} held in {fmt}, in an "
-        "order that no model replays, as with atomics or tensor cores",
-        loosened(sampled, extremes[1]),
-        rarity=5,
+    known = (recover(sample, total) for total in totals)
+    shows_grid = any(np.mean(8 * one.noise < spacing(one.value, fmt)) > 0.5 for one in known)
+    yield instead(
+        sample.root,
+        precision.loosened(sample, extremes[1]),
+        f"{_held_words(totals, fmt)}, in an order that no model replays, as with atomics or "
+        "tensor cores",
+        5,
+        origin=precision.only_origin(totals),
         fingerprint=f"The totals that the outputs imply are {fmt} numbers, and are {size}."
-        if _shows_grid(sampled, totals, fmt)
+        if shows_grid
         else f"The totals are {size}. Only that size points to it.",
     )
 
 
-def _shows_grid(sampled: SampledProblem, totals: list[FormulaNode], fmt: Format) -> bool:
-    """Whether the outputs give the totals more finely than `fmt` holds them."""
-    known = (recover(sampled, total) for total in totals)
-    return any(np.mean(8 * noise < spacing(value, fmt)) > 0.5 for value, _, noise in known)
-
-
-def _looks_narrow(sampled: SampledProblem, total: FormulaNode, fmt: Format) -> bool:
-    value, excess, noise = recover(sampled, total)
+def _looks_narrow(sample: Sample, total: Node, fmt: Format) -> bool:
+    value, excess, noise, _ = recover(sample, total)
     known = np.isfinite(value + noise)
     on_grid = abs(round_to(value, fmt) - value) <= 4 * noise
-    if fmt not in precision.stored_formats(sampled.problem):  # then the grid must really be seen
+    if fmt not in precision.stored_formats(sample.problem):  # then the grid must really be seen
         on_grid &= 8 * noise < spacing(value, fmt)
     beyond_one_rounding = abs(excess) > np.maximum(spacing(value, fmt) / 2, 2 * noise)
-    usual = known & sampled.rows.unbiased
+    usual = known & sample.unbiased
     return bool(
         usual.any() and on_grid[known].mean() > 0.9 and beyond_one_rounding[usual].mean() > 0.15
     )
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    order = Order(chunk=16) if problem.adds_in_blocks else Order(256)
-    for fmt in precision.narrow_formats(problem)[:1]:
-        yield Hypothesis(f"a {fmt} accumulator", rewrites.accumulated(problem.formula, order, fmt))
+    def edit(fmt: Format, total: Node) -> Node:
+        order = Order(chunk=16) if variants.is_matrix_product(total) else Order(256)
+        return total.using(accumulator=fmt, order=order)
 
-
-def _changes(sampled: SampledOutput) -> Iterator[Change]:
-    def adds(stage: Node) -> bool:
-        return stage.kind != "map" and stage.op in ("sum", "dot") and stage not in sampled.whole
-
-    storage = sampled.problem.storage
-    for group in sampled.sites(adds):
-        first = group[0]
-        for fmt in (BFLOAT16, FLOAT16) if storage is None else (storage,):
-            if sampled.overflows(first, fmt) or sampled.overflows(first.args[0], fmt):
-                continue
-            detail = f"{as_written(first)} is accumulated in {fmt}"
-            if not sampled.is_gross:
-                yield at(group, lambda s, f=fmt: s.but(format=f), detail, 4, least_use=_LEAST_USE)
-            if len(group) == len(first.axes) == 1 and first.kind != "scatter":
-                yield from _each_way(first, fmt, detail)
-    for turns in sampled.sites(lambda s: s.is_map("add") and s not in sampled.whole):
-        for fmt in (BFLOAT16, FLOAT16) if len(turns) > 3 else ():
-            detail = f"the loop's running value is held in {fmt}"
-            yield at(turns, rounded_to(fmt), detail, 1.5)
-
-
-def _each_way(total: Node, fmt: Format, detail: str) -> Iterator[Change]:
-    length = total.args[0].shape[total.axis]
-    blocks = [1] * (total.kind != "contract") + tiles_within(length)[:6] * (total.kind != "scan")
-    for block in (block for block in blocks if length <= _MOST_TURNS * block):
-        words = f"{detail}, {'one term' if block == 1 else f'{block} terms'} at a time"
-        yield at([total], partial(_in_blocks, fmt, block, False), words, 3.5)
-        yield at([total], partial(_in_blocks, fmt, block, True), words, 3.5)
-    for count in (2, 4, 8, 16) if total.kind != "scan" else ():
-        if length >= 8 * count:
-            words = f"{as_written(total)} is split in {count} parts, each rounded to {fmt}"
-            size = math.ceil(length / count)
-            yield at([total], partial(_split, fmt, size), words, 3.5)
-            yield at([total], partial(_in_blocks, fmt, size, True), f"{words} and added in it", 3.5)
-
-
-def _parts(total: Node, size: int) -> Iterator[Node]:
-    axis = total.axis
-    for start in range(0, total.args[0].shape[axis], size):
-        args = tuple(build.sliced(arg, axis, slice(start, start + size)) for arg in total.args)
-        yield args[0] if size == 1 else total.but(args=args)
-
-
-def _split(fmt: Format, size: int, total: Node) -> Node:
-    return functools.reduce(
-        partial(apply, "add"), (rounded_to(fmt)(p) for p in _parts(total, size))
-    )
-
-
-def _in_blocks(fmt: Format, size: int, rounds_parts: bool, total: Node) -> Node:
-    running = [number(0)]
-    for part in _parts(total, size):
-        running.append(
-            rounded_to(fmt)(running[-1] + (rounded_to(fmt)(part) if rounds_parts else part))
-        )
-    return build.concatenate(running[1:], total.axis) if total.kind == "scan" else running[-1]
+    totals = list(filter(rewrites.accumulates, problem.nodes))
+    for fmt in precision.narrow_formats(problem)[:1] if totals else ():
+        yield at(totals, partial(edit, fmt), f"a {fmt} accumulator", 3)
 
 
 FAULT = Fault(
     "narrow_accumulator",
     "imprecise",
     "Accumulate in {working}, keep later steps in it, and round once, when storing.",
-    changes=_changes,
-    replays=_replays,
+    _propose,
     typical=_typical,
-    long_shots=_long_shots,
     can_hide=True,
 )

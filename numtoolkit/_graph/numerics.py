@@ -53,6 +53,8 @@ class Order:
             then += f" in each warp of {self.warp} and {_COMBINE_WORDS[self.across]} across warps"
         if self.block:
             return f"in blocks of {self.block} and then {then}"
+        if self.chunk > 1 and self.lanes > 1:
+            return f"in {self.lanes} parts of {self.chunk:,} terms and then {then}"
         if self.chunk > 1:
             return f"in order, {self.chunk} terms at a time"
         if self.lanes <= 1:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from numtoolkit._graph import rewrites
-from numtoolkit._graph.nodes import Node, walk
+from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._graph.numerics import SERIAL, TREE, Combine, Order
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import unviewed
@@ -31,14 +31,29 @@ def is_matrix_product(node: Node) -> bool:
     )
 
 
-def common_orders(total: Node, is_in_blocks: bool, is_long: bool = False) -> list[Order]:
-    """Return the usual orders for a sum. Of a long one, each costs a pass, so there are two."""
-    strided = [Order(lanes) for lanes in _LANES if lanes < total.length]
-    if is_long:
+def orders_in(sample: Sample) -> list[Order]:
+    """Return the usual orders for a sum along the sample's rows."""
+    length = 1 if sample.rows is None else sample.rows.length
+    strided = [Order(lanes) for lanes in _LANES if lanes < length]
+    if not sample.has_whole_rows:  # each costs a pass over the row
         return [*strided[:1], SERIAL]
-    if is_in_blocks:
-        return [*(Order(chunk=k) for k in (16, 8, 32, 64, 128, 4) if k < total.length), SERIAL]
+    if adds_in_blocks(sample):
+        return [*(Order(chunk=k) for k in (16, 8, 32, 64, 128, 4) if k < length), SERIAL]
     return [*strided[:1], SERIAL, TREE, *strided[1:], Order(0, combine="adjacent")]
+
+
+def blocked_orders(total: Node) -> Iterator[Order]:
+    """Yield the ways to walk any one sum a block at a time, or to split it among a few parts."""
+    if total.kind in ("reduce", "scan"):
+        yield SERIAL
+    if total.kind not in REDUCTIONS:
+        return
+    for block in (block for block in (64, 32, 128, 16, 256, 8) if block < total.length):
+        yield Order(chunk=block)
+        yield Order(-(-total.length // block), chunk=block, combine="serial")
+    for parts in (parts for parts in (2, 4, 8, 16) if 8 * parts <= total.length):
+        yield Order(parts, chunk=-(-total.length // parts), wide="combining")
+        yield Order(parts, chunk=-(-total.length // parts), combine="serial")
 
 
 def rarer_orders(length: int, is_in_blocks: bool) -> Iterator[Order]:
@@ -59,7 +74,7 @@ def rarer_orders(length: int, is_in_blocks: bool) -> Iterator[Order]:
 
 
 def partly_narrow_orders(length: int, is_in_blocks: bool) -> Iterator[Order]:
-    """Yield those with a narrow type in the threads' registers alone, or only in what they hand on."""
+    """Yield those that are narrow only in the threads' registers, or only in what they hand on."""
     for parts in (parts for parts in (2, 3, 4, 8, 16) if 2 * parts <= length):
         share = -(-length // parts)
         for size in dict.fromkeys(share + -share % tile for tile in (1, 16, 32, 64)):
@@ -110,6 +125,12 @@ def with_reciprocals(root: Node, rows: Rows | None) -> list[Node]:
     return distinct([root, rewrites.each(root, is_shared, rewrites.by_reciprocal)])
 
 
+def spellings(sample: Sample, roots: Iterable[Node]) -> list[Node]:
+    """Return each graph with each choice of division and of fusion."""
+    divided = (one for root in roots for one in with_reciprocals(root, sample.rows))
+    return distinct(one for root in divided for one in fusions(root))
+
+
 def healthy_forms(sample: Sample) -> list[Node]:
     """Return each harmless way to write the graph, the usual one first."""
     others = (form.root for form in sample.forms if form.fix is None)
@@ -125,13 +146,13 @@ def closest(sample: Sample, *roots: Node) -> Node:
     best = roots[0]
     if sample.rows is None or sample.cost(best) == 0:
         return best
-    variants = (s for f in roots for r in with_reciprocals(f, sample.rows) for s in fusions(r))
-    best = min((v for v in variants if is_affordable(sample, v)), key=sample.cost, default=best)
+    affordable = (root for root in spellings(sample, roots) if is_affordable(sample, root))
+    best = min(affordable, key=sample.cost, default=best)
     sums = list(filter(rewrites.accumulates, walk([best])))
     if not (sums and all(node.numerics.order is None for node in sums) and sample.has_whole_rows):
         return best
     bases = distinct([best, rewrites.fused(best, elsewhere=False)])
-    for order in common_orders(sums[0], adds_in_blocks(sample)):
+    for order in orders_in(sample):
         for base in bases:
             if sample.cost(best) and order.turns(sums[0].length) <= 2048:
                 best = min(best, rewrites.accumulated(base, order), key=sample.cost)
