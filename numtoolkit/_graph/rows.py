@@ -205,7 +205,7 @@ def accepting(index: Node, chosen: Node) -> Node:
     """Return an argmax that answers `chosen` wherever that is one of the equal extremes."""
     rows, is_extreme = Rows.of(index), index.args[0].args[0]
     is_right = apply("where", apply("equal", rows.positions(), chosen), is_extreme, 0)
-    return apply("where", rows.reduce("max", is_right), chosen, index)
+    return apply("where", apply("equal", rows.first(is_right), chosen), chosen, index)
 
 
 def finds_a_position(reduction: Node) -> bool:
