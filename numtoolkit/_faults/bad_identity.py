@@ -52,7 +52,7 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
     for terms in terms_in(sample):
         yield from _padded_rows(terms)
     for total, weights, shifted in exponential_sums(sample):
-        yield Family(6.5, partial(_underflowing, sample, total, weights, shifted))
+        yield Family(4, partial(_underflowing, sample, total, weights, shifted))
     for group in sample.sites(_is_padded):
         for mode, words in _PADDINGS.items():
             yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
@@ -151,6 +151,7 @@ def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
 def _underflowing(
     sample: Sample, total: Node, weights: Node, shifted: Node
 ) -> Iterator[Hypothesis]:
+    """Few inputs have rows that are this low, so where they do, it is a likely cause."""
     scores, top = shifted.args
     factors = (number_in(arg) for node in walk([scores]) if node.is_map("mul") for arg in node.args)
     scales = {1.0, *(factor for factor in factors if factor and factor > 0)}
@@ -161,7 +162,7 @@ def _underflowing(
             zeros, nans = (partial(apply, "where", top < limit, fill) for fill in (0, math.nan))
             guarded: dict[Node, Edit] = {weights: zeros, total: composites.nonzero}
             for edits in (guarded, {weights: zeros}, {weights: nans}):
-                yield Hypothesis(detail, edits, 6.5, total.origin)
+                yield Hypothesis(detail, edits, 4, total.origin)
 
 
 def _is_padded(node: Node) -> bool:

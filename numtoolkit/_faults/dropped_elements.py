@@ -144,13 +144,15 @@ def _lost_warps(length: int) -> Iterator[Subset]:
 
 
 def _read_off(sample: Sample) -> Iterator[Hypothesis]:
-    for node, subset, bits in (*subsets.matching(sample, -1), *_with_missed_extremes(sample)):
+    for subset in _with_missed_extremes(sample):
+        yield from _left_out(sample, terms_in(sample)[0], subset)
+    for node, subset, bits in subsets.matching(sample, -1):
         for terms in terms_in(sample):
             if terms.axes.get(node) == node.axes:
                 yield from _left_out(sample, terms, subset, fitted=bits)
 
 
-def _with_missed_extremes(sample: Sample) -> Iterator[tuple[Node, Subset, float]]:
+def _with_missed_extremes(sample: Sample) -> Iterator[Subset]:
     """Any subset that covers the missed positions replays, so only their agreement is evidence."""
     if (extreme := selections.lone_selection(sample.problem)) is None:
         return
@@ -160,10 +162,10 @@ def _with_missed_extremes(sample: Sample) -> Iterator[tuple[Node, Subset, float]
         return
     for lanes in (lanes for lanes in POWERS_OF_TWO if lanes <= min(1024, extreme.length - 1)):
         if len(set(missed % lanes)) == 1 and others * math.log2(lanes) >= _AGREEMENT:
-            yield extreme, subsets.lane(missed[0] % lanes, lanes), 4
+            yield subsets.lane(missed[0] % lanes, lanes)._replace(prior=4)
     start, stop = int(missed.min()), int(missed.max()) + 1
     if others * math.log2(extreme.length / (stop - start)) >= _AGREEMENT:
-        yield extreme, subsets.run(start, stop), 6
+        yield subsets.run(start, stop, 6)
 
 
 def _counted_short(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
