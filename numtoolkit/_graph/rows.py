@@ -113,6 +113,9 @@ def in_rows(root: Node) -> tuple[Node, Rows] | None:
     shape = root.shape if root.shape in (rows.shape, rows.reduced_shape) else shape
     if others or shape is None:
         return None
+    views = (n for n in nodes if n.kind in _LAYOUTS or (n.op == "div" and _is_mean(rows, *n.args)))
+    if len(found) <= 1 and shape == root.shape and not any(views):
+        return root, rows  # as it stands
     try:
         placed = _Frame(rows).place(root, lambda x: _laid(x, shape))
     except _NotInRows:
@@ -137,10 +140,11 @@ class _Frame:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self._placed: dict[tuple[Node, int], Node] = {}
+        self._seen: dict[tuple[object, Shape], Node] = {}  # what each view makes of a shape
 
     def place(self, node: Node, view: Callable[[Node], Node]) -> Node:
-        hole = Node("input", (), node.shape)
-        seen = compact(view(hole))
+        if (seen := self._seen.get((view, node.shape))) is None:
+            seen = self._seen[view, node.shape] = compact(view(Node("input", (), node.shape)))
         if (key := (node, seen.key)) not in self._placed:
             with written_at(node.origin):
                 self._placed[key] = self._rebuilt(node, view, seen)
@@ -165,7 +169,11 @@ class _Frame:
             return node.but(args=tuple(map(rows.stretched, args)))
         if node.kind == "contract":
             raise _NotInRows
-        args = [self.place(arg, lambda x: view(broadcast(x, node.shape))) for arg in node.args]
+
+        def widened(x: Node) -> Node:
+            return view(broadcast(x, node.shape))
+
+        args = [self.place(arg, view if arg.shape == node.shape else widened) for arg in node.args]
         if node.kind == "reduce":  # over axes of length 1
             return args[0]
         if node.is_map("div") and _is_mean(rows, *args):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
+from types import CodeType
 from typing import Any, NoReturn
 
 from numtoolkit._errors import InputError, unknown
@@ -163,12 +164,17 @@ def _unwrapped(code: Any) -> Any:
     return inspect.unwrap(code)
 
 
+@functools.lru_cache(64)
+def _source_lines(code: CodeType, _file: str) -> tuple[list[str], int]:
+    """Return its lines and the first one's number. Code from two files can compare equal."""
+    return inspect.getsourcelines(code)
+
+
 def _listing(code: Any) -> Listing | None:
     code = _unwrapped(code)
     code = _unwrapped(getattr(code, "forward", code))
     try:
-        lines, first = inspect.getsourcelines(code)
-        file = code.__code__.co_filename
+        lines, first = _source_lines(code.__code__, file := code.__code__.co_filename)
         return Listing(file, first, "".join(lines)) if is_users(file) else None
     except (OSError, TypeError, AttributeError):  # built in, or typed at a prompt
         return None

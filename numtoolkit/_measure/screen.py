@@ -189,7 +189,8 @@ def _meets_a_level(problems: list[Problem]) -> bool:
         problems = [problem.on_host for problem in problems]
     first, roots = problems[0], tuple(problem.root for problem in problems)
     whole = tuple(boxes.whole(root.shape) for root in roots)
-    inputs = {**first.inputs, **{f"{ACTUAL}{n}": p.inputs[ACTUAL] for n, p in enumerate(problems)}}
+    inputs = {x.name: p.inputs[x.name] for p in problems for x in p.leaves if x.kind == "input"}
+    inputs |= {f"{ACTUAL}{place}": p.inputs[ACTUAL] for place, p in enumerate(problems)}
     reduce, plain = _tallies(problems), Evaluator(inputs, backend=backend)
     pending = plans.tiles_of(whole, plans.counts_of_tiles(roots, whole, backend.room, plain.plan))
     fits = Tile(plain, roots, pending[0]).plan.largest <= backend.room.most
