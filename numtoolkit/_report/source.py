@@ -74,9 +74,8 @@ def _of_listing(listing: Listing, step: Origin | None, most: int) -> Excerpt:
         at, blame = step.line - listing.first_line, f" {_blame(step)}"
         for place, (start, stop) in enumerate(_spans(texts[at:], step.text), at):
             text = texts[place]
-            lines[place] = SourceLine(
-                lines[place].number, text[:start], text[start:stop], text[stop:]
-            )
+            parts = text[:start], text[start:stop], text[stop:]
+            lines[place] = SourceLine(lines[place].number, *parts)
     start = max(min(at - most // 2, len(lines) - most), 0)
     shown = lines[start : start + most]
     caption += f", {most} of the function’s {len(lines):,} lines" if len(lines) > most else ""
