@@ -7,7 +7,7 @@ from numtoolkit._graph.program import SINGLE
 from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._search.unit_findings import as_two_gpus
+from numtoolkit._search.units import as_two_gpus
 from numtoolkit._wording import listing, sentence
 
 _CHUNK = 1 << 20
