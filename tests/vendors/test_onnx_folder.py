@@ -18,7 +18,7 @@ OPERATORS = {
     *("Sqrt", "Exp", "Log", "Tanh", "Div", "LayerNormalization", "RMSNormalization"),
     *(f"Reduce{name}" for name in ("Sum", "Prod", "Mean", "Min", "Max", "L1", "L2", "LogSumExp")),
 }
-OUT_OF_SCOPE = re.compile(r"max_empty_set_bool|INT2|identity_(sequence|opt)")
+OUT_OF_SCOPE = re.compile(r"INT2|identity_(sequence|opt)")
 X = np.random.default_rng(0).uniform(-1, 1, (2, 3, 4)).astype("f4")
 
 
@@ -117,7 +117,7 @@ def test_a_graph_of_many_nodes_is_a_function(tmp_path):
 
 
 def test_node_tests_out_of_scope_are_refused(node_tests, tmp_path):
-    names = ("reduce_max_empty_set_bool", "cast_FLOAT_to_INT2", "det_2d")
+    names = ("cast_FLOAT_to_INT2", "det_2d")
     by_name = {test.name: test for test in node_tests}
     for test in (by_name[f"test_{name}"] for name in names):
         with pytest.raises(nt.InputError):
@@ -157,6 +157,28 @@ def test_onnx_runtime_gradients(is_log, suffix, attributes, axes, tmp_path):
 def test_axes_as_attribute_or_initializer(how, tmp_path):
     one_node(tmp_path, "ReduceMax", [X], X.max((0, 2)), keepdims=0, **how)
     assert np.array_equal(nt.reference(nt.Case.from_onnx(tmp_path)), X.max((0, 2)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(
+    ("operator", "op", "count"),
+    [
+        *[("Softmax", "softmax", 1), ("LogSoftmax", "log_softmax", 1), ("Sqrt", "sqrt", 1)],
+        *[("Exp", "exp", 1), ("Div", "div", 2), ("SoftmaxGrad_13", "softmax_grad", 2)],
+        *[("ReduceSum", "sum", 1), ("ReduceMean", "mean", 1), ("ReduceL2", "norm2", 1)],
+        *[("ReduceLogSumExp", "logsumexp", 1), ("MatMul", "matmul", 2)],
+    ],
+)
+def test_a_lone_node_fails_where_the_built_in_op_does(operator, op, count, dtype, tmp_path):
+    tensors = np.random.default_rng(1).uniform(0.5, 1, (count, 32, 32)).astype(dtype)
+    names = {"div": "xy", "matmul": "ab", "softmax_grad": ("dy", "y")}.get(op, "x")
+    built_in = nt.Case(op, dict(zip(names, tensors, strict=True)))
+    right, case = nt.reference(built_in).astype(dtype), None
+    for ulps in (0, 1, 2, 4, 16, 64):
+        actual = np.asarray(right * (1 + ulps * np.finfo(dtype).eps), dtype)
+        case = case or nt.Case.from_onnx(one_node(tmp_path, operator, tensors, right, keepdims=0))
+        ours, theirs = (nt.check(one._replace(actual=actual)).outside for one in (case, built_in))
+        assert ours == theirs, ulps
 
 
 def test_a_gemm_that_only_transposes_is_a_matmul(tmp_path):

@@ -81,7 +81,7 @@ def _cast(node: OnnxNode, to: Format) -> Any:
         mode = _EXPONENT_ROUNDINGS[node.get("round_mode", "up")]
         return Tensor(Node("convert", (x,), x.shape, mode, format=to), to)
     if to.is_integer and to.bits == 4 and not node.format().is_integer:
-        x = apply("rint", x)  # wider integers truncate
+        return Tensor(apply("rint", x), to)  # beyond its range, the result is undefined
     return Tensor(composites.converted(x, node.format(), to), to)
 
 
@@ -117,6 +117,8 @@ def _reduction(combine: Callable[..., Node], is_whole: bool = True) -> Rule:
     def rule(node: OnnxNode) -> Node:
         axes = node.integers(1, "axes") or (() if node.get("noop_with_empty_axes") else None)
         result = combine(node[0], axes, bool(node.get("keepdims", 1)))
+        if node.format().is_integer and not node[0].size:  # the largest of nothing is the lowest
+            return _saturated(result, node.format())
         return apply("trunc", result) if node.format().is_integer and not is_whole else result
 
     return rule
