@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from numtoolkit._engine.sources import Placed
-from numtoolkit._hypotheses.sampled_rows import portion
 
 import numtoolkit as nt
 from numtoolkit._case import case as case_module
-from numtoolkit._engine import main_pass
+from numtoolkit._engine import placement
+from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.device import load_jax
 from numtoolkit._measure.damage import has_gross_errors
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
@@ -17,7 +17,6 @@ from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
 from numtoolkit._measure.pooling import Pool, View
-from numtoolkit._search import weighing
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink
 
@@ -37,11 +36,7 @@ def narrow_sum():
 def resident(monkeypatch):
     """A case whose tensors JAX holds, even if it has no GPU, and which counts as large."""
     jax = load_jax()
-    from numtoolkit._engine.gpu import diagnosing
-
-    monkeypatch.setattr(main_pass, "DIAGNOSED_IN_PLACE", X.size)
-    monkeypatch.setattr(diagnosing, "TILE_ELEMENTS", 8192)
-
+    monkeypatch.setattr(placement, "IN_PLACE", X.size)
     usual = case_module.as_tensor
     monkeypatch.setattr(
         case_module, "as_tensor", lambda t, name: t if isinstance(t, jax.Array) else usual(t, name)
@@ -55,14 +50,18 @@ def resident(monkeypatch):
 
 @pytest.mark.parametrize("kernel", [dropped_tail, narrow_sum])
 def test_a_cause_is_confirmed_in_place(kernel, resident, on_path, monkeypatch):
+    def tally(case):
+        problem = case._problem_of("")
+        return Replay(problem.but(root=model.root), problem).tally()
+
     op, actual = kernel()
     with on_path("numpy"):
         model = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))._model
         actual[69:] *= 2
-        want = weighing.confirm(nt.Case(op, {"x": X}, actual, axis=1)._problem_of(""), model, 0)
-    monkeypatch.setattr(Placed, "on_host", None)
-    with on_path("xla"):
-        got = weighing.confirm(resident(op, actual)._problem_of(""), model, 0)
+        want = tally(nt.Case(op, {"x": X}, actual, axis=1))
+    monkeypatch.setattr(Problem, "on_host", None)
+    with on_path("xla", 8192):
+        got = tally(resident(op, actual))
     assert (got.size, got.matched, got.unexplained) == (want.size, want.matched, want.unexplained)
     assert got.unexplained == actual[69:].size
     assert {index * 70 // actual.size for index in got.counterexamples} == {69}
@@ -71,8 +70,8 @@ def test_a_cause_is_confirmed_in_place(kernel, resident, on_path, monkeypatch):
 def test_failures_are_located_in_place(resident, on_path, monkeypatch):
     actual = np.float16(nt.reference(nt.Case("softmax", {"x": X})))
     actual[3::8, 190:] = 1
-    monkeypatch.setattr(Placed, "on_host", None)
-    with on_path("xla"):
+    monkeypatch.setattr(Problem, "on_host", None)
+    with on_path("xla", 8192):
         problem = resident("softmax", actual)._problem_of("")
         pattern = find_pattern(problem, X.shape)
         assert has_gross_errors(problem)
@@ -97,8 +96,8 @@ def test_charts_are_pooled_in_place(resident, on_path, monkeypatch):
 
     with on_path("numpy"):
         want = charts(nt.Case(op, {"x": X}, actual, axis=1))
-    monkeypatch.setattr(Placed, "on_host", None)
-    with on_path("xla"):
+    monkeypatch.setattr(Problem, "on_host", None)
+    with on_path("xla", 8192):
         got = charts(resident(op, actual))
     for one, other in zip(got, want, strict=True):
         np.testing.assert_allclose(one, other, rtol=1e-5)
@@ -108,9 +107,8 @@ def test_the_finding_is_the_hosts_and_needs_no_download(resident, on_path, monke
     op, actual = dropped_tail()
     with on_path("numpy"):
         want = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))
-    monkeypatch.setattr(Placed, "on_host", None)
-    monkeypatch.setattr(weighing, "portion", lambda problem, _: portion(problem, 2000))
-    with on_path("xla"):
+    monkeypatch.setattr(Problem, "on_host", None)
+    with on_path("xla", 8192):
         got = nt.investigate(resident(op, actual))
     assert (got.cause, got.detail, got.replay) == ("dropped_elements", want.detail, want.replay)
 

@@ -5,16 +5,15 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from numtoolkit._engine.programs import sweep
-from numtoolkit._engine.programs.tiling import Evaluator
-from numtoolkit._interpreters.variance_floor import VarianceFloor
-from numtoolkit._measure.program_screen import surely_passes
 from support import tiled_kernels
 
 import numtoolkit as nt
 from numtoolkit._api import asserting
 from numtoolkit._engine.device import load_jax, own_jax_settings
-from numtoolkit._interpreters.variance import Level, Variances
+from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.problem import ACTUAL
+from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
+from numtoolkit._measure.screen import surely_passes
 
 BF16, F32 = ml_dtypes.bfloat16, np.float32
 PATHS = ["numpy", "torch", "xla"]
@@ -56,33 +55,39 @@ FUNCTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
-    for room in ("_ON_HOST", "_THREADED", "_ON_DEVICE"):
-        monkeypatch.setattr(sweep, room, getattr(sweep, room)._replace(best=1 << 9, most=1 << 11))
+@pytest.fixture
+def on_path(on_path):
+    """With small tiles."""
+    return lambda path: on_path(path, 1 << (11 if path == "xla" else 9))
 
 
 @pytest.fixture
 def swept(monkeypatch):
-    """How many tiles each arithmetic has been given."""
-    counts, over = {Variances: 0, VarianceFloor: 0}, sweep.Sweep.over
+    """How many tiles each interpreter has been given."""
+    counts, over = {Variance: 0, LowerVariance: 0}, Evaluator.map
 
-    def counted(self, tiles, kind, level):
-        counts[kind] += len(tiles)
-        return over(self, tiles, kind, level)
+    def counted(self, reduce, tiles):
+        counts[type(self.interpreter)] += len(tiles := list(tiles))
+        return over(self, reduce, tiles)
 
-    monkeypatch.setattr(sweep.Sweep, "over", counted)
+    monkeypatch.setattr(Evaluator, "map", counted)
     return counts
 
 
 def is_screened(function, inputs, actual):
-    return surely_passes(nt.Case(function, inputs, actual)._problem)
+    return surely_passes(list(nt.Case(function, inputs, actual)._problems.values()))
 
 
-def outputs_of(function, inputs):
-    """A problem whose outputs are float32, so that their own rounding hides nothing."""
+def problems_of(function, inputs):
+    """Their outputs are float32, so that their own rounding hides nothing."""
     case = nt.Case(function, inputs)
-    return case._problem_for({n: np.zeros(s.shape, F32) for n, s in case._program.outputs.items()})
+    shapes = {name: root.shape for name, root in case._program.outputs.items()}
+    return {name: case._problem_of(name, actual=np.zeros(s, F32)) for name, s in shapes.items()}
+
+
+def spread_of(problem, level, lower=False):
+    budget = problem.but(level=level).budget(lower=lower)
+    return Evaluator(problem.inputs, budget)(problem.root)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +96,8 @@ def outputs_of(function, inputs):
 )
 def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
     function, shapes = FUNCTIONS[name]
-    problem, random = outputs_of(function, inputs := draw(**shapes)), np.random.default_rng(0)
-    with on_path("numpy"):
-        nodes = {output: problem.node_of(output) for output in problem.actual}
-        truths = {output: problem.spread(s, problem.levels(s)[-1]) for output, s in nodes.items()}
+    problems, random = problems_of(function, inputs := draw(**shapes)), np.random.default_rng(0)
+    truths = {name: spread_of(problem, problem.levels[-1]) for name, problem in problems.items()}
     for _ in range(5):
         output, sign = random.choice(list(truths)), random.choice([-1, 1])
         value, variance, _ = truths[output]
@@ -103,27 +106,22 @@ def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
             actual = {name: truth.value.astype(F32) for name, truth in truths.items()}
             actual[output][index] += sign * share * 6 * variance[index] ** 0.5
             with on_path(path):
-                assert surely_passes(problem.but(actual=actual)) == is_inside
+                changed = [p.but(inputs=p.inputs | {ACTUAL: actual[n]}) for n, p in problems.items()]
+                assert surely_passes(changed) == is_inside
         with on_path("numpy"):
             assert not nt.check(nt.Case(function, inputs, actual.get("", actual)))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
-def test_the_floor_is_under_the_budget_at_every_level(name, dtype):
+def test_the_lower_bound_is_under_the_budget_at_every_level(name, dtype):
     function, shapes = FUNCTIONS[name]
     for seed, (scale, offset) in enumerate([(1, 0), (6, 0), (1, 5), (1e-3, 0)]):
         drawn = draw(seed, F32, **shapes).items()
-        problem = outputs_of(function, {n: (x * scale + offset).astype(dtype) for n, x in drawn})
-        for root in map(problem.node_of, problem.actual):
-            floor, budget = (
-                [
-                    Evaluator(problem.inputs, problem.arithmetic([root], level, False, kind))(root)
-                    for level in Level
-                ]
-                for kind in (VarianceFloor, Variances)
-            )
-            for low, high in zip(floor, budget, strict=True):
+        inputs = {n: (x * scale + offset).astype(dtype) for n, x in drawn}
+        for problem in problems_of(function, inputs).values():
+            least, budget = ([spread_of(problem, n, lower) for n in Level] for lower in (True, False))
+            for low, high in zip(least, budget, strict=True):
                 np.testing.assert_array_equal(low.value, high.value)
                 if low.variance is not None:
                     assert (low.variance <= (1 + 1e-9) * high.variance).all()
@@ -131,21 +129,21 @@ def test_the_floor_is_under_the_budget_at_every_level(name, dtype):
 
 
 @pytest.mark.parametrize("exponent", [0, -66, -130, 40, 200])
-def test_a_floors_product_on_tensor_cores_is_never_too_large(exponent):
+def test_a_lower_bounds_product_on_tensor_cores_is_never_too_large(exponent):
     # Each factor is just past a midpoint of bfloat16, and so rounds up as far as any can.
     a, b = (
         np.full((3, 50), 1.0041 * 2.0**exponent),
         np.full((50, 2), 1.0041 * 2.0 ** -abs(exponent)),
     )
-    floor = VarianceFloor(None, (), (), load_jax().numpy)
+    least = LowerVariance(None, None, xp=load_jax().numpy)
     with own_jax_settings():
-        share = np.asarray(floor._summed_squares(a[..., None], b[None], (1,))[:, 0]) / (a @ b)
+        share = np.asarray(least._summed_squares(a[..., None], b[None], (1,))[:, 0]) / (a @ b)
     assert (share <= 1).all()
     assert (share > 0.98).all() == (exponent in (0, 40))
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_a_healthy_flash_kernel_needs_little_more_than_the_floor(path, on_path, swept, monkeypatch):
+def test_a_healthy_flash_kernel_needs_little_more_than_the_lower_bound(path, on_path, swept, monkeypatch):
     monkeypatch.setattr(asserting, "investigate_case", pytest.fail)
     inputs = draw(**dict.fromkeys(["q", "k", "v", "grad_output"], (16, 40, 16)))
     heads = [[x[head] for x in inputs.values()] for head in range(16)]
@@ -156,7 +154,7 @@ def test_a_healthy_flash_kernel_needs_little_more_than_the_floor(path, on_path, 
     with on_path(path):
         nt.assert_accurate(out, attention, {name: inputs[name] for name in "qkv"})
         nt.assert_accurate(gradients, nt.backward(attention), inputs)
-    assert 4 * swept[Variances] < swept[VarianceFloor]
+    assert 4 * swept[Variance] < swept[LowerVariance]
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -248,13 +246,11 @@ def test_the_screen_lowers_for_cuda_once_for_all_its_tiles(on_path, monkeypatch)
         if static.key not in texts:
             traced = jax.jit(lambda *given: function(static, *given)).trace(*args)
             texts[static.key] = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return np.tile(
-            [0, 0, 1e3, 1, 0], (len(args[1]), 1, 1)
-        )  # tallies that leave nothing in doubt
+        return np.tile([0, 0, 1e3, 1, 0], (len(args[2]), 1, 1))  # which leave nothing in doubt
 
     monkeypatch.setattr(executables, "run", lower)
     with on_path("xla"):
         assert is_screened(attention, draw(**HEADS), np.zeros(HEADS["q"], BF16))
-    budget, floor = texts.values()
-    assert "custom_call" not in budget + floor
-    assert floor.count("dot_general") == 3 < budget.count("dot_general")
+    budget, least = texts.values()
+    assert "custom_call" not in budget + least
+    assert least.count("dot_general") == 3 < budget.count("dot_general")

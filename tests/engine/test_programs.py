@@ -3,24 +3,32 @@
 import mpmath
 import numpy as np
 import pytest
-from numtoolkit._engine.programs.problem import ProgramProblem
-from numtoolkit._engine.programs.tiling import Evaluator
-from numtoolkit._interpreters.tensor_values import reduced
-
+from numtoolkit._engine.binding import bind
 from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._engine.evaluation import HOST, Evaluator, Host
+from numtoolkit._engine.plans import Room
 from numtoolkit._floats.formats import FLOAT16, FLOAT32
+from numtoolkit._floats.store import Store
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import apply, given, walk
-from numtoolkit._graph.program import Program
-from numtoolkit._graph.structure import integer_nodes
-from numtoolkit._interpreters.variance import Level, Precision, Values, Variances
-from numtoolkit._measure.outputs import check_outputs
+from numtoolkit._graph.nodes import apply, given
+from numtoolkit._interpreters.values import reduced
+from numtoolkit._interpreters.variance import Level, Variance
+from numtoolkit._measure.outputs import check_output
 
 SHAPES = {"q": (2, 9, 4), "k": (2, 4, 11), "v": (2, 11, 3)}
 RANDOM = np.random.default_rng(0)
 INPUTS = {name: RANDOM.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
 Q, K, V = (given(name, shape, FLOAT32) for name, shape in SHAPES.items())
 ATTENTION = composites.matmul(composites.softmax(composites.matmul(Q, K), -1), V)
+
+
+def in_tiles(inputs, tile):
+    return Evaluator(inputs, backend=Host(Room(tile, tile)) if tile else HOST)
+
+
+def outside(root, inputs, actual):
+    problem = bind(root, inputs, actual, Store(FLOAT32), FLOAT32)
+    return check_output(problem, actual.shape).outside
 
 
 def by_mpmath():
@@ -36,18 +44,17 @@ def by_mpmath():
 
 @pytest.mark.parametrize("tile", [None, 60, 12])
 def test_product_softmax_product_in_tiles(tile):
-    value = Evaluator(INPUTS, Values(), tile=tile)(ATTENTION).value
+    value = in_tiles(INPUTS, tile)(ATTENTION).value
     np.testing.assert_allclose(value, by_mpmath(), rtol=1e-13, atol=1e-15)
 
 
-def test_a_hand_built_program_is_judged_in_tiles(monkeypatch):
-    monkeypatch.setattr("numtoolkit._engine.programs.tiling._HOST_TILE", 24)
+@pytest.mark.parametrize("path", ["numpy", "xla"])
+def test_a_hand_built_program_is_judged_in_tiles(path, on_path):
     right = by_mpmath().astype(np.float32)
     wrong = right.copy()
     wrong[1, 8, 2] += 1e-4
-    program = Program({"right": ATTENTION, "wrong": ATTENTION})
-    found = check_outputs(ProgramProblem(program, INPUTS, {"right": right, "wrong": wrong}))
-    assert (found["right"].outside, found["wrong"].outside) == (0, 1)
+    with on_path(path, 50):
+        assert [outside(ATTENTION, INPUTS, actual) for actual in (right, wrong)] == [0, 1]
 
 
 @pytest.mark.parametrize("path", ["numpy", "xla"])
@@ -56,9 +63,8 @@ def test_a_chain_of_ten_thousand_steps(path, on_path):
     for _ in range(5000):
         node = -(node + x)
     values = np.float32([1, 2, 3])
-    problem = ProgramProblem(Program({"": node + x}).tidied(), {"x": values}, {"": 2 * values})
     with on_path(path):
-        assert not check_outputs(problem)[""].outside
+        assert not outside(node + x, {"x": values}, 2 * values)
 
 
 def random_views(random):
@@ -86,21 +92,21 @@ def test_any_box_in_any_tiles_is_that_part_of_the_whole(seed):
     array, node, value = random_views(random)
     starts = [int(random.integers(length)) for length in value.shape]
     box = tuple(range(start, length) for start, length in zip(starts, value.shape, strict=True))
-    found = Evaluator({"x": array}, Values(), tile=int(random.integers(4, 60)))(node, box).value
+    found = in_tiles({"x": array}, int(random.integers(4, 60)))(node, box).value
     np.testing.assert_allclose(found, value[np.ix_(*box)], rtol=1e-12, atol=1e-12)
 
 
 def test_compiled_tiles_give_the_hosts_values_and_variances():
-    precision = Precision(FLOAT32, FLOAT16, Level.OPERANDS)
+    xp, settings = load_jax().numpy, (FLOAT32, FLOAT16, Level.OPERANDS)
+    from numtoolkit._engine.gpu.backend import Device
+
     for factor in (2, 3):  # the second must not get the first's compiled program
         causal = apply("where", build.positions(11) > build.positions(9, 0, 2), -np.inf, 0)
         scores = composites.matmul(Q, K) * factor + causal
         node = composites.matmul(composites.softmax(scores, -1), V)
-        whole = integer_nodes(walk([node]))
-        host = Evaluator(INPUTS, Variances(precision, whole, ()))(node)
-        with own_jax_settings():
-            device = Evaluator(INPUTS, Variances(precision, whole, (), load_jax().numpy), tile=99)
-            found = device(node).each(np.asarray)
+        host = Evaluator(INPUTS, Variance(*settings))(node)
+        device = Evaluator(INPUTS, Variance(*settings, xp=xp), Device(Room(99, 99)))
+        found = device(node).each(np.asarray)
         np.testing.assert_allclose(found.value, host.value, rtol=1e-12)
         np.testing.assert_allclose(found.variance, host.variance, rtol=1e-9)
 

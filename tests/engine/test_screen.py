@@ -3,10 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from numtoolkit._engine.tiles import Tiling
-from numtoolkit._graph.formulas import FormulaNode
-from numtoolkit._interpreters.deferred import resolved
-from numtoolkit._interpreters.floor import Floor
 from support.ordinary import FORMULAS, ordinary_kernel
 
 import numtoolkit as nt
@@ -15,7 +11,9 @@ from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.passes import collect
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._floats.formats import format_of
+from numtoolkit._interpreters import lazy_bound
 from numtoolkit._measure.screen import bias_if_usual
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -74,7 +72,7 @@ def assert_screened_as_judged(case):
     if bias is not None:
         ulps = collect(problem, lambda j: j.ulps, float)
         sign = collect(problem, lambda j: np.where(np.signbit(j.reference), -1, 1), float)
-        leans = (np.sign(ulps) * sign * (abs(ulps) > 0.5 + 2**-16)).sum(problem.axes)
+        leans = (np.sign(ulps) * sign * (abs(ulps) > 0.5 + 2**-16)).sum(problem.rows.axes)
         # A sum that cancels has fewer digits in the screen, which does not compensate it.
         assert bias.leaning_rows == pytest.approx(np.count_nonzero(leans), abs=1), case
         assert bias.net_lean == pytest.approx(np.sign(leans).sum(), abs=2), case
@@ -99,11 +97,11 @@ def test_the_screen_passes_just_what_the_budget_does(op, path, on_path):
 def test_so_does_the_screen_on_a_device(op, on_path):
     if op not in ("softmax", "cast", "sum", "argmax", "matmul") and not has_gpu():
         pytest.skip("this op runs where there is a GPU")
-    # Each tile size costs a compilation, and the smaller one cuts the rows.
     dtype, outcomes = (F32, F16, BF16)[len(op) % 3], set()
+    # Each tile size costs a compilation, and the smaller one suits no family.
     for seed in range(12 if has_gpu() or op == "softmax" else 3):
-        with on_path("xla", 64 if seed > 8 else None):
-            case = drawn(op, seed, dtype, (3, 150) if seed > 8 else (50, 60))
+        with on_path("xla", 512 if seed > 8 and op != "matmul" else None):
+            case = drawn(op, seed, dtype, (7, 300) if seed > 8 else (50, 60))
             for beyond in (0, 1):
                 outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))
     assert outcomes >= {True, False}
@@ -133,29 +131,26 @@ def test_no_misrounded_element_hides_among_correctly_rounded_ones(dtype):
 @pytest.mark.parametrize("wrong", [False, True])
 def test_more_doubtful_rows_than_are_listed_are_all_judged(path, wrong, on_path, monkeypatch):
     monkeypatch.setattr(screening, "MOST_REJUDGED", 5)
-    x = np.ones(1000, F32)
-    value, bound = x.astype(float), np.full(1000, 1.001 * 2.0**-10)  # just past the guard band
-    bound[500] /= 1 + wrong
-    within = FormulaNode(
-        "within", (FormulaNode("input", name="value"), FormulaNode("input", name="bound"))
-    )
-    problem = nt.Case("cast", {"x": x}, x + F32(2.0**-10))._problem_of("")
-    with on_path(path):
-        bias = bias_if_usual(
-            problem.but(formula=within, inputs={"value": value, "bound": bound}), True
-        )
+    case = nt.Case("mean", {"x": np.ones((1000, 16), F32)}, np.ones(1000, F32), axis=1)
+    bound = collect(typical(case), lambda j: j.bound, float).ravel()
+    # With no lower bound, every row is in doubt.
+    monkeypatch.setattr(lazy_bound.LowerBound, "_unit", lambda *_: 0.0)
+    steps = np.floor(bound / 2.0**-23)
+    steps[500] += 2 * wrong
+    case = nt.Case("mean", case.inputs, F32(1 + steps * 2.0**-23), axis=1)
+    with on_path(path, 1 << 15):
+        bias = bias_if_usual(case._problem_of(""), True)
     assert (bias is None) == wrong
 
 
 @pytest.mark.parametrize("op", [op for op in FORMULAS if "arg" not in op])
-def test_a_floor_is_never_above_the_budget(op):
+def test_a_lower_bound_is_never_above_the_budget(op):
     for seed in range(4):
-        problem = typical(drawn(op, seed)).on_host()
-        budget, tiling = problem.budget(), Tiling.of(problem)
-        floor = Floor.of(budget)
-        (whole,), (least,) = (tiling.estimates(lambda _, e: e, b) for b in (budget, floor))
+        problem = typical(drawn(op, seed))
+        lower = problem.budget(lower=True)
+        whole, least = (Evaluator(problem.inputs, b)(problem.root) for b in (problem.budget(), lower))
         with np.errstate(all="ignore"):
-            for bound in (resolved(least).bound, floor.rough_bound(least)):
+            for bound in (lower.estimate(least).bound, lower.rough_bound(least)):
                 if bound is not None:
                     assert not (np.isfinite(whole.value) & (bound > 1.001 * whole.bound)).any()
 
