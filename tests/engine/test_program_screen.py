@@ -161,11 +161,11 @@ def test_a_healthy_flash_kernel_needs_little_more_than_the_lower_bound(path, on_
 @pytest.mark.parametrize("stray", [np.nan, np.inf, 0])
 def test_the_last_element_of_a_ragged_tile_is_seen(stray, path, on_path):
     inputs = draw(x=(37, 51), dtype=F32)
-    actual = np.exp(inputs["x"])
+    actual = np.exp(inputs["x"]) * inputs["x"]
     with on_path(path):
-        assert is_screened(lambda x: np.exp(x), inputs, actual)
+        assert is_screened(lambda x: np.exp(x) * x, inputs, actual)
         actual[-1, -1] = stray
-        assert not is_screened(lambda x: np.exp(x), inputs, actual)
+        assert not is_screened(lambda x: np.exp(x) * x, inputs, actual)
 
 
 def test_an_output_that_cannot_be_cut_is_left_to_the_check():
