@@ -44,7 +44,7 @@ def fitted(
             if tries_all or is_near or (value in (0, 1, -start) and start not in (0, 1)):
                 yield priced(value)
         if best:
-            rounded = {1 / float(f"{1 / best:.{n}g}"): n for n in (4, 3, 2, 1) if abs(best) < 1}
+            rounded = {1 / float(f"{1 / best:.{n}g}"): n for n in (4, 3, 2, 1)}
             rounded |= {float(f"{best:.{n}g}"): n for n in (17, 9, 6, 5, 4, 3, 2, 1)}
             yield from (priced(value, n) for value, n in rounded.items() if value != start)
 

@@ -146,7 +146,7 @@ def test_a_mean_in_place_of_a_sum():
     y = np.log(np.exp(X) / np.exp(X).sum(1, keepdims=True))
     actual = X - np.exp(y) * X.mean(1, keepdims=True)
     found = nt.investigate(nt.Case("log_softmax_grad", {"dy": X, "y": y}, actual))
-    assert_found(found, "wrong_scale", "the sum of dy is multiplied by 1/n")
+    assert_found(found, "wrong_scale", "the sum of `dy` is multiplied by 1/n")
 
 
 def test_narrow_lanes_or_narrow_combining():
