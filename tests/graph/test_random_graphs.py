@@ -116,4 +116,4 @@ def test_a_reshape_changes_no_verdict(drawn, exponent):
     flat = {"a": inputs["a"].reshape(-1), "b": inputs["b"]}
     plain = nt.check(nt.Case(function, inputs, actual))
     reshaped = nt.check(nt.Case(reshaping, flat, actual.reshape(1, -1)))
-    assert reshaped.comparison.outside == plain.comparison.outside
+    assert reshaped.outside == plain.outside
