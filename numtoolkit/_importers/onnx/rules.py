@@ -52,9 +52,7 @@ def _integer_power(x: Node, exponent: Node) -> Node:
     for _ in range(6):
         result = result * apply("where", apply("mod", bits, 2), x, 1)
         bits = apply("floor_div", bits, 2)
-        x = x * apply(
-            "where", bits, x, 1
-        )  # a square that is not needed may be too long to be exact
+        x = x * apply("where", bits, x, 1)  # a square that is not needed may be huge
     return apply("where", exponent < 0, composites.truncated_quotient(1, result), result)
 
 
