@@ -45,8 +45,39 @@ def test_a_report_holds_the_bisection_and_its_reproducer(tmp_path):
     finding = nt.investigate(nt.Case(lambda x: x.sum(-1), {"x": x}, x[:, :TILE].sum(-1)))
     finding.save(tmp_path / "report.md")
     text = (tmp_path / "report.md").read_text()
-    assert "x: float32[2, 20]" in text or "x: float32[1, 20]" in text
+    assert "Shrunk against a model" in " ".join(text.split())
     assert "def test_lambda():" in text
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+@pytest.mark.parametrize(
+    ("op", "function", "shape", "axis"),
+    [
+        ("sum", lambda x: x.sum(), (5, 3, 7), None),
+        ("mean", lambda x: x.mean(1), (6, 100), 1),
+    ],
+)
+def test_a_function_shrinks_as_far_as_its_built_in_op(op, function, shape, axis, is_live):
+    def kernel(x):
+        rows = x.reshape(-1) if axis is None else x
+        total = rows[..., : tiled.whole_tiles(rows.shape[-1])].sum(-1)
+        return total / rows.shape[-1] if op == "mean" else total
+
+    inputs = normal(x=shape)
+    cases = (
+        nt.Case(op, inputs, kernel(**inputs), axis=axis),
+        nt.Case(function, inputs, kernel(**inputs)),
+    )
+    ours, theirs = (nt.bisect(case, kernel if is_live else None) for case in cases)
+    assert (shapes(ours.case), ours.method) == (shapes(theirs.case), theirs.method)
+    assert theirs.method == ("kernel" if is_live else "model")
+    assert theirs.case.inputs["x"].size <= TILE + 1
+
+
+def test_a_model_is_not_carried_past_a_number_that_depends_on_the_length():
+    x = normal(x=(6, 100))["x"]
+    case = nt.Case(lambda x: x.sum(1) / (x.shape[1] + 1), {"x": x}, x[:, :96].sum(1) / 101)
+    assert shapes(nt.bisect(case).case) == {"x": (1, 100)}
 
 
 def test_a_backward_pass_is_cut_with_its_grad_output():
