@@ -24,7 +24,7 @@ from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._measure.choices import with_our_choices
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.located import CallError, Culprit, Located
-from numtoolkit._search.diagnosis import DEFAULT_SECONDS
+from numtoolkit._search.causes import DEFAULT_SECONDS
 from numtoolkit._search.investigate import check_allowing, investigate_case
 from numtoolkit._wording import sentence
 
