@@ -16,8 +16,8 @@ from numtoolkit._files.paths import checked_path
 from numtoolkit._importers.function import Function
 from numtoolkit._limits import checked_seconds
 from numtoolkit._models.judging import Judge
-from numtoolkit._results.located import Located
 from numtoolkit._process import interruptible
+from numtoolkit._results.located import Located
 
 
 @interruptible

@@ -38,8 +38,7 @@ from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.formula import Formula, along_rows, with_parameters_in
-from numtoolkit._importers.function import Absent, Function, as_function
-from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.function import Absent, Function, Trace, as_function
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
 from numtoolkit._ops.definition import REGISTRY, Op, OpName
 

@@ -16,8 +16,7 @@ from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._files.memory import is_mapped
 from numtoolkit._floats.arrays import Array
-from numtoolkit._importers.function import Function
-from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.function import Function, Trace
 from numtoolkit._importers.tracing import with_leaves
 
 MOST_COPIED = 1 << 28  # bytes

@@ -13,8 +13,7 @@ from numtoolkit._floats.formats import FORMATS, format_of
 from numtoolkit._graph.nodes import Node, Origin
 from numtoolkit._graph.program import Listing, Program
 from numtoolkit._graph.validation import check_count, check_node, check_size, require
-from numtoolkit._importers.function import Absent, Function
-from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.function import Absent, Function, Trace
 from numtoolkit._importers.tracing import Tracing, with_leaves
 from numtoolkit._private_paths import file_names, without_folders
 

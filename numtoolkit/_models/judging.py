@@ -18,8 +18,7 @@ from numtoolkit._faults import intermediate_overflow
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.program import SINGLE, Program
-from numtoolkit._importers.function import Absent, Function
-from numtoolkit._importers.trace import Trace
+from numtoolkit._importers.function import Absent, Function, Trace
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._measure.choices import with_our_choices
 from numtoolkit._results.investigation import Investigation

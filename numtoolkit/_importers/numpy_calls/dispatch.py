@@ -12,7 +12,7 @@ from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
 from numtoolkit._importers.array_types import compared, is_long_product, stored, with_sentinels_in
-from numtoolkit._importers.numpy_calls import integers, unruled, views
+from numtoolkit._importers.numpy_calls import rules, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
     Traced,
@@ -34,7 +34,7 @@ from numtoolkit._importers.numpy_calls.rules import (
 from numtoolkit._importers.slots import Slot
 from numtoolkit._importers.tracing import Tracing, current_origin
 
-_STORING = ("maximum", "minimum", "fmax", "fmin", *integers.DIVISIONS)
+_STORING = ("maximum", "minimum", "fmax", "fmin", *rules.DIVISIONS)
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
 _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
 _GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
@@ -182,10 +182,10 @@ class Tracer:
             else self._operand(x, common, is_stored=is_test or name in _STORING)
             for x in args
         ]
-        if is_test or name in integers.DIVISIONS:
+        if is_test or name in rules.DIVISIONS:
             operands = list(map(compared, operands))
         if format_of(dtype).is_integer:
-            result = integers.ufunc(self.tracing, name, operands, format_of(dtype))
+            result = rules.ufunc(self.tracing, name, operands, format_of(dtype))
         else:
             result = UFUNCS[name](*operands)
         result = self._typed(name, result, dtype)
@@ -245,8 +245,8 @@ class Tracer:
         fmt = format_of(dtype)
         if result is NotImplemented or (fmt.is_integer and is_long_product(result)):
             return NotImplemented
-        if fmt.is_integer and name in integers.MAY_WRAP:
-            result = integers.wrapped(result, fmt)
+        if fmt.is_integer and name in rules.MAY_WRAP:
+            result = rules.wrapped(result, fmt)
         return self.array(composites.held(result, fmt), dtype)
 
 

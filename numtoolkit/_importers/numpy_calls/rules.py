@@ -6,6 +6,7 @@ NotImplemented, is left to NumPy.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,16 +14,119 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from numtoolkit._floats.formats import Format
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.composites import truth
+from numtoolkit._graph.extents import extent, wrapped_to
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, permute
-from numtoolkit._graph.structure import number_in
-from numtoolkit._importers.numpy_calls import products
+from numtoolkit._graph.structure import number_in, unviewed
+from numtoolkit._importers.array_types import shifted_left, unless_zero
+from numtoolkit._importers.tracing import Tracing
 
+MAY_WRAP = (
+    *("add", "subtract", "multiply", "negative", "absolute", "square", "power", "left_shift"),
+    *("invert", "matmul", "vecdot", "dot", "vdot", "inner", "outer", "einsum", "tensordot", "diff"),
+    *("sum", "prod", "cumsum", "cumprod"),
+)
+DIVISIONS = ("floor_divide", "remainder", "fmod")
+_ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
+# The least constant with which each can take a number of 32 bits past 53.
+_LENGTHENING = {"multiply": 2**21, "left_shift": 21, "power": 2}
 Rule = Callable[..., Any]
 OPERANDS = ("a", "b", "x", "y", "condition", "indices", "a_min", "a_max", "min", "max")
 STORED = ("fill_value", "constant_values", "initial")
 SEQUENCES = ("arrays", "operands")
+
+
+def _einsum(subscripts: Any, *operands: Node, optimize: Any = False, dtype: Any = None) -> Any:
+    if not isinstance(subscripts, str):
+        return NotImplemented
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    terms = [(x, _labels(t, x.ndim)) for x, t in zip(operands, given.split(","), strict=True)]
+    counts = Counter(label for _, labels in terms for label in labels)
+    if not arrow:
+        wanted = "..." + "".join(sorted(n for n in counts if isinstance(n, str) and counts[n] == 1))
+    batch = sum(isinstance(label, int) for label in counts)
+    result = _labels(wanted, len(wanted.replace("...", "")) + batch)
+    terms = [_without_repeats(*term) for term in terms]
+    shapes = (np.broadcast_to(0.0, x.shape) for x in operands)
+    for step in np.einsum_path(subscripts, *shapes, optimize=("greedy", 1 << 62))[0][1:]:
+        joined = [terms.pop(place) for place in sorted(step, reverse=True)]
+        while len(joined) > 1:
+            a, b = joined.pop(), joined.pop()
+            needed = [*result, *(label for _, labels in terms + joined for label in labels)]
+            kept = [label for label in dict.fromkeys(needed) if label in (*a[1], *b[1])]
+            joined.append((composites.einsum(*a, *b, kept), kept))
+        terms += joined
+    ((x, labels),) = terms
+    x = build.reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in result])
+    return permute(x, [labels.index(label) for label in result])
+
+
+def _labels(term: str, ndim: int) -> list[Any]:
+    """The axes of an ellipsis are numbered from its end, as they broadcast."""
+    before, dots, after = term.partition("...")
+    return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
+
+
+def _without_repeats(x: Node, labels: list[Any]) -> tuple[Node, list[Any]]:
+    for axis, label in enumerate(labels):
+        if (first := labels.index(label)) < axis:
+            diagonal = build.gather(x, build.positions(x.shape[axis], first, x.ndim), axis)
+            return _without_repeats(
+                build.squeeze(diagonal, axis), labels[:axis] + labels[axis + 1 :]
+            )
+    return x, labels
+
+
+def _tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    pairs = zip(np.ravel(ours).tolist(), np.ravel(theirs).tolist(), strict=True)
+    paired = {j % b.ndim: i % a.ndim for i, j in pairs}
+    if any(b.shape[j] != a.shape[i] for j, i in paired.items()):
+        raise ValueError(f"shapes {a.shape} and {b.shape} do not match along the summed axes")
+    labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    free = [label for label in (*range(a.ndim), *labels) if label not in paired.values()]
+    return composites.einsum(a, range(a.ndim), b, labels, free)
+
+
+def _dot(a: Node, b: Node) -> Node:
+    return _tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "einsum": _einsum,
+    "tensordot": _tensordot,
+    "dot": _dot,
+    "inner": lambda a, b: _tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0),
+    "vdot": lambda a, b: _dot(build.reshape(a, (a.size,)), build.reshape(b, (b.size,))),
+    "outer": lambda a, b: build.reshape(a, (a.size, 1)) * build.reshape(b, (1, b.size)),
+}
+
+
+def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) -> Any:
+    """Return a result before it wraps, or NotImplemented if float64 would lose its low bits."""
+    if fmt.is_bool:
+        return UFUNCS[{"invert": "logical_not", "add": "logical_or"}.get(name, name)](*operands)
+    if name == "reciprocal":
+        return NotImplemented
+    rule = partial(shifted_left, fmt=fmt) if name == "left_shift" else UFUNCS[name]
+    result = rule(*operands)
+    if fmt.precision > 53 and name in (*MAY_WRAP, *DIVISIONS, *_ON_BITS):
+        constants = (x for x in operands if unviewed(x).kind in ("number", "constant"))
+        largest = max((abs(end) for x in constants for end in extent(x)), default=0)
+        if largest >= 2**53 or (
+            largest >= _LENGTHENING.get(name, np.inf)
+            and (abs(np.asarray(tracing.estimate(result).value)) >= 2**53).any()
+        ):
+            return NotImplemented
+    return unless_zero(operands[1], result, 0) if name in DIVISIONS else result
+
+
+def wrapped(x: Node, fmt: Format) -> Node:
+    if not fmt.is_bool:
+        return wrapped_to(x, fmt)
+    return x if x.is_map("not", "or") else composites.truth(x)
 
 
 def _not(x: Node) -> Node:
@@ -247,7 +351,7 @@ COMPUTING: dict[str, Rule] = {
     **dict.fromkeys(
         ("round", "around"), lambda a, decimals=0: NotImplemented if decimals else apply("rint", a)
     ),
-    **products.RULES,
+    **RULES,
 }
 # The result has the type of `dtype`, or else of the values that were given.
 MOVING: dict[str, Rule] = {

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, constant, permute
-from numtoolkit._importers.numpy_calls import integers, keys
+from numtoolkit._importers.numpy_calls import keys, rules
 from numtoolkit._importers.numpy_calls.arrays import (
     Traced,
     as_array,
@@ -206,7 +206,7 @@ def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: A
     if any(isinstance(item, Node) for item in plain):
         changed = keys.written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
         fmt = format_of(x.dtype)
-        x.write(integers.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))
+        x.write(rules.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))
     else:
         x[key] = ufunc(x[key], values)
 

@@ -9,8 +9,8 @@ import torch
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, broadcast
-from numtoolkit._importers.pytorch.attributes import restored
 from numtoolkit._importers.pytorch.dispatch import Tracer
+from numtoolkit._importers.pytorch.untraced import restored
 from numtoolkit._importers.pytorch.written_out import WrittenOut, unfused
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._process import exclusive, silenced

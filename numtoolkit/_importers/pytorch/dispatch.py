@@ -18,7 +18,7 @@ from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
-from numtoolkit._importers.pytorch import memory, promotion, unruled
+from numtoolkit._importers.pytorch import promotion, unruled, views
 from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES, Rule
 from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
@@ -47,21 +47,21 @@ class Tracer(TorchDispatchMode):
         self._names = {id(tensor): name for name, tensor in weights.items()}
         # A real tensor is never changed. What the function writes to it goes to its slot.
         self._real: dict[int, tuple[torch.Tensor, Slot]] = {}
-        self._writes: dict[Any, memory.Writes] = {}  # by storage
+        self._writes: dict[Any, views.Writes] = {}  # by storage
         self._open: list[Any] = []  # the operators that are being decomposed
         self._origins: dict[int, Origin] = {}  # by the number of autograd's node
 
     def given(self, name: str) -> Traced:
-        stage = self._tracing.nodes[name]
-        assert stage.format is not None
-        layout = torch.empty(stage.shape, dtype=dtype_of(stage.format), device="meta")
-        if strides := self._tracing.strides.get((name, stage.shape)):  # they say what is a copy
-            layout = torch.empty_strided(stage.shape, strides, dtype=layout.dtype, device="meta")
-        return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(stage), self._tracing)
+        node = self._tracing.nodes[name]
+        assert node.format is not None
+        layout = torch.empty(node.shape, dtype=dtype_of(node.format), device="meta")
+        if strides := self._tracing.strides.get((name, node.shape)):  # they say what is a copy
+            layout = torch.empty_strided(node.shape, strides, dtype=layout.dtype, device="meta")
+        return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(node), self._tracing)
 
-    def like(self, tensor: torch.Tensor, stage: Node) -> Traced:
+    def like(self, tensor: torch.Tensor, node: Node) -> Traced:
         layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return Traced.of(layout, tensor.device, Slot(stage), self._tracing)
+        return Traced.of(layout, tensor.device, Slot(node), self._tracing)
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         return self._slot(tensor).read()
@@ -86,9 +86,9 @@ class Tracer(TorchDispatchMode):
             real = tensor.settled() if isinstance(tensor, Traced) else tensor
             values = as_tensor(real, name or "a tensor that the function uses")
             is_number = not values.ndim and not name
-            stage = number(float(values)) if is_number else constant(values, name)
+            node = number(float(values)) if is_number else constant(values, name)
             writes = self._writes.setdefault(real.untyped_storage()._cdata, [])
-            self._real[id(tensor)] = tensor, memory.Outside(stage, tensor=real, writes=writes)
+            self._real[id(tensor)] = tensor, views.Outside(node, tensor=real, writes=writes)
             if tensor.requires_grad and tensor.is_leaf:  # the function may call .backward()
                 self.undo.callback(setattr, tensor, "grad", tensor.grad)
         return self._real[id(tensor)][1]
@@ -142,7 +142,7 @@ class Tracer(TorchDispatchMode):
         if name in unruled.MOVES and func.is_view:
             return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
         if name == "as_strided":
-            return self._view(func, args, kwargs, memory.strided(*args, **kwargs))
+            return self._view(func, args, kwargs, views.strided(*args, **kwargs))
         if name.endswith("shift__") and args[0].dtype == torch.bool != torch.result_type(*args):
             return self._decomposed(
                 func, lambda a, b: func(a.to(torch.result_type(a, b)), b), args, {}
@@ -165,8 +165,8 @@ class Tracer(TorchDispatchMode):
         if func._schema.is_mutable:
             advice = "Write that step in plainer operators."
             raise refusal(f"uses {func}, which cannot be judged", current_origin(), advice)
-        layouts, stages = unruled.opaque(self._tracing, func, (args, kwargs), self.node_of)
-        return self._wrapped(layouts, [Slot(stage) for stage in stages], args, kwargs)
+        layouts, nodes = unruled.opaque(self._tracing, func, (args, kwargs), self.node_of)
+        return self._wrapped(layouts, [Slot(node) for node in nodes], args, kwargs)
 
     def _layouts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results as meta tensors, which PyTorch takes far longer to make than to look up."""
@@ -243,8 +243,8 @@ class Tracer(TorchDispatchMode):
                     target.as_strided_(result.shape, result.stride(), result.storage_offset())
                 target.slot = self._slot(result)
             else:
-                stage = promotion.converted(self.node_of(result), result.dtype, target.dtype)
-                self._slot(target).write(stage)
+                node = promotion.converted(self.node_of(result), result.dtype, target.dtype)
+                self._slot(target).write(node)
         if not func._schema.returns:
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
@@ -264,9 +264,9 @@ class Tracer(TorchDispatchMode):
         if result is NotImplemented:
             return result
         slots = []
-        for layout, stage in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
+        for layout, node in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
             if layout is not None:
-                typed = promotion.wrapped(name, stage, layout.dtype)
+                typed = promotion.wrapped(name, node, layout.dtype)
                 if self._is_resampling and (name == "floor" or not layout.is_floating_point()):
                     typed = constant(np.asarray(self._tracing.estimate(typed).value, np.int64))
                 slots.append(Slot(broadcast(typed, layout.shape)))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from numtoolkit._importers.pytorch.attributes import restored
+from numtoolkit._importers.pytorch.untraced import restored
 from numtoolkit._models.pytorch.recording import Gradients
 from numtoolkit._models.pytorch.reference import Port, Reference, Visit
 from numtoolkit._models.pytorch.running import (

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._importers.pytorch.attributes import reachable
+from numtoolkit._importers.pytorch.untraced import reachable
 from numtoolkit._models.pytorch.running import (
     Changes,
     Key,

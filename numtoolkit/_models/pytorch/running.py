@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from numtoolkit._importers.pytorch.attributes import are_same, contents, reachable, restored
+from numtoolkit._importers.pytorch.untraced import are_same, contents, reachable, restored
 from numtoolkit._models.pytorch.tensors import Keeper, bits_of
 from numtoolkit._process import silenced
 
