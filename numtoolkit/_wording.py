@@ -1,12 +1,9 @@
 """Numbers, lists and sentences as findings state them."""
 
 import math
-import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
-
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use
 
 
 class Figure(NamedTuple):
@@ -33,15 +30,6 @@ def share(fraction: float) -> str:
 def amount(value: float) -> str:
     """Return three digits, without an exponent up to a million."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
-
-
-def quoted(text: str) -> str:
-    """Mark text that gives a tensor's value away, so that a report can leave it out."""
-    return f"{_OPEN}{text}{_CLOSE}"
-
-
-def unmarked(text: str, *, values: bool = True) -> str:
-    return re.sub(f"{_OPEN}(.*?){_CLOSE}", r"\1" if values else "(a value left out)", text)
 
 
 def counted(number: int, noun: str) -> str:

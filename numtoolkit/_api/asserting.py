@@ -9,10 +9,10 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_seconds
+from numtoolkit._measure.check import is_plainly_accurate
 from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._process import interruptible
 from numtoolkit._search.investigate import investigate_case
-from numtoolkit._search.screen import is_plainly_accurate
 
 
 @interruptible

@@ -10,8 +10,7 @@ import ipywidgets as widgets
 from numtoolkit._engine.boxes import Box, whole
 from numtoolkit._explorer.subjects import Describe, Index, Subject
 from numtoolkit._explorer.widgets import LEAST_WIDTH, Canvas, Controls
-from numtoolkit._measure.layers import Layer
-from numtoolkit._measure.pooling import View
+from numtoolkit._measure.pooling import Layer, View
 from numtoolkit._report.svg import WIDE, as_svg, most_cells
 from numtoolkit.plots._chart import Chart, Scale
 from numtoolkit.plots._charts import heatmap_chart

@@ -17,9 +17,9 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._measure.elements import Elements, Tile, around
-from numtoolkit._measure.layers import Layer
+from numtoolkit._measure.elements import Elements, Verdicts, around
 from numtoolkit._measure.measures import MEASURES, Measure, after_replay, budget_in_ulps, telling
+from numtoolkit._measure.pooling import Layer
 from numtoolkit._measure.rows import errors_along, inputs_read, terms_pooled
 from numtoolkit._report.svg import as_svg
 from numtoolkit._report.tables import ulp_text, value_text
@@ -80,7 +80,7 @@ def of_buffer(destination: Destination) -> Subject:
     destination._view(is_in_view)[...] = True
     elements = Elements(compare_tensors(after, before), before).held()
 
-    def changed_bits(tile: Tile) -> np.ndarray:
+    def changed_bits(tile: Verdicts) -> np.ndarray:
         """Count bits, since a NaN or a zero may have been written over another."""
         old, new = (native(t).view(f"u{after.itemsize}") for t in (tile.given, tile.stored))
         return np.where(is_in_view[slices(tile.box)], 0.0, np.bitwise_count(old ^ new))

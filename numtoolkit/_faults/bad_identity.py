@@ -30,7 +30,6 @@ from numtoolkit._hypotheses.terms import (
     terms_in,
 )
 from numtoolkit._hypotheses.words import as_written, reduction_words
-from numtoolkit._wording import quoted
 
 _LOW_STARTS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
 _UNDERFLOW = (-87.0, -104.0)  # exponents between which a float32 `exp` may or may not be zero
@@ -64,7 +63,7 @@ def _starting(
     sample: Sample, node: Node, value: float, prior: float, fitted: float = 0.0
 ) -> Iterator[Hypothesis]:
     verb = "starts at, or is padded with," if value == 0 else "starts at"
-    start = quoted(f"{value:.9g}") if fitted else f"{value:.9g}"
+    start = f"{value:.9g}"
     detail = f"{reduction_words([node])} {verb} {start}"
     found = at([node], partial(joined, more=value), detail, prior, fitted=fitted)
     if sample.problem.gives_positions:

@@ -12,7 +12,7 @@ from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, instead, wi
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.selections import is_extreme, lone_selection, position_of
 from numtoolkit._hypotheses.words import reduction_words
-from numtoolkit._wording import ordinal, quoted
+from numtoolkit._wording import ordinal
 
 
 def _propose(sample: Sample) -> Iterator[Hypothesis]:
@@ -59,7 +59,7 @@ def _words(sample: Sample, extreme: Node, row: int, rank: int) -> str:
     index[list(extreme.axes)] = np.unravel_index(int(position), lengths)
     wrong = sample.summary.outside
     example = f" in one of {wrong:,} wrong rows" if wrong > 1 else ""
-    value = quoted(f"{sample.exact(extreme)[row, 0]:.9g}")
+    value = f"{sample.exact(extreme)[row, 0]:.9g}"
     return f"{words}{example}; the {most}, {value}, is at index {tuple(index.tolist())}"
 
 

@@ -12,7 +12,6 @@ from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, broadcast, number
 from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, instead
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._wording import quoted
 
 _SMALLEST_TILE = 8
 _FEWEST_IN_PLACE = 8  # elements, to tell that they are an input's
@@ -76,8 +75,7 @@ def _filled(sample: Sample, fill: float) -> Iterator[Hypothesis]:
     prior = 2.5 if is_tiled else 4.5 if is_solid else 8
     # A kernel that writes nothing at all seldom finds a marker waiting.
     prior += 2 if fill and count == sample.root.size else 0
-    words = quoted(f"{fill:.9g}") if 0 < abs(fill) < math.inf else f"{fill:g}"
-    yield _holding(sample, words, number(fill), prior)
+    yield _holding(sample, f"{fill:.9g}", number(fill), prior)
 
 
 def _looks_like_fill(sample: Sample, value: float) -> bool:

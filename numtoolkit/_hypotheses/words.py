@@ -1,12 +1,11 @@
 """Nodes as a finding names them."""
 
-import math
 from collections.abc import Sequence
 
 from numtoolkit._graph.nodes import Node, Origin, apply
 from numtoolkit._graph.primitives import ELEMENTWISE
 from numtoolkit._graph.structure import number_in, subtracted_max, unviewed
-from numtoolkit._wording import listing, quoted
+from numtoolkit._wording import listing
 
 _LONGEST = 56  # characters
 _NOUNS = {"sum": "sum", "dot": "sum", "prod": "product", "max": "maximum", "min": "minimum"}
@@ -72,4 +71,4 @@ def names_of(tensors: Sequence[Node]) -> str:
 def number_words(value: float, usual: str = "") -> str:
     """Quoted, since a program's number may have been read from a tensor, as by `.item()`."""
     text = f"{value:.6g}"
-    return usual or (text if abs(value) in (0, 1, math.inf) else quoted(text))
+    return usual or text

@@ -9,9 +9,10 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.plans import work_of
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
-from numtoolkit._measure.choices import following_orders
+from numtoolkit._measure.choices import following_orders, with_our_choices
 from numtoolkit._measure.output_type import wrong_types
 from numtoolkit._measure.outputs import check_output, sample_of
+from numtoolkit._measure.screen import surely_passes
 from numtoolkit._measure.unit_budgets import check_with_units
 from numtoolkit._results.check import Check, OutputCheck
 
@@ -66,3 +67,10 @@ def stray_addresses(case: Case) -> np.ndarray:
     changed = (destination.before.view(bits) != destination.after.view(bits)).reshape(-1)
     destination._view(changed)[...] = False
     return np.flatnonzero(changed)
+
+
+def is_plainly_accurate(case: Case) -> bool:
+    """Whether an investigation is sure to say `rounding`. If not, it still may."""
+    if len(stray_addresses(case)) or wrong_types(case):
+        return False
+    return surely_passes(list(with_our_choices(case._problems, case._program).values()))

@@ -11,7 +11,7 @@ import numpy as np
 from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
-from numtoolkit._measure.elements import Tile
+from numtoolkit._measure.elements import Verdicts
 from numtoolkit._measure.measures import ULPS, Measure
 from numtoolkit._measure.pooling import Grid, View, bits_of
 
@@ -48,7 +48,7 @@ class Histogram:
         self._counts = np.zeros((2, self._BINS), np.int64)
         self._of_expected, self._lock = of_expected, threading.Lock()
 
-    def __call__(self, tile: Tile) -> None:
+    def __call__(self, tile: Verdicts) -> None:
         values = tile.expected if self._of_expected else tile.actual
         ulps = tile.ulps_of(values) if self._of_expected else tile.ulps
         xp, bins = namespace(ulps), _octaves(ulps)
@@ -83,7 +83,7 @@ class ByMagnitude:
         self._lock = threading.Lock()
         self.left_out = 0  # with a reference of zero, or anything not finite
 
-    def __call__(self, tile: Tile) -> None:
+    def __call__(self, tile: Verdicts) -> None:
         xp, size = namespace(tile.ulps), abs(tile.reference).astype(np.float64, copy=False)
         shown = (size > 0) & (size < np.inf) & xp.isfinite(tile.ulps)
         x, y = _binades(size, self._PARTS), _binades(abs(tile.ulps), self._PARTS) - self._FIRST
@@ -133,7 +133,7 @@ class Profile:
         self._broken = Grid(view, (1, most), np.logical_or, bool)
         self.length, self.step = shape[axis], self._worst.steps[axis]
 
-    def __call__(self, tile: Tile) -> None:
+    def __call__(self, tile: Verdicts) -> None:
         errors = tile.ulps if self.measure is ULPS else self.measure.of(tile)
         xp = namespace(errors)
         finite = xp.isfinite(errors)

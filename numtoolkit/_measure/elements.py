@@ -27,16 +27,16 @@ _HOLDERS: "WeakSet[Elements]" = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
-class Tile:
+class Verdicts:
     """Arrays of the shape of `box`."""
 
     box: Box
     store: Store
+    given: np.ndarray | None  # the test's expected values, in their own dtype
     stored: np.ndarray  # the output, in its own dtype
     reference: np.ndarray
     bound: np.ndarray
     outside: np.ndarray
-    given: np.ndarray | None  # the test's expected values, in their own dtype
     known_ulps: np.ndarray | None = None
 
     @cached_property
@@ -59,11 +59,18 @@ class Tile:
         return np.asarray(ulp_error(values, self.reference, self.store), np.float64)
 
 
-Visitor = Callable[[Tile], object]
+Visitor = Callable[[Verdicts], object]
 
 
 def around(index: tuple[int, ...]) -> Box:
     return tuple(range(i, i + 1) for i in index)
+
+
+def in_parts(box: Box, work: Callable[[Box], object], size: int = _TILE) -> None:
+    """Cut `box` up, and work on the parts in several threads."""
+    steps = lengths(boxes.around(lengths(box), [0] * len(box), size))
+    counts = [-(-len(span) // max(step, 1)) for span, step in zip(box, steps, strict=True)]
+    list(in_order(work, (part for (part,) in plans.tiles_of([box], counts)), host_workers()))
 
 
 class Elements:
@@ -100,18 +107,23 @@ class Elements:
         """One pass, in which each visitor gets every tile. They are called from several threads."""
         box = box or whole(self.shape)
 
-        def offer(part: Box, verdicts: list[np.ndarray]) -> None:
-            given = None if self._expected is None else self._expected[slices(part)]
-            reference, bound, outside, *ulps = verdicts
-            stored = self.actual[slices(part)]
-            tile = Tile(part, self.problem.store, stored, reference, bound, outside, given, *ulps)
+        def offer(part: Box, *verdicts: np.ndarray) -> None:
+            tile = self._tile(part, *verdicts)
             for visitor in visitors:
                 visitor(tile)
 
-        if self._held:
-            self.over_tiles(box, lambda part: offer(part, [a[slices(part)] for a in self._held]))
-        elif self.errors.size:
-            self._compute(box, offer)
+        def compute(part: Box, judged: Judged) -> None:
+            bound = np.broadcast_to(0.0 if judged.bound is None else judged.bound, lengths(part))
+            offer(part, judged.reference, bound, judged.outside, judged.ulps)
+
+        if held := self._held:
+            in_parts(box, lambda part: offer(part, *(array[slices(part)] for array in held)))
+        else:
+            list(over_verdicts(self.problem, compute, box))
+
+    def _tile(self, box: Box, *verdicts: np.ndarray) -> Verdicts:
+        given = None if self._expected is None else self._expected[slices(box)]
+        return Verdicts(box, self.problem.store, given, self.actual[slices(box)], *verdicts)
 
     def survey(self, *visitors: Visitor) -> None:
         """Visit everything, on the GPU if it is there. The visitors must run under JAX too."""
@@ -129,19 +141,17 @@ class Elements:
         def offer(judged: Judged) -> None:
             bound = 0 * judged.outside if judged.bound is None else judged.bound
             fields = judged.actual, judged.reference, bound, judged.outside, judged.ulps
-            *verdicts, ulps = (field.reshape(self.shape) for field in fields)
-            tile = Tile(whole(self.shape), problem.store, *verdicts, None, ulps)  # type: ignore[call-arg]
+            tile = Verdicts(
+                whole(self.shape), problem.store, None, *(x.reshape(self.shape) for x in fields)
+            )
             for visitor in visitors:
                 visitor(tile)
 
         return survey_on_device(problem, offer)
 
-    def at(self, box: Box) -> Tile:
-        """A small box as one tile."""
-        reference, bound, outside = self._gather(box)
-        given = None if self._expected is None else self._expected[slices(box)]
-        stored = self.actual[slices(box)]
-        return Tile(box, self.problem.store, stored, reference, bound, outside, given)
+    def at(self, box: Box) -> Verdicts:
+        """Return a small box as one tile."""
+        return self._tile(box, *self._gather(box))
 
     def held(self) -> "Elements":
         """Keep the verdicts in memory, if they are few enough: 17 bytes an element, or 25.
@@ -156,29 +166,12 @@ class Elements:
             _HOLDERS.add(self)
         return self
 
-    def over_tiles(self, box: Box, work: Callable[[Box], object], size: int = _TILE) -> None:
-        """Cut `box` up, and work on the parts in several threads."""
-        steps = lengths(boxes.around(lengths(box), [0] * len(box), size))
-        counts = [-(-len(span) // max(step, 1)) for span, step in zip(box, steps, strict=True)]
-        for _ in in_order(
-            work, (part for (part,) in plans.tiles_of([box], counts)), host_workers()
-        ):
-            pass
-
     def _gather(self, box: Box) -> list[np.ndarray]:
         arrays = [np.empty(lengths(box), kind) for kind in (self.problem.carrier, float, bool)]
 
-        def keep(tile: Tile) -> None:
+        def keep(tile: Verdicts) -> None:
             for array, part in zip(arrays, (tile.reference, tile.bound, tile.outside), strict=True):
                 array[slices(tile.box, box)] = part
 
         self.visit(keep, box=box)
         return arrays
-
-    def _compute(self, box: Box, offer: Callable[[Box, list[np.ndarray]], None]) -> None:
-        def visit(part: Box, judged: Judged) -> None:
-            bound = np.broadcast_to(0.0 if judged.bound is None else judged.bound, lengths(part))
-            offer(part, [judged.reference, bound, judged.outside, judged.ulps])
-
-        for _ in over_verdicts(self.problem, visit, box):
-            pass

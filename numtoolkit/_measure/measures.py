@@ -12,7 +12,7 @@ from numtoolkit._engine.passes import replay
 from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._measure.elements import Elements, Verdicts
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 
@@ -23,13 +23,13 @@ _JUST_OVER = np.nextafter(1.0, 2.0)
 @dataclass(frozen=True)
 class Measure:
     label: str
-    of: Callable[[Tile], np.ndarray]
+    of: Callable[[Verdicts], np.ndarray]
     is_signed: bool = False
     harmless: float | None = None  # the size up to which there is nothing to see
 
 
-def _marked(values: Array, tile: Tile) -> Array:
-    """`values`, with the marks of the elements where either side is not finite."""
+def _marked(values: Array, tile: Verdicts) -> Array:
+    """Return `values`, with the marks of the elements where either side is not finite."""
     xp = namespace(values)
     finite = xp.isfinite(tile.actual) & xp.isfinite(tile.reference)
     values = xp.clip(values, -_LARGEST, _LARGEST).astype(np.float64, copy=False)
@@ -39,36 +39,36 @@ def _marked(values: Array, tile: Tile) -> Array:
     return xp.where(finite, values, xp.where(is_nan, np.nan, tile.ulps))
 
 
-def _absolute(tile: Tile) -> Array:
+def _absolute(tile: Verdicts) -> Array:
     return abs(_marked(tile.actual - tile.reference, tile))
 
 
-def _relative(tile: Tile) -> Array:
+def _relative(tile: Verdicts) -> Array:
     # Against a reference of zero, the smallest step of the format stands in.
     scale = namespace(tile.reference).where(tile.reference == 0, _spacing(tile), tile.reference)
     return abs(_marked((tile.actual - tile.reference) / scale, tile))
 
 
-def _spacing(tile: Tile) -> Array:
+def _spacing(tile: Verdicts) -> Array:
     return spacing(tile.reference, tile.store.format)
 
 
-def budget_in_ulps(tile: Tile) -> Array:
-    """The error allowed: the bound on the arithmetic, and the last rounding."""
+def budget_in_ulps(tile: Verdicts) -> Array:
+    """Return the error allowed: the bound on the arithmetic, and the last rounding."""
     last_rounding = 0.5 if tile.store.rounding_mode.startswith("nearest") else 1.0
     return (tile.bound / _spacing(tile) + last_rounding).astype(np.float64, copy=False)
 
 
-def _over_budget(tile: Tile) -> Array:
+def _over_budget(tile: Verdicts) -> Array:
     # The verdict rounds both ends of the budget, so near 1 it overrules this ratio.
     xp, ratio = namespace(tile.ulps), abs(_marked(tile.ulps / budget_in_ulps(tile), tile))
     return xp.where(tile.outside, xp.maximum(ratio, _JUST_OVER), xp.fmin(ratio, 1))
 
 
 def over_tolerance(rtol: float, atol: float) -> Measure:
-    """Above 1 where |actual - expected| > atol + rtol |expected|. NaN equals NaN."""
+    """Return what is above 1 where |actual - expected| > atol + rtol |expected|. NaNs are equal."""
 
-    def of(tile: Tile) -> np.ndarray:
+    def of(tile: Verdicts) -> np.ndarray:
         actual, expected = tile.actual, tile.expected
         error = np.abs(actual - expected)
         ratio = np.fmin(error / (atol + rtol * np.abs(expected)), _LARGEST)
@@ -89,7 +89,7 @@ MEASURES = {
 
 
 def telling(errors: Comparison) -> Measure:
-    """The measure in which a fault shows best.
+    """Return the measure in which a fault shows best.
 
     A long graph's sums cancel, so even a correct kernel is many ULPs off wherever they give little.
     """
@@ -99,7 +99,7 @@ def telling(errors: Comparison) -> Measure:
 
 
 def after_replay(finding: Investigation) -> Elements:
-    """The output against that of the finding's model, which it must have."""
+    """Return the output against that of the finding's model, which it must have."""
     assert finding._model is not None
     output = Elements(finding.comparison)
     modelled = replay(finding._model.on_host)

@@ -13,7 +13,7 @@ from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure import plausibility
 from numtoolkit._measure.compare import measure
 from numtoolkit._measure.screen import bias_if_usual
-from numtoolkit._results.check import OutputCheck
+from numtoolkit._results.check import Check, OutputCheck
 from numtoolkit._results.comparison import Comparison
 
 _SAMPLE = 1 << 12  # elements, on which a large output's level is picked
@@ -93,3 +93,12 @@ def _proves_nothing(errors: Comparison) -> bool:
         return False
     single = compare_at(problem.but(working=FLOAT32), errors.shape, Level.WORKING)
     return single._summary.outside > 0
+
+
+def at_each_level(check: Check) -> dict[Level, Comparison]:
+    """Return the errors of the output that the check is about, the tightest level first."""
+    own, problem = check.comparison, check.comparison._problem
+    return {
+        level: own if level is problem.level else compare_at(problem, own.shape, level)
+        for level in problem.levels
+    }

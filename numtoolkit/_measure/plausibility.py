@@ -1,13 +1,15 @@
-"""Whether an output that is inside a wide budget deserves to pass."""
+"""Whether an output inside a wide budget deserves to pass, and how bad a failing one is."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from numtoolkit._engine import passes
 from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._results.comparison import Comparison
 
 FEW_TELLING = 0.1  # the share of non-zero elements at which a useless budget still rejects zero
@@ -60,3 +62,20 @@ def shows_the_level(tighter: Comparison, ruined: np.ndarray) -> bool:
     is_telling = _by_row(tighter, lambda judged: judged.reference != 0, bool).any(1)
     is_met = (~fails & is_telling).sum() >= _MANY_ROWS * is_telling.sum() > 0
     return bool(is_met and fails[ruined].any())
+
+
+def gross_errors(problem: Problem, judged: Judged) -> Array:
+    """Return where failing elements have lost half their digits. A wrong index has none to keep.
+
+    An element near zero, where cancellation may have put it, is measured against its neighbours.
+    """
+    xp = namespace(judged.outside)
+    if problem.gives_positions or (xp is np and not judged.outside.any()):
+        return xp.asarray(judged.outside)
+    size = xp.nan_to_num(abs(judged.reference), posinf=0)
+    limit = math.sqrt(problem.store.format.epsilon) * xp.maximum(size, size.mean())
+    return xp.asarray(judged.outside & ~(abs(judged.actual - judged.reference) < limit))
+
+
+def has_gross_errors(problem: Problem) -> bool:
+    return any(marks.any() for _, marks in passes.over_marks(problem, gross_errors))

@@ -2,28 +2,30 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.boxes import Box, lengths, slices, whole
+from numtoolkit._engine.boxes import Box, flat_indices, lengths, slices, whole
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
-from numtoolkit._measure.elements import Tile
+from numtoolkit._measure.elements import Elements, Verdicts, in_parts
 from numtoolkit._measure.measures import Measure
 
+_POOLED = 1 << 20  # elements pooled at a time, which keeps temporary arrays small
 _SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
 
 
 def bits_of(values: Array) -> Array:
-    """Of float64, as int64."""
+    """Return the bits of float64 values, as int64."""
     convert = np.ascontiguousarray if (xp := namespace(values)) is np else xp.asarray
     return convert(values, np.float64).view(np.int64)
 
 
 def to_keys(values: Array) -> Array:
-    """Errors as 32-bit keys, of which the largest is the worst: NaN, infinity, then by size.
+    """Return errors as 32-bit keys, of which the largest is the worst: NaN, infinity, then size.
 
     A key is the top half of a float64, with the sign moved to the end. It keeps the whole range
     and six digits, and is rounded to odd, so that a value just above 0.5 or 1 stays above it.
@@ -48,7 +50,7 @@ class View:
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "View":
-        """All of it: the last axis across, and the longest of the others down."""
+        """Return all of it: the last axis across, and the longest of the others down."""
         long = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
         rows = max(reversed(long[:-1]), key=shape.__getitem__, default=None)
         return cls(whole(shape), rows, long[-1])
@@ -143,9 +145,60 @@ class Pool(Grid):
         super().__init__(view, most, np.maximum, np.uint32)
         self.measure = measure
 
-    def __call__(self, tile: Tile) -> None:
+    def __call__(self, tile: Verdicts) -> None:
         self.add(tile.box, to_keys(self.measure.of(tile)))
 
     @property
     def worst(self) -> np.ndarray:
         return from_keys(self.cells)
+
+
+class Layer:
+    """Keeps each element's key, unless they are too many: then every question is a pass."""
+
+    def __init__(self, elements: Elements, measure: Measure) -> None:
+        self.elements, self.measure = elements, measure
+        self._keys = keys = np.empty(elements.shape, np.uint32) if elements.is_small else None
+        if keys is not None:
+            elements.visit(lambda t: keys.__setitem__(slices(t.box), to_keys(measure.of(t))))
+
+    def _feed(self, box: Box, take: Callable[[Box, np.ndarray], object]) -> None:
+        if (keys := self._keys) is None:
+            self.elements.visit(lambda t: take(t.box, to_keys(self.measure.of(t))), box=box)
+        else:
+            in_parts(box, lambda part: take(part, keys[slices(part)]), _POOLED)
+
+    def pool(self, view: View, most: tuple[int, int]) -> Pool:
+        pool = Pool(view, self.measure, most)
+        self._feed(view.box, pool.add)
+        return pool
+
+    def count_above(self, size: float) -> int:
+        """NaN is above everything."""
+        counts, limit = [], to_keys(np.array([-size]))[0]
+        self._feed(
+            whole(self.elements.shape), lambda _, k: counts.append(np.count_nonzero(k > limit))
+        )
+        return int(sum(counts))
+
+    def worst(self, box: Box, count: int) -> list[tuple[tuple[int, ...], float]]:
+        """Return the index and error of the worst elements in `box`, none of them exact."""
+        shape, lock = self.elements.shape, threading.Lock()
+        found: list[tuple[int, int]] = []  # (-key, flat index), in order
+
+        def take(part: Box, keys: np.ndarray) -> None:
+            flat = keys.ravel()
+            picked = np.flatnonzero(flat >= (-found[-1][0] if len(found) == count else 2))
+            if len(picked) > count:
+                sizes = flat[picked]
+                cut = np.partition(sizes, -count)[-count]
+                picked = np.append(picked[sizes > cut], picked[sizes == cut][:count])
+            places = flat_indices(part, picked, shape).tolist()
+            more = [(-key, i) for key, i in zip(flat[picked].tolist(), places, strict=True)]
+            with lock:
+                found[:] = sorted(found + more)[:count]
+
+        self._feed(box, take)
+        errors = from_keys(np.array([-key for key, _ in found], np.uint32)).tolist()
+        indices = [tuple(map(int, np.unravel_index(place, shape))) for _, place in found]
+        return list(zip(indices, errors, strict=True))

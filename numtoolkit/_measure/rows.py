@@ -47,7 +47,7 @@ def inputs_read(elements: Elements, index: tuple[int, ...]) -> dict[str, Array]:
 
 
 def terms_pooled(terms: np.ndarray) -> tuple[Pool, int]:
-    """The largest of each run of the first terms, and how many terms there are in all."""
+    """Return the largest of each run of the first terms, and how many there are in all."""
     first = terms.flat[:_MOST_TERMS].astype(np.float64)
     pool = Pool(View(whole(first.shape), None, 0), ULPS, _POINTS)
     if first.size:
@@ -56,7 +56,7 @@ def terms_pooled(terms: np.ndarray) -> tuple[Pool, int]:
 
 
 def errors_along(elements: Elements, index: tuple[int, ...], axis: int) -> RowErrors:
-    """Along the op's own last axis if it has one, and else along `axis`."""
+    """Return the errors along the op's own last axis if it has one, and else along `axis`."""
     axis = max(elements.row_axes, default=axis)
     start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
     part = range(start, min(start + _LONGEST_ROW, elements.shape[axis]))

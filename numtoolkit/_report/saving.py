@@ -12,7 +12,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 from numtoolkit._files.paths import checked_path
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._measure.elements import Elements, Tile
+from numtoolkit._measure.elements import Elements, Verdicts
 from numtoolkit._measure.measures import ULPS, telling
 from numtoolkit._measure.pooling import Pool, View, to_keys
 from numtoolkit._private_paths import file_names, without_folders
@@ -189,7 +189,7 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
     spreads = [ByMagnitude()] if values else []
     rivals = [Histogram(of_expected=True)] if expected is not None else []
 
-    def draw(tile: Tile) -> None:
+    def draw(tile: Verdicts) -> None:
         if not values:
             tile = replace(tile, known_ulps=coarsened(tile.ulps, tile.store.format))
         keys = to_keys(measure.of(tile))

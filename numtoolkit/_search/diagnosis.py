@@ -23,7 +23,7 @@ from numtoolkit._hypotheses import variants
 from numtoolkit._hypotheses.choosing import portion, spread
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._measure.damage import gross_errors
+from numtoolkit._measure.plausibility import gross_errors
 from numtoolkit._measure.screen import surely_passes
 from numtoolkit._search.regions import regions_around
 from numtoolkit._search.score import REPLAYED, Scales, Trial

@@ -11,11 +11,10 @@ from numtoolkit._faults import stray_write
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._measure.check import stray_addresses
-from numtoolkit._measure.damage import has_gross_errors
-from numtoolkit._measure.plausibility import has_unbounded
+from numtoolkit._measure.plausibility import has_gross_errors, has_unbounded
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation, Verdict
-from numtoolkit._wording import counted, unmarked
+from numtoolkit._wording import counted
 
 _GRAVITY = get_args(Verdict)
 _ALLOWABLE = (
@@ -27,7 +26,7 @@ _ALLOWABLE = (
 
 
 def plain(check: Check) -> Investigation:
-    """The finding for an output in which no cause was found."""
+    """Return the finding for an output in which no cause was found."""
     return Investigation("rounding", None, check._headline(), _check=check)
 
 
@@ -48,13 +47,28 @@ def stray_writes(check: Check) -> Iterator[Investigation]:
     )
 
 
+def wrong_types(check: Check) -> Iterator[Investigation]:
+    for name, detail in check._wrong_types.items():
+        yield Investigation(
+            "wrong",
+            "wrong_format",
+            detail,
+            "fits",
+            evidence="Seen directly, by comparing the types.",
+            fix="Store the output in the function's type. If the kernel's type is meant, end the "
+            "function with a cast to it.",
+            output=name or None,
+            _check=check._about(name),
+        )
+
+
 def is_allowed(finding: Investigation) -> bool:
     """Errors that merely look like an allowed cause's could be anything of that size."""
     return finding.cause in finding.case.allow and not finding._is_fingerprint
 
 
 def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
-    """One finding for all. Of equally grave causes, a named one leads, and then the first found."""
+    """Return one finding for all. Of equally grave causes, a named one leads, then the first."""
     allowed = list(filter(is_allowed, found))
     faults = sorted(
         (f for f in found if f.cause is not None and f not in allowed),
@@ -140,26 +154,14 @@ def unexplained(
 
 
 def finished(finding: Investigation, seconds: float) -> Investigation:
-    """With the notes that any finding may need, and its sentences as the user reads them."""
+    """Return it with the notes that any finding may need."""
     notes = [*finding.observations, *_asides(finding._check)]
     if finding.timed_out:
         notes.append(
             f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
             "Pass a larger `seconds`, or bisect the case first."
         )
-
-    review, others = (
-        finding.expected,
-        {n: getattr(finding, n) for n in ("alternatives", "_further")},
-    )
-    return replace(
-        finding,
-        detail=unmarked(finding.detail),
-        evidence=unmarked(finding.evidence),
-        observations=tuple(map(unmarked, notes)),
-        expected=review and replace(review, summary=unmarked(review.summary)),
-        **{n: tuple(replace(a, detail=unmarked(a.detail)) for a in t) for n, t in others.items()},
-    )
+    return replace(finding, observations=tuple(notes))
 
 
 def _asides(check: Check) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """From a case to a finding: the order of an investigation."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from numtoolkit._case.case import Case
@@ -31,6 +30,8 @@ def _investigated(
     # Importing every fault takes longer than a passing test does.
     from numtoolkit._search import causes, findings
     from numtoolkit._search.mistracing import without_false_blame
+    from numtoolkit._tolerance.audit import Auditor
+    from numtoolkit._tolerance.expected import review_expected
 
     started = time.monotonic()
     check = check_case(case)
@@ -38,43 +39,17 @@ def _investigated(
         seconds = max(causes.DEFAULT_SECONDS, _PASSES_ALLOWED * (time.monotonic() - started))
 
     found = without_false_blame(check, causes.find(check, kernel, seconds, explains), seconds)
-    finding = findings.gravest(check, [*findings.stray_writes(check), *_wrong_types(check), *found])
-    if finding.verdict == "inconclusive" and check.outside:  # the truth is in doubt
-        return findings.finished(replace(finding, _kernel=kernel), seconds)
-
-    finding = _with_the_test_reviewed(finding, check._about(finding._check._output))
-    finding = replace(finding, _kernel=kernel)
+    seen = [*findings.stray_writes(check), *findings.wrong_types(check)]
+    finding = replace(findings.gravest(check, [*seen, *found]), _kernel=kernel)
+    about = check._about(finding._check._output)
+    if not (finding.verdict == "inconclusive" and check.outside):  # or the truth is in doubt
+        tolerance = case.tolerance
+        audit = None if tolerance is None else Auditor(case, about._output).audit(tolerance)
+        finding = replace(finding, expected=review_expected(about), audit=audit)
     return findings.finished(finding, seconds)
 
 
-def _with_the_test_reviewed(finding: Investigation, check: Check) -> Investigation:
-    if check._expected is not None:
-        from numtoolkit._tolerance.expected import review_expected
-
-        finding = replace(finding, expected=review_expected(check))
-    if (tolerance := check.case.tolerance) is not None:
-        from numtoolkit._tolerance.audit import Auditor
-
-        finding = replace(finding, audit=Auditor(check.case, check._output).audit(tolerance))
-    return finding
-
-
-def _wrong_types(check: Check) -> Iterator[Investigation]:
-    for name, detail in check._wrong_types.items():
-        yield Investigation(
-            "wrong",
-            "wrong_format",
-            detail,
-            "fits",
-            evidence="Seen directly, by comparing the types.",
-            fix="Store the output in the function's type. If the kernel's type is meant, end the "
-            "function with a cast to it.",
-            output=name or None,
-            _check=check._about(name),
-        )
-
-
 def check_allowing(case: Case) -> Check:
-    """The check. Only a search can tell whether the causes in `allow` are the whole error."""
+    """Return the check. Only a search can tell whether `allow` covers the whole error."""
     check = check_case(case)
     return investigate_case(case, None, None, False)._check if case.allow and not check else check

@@ -9,7 +9,6 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, format_of
 from numtoolkit._graph.nodes import walk
-from numtoolkit._importers.function import Function
 from numtoolkit._importers.running import own_outputs
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
@@ -55,7 +54,7 @@ def without_false_blame(
 
 def _own_outputs(case: Case, widened: bool = False) -> dict[str, np.ndarray]:
     """Return none if there is no code, if it is too large to run, or if it fails."""
-    if not (isinstance(op := case._op, Function) and case._has_code and op._earlier):
+    if not (case._is_function and case._has_code):
         return {}
     if sum(node.size for node in case._program.nodes if node.kind != "permute") > _MOST_RUN:
         return {}
@@ -64,7 +63,7 @@ def _own_outputs(case: Case, widened: bool = False) -> dict[str, np.ndarray]:
         if widened:
             narrow = (n for n, t in inputs.items() if format_of(t.dtype) in (FLOAT16, BFLOAT16))
             inputs |= {name: inputs[name].astype(np.float32) for name in narrow}
-        return own_outputs(str(op._library), replace(op._earlier.call, inputs=inputs))
+        return own_outputs(str(case._function._library), replace(case._trace.call, inputs=inputs))
     except (Exception, SystemExit):  # the finding stands without this second opinion
         return {}
 
@@ -76,7 +75,7 @@ def _how_far(case: Case, name: str, own: np.ndarray, seconds: float) -> str | No
     if not (check := _checked(case, name, own)).outside:
         return None
     # A long sum in 16 bits can lose every digit, and in ways that the search cannot name.
-    if any(s.op == "sum" or s.kind == "contract" for s in walk([case._program.outputs[name]])):
+    if any(n.op in ("sum", "dot") for n in walk([case._program.outputs[name]])):
         wide = _own_outputs(case, widened=True).get(name, own)
         with np.errstate(all="ignore"):
             wide = wide.astype(own.dtype)

@@ -17,7 +17,7 @@ from numtoolkit._measure.check import check_case
 from numtoolkit._measure.compare import measure
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import ExpectedReview
-from numtoolkit._wording import amount, counted, quoted
+from numtoolkit._wording import amount, counted
 
 
 def review_expected(check: Check) -> ExpectedReview | None:
@@ -51,8 +51,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
     closer: Literal["actual", "expected", "neither"]
     closer = "actual" if ours < theirs else "expected" if theirs < ours else "neither"
     figures = (
-        f"{quoted(amount(errors.max_ulp))} ULP at worst, "
-        f"against the kernel's {quoted(amount(kernel.max_ulp))}"
+        f"{amount(errors.max_ulp)} ULP at worst, against the kernel's {amount(kernel.max_ulp)}"
     )
     relation = {"actual": "further from", "expected": "closer to", "neither": "as close to"}[closer]
     summary = (

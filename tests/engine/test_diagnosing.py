@@ -11,11 +11,11 @@ from numtoolkit._engine import placement
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.device import load_jax
-from numtoolkit._measure.damage import has_gross_errors
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
+from numtoolkit._measure.plausibility import has_gross_errors
 from numtoolkit._measure.pooling import Pool, View
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink

@@ -11,9 +11,8 @@ from numtoolkit._engine.boxes import slices
 from numtoolkit._engine.evaluation import HOST
 from numtoolkit._engine.plans import Room
 from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.layers import Layer
 from numtoolkit._measure.measures import MEASURES, ULPS
-from numtoolkit._measure.pooling import View
+from numtoolkit._measure.pooling import Layer, View
 
 plt.switch_backend("agg")
 
@@ -41,7 +40,7 @@ def legend(ax):
 @pytest.mark.parametrize("seed", range(24))
 def test_each_cell_holds_the_worst_of_its_elements(seed, monkeypatch):
     monkeypatch.setitem(vars(HOST), "room", Room(97, 200))
-    monkeypatch.setattr("numtoolkit._measure.layers._POOLED", 97)
+    monkeypatch.setattr("numtoolkit._measure.pooling._POOLED", 97)
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice([1, 2, 7, 11], rng.integers(2, 5)).tolist())
     size = int(np.prod(shape))
