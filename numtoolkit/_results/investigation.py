@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal
 
 from numtoolkit._case.case import Case
+from numtoolkit._case.file import params_record
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Origin
@@ -111,7 +112,8 @@ class Investigation(Explorable):
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
         case, check = self.case, self._check
-        facts: dict[str, Any] = {"version": RESULT_VERSION, "op": case.op, "params": case.params}
+        facts: dict[str, Any] = {"version": RESULT_VERSION, "op": case.op}
+        facts["params"] = params_record(case.params)
         names = (name for name in Investigation.__dataclass_fields__ if not name.startswith("_"))
         facts |= {name: getattr(self, name) for name in names}
         facts |= {

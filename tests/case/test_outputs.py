@@ -1,5 +1,7 @@
 """Outputs of the wrong type, structure or memory, and integers too long to carry."""
 
+import json
+
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -186,3 +188,9 @@ def test_a_gradient_may_be_a_view_of_the_gradient_of_the_output():
     assert gradient.data_ptr() == upstream.data_ptr()
     inputs = {"x": x, "grad_output": upstream}
     nt.assert_accurate({"x": gradient}, nt.backward(lambda x: torch.diag(x)), inputs)
+
+
+def test_a_finding_with_a_tensor_for_a_keyword_is_plain_data():
+    x = np.float32([1, 2, 3])
+    found = nt.investigate(nt.Case(lambda x, w: x * w, {"x": x}, x * x, w=x.copy()))
+    assert json.loads(json.dumps(found.to_dict()))["params"] == {"w": "float32[3]"}
