@@ -79,17 +79,19 @@ def _work(problem: Problem) -> int:
 
 
 def _is_due(problem: Problem, patience: float) -> bool:
-    if not problem.is_bounded:  # so no other shape shares its program
-        return problem.is_resident and _is_large(problem)
+    if not (problem.is_bounded or problem.is_resident):
+        return False
     on_host = _HOST_PER_ELEMENT * (_work(problem) + 4 * problem.root.size)
     types = [tensor.dtype for tensor in problem.tensors]
     sizes = (leaf.size * dtype.itemsize for leaf, dtype in zip(problem.leaves, types, strict=True))
     transfer = _UPLOAD_PER_BYTE * sum(sizes)
     saving = on_host - _LAUNCH + (transfer if problem.is_resident else -transfer)
-    if saving <= 0 or (problem.is_resident and saving > patience):
+    is_soon = saving > patience if problem.is_bounded else _is_large(problem)
+    if saving <= 0 or (problem.is_resident and is_soon):
         return saving > 0
     # As with renting skis, the compiler is paid for once going without it has cost as much.
-    family = tuple(size.bit_length() // 2 for leaf in problem.leaves for size in leaf.shape)
+    lengths = [length for leaf in problem.leaves for length in leaf.shape]
+    family = tuple(n.bit_length() // 2 if problem.is_bounded else n for n in lengths)
     kind = family, problem.store, *types, *(node.op for node in problem.nodes)
     _regret[kind] = _regret.get(kind, 0.0) + saving
     return _regret[kind] > _COMPILE + (0 if "jax" in sys.modules else _START_JAX)

@@ -48,7 +48,10 @@ class Problem:
     is_comparison: bool = False  # the root is a given reference, so every element has an answer
 
     def but(self, **changes: Any) -> "Problem":
-        return replace(self, **changes)
+        changed = replace(self, **changes)
+        if changed.root is self.root:
+            vars(changed).update({name: vars(self)[name] for name in _OF_ROOT & vars(self).keys()})
+        return changed
 
     @property
     def shape(self) -> Shape:
@@ -215,6 +218,7 @@ class Problem:
         return self.but(root=root, inputs=inputs, actual=next(iter(actual), None))
 
 
+_OF_ROOT = {"nodes", "last", "computes", "stands_alone", "gives_positions"}  # worked out once
 _KEEP_POSITIVE = ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
 
 

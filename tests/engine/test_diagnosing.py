@@ -8,9 +8,9 @@ import pytest
 import numtoolkit as nt
 from numtoolkit._case import case as case_module
 from numtoolkit._engine import placement
+from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
-from numtoolkit._engine.device import load_jax
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES

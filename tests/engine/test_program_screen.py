@@ -106,7 +106,9 @@ def test_an_error_just_outside_the_budget_is_never_passed(name, path, on_path):
             actual = {name: truth.value.astype(F32) for name, truth in truths.items()}
             actual[output][index] += sign * share * 6 * variance[index] ** 0.5
             with on_path(path):
-                changed = [p.but(inputs=p.inputs | {ACTUAL: actual[n]}) for n, p in problems.items()]
+                changed = [
+                    p.but(inputs=p.inputs | {ACTUAL: actual[n]}) for n, p in problems.items()
+                ]
                 assert surely_passes(changed) == is_inside
         with on_path("numpy"):
             assert not nt.check(nt.Case(function, inputs, actual.get("", actual)))
@@ -120,7 +122,9 @@ def test_the_lower_bound_is_under_the_budget_at_every_level(name, dtype):
         drawn = draw(seed, F32, **shapes).items()
         inputs = {n: (x * scale + offset).astype(dtype) for n, x in drawn}
         for problem in problems_of(function, inputs).values():
-            least, budget = ([spread_of(problem, n, lower) for n in Level] for lower in (True, False))
+            least, budget = (
+                [spread_of(problem, n, lower) for n in Level] for lower in (True, False)
+            )
             for low, high in zip(least, budget, strict=True):
                 np.testing.assert_array_equal(low.value, high.value)
                 if low.variance is not None:
@@ -143,7 +147,9 @@ def test_a_lower_bounds_product_on_tensor_cores_is_never_too_large(exponent):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_a_healthy_flash_kernel_needs_little_more_than_the_lower_bound(path, on_path, swept, monkeypatch):
+def test_a_healthy_flash_kernel_needs_little_more_than_the_lower_bound(
+    path, on_path, swept, monkeypatch
+):
     monkeypatch.setattr(asserting, "investigate_case", pytest.fail)
     inputs = draw(**dict.fromkeys(["q", "k", "v", "grad_output"], (16, 40, 16)))
     heads = [[x[head] for x in inputs.values()] for head in range(16)]
@@ -168,14 +174,15 @@ def test_the_last_element_of_a_ragged_tile_is_seen(stray, path, on_path):
         assert not is_screened(lambda x: np.exp(x) * x, inputs, actual)
 
 
-def test_an_output_that_cannot_be_cut_is_left_to_the_check():
+@pytest.mark.parametrize("shape", [(), (40, 40), (80, 80)])
+def test_an_output_behind_a_sum_over_all_of_it_is_screened(shape, on_path):
     def normalised(x):
         return x / abs(x).max()
 
-    for shape, is_small in (((), True), ((40, 40), True), ((80, 80), False)):
-        inputs = draw(x=shape, dtype=F32)
-        assert is_screened(normalised, inputs, normalised(**inputs)) == is_small
-        nt.assert_accurate(normalised(**inputs), normalised, inputs)
+    inputs = draw(x=shape, dtype=F32)
+    with on_path("numpy"):
+        assert is_screened(normalised, inputs, normalised(**inputs))
+        assert not is_screened(normalised, inputs, normalised(**inputs) * F32(1.001))
 
 
 def test_a_budget_that_admits_zeros_is_left_to_the_check():

@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+
 from numtoolkit._engine.binding import bind
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.evaluation import HOST, Evaluator, Host

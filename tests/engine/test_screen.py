@@ -9,9 +9,9 @@ import numtoolkit as nt
 from numtoolkit._api import asserting
 from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.passes import collect
-from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._floats.formats import format_of
 from numtoolkit._interpreters import lazy_bound
 from numtoolkit._measure.screen import bias_if_usual
@@ -98,10 +98,10 @@ def test_so_does_the_screen_on_a_device(op, on_path):
     if op not in ("softmax", "cast", "sum", "argmax", "matmul") and not has_gpu():
         pytest.skip("this op runs where there is a GPU")
     dtype, outcomes = (F32, F16, BF16)[len(op) % 3], set()
-    # Each tile size costs a compilation, and the smaller one suits no family.
+    # Each tile size costs a compilation, and the smaller one cuts the rows.
     for seed in range(12 if has_gpu() or op == "softmax" else 3):
-        with on_path("xla", 512 if seed > 8 and op != "matmul" else None):
-            case = drawn(op, seed, dtype, (7, 300) if seed > 8 else (50, 60))
+        with on_path("xla", 128 if seed > 8 else None):
+            case = drawn(op, seed, dtype, (3, 150) if seed > 8 else (50, 60))
             for beyond in (0, 1):
                 outcomes.add(assert_screened_as_judged(near_the_limit(case, seed, beyond)))
     assert outcomes >= {True, False}
@@ -148,7 +148,9 @@ def test_a_lower_bound_is_never_above_the_budget(op):
     for seed in range(4):
         problem = typical(drawn(op, seed))
         lower = problem.budget(lower=True)
-        whole, least = (Evaluator(problem.inputs, b)(problem.root) for b in (problem.budget(), lower))
+        whole, least = (
+            Evaluator(problem.inputs, b)(problem.root) for b in (problem.budget(), lower)
+        )
         with np.errstate(all="ignore"):
             for bound in (lower.estimate(least).bound, lower.rough_bound(least)):
                 if bound is not None:

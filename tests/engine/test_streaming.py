@@ -9,6 +9,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine import progress
+from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.passes import over_verdicts
 
 LENGTH = 1 << 22
@@ -40,11 +41,16 @@ def test_a_long_row_is_never_held_whole(long_row, on_path):
     assert peak < 2 * LENGTH  # a quarter of the row in float64
 
 
-def test_a_long_row_goes_to_the_device_in_slabs(long_row, on_path):
+def test_a_long_row_goes_to_the_device_in_slabs(long_row, on_path, monkeypatch):
+    jax, sizes = load_jax(), []
+    monkeypatch.setattr("numtoolkit._engine.gpu.backend._MOST_UPLOADED", LENGTH)
+    put = jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda x, *to: sizes.append(x.size) or put(x, *to))
     with on_path("xla", 300_000):
         result = nt.check(long_row)
     assert (result.outside, result.comparison.worst_index) == (1, (LENGTH - 7,))
     assert result.comparison.max_ulp == 2**22
+    assert 1000 < max(sizes) <= 300_000
 
 
 class Terminal(io.StringIO):

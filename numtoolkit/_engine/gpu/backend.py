@@ -23,7 +23,7 @@ from numtoolkit._engine.memo import Keyed
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download, is_resident, native
-from numtoolkit._engine.views import tensor_of
+from numtoolkit._engine.views import read, tensor_of
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._interpreters.bound import Bound
@@ -32,7 +32,9 @@ from numtoolkit._interpreters.lazy_bound import LowerBound
 
 Result = TypeVar("Result")
 HELD = 1 << 24  # elements of a tile, where XLA holds several of its nodes in float64
+_MOST_UPLOADED = 1 << 29  # elements
 _LOOPED = 64  # tiles in one launch; Python could not start them as fast as a GPU ends them
+_numbered = functools.lru_cache(256)(Numbered)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Device:
     tensors: Mapping[Node, Array] = field(default_factory=dict)  # in place of some leaves' own
     # If the graph is a family's: the part of its frame that is not padding.
     extent: Sequence[Array] = ()
+    streams: bool = False  # whether each tile uploads its own part of the tensors instead
     has_folded: bool = False  # in a compiled tile: whether its rows were reduced beforehand
     _uploads: dict[int, tuple[Array, Array]] = field(default_factory=dict)
     xp = jnp
@@ -51,6 +54,8 @@ class Device:
     @classmethod
     def of(cls, problem: Problem, fused: int) -> "Device":
         """Return one with tiles of `fused` elements if XLA can fuse the graph into its sums."""
+        if not problem.is_resident and sum(leaf.size for leaf in problem.leaves) > _MOST_UPLOADED:
+            return cls(streams=True)
         is_fused = problem.is_bounded and all(node.kind != "contract" for node in problem.nodes)
         return cls(Room(fused, fused)) if is_fused else cls()
 
@@ -77,12 +82,13 @@ class Device:
         """Yield small results on the host, and others on the device."""
         assert isinstance(reduce, Reducer)
         tiles, graph = iter(tiles), None
-        while batch := list(islice(tiles, _LOOPED if reduce.is_small else 1)):
-            graph = graph or Numbered(reduce, batch[0])
+        while batch := list(islice(tiles, _LOOPED if reduce.is_small and not self.streams else 1)):
+            # A family's nodes hold no tensor, so a cache may keep them.
+            graph = graph or (_numbered if self.extent else Numbered)(batch[0].roots, reduce.others)
             alike: dict[Any, list[tuple[Tile, Kind]]] = {}
             found: dict[Tile, Result] = {}
             for tile, kind in ((tile, graph.kind_of(tile)) for tile in batch):
-                loops = kind.key is not None and not kind.known and reduce.is_small
+                loops = kind.key is not None and not kind.known
                 alike.setdefault(kind.key if loops else tile, []).append((tile, kind))
             with own_jax_settings():
                 for group in alike.values():
@@ -99,7 +105,7 @@ class Device:
             tile = replace(tile, evaluator=tile.evaluator.but(known=done))
             group = [(tile, kind := graph.kind_of(tile))]
         is_whole = all(map(boxes.contains, tile.parts, (boxes.whole(r.shape) for r in tile.roots)))
-        loops = reducer.is_small and not (is_whole or kind.known)
+        loops = reducer.is_small and not (is_whole or kind.known or self.streams)
         found = reducer(tile) if kind.key is None else self._launch(reducer, graph, group, loops)
         found = jax.tree.map(download, found) if reducer.is_small else found
         if not loops:
@@ -112,8 +118,10 @@ class Device:
         (tile, kind), nodes = group[0], graph.nodes
         evaluator, leaves = tile.evaluator, {nodes[n]: box for n, box in kind.leaves.items()}
         stored = [leaf for leaf in leaves if leaf.kind != "positions"]
-        tensors = self._uploaded(stored, evaluator.inputs)
-        known = [evaluator.part(nodes[n], evaluator.known, box) for n, box in kind.known.items()]
+        cut = {leaf: read(leaf, leaves[leaf], evaluator.inputs) for leaf in stored if self.streams}
+        tensors = (Device(tensors=cut) if cut else self)._uploaded(stored, evaluator.inputs)
+        held = (evaluator.part(nodes[n], evaluator.known, box) for n, box in kind.known.items())
+        known = [value.each(lambda array: array) for value in held]  # with nothing pending
         rows = [(len(group), *self.extent, *_starts(nodes, kind)) for _, kind in group]
         rows += rows[:1] * (_LOOPED - len(rows) if loops else 0)
 
@@ -123,7 +131,7 @@ class Device:
             parts = {n: _sliced(whole.get(n), box, numbers) for n, box in leaves.items()}
             pairs = zip(kind.known.items(), known, strict=True)
             given = {nodes[n]: (box, value) for (n, box), value in pairs}
-            backend = _Tracing(self.room, parts, extent, bool(known), held=leaves)
+            backend = _Tracing(self.room, parts, extent, has_folded=bool(known), held=leaves)
             traced = Evaluator({}, evaluator.interpreter, backend, given)
             return reducer(for_xla(Tile(traced, tile.roots, tile.parts)))
 

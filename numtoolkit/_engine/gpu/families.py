@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine import boxes, placement
+from numtoolkit._engine import placement
 from numtoolkit._engine.borrowed import Borrowed
-from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.boxes import Box, lengths, slices, whole
 from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu.backend import Device
+from numtoolkit._engine.gpu.verdicts import reducer, settings_of
 from numtoolkit._engine.memo import memo
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
@@ -35,72 +35,92 @@ _MOST_WASTE = 4
 _PRODUCT_SIDES = (64, 256, 1024, 2048, 4096)
 _UPLOADERS = 4
 _recall = memo(1024)
-_Found = tuple[Box, Shape, Rows | None, Any]
+
+
+class Found(NamedTuple):
+    """`shape` and `rows` have the problem's flat indices, and `box` may overhang them."""
+
+    box: Box
+    shape: Shape
+    rows: Rows | None
+    result: Any
 
 
 def sweep(
-    problem: Problem, reducer_of: Callable[[Problem], Reducer[Any]], lower: bool = False
-) -> Iterator[_Found]:
-    """Yield a box for each tile, the shape and rows that it is cut from, and its reducer's result.
-
-    They have the problem's flat indices, and a box may overhang them. `lower` is the budget's.
-    """
+    problem: Problem, reduce: Callable[[Problem, Tile], Any], lower: bool = False
+) -> Iterator[Found]:
+    """Yield what `reduce` makes of each tile of the budget, or of its `lower` bound."""
     assert problem.actual is not None
     room = SHARED if problem.is_resident else UPLOADED
-    key = (
-        problem.root.key,
-        problem.actual.key,
-        problem.rows,
-        problem.is_resident,
-        room,
-        placement.IN_PLACE,
-    )
+    graph = problem.root.key, problem.actual.key, problem.rows, problem.working, problem.outlook
+    key = graph, settings_of(problem), problem.is_resident, room
     family = _recall(key, lambda: _family(problem, room)) if problem.is_bounded else None
     if family is None:
-        device = Device.of(problem, FUSED)
-        found = over_tiles(problem, problem.budget(jnp, lower=lower), reducer_of(problem), device)
-        yield from ((tile.parts[0], problem.shape, problem.rows, result) for tile, result in found)
+        budget, device = problem.budget(jnp, lower=lower), Device.of(problem, FUSED)
+        for tile, result in over_tiles(problem, budget, reducer(reduce, problem), device):
+            yield Found(tile.parts[0], problem.shape, problem.rows, result)
         return
+    padded, frame, leaves = family
     tensors = dict(zip((leaf.key for leaf in problem.leaves), problem.tensors, strict=True))
-    # Once for all panels, since that may copy a NumPy array.
-    wholes = {leaf: one.merged(tensors[one.key]) for leaf, one in family.leaves.items()}
-    padded = problem.but(root=family.root, actual=family.actual, rows=family.tile, inputs={})
-    budget, reducer, frame = padded.budget(jnp, lower=lower), reducer_of(padded), family.frame
-    shape = frame.shape if padded.shape == family.tile.shape else frame.reduced_shape
+    wholes = {leaf: _reshaped(tensors[one.key], one.shape) for leaf, one in leaves.items()}
+    budget, each = padded.budget(jnp, lower=lower), reducer(reduce, padded)
+    assert padded.rows is not None
+    shape = frame.shape if padded.shape == padded.rows.shape else frame.reduced_shape
 
-    def reduce(panel: Box) -> _Found:
-        with own_jax_settings():
-            parts = {leaf: one.cut(wholes[leaf], panel) for leaf, one in family.leaves.items()}
+    def of_panel(panel: Box) -> Found:
+        parts = {n: _cut(wholes[n], tuple(panel[a] for a in one.axes)) for n, one in leaves.items()}
         extent = [min(len(span), n - span[0]) for span, n in zip(panel, frame.shape, strict=True)]
-        device, whole = Device(tensors=parts, extent=extent), boxes.whole(padded.shape)
-        (result,) = device.map(
-            reducer, [Tile(Evaluator({}, budget, device), (padded.root,), (whole,))]
-        )
-        return (
-            tuple(span[:n] for span, n in zip(panel, padded.shape, strict=True)),
-            shape,
-            frame,
-            result,
-        )
+        evaluator = Evaluator({}, budget, Device(tensors=parts, extent=extent))
+        (result,) = evaluator.map(each, [Tile(evaluator, (padded.root,), (whole(padded.shape),))])
+        box = tuple(span[:n] for span, n in zip(panel, padded.shape, strict=True))
+        return Found(box, shape, frame, result)
 
-    sides = zip(frame.shape, family.tile.shape, strict=True)
+    sides = zip(frame.shape, padded.rows.shape, strict=True)
     panels = list(itertools.product(*([range(i, i + s) for i in range(0, n, s)] for n, s in sides)))
     with Progress() as progress:
-        for found in in_order(reduce, panels, 1 if problem.is_resident else _UPLOADERS):
+        for found in in_order(of_panel, panels, 1 if problem.is_resident else _UPLOADERS):
             progress.advance(1 / len(panels))
             yield found
 
 
 def over_tiles(
-    problem: Problem, interpreter: Any, reducer: Reducer[Any], device: Device
+    problem: Problem, interpreter: Any, reduce: Reducer[Any], device: Device
 ) -> Iterator[tuple[Tile, Any]]:
     """Yield each tile of the output in its own shape, and what the reducer makes of it."""
     with Progress() as progress:
         evaluator = Evaluator(problem.inputs, interpreter, device, progress=progress)
-        tiles, again = itertools.tee(
-            evaluator.tiles((problem.root,), (boxes.whole(problem.shape),))
-        )
-        yield from zip(again, evaluator.map(reducer, tiles), strict=True)
+        tiles, again = itertools.tee(evaluator.tiles((problem.root,), (whole(problem.shape),)))
+        yield from zip(again, evaluator.map(reduce, tiles), strict=True)
+
+
+def _reshaped(tensor: Array, shape: Shape) -> Array:
+    if tensor.shape == shape:
+        return tensor
+    with own_jax_settings():
+        return lent(tensor).reshape(shape)
+
+
+def _cut(tensor: Array, box: Box) -> Array:
+    """Return a box that may overhang the tensor, padded with anything."""
+    shape, index = lengths(box), slices(box)
+    if isinstance(tensor, jax.Array) and shape == tensor.shape:
+        return tensor
+    if isinstance(tensor := lent(tensor), Borrowed):
+        return tensor.cut(index, shape)
+    if is_resident(tensor):
+        with own_jax_settings():
+            return _cut_on_device(tensor, box)
+    if (part := native(tensor[index])).shape == shape:
+        return part
+    padded = np.zeros(shape, part.dtype)
+    padded[slices(whole(part.shape))] = part
+    return padded
+
+
+@partial(jax.jit, static_argnums=1)
+def _cut_on_device(tensor: Array, box: Box) -> Array:
+    part = tensor[slices(box)]
+    return jnp.pad(part, [(0, len(span) - n) for span, n in zip(box, part.shape, strict=True)])
 
 
 class _Tensor(NamedTuple):
@@ -108,41 +128,10 @@ class _Tensor(NamedTuple):
     axes: Shape  # of the frame, in the order that the tensor has them
     shape: Shape
 
-    def merged(self, tensor: Array) -> Array:
-        if tensor.shape == self.shape:
-            return tensor
-        with own_jax_settings():
-            return lent(tensor).reshape(self.shape)
 
-    def cut(self, tensor: Array, panel: Box) -> Array:
-        """Return its part of a panel, padded with anything."""
-        box = tuple(panel[axis] for axis in self.axes)
-        shape, index = boxes.lengths(box), boxes.slices(box)
-        if isinstance(tensor, jax.Array) and shape == self.shape:
-            return tensor
-        if isinstance(tensor := lent(tensor), Borrowed):
-            return tensor.cut(index, shape)
-        if is_resident(tensor):
-            return _cut_on_device(tensor, box)
-        part = native(tensor[index])
-        ends = [(0, n - have) for n, have in zip(shape, part.shape, strict=True)]
-        return part if part.shape == shape else np.pad(part, ends)
-
-
-@partial(jax.jit, static_argnums=1)
-def _cut_on_device(tensor: Array, box: Box) -> Array:
-    part = tensor[boxes.slices(box)]
-    return jnp.pad(part, [(0, len(span) - n) for span, n in zip(box, part.shape, strict=True)])
-
-
-@dataclass(frozen=True)
-class _Family:
-    """It holds no tensor."""
-
+class _Family(NamedTuple):
+    padded: Problem  # of one tile, and with no tensor
     frame: Rows  # the problem's, with neighbouring axes merged
-    tile: Rows  # the frame of `root` and `actual`
-    root: Node
-    actual: Node
     leaves: dict[Node, _Tensor]
 
 
@@ -195,7 +184,7 @@ def _family(problem: Problem, room: int) -> _Family | None:
     padded = Rows(tile, frame.axes)
     output = tile if problem.shape == rows.shape else padded.reduced_shape
     root, stored = (broadcast(resized(n, padded, place), output) for n in (problem.root, actual))
-    return _Family(frame, padded, root, stored, leaves)
+    return _Family(problem.but(root=root, actual=stored, rows=padded, inputs={}), frame, leaves)
 
 
 def _source(view: Node) -> Node:

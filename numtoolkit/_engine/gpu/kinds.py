@@ -7,7 +7,7 @@ import numpy as np
 
 from numtoolkit._engine import boxes, plans
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.memo import memo
 from numtoolkit._engine.plans import Plan
 from numtoolkit._graph.nodes import Node, walk
@@ -30,9 +30,9 @@ class Kind(NamedTuple):
 class Numbered:
     """The nodes of a reducer's tiles. Planning takes longer than a GPU's work, so it is cached."""
 
-    def __init__(self, reducer: Reducer[object], first: Tile) -> None:
-        roots = [*first.roots, *(node for node, _ in reducer.others)]
-        self.others, self.nodes = reducer.others, walk(roots)
+    def __init__(self, roots: tuple[Node, ...], others: tuple[tuple[Node, int], ...]) -> None:
+        roots = *roots, *(node for node, _ in others)
+        self.others, self.nodes = others, walk(roots)
         self.numbers = numbers = {node: number for number, node in enumerate(self.nodes)}
         structure = tuple(
             (

@@ -14,7 +14,7 @@ from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import unpadded
 from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.gpu.groups import Entry, Ratio, Statistics, in_groups, tally
-from numtoolkit._engine.gpu.verdicts import Outputs, reducer
+from numtoolkit._engine.gpu.verdicts import Outputs
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import (
     HISTOGRAM_EDGES,
@@ -47,7 +47,7 @@ _Elements = tuple[list[Estimate], Array, Array]  # operands, the output, and Fal
 def summarise_on_device(problem: Problem) -> Summary:
     """Return the statistics of an output that is not empty, and whose carrier is float64."""
     parts = []
-    for box, shape, _, table in sweep(problem, lambda one: reducer(_record, one)):
+    for box, shape, _, table in sweep(problem, _record):
         size = math.prod(min(len(span), n - span[0]) for span, n in zip(box, shape, strict=True))
         parts.append(relocated(_read(table, size), box, shape))
     return Summary.of(parts)

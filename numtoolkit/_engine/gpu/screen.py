@@ -13,7 +13,8 @@ from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import device_of, for_xla, unpadded
 from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.gpu.groups import Statistics, in_groups, tally
-from numtoolkit._engine.gpu.verdicts import Outputs, reducer
+from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.host.screen import first_row_is_judged
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import Bias, Screening, takes_lower_bound
 from numtoolkit._floats.arrays import Array
@@ -23,11 +24,12 @@ _GROUPS = 256  # of a tile's rows; each names its last doubtful one
 
 
 def screen_on_device(problem: Problem) -> Screening | None:
-    """Return None if the first row has no budget, or is longer than a tile."""
+    """Return None if the first row has no budget. Rows that span tiles are too few to lean."""
     bias, rows, is_complete = Bias(), [np.zeros(0, np.intp)], True
     lower = takes_lower_bound(problem)
-    for box, _, frame, table in sweep(problem, lambda one: reducer(_screen, one), lower):
-        if not (table[6, 0] or any(span[0] for span in box)):
+    for box, _, frame, table in sweep(problem, _screen, lower):
+        is_first, is_judged = not any(span[0] for span in box), table[6, 0]
+        if is_first and not (first_row_is_judged(problem) if np.isnan(is_judged) else is_judged):
             return None
         leaning, net, absolute, signed, doubtful = table[:5].sum(1).tolist()
         bias += Bias(int(leaning), int(net), absolute, signed)
@@ -37,7 +39,7 @@ def screen_on_device(problem: Problem) -> Screening | None:
             firsts = tuple(range(1) if a in frame.axes else span for a, span in enumerate(box))
             rows.append(boxes.flat_indices(firsts, named, frame.reduced_shape))
             is_complete &= len(named) == doubtful
-    return Screening(np.sort(np.concatenate(rows)), bias, is_complete)
+    return Screening(np.unique(np.concatenate(rows)), bias, is_complete)
 
 
 def _screen(problem: Problem, tile: Tile) -> Array:
@@ -45,8 +47,6 @@ def _screen(problem: Problem, tile: Tile) -> Array:
     assert problem.rows is not None
     shape, share = boxes.lengths(tile.parts[0]), GUARD if takes_lower_bound(problem) else 1.0
     axes = tuple(axis for axis in problem.rows.axes if problem.shape[axis] > 1)
-    if device_of(tile).has_folded:
-        return jnp.zeros((7, 1))
 
     def of_element(element: Outputs) -> Statistics:
         doubtful, lean, ulps = element.screened(problem, share)
@@ -64,7 +64,8 @@ def _screen(problem: Problem, tile: Tile) -> Array:
     groups = jax.tree.map(lambda array: in_groups(array, -(-count // _GROUPS)), numbered)
     sums, last = tally(of_row, groups, (1,))
     row = tuple(span if axis in axes else span[:1] for axis, span in enumerate(tile.parts[0]))
-    is_judged = _is_judged(problem, replace(tile, parts=(row,)))
+    is_here = not device_of(tile).has_folded
+    is_judged = _is_judged(problem, replace(tile, parts=(row,))) if is_here else np.nan
     return jnp.stack(jnp.broadcast_arrays(*sums, *last, is_judged), dtype=np.float64)
 
 

@@ -26,9 +26,12 @@ def reducer(
 ) -> Reducer[Any]:
     """Return one that judges the problem's output. `key` is whatever else it depends on."""
     assert problem.actual is not None
-    settings = problem.store, problem.rows, problem.is_comparison, *problem.printed.items()
-    others = ((problem.actual, 0),)
-    return Reducer(partial(reduce, problem), (reduce.__code__, settings, key), others, is_small)
+    key = reduce.__code__, settings_of(problem), problem.rows, key
+    return Reducer(partial(reduce, problem), key, ((problem.actual, 0),), is_small)
+
+
+def settings_of(problem: Problem) -> Hashable:
+    return problem.store, problem.is_comparison, *problem.printed.items()
 
 
 class Outputs(NamedTuple):

@@ -79,7 +79,7 @@ def screen_on_host(problem: Problem, by_row: bool) -> Screening | None:
             lean = lean + tile.lean
         if leaning := np.count_nonzero(lean):
             bias += Bias(int(leaning), int(2 * np.count_nonzero(lean > 0) - leaning))
-    return Screening(rows, bias, rows.size <= most) if _first_row_is_judged(problem) else None
+    return Screening(rows, bias, rows.size <= most) if first_row_is_judged(problem) else None
 
 
 def _by_row(lean: np.ndarray, axes: Shape | None) -> Array:
@@ -181,7 +181,7 @@ def _in_doubt(store: Store, actual: np.ndarray, lower: Estimate) -> np.ndarray:
     return np.asarray(~sure)
 
 
-def _first_row_is_judged(problem: Problem) -> bool:
+def first_row_is_judged(problem: Problem) -> bool:
     """A lower bound cannot show that a budget is finite, and without one nothing is proved."""
     steep = (
         n for n in problem.nodes if n.op == "prod" or (n.op in STEEP and not n.args[-1].is_stored)
