@@ -111,7 +111,9 @@ def _at(node: Node, index: tuple[np.ndarray, ...], inputs: Mapping[str, Array]) 
             return _at(args[0], tuple(places.get(a, zero) for a in range(args[0].ndim)), inputs)
         case "reshape":
             flat = np.ravel_multi_index(index, node.shape)
-            return _at(args[0], np.unravel_index(flat, args[0].shape), inputs)
+            # NumPy 2.4 unravels a long array wrongly if its last axis has length 1.
+            inner = np.unravel_index(np.ravel(flat), args[0].shape)
+            return _at(args[0], tuple(one.reshape(np.shape(flat)) for one in inner), inputs)
         case "gather":
             picks = _at(args[1], index, inputs).astype(np.intp)
             _require_inside(node, picks)
