@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.primitives import COMPARISONS
-from numtoolkit._graph.structure import number_in
+from numtoolkit._graph.structure import inputs_of, number_in
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, with_operand
 from numtoolkit._hypotheses.paths import steps_in
 from numtoolkit._hypotheses.sample import Sample
@@ -178,10 +179,17 @@ def _leaks(sample: Sample, unmasked: Hypothesis) -> Iterator[Hypothesis]:
         )
 
 
+def _typical(problem: Problem) -> Iterator[Hypothesis]:
+    other = {"less": "less_equal", "less_equal": "less"}
+    for mask in [node for node in problem.nodes if node.is_map(*other) and not inputs_of(node)][:1]:
+        yield at([mask], lambda node: node.but(op=other[node.op]), "a mask off by one", 0)
+
+
 FAULT = Fault(
     "wrong_mask",
     "wrong",
     "Compare the kernel's mask with that step: < against <=, the offset between queries and keys, "
     "and the tiles that are taken as unmasked.",
     _propose,
+    typical=_typical,
 )
