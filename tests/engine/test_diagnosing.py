@@ -119,7 +119,6 @@ def test_a_dump_is_shrunk_from_one_downloaded_row(resident, on_path, monkeypatch
         finding = replace(nt.investigate(nt.Case(op, {"x": X}, actual, axis=1)), _model=None)
         want = shrink(finding.case, finding=finding)
         case = resident(op, actual)
-        monkeypatch.setattr(candidate, "is_diagnosed_on_gpu", lambda _: True)
         monkeypatch.setattr(candidate, "native", lambda t: t if t.size < X.size else None)
         got = shrink(case, finding=replace(finding, _check=replace(finding._check, case=case)))
     assert got.original is case
