@@ -55,6 +55,6 @@ def judge(problem: Problem, estimate: Estimate, stored: Array) -> Judged:
 
 
 def is_sane(problem: Problem, actual: Array, value: Array) -> Array:
-    """However wide the budget, NaN and infinity need a step that could have made them."""
+    """However wide the budget, NaN and infinity need an op that could have made them."""
     xp, limit = namespace(actual, value), problem.store.format.largest / 2
     return xp.isfinite(actual) | ~(abs(value) < limit) | problem.may_divide_by_zero

@@ -1,1 +1,1 @@
-"""What a kernel should compute, as data: steps, formulas of steps, and programs of nodes."""
+"""What a kernel should compute, as data: nodes, the ways to make them, and rewrites of them."""

@@ -151,7 +151,7 @@ def pad(x: Node, axis: int, before: int, after: int, fill: Operand = 0.0) -> Nod
     return concatenate([ends[0], kept, ends[1]], axis)
 
 
-def reduce(step: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> Node:
+def reduce(op: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> Node:
     axes = axes_of(x, axes)
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
@@ -159,7 +159,7 @@ def reduce(step: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> No
     is_idle = not long and (
         not axes or any(n.kind in REDUCTIONS and n.length != 1 for n in walk([x]))
     )
-    result = x if is_idle else Node("reduce", (x,), shape, step, long or axes)
+    result = x if is_idle else Node("reduce", (x,), shape, op, long or axes)
     return result if keep else squeeze(result, axes)
 
 
@@ -173,19 +173,19 @@ def contract(a: Node, b: Node, axes: Axes) -> Node:
     return broadcast(Node("contract", (a, b), tuple(inner), "dot", axes), shape)
 
 
-def scan(step: Reduction, x: Node, axis: int) -> Node:
-    return Node("scan", (x,), x.shape, step, axes_of(x, axis)) if x.ndim else x
+def scan(op: Reduction, x: Node, axis: int) -> Node:
+    return Node("scan", (x,), x.shape, op, axes_of(x, axis)) if x.ndim else x
 
 
-def scatter(step: Reduction, values: Operand, index: Node, axis: int, length: int) -> Node:
+def scatter(op: Reduction, values: Operand, index: Node, axis: int, length: int) -> Node:
     """Combine the values that `index` sends to each of `length` places along `axis`.
 
-    Values and index broadcast. A place that gets nothing holds the step's identity.
+    Values and index broadcast. A place that gets nothing holds the op's identity.
     """
     joint = np.broadcast_shapes(as_node(values).shape, index.shape)
     axis = normalize_axis_index(axis, len(joint))
     args = broadcast(values, joint), compact(broadcast(index, joint), keep=[axis])
-    return Node("scatter", args, with_length(joint, axis, length), step, (axis,))
+    return Node("scatter", args, with_length(joint, axis, length), op, (axis,))
 
 
 def argsort(x: Node, axis: int, count: int | None = None, ties: Ties = "any") -> Node:

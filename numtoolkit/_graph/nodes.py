@@ -59,7 +59,7 @@ class Origin:
     is_gradient: bool = False  # whether this is the step's part in a backward pass
 
     def __str__(self) -> str:
-        step = f"{'the gradient of ' * self.is_gradient}`{self.text}`"
+        step = f"the gradient of `{self.text}`" if self.is_gradient else f"`{self.text}`"
         return f"line {self.line}: {step}" if self.line else step
 
 
@@ -76,8 +76,8 @@ def written_at(origin: Origin | None) -> Iterator[None]:
         _ORIGIN.reset(token)
 
 
-def _operator(step: str, swapped: bool = False) -> Any:
-    return lambda a, b: apply(step, b, a) if swapped else apply(step, a, b)
+def _operator(op: str, swapped: bool = False) -> Any:
+    return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +94,7 @@ class Node:
     axes: Shape = ()
     name: str = ""
     value: Any = 0
-    format: Format | None = None  # also a tensor's type, and that of an activation's inner steps
+    format: Format | None = None  # also a tensor's type, and that of an activation's inner ops
     origin: Origin | None = field(default_factory=_ORIGIN.get)
     numerics: Numerics = USUAL
     # These follow from the rest.

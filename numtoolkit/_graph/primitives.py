@@ -1,4 +1,4 @@
-"""The steps: each one's value, derivative, allowance for rounding, and printed form."""
+"""The ops: each one's value, derivative, allowance for rounding, and printed form."""
 
 import importlib
 import math
@@ -21,11 +21,11 @@ def _relative(roundings: float) -> Rule:
 class Primitive:
     compute: Rule  # takes the array namespace, then the operands
     template: str
-    # The derivative by each operand. Each takes `f`, which applies a step by name, the result and
+    # The derivative by each operand. Each takes `f`, which applies an op by name, the result and
     # the operands, so that it serves arrays and nodes alike. Without them it is zero.
     derivatives: tuple[Rule, ...] = ()
     # The error that a kernel may add, in unit roundoffs, from the result and the operands.
-    # Functions may be the hardware's fast ones. None for an exact step.
+    # Functions may be the hardware's fast ones. None for an exact op.
     allowance: Rule | None = lambda y, *_: abs(y)
     jumps: bool = False
 
@@ -123,7 +123,7 @@ ELEMENTWISE = {
         lambda xp, a, b, c: a * b + c,
         "fma({}, {}, {})",
         (lambda f, y, a, b, c: b, lambda f, y, a, b, c: a, _one),
-        lambda y, a, b, c: abs(y) + abs(a * b),  # as much as the two steps that it stands for
+        lambda y, a, b, c: abs(y) + abs(a * b),  # as much as the two ops that it stands for
     ),
     "square": Primitive(lambda xp, a: a * a, "{}**2", (lambda f, y, a: 2 * a,)),
     "pow": Primitive(
@@ -240,7 +240,7 @@ ELEMENTWISE = {
     ),
 }
 
-# The steps for which hardware and libraries offer a faster, rougher version.
+# The ops for which hardware and libraries offer a faster, rougher version.
 FUNCTIONS = ("div", "sqrt", "rsqrt", "exp", "log", "tanh")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 COMPARISONS = ("less", "less_equal", "equal", "same")

@@ -98,7 +98,7 @@ def integer_nodes(nodes: Iterable[Node]) -> set[Node]:
     return whole
 
 
-_GIVE_INTEGERS = [name for name, step in ELEMENTWISE.items() if not step.derivatives]
+_GIVE_INTEGERS = [name for name, one in ELEMENTWISE.items() if not one.derivatives]
 _KEEP_INTEGERS = [
     "add",
     "sub",
@@ -109,7 +109,7 @@ _KEEP_INTEGERS = [
 
 
 def ranked_by(rank: Node) -> Node:
-    """Return a rank's keys, without the steps by which `composites.nan_first` moves NaN."""
+    """Return an argsort's keys, without the ops by which `composites.nan_first` moves NaN."""
     keys = rank.args[0].args[0] if rank.args[0].kind == "permute" else rank.args[0]
     if not (keys.is_map("where") and number_in(keys.args[2]) == -np.inf):
         return keys

@@ -129,7 +129,7 @@ class Bound(Interpreter[Estimate]):
     def _on_its_own(
         self, node: Node, value: Array, values: list[Array], bound: Array | None
     ) -> Estimate:
-        """An op of one step is held to what IEEE 754 or a maths library promises."""
+        """An op on its own is held to what IEEE 754 or a maths library promises."""
         xp = self.xp
         if node.op in LIBRARY_ULPS:
             bound = total(bound, LIBRARY_ULPS[node.op] * spacing(value, self.working))

@@ -186,7 +186,7 @@ def _join(node: Node, a: Array, b: Array) -> Array:
     return a * b if node.op == "prod" else a + b
 
 
-def _native_scan(step: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
+def _native_scan(op: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
     """The running totals by NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
     if fmt.precision != format_of(fmt.dtype).precision:
         return None
@@ -196,7 +196,7 @@ def _native_scan(step: str, totals: Array, turns: Array, fmt: Format) -> Array |
     if not np.array_equal(narrow.astype(turns.dtype), turns, equal_nan=True):
         return None
     sequence = np.concatenate([totals.astype(fmt.dtype)[None], narrow])
-    ufunc = np.multiply if step == "prod" else np.add
+    ufunc = np.multiply if op == "prod" else np.add
     ends = ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)
     has_own_range = fmt.largest == format_of(fmt.dtype).largest
     return ends if has_own_range or np.isfinite(ends).all() else None

@@ -1,4 +1,4 @@
-"""Fused multiply-add from float64 steps, since neither NumPy nor JAX has one that is sure to fuse.
+"""Fused multiply-add from float64 ops, since neither NumPy nor JAX has one that is sure to fuse.
 
 The method is Boldo and Melquiond's, "Emulation of a FMA and correctly rounded sums".
 """

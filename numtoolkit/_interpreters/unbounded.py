@@ -39,7 +39,7 @@ class Scaled(NamedTuple):
 
 @dataclass(frozen=True)
 class Unbounded:
-    """Other steps, such as exp and matrix products, take their operands as float64."""
+    """Other ops, such as exp and matrix products, take their operands as float64."""
 
     model: Emulation
 

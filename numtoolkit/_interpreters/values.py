@@ -89,25 +89,25 @@ def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
     return namespace(x).trunc(x) if fmt.precision > 53 else wrap.round(x)
 
 
-def reduced(step: str, x: Array, axes: Shape) -> Array:
+def reduced(op: str, x: Array, axes: Shape) -> Array:
     if (xp := namespace(x)) is np:
-        return getattr(np, _UFUNCS[step]).reduce(x, axes, keepdims=True, initial=IDENTITY[step])
+        return getattr(np, _UFUNCS[op]).reduce(x, axes, keepdims=True, initial=IDENTITY[op])
     from jax import lax
 
-    if step in _EXTREMES:
-        result = xp.expand_dims(lax.reduce(x, IDENTITY[step], _EXTREMES[step], axes), axes)
+    if op in _EXTREMES:
+        result = xp.expand_dims(lax.reduce(x, IDENTITY[op], _EXTREMES[op], axes), axes)
     else:
-        result = getattr(x, step)(axes, keepdims=True)
+        result = getattr(x, op)(axes, keepdims=True)
     # XLA would make a whole softmax one kernel, which in float64 is slower than three.
     return lax.optimization_barrier(result)
 
 
-def scanned(step: str, x: Array, axis: int) -> Array:
+def scanned(op: str, x: Array, axis: int) -> Array:
     if namespace(x) is np:
-        return getattr(np, _UFUNCS[step]).accumulate(x, axis)
+        return getattr(np, _UFUNCS[op]).accumulate(x, axis)
     import jax
 
-    return getattr(jax.lax, f"cum{step}")(x, axis)
+    return getattr(jax.lax, f"cum{op}")(x, axis)
 
 
 def _grid(xp: Any, shape: Shape, index: Array, axis: int) -> tuple[Array, ...]:
@@ -115,15 +115,15 @@ def _grid(xp: Any, shape: Shape, index: Array, axis: int) -> tuple[Array, ...]:
     return (*others[:axis], index.astype(np.int64), *others[axis + 1 :])
 
 
-def scattered(step: str, values: Array, index: Array, axis: int, length: int) -> Array:
+def scattered(op: str, values: Array, index: Array, axis: int, length: int) -> Array:
     xp = namespace(values, index)
     shape = (*values.shape[:axis], length, *values.shape[axis + 1 :])
     if index.size and not (index.min() >= 0 and index.max() < length):
         raise InputError(f"An index is out of range for a length of {length}. Check the inputs.")
-    result, grid = xp.full(shape, IDENTITY[step]), _grid(xp, shape, index, axis)
+    result, grid = xp.full(shape, IDENTITY[op]), _grid(xp, shape, index, axis)
     if xp is not np:
-        return getattr(result.at[grid], {"sum": "add", "prod": "multiply"}.get(step, step))(values)
-    getattr(np, _UFUNCS[step]).at(result, grid, values)
+        return getattr(result.at[grid], {"sum": "add", "prod": "multiply"}.get(op, op))(values)
+    getattr(np, _UFUNCS[op]).at(result, grid, values)
     return result
 
 

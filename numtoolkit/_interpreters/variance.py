@@ -192,14 +192,14 @@ class Variance(Interpreter[Spread]):
         return Spread(value, deviation.value**2)
 
     def _map(self, node: Node, value: Array, *args: Spread) -> Spread:
-        xp, step, values = self.xp, ELEMENTWISE[node.op], [arg.value for arg in args]
+        xp, primitive, values = self.xp, ELEMENTWISE[node.op], [arg.value for arg in args]
         if node.op == "where":
             return self._where(value, *args)
         if subtracted_max(node) is not None:  # whatever is subtracted cancels later
             args = args[0], Spread(values[1])
         variance = shared = None
         if any(arg.variance is not None for arg in args):
-            if step.jumps or node.op == "same":
+            if primitive.jumps or node.op == "same":
                 variance = (self._jump(node, value, args) / _JUMP) ** 2
             else:
                 variance, shared = self._inherited(node, value, args)
@@ -221,7 +221,7 @@ class Variance(Interpreter[Spread]):
         return (gap > 0) & (gap <= total(*reaches))
 
     def _inherited(self, node: Node, value: Array, args: Sequence[Spread]) -> tuple[Any, Any]:
-        """The variance and the shared deviation that a step's operands pass on."""
+        """The variance and the shared deviation that an op's operands pass on."""
         xp, values, name = self.xp, [arg.value for arg in args], node.op
         if name == "mul" and node.args[0] is node.args[1]:
             name, values = "square", values[:1]

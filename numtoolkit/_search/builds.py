@@ -40,15 +40,16 @@ def describe_change(before: Investigation, after: Investigation) -> BuildCompari
     was, now = (max(one.max_absolute_error for one in side.values()) for side in (old, new))
     size = sum(one.size for one in new.values())
     moved = listing([f"`{name}`" for name, count in counts.items() if count], 12)
-    where = f", in {moved}" * (len(counts) > 1 and changed > 0)
+    where = f", in {moved}" if len(counts) > 1 and changed else ""
     extent = (
         f"{changed:,} of {size:,} elements changed{where}, and the largest absolute error went "
         f"from {was:.3g} to {now:.3g}."
     )
     for name in retyped:
+        output = "output" if name == SINGLE else f"output `{name}`"
         extent += (
-            f" The output {f'`{name}` ' * (name != SINGLE)}went from {old[name].dtype} to "
-            f"{new[name].dtype}, so their ULPs differ in size."
+            f" The {output} went from {old[name].dtype} to {new[name].dtype}, so their ULPs differ "
+            "in size."
         )
     units = as_two_gpus(before, after)
     if "inconclusive" in (before.verdict, after.verdict):

@@ -16,13 +16,13 @@ from numtoolkit._results.investigation import Alternative, Investigation
 from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._search import findings
 
-Search: TypeAlias = Callable[[Check], list[Investigation]]
+Finder: TypeAlias = Callable[[Check], list[Investigation]]
 
 _SMALL = 1 << 20  # products, up to which an ordinary model is replayed on the whole output
 _KEPT_FROM_THE_SEARCH = ("fix", "max_ulp_after_fix", "healthy_replay", "observations", "_model")
 
 
-def find(check: Check, search: Search, explains: bool) -> list[Investigation]:
+def find(check: Check, search: Finder, explains: bool) -> list[Investigation]:
     """Return what `search` finds in the check's output, set right by the units.
 
     Unless it `explains` a healthy output too, only float8 and failures are replayed.
@@ -51,7 +51,7 @@ def _as_replayed(check: Check, products: Products, match: UnitMatch) -> Check:
 
 
 def _of_float8(
-    check: Check, match: UnitMatch, products: Products, search: Search
+    check: Check, match: UnitMatch, products: Products, search: Finder
 ) -> list[Investigation]:
     """The check has already replayed it, to choose the budget."""
     problem, outside = check.comparison._problem, check._own.outside
