@@ -18,6 +18,7 @@ from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
+from numtoolkit._graph.nodes import constant
 from numtoolkit._interpreters.bound import Bound
 from numtoolkit._interpreters.interpreter import Interpreter
 from numtoolkit._interpreters.lazy_bound import DeferredBound
@@ -52,7 +53,11 @@ def judged(problem: Problem, tile: Tile) -> Judged:
 def over_verdicts(
     problem: Problem, visit: Callable[[Box, Judged], Result], box: Box | None = None
 ) -> Iterator[Result]:
-    """Yield `visit(box, judged)` for each tile. It may be called from several threads."""
+    """Yield `visit(box, judged)` for each tile, from several threads or with a GPU's arrays."""
+    if box is None and is_diagnosed_on_gpu(problem):
+        from numtoolkit._engine.gpu.diagnosing import verdicts_on_device
+
+        return verdicts_on_device(problem, visit)
     problem = problem.on_host if box is None else problem
     return sweep(problem, problem.budget(), lambda t: visit(t.parts[0], judged(problem, t)), box)
 
@@ -60,11 +65,7 @@ def over_verdicts(
 def over_marks(
     problem: Problem, test: Callable[[Problem, Judged], Array]
 ) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield each box of the output, and where in it `test` holds. That must run under JAX too."""
-    if is_diagnosed_on_gpu(problem):
-        from numtoolkit._engine.gpu.diagnosing import marks_on_device
-
-        return marks_on_device(problem, test)
+    """Yield each box of the output, and where in it `test` holds."""
     return over_verdicts(problem, lambda box, found: (box, np.asarray(test(problem, found))))
 
 
@@ -129,6 +130,10 @@ def _quickest_budget(problem: Problem) -> Interpreter[Any]:
 
 def reference_of(problem: Problem, as_output: bool = False) -> np.ndarray:
     """Return the true values in float64, or with `as_output` as a correct kernel stores them."""
+    if not problem.is_bounded and is_diagnosed_on_gpu(problem):
+        from numtoolkit._engine.gpu.diagnosing import values_on_device
+
+        problem = problem.but(root=constant(values_on_device(problem)), actual=None)
     problem = problem.on_host
     return _values(problem, problem.budget() if problem.is_bounded else Values(), as_output)
 

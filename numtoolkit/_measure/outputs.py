@@ -61,7 +61,9 @@ def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
         or (guarded := _with_empty_rows_as_zeros(problem.root)) is problem.root
     ):
         return errors
-    is_filled = passes.collect(problem, lambda j: np.isnan(j.reference) & ~np.isnan(j.actual), bool)
+    is_filled = passes.collect(
+        problem, lambda j: (j.reference != j.reference) & (j.actual == j.actual), bool
+    )
     if not is_filled.any():
         return errors
     if not (errors := measure(problem.but(root=guarded), shape)).nan_mismatches:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._case import case as case_module
+from numtoolkit._case import outputs
 from numtoolkit._engine import placement
 from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.problem import Problem
@@ -37,9 +37,9 @@ def resident(monkeypatch):
     """A case whose tensors JAX holds, even if it has no GPU, and which counts as large."""
     jax = load_jax()
     monkeypatch.setattr(placement, "IN_PLACE", X.size)
-    usual = case_module.as_tensor
+    usual = outputs.as_tensor
     monkeypatch.setattr(
-        case_module, "as_tensor", lambda t, name: t if isinstance(t, jax.Array) else usual(t, name)
+        outputs, "as_tensor", lambda t, name: t if isinstance(t, jax.Array) else usual(t, name)
     )
 
     def make(op, actual):

@@ -11,7 +11,8 @@ import numpy as np
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.delivery import Delivery, awaiting
-from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.device import own_jax_settings
+from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.families import over_tiles
 from numtoolkit._engine.gpu.groups import in_groups
@@ -21,20 +22,27 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
+from numtoolkit._interpreters.values import Values
 
 FUSED = 1 << 26  # elements of a tile, of which XLA may hold a few float64 copies
 _EXAMPLES = 8  # from each tile
 
 
-def marks_on_device(
-    problem: Problem, test: Callable[[Problem, Judged], Array]
-) -> Iterator[tuple[Box, np.ndarray]]:
-    def marks(problem: Problem, tile: Tile) -> Array:
-        return test(problem, Outputs.on(problem, tile).judged(problem))
+def verdicts_on_device(problem: Problem, visit: Callable[[Box, Judged], Any]) -> Iterator[Any]:
+    """Yield `visit(box, judged)` for each tile. Only what that turns to NumPy is downloaded."""
+    judging = reducer(_judged, problem, is_small=False)
+    for tile, judged in over_tiles(problem, problem.budget(jnp), judging, Device()):
+        with own_jax_settings(), np.errstate(all="ignore"):
+            found = visit(tile.parts[0], judged)
+        yield found
 
-    marker = reducer(marks, problem, test, is_small=False)
-    for tile, found in over_tiles(problem, problem.budget(jnp), marker, Device.of(problem, FUSED)):
-        yield tile.parts[0], download(found)
+
+def _judged(problem: Problem, tile: Tile) -> Judged:
+    return Outputs.on(problem, tile).judged(problem)
+
+
+def values_on_device(problem: Problem) -> np.ndarray:
+    return download(Evaluator(problem.inputs, Values(jnp), Device())(problem.root).value)
 
 
 def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
@@ -46,7 +54,7 @@ def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> boo
 
     def survey(problem: Problem, tile: Tile) -> list[Array]:
         with awaiting(deliveries):
-            visit(Outputs.on(problem, tile).judged(problem))
+            visit(_judged(problem, tile))
         return [array for _, array in deliveries]
 
     device = Device(Room(sys.maxsize, sys.maxsize))
