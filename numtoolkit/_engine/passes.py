@@ -18,11 +18,12 @@ from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
-from numtoolkit._graph.nodes import constant
+from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._interpreters.bound import Bound
 from numtoolkit._interpreters.interpreter import Interpreter
 from numtoolkit._interpreters.lazy_bound import DeferredBound
 from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.variance import DEVIATIONS
 
 Result = TypeVar("Result")
 
@@ -128,13 +129,21 @@ def _quickest_budget(problem: Problem) -> Interpreter[Any]:
     return DeferredBound(**vars(budget)) if is_narrow else budget
 
 
+def downloaded(problem: Problem) -> Problem:
+    """Return the problem on the host. A long graph that needs its GPU gives way to its estimate."""
+    if problem.is_bounded or not is_diagnosed_on_gpu(problem):
+        return problem.on_host
+    from numtoolkit._engine.gpu.diagnosing import estimate_on_device
+
+    value, bound, _ = estimate_on_device(problem)
+    deviation = np.zeros([1] * value.ndim) if bound is None else bound / DEVIATIONS
+    root = Node("opaque", (constant(value), constant(deviation)), problem.shape)
+    return problem.but(root=root, rows=None).on_host
+
+
 def reference_of(problem: Problem, as_output: bool = False) -> np.ndarray:
     """Return the true values in float64, or with `as_output` as a correct kernel stores them."""
-    if not problem.is_bounded and is_diagnosed_on_gpu(problem):
-        from numtoolkit._engine.gpu.diagnosing import values_on_device
-
-        problem = problem.but(root=constant(values_on_device(problem)), actual=None)
-    problem = problem.on_host
+    problem = downloaded(problem)
     return _values(problem, problem.budget() if problem.is_bounded else Values(), as_output)
 
 

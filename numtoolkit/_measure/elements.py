@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._engine import boxes, plans
 from numtoolkit._engine.boxes import Box, lengths, slices, whole
-from numtoolkit._engine.passes import over_verdicts
+from numtoolkit._engine.passes import downloaded, over_verdicts
 from numtoolkit._engine.placement import is_diagnosed_on_gpu
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import native
@@ -92,7 +92,7 @@ class Elements:
     @cached_property
     def problem(self) -> Problem:
         """On the host, and in the user's shape."""
-        return self.errors._problem.on_host.reshaped(self.shape)
+        return downloaded(self.errors._problem).reshaped(self.shape)
 
     @cached_property
     def actual(self) -> np.ndarray:

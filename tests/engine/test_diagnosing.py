@@ -123,3 +123,21 @@ def test_a_dump_is_shrunk_from_one_downloaded_row(resident, on_path, monkeypatch
         got = shrink(case, finding=replace(finding, _check=replace(finding._check, case=case)))
     assert got.original is case
     assert got.survivors == want.survivors != ()
+
+
+def test_a_function_is_judged_and_charted_in_place(resident, on_path, assert_same):
+    def function(x):
+        return np.tanh(x.astype(np.float32) @ x.astype(np.float32).T / 200).cumsum(1)
+
+    actual = function(X.astype(np.float32))
+    actual[69, 69] += 1
+    with on_path("numpy"):
+        want = nt.check(nt.Case(function, {"x": X}, actual))
+    with on_path("xla", 2048):
+        got = nt.check(nt.Case(function, {"x": load_jax().numpy.asarray(X)}, actual))
+        assert placement.is_diagnosed_on_gpu(got.comparison._problem)
+        tile = Elements(got.comparison).at((range(70), range(70)))
+    assert_same(got, want)
+    assert np.argwhere(tile.outside).tolist() == [[69, 69]]
+    bound = Elements(want.comparison).at(tile.box).bound
+    np.testing.assert_allclose(tile.bound, bound, rtol=1e-9)

@@ -22,7 +22,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.interpreter import Estimate
 
 FUSED = 1 << 26  # elements of a tile, of which XLA may hold a few float64 copies
 _EXAMPLES = 8  # from each tile
@@ -41,8 +41,11 @@ def _judged(problem: Problem, tile: Tile) -> Judged:
     return Outputs.on(problem, tile).judged(problem)
 
 
-def values_on_device(problem: Problem) -> np.ndarray:
-    return download(Evaluator(problem.inputs, Values(jnp), Device())(problem.root).value)
+def estimate_on_device(problem: Problem) -> Estimate:
+    budget = problem.budget(jnp)
+    with own_jax_settings():
+        found = Evaluator(problem.inputs, budget, Device())(problem.root)
+        return budget.estimate(found).each(download)
 
 
 def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
