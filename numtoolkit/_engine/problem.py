@@ -15,10 +15,10 @@ from numtoolkit._floats.formats import FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.store import Store
 from numtoolkit._graph import build
-from numtoolkit._graph.nodes import Node, rewrite, walk
+from numtoolkit._graph.nodes import REDUCTIONS, Node, rewrite, walk
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.products import scaled_products
-from numtoolkit._graph.rows import Rows, gives_positions
+from numtoolkit._graph.rows import Rows, finds_a_position, gives_positions
 from numtoolkit._graph.structure import integer_nodes, is_held_by
 from numtoolkit._interpreters.bound import Bound, Outlook
 from numtoolkit._interpreters.emulation import Emulation
@@ -61,6 +61,12 @@ class Problem:
     def nodes(self) -> list[Node]:
         """Those of the root, each after its operands."""
         return walk([self.root])
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        """Those over the data along `rows`, as against those that look for a position."""
+        found = (n for n in self.nodes if n.kind in REDUCTIONS and Rows.of(n) == self.rows)
+        return [node for node in found if not finds_a_position(node)]
 
     @cached_property
     def leaves(self) -> list[Node]:

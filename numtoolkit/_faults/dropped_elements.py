@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -66,14 +67,14 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
             yield Family(5, partial(_recurrence, iterations))
 
 
-def _left_out(sample: Sample, terms: Terms, subset: Subset, **rest: object) -> Iterator[Hypothesis]:
+def _left_out(sample: Sample, terms: Terms, subset: Subset, **rest: Any) -> Iterator[Hypothesis]:
     detail = f"{subset.words} left out of {terms.words}{subset.reason}"
     found = terms.edited(partial(without, subset.mask), detail, _PRIOR + subset.prior, **rest)
     yield found
     rows, root = sample.rows, sample.root
     is_everywhere = rows and terms.axes == dict.fromkeys(sample.reductions, rows.axes)
     if rows and is_everywhere and rows.varies(root) and not sample.actual[sample.failing].all():
-        edits = {**found.edits, root: partial(_unwritten, subset.mask, rows)}
+        edits: dict[Node, Edit] = {**found.edits, root: partial(_unwritten, subset.mask, rows)}
         detail = f"{detail}, and out of the output"
         yield replace(found, detail=detail, edits=edits, prior=4 + subset.prior)
 
@@ -176,7 +177,7 @@ def _counted_short(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
         divisor = rewrites.each(division.args[1], lambda n: n.name == LENGTH, lambda _: kept)
         return with_operand(division, 1, divisor)
 
-    divisions, terms = divisions_by_length(sample), terms_in(sample)[0]
+    divisions, terms = divisions_by_length(sample.nodes), terms_in(sample)[0]
     inner = [node for node in walk(sample.reductions) if node in divisions]
     for subset, _ in _tails(rows.length) if divisions else ():
         detail = f"{subset.words} left out of {terms.words} and of the count{subset.reason}"
@@ -225,7 +226,7 @@ def _scanned_in_tiles(tile: int, carries_one: bool, scan: Node) -> Node:
     return in_tiles(scan.args[0], axis, tile, identity, within)
 
 
-def _overwriting(end: build.Reduction, scatter: Node) -> Node:
+def _overwriting(end: Any, scatter: Node) -> Node:
     (values, index), axis = scatter.args, scatter.axis
     order = build.positions(index.shape[axis], axis, index.ndim)
     writer = build.gather(build.scatter(end, order, index, axis, scatter.shape[axis]), index, axis)
@@ -253,7 +254,7 @@ def _forgetting(state: Node, following: Node) -> dict[Node, Edit]:
 
 
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if reductions := selections.data_reductions(problem):
+    if reductions := problem.reductions:
         length, axes = reductions[0].length, reductions[0].axes
         counts = {1: "the last element left out"}
         if length > 128 and (rest := length % 128) > 1:

@@ -84,11 +84,9 @@ def _last_repeated(terms: Terms) -> Iterator[Hypothesis]:
     def repeating(tile: int, total: Node, axes: Shape) -> Node:
         final = only(subsets.last(1, terms.length).mask, total, axes)
         times = padding(total.args[0], axes, tile)
-        if total.op != "prod":
-            return total if total.op in SELECTIONS else joined(total, times * final)
-        size = apply("exp", times * apply("log", apply("abs", final)))
-        is_negative = apply("minimum", final < 0, apply("mod", times, 2))
-        return joined(total, apply("where", is_negative, -size, size))
+        if total.op in SELECTIONS:
+            return total
+        return joined(total, apply("pow" if total.op == "prod" else "mul", final, times))
 
     for extra, (tile, *_) in paddings(terms.length).items():
         detail = (

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._floats.arrays import Shape
@@ -87,9 +88,10 @@ def _one_maximum(sample: Sample) -> Iterator[Hypothesis]:
     """A maximum over the whole tensor serves as each row's, until a low row underflows."""
     for _, _, shifted in exponential_sums(sample):
         if (top := subtracted_max(shifted)) and top.size > 1:
-            whole = Evaluator(sample.problem.inputs)(build.reduce("max", top.args[0])).value
+            values: Evaluator[Any] = Evaluator(sample.problem.inputs)
+            whole = number(values(build.reduce("max", top.args[0])).value.item())
             detail = f"{as_written(top)} is taken over the whole tensor, not over each row"
-            yield at([top], lambda _, whole=whole: number(whole.item()), detail, 4)
+            yield at([top], lambda _, whole=whole: whole, detail, 4)
 
 
 def _widened(extra: Shape, total: Node) -> Node:

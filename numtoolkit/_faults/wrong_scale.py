@@ -21,7 +21,7 @@ from numtoolkit._hypotheses.hypothesis import (
 )
 from numtoolkit._hypotheses.paths import operand, where_alike
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.terms import POWERS_OF_TWO, TILES
+from numtoolkit._hypotheses.terms import POWERS_OF_TWO, TILES, divisions_by_length
 from numtoolkit._hypotheses.words import as_written, number_words, reduction_words
 
 _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differently
@@ -145,18 +145,12 @@ def _offset(sample: Sample, tensor: Node) -> Family:
     return fitted(sample, make, 0.0, _OFFSETS, 8)
 
 
-def _means(nodes: Sequence[Node]) -> list[Node]:
-    """Return the divisions by a row's length, or by a number made from it, such as n - 1."""
-    divisions = (node for node in nodes if node.is_map("div") and not inputs_of(node.args[1]))
-    return [node for node in divisions if any(n.name == LENGTH for n in walk(node.args[1:]))]
-
-
 def _dividing_by(divisor: Node) -> Edit:
     return lambda division: with_operand(division, 1, divisor)
 
 
 def _divisors(sample: Sample) -> Iterator[Hypothesis]:
-    if sample.rows is not None and (means := _means(sample.nodes)):
+    if sample.rows is not None and (means := divisions_by_length(sample.nodes)):
         others = _other_lengths(sample.rows)
         for group in dict.fromkeys([tuple(means), *zip(means)]):
             right = sample.exact(group[-1].args[1]).flat[0]
@@ -169,7 +163,7 @@ def _divisors(sample: Sample) -> Iterator[Hypothesis]:
     for group in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
         divisor = group[0].args[1]
         is_count = divisor in sample.integers or not inputs_of(divisor)
-        if is_count and number_in(divisor) is None and not _means(group):
+        if is_count and number_in(divisor) is None and not divisions_by_length(group):
             counts = {node.length for node in walk([divisor]) if node.kind == "reduce"}
             for count in counts | {sample.value(divisor).max(initial=1)}:
                 detail = f"the kernel divides by {count:g}, not by the count {as_written(divisor)}"
@@ -218,7 +212,7 @@ def _raised(place: int, power: int, node: Node) -> Node:
 def _typical(problem: Problem) -> Iterator[Hypothesis]:
     if problem.gives_positions:
         return
-    if means := _means(problem.nodes)[-1:]:
+    if means := divisions_by_length(problem.nodes)[-1:]:
         yield at(means, _dividing_by(means[0].args[1] - 1), "a divisor off by one", 0)
     yield at([problem.root], lambda root: root * 1.01, "every output 1% too large", 0)
 

@@ -27,11 +27,6 @@ def sums_of(sample: Sample) -> list[Node]:
     return [node for node in sample.reductions if node.op in ("sum", "dot")]
 
 
-def terms_of(sample: Sample, total: Node) -> np.ndarray:
-    """Return a sum's terms as (rows, length). The sample must have whole rows."""
-    return np.prod([sample.exact(arg) for arg in total.args], axis=0).astype(float)
-
-
 def recover(sample: Sample, total: Node) -> Recovered:
     """Return the least-squares value of a node that has one value a row, with all else exact."""
     if (key := (recover, total)) not in sample.cache:

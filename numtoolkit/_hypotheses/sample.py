@@ -22,8 +22,7 @@ from numtoolkit._engine.views import read, tensor_of
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._graph.nodes import REDUCTIONS, Node, Origin, walk
-from numtoolkit._graph.rows import Rows, finds_a_position
+from numtoolkit._graph.nodes import Node, Origin, walk
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._hypotheses.choosing import LONGEST_WHOLE_ROW, QUICK, sample_box
 from numtoolkit._hypotheses.forms import Form, forms_of
@@ -75,6 +74,7 @@ class Sample:
     def __post_init__(self) -> None:
         problem, summary = self.problem, self.summary
         self.root, self.nodes, self.rows = problem.root, problem.nodes, problem.rows
+        self.reductions = problem.reductions
         self.working, self.format = problem.working, problem.store.format
         worst = [element.flat_index for element in summary.worst]
         failing = summary.suspects
@@ -160,12 +160,6 @@ class Sample:
                 yield from ([node] for node in group)
             if len(group) > 1:
                 yield group
-
-    @cached_property
-    def reductions(self) -> list[Node]:
-        """Those over the data along `rows`, as against those that look for a position."""
-        found = (n for n in self.nodes if n.kind in REDUCTIONS and Rows.of(n) == self.rows)
-        return [node for node in found if not finds_a_position(node)]
 
     @cached_property
     def forms(self) -> list[Form]:

@@ -5,22 +5,16 @@ import functools
 import numpy as np
 
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._graph.nodes import REDUCTIONS, Node, Operand, apply, compact, number, walk
+from numtoolkit._graph.nodes import Node, Operand, apply, compact, number, walk
 from numtoolkit._graph.primitives import SELECTIONS
-from numtoolkit._graph.rows import Rows, finds_a_position
+from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._hypotheses.sample import Sample
 
 
-def data_reductions(problem: Problem) -> list[Node]:
-    """Return the reductions along a problem's rows, but for those that look for a position."""
-    found = (n for n in problem.nodes if n.kind in REDUCTIONS and Rows.of(n) == problem.rows)
-    return [node for node in found if not finds_a_position(node)]
-
-
 def lone_selection(problem: Problem) -> Node | None:
     """Return the one reduction along the rows, if it is a maximum or a minimum."""
-    reductions = data_reductions(problem)
+    reductions = problem.reductions
     return reductions[0] if len(reductions) == 1 and reductions[0].op in SELECTIONS else None
 
 

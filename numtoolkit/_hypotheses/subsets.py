@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._graph.nodes import Node, apply
-from numtoolkit._hypotheses.recovery import best_matches, sums_of, terms_of
+from numtoolkit._hypotheses.recovery import best_matches, sums_of
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.terms import POWERS_OF_TWO, Mask
 
-READ_OFF = 3  # bits; the least that a subset costs which was chosen to suit the output
+_READ_OFF = 3  # bits; the least that a subset costs which was chosen to suit the output
 _MOST_PARTS = 16  # that a row is split into evenly, as for a second pass or split-K
 _WARPS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32)
 
@@ -64,8 +64,8 @@ def matching(sample: Sample, sign: int) -> Iterator[tuple[Node, Subset, float]]:
 
 
 def _matching(sample: Sample, total: Node, sign: int) -> Iterator[tuple[Subset, float]]:
-    length, terms = total.length, sign * terms_of(sample, total)
-    choice = math.log2(length) + READ_OFF
+    terms = sign * np.prod([sample.exact(arg) for arg in total.args], axis=0).astype(float)
+    length, choice = total.length, math.log2(total.length) + _READ_OFF
     for found in best_matches(sample, total, terms[:, ::-1].cumsum(1)):
         yield last(found + 1, length), choice
     for found in best_matches(sample, total, terms.cumsum(1)):
@@ -79,11 +79,11 @@ def _matching(sample: Sample, total: Node, sign: int) -> Iterator[tuple[Subset, 
             yield seams(size, 1), 8
         if size in POWERS_OF_TWO and size <= 1024:
             for found in best_matches(sample, total, blocks.sum(1)):
-                yield lane(found, size), math.log2(size) + READ_OFF
+                yield lane(found, size), math.log2(size) + _READ_OFF
     if warps := dict(_warps(terms)):
         for found in best_matches(sample, total, np.stack(list(warps.values()), 1)):
             start, stop, period = list(warps)[found]
-            yield run(start, stop, period=period), math.log2(len(warps)) + READ_OFF
+            yield run(start, stop, period=period), math.log2(len(warps)) + _READ_OFF
 
 
 def _in_groups(terms: np.ndarray, size: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The terms that a kernel walks in one loop, the tiles it cuts them into, and edits of them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.nodes import LENGTH, Node, Origin, apply, broadcast, compact, number, walk
 from numtoolkit._graph.primitives import IDENTITY, JOINS
 from numtoolkit._graph.rows import Rows
-from numtoolkit._graph.structure import subtracted_max, uncast
+from numtoolkit._graph.structure import inputs_of, subtracted_max, uncast
 from numtoolkit._hypotheses.hypothesis import Edit, Hypothesis, with_operand
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.words import as_written, reduction_words
@@ -28,7 +28,7 @@ class Terms:
     The `exp` of a softmax may stand for all the sums that its weights go into.
     """
 
-    axes: dict[Node, Shape]
+    axes: Mapping[Node, Shape]
     length: int
     words: str
     origin: Origin | None
@@ -146,14 +146,10 @@ def reading(terms: Node, axes: Shape, loaded: Edit) -> Node:
     return done[terms]
 
 
-def divisions_by_length(sample: Sample) -> list[Node]:
-    """Return the divisions by the row's length, or by a number that is made from it."""
-
-    def is_length(divisor: Node) -> bool:
-        leaves = [node for node in walk([divisor]) if not node.args]
-        return all(n.kind == "number" for n in leaves) and any(n.name == LENGTH for n in leaves)
-
-    return [node for node in sample.nodes if node.is_map("div") and is_length(node.args[1])]
+def divisions_by_length(nodes: Sequence[Node]) -> list[Node]:
+    """Return the divisions by a row's length, or by a number made from it, such as n - 1."""
+    divisions = (node for node in nodes if node.is_map("div") and not inputs_of(node.args[1]))
+    return [node for node in divisions if any(n.name == LENGTH for n in walk(node.args[1:]))]
 
 
 def tiles_within(length: int) -> list[int]:

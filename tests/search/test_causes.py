@@ -235,7 +235,7 @@ def test_one_maximum_for_every_row():
 def test_an_output_that_was_not_zeroed_first():
     x, prior = normal(20, 90), normal(20, seed=1)
     case = nt.Case("sum", {"x": x, "prior": prior}, prior + x.sum(-1), axis=-1)
-    assert nt.investigate(case).detail == "the sum of x starts at what the output held before"
+    assert nt.investigate(case).detail == "the sum of `x` starts at what the output held before"
 
 
 def test_an_integer_total_that_wraps():
