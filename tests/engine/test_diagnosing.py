@@ -127,7 +127,7 @@ def test_a_dump_is_shrunk_from_one_downloaded_row(resident, on_path, monkeypatch
 
 def test_a_function_is_judged_and_charted_in_place(resident, on_path, assert_same):
     def function(x):
-        return np.tanh(x.astype(np.float32) @ x.astype(np.float32).T / 200).cumsum(1)
+        return abs(x.astype(np.float32) @ x.astype(np.float32).T / 200).cumsum(1)
 
     actual = function(X.astype(np.float32))
     actual[69, 69] += 1
