@@ -111,7 +111,7 @@ def test_bisect_says_why_there_is_no_reproducer(lab):
     lab.explore(displays.too_long_to_list())
     lab.open("Bisect")
     lab.button("Bisect").click()
-    lab.shows("There is no reproducer. A reproducer would have to list 12,000 values")
+    lab.shows("The reproducer is too long to show here.")
     expect(lab.button("Copy")).to_be_hidden()
 
 

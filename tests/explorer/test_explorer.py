@@ -48,7 +48,7 @@ def test_an_element_shows_its_values_and_marks_the_bits_that_differ():
     x, actual = np.float16([9, 2]), np.float16([3, -1.5])
     driver = explore(nt.Case("sqrt", {"x": x}, actual, expected=np.sqrt(x)))
     text = driver.read("Element")
-    assert "x 2 0100000000000000 actual -1.5 1011111000000000" in text
+    assert "x[1] 2 0100000000000000 actual -1.5 1011111000000000" in text
     assert "expected 1.4141 0011110110101000 correctly rounded 1.4141 0011110110101000" in text
     assert "reference 1.4142135624 budget ±0.5 ULP" in text
     assert Page(driver.heatmap.detail.value).count("mark") == (0xBE00 ^ 0x3DA8).bit_count()
@@ -217,7 +217,7 @@ def test_an_element_with_no_right_answer_is_not_called_right():
     assert driver.read("Element").startswith("Element [0, 1]: not judged")
     assert "reference" not in driver.read("Element")
     driver["show"].value = "not judged"
-    marked = driver.heatmap.layer.worst((slice(0, 8), slice(0, 40)), 9)
+    marked = driver.heatmap.layer.worst((range(8), range(40)), 9)
     assert sorted(index for index, _ in marked) == [(0, 0), (0, 1)]
     driver.gesture("pick", (0, 2))
     assert "within the budget" in driver.read("Element")
@@ -232,7 +232,7 @@ def test_values_beyond_int8_make_no_tolerance_too_tight(has_expected):
     assert text.startswith("0 of 320 elements fail")
     assert ("suggests rtol=0, atol=0" in text, "Too tight" in text) == (True, False)
     driver["atol"].value = 1  # which 1% of these values is not above
-    assert "get through on these inputs: every output 1% too large" in driver.read("Tolerance")
+    assert re.search("get through on these inputs:.* every output 1% too", driver.read("Tolerance"))
 
 
 def test_a_test_that_wants_saturation_is_told_to_mask_those_values():
@@ -244,7 +244,7 @@ def test_a_test_that_wants_saturation_is_told_to_mask_those_values():
     assert text.startswith("2 of 320 elements fail")
     assert ("First mask out" in text, "Too tight" in text) == (True, False)
     driver["atol"].value = 1  # those two elements still fail, but catch no fault
-    assert "get through on these inputs: every output 1% too large" in driver.read("Tolerance")
+    assert re.search("get through on these inputs:.* every output 1% too", driver.read("Tolerance"))
 
 
 def test_wrong_expected_values_are_blamed_before_the_tolerance():

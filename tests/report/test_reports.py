@@ -103,7 +103,7 @@ def test_a_page_carries_the_users_own_op(saved, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["html", "md"])
 def test_a_missing_reproducer_is_explained(suffix, saved):
-    assert "would have to list 12,000" in saved(
+    assert "The reproducer is too long to show" in saved(
         nt.investigate(too_long_to_list(), seconds=0), suffix
     )
 

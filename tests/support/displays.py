@@ -77,7 +77,7 @@ def two_faults():
 
 
 def too_long_to_list():
-    x = np.random.default_rng(8).uniform(1, 2, 12_000).astype(np.float32)
+    x = np.random.default_rng(8).uniform(1, 2, 40_000).astype(np.float32)
     return nt.Case("sum", {"x": x}, np.float32(-12345))
 
 
