@@ -6,6 +6,7 @@ from dataclasses import replace
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel
 from numtoolkit._case.owning import keep, on_copies
+from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
@@ -41,6 +42,8 @@ def _investigated(
     found = without_false_blame(check, causes.find(check, kernel, seconds, explains), seconds)
     seen = [*findings.stray_writes(check), *findings.wrong_types(check)]
     finding = replace(findings.gravest(check, [*seen, *found]), _kernel=kernel)
+    if finding._check._output == INDICES:  # its figures, and the test's, are about the values
+        finding = replace(finding, _check=finding._check._about(SINGLE))
     about = check._about(finding._check._output)
     if not (finding.verdict == "inconclusive" and check.outside):  # or the truth is in doubt
         tolerance = case.tolerance
