@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from numtoolkit._engine.boxes import Box, volume
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.arrays import Shape, same_value
 from numtoolkit._graph import build
@@ -47,18 +48,20 @@ def _unwritten(sample: Sample, where: Node, held: Node, prior: float, seen: str)
     return instead(root, apply("where", where, held, root), detail, prior, fingerprint=seen)
 
 
-def _regions(sample: Sample) -> Iterator[tuple[Shape, list[int], int]]:
-    """Yield the block and the run around the failures: a shape, where it starts, and its size."""
+def _regions(sample: Sample) -> Iterator[tuple[Shape, Box]]:
+    """Yield the block and the run around the failures, each as a shape and a box of it."""
     pattern = sample.pattern
-    hits = [pattern.hit.get(axis, range(length)) for axis, length in enumerate(pattern.shape)]
-    if sum(length > 1 for length in pattern.shape) > 1:
-        yield pattern.shape, [int(hit[0]) for hit in hits], math.prod(map(len, hits))
-    yield (sample.root.size,), [pattern.first], pattern.last - pattern.first + 1
+    hits = (pattern.hit.get(axis, range(length)) for axis, length in enumerate(pattern.shape))
+    yield pattern.shape, tuple(range(hit[0], hit[-1] + 1) for hit in hits)
+    yield (sample.root.size,), (range(pattern.first, pattern.last + 1),)
 
 
-def _starts_a_tile(shape: Shape, starts: list[int]) -> bool:
-    pairs = zip(shape, starts, strict=True)
-    return all(start % _SMALLEST_TILE == 0 or length <= _SMALLEST_TILE for length, start in pairs)
+def _is_of_tiles(shape: Shape, box: Box) -> bool:
+    return all(
+        length <= _SMALLEST_TILE or edge % _SMALLEST_TILE == 0 or edge == length
+        for length, span in zip(shape, box, strict=True)
+        for edge in (span[0], span[-1] + 1)
+    )
 
 
 def _filled(sample: Sample, fill: float) -> Iterator[Hypothesis]:
@@ -66,13 +69,14 @@ def _filled(sample: Sample, fill: float) -> Iterator[Hypothesis]:
         return
     # Where the true value is near the fill, an unwritten element passes.
     count = sample.pattern.count
-    dense = [(shape, starts) for shape, starts, size in _regions(sample) if 2 * count >= size]
-    is_tiled = any(_starts_a_tile(*region) for region in dense)
+    dense = [(shape, box) for shape, box in _regions(sample) if 2 * count >= volume(box)]
+    is_tiled = any(_is_of_tiles(*region) for region in dense)
     is_solid = bool(dense) or sample.pattern.is_solid
     # A graph that moves or masks elements has many other ways to give zeros and NaN.
     if sample.rows is None and not (is_tiled if math.isnan(fill) else is_solid):
         return
-    prior = 2.5 if is_tiled else 4.5 if is_solid else 8
+    # The places are read off the output, so a cause that predicts them must cost less.
+    prior = 2.5 if is_tiled else 4.5 if dense else 7 if is_solid else 9
     # A kernel that writes nothing at all seldom finds a marker waiting.
     prior += 2 if fill and count == sample.root.size else 0
     yield _holding(sample, f"{fill:.9g}", number(fill), prior)
@@ -116,12 +120,13 @@ def _stale(sample: Sample) -> Iterator[Hypothesis]:
     if not _is_unrelated(sample):
         return
     size, width = sample.root.size, sample.shape[-1]
-    for shape, starts, _ in _regions(sample):
-        to_the_end = math.prod(n - start for n, start in zip(shape, starts, strict=True))
+    for shape, box in _regions(sample):
+        starts = [span[0] for span in box]
+        tail = tuple(map(range, starts, shape))
         # A size counted in elements, where bytes are meant, leaves a half or more.
-        is_edge = _starts_a_tile(shape, starts) or to_the_end / size in (1 / 2, 3 / 4, 7 / 8)
+        is_edge = _is_of_tiles(shape, tail) or volume(tail) / size in (1 / 2, 3 / 4, 7 / 8)
         is_like_a_wrong_stride = sample.pattern.first == width < size / 2  # one row is right
-        is_tail = any(starts) and sample.pattern.count >= 0.9 * to_the_end
+        is_tail = any(starts) and sample.pattern.count >= 0.9 * volume(tail)
         if is_tail and is_edge and not is_like_a_wrong_stride:
             tests = (build.positions(n, a, len(shape)) >= starts[a] for a, n in enumerate(shape))
             inside = build.reshape(math.prod(tests, start=broadcast(1, shape)), sample.root.shape)

@@ -30,9 +30,7 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
     conditions = [node for node in sample.nodes if node.kind in ("positions", "input")]
     for source in (node for node in conditions if _only_decides(sample, node)):
         yield from _sources(sample, source)
-    for group in steps_in(
-        sample, lambda node: node.is_map("where") and node in sample.carries_data
-    ):
+    for group in steps_in(sample, lambda n: n.is_map("where") and n in sample.carries_data):
         yield from _choices(sample, group)
 
 

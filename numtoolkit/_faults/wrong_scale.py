@@ -37,6 +37,7 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
         return
     yield from _constants(sample)
     yield Family(4, partial(_divisors, sample))
+    yield Family(5.5, partial(_counts, sample))
     if not sample.problem.gives_positions:
         yield _factor(sample, [sample.root], "every output", 7)
     sums = (*REDUCTIONS, "scan", "scatter")
@@ -159,7 +160,10 @@ def _divisors(sample: Sample) -> Iterator[Hypothesis]:
                 detail = f"{what} is divided by {words}, where the divisor is {right:,.0f}"
                 if count != right:
                     yield at(group, _dividing_by(number(count)), detail, 4)
-    # A mean over some elements is divided by the number of all, masked or padded ones too.
+
+
+def _counts(sample: Sample) -> Iterator[Hypothesis]:
+    """A mean over some elements is divided by the number of all, masked or padded ones too."""
     for group in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
         divisor = group[0].args[1]
         is_count = divisor in sample.integers or not inputs_of(divisor)
