@@ -15,7 +15,15 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.numerics import SERIAL, Order
 from numtoolkit._hypotheses import precision, variants
-from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at, instead
+from numtoolkit._hypotheses.hypothesis import (
+    Family,
+    Fault,
+    Hypothesis,
+    Proposal,
+    at,
+    instead,
+    rounded_to,
+)
 from numtoolkit._hypotheses.recovery import recover, sums_of
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.words import as_written, reduction_words
@@ -60,6 +68,12 @@ def _one_sum(sample: Sample, fmt: Format, prior: float) -> Iterator[Hypothesis]:
             if max(order.turns(total.length), order.lanes) <= _MOST_ITERATIONS:
                 edit = partial(Node.using, accumulator=fmt, order=order)
                 yield at(group, edit, f"{detail}, {order}", prior)
+                if order == SERIAL:
+                    yield at(group, partial(_of_narrow_terms, fmt), f"{detail}, {order}", prior)
+
+
+def _of_narrow_terms(fmt: Format, total: Node) -> Node:
+    return total.but(args=(rounded_to(fmt)(total.args[0]),)).using(accumulator=fmt, order=SERIAL)
 
 
 class _Model(NamedTuple):
