@@ -129,12 +129,12 @@ def _model_json(located: Located, values: bool) -> str:
 def _page(contents: Contents, path: Path) -> str:
     finding, shrunk, values = contents.finding, contents.shrunk, contents.values
     case = shrunk.case if shrunk else finding.case if finding and values else None
-    own, *rest = by_gravity(finding._check) if finding else [None]
-    others = [one for one in rest if one and one.comparison.size > 1][:_MOST_OTHERS]
+    checks = by_gravity(finding._check) if finding else []
+    others = [one for one in checks[1:] if one.comparison.size > 1][:_MOST_OTHERS]
     return render(
         "report.html",
         report=contents,
-        pictures=_pictures(contents.errors, own, values),
+        pictures=_pictures(contents.errors, checks[0] if checks else None, values),
         shows_budget=values and telling(contents.errors) is not ULPS,
         others=[(name_of(c), outcome_of(c), _pictures(c.comparison, c, values)) for c in others],
         progress=shrunk and shrunk.steps[2:] and _half_width(_charts.bisection_chart(shrunk)),

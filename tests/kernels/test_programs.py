@@ -212,7 +212,7 @@ def test_the_cpp_initialisers_compile_to_the_same_bits(case, tmp_path):
 
 def test_a_case_too_long_to_write_out_is_refused():
     x = uniform((1, 20_000))
-    small = nt.bisect(nt.Case("sum", {"x": x}, np.float32(-12345)), seconds=0)
+    small = nt.bisect(nt.Case("cast", {"x": x}, 2 * x), seconds=0)
     with pytest.raises(nt.InputError, match=r"20,000 values.*case\.save"):
         small.reproducer(language="cpp")
     with pytest.raises(nt.InputError, match="Unknown language"):
