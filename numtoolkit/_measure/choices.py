@@ -34,10 +34,10 @@ def with_our_choices(problems: Problems, program: Program) -> Problems:
             given[name] = sibling.but(
                 root=root, inputs=one.inputs, actual=actual, store=one.store, rows=None
             )
-    given = _with_given_orders(given)
-    if choices := choices_in([problem.root for problem in given.values()]):
-        given = rewritten(given, lambda old, new: new.but(name=SETTLED) if old in choices else new)
-    return {**problems, **given}
+    ours = _with_given_orders(given)
+    if choices := choices_in([problem.root for problem in ours.values()]):
+        ours = rewritten(ours, lambda old, new: new.but(name=SETTLED) if old in choices else new)
+    return {**problems, **ours}
 
 
 def _choosing(problems: Problems) -> Problems:

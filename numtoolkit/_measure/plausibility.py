@@ -61,7 +61,7 @@ def shows_the_level(tighter: Comparison, ruined: np.ndarray) -> bool:
     fails = _by_row(tighter, lambda judged: judged.outside, bool).any(1)
     is_telling = _by_row(tighter, lambda judged: judged.reference != 0, bool).any(1)
     is_met = (~fails & is_telling).sum() >= _MANY_ROWS * is_telling.sum() > 0
-    return bool(is_met and fails[ruined].any())
+    return bool(is_met and np.any(fails & ruined))
 
 
 def gross_errors(problem: Problem, judged: Judged) -> Array:

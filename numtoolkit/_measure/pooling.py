@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.boxes import Box, flat_indices, lengths, slices, whole
+from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, slices, whole
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import Elements, Verdicts, in_parts
@@ -127,7 +127,7 @@ class Grid:
     @property
     def middles(self) -> np.ndarray:
         """The index at the middle of each column of cells."""
-        part, step = self.view.box[self.view.columns], self.steps[self.view.columns]
+        part, step = hull(self.view.box[self.view.columns]), self.steps[self.view.columns]
         starts = np.arange(part.start, part.stop, step)
         return np.asarray(starts + np.minimum(starts + step, part.stop) - 1) / 2
 

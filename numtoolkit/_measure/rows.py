@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._engine.boxes import slices, whole
+from numtoolkit._engine.boxes import hull, slices, whole
 from numtoolkit._engine.plans import Plan
 from numtoolkit._floats.arrays import Array
 from numtoolkit._graph.nodes import REDUCTIONS
@@ -39,7 +39,7 @@ def inputs_read(elements: Elements, index: tuple[int, ...]) -> dict[str, Array]:
         for part in (asked[one] for one in asked if one.kind == "input" and one.name == name):
             spans = (
                 p.start if len(p) == 1 else ":" if len(p) == n else f"{p.start}:{p.stop}"
-                for p, n in zip(part, tensor.shape, strict=True)
+                for p, n in zip(map(hull, part), tensor.shape, strict=True)
             )
             where = ", ".join(map(str, spans))
             found[f"{name}[{where}]" if where else name] = tensor[(*slices(part), ...)]

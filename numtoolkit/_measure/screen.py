@@ -25,6 +25,7 @@ from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.products import scaled_products
 from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.lazy_bound import GUARD
+from numtoolkit._interpreters.values import Values
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.plausibility import FEW_TELLING, RUINED
 from numtoolkit._measure.products import Products
@@ -191,7 +192,7 @@ def _meets_a_level(problems: list[Problem]) -> bool:
     whole = tuple(boxes.whole(root.shape) for root in roots)
     inputs = {x.name: p.inputs[x.name] for p in problems for x in p.leaves if x.kind == "input"}
     inputs |= {f"{ACTUAL}{place}": p.inputs[ACTUAL] for place, p in enumerate(problems)}
-    reduce, plain = _tallies(problems), Evaluator(inputs, backend=backend)
+    reduce, plain = _tallies(problems), Evaluator(inputs, Values(), backend)
     pending = plans.tiles_of(whole, plans.counts_of_tiles(roots, whole, backend.room, plain.plan))
     fits = Tile(plain, roots, pending[0]).plan.largest <= backend.room.most
     if not fits and len(problems) > 1:
