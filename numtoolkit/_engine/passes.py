@@ -1,6 +1,7 @@
 """Passes over a problem. Each hands every tile to a reducer, and keeps only what that returns."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -8,19 +9,21 @@ import numpy as np
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
 from numtoolkit._engine.host.finite_tiles import summarise_finite
 from numtoolkit._engine.placement import belongs_on_gpu, is_diagnosed_on_gpu
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.summary import Summary, relocated, summarise
+from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._interpreters.bound import Bound
-from numtoolkit._interpreters.interpreter import Interpreter
+from numtoolkit._interpreters.interpreter import Interpreter, Value
 from numtoolkit._interpreters.lazy_bound import DeferredBound
 from numtoolkit._interpreters.values import Values
 from numtoolkit._interpreters.variance import DEVIATIONS
@@ -129,13 +132,23 @@ def _quickest_budget(problem: Problem) -> Interpreter[Any]:
     return DeferredBound(**vars(budget)) if is_narrow else budget
 
 
+def evaluated(problem: Problem, node: Node, interpreter: Interpreter[Value]) -> Value:
+    """Return the whole of a node on the host. If the tensors stay on a GPU, it is made there."""
+    if not is_diagnosed_on_gpu(problem):
+        return Evaluator(problem.inputs, interpreter)(node)
+    from numtoolkit._engine.gpu.backend import Device
+
+    there = replace(interpreter, xp=Device.xp)  # type: ignore[type-var]
+    with own_jax_settings():
+        return Evaluator(problem.inputs, there, Device())(node).each(download)  # type: ignore[no-any-return]
+
+
 def downloaded(problem: Problem) -> Problem:
     """Return the problem on the host. A long graph that needs its GPU gives way to its estimate."""
     if problem.is_bounded or not is_diagnosed_on_gpu(problem):
         return problem.on_host
-    from numtoolkit._engine.gpu.diagnosing import estimate_on_device
-
-    value, bound, _ = estimate_on_device(problem)
+    budget = problem.budget()
+    value, bound, _ = budget.estimate(evaluated(problem, problem.root, budget))
     deviation = np.zeros([1] * value.ndim) if bound is None else bound / DEVIATIONS
     root = Node("opaque", (constant(value), constant(deviation)), problem.shape)
     return problem.but(root=root, rows=None).on_host

@@ -21,6 +21,7 @@ _LAUNCH = 1e-3
 _UPLOAD_PER_BYTE = 1e-10
 _HOST_PER_ELEMENT = 1.5e-9  # of each node; judging an output counts as four nodes
 _PRODUCTS_AN_ELEMENT = 64
+_TINY = 1 << 14  # elements, for which the estimate would cost more than it could save
 _PATIENCE = 2e-2
 PATIENCE_OF_A_TEST = 1e-3  # which is run by the thousand
 
@@ -79,7 +80,8 @@ def _work(problem: Problem) -> int:
 
 
 def _is_due(problem: Problem, patience: float) -> bool:
-    if not (problem.is_bounded or problem.is_resident):
+    is_tiny = max(node.size for node in problem.nodes) < _TINY
+    if is_tiny or not (problem.is_bounded or problem.is_resident):
         return False
     on_host = _HOST_PER_ELEMENT * (_work(problem) + 4 * problem.root.size)
     types = [tensor.dtype for tensor in problem.tensors]

@@ -49,8 +49,9 @@ class Problem:
 
     def but(self, **changes: Any) -> "Problem":
         changed = replace(self, **changes)
-        if changed.root is self.root:
-            vars(changed).update({name: vars(self)[name] for name in _OF_ROOT & vars(self).keys()})
+        for name, fields in _DEPENDS_ON.items():
+            if name in vars(self) and changes.keys().isdisjoint(fields):
+                vars(changed)[name] = vars(self)[name]
         return changed
 
     @property
@@ -74,7 +75,7 @@ class Problem:
         nodes = self.nodes if self.actual is None else [*self.nodes, *walk([self.actual])]
         return [node for node in dict.fromkeys(nodes) if node.kind in ("input", "constant")]
 
-    @property
+    @cached_property
     def tensors(self) -> list[Array]:
         return [tensor_of(leaf, self.inputs) for leaf in self.leaves]
 
@@ -220,11 +221,18 @@ class Problem:
 
         used = {leaf.name for leaf in self.leaves if leaf.kind == "input"}
         inputs = {name: native(t) if name in used else t for name, t in self.inputs.items()}
+        if not any(is_resident(leaf.value) for leaf in self.leaves):
+            return self.but(inputs=inputs)
         root, *actual = rewrite(list(filter(None, [self.root, self.actual])), download)
         return self.but(root=root, inputs=inputs, actual=next(iter(actual), None))
 
 
-_OF_ROOT = {"nodes", "last", "computes", "stands_alone", "gives_positions"}  # worked out once
+# A changed problem need not work these out again, unless one of these fields has changed.
+_DEPENDS_ON = {
+    **dict.fromkeys(("nodes", "last", "computes", "stands_alone", "gives_positions"), ("root",)),
+    "leaves": ("root", "actual"),
+    "_has_long_integers": ("root", "store"),
+}
 _KEEP_POSITIVE = ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import (
     Box,
     coordinates,
@@ -15,7 +16,7 @@ from numtoolkit._engine.boxes import (
     reshape_picks,
     slices,
 )
-from numtoolkit._engine.tensors import elements_at, is_resident, native
+from numtoolkit._engine.tensors import elements_at, is_resident, lent, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED, Array, is_traced
 from numtoolkit._graph.nodes import NEW, Node
@@ -91,6 +92,8 @@ def read(node: Node, box: Box, inputs: Mapping[str, Array]) -> np.ndarray:
             return native(tensor[slices(box)])
         if lengths(box) == node.shape:
             return native(tensor)
+        if isinstance(tensor := lent(tensor), Borrowed):
+            return native(tensor.cut(slices(box)))
     return np.broadcast_to(_at(node, coordinates(box), inputs), lengths(box))
 
 

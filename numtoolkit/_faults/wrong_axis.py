@@ -3,9 +3,8 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.passes import evaluated
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, broadcast, number
@@ -16,6 +15,7 @@ from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.terms import exponential_sums
 from numtoolkit._hypotheses.variants import adds_in_blocks
 from numtoolkit._hypotheses.words import as_written
+from numtoolkit._interpreters.values import Values
 
 _EVERY_SUBSET_UP_TO = 6  # axes; beyond that, only neighbouring ones are tried together
 _LONGEST_NEW_ROW = 1 << 22
@@ -88,8 +88,8 @@ def _one_maximum(sample: Sample) -> Iterator[Hypothesis]:
     """A maximum over the whole tensor serves as each row's, until a low row underflows."""
     for _, _, shifted in exponential_sums(sample):
         if (top := subtracted_max(shifted)) and top.size > 1:
-            values: Evaluator[Any] = Evaluator(sample.problem.inputs)
-            whole = number(values(build.reduce("max", top.args[0])).value.item())
+            found = evaluated(sample.problem, build.reduce("max", top.args[0]), Values())
+            whole = number(found.value.item())
             detail = f"{as_written(top)} is taken over the whole tensor, not over each row"
             yield at([top], lambda _, whole=whole: whole, detail, 4)
 

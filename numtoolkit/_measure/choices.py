@@ -3,6 +3,7 @@
 import numpy as np
 
 from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.passes import evaluated
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import same_value
@@ -87,7 +88,7 @@ def _valid_or_ours(
     problem: Problem, order: Node, places: np.ndarray, given: np.ndarray
 ) -> np.ndarray:
     keys, axis = order.args[0], order.axis
-    spread = Evaluator(problem.inputs, problem.but(level=Level.DECLARED).budget())(keys)
+    spread = evaluated(problem, keys, problem.but(level=Level.DECLARED).budget())
     ours = np.take_along_axis(np.argsort(spread.value, axis, stable=True), places, axis)
     if order.op == "first" and spread.variance is None:
         return ours

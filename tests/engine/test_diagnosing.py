@@ -7,10 +7,13 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._case import outputs
-from numtoolkit._engine import placement
+from numtoolkit._engine import placement, views
 from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.passes import evaluated
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
+from numtoolkit._graph import build
+from numtoolkit._interpreters.values import Values
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
@@ -141,3 +144,11 @@ def test_a_function_is_judged_and_charted_in_place(resident, on_path, assert_sam
     assert np.argwhere(tile.outside).tolist() == [[69, 69]]
     bound = Elements(want.comparison).at(tile.box).bound
     np.testing.assert_allclose(tile.bound, bound, rtol=1e-9)
+
+
+def test_a_whole_tensors_maximum_is_found_in_place(resident, on_path, monkeypatch):
+    problem = resident(*dropped_tail())._problem_of("")
+    monkeypatch.setattr(views, "elements_at", None)
+    with on_path("xla", 4096):
+        found = evaluated(problem, build.reduce("max", problem.leaves[0]), Values())
+    assert found.value.item() == X.max()

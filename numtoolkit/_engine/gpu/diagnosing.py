@@ -12,17 +12,15 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.delivery import Delivery, awaiting
 from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
+from numtoolkit._engine.evaluation import Reducer, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.families import over_tiles
 from numtoolkit._engine.gpu.groups import in_groups
 from numtoolkit._engine.gpu.verdicts import Outputs, reducer
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.tensors import download
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
-from numtoolkit._interpreters.interpreter import Estimate
 
 FUSED = 1 << 26  # elements of a tile, of which XLA may hold a few float64 copies
 _EXAMPLES = 8  # from each tile
@@ -39,13 +37,6 @@ def verdicts_on_device(problem: Problem, visit: Callable[[Box, Judged], Any]) ->
 
 def _judged(problem: Problem, tile: Tile) -> Judged:
     return Outputs.on(problem, tile).judged(problem)
-
-
-def estimate_on_device(problem: Problem) -> Estimate:
-    budget = problem.budget(jnp)
-    with own_jax_settings():
-        found = Evaluator(problem.inputs, budget, Device())(problem.root)
-        return budget.estimate(found).each(download)
 
 
 def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
