@@ -236,8 +236,7 @@ class Search:
             holds = not summarise_problem(model, sample.region).outside
             return Explanation(trial, None) if holds else None
         is_plain = hypothesis.store is None and hypothesis.actual is None
-        is_plain = is_plain and not (hypothesis.reads_unknown_memory or sample.is_costly(model))
-        if trial.replay < 1 and is_plain and not self.trusting:
+        if trial.replay < 1 and is_plain and not (self.trusting or hypothesis.reads_unknown_memory):
             with suppress(OutOfTime):
                 model = model.but(root=variants.closest(sample, model.root))
         replay = Replay(model, sample.problem, hypothesis.reads_unknown_memory)
