@@ -25,20 +25,22 @@ from numtoolkit._hypotheses.hypothesis import (
     rounded_to,
 )
 from numtoolkit._hypotheses.recovery import recover, sums_of
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.sample import Sample, correction_bits, steps_apart
 from numtoolkit._hypotheses.words import as_written, reduction_words
 
 _FEWEST_TO_RECOVER = 32  # outputs in a row
 _MOST_ITERATIONS = 384  # of the loop of one sum among others
 _LEAST_USE = 0.08  # of a serial sum's budget, which blocks of 128 still use
+# More than its likeliest models': hundreds of replays can wait until the quick faults have failed.
+_SEARCH_BITS = 5
 
 
 def _propose(sample: Sample) -> Iterator[Proposal]:
     if sample.rows is not None and sample.rows.length > 1 and _totals(sample.root):
-        yield Family(3, partial(_every_sum, sample, False))
+        yield Family(_SEARCH_BITS, partial(_every_sum, sample, False))
         # Among hundreds of orders, one would match an output or two by chance.
         if sample.has_whole_rows and sample.actual.size > 2:
-            yield Family(3, partial(_every_sum, sample, True), is_long_shot=True)
+            yield Family(_SEARCH_BITS, partial(_every_sum, sample, True), is_long_shot=True)
     for rank, fmt in enumerate(precision.narrow_formats(sample.problem)):
         for loop in sample.sites(lambda node: node.is_map("add") and node not in sample.integers):
             if len(loop) > 3:
@@ -93,7 +95,7 @@ def _every_sum(sample: Sample, in_rare_orders: bool) -> Iterator[Hypothesis]:
     if in_rare_orders and not _may_be_off(sample):
         return
     for rank, fmt in enumerate(precision.narrow_formats(sample.problem)):
-        if not _is_plausible(sample, fmt):
+        if not (in_rare_orders or _errs_enough(sample, fmt)) or not _is_plausible(sample, fmt):
             continue
         model = _search(sample, fmt, in_rare_orders)
         root, held = model.root(), precision.held(model.base, model.narrow, fmt)
@@ -107,6 +109,13 @@ def _every_sum(sample: Sample, in_rare_orders: bool) -> Iterator[Hypothesis]:
             yield from _in_unknown_order(sample, fmt)
         if sample.is_reproduced_by(root):
             return
+
+
+def _errs_enough(sample: Sample, fmt: Format) -> bool:
+    """No total that ends in `fmt` is nearer to the truth than one that is rounded just once."""
+    least = sample.predict(rewrites.accumulated(sample.root, None, fmt))
+    bits = correction_bits(steps_apart(least, sample.truth, sample.format))
+    return sample.cost(sample.root) > bits - 2 * sample.actual.size
 
 
 def _is_plausible(sample: Sample, fmt: Format) -> bool:

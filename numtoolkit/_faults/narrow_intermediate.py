@@ -48,7 +48,7 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
     if sample.problem.last.is_stored:
         return  # a bare conversion through a third type is double rounding
     if sample.rows is not None and sum(node.rounds for node in sample.nodes) <= _MOST_COMBINED:
-        yield Family(4, partial(_any_set, sample))
+        yield Family(5.5, partial(_any_set, sample))  # after the quick faults, as it is slow
         yield Family(6, partial(_in_other_forms, sample), is_long_shot=True)
     if sample.problem.is_bounded or not sample.is_gross:
         yield Family(3.4, partial(_at_sites, sample))
