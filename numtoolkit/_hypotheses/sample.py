@@ -27,6 +27,7 @@ from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._hypotheses.choosing import LONGEST_WHOLE_ROW, QUICK, sample_box
 from numtoolkit._hypotheses.forms import Form, forms_of
 from numtoolkit._interpreters.bound import Outlook
+from numtoolkit._interpreters.emulation import SharingLanes
 from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.values import Values
 from numtoolkit._interpreters.variance import DEVIATIONS
@@ -287,7 +288,8 @@ class Sample:
         emulation = model.emulation()
         key = emulation.key(()), emulation.carrier
         if key not in self._emulators:
-            self._emulators[key] = Evaluator(model.inputs, emulation, self._backend, memo={})
+            sharing = SharingLanes(**vars(emulation))
+            self._emulators[key] = Evaluator(model.inputs, sharing, self._backend, memo={})
         return self._emulators[key]
 
     def emulate(self, model: Problem) -> np.ndarray:

@@ -5,7 +5,7 @@ to 24 bits that equals the native operation, and it leaves a compiler nothing to
 """
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from numtoolkit._interpreters.multiply_add import add_to_odd, fma_float64
 from numtoolkit._interpreters.values import value_of
 
 _LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
+_FOLDS_KEPT = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +181,25 @@ class Emulation(Interpreter[Estimate]):
 
         joined = accumulate.combine_lanes(carry, order, join, IDENTITY[node.op])
         return self._result(node, self.xp.expand_dims(joined, node.axes), rounds=False)
+
+
+@dataclass(frozen=True, eq=False)
+class SharingLanes(Emulation):
+    """For a search: adds up each lane once, for all the orders that differ only afterwards."""
+
+    recent: dict[Hashable, tuple[Array, list[Estimate]]] = field(default_factory=dict)
+
+    def fold(self, node: Node, args: list[Estimate], start: int, carry: Array | None) -> Array:
+        if (order := node.numerics.order) is None or carry is not None:
+            return super().fold(node, args, start, carry)
+        lanes = replace(order, warp=0, combine="halving", across="halving")
+        key = node.op, node.axes, node.numerics._replace(order=lanes), *(id(a.value) for a in args)
+        if (found := self.recent.get(key)) is None:
+            if len(self.recent) >= _FOLDS_KEPT:
+                self.recent.clear()
+            # Keeping the operands keeps their ids from being used again.
+            found = self.recent[key] = super().fold(node, args, start, None), args
+        return found[0]
 
 
 def _join(node: Node, a: Array, b: Array) -> Array:
