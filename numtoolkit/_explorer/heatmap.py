@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from numtoolkit._engine.boxes import Box, whole
+from numtoolkit._engine.boxes import whole
 from numtoolkit._explorer.subjects import Describe, Index, Subject
 from numtoolkit._explorer.widgets import LEAST_WIDTH, Canvas, Controls
 from numtoolkit._measure.pooling import Layer, View
@@ -83,7 +83,7 @@ class Heatmap(widgets.VBox):
     def _take(self, layer: Layer) -> None:
         self.layer = layer
         self._ranking: Iterator[Index] | None = None
-        everything = View(whole(self.shape), self.view.rows, self.view.columns)
+        everything = View.over(self.shape, self.view.rows, self.view.columns)
         self._pool = self._overview = layer.pool(everything, most_cells(self._width))
         # Colours keep their meaning at every zoom.
         self._scale = Scale.of(layer.measure, self._pool.worst)
@@ -159,7 +159,7 @@ class Heatmap(widgets.VBox):
         self._look(_zoomed(self.view, self.shape, middle, factor))
 
     def _show_all(self) -> None:
-        self._look(View(whole(self.shape), self.view.rows, self.view.columns))
+        self._look(View.over(self.shape, self.view.rows, self.view.columns))
 
     def _next_worst(self) -> None:
         if self._ranking is None:
@@ -214,7 +214,7 @@ class Heatmap(widgets.VBox):
             actions[message["action"]]()
 
 
-def _worst_in(layer: Layer, box: Box) -> Index:
+def _worst_in(layer: Layer, box: tuple[range, ...]) -> Index:
     worst = layer.worst(box, 1)
     return worst[0][0] if worst else tuple(part.start for part in box)
 

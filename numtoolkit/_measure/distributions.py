@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.delivery import deliver
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import Verdicts
@@ -127,7 +126,7 @@ class Profile:
     def __init__(
         self, shape: tuple[int, ...], axis: int, most: int = 256, measure: Measure = ULPS
     ) -> None:
-        view, self.axis, self.measure = View(whole(shape), None, axis), axis, measure
+        view, self.axis, self.measure = View.over(shape, None, axis), axis, measure
         self._worst = Grid(view, (1, most), np.maximum, float)
         self._total, self._finite = (Grid(view, (1, most), np.add, float) for _ in range(2))
         self._broken = Grid(view, (1, most), np.logical_or, bool)

@@ -62,7 +62,7 @@ class Verdicts:
 Visitor = Callable[[Verdicts], object]
 
 
-def around(index: tuple[int, ...]) -> Box:
+def around(index: tuple[int, ...]) -> tuple[range, ...]:
     return tuple(range(i, i + 1) for i in index)
 
 

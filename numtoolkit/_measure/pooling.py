@@ -44,7 +44,7 @@ def from_keys(keys: np.ndarray) -> np.ndarray:
 class View:
     """A box of a tensor, seen along two axes. Without `rows` it is a strip."""
 
-    box: Box
+    box: tuple[range, ...]
     rows: int | None
     columns: int
 
@@ -53,7 +53,11 @@ class View:
         """Return all of it: the last axis across, and the longest of the others down."""
         long = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
         rows = max(reversed(long[:-1]), key=shape.__getitem__, default=None)
-        return cls(whole(shape), rows, long[-1])
+        return cls.over(shape, rows, long[-1])
+
+    @classmethod
+    def over(cls, shape: tuple[int, ...], rows: int | None, columns: int) -> "View":
+        return cls(tuple(map(range, shape)), rows, columns)
 
     @property
     def shown(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._engine.boxes import hull, slices, whole
+from numtoolkit._engine.boxes import hull, slices
 from numtoolkit._engine.plans import Plan
 from numtoolkit._floats.arrays import Array
 from numtoolkit._graph.nodes import REDUCTIONS
@@ -49,7 +49,7 @@ def inputs_read(elements: Elements, index: tuple[int, ...]) -> dict[str, Array]:
 def terms_pooled(terms: np.ndarray) -> tuple[Pool, int]:
     """Return the largest of each run of the first terms, and how many there are in all."""
     first = terms.flat[:_MOST_TERMS].astype(np.float64)
-    pool = Pool(View(whole(first.shape), None, 0), ULPS, _POINTS)
+    pool = Pool(View.over(first.shape, None, 0), ULPS, _POINTS)
     if first.size:
         pool.add(pool.view.box, to_keys(first))
     return pool, terms.size

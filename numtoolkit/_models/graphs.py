@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Run:
         values = dict(self.tensors)
         for op in self.ops:
             for name, node in op.outputs.items():
-                values[name] = np.asarray(Evaluator(values)(node).value)
+                values[name] = _value_of(node, values)
                 if op.name in factors and name in self._errors:
                     values[name] = values[name] + factors[op.name] * self._errors[name]
         return values
@@ -122,7 +123,7 @@ class Run:
         if op.refusal or any(map(self._is_wrecked, op.reads)):
             judge.skip(op.name, op.refusal or "its inputs already hold NaN or infinity")
             return {}
-        truths = {n: np.asarray(Evaluator(self.tensors)(s).value) for n, s in op.outputs.items()}
+        truths = {n: _value_of(node, self.tensors) for n, node in op.outputs.items()}
         actual = {name: self.tensors[name] for name in truths}
         with np.errstate(all="ignore"):
             is_exact = all(
@@ -208,7 +209,7 @@ class Run:
         except InputError:  # the shares then do not add up, which is noted
             return
         for source, node in zip(sources, pulled, strict=True):
-            yield source.name, np.nan_to_num(Evaluator(values)(node).value, posinf=0, neginf=0)
+            yield source.name, np.nan_to_num(_value_of(node, values), posinf=0, neginf=0)
 
 
 def numbered(names: Sequence[str]) -> list[str]:
@@ -219,6 +220,11 @@ def numbered(names: Sequence[str]) -> list[str]:
         counts[name] += 1
         found.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
     return found
+
+
+def _value_of(node: Node, tensors: Tensors) -> np.ndarray:
+    evaluator: Evaluator[Any] = Evaluator(tensors)
+    return np.asarray(evaluator(node).value)
 
 
 def _is_float(tensor: np.ndarray) -> bool:

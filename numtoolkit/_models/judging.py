@@ -204,8 +204,8 @@ def _finding(case: Case, seconds: float, notes: Sequence[str], overflow: str) ->
     found, fault = investigate_case(case, None, seconds), intermediate_overflow.FAULT
     if overflow and fault.cause not in found.causes:
         seen = "Seen directly: a wider run on the same inputs is finite there."
-        told = fault.verdict, fault.cause, overflow, "fits"
-        found = Investigation(*told, evidence=seen, fix=fault.fix, _check=found._check)
+        named = Investigation(fault.verdict, fault.cause, overflow, "fits", _check=found._check)
+        found = replace(named, evidence=seen, fix=fault.fix)
     return replace(found, observations=(*notes, *found.observations))
 
 

@@ -144,7 +144,7 @@ def _view_of(shape: tuple[int, ...], axes: Sequence[int] | None) -> View:
     chosen = [_axis_of(shape, axis) for axis in axes] if isinstance(axes, tuple | list) else []
     if len(chosen) != 2 or chosen[0] == chosen[1]:
         raise InputError(f"axes={axes!r} must be two different axes, down and across: (0, -1).")
-    return View(whole(shape), *chosen)
+    return View.over(shape, chosen[0], chosen[1])
 
 
 def _draw(chart: Chart, ax: "Axes | None") -> "Axes":

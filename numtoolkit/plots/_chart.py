@@ -157,7 +157,8 @@ class Axis:
 
     def fraction(self, values: np.ndarray | float) -> np.ndarray:
         """Return how far along the axis each value lies, within its ends. NaN stays NaN."""
-        points = np.clip(np.asarray(values, float), *sorted((self.start, self.end)))
+        low, high = sorted((self.start, self.end))
+        points = np.clip(np.asarray(values, float), low, high)
         place = np.log if self.is_log else np.asarray
         start, end = place(self.start), place(self.end)
         return np.asarray((place(points) - start) / (end - start))

@@ -141,7 +141,7 @@ def _with_settled_ties(
     if not sorts:
         return program
 
-    value = Evaluator(inputs)
+    value: Evaluator[Any] = Evaluator(inputs)
 
     def ordered(sort: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[str, Node]:
         def change(old: Node, new: Node) -> Node:
