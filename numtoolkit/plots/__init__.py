@@ -8,7 +8,6 @@ import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from numtoolkit._engine.boxes import whole
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
