@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numtoolkit as nt
-from numtoolkit._case.live import Kernel, require_kernel
-from numtoolkit._case.op_imports import import_named
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
+from numtoolkit._measure.compare import compare_tensors
 
 _LANGUAGES = {".py": "python"} | dict.fromkeys((".h", ".hpp", ".cc", ".cpp", ".cu", ".hip"), "cpp")
 
@@ -95,7 +94,7 @@ def compare(args: argparse.Namespace) -> int:
     """
     if not args.max_ulp >= 0:
         raise InputError(f"--max-ulp {args.max_ulp} must be a number that is not negative.")
-    _show(errors := nt.compare(*map(options.load_tensor, (args.actual, args.reference))), args)
+    _show(errors := compare_tensors(*map(options.load_tensor, (args.actual, args.reference))), args)
     return int(errors.max_ulp > args.max_ulp)
 
 
@@ -163,7 +162,10 @@ def _check_paths(args: argparse.Namespace) -> None:
             raise InputError(f"Writing {path} would replace the original case. Give another name.")
 
 
-def _kernel(args: argparse.Namespace) -> Kernel | None:
+def _kernel(args: argparse.Namespace) -> Callable[..., Any] | None:
+    from numtoolkit._case.live import require_kernel
+    from numtoolkit._case.op_imports import import_named
+
     if args.program is not None:
         try:
             words = shlex.split(args.program[0]) if len(args.program) == 1 else args.program

@@ -11,14 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._case.case import Case
-from numtoolkit._case.op_imports import import_named, import_ops, open_case
+import numtoolkit as nt
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._files import load
 from numtoolkit._files.buffers import MAPPED_FROM_BYTES
-from numtoolkit._importers.function import Function, backward, function
-from numtoolkit._importers.tracing import with_leaves
-from numtoolkit._ops.definition import Op, definition_of, is_program_op
 
 HELP = (
     "Describe a FILE after its path: dump.pt:name=dy, or out.bin:dtype=bf16:shape=8,512. "
@@ -74,7 +70,11 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def case_from(args: argparse.Namespace) -> Case:
+def case_from(args: argparse.Namespace) -> "nt.Case":
+    # Here, so that `numtoolkit compare` starts without them.
+    from numtoolkit._case.op_imports import import_ops, open_case
+    from numtoolkit._importers.tracing import with_leaves
+
     for module in args.imports:
         import_ops(module)
     separate_case(args)
@@ -98,7 +98,7 @@ def case_from(args: argparse.Namespace) -> Case:
     if args.case is None:
         unset = dict.fromkeys((*outputs, "tolerance", "destination", "note"))
         return _first_that_fits(ops, unset | {"origin": {}} | changes)
-    case = Case.from_onnx(args.case) if os.path.isdir(args.case) else open_case(args.case)
+    case = nt.Case.from_onnx(args.case) if os.path.isdir(args.case) else open_case(args.case)
     if not (ops or inputs or params or len(changes) > 2):
         return case
     if "actual" in changes:
@@ -112,11 +112,11 @@ def inputs_from(args: argparse.Namespace, any_name: bool = False) -> dict[str, n
     return {name: load_tensor(file) for name, file in files.items()}
 
 
-def _first_that_fits(ops: list[Any], arguments: dict[str, Any]) -> Case:
+def _first_that_fits(ops: list[Any], arguments: dict[str, Any]) -> "nt.Case":
     errors = []
     for op in ops:
         try:
-            return Case._from_arguments(arguments | {"op": op})
+            return nt.Case._from_arguments(arguments | {"op": op})
         except InputError as error:
             errors.append(error)
     # One that the function itself did not raise comes from the library that it is written in.
@@ -170,6 +170,10 @@ def _value(text: str) -> Any:
 
 def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:
     """Return the ops to try, in order. Files do not say which library a function is in."""
+    from numtoolkit._case.op_imports import import_named
+    from numtoolkit._importers.function import Function
+    from numtoolkit._ops.definition import Op, definition_of, is_program_op
+
     if ":" not in name:
         found: Any = name if is_program_op(name) else Op(definition_of(name))
     else:
@@ -177,15 +181,17 @@ def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:
     if isinstance(found, str | Op) or (isinstance(found, Function) and found._library):
         ops = [found]
     elif callable(found) or isinstance(found, Function):
-        ops = [function(found, one) for one in ([library] if library else _libraries_near(found))]
+        ops = [
+            nt.function(found, one) for one in ([library] if library else _libraries_near(found))
+        ]
     else:
         raise InputError(f"--op {name} is a {type(found).__name__}. Name a function.")
-    return [backward(op) for op in ops] if is_backward else ops
+    return [nt.backward(op) for op in ops] if is_backward else ops
 
 
 def _libraries_near(found: Any) -> list[str]:
     """Return those that its module imports, and NumPy. Any that it names comes first."""
-    code = found._code if isinstance(found, Function) else found
+    code = getattr(found, "_code", found)
     code = getattr(code, "func", code)
     names = getattr(code, "__globals__", None) or vars(sys.modules[type(code).__module__])
     own = getattr(getattr(code, "__code__", None), "co_names", ())

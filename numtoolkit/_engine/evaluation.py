@@ -55,7 +55,7 @@ class Host:
     """NumPy, on threads of our own, or with each large op shared among PyTorch's."""
 
     # Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
-    room: Room = Room(1 << 17, 1 << 20)
+    room: Room = Room(1 << 17, 1 << 20)  # noqa: RUF009
     is_threaded: bool = False
     xp = np
 
@@ -137,7 +137,7 @@ _RESULTS = Reducer(_settled_results, _settled_results, is_small=False)
 @dataclass(frozen=True, eq=False)
 class Evaluator(Generic[Value]):
     inputs: Mapping[str, Array]
-    interpreter: Interpreter[Value] = field(default_factory=Values)  # type: ignore[assignment]
+    interpreter: Interpreter[Value] = field(default_factory=Values)  # type: ignore[arg-type]
     backend: Backend = HOST
     known: Mapping[Node, tuple[Box, Value]] = field(default_factory=dict)
     # If given, it gains every value by its node's key, so that a variant is quick to evaluate.
@@ -200,7 +200,7 @@ class Evaluator(Generic[Value]):
             if parts is None:
                 value = self._load(node, box)
             elif node.kind in VIEWS:
-                args = [_cropped(*done[arg], part) for arg, part in parts]
+                args = [_cropped(done[arg][0], done[arg][1], part) for arg, part in parts]
                 value = viewed(interpreter, node, box, args, [part for _, part in parts])
             else:
                 value = interpreter.apply(node, [self.part(a, done, part) for a, part in parts])

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span, volume
-from numtoolkit._engine.memo import memo
+from numtoolkit._engine.memo import Memo
 from numtoolkit._graph.nodes import REDUCTIONS, Node
 
 IsKnown: TypeAlias = Callable[[Node, Box], bool]
@@ -19,7 +19,7 @@ _SPARSE = 4  # a view that takes less than one element in this many is read elem
 _SHORT_RUN = 512  # elements; to read a run of a tensor costs as much again as reading this many
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
 _REPEATED, _REPEATED_TO_FIT = 1.08, 1.3  # the factor by which that may raise the work of all
-_recall = memo(256)
+_recall = Memo(256)
 
 
 class Room(NamedTuple):

@@ -29,7 +29,7 @@ def softmax(shape, dtype=F32):
 def compilations(monkeypatch):
     """Each program that XLA compiles, in a process that has loaded none yet."""
     seen, compile_ = [], jax.stages.Lowered.compile
-    executables._executable.cache_clear()
+    executables._recall.slot_of.cache_clear()
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *args: seen.append(args[0]) or compile_(*args)
     )
@@ -45,13 +45,9 @@ def test_a_family_of_shapes_shares_one_program(on_path, compilations, monkeypatc
     assert len(compilations) == 1
 
 
-def scaled(factor, x):
-    return factor * x
-
-
 def later_process(factor):
-    executables._executable.cache_clear()
-    return executables.run(scaled, factor, jax.numpy.ones(3)).tolist()
+    executables._recall.slot_of.cache_clear()
+    return executables.run(factor, lambda x: factor * x, jax.numpy.ones(3)).tolist()
 
 
 @pytest.fixture
@@ -103,8 +99,8 @@ class Lowered(Exception):
     "judge", [nt.check, lambda c: nt.assert_accurate(c.actual, c.op, c.inputs)]
 )
 def test_the_passes_lower_for_cuda_with_no_kernel_of_our_own(op, judge, on_path, monkeypatch):
-    def lower(function, static, *args):
-        traced = jax.jit(function, static_argnums=0).trace(static, *args)
+    def lower(key, function, *args):
+        traced = jax.jit(function).trace(*args)
         raise Lowered(traced.lower(lowering_platforms=("cuda",)).as_text())
 
     monkeypatch.setattr(executables, "run", lower)

@@ -249,10 +249,10 @@ def test_the_screen_lowers_for_cuda_once_for_all_its_tiles(on_path, monkeypatch)
     jax, texts = load_jax(), {}
     from numtoolkit._engine.gpu import executables
 
-    def lower(function, static, *args):
-        if static.key not in texts:
-            traced = jax.jit(lambda *given: function(static, *given)).trace(*args)
-            texts[static.key] = traced.lower(lowering_platforms=("cuda",)).as_text()
+    def lower(key, function, *args):
+        if key not in texts:
+            traced = jax.jit(function).trace(*args)
+            texts[key] = traced.lower(lowering_platforms=("cuda",)).as_text()
         return np.tile([0, 0, 1e3, 1, 0], (len(args[2]), 1, 1))  # which leave nothing in doubt
 
     monkeypatch.setattr(executables, "run", lower)

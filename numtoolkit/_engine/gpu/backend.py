@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -19,7 +18,6 @@ from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu import executables
 from numtoolkit._engine.gpu.bounds import XlaBound, XlaLowerBound
 from numtoolkit._engine.gpu.kinds import Kind, Numbered
-from numtoolkit._engine.memo import Keyed
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download, is_resident, native
@@ -149,8 +147,7 @@ class Device:
 
         numbers = _numbers(tuple(rows), tensors[0].device if tensors else None)
         settings = evaluator.interpreter.key(nodes), reducer.key, loops
-        with closing(Keyed((graph.key, kind.key, settings), program)) as keyed:
-            return executables.run(Keyed.__call__, keyed, tensors, known, numbers)
+        return executables.run((graph.key, kind.key, settings), program, tensors, known, numbers)
 
 
 @dataclass(frozen=True, eq=False)

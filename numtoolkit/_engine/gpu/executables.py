@@ -4,7 +4,6 @@ JAX's own cache is a setting of the whole process, which is the user's to choose
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import threading
@@ -17,38 +16,37 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
+from numtoolkit._engine.memo import Memo
 from numtoolkit._errors import InputError
 from numtoolkit._files.atomic import replacing
 
 _MOST_FILES = 1000
+_recall = Memo(512)
 _COMPILING = threading.Lock()
 # Trying kernels against one another takes seconds, and would gain microseconds.
 _OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def run(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
-    """`function(static, *args)`, compiled for the device that the first array is on."""
+def run(key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`, compiled for the first array's device. `key` names the function."""
     leaves, tree = jax.tree.flatten(args)
-    types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    form = tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), leaves[0].device
     with _COMPILING:  # or each thread that uploads a tile would compile it
-        executable = _executable(function, static, tree, types, leaves[0].device)
+        executable = _recall((key, form), lambda: _executable(function, *form))
     return executable(*args)
 
 
-@functools.lru_cache(maxsize=512)
-def _executable(
-    function: Callable[..., Any], static: Hashable, tree: Any, types: Any, device: Any
-) -> Callable[..., Any]:
+def _executable(function: Callable[..., Any], tree: Any, types: Any, device: Any) -> Any:
     sharding = jax.sharding.make_single_device_sharding(device)
     args = tree.unflatten(jax.ShapeDtypeStruct(*each, sharding=sharding) for each in types)
-    lowered = jax.jit(functools.partial(function, static), keep_unused=True).lower(*args)
+    lowered = jax.jit(function, keep_unused=True).lower(*args)
     # The name covers all that is compiled, and with what, so no file can be stale.
     tools = jax.__version__, jaxlib.__version__, device.client.platform_version, _OPTIONS
     facts = lowered.as_text(), tools, os.environ.get("XLA_FLAGS"), device.device_kind, device.id
     name = hashlib.sha256(repr(facts).encode()).hexdigest()
     with contextlib.suppress(Exception):  # a file that is missing or damaged is made afresh
         code = zlib.decompress((_folder() / name).read_bytes())
-        return serialize_executable.deserialize_and_load(  # type: ignore[no-any-return]
+        return serialize_executable.deserialize_and_load(
             code, lowered.in_tree, lowered.out_tree, device.client, [device]
         )
     executable = lowered.compile(_OPTIONS)

@@ -17,7 +17,7 @@ from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.verdicts import reducer, settings_of
-from numtoolkit._engine.memo import memo
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.tensors import is_resident, lent, native
@@ -34,7 +34,7 @@ FUSED = 1 << 28
 _MOST_WASTE = 4
 _PRODUCT_SIDES = (64, 256, 1024, 2048, 4096)
 _UPLOADERS = 4
-_recall = memo(1024)
+_recall = Memo(1024)
 
 
 class Found(NamedTuple):

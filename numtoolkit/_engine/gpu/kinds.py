@@ -8,7 +8,7 @@ import numpy as np
 from numtoolkit._engine import boxes, plans
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import Tile
-from numtoolkit._engine.memo import memo
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.plans import Plan
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.structure import unviewed
@@ -16,7 +16,7 @@ from numtoolkit._graph.structure import unviewed
 # XLA takes minutes over an unrolled loop, or overflows its stack. Op by op, each iteration reuses
 # the kernels of the first.
 _MOST_NODES = 500
-_recall = memo(4096)
+_recall = Memo(4096)
 
 
 class Kind(NamedTuple):

@@ -13,7 +13,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from numtoolkit._engine.memo import memo
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._graph.gradient import gradients
@@ -35,7 +35,7 @@ _LINEAR = {
     *_INTERPOLATIONS,
     *(f"{kind}avg_pool{rank}d" for kind in ("", "_adaptive_") for rank in (2, 3)),
 }
-_recall = memo(4096)
+_recall = Memo(4096)
 
 
 class Tracer(TorchDispatchMode):
