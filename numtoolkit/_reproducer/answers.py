@@ -1,11 +1,12 @@
 """What a correct kernel may output for a small case, as arrays of the output's own type."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from numtoolkit._case.destination import Destination
 from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.problem import ACTUAL
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import Format
@@ -50,8 +51,9 @@ def _answer(check: Check, output: str) -> Answer:
     if problem.rows and any(node.name == ACTUAL for node in problem.nodes):
         rows, problem = problem.rows, problem.but(root=case._bound(output).root)
         # An index is the least or greatest of the positions where this condition holds.
-        is_extreme = Evaluator(problem.inputs)(broadcast(problem.root.args[0].args[0], rows.shape))
-        by_row = rows_last(is_extreme.value, rows.axes).reshape(rows.count, rows.length)
+        condition = broadcast(problem.root.args[0].args[0], rows.shape)
+        is_extreme = reference_of(problem.but(root=condition))
+        by_row = rows_last(is_extreme, rows.axes).reshape(rows.count, rows.length)
         ties = [np.flatnonzero(row).tolist() for row in by_row]
     store, fmt, budget = problem.store, problem.store.format, problem.budget()
     with np.errstate(all="ignore"):
@@ -75,5 +77,5 @@ def _in_buffer(answer: Answer, destination: Destination) -> Answer:
         destination._view(buffer)[...] = values
         return buffer
 
-    buffers = {name: written(getattr(answer, name)) for name in ("right", "low", "high")}
-    return replace(answer, **buffers, observed=destination.after.reshape(-1), ties=None)
+    right, low, high = map(written, (answer.right, answer.low, answer.high))
+    return Answer(right, low, high, destination.after.reshape(-1), answer.working)

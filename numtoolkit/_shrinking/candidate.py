@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._engine.boxes import offset_of
 from numtoolkit._engine.tensors import elements_at, is_resident, native
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._shrinking.axes import Axes, shape_of
@@ -72,7 +73,7 @@ class Candidate:
         return sum(int(np.count_nonzero(native(tensor))) for tensor in self.inputs.values())
 
     def unfolded(self, name: str) -> tuple[Axis, np.ndarray]:
-        """Return an input's factors, and the input with an axis for each. None, if not all fit."""
+        """Return an input's factors, if they fit its shape, and it with an axis for each."""
         axes, tensor = self.axes.inputs[name], self.inputs[name]
         if shape_of(axes, self.lengths) != tensor.shape:
             return (), tensor
@@ -122,30 +123,23 @@ class Candidate:
 
     def factored(self, axis: Axis, position: int) -> dict[int, int]:
         """Return a position on an axis as one along each of its factors."""
-        lengths = [self.lengths[factor] for factor in axis]
-        return (
-            dict(zip(axis, map(int, np.unravel_index(position, lengths)), strict=True))
-            if axis
-            else {}
-        )
+        places = np.unravel_index(position, [self.lengths[factor] for factor in axis])
+        return dict(zip(axis, map(int, places), strict=True))
 
     def source_of(self, axes: Sequence[Axis], index: Shape) -> Shape:
         """Return where an element of a tensor with these axes was in the original."""
         parts = list(map(self.factored, axes, index))
         whole = {factor: at for part in parts for factor, at in part.items()}
         # A square mask has one factor on two axes, at different positions.
-        return tuple(
-            self._source(axis, whole | part) for axis, part in zip(axes, parts, strict=True)
-        )
+        return tuple(map(self._source, axes, (whole | part for part in parts)))
 
     def _source(self, axis: Axis, along: Mapping[int, int]) -> int:
         uncut = {f: int(own[along.get(f, 0)]) for f, own in enumerate(self.kept) if len(own)}
         if (earlier := self.unmerged) is not None:
-            return earlier._source(
-                axis, uncut | earlier.factored(self.merged, uncut[self.merged[-1]])
-            )
-        places = {factor: range(at, at + 1) for factor, at in uncut.items()}
-        return int(positions_along(axis, places, self.axes.lengths)[0])
+            apart = earlier.factored(self.merged, uncut[self.merged[-1]])
+            return earlier._source(axis, uncut | apart)
+        lengths = [self.axes.lengths[factor] for factor in axis]
+        return offset_of(tuple(lengths), [uncut[factor] for factor in axis])
 
     def is_simpler_than(self, other: "Candidate") -> bool:
         """Return whether it is earlier in an order with no endless descent, so shrinking ends."""
@@ -184,9 +178,7 @@ def _picked(old: Positions, picks: Positions) -> Positions:
     return old.start + picks if isinstance(old, range) else old[picks]
 
 
-def positions_along(
-    axis: Axis, kept: Sequence[Positions] | Mapping[int, Positions], lengths: Shape
-) -> Positions:
+def positions_along(axis: Axis, kept: Sequence[Positions], lengths: Shape) -> Positions:
     """Return the positions on an axis that those along its factors make."""
     found = kept[axis[0]] if axis else range(1)
     for factor in axis[1:]:

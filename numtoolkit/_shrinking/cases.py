@@ -13,7 +13,7 @@ from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import replay
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Shape
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import LENGTH, Node, broadcast, compact, walk
@@ -57,7 +57,7 @@ def _has_valid_indices(case: Case) -> bool:
             kinds = {one.kind for one in walk([node.args[1]])}
             if "input" in kinds and "argsort" not in kinds:
                 length = (node.args[0] if node.kind == "gather" else node).shape[node.axis]
-                index = Evaluator(case._plain_inputs)(node.args[1]).value
+                index: Array = Evaluator(case._plain_inputs)(node.args[1]).value
                 if not 0 <= index.min() <= index.max() < length:
                     return False
     return True
@@ -96,8 +96,8 @@ def recorded(candidate: Candidate) -> Case | None:
     if made is None or (candidate.has_rows and _are_alike(made, case, output)):
         return made
     box = tuple(boxes.span_of(positions_along(a, kept, axes.lengths)) for a in axes.outputs[output])
-    before = Evaluator(case._plain_inputs)(case._program.outputs[output], box).value
-    now = Evaluator(made._plain_inputs)(made._program.outputs[output]).value
+    before: Array = Evaluator(case._plain_inputs)(case._program.outputs[output], box).value
+    now: Array = Evaluator(made._plain_inputs)(made._program.outputs[output]).value
     size = np.abs(before).max(initial=0, where=np.isfinite(before))
     return made if np.allclose(now, before, 0, _SAME * size, equal_nan=True) else None
 

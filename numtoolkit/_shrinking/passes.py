@@ -38,7 +38,8 @@ def run_all(shrinker: Shrinker) -> None:
 
 def isolate_row(shrinker: Shrinker) -> None:
     """Keep one of the rows that are known to be wrong."""
-    whole, tried = shrinker.smallest, []
+    whole = shrinker.smallest
+    tried: list[dict[int, range]] = []
     errors = shrinker.best.check._outputs[whole.output].comparison
     axes, worst = (
         whole.axes.outputs[whole.output],

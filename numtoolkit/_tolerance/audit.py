@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from numtoolkit._engine.verdicts import Judged
 from numtoolkit._engine.views import read
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import SINGLE
-from numtoolkit._graph.structure import softmaxes
 from numtoolkit._measure.choices import following_orders
 from numtoolkit._measure.outputs import compare_at
 from numtoolkit._results.investigation import Audit
@@ -51,11 +51,9 @@ def _part(problem: Problem, judged: Judged) -> _Part:
     return _Part(*(store.round(np.asarray(reference + side * bound)) for side in (0, -1, 1)))
 
 
-def _added(parts: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
-    tallies = [Tally()] * count
-    for part in parts:
-        tallies = [so_far.plus(one) for so_far, one in zip(tallies, part, strict=True)]
-    return tallies
+def _added(tiles: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
+    columns = zip((Tally(),) * count, *tiles, strict=True)
+    return [functools.reduce(Tally.plus, column) for column in columns]
 
 
 def _round_up(value: float) -> float:
@@ -86,18 +84,18 @@ class Auditor:
         whole = following_orders(case._problems, case._program)[output]
         whole = whole.but(root=case._bound(output).root) if self._takes_any_tie else whole
         # The test itself sees every bit, so lost digits must not loosen what it is told to use.
-        whole = whole.but(printed={}, level=whole.levels[-1])
-        if any(softmaxes(whole.nodes)) and not whole.is_bounded:  # whose empty rows may be zeros
-            whole = compare_at(whole, whole.shape, whole.level)._problem
-        self._whole = whole = whole.on_host
+        whole = whole.but(printed={}, level=whole.levels[-1]).on_host
+        # A variance costs too much to work out for each question.
+        tiles = [] if whole.is_bounded else list(over_verdicts(whole, lambda *tile: tile))
+        if any(np.isnan(judged.reference).any() for _, judged in tiles):  # it may be an empty row
+            whole, tiles = compare_at(whole, whole.shape, whole.level)._problem, []
+        self._whole, self._tiles = whole, tiles
         printed = {name: one for name, one in given.printed.items() if name != ACTUAL}
         self._blurred = whole.but(printed=printed) if printed else None
         expected = case._expected.get(output)
         self._expected = None if expected is None else laid_as(expected, whole)
-        lost = getattr(expected, "uncertainty", None)
+        self._printed_expected = lost = getattr(expected, "uncertainty", None)
         self._printed_outputs = [one for one in (given.printed.get(ACTUAL), lost) if one]
-        # Our models of kernels can be held to the expected values only if all is exact.
-        self._models_face_expected = expected is not None and not (printed or lost)
         assert whole.actual is not None
         with np.errstate(all="ignore"):
             self._models = models = Models(whole)
@@ -105,39 +103,34 @@ class Auditor:
             self._some = _part(whole, judged)
         self._is_judged = ... if judged.unjudged is None else ~judged.unjudged
         self.is_sampled = boxes.volume(models.box) < whole.root.size
+        self.scope = "a sample of these rows" if self.is_sampled else "these inputs"
+        self._target = self._faced(models.box, self._some)
+
+    def _over(self, visit: Callable[[Box, Judged], Any]) -> Iterable[Any]:
+        return starmap(visit, self._tiles) if self._tiles else over_verdicts(self._whole, visit)
 
     def _expected_on(self, box: Box, part: _Part) -> np.ndarray:
         return part.truth if self._expected is None else read(self._expected, box, {})
 
-    @functools.cached_property
-    def _target(self) -> np.ndarray:
-        some = self._some
-        return (
-            self._expected_on(self._models.box, some) if self._models_face_expected else some.truth
-        )
+    def _faced(self, box: Box, part: _Part) -> np.ndarray:
+        """Return what a model is compared with: the expected values, unless digits were lost."""
+        is_printed = self._blurred or self._printed_expected
+        return part.truth if is_printed else self._expected_on(box, part)
 
     @functools.cached_property
     def _planted(self) -> dict[str, np.ndarray]:
         """The output under each everyday fault that takes it outside the budget."""
         with np.errstate(all="ignore"):
-            return {name: out for name, out in self._models.faulty() if self._is_outside(out)}
+            return dict(self._models.faulty())
 
     @functools.cached_property
     def _healthy(self) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
-            return [output for output in self._models.correct() if not self._is_outside(output)]
-
-    def _is_outside(self, output: np.ndarray) -> bool:
-        return bool(self._models.judged(output).outside.any())
+            return self._models.correct()
 
     def _passes(self, rule: Rule, output: np.ndarray, target: np.ndarray) -> bool:
         """Return whether it passes wherever there is a right answer."""
         return rule.passes(output[self._is_judged], np.asarray(target)[self._is_judged])
-
-    @property
-    def scope(self) -> str:
-        """What the faults are planted in."""
-        return "a sample of these rows" if self.is_sampled else "these inputs"
 
     @property
     def planted(self) -> int:
@@ -149,15 +142,11 @@ class Auditor:
         if self._takes_any_tie:
             return None, False
         whole, allowed = self._whole, self._some.allowed.ravel()
-        size = np.abs(
-            np.nan_to_num(np.asarray(self._some.truth, float).ravel(), posinf=0, neginf=0)
-        )
+        truth = np.asarray(self._some.truth, float).ravel()
+        size, fmt = abs(np.nan_to_num(truth, posinf=0, neginf=0)), whole.store.format
         relative = (allowed[size > 0] / size[size > 0])[np.isfinite(allowed[size > 0])]
-        # Even the least budget can reach the next number, and a step is at most epsilon.
-        fmt, is_exact = (
-            whole.store.format,
-            not whole.computes or (whole.stands_alone and not allowed.any()),
-        )
+        # Even the least budget can reach the next number, and an ULP is at most epsilon.
+        is_exact = not whole.computes or (whole.stands_alone and not allowed.any())
         least = 0.0 if is_exact or fmt.is_integer else fmt.epsilon
         candidates = [least]
         if relative.size:
@@ -174,25 +163,21 @@ class Auditor:
             most = np.fmax(part.allowed - rtol * abs(part.truth), 0).max(initial=0)
             return float(most), bool(np.any(judged.unjudged))
 
-        tiles = list(over_verdicts(whole, shortfall))
+        tiles = list(self._over(shortfall))
         atol = _round_up(max((most for most, _ in tiles), default=0.0))
         pair = (rtol, atol) if math.isfinite(rtol + atol) else None
         return pair, any(has_unjudged for _, has_unjudged in tiles)
 
     def _on_whole(self, rule: Rule) -> tuple[Tally, bool]:
         """Return how the output does, and whether the edge of the budget would fail."""
-        whole = self._whole
 
         def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
-            target = self._expected_on(box, part := _part(whole, judged))
-            faced = target if self._models_face_expected else part.truth
-            return rule.tally(judged.actual, target), *(rule.tally(end, faced) for end in part[1:])
+            part = _part(self._whole, judged)
+            ends = (rule.tally(end, self._faced(box, part)) for end in part[1:])
+            return rule.tally(judged.actual, self._expected_on(box, part)), *ends
 
-        tallies = _added(over_verdicts(whole, visit), 3)
-        if (
-            self._takes_any_tie
-            and not summarise_problem(self._case._problems[self._output]).outside
-        ):
+        tallies, given = _added(self._over(visit), 3), self._case._problems[self._output]
+        if self._takes_any_tie and not summarise_problem(given).outside:
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 

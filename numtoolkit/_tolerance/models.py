@@ -74,13 +74,16 @@ class Models:
         return np.asarray(model.store.round(values))
 
     def faulty(self) -> Iterator[tuple[str, np.ndarray]]:
-        for fault in FAULTS.values():
-            for hypothesis in fault.typical(self._problem):
-                yield hypothesis.detail, self._output_of(hypothesis.applied_to(self._problem))
+        """Yield the output under each everyday fault that takes it outside the budget."""
+        for hypothesis in (one for f in FAULTS.values() for one in f.typical(self._problem)):
+            output = self._output_of(hypothesis.applied_to(self._problem))
+            if self.judged(output).outside.any():
+                yield hypothesis.detail, output
 
-    def correct(self) -> Iterator[np.ndarray]:
-        """Yield one for each level of the budget, and in rows for each usual order of adding."""
+    def correct(self) -> list[np.ndarray]:
+        """Return one for each level of the budget, and in rows for each usual order of adding."""
         problem = self._problem
         orders = (None, TREE, Order(32), SERIAL) if problem.rows else (None,)
         models = (correct_kernel(problem, level, o) for level in problem.levels for o in orders)
-        return map(self._output_of, {model.root.key: model for model in models}.values())
+        outputs = map(self._output_of, {model.root.key: model for model in models}.values())
+        return [output for output in outputs if not self.judged(output).outside.any()]

@@ -4,13 +4,13 @@ import inspect
 
 import numpy as np
 import pytest
-from numtoolkit._shrinking.axes import Axes
-from numtoolkit._shrinking.candidate import Candidate
-from numtoolkit._shrinking.cases import recorded
 from support import tiled
 from support.tiled import normal
 
 import numtoolkit as nt
+from numtoolkit._shrinking.axes import Axes
+from numtoolkit._shrinking.candidate import Candidate
+from numtoolkit._shrinking.cases import recorded
 
 
 def rotary(x, cos, sin):
