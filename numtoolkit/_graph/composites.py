@@ -158,18 +158,17 @@ def dilated(x: Node, axis: int, gap: int, fill: Operand = 0.0) -> Node:
     return build.pad(merged, axis, 0, -gap)
 
 
-def windows(
+def _windows(
     x: Node,
     sizes: Sequence[int],
     strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
     dilations: Sequence[int],
-    fill: Operand = 0.0,
 ) -> Node:
     """Each of the last `len(sizes)` axes becomes two: the window, and the place within it."""
     first = x.ndim - len(sizes)
     for axis, (before, after) in enumerate(padding, first):
-        x = build.pad(x, axis, before, after, fill)
+        x = build.pad(x, axis, before, after)
     for place, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
         axis = first + 2 * place
         starts = np.arange(0, x.shape[axis] - dilation * (size - 1), stride)
@@ -191,7 +190,7 @@ def convolution(
     grouped = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     places, taps = ([(role, axis) for axis in spatial] for role in ("place", "tap"))
     paired = [label for pair in zip(places, taps, strict=True) for label in pair]
-    patches = windows(x, sizes, strides, padding, dilations)
+    patches = _windows(x, sizes, strides, padding, dilations)
     out = einsum(patches, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
     return reshape(out, (out.shape[0], weight.shape[0], *out.shape[3:]))
 

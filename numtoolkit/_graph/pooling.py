@@ -1,5 +1,6 @@
 """Reductions over windows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,17 +8,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, broadcast, permute
+from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
 from numtoolkit._graph.primitives import IDENTITY
 
-PADDING = -1
+PADDING, _BEYOND = -1, -2  # the taps that pick no element: in the padding, and past it
 
 
-def sliding(length: int, size: int, stride: int, ends: Sequence[int], dilation: int) -> np.ndarray:
-    """The taps of windows along an axis that is padded by `ends`."""
-    starts = np.arange(-ends[0], length + ends[1] - dilation * (size - 1), stride)
-    taps = starts[:, None] + dilation * np.arange(size)
-    return np.where((taps >= 0) & (taps < length), taps, PADDING)
+def sliding(
+    length: int, size: int, stride: int, ends: Sequence[int], dilation: int, ceil_mode: bool = False
+) -> np.ndarray:
+    """Return the taps of windows along an axis that is padded by `ends`.
+
+    With `ceil_mode`, a last window may hang over the padding, but must start before it.
+    """
+    last = length + ends[1] - dilation * (size - 1) - 1
+    starts = np.arange(-ends[0], last + (stride if ceil_mode else 1), stride)
+    taps = starts[(starts <= last) | (starts < length), None] + dilation * np.arange(size)
+    inside = np.where((taps >= 0) & (taps < length), taps, PADDING)
+    return np.where(taps < length + ends[1], inside, _BEYOND)
 
 
 def adaptive(length: int, count: int) -> np.ndarray:
@@ -38,6 +46,12 @@ class Pool:
     def reduced(self, step: build.Reduction, x: Node) -> Node:
         found = self._windows(self._last(x), IDENTITY[step])
         return self._back(build.reduce(step, found, -1, keep=False))
+
+    def mean(self, x: Node, counts_padding: bool = False) -> Node:
+        counts = [(taps >= (PADDING if counts_padding else 0)).sum(1) for taps in self.taps]
+        sizes = functools.reduce(np.multiply.outer, counts)
+        divisor = constant(sizes) if np.ptp(sizes) else float(sizes.max())
+        return apply("div", self.reduced("sum", x), divisor)
 
     def positions(self, step: build.Reduction, x: Node) -> Node:
         """Of each window's first "max" or "min", counted over the pooled axes as one."""
@@ -70,7 +84,8 @@ class Pool:
         """With one more axis, the last, for the place within a window."""
         rank, first = x.ndim, x.ndim - len(self.axes)
         for axis, taps in reversed(list(enumerate(self.taps, first))):
-            is_padded = int((taps == PADDING).any())
-            x = build.take(build.pad(x, axis, is_padded, 0, fill), taps + is_padded, axis)
+            is_padded = int((taps < 0).any())
+            places = np.maximum(taps, PADDING) + is_padded
+            x = build.take(build.pad(x, axis, is_padded, 0, fill), places, axis)
         x = permute(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
         return build.reshape(x, (*x.shape[:rank], math.prod(x.shape[rank:])))

@@ -47,7 +47,7 @@ class Reader:
     def __init__(self, tracing: Tracing, unrounded: Collection[float] = ()) -> None:
         self._tracing, self._unrounded = tracing, unrounded
         self._is_fixed: dict[Node, bool] = {}
-        self._tables: dict[int, tuple[Any, Node]] = {}
+        self._constants: dict[int, tuple[Any, Node]] = {}
         self._steps = 0
 
     def run(self, jaxpr: Any, operands: Sequence[Node], at: Origin | None = None) -> list[Node]:
@@ -134,26 +134,26 @@ class Reader:
             return number(math.nan)  # whatever uses it is refused
         if not np.ndim(value):
             return number(np.asarray(value).item())
-        if id(value) not in self._tables:
+        if id(value) not in self._constants:
             array = value if isinstance(value, jax.Array) else np.asarray(value)
             found = constant(as_tensor(array, "an array that the function uses"))
-            self._tables[id(value)] = value, found
-        return self._tables[id(value)][1]
+            self._constants[id(value)] = value, found
+        return self._constants[id(value)][1]
 
     def _scan(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:
         params, body = equation.params, equation.params["jaxpr"]
         consts, carry, xs = scan_operands(equation, operands)
         carried = len(carry)
-        turns, rows = range(params["length"]), {}
-        self._count(len(turns) * len(body.eqns), at)
-        self._steps -= len(turns) * len(body.eqns)  # they are counted as they are read
-        for turn in reversed(turns) if params["reverse"] else turns:
-            now = [build.selected(x, 0, turn) for x in xs]
+        iterations, rows = range(params["length"]), {}
+        self._count(len(iterations) * len(body.eqns), at)
+        self._steps -= len(iterations) * len(body.eqns)  # they are counted as they are read
+        for iteration in reversed(iterations) if params["reverse"] else iterations:
+            now = [build.selected(x, 0, iteration) for x in xs]
             results = self.run(body, [*consts, *carry, *now], at)
-            carry, rows[turn] = results[:carried], results[carried:]
-        if not turns:
+            carry, rows[iteration] = results[:carried], results[carried:]
+        if not iterations:
             return [*carry, *(broadcast(0, y.aval.shape) for y in equation.outvars[carried:])]
-        columns = zip(*(rows[turn] for turn in turns), strict=True)
+        columns = zip(*(rows[iteration] for iteration in iterations), strict=True)
         return [*carry, *(composites.stacked(column, 0) for column in columns)]
 
     def _while(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:

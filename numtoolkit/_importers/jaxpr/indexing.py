@@ -74,14 +74,14 @@ def _gather(
 
 
 def _scatter(
-    step: str | None,
+    op: str | None,
     x: Node,
     indices: Node,
     updates: Node,
     dimension_numbers: Any,
     **params: Any,
 ) -> Any:
-    if step is None and params.get("update_jaxpr") is not None:  # `.at[...].apply`
+    if op is None and params.get("update_jaxpr") is not None:  # `.at[...].apply`
         return NotImplemented
     windows, inserted, _, batched, _ = dimension_numbers
     lengths = (updates.shape[place] for place in windows)
@@ -101,7 +101,7 @@ def _scatter(
         return build.reshape(moved, (*ends[0], math.prod(ends[1])))
 
     index = joined(compact(broadcast(flat, updates.shape), keep=order[len(places) :]))
-    changed = composites.put_along(build.pad(rows, -1, 0, spare), index, joined(updates), -1, step)
+    changed = composites.put_along(build.pad(rows, -1, 0, spare), index, joined(updates), -1, op)
     axes = [*picks.kept, *picks.picked]
     apart = build.reshape(build.pad(changed, -1, 0, -spare), [x.shape[axis] for axis in axes])
     return permute(apart, np.argsort(axes).tolist())

@@ -41,10 +41,10 @@ def _pool(x: Node, params: dict[str, Any]) -> Pool:
     return Pool(axes, [sliding(x.shape[axis], *settings[axis]) for axis in axes])
 
 
-def _reduce_window(step: build.Reduction, x: Node, **params: Any) -> Node:
+def _reduce_window(op: build.Reduction, x: Node, **params: Any) -> Node:
     for axis, spacing in enumerate(params["base_dilation"]):
-        x = composites.dilated(x, axis, spacing - 1, IDENTITY[step])
-    return _pool(x, params).reduced(step, x)
+        x = composites.dilated(x, axis, spacing - 1, IDENTITY[op])
+    return _pool(x, params).reduced(op, x)
 
 
 def _pool_gradient(grad: Node, x: Node, select_prim: Any, **params: Any) -> Node:

@@ -144,21 +144,21 @@ def _pad(x: Node, fill: Node, padding_config: Any, **_: Any) -> Node:
     return x
 
 
-def _reduction(step: build.Reduction, only_truths: bool = False) -> Rule:
+def _reduction(op: build.Reduction, only_truths: bool = False) -> Rule:
     def rule(x: Node, axes: Sequence[int], types: Types, **_: Any) -> Any:
         if only_truths and not types[0].is_bool:
             return NotImplemented
         if not x.size and only_truths:
-            return as_node(step == "min")
-        return build.reduce(step, x, axes, keep=False)
+            return as_node(op == "min")
+        return build.reduce(op, x, axes, keep=False)
 
     return rule
 
 
-def _cumulative(step: build.Reduction) -> Rule:
+def _cumulative(op: build.Reduction) -> Rule:
     def rule(x: Node, axis: int, reverse: bool, **_: Any) -> Node:
-        turned = [axis] * reverse
-        return composites.flipped(build.scan(step, composites.flipped(x, turned), axis), turned)
+        turned = [axis] if reverse else []
+        return composites.flipped(build.scan(op, composites.flipped(x, turned), axis), turned)
 
     return rule
 
@@ -190,7 +190,7 @@ _SAME_NAME = (
     *("exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"),
     *("erfc", "and", "or", "xor"),
 )
-_STEPS = {
+_OPS = {
     **{name: name for name in _SAME_NAME},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{"add_any": "add", "min": "minimum", "logistic": "sigmoid", "erf_inv": "erfinv"},
@@ -198,7 +198,7 @@ _STEPS = {
 }
 
 RULES: dict[str, Rule] = {
-    **{name: _plain(partial(apply, step)) for name, step in _STEPS.items()},
+    **{name: _plain(partial(apply, op)) for name, op in _OPS.items()},
     "lt": _less,
     "gt": _plain(lambda a, b: a > b),
     "ge": _plain(lambda a, b: a >= b),
@@ -234,8 +234,8 @@ RULES: dict[str, Rule] = {
     "concatenate": lambda *parts, dimension, **_: build.concatenate(parts, dimension),
     "tile": lambda x, reps, **_: composites.tiled(x, reps),
     "pad": _pad,
-    **{f"reduce_{step}": _reduction(step) for step in get_args(build.Reduction)},
-    **{f"cum{step}": _cumulative(step) for step in get_args(build.Reduction)},
+    **{f"reduce_{op}": _reduction(op) for op in get_args(build.Reduction)},
+    **{f"cum{op}": _cumulative(op) for op in get_args(build.Reduction)},
     "reduce_and": _reduction("min", only_truths=True),
     "reduce_or": _reduction("max", only_truths=True),
     "argmax": lambda x, axes, **_: composites.position_of("max", x, axes[0]),

@@ -9,7 +9,7 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.structure import number_in, softmaxes, uncast
 
-# A pattern is a number, a name for any node, or a step with the patterns of its operands.
+# A pattern is a number, a name for any node, or an op with the patterns of its operands.
 Names = dict[str, Node]
 _CUBIC = ("add", "x", ("mul", 0.044715, ("pow", "x", 3)))
 _TANH = ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC))
@@ -29,9 +29,9 @@ def whole_form(node: Node, fmt: Format) -> Node:
     """`node`, which JAX computes in `fmt`, or the same as fewer steps."""
     if not node.is_map("add", "mul", "sigmoid"):
         return node
-    for step, pattern in _ACTIVATIONS.items():
+    for op, pattern in _ACTIVATIONS.items():
         for names in _matches(pattern, node, {}, fmt):
-            whole = apply(step, names["x"])
+            whole = apply(op, names["x"])
             if whole.kind == "map" and whole.shape == node.shape:
                 return whole if fmt.holds(FLOAT32) else whole.but(format=fmt)
     for names in _matches(_SOFTMAX_GRADIENT, node, {}, fmt):

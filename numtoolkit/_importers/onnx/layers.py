@@ -9,7 +9,8 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, broadcast, constant
+from numtoolkit._graph.nodes import Node, apply, constant
+from numtoolkit._graph.pooling import Pool, sliding
 from numtoolkit._importers.onnx.moves import flattened
 from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
@@ -89,29 +90,10 @@ def _transposed_convolution(node: OnnxNode) -> Any:
     return _biased(out, node.optional(2))
 
 
-def _pool(step: build.Reduction, node: OnnxNode) -> Node:
+def _pool(node: OnnxNode) -> Pool:
     x, sizes = node[0], node.get("kernel_shape")
-    strides, ends, dilations = _geometry(node, sizes)
-    beyond = [(0, 0)] * len(sizes)  # what a last, partial window reaches past the padding
-    for axis, length in enumerate(x.shape[2:] if node.get("ceil_mode") else ()):
-        room = length + sum(ends[axis]) - dilations[axis] * (sizes[axis] - 1) - 1
-        more = -room % strides[axis]
-        beyond[axis] = 0, more if room + more < length + ends[axis][0] else 0
-    padding = [(a, b + more) for (a, b), (_, more) in zip(ends, beyond, strict=True)]
-
-    def pooled(x: Node, padding: Any) -> Node:
-        fill = -math.inf if step == "max" else 0.0
-        cut = composites.windows(x, sizes, strides, padding, dilations, fill)
-        return build.reduce(step, cut, range(3, cut.ndim, 2), keep=False)
-
-    if step == "max":
-        return pooled(x, padding)
-    counts_padding = node.get("count_include_pad")
-    lengths = [
-        n + sum(end) * bool(counts_padding) for n, end in zip(x.shape[2:], ends, strict=True)
-    ]
-    ones = broadcast(1, (1, 1, *lengths))
-    return pooled(x, padding) / pooled(ones, beyond if counts_padding else padding)
+    axes = zip(x.shape[2:], sizes, *_geometry(node, sizes), strict=True)
+    return Pool(range(2, x.ndim), [sliding(*one, bool(node.get("ceil_mode"))) for one in axes])
 
 
 def _normalised(
@@ -231,8 +213,8 @@ RULES: dict[str, Rule] = {
     "LogSoftmaxGrad_13": partial(_along_rows, _log_softmax_gradient, since=0),
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
-    "MaxPool": partial(_pool, "max"),
-    "AveragePool": partial(_pool, "sum"),
+    "MaxPool": lambda node: _pool(node).reduced("max", node[0]),
+    "AveragePool": lambda node: _pool(node).mean(node[0], node.get("count_include_pad")),
     "GlobalMaxPool": lambda node: build.reduce("max", node[0], range(2, node[0].ndim)),
     "GlobalAveragePool": lambda node: composites.mean(node[0], range(2, node[0].ndim)),
     "LayerNormalization": partial(_layer_norm, True),

@@ -91,14 +91,14 @@ def _gather_elements(node: OnnxNode) -> Node:
 
 
 def _scatter_elements(node: OnnxNode) -> Node:
-    (index, along), step = _index(node), _SCATTERS[node.get("reduction", "none")]
+    (index, along), op = _index(node), _SCATTERS[node.get("reduction", "none")]
 
     def scattered(x: Node) -> Node:
         """Along the other axes, the indices may cover only the start of the tensor."""
         for axis, length in enumerate(index.shape):
             if axis != along % x.ndim and length < x.shape[axis]:
                 return spliced(x, scattered(build.sliced(x, axis, slice(length))), axis, 0)
-        return composites.put_along(x, index, node[2], along, step)
+        return composites.put_along(x, index, node[2], along, op)
 
     return scattered(node[0])
 

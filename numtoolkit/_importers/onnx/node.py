@@ -1,4 +1,4 @@
-"""What a rule is given: one node, with nodes for its inputs."""
+"""What a rule is given: one ONNX node, with our nodes for its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ BOOL, INT64 = format_of(np.dtype(bool)), format_of(np.dtype(np.int64))
 _EXPONENT_ROUNDINGS = {"up": "toward_positive", "down": "toward_zero", "nearest": "nearest_away"}
 
 
-def _step(name: str) -> Rule:
+def _elementwise(name: str) -> Rule:
     return lambda node: apply(name, *node.nodes)
 
 
@@ -61,9 +61,9 @@ def _clip(node: OnnxNode) -> Node:
     # A missing limit is the type's own, but a kernel may clip a narrow type in float32.
     is_wide = not fmt.is_integer and fmt.holds(FLOAT32)
     limits = (("min", "maximum", fmt.lowest), ("max", "minimum", fmt.largest))
-    for position, (name, step, default) in enumerate(limits, 1):
+    for position, (name, op, default) in enumerate(limits, 1):
         limit = node.optional(position) or node.get(name, default if is_wide else None)
-        x = x if limit is None else apply(step, x, limit)
+        x = x if limit is None else apply(op, x, limit)
     return x
 
 
@@ -109,15 +109,15 @@ def _dequantise(node: OnnxNode) -> Tensor:
     return Tensor(x * _per_block(node, 1), to)
 
 
-def _reduction(combine: Callable[..., Node], is_whole: bool = True) -> Rule:
-    """`is_whole` says whether integers combine to an integer."""
+def _reduction(combine: Callable[..., Node], is_integer: bool = True) -> Rule:
+    """`is_integer` says whether integers combine to an integer."""
 
     def rule(node: OnnxNode) -> Node:
         axes = node.integers(1, "axes") or (() if node.get("noop_with_empty_axes") else None)
         result = combine(node[0], axes, bool(node.get("keepdims", 1)))
         if node.format().is_integer and not node[0].size:  # the largest of nothing is the lowest
             return _saturated(result, node.format())
-        return apply("trunc", result) if node.format().is_integer and not is_whole else result
+        return apply("trunc", result) if node.format().is_integer and not is_integer else result
 
     return rule
 
@@ -127,10 +127,10 @@ def _mean(node: OnnxNode) -> Node:
     return _quotient(node, total, node[0].size // max(total.size, 1))
 
 
-def _position(step: str, node: OnnxNode) -> Tensor:
+def _position(op: str, node: OnnxNode) -> Tensor:
     x, axis, is_last = node[0], node.get("axis", 0), node.get("select_last_index")
     x = composites.flipped(x, axis) if is_last else x
-    found = composites.position_of(step, x, axis, bool(node.get("keepdims", 1)), "first")
+    found = composites.position_of(op, x, axis, bool(node.get("keepdims", 1)), "first")
     return Tensor(x.shape[axis] - 1 - found if is_last else found, INT64)
 
 
@@ -148,12 +148,12 @@ def _running_sum(node: OnnxNode) -> Node:
     return composites.flipped(x, axis) if turned else x
 
 
-def _with_bias(step: str) -> Rule:
-    return lambda node: apply(step, functools.reduce(partial(apply, "add"), node.nodes))
+def _with_bias(op: str) -> Rule:
+    return lambda node: apply(op, functools.reduce(partial(apply, "add"), node.nodes))
 
 
 _SAME_NAME = ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")
-_STEPS = {
+_OPS = {
     **{n: n.lower() for n in (*_SAME_NAME, "Erf", "Sigmoid", "Relu", "Floor", "Ceil", "Sign")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: name.lower() for name in ("Not", "And", "Or", "Xor")},
@@ -163,15 +163,17 @@ _STEPS = {
 }
 
 RULES: dict[str, Rule] = {
-    **{name: _step(step) for name, step in _STEPS.items()},
-    **{n: wrapping(_step(n.lower())) for n in ("Add", "Sub", "Mul", "Abs", "Neg")},
+    **{name: _elementwise(op) for name, op in _OPS.items()},
+    **{n: wrapping(_elementwise(n.lower())) for n in ("Add", "Sub", "Mul", "Abs", "Neg")},
     "Div": wrapping(lambda node: _quotient(node, node[0], node[1])),
     "Sum": _folded("add"),
     "Max": _folded("maximum"),
     "Min": _folded("minimum"),
     "Mean": lambda node: _folded("add")(node) / len(node.inputs),
     "Mod": lambda node: (
-        composites.truncated_remainder(*node.nodes) if node.get("fmod") else _step("mod")(node)
+        composites.truncated_remainder(*node.nodes)
+        if node.get("fmod")
+        else _elementwise("mod")(node)
     ),
     "Reciprocal": lambda node: 1 / node[0],
     "Pow": wrapping(_power),
@@ -206,11 +208,12 @@ RULES: dict[str, Rule] = {
     "ReduceMax": _reduction(partial(build.reduce, "max")),
     "ReduceMin": _reduction(partial(build.reduce, "min")),
     "ReduceMean": _mean,
-    "ReduceLogSumExp": _reduction(composites.logsumexp, is_whole=False),
+    "ReduceLogSumExp": _reduction(composites.logsumexp, is_integer=False),
     "ReduceL1": _reduction(lambda x, *how: build.reduce("sum", apply("abs", x), *how)),
     "ReduceSumSquare": _reduction(lambda x, *how: build.reduce("sum", apply("square", x), *how)),
     "ReduceL2": _reduction(
-        lambda x, *how: apply("sqrt", build.reduce("sum", apply("square", x), *how)), is_whole=False
+        lambda x, *how: apply("sqrt", build.reduce("sum", apply("square", x), *how)),
+        is_integer=False,
     ),
     "ArgMax": partial(_position, "max"),
     "ArgMin": partial(_position, "min"),
