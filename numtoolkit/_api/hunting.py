@@ -14,10 +14,9 @@ from numtoolkit._engine.progress import progress_bar
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, format_of
-from numtoolkit._hunting.examples import EXAMPLE, Variations
+from numtoolkit._hunting.cases import EXAMPLE, Variations, hunting_cases
 from numtoolkit._hunting.families import FAMILIES
 from numtoolkit._hunting.flakiness import estimate
-from numtoolkit._hunting.shapes import hunting_cases
 from numtoolkit._hunting.survey import survey
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_count, checked_seconds

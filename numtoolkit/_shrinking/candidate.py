@@ -12,8 +12,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.boxes import offset_of
 from numtoolkit._engine.tensors import elements_at, is_resident, native
 from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._shrinking.axes import Axes, shape_of
-from numtoolkit._shrinking.ties import Axis, Pointer
+from numtoolkit._shrinking.axes import Axes, Axis, Pointer, shape_of
 
 Positions = range | np.ndarray  # a range costs nothing on a huge axis
 LARGEST_COPIED = 1 << 23  # input elements; more stay in the dump's file, and are not rerun
