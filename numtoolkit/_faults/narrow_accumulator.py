@@ -63,9 +63,10 @@ def _one_sum(sample: Sample, fmt: Format, prior: float) -> Iterator[Hypothesis]:
         if sample.overflows(total, fmt) or sample.overflows(total.args[0], fmt):
             continue
         detail = f"{as_written(total)} is accumulated in {fmt}"
-        if not sample.problem.is_bounded:
+        if not sample.problem.is_bounded:  # size alone seldom points to a type that no tensor has
             size = {"fingerprint": precision.EVEN_ERRORS, "least_use": _LEAST_USE}
-            yield at(group, partial(Node.using, accumulator=fmt), detail, prior + 0.8, **size)
+            extra = 0.8 if fmt in precision.stored_formats(sample.problem) else 3
+            yield at(group, partial(Node.using, accumulator=fmt), detail, prior + extra, **size)
         for order in variants.blocked_orders(total) if len(group) == 1 else ():
             if max(order.turns(total.length), order.lanes) <= _MOST_ITERATIONS:
                 edit = partial(Node.using, accumulator=fmt, order=order)

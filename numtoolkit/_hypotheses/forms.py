@@ -30,6 +30,7 @@ _TOTAL = op("sum", op("exp", _SHIFTED).named("weights")).named("total")
 _SOFTMAX = op("exp", _SHIFTED) / _TOTAL
 _LOG_SOFTMAX = _SHIFTED - op("log", _TOTAL)
 _CENTRED = _X - (op("sum", _X) / _N).named("mean")
+_OFF_CENTRE = _X - op("div|mul|permute").named("mean")  # a mean, however it is written
 _TWO_PASSES = "Subtract the mean before squaring, in two passes or by Welford's update."
 _ONE_PASS = "the variance is the mean of squares minus the square of the mean, which cancels"
 _TANH_FIX = "Use the library's tanh, or build it from expm1."
@@ -46,6 +47,12 @@ def _exp(x: Node) -> Node:
 def _mean_in_one_pass(total: Node, x: Node, mean: Node, n: Node, divisor: Node, **_: Node) -> Node:
     biased: Node = _sum(total, apply("square", x)) / n - apply("square", mean)
     return biased if divisor.kind == "number" and divisor.value == n.value else biased * n / divisor
+
+
+def _sum_in_one_pass(total: Node, x: Node, mean: Node, **_: Node) -> Node:
+    if mean.shape != total.shape:
+        return total
+    return apply("sub", _sum(total, x * x), mean * mean * total.length)
 
 
 def _tanh(words: str, rewrite: Callable[[Node], Node]) -> _Rule:
@@ -93,6 +100,10 @@ _RULES = (
         )
         for squares in (op("square", _CENTRED), _CENTRED * _CENTRED)
     ),
+    *(
+        _Rule(_ONE_PASS, op("sum", squares).named("total"), _sum_in_one_pass, _TWO_PASSES)
+        for squares in (op("square", _OFF_CENTRE), _OFF_CENTRE * _OFF_CENTRE)
+    ),
     _tanh(
         "(exp(2x) - 1)/(exp(2x) + 1), which cancels near zero",
         lambda x: (_exp(2 * x) - 1) / (_exp(2 * x) + 1),
@@ -113,7 +124,8 @@ def forms_of(root: Node) -> Iterator[Form]:
         replacements = {}
         for node, captures in rule.pattern.find(nodes):
             with written_at(node.origin):
-                replacements[node] = broadcast(rule.rewrite(**captures), node.shape)
+                if (other := rule.rewrite(**captures)) is not node:
+                    replacements[node] = broadcast(other, node.shape)
         if replacements:
             (other,) = substitute([root], replacements)
             is_longer = _roundings(other) > _roundings(root)

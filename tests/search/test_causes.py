@@ -20,7 +20,7 @@ def investigate(op, x, actual, **params):
 def test_a_narrow_accumulator_is_described_with_its_order():
     x = normal(24, 3000, dtype=F16)
     found = investigate("sum", x, Kernel("narrow_sum", "lanes", 64)("sum", x=x), axis=-1)
-    assert found.detail == "the sum of x is held in float16, in 64 strided lanes and then a tree"
+    assert "the sum of `x` is held in float16, in 64 strided lanes and then a tree" in found.detail
     assert (found.support, found.replay) == ("replayed", 1.0)
     assert found.healthy_replay < 0.7
     assert found.max_ulp_after_fix < 1
@@ -149,7 +149,7 @@ def test_tf32_inputs(truncated):
         ((m.view(np.uint32) + 0x1000 * (not truncated)) & 0xFFFFE000).view(F32) for m in (a, b)
     ]
     found = nt.investigate(nt.Case("matmul", {"a": a, "b": b}, short[0] @ short[1]))
-    assert found.detail == f"a and b are {'truncated' if truncated else 'rounded'} to TF32"
+    assert f"of `a @ b` are {'truncated' if truncated else 'rounded'} to TF32" in found.detail
 
 
 def test_rounding_before_the_weight():
@@ -192,7 +192,7 @@ def test_tf32_is_named_where_the_tensor_cores_truncation_dominates():
     for k in range(0, 4096, 2):
         total = planted.truncate(total + left[:, k : k + 2] @ right[k : k + 2], F32)
     found = nt.investigate(nt.Case("matmul", {"a": a, "b": b}, total))
-    assert found.detail == "a and b are rounded to TF32, and tensor cores truncate as they add"
+    assert "of `a @ b` are rounded to TF32, and tensor cores truncate as they add" in found.detail
 
 
 def test_miopens_host_reference_is_a_serial_sum_of_millions():
@@ -241,7 +241,8 @@ def test_an_output_that_was_not_zeroed_first():
 def test_an_integer_total_that_wraps():
     x = np.random.default_rng(0).integers(0, 100, (9, 99), np.int8)
     found = investigate("sum", x, np.int32(x.sum(-1, dtype=np.int8)), axis=-1)
-    assert (found.cause, found.detail) == ("intermediate_overflow", "sum(x) wraps around in int8")
+    assert found.cause == "intermediate_overflow"
+    assert "`sum(x)` wraps around in int8" in found.detail
 
 
 def test_a_float32_exp_in_a_float64_kernel():
