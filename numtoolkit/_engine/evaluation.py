@@ -55,7 +55,7 @@ class Host:
     """NumPy, on threads of our own, or with each large op shared among PyTorch's."""
 
     # Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
-    room: Room = Room(1 << 17, 1 << 20)  # noqa: RUF009
+    room: Room = Room(1 << 18, 1 << 20)  # noqa: RUF009
     is_threaded: bool = False
     xp = np
 
