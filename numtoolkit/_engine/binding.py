@@ -26,6 +26,8 @@ _BOUNDED_OPS = {
     *("neg", "abs", "copy", "not", "where", "finite", "maximum", "minimum", "relu"),
 }
 
+_given = lru_cache(256)(given)  # the same node each time, so that its plans are found again
+
 
 class _Form(NamedTuple):
     root: Node
@@ -59,7 +61,7 @@ def bind(
     problem = problem.but(printed=printed or {})
     if actual is None:
         return problem
-    stored = given(ACTUAL, actual.shape, format_of(actual.dtype))
+    stored = _given(ACTUAL, actual.shape, format_of(actual.dtype))
     placed = stored if stored.shape == problem.shape else build.reshape(stored, problem.shape)
     problem = problem.but(inputs={**inputs, ACTUAL: actual}, actual=placed)
     return accepting_any_tie(problem) if takes_any_tie(problem.root) else problem

@@ -55,7 +55,7 @@ def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
     return (
         (choice == "gpu" if choice else _jax_has_plugin() and _is_due(problem, patience))
         and problem.carrier == np.float64
-        and all(node.size and suits_xla(node.format) for node in problem.leaves if node.format)
+        and all(n.size and suits_xla(n.format) for n in problem.nodes + problem.leaves if n.format)
         and 0 not in problem.shape
         and not problem.spans_devices
         and has_gpu()

@@ -132,3 +132,14 @@ def test_resident_tensors_are_cut_and_gathered_where_they_are(hold, on_path, ass
     rows = read(resident.actual, ((0, 2), (3, 49), range(40)), resident.inputs)
     np.testing.assert_array_equal(rows, case.actual[::2, [3, 49]])
     np.testing.assert_array_equal(resident.on_host.inputs[ACTUAL], case.actual)
+
+
+@nt.op
+def engine_scaled_sum(m, x, *, n=3.0):
+    return m.sum(x) * n
+
+
+def test_a_parameter_is_not_taken_for_the_length_of_a_row(on_path):
+    x = np.ones((5, 7), F32)
+    with on_path("xla", 256):
+        assert nt.check(nt.Case(engine_scaled_sum, {"x": x}, np.full(5, 21, F32), axis=1)).passed

@@ -17,7 +17,7 @@ from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu import executables
 from numtoolkit._engine.gpu.bounds import XlaBound, XlaLowerBound
-from numtoolkit._engine.gpu.kinds import Kind, Numbered
+from numtoolkit._engine.gpu.kinds import Kind, Numbered, numbered
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download, is_resident, native
@@ -32,7 +32,6 @@ Result = TypeVar("Result")
 HELD = 1 << 24  # elements of a tile, where XLA holds several of its nodes in float64
 _MOST_UPLOADED = 1 << 29  # elements
 _LOOPED = 64  # tiles in one launch; Python could not start them as fast as a GPU ends them
-_numbered = functools.lru_cache(256)(Numbered)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +80,7 @@ class Device:
         assert isinstance(reduce, Reducer)
         tiles, graph = iter(tiles), None
         while batch := list(islice(tiles, _LOOPED if reduce.is_small and not self.streams else 1)):
-            # A family's nodes hold no tensor, so a cache may keep them.
-            graph = graph or (_numbered if self.extent else Numbered)(batch[0].roots, reduce.others)
+            graph = graph or numbered(batch[0].roots, reduce.others)
             alike: dict[Any, list[tuple[Tile, Kind]]] = {}
             found: dict[Tile, Result] = {}
             for tile, kind in ((tile, graph.kind_of(tile)) for tile in batch):

@@ -76,9 +76,7 @@ def counted_on_device(
         examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
         return jnp.stack([flag.sum(dtype=np.int32) for flag in found]), examples
 
-    counter = Reducer(count, flags.key, flags.others)
-    for tile, (counts, examples) in over_tiles(
-        problem, interpreter, counter, Device.of(problem, FUSED)
-    ):
+    counter, device = Reducer(count, flags.key, flags.others), Device.of(problem, FUSED)
+    for tile, (counts, examples) in over_tiles(problem, interpreter, counter, device):
         missed = boxes.flat_indices(tile.parts[0], examples[examples >= 0], problem.shape)
         yield [boxes.volume(tile.parts[0]), *counts.tolist()], missed

@@ -23,7 +23,7 @@ from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.tensors import is_resident, lent, native
 from numtoolkit._engine.threads import in_order
 from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._graph.nodes import NEW, REDUCTIONS, Node, broadcast, compact, permute, walk
+from numtoolkit._graph.nodes import LENGTH, NEW, REDUCTIONS, Node, broadcast, compact, permute, walk
 from numtoolkit._graph.rows import Rows, resized
 
 # Elements in a tile.
@@ -204,6 +204,9 @@ def _is_in_frame(node: Node, rows: Rows) -> bool:
         along = [axis for axis in rows.axes if rows.shape[axis] > 1]
         if (source := _source(compact(node))).kind == "positions":
             return _own_axes(compact(node)) == along != []
+        is_count = (source.kind, source.name) == ("number", LENGTH)
+        if is_count and source.value != rows.length:
+            return False
         return not source.args and node.ndim == len(rows.shape)
     if node.kind == "permute":
         return all(axis in (NEW, place) for place, axis in enumerate(node.axes))

@@ -1,6 +1,7 @@
 """Tiles are of one kind if they differ only in place, and then one compiled program serves them."""
 
 from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,15 @@ class Numbered:
             {numbers[node]: box for node, box in leaves.items()},
             {numbers[n]: box for n, box in tile.plan.boxes.items() if n in tile.plan.known},
         )
+
+
+def numbered(roots: tuple[Node, ...], others: tuple[tuple[Node, int], ...]) -> Numbered:
+    # A cache must not keep a function's weights alive.
+    has_tensors = any(node.has_constants for node in (*roots, *(node for node, _ in others)))
+    return Numbered(roots, others) if has_tensors else _cached(roots, others)
+
+
+_cached = lru_cache(256)(Numbered)
 
 
 def _places(node: Node) -> Hashable:
