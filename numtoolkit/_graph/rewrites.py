@@ -1,7 +1,7 @@
 """The choices that a kernel's author or compiler makes, as rewrites of a graph."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from numtoolkit._floats.formats import TF32, Format
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, number, rewrite, written_at
@@ -36,11 +36,6 @@ def accumulated(root: Node, order: Order | None, accumulator: Format | None = No
         return node.using(order=order, accumulator=accumulator or node.numerics.accumulator)
 
     return each(root, accumulates, change)
-
-
-def held(root: Node, nodes: Collection[Node], fmt: Format) -> Node:
-    """Return the graph with the results of `nodes`, none of them a view, rounded to `fmt`."""
-    return each(root, nodes.__contains__, lambda node: node.using(format=fmt))
 
 
 def as_declared(root: Node) -> Node:
