@@ -1,7 +1,8 @@
 """Operations that take several nodes, written once for every importer."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +11,7 @@ from numtoolkit._floats.store import Store
 from numtoolkit._graph import build
 from numtoolkit._graph.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._graph.extents import is_within
-from numtoolkit._graph.nodes import (
-    NEW,
-    Node,
-    Operand,
-    apply,
-    as_node,
-    broadcast,
-    permute,
-    walk,
-)
+from numtoolkit._graph.nodes import NEW, Node, Operand, apply, as_node, broadcast, permute, walk
 from numtoolkit._graph.primitives import ELEMENTWISE
 from numtoolkit._graph.structure import is_held_by, is_typed_as
 
@@ -37,6 +29,13 @@ def einsum(a: Node, a_labels: Labels, b: Node, b_labels: Labels, result: Labels)
 
     a, b, axes = placed(a, a_labels), placed(b, b_labels), range(len(result), len(joint))
     return squeeze(contract(a, b, axes), axes) if summed else a * b
+
+
+def dot_general(a: Node, b: Node, paired: Mapping[int, int], batch: Sequence[int] = ()) -> Node:
+    """Return a product that sums over each axis of `b` and its pair in `a`, but for `batch`."""
+    labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+    free = [label for label in (*range(a.ndim), *labels) if label not in paired.values()]
+    return einsum(a, range(a.ndim), b, labels, [*batch, *free])
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -270,8 +269,24 @@ def skipping_nan(step: str, a: Node, b: Node) -> Node:
     return apply("where", apply("same", a, a), either, b)
 
 
-def hypotenuse(a: Node, b: Node) -> Node:
-    return apply("sqrt", apply("square", a) + apply("square", b))
+def clipped(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+def any_of(x: Node, axes: Axes = None, keep: bool = False) -> Node:
+    return reduce("sum", truth(x), axes, keep) > 0
+
+
+def all_of(x: Node, axes: Axes = None, keep: bool = False) -> Node:
+    return reduce("sum", apply("not", x), axes, keep) < 1
+
+
+def padded(x: Node, axis: int, ends: Sequence[int], mode: Any, fill: Operand = 0.0) -> Node:
+    """Return what `np.pad` does along one axis, in a mode that computes nothing."""
+    if mode == "constant":
+        return build.pad(x, axis, ends[0], ends[1], fill)
+    return build.take(x, np.pad(np.arange(x.shape[axis]), ends, mode), axis) if any(ends) else x
 
 
 def flipped(x: Node, axes: Axes) -> Node:
@@ -301,7 +316,7 @@ def tiled(x: Node, repeats: Sequence[int]) -> Node:
 
 
 def nan_first(x: Node, descending: bool = True) -> Node:
-    """Return the keys for a `rank` of floats in which NaN comes first, ahead even of infinity."""
+    """Return the keys for an argsort of floats in which NaN comes first, ahead even of infinity."""
     keys = apply("maximum", -x if descending else x, FLOAT64.lowest)
     return apply("where", apply("same", x, x), keys, -math.inf)
 
@@ -311,7 +326,7 @@ def position_of(
 ) -> Node:
     """Of the "max" or "min". NaN beats every number."""
     if axis is None or not x.ndim:
-        return reshape(position_of(step, reshape(x, (x.size,)), 0), (1,) * x.ndim * keep)
+        return reshape(position_of(step, reshape(x, (x.size,)), 0), (1,) * x.ndim if keep else ())
     first = build.argsort(nan_first(x, step == "max"), axis, 1, ties)
     return first if keep else squeeze(first, axis)
 
@@ -328,6 +343,6 @@ def derivative(step: str, x: Node) -> Node:
 
 
 def argument_of(marked: Node) -> Node:
-    """The `x` that `slope` was given."""
+    """Return the `x` that `derivative` was given."""
     inner = walk([marked], stop=lambda node: node.name == _ARGUMENT)
     return next(node.args[0] for node in inner if node.name == _ARGUMENT)

@@ -43,3 +43,23 @@ def _fronted(x: Node, indices: Indices) -> tuple[list[int], list[Node], list[int
     rest = range(count + ahead, count + x.ndim - len(axes))
     result = [*range(count, count + ahead), *range(count), *rest]
     return [*axes, *(axis for axis in range(x.ndim) if axis not in axes)], given, result
+
+
+def moved(x: Node, picks: np.ndarray) -> Node:
+    """Return the elements with these numbers, counted in row-major order from 1. 0 gives a zero."""
+    return build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
+
+
+def cut_to(x: Node, shape: Sequence[int], but: int | None = None) -> Node:
+    for axis, length in enumerate(shape):
+        x = x if axis == but else build.sliced(x, axis, slice(length))
+    return x
+
+
+def scattered(x: Node, index: Node, values: Node, along: int, op: str | None) -> Node:
+    """Return `put_along`, for an index that may cover only the start of the other axes."""
+    for axis, length in enumerate(index.shape):
+        if axis != along % x.ndim and length < x.shape[axis]:
+            part = scattered(build.sliced(x, axis, slice(length)), index, values, along, op)
+            return spliced(x, part, axis, 0)
+    return composites.put_along(x, index, values, along, op)

@@ -30,10 +30,8 @@ def sliding(
 
 def adaptive(length: int, count: int) -> np.ndarray:
     """The taps of `count` windows that cover an axis evenly."""
-    starts, stops = (
-        np.arange(count) * length // count,
-        -(-np.arange(1, count + 1) * length // count),
-    )
+    starts = np.arange(count) * length // count
+    stops = -(-np.arange(1, count + 1) * length // count)
     taps = starts[:, None] + np.arange((stops - starts).max())
     return np.where(taps < stops[:, None], taps, PADDING)
 

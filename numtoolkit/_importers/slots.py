@@ -7,6 +7,7 @@ from numtoolkit._graph import build, indexing
 from numtoolkit._graph.nodes import Node, written_at
 
 Show = Callable[[Node], Node]
+Merge = Callable[[Node, Node], Node]
 
 
 @dataclass(eq=False)
@@ -15,8 +16,8 @@ class Slot:
 
     node: Node
     parent: "Slot | None" = None
-    show: Callable[[Node], Node] | None = None  # the view of the parent's node
-    merge: Callable[[Node, Node], Node] | None = None  # the parent's, with a new view in it
+    show: Show | None = None  # the view of the parent's node
+    merge: Merge | None = None  # the parent's, with a new view in it
     seen: Node | None = None  # the parent's node that `node` was made from
 
     def read(self) -> Node:

@@ -7,32 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
 from numtoolkit._importers.array_types import compared, is_long_product, stored, with_sentinels_in
-from numtoolkit._importers.numpy_calls import rules, unruled, views
+from numtoolkit._importers.numpy_calls import rules, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
     Traced,
     as_array,
     is_array,
+    is_long,
     leaves,
     mapped,
     snapshot,
 )
-from numtoolkit._importers.numpy_calls.rules import (
-    COMBINATIONS,
-    COMPUTING,
-    MOVING,
-    OPERANDS,
-    SEQUENCES,
-    STORED,
-    UFUNCS,
-)
 from numtoolkit._importers.slots import Slot
-from numtoolkit._importers.tracing import Tracing, current_origin
+from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin
 
 _STORING = ("maximum", "minimum", "fmax", "fmin", *rules.DIVISIONS)
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
@@ -40,6 +33,7 @@ _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj"
 _GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
 _KEEP_ORDER = (*_GIVE_ARRAYS, "clip", "round", "around", "sort", "roll", "cumsum")
 _signature = cache(inspect.signature)
+_READ_BITS = ("nextafter", "spacing", "frexp", "signbit")
 
 
 class Tracer:
@@ -130,7 +124,7 @@ class Tracer:
         with written_at(current_origin()):
             result = by_rule(args, kwargs)
             if result is NotImplemented:
-                result = unruled.opaque(self, func, args, kwargs)
+                result = opaque(self, func, args, kwargs)
             elif type(result) is Traced:
                 result.is_scalar = not result.shape and func.__name__ not in _GIVE_ARRAYS
                 if func.__name__ in _KEEP_ORDER or getattr(func, "signature", "") is None:
@@ -157,7 +151,7 @@ class Tracer:
         return mapped(wrapped, func(*mapped(self.values, args), **mapped(self.values, kwargs)))
 
     def _ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, step = ufunc.__name__, COMBINATIONS.get(ufunc.__name__)
+        name, step = ufunc.__name__, rules.COMBINATIONS.get(ufunc.__name__)
         if method == "at":
             return views.combine_at(ufunc, step, *args)
         if not {"dtype", "casting", "order"}.issuperset(kwargs) and method in ("__call__", "outer"):
@@ -170,7 +164,7 @@ class Tracer:
             dtype = _type_of(ufunc.accumulate, args, kwargs)
             scanned = build.scan(step, self.converted(args[0], dtype), kwargs.get("axis", 0))
             return self._typed(f"cum{step}", scanned, dtype)
-        if method != "__call__" or name not in UFUNCS:
+        if method != "__call__" or name not in rules.UFUNCS:
             return NotImplemented
         dtype = _type_of(ufunc, args, kwargs)
         is_test = dtype.kind == "b" and not name.startswith(("logical", "add", "multiply"))
@@ -187,7 +181,7 @@ class Tracer:
         if format_of(dtype).is_integer:
             result = rules.ufunc(self.tracing, name, operands, format_of(dtype))
         else:
-            result = UFUNCS[name](*operands)
+            result = rules.UFUNCS[name](*operands)
         result = self._typed(name, result, dtype)
         if name in _OF_NUMBERS and all(map(_is_number, args)):
             result.is_number = True
@@ -212,30 +206,30 @@ class Tracer:
         if name in views.WRITES:
             return views.WRITES[name](*args, **kwargs)
         if name == "getitem":
-            return self.array(views.picked(*args), args[0].dtype)
+            return self.array(views.read(args[0].read(), views.plain_key(*args)), args[0].dtype)
         if name == "argpartition":
             return np.argsort(args[0], *args[2:3], **{k: kwargs[k] for k in kwargs if k == "axis"})
-        rule = COMPUTING.get(name) or MOVING.get(name)
+        rule = rules.COMPUTING.get(name) or rules.MOVING.get(name)
         try:
             bound = _signature(rule).bind(*args, **kwargs)  # type: ignore[arg-type]
         except TypeError:
             return NotImplemented
         given = bound.arguments
-        dtype = _type_of(func, args, kwargs) if name in COMPUTING else _moved_type(given)
+        dtype = _type_of(func, args, kwargs) if name in rules.COMPUTING else _moved_type(given)
         if name in ("mean", "var", "std") and format_of(dtype).is_integer:
             return NotImplemented
 
         def node(key: str, x: Any) -> Node:
             if name == "clip":  # whose ends may lie beyond an integer type's
                 return self._operand(x, dtype, is_stored=True)
-            is_stored = key in STORED or (name == "where" and key != "condition")
+            is_stored = key in rules.STORED or (name == "where" and key != "condition")
             is_cast = is_stored or given.get("dtype") is not None
             return self.converted(x, dtype) if is_cast else self.node_of(x)
 
         for key, value in given.items():
-            if key in SEQUENCES:
+            if key in rules.SEQUENCES:
                 given[key] = tuple(node(key, x) for x in value)
-            elif key in (*OPERANDS, *STORED) and value is not None:
+            elif key in (*rules.OPERANDS, *rules.STORED) and value is not None:
                 given[key] = node(key, value)
             else:
                 given[key] = mapped(lambda x: x.__array__() if type(x) is Traced else x, value)
@@ -271,9 +265,53 @@ def _type_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> np.
 def _moved_type(given: dict[str, Any]) -> np.dtype:
     if given.get("dtype") is not None:
         return np.dtype(given["dtype"])
-    values = (
-        given["arrays"]
-        if "arrays" in given
-        else [next(given[n] for n in ("a", "x", "fill_value") if n in given)]
-    )
-    return np.result_type(*(as_array(x).dtype for x in values))
+    values = [given[name] for name in ("a", "x", "fill_value") if name in given][:1]
+    return np.result_type(*(as_array(x).dtype for x in given.get("arrays", values)))
+
+
+def opaque(tracer: Tracer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the results of a function that has no rule, which is left to NumPy to run."""
+    name, arrays = func.__name__, [x for x in leaves((args, kwargs)) if type(x) is Traced]
+
+    def call(values: list[np.ndarray]) -> Any:
+        pending = iter(values)
+        given, named = mapped(lambda x: next(pending) if type(x) is Traced else x, (args, kwargs))
+        result = func(*given, **named)
+        return tuple(result) if isinstance(result, tuple) else result
+
+    def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
+        types = (x.dtype if format_of(x.dtype).is_integer else dtype for x in arrays)
+        result = call([x.astype(one) for x, one in zip(values, types, strict=True)])
+        return [np.asarray(x) for x in leaves(result)]
+
+    try:
+        before = [tracer.values(x) for x in arrays]
+        own = call(after := [x.copy() for x in before])
+        if own is None or any(
+            a.tobytes() != b.tobytes() for a, b in zip(before, after, strict=True)
+        ):
+            raise InputError("It changes an array in place")
+        results = [np.asarray(x) for x in leaves(own)]
+        is_whole = [format_of(x.dtype).is_integer for x in results]
+        moves = any(not (x.is_constant or format_of(x.dtype).is_integer) for x in arrays)
+        if moves and not all(is_whole) and tracer.tracing.gradients is not None:
+            raise InputError("Its gradient is not known here, as it would be in PyTorch or JAX")
+        if name in _READ_BITS or all(is_whole):
+            nodes = [constant(x) for x in results]
+        else:
+            nodes = tracer.tracing.opaque(name, run, [x.read() for x in arrays])
+    except Exception as error:
+        raise cannot_judge(name, current_origin(), "NumPy", error) from None
+    pending = iter(nodes)
+
+    def traced(part: Any) -> Any:
+        x = np.asarray(part)
+        made = tracer.array(composites.held(next(pending), format_of(x.dtype)), x.dtype)
+        made = tracer.constant(x) if is_long(x) else made
+        made.is_scalar = x is not part
+        for base, values in zip(arrays, after, strict=True):
+            if not base.is_constant and np.may_share_memory(x, values):
+                views.forbid_writes(made, base)
+        return made
+
+    return mapped(traced, own)

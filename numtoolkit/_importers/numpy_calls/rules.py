@@ -7,7 +7,7 @@ NotImplemented, is left to NumPy.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from numtoolkit._graph.extents import extent, wrapped_to
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, permute
 from numtoolkit._graph.structure import number_in, unviewed
 from numtoolkit._importers.array_types import shifted_left, unless_zero
+from numtoolkit._importers.elementwise import COMMON, Rule, renamed
 from numtoolkit._importers.tracing import Tracing
 
 MAY_WRAP = (
@@ -32,7 +33,6 @@ DIVISIONS = ("floor_divide", "remainder", "fmod")
 _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
 # The least constant with which each can take a number of 32 bits past 53.
 _LENGTHENING = {"multiply": 2**21, "left_shift": 21, "power": 2}
-Rule = Callable[..., Any]
 OPERANDS = ("a", "b", "x", "y", "condition", "indices", "a_min", "a_max", "min", "max")
 STORED = ("fill_value", "constant_values", "initial")
 SEQUENCES = ("arrays", "operands")
@@ -73,9 +73,8 @@ def _without_repeats(x: Node, labels: list[Any]) -> tuple[Node, list[Any]]:
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) < axis:
             diagonal = build.gather(x, build.positions(x.shape[axis], first, x.ndim), axis)
-            return _without_repeats(
-                build.squeeze(diagonal, axis), labels[:axis] + labels[axis + 1 :]
-            )
+            rest = labels[:axis] + labels[axis + 1 :]
+            return _without_repeats(build.squeeze(diagonal, axis), rest)
     return x, labels
 
 
@@ -85,23 +84,11 @@ def _tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
     paired = {j % b.ndim: i % a.ndim for i, j in pairs}
     if any(b.shape[j] != a.shape[i] for j, i in paired.items()):
         raise ValueError(f"shapes {a.shape} and {b.shape} do not match along the summed axes")
-    labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
-    free = [label for label in (*range(a.ndim), *labels) if label not in paired.values()]
-    return composites.einsum(a, range(a.ndim), b, labels, free)
+    return composites.dot_general(a, b, paired)
 
 
 def _dot(a: Node, b: Node) -> Node:
     return _tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "einsum": _einsum,
-    "tensordot": _tensordot,
-    "dot": _dot,
-    "inner": lambda a, b: _tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0),
-    "vdot": lambda a, b: _dot(build.reshape(a, (a.size,)), build.reshape(b, (b.size,))),
-    "outer": lambda a, b: build.reshape(a, (a.size, 1)) * build.reshape(b, (1, b.size)),
-}
 
 
 def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) -> Any:
@@ -129,16 +116,11 @@ def wrapped(x: Node, fmt: Format) -> Node:
     return x if x.is_map("not", "or") else composites.truth(x)
 
 
-def _not(x: Node) -> Node:
-    return apply("not", x)
-
-
 def _maximum(a: Node, b: Node) -> Node:
-    if 0 in (number_in(a), number_in(b)):
-        return broadcast(
-            apply("relu", b if number_in(a) == 0 else a), np.broadcast_shapes(a.shape, b.shape)
-        )
-    return apply("maximum", a, b)
+    if 0 not in (number_in(a), number_in(b)):
+        return apply("maximum", a, b)
+    rectified = apply("relu", b if number_in(a) == 0 else a)
+    return broadcast(rectified, np.broadcast_shapes(a.shape, b.shape))
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
@@ -146,57 +128,40 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return apply("add", apply("maximum", a, b), apply("log1p", apply("exp", gap)))
 
 
-_SAME_NAME = (
-    *("add", "square", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan"),
-    *("sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "erf"),
-    *("arctan2", "erfc", "erfinv", "floor", "ceil", "trunc", "rint", "sign", "minimum", "less"),
-    "less_equal",
-)
-_STEPS = {
-    **{name: name for name in _SAME_NAME},
-    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "equal": "same"},
-    **{"absolute": "abs", "fabs": "abs", "remainder": "mod", "floor_divide": "floor_div"},
-    **{"left_shift": "shift_left", "right_shift": "shift_right", "logical_not": "not"},
-    "expit": "sigmoid",
-}
 UFUNCS: dict[str, Rule] = {
-    **{name: partial(apply, step) for name, step in _STEPS.items()},
+    **COMMON,
+    **renamed(subtract="sub", multiply="mul", divide="div", negative="neg", absolute="abs"),
+    **renamed(fabs="abs", square="square", rint="rint", expit="sigmoid", equal="same"),
+    **renamed(left_shift="shift_left", right_shift="shift_right"),
+    **{"less": COMMON["lt"], "less_equal": COMMON["le"], "not_equal": COMMON["ne"]},
+    **{"greater": COMMON["gt"], "greater_equal": COMMON["ge"]},
+    **{"isfinite": COMMON["is_finite"], "invert": COMMON["bitwise_not"]},
     **dict.fromkeys(("positive", "conjugate"), lambda x: x),
     **dict.fromkeys(("power", "float_power"), lambda a, b: composites.power(a, number_in(b) or b)),
     "maximum": _maximum,
-    "fmax": partial(composites.skipping_nan, "maximum"),
-    "fmin": partial(composites.skipping_nan, "minimum"),
-    "reciprocal": lambda x: 1 / x,
-    "fmod": composites.truncated_remainder,
-    "log10": lambda x: apply("log", x) * (1 / math.log(10)),
-    "hypot": composites.hypotenuse,
     "logaddexp": _logaddexp,
     "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
     "log_expit": lambda x: -_logaddexp(as_node(0), -x),
     "logit": lambda x: apply("log", x / (1 - x)),
     "xlogy": lambda a, b: apply("where", apply("same", a, 0), 0, a * apply("log", b)),
-    "greater": lambda a, b: a > b,
-    "greater_equal": lambda a, b: a >= b,
-    "not_equal": lambda a, b: _not(apply("same", a, b)),
-    "isnan": lambda x: _not(apply("same", x, x)),
-    "isinf": lambda x: apply("same", apply("abs", x), math.inf),
-    "isfinite": lambda x: apply("same", apply("finite", x), x),
-    "logical_and": lambda a, b: apply("and", truth(a), truth(b)),
-    "logical_or": lambda a, b: apply("or", truth(a), truth(b)),
-    "logical_xor": lambda a, b: apply("xor", truth(a), truth(b)),
-    "invert": lambda x: -1 - x,
     "matmul": composites.matmul,
     "vecdot": lambda a, b: build.squeeze(build.contract(a, b, -1), -1),
 }
 # The ufuncs whose `reduce`, `accumulate` and `at` are known.
-COMBINATIONS: dict[str, build.Reduction] = {
-    **{"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+COMBINATIONS: dict[str, Any] = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
 }
 
 
-def _total(step: build.Reduction) -> Rule:
-    return lambda a, axis=None, dtype=None, *, keepdims=False: build.reduce(step, a, axis, keepdims)
+def _along(combine: Rule) -> Rule:
+    return lambda a, axis=None, *, keepdims=False: combine(a, axis, keepdims)
+
+
+def _total(combine: Rule) -> Rule:
+    return lambda a, axis=None, dtype=None, *, keepdims=False: combine(a, axis, keepdims)
 
 
 def _extreme(step: build.Reduction) -> Rule:
@@ -211,16 +176,10 @@ def _flat(a: Node, axis: int | None) -> tuple[Node, int]:
     return (build.reshape(a, (a.size,)), 0) if axis is None else (a, axis)
 
 
-def _variance(
-    a: Node, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Node:
-    return composites.variance(a, axis, keepdims, ddof)
-
-
-def _deviation(
-    a: Node, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
-) -> Node:
-    return apply("sqrt", composites.variance(a, axis, keepdims, ddof))
+def _spread(finish: Rule) -> Rule:
+    return lambda a, axis=None, dtype=None, *, ddof=0, keepdims=False: finish(
+        composites.variance(a, axis, keepdims, ddof)
+    )
 
 
 def _norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -230,14 +189,6 @@ def _norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
     if ord in (1, math.inf) and is_vector:
         return build.reduce("sum" if ord == 1 else "max", apply("abs", x), axis, keepdims)
     return NotImplemented
-
-
-def _clip(
-    a: Node, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Node:
-    for step, end in (("maximum", a_min or min), ("minimum", a_max or max)):
-        a = a if end is None else apply(step, a, end)
-    return a
 
 
 def _order(a: Node, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Node:
@@ -257,12 +208,9 @@ def _picked(pick: Rule, a: Node, indices: Node, axis: int | None) -> Any:
 
 def _repeat(a: Node, repeats: Any, axis: int | None = None) -> Node:
     a, axis = _flat(a, axis)
-    axis %= a.ndim
     if np.ndim(repeats):
         return build.take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
-    apart = build.unsqueeze(a, axis + 1)
-    spread = broadcast(apart, build.with_length(apart.shape, axis + 1, int(repeats)))
-    return build.reshape(spread, build.with_length(a.shape, axis, a.shape[axis] * int(repeats)))
+    return composites.repeated(a, axis % a.ndim, int(repeats))
 
 
 def _pad(a: Node, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
@@ -270,10 +218,7 @@ def _pad(a: Node, pad_width: Any, mode: Any = "constant", constant_values: Any =
     if not is_plain or as_node(constant_values).ndim:
         return NotImplemented
     for axis, ends in enumerate(np.broadcast_to(pad_width, (a.ndim, 2)).tolist()):
-        if mode == "constant":
-            a = build.pad(a, axis, ends[0], ends[1], constant_values)
-        elif any(ends):
-            a = build.take(a, np.pad(np.arange(a.shape[axis]), ends, mode), axis)
+        a = composites.padded(a, axis, ends, mode, constant_values)
     return a
 
 
@@ -307,51 +252,46 @@ def _windows(x: Node, window_shape: Any, axis: Any = None) -> Node:
 
 def _filled(value: float) -> Rule:
     return lambda a, dtype=None, *, shape=None: broadcast(
-        value, _shape(a.shape if shape is None else shape)
+        value, np.broadcast_shapes(a.shape if shape is None else shape)
     )
-
-
-def _shape(given: int | Sequence[int]) -> Sequence[int]:
-    return np.broadcast_shapes(given)
 
 
 # The result has the type that NumPy gives for arrays of one element.
 COMPUTING: dict[str, Rule] = {
-    "sum": _total("sum"),
-    "prod": _total("prod"),
+    "sum": _total(partial(build.reduce, "sum")),
+    "prod": _total(partial(build.reduce, "prod")),
     **dict.fromkeys(("max", "amax"), _extreme("max")),
     **dict.fromkeys(("min", "amin"), _extreme("min")),
-    "mean": lambda a, axis=None, dtype=None, *, keepdims=False: composites.mean(a, axis, keepdims),
-    "var": _variance,
-    "std": _deviation,
+    "mean": _total(composites.mean),
+    "var": _spread(lambda variance: variance),
+    "std": _spread(COMMON["sqrt"]),
     "norm": _norm,
-    "any": lambda a, axis=None, *, keepdims=False: (
-        build.reduce("sum", truth(a), axis, keepdims) > 0
-    ),
-    "all": lambda a, axis=None, *, keepdims=False: build.reduce("sum", _not(a), axis, keepdims) < 1,
-    "count_nonzero": lambda a, axis=None, *, keepdims=False: build.reduce(
-        "sum", truth(a), axis, keepdims
-    ),
-    "argmax": lambda a, axis=None, *, keepdims=False: composites.position_of(
-        "max", a, axis, keepdims
-    ),
-    "argmin": lambda a, axis=None, *, keepdims=False: composites.position_of(
-        "min", a, axis, keepdims
-    ),
+    "any": _along(composites.any_of),
+    "all": _along(composites.all_of),
+    "count_nonzero": _along(lambda a, *how: build.reduce("sum", truth(a), *how)),
+    "argmax": _along(partial(composites.position_of, "max")),
+    "argmin": _along(partial(composites.position_of, "min")),
     "cumsum": lambda a, axis=None, dtype=None: build.scan("sum", *_flat(a, axis)),
     "cumprod": lambda a, axis=None, dtype=None: build.scan("prod", *_flat(a, axis)),
     "softmax": lambda x, axis=None: composites.softmax(x, axis),
     "log_softmax": lambda x, axis=None: composites.log_softmax(x, axis),
-    "logsumexp": lambda a, axis=None, *, keepdims=False: composites.logsumexp(a, axis, keepdims),
+    "logsumexp": _along(composites.logsumexp),
     "argsort": _order,
     "where": lambda condition, x, y: apply("where", condition, x, y),
-    "clip": _clip,
+    "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: composites.clipped(
+        a, a_min or min, a_max or max
+    ),
     "isneginf": lambda x: apply("same", x, -math.inf),
     "isposinf": lambda x: apply("same", x, math.inf),
     **dict.fromkeys(
         ("round", "around"), lambda a, decimals=0: NotImplemented if decimals else apply("rint", a)
     ),
-    **RULES,
+    "einsum": _einsum,
+    "tensordot": _tensordot,
+    "dot": _dot,
+    "inner": lambda a, b: _tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0),
+    "vdot": lambda a, b: _dot(build.reshape(a, (a.size,)), build.reshape(b, (b.size,))),
+    "outer": lambda a, b: build.reshape(a, (a.size, 1)) * build.reshape(b, (1, b.size)),
 }
 # The result has the type of `dtype`, or else of the values that were given.
 MOVING: dict[str, Rule] = {
@@ -376,10 +316,10 @@ MOVING: dict[str, Rule] = {
     "diff": _diff,
     "tril": lambda a, k=0: composites.triangle(a, k, lower=True),
     "triu": lambda a, k=0: composites.triangle(a, k, lower=False),
-    "broadcast_to": lambda a, shape, subok=False: broadcast(a, _shape(shape)),
+    "broadcast_to": lambda a, shape, subok=False: broadcast(a, np.broadcast_shapes(shape)),
     "sliding_window_view": _windows,
     **dict.fromkeys(("zeros_like", "empty_like"), _filled(0)),
     "ones_like": _filled(1),
     "full_like": lambda a, fill_value, dtype=None: broadcast(fill_value, a.shape),
-    "full": lambda shape, fill_value, dtype=None: broadcast(fill_value, _shape(shape)),
+    "full": lambda shape, fill_value, dtype=None: broadcast(fill_value, np.broadcast_shapes(shape)),
 }

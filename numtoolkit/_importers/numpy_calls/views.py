@@ -1,6 +1,6 @@
-"""Views of a traced array, and writes to one."""
+"""Views of a traced array, and what its brackets read and write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import index
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, constant, permute
-from numtoolkit._importers.numpy_calls import keys, rules
+from numtoolkit._graph import build, composites, indexing
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, permute
+from numtoolkit._importers.numpy_calls import rules
 from numtoolkit._importers.numpy_calls.arrays import (
     Traced,
     as_array,
@@ -20,10 +20,64 @@ from numtoolkit._importers.numpy_calls.arrays import (
     mapped,
     snapshot,
 )
-from numtoolkit._importers.slots import Show, Slot, written_through
+from numtoolkit._importers.slots import Merge, Show, Slot, written_through
 from numtoolkit._importers.tracing import current_origin, refusal
 
-Merge = Callable[[Node, Node], Node]
+Key = Sequence[Any]
+
+
+def read(x: Node, key: Key) -> Node:
+    basic, indices = _basic_and_indices(x, key)
+    shown = _sliced(x, basic)
+    return indexing.indexed(shown, indices) if indices else shown
+
+
+def written(x: Node, key: Key, values: Node, step: str | None = None) -> Node:
+    basic, indices = _basic_and_indices(x, key)
+    shown = _sliced(x, basic)
+    shape = (indexing.indexed(shown, indices) if indices else shown).shape
+    values = broadcast(build.squeeze(values, range(max(values.ndim - len(shape), 0))), shape)
+    part = indexing.assigned(shown, indices, values, step) if indices else values
+    return _merged(x, basic, part, 0)
+
+
+def _basic_and_indices(x: Node, key: Key) -> tuple[list[Any], list[Node | None]]:
+    """A key that makes a view, and the indices to take from that view, if there are any."""
+    key = list(key)
+    spare = x.ndim - sum(item is not None and item is not ... for item in key)
+    if spare < 0:
+        raise IndexError(f"too many indices for an array of {x.ndim} dimensions")
+    if ... in key:
+        key[key.index(...) : key.index(...) + 1] = [slice(None)] * spare
+    if not any(isinstance(item, Node) for item in key):
+        return key, []
+    indices = [as_node(item) if isinstance(item, Node | int) else None for item in key]
+    return [slice(None) if i else item for item, i in zip(key, indices, strict=True)], indices
+
+
+def _sliced(x: Node, key: Key, axis: int = 0) -> Node:
+    for item in key:
+        if item is None:
+            x = build.unsqueeze(x, axis)
+        else:
+            x = (build.sliced if isinstance(item, slice) else build.selected)(x, axis, item)  # type: ignore[operator]
+        axis += not isinstance(item, int)
+    return x
+
+
+def _merged(x: Node, key: Key, part: Node, axis: int) -> Node:
+    if not key:
+        return part
+    item, is_dropped = key[0], isinstance(key[0], int)
+    part = _merged(_sliced(x, [item], axis), key[1:], part, axis + (not is_dropped))
+    if item is None:
+        return build.squeeze(part, axis)
+    picked: Any = range(x.shape[axis])[item]
+    if is_dropped:
+        return indexing.spliced(x, build.unsqueeze(part, axis), axis, picked)
+    if picked.step == 1:
+        return indexing.spliced(x, part, axis, picked.start)
+    return indexing.assigned(x, [*[None] * axis, constant(np.array(picked, np.int64))], part)
 
 
 def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None) -> Any:
@@ -61,13 +115,8 @@ def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     places = np.empty_like(x.layout, np.int64)
     places[...] = np.arange(1, x.size + 1).reshape(x.shape)
     layouts = leaves(func(x.layout, *args, **kwargs))
-    return mapped(
-        lambda picks: _view(x, next(layouts), partial(_taken, picks)), func(places, *args, **kwargs)
-    )
-
-
-def _taken(picks: np.ndarray, x: Node) -> Node:
-    return build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
+    found = func(places, *args, **kwargs)
+    return mapped(lambda one: _view(x, next(layouts), partial(indexing.moved, picks=one)), found)
 
 
 def forbid_writes(view: Traced, base: Traced) -> Traced:
@@ -149,16 +198,13 @@ def _item(_: Any, x: Traced, key: Any) -> Any:
     )
     if not is_basic or type(layout := x.layout[key]) is not np.ndarray:
         return NotImplemented
-    plain = _key(x, key)
-    return _view(
-        x,
-        layout,
-        partial(keys.read, key=plain),
-        lambda whole, part: keys.written(whole, plain, part),
-    )
+    plain = plain_key(x, key)
+    show = partial(read, key=plain)
+    return _view(x, layout, show, lambda whole, part: written(whole, plain, part))
 
 
-def _key(x: Traced, key: Any) -> list[Any]:
+def plain_key(x: Traced, key: Any) -> Key:
+    """Return the key as integers, slices, None, ... and nodes."""
     found: list[Any] = []
     for item in key if type(key) is tuple else (key,):
         if type(item) is slice:
@@ -176,15 +222,9 @@ def _key(x: Traced, key: Any) -> list[Any]:
     return found
 
 
-def picked(x: Traced, key: Any) -> Node:
-    return keys.read(x.read(), _key(x, key))
-
-
 def writable(x: Any) -> Traced:
     if type(x) is not Traced:
-        advice = (
-            "Make that array in the function, by np.zeros or np.zeros_like, or write x = x + y."
-        )
+        advice = "Make it in the function, by np.zeros or np.zeros_like, or write x = x + y."
         raise refusal("writes a traced value to an ordinary array", current_origin(), advice)
     return x
 
@@ -195,16 +235,16 @@ def _assign(x: Traced, key: Any, values: Any) -> None:
         mask = build.reshape(x.tracer.node_of(key), key.shape + (1,) * (x.ndim - key.ndim))
         x.write(apply("where", mask, build.reshape(node, ()), x.read()))
     else:
-        x.write(keys.written(x.read(), _key(x, key), node))
+        x.write(written(x.read(), plain_key(x, key), node))
 
 
 def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: Any = None) -> None:
     if step is None:
         advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
         raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", current_origin(), advice)
-    plain = _key(writable(x), key)
+    plain = plain_key(writable(x), key)
     if any(isinstance(item, Node) for item in plain):
-        changed = keys.written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
+        changed = written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
         fmt = format_of(x.dtype)
         x.write(rules.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))
     else:

@@ -19,10 +19,10 @@ from numtoolkit._errors import InputError
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
 from numtoolkit._importers.pytorch import promotion, unruled, views
-from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES, Rule
+from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES
 from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
-from numtoolkit._importers.slots import Show, Slot, written_through
+from numtoolkit._importers.slots import Slot, written_through
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
 
 aten = torch.ops.aten
@@ -137,28 +137,14 @@ class Tracer(TorchDispatchMode):
             return self._bits(*args)
         if name in VIEWS:
             return self._view(func, args, kwargs, lambda x: VIEWS[name](x, *args[1:], **kwargs))
-        if name in PIECES:
-            return self._decomposed(func, PIECES[name], args, kwargs)
         if name in unruled.MOVES and func.is_view:
             return self._view(func, args, kwargs, unruled.moved(func, args, kwargs))
         if name == "as_strided":
             return self._view(func, args, kwargs, views.strided(*args, **kwargs))
-        if name.endswith("shift__") and args[0].dtype == torch.bool != torch.result_type(*args):
-            return self._decomposed(
-                func, lambda a, b: func(a.to(torch.result_type(a, b)), b), args, {}
-            )
-        if (
-            name == "div"
-            and kwargs.get("rounding_mode") == "trunc"
-            and torch.result_type(*args).is_floating_point
-        ):
-            return self._decomposed(func, self._truncated_quotient, args, {})
-        if name == "masked_select":
-            return self._decomposed(func, _masked_select, args, kwargs)
         if name.removesuffix("_backward") in _LINEAR and name.endswith("_backward"):
             return self._transposed(name.removesuffix("_backward"), *args, **kwargs)
-        if name in _TAKE_MASKS and any(_is_mask(index) for index in args[1]):
-            return self._decomposed(func, partial(_by_mask, func), args, kwargs)
+        if code := self._rewritten(name, func, args, kwargs):
+            return self._decomposed(func, code, args, kwargs)
         for attempt in (self._by_rule, self._by_decomposition):
             if (result := attempt(name, func, args, kwargs)) is not NotImplemented:
                 return result
@@ -167,6 +153,16 @@ class Tracer(TorchDispatchMode):
             raise refusal(f"uses {func}, which cannot be judged", current_origin(), advice)
         layouts, nodes = unruled.opaque(self._tracing, func, (args, kwargs), self.node_of)
         return self._wrapped(layouts, [Slot(node) for node in nodes], args, kwargs)
+
+    def _rewritten(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return our own decomposition of this call, if PyTorch's would not do."""
+        if name.endswith("shift__") and args[0].dtype == torch.bool != torch.result_type(*args):
+            return lambda a, b: func(a.to(torch.result_type(a, b)), b)
+        if name == "div" and kwargs.get("rounding_mode") == "trunc":
+            return self._truncated_quotient if torch.result_type(*args).is_floating_point else None
+        if name in _TAKE_MASKS and any(_is_mask(index) for index in args[1]):
+            return partial(_by_mask, func)
+        return _masked_select if name == "masked_select" else PIECES.get(name)
 
     def _layouts(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results as meta tensors, which PyTorch takes far longer to make than to look up."""
@@ -196,7 +192,8 @@ class Tracer(TorchDispatchMode):
         shown = show(parent.read())
         if 0 in args[0].stride() and parent.parent and parent.show:
             # A write must go around an expanded tensor, whose other copies would undo it.
-            show, parent = partial(_in_turn, parent.show, show), parent.parent
+            outer, inner = show, parent.show
+            show, parent = lambda x: outer(inner(x)), parent.parent
             merge = partial(written_through, show)
         slot = Slot(shown, parent, show, merge, parent.read())
         return self._wrapped(layout, [slot], args, kwargs)
@@ -211,7 +208,7 @@ class Tracer(TorchDispatchMode):
         slot = Slot(show(parent.read()), parent, show, lambda _, part: back(part), parent.read())
         return self._wrapped(layout, [slot], [x], {})
 
-    def _truncated_quotient(self, a: torch.Tensor, b: Any) -> torch.Tensor:
+    def _truncated_quotient(self, a: torch.Tensor, b: Any, **_: Any) -> torch.Tensor:
         self._hold(quotient := a / b)
         return quotient.trunc()
 
@@ -260,7 +257,9 @@ class Tracer(TorchDispatchMode):
             dtype = next(x.dtype for x in tree_leaves(layouts) if x is not None)
             operands = promotion.operands(func, args, dtype, self.node_of)
             settings = tree_map_only(torch.Tensor, self.node_of, settings)
-            result = _rule(name, dtype)(*operands, **settings)
+            special = ON_TRUTHS if dtype == torch.bool else ON_INTEGERS
+            rule = RULES[name] if dtype.is_floating_point else special.get(name, RULES[name])
+            result = rule(*operands, **settings)
         if result is NotImplemented:
             return result
         slots = []
@@ -308,10 +307,6 @@ class Tracer(TorchDispatchMode):
             self._open.pop()
 
 
-def _in_turn(first: Show, second: Show, x: Node) -> Node:
-    return second(first(x))
-
-
 def _outline(x: Any) -> tuple[Any, ...]:
     """All of an argument that the layout of a result can depend on."""
     if isinstance(x, torch.Tensor):
@@ -356,12 +351,6 @@ def _out_of_place(func: Any) -> Any:
         if not schema.is_mutable and [(a.name, str(a.type)) for a in schema.arguments] == kept:
             return overload
     return None
-
-
-def _rule(name: str, result: torch.dtype) -> Rule:
-    if result.is_floating_point:
-        return RULES[name]
-    return (ON_TRUTHS if result == torch.bool else ON_INTEGERS).get(name, RULES[name])
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

@@ -1,14 +1,70 @@
-"""Products, convolutions, softmaxes and activations, kept whole so that they can be recognised."""
+"""Products, convolutions, pools, softmaxes and activations, kept whole to be recognised."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.gradient import gradients
+from numtoolkit._graph.indexing import cut_to
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast
+from numtoolkit._graph.pooling import Pool, adaptive, sliding
 from numtoolkit._graph.primitives import ELEMENTWISE
 from numtoolkit._graph.structure import is_typed_as
+
+
+def _sliding(rank: int, x: Node, ceil_mode: bool, size: Any, stride: Any, *rest: Any) -> Pool:
+    columns = (np.broadcast_to(one, rank).tolist() for one in (size, stride or size, *rest))
+    axes = zip(x.shape[-rank:], *columns, strict=True)
+    taps = [sliding(length, n, by, (pad, pad), gap, ceil_mode) for length, n, by, pad, gap in axes]
+    return Pool(range(x.ndim - rank, x.ndim), taps)
+
+
+def _adaptive(x: Node, counts: Sequence[int]) -> Pool:
+    axes = range(x.ndim - len(counts), x.ndim)
+    return Pool(axes, [adaptive(x.shape[a], n) for a, n in zip(axes, counts, strict=True)])
+
+
+def _largest(pool: Pool, x: Node) -> tuple[Node, Node]:
+    return pool.reduced("max", x), pool.positions("max", x)
+
+
+def _average_pool(
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> Any:  # fmt: skip
+    pool = _sliding(rank, x, ceil_mode, size, stride, padding, 1)
+    if divisor_override:
+        return pool.reduced("sum", x) / divisor_override
+    return pool.mean(x, count_include_pad)
+
+
+def _max_pool(
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Node, Node]:  # fmt: skip
+    return _largest(_sliding(rank, x, ceil_mode, size, stride, padding, dilation), x)
+
+
+def _max_pool_gradient(rank: int, grad: Node, x: Node, *rest: Any) -> Node:
+    return Pool(range(x.ndim - rank, x.ndim), ()).sent_back(grad, rest[-1], x.shape)
+
+
+_POOLS: dict[str, Any] = {
+    name: rule
+    for rank in (2, 3)
+    for name, rule in {
+        f"avg_pool{rank}d": functools.partial(_average_pool, rank),
+        f"max_pool{rank}d_with_indices": functools.partial(_max_pool, rank),
+        f"max_pool{rank}d_with_indices_backward": functools.partial(_max_pool_gradient, rank),
+        f"_adaptive_avg_pool{rank}d": lambda x, counts: _adaptive(x, counts).mean(x),
+        f"adaptive_max_pool{rank}d": lambda x, counts: _largest(_adaptive(x, counts), x),
+        f"adaptive_max_pool{rank}d_backward": functools.partial(_max_pool_gradient, rank),
+    }.items()
+}
 
 
 def _batch_of(x: Node) -> tuple[int, ...]:
@@ -53,8 +109,7 @@ def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> No
         return out
     for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
         out = build.cast(out, narrow) if is_typed_as(weight, narrow) else out
-    result: Node = out + build.along(bias, 1, out.ndim)
-    return result
+    return out + build.along(bias, 1, out.ndim)
 
 
 def _geometry(weight: Node, *settings: Any) -> tuple[Any, ...]:
@@ -76,9 +131,7 @@ def _convolution_backward(
     lengths = convolve(grad, weight, stride, ends, *rest).shape[2:]
     short = [0 if transposed else want - n for want, n in zip(x.shape[2:], lengths, strict=True)]
     ends = [(before, after - n) for (before, after), n in zip(ends, short, strict=True)]
-    of_x = convolve(grad, weight, stride, ends, *rest)
-    for axis, length in enumerate(x.shape):
-        of_x = build.sliced(of_x, axis, slice(length))
+    of_x = cut_to(convolve(grad, weight, stride, ends, *rest), x.shape)
     source = apply("copy", weight)  # apart from `x`, even if they are one tensor
     (of_weight,) = gradients({_convolution(x, source, None, *settings[:-1]): grad}, [source])
     others = [axis for axis in range(grad.ndim) if axis != 1]
@@ -107,12 +160,8 @@ def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
-def _through(step: str, grad: Node, y: Node, x: Node) -> Node:
-    result: Node = grad * ELEMENTWISE[step].derivatives[0](apply, y, x)
-    return result
-
-
 RULES: dict[str, Callable[..., Any]] = {
+    **_POOLS,
     **dict.fromkeys(("mm", "mv", "dot", "vdot", "_int_mm"), composites.matmul),
     "bmm": _bmm,
     "addmm": _plus(composites.matmul),
@@ -138,6 +187,6 @@ RULES: dict[str, Callable[..., Any]] = {
         grad * composites.derivative(_gelu(approximate), x)
     ),
     "silu_backward": lambda grad, x: grad * composites.derivative("silu", x),
-    "sigmoid_backward": lambda grad, y: _through("sigmoid", grad, y, y),
-    "tanh_backward": lambda grad, y: _through("tanh", grad, y, y),
+    "sigmoid_backward": lambda grad, y: grad * ELEMENTWISE["sigmoid"].derivatives[0](apply, y, y),
+    "tanh_backward": lambda grad, y: grad * ELEMENTWISE["tanh"].derivatives[0](apply, y, y),
 }

@@ -4,17 +4,67 @@ PyTorch decomposes the rest into these. A rule may return NotImplemented, to hav
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.composites import position_of, truth
-from numtoolkit._graph.nodes import Node, Operand, apply, as_node
-from numtoolkit._importers.pytorch import indexing, layers, pools
+from numtoolkit._graph.composites import position_of
+from numtoolkit._graph.indexing import Indices, assigned, cut_to, indexed, scattered
+from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
+from numtoolkit._graph.primitives import IDENTITY
+from numtoolkit._importers.elementwise import COMMON, Rule, renamed
+from numtoolkit._importers.pytorch import layers
 from numtoolkit._importers.pytorch.views import VIEWS, written
 
-Rule = Callable[..., Any]
+_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
+
+
+_REDUCTIONS |= {"amax": "max", "amin": "min"}
+
+
+def _index_put(x: Node, indices: Indices, values: Node, accumulate: bool = False, *_: Any) -> Node:
+    return assigned(x, indices, values, "sum" if accumulate else None)
+
+
+def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Any:
+    if not x.ndim or x.ndim != index.ndim:
+        return NotImplemented
+    return build.gather(cut_to(x, index.shape, dim % x.ndim), index, dim)
+
+
+def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = None) -> Any:
+    if not x.ndim or x.ndim != index.ndim:
+        return NotImplemented
+    src = as_node(src)
+    sent = cut_to(src, index.shape) if src.ndim else src
+    return scattered(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
+
+
+def _scatter_reduce(
+    x: Node, dim: int, index: Node, src: Node, reduce: str, include_self: bool = True
+) -> Any:
+    if not x.ndim or x.ndim != index.ndim:
+        return NotImplemented
+    start = x if include_self else _scatter(x, dim, index, IDENTITY[_REDUCTIONS[reduce]])
+    total = _scatter(start, dim, index, src, reduce)
+    if reduce != "mean":
+        return total
+    counts = _scatter(broadcast(include_self, x.shape), dim, index, 1, "sum")
+    return total / apply("maximum", counts, 1)
+
+
+def _masked_scatter(x: Node, mask: Node, source: Node) -> Node:
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    counts = build.scan("sum", build.reshape(broadcast(mask, shape), (-1,)), 0)
+    padded = build.pad(build.reshape(source, (source.size,)), 0, 1, 0)
+    return apply("where", mask, build.reshape(build.take(padded, counts, 0), shape), x)
+
+
+def _index_select(x: Node, dim: int, index: Node) -> Node:
+    return build.take(x, build.reshape(index, (index.size,)), dim) if x.ndim else x
 
 
 def _times(x: Operand, factor: float) -> Operand:
@@ -28,9 +78,8 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
 
 
 def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Node:
-    return (
-        _divide(a, b, "floor") if rounding_mode == "floor" else composites.truncated_quotient(a, b)
-    )
+    is_floor = rounding_mode == "floor"
+    return apply("floor_div", a, b) if is_floor else composites.truncated_quotient(a, b)
 
 
 def _integer_power(x: Operand, exponent: Operand) -> Node:
@@ -39,15 +88,6 @@ def _integer_power(x: Operand, exponent: Operand) -> Node:
         return power
     is_whole = apply("or", exponent >= 0, apply("same", apply("abs", x), 1))
     return apply("rint", apply("where", is_whole, power, 0))
-
-
-def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else apply("maximum", x, min)
-    return x if max is None else apply("minimum", x, max)
-
-
-def _is_zero(x: Operand) -> Node:
-    return apply("not", x)
 
 
 def _reduction(combine: Rule) -> Rule:
@@ -108,7 +148,7 @@ def _running(step: build.Reduction, x: Node, dim: int) -> Any:
     if not x.ndim:
         return x, as_node(0)
     best, places = build.scan(step, x, dim), build.positions(x.shape[dim], dim, x.ndim)
-    is_best = apply("or", apply("same", x, best), _is_zero(apply("same", x, x)))
+    is_best = apply("or", apply("same", x, best), COMMON["isnan"](x))
     return best, build.scan("max", apply("where", is_best, places, 0), dim)
 
 
@@ -134,20 +174,6 @@ def _pad(x: Node, pad: Sequence[int], value: float = 0) -> Node:
     return x
 
 
-_SAME_NAME = (
-    *("abs", "neg", "mul", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin"),
-    *("cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc", "erfinv", "sigmoid", "silu", "relu"),
-    *("floor", "ceil", "trunc", "maximum", "minimum", "where"),
-)
-_STEPS = {
-    **{name: name for name in _SAME_NAME},
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
-    **{"bitwise_left_shift": "shift_left", "__lshift__": "shift_left"},
-    **{"bitwise_right_shift": "shift_right", "__rshift__": "shift_right", "logical_not": "not"},
-    **{"remainder": "mod", "floor_divide": "floor_div", "lt": "less", "le": "less_equal"},
-    "eq": "same",
-}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 # What an operator does if its result is an integer, or a truth value.
 ON_INTEGERS: dict[str, Rule] = {
@@ -157,11 +183,13 @@ ON_INTEGERS: dict[str, Rule] = {
     "sort": partial(_sort, has_nan=False),
     "topk": partial(_topk, has_nan=False),
 }
-ON_TRUTHS: dict[str, Rule] = ON_INTEGERS | {"bitwise_not": _is_zero}
+ON_TRUTHS: dict[str, Rule] = ON_INTEGERS | {"bitwise_not": COMMON["logical_not"]}
 
 # The dispatcher broadcasts each result to the operator's shape, and gives it the operator's type.
 RULES: dict[str, Rule] = {
-    **{name: partial(apply, step) for name, step in _STEPS.items()},
+    **COMMON,
+    **renamed(bitwise_left_shift="shift_left", __lshift__="shift_left"),
+    **renamed(bitwise_right_shift="shift_right", __rshift__="shift_right"),
     **{f"{name}_copy": rule for name, rule in VIEWS.items()},
     **{
         form.format(name): lambda *_, fill=fill: as_node(fill)
@@ -181,39 +209,24 @@ RULES: dict[str, Rule] = {
     "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),
     "rsub": lambda a, b, alpha=1: apply("sub", b, _times(a, alpha)),
     "div": _divide,
-    "reciprocal": lambda x: 1 / x,
     "pow": composites.power,
-    "log10": lambda x: apply("log", x) * (1 / math.log(10)),
     "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
-    "fmod": composites.truncated_remainder,
-    "fmax": partial(composites.skipping_nan, "maximum"),
-    "fmin": partial(composites.skipping_nan, "minimum"),
-    "hypot": composites.hypotenuse,
-    "gt": lambda a, b: apply("less", b, a),
-    "ge": lambda a, b: apply("less_equal", b, a),
-    "ne": lambda a, b: _is_zero(apply("same", a, b)),
-    "isnan": lambda x: _is_zero(apply("same", x, x)),
-    "isinf": lambda x: apply("same", apply("abs", x), math.inf),
-    "logical_and": lambda a, b: apply("and", truth(a), truth(b)),
-    "logical_or": lambda a, b: apply("or", truth(a), truth(b)),
-    "logical_xor": lambda a, b: apply("xor", truth(a), truth(b)),
-    "bitwise_not": lambda x: -1 - x,
     "masked_fill": lambda x, mask, value: apply("where", mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "clamp": composites.clipped,
+    "clamp_min": composites.clipped,
+    "clamp_max": lambda x, high: composites.clipped(x, None, high),
     "sum": _reduction(partial(build.reduce, "sum")),
     "prod": _reduction(partial(build.reduce, "prod")),
     "amax": _reduction(partial(build.reduce, "max")),
     "amin": _reduction(partial(build.reduce, "min")),
     "mean": _reduction(composites.mean),
     "logsumexp": _reduction(composites.logsumexp),
-    "any": lambda x, dim=None, keepdim=False: build.reduce("sum", truth(x), dim, keepdim) > 0,
-    "all": lambda x, dim=None, keepdim=False: build.reduce("sum", _is_zero(x), dim, keepdim) < 1,
+    "any": composites.any_of,
+    "all": composites.all_of,
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "argmax": lambda x, dim=None, keepdim=False: position_of("max", x, dim, keepdim),
-    "argmin": lambda x, dim=None, keepdim=False: position_of("min", x, dim, keepdim),
+    "argmax": partial(position_of, "max"),
+    "argmin": partial(position_of, "min"),
     "var": _variance,
     "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
         _variance(x, dim, correction, keepdim),
@@ -235,7 +248,14 @@ RULES: dict[str, Rule] = {
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=False),
     "slice_scatter": written("slice"),
     "select_scatter": written("select"),
-    **indexing.RULES,
+    **dict.fromkeys(("index", "_unsafe_index"), indexed),
+    **dict.fromkeys(("index_put", "_unsafe_index_put", "_index_put_impl"), _index_put),
+    "index_select": _index_select,
+    "embedding": lambda weight, indices, *_: build.take(weight, indices, 0),
+    "masked_scatter": _masked_scatter,
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, "sum"),
+    "scatter_reduce": _scatter_reduce,
     **layers.RULES,
-    **pools.RULES,
 }

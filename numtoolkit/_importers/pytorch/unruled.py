@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit._graph import build
+from numtoolkit._graph import indexing
 from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._importers.pytorch.tensors import layout_of, tensor_of
 from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin, refusal
@@ -36,7 +36,7 @@ def moved(func: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Node], Node]
         return func(given, *args[1:], **kwargs).numpy().astype(np.int64)
 
     picks = run(numbers) if x.numel() < base else run(numbers // base) * base + run(numbers % base)
-    return lambda x: build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
+    return lambda x: indexing.moved(x, picks)
 
 
 def reinterpreted(tracing: Tracing, old: torch.dtype, new: torch.dtype, x: Node) -> Node:

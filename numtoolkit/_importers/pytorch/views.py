@@ -25,14 +25,8 @@ def _expand(x: Node, size: Sequence[int], implicit: bool = False) -> Node:
     return broadcast(x, [own if n == -1 else n for n, own in zip(size, known, strict=True)])
 
 
-def _same(x: Node) -> Node:
-    return x
-
-
 VIEWS: dict[str, Callable[..., Node]] = {
-    "alias": _same,
-    "detach": _same,
-    "lift_fresh": _same,
+    **dict.fromkeys(("alias", "detach", "lift_fresh"), lambda x: x),
     "slice": _slice,
     "select": build.selected,
     "expand": _expand,
@@ -83,9 +77,7 @@ def _split(x: Any, sizes: int | Sequence[int], dim: int = 0) -> list[Any]:
 
 # Those that give several views, as calls on tensors.
 PIECES: dict[str, Any] = {
-    **dict.fromkeys(
-        ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), _split
-    ),
+    **{kind + name: _split for kind in ("", "unsafe_") for name in ("split", "split_with_sizes")},
     "unbind": lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
 }
 
@@ -116,29 +108,25 @@ class Outside(Slot):
             )
         x = self.tensor
         places = _places_in(other, x.shape, x.stride(), x.storage_offset())
-        if (places < 0).all():
+        if not places.any():
             return self.node
-        return apply("where", constant(places < 0), self.node, _picked(written, places.clip(0)))
+        return apply("where", constant(places == 0), self.node, indexing.moved(written, places))
 
 
 def strided(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Show:
     """Return the view that `as_strided` gives, which reads memory as `x` lies in it."""
     start = x.storage_offset() if storage_offset is None else storage_offset
-    if ((places := _places_in(x, size, stride, start)) < 0).any():
+    if not (places := _places_in(x, size, stride, start)).all():
         advice = "Call it on the whole tensor, and not on a view."
         raise refusal("reads outside a tensor by as_strided", current_origin(), advice)
-    return lambda node: _picked(node, places)
-
-
-def _picked(x: Node, places: np.ndarray) -> Node:
-    return build.take(build.reshape(x, (x.size,)), places, 0)
+    return lambda node: indexing.moved(node, places)
 
 
 def _places_in(x: torch.Tensor, *layout: Any) -> np.ndarray:
-    """Return each element's flat position in `x`, or -1, for another layout of the same storage."""
+    """Return each element's number in `x`, from 1, or 0, for another layout of the same storage."""
     own, wanted = _offsets(x.shape, x.stride(), x.storage_offset()).reshape(-1), _offsets(*layout)
-    places = np.full(max(own.max(initial=0), wanted.max(initial=0)) + 1, -1)
-    places[own] = np.arange(own.size)
+    places = np.zeros(max(own.max(initial=0), wanted.max(initial=0)) + 1, np.int64)
+    places[own] = np.arange(1, own.size + 1)
     return np.asarray(places[wanted])
 
 
