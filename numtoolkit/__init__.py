@@ -18,7 +18,7 @@ _HOMES = {
     "_api.judging": ("check", "compare", "investigate", "reference", "run"),
     "_api.locating": ("locate",),
     "_case.case": ("Case",),
-    "_case.destination": ("Destination",),
+    "_case.outputs": ("Destination",),
     "_errors": ("InputError",),
     "_files": ("load", "load_all"),
     "_importers.function": ("backward", "function"),
@@ -46,7 +46,7 @@ if _TYPE_CHECKING:
     from numtoolkit._api.judging import check, compare, investigate, reference, run
     from numtoolkit._api.locating import locate
     from numtoolkit._case.case import Case
-    from numtoolkit._case.destination import Destination
+    from numtoolkit._case.outputs import Destination
     from numtoolkit._errors import InputError
     from numtoolkit._files import load, load_all
     from numtoolkit._importers.function import backward, function

@@ -4,9 +4,8 @@ from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
-from numtoolkit._case.own_kernel import run_kernel, with_output
+from numtoolkit._case.own_kernel import run_kernel, true_outputs, with_output
 from numtoolkit._case.owning import keep
-from numtoolkit._case.truth import true_outputs
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._limits import checked_seconds

@@ -9,25 +9,18 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from numtoolkit._case import outputs
-from numtoolkit._case.destination import Destination
+from numtoolkit._case import outputs, parameters
 from numtoolkit._case.file import Undefined, read_case, to_record
 from numtoolkit._case.integers import refuse_long_integers
-from numtoolkit._case.outputs import UNCHANGEABLE, FixedDict
+from numtoolkit._case.outputs import UNCHANGEABLE, Destination, FixedDict
 from numtoolkit._case.overlap import refuse_overwritten
-from numtoolkit._case.parameters import (
-    CASE_PARAMETERS,
-    as_text,
-    checked_tolerance,
-    is_plain,
-    parameters_for,
-    plain,
-)
+from numtoolkit._case.parameters import CASE_PARAMETERS, as_text, is_plain, plain
 from numtoolkit._causes import CAUSES
 from numtoolkit._engine.binding import bind
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
+from numtoolkit._files.buffers import naming
 from numtoolkit._files.paths import checked_path
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
 from numtoolkit._floats.arrays import Array, Shape
@@ -101,14 +94,16 @@ class Case:
         self.actual = outputs.checked_output(actual, "actual", bool(is_structured), view)
         self.expected = outputs.checked_output(expected, "expected", bool(is_structured))
         self.indices = None if indices is None else as_tensor(indices, "indices")
-        self.tolerance, self.note = checked_tolerance(tolerance), note
+        self.tolerance, self.note = parameters.checked_tolerance(tolerance), note
         self.origin: dict[str, str] = {}
         if function is None:
             self._undefined = op  # type: ignore[assignment]
             self.params: dict[str, Any] = FixedDict({k: plain(v) for k, v in params.items()})
             self._outputs = dict(named_leaves({SINGLE: self.actual, INDICES: self.indices}))
             return
-        self.params = FixedDict(parameters_for(function, given, params, indices is not None))
+        self.params = FixedDict(
+            parameters.parameters_for(function, given, params, indices is not None)
+        )
         self._trace_with(function._for(inputs.values()), inputs)
         if self._is_derived:
             return
@@ -325,10 +320,8 @@ class Case:
     def load(cls, path: str | os.PathLike[str]) -> "Case":
         """Open a saved case, or the one in an HTML report. Large tensors are memory-mapped."""
         arguments = read_case(checked_path(path))
-        try:
+        with naming(path):
             case = cls._from_arguments(arguments)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
         if isinstance(op := case._op, Undefined):
             warnings.warn(_undefined(case.op), stacklevel=2)
         elif op._definition and op._definition.is_stored and op._definition.name in REGISTRY:

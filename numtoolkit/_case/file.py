@@ -12,10 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._case.destination import Destination
+from numtoolkit._case.outputs import Destination
 from numtoolkit._case.parameters import CASE_PARAMETERS, Text, as_text, is_plain, plain
-from numtoolkit._case.stored_formula import formula_record, read_definition
-from numtoolkit._case.stored_program import program_record, read_function, with_text_keys
+from numtoolkit._case.stored_op import (
+    formula_record,
+    program_record,
+    read_definition,
+    read_function,
+    with_text_keys,
+)
 from numtoolkit._errors import InputError
 from numtoolkit._files.safetensors import read_safetensors
 from numtoolkit._floats.arrays import Array
@@ -33,6 +38,7 @@ VERSION = 2
 _RECORD = "numtoolkit"
 _OUTPUTS = ("actual", "expected", "indices")
 _BUFFERS = ("destination.before", "destination.after")
+_SIGNS_OF_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 _MATHEMATICS = ("formula", "program")  # where a changed digit could pass for another op
 
 # An HTML report carries its case in this element, or says in it why it carries none.
@@ -92,9 +98,8 @@ def params_record(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checksum(record: Mapping[str, Any]) -> int:
-    return zlib.crc32(
-        json.dumps([record.get(key) for key in _MATHEMATICS], sort_keys=True).encode()
-    )
+    text = json.dumps([record.get(key) for key in _MATHEMATICS], sort_keys=True)
+    return zlib.crc32(text.encode())
 
 
 def read_case(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
@@ -118,14 +123,7 @@ def read_case(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
         return _from_record(record, dict(tensors))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+    except (*_SIGNS_OF_DAMAGE, RecursionError) as error:
         raise InputError(
             f"{path} has a damaged case record ({type(error).__name__}: {error}). Save the case "
             "again; nt.load can still read its tensors."

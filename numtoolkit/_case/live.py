@@ -2,22 +2,21 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.destination import Destination
-from numtoolkit._case.outputs import left_unsaid, refuse_missing
+from numtoolkit._case.outputs import Destination, left_unsaid, refuse_missing
 from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import INDICES, SINGLE
-from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, with_leaves
+from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves, parameters_in, with_leaves
 from numtoolkit._ops.definition import SCALING
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -48,12 +47,8 @@ def require_kernel(kernel: object) -> Kernel:
     return kernel
 
 
-def parameters_of(kernel: Kernel) -> dict[str, inspect.Parameter]:
-    require_kernel(kernel)
-    try:
-        return dict(inspect.signature(kernel).parameters)
-    except ValueError:  # built in, with no signature to read
-        return {}
+def parameters_of(kernel: Kernel) -> Mapping[str, inspect.Parameter]:
+    return parameters_in(require_kernel(kernel))
 
 
 def settings_of(case: Case) -> dict[str, Any]:

@@ -1,21 +1,23 @@
-"""Take in a kernel's tensors, and match them with a program's outputs."""
+"""Take in a kernel's tensors and destination, and match them with a program's outputs."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from numtoolkit._case.destination import Destination
+import numpy as np
+
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.arrays import Array, Shape, row_major_strides
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
 from numtoolkit._graph import build
 from numtoolkit._graph.program import INDICES, SINGLE, Program
+from numtoolkit._importers.formula import differ_by_ones
 from numtoolkit._importers.function import Function
-from numtoolkit._importers.own_ops import differ_by_ones
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves
 from numtoolkit._wording import listing
 
@@ -23,6 +25,67 @@ UNCHANGEABLE = (
     "A case is checked when it is made, and cannot be changed. Make another: "
     "nt.Case(case.op, case.inputs, actual, **case.params)."
 )
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Destination:
+    """The whole buffer that a kernel wrote a view of. Strides and offset count elements.
+
+    A buffer of several axes is taken in row-major order. Strides default to a packed view's.
+    """
+
+    before: np.ndarray
+    after: np.ndarray
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def __init__(
+        self,
+        before: Array,
+        after: Array,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> None:
+        try:
+            shape = tuple(map(operator.index, shape))
+            strides = row_major_strides(shape) if strides is None else strides
+            view = shape, tuple(map(operator.index, strides)), operator.index(offset)
+        except TypeError:
+            raise InputError(
+                f"A destination's shape {shape!r}, strides {strides!r} and offset {offset!r} must "
+                "be whole numbers, counted in elements."
+            ) from None
+        buffers = native(as_tensor(before, "before")), native(as_tensor(after, "after"))
+        for field, value in zip(fields(self), (*buffers, *view), strict=True):
+            object.__setattr__(self, field.name, value)
+        before, after = self.before, self.after
+        if (before.shape, before.dtype) != (after.shape, after.dtype):
+            raise InputError(
+                f"The destination is {before.dtype} {before.shape} before, but {after.dtype} "
+                f"{after.shape} after. Capture the same buffer both times."
+            )
+        if len(self.strides) != len(self.shape) or min(self.shape, default=0) < 0:
+            raise InputError(
+                f"The destination's shape {self.shape} and strides {self.strides} do not describe "
+                "a view. Give one length and one stride for each axis."
+            )
+        spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        first = self.offset + sum(span for span in spans if span < 0)
+        last = self.offset + sum(span for span in spans if span > 0)
+        if 0 not in self.shape and (first < 0 or last >= after.size):
+            raise InputError(
+                f"The destination's view reaches elements {first} to {last}, but the buffer has "
+                f"{after.size}. Strides and offset count elements, not bytes."
+            )
+
+    def _view(self, buffer: np.ndarray) -> np.ndarray:
+        """The view into `buffer`, which is as large as the destination."""
+        flat = np.ascontiguousarray(buffer).reshape(-1)
+        strides = [stride * flat.itemsize for stride in self.strides]
+        bits = flat.view(f"u{flat.itemsize}")[self.offset :]
+        return np.lib.stride_tricks.as_strided(bits, self.shape, strides).view(flat.dtype)
 
 
 class FixedDict(dict[str, Any]):

@@ -1,29 +1,60 @@
-"""The package's JAX kernel for a case, with the roundings that the user chose."""
+"""The outputs that the package gives for a case: the true ones, and those of its JAX kernel."""
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.destination import Destination
 from numtoolkit._case.live import awaits_output
-from numtoolkit._case.truth import rounded_outputs
+from numtoolkit._case.outputs import Destination
 from numtoolkit._engine.jax_kernel import run_on_jax
+from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._errors import InputError, unknown
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.store import Store
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.numerics import SERIAL, TREE, Order
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._importers.tracing import named_leaves
+from numtoolkit._interpreters.values import converted
 
 ORDERS = ("serial", "tree", "strided")
 _DEFAULT_LANES = 256
 _MOST_LANES = 1 << 16
 _MOST_RUNNING_TOTALS = 1 << 28  # of a matrix product: M * N * lanes
+
+
+def true_outputs(case: Case) -> dict[str, np.ndarray]:
+    """Return them in float64, but for indices, casts between integers and a function's integers."""
+    if case._is_function:
+        formats = {name: case._returned_format(name) for name in case._program.outputs}
+        widened = {name: fmt if fmt.is_integer else FLOAT64 for name, fmt in formats.items()}
+        return rounded_outputs(case, widened)
+    problem = case._bound(SINGLE)
+    from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
+    is_integer = problem.gives_positions or (problem.stands_alone and from_integers)
+    values = reference_of(problem, is_integer and problem.store.format.is_integer)
+    return {SINGLE: values.reshape(case._type_of(SINGLE)[0])}
+
+
+def rounded_outputs(case: Case, formats: Mapping[str, Format]) -> dict[str, np.ndarray]:
+    """Return some outputs, rounded once. A formula's is stored as its case says."""
+    if not case._is_function:
+        return {SINGLE: reference_of(case._bound(SINGLE), True).reshape(case._type_of(SINGLE)[0])}
+    rest = case._plain_inputs, None, Store(FLOAT64), FLOAT64
+    roots = case._program.outputs
+    return {n: stored(reference_of(Problem(roots[n], *rest)), fmt) for n, fmt in formats.items()}
+
+
+def stored(value: Array, fmt: Format) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(converted(value, fmt)).astype(fmt.dtype)
 
 
 def run_kernel(

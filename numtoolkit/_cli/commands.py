@@ -12,7 +12,7 @@ from typing import Any
 import numtoolkit as nt
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
-from numtoolkit._files.atomic import replacing
+from numtoolkit._files.paths import replacing
 from numtoolkit._measure.compare import compare_tensors
 
 _LANGUAGES = {".py": "python"} | dict.fromkeys((".h", ".hpp", ".cc", ".cpp", ".cu", ".hip"), "cpp")

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
-from numtoolkit._case.destination import Destination
+from numtoolkit._case.outputs import Destination
 from numtoolkit._engine.boxes import slices
 from numtoolkit._engine.passes import collect, over_verdicts
 from numtoolkit._engine.tensors import native

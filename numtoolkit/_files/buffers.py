@@ -4,9 +4,10 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ MAX_RANK = 32
 MAX_NESTING = 64
 # What a broadcast view or a compressed member may grow to regardless of the bytes behind it.
 FREE_EXPANSION_BYTES = 256 << 20
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,21 @@ def strided(
     # As bit patterns, because the array interface cannot name the ml_dtypes types.
     start = flat[offset:].view(f"V{flat.itemsize}")
     return np.lib.stride_tricks.as_strided(start, shape, steps, writeable=False).view(flat.dtype)
+
+
+def is_mapped(array: np.ndarray) -> bool:
+    owner: object = array
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner is not None
+
+
+def machine_bytes() -> float:
+    """The machine's memory, or its container's. Infinite on Windows, which has no `sysconf`."""
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -1,24 +1,21 @@
-"""Applying what the caller says of stored elements: their type and their arrangement."""
+"""Apply what the caller says of stored elements: their type and their arrangement."""
 
 import math
 import operator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import MAX_RANK, are_counts, strided
+from numtoolkit._files.buffers import MAX_RANK, Tensors, are_counts, strided
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FORMATS, Format
-from numtoolkit._floats.packing import from_codes
+from numtoolkit._floats.packing import from_codes, is_one_to_a_byte, nibbles
 from numtoolkit._floats.rounding import encode, round_to
 
 _ELEMENTS_PER_STEP = 1 << 16
-
-
-def is_untyped(array: np.ndarray) -> bool:
-    return array.dtype.type is np.void
 
 
 def formats_of_size(itemsize: float) -> list[str]:
@@ -31,14 +28,14 @@ def holds_bits_of(array: np.ndarray, fmt: Format) -> bool:
         return False
     # Signed too for the types that NumPy lacks: `t.view(torch.int16)` is how they leave PyTorch.
     kinds = "" if fmt.is_integer else "ui" if _numpy_lacks(fmt) else "u"
-    return is_untyped(array) or array.dtype.kind in kinds
+    return array.dtype.type is np.void or array.dtype.kind in kinds
 
 
 def retyped(array: np.ndarray, fmt: Format | None) -> np.ndarray:
     """`array` as the format that it stands for. No value is ever rounded."""
     if fmt is not None and holds_bits_of(array, fmt):
         return from_codes(array.astype(array.dtype.newbyteorder("="), copy=False), fmt)
-    if is_untyped(array):
+    if array.dtype.type is np.void:
         raise InputError(
             f"The elements are {array.itemsize}-byte patterns with no type, as NumPy saves "
             "bfloat16 and float8. Say what they are with dtype=, one of: "
@@ -46,10 +43,8 @@ def retyped(array: np.ndarray, fmt: Format | None) -> np.ndarray:
         )
     if fmt is None or array.dtype.newbyteorder("=") == fmt.dtype:
         return array
-    is_wider = (
-        array.dtype.kind in ("iu" if fmt.is_integer else "f") and 8 * array.itemsize > fmt.bits
-    )
-    if _numpy_lacks(fmt) and is_wider:
+    is_alike = array.dtype.kind in ("iu" if fmt.is_integer else "f")
+    if _numpy_lacks(fmt) and is_alike and 8 * array.itemsize > fmt.bits:
         return _narrowed(array, fmt)
     raise InputError(
         f"The tensor is {array.dtype.name}, but dtype= says {fmt}. Leave dtype out, and convert "
@@ -123,7 +118,11 @@ class Layout:
 
     def _misfit(self, rest: np.ndarray, shape: tuple[int, ...]) -> InputError:
         count = abs(math.prod(shape))
-        shapes = dict.fromkeys([*_nearby_shapes(shape, rest.size), (rest.size,)])
+        nearby = []  # the shapes that fit, and differ in one length
+        for axis in range(len(shape)):
+            with suppress(ValueError):
+                nearby.append(rest.reshape(*shape[:axis], -1, *shape[axis + 1 :]).shape)
+        shapes = dict.fromkeys([*nearby, (rest.size,)])
         dtypes = formats_of_size(rest.nbytes / count) if count else []
         hints = {
             f" As raw bytes they fit that shape with dtype {' or '.join(dtypes)}.": bool(dtypes),
@@ -137,17 +136,6 @@ class Layout:
         )
 
 
-def _nearby_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
-    """The shapes of `size` elements that differ from `shape` in one length."""
-    nearby = []
-    for axis in range(len(shape)):
-        before, after = shape[:axis], shape[axis + 1 :]
-        others = math.prod(before + after)
-        if others > 0 and size % others == 0:
-            nearby.append((*before, size // others, *after))
-    return nearby
-
-
 def _whole_numbers(argument: str, given: Any) -> tuple[int, ...] | None:
     if given is None:
         return None
@@ -157,3 +145,30 @@ def _whole_numbers(argument: str, given: Any) -> tuple[int, ...] | None:
         raise InputError(
             f"{argument} is {given!r}. Give whole numbers, such as (8, 512)."
         ) from None
+
+
+def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> Tensors:
+    """Return the one tensor of a buffer that holds little-endian elements and nothing else."""
+    if fmt is None:
+        raise InputError(
+            f"These are {len(data)} raw bytes, in no format that says what they are. Give dtype= "
+            'and shape=, such as dtype="float16", shape=(8, 512).'
+        )
+    if len(data) % fmt.dtype.itemsize:
+        size = max(size for size in (1, 2, 4) if len(data) % size == 0)
+        raise InputError(
+            f"{len(data)} bytes are not a whole number of {fmt} elements, of "
+            f"{fmt.dtype.itemsize} bytes each. The file is cut short, or its dtype is one of: "
+            f"{', '.join(formats_of_size(size))}."
+        )
+    codes = np.frombuffer(data, fmt.bit_pattern)
+    if fmt.bits == 4 and _holds_pairs(codes, fmt, layout):
+        codes = nibbles(codes)
+    return {"": lambda: from_codes(codes, fmt)}
+
+
+def _holds_pairs(codes: np.ndarray, fmt: Format, layout: Layout) -> bool:
+    """By the shape, or else by bytes that cannot be one value each."""
+    is_view = layout.offset or layout.strides
+    fills_pairs = not is_view and math.prod(layout.shape or ()) == 2 * codes.size
+    return fills_pairs or not is_one_to_a_byte(codes, fmt)

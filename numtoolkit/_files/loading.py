@@ -8,19 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files import npy, onnx_tensor, polygraphy, pytorch, raw, safetensors, text
+from numtoolkit._files import buffers, npy, onnx_tensor, polygraphy, pytorch, safetensors, text
 from numtoolkit._files.archive import Archive
-from numtoolkit._files.buffers import (
-    MAPPED_FROM_BYTES,
-    Tensors,
-    Unread,
-    contents,
-    damaged,
-    listing,
-    naming,
-)
-from numtoolkit._files.layout import Layout, holds_bits_of, retyped
-from numtoolkit._files.memory import is_mapped, machine_bytes
+from numtoolkit._files.buffers import Tensors, Unread, damaged, listing, naming
+from numtoolkit._files.layout import Layout, holds_bits_of, read_raw, retyped
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import with_uncertainty
 
@@ -115,7 +106,7 @@ def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap
         tensors, stem = text.read(str(path), fmt=fmt, shape=layout.shape), "0"
     else:
         file = Path(os.fsdecode(path))
-        data = contents(file, 1 if mmap else MAPPED_FROM_BYTES)
+        data = buffers.contents(file, 1 if mmap else buffers.MAPPED_FROM_BYTES)
         tensors, stem = _read(data, file.suffix.lower(), fmt, layout), file.stem
     if not _readable(tensors):
         for refuse in tensors.values():
@@ -144,7 +135,7 @@ def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> 
     if suffix in onnx_tensor.SUFFIXES:
         return onnx_tensor.read(data)
     if suffix in _RAW_SUFFIXES or not (suffix in _TEXT_SUFFIXES or text.recognises(data)):
-        return raw.read(data, fmt, layout)
+        return read_raw(data, fmt, layout)
     if polygraphy.recognises(data):
         return polygraphy.read(data)
     return text.read(text.decoded(data), fmt=fmt, shape=layout.shape)
@@ -181,8 +172,8 @@ def _choose(tensors: Tensors, name: object) -> Callable[[], np.ndarray]:
 
 
 def _crowds_memory(arrays: Iterable[np.ndarray], label: str) -> bool:
-    needed = sum(array.nbytes for array in arrays if is_mapped(array))
-    if not needed or needed <= machine_bytes() / 4:
+    needed = sum(array.nbytes for array in arrays if buffers.is_mapped(array))
+    if not needed or needed <= buffers.machine_bytes() / 4:
         return False
     warnings.warn(
         f"{label}: {needed / 2**30:.3g} GiB is over a quarter of this machine's memory, so the "
@@ -194,7 +185,7 @@ def _crowds_memory(arrays: Iterable[np.ndarray], label: str) -> bool:
 
 
 def _finished(array: np.ndarray, stored: np.ndarray, label: str, in_place: bool) -> np.ndarray:
-    if not (in_place and is_mapped(array)):
+    if not (in_place and buffers.is_mapped(array)):
         array = np.array(array, array.dtype.newbyteorder("="))
     uncertainty = getattr(stored, "uncertainty", None)
     if uncertainty is None:

@@ -1,5 +1,7 @@
 """PyTorch's zip files, without PyTorch: a pickle of views, beside one member for each storage."""
 
+import pickletools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,13 +20,132 @@ from numtoolkit._files.buffers import (
     packed,
     strided,
 )
-from numtoolkit._files.unpickling import Foreign, unpickle
 from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of
 from numtoolkit._floats.packing import from_codes, nibbles
+from numtoolkit._process import silenced
 
+MAX_PICKLE_BYTES = 32 << 20
+
+_LITERAL_KINDS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTES", "BYTEARRAY")
+_CONSTANTS: dict[str, Callable[[], object]] = {
+    "NONE": lambda: None,
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+    "EMPTY_DICT": dict,
+    "EMPTY_LIST": list,
+    "EMPTY_SET": list,
+    "EMPTY_TUPLE": tuple,
+}
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 _DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()}
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A global that is not allowed, or what calling it would build. It does and keeps nothing."""
+
+    name: str
+    is_built: bool = False
+
+    def __call__(self, *_: object) -> "Foreign":
+        return Foreign(self.name, is_built=True)
+
+    def extend(self, _items: object) -> None:
+        """It may be a kind of list or dict."""
+
+    update = extend
+
+
+def _unpickled(data: memoryview) -> object:
+    """Return the object, with each global replaced by its entry in `_ALLOWED` or a `Foreign`.
+
+    Dictionary keys become text. `pickle.Unpickler` with a restricted `find_class` is not enough:
+    it still sets attributes on whatever it is given, allocates any size that a file names, and
+    overflows the C stack on a deeply nested key.
+    """
+    if len(data) > MAX_PICKLE_BYTES:
+        raise InputError(
+            f"Apart from tensors it holds {len(data)} bytes of Python objects; the limit is "
+            f"{MAX_PICKLE_BYTES >> 20} MiB. Save only the tensors."
+        )
+    machine = _Machine()
+    try:
+        with silenced():  # of bad escapes in a corrupt string
+            for opcode, argument, _ in pickletools.genops(bytes(data)):
+                machine.step(opcode.name, argument)
+        return machine.stack.pop()
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise damaged("The pickle inside cannot be read") from error
+
+
+class _Machine:
+    """A pickle reader that builds only plain data, and calls only what `_ALLOWED` lists."""
+
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+
+    def step(self, opcode: str, argument: Any) -> None:
+        stack = self.stack
+        match opcode:
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case "MARK":
+                self._marks.append(len(stack))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(self._memo[argument])
+            case "TUPLE" | "FROZENSET":
+                stack.append(self._take())
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(self._take(int(opcode[-1])))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self._take(1 if opcode == "APPEND" else None)
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2 if opcode == "SETITEM" else None)
+                stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
+            case "GLOBAL" | "STACK_GLOBAL":
+                name = ".".join(self._take(2) if argument is None else argument.split(" "))
+                stack.append(_ALLOWED.get(name, Foreign(name)))
+            case "BINPERSID":
+                stack.append(_storage(stack.pop()))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                # Nothing is callable here but a `Foreign` and the entries of `_ALLOWED`.
+                function, arguments, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
+                stack.append(function(*arguments))
+            case "BUILD":
+                stack.pop()  # attributes, such as a state dict's version numbers
+            case _ if opcode in _CONSTANTS:
+                stack.append(_CONSTANTS[opcode]())
+            case _ if any(kind in opcode for kind in _LITERAL_KINDS):
+                stack.append(argument)
+            case _:
+                raise InputError(
+                    f"The pickle uses {opcode}, which tensors do not need. Save them with "
+                    "torch.save and its default protocol."
+                )
+
+    def _take(self, count: int | None = None) -> tuple[Any, ...]:
+        """Pop `count` items, or else all since the last mark."""
+        start = self._marks.pop() if count is None else len(self.stack) - count
+        if start < 0:
+            raise IndexError(start)
+        items = tuple(self.stack[start:])
+        del self.stack[start:]
+        return items
+
+
+def _key(key: object) -> str:
+    parts = key[:8] if isinstance(key, tuple) else (key,)
+    return ",".join(str(part) if isinstance(part, str | int | float) else "?" for part in parts)
+
+
 _DTYPES |= {_FLOAT4_PAIRS: "uint8"}
 # The kinds of storage are named after C's types, which `format_of` knows.
 _KINDS = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Bool")
@@ -63,7 +184,7 @@ def read_archive(data: memoryview) -> Tensors:
     order = f"{folder}byteorder"
     is_big_endian = order in archive.names and archive.member(order) == b"big"
     # A pickle can list one container many times over, so the walk gets a budget.
-    views = _named_views(unpickle(pickled, _ALLOWED, _storage), 100_000 + len(pickled))
+    views = _named_views(_unpickled(pickled), 100_000 + len(pickled))
     return {
         name: Unread(view.name)
         if isinstance(view, Foreign)
@@ -142,9 +263,7 @@ def _tensor_v2(
     return _tensor_v3(storage, offset, shape, strides, None, None, dtype, flags)
 
 
-def _tensor_with_attributes(
-    rebuild: Any, kind: Any, arguments: Any, _state: Any
-) -> _View | Foreign:
+def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | Foreign:
     for part in (kind, rebuild):  # a subclass may give the stored values another meaning
         if isinstance(part, Foreign):
             return part()
@@ -162,6 +281,7 @@ def _nothing(*_: object) -> None:
 
 
 _PLAIN = ("list", "dict", "set", "frozenset", "bytes", "bytearray", "complex", "range", "slice")
+_MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")
 _ALLOWED: dict[str, object] = {
     **{f"torch.{name}": name for name in _DTYPES},
     **{f"torch.{kind}Storage": name for kind, name in _STORAGES.items()},
@@ -170,7 +290,7 @@ _ALLOWED: dict[str, object] = {
     "torch._utils._rebuild_tensor": _tensor_v2,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
-    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._tensor._rebuild_from_type_v2": _subclassed,
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
     "torch.jit._pickle.build_tensorlist": _first,  # these two come from C++'s pickle_save
@@ -180,10 +300,7 @@ _ALLOWED: dict[str, object] = {
     "collections.defaultdict": lambda _factory=None: {},
     **dict.fromkeys(("torch.Tensor", "torch.Size", "torch.device"), _nothing),
     **dict.fromkeys(("_codecs.encode", "numpy.dtype"), _nothing),  # the first makes bytes
-    **{f"numpy.{core}.multiarray.scalar": _nothing for core in ("core", "_core")},
-    **{
-        f"numpy.{core}.multiarray._reconstruct": Foreign("numpy.ndarray")
-        for core in ("core", "_core")
-    },
+    **{f"{module}.scalar": _nothing for module in _MULTIARRAY},
+    **{f"{module}._reconstruct": Foreign("numpy.ndarray") for module in _MULTIARRAY},
     **{f"{module}.{name}": _nothing for module in ("builtins", "__builtin__") for name in _PLAIN},
 }

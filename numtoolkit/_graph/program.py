@@ -7,7 +7,7 @@ from typing import Any
 
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.extents import with_exact_low_bits
-from numtoolkit._graph.fused_gradient import with_keys_summed_first
+from numtoolkit._graph.gradient import with_keys_summed_first
 from numtoolkit._graph.nodes import Node, rewrite, walk
 
 SINGLE = ""  # the name of the output of a function that returns one tensor

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, with_output_of
-from numtoolkit._case.truth import rounded_outputs
+from numtoolkit._case.own_kernel import rounded_outputs
 from numtoolkit._engine.passes import replay
 from numtoolkit._graph.numerics import TREE
 from numtoolkit._graph.program import INDICES

@@ -15,20 +15,14 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.program import Listing, Program
 from numtoolkit._importers.formula import Formula
-from numtoolkit._importers.tracing import Tracing, is_users
-from numtoolkit._ops.definition import (
-    PROGRAM_OPS,
-    Definition,
-    Op,
-    definition_of,
-    is_program_op,
-    meant_by,
-)
+from numtoolkit._importers.tracing import Tracing, is_users, parameters_in
+from numtoolkit._ops import definition as ops
+from numtoolkit._ops.definition import Definition, Op
 from numtoolkit._ops.geometry import Geometry
 from numtoolkit._wording import listing
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' nodes by name.
-_IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "own_ops"}
+_IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "formula"}
 _IMPORTERS["onnx"] = "onnx"
 
 
@@ -121,10 +115,7 @@ class Function:
 
     @property
     def _signature(self) -> Mapping[str, inspect.Parameter]:
-        try:
-            return inspect.signature(getattr(self._code, "forward", self._code)).parameters
-        except (TypeError, ValueError):  # built in, with no signature to read
-            return {}
+        return parameters_in(getattr(self._code, "forward", self._code))
 
     @property
     def _defaults(self) -> dict[str, Any]:
@@ -197,16 +188,16 @@ def backward(op: object) -> Function:
 
 def is_function(op: object) -> bool:
     """Whether a case of this op is traced to a program, and is not one formula."""
-    return isinstance(meant_by(op), Function) or callable(op) or is_program_op(op)
+    return isinstance(ops.meant_by(op), Function) or callable(op) or ops.is_program_op(op)
 
 
 def as_function(op: object) -> Function:
-    if isinstance(op := meant_by(op), Function):
+    if isinstance(op := ops.meant_by(op), Function):
         return op
-    if is_program_op(op):
-        return Function(PROGRAM_OPS[str(op)], "own")
+    if ops.is_program_op(op):
+        return Function(ops.PROGRAM_OPS[str(op)], "own")
     if isinstance(op, str | Op):
-        return Function(Formula(definition_of(op)), "own")
+        return Function(Formula(ops.definition_of(op)), "own")
     if not callable(op):
         raise InputError(f"{op!r} is not a function. Pass the test's reference function itself.")
     return Function(op)

@@ -60,7 +60,9 @@ class Tracing:
     def call(self, tensors: Mapping[str, Any]) -> Any:
         """The function's result. Frames outside this call are not the function's."""
         # Wrappers such as `vmap` and `grad` treat arguments by their position.
-        leading = list(itertools.takewhile(tensors.__contains__, _positional(self.function)))
+        parameters = parameters_in(self.function).values()
+        positional = (one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD)
+        leading = list(itertools.takewhile(tensors.__contains__, positional))
         named = {name: x for name, x in tensors.items() if name not in leading}
         result = self.function(*(tensors[name] for name in leading), **named, **self.params)
         self.structure = with_leaves(result, lambda *_: True)
@@ -151,12 +153,11 @@ class Tracing:
             ]
 
 
-def _positional(function: Callable[..., Any]) -> list[str]:
+def parameters_in(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return inspect.signature(function).parameters
     except (TypeError, ValueError):  # built in, with no signature to read
-        return []
-    return [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        return {}
 
 
 def seed_name(output: str) -> str:

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
+from numtoolkit._engine.memo import Memo
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._graph.nodes import Node, Origin, written_at
-from numtoolkit._ops.template import ONE, Template, scalar, tensor
-from numtoolkit._ops.tracing import Steps, Term, node_of, refuse
+from numtoolkit._ops.template import ONE, Steps, Template, Term, node_of, refuse, scalar, tensor
 
 Function = Callable[..., Any]
 
@@ -55,14 +55,9 @@ class Definition:
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
     ) -> Template:
         """Return the formula for the inputs in `given` and the parameters in `settings`."""
-        if not self.is_built_in:  # its closure or globals may have changed
-            return self._trace(given, settings, form)
-        key = self, form, *given, repr(settings)
-        if (formula := _TRACED.get(key)) is None:
-            if len(_TRACED) >= _MOST_TRACED:
-                _TRACED.clear()
-            formula = _TRACED[key] = self._trace(given, settings, form)
-        return formula
+        trace = functools.partial(self._trace, given, settings, form)
+        # A user's op is traced anew, since its closure or globals may have changed.
+        return _recall((self, form, *given, repr(settings)), trace) if self.is_built_in else trace()
 
     def _trace(
         self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None
@@ -123,8 +118,7 @@ class Op:
 
 
 REGISTRY: dict[str, Definition] = {}
-_TRACED: dict[tuple[object, ...], Template] = {}
-_MOST_TRACED = 4096
+_recall = Memo(4096)
 # The package's ops that make their own nodes. A user's op of the same name shadows one.
 PROGRAM_OPS: dict[str, Callable[..., Node]] = {}
 

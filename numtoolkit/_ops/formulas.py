@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from numtoolkit._ops.definition import built_in
-from numtoolkit._ops.tracing import Steps, Term, node_of
+from numtoolkit._ops.template import Steps, Term, node_of
 
 _NAN = {"nan": ("propagate", "skip")}
 _reduction = built_in(axis=None, scaled=True)

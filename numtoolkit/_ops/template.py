@@ -1,10 +1,22 @@
-"""A formula before it has shapes. Each node's `op` names its step, as a case file does."""
+"""A formula before it has shapes, made by calling a function on terms that record what is done.
 
+Each node's `op` is named as in a case file.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn, TypeAlias, Union
 
+from numtoolkit._errors import InputError
+from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, walk
+from numtoolkit._graph.numerics import Numerics
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 
 ROW, ONE = (2,), (1,)  # the only shapes: of what changes along a row, and of what does not
@@ -18,6 +30,18 @@ _ROW_STEPS = {
 }
 _LONGEST_CHAIN = 200
 _INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "neg": 3}
+Operand: TypeAlias = Union["Term", float]
+
+_FUNCTIONS = (
+    *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum", "where"),
+    *("relu", "sigmoid", "silu", "gelu", "gelu_tanh", "erf", "erfc", "erfinv"),
+    *("exp2", "expm1", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh"),
+    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
+    *("floor", "ceil", "trunc", "rint", "sign"),
+)
+_WATCHER: ContextVar[Callable[[Node], object] | None] = ContextVar("watcher", default=None)
+
+
 _INFIX_RANK |= dict.fromkeys(("mul", "div", "mod", "floor_div"), 2)
 _OPERAND_RANK = _INFIX_RANK | {"dot": 2, "square": 4, "transpose": 4}
 _TEXTS = {"dot": "sum({}*{})", "transpose": "{}.T"} | {
@@ -115,3 +139,191 @@ class Template:
 
     def __str__(self) -> str:
         return self.texts(1000)[self.key]
+
+
+@contextmanager
+def watching(watcher: Callable[[Node], object]) -> Iterator[None]:
+    """Call `watcher` with each step, while the line that makes it is running."""
+    token = _WATCHER.set(watcher)
+    try:
+        yield
+    finally:
+        _WATCHER.reset(token)
+
+
+def refuse(what: str, advice: str = "") -> NoReturn:
+    steps = ", ".join(name for name in (*vars(Steps), *_FUNCTIONS) if not name.startswith("_"))
+    raise InputError(
+        f"A formula cannot use {what}. {advice + ' ' if advice else ''}It may use Python's "
+        f"operators but for ~, abs() and .T, and these steps of its first argument: {steps}."
+    )
+
+
+def node_of(operand: object) -> Node:
+    if isinstance(operand, Term):
+        return operand._node
+    if isinstance(operand, numbers.Real):
+        return scalar(float(operand))
+    if isinstance(operand, Steps):
+        refuse("its first argument as a tensor", "Put `m` before the inputs: def name(m, x).")
+    refuse(f"a value of type {type(operand).__name__}", "Pass tensors as the op's inputs.")
+
+
+def _term(kind: str, *operands: object, **fields: Any) -> "Term":
+    node = step(kind, *map(node_of, operands), **fields)
+    if (watcher := _WATCHER.get()) is not None:
+        for made in (node, *node.args):  # a number is first seen as an operand
+            watcher(made)
+    return Term(node)
+
+
+def _function(name: str, *operands: object) -> "Term":
+    if len(operands) != ELEMENTWISE[name].arity:
+        refuse(f"m.{name} with {len(operands)} operands")
+    return _term(name, *operands)
+
+
+def _reduction(kind: str, *operands: object, **fields: Any) -> "Term":
+    for node in map(node_of, operands):
+        if not keeps_rows(node):
+            text = Template.of(node)
+            refuse(f"{kind} on {text}, which has one value a row and nothing left to reduce")
+    return _term(kind, *operands, **fields)
+
+
+def _operator(kind: str, swapped: bool = False) -> Any:
+    return lambda self, other: _term(kind, other, self) if swapped else _term(kind, self, other)
+
+
+def _unsupported(what: str, advice: str = "") -> Any:
+    return lambda *_, **__: refuse(what, advice)
+
+
+class Term:
+    """A value inside a formula."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __repr__(self) -> str:
+        return str(Template.of(self._node))
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __rmul__ = _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", swapped=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", swapped=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", swapped=True)
+    __rpow__ = _operator("pow", swapped=True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+
+    @property
+    def T(self) -> "Term":
+        """With the last two axes swapped."""
+        return _term("transpose", self)
+
+    def __eq__(self, other: object) -> "Term":  # type: ignore[override]
+        # NaN equals NaN in a formula, but `x == x` keeps its usual meaning: x is not NaN.
+        if node_of(other).key == self._node.key:
+            return _term("where", _term("equal", self, math.nan), 0, 1)
+        return _term("equal", self, other)
+
+    def __ne__(self, other: object) -> "Term":  # type: ignore[override]
+        return _term("where", self == other, 0, 1)
+
+    def __mul__(self, other: Operand) -> "Term":
+        same = node_of(other).key == self._node.key
+        return _term("square", self) if same else _term("mul", self, other)
+
+    def __le__(self, other: Operand) -> "Term":
+        return _term("maximum", self < other, self == other)
+
+    def __ge__(self, other: Operand) -> "Term":
+        return _term("maximum", self > other, self == other)
+
+    def __neg__(self) -> "Term":
+        return _term("neg", self)
+
+    def __abs__(self) -> "Term":
+        return _term("abs", self)
+
+    def __matmul__(self, other: "Term") -> "Term":
+        return _reduction("dot", self, other)
+
+    def __pow__(self, exponent: Operand) -> "Term":
+        node = node_of(exponent)
+        power = node.value if node.op == "constant" else None
+        if power in (0.5, -0.5):
+            return _term("sqrt" if power == 0.5 else "rsqrt", self)
+        if power is None or not (power.is_integer() and 1 <= abs(power) <= 8):
+            return _term("pow", self, exponent)
+        if power < 0:
+            return 1 / self**-power
+        return self if power == 1 else self ** (power - 1) * self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: object, **_: object) -> "Term":
+        # A NumPy scalar on the left of an operator arrives here.
+        kind = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+        if method == "__call__" and ufunc.__name__ in kind:
+            return _term(kind[ufunc.__name__], *operands)
+        refuse(f"numpy.{ufunc.__name__}")
+
+    def __array_function__(self, function: Any, *_: object) -> NoReturn:
+        refuse(f"numpy.{function.__name__}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse(f"the attribute .{name}")
+
+    __bool__ = _unsupported("if, and, or, not, max() or min() on a tensor", "Try m.where.")
+    __float__ = __index__ = _unsupported("a tensor as a Python number, as the math module does")
+    __getitem__ = __iter__ = __len__ = _unsupported("indexing", "Try m.position() with m.where.")
+    __invert__ = _unsupported("~", "Try x == 0.")
+
+
+class Steps:
+    """A formula's first argument. Reductions run along the case's `axis`."""
+
+    def __getattr__(self, name: str) -> Callable[..., Term]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in _FUNCTIONS:
+            refuse(f"m.{name}")
+        return functools.partial(_function, name)
+
+    def sum(self, x: Term) -> Term:
+        return _reduction("sum", x)
+
+    def mean(self, x: Term) -> Term:
+        return self.sum(x) / self.count()
+
+    def prod(self, x: Term) -> Term:
+        return _reduction("prod", x)
+
+    def max(self, x: Term, *, skip_nan: bool = False) -> Term:
+        return _reduction("max", x, numerics=Numerics(skips_nan=bool(skip_nan)))
+
+    def min(self, x: Term, *, skip_nan: bool = False) -> Term:
+        return _reduction("min", x, numerics=Numerics(skips_nan=bool(skip_nan)))
+
+    def count(self) -> Term:
+        """The length of a row."""
+        return Term(COUNT)
+
+    def position(self) -> Term:
+        """Each element's index in its row, row-major over the reduced axes."""
+        return Term(POSITION)
+
+    def finite_or_zero(self, x: Operand) -> Term:
+        """0 in place of NaN and infinities: the guard for subtracting a row's maximum."""
+        return _term("finite", x)
+
+    def cast(self, x: Operand, dtype: object) -> Term:
+        """A rounding that the kernel may make; to integers, or 8 bits or less, one that it must."""
+        return _term("cast", x, format=format_of(dtype))

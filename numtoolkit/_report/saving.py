@@ -9,8 +9,7 @@ from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
-from numtoolkit._files.atomic import replacing
-from numtoolkit._files.paths import checked_path
+from numtoolkit._files.paths import checked_path, replacing
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Verdicts
 from numtoolkit._measure.measures import ULPS, telling

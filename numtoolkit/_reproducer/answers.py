@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._case.destination import Destination
+from numtoolkit._case.outputs import Destination
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.problem import ACTUAL

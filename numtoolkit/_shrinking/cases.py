@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.destination import Destination
 from numtoolkit._case.live import Kernel, with_output_of, with_outputs
+from numtoolkit._case.outputs import Destination
 from numtoolkit._engine import boxes
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import replay

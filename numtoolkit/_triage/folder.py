@@ -15,8 +15,7 @@ from numtoolkit._case.op_imports import import_ops
 from numtoolkit._engine.progress import progress_bar
 from numtoolkit._environment import installed_version
 from numtoolkit._errors import InputError
-from numtoolkit._files.atomic import replacing
-from numtoolkit._files.paths import checked_path
+from numtoolkit._files.paths import checked_path, replacing
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._private_paths import without_folders
 from numtoolkit._report.redaction import without_numbers

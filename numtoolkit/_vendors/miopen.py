@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._files import raw
 from numtoolkit._files.buffers import contents, naming
-from numtoolkit._files.layout import Layout
+from numtoolkit._files.layout import Layout, read_raw
 from numtoolkit._files.loading import load
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
@@ -186,7 +185,7 @@ def _reduce_input(line: DriverLine, dumps: Path | None, shape: tuple[int, ...]) 
     if not (file := line.flags["in_data"]):
         return _uniform(line, shape, line.format)
     with naming(file):
-        flat = raw.read(contents(file), line.format, Layout())[""]()
+        flat = read_raw(contents(file), line.format, Layout())[""]()
         return Layout(shape).apply(flat[: math.prod(shape)].copy())  # the driver ignores any more
 
 

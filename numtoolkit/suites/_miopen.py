@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.destination import Destination
 from numtoolkit._case.live import untouched
+from numtoolkit._case.outputs import Destination
 from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import encode, round_to

@@ -233,11 +233,11 @@ def test_a_small_file_is_mapped_when_asked(tmp_path):
 def test_what_would_crowd_the_memory_is_mapped_with_a_warning(tmp_path, monkeypatch):
     x, path = np.arange(3 << 20, dtype="f4"), tmp_path / "x.npz"
     np.savez(path, a=x, b=x)
-    monkeypatch.setattr("numtoolkit._files.loading.machine_bytes", lambda: 6 * x.nbytes)
+    monkeypatch.setattr("numtoolkit._files.buffers.machine_bytes", lambda: 6 * x.nbytes)
     assert nt.load(path, "a").flags.writeable
     with pytest.warns(UserWarning, match="quarter.*mapped"):
         assert not nt.load_all(path)["a"].flags.writeable
-    monkeypatch.setattr("numtoolkit._files.loading.machine_bytes", lambda: 3 * x.nbytes)
+    monkeypatch.setattr("numtoolkit._files.buffers.machine_bytes", lambda: 3 * x.nbytes)
     with pytest.warns(UserWarning, match="quarter.*mapped"):
         assert peak_bytes(lambda: nt.load(path, "a")) < x.nbytes / 10
 

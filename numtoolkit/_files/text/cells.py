@@ -22,7 +22,7 @@ _SAMPLE = 20  # rows at each end
 _RULE = re.compile(r" *+|(?=.*[-=+_*])[-=+|:_* \t]{3,}+")  # a line with nothing to say
 _COMMA_DECIMAL = r"[-+]?(?:\d{1,3}(?:[. ']\d{3})+|\d*),\d+(?:[eE][-+]?\d{1,5})?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:%s\d{3})+"
-_is_value = re.compile(rf"{NUMBER}|(?a:{_COMMA_DECIMAL}|{_GROUPED % ','}(?:\.\d*)?)").fullmatch
+is_value = re.compile(rf"{NUMBER}|(?a:{_COMMA_DECIMAL}|{_GROUPED % ','}(?:\.\d*)?)").fullmatch
 _is_integer_pair = re.compile(
     r"\s*[-+]?\d+(,\d+([eE][-+]?\d+)?)?\s*|\s*-?(?i:nan|inf)\s*"
 ).fullmatch
@@ -77,16 +77,16 @@ class Line(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.label or any(self.cells))
 
-    def first_non_number(self) -> str:
-        return next((cell for cell in self.cells if cell and not _is_value(cell)), self.text)
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+    def refusal(self, message: str) -> InputError:
+        return InputError(f"line {self.number}: {message}")
 
 
 def _form(text: str) -> str:
     return re.sub(r"[0-9]{1,18}", "0", text).replace(" ", "")
-
-
-def is_value(cell: str) -> bool:
-    return _is_value(cell) is not None
 
 
 def split_lines(text: str, fmt: Format | None, shape: tuple[int, ...] | None) -> Iterator[Line]:
@@ -158,7 +158,7 @@ def _fit(rows: list[str], delimiter: str) -> tuple[int, int]:
     """How well `delimiter` explains the rows: by the text it makes values, then by their count."""
     split = [(row, *_split(row, delimiter)) for row in rows]
     score = sum(len(row) - len(label) for row, _, label, values in split if values)
-    return score, sum(is_value(c) for _, cells, _, _ in split for c in cells if len(cells) > 1)
+    return score, sum(bool(is_value(c)) for _, cells, *_ in split for c in cells if cells[1:])
 
 
 def _split(row: str, delimiter: str) -> tuple[list[str], str, list[str]]:
@@ -166,10 +166,10 @@ def _split(row: str, delimiter: str) -> tuple[list[str], str, list[str]]:
     marked = _LABEL.match(row)
     for label in (marked[0], "") if marked else ("",):
         cells = _cells(row[len(label) :], delimiter)
-        if not label and all(map(_is_value, cells)):
+        if not label and all(map(is_value, cells)):
             return cells, "", cells
         filled = [index for index, cell in enumerate(cells) if cell]
-        numbers = [index for index in filled if _is_value(cells[index])]
+        numbers = [index for index in filled if is_value(cells[index])]
         if numbers and numbers == filled[len(filled) - len(numbers) :]:
             words = [cell for cell in cells[: numbers[0]] if cell]
             label = " ".join([label, *words]).strip()
@@ -180,10 +180,8 @@ def _split(row: str, delimiter: str) -> tuple[list[str], str, list[str]]:
 
 def is_damaged_value(cell: str) -> bool:
     """Whether a cell is a decimal with a slip in it, or a stand-in for a missing value."""
-    is_decimal = re.match(r"\W{0,2}[A-Za-z]?\d*[.,]\d|\W?\d+\.+\w", cell) and not re.search(
-        r"[A-Za-z]{3}|^\[,\d+\]$",
-        cell,  # R heads a column with [,1]
-    )
+    is_heading = re.search(r"[A-Za-z]{3}|^\[,\d+\]$", cell)  # R heads a column with [,1]
+    is_decimal = re.match(r"\W{0,2}[A-Za-z]?\d*[.,]\d|\W?\d+\.+\w", cell) and not is_heading
     return bool(is_decimal or re.fullmatch(r"(?i)#?n/?a|#\S+|null|none|missing|\.\.\.", cell))
 
 
@@ -201,11 +199,8 @@ def _cells(row: str, delimiter: str) -> list[str]:
 
 def _is_one_column(rows: list[str], fmt: Format | None, shape: tuple[int, ...] | None) -> bool:
     """Whether rows like `1,5` or `1,234.5` are one number each, and not two."""
-    body = [
-        row
-        for row in rows
-        if not re.search(r"(?i)[a-z]{2}|^\W*[a-z]", row) or _is_integer_pair(row)
-    ]
+    is_worded = re.compile(r"(?i)[a-z]{2}|^\W*[a-z]").search
+    body = [row for row in rows if not is_worded(row) or _is_integer_pair(row)]
     example = next((row.strip() for row in body if "," in row), None)
     is_one_number = all(map(_is_integer_pair, body)) or all(map(_has_thousands, body))
     if not example or not is_one_number or (fmt and fmt.is_integer):

@@ -1,11 +1,11 @@
 """What the code around an array's numbers says of it, in Python, C and XLA's text."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.text.numbers import Writer
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, FORMATS, INT64, Format, format_of
+from numtoolkit._files.text.numbers import Declared
+from numtoolkit._floats.formats import FLOAT32, FORMATS, INT64, format_of
 
 # A type and lengths, then perhaps a layout such as {1,0} and the opening of an HLO constant.
 XLA_SHAPE = (
@@ -34,17 +34,9 @@ _ARRAY_FUNCTIONS = ("array", "asarray", "devicearray", "matrix", "tensor", "as_t
 _HARMLESS_CALLS = ("print", "repr", "from_numpy", "Parameter", "device_put", *_ARRAY_FUNCTIONS)
 _HARMLESS_METHODS = "cuda|cpu|contiguous|clone|copy|detach|numpy|requires_grad_"
 _C_VECTORS = {"float4": "float32", "int4": "int32", "uint4": "uint32"}  # of four elements each
+_32_BITS = FLOAT32, FORMATS["int32"]
 _KEYWORD = re.compile(r"(\w+)\s*=\s*(\w*\([^()]*\)|<[^<>]*>|[^,()]*)|([^,()\s][^,()]*)")
 _METHOD = re.compile(r"\.([A-Za-z_]\w*)")
-
-
-@dataclass(frozen=True)
-class Declared:
-    writer: Writer = "unknown"
-    dtypes: tuple[str, ...] = ()
-    defaults: tuple[Format, Format] = (FLOAT64, INT64)
-    shape: tuple[int, ...] | None = None
-    objection: str = ""  # why the numbers alone would not be the array that the code builds
 
 
 def of_xla(head: str) -> Declared:
@@ -80,8 +72,7 @@ def of_c(before: str) -> Declared:
 
 def of_prefix(before: str) -> Declared:
     """From the word that touches an array's bracket, as in Julia's `Float32[1.5, 2.0]`."""
-    word = re.search(r"\w*$", before[-40:])
-    dtype = _dtype(word[0]) if word else ""
+    dtype = _dtype(re.split(r"\W", before[-40:])[-1])
     return Declared(dtypes=(dtype,) if dtype else ())
 
 
@@ -140,13 +131,11 @@ def _of_function(function: str) -> Declared:
         return Declared("torch", defaults=(FLOAT32, INT64))
     if not module or function == "tf.Tensor":
         is_jax = name in ("Array", "DeviceArray")
-        return Declared(
-            "numpy", defaults=(FLOAT32, FORMATS["int32"]) if is_jax else (FLOAT64, INT64)
-        )
+        return Declared("numpy", defaults=_32_BITS) if is_jax else Declared("numpy")
     if module == "torch":
         return Declared("python", defaults=(FLOAT32, FLOAT32 if name == "Tensor" else INT64))
     if module in ("jnp", "jax.numpy", "tf", "mx"):
-        return Declared("python", defaults=(FLOAT32, FORMATS["int32"]))
+        return Declared("python", defaults=_32_BITS)
     return Declared("python")
 
 
@@ -173,11 +162,8 @@ def _with_method(declared: Declared, method: str, arguments: str) -> Declared:
         return replace(declared, shape=(-1,))
     if method in ("astype", "to", "type"):
         names = [(value or bare).strip("'\" ") for _, value, bare in _KEYWORD.findall(arguments)]
-        casts = [
-            _python_dtype(name, declared)
-            for name in names
-            if not re.match(r"cuda|cpu|device|True|False", name)
-        ]
+        types = (name for name in names if not re.match(r"cuda|cpu|device|True|False", name))
+        casts = [_python_dtype(name, declared) for name in types]
     elif _dtype(method) and not arguments:
         casts = [_dtype(method)]  # PyTorch's .half()
     else:

@@ -38,12 +38,8 @@ class _Digits:
             is_padded = is_padded or (len(fraction) > 1 and fraction[-1] == "0")
             decimals = max(decimals, len(fraction) - int(exponent or 0))
             significant = max(significant, len((whole + fraction).lstrip("+-0")))
-        return cls(
-            min(max(decimals, -308), _MOST_DECIMALS),
-            significant,
-            is_padded,
-            all("e" in t for t in tokens),
-        )
+        decimals = min(max(decimals, -308), _MOST_DECIMALS)
+        return cls(decimals, significant, is_padded, all("e" in token for token in tokens))
 
     def last_place(self, sizes: np.ndarray) -> np.ndarray:
         """Under whichever of the two fixed rules is the coarser."""

@@ -9,7 +9,6 @@ from decimal import Decimal
 
 import numpy as np
 
-from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import MAX_RANK
 from numtoolkit._files.text.cells import COLUMNS, Line, with_decimal_points
 
@@ -45,29 +44,29 @@ def by_index(rows: list[Line], tokens: list[str]) -> tuple[list[str], Shape]:
     if not varies.any():
         is_element = len(tokens) == 1 and numbers[0, is_subscript].any()
         if re.match(r"\s*\d+:\d", rows[0].text):
-            raise InputError(
-                f"line {rows[0].number}: {rows[0].text.split()[0][:40]!r} is ambiguous: a time, or "
+            raise rows[0].refusal(
+                f"{rows[0].text.split()[0][:40]!r} is ambiguous: a time, or "
                 "a label and a value. Delete the time, or put a space after the label."
             )
         if is_element or numbers[0, is_named].any():
-            raise InputError(
-                f"line {rows[0].number}: {rows[0].text.strip()[:60]!r} is not a whole tensor. "
+            raise rows[0].refusal(
+                f"{rows[0].text.strip()[:60]!r} is not a whole tensor. "
                 "Print every element once, or delete all but the values."
             )
         return tokens, ()
     if (varies & is_subscript).any():
         if not _are_distinct(numbers[:, is_subscript]):
             is_subscript |= varies
-        return _in_order(numbers[:, is_subscript], tokens, rows[0].number)
+        return _in_order(numbers[:, is_subscript], tokens, rows[0])
     index = numbers[:, varies]
     if subscript or is_named[varies].any():
-        return _in_order(index, tokens, rows[0].number)
+        return _in_order(index, tokens, rows[0])
     counts = [(np.diff(np.unique(column)) == 1).any() for column in index.T]
     if not any(counts) and _are_distinct(index):
         return tokens, ()
     if all(counts) and (index == index[:, :1]).all():
         index = index[:, :1]
-    return _in_order(index - index.min(axis=0), tokens, rows[0].number)
+    return _in_order(index - index.min(axis=0), tokens, rows[0])
 
 
 def _within(inner: re.Match[str], outer: re.Match[str] | None) -> bool:
@@ -79,7 +78,7 @@ def _are_distinct(index: np.ndarray) -> bool:
     return bool((ordered[1:] != ordered[:-1]).any(axis=1).all())
 
 
-def _in_order(index: np.ndarray, tokens: list[str], line: int) -> tuple[list[str], Shape]:
+def _in_order(index: np.ndarray, tokens: list[str], line: Line) -> tuple[list[str], Shape]:
     """Each row of `index` places as many tokens. A place may be printed twice, with one value."""
     first = min(1, int(index.min()))  # Fortran, Julia and MATLAB count from 1
     shape = tuple(int(largest) + 1 - first for largest in index.max(axis=0))
@@ -92,8 +91,8 @@ def _in_order(index: np.ndarray, tokens: list[str], line: int) -> tuple[list[str
         placed[places] = rows
         if (placed != "").all() and (placed[places] == rows).all():
             return placed.ravel().tolist(), shape
-    raise InputError(
-        f"line {line}: The indices span the shape {shape}, but the {len(index)} given leave gaps "
+    raise line.refusal(
+        f"The indices span the shape {shape}, but the {len(index)} given leave gaps "
         "or disagree. Print every element once."
     )
 
@@ -116,8 +115,8 @@ def by_signposts(lines: list[Line]) -> tuple[list[str], Shape, int | None]:
         elif heading := SCALE.fullmatch(line.text):
             power = Decimal(heading[1]).adjusted()
         elif line.label or "" in line.values or line.width != len(columns or range(line.width)):
-            raise InputError(
-                f"line {line.number}: The row {line.text.strip()[:60]!r} does not suit the heading "
+            raise line.refusal(
+                f"The row {line.text.strip()[:60]!r} does not suit the heading "
                 "above it. Copy all of the printout, unchanged."
             )
         else:
@@ -132,8 +131,8 @@ def by_signposts(lines: list[Line]) -> tuple[list[str], Shape, int | None]:
             row += line.height
     headings = {line.text.strip() for line in lines if COLUMNS.fullmatch(line.text)}
     if len(headings) == 1 or not lines[-1].values or len({part.shape[1] for part in places}) > 1:
-        raise InputError(f"line {lines[-1].number}: The printout is cut short. Copy all of it.")
-    return *_in_order(np.concatenate(places), tokens, lines[0].number), min(kept, default=None)
+        raise lines[-1].refusal("The printout is cut short. Copy all of it.")
+    return *_in_order(np.concatenate(places), tokens, lines[0]), min(kept, default=None)
 
 
 def _scaled(value: str, power: int, line: Line) -> str:
@@ -141,4 +140,4 @@ def _scaled(value: str, power: int, line: Line) -> str:
         return f"{value}e{power}"
     if re.fullmatch(r"(?i)[-+]?(?:nan|inf)", value):
         return value
-    raise InputError(f"line {line.number}: {value[:40]!r} cannot stand under a scale. Remove one.")
+    raise line.refusal(f"{value[:40]!r} cannot stand under a scale. Remove one.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import MAX_NESTING, MAX_RANK, are_counts
 from numtoolkit._files.text import declarations
-from numtoolkit._files.text.numbers import NUMBER, Printout, is_number, is_whole
+from numtoolkit._files.text.numbers import ELIDED, NUMBER, Declared, Printout, is_number, is_whole
 
 # Lines such as `out[3] = 1.5`, which are a table's: only whole numbers in their brackets.
 _INDEXED_ROW = r"(?:[^][{}()\n]*+(?<![=:] )(?:[\[(][\d ,]*+[])]))++[^][{}()\n]++(?<=[\w.;])(?:\n|$)"
@@ -47,13 +47,13 @@ class Literal:
     start: int
     end: int
     name: str
-    declared: declarations.Declared
+    declared: Declared
     is_remark: bool = False  # a few whole numbers among words, such as a shape or a log's prefix
     is_open: bool = False  # the outermost brackets are left out
 
     @property
     def is_declared(self) -> bool:
-        return self.declared != declarations.Declared()
+        return self.declared != Declared()
 
     def parse(self) -> Printout:
         body, element_types = _unwrapped(_body(self.text, self.start, self.end))
@@ -62,11 +62,7 @@ class Literal:
         if ";" in body and re.fullmatch(r"\[[^][]*\]", body):  # it ends a row, as in MATLAB
             body = "[" + re.sub(r";(?!\s*\])", "][", body).replace(";", "") + "]"
         if "..." in body:
-            raise self._refusal(
-                "The printout is elided with '...', so values are missing. Print it in full, after "
-                "np.set_printoptions(threshold=sys.maxsize) or "
-                "torch.set_printoptions(profile='full'), or save the tensor to a file."
-            )
+            raise self._refusal(ELIDED)
         if self.declared.objection:
             raise self._refusal(self.declared.objection)
         changed = rf"\b{re.escape(self.name)}\s*{_UPDATE}"
@@ -82,9 +78,7 @@ class Literal:
             declared = replace(declared, writer="numpy")
         if declared.shape is not None:
             shape = self._reshaped(len(tokens), declared.shape)
-        return Printout(
-            self.name, tokens, shape, declared.writer, declared.dtypes, declared.defaults
-        )
+        return Printout(self.name, tokens, shape, declared)
 
     def _nesting(self, body: str) -> tuple[list[str], tuple[int, ...]]:
         tokens: list[str] = []
@@ -195,9 +189,7 @@ def _matching_brackets(text: str) -> dict[int, int]:
                 raise InputError(f"Brackets nest past the limit of {MAX_NESTING}. Flatten them.")
         elif unclosed:
             ends[unclosed.pop()] = bracket.end()
-        elif bracket[0] != ")" and not _LOG_PREFIX.search(
-            text, bracket.start() - 20, bracket.end()
-        ):
+        elif bracket[0] != ")" and not _LOG_PREFIX.search(text, bracket.end() - 21, bracket.end()):
             line = text.count("\n", 0, bracket.start()) + 1
             raise InputError(
                 f"line {line}: A {bracket[0]!r} closes nothing, so the start of the text is cut "
@@ -249,14 +241,14 @@ def _bare_literal(text: str, opening: int, end: int, before: str) -> tuple[Liter
     is_assigned = line_before.rstrip().endswith(("=", ":"))
     if not _is_numeric(body) or (bracket == "(" and not (is_alone or is_assigned)):
         return None, opening + 1
-    declared = declarations.of_c(before) if bracket == "{" else declarations.Declared()
+    declared = declarations.of_c(before) if bracket == "{" else Declared()
     if bracket == "[" and is_attached:
         declared = declarations.of_prefix(before)
     are_few_integers = len(body) < 60 and all(map(is_whole, body[1:-1].replace(",", " ").split()))
     is_aside = not (is_alone or is_assigned) and (bracket == "[" or is_attached)
-    is_aside &= declared == declarations.Declared()
+    is_aside &= declared == Declared()
     if declarations.is_computed("", line_after) or (is_assigned and line_after.startswith("[")):
-        declared = declarations.Declared(objection=declarations.ARITHMETIC)
+        declared = Declared(objection=declarations.ARITHMETIC)
     is_shape = bracket == "(" or bool(declarations.ABOUT_SHAPE.search(line_before[-20:]))
     is_remark = are_few_integers and (is_aside or is_shape)
     is_remark |= body[0] + body[-1] in ("[)", "(]")  # a half-open interval
@@ -287,9 +279,8 @@ def _is_numeric(body: str) -> bool:
     if re.match(r"""[\[{(\s]*+(?:["']|[A-Za-z_][\w.]*+[(\[{])""", head):
         return False
     words = re.findall(r"[^\s,\[\]{}()]+", head)
-    return (
-        2 * sum(word == "..." or bool(is_number(word)) for word in words) > len(words) or not words
-    )
+    numbers = [word for word in words if word == "..." or is_number(word)]
+    return 2 * len(numbers) > len(words) or not words
 
 
 def _unwrapped(body: str) -> tuple[str, tuple[str, ...]]:

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -28,10 +28,24 @@ _PARTS = re.compile(rf"([-+]?(?:{_HEX}|{_DECIMAL}))({_C_SUFFIX})")
 _PLAIN = b"0123456789-+.e "
 _JULIA = "f exponent"
 _SIZED = {"f16", "bf16", "f32", "f64"}
+ELIDED = (
+    "The printout is elided with '...', so values are missing. Print it in full, after "
+    "np.set_printoptions(threshold=sys.maxsize) or torch.set_printoptions(profile='full'), or save "
+    "the tensor to a file."
+)
 _MAX_DIGITS = 1100  # float64's smallest number, written out in full
 
-# Python source, C source and XLA give exact values; the others may have cut digits off.
-Writer: TypeAlias = Literal["python", "exact", "numpy", "torch", "unknown"]
+
+@dataclass(frozen=True)
+class Declared:
+    """What the words around an array say of it."""
+
+    # Python source, C source and XLA give exact values; the others may have cut digits off.
+    writer: Literal["python", "exact", "numpy", "torch", "unknown"] = "unknown"
+    dtypes: tuple[str, ...] = ()  # in the order that they are applied
+    defaults: tuple[Format, Format] = (FLOAT64, INT64)  # the writer's float and integer types
+    shape: tuple[int, ...] | None = None
+    objection: str = ""  # why the numbers alone would not be the array that the code builds
 
 
 @dataclass(frozen=True)
@@ -41,9 +55,7 @@ class Printout:
     name: str
     tokens: list[str]
     shape: tuple[int, ...]
-    writer: Writer = "unknown"
-    dtypes: tuple[str, ...] = ()  # those stated, in the order that they are applied
-    defaults: tuple[Format, Format] = (FLOAT64, INT64)  # the writer's float and integer types
+    declared: Declared
     decimals: int | None = None  # where the printer is known to have stopped
 
 
@@ -52,9 +64,10 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
 
     A value that the dtype cannot hold is refused.
     """
-    tokens, suffixes = _plain(printout)
-    stated = [format_of(name) for name in printout.dtypes if name != "bool"]
-    if "bool" in printout.dtypes or (suffixes == {"bool"} and not (stated or asked)):
+    said = printout.declared
+    tokens, suffixes = _plain(printout.tokens, said)
+    stated = [format_of(name) for name in said.dtypes if name != "bool"]
+    if "bool" in said.dtypes or (suffixes == {"bool"} and not (stated or asked)):
         return (_floats(tokens) != 0).reshape(printout.shape)
     is_bits = bool(tokens) and all(re.fullmatch(r"0x[\da-f]+|0", token) for token in tokens)
     is_bits = is_bits and any(token != "0" for token in tokens)
@@ -62,7 +75,7 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
         raise InputError(
             f"Values such as {tokens[0]} look like bit patterns. Say of what, with dtype=."
         )
-    fmt, *casts = stated or [asked or _default(tokens, suffixes, printout.defaults)]
+    fmt, *casts = stated or [asked or _default(tokens, suffixes, said.defaults)]
     uncertainty = None
     if is_bits and not (stated and fmt.is_integer):
         array = from_codes(_integers(tokens, format_of(fmt.bit_pattern)), fmt)
@@ -70,10 +83,10 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
         array = _integers(tokens, fmt)
     else:
         shown = _floats(tokens)
-        exact = shown if printout.writer == "python" else _off_midpoints(shown, tokens, fmt)
+        exact = shown if said.writer == "python" else _off_midpoints(shown, tokens, fmt)
         array = _rounded(exact, tokens, fmt)
-        if printout.writer not in ("python", "exact") and not suffixes - {"", _JULIA}:
-            uncertainty = uncertainty_of(tokens, shown, fmt, printout.writer, printout.decimals)
+        if said.writer not in ("python", "exact") and not suffixes - {"", _JULIA}:
+            uncertainty = uncertainty_of(tokens, shown, fmt, said.writer, printout.decimals)
         if uncertainty and fmt is FLOAT64 and not (stated or asked):
             # NumPy's print does not say that its values were float32, and they often were.
             uncertainty = replace(uncertainty, relative=uncertainty.relative + 4 * FLOAT32.epsilon)
@@ -83,9 +96,8 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
     return array if uncertainty is None else with_uncertainty(array, uncertainty)
 
 
-def _plain(printout: Printout) -> tuple[list[str], set[str]]:
+def _plain(tokens: list[str], said: Declared) -> tuple[list[str], set[str]]:
     """The tokens as Python spells them, and the kinds of suffix that they had."""
-    tokens = printout.tokens
     joined = " ".join([*tokens, ""]).encode()
     # Only a stretch without a space can be part of a token that is too long.
     stretch = _MAX_DIGITS // 2
@@ -99,7 +111,7 @@ def _plain(printout: Printout) -> tuple[list[str], set[str]]:
         return lowered.decode().split(), set()
     pairs = [_split_suffix(token.lower()) for token in tokens]
     suffixes = {suffix for _, suffix in pairs}
-    if _JULIA in suffixes or (printout.writer == "unknown" and printout.dtypes):
+    if _JULIA in suffixes or (said.writer == "unknown" and said.dtypes):
         # Among Julia's numbers, the f16 of 1.5f16 is no C suffix.
         return [n + s.replace("f", "e") if s in _SIZED else n for n, s in pairs], suffixes - _SIZED
     return [number for number, _ in pairs], suffixes
