@@ -77,6 +77,7 @@ class Search:
         self._queue: list[tuple[bool, float, int, Fault, Proposal]] = []
         self._order = itertools.count()
         self._horizon = math.inf  # the prior beyond which nothing could tie with the best
+        self._rules_out_rounding = False  # whether a graver cause is conclusive
         self._wasted = 0
 
     def run(self, faults: Iterable[Fault], deadline: float) -> tuple[Explanation, ...]:
@@ -104,7 +105,7 @@ class Search:
             is_slow, bits, _, fault, proposal = heapq.heappop(self._queue)
             if is_slow and self._is_well_explained():
                 return
-            if bits > self._horizon:
+            if bits > self._horizon or (self._rules_out_rounding and fault.verdict == "imprecise"):
                 continue
             self.sample.keep_time()
             with _proposing():
@@ -125,16 +126,19 @@ class Search:
         self._trials.append(trial)
         if not self._accepts(trial) or not (self.trusting or _is_close(trial)):
             return
+        is_conclusive = self._is_conclusive(trial)
         if self.trusting:
             horizon = -math.inf
-        elif self._is_conclusive(trial):
-            horizon = trial.prior + _NEAR_TIE
+        elif is_conclusive:  # only a plainer cause could replace a fitted number that is so sure
+            horizon = min(trial.prior, max(trial.hypothesis.prior, FITTED)) + _NEAR_TIE
         elif trial.corrections == 0 or trial.is_tight:
             horizon = trial.prior + _TIE
         else:
             return
         if horizon < self._horizon and self._confirm(trial):
             self._horizon = horizon
+            is_exact = trial.corrections == 0 or trial.gain >= _LUCK
+            self._rules_out_rounding = is_conclusive and is_exact and trial.fault.verdict == "wrong"
 
     def _is_conclusive(self, trial: Trial) -> bool:
         """Whether a model explains so many different values that no other cause could."""
