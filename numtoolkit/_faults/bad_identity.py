@@ -8,10 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, broadcast, number, walk
+from numtoolkit._graph.nodes import Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import IDENTITY, JOINS, SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
@@ -21,12 +20,9 @@ from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.selections import or_else
 from numtoolkit._hypotheses.terms import (
     POWERS_OF_TWO,
-    Terms,
     exponential_sums,
     joined,
-    padding,
-    paddings,
-    reading,
+    padded_with_zeros,
     terms_in,
 )
 from numtoolkit._hypotheses.words import as_written, reduction_words
@@ -48,15 +44,15 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
     for group in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
         if sample.rows is None:
             yield at(group, partial(joined, more=0), f"{as_written(group[0])} starts at 0", 5)
-    for terms in terms_in(sample):
-        yield from _padded_rows(terms)
+    for terms in terms_in(sample) if sample.rows is not None else ():
+        yield from padded_with_zeros(terms)
     for total, weights, shifted in exponential_sums(sample):
         yield Family(4, partial(_underflowing, sample, total, weights, shifted))
     for group in sample.sites(_is_padded):
         for mode, words in _PADDINGS.items():
             yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
         if any(number_in(arg) for node in group for arg in node.args):
-            yield at(group, _padded_with_zeros, "the padding holds 0", 5)
+            yield at(group, _zeros_around, "the padding holds 0", 5)
 
 
 def _starting(
@@ -118,35 +114,6 @@ def _carried_over(sample: Sample) -> Iterator[Hypothesis]:
         yield at([root], partial(carrying, rows), detail, 8, fix=fix, origin=node.origin)
 
 
-def _padded_rows(terms: Terms) -> Iterator[Hypothesis]:
-    """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
-    if any(node.kind != "reduce" for node in terms.axes) or all(
-        node.op != "sum" or node.args[0].is_stored for node in terms.axes
-    ):
-        return
-    detail = f"one more element, a zero, takes part in {terms.words}"
-    yield terms.edited(partial(_with_zeros, 0), detail, 6)
-    for extra, tiles in paddings(terms.length).items():
-        detail = (
-            f"the row is padded with zeros to {terms.length + extra:,}, a multiple of {tiles[0]}, "
-            f"and they take part in {terms.words}"
-        )
-        habits = terms.habits(tiles, "padding")
-        yield terms.edited(partial(_with_zeros, tiles[0]), detail, 5, habits=habits)
-
-
-def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
-    """Return a reduction that also takes the zeros that fill a tile, or with no tile, one."""
-    (terms,) = node.args
-    count = padding(terms, axes, tile) if tile else number(1)
-    zero = reading(terms, axes, lambda x: number(0, x.ndim))
-    lane = broadcast(zero, Rows(terms.shape, axes).reduced_shape)
-    more = build.reduce(node.op, lane, [a for a in node.axes if a not in axes])  # type: ignore[arg-type]
-    if node.op == "sum":
-        return joined(node, count * more)
-    return apply("where", count, joined(node, more), node)
-
-
 def _underflowing(
     sample: Sample, total: Node, weights: Node, shifted: Node
 ) -> Iterator[Hypothesis]:
@@ -176,7 +143,7 @@ def _padded_as(mode: str, node: Node) -> Node:
     return build.take(node.args[place], order, node.axis)
 
 
-def _padded_with_zeros(node: Node) -> Node:
+def _zeros_around(node: Node) -> Node:
     parts = (arg if number_in(arg) is None else broadcast(0, arg.shape) for arg in node.args)
     return node.but(args=tuple(parts))
 

@@ -21,6 +21,7 @@ from numtoolkit._hypotheses.terms import (
     Terms,
     joined,
     only,
+    padded_with_zeros,
     padding,
     paddings,
     reading,
@@ -42,6 +43,8 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
                 yield Family(8, partial(_last_repeated, terms))
         if all(node.kind in ("reduce", "contract") for node in terms.axes):
             yield Family(6, partial(_past_the_end, sample, terms))
+        if sample.rows is None:  # such as keys past the end, which lack a mask and not an identity
+            yield from padded_with_zeros(terms)
     yield Family(_TWICE + 4, partial(_read_off, sample))
 
 

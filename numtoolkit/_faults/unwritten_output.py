@@ -17,6 +17,7 @@ from numtoolkit._hypotheses.sample import Sample
 _SMALLEST_TILE = 8
 _FEWEST_IN_PLACE = 8  # elements, to tell that they are an input's
 _FEWEST_STALE = 16  # and that they have nothing to do with the truth
+_FAR_FROM_TRUE = 16  # times what rounding could do, for a marker
 
 
 def _propose(sample: Sample) -> Iterator[Proposal]:
@@ -89,7 +90,9 @@ def _looks_like_fill(sample: Sample, value: float) -> bool:
         return False
     if value == 0 or math.isnan(value):
         return failures > 1 or sample.pattern.last == size - 1
-    return len(np.unique(sample.judged.reference[sample.failing])) > 1
+    truth = sample.judged.reference[sample.failing]
+    is_far = not np.median(abs(truth - value) / sample.resolution[sample.failing]) < _FAR_FROM_TRUE
+    return bool(is_far and len(np.unique(truth)) > 1)
 
 
 def _follows_values(sample: Sample) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from numtoolkit._floats.arrays import Shape
@@ -178,6 +179,35 @@ def _by_count(pairs: Iterator[tuple[int, int]]) -> dict[int, list[int]]:
 def padding(terms: Node, axes: Shape, tile: int) -> Node:
     """Return how many elements fill the last tile, as a number that follows a resizing."""
     return apply("mod", number(0) - Rows(terms.shape, axes).counted(), tile)
+
+
+def padded_with_zeros(terms: Terms) -> Iterator[Hypothesis]:
+    """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
+    if any(node.kind != "reduce" for node in terms.axes) or all(
+        node.op != "sum" or node.args[0].is_stored for node in terms.axes
+    ):
+        return
+    detail = f"one more element, a zero, takes part in {terms.words}"
+    yield terms.edited(partial(_with_zeros, 0), detail, 6)
+    for extra, tiles in paddings(terms.length).items():
+        detail = (
+            f"the row is padded with zeros to {terms.length + extra:,}, a multiple of {tiles[0]}, "
+            f"and they take part in {terms.words}"
+        )
+        habits = terms.habits(tiles, "padding")
+        yield terms.edited(partial(_with_zeros, tiles[0]), detail, 5, habits=habits)
+
+
+def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
+    """Return a reduction that also takes the zeros that fill a tile, or with no tile, one."""
+    (terms,) = node.args
+    count = padding(terms, axes, tile) if tile else number(1)
+    zero = reading(terms, axes, lambda x: number(0, x.ndim))
+    lane = broadcast(zero, Rows(terms.shape, axes).reduced_shape)
+    more = build.reduce(node.op, lane, [a for a in node.axes if a not in axes])  # type: ignore[arg-type]
+    if node.op == "sum":
+        return joined(node, count * more)
+    return apply("where", count, joined(node, more), node)
 
 
 def in_tiles(x: Node, axis: int, tile: int, fill: float, change: Edit) -> Node:

@@ -244,7 +244,8 @@ def _named(
 def _detail(check: Check, trial: Trial, region: str = "") -> str:
     detail, origin = trial.hypothesis.detail, trial.hypothesis.origin
     detail += f", but only at {region}" if region else ""
-    detail += f" ({origin})" if origin else ""
+    if origin and (origin.line or check.case._is_function):  # a formula's step is in the detail
+        detail += f" ({origin})"
     if check._output == INDICES:
         return f"{'for the indices,' if check.outside else 'the values are right, but'} {detail}"
     is_one_of_several = len(check.case._values) > 1

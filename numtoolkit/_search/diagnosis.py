@@ -252,6 +252,8 @@ def _left_by(diagnosis: Diagnosis) -> Problem | None:
         return None
     # A fingerprint gives only the size of the errors, so only a far larger one stands out.
     left = passes.collect(model, lambda j: j.outside if tally else gross_errors(model, j), bool)
+    # Where a model gives the very bits, they tell the next cause's models apart too.
+    as_given = ~left & (best.replay >= REPLAYED)
     if tally and left.any():
         _drop_replayed(
             Replay(model, sample.problem, best.trial.hypothesis.reads_unknown_memory), left
@@ -264,7 +266,7 @@ def _left_by(diagnosis: Diagnosis) -> Problem | None:
         left |= actual == 0
     right = encode(store.round(passes.reference_of(model)), store.format)
     name = f"{ACTUAL} left by {best.trial.fault.cause}"
-    inputs = {**model.inputs, name: np.where(left, actual, right)}
+    inputs = {**model.inputs, name: np.where(left | as_given, actual, right)}
     return model.but(inputs=inputs, actual=given(name, model.shape, store.format))
 
 

@@ -118,8 +118,8 @@ class Scales:
         if (gained := float(gains.sum())) < _LEAST_GAIN[self.is_bounded] * count:
             return None
         # Any shift mends the elements that err its way, so the model must do better overall too.
-        corrections, earlier = correction_bits(apart), correction_bits(before)
-        if earlier - corrections < (0.1 * earlier if self.is_bounded else 0):
+        corrections = correction_bits(apart)
+        if corrections > self.corrections * (0.9 if self.is_bounded else 1):
             return None
         spread = self._spread_of(actual, value, apart)
         unreached = self._unreached(trial, actual, value, apart, before)
@@ -165,6 +165,7 @@ class Scales:
         if (own := sample.estimate(replay.structure).bound) is not None:
             # Misread inputs can be so large that their budget admits anything.
             is_useless = ~(own < np.fmax(abs(value), abs(actual))) & (apart > 4 * before)
+            is_useless &= trial.fault.verdict != "imprecise"
             reached |= replay.reaches(actual, value, own) & ~is_useless
         count = int(np.count_nonzero(~reached))
         if self.is_bounded or trial.hypothesis.actual is not None or trial.hypothesis.store:
@@ -223,10 +224,10 @@ class Scales:
 
     def _is_even(self, model: Problem, errors: np.ndarray) -> bool:
         """Neighbours can share errors, as along a scan, so one part may be uneven by chance."""
-        sample = self.sample
+        sample, seen = self.sample, {self.sample.box}
         for place in (None, 0, sample.root.size - 1, min(sample.suspects), max(sample.suspects)):
-            if place is not None:
-                other = sample.including([place])
+            if place is not None and (other := sample.including([place])).box not in seen:
+                seen.add(other.box)
                 value, bound, _ = other.estimate(model)
                 more = other.residuals(value, other.deviation_of(bound))
                 errors = np.concatenate([errors, more[(value != 0) & np.isfinite(value)]])

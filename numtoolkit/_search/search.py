@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -216,14 +216,20 @@ class Search:
     @property
     def near_misses(self) -> tuple[Trial, ...]:
         """For each cause, its best model among those that leave too much unexplained."""
-        best: dict[str, Trial] = {}
-        # A model that moves the output was weighed against noise, and may be worse than none.
-        nearer = (trial for trial in self._trials if trial.corrections < self.scales.corrections)
-        for trial in sorted(nearer, key=lambda trial: trial.corrections + trial.prior):
+        by_cause: defaultdict[str, list[Trial]] = defaultdict(list)
+        for trial in sorted(self._trials, key=lambda trial: trial.corrections):
             is_sound = trial.evidence >= trial.hypothesis.fitted + _LUCK
             if is_sound and not (trial.fits and self._confirmed.get(trial, True)):
-                best.setdefault(trial.fault.cause, trial)
-        return tuple(best.values())
+                by_cause[trial.fault.cause].append(trial)
+
+        def plainest(trials: list[Trial]) -> Trial:
+            """What the other fault leaves is noise, in which a few bits say nothing."""
+            most = trials[0].corrections + 2 * math.sqrt(trials[0].corrections)
+            return min((t for t in trials if t.corrections <= most), key=lambda t: t.prior)
+
+        return tuple(
+            sorted(map(plainest, by_cause.values()), key=lambda t: t.corrections + t.prior)
+        )
 
     def _confirm(self, trial: Trial) -> Explanation | None:
         if trial not in self._confirmed and self._wasted < _MOST_WASTED_PASSES:

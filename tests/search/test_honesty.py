@@ -113,7 +113,7 @@ def test_one_unexplained_factor_in_each_row_is_traced_to_its_sum():
     actual = x / np.sqrt(factors * (x * x).mean(1, keepdims=True) + 1e-5)
     found = nt.investigate(nt.Case("rms_norm", {"x": x}, actual))
     assert found.cause == "unexplained"
-    assert "the sum of x**2 were off by 0.1% to 0.3%" in " ".join(found.observations)
+    assert "the sum of `x**2` were off by 0.1% to 0.3%" in " ".join(found.observations)
 
 
 def test_negative_integers_are_not_taken_for_matching_nans():

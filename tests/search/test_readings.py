@@ -64,7 +64,7 @@ def test_a_function_gets_the_order_of_its_sum_and_its_line():
     named = nt.investigate(nt.Case("sum", inputs, actual, axis=-1))
     written = nt.investigate(nt.Case(FUNCTIONS["sum"], inputs, actual))
     assert (written.cause, written.replay) == ("narrow_accumulator", 1)
-    assert written.detail == named.detail
+    assert written.detail == f"{named.detail} ({written.step})"
     assert "sum(-1)" in str(written.step)
 
 
