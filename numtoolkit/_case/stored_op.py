@@ -161,8 +161,8 @@ def program_record(function: Function, keep: Keep, stored: Callable[[], int]) ->
     check_count(len(program.nodes))
     places = {node: place for place, node in enumerate(program.nodes)}
     origins = {one: n for n, one in enumerate({s.origin: 0 for s in program.nodes if s.origin})}
-    tables = {id(node.value): node.value for node in places if node.kind == "constant"}
-    keys = {one: keep(f"table.{n}", values) for n, (one, values) in enumerate(tables.items())}
+    constants = {id(node.value): node.value for node in places if node.kind == "constant"}
+    keys = {one: keep(f"table.{n}", values) for n, (one, values) in enumerate(constants.items())}
     check_size(program.nodes, program.outputs.values(), stored())
 
     sources: list[Listing | Origin] = [*filter(None, [program.listing]), *origins]

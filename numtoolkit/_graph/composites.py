@@ -64,8 +64,7 @@ def batch_norm(
     """With stored statistics. Kernels fold the mean into the bias, and so lose digits near it."""
     factor = apply("rsqrt", variance + eps)
     factor = factor if scale is None else factor * scale
-    result: Node = x * factor + (-(mean * factor) if bias is None else bias - mean * factor)
-    return result
+    return x * factor + (-(mean * factor) if bias is None else bias - mean * factor)
 
 
 def power(x: Operand, exponent: Operand) -> Node:
@@ -74,8 +73,8 @@ def power(x: Operand, exponent: Operand) -> Node:
         return apply("pow", x, exponent)
     if exponent in (-1, -2):
         return 1 / power(x, -exponent)
-    step = {1: "copy", 2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
-    return apply("pow", x, exponent) if step is None else apply(step, x)
+    op = {1: "copy", 2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
+    return apply("pow", x, exponent) if op is None else apply(op, x)
 
 
 def softmax(x: Node, axis: Axes, guarded: bool = False) -> Node:
@@ -108,10 +107,9 @@ def triangle(x: Node, diagonal: int, lower: bool) -> Node:
 
 
 def wrapped(index: Node, length: int) -> Node:
-    """An index in which negative numbers count from the end."""
-    return (
-        index if is_within(index, 0, math.inf) else apply("where", index < 0, index + length, index)
-    )
+    """Return an index in which negative numbers count from the end."""
+    is_positive = is_within(index, 0, math.inf)
+    return index if is_positive else apply("where", index < 0, index + length, index)
 
 
 def _flat_index(x: Node, indices: Sequence[Node]) -> tuple[Node, Node]:
@@ -126,12 +124,12 @@ def pick(x: Node, indices: Sequence[Node]) -> Node:
     return build.take(*_flat_index(x, indices), 0)
 
 
-def put_along(x: Node, index: Node, values: Operand, axis: int, step: str | None) -> Node:
+def put_along(x: Node, index: Node, values: Operand, axis: int, op: str | None) -> Node:
     """`x` with values sent along `axis`: combined by a reduction, or else the last one written."""
     axis, length = axis % x.ndim, x.shape[axis]
-    if step is not None:
-        combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[step]
-        return apply(combine, x, build.scatter(step, values, index, axis, length))  # type: ignore[arg-type]
+    if op is not None:
+        combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[op]
+        return apply(combine, x, build.scatter(op, values, index, axis, length))  # type: ignore[arg-type]
     if not index.size:
         return x
     order = build.positions(index.shape[axis], axis, x.ndim)
@@ -140,12 +138,12 @@ def put_along(x: Node, index: Node, values: Operand, axis: int, step: str | None
     return apply("where", writer < 0, x, build.gather(sent, apply("maximum", writer, 0), axis))
 
 
-def put(x: Node, indices: Sequence[Node], values: Operand, step: str | None = None) -> Node:
+def put(x: Node, indices: Sequence[Node], values: Operand, op: str | None = None) -> Node:
     """`x[i, j, ...] = values`, or `+=` and its like, with indices as for `pick`."""
     rows, flat = _flat_index(x, indices)
     sent = reshape(broadcast(values, (*flat.shape, *rows.shape[1:])), (flat.size, *rows.shape[1:]))
     index = build.along(reshape(flat, (flat.size,)), 0, rows.ndim)
-    return reshape(put_along(rows, index, sent, 0, step), x.shape)
+    return reshape(put_along(rows, index, sent, 0, op), x.shape)
 
 
 def dilated(x: Node, axis: int, gap: int, fill: Operand = 0.0) -> Node:
@@ -263,9 +261,9 @@ def truncated_quotient(a: Operand, b: Operand) -> Node:
     return apply("where", apply("xor", apply("less", a, 0), apply("less", b, 0)), -size, size)
 
 
-def skipping_nan(step: str, a: Node, b: Node) -> Node:
+def skipping_nan(op: str, a: Node, b: Node) -> Node:
     """A "maximum" or "minimum" that gives NaN only if both operands are."""
-    either = apply("where", apply("same", b, b), apply(step, a, b), a)
+    either = apply("where", apply("same", b, b), apply(op, a, b), a)
     return apply("where", apply("same", a, a), either, b)
 
 
@@ -322,24 +320,24 @@ def nan_first(x: Node, descending: bool = True) -> Node:
 
 
 def position_of(
-    step: str, x: Node, axis: int | None = None, keep: bool = False, ties: build.Ties = "any"
+    op: str, x: Node, axis: int | None = None, keep: bool = False, ties: build.Ties = "any"
 ) -> Node:
     """Of the "max" or "min". NaN beats every number."""
     if axis is None or not x.ndim:
-        return reshape(position_of(step, reshape(x, (x.size,)), 0), (1,) * x.ndim if keep else ())
-    first = build.argsort(nan_first(x, step == "max"), axis, 1, ties)
+        return reshape(position_of(op, reshape(x, (x.size,)), 0), (1,) * x.ndim if keep else ())
+    first = build.argsort(nan_first(x, op == "max"), axis, 1, ties)
     return first if keep else squeeze(first, axis)
 
 
-def derivative(step: str, x: Node) -> Node:
+def derivative(op: str, x: Node) -> Node:
     """The derivative of an activation, marked so that a search can put another's in its place."""
     x = Node("map", (x,), x.shape, "copy", name=_ARGUMENT)
-    if step == "silu":  # as kernels write it, so that its terms can be left out
+    if op == "silu":  # as kernels write it, so that its terms can be left out
         gate = apply("sigmoid", x)
         found = gate * (1 + x * (1 - gate))
     else:
-        found = ELEMENTWISE[step].derivatives[0](apply, apply(step, x), x)
-    return Node("map", (broadcast(found, x.shape),), x.shape, "copy", name=step)
+        found = ELEMENTWISE[op].derivatives[0](apply, apply(op, x), x)
+    return Node("map", (broadcast(found, x.shape),), x.shape, "copy", name=op)
 
 
 def argument_of(marked: Node) -> Node:

@@ -65,11 +65,10 @@ def wrapped_to(x: Node, fmt: Format) -> Node:
     if x.is_map("mul", "square"):
         x = _low_product(x.args[0], x.args[-1], fmt) or x
     elif x.is_map("pow") and (exponent := number_in(x.args[1]) or 0) > 1:
-        half = (
-            x.args[0] if exponent < 4 else wrapped_to(apply("pow", x.args[0], exponent // 2), fmt)
-        )
+        base = x.args[0]
+        half = base if exponent < 4 else wrapped_to(apply("pow", base, exponent // 2), fmt)
         even = wrapped_to(half * half, fmt)
-        return wrapped_to(even * x.args[0], fmt) if exponent % 2 else even
+        return wrapped_to(even * base, fmt) if exponent % 2 else even
     return build.cast(x, fmt)
 
 
@@ -111,5 +110,4 @@ def _low_product(a: Node, b: Node, fmt: Format) -> Node | None:
     if math.prod(min(max(map(abs, extent(x))), 2**fmt.bits) for x in (a, b)) <= 2**53:
         return None
     high, low = apply("floor_div", b, _HALF_WORD), apply("mod", b, _HALF_WORD)
-    product: Node = a * low + apply("mod", a * high, _HALF_WORD) * _HALF_WORD
-    return product
+    return a * low + apply("mod", a * high, _HALF_WORD) * _HALF_WORD

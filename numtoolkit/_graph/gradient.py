@@ -70,7 +70,7 @@ def _pulled(node: Node, place: int, grad: Node) -> Node | None:
     arg = node.args[place]
     match node.kind:
         case "map":
-            return _through_step(node, place, grad)
+            return _through_map(node, place, grad)
         case "cast" | "convert":
             assert node.format is not None
             return None if node.format.is_integer else build.cast(grad, node.format)
@@ -109,7 +109,7 @@ def _pulled(node: Node, place: int, grad: Node) -> Node | None:
     )
 
 
-def _through_step(node: Node, place: int, grad: Node) -> Node | None:
+def _through_map(node: Node, place: int, grad: Node) -> Node | None:
     derivatives = ELEMENTWISE[node.op].derivatives
     if node.op == "where":  # a product with zero would keep the other side's NaN
         sides = (grad, 0) if place == 1 else (0, grad)
@@ -151,7 +151,7 @@ def with_keys_summed_first(total: Node) -> Node:
         return total
     with written_at(total.origin):
         factors = list(_factors(total.args[0], total.axis, _DEEPEST))
-        of_rows = [(step, x) for step, x in factors if x.shape[total.axis] == 1]
+        of_rows = [(op, x) for op, x in factors if x.shape[total.axis] == 1]
         varying = [x for _, x in factors if x.shape[total.axis] != 1]
         products = [x for x in varying if unviewed(x).kind == "contract"]
         others = [x for x in varying if x not in products]
@@ -162,8 +162,8 @@ def with_keys_summed_first(total: Node) -> Node:
             result = _summed_last(total, rest, products[0])
         elif any(map(_is_exponential, unviewed(products[0]).args)):  # the output is there already
             result = broadcast(build.contract(rest, products[0], total.axis), total.shape)
-        for step, x in of_rows if result is not total else ():
-            result = apply(step, result, x)
+        for op, x in of_rows if result is not total else ():
+            result = apply(op, result, x)
         return result
 
 

@@ -15,11 +15,11 @@ def indexed(x: Node, indices: Indices) -> Node:
     return permute(composites.pick(permute(x, order), given), result)
 
 
-def assigned(x: Node, indices: Indices, values: Node, step: str | None = None) -> Node:
-    """`x[indices] = values`, or their combination by the reduction `step`."""
+def assigned(x: Node, indices: Indices, values: Node, op: str | None = None) -> Node:
+    """`x[indices] = values`, or their combination by the reduction `op`."""
     order, given, result = _fronted(x, indices)
     sent = permute(broadcast(values, indexed(x, indices).shape), np.argsort(result).tolist())
-    changed = composites.put(permute(x, order), given, sent, step)
+    changed = composites.put(permute(x, order), given, sent, op)
     return permute(changed, np.argsort(order).tolist())
 
 

@@ -41,9 +41,9 @@ class Pool:
     axes: Sequence[int]
     taps: Sequence[np.ndarray]  # for each of `axes`, a row of positions for each window
 
-    def reduced(self, step: build.Reduction, x: Node) -> Node:
-        found = self._windows(self._last(x), IDENTITY[step])
-        return self._back(build.reduce(step, found, -1, keep=False))
+    def reduced(self, op: build.Reduction, x: Node) -> Node:
+        found = self._windows(self._last(x), IDENTITY[op])
+        return self._back(build.reduce(op, found, -1, keep=False))
 
     def mean(self, x: Node, counts_padding: bool = False) -> Node:
         counts = [(taps >= (PADDING if counts_padding else 0)).sum(1) for taps in self.taps]
@@ -51,12 +51,12 @@ class Pool:
         divisor = constant(sizes) if np.ptp(sizes) else float(sizes.max())
         return apply("div", self.reduced("sum", x), divisor)
 
-    def positions(self, step: build.Reduction, x: Node) -> Node:
+    def positions(self, op: build.Reduction, x: Node) -> Node:
         """Of each window's first "max" or "min", counted over the pooled axes as one."""
         x = self._last(x)
-        found = self._windows(x, IDENTITY[step])
+        found = self._windows(x, IDENTITY[op])
         places = self._windows(build.flat_positions(x.shape[-len(self.axes) :]), 0)
-        chosen = composites.position_of(step, found, -1, keep=True, ties="first")
+        chosen = composites.position_of(op, found, -1, keep=True, ties="first")
         picked = build.gather(broadcast(places, found.shape), chosen, -1)
         return self._back(build.squeeze(picked, -1))
 

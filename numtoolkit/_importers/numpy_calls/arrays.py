@@ -67,9 +67,7 @@ class Traced(NDArrayOperatorsMixin):
         known = (x._layout if type(x) is Traced else x for x in leaves(operands))
         layouts = [x for x in known if isinstance(x, np.ndarray)]
         if order == "F" or (order != "C" and not all(x.flags.c_contiguous for x in layouts)):
-            layouts = [
-                x.layout if type(x) is Traced else x for x in leaves(operands) if is_array(x)
-            ]
+            layouts = [getattr(x, "layout", x) for x in leaves(operands) if is_array(x)]
             with suppress(ValueError):  # it has other lengths than its operands
                 types = [*(x.dtype for x in layouts), bool]
                 self._layout = np.nditer(
@@ -109,9 +107,8 @@ class Traced(NDArrayOperatorsMixin):
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(
-            self, (axes[0] if np.ndim(axes[0]) or axes[0] is None else axes) if axes else None
-        )
+        is_listed = len(axes) == 1 and (axes[0] is None or np.ndim(axes[0]))
+        return np.transpose(self, axes[0] if is_listed else axes or None)
 
     def flatten(self, order: Any = "C") -> Any:
         return np.ravel(self, order).copy()
@@ -140,9 +137,8 @@ class Traced(NDArrayOperatorsMixin):
         return made
 
     def view(self, dtype: Any = None) -> Any:
-        return (
-            self[...] if dtype is None else self.tracer.function(np.ndarray.view, (self, dtype), {})
-        )
+        wanted = self.dtype if dtype is None else dtype
+        return self.tracer.function(np.ndarray.view, (self, wanted), {})
 
     def fill(self, value: Any) -> None:
         self[...] = value

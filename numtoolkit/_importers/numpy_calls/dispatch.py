@@ -39,7 +39,7 @@ _READ_BITS = ("nextafter", "spacing", "frexp", "signbit")
 class Tracer:
     def __init__(self, tracing: Tracing) -> None:
         self.tracing = tracing
-        self._tables: dict[tuple[Any, ...], Node] = {}
+        self._constants: dict[tuple[Any, ...], Node] = {}
 
     def array(self, node: Node, dtype: Any, layout: np.ndarray | None = None) -> Traced:
         slot = Slot(node)
@@ -59,9 +59,9 @@ class Tracer:
         if not x.ndim:
             return number(float(x))
         key = x.ctypes.data, x.shape, x.strides, x.dtype
-        known = self._tables.get(key)
+        known = self._constants.get(key)
         if known is None or known.kind != "constant" or not np.array_equal(known.value, x):
-            known = self._tables[key] = snapshot(x)
+            known = self._constants[key] = snapshot(x)
         return known
 
     def values(self, x: Any) -> Any:
@@ -151,19 +151,19 @@ class Tracer:
         return mapped(wrapped, func(*mapped(self.values, args), **mapped(self.values, kwargs)))
 
     def _ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, step = ufunc.__name__, rules.COMBINATIONS.get(ufunc.__name__)
+        name, op = ufunc.__name__, rules.COMBINATIONS.get(ufunc.__name__)
         if method == "at":
-            return views.combine_at(ufunc, step, *args)
+            return views.combine_at(ufunc, op, *args)
         if not {"dtype", "casting", "order"}.issuperset(kwargs) and method in ("__call__", "outer"):
             return NotImplemented
         if method == "outer":
             return ufunc(as_array(args[0])[(..., *[None] * np.ndim(args[1]))], args[1], **kwargs)
-        if method == "reduce" and step is not None:
-            return self._function(getattr(np, step), args, {"axis": 0} | kwargs)
-        if method == "accumulate" and step is not None:
+        if method == "reduce" and op is not None:
+            return self._function(getattr(np, op), args, {"axis": 0} | kwargs)
+        if method == "accumulate" and op is not None:
             dtype = _type_of(ufunc.accumulate, args, kwargs)
-            scanned = build.scan(step, self.converted(args[0], dtype), kwargs.get("axis", 0))
-            return self._typed(f"cum{step}", scanned, dtype)
+            scanned = build.scan(op, self.converted(args[0], dtype), kwargs.get("axis", 0))
+            return self._typed(f"cum{op}", scanned, dtype)
         if method != "__call__" or name not in rules.UFUNCS:
             return NotImplemented
         dtype = _type_of(ufunc, args, kwargs)

@@ -164,10 +164,10 @@ def _total(combine: Rule) -> Rule:
     return lambda a, axis=None, dtype=None, *, keepdims=False: combine(a, axis, keepdims)
 
 
-def _extreme(step: build.Reduction) -> Rule:
+def _extreme(op: build.Reduction) -> Rule:
     def rule(a: Node, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Node:
-        found = build.reduce(step, a, axis, keepdims)
-        return found if initial is None else apply(f"{step}imum", found, initial)
+        found = build.reduce(op, a, axis, keepdims)
+        return found if initial is None else apply(f"{op}imum", found, initial)
 
     return rule
 

@@ -32,12 +32,12 @@ def read(x: Node, key: Key) -> Node:
     return indexing.indexed(shown, indices) if indices else shown
 
 
-def written(x: Node, key: Key, values: Node, step: str | None = None) -> Node:
+def written(x: Node, key: Key, values: Node, op: str | None = None) -> Node:
     basic, indices = _basic_and_indices(x, key)
     shown = _sliced(x, basic)
     shape = (indexing.indexed(shown, indices) if indices else shown).shape
     values = broadcast(build.squeeze(values, range(max(values.ndim - len(shape), 0))), shape)
-    part = indexing.assigned(shown, indices, values, step) if indices else values
+    part = indexing.assigned(shown, indices, values, op) if indices else values
     return _merged(x, basic, part, 0)
 
 
@@ -238,13 +238,13 @@ def _assign(x: Traced, key: Any, values: Any) -> None:
         x.write(written(x.read(), plain_key(x, key), node))
 
 
-def combine_at(ufunc: np.ufunc, step: str | None, x: Traced, key: Any, values: Any = None) -> None:
-    if step is None:
+def combine_at(ufunc: np.ufunc, op: str | None, x: Traced, key: Any, values: Any = None) -> None:
+    if op is None:
         advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
         raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", current_origin(), advice)
     plain = plain_key(writable(x), key)
     if any(isinstance(item, Node) for item in plain):
-        changed = written(x.read(), plain, x.tracer.converted(values, x.dtype), step)
+        changed = written(x.read(), plain, x.tracer.converted(values, x.dtype), op)
         fmt = format_of(x.dtype)
         x.write(rules.wrapped(changed, fmt) if fmt.is_integer else composites.held(changed, fmt))
     else:

@@ -94,12 +94,12 @@ def _reduction(combine: Rule) -> Rule:
     return lambda x, dim=None, keepdim=False: combine(x, None if dim == [] else dim, keepdim)
 
 
-def _extreme(step: Any) -> Rule:
+def _extreme(op: Any) -> Rule:
     def rule(x: Node, dim: Any = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Node):
-            return apply(f"{step}imum", x, dim)
-        value = build.reduce(step, x, dim, keepdim)
-        return value if dim is None else (value, position_of(step, x, dim, keepdim))
+            return apply(f"{op}imum", x, dim)
+        value = build.reduce(op, x, dim, keepdim)
+        return value if dim is None else (value, position_of(op, x, dim, keepdim))
 
     return rule
 
@@ -144,10 +144,10 @@ def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
     return [apply("where", is_number, *both) for both in zip(middle, largest, strict=True)]
 
 
-def _running(step: build.Reduction, x: Node, dim: int) -> Any:
+def _running(op: build.Reduction, x: Node, dim: int) -> Any:
     if not x.ndim:
         return x, as_node(0)
-    best, places = build.scan(step, x, dim), build.positions(x.shape[dim], dim, x.ndim)
+    best, places = build.scan(op, x, dim), build.positions(x.shape[dim], dim, x.ndim)
     is_best = apply("or", apply("same", x, best), COMMON["isnan"](x))
     return best, build.scan("max", apply("where", is_best, places, 0), dim)
 

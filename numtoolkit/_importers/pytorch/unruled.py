@@ -40,7 +40,7 @@ def moved(func: Any, args: Sequence[Any], kwargs: Any) -> Callable[[Node], Node]
 
 
 def reinterpreted(tracing: Tracing, old: torch.dtype, new: torch.dtype, x: Node) -> Node:
-    """Return a table of the numbers of type `new` that have the bits of `x`."""
+    """Return a constant of the numbers of type `new` that have the bits of `x`."""
     values = np.asarray(tracing.estimate(x).value)
     if not old.is_floating_point and (abs(values) > 2**53).any():
         advice = "View them as 32-bit integers."
