@@ -23,7 +23,7 @@ from numtoolkit._wording import listing
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' nodes by name.
 _IMPORTERS = {"torch": "pytorch", "jax": "jaxpr", "numpy": "numpy_calls", "own": "formula"}
-_IMPORTERS["onnx"] = "onnx"
+_IMPORTERS["onnx"] = "onnx.graph"
 
 
 @dataclass(frozen=True, eq=False)

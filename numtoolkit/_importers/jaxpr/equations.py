@@ -9,7 +9,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
@@ -25,12 +27,22 @@ from numtoolkit._graph.nodes import (
     written_at,
 )
 from numtoolkit._importers.array_types import compared, is_long_product, stored
-from numtoolkit._importers.jaxpr import unruled
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form
-from numtoolkit._importers.tracing import Tracing, is_random, is_users, origin_in, refusal
+from numtoolkit._importers.tracing import (
+    Tracing,
+    cannot_judge,
+    is_random,
+    is_users,
+    origin_in,
+    refusal,
+)
 
 CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
+_READ_BITS = ("bitcast_convert_type", "nextafter")
+_FOREIGN = ("pallas_call", "ffi_call", "pure_callback", "io_callback")
+
+
 CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
 _RANDOM = ("random_", "rng_", "threefry", "philox")
 _MAY_WRAP = (
@@ -78,7 +90,7 @@ class Reader:
                 return list(getattr(self, f"_{name}")(equation, operands, origin))
             if name in SAME:
                 return operands[: len(equation.outvars)]
-            types = unruled.formats(equation, origin)
+            types = formats(equation, origin)
             rule = RULES.get(name, lambda *_, **__: NotImplemented)
             if name in (*_STORING, *_COMPARING, "dynamic_update_slice"):
                 operands = list(map(_as_stored, operands, types))
@@ -88,7 +100,7 @@ class Reader:
             if found is NotImplemented or (
                 types[-1].is_integer and type(found) is Node and is_long_product(found)
             ):
-                found = unruled.opaque(self._tracing, equation, operands, origin)
+                found = opaque(self._tracing, equation, operands, origin)
             results = found if isinstance(found, list | tuple) else [found]
             return [
                 self._typed(name, broadcast(result, variable.aval.shape), fmt)
@@ -247,3 +259,41 @@ def _needed(jaxpr: Any) -> list[Any]:
             live.update(map(id, equation.invars))
             needed.append(equation)
     return needed[::-1]
+
+
+def formats(equation: Any, origin: Origin | None) -> list[Format]:
+    """Of the operands, and then of the results."""
+    try:
+        return [format_of(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)]
+    except (InputError, AttributeError) as error:
+        raise cannot_judge(equation.primitive.name, origin, "JAX", error) from None
+
+
+def opaque(
+    tracing: Tracing, equation: Any, operands: Sequence[Node], origin: Origin | None
+) -> list[Node]:
+    """Return the results of a primitive that has no rule, which is left to JAX to run."""
+    primitive, types = equation.primitive, formats(equation, origin)[: len(operands)]
+    if primitive.name in _FOREIGN:
+        advice = "Write the reference in JAX's own operations; a kernel cannot be its own."
+        raise refusal(f"hands its arrays to other code, by {primitive.name}", origin, advice)
+
+    def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
+        given = [
+            round_to(x, fmt).astype(fmt.dtype) if fmt.is_integer or not dtype else x.astype(dtype)
+            for x, fmt in zip(values, types, strict=True)
+        ]
+        params = dict(equation.params)
+        if params.get("preferred_element_type") and not types[0].is_integer:
+            params["preferred_element_type"] = np.dtype(dtype)
+        with own_jax_settings():
+            results = primitive.bind(*map(jax.numpy.asarray, given), **params)
+            return [np.asarray(x) for x in (results if primitive.multiple_results else [results])]
+
+    try:
+        if primitive.name not in _READ_BITS:
+            return tracing.opaque(primitive.name, run, operands)
+        values = [np.asarray(tracing.estimate(operand).value) for operand in operands]
+        return [constant(result) for result in run(None, *values)]
+    except Exception as error:
+        raise cannot_judge(primitive.name, origin, "JAX", error) from None

@@ -74,12 +74,7 @@ def _gather(
 
 
 def _scatter(
-    op: str | None,
-    x: Node,
-    indices: Node,
-    updates: Node,
-    dimension_numbers: Any,
-    **params: Any,
+    op: str | None, x: Node, indices: Node, updates: Node, dimension_numbers: Any, **params: Any
 ) -> Any:
     if op is None and params.get("update_jaxpr") is not None:  # `.at[...].apply`
         return NotImplemented

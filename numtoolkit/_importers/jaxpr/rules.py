@@ -6,19 +6,23 @@ NotImplemented, to leave the primitive to JAX.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, get_args
+
+import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.extents import clamped, extent, is_within
 from numtoolkit._graph.nodes import NEW, Node, apply, as_node, compact, permute
+from numtoolkit._graph.pooling import Pool, sliding
+from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.structure import number_in
 from numtoolkit._importers.array_types import shifted_left, unless_zero, with_sentinels_in
-from numtoolkit._importers.jaxpr import indexing, layers
+from numtoolkit._importers.elementwise import COMMON, Rule, renamed
+from numtoolkit._importers.jaxpr import indexing
 
-Rule = Callable[..., Any]
 Types = Sequence[Format]
 
 # These return their operands.
@@ -122,9 +126,8 @@ def _reshape(x: Node, new_sizes: Any, dimensions: Any = None, **_: Any) -> Node:
 
 
 def _slice(x: Node, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Node:
-    for axis, part in enumerate(
-        zip(start_indices, limit_indices, strides or [1] * x.ndim, strict=True)
-    ):
+    parts = zip(start_indices, limit_indices, strides or [1] * x.ndim, strict=True)
+    for axis, part in enumerate(parts):
         x = build.sliced(x, axis, slice(*part))
     return x
 
@@ -172,10 +175,9 @@ def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: 
             return order
         return build.gather(x, order, dimension)
 
+    ties: build.Ties = "first" if is_stable or num_keys > 1 else "any"
     for key in reversed(range(num_keys)):
-        order = build.argsort(
-            operands[key], dimension, None, "first" if is_stable or num_keys > 1 else "any"
-        )
+        order = build.argsort(operands[key], dimension, None, ties)
         operands = tuple(picked(x, order) for x in operands)
     return operands
 
@@ -185,28 +187,54 @@ def _top_k(x: Node, k: int, types: Types, axis: int = -1, **_: Any) -> list[Node
     return [build.gather(x, order, axis), order]
 
 
-_SAME_NAME = (
-    *("add", "sub", "mul", "neg", "abs", "sign", "floor", "ceil", "square", "sqrt", "rsqrt", "exp"),
-    *("exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"),
-    *("erfc", "and", "or", "xor"),
-)
-_OPS = {
-    **{name: name for name in _SAME_NAME},
-    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-    **{"add_any": "add", "min": "minimum", "logistic": "sigmoid", "erf_inv": "erfinv"},
-    **{"fma": "fma", "fmuladd": "fma", "eq": "same", "le": "less_equal"},
-}
+def _dot_general(a: Node, b: Node, dimension_numbers: Any, **_: Any) -> Node:
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    paired = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
+    return composites.dot_general(a, b, paired, a_batch)
+
+
+def _convolution(x: Node, weight: Node, dimension_numbers: Any, **params: Any) -> Node:
+    x, weight = permute(x, dimension_numbers.lhs_spec), permute(weight, dimension_numbers.rhs_spec)
+    for axis, spacing in enumerate(params["lhs_dilation"], 2):
+        x = composites.dilated(x, axis, spacing - 1)
+    groups = params["feature_group_count"]
+    if (count := params["batch_group_count"]) > 1:  # as in a grouped filter's gradient
+        batch, channels, *rest = x.shape
+        apart = build.transpose(build.reshape(x, (count, batch // count, channels, *rest)), 0, 1)
+        x, groups = build.reshape(apart, (batch // count, count * channels, *rest)), count
+    geometry = (params[name] for name in ("window_strides", "padding", "rhs_dilation"))
+    out = composites.convolution(x, weight, *geometry, groups)  # type: ignore[call-arg, arg-type]
+    return permute(out, np.argsort(dimension_numbers.out_spec).tolist())
+
+
+def _pool(x: Node, params: dict[str, Any]) -> Pool:
+    columns = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
+    settings = list(zip(*columns, params.get("window_dilation") or [1] * x.ndim, strict=True))
+    axes = [axis for axis, one in enumerate(settings) if one != (1, 1, (0, 0), 1)] or [0]
+    return Pool(axes, [sliding(x.shape[axis], *settings[axis]) for axis in axes])
+
+
+def _reduce_window(op: build.Reduction, x: Node, **params: Any) -> Node:
+    for axis, spacing in enumerate(params["base_dilation"]):
+        x = composites.dilated(x, axis, spacing - 1, IDENTITY[op])
+    return _pool(x, params).reduced(op, x)
+
+
+def _pool_gradient(grad: Node, x: Node, select_prim: Any, **params: Any) -> Node:
+    pool = _pool(x, params)
+    chosen = pool.positions("max" if select_prim.name == "ge" else "min", x)
+    return pool.sent_back(grad, chosen, x.shape)
+
+
+_ELEMENTWISE = COMMON | renamed(square="square", add_any="add", min="minimum", logistic="sigmoid")
+_ELEMENTWISE |= renamed(erf_inv="erfinv", fma="fma", fmuladd="fma")
 
 RULES: dict[str, Rule] = {
-    **{name: _plain(partial(apply, op)) for name, op in _OPS.items()},
+    **{name: _plain(rule) for name, rule in _ELEMENTWISE.items()},
     "lt": _less,
-    "gt": _plain(lambda a, b: a > b),
-    "ge": _plain(lambda a, b: a >= b),
-    "ne": _plain(lambda a, b: apply("not", apply("same", a, b))),
-    "is_finite": _plain(lambda x: apply("same", apply("finite", x), x)),
     "select_n": _plain(select),
     "max": _maximum,
-    "clamp": _plain(lambda low, x, high: apply("minimum", apply("maximum", x, low), high)),
+    "clamp": _plain(lambda low, x, high: composites.clipped(x, low, high)),
     "div": _divide,
     "rem": _remainder,
     "round": _round,
@@ -243,5 +271,10 @@ RULES: dict[str, Rule] = {
     "sort": _sort,
     "top_k": _top_k,
     **indexing.RULES,
-    **layers.RULES,
+    "dot_general": _dot_general,
+    "conv_general_dilated": _convolution,
+    "reduce_window_sum": partial(_reduce_window, "sum"),
+    "reduce_window_max": partial(_reduce_window, "max"),
+    "reduce_window_min": partial(_reduce_window, "min"),
+    "select_and_scatter_add": _pool_gradient,
 }

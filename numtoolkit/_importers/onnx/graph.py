@@ -10,11 +10,14 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files import onnx_tensor
+from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import composites
 from numtoolkit._graph.nodes import Node, Origin, written_at
+from numtoolkit._graph.program import SINGLE
 from numtoolkit._importers.onnx import layers, moves, rules
 from numtoolkit._importers.onnx.node import OnnxNode, Tensor
 from numtoolkit._importers.tracing import Tracing
+from numtoolkit._wording import listing
 
 _RULES = {**rules.RULES, **moves.RULES, **layers.RULES}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
@@ -142,12 +145,9 @@ class Reader:
         """A copy of the function that an operator stands for, and its attributes' defaults."""
         onnx = onnx_tensor.import_onnx()
         parsed, helper, opset = onnx.FunctionProto.FromString, onnx.helper, self._graph.opset
+        wanted = proto.domain, proto.op_type, proto.overload
         for own in self._graph.model.functions:
-            if (own.domain, own.name, own.overload) == (
-                proto.domain,
-                proto.op_type,
-                proto.overload,
-            ):
+            if (own.domain, own.name, own.overload) == wanted:
                 return parsed(own.SerializeToString()), {a.name: a for a in own.attribute_proto}
         if proto.domain in _DOMAINS[:2] and onnx.defs.has(proto.op_type, opset):
             schema = onnx.defs.get_schema(proto.op_type, opset)
@@ -181,3 +181,16 @@ def _value(attribute: Any) -> Any:
     if hasattr(value, "data_type"):
         return onnx_tensor.array(value)
     return value.decode() if isinstance(value, bytes) else value
+
+
+def trace(tracing: Tracing) -> dict[str, Node]:
+    graph = tracing.function
+    assert isinstance(graph, Graph)
+    if tracing.gradients is not None or {*graph.inputs} - {*tracing.arguments}:
+        raise InputError(f"An ONNX graph has no gradient here, and needs {listing(graph.inputs)}.")
+    given = {n: Tensor(tracing.nodes[n], format_of(t.dtype)) for n, t in tracing.inputs.items()}
+    results = Reader(graph, tracing).run(graph.model.graph, given)
+    names = graph.outputs if graph.outputs[1:] else [SINGLE]
+    tracing.structure = dict.fromkeys(names, True) if graph.outputs[1:] else True
+    tracing.formats = {name: x.format for name, x in zip(names, results, strict=True)}
+    return {name: x.node for name, x in zip(names, results, strict=True)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.indexing import spliced
+from numtoolkit._graph.indexing import cut_to, scattered
 from numtoolkit._graph.nodes import Node, broadcast, permute
 from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
@@ -51,10 +51,8 @@ def _unsqueeze(node: OnnxNode) -> Node:
 
 def _slice(node: OnnxNode) -> Node:
     x, starts, ends = node[0], node.integers(1, "starts"), node.integers(2, "ends")
-    axes, steps = (
-        node.integers(3, "axes") or range(len(starts)),
-        node.integers(4) or [1] * len(starts),
-    )
+    axes = node.integers(3, "axes") or range(len(starts))
+    steps = node.integers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         x = build.sliced(x, axis, slice(max(start, -x.shape[axis]), end, step))
     return x
@@ -71,10 +69,7 @@ def _pad(node: OnnxNode) -> Node:
     x, pads, mode = node[0], node.integers(1, "pads"), node.get("mode", "constant")
     axes, fill = node.integers(3) or range(x.ndim), [*node.numbers(2, "value"), 0.0][0]
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if mode == "constant":
-            x = build.pad(x, axis, before, after, fill)
-        elif before or after:
-            x = build.take(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)
+        x = composites.padded(x, axis, (before, after), mode, fill)
     return x
 
 
@@ -84,23 +79,13 @@ def _index(node: OnnxNode) -> tuple[Node, int]:
 
 
 def _gather_elements(node: OnnxNode) -> Node:
-    x, (index, along) = node[0], _index(node)
-    for axis, length in enumerate(index.shape):
-        x = x if axis == along % x.ndim else build.sliced(x, axis, slice(length))
-    return build.gather(x, index, along)
+    index, along = _index(node)
+    return build.gather(cut_to(node[0], index.shape, along % index.ndim), index, along)
 
 
 def _scatter_elements(node: OnnxNode) -> Node:
-    (index, along), op = _index(node), _SCATTERS[node.get("reduction", "none")]
-
-    def scattered(x: Node) -> Node:
-        """Along the other axes, the indices may cover only the start of the tensor."""
-        for axis, length in enumerate(index.shape):
-            if axis != along % x.ndim and length < x.shape[axis]:
-                return spliced(x, scattered(build.sliced(x, axis, slice(length))), axis, 0)
-        return composites.put_along(x, index, node[2], along, op)
-
-    return scattered(node[0])
+    index, along = _index(node)
+    return scattered(node[0], index, node[2], along, _SCATTERS[node.get("reduction", "none")])
 
 
 def _coordinates(node: OnnxNode) -> list[Node]:

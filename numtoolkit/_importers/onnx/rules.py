@@ -13,6 +13,7 @@ from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, Operand, apply, broadcast
 from numtoolkit._graph.structure import number_in
+from numtoolkit._importers.elementwise import COMMON
 from numtoolkit._importers.onnx.node import OnnxNode, Rule, Tensor, wrapping
 
 BOOL, INT64 = format_of(np.dtype(bool)), format_of(np.dtype(np.int64))
@@ -60,15 +61,13 @@ def _clip(node: OnnxNode) -> Node:
     x, fmt = node[0], node.format()
     # A missing limit is the type's own, but a kernel may clip a narrow type in float32.
     is_wide = not fmt.is_integer and fmt.holds(FLOAT32)
-    limits = (("min", "maximum", fmt.lowest), ("max", "minimum", fmt.largest))
-    for position, (name, op, default) in enumerate(limits, 1):
-        limit = node.optional(position) or node.get(name, default if is_wide else None)
-        x = x if limit is None else apply(op, x, limit)
-    return x
+    low = node.optional(1) or node.get("min", fmt.lowest if is_wide else None)
+    high = node.optional(2) or node.get("max", fmt.largest if is_wide else None)
+    return composites.clipped(x, low, high)
 
 
 def _saturated(x: Node, fmt: Format) -> Node:
-    return apply("minimum", apply("maximum", x, fmt.lowest), fmt.largest)
+    return composites.clipped(x, fmt.lowest, fmt.largest)
 
 
 def _cast(node: OnnxNode, to: Format) -> Any:
@@ -97,9 +96,8 @@ def _quantise(node: OnnxNode) -> Tensor:
     to = node.format(2) if node.optional(2) else format_of(dtype_of(node.get("output_dtype") or 2))
     scaled = composites.held(node[0] / _per_block(node, 1), node.format(1))
     if not to.is_integer:
-        return Tensor(
-            build.cast(_saturated(scaled, to) if node.get("saturate", 1) else scaled, to), to
-        )
+        scaled = _saturated(scaled, to) if node.get("saturate", 1) else scaled
+        return Tensor(build.cast(scaled, to), to)
     return Tensor(_saturated(apply("rint", scaled) + _per_block(node, 2), to), to)
 
 
@@ -162,6 +160,9 @@ _OPS = {
     "Expm1": "expm1",
 }
 
+_TESTS = {"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge", "Equal": "eq"}
+_TESTS["IsNaN"] = "isnan"
+
 RULES: dict[str, Rule] = {
     **{name: _elementwise(op) for name, op in _OPS.items()},
     **{n: wrapping(_elementwise(n.lower())) for n in ("Add", "Sub", "Mul", "Abs", "Neg")},
@@ -188,12 +189,7 @@ RULES: dict[str, Rule] = {
     "FastGelu": _with_bias("gelu_tanh"),
     "QuickGelu": lambda node: node[0] * apply("sigmoid", node[0] * node.get("alpha", 1.702)),
     "Where": lambda node: Tensor(apply("where", *node.nodes), node.format(1)),
-    "Equal": _test(partial(apply, "same")),
-    "Less": _test(lambda a, b: a < b),
-    "LessOrEqual": _test(lambda a, b: a <= b),
-    "Greater": _test(lambda a, b: a > b),
-    "GreaterOrEqual": _test(lambda a, b: a >= b),
-    "IsNaN": _test(lambda x: apply("not", apply("same", x, x))),
+    **{name: _test(COMMON[test]) for name, test in _TESTS.items()},
     "IsInf": lambda node: Tensor(
         apply("same", node[0], math.inf) * node.get("detect_positive", 1)
         + apply("same", node[0], -math.inf) * node.get("detect_negative", 1),
