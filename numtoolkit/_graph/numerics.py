@@ -23,7 +23,7 @@ class Order:
     warp: int = 0  # if set, lanes are combined in groups of this many first
     combine: Combine = "halving"
     across: Combine = "halving"  # how the warps are then combined
-    wide: Phase | None = None  # a node that keeps the working precision, whatever the accumulator
+    wide: Phase | None = None  # a phase that keeps the working precision, whatever the accumulator
 
     @property
     def streams(self) -> bool:
@@ -70,7 +70,7 @@ class Numerics(NamedTuple):
     """The defaults describe a kernel that does everything in the working precision."""
 
     format: Format | None = None  # what the result is rounded to
-    rounding_mode: RoundingMode = "nearest_even"
+    rounding_mode: RoundingMode = "nearest_even"  # also of each addition, if there is an order
     accumulator: Format | None = None
     order: Order | None = None  # None adds exactly and rounds once
     fused: bool = False  # a contraction that does not round its products

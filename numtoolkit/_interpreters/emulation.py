@@ -107,7 +107,7 @@ class Emulation(Interpreter[Estimate]):
             return self._rounded_once(node, x)
         totals = [self.xp.asarray(IDENTITY[node.op])]
         for term in self.xp.moveaxis(x.value, node.axis, 0):
-            totals.append(self._hold(_join(node, totals[-1], term), fmt))
+            totals.append(self._hold(_join(node, totals[-1], term), fmt, node.numerics.rounding_mode))
         return self._result(node, self.xp.stack(totals[1:], node.axis), rounds=False)
 
     RULES = {  # noqa: RUF012
@@ -144,7 +144,8 @@ class Emulation(Interpreter[Estimate]):
         if carry is None:
             lanes = np.broadcast_shapes(*(turn.shape[1:-1] for turn in turns))
             carry = xp.full(lanes, identity, self.carrier)
-        if xp is np and len(args) == 1 and order.chunk == 1 and len(turns[0]) > _LONG_LOOP:
+        is_plain = len(args) == 1 and order.chunk == 1 and numerics.rounding_mode == "nearest_even"
+        if xp is np and is_plain and len(turns[0]) > _LONG_LOOP:
             totals = _native_scan(node.op, carry, turns[0][..., 0], fmt)
             if totals is not None:
                 return totals
@@ -207,7 +208,7 @@ def _join(node: Node, a: Array, b: Array) -> Array:
 
 
 def _native_scan(op: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
-    """The running totals by NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
+    """Return the last totals of NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
     if fmt.precision != format_of(fmt.dtype).precision:
         return None
     if fmt.is_integer or not format_of(fmt.dtype).has_infinity:

@@ -61,6 +61,9 @@ class Trial:
     def fits(self) -> bool:
         return self.left_over <= LEFT_OVER
 
+    def __str__(self) -> str:
+        return f"{self.score:.1f} bits, replays {self.replay:.0%}, leaves {self.left_over:.0%}"
+
 
 def model_of(problem: Problem, fault: Fault, hypothesis: Hypothesis) -> Problem:
     """Return the problem in which the hypothesis is what the kernel ought to do."""

@@ -7,6 +7,7 @@ search stops early only at a confirmed model that the untried ones could not bea
 
 import heapq
 import itertools
+import logging
 import math
 import time
 from collections import Counter, defaultdict
@@ -27,6 +28,7 @@ from numtoolkit._hypotheses.hypothesis import Family, Fault, Proposal, in_every_
 from numtoolkit._hypotheses.sample import OutOfTime, Sample
 from numtoolkit._search.score import LEFT_OVER, REPLAYED, Scales, Trial, model_of
 
+_LOG = logging.getLogger(__name__)
 FITTED = 8  # bits past which a hypothesis has a free number, and could mimic another
 CLOSE = 5  # a gain that leaves a thirtieth of each error
 _FEW = 2  # different failing values, up to which a replay proves no more than a fingerprint
@@ -117,7 +119,9 @@ class Search:
                     self._push(fault, [proposal], is_slow=True)
                     continue
                 self.tried[fault.cause] += 1
-                if (trial := self.scales.weigh(fault, proposal, model)) is not None:
+                trial = self.scales.weigh(fault, proposal, model)
+                _LOG.debug("%s, %s: %s", fault.cause, proposal.detail, trial or "no nearer")
+                if trial is not None:
                     self._note(trial)
 
     def _note(self, trial: Trial) -> None:

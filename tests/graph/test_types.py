@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numtoolkit._engine.programs.tiling import Evaluator
+from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.extents import wrapped_to
