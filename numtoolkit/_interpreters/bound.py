@@ -11,12 +11,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from numtoolkit._floats.arrays import Array, Shape, total, widen
-from numtoolkit._floats.formats import FLOAT64, Format
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, SELECTIONS
+from numtoolkit._graph.structure import subtracted_max
 from numtoolkit._interpreters import exact
 from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
 from numtoolkit._interpreters.propagation import inherited_error, own_error
@@ -93,9 +94,15 @@ class Bound(Interpreter[Estimate]):
             return self._on_its_own(node, value, values, bound)
         if node.rounds or held:
             bound = total(bound, own_error(op, value, values, self._unit(held)))
+        if op in ("add", "sub") and node.rounds and not (node is self.last or subtracted_max(node)):
+            # A kernel may add in another order, or multiply each term by what follows.
+            bound = bound + 2 * self._unit(None) * (abs(values[0]) + abs(values[1]))
         if bound is not None and op in _MAY_UNDERFLOW:
+            least = 4 * (held or self.working).smallest_subnormal
+            if any(bare(one).is_map("exp", "exp2") for one in (node, *node.args)):  # they flush
+                least = max(least, min(self.working.smallest_normal, FLOAT32.smallest_normal))
             # fmax also clears the NaN of 0 * inf, which arises where the value itself is sure.
-            bound = xp.fmax(bound, 4 * (held or self.working).smallest_subnormal)
+            bound = xp.fmax(bound, least)
         elif bound is not None and op in ("sqrt", "maximum", "minimum", "finite"):
             bound = xp.fmax(bound, 0.0)
         return Estimate(value, None if bound is None else xp.broadcast_to(bound, value.shape))

@@ -56,3 +56,32 @@ def test_a_sum_that_is_kept_in_16_bits(narrow):
         total = (total.astype(np.float32) + column).astype(narrow)
     found = answers("sum", lambda xp, x: xp.sum(x, -1), x, total.astype(np.float32), axis=-1)
     assert found == {("imprecise", "narrow_accumulator", 1.0)}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_softmax_may_flush_its_subnormal_weights(dtype):
+    x = jnp.asarray(np.random.default_rng(4).uniform(-110, 0, (16, 200)), dtype)
+    weights = np.exp(np.float64(x) - np.float64(x).max(-1, keepdims=True))
+    exact = weights / weights.sum(-1, keepdims=True)
+    flushed = np.where(exact < np.finfo(np.float32).tiny, 0, exact).astype(dtype)
+    assert nt.check(nt.Case("softmax", {"x": x}, flushed)).passed
+    assert not nt.check(nt.Case("softmax", {"x": x}, flushed * (exact > 1e-36))).passed
+
+
+def _normed(x):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "kernel"),
+    [
+        (lambda x, y, z: _normed(x + y + z), lambda x, y, z: _normed(x + (y + z))),
+        (lambda x, y, z: _normed(x) * (1 + y), lambda x, y, z: _normed(x) * y + _normed(x)),
+        (lambda x, y, z: (x - y) / z.max(), lambda x, y, z: x / z.max() - y / z.max()),
+    ],
+)
+def test_a_kernel_may_regroup_or_distribute_an_addition(function, kernel):
+    x, y, z = np.random.default_rng(5).standard_normal((3, 64, 200), np.float32)
+    inputs, actual = {"x": x, "y": y, "z": z}, kernel(x, y, z)
+    assert nt.check(nt.Case(function, inputs, actual)).passed
+    assert not nt.check(nt.Case(function, inputs, actual * np.float32(1 + 2e-5))).passed
