@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple, SupportsIndex
 
 
@@ -36,8 +37,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def public_fields(record: Any) -> dict[str, Any]:
+    return {one.name: getattr(record, one.name) for one in fields(record) if one.name[0] != "_"}
+
+
 def json_ready(value: Any) -> Any:
-    """Return plain JSON, in which NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+    """Return plain JSON, with the strings "nan", "inf" and "-inf" for what is not finite."""
+    value = public_fields(value) if is_dataclass(value) else value
     if isinstance(value, dict):
         return {str(key): json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -46,7 +46,7 @@ def assert_accurate(
 
 
 def _borrowing(op: Any, inputs: Mapping[str, Array], actual: Array, params: dict[str, Any]) -> Case:
-    """A case for the screen alone. Handing its tensors to JAX would take most of the time."""
+    """Return a case for the screen alone, since handing tensors to JAX takes most of the time."""
     if not is_function(op) and isinstance(inputs, Mapping):
         inputs, actual = {name: borrowed(t) for name, t in inputs.items()}, borrowed(actual)
     return Case(op, inputs, actual, **params)

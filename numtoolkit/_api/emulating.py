@@ -30,7 +30,7 @@ def emulate_matmul(
     accumulator: object = "float32",
     promote_every: int | None = None,
 ) -> np.ndarray:
-    """The bits of `a @ b + c` on that GPU's matrix unit, batched as in NumPy.
+    """Return the bits of `a @ b + c` on that GPU's matrix unit, batched as in NumPy.
 
     float32 operands are read as TF32, without their low 13 bits. `instruction` is "mma.sync",
     "wgmma", "tcgen05" or "mfma", and defaults to the GPU's newest. The result has the type of the
@@ -113,7 +113,7 @@ def _start(c: Array | None, shape: Shape, held: Format) -> np.ndarray:
 
 
 def _tiles(shape: Shape) -> Iterator[tuple[slice, ...]]:
-    """Long along the last axis, where NumPy's loops are quickest, but with rows to share it."""
+    """Yield tiles of a few rows, long along the last axis, where NumPy's loops are quickest."""
     steps: list[int] = []
     room = _TILE
     for length in reversed(shape):

@@ -35,7 +35,7 @@ def compare(actual: Array, reference: Array) -> Comparison:
 
 @interruptible
 def reference(case: Case) -> Any:
-    """The op's true result in float64; integers for indices and for casts between integers.
+    """Return the op's true result in float64; integers for indices and casts between integers.
 
     A function's has the structure that it returns.
     """
@@ -52,7 +52,7 @@ def run(
     lanes: int | None = None,
     fused: bool = False,
 ) -> Any:
-    """The output of the package's JAX kernel, on the GPU if there is one.
+    """Return the output of the package's JAX kernel, run on the GPU if there is one.
 
     `accumulator` is the type of running sums and `steps` that of every other step; both default
     to the case's working precision. `order` is "tree", "serial", or "strided" with `lanes` (256)
@@ -64,7 +64,7 @@ def run(
 
 @interruptible
 def check(case: Case) -> Check:
-    """Whether every element is within the error budget, or is off only as `allow` says."""
+    """Return whether every element is within the error budget, or is off only as `allow` says."""
     result = check_allowing(with_output(require_case(case)))
     if not result.passed:
         keep(result.case)

@@ -65,7 +65,7 @@ def locate(
 def _examination(
     model: Any, reference: Any, backward: bool, providers: Sequence[Any] | None
 ) -> tuple[str, Callable[[Judge, Any, Any], None]]:
-    """A title, and what judges the model on its positional and keyword arguments."""
+    """Return a title, and what judges the model on its positional and keyword arguments."""
     torch, is_file = sys.modules.get("torch"), isinstance(model, str | os.PathLike)
     if providers is not None and not is_file:
         raise InputError("`providers` are for the path of an ONNX model. Leave them out.")

@@ -10,17 +10,25 @@ import numpy as np
 from markupsafe import Markup
 
 from numtoolkit._case.outputs import Destination
-from numtoolkit._engine.boxes import slices
+from numtoolkit._engine.boxes import hull, slices
 from numtoolkit._engine.passes import collect, over_verdicts
+from numtoolkit._engine.plans import Plan
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
+from numtoolkit._graph.nodes import REDUCTIONS
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._measure.elements import Elements, Verdicts, around
-from numtoolkit._measure.measures import MEASURES, Measure, after_replay, budget_in_ulps, telling
-from numtoolkit._measure.pooling import Layer
-from numtoolkit._measure.rows import errors_along, inputs_read, terms_pooled
+from numtoolkit._measure.measures import (
+    MEASURES,
+    ULPS,
+    Measure,
+    after_replay,
+    budget_in_ulps,
+    telling,
+)
+from numtoolkit._measure.pooling import Layer, View, WorstGrid, to_keys
 from numtoolkit._report.svg import as_svg
 from numtoolkit._report.tables import ulp_text, value_text
 from numtoolkit._report.templating import render
@@ -28,6 +36,7 @@ from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import amount, counted
+from numtoolkit.plots._chart import Chart
 from numtoolkit.plots._charts import row_chart, terms_chart
 
 Index = tuple[int, ...]
@@ -36,6 +45,12 @@ Describe = Callable[[Index, int, int], Markup]
 
 Field = list[tuple[str, bool]]  # each bit, and whether it differs
 _MOST_INPUTS = 16
+_POINTS = (1, 360)
+_LONGEST_ROW = 1 << 17  # of errors, around the element
+_MOST_TERMS = 1 << 20
+_OVER_BUDGET = Measure(
+    "error ÷ budget", lambda tile: np.copysign(MEASURES["budget"].of(tile), tile.ulps), True
+)
 _PLACES_OFF = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, harmless=0.5)
 _UNJUDGED = Measure("not judged", lambda tile: tile.ulps, harmless=0.5)
 
@@ -138,7 +153,7 @@ def element_panel(
     """
     box, own = around(index), elements.errors._problem
     tile, fmt, of_indices = elements.at(box), own.store.format, own.gives_positions
-    parts = dict(list(inputs_read(elements, index).items())[:_MOST_INPUTS])
+    parts = dict(list(_inputs_read(elements, index).items())[:_MOST_INPUTS])
     is_reduced = own.rows is not None and not own.rows.varies(own.root)
     terms = {name: part for name, part in parts.items() if is_reduced and part.size != 1}
     with np.errstate(all="ignore"):
@@ -167,9 +182,9 @@ def element_panel(
                 lines += [("budget", f"±{amount(budget_in_ulps(tile).item())} ULP", [])]
                 outcome += [f"{'outside' if tile.outside.item() else 'within'} the budget"]
         if terms:
-            chart = terms_chart({name: terms_pooled(part) for name, part in terms.items()})
+            chart = terms_chart({name: _terms_pooled(part) for name, part in terms.items()})
         else:
-            chart = row_chart(errors_along(elements, index, axis), elements.has_budget)
+            chart = _chart_of_row(elements, index, axis)
     return render(
         "element.html",
         index=list(index[: len(elements.errors.shape)]),
@@ -180,6 +195,47 @@ def element_panel(
         is_integer=fmt.is_integer,
         picture=as_svg(chart, width, 110) if terms or elements.errors.size > 1 else "",
     )
+
+
+def _inputs_read(elements: Elements, index: Index) -> dict[str, Array]:
+    """Return the part of each input behind one element, named as in `k[2, :]`.
+
+    Where each element of a row has an output, that is its own, and not what its row's sums read.
+    """
+    problem, own = elements.problem, elements.errors._problem
+    varies = own.rows is not None and own.rows.varies(own.root)
+    plan = Plan.of({problem.root: around(index)}, lambda n, _: varies and n.kind in REDUCTIONS)
+    asked, found = plan.boxes, {}
+    for name, tensor in problem.inputs.items() if elements.has_budget else ():
+        for part in (asked[one] for one in asked if one.kind == "input" and one.name == name):
+            spans = (
+                p.start if len(p) == 1 else ":" if len(p) == n else f"{p.start}:{p.stop}"
+                for p, n in zip(map(hull, part), tensor.shape, strict=True)
+            )
+            where = ", ".join(map(str, spans))
+            found[f"{name}[{where}]" if where else name] = tensor[(*slices(part), ...)]
+    return found
+
+
+def _terms_pooled(terms: np.ndarray) -> tuple[WorstGrid, int]:
+    """Return the largest of each run of the first terms, and how many there are in all."""
+    first = terms.flat[:_MOST_TERMS].astype(np.float64)
+    pool = WorstGrid(View.over(first.shape, None, 0), ULPS, _POINTS)
+    if first.size:
+        pool.add(pool.view.box, to_keys(first))
+    return pool, terms.size
+
+
+def _chart_of_row(elements: Elements, index: Index, axis: int) -> Chart:
+    """Return the errors along the op's own last axis if it has one, and else along `axis`."""
+    axis = max(elements.row_axes, default=axis)
+    start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
+    part = range(start, min(start + _LONGEST_ROW, elements.shape[axis]))
+    view = View(around(index), None, axis).along(axis, part)
+    pool = WorstGrid(view, _OVER_BUDGET if elements.has_budget else ULPS, _POINTS)
+    errors = pool.measure.of(elements.at(view.box))
+    pool.add(view.box, to_keys(errors))
+    return row_chart(pool, index[axis], errors.flat[index[axis] - start], elements.has_budget)
 
 
 def _buffer_panel(

@@ -55,7 +55,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Family:
+class ValueFamily:
     fill: Callable[[Draw], np.ndarray | None]  # None where it does not apply
     one_input: bool = False  # the other inputs are then normal
     gives_nan: bool = False  # whether NaN is a right answer worth testing
@@ -148,25 +148,29 @@ def _small_divisors(draw: Draw) -> np.ndarray | None:
 
 
 FAMILIES = {
-    "uniform": Family(lambda d: d.rng.random(d.shape)),
-    "normal": Family(Draw.normal),
-    "negative": Family(lambda d: -1 - d.rng.random(d.shape)),
-    "offset": Family(lambda d: 128 * d.spread**2 + d.normal(), one_input=True),
-    "cancelling": Family(_cancelling, one_input=True),
-    "wide": Family(lambda d: d.signs() * d.powers_of_two(-d.reach, d.reach)),
-    "spike": Family(_spike),
-    "masked": Family(_masked, one_input=True),
-    "nan": Family(_nan, one_input=True, gives_nan=True),
-    "subnormal": Family(_subnormal, one_input=True),
-    "ties": Family(_ties),
-    "near_ties": Family(_near_ties),
-    "midpoints": Family(_midpoints),
-    "small_divisors": Family(_small_divisors, one_input=True),
+    "uniform": ValueFamily(lambda d: d.rng.random(d.shape)),
+    "normal": ValueFamily(Draw.normal),
+    "negative": ValueFamily(lambda d: -1 - d.rng.random(d.shape)),
+    "offset": ValueFamily(lambda d: 128 * d.spread**2 + d.normal(), one_input=True),
+    "cancelling": ValueFamily(_cancelling, one_input=True),
+    "wide": ValueFamily(lambda d: d.signs() * d.powers_of_two(-d.reach, d.reach)),
+    "spike": ValueFamily(_spike),
+    "masked": ValueFamily(_masked, one_input=True),
+    "nan": ValueFamily(_nan, one_input=True, gives_nan=True),
+    "subnormal": ValueFamily(_subnormal, one_input=True),
+    "ties": ValueFamily(_ties),
+    "near_ties": ValueFamily(_near_ties),
+    "midpoints": ValueFamily(_midpoints),
+    "small_divisors": ValueFamily(_small_divisors, one_input=True),
 }
 
 
 def filled(
-    case: Case, names: Sequence[str], family: Family, rng: np.random.Generator, others: str = ""
+    case: Case,
+    names: Sequence[str],
+    family: ValueFamily,
+    rng: np.random.Generator,
+    others: str = "",
 ) -> Case | None:
     """Return the case with some inputs drawn, or None where the family does not suit it.
 
@@ -203,7 +207,12 @@ def _row_axes(case: Case) -> dict[str, Shape]:
 
 
 def _input(
-    case: Case, name: str, along: Shape, family: Family, rng: np.random.Generator, spread: float
+    case: Case,
+    name: str,
+    along: Shape,
+    family: ValueFamily,
+    rng: np.random.Generator,
+    spread: float,
 ) -> np.ndarray | None:
     problem, like = next(iter(case._problems.values())), case.inputs[name]
     fmt, ends = format_of(like.dtype), range(-len(along), 0)

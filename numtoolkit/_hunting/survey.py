@@ -33,7 +33,7 @@ def survey(
     `quick` passes a case that is inside its budget, and tries the causes that keep recurring
     before it searches all the others.
     """
-    tally = _Tally(kernel, quick)
+    so_far = _Survey(kernel, quick)
     stopped_by: Literal["seconds", "interrupt"] | None = None
     deadline = time.monotonic() + seconds
     try:
@@ -42,17 +42,17 @@ def survey(
                 stopped_by = "seconds"
                 break
             if case is not None:
-                tally.rows.append(tally.examine(case))
+                so_far.rows.append(so_far.examine(case))
             on_case()
     except KeyboardInterrupt:
         stopped_by = "interrupt"
-    if tally.rows and all(row.verdict == "error" for row in tally.rows):
-        raise InputError(f"The kernel gave no output on any case. {tally.rows[0].detail}")
-    return Sweep(tuple(tally.rows), tally.groups(), stopped_by)
+    if so_far.rows and all(row.verdict == "error" for row in so_far.rows):
+        raise InputError(f"The kernel gave no output on any case. {so_far.rows[0].detail}")
+    return Sweep(tuple(so_far.rows), so_far.groups(), stopped_by)
 
 
 @dataclass
-class _Tally:
+class _Survey:
     kernel: Kernel | None
     quick: bool
     rows: list[Row] = field(default_factory=list)

@@ -31,7 +31,7 @@ from numtoolkit._interpreters.emulation import SharingLanes
 from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.values import Values
 from numtoolkit._interpreters.variance import DEVIATIONS
-from numtoolkit._measure.pattern import Pattern, find_pattern
+from numtoolkit._measure.pattern import FailurePattern, find_pattern
 
 FAR = 1e20  # deviations; where NaN is from a number
 _COSTLY = 4  # times the sample's own work
@@ -393,7 +393,7 @@ class Sample:
         )
 
     @cached_property
-    def pattern(self) -> Pattern:
+    def pattern(self) -> FailurePattern:
         """Where in the whole output they lie. It takes a pass."""
         return find_pattern(self.problem, self.shape)
 

@@ -70,7 +70,7 @@ def stray_addresses(case: Case) -> np.ndarray:
 
 
 def is_plainly_accurate(case: Case) -> bool:
-    """Whether an investigation is sure to say `rounding`. If not, it still may."""
+    """Return whether an investigation is sure to say `rounding`. If not, it still may."""
     if len(stray_addresses(case)) or wrong_types(case):
         return False
     return surely_passes(list(with_our_choices(case._problems, case._program).values()))

@@ -51,7 +51,7 @@ def _choosing(problems: Problems) -> Problems:
 
 
 def _with_given_orders(problems: Problems) -> Problems:
-    """With each order that is an output fixed, so that later steps follow the kernel's ties."""
+    """Return them with each order that is an output fixed, so later nodes follow its ties."""
     for output in list(problems):
         problem = problems[output]
         order = problem.root

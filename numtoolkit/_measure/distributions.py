@@ -20,12 +20,12 @@ _COUNTERS = 1 << 18
 
 
 def _binades(sizes: Array, parts: int) -> Array:
-    """A float64's exponent and leading bits: a logarithm in steps of 1 / 2**parts."""
+    """Return each float64's exponent and leading bits: a logarithm in steps of 1 / 2**parts."""
     return bits_of(sizes) >> (_FRACTION_BITS - parts)
 
 
 def _octaves(ulps: Array) -> Array:
-    """0 up to half a ULP, 1 up to one, 2 up to two, 3 up to four, and so on."""
+    """Return 0 up to half a ULP, 1 up to one, 2 up to two, 3 up to four, and so on."""
     return (((bits_of(abs(ulps)) - 1) >> _FRACTION_BITS) - (_BIAS - 2)).clip(0, TOP_OCTAVE)
 
 
@@ -100,12 +100,11 @@ class ByMagnitude:
         with self._lock:
             self.left_out += int(cells[-1])
             for offset in np.flatnonzero(counts.any(axis=(1, 2))).tolist():
-                self._columns[first + offset] = counts[offset] + self._columns.get(
-                    first + offset, 0
-                )
+                column = first + offset
+                self._columns[column] = counts[offset] + self._columns.get(column, 0)
 
     def dots(self, most: tuple[int, int]) -> tuple[np.ndarray, ...]:
-        """(magnitude, ULPs, is outside, count) for each occupied cell of at most `most` cells."""
+        """Return (magnitude, ULPs, is outside, count) for the occupied cells of a `most` grid."""
         if not self._columns:
             return np.empty(0), np.empty(0), np.empty(0, bool), np.empty(0)
         counts = np.stack(list(self._columns.values()))
@@ -144,12 +143,8 @@ class Profile:
             self._broken.add(tile.box, ~finite)
 
     def lines(self) -> tuple[np.ndarray, ...]:
-        """(position, worst, mean, holds an infinite error). NaN where no error is finite."""
+        """Return (position, worst, mean, has an infinite error), with NaN where none is finite."""
         count = np.where(self._finite.cells[0] > 0, self._finite.cells[0], np.nan)
         worst = np.where(np.isnan(count), np.nan, self._worst.cells[0])
-        return (
-            self._worst.middles,
-            worst,
-            np.minimum(self._total.cells[0] / count, worst),
-            self._broken.cells[0],
-        )
+        mean = np.minimum(self._total.cells[0] / count, worst)
+        return self._worst.middles, worst, mean, self._broken.cells[0]

@@ -104,7 +104,7 @@ class Elements:
         return self.errors.size <= MOST_HELD
 
     def visit(self, *visitors: Visitor, box: Box | None = None) -> None:
-        """One pass, in which each visitor gets every tile. They are called from several threads."""
+        """Give every tile to each visitor, in one pass. They are called from several threads."""
         box = box or whole(self.shape)
 
         def offer(part: Box, *verdicts: np.ndarray) -> None:

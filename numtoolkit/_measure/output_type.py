@@ -19,7 +19,7 @@ def wrong_types(case: Case) -> dict[str, str]:
 
 
 def _objection(case: Case, output: str) -> str | None:
-    """An output is judged in its own type, so a coarser one would choose its own tolerance."""
+    """Return what is wrong with an output's type. A coarse one would choose its own tolerance."""
     given, returned = format_of(case._outputs[output].dtype), case._program.formats.get(output)
     if returned is None or given.holds(returned):
         return None
@@ -46,13 +46,11 @@ def _float_inputs(case: Case) -> Iterator[Format]:
 
 def _fits(case: Case, output: str, fmt: Format, is_integer: bool) -> bool:
     """Return whether the true values lie in the type's range, and are exact there if integers."""
-    node = case._program.outputs[output]
+    node, problem = case._program.outputs[output], case._problems[output]
     top = min(fmt.largest, 2**fmt.precision) if is_integer else fmt.largest
-    if is_integer and sizes_of([node], case._problems[output].inputs)[node] <= min(
-        top, -fmt.lowest
-    ):
+    if is_integer and sizes_of([node], problem.inputs)[node] <= min(top, -fmt.lowest):
         return True
-    values = reference_of(case._problems[output].but(store=Store(FLOAT64)))
+    values = reference_of(problem.but(store=Store(FLOAT64)))
     least, most = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
     is_lost = not is_integer and 0 < max(most, -least) < fmt.smallest_normal
     return bool(max(fmt.lowest, -top - 1) <= least and most <= top and not is_lost)

@@ -56,10 +56,8 @@ def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
     """Return the errors at one level. A row that is masked throughout may be NaN or zeros."""
     problem = problem if level is problem.level else problem.but(level=level)
     errors = measure(problem, shape)
-    if (
-        not errors.nan_mismatches
-        or (guarded := _with_empty_rows_as_zeros(problem.root)) is problem.root
-    ):
+    guarded = _with_empty_rows_as_zeros(problem.root) if errors.nan_mismatches else problem.root
+    if guarded is problem.root:
         return errors
     is_filled = passes.collect(
         problem, lambda j: (j.reference != j.reference) & (j.actual == j.actual), bool
@@ -82,7 +80,7 @@ def _with_empty_rows_as_zeros(root: Node) -> Node:
 
 
 def _proves_nothing(errors: Comparison) -> bool:
-    """Whether an output that is inside its budget could as well have been zeros, or anything."""
+    """Return whether an output inside its budget could as well have been zeros, or anything."""
     problem = errors._problem
     if errors.size == errors.unjudged:
         return errors.size > 0 and (problem.store.format.has_nan or not problem.is_bounded)

@@ -17,7 +17,7 @@ _AT_A_TIME = 1 << 17
 
 
 @dataclass(frozen=True)
-class Pattern:
+class FailurePattern:
     shape: tuple[int, ...]  # as the user has it
     count: int
     first: int  # flat indices
@@ -55,7 +55,7 @@ class Pattern:
 
 
 def _has_structure(hit: np.ndarray, size: int, count: int) -> bool:
-    """Whether scattering `count` failures at random would be unlikely to hit just these."""
+    """Return whether `count` failures scattered at random would be unlikely to hit just these."""
     return len(hit) <= 3 or _period(hit) > 1 or count >= 4 * len(hit) or hit[-1] - hit[0] < size / 2
 
 
@@ -79,7 +79,7 @@ def _coordinates(hit: np.ndarray, size: int) -> str:
     return f"indices {listing(spans)}"
 
 
-def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
+def find_pattern(problem: Problem, shape: tuple[int, ...]) -> FailurePattern:
     """Return where a problem's failing elements lie in the user's `shape`, from one more pass."""
     seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
     count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
@@ -100,7 +100,7 @@ def find_pattern(problem: Problem, shape: tuple[int, ...]) -> Pattern:
         low, high = boxes.flat_indices(box, ends, shape).tolist()
         count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
-    return Pattern(shape, count, first, last, period, hit)
+    return FailurePattern(shape, count, first, last, period, hit)
 
 
 def _is_outside(_: Problem, judged: Judged) -> Array:

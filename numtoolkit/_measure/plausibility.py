@@ -18,7 +18,7 @@ _MANY_ROWS = 0.25  # the share of rows that shows at which level a kernel works
 
 
 def admits_zeros(errors: Comparison) -> bool:
-    """Whether the budget is so wide that it would take zero for nearly every element."""
+    """Return whether the budget is so wide that it would take zero for nearly every element."""
     least = errors._problem.store.format.smallest_subnormal / 2
 
     def count(_: Box, judged: Judged) -> tuple[int, int]:
@@ -34,7 +34,7 @@ def admits_zeros(errors: Comparison) -> bool:
 
 
 def has_unbounded(errors: Comparison) -> bool:
-    """Whether some element that has a right answer has an infinite budget."""
+    """Return whether some element that has a right answer has an infinite budget."""
     problem, fmt = errors._problem, errors._problem.store.format
     if not errors.unjudged or (fmt.has_nan and fmt.has_zero):
         return errors.unjudged > 0
@@ -57,7 +57,7 @@ def ruined_rows(errors: Comparison) -> np.ndarray:
 
 
 def shows_the_level(tighter: Comparison, ruined: np.ndarray) -> bool:
-    """Whether many rows meet this tighter budget, while a ruined one does not."""
+    """Return whether many rows meet this tighter budget, while a ruined one does not."""
     fails = _by_row(tighter, lambda judged: judged.outside, bool).any(1)
     is_telling = _by_row(tighter, lambda judged: judged.reference != 0, bool).any(1)
     is_met = (~fails & is_telling).sum() >= _MANY_ROWS * is_telling.sum() > 0

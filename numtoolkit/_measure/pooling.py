@@ -142,7 +142,7 @@ class Grid:
         return moved.reshape(math.prod(moved.shape[: len(self.view.shown) - 1]), -1)
 
 
-class Pool(Grid):
+class WorstGrid(Grid):
     """The worst error in each cell."""
 
     def __init__(self, view: View, measure: Measure, most: tuple[int, int]) -> None:
@@ -172,13 +172,13 @@ class Layer:
         else:
             in_parts(box, lambda part: take(part, keys[slices(part)]), _POOLED)
 
-    def pool(self, view: View, most: tuple[int, int]) -> Pool:
-        pool = Pool(view, self.measure, most)
+    def pool(self, view: View, most: tuple[int, int]) -> WorstGrid:
+        pool = WorstGrid(view, self.measure, most)
         self._feed(view.box, pool.add)
         return pool
 
     def count_above(self, size: float) -> int:
-        """NaN is above everything."""
+        """Return how many errors are larger than `size`. NaN is above everything."""
         counts, limit = [], to_keys(np.array([-size]))[0]
         self._feed(
             whole(self.elements.shape), lambda _, k: counts.append(np.count_nonzero(k > limit))

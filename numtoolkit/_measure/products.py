@@ -96,7 +96,7 @@ class Products:
         return float(shares.max(initial=0, where=np.isfinite(shares)))
 
     def gives_the_worst(self, schedule: Schedule, summary: Summary) -> bool:
-        """Whether it gives the largest errors, and a fair sample of those outside the budget."""
+        """Return whether it gives the largest errors, and a fair sample of those that fail."""
         places = [*summary.suspects, *(element.flat_index for element in summary.worst)] or [0]
         cells = zip(*np.unravel_index(places, self.problem.shape), strict=True)
         found = [self._at(tuple(range(i, i + 1) for i in cell)) for cell in cells]
@@ -165,7 +165,7 @@ class Products:
             value = Evaluator(problem.inputs, interpreter, known=known)(root, box).value
             return grouped(np.broadcast_to(value, boxes.lengths(box)), batch, rows, columns)
 
-        # Kernels round each op after the product or fuse some, and apply two scales in turn or as one.
+        # Kernels round each later op or fuse some, and apply two scales in turn or as one.
         fused = rewrites.fused(problem.root, in_sums=False)
         roots = {problem.root} | ({fused} if set(self.nodes) <= set(walk([fused])) else set())
         is_scaled = any((a != 1).any() or (b != 1).any() for a, b in scales)
@@ -174,11 +174,8 @@ class Products:
             for root in sorted(roots, key=lambda r: r is fused)
             for way in _SCALINGS[: 3 if is_scaled else 1]
         ]
-        ways += (
-            [(problem.root, False, way) for way in (_exactly, _as_one)]
-            if problem.last not in self.nodes or is_scaled
-            else []
-        )
+        if problem.last not in self.nodes or is_scaled:
+            ways += [(problem.root, False, way) for way in (_exactly, _as_one)]
         assert problem.actual is not None
         return _Arrays(
             np.stack([grouped(a[0], batch, rows, depth) for a in left]),

@@ -40,7 +40,7 @@ def _gives_the_worst(products: Products, match: UnitMatch, found: OutputCheck) -
 def _under_a_bound(
     problem: Problem, products: Products, match: UnitMatch | None, check: Checker
 ) -> OutputCheck:
-    """A narrow unit's bound is far wider than float32's, so an output must show that it is one."""
+    """Return the check, against a narrow unit's far wider bound only if the output shows one."""
     narrow = on_units(problem, HEALTHY_RUN)
     if match is not None:
         is_replayed = match.fits and match.is_telling and match.schedule.unit.is_narrow

@@ -35,23 +35,22 @@ def replay_on_units(
     b: np.ndarray,
     formats: tuple[Format, Format],
     actual: np.ndarray,
-    output: Format | Store,
+    store: Store,
     *epilogues: Epilogue,
 ) -> UnitMatch | None:
-    """The schedule that comes nearest to `actual`; None if no unit can compute this product.
+    """Return the schedule nearest to `actual`, or None if no unit can compute this product.
 
     `a` is (..., R, K), some whole rows, and `b` is (..., K, C), some whole columns. Their values
     are numbers of `formats`, in any dtype. `actual` is (..., R, C), the kernel's output where they
     meet. Some 128 of each are plenty: the cells that tell most are picked from them.
 
     An epilogue takes all the float32 totals, shaped as `a @ b` and carried in float64, to the
-    values that are then rounded to `output`. It may join leading axes, but not mix rows or columns.
+    values that are then rounded by `store`. It may join leading axes, but not mix rows or columns.
     Give several where a kernel could round its scales and bias in several ways.
     """
     formats, depth = (operand_format(formats[0]), operand_format(formats[1])), a.shape[-1]
     if not (units_for(*formats) and actual.size and 0 < depth <= LONGEST_SUM):
         return None
-    store = output if isinstance(output, Store) else Store(output)
     with np.errstate(all="ignore"):
         sample = _Sample(a, b, actual, store, epilogues or [lambda totals: totals])
         schedule, outputs, tried = _nearest(sample, schedules(formats, depth))
@@ -113,7 +112,7 @@ class _Sample:
         return np.broadcast_to(values, self.shape).reshape(-1, math.prod(self.shape[-2:]))
 
     def _stored(self, totals: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """The outputs there, by the epilogue that suits them best."""
+        """Return the outputs at these cells, by the epilogue that suits them best."""
         finals = (np.asarray(epilogue(totals), np.float64) for epilogue in self.epilogues)
         outputs = [self.store.round(self._by_cell(final)[:, cells]) for final in finals]
         return np.asarray(min(outputs, key=lambda stored: self.bits_off(stored, cells).sum()))
@@ -125,7 +124,7 @@ class _Sample:
         return self._stored(totals, cells)
 
     def distance(self, outputs: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """From the kernel's outputs, in ULPs. NaN is as far from a number as anything can be."""
+        """Return the ULPs from the kernel's outputs. NaN is as far from a number as can be."""
         actual, fmt = self.actual[:, cells], self.store.format
         apart = abs(actual - outputs) / spacing(np.maximum(abs(actual), abs(outputs)), fmt)
         return np.where(same_value(actual, outputs), 0.0, np.fmin(apart, 2.0**fmt.precision))
@@ -141,7 +140,7 @@ class _Sample:
         return bool(np.mean(_NEARER * left[is_off] <= error[is_off]) >= _MOST)
 
     def bits_reproduced(self, outputs: np.ndarray) -> float:
-        """A cell whose sums repeat another's is no further evidence, and nor is NaN or infinity."""
+        """Return the bits of error explained. Repeated sums, NaN and infinity are no evidence."""
         cells, plain = self.compared, self.plain[:, self.compared]
         gains = self.bits_off(plain, cells) - self.bits_off(outputs, cells)
         gains[~np.isfinite(plain + outputs)] = 0
@@ -151,7 +150,7 @@ class _Sample:
 
 
 def _nearest(sample: _Sample, candidates: Iterator[Schedule]) -> tuple[Schedule, np.ndarray, int]:
-    """The best schedule, its outputs at the compared cells, and how many were tried."""
+    """Return the best schedule, its outputs at the compared cells, and how many were tried."""
     screened, effort, depth = sample.screened, 0, len(sample.left)
     costs: dict[Schedule, float] = {}
     for schedule in candidates:
@@ -174,7 +173,7 @@ def _nearest(sample: _Sample, candidates: Iterator[Schedule]) -> tuple[Schedule,
 
 
 def _equals(sample: _Sample, schedule: Schedule) -> Iterator[Unit]:
-    """The other units that give every bit too. A recorded unit is not confused with the rest."""
+    """Yield the other units that give every bit. A recorded one is not confused with the rest."""
     for unit in units_for(*schedule.formats):
         other = replace(schedule, unit=unit)
         is_rival = unit is not schedule.unit and unit.confirmed == schedule.unit.confirmed
@@ -185,7 +184,7 @@ def _equals(sample: _Sample, schedule: Schedule) -> Iterator[Unit]:
 
 
 def _beside(sample: _Sample, usual: np.ndarray) -> Literal["smaller", "alike", "larger"] | None:
-    """By the kernel's part of both errors, element by element, which no scale or outlier sways."""
+    """Return the kernel's errors beside the usual, compared by element so that no outlier sways."""
     cells, model = sample.compared[: sample.unbiased], usual[:, : sample.unbiased]
     own, other = (abs(x - sample.plain[:, cells]) for x in (sample.actual[:, cells], model))
     parts = own / (own + other)

@@ -1,7 +1,6 @@
 """Judge a graph of small ops whose every tensor is known, as for ONNX and JAX."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,6 +47,10 @@ class Run:
     def exact(self) -> Tensors:
         return self._with_errors({})
 
+    @cached_property
+    def made(self) -> set[str]:
+        return {name for op in self.ops for name in op.outputs}
+
     def _with_errors(self, factors: Mapping[str, float]) -> dict[str, np.ndarray]:
         """Return every tensor in float64, with a multiple of each named op's own error added."""
         values = dict(self.tensors)
@@ -91,9 +94,8 @@ class Run:
         judge.expect(len(regions))
         for op, names in regions:
             held = f"This part holds the steps {listing([f'`{n}`' for n in names], 12)}."
-            if names[1:] or any(
-                tensors[n].tobytes() != self.tensors[n].tobytes() for n in op.outputs
-            ):
+            is_same = all(tensors[n].tobytes() == self.tensors[n].tobytes() for n in op.outputs)
+            if names[1:] or not is_same:
                 notes = (note, held) if names[1:] else (note,)
                 other._judge_op(judge, replace(op, notes=notes), False)
             judge.advance(op.name)
@@ -104,9 +106,8 @@ class Run:
         def inlined(_: Node, node: Node) -> Node:
             if node.kind != "input" or node.name in known:
                 return node
-            return (
-                hidden[node.name][0] if node.name in hidden else constant(self.tensors[node.name])
-            )
+            name = node.name
+            return hidden[name][0] if name in hidden else constant(self.tensors[name])
 
         for op in self.ops:
             names = {
@@ -158,11 +159,7 @@ class Run:
 
     def _with_unrounded_inputs(self, part: Part) -> Part | None:
         """Return the part as a library runs it that shows 16-bit tensors and goes on unrounded."""
-        narrow = {
-            n
-            for n, x in part.inputs.items()
-            if n in self._made and _is_float(x) and x.itemsize == 2
-        }
+        narrow = {n for n, x in part.inputs.items() if _is_float(x) and x.itemsize == 2} & self.made
 
         def unrounded(_: Node, node: Node) -> Node:
             if node.kind != "input" or node.name not in narrow or node.format is None:
@@ -170,10 +167,6 @@ class Run:
             return build.cast(given(node.name, node.shape, FLOAT32), node.format)
 
         return replace(part, program=part.program.rewritten(unrounded)) if narrow else None
-
-    @cached_property
-    def _made(self) -> set[str]:
-        return {name for op in self.ops for name in op.outputs}
 
     def _shares(self, final: str, own: Mapping[str, float]) -> Shares:
         truth = self.exact[final]
@@ -210,16 +203,6 @@ class Run:
             return
         for source, node in zip(sources, pulled, strict=True):
             yield source.name, np.nan_to_num(_value_of(node, values), posinf=0, neginf=0)
-
-
-def numbered(names: Sequence[str]) -> list[str]:
-    """Return the names, with "#2" and so on after a name that came before."""
-    counts: Counter[str] = Counter()
-    found = []
-    for name in names:
-        counts[name] += 1
-        found.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
-    return found
 
 
 def _value_of(node: Node, tensors: Tensors) -> np.ndarray:

@@ -20,8 +20,8 @@ from numtoolkit._importers.jaxpr.equations import (
     scan_operands,
 )
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._models.graphs import GraphOp, Run, numbered
-from numtoolkit._models.judging import Judge
+from numtoolkit._models.graphs import GraphOp, Run
+from numtoolkit._models.judging import Judge, numbered
 
 _AS_A_WHOLE = "One at a time, its equations are right. This is seen when the function is called."
 _FURTHER = 2  # how many times the equations' error the function's own may be
@@ -60,10 +60,8 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
         n: np.asarray(x) for n, x in zip(outputs, flat(*values), strict=True) if n in run.tensors
     }
     if any(run.error_of(n, x) > _FURTHER * run.error_of(n) for n, x in seen.items()):
-        made = {name for op in ops for name in op.outputs}
-        run.judge_fused(
-            judge, {n: x for n, x in run.tensors.items() if n not in made} | seen, _AS_A_WHOLE
-        )
+        stored = {n: x for n, x in run.tensors.items() if n not in run.made}
+        run.judge_fused(judge, stored | seen, _AS_A_WHOLE)
         judge.notes.append(
             "Called as a whole, the function is further off, so it was judged so too."
         )
@@ -106,10 +104,8 @@ class _Runner:
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), values, strict=True))
         for equation in jaxpr.eqns:
             inner = (*scope, *filter(None, [str(equation.source_info.name_stack)]))
-            operands, origin = (
-                [self._read(a, known) for a in equation.invars],
-                origin_of(equation, at),
-            )
+            operands = [self._read(atom, known) for atom in equation.invars]
+            origin = origin_of(equation, at)
             if equation.primitive.name in CALLS:
                 results = self.run(next(inner_jaxprs(equation)), operands, inner, origin)
             elif equation.primitive.name == "scan" and equation.params["length"]:

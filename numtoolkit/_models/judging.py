@@ -257,3 +257,13 @@ def _cost(node: Node) -> int:
 
 def inputs_of(nodes: Sequence[Node]) -> list[str]:
     return [node.name for node in walk(nodes) if node.kind == "input"]
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """Return the names, with "#2" and so on after a name that came before."""
+    counts: Counter[str] = Counter()
+    found = []
+    for name in names:
+        counts[name] += 1
+        found.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+    return found

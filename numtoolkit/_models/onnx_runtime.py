@@ -20,8 +20,8 @@ from numtoolkit._graph.nodes import given
 from numtoolkit._importers.onnx.graph import Graph, Reader, name_of
 from numtoolkit._importers.onnx.node import Tensor
 from numtoolkit._importers.tracing import Tracing
-from numtoolkit._models.graphs import GraphOp, Run, Tensors, numbered
-from numtoolkit._models.judging import Judge
+from numtoolkit._models.graphs import GraphOp, Run, Tensors
+from numtoolkit._models.judging import Judge, numbered
 from numtoolkit._wording import listing
 from numtoolkit.kernels._onnxruntime import run_session
 
@@ -191,7 +191,6 @@ def _ops(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensor
                 raise InputError("Its output does not have the shape that ONNX defines.")
             ops.append(GraphOp(name, node.op_type, outputs))
         except InputError as error:
-            ops.append(
-                GraphOp(name, node.op_type, {}, str(error).replace(f" {name_of(node)!r}", ""))
-            )
+            refusal = str(error).replace(f" {name_of(node)!r}", "")
+            ops.append(GraphOp(name, node.op_type, {}, refusal))
     return ops

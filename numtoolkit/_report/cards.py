@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import ULPS, Measure, telling
-from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._measure.pooling import View, WorstGrid
 from numtoolkit._report import tables
 from numtoolkit._report.redaction import subject_of
 from numtoolkit._report.source import Excerpt, at_fault
@@ -61,7 +61,7 @@ def card_of(result: Any) -> str:
 @card_of.register
 def _comparison(errors: Comparison) -> str:
     facts, table = errors._facts().items(), tables.worst_table(errors, 5)
-    return card(tables.describe(errors), sections=facts, table=table, **_picture(errors))
+    return card(errors._title(), sections=facts, table=table, **_picture(errors))
 
 
 @card_of.register
@@ -144,10 +144,7 @@ def _triage(triage: Triage) -> str:
 
 @card_of.register
 def _located(located: Located) -> str:
-    sections, charts = (
-        [*located._about_culprits(), *located._about_the_rest()],
-        model_charts(located),
-    )
+    sections, charts = located._sections(), model_charts(located)
     return card(located._headline(), verdict=located._verdict, sections=sections, charts=charts)
 
 
@@ -182,7 +179,7 @@ def _is_quick(errors: Comparison) -> bool:
     return max(node.size for node in errors._problem.nodes if node.kind != "permute") <= _MOST_DRAWN
 
 
-def _pooled(errors: Comparison, columns: int, measure: Measure = ULPS) -> Pool:
+def _pooled(errors: Comparison, columns: int, measure: Measure = ULPS) -> WorstGrid:
     elements = Elements(errors)
-    elements.survey(pool := Pool(View.of(elements.shape), measure, (_ROWS, columns)))
+    elements.survey(pool := WorstGrid(View.of(elements.shape), measure, (_ROWS, columns)))
     return pool

@@ -60,7 +60,7 @@ class Contents:
     @property
     def subject(self) -> str:
         if self.finding is None:
-            return tables.describe(self.errors)
+            return self.errors._title()
         return _shortened(redaction.subject_of(self.finding.case, self.values), 1000)
 
     @property

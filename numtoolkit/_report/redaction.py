@@ -25,7 +25,7 @@ from numtoolkit._private_paths import without_folders
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.located import CallError, Located
-from numtoolkit._wording import share
+from numtoolkit._wording import public_fields, share
 
 _EXACT_BELOW = 16  # ULPs
 _LEFT_OUT = "(a value left out)"
@@ -141,7 +141,7 @@ def finding_to_save(finding: Investigation, values: bool) -> Investigation:
     public = [f"`{name}`" for name in (*case.inputs, *case._outputs)]
     public += [f"{share(one)} of" for one in shares if 0 <= one <= 1]
     change = without_folders if values else lambda text: without_numbers(text, public)
-    names = [one.name for one in fields(finding) if one.name[0] != "_" and one.name != "output"]
+    names = public_fields(finding).keys() - {"output"}
     texts = {name: _reworded(getattr(finding, name), change) for name in (*names, "_further")}
     if finding.step is not None:  # its file tells whether the listing holds it
         texts["step"] = replace(finding.step, text=change(finding.step.text))

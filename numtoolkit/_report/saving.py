@@ -13,7 +13,7 @@ from numtoolkit._files.paths import checked_path, replacing
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements, Verdicts
 from numtoolkit._measure.measures import ULPS, telling
-from numtoolkit._measure.pooling import Pool, View, to_keys
+from numtoolkit._measure.pooling import View, WorstGrid, to_keys
 from numtoolkit._private_paths import file_names, without_folders
 from numtoolkit._report import svg
 from numtoolkit._report.cards import finding_card
@@ -181,7 +181,7 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
     measure = telling(errors) if values else ULPS  # a budget follows the values
     elements = Elements(errors, expected)
     view = View.of(elements.shape)
-    pools = [Pool(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
+    pools = [WorstGrid(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
     histogram = Histogram()
     profiles = [Profile(elements.shape, axis, 160, measure) for axis in elements.long_axes]
     # Magnitudes are the tensor's values, however coarse.

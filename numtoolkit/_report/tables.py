@@ -22,10 +22,6 @@ _MOST_LISTED = 16
 _UP_TO_THE_FIX = ("Finding", "Cause", "Also", "Fix")
 
 
-def describe(errors: Comparison) -> str:
-    return f"{counted(errors.size, 'element')} of {errors.dtype}, shape {errors.shape}"
-
-
 def title_of(finding: Investigation) -> str:
     """Return what follows the verdict. It claims no more than the finding does."""
     if finding.cause is not None:

@@ -113,9 +113,8 @@ def nested(tree: Any, leaves: Iterator[str]) -> str:
     if isinstance(tree, Mapping):
         return f"{{{', '.join(f'{quoted(k)}: {nested(t, leaves)}' for k, t in tree.items())}}}"
     if isinstance(tree, tuple):
-        return (
-            f"({', '.join(nested(item, leaves) for item in tree)}{',' if len(tree) == 1 else ''})"
-        )
+        items = ", ".join(nested(item, leaves) for item in tree)
+        return f"({items},)" if len(tree) == 1 else f"({items})"
     return "None" if tree is None else next(leaves)
 
 

@@ -76,9 +76,8 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
     lines, observed = comment("#", advice), [f"{prefix}OBSERVED" for prefix in prefixes]
     if (definition := case._function._definition) and not case._is_function:
         formula = str(definition.trace(list(case.inputs), case.params))
-        lines += comment(
-            "#", f"It should compute {textwrap.shorten(formula, 400, placeholder=' ...')}"
-        )
+        formula = textwrap.shorten(formula, 400, placeholder=" ...")
+        lines += comment("#", f"It should compute {formula}")
     elif case.destination is None:
         observed = [nested(case.actual, iter(observed))]
     lines += [f"return {', '.join(observed)}"]
@@ -96,9 +95,8 @@ def _of_function(case: Case, kernel: Kernel, taken: Collection[str]) -> Runner:
     imports, code, bound = _fetched(function, taken)
     library, _ = _LIBRARIES[adapter]
     imports += [f"import {library}"] if library else []
-    imports += (
-        ["from types import SimpleNamespace"] if "destination" in parameters_of(kernel) else []
-    )
+    if "destination" in parameters_of(kernel):
+        imports += ["from types import SimpleNamespace"]
     name = "kernel"
     while name in bound:
         name = f"run_{name}"

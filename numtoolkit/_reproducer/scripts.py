@@ -66,7 +66,8 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
     Raises InputError if the case has too many distinct values to write out.
     """
     check, answers, inputs = _contents(case, MOST_PACKED)
-    data = [f"INPUTS = {{\n{indented(_entries(inputs))}\n}}"]
+    entries = "\n".join(f"{quoted(name)}: {python_tensor(x)}," for name, x in inputs.items())
+    data = [f"INPUTS = {{\n{indented(entries)}\n}}"]
     if case.destination is not None:
         view = case.destination
         data += [f"BEFORE = {python_tensor(view.before.reshape(-1))}"]
@@ -77,11 +78,8 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
     helpers = [_TENSOR, _UNPACKED] if is_packed else [_TENSOR]
     before = "\n\n\n".join([*helpers, "\n".join(data), _ASSERT_BETWEEN])
     test = "test_" + re.sub(r"\W+", "_", case.op, flags=re.ASCII).strip("_")
-    taken = {
-        test,
-        *re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE),
-    }
-    runner = runner_for(case, kernel, answers, taken)
+    defined = re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE)
+    runner = runner_for(case, kernel, answers, {test, *defined})
     checks = f"def {test}():\n{indented(_checks(check, answers, runner.name))}"
     main = f'if __name__ == "__main__":\n    {test}()\n    print("passed")'
     code = "\n\n\n".join([before, *runner.code, checks, main])
@@ -125,10 +123,6 @@ def _contents(case: Case, most: int) -> tuple[Check, dict[str, Answer], dict[str
     answers = answers_of(check := check_case(case))
     refuse_long([tensor for a in answers.values() for tensor in (a.right, a.observed)], most)
     return check, answers, {name: native(tensor) for name, tensor in case.inputs.items()}
-
-
-def _entries(inputs: dict[str, np.ndarray]) -> str:
-    return "\n".join(f"{quoted(name)}: {python_tensor(tensor)}," for name, tensor in inputs.items())
 
 
 def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:

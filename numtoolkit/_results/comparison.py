@@ -1,6 +1,6 @@
 """How far one tensor is from another, in ULPs."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from numtoolkit._engine.summary import Element, Summary
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import hex_bits
 from numtoolkit._results import Explorable
-from numtoolkit._wording import Figure, amount, counted, json_ready, share
+from numtoolkit._wording import Figure, amount, counted, json_ready, public_fields, share
 
 RESULT_VERSION = 1  # of what `to_dict` returns
 
@@ -73,10 +73,11 @@ class Comparison(Explorable):
         return collect(self._problem, lambda judged: judged.ulps, np.float64).reshape(self.shape)
 
     def to_dict(self) -> dict[str, Any]:
-        names = [name for name in Comparison.__dataclass_fields__ if not name.startswith("_")]
-        facts = {name: getattr(self, name) for name in (*names, "size", "worst_index")}
-        facts["worst"] = [asdict(element) for element in self.worst]
-        return dict(json_ready({"version": RESULT_VERSION, **facts}))
+        more = {"size": self.size, "worst_index": self.worst_index, "worst": self.worst}
+        return dict(json_ready({"version": RESULT_VERSION} | public_fields(self) | more))
+
+    def _title(self) -> str:
+        return f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"
 
     def _facts(self) -> dict[str, str]:
         return {label: str(figure) for label, figure in self._figures().items()}
@@ -103,8 +104,7 @@ class Comparison(Explorable):
         return facts | {label: Figure(f"{count:,}") for label, count in counts.items() if count}
 
     def __repr__(self) -> str:
-        lines = [f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"]
-        lines += [f"  {label:<24}{text}" for label, text in self._facts().items()]
+        lines = [self._title(), *(f"  {label:<24}{text}" for label, text in self._facts().items())]
         lines += [
             f"  {e.index}: {e.actual!r} ({e.actual_bits}) for {e.reference!r} "
             f"({e.reference_bits}), {e.ulps:+.3g} ULP"

@@ -1,6 +1,6 @@
 """What an investigation found, as plain data and as text."""
 
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from numtoolkit._case.case import Case
@@ -12,7 +12,7 @@ from numtoolkit._results import Explorable
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import RESULT_VERSION, Comparison
 from numtoolkit._results.unit_match import UnitMatch
-from numtoolkit._wording import json_ready, labelled_lines, sentence
+from numtoolkit._wording import json_ready, labelled_lines, public_fields, sentence
 
 # From the least grave to the gravest.
 Verdict = Literal["rounding", "inconclusive", "imprecise", "convention", "wrong"]
@@ -105,28 +105,18 @@ class Investigation(Explorable):
         sections += [("Fix", self.fix)] if self.fix else []
         sections += [("Note", text) for text in self.observations]
         sections += [("Expected", self.expected.summary)] if self.expected else []
-        return sections + [
-            ("Tolerance", text) for text in (self.audit.summary if self.audit else ())
-        ]
+        sections += [("Tolerance", text) for text in self.audit.summary] if self.audit else []
+        return sections
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
         case, check = self.case, self._check
-        facts: dict[str, Any] = {"version": RESULT_VERSION, "op": case.op}
-        facts["params"] = params_record(case.params)
-        names = (name for name in Investigation.__dataclass_fields__ if not name.startswith("_"))
-        facts |= {name: getattr(self, name) for name in names}
-        facts |= {
-            "causes": self.causes,
-            "step": self.step and asdict(self.step),
-            "alternatives": [asdict(alternative) for alternative in self.alternatives],
-            "expected": self.expected and asdict(self.expected),
-            "audit": self.audit and asdict(self.audit),
-            **{n: getattr(check, n) for n in ("outside", "wrong_indices", "stray_writes")},
-            "comparison": self.comparison.to_dict(),
-            "note": case.note,
-        }
-        return dict(json_ready(facts))
+        about = {"version": RESULT_VERSION, "op": case.op, "params": params_record(case.params)}
+        counts = {n: getattr(check, n) for n in ("outside", "wrong_indices", "stray_writes")}
+        facts = about | public_fields(self) | {"causes": self.causes} | counts
+        return dict(
+            json_ready(facts | {"comparison": self.comparison.to_dict(), "note": case.note})
+        )
 
     def __repr__(self) -> str:
         sections = self._sections()

@@ -1,5 +1,6 @@
 """What `locate` found, as data and as text."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -9,7 +10,14 @@ from numtoolkit._case.case import Case
 from numtoolkit._results import Explorable, Shown
 from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._wording import counted, json_ready, labelled_lines, listing, sentence
+from numtoolkit._wording import (
+    counted,
+    json_ready,
+    labelled_lines,
+    listing,
+    public_fields,
+    sentence,
+)
 
 _MOST_LISTED = 8
 
@@ -85,16 +93,22 @@ class Located(Explorable):
         stopped = ", and then interrupted" if self.interrupted else ""
         return f"{self._title}: {found} in {counted(self._judged, 'part')}{skipped}{stopped}"
 
-    def _about_culprits(self) -> Iterator[tuple[str, str]]:
+    def _sections(self) -> Iterator[tuple[str, str]]:
         for culprit in self.culprits[:_MOST_LISTED]:
             found = culprit.finding
             yield "Culprit", f"`{culprit._label}`: {found._title()}. {sentence(found.detail)}"
         if rest := self.culprits[_MOST_LISTED:]:
             yield "Culprit", f"And {listing([f'`{one._label}`' for one in rest])}."
+        yield from self._about_the_rest()
 
     def _about_the_rest(self, most: int | None = _MOST_LISTED) -> Iterator[tuple[str, str]]:
-        if self.error is not None:
-            yield "Error", self._about_the_error(self.error)
+        if (off := self.error) == 0:
+            yield "Error", "The output equals the reference's."
+        elif off is not None and math.isfinite(off):
+            said = f"The output is off by {off:.2g}, relative to the norm of the reference's."
+            yield "Error", said
+        elif off is not None:
+            yield "Error", "The output has NaN or infinity where the reference's has none."
         for place, (name, error) in enumerate(self.remaining.items()):
             share = f"`{shown(name)}` gives {self.shares[name]:.0%}"
             which = "that too" if place else "it"
@@ -110,18 +124,9 @@ class Located(Explorable):
             sampled = counted(self._sampled, "large part")
             yield "Note", f"{sampled} passed on a sample, which held the elements furthest off."
 
-    @staticmethod
-    def _about_the_error(error: float) -> str:
-        if not error < float("inf"):
-            return "The output has NaN or infinity where the reference's has none."
-        if not error:
-            return "The output equals the reference's."
-        return f"The output is off by {error:.2g}, relative to the norm of the reference's."
-
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
-        names = (name for name in Located.__dataclass_fields__ if not name.startswith("_"))
-        facts = {"version": RESULT_VERSION} | {name: getattr(self, name) for name in names}
+        facts = {"version": RESULT_VERSION} | public_fields(self)
         facts["culprits"] = [
             {"name": one.name, "about": one.about, "finding": one.finding.to_dict()}
             for one in self.culprits
@@ -129,5 +134,4 @@ class Located(Explorable):
         return dict(json_ready(facts))
 
     def __repr__(self) -> str:
-        sections = [*self._about_culprits(), *self._about_the_rest()]
-        return "\n".join([self._headline(), "", *labelled_lines(sections)]).rstrip()
+        return "\n".join([self._headline(), "", *labelled_lines(self._sections())]).rstrip()

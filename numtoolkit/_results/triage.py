@@ -1,13 +1,13 @@
 """What a triage found, as data and as text."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from numtoolkit._results import Shown
 from numtoolkit._results.comparison import RESULT_VERSION
-from numtoolkit._wording import aligned, counted, json_ready
+from numtoolkit._wording import aligned, counted, json_ready, public_fields
 
 _WORST_FIRST = ("wrong", "imprecise", "convention", "inconclusive", "rounding")
 _MOST_TITLES = 3
@@ -94,8 +94,7 @@ class Triage(Shown):
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, as in index.json. An infinite error is the string "inf"."""
-        facts = {"version": RESULT_VERSION, "counts": self._counts} | asdict(self)
-        del facts["_digests"]
+        facts = {"version": RESULT_VERSION, "counts": self._counts} | public_fields(self)
         return dict(json_ready(facts | {"index": str(self.index)}))
 
     def __repr__(self) -> str:

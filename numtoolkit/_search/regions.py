@@ -12,7 +12,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import build
 from numtoolkit._graph.rows import Rows, resized
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._measure.pattern import Pattern, find_pattern
+from numtoolkit._measure.pattern import FailurePattern, find_pattern
 
 _LARGEST_SHARE = 0.75  # of the rows
 
@@ -49,7 +49,7 @@ def regions_around(sample: Sample) -> Iterator[tuple[str, Sample]]:
             yield words, replace(sample, problem=whole, summary=summary, **changes)  # type: ignore[arg-type]
 
 
-def _flat_run(pattern: Pattern) -> range:
+def _flat_run(pattern: FailurePattern) -> range:
     return range(pattern.first, pattern.last + 1, pattern.period if pattern.count > 2 else 1)
 
 

@@ -23,7 +23,7 @@ from numtoolkit._graph.structure import number_in, passed_on, unviewed
 from numtoolkit._importers.tracing import GRAD_OUTPUT, seed_name
 from numtoolkit._wording import listing
 
-Axis: TypeAlias = tuple[int, ...]  # factors; an axis of length 1 has none
+Factors: TypeAlias = tuple[int, ...]  # factors; an axis of length 1 has none
 _LEAST_NAMED = 16  # a parameter that equals a shorter length is likelier a coincidence
 
 
@@ -31,7 +31,7 @@ _LEAST_NAMED = 16  # a parameter that equals a shorter length is likelier a coin
 class Pointer:
     """What the values of an integer input mean: positions along an axis, or how many of them."""
 
-    axis: Axis
+    axis: Factors
     is_count: bool = False
 
 
@@ -40,22 +40,22 @@ class Ties:
 
     def __init__(self) -> None:
         self.lengths: list[int] = []
-        self.inputs: dict[str, list[Axis]] = {}
-        self.outputs: dict[str, list[Axis]] = {}
-        self.nodes: dict[Node, list[Axis]] = {}
+        self.inputs: dict[str, list[Factors]] = {}
+        self.outputs: dict[str, list[Factors]] = {}
+        self.nodes: dict[Node, list[Factors]] = {}
         self.pointers: dict[str, Pointer] = {}
         self.fixed: list[int] = []
         # The factors along which a node combines, moves or tells apart its elements.
         self.mixed: dict[Node, list[int]] = defaultdict(list)
-        self._parts: dict[int, Axis] = {}
+        self._parts: dict[int, Factors] = {}
 
-    def new(self, length: int) -> Axis:
+    def new(self, length: int) -> Factors:
         if length == 1:
             return ()
         self.lengths.append(length)
         return (len(self.lengths) - 1,)
 
-    def factors(self, axis: Iterable[int]) -> Axis:
+    def factors(self, axis: Iterable[int]) -> Factors:
         """Return the factors of an axis, as far as they have been split and joined by now."""
         found, pending = [], list(axis)[::-1]
         while pending:
@@ -65,7 +65,7 @@ class Ties:
                 found.append(factor)
         return tuple(found)
 
-    def join(self, a: Iterable[int], b: Iterable[int]) -> Axis:
+    def join(self, a: Iterable[int], b: Iterable[int]) -> Factors:
         """Make two axes of one length the same, and return the factors that do not line up."""
         a, b = self.factors(a), self.factors(b)
         for end in (0, -1):
@@ -81,7 +81,7 @@ class Ties:
                 a, b = self.factors(a), self.factors(b)
         return (*a, *b)
 
-    def of_input(self, name: str, shape: Sequence[int]) -> list[Axis]:
+    def of_input(self, name: str, shape: Sequence[int]) -> list[Factors]:
         if name not in self.inputs:
             self.inputs[name] = [self.new(length) for length in shape]
         return self.inputs[name]
@@ -93,7 +93,7 @@ class Ties:
             elif node not in self.nodes and any(arg in self.nodes for arg in node.args):
                 self.nodes[node] = self._axes_of(node)
 
-    def _axes_of(self, node: Node) -> list[Axis]:
+    def _axes_of(self, node: Node) -> list[Factors]:
         if node.kind == "permute":
             pairs = zip(node.axes, node.shape, strict=True)
             return [self.new(n) if a == NEW else self.nodes[node.args[0]][a] for a, n in pairs]
@@ -116,11 +116,11 @@ class Ties:
             self._compared(node, axes)
         return axes
 
-    def _tie(self, node: Node, *axes: Axis) -> None:
+    def _tie(self, node: Node, *axes: Factors) -> None:
         for axis in axes[1:]:
             self.mixed[node] += self.join(axes[0], axis) if axes[0] and axis else ()
 
-    def _along(self, node: Node, place: int, axis: Axis) -> None:
+    def _along(self, node: Node, place: int, axis: Factors) -> None:
         """Tie the axis that a node sums, scans, sorts, picks or joins along."""
         given = [self.nodes[arg][place] if arg in self.nodes else () for arg in node.args]
         if node.kind == "gather":
@@ -132,14 +132,14 @@ class Ties:
         given, lengths = list(filter(None, given)), {arg.shape[place] for arg in node.args}
         if node.kind != "concatenate":
             is_kept = node.kind in ("scan", "argsort") and lengths == {node.shape[place]}
-            self._tie(node, *given, *[axis] * is_kept)
+            self._tie(node, *given, axis if is_kept else ())
         elif given and len(lengths) == 1:
             self._tie(node, *given)
             self._tie(node, axis, self._fixed(len(node.args)) + given[0])
         if node.kind == "scatter":
             self._point(node.args[1], axis)
 
-    def _gathered(self, node: Node, source: Axis, axis: Axis) -> None:
+    def _gathered(self, node: Node, source: Factors, axis: Factors) -> None:
         """Tie one of several equal chunks, every n-th element, or what an input picks."""
         index, length = unviewed(node.args[1]), node.args[0].shape[node.axis]
         count = node.shape[node.axis]
@@ -152,11 +152,11 @@ class Ties:
             elif index.kind == "constant" and (np.diff(index.value) == stride).all():
                 self._tie(node, source, axis + self._fixed(stride))
 
-    def _fixed(self, length: int) -> Axis:
+    def _fixed(self, length: int) -> Factors:
         self.fixed += (axis := self.new(length))
         return axis
 
-    def _point(self, index: Node, axis: Axis) -> None:
+    def _point(self, index: Node, axis: Factors) -> None:
         """Note the inputs that point at an axis. `row * width + column` splits it in two."""
         terms = list(_terms(index))
         strides = sorted({stride for _, stride in terms} | {1}, reverse=True)
@@ -169,7 +169,7 @@ class Ties:
                 if term.kind == "input":
                     self.pointers.setdefault(term.name, Pointer(parts[stride]))
 
-    def _compared(self, node: Node, axes: list[Axis]) -> None:
+    def _compared(self, node: Node, axes: list[Factors]) -> None:
         """Note an input that is compared with positions: lengths that mask, or a one-hot target."""
         for side, (positions, other) in enumerate((node.args, node.args[::-1])):
             long = [place for place, length in enumerate(positions.shape) if length > 1]
@@ -364,5 +364,5 @@ class Axes:
                 self._ties.join([first], [factor])
 
 
-def shape_of(axes: Iterable[Axis], lengths: Shape) -> Shape:
+def shape_of(axes: Iterable[Factors], lengths: Shape) -> Shape:
     return tuple(math.prod(lengths[factor] for factor in axis) for axis in axes)

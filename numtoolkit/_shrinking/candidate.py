@@ -12,7 +12,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.boxes import offset_of
 from numtoolkit._engine.tensors import elements_at, is_resident, native
 from numtoolkit._floats.arrays import Array, Shape
-from numtoolkit._shrinking.axes import Axes, Axis, Pointer, shape_of
+from numtoolkit._shrinking.axes import Axes, Factors, Pointer, shape_of
 
 Positions = range | np.ndarray  # a range costs nothing on a huge axis
 LARGEST_COPIED = 1 << 23  # input elements; more stay in the dump's file, and are not rerun
@@ -71,7 +71,7 @@ class Candidate:
     def nonzero(self) -> int:
         return sum(int(np.count_nonzero(native(tensor))) for tensor in self.inputs.values())
 
-    def unfolded(self, name: str) -> tuple[Axis, np.ndarray]:
+    def unfolded(self, name: str) -> tuple[Factors, np.ndarray]:
         """Return an input's factors, if they fit its shape, and it with an axis for each."""
         axes, tensor = self.axes.inputs[name], self.inputs[name]
         if shape_of(axes, self.lengths) != tensor.shape:
@@ -120,19 +120,19 @@ class Candidate:
     def with_input(self, name: str, tensor: np.ndarray) -> "Candidate":
         return replace(self, inputs={**self.inputs, name: tensor})
 
-    def factored(self, axis: Axis, position: int) -> dict[int, int]:
+    def factored(self, axis: Factors, position: int) -> dict[int, int]:
         """Return a position on an axis as one along each of its factors."""
         places = np.unravel_index(position, [self.lengths[factor] for factor in axis])
         return dict(zip(axis, map(int, places), strict=True))
 
-    def source_of(self, axes: Sequence[Axis], index: Shape) -> Shape:
+    def source_of(self, axes: Sequence[Factors], index: Shape) -> Shape:
         """Return where an element of a tensor with these axes was in the original."""
         parts = list(map(self.factored, axes, index))
         whole = {factor: at for part in parts for factor, at in part.items()}
         # A square mask has one factor on two axes, at different positions.
         return tuple(map(self._source, axes, (whole | part for part in parts)))
 
-    def _source(self, axis: Axis, along: Mapping[int, int]) -> int:
+    def _source(self, axis: Factors, along: Mapping[int, int]) -> int:
         uncut = {f: int(own[along.get(f, 0)]) for f, own in enumerate(self.kept) if len(own)}
         if (earlier := self.unmerged) is not None:
             apart = earlier.factored(self.merged, uncut[self.merged[-1]])
@@ -177,7 +177,7 @@ def _picked(old: Positions, picks: Positions) -> Positions:
     return old.start + picks if isinstance(old, range) else old[picks]
 
 
-def positions_along(axis: Axis, kept: Sequence[Positions], lengths: Shape) -> Positions:
+def positions_along(axis: Factors, kept: Sequence[Positions], lengths: Shape) -> Positions:
     """Return the positions on an axis that those along its factors make."""
     found = kept[axis[0]] if axis else range(1)
     for factor in axis[1:]:
@@ -186,7 +186,7 @@ def positions_along(axis: Axis, kept: Sequence[Positions], lengths: Shape) -> Po
 
 
 def part_of(
-    tensor: Array, axes: Sequence[Axis], kept: Sequence[Positions], lengths: Shape
+    tensor: Array, axes: Sequence[Factors], kept: Sequence[Positions], lengths: Shape
 ) -> np.ndarray:
     """Return what is kept of a tensor, as a view if it can be. An axis that fits no more stays."""
     sizes = zip(axes, shape_of(axes, lengths), tensor.shape, strict=True)

@@ -41,10 +41,8 @@ def isolate_row(shrinker: Shrinker) -> None:
     whole = shrinker.smallest
     tried: list[dict[int, range]] = []
     errors = shrinker.best.check._outputs[whole.output].comparison
-    axes, worst = (
-        whole.axes.outputs[whole.output],
-        [one.flat_index for one in errors._summary.worst],
-    )
+    axes = whole.axes.outputs[whole.output]
+    worst = [one.flat_index for one in errors._summary.worst]
     for flat in (*worst[:2], *errors._summary.suspects, *worst[2:]):
         index = tuple(map(int, np.unravel_index(flat, errors.shape)))
         along = {f: at for part in map(whole.factored, axes, index) for f, at in part.items()}

@@ -1,8 +1,9 @@
 """Audit a test's tolerance against what correct and faulty kernels do on its inputs."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from decimal import ROUND_UP, Context
+from functools import cached_property, reduce
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from numtoolkit._measure.outputs import compare_at
 from numtoolkit._results.investigation import Audit
 from numtoolkit._tolerance.expected import laid_as
 from numtoolkit._tolerance.models import Models
-from numtoolkit._tolerance.rules import Rule, Tally, pair_rule, rule_for
+from numtoolkit._tolerance.rules import Rule, RuleTally, pair_rule, rule_for
 from numtoolkit._wording import listing
 
 
@@ -51,18 +52,14 @@ def _part(problem: Problem, judged: Judged) -> _Part:
     return _Part(*(store.round(np.asarray(reference + side * bound)) for side in (0, -1, 1)))
 
 
-def _added(tiles: Iterable[tuple[Tally, ...]], count: int) -> list[Tally]:
-    columns = zip((Tally(),) * count, *tiles, strict=True)
-    return [functools.reduce(Tally.plus, column) for column in columns]
+def _added(tiles: Iterable[tuple[RuleTally, ...]], count: int) -> list[RuleTally]:
+    columns = zip((RuleTally(),) * count, *tiles, strict=True)
+    return [reduce(RuleTally.plus, column) for column in columns]
 
 
 def _round_up(value: float) -> float:
     """Return it rounded up to two digits."""
-    if not 0 < value < 1e300:
-        return value
-    digits, exponent = f"{value:.1e}".split("e")
-    nearest = float(f"{digits}e{exponent}")
-    return nearest if nearest >= value else float(f"{float(digits) + 0.1:.1f}e{exponent}")
+    return float(Context(2, ROUND_UP).create_decimal(str(value))) if value < 1e300 else value
 
 
 def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
@@ -117,26 +114,15 @@ class Auditor:
         is_printed = self._blurred or self._printed_expected
         return part.truth if is_printed else self._expected_on(box, part)
 
-    @functools.cached_property
-    def _planted(self) -> dict[str, np.ndarray]:
-        """The output under each everyday fault that takes it outside the budget."""
-        with np.errstate(all="ignore"):
-            return dict(self._models.faulty())
-
-    @functools.cached_property
-    def _healthy(self) -> list[np.ndarray]:
-        with np.errstate(all="ignore"):
-            return self._models.correct()
-
     def _passes(self, rule: Rule, output: np.ndarray, target: np.ndarray) -> bool:
         """Return whether it passes wherever there is a right answer."""
         return rule.passes(output[self._is_judged], np.asarray(target)[self._is_judged])
 
     @property
-    def planted(self) -> int:
-        return len(self._planted)
+    def planted(self) -> dict[str, np.ndarray]:
+        return self._models.faulty
 
-    @functools.cached_property
+    @cached_property
     def _suggested(self) -> tuple[tuple[float, float] | None, bool]:
         """The pair that hugs every element's budget most closely, and whether some have none."""
         if self._takes_any_tie:
@@ -168,10 +154,10 @@ class Auditor:
         pair = (rtol, atol) if math.isfinite(rtol + atol) else None
         return pair, any(has_unjudged for _, has_unjudged in tiles)
 
-    def _on_whole(self, rule: Rule) -> tuple[Tally, bool]:
+    def _on_whole(self, rule: Rule) -> tuple[RuleTally, bool]:
         """Return how the output does, and whether the edge of the budget would fail."""
 
-        def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
+        def visit(box: Box, judged: Judged) -> tuple[RuleTally, ...]:
             part = _part(self._whole, judged)
             ends = (rule.tally(end, self._faced(box, part)) for end in part[1:])
             return rule.tally(judged.actual, self._expected_on(box, part)), *ends
@@ -181,11 +167,11 @@ class Auditor:
             tallies[1] = tallies[0]  # the output is itself one that a correct kernel gives
         return tallies[0], not all(map(rule.accepts, tallies[1:]))
 
-    def _at_best_and_worst(self, rule: Rule) -> list[Tally]:
+    def _at_best_and_worst(self, rule: Rule) -> list[RuleTally]:
         """Return how the values behind the printed digits may have done."""
         whole = self._blurred or self._whole
 
-        def visit(box: Box, judged: Judged) -> tuple[Tally, ...]:
+        def visit(box: Box, judged: Judged) -> tuple[RuleTally, ...]:
             part, actual = _part(whole, judged), judged.actual
             target = self._expected_on(box, part).astype(actual.dtype)
             size = np.fmax(abs(actual), abs(target))
@@ -201,16 +187,14 @@ class Auditor:
     def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
         """Return the planted faults that `rule` lets through, quickly whatever the case's size."""
         target = self._target if target is None else target
-        return tuple(name for name, out in self._planted.items() if self._passes(rule, out, target))
+        return tuple(name for name, out in self.planted.items() if self._passes(rule, out, target))
 
     def passes_when_healthy(self, rule: Rule) -> bool:
-        return all(self._passes(rule, output, self._target) for output in self._healthy)
+        return all(self._passes(rule, output, self._target) for output in self._models.correct)
 
+    @np.errstate(all="ignore")
     def audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
-        with np.errstate(all="ignore"):
-            return self._audit(checked_tolerance(tolerance))
-
-    def _audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
+        tolerance = checked_tolerance(tolerance)
         suggested, line = self._suggested[0], None
         missed = self.passing(pair_rule(*suggested), self._some.truth) if suggested else ()
         if suggested:
@@ -224,7 +208,7 @@ class Auditor:
         summary = (outcome, *self._review(rule, too_tight, through), *advice)
         return Audit(rule.words, passes, too_tight, through, suggested, line, missed, summary)
 
-    def _outcome(self, rule: Rule, tally: Tally) -> tuple[bool | None, str]:
+    def _outcome(self, rule: Rule, tally: RuleTally) -> tuple[bool | None, str]:
         target = "the reference" if self._expected is None else "the expected values"
         is_printed = self._printed_outputs or self._blurred
         best, worst = self._at_best_and_worst(rule) if is_printed else (tally, tally)
@@ -248,8 +232,8 @@ class Auditor:
             yield "Our models of correct kernels pass it, but the budget allows one that does not."
         if through:
             yield f"On {self.scope} it lets through {listing(through, most=12)}."
-        elif self._planted:
-            yield f"On {self.scope} it catches all {len(self._planted)} faults that we planted."
+        elif self.planted:
+            yield f"On {self.scope} it catches all {len(self.planted)} faults that we planted."
 
     def _advice(self, pair: tuple[float, float] | None, missed: tuple[str, ...]) -> Iterator[str]:
         if pair is None:

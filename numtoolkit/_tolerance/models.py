@@ -1,6 +1,6 @@
 """What correct and faulty kernels give on a part of an output, for a tolerance to be tried on."""
 
-from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -73,15 +73,18 @@ class Models:
         values = np.broadcast_to(np.asarray(value, model.carrier), boxes.lengths(self.box))
         return np.asarray(model.store.round(values))
 
-    def faulty(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield the output under each everyday fault that takes it outside the budget."""
-        for hypothesis in (one for f in FAULTS.values() for one in f.typical(self._problem)):
-            output = self._output_of(hypothesis.applied_to(self._problem))
-            if self.judged(output).outside.any():
-                yield hypothesis.detail, output
+    @cached_property
+    @np.errstate(all="ignore")
+    def faulty(self) -> dict[str, np.ndarray]:
+        """The output under each everyday fault that takes it outside the budget, by its name."""
+        typical = (one for fault in FAULTS.values() for one in fault.typical(self._problem))
+        outputs = ((one.detail, self._output_of(one.applied_to(self._problem))) for one in typical)
+        return {name: output for name, output in outputs if self.judged(output).outside.any()}
 
+    @cached_property
+    @np.errstate(all="ignore")
     def correct(self) -> list[np.ndarray]:
-        """Return one for each level of the budget, and in rows for each usual order of adding."""
+        """An output for each level of the budget, and in rows for each usual order of adding."""
         problem = self._problem
         orders = (None, TREE, Order(32), SERIAL) if problem.rows else (None,)
         models = (correct_kernel(problem, level, o) for level in problem.levels for o in orders)

@@ -60,7 +60,7 @@ _FAILS_NAN = ("torch", "ck", "polygraphy")
 _FAILS_INFINITY = ("ck", "polygraphy")
 
 
-class Tally(NamedTuple):
+class RuleTally(NamedTuple):
     """What a rule needs to know of one part of a tensor."""
 
     failures: int = 0
@@ -68,8 +68,8 @@ class Tally(NamedTuple):
     error_norm: float = 0.0
     largest: float = 0.0
 
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(
+    def plus(self, other: "RuleTally") -> "RuleTally":
+        return RuleTally(
             self.failures + other.failures,
             self.size + other.size,
             math.hypot(self.error_norm, other.error_norm),
@@ -105,16 +105,16 @@ class Rule:
         agrees = (np.isnan(a) & np.isnan(e) & self.nan_passes) | ((a == e) & self.infinity_passes)
         return np.asarray(~np.where(is_finite, close, agrees))
 
-    def tally(self, actual: np.ndarray, expected: np.ndarray) -> Tally:
+    def tally(self, actual: np.ndarray, expected: np.ndarray) -> RuleTally:
         failures = int(np.count_nonzero(self.fails(actual, expected)))
         if self.kind != "rms" or failures:
-            return Tally(failures, actual.size)
+            return RuleTally(failures, actual.size)
         a, e = np.asarray(actual, float), np.asarray(expected, float)
         largest = float(max(np.abs(a).max(initial=0), np.abs(e).max(initial=0)))
         scaled = (a / largest - e / largest) if largest else a
-        return Tally(0, a.size, largest * float(np.sqrt(np.square(scaled).sum())), largest)
+        return RuleTally(0, a.size, largest * float(np.sqrt(np.square(scaled).sum())), largest)
 
-    def accepts(self, tally: Tally) -> bool:
+    def accepts(self, tally: RuleTally) -> bool:
         limit = self.rtol * tally.largest * math.sqrt(tally.size)
         return not tally.failures and tally.error_norm <= limit
 

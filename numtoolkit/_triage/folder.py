@@ -54,9 +54,9 @@ def triage(
         raise InputError("`workers` counts local processes. With a scheduler, leave it out.")
     default_workers = min(os.cpu_count() or 1, _MOST_DEFAULT_WORKERS)
     workers = default_workers if workers is None else checked_count("workers", workers)
-    modules = [imports] if isinstance(imports, str | os.PathLike) else imports
+    modules = map(os.fspath, [imports] if isinstance(imports, str | os.PathLike) else imports)
     settings: dict[str, Any] = {
-        "imports": [_module(os.fspath(module)) for module in modules],
+        "imports": [str(_absolute("imports", m)) if m.endswith(".py") else m for m in modules],
         "seconds": None if seconds is None else checked_seconds(seconds),
         "values": bool(values),
     }
@@ -161,10 +161,6 @@ def _forget_all_but(reports: Collection[Path], target: Path) -> bool:
 
 def _absolute(role: str, path: object) -> Path:
     return Path(checked_path(path, f"`{role}`")).resolve()
-
-
-def _module(name: str) -> str:
-    return str(_absolute("imports", name)) if name.endswith(".py") else name
 
 
 def _digest(path: str | Path) -> str:

@@ -22,7 +22,7 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._graph.rows import Rows
 from numtoolkit._ops.definition import definition_of
-from numtoolkit.kernels._functions import Adapter
+from numtoolkit.kernels._functions import Adapter, split
 
 _TAIL = 2000  # bytes of a failed program's messages that are passed on
 _VIEW = ("output.strides", "output.offset")
@@ -84,8 +84,7 @@ class Executable(Adapter):
         return [path, *_fill(self._template, [*case.inputs, "output", "indices"], facts)]
 
     def _run(self, *, op: str, destination: Target | None = None, **arguments: Any) -> Any:
-        inputs = {name: a for name, a in arguments.items() if isinstance(a, np.ndarray)}
-        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        inputs, settings = split(arguments)
         definition = definition_of(op)
         has_axis = definition.trace(list(definition.inputs), {}).uses_axis
         axis = {"axis": settings.get("axis", definition.axis)} if has_axis else {}

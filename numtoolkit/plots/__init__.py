@@ -12,7 +12,7 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
 from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES, Measure, after_replay
-from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._measure.pooling import View, WorstGrid
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
@@ -52,7 +52,7 @@ def heatmap(
     elements, chosen = _measured(result, measure)
     view = _view_of(elements.shape, axes)
     ax = ax or _matplotlib.new_axes(is_wide=True, is_strip=view.rows is None)
-    elements.survey(pool := Pool(view, chosen, _matplotlib.room_in(ax)))
+    elements.survey(pool := WorstGrid(view, chosen, _matplotlib.room_in(ax)))
     ring = _charts.worst_ring(elements.errors) if chosen.is_signed else None
     title = "What the model leaves unexplained" if measure == "residual" else _charts.TITLE
     return _matplotlib.draw(_charts.heatmap_chart(pool, ring, title=title), ax)

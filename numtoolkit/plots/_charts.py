@@ -9,8 +9,7 @@ import numpy as np
 from numtoolkit._engine.boxes import volume
 from numtoolkit._measure.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
 from numtoolkit._measure.measures import ULPS
-from numtoolkit._measure.pooling import Pool
-from numtoolkit._measure.rows import RowErrors
+from numtoolkit._measure.pooling import WorstGrid
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.located import Located
@@ -35,7 +34,7 @@ _MOST_MARKS = (8, 20)  # shapes down and across, which must not run into one ano
 
 
 def heatmap_chart(
-    pool: Pool,
+    pool: WorstGrid,
     ring: tuple[str, tuple[int, ...]] | None = None,
     scale: Scale | None = None,
     title: str = TITLE,
@@ -94,7 +93,7 @@ def _spread(flagged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cells[first, 0], cells[first, 1]
 
 
-def _pooling_note(pool: Pool) -> str:
+def _pooling_note(pool: WorstGrid) -> str:
     if math.prod(pool.steps) == 1:
         return "One cell is one element."
     shown = [pool.steps[axis] for axis in pool.view.shown]
@@ -227,7 +226,7 @@ def bisection_chart(shrunk: Bisection) -> Chart:
     return Chart(title, x, y, tuple(series), note=note)
 
 
-def _line(pool: Pool) -> tuple[np.ndarray, np.ndarray]:
+def _line(pool: WorstGrid) -> tuple[np.ndarray, np.ndarray]:
     """Return places and values, with NaN, a gap, for whatever is not finite."""
     values = pool.worst[0]
     return pool.middles, np.where(np.isfinite(values), values, np.nan)
@@ -243,26 +242,27 @@ def _broken(places: np.ndarray, values: np.ndarray, y: Axis) -> Series:
     return Series("cross", "NaN or infinite", None, where, np.full(len(where), _near_top(y)))
 
 
-def row_chart(row: RowErrors, has_budget: bool) -> Chart:
-    axis = row.errors.view.columns
-    places, errors = _line(row.errors)
+def row_chart(row: WorstGrid, position: int, error: float, has_budget: bool) -> Chart:
+    """Return the chart of a row's errors, with a ring around the `error` at one `position`."""
+    axis = row.view.columns
+    places, errors = _line(row)
     finite = np.nan_to_num(errors)
-    y = Axis.linear(row.errors.measure.label, min(finite.min(), -1), max(finite.max(), 1))
-    x = Axis.indices(f"axis {axis}", row.errors.view.box[axis], 8)
-    height = row.error if np.isfinite(row.error) else _near_top(y)
+    y = Axis.linear(row.measure.label, min(finite.min(), -1), max(finite.max(), 1))
+    x = Axis.indices(f"axis {axis}", row.view.box[axis], 8)
+    height = error if np.isfinite(error) else _near_top(y)
     ends = np.array([x.start, x.end])
     series = [Series("band", "budget", GREY, ends, np.ones(2), -np.ones(2))] if has_budget else []
     series += [
         Series("line", "error", BLUE, places, errors),
         _broken(places, errors, y),
-        Series("ring", "this element", None, np.array([row.position]), np.array([height])),
+        Series("ring", "this element", None, np.array([position]), np.array([height])),
     ]
-    step = row.errors.steps[axis]
+    step = row.steps[axis]
     note = f"Its row, showing the worst of every {step:,} elements." if step > 1 else "Its row."
     return Chart("", x, y, tuple(series), note=note)
 
 
-def terms_chart(inputs: Mapping[str, tuple[Pool, int]]) -> Chart:
+def terms_chart(inputs: Mapping[str, tuple[WorstGrid, int]]) -> Chart:
     pool, size = next(iter(inputs.values()))
     part, step = pool.view.box[0], pool.steps[0]
     if not size:

@@ -19,7 +19,7 @@ from numtoolkit._measure.elements import Elements
 from numtoolkit._measure.measures import MEASURES
 from numtoolkit._measure.pattern import find_pattern
 from numtoolkit._measure.plausibility import has_gross_errors
-from numtoolkit._measure.pooling import Pool, View
+from numtoolkit._measure.pooling import View, WorstGrid
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink
 
@@ -91,7 +91,7 @@ def test_charts_are_pooled_in_place(resident, on_path, monkeypatch):
 
     def charts(case):
         elements, view = Elements(nt.check(case).comparison), View.of(X.shape)
-        pools = [Pool(view, measure, (9, 33)) for measure in MEASURES.values()]
+        pools = [WorstGrid(view, measure, (9, 33)) for measure in MEASURES.values()]
         histogram, spread, profile = Histogram(), ByMagnitude(), Profile(X.shape, 0, 16)
         elements.survey(*pools, histogram, spread, profile)
         counts = histogram.everything, histogram.outside, spread.left_out, *spread.dots((50, 50))

@@ -9,6 +9,7 @@ from support.units import in_stretches, operands
 
 import numtoolkit as nt
 from numtoolkit._floats.formats import format_of
+from numtoolkit._floats.store import Store
 from numtoolkit._measure.unit_replay import replay_on_units
 
 E4M3, BF16 = "float8_e4m3fn", ml_dtypes.bfloat16
@@ -20,7 +21,7 @@ def on(gpu, **options):
 
 def match(a, b, actual, *epilogues):
     formats = format_of(a.dtype), format_of(b.dtype)
-    return replay_on_units(a, b, formats, actual, format_of(actual.dtype), *epilogues)
+    return replay_on_units(a, b, formats, actual, Store(format_of(actual.dtype)), *epilogues)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """A module's own code as a function: its children's outputs go in, and their inputs come out."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from numtoolkit._importers.pytorch.untraced import restored
+from numtoolkit._models.judging import numbered
 from numtoolkit._models.pytorch.recording import Gradients
 from numtoolkit._models.pytorch.reference import Port, Reference, Visit
 from numtoolkit._models.pytorch.running import (
@@ -28,6 +29,8 @@ from numtoolkit._models.pytorch.trees import (
 )
 from numtoolkit._models.pytorch.weights import Weights
 
+_PLAIN = (bool, int, float, str, tuple, type(None))
+
 
 class OwnCode:
     """The reference's module as a function of named tensors, whose children only answer."""
@@ -44,13 +47,13 @@ class OwnCode:
             if _as_returned(visit, path) == path
         }
         self.absent: set[str] = set()  # what the model's children do not return
-        self._labels = dict(self._labelled_children())
+        names = [child.key[0].removeprefix(f"{visit.key[0]}.") for child in visit.children]
+        self._labels = dict(zip(visit.children, numbered(names), strict=True))
         for child, label in self._labels.items():
             self.outputs |= {joined(label, path): port for path, port in child.ports.items()}
-            self.inputs |= {
-                joined(label, _as_returned(child, p)): k for p, k in child.written.items()
-            }
-            note = functools.partial(self._note_answer, child, label)
+            for path, kept in child.written.items():
+                self.inputs[joined(label, _as_returned(child, path))] = kept
+            note = partial(self._note_answer, child, label)
             mapped_result(child.result, note, note)
             for one in child.family():
                 mapped_attributes(one.left, self._note_absent, _after(one))
@@ -59,16 +62,10 @@ class OwnCode:
             for name, meant in own_weights(module).items():
                 kept = weights.for_tracing(joined(visit.key[0], inner, name), meant, as_meant)
                 found = None if inner or as_meant else visit.call.buffers.get(name)
-                label = joined("self" * (joined(inner, name) in self.inputs), inner, name)
+                label = joined(inner, name)
+                label = f"self.{label}" if label in self.inputs else label
                 self.inputs[label] = found if found and found.fits(meant) else kept
                 self._weights[label] = module, name
-
-    def _labelled_children(self) -> Iterator[tuple[Visit, str]]:
-        counts: dict[str, int] = {}
-        for child in self.visit.children:
-            name = child.key[0].removeprefix(f"{self.visit.key[0]}.")
-            counts[name] = counts.get(name, 0) + 1
-            yield child, name if counts[name] == 1 else f"{name}#{counts[name]}"
 
     def _note_answer(self, child: Visit, label: str, path: str, hollow: torch.Tensor) -> Any:
         if path not in child.outputs:
@@ -114,9 +111,8 @@ class OwnCode:
             _assign(module, mapped_attributes(self.visit.found, own, "self"))
             intercept({name: self._modules[name] for name in waiting}, answer)
             with torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False):
-                made |= result_ports(
-                    self.visit.arguments.mapped(own, own).passed_to(module._call_impl)
-                )
+                result = self.visit.arguments.mapped(own, own).passed_to(module._call_impl)
+                made |= result_ports(result)
         made |= {path: tensors[path] for path in self.visit.written}
         return {
             n: x for n, x in made.items() if n in self.outputs and self.outputs[n].actual.fits(x)
@@ -184,6 +180,3 @@ def _of_outputs(visit: Visit) -> Gradients:
         theirs.get(call.outputs[path], path) if path in others else path: gradient
         for path, gradient in call.output_gradients.items()
     }
-
-
-_PLAIN = (bool, int, float, str, tuple, type(None))

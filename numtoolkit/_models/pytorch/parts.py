@@ -92,12 +92,8 @@ class Parts:
         inputs = {name: given[name].array() for name in inputs_of(list(outputs.values()))}
         if not all(kept.fetch().isfinite().all() for kept in seeds.values()):
             raise InputError("The gradient that it got already holds NaN or infinity.")
-        actual = {
-            name: kept.array()
-            if (kept := results[name])
-            else np.zeros(given[name].shape, given[name].dtype)
-            for name in outputs
-        }
+        actual = {name: np.zeros(given[name].shape, given[name].dtype) for name in outputs}
+        actual |= {name: kept.array() for name in outputs if (kept := results[name])}
         beyond = [n for n, x in actual.items() if x.dtype == np.float16 and np.isinf(x).any()]
         kind, program = type(code.__wrapped__).__name__, replace(program, outputs=outputs)
         return Part(visit.key[0], kind, program, inputs, actual, about=GRADIENT).overflowing(beyond)
@@ -143,11 +139,11 @@ def _with_settled_ties(
 
     value: Evaluator[Any] = Evaluator(inputs)
 
-    def ordered(sort: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[str, Node]:
+    def ordered(sort: Callable[..., torch.Tensor]) -> dict[str, Node]:
         def change(old: Node, new: Node) -> Node:
             if old not in sorts:
                 return new
-            order = sort(torch.tensor(value(new.args[0]).value).long(), new.axis)
+            order = sort(torch.tensor(value(new.args[0]).value).long(), dim=new.axis)
             return constant(order.narrow(new.axis, 0, new.shape[new.axis]).numpy())
 
         return dict(program.rewritten(change).outputs)
@@ -157,15 +153,9 @@ def _with_settled_ties(
         off, apart = (np.linalg.norm(x.astype(float) - one) for x in (actual[name], other))
         return bool(np.allclose(one, other, 1e-9, 1e-12) or _NEARER * off < apart)
 
-    backwards = ordered(
-        lambda x, axis: x.argsort(dim=axis, descending=True, stable=True).flip(axis)
-    )
+    backwards = ordered(lambda x, dim: x.argsort(dim=dim, descending=True, stable=True).flip(dim))
     for stable in (True, False):  # as on a GPU, and as on a CPU
-        outputs = ordered(partial(_argsort, stable))
+        outputs = ordered(partial(torch.argsort, stable=stable))
         if all(holds(name, node) for name, node in outputs.items()):
             return replace(program, outputs=outputs, follows_values=True)
     return program
-
-
-def _argsort(stable: bool, keys: torch.Tensor, axis: int) -> torch.Tensor:
-    return keys.argsort(dim=axis, stable=stable)

@@ -80,12 +80,8 @@ class Recorder:
             """Return an alias, so that the user's tensor gets no `.grad`."""
             if not (self.with_gradients and tensor.requires_grad):
                 return tensor
-            is_weight = isinstance(tensor, torch.nn.Parameter)
-            return (
-                torch.nn.Parameter(tensor.detach())
-                if is_weight
-                else tensor.detach().requires_grad_()
-            )
+            alias = tensor.detach().requires_grad_()
+            return torch.nn.Parameter(alias) if isinstance(tensor, torch.nn.Parameter) else alias
 
         def copied(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return apart(tensor).clone()

@@ -143,12 +143,11 @@ class Reference:
         paired = {name for name, count in alike.items() if count == counts[name] == recorded[name]}
         self.carried = {key: size for key, size in self.carried.items() if key[0] in paired}
         if ROOT not in self.carried or not outputs:
-            shapes = [
-                [x.shape for x in side.values()] for side in (self.calls[ROOT].outputs, outputs)
-            ]
+            sides = self.calls[ROOT].outputs, outputs
+            given, meant = ([tuple(x.shape) for x in side.values()] for side in sides)
             raise InputError(
-                f"The model gives tensors of shapes {[*map(tuple, shapes[0])]} and the reference "
-                f"{[*map(tuple, shapes[1])]}. Both must return the same tensors."
+                f"The model gives tensors of shapes {given} and the reference {meant}. "
+                "Both must return the same tensors."
             )
         return outputs
 
@@ -264,11 +263,7 @@ class Reference:
         def added(ports: Mapping[str, Port], owner: Visit | None) -> Any:
             def add(path: str, x: torch.Tensor) -> torch.Tensor:
                 port = ports.get(path)
-                if (
-                    owner is None
-                    or owner.key[0] not in factors
-                    or not (port and port.actual.fits(x))
-                ):
+                if not (owner and owner.key[0] in factors and port and port.actual.fits(x)):
                     return x
                 if port.error is not None and port.norms is not None:
                     # A row that is smaller in this run would also have been rounded more finely.

@@ -84,9 +84,8 @@ class _Walk:
     def __call__(self, item: Any, path: str, is_state: bool = False) -> Any:
         if isinstance(item, torch.Tensor):
             change = self.state if is_state and self.state else self.port
-            return (
-                change(path, item) if item.layout == torch.strided and not item.is_nested else item
-            )
+            is_dense = item.layout == torch.strided and not item.is_nested
+            return change(path, item) if is_dense else item
         if isinstance(item, tuple | list):
             parts = [self(part, f"{path}.{n}", is_state) for n, part in enumerate(item)]
             if self.state is None and all(a is b for a, b in zip(parts, item, strict=True)):
@@ -99,13 +98,11 @@ class _Walk:
         is_state |= not is_record and (self.dicts_are_state or not isinstance(item, dict))
         if is_state and self.state is None:
             return item
-        return (
-            self._copies[id(item)]
-            if id(item) in self._copies
-            else self._record(item, path, is_state)
-        )
+        if id(item) not in self._copies:
+            self._copy(item, path, is_state)
+        return self._copies[id(item)]
 
-    def _record(self, item: Any, path: str, is_state: bool) -> Any:
+    def _copy(self, item: Any, path: str, is_state: bool) -> None:
         made = self._copies[id(item)] = copy.copy(item)
         old, new = (item, made) if isinstance(item, dict) else (vars(item), vars(made))
         changes = {key: self(part, f"{path}.{key}", is_state) for key, part in old.items()}
@@ -114,4 +111,3 @@ class _Walk:
             new[key] = part
         if not changes and self.state is None:
             self._copies[id(item)] = item
-        return self._copies[id(item)]
