@@ -11,11 +11,9 @@ from numtoolkit._results import Shown as _Shown
 # Pytest imports this package for its plugin in every run, so names are loaded on first use.
 _HOMES = {
     "_api.asserting": ("assert_accurate",),
-    "_api.bisecting": ("bisect",),
-    "_api.builds": ("compare_builds",),
     "_api.emulating": ("emulate_matmul",),
-    "_api.hunting": ("flakiness", "hunt", "sweep"),
-    "_api.judging": ("check", "compare", "investigate", "reference", "run"),
+    "_api.hunting": ("bisect", "flakiness", "hunt", "sweep"),
+    "_api.judging": ("check", "compare", "compare_builds", "investigate", "reference", "run"),
     "_api.locating": ("locate",),
     "_case.case": ("Case",),
     "_case.outputs": ("Destination",),
@@ -39,11 +37,9 @@ _SUBMODULES = ("kernels", "plots", "quantised", "suites")
 if _TYPE_CHECKING:
     from numtoolkit import kernels, plots, quantised, suites  # noqa: F401
     from numtoolkit._api.asserting import assert_accurate
-    from numtoolkit._api.bisecting import bisect
-    from numtoolkit._api.builds import compare_builds
     from numtoolkit._api.emulating import emulate_matmul
-    from numtoolkit._api.hunting import flakiness, hunt, sweep
-    from numtoolkit._api.judging import check, compare, investigate, reference, run
+    from numtoolkit._api.hunting import bisect, flakiness, hunt, sweep
+    from numtoolkit._api.judging import check, compare, compare_builds, investigate, reference, run
     from numtoolkit._api.locating import locate
     from numtoolkit._case.case import Case
     from numtoolkit._case.outputs import Destination

@@ -1,4 +1,4 @@
-"""Hunt for failing inputs, sweep a list of cases, and estimate how flaky a test is."""
+"""Try other inputs: bisect a case, hunt for failures, sweep a list, and estimate flakiness."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -16,14 +16,40 @@ from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._hunting.cases import EXAMPLE, Variations, hunting_cases
 from numtoolkit._hunting.families import FAMILIES
-from numtoolkit._hunting.flakiness import estimate
-from numtoolkit._hunting.survey import survey
+from numtoolkit._hunting.survey import estimate, survey
 from numtoolkit._importers.function import Function, is_function
 from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._process import interruptible
+from numtoolkit._results.bisection import Bisection, Cut
 from numtoolkit._results.flakiness import Flakiness
 from numtoolkit._results.sweep import Sweep
+from numtoolkit._shrinking.search import shrink
+
+
+@interruptible
+def bisect(
+    case: Case,
+    kernel: Kernel | None = None,
+    *,
+    calls: int = 1000,
+    seconds: float = 300.0,
+    progress: bool = True,
+) -> Bisection:
+    """Shrink a failing case to the smallest input found that fails for the same cause.
+
+    Without a `kernel`, the failing row is cut from the dump, and then shrunk against the model
+    that replays it. When `calls` or `seconds` run out, or on an interrupt, the best so far is kept.
+    """
+    calls, seconds = checked_count("calls", calls), checked_seconds(seconds)
+    with progress_bar(progress, calls, "call") as bar:
+
+        def show(step: Cut) -> None:
+            left = f"{step.elements:,} elements, {step.nonzero:,} non-zero"
+            bar.set_postfix_str(left, refresh=False)
+            bar.update(step.calls - bar.n)
+
+        return shrink(require_case(case), kernel, calls=calls, seconds=seconds, on_step=show)
 
 
 @interruptible

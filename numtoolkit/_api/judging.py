@@ -1,4 +1,4 @@
-"""Compare, run, check and investigate."""
+"""Compare, run, check and investigate: one output, or those of two builds."""
 
 from typing import Any
 
@@ -6,14 +6,17 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, awaits_output, with_output_of
 from numtoolkit._case.own_kernel import run_kernel, true_outputs, with_output
 from numtoolkit._case.owning import keep
+from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._limits import checked_seconds
 from numtoolkit._measure.compare import compare_tensors
 from numtoolkit._process import interruptible
+from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
+from numtoolkit._search.builds import describe_change
 from numtoolkit._search.investigate import check_allowing, investigate_case
 
 
@@ -84,3 +87,24 @@ def investigate(
     if awaits_output(require_case(case)) and kernel is not None:
         case = with_output_of(kernel, case)
     return investigate_case(with_output(case), kernel, seconds)
+
+
+@interruptible
+def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
+    """Investigate two outputs for the case's inputs, and say what changed between them.
+
+    For a function, each has the structure that `actual` would.
+    """
+    cases = []
+    for name, output in (("before", before), ("after", after)):
+        if output is None or not require_case(case)._is_function:
+            as_tensor(output, name)
+        outputs = {"actual": output, "indices": None, "destination": None}
+        cases.append(Case._from_arguments(case._arguments | outputs, is_derived=False))
+    old, new = (one._values.keys() for one in cases)
+    if old != new:
+        raise InputError(
+            f"Only one of `before` and `after` has the output {min(old ^ new)!r}. Give both the "
+            "same outputs, with None for any to leave out."
+        )
+    return describe_change(*map(investigate, cases))

@@ -1,19 +1,28 @@
-"""The command line: how it starts, and how it ends."""
+"""The command line. A command is a function whose docstring is its help, and returns the status."""
 
 import argparse
 import io
+import json
+import os
+import shlex
 import signal
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
-from numtoolkit._cli.commands import add_commands
+import numtoolkit as nt
+from numtoolkit._cli import options
 from numtoolkit._errors import InputError
+from numtoolkit._files.paths import replacing
+from numtoolkit._measure.compare import compare_tensors
 
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143
+_LANGUAGES = {".py": "python"} | dict.fromkeys((".h", ".hpp", ".cc", ".cpp", ".cu", ".hip"), "cpp")
 
 
 class _Terminated(BaseException):
@@ -67,3 +76,189 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"numtoolkit: warning: {message}", file=sys.stderr)
+
+
+def add_commands(commands: Any) -> None:
+    def command(run: Callable[..., int], has_json: bool = True) -> argparse.ArgumentParser:
+        summary = str(run.__doc__).partition("\n")[0]
+        parser: argparse.ArgumentParser = commands.add_parser(
+            run.__name__, help=summary, description=run.__doc__, allow_abbrev=False
+        )
+        parser.set_defaults(run=run)
+        if has_json:
+            parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+        return parser
+
+    def searching(run: Callable[..., int]) -> argparse.ArgumentParser:
+        parser, text = command(run), "leave values, and numbers fitted to them, out of saved files"
+        parser.add_argument("--no-values", dest="values", action="store_false", help=text)
+        parser.add_argument("--seconds", type=float, help="limit each search for a cause")
+        return parser
+
+    options.add_case_arguments(parser := searching(investigate))
+    parser.add_argument("--report", metavar="FILE", help="save a report: .html, .md or .json")
+
+    parser = command(compare)
+    parser.epilog, add = options.HELP, parser.add_argument
+    add("actual", metavar="ACTUAL", help="the FILE with the kernel's output")
+    add("reference", metavar="REFERENCE", help="the FILE to measure it against")
+    text = "the largest error that exits with 0 (default: 0.5, that of correct rounding)"
+    add("--max-ulp", type=float, default=0.5, metavar="ULPS", help=text)
+
+    options.add_case_arguments(parser := command(bisect, has_json=False))
+    add = parser.add_argument
+    add("--out", metavar="SMALL", required=True, help="where to save the case")
+    text = "also write a pytest file (.py) or C++ initialisers (.h, .cpp); may be repeated"
+    add("--reproducer", metavar="FILE", action="append", default=[], help=text)
+    add("--calls", type=int, default=1000, help="limit the kernel's runs (1000)")
+    add("--seconds", type=float, default=300.0, help="limit the search (300)")
+    add("--timeout", type=float, default=60.0, help="limit one --command run (60)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--kernel", metavar="MODULE:FUNCTION", help="a module's name or .py file")
+    text = "a program on raw files, as one quoted line: './sum -n {length} {x} {output}'"
+    add("--command", dest="program", metavar="ARGUMENT", nargs="+", help=text)
+
+    options.add_import_argument(parser := searching(triage))
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", help="searched for .safetensors, at any depth")
+    add("--output", metavar="FOLDER", help="for the index and reports (default: FOLDER/triage)")
+    add("--workers", type=int, help="local processes (default: one a core, to 8)")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
+
+    add = searching(locate).add_argument
+    add("model", metavar="MODEL", help="an .onnx file")
+    add("--input", metavar="NAME=FILE", help=options.HELP, **options.SEVERAL)
+    text = "such as CUDAExecutionProvider; may be repeated"
+    add("--provider", action="append", metavar="NAME", help=text)
+    add("--allow", action="append", metavar="CAUSE", help="one that any node may have")
+    add("--report", metavar="FILE", help="save a report: .html or .json")
+
+
+def investigate(args: argparse.Namespace) -> int:
+    """Say whether a kernel's error is rounding or a fault, and which.
+
+    Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.
+    """
+    _check_values(args)
+    case = options.case_from(args)
+    if case.actual is None:
+        print("numtoolkit: no --actual, so this judges the package's own kernel.", file=sys.stderr)
+    _show_and_save(found := nt.investigate(case, seconds=args.seconds), args)
+    return int(found.verdict != "rounding")
+
+
+def compare(args: argparse.Namespace) -> int:
+    """Measure one tensor against another, in ULPs of the first one's type.
+
+    Exit status: 0 if no error is above --max-ulp, 1 if one is, 2 for bad input.
+    """
+    if not args.max_ulp >= 0:
+        raise InputError(f"--max-ulp {args.max_ulp} must be a number that is not negative.")
+    _show(errors := compare_tensors(*map(options.load_tensor, (args.actual, args.reference))), args)
+    return int(errors.max_ulp > args.max_ulp)
+
+
+def bisect(args: argparse.Namespace) -> int:
+    """Shrink a failing case to the smallest input found that fails for the same cause.
+
+    Without --kernel or --command, the failing row is cut from the dump and shrunk against a model.
+    Exit status: 0 when SMALL was written, 2 for bad input, such as a case that does not fail.
+    """
+    options.separate_case(args)
+    _check_paths(args)
+    kernel = _kernel(args)  # first, since its module may define the case's op
+    small = nt.bisect(options.case_from(args), kernel, calls=args.calls, seconds=args.seconds)
+    try:
+        _say(f"{small}\n")
+    finally:
+        small.case.save(args.out)
+    _say(f"Case: {args.out}")
+    for path in args.reproducer:
+        with replacing(path) as file:
+            file.write(small.reproducer(language=_LANGUAGES[Path(path).suffix.lower()]).encode())
+        _say(f"Reproducer: {path}")
+    return 0
+
+
+def triage(args: argparse.Namespace) -> int:
+    """Investigate every case in a folder, and index them by op and cause.
+
+    Exit status: 0 if every case is rounding, 1 if one is not or was skipped, 2 for bad input.
+    """
+    names = ("output", "workers", "scheduler", "imports", "seconds", "values")
+    _show(result := nt.triage(args.folder, **{name: getattr(args, name) for name in names}), args)
+    return int(set(result._counts) != {"rounding"})
+
+
+def locate(args: argparse.Namespace) -> int:
+    """Find the nodes at fault in an ONNX model, as ONNX Runtime runs it.
+
+    Exit status: 0 if every node was judged and is right, 1 otherwise, 2 for bad input.
+    """
+    from numtoolkit._report.saving import checked_suffix
+
+    _check_values(args)
+    if args.report is not None:
+        checked_suffix(args.report, is_model=True)
+    given = args.model, options.inputs_from(args, any_name=True)
+    located = nt.locate(*given, providers=args.provider, allow=args.allow, seconds=args.seconds)
+    _show_and_save(located, args)
+    return int(located._verdict != "passed")
+
+
+def _check_paths(args: argparse.Namespace) -> None:
+    """Refuse bad paths before a search whose result would otherwise be lost."""
+    from numtoolkit._report.saving import refuse_report_name
+
+    refuse_report_name(args.out)
+    for path in args.reproducer:
+        if Path(path).suffix.lower() not in _LANGUAGES:
+            raise InputError(f"--reproducer {path} must end in one of: {', '.join(_LANGUAGES)}.")
+    for path in (args.out, *args.reproducer):
+        target = Path(path).expanduser().resolve()
+        if target.is_dir() or not target.parent.is_dir():
+            raise InputError(f"Cannot write {path}. Give a file's name in a folder that exists.")
+        if args.case is not None and target == Path(args.case).expanduser().resolve():
+            raise InputError(f"Writing {path} would replace the original case. Give another name.")
+
+
+def _kernel(args: argparse.Namespace) -> Callable[..., Any] | None:
+    from numtoolkit._case.live import require_kernel
+    from numtoolkit._case.op_imports import import_named
+
+    if args.program is not None:
+        try:
+            words = shlex.split(args.program[0]) if len(args.program) == 1 else args.program
+        except ValueError as error:
+            raise InputError(f"Cannot split --command {args.program[0]!r}: {error}.") from None
+        return nt.kernels.from_program(words, timeout=args.timeout)
+    return None if args.kernel is None else require_kernel(import_named("--kernel", args.kernel))
+
+
+def _check_values(args: argparse.Namespace) -> None:
+    if args.report is None and not args.values:
+        raise InputError("--no-values is for a report, not for what is printed. Add --report FILE.")
+
+
+def _show_and_save(result: Any, args: argparse.Namespace) -> None:
+    try:
+        _show(result, args)
+    finally:  # a report is still wanted where standard output is full
+        if args.report is not None:
+            result.save(args.report, values=args.values)
+    if args.report is not None and not args.json:
+        print(f"Report: {args.report}", file=sys.stderr)
+
+
+def _show(result: Any, args: argparse.Namespace) -> None:
+    _say(json.dumps(result.to_dict(), indent=2) if args.json else result)
+
+
+def _say(text: object) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        # Or Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # after `| head`, the status is still wanted
+            raise InputError(f"Cannot write to standard output: {error.strerror}.") from None

@@ -19,11 +19,9 @@ from numtoolkit._explorer.subjects import element_panel
 from numtoolkit._explorer.widgets import Charts, Code, Controls, paragraph
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
-from numtoolkit._measure.distributions import Profile
-from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import MEASURES, ULPS, over_tolerance, telling
+from numtoolkit._measure.elements import MEASURES, ULPS, Elements, over_tolerance, telling
 from numtoolkit._measure.outputs import at_each_level
-from numtoolkit._measure.pooling import Layer
+from numtoolkit._measure.pooling import Layer, Profile
 from numtoolkit._report.cards import bisection_card
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.saving import refuse_report_name, save_report

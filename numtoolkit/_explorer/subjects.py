@@ -19,12 +19,14 @@ from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import REDUCTIONS
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._measure.elements import Elements, Verdicts, around
-from numtoolkit._measure.measures import (
+from numtoolkit._measure.elements import (
     MEASURES,
     ULPS,
+    Elements,
     Measure,
+    Verdicts,
     after_replay,
+    around,
     budget_in_ulps,
     telling,
 )

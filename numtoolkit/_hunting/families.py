@@ -22,7 +22,7 @@ from numtoolkit._hypotheses.forms import Form, forms_of
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
 from numtoolkit._shrinking.axes import Axes
-from numtoolkit._tolerance.models import correct_kernel
+from numtoolkit._tolerance.audit import correct_kernel
 
 _SPREADS = (1, 1 / 2, 1 / 4, 1 / 8)
 _INTEGER_SCALE = 16  # families lie around 1, where integers are too few
@@ -55,7 +55,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class ValueFamily:
+class Filling:
     fill: Callable[[Draw], np.ndarray | None]  # None where it does not apply
     one_input: bool = False  # the other inputs are then normal
     gives_nan: bool = False  # whether NaN is a right answer worth testing
@@ -148,29 +148,25 @@ def _small_divisors(draw: Draw) -> np.ndarray | None:
 
 
 FAMILIES = {
-    "uniform": ValueFamily(lambda d: d.rng.random(d.shape)),
-    "normal": ValueFamily(Draw.normal),
-    "negative": ValueFamily(lambda d: -1 - d.rng.random(d.shape)),
-    "offset": ValueFamily(lambda d: 128 * d.spread**2 + d.normal(), one_input=True),
-    "cancelling": ValueFamily(_cancelling, one_input=True),
-    "wide": ValueFamily(lambda d: d.signs() * d.powers_of_two(-d.reach, d.reach)),
-    "spike": ValueFamily(_spike),
-    "masked": ValueFamily(_masked, one_input=True),
-    "nan": ValueFamily(_nan, one_input=True, gives_nan=True),
-    "subnormal": ValueFamily(_subnormal, one_input=True),
-    "ties": ValueFamily(_ties),
-    "near_ties": ValueFamily(_near_ties),
-    "midpoints": ValueFamily(_midpoints),
-    "small_divisors": ValueFamily(_small_divisors, one_input=True),
+    "uniform": Filling(lambda d: d.rng.random(d.shape)),
+    "normal": Filling(Draw.normal),
+    "negative": Filling(lambda d: -1 - d.rng.random(d.shape)),
+    "offset": Filling(lambda d: 128 * d.spread**2 + d.normal(), one_input=True),
+    "cancelling": Filling(_cancelling, one_input=True),
+    "wide": Filling(lambda d: d.signs() * d.powers_of_two(-d.reach, d.reach)),
+    "spike": Filling(_spike),
+    "masked": Filling(_masked, one_input=True),
+    "nan": Filling(_nan, one_input=True, gives_nan=True),
+    "subnormal": Filling(_subnormal, one_input=True),
+    "ties": Filling(_ties),
+    "near_ties": Filling(_near_ties),
+    "midpoints": Filling(_midpoints),
+    "small_divisors": Filling(_small_divisors, one_input=True),
 }
 
 
 def filled(
-    case: Case,
-    names: Sequence[str],
-    family: ValueFamily,
-    rng: np.random.Generator,
-    others: str = "",
+    case: Case, names: Sequence[str], family: Filling, rng: np.random.Generator, others: str = ""
 ) -> Case | None:
     """Return the case with some inputs drawn, or None where the family does not suit it.
 
@@ -207,12 +203,7 @@ def _row_axes(case: Case) -> dict[str, Shape]:
 
 
 def _input(
-    case: Case,
-    name: str,
-    along: Shape,
-    family: ValueFamily,
-    rng: np.random.Generator,
-    spread: float,
+    case: Case, name: str, along: Shape, family: Filling, rng: np.random.Generator, spread: float
 ) -> np.ndarray | None:
     problem, like = next(iter(case._problems.values())), case.inputs[name]
     fmt, ends = format_of(like.dtype), range(-len(along), 0)

@@ -23,7 +23,7 @@ from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import GraphOp, Run, Tensors
 from numtoolkit._models.judging import Judge, numbered
 from numtoolkit._wording import listing
-from numtoolkit.kernels._onnxruntime import run_session
+from numtoolkit.kernels._functions import run_session
 
 _MOST_TRIES = 16  # sessions, in the search for tensors that can be shown without a change
 _ONLY_FUSED = "Alone, each node is right. This is seen when ONNX Runtime optimises the graph."

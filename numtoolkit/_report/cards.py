@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import ULPS, Measure, telling
+from numtoolkit._measure.elements import ULPS, Elements, Measure, telling
 from numtoolkit._measure.pooling import View, WorstGrid
 from numtoolkit._report import tables
 from numtoolkit._report.redaction import subject_of

@@ -10,10 +10,8 @@ from typing import Any
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path, replacing
-from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._measure.elements import Elements, Verdicts
-from numtoolkit._measure.measures import ULPS, telling
-from numtoolkit._measure.pooling import View, WorstGrid, to_keys
+from numtoolkit._measure.elements import ULPS, Elements, Verdicts, telling
+from numtoolkit._measure.pooling import ByMagnitude, Histogram, Profile, View, WorstGrid, to_keys
 from numtoolkit._private_paths import file_names, without_folders
 from numtoolkit._report import svg
 from numtoolkit._report.cards import finding_card

@@ -3,8 +3,7 @@
 A NumPy function needs none: it takes the inputs by name and returns the output.
 """
 
-from numtoolkit.kernels._functions import from_jax, from_torch
-from numtoolkit.kernels._onnxruntime import from_onnxruntime
+from numtoolkit.kernels._functions import from_jax, from_onnxruntime, from_torch
 from numtoolkit.kernels._program import from_program
 
 __all__ = ["from_jax", "from_onnxruntime", "from_program", "from_torch"]

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import MEASURES, Measure, after_replay
-from numtoolkit._measure.pooling import View, WorstGrid
+from numtoolkit._measure.elements import MEASURES, Elements, Measure, after_replay
+from numtoolkit._measure.pooling import ByMagnitude, Histogram, Profile, View, WorstGrid
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from numtoolkit._measure.measures import Measure
+from numtoolkit._measure.elements import Measure
 
 Ticks = tuple[tuple[float, str], ...]
 Kind = Literal["line", "dashes", "band", "bars", "dots", "cross", "triangle", "ring"]

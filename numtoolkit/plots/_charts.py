@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from numtoolkit._engine.boxes import volume
-from numtoolkit._measure.distributions import TOP_OCTAVE, ByMagnitude, Histogram, Profile
-from numtoolkit._measure.measures import ULPS
-from numtoolkit._measure.pooling import WorstGrid
+from numtoolkit._measure.elements import ULPS
+from numtoolkit._measure.pooling import TOP_OCTAVE, ByMagnitude, Histogram, Profile, WorstGrid
 from numtoolkit._results.bisection import Bisection
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.located import Located

@@ -14,12 +14,10 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._graph import build
 from numtoolkit._interpreters.values import Values
-from numtoolkit._measure.distributions import ByMagnitude, Histogram, Profile
-from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import MEASURES
+from numtoolkit._measure.elements import MEASURES, Elements
 from numtoolkit._measure.pattern import find_pattern
 from numtoolkit._measure.plausibility import has_gross_errors
-from numtoolkit._measure.pooling import View, WorstGrid
+from numtoolkit._measure.pooling import ByMagnitude, Histogram, Profile, View, WorstGrid
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink
 

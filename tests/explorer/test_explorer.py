@@ -255,7 +255,7 @@ def test_wrong_expected_values_are_blamed_before_the_tolerance():
 
 
 def test_what_gets_through_a_sample_is_labelled(monkeypatch):
-    monkeypatch.setattr("numtoolkit._tolerance.models._PLANTED_IN_ROWS", 100)
+    monkeypatch.setattr("numtoolkit._tolerance.audit._PLANTED_IN_ROWS", 100)
     driver = explore(dropped_tail(tolerance=(0.5, 0)))
     driver.open("Tolerance")
     assert "on a sample of these rows. The other rows may catch some" in driver.read("Tolerance")

@@ -10,8 +10,7 @@ import numtoolkit as nt
 from numtoolkit._engine.boxes import slices
 from numtoolkit._engine.evaluation import HOST
 from numtoolkit._engine.plans import Room
-from numtoolkit._measure.elements import Elements
-from numtoolkit._measure.measures import MEASURES, ULPS
+from numtoolkit._measure.elements import MEASURES, ULPS, Elements
 from numtoolkit._measure.pooling import Layer, View
 
 plt.switch_backend("agg")

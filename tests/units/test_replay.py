@@ -10,7 +10,7 @@ from support.units import in_stretches, operands
 import numtoolkit as nt
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.store import Store
-from numtoolkit._measure.unit_replay import replay_on_units
+from numtoolkit._measure.products import replay_on_units
 
 E4M3, BF16 = "float8_e4m3fn", ml_dtypes.bfloat16
 

@@ -9,13 +9,12 @@ from torch.nn import Module
 
 from numtoolkit._errors import InputError
 from numtoolkit._models.judging import Judge, Part, Shares, split
-from numtoolkit._models.pytorch.parts import Parts
+from numtoolkit._models.pytorch.parts import Parts, Weights
 from numtoolkit._models.pytorch.recording import Recorder
 from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
 from numtoolkit._models.pytorch.running import Saved, commonest_type, joined
 from numtoolkit._models.pytorch.tensors import Difference, Keeper
 from numtoolkit._models.pytorch.trees import Arguments
-from numtoolkit._models.pytorch.weights import Weights
 from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 

@@ -1,29 +1,257 @@
-"""Each call of a module, and each weight that differs from the reference's, as a part to judge."""
+"""Each call of a module, and each weight that differs from the reference's, as a part to judge.
+
+A module's own code is a function: its children's outputs go in, and their inputs come out.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._errors import InputError
-from numtoolkit._graph.nodes import Node, constant
+from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node, apply, constant, given
 from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._importers.function import Function
+from numtoolkit._importers.pytorch.untraced import restored
 from numtoolkit._importers.tracing import Tracing, seed_name
-from numtoolkit._models.judging import GRADIENT, Part, inputs_of
-from numtoolkit._models.pytorch.own_code import OwnCode
-from numtoolkit._models.pytorch.reference import ROOT, Reference, Visit
+from numtoolkit._models.judging import GRADIENT, OUTPUT, Part, inputs_of, numbered
+from numtoolkit._models.pytorch.recording import Gradients
+from numtoolkit._models.pytorch.reference import ROOT, Port, Reference, Visit
+from numtoolkit._models.pytorch.running import (
+    Key,
+    intercept,
+    joined,
+    own_weights,
+    plain_attributes,
+    put_weight,
+    same_draws,
+)
 from numtoolkit._models.pytorch.tensors import Kept
-from numtoolkit._models.pytorch.weights import Weights
+from numtoolkit._models.pytorch.trees import (
+    Arguments,
+    mapped_attributes,
+    mapped_result,
+    result_ports,
+)
 from numtoolkit._wording import listing
 
+_COMPUTED = 4 * 2.0**-23  # how far two devices may be apart on a buffer that each computes
+_CHUNK = 1 << 22  # elements
+_PLAIN = (bool, int, float, str, tuple, type(None))
 _NEARER = 4  # how many times nearer an output must be to one order than the other order is
+
+
+@dataclass
+class Weights:
+    model: Module
+    reference: Module
+    narrow: torch.dtype  # the model's
+
+    @cached_property
+    def _tested(self) -> dict[str, torch.Tensor]:
+        modules = self.model.named_modules(remove_duplicate=False)
+        return {joined(n, w): x for n, module in modules for w, x in own_weights(module).items()}
+
+    def _counterpart(self, name: str, meant: torch.Tensor) -> torch.Tensor | None:
+        """Return the model's own weight, unless it is packed or quantised."""
+        tested = self._tested.get(name)
+        if tested is None or type(tested) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        are_floats = all(x.is_floating_point() and x.element_size() > 1 for x in (tested, meant))
+        is_alike = tested.shape == meant.shape and (are_floats or tested.dtype == meant.dtype)
+        return tested if is_alike and not tested.is_meta else None
+
+    def for_tracing(self, name: str, meant: torch.Tensor, is_as_meant: bool) -> Kept:
+        """Return the model's, or else the reference's in the type that the model would give it."""
+        if (tested := self._counterpart(name, meant)) is not None:
+            return Kept.of(meant, tested.dtype) if is_as_meant else Kept.of(tested)
+        is_cast = isinstance(meant, torch.nn.Parameter) and meant.is_floating_point()
+        return Kept.of(meant, self.narrow if is_cast else None)
+
+    def differing(self) -> Iterator[Part]:
+        """Yield the loading of each that is further from the reference's than its rounding."""
+        modules = self.reference.named_modules() if self.reference is not self.model else ()
+        for name, module in modules:
+            for weight, meant in own_weights(module).items():
+                tested = self._counterpart(joined(name, weight), meant)
+                is_counter = not meant.ndim and not meant.is_floating_point()
+                if tested is None or is_counter or not _differs(tested.detach(), meant.detach()):
+                    continue
+                x, actual = Kept.of(meant).array(), {OUTPUT: Kept.of(tested).array()}
+                copy = Program({OUTPUT: apply("copy", given(weight, x.shape, format_of(x.dtype)))})
+                note = f"The input is the reference's `{weight}`, and the output is the model's."
+                yield Part(name, "load", copy, {weight: x}, actual, notes=(note,), about=weight)
+
+
+def _differs(tested: torch.Tensor, meant: torch.Tensor) -> bool:
+    if torch.equal(tested, meant.to(tested.device, tested.dtype)):
+        return False
+    if not tested.is_floating_point():
+        return True
+    types = torch.finfo(tested.dtype), torch.finfo(meant.dtype)
+    rtol, atol = max(_COMPUTED, *(t.eps for t in types)), max(t.tiny * t.eps for t in types)
+    return not all(
+        torch.allclose(a.double(), b.to(a.device, a.dtype).double(), rtol, atol, equal_nan=True)
+        for a, b in zip(tested.flatten().split(_CHUNK), meant.flatten().split(_CHUNK), strict=True)
+    )
+
+
+class OwnCode:
+    """The reference's module as a function of named tensors, whose children only answer."""
+
+    def __init__(
+        self, visit: Visit, reference: Reference, weights: Weights, as_meant: bool
+    ) -> None:
+        self.visit, self._reference, self._modules = visit, reference, reference.modules
+        self.__wrapped__: Module = reference.modules[visit.key[0]]  # which names it, and lists it
+        self.inputs = {path: port.actual for path, port in visit.ports.items()} | visit.others
+        self.outputs = visit.outputs | {
+            path: Port(kept)
+            for path, kept in visit.written.items()
+            if _as_returned(visit, path) == path
+        }
+        self.absent: set[str] = set()  # what the model's children do not return
+        names = [child.key[0].removeprefix(f"{visit.key[0]}.") for child in visit.children]
+        self._labels = dict(zip(visit.children, numbered(names), strict=True))
+        for child, label in self._labels.items():
+            self.outputs |= {joined(label, path): port for path, port in child.ports.items()}
+            for path, kept in child.written.items():
+                self.inputs[joined(label, _as_returned(child, path))] = kept
+            note = partial(self._note_answer, child, label)
+            mapped_result(child.result, note, note)
+            for one in child.family():
+                mapped_attributes(one.left, self._note_absent, _after(one))
+        self._weights: dict[str, tuple[Module, str]] = {}
+        for inner, module in self.__wrapped__.named_modules():
+            for name, meant in own_weights(module).items():
+                kept = weights.for_tracing(joined(visit.key[0], inner, name), meant, as_meant)
+                found = None if inner or as_meant else visit.call.buffers.get(name)
+                label = joined(inner, name)
+                label = f"self.{label}" if label in self.inputs else label
+                self.inputs[label] = found if found and found.fits(meant) else kept
+                self._weights[label] = module, name
+
+    def _note_answer(self, child: Visit, label: str, path: str, hollow: torch.Tensor) -> Any:
+        if path not in child.outputs:
+            return self._note_absent(joined(label, path), hollow)
+        self.inputs[joined(label, path)] = child.outputs[path].actual
+        return hollow
+
+    def _note_absent(self, name: str, hollow: torch.Tensor) -> Any:
+        self.absent.add(name)
+        self.inputs[name] = Kept.of(torch.zeros((), dtype=hollow.dtype).expand(hollow.shape))
+        return hollow
+
+    def __call__(self, /, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        made: dict[str, torch.Tensor] = {}
+        waiting: dict[str, list[Visit]] = {}
+        for child in self.visit.children:
+            waiting.setdefault(child.key[0], []).append(child)
+
+        def answer(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            name, count = key
+            child = waiting[name][count]
+            label = self._labels[child]
+            ports = Arguments.of(self._modules[name], args, kwargs).ports()
+            made.update({joined(label, path): x.clone() for path, x in ports.items()})
+            for path in child.written:
+                ports[path].copy_(tensors[joined(label, _as_returned(child, path))])
+            for one in child.family():
+                _assign(self._modules[one.key[0]], mapped_attributes(one.left, own, _after(one)))
+
+            def given(path: str, _: torch.Tensor) -> torch.Tensor:
+                return tensors[joined(label, path)].clone()
+
+            return mapped_result(child.result, given, given)
+
+        def own(path: str, _: torch.Tensor) -> torch.Tensor:
+            return tensors[path]
+
+        module, autocast = self.__wrapped__, self.visit.call.autocast
+        # A child may be held by another module than the one that calls it.
+        with restored(module, *(self._modules[name] for name in waiting)), same_draws():
+            for label, (holder, name) in self._weights.items():
+                put_weight(holder, name, tensors[label])
+            _assign(module, mapped_attributes(self.visit.found, own, "self"))
+            intercept({name: self._modules[name] for name in waiting}, answer)
+            with torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False):
+                result = self.visit.arguments.mapped(own, own).passed_to(module._call_impl)
+                made |= result_ports(result)
+        made |= {path: tensors[path] for path in self.visit.written}
+        return {
+            n: x for n, x in made.items() if n in self.outputs and self.outputs[n].actual.fits(x)
+        }
+
+    def gradients(self) -> tuple[Gradients, Gradients]:
+        """Return those that came in at the outputs, and those that left at the inputs."""
+        call = self.visit.call
+        seeds, results = _of_outputs(self.visit), dict(call.port_gradients)
+        for child, label in self._labels.items():
+            seeds |= {joined(label, path): g for path, g in child.call.port_gradients.items()}
+            results |= {joined(label, path): g for path, g in _of_outputs(child).items()}
+        # A weight that a module without a counterpart uses got its gradient in that one's call.
+        weights = {label: label.removeprefix("self.") for label in self._weights}
+        results |= {
+            label: call.weight_gradients[name]
+            for label, name in weights.items()
+            if name in call.weight_gradients
+            and joined(self.visit.key[0], name) not in self._reference.unvisited_weights
+        }
+        return seeds, results
+
+    def fingerprint(self) -> tuple[Any, ...] | None:
+        """Return what is equal for modules that trace to one program; None if that is unknown."""
+        module, visit = self.__wrapped__, self.visit
+        hooks = module._forward_hooks or module._forward_pre_hooks
+        arguments = [*visit.arguments.positional.values(), *visit.arguments.keywords.values()]
+        is_plain = not (module._modules or visit.children or visit.found or hooks)
+        if not is_plain or not all(map(torch.is_tensor, arguments)):
+            return None
+        settings = [
+            (name, repr(value) if isinstance(value, _PLAIN) else id(value))
+            for name, value in plain_attributes(module).items()
+        ]
+        tensors = {**self.inputs, **{f"-> {n}": port.actual for n, port in self.outputs.items()}}
+        layouts = [(name, kept.shape, kept.kind) for name, kept in tensors.items()]
+        return type(module), visit.call.autocast, *settings, *layouts
+
+
+def _after(visit: Visit) -> str:
+    name, count = visit.key
+    return f"{name}(#{count + 1})" if count else f"{name}()"
+
+
+def _assign(module: Module, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        if name in own_weights(module):
+            put_weight(module, name, value)
+        else:
+            vars(module)[name] = value
+
+
+def _as_returned(visit: Visit, path: str) -> str:
+    """Return the path of an argument changed in place: the output's, if it is that too."""
+    same = (name for name, port in visit.outputs.items() if port.actual is visit.written[path])
+    return next(same, path)
+
+
+def _of_outputs(visit: Visit) -> Gradients:
+    """Return the outputs' gradients, by the reference's paths where it has them."""
+    call = visit.call
+    theirs = {port.actual: path for path, port in visit.outputs.items()}
+    others = call.outputs.keys() - visit.outputs.keys()
+    return {
+        theirs.get(call.outputs[path], path) if path in others else path: gradient
+        for path, gradient in call.output_gradients.items()
+    }
 
 
 @dataclass
