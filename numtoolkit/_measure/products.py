@@ -231,7 +231,7 @@ def _unscaled(
     source = quantised_source(operand)
     if operand.is_stored or source is None or source.format is None or source.format is FLOAT32:
         return Evaluator(problem.inputs, Emulation(FLOAT32))(operand, box).value, np.ones(())
-    evaluate = Evaluator(problem.inputs)
+    evaluate: Evaluator[Estimate] = Evaluator(problem.inputs)
     (ones,) = substitute([operand], {source: broadcast(1, source.shape)})
     scales = evaluate(ones, box).value
     first = scales[tuple(slice(1 if axis in depth else None) for axis in range(scales.ndim))]
