@@ -28,6 +28,7 @@ from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.subsets import Subset
 from numtoolkit._hypotheses.terms import (
     POWERS_OF_TWO,
+    TILES,
     Mask,
     Terms,
     divisions_by_length,
@@ -121,7 +122,8 @@ def _wrong_bounds(length: int) -> Iterator[Subset]:
     yield Subset("every second element is", lambda p, _: apply("mod", p, 2), 7)
     for tile in (tile for tile in POWERS_OF_TWO if tile < length):
         if length % tile == 0:
-            yield subsets.last(tile, length, 4, ", which is one whole tile")
+            prior = 2 if tile in TILES[:5] else 4  # a loop that stops one iteration early
+            yield subsets.last(tile, length, prior, ", which is one whole tile")
         if 4 <= tile <= length // 2:
             yield from (after(tile, 4 if tile >= 32 else 5), first(tile, 6))
         if tile >= 4:

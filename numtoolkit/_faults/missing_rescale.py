@@ -1,5 +1,6 @@
 """An online softmax does not bring its earlier tiles to the new maximum."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -30,7 +31,7 @@ _MAXIMA: dict[str, tuple[Running, float]] = {
 
 def _propose(sample: Sample) -> Iterator[Hypothesis]:
     for total, weights, shifted in exponential_sums(sample):
-        for tile in tiles_within(total.length) if len(total.axes) == 1 else ():
+        for rank, tile in enumerate(tiles_within(total.length) if len(total.axes) == 1 else ()):
             for words, (running, prior) in _MAXIMA.items():
                 stale = partial(_stale_weights, shifted.args[0], total.axis, tile, running)
                 in_total: Edit = lambda node, stale=stale: with_operand(node, 0, stale(node))  # noqa: E731
@@ -41,7 +42,8 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
                 ]
                 for part, edits, more in parts:
                     detail = f"the running {part} is not rescaled {words}, in tiles of {tile}"
-                    yield Hypothesis(detail, edits, prior + more, total.origin, habits=(detail,))
+                    bits = prior + more + math.log2(1 + rank)
+                    yield Hypothesis(detail, edits, bits, total.origin, habits=(detail,))
 
 
 def _stale_weights(scores: Node, axis: int, tile: int, running: Running, _: Node) -> Node:
