@@ -17,7 +17,7 @@ from numtoolkit._graph.program import Listing, Program
 from numtoolkit._graph.validation import check_count, check_node, check_size, require
 from numtoolkit._importers.function import Absent, Function, Trace
 from numtoolkit._importers.tracing import Tracing, with_leaves
-from numtoolkit._ops.definition import REGISTRY, RESERVED, Definition, Form
+from numtoolkit._ops.definition import REGISTRY, RESERVED, Definition, OtherFormula
 from numtoolkit._ops.template import COUNT, POSITION, Template, Term, node_of, scalar, step, tensor
 from numtoolkit._private_paths import file_names, without_folders
 
@@ -108,9 +108,11 @@ def _stored_definition(record: Mapping[str, Any]) -> Definition:
     def replay(rows: list[Any]) -> Callable[..., Term]:
         return _replay(record["name"], _read_steps(rows, inputs, record["per_row"]), parameters)
 
-    def form(one: Mapping[str, Any]) -> Form:
+    def form(one: Mapping[str, Any]) -> OtherFormula:
         fix = None if one["fix"] is None else str(one["fix"])
-        return Form(replay(one["steps"]), str(one["description"]), fix, bool(one["has_more_steps"]))
+        return OtherFormula(
+            replay(one["steps"]), str(one["description"]), fix, bool(one["has_more_steps"])
+        )
 
     forms = list(map(form, record["forms"]))
     layout: dict[str, Any] = {

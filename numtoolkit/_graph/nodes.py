@@ -129,7 +129,7 @@ class Node:
             height=max([arg.height for arg in args], default=-1) + 1,
             is_index=is_index,
             is_stored=is_stored,
-            has_constants=kind == "constant" or any([arg.has_constants for arg in args]),
+            has_constants=kind == "constant" or any(arg.has_constants for arg in args),
         )
 
     def __neg__(self) -> "Node":

@@ -63,13 +63,17 @@ def grid(
     for done, axis in enumerate(shortest_first):
         own, share = within[axis], round(count ** (1 / (len(shortest_first) - done)))
         if len(own) > share:
-            suspected, added = ([] if at is None else at[axis].tolist() for at in places)
+            suspected, added = (_along(axis, at) for at in places)
             first = list(dict.fromkeys(suspected))[: (share + 1) // 2]
             others = spread(len(own), share - len(first))
             others = others + own.start if isinstance(own, range) else np.array(own)[others]
             spans[axis] = boxes.span_of([*first, *added, *others.tolist()])
         count = max(count // min(len(own), share), 1)
     return tuple(spans)
+
+
+def _along(axis: int, places: Sequence[np.ndarray] | None) -> list[int]:
+    return [] if places is None else places[axis].tolist()
 
 
 def _typical(suspects: Sequence[int]) -> int:

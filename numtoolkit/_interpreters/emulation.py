@@ -34,7 +34,7 @@ class Emulation(Interpreter[Estimate]):
     merges = False
 
     def key(self, nodes: Iterable[Node]) -> Hashable:
-        return type(self), self.working, self.converts_inputs
+        return type(self).__name__, self.working, self.converts_inputs
 
     def _opaque(self, value: Array, tied_to: Array | None = None) -> Array:
         """`value`, hidden from algebraic rewrites; with `tied_to`, not even seen as a broadcast."""
@@ -107,7 +107,9 @@ class Emulation(Interpreter[Estimate]):
             return self._rounded_once(node, x)
         totals = [self.xp.asarray(IDENTITY[node.op])]
         for term in self.xp.moveaxis(x.value, node.axis, 0):
-            totals.append(self._hold(_join(node, totals[-1], term), fmt, node.numerics.rounding_mode))
+            totals.append(
+                self._hold(_join(node, totals[-1], term), fmt, node.numerics.rounding_mode)
+            )
         return self._result(node, self.xp.stack(totals[1:], node.axis), rounds=False)
 
     RULES = {  # noqa: RUF012

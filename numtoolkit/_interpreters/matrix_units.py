@@ -14,7 +14,7 @@ from numtoolkit._wording import listing
 
 
 @dataclass(frozen=True)
-class Family:
+class GpuFamily:
     """GPUs whose matrix units are the same."""
 
     name: str
@@ -23,20 +23,24 @@ class Family:
     unit_name: str = "tensor core"
 
 
-VOLTA = Family("Volta", ("mma.sync",), ("V100", "V100S", "sm_70"))
-AMPERE = Family(
+VOLTA = GpuFamily("Volta", ("mma.sync",), ("V100", "V100S", "sm_70"))
+AMPERE = GpuFamily(
     "Ampere",
     ("mma.sync",),
     ("A100", "A800", "A30", "A2", "A10", "A10G", "A40", "RTX 3090", "sm_80", "sm_86"),
 )
-ADA = Family("Ada", ("mma.sync",), ("L4", "L40", "L40S", "RTX 4090", "sm_89"))
-HOPPER = Family(
+ADA = GpuFamily("Ada", ("mma.sync",), ("L4", "L40", "L40S", "RTX 4090", "sm_89"))
+HOPPER = GpuFamily(
     "Hopper", ("wgmma", "mma.sync"), ("H100", "H200", "GH200", "H800", "H20", "sm_90", "sm_90a")
 )
-BLACKWELL = Family("Blackwell", ("tcgen05", "mma.sync"), ("B200", "GB200", "sm_100", "sm_100a"))
-RTX_BLACKWELL = Family("RTX Blackwell", ("mma.sync",), ("RTX 5090", "RTX PRO", "sm_120", "sm_120a"))
-CDNA2 = Family("CDNA2", ("mfma",), ("MI210", "MI250", "MI250X", "gfx90a"), "matrix core")
-CDNA3 = Family("CDNA3", ("mfma",), ("MI300", "MI300A", "MI300X", "MI325X", "gfx942"), "matrix core")
+BLACKWELL = GpuFamily("Blackwell", ("tcgen05", "mma.sync"), ("B200", "GB200", "sm_100", "sm_100a"))
+RTX_BLACKWELL = GpuFamily(
+    "RTX Blackwell", ("mma.sync",), ("RTX 5090", "RTX PRO", "sm_120", "sm_120a")
+)
+CDNA2 = GpuFamily("CDNA2", ("mfma",), ("MI210", "MI250", "MI250X", "gfx90a"), "matrix core")
+CDNA3 = GpuFamily(
+    "CDNA3", ("mfma",), ("MI300", "MI300A", "MI300X", "MI325X", "gfx942"), "matrix core"
+)
 FAMILIES = (VOLTA, AMPERE, ADA, HOPPER, BLACKWELL, RTX_BLACKWELL, CDNA2, CDNA3)
 
 Rule = Literal["fused", "interleaved", "grouped", "pairwise", "total_last", "even_and_odd"]
@@ -46,7 +50,7 @@ Rule = Literal["fused", "interleaved", "grouped", "pairwise", "total_last", "eve
 class Unit:
     """One way of adding a block of products to a running total."""
 
-    families: tuple[Family, ...]
+    families: tuple[GpuFamily, ...]
     operands: tuple[str, ...]  # the formats that it takes
     block: int  # products added at a time
     fraction_bits: int  # kept of each term, below the largest term's leading bit
@@ -111,7 +115,7 @@ def _words(name: str) -> str:
     return f" {' '.join(re.findall(r'[a-z0-9]+', joined))} "
 
 
-def family_of(gpu: object) -> Family:
+def family_of(gpu: object) -> GpuFamily:
     """From a family's name, a member's, or a device's as its driver gives it."""
     spelled = _words(gpu) if isinstance(gpu, str) else ""
     # Members come first: an "RTX PRO 6000 Blackwell" is not a B200.
@@ -125,7 +129,7 @@ def family_of(gpu: object) -> Family:
     raise InputError(f"Unknown GPU {gpu!r}. Name one of these families, or a member: {choices}.")
 
 
-def unit_of(family: Family, left: Format, right: Format, instruction: str | None) -> Unit:
+def unit_of(family: GpuFamily, left: Format, right: Format, instruction: str | None) -> Unit:
     """The unit that multiplies these formats. The instruction defaults to the family's newest."""
     if instruction is not None and instruction not in family.instructions:
         raise unknown(f"{family.name} instruction", instruction, family.instructions)

@@ -78,7 +78,7 @@ class Values(Interpreter[Estimate]):
         return carry
 
     def key(self, nodes: Iterable[Node]) -> Hashable:
-        return type(self)
+        return type(self).__name__
 
 
 def converted(x: Array, fmt: Format, mode: Any = "") -> Array:

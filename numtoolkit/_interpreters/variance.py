@@ -342,7 +342,7 @@ class Variance(Interpreter[Spread]):
         operands = operand_format(node) if is_product else None
         if is_product and (self.storage is not None or (operands and TF32.holds(operands))):
             parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
-        if operands is not None and operands.dtype.itemsize == 1:
+        if operands is not None and operands.dtype.itemsize == 1 and sums.magnitude is not None:
             kept = 2.0**-12 * self.float8_loss  # and keep few bits of float8 sums
             parts.append((sums.magnitude * kept) ** 2)
         return total(*parts)

@@ -13,7 +13,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, Origin, given, number
 from numtoolkit._importers.jaxpr.equations import (
     CALLS,
-    Reader,
+    JaxprReader,
     inner_jaxprs,
     is_literal,
     origin_of,
@@ -150,7 +150,7 @@ class _Runner:
         try:
             if any(x.node is None for x in (*operands, *results)):
                 raise InputError("It is random, or not about tensors of numbers.")
-            reader = Reader(Tracing(self.function, self.tensors, {}))
+            reader = JaxprReader(Tracing(self.function, self.tensors, {}))
             nodes = reader.equation(equation, [x.node for x in operands if x.node], origin)
             outputs = {x.name: node for x, node in zip(results, nodes, strict=True)}
             self.ops.append(GraphOp(name, primitive.name, outputs))

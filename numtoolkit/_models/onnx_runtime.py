@@ -17,7 +17,7 @@ from numtoolkit._files import onnx_tensor
 from numtoolkit._files.buffers import contents, naming
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import given
-from numtoolkit._importers.onnx.graph import Graph, Reader, name_of
+from numtoolkit._importers.onnx.graph import Graph, OnnxReader, name_of
 from numtoolkit._importers.onnx.node import Tensor
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import GraphOp, Run, Tensors
@@ -171,7 +171,7 @@ def _constants(graph: Graph, path: Path) -> dict[str, np.ndarray]:
     tracing = Tracing(graph, {}, {})
     for node in (node for node in graph.model.graph.node if node.op_type == "Constant"):
         with suppress(InputError):
-            for name, (made, fmt) in Reader(graph, tracing).read(node, {}).items():
+            for name, (made, fmt) in OnnxReader(graph, tracing).read(node, {}).items():
                 found[name] = np.asarray(tracing.estimate(made).value).astype(fmt.dtype)
     return found
 
@@ -183,7 +183,7 @@ def _ops(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensor
         known[name] = (
             Tensor.constant(tensor) if is_number else Tensor(given(name, tensor.shape, fmt), fmt)
         )
-    reader, ops = Reader(graph, Tracing(graph, tensors, {})), []
+    reader, ops = OnnxReader(graph, Tracing(graph, tensors, {})), []
     for name, node in zip(numbered([*map(name_of, nodes)]), nodes, strict=True):
         try:
             outputs = {n: x.node for n, x in reader.read(node, known).items()}

@@ -24,7 +24,7 @@ SCALING = {"alpha": 1.0, "beta": 0.0}
 
 
 @dataclass(frozen=True)
-class Form:
+class OtherFormula:
     """Another way in which real kernels write an op."""
 
     function: Function
@@ -49,10 +49,10 @@ class Definition:
     returns_indices: bool = False
     is_built_in: bool = False
     is_stored: bool = False  # read from a case file, and so without its code
-    forms: list[Form] = field(default_factory=list)
+    forms: list[OtherFormula] = field(default_factory=list)
 
     def trace(
-        self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None = None
+        self, given: Sequence[str], settings: Mapping[str, Any], form: OtherFormula | None = None
     ) -> Template:
         """Return the formula for the inputs in `given` and the parameters in `settings`."""
         trace = functools.partial(self._trace, given, settings, form)
@@ -60,7 +60,7 @@ class Definition:
         return _recall((self, form, *given, repr(settings)), trace) if self.is_built_in else trace()
 
     def _trace(
-        self, given: Sequence[str], settings: Mapping[str, Any], form: Form | None
+        self, given: Sequence[str], settings: Mapping[str, Any], form: OtherFormula | None
     ) -> Template:
         arguments: dict[str, Any] = {
             name: Term(tensor(name, name in self.per_row)) if name in given else None
@@ -108,7 +108,7 @@ class Op:
         """
 
         def add(function: Function) -> Function:
-            definition, form = self._definition, Form(function, description, fix)
+            definition, form = self._definition, OtherFormula(function, description, fix)
             usual, other = (definition.trace(list(definition.inputs), {}, f) for f in (None, form))
             is_new = sum(node.rounds for node in other.nodes) > sum(n.rounds for n in usual.nodes)
             definition.forms.append(replace(form, has_more_steps=is_new))

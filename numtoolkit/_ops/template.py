@@ -30,7 +30,7 @@ _ROW_STEPS = {
 }
 _LONGEST_CHAIN = 200
 _INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "neg": 3}
-Operand: TypeAlias = Union["Term", float]
+TermOrNumber: TypeAlias = Union["Term", float]
 
 _FUNCTIONS = (
     *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum", "where"),
@@ -236,14 +236,14 @@ class Term:
     def __ne__(self, other: object) -> "Term":  # type: ignore[override]
         return _term("where", self == other, 0, 1)
 
-    def __mul__(self, other: Operand) -> "Term":
+    def __mul__(self, other: TermOrNumber) -> "Term":
         same = node_of(other).key == self._node.key
         return _term("square", self) if same else _term("mul", self, other)
 
-    def __le__(self, other: Operand) -> "Term":
+    def __le__(self, other: TermOrNumber) -> "Term":
         return _term("maximum", self < other, self == other)
 
-    def __ge__(self, other: Operand) -> "Term":
+    def __ge__(self, other: TermOrNumber) -> "Term":
         return _term("maximum", self > other, self == other)
 
     def __neg__(self) -> "Term":
@@ -255,7 +255,7 @@ class Term:
     def __matmul__(self, other: "Term") -> "Term":
         return _reduction("dot", self, other)
 
-    def __pow__(self, exponent: Operand) -> "Term":
+    def __pow__(self, exponent: TermOrNumber) -> "Term":
         node = node_of(exponent)
         power = node.value if node.op == "constant" else None
         if power in (0.5, -0.5):
@@ -320,10 +320,10 @@ class Steps:
         """Each element's index in its row, row-major over the reduced axes."""
         return Term(POSITION)
 
-    def finite_or_zero(self, x: Operand) -> Term:
+    def finite_or_zero(self, x: TermOrNumber) -> Term:
         """0 in place of NaN and infinities: the guard for subtracting a row's maximum."""
         return _term("finite", x)
 
-    def cast(self, x: Operand, dtype: object) -> Term:
+    def cast(self, x: TermOrNumber, dtype: object) -> Term:
         """A rounding that the kernel may make; to integers, or 8 bits or less, one that it must."""
         return _term("cast", x, format=format_of(dtype))

@@ -100,9 +100,9 @@ def _sample(check: Check) -> Sample:
 
 def _earlier_contents(case: Case, problem: Problem) -> Node | None:
     """Return what the output's buffer held before the kernel ran, if the case knows."""
-    if case.destination is not None:
-        held = case.destination._view(case.destination.before)
-    elif (held := case.inputs.get("prior")) is None or held.size != problem.root.size:
+    view = case.destination
+    held = case.inputs.get("prior") if view is None else view._view(view.before)
+    if held is None or held.size != problem.root.size:
         return None
     return build.reshape(constant(held), problem.shape)
 

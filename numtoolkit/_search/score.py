@@ -102,10 +102,9 @@ class Scales:
         if is_rare and np.isnan(sample.actual).all():
             return None  # countless changes turn everything to NaN
         value, fmt = sample.emulate(model), model.store.format
-        is_aligned = hypothesis.actual is None
-        actual = (
-            sample.actual if is_aligned else sample.read(hypothesis.actual).astype(model.carrier)
-        )
+        actual, is_aligned = sample.actual, hypothesis.actual is None
+        if hypothesis.actual is not None:
+            actual = sample.read(hypothesis.actual).astype(model.carrier)
         known = ~np.isnan(value) if hypothesis.reads_unknown_memory else np.ones(value.shape, bool)
         known &= self.judged
         apart = steps_apart(actual, model.store.round(value), fmt) * known

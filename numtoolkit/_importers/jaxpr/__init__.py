@@ -11,7 +11,7 @@ from numtoolkit._engine.device import load_jax
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._graph.nodes import Node
-from numtoolkit._importers.jaxpr.equations import Reader, float_literals
+from numtoolkit._importers.jaxpr.equations import JaxprReader, float_literals
 from numtoolkit._importers.tracing import Tracing, named_leaves, raised_at, refusal
 from numtoolkit._process import exclusive, silenced
 
@@ -37,7 +37,7 @@ def trace(tracing: Tracing) -> dict[str, Node]:
             jaxpr, names, types = _traced_somehow(tracing, types)
         except Exception as error:
             raise _failure(tracing, error) from error
-        reader = Reader(tracing, _unrounded(tracing, jaxpr, types))
+        reader = JaxprReader(tracing, _unrounded(tracing, jaxpr, types))
     tracing.formats = {n: format_of(x.dtype) for n, x in zip(names, jaxpr.out_avals, strict=True)}
     return dict(zip(names, reader.run(jaxpr, [tracing.nodes[n] for n in types]), strict=True))
 

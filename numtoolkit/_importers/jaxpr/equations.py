@@ -55,7 +55,7 @@ _STORING = ("select_n", "max", "min", "clamp", "pad", "concatenate", "stack", "s
 _MOST_STEPS = 500_000  # that unrolled loops may take
 
 
-class Reader:
+class JaxprReader:
     def __init__(self, tracing: Tracing, unrounded: Collection[float] = ()) -> None:
         self._tracing, self._unrounded = tracing, unrounded
         self._is_fixed: dict[Node, bool] = {}

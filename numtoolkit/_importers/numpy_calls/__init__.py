@@ -21,8 +21,14 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node
-from numtoolkit._importers.numpy_calls.arrays import Traced, as_array, hollow_like, is_array, leaves
-from numtoolkit._importers.numpy_calls.dispatch import Tracer
+from numtoolkit._importers.numpy_calls.arrays import (
+    TracedArray,
+    as_array,
+    hollow_like,
+    is_array,
+    leaves,
+)
+from numtoolkit._importers.numpy_calls.dispatch import NumpyTracer
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, is_users, named_leaves
 from numtoolkit._process import exclusive, silenced
 
@@ -32,7 +38,7 @@ _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 
 
 def trace(tracing: Tracing) -> dict[str, Node]:
-    tracer, wanted = Tracer(tracing), tracing.checked_gradients()
+    tracer, wanted = NumpyTracer(tracing), tracing.checked_gradients()
     inputs = {name: tracing.inputs[name] for name in tracing.arguments}
     given = {
         name: tracer.array(tracing.nodes[name], format_of(x.dtype).dtype, hollow_like(x))
@@ -58,7 +64,7 @@ def trace(tracing: Tracing) -> dict[str, Node]:
 
 
 @contextmanager
-def intercepting(tracer: Tracer) -> Iterator[None]:
+def intercepting(tracer: NumpyTracer) -> Iterator[None]:
     """The caller holds `exclusive`."""
     draws = [name for name in np.random.__all__ if name.islower() and "state" not in name]
     makers = dict.fromkeys(_MAKERS, functools.partial(_writable, tracer))
@@ -125,7 +131,7 @@ def _names_read(code: CodeType) -> dict[int, str]:
 def _converted(
     convert: Callable[..., Any], given: Any, dtype: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if not any(type(leaf) is Traced for leaf in leaves(given)):
+    if not any(type(leaf) is TracedArray for leaf in leaves(given)):
         return convert(given, dtype, *args, **kwargs)
     x, copies = as_array(given), kwargs.get("copy", convert.__name__ == "array") is True
     order = {"ascontiguousarray": "C", "asfortranarray": "F"}.get(convert.__name__)
@@ -136,14 +142,16 @@ def _converted(
     return x[(None,) * extra] if extra > 0 else x
 
 
-def _writable(tracer: Tracer, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _writable(tracer: NumpyTracer, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """An array that the function may go on to write traced values to."""
-    if make.__name__ == "full" and any(type(x) is Traced for x in (*args[1:], *kwargs.values())):
+    if make.__name__ == "full" and any(
+        type(x) is TracedArray for x in (*args[1:], *kwargs.values())
+    ):
         return tracer.function(make, args, kwargs)
     return tracer.constant(getattr(np, make.__name__.replace("empty", "zeros"))(*args, **kwargs))
 
 
-def _handed_over(tracer: Tracer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _handed_over(tracer: NumpyTracer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tracer.function(func, args, kwargs)
 
 

@@ -32,7 +32,7 @@ class Memory:
     is_stale: bool = False  # whether `values` has changed since `slot` was filled
 
 
-class Traced(NDArrayOperatorsMixin):
+class TracedArray(NDArrayOperatorsMixin):
     def __init__(
         self, tracer: Any, dtype: np.dtype, memory: Memory, slot: Slot, layout: np.ndarray | None
     ) -> None:
@@ -64,7 +64,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def lay_out_like(self, operands: Any, order: Any = "K") -> None:
         """Order a new array's axes in memory as NumPy does for an elementwise result."""
-        known = (x._layout if type(x) is Traced else x for x in leaves(operands))
+        known = (x._layout if type(x) is TracedArray else x for x in leaves(operands))
         layouts = [x for x in known if isinstance(x, np.ndarray)]
         if order == "F" or (order != "C" and not all(x.flags.c_contiguous for x in layouts)):
             layouts = [getattr(x, "layout", x) for x in leaves(operands) if is_array(x)]
@@ -244,10 +244,10 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 
 def as_array(x: Any) -> Any:
     """As `np.asarray`, but traced values stay so."""
-    if type(x) is Traced or not any(type(leaf) is Traced for leaf in leaves(x)):
-        return x if type(x) is Traced else np.asarray(x)
+    if type(x) is TracedArray or not any(type(leaf) is TracedArray for leaf in leaves(x)):
+        return x if type(x) is TracedArray else np.asarray(x)
     return np.stack([as_array(item) for item in x])
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, Traced | np.ndarray | np.generic)
+    return isinstance(x, TracedArray | np.ndarray | np.generic)

@@ -16,7 +16,7 @@ from numtoolkit._importers.array_types import compared, is_long_product, stored,
 from numtoolkit._importers.numpy_calls import rules, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
-    Traced,
+    TracedArray,
     as_array,
     is_array,
     is_long,
@@ -36,24 +36,24 @@ _signature = cache(inspect.signature)
 _READ_BITS = ("nextafter", "spacing", "frexp", "signbit")
 
 
-class Tracer:
+class NumpyTracer:
     def __init__(self, tracing: Tracing) -> None:
         self.tracing = tracing
         self._constants: dict[tuple[Any, ...], Node] = {}
 
-    def array(self, node: Node, dtype: Any, layout: np.ndarray | None = None) -> Traced:
+    def array(self, node: Node, dtype: Any, layout: np.ndarray | None = None) -> TracedArray:
         slot = Slot(node)
-        return Traced(self, np.dtype(dtype), Memory(slot), slot, layout)
+        return TracedArray(self, np.dtype(dtype), Memory(slot), slot, layout)
 
     def constant(self, values: Any) -> Any:
         """An ordinary array as one that can take traced values. Anything else is left as it is."""
         if type(values) is not np.ndarray or values.dtype.kind in "cOSUMm" or values.dtype.names:
             return values
         slot = Slot(broadcast(0, values.shape))
-        return Traced(self, values.dtype, Memory(slot, values, is_stale=True), slot, values)
+        return TracedArray(self, values.dtype, Memory(slot, values, is_stale=True), slot, values)
 
     def node_of(self, x: Any) -> Node:
-        if type(x := as_array(x)) is Traced:
+        if type(x := as_array(x)) is TracedArray:
             return x.read()
         format_of(x.dtype)
         if not x.ndim:
@@ -66,7 +66,7 @@ class Tracer:
 
     def values(self, x: Any) -> Any:
         """Of a traced array, on these inputs."""
-        if type(x) is not Traced:
+        if type(x) is not TracedArray:
             return x
         if x.is_constant:
             return x.layout
@@ -77,7 +77,7 @@ class Tracer:
             round_to(found, format_of(x.dtype)) if x.dtype.itemsize < 4 else found
         ).astype(x.dtype)
 
-    def can_leave(self, x: Traced) -> bool:
+    def can_leave(self, x: TracedArray) -> bool:
         if not format_of(x.dtype).is_integer and (x.shape or self.tracing.gradients is not None):
             return False
         variance = self.tracing.estimate(x.read()).variance
@@ -100,7 +100,7 @@ class Tracer:
     def function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.__name__ in _OF_SHAPE:
             return func(*mapped(_hollow, args), **kwargs)
-        if func.__name__ in views.VIEWS and type(args[0]) is Traced:
+        if func.__name__ in views.VIEWS and type(args[0]) is TracedArray:
             with written_at(current_origin()):
                 found = views.VIEWS[func.__name__](func, *args, **kwargs)
             if found is not NotImplemented:
@@ -114,7 +114,7 @@ class Tracer:
         return self._dispatch(func, args, kwargs, partial(self._function, func))
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any], by_rule: Any) -> Any:
-        traced = [x for x in leaves((args, kwargs)) if type(x) is Traced]
+        traced = [x for x in leaves((args, kwargs)) if type(x) is TracedArray]
         if all(x.is_constant for x in traced):
             return self._on_constants(func, args, kwargs, traced)
         kwargs = dict(kwargs)
@@ -125,7 +125,7 @@ class Tracer:
             result = by_rule(args, kwargs)
             if result is NotImplemented:
                 result = opaque(self, func, args, kwargs)
-            elif type(result) is Traced:
+            elif type(result) is TracedArray:
                 result.is_scalar = not result.shape and func.__name__ not in _GIVE_ARRAYS
                 if func.__name__ in _KEEP_ORDER or getattr(func, "signature", "") is None:
                     result.lay_out_like(args, kwargs.get("order", "K"))
@@ -136,7 +136,9 @@ class Tracer:
                 target.write(node)
         return result if not targets else targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _on_constants(self, func: Any, args: Any, kwargs: Any, traced: Sequence[Traced]) -> Any:
+    def _on_constants(
+        self, func: Any, args: Any, kwargs: Any, traced: Sequence[TracedArray]
+    ) -> Any:
         def wrapped(x: Any) -> Any:
             if type(x) is not np.ndarray:
                 return x
@@ -232,7 +234,7 @@ class Tracer:
             elif key in (*rules.OPERANDS, *rules.STORED) and value is not None:
                 given[key] = node(key, value)
             else:
-                given[key] = mapped(lambda x: x.__array__() if type(x) is Traced else x, value)
+                given[key] = mapped(lambda x: x.__array__() if type(x) is TracedArray else x, value)
         return self._typed(name, rule(*bound.args, **bound.kwargs), dtype)  # type: ignore[misc]
 
     def _typed(self, name: str, result: Any, dtype: np.dtype) -> Any:
@@ -245,19 +247,19 @@ class Tracer:
 
 
 def _is_number(x: Any) -> bool:
-    return x.is_number if type(x) is Traced else type(x) in (int, float)
+    return x.is_number if type(x) is TracedArray else type(x) in (int, float)
 
 
 def _hollow(x: Any) -> Any:
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if type(x) is Traced else x
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if type(x) is TracedArray else x
 
 
 def _type_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> np.dtype:
     def single(x: Any) -> Any:
-        if type(x) is Traced and x.is_number:
+        if type(x) is TracedArray and x.is_number:
             return 1.0
         x = as_array(x) if type(x) is list and func is not np.tensordot else x
-        return np.ones((1,) * x.ndim, x.dtype) if isinstance(x, Traced | np.ndarray) else x
+        return np.ones((1,) * x.ndim, x.dtype) if isinstance(x, TracedArray | np.ndarray) else x
 
     return np.asarray(func(*map(single, args), **{k: single(x) for k, x in kwargs.items()})).dtype
 
@@ -269,13 +271,15 @@ def _moved_type(given: dict[str, Any]) -> np.dtype:
     return np.result_type(*(as_array(x).dtype for x in given.get("arrays", values)))
 
 
-def opaque(tracer: Tracer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def opaque(tracer: NumpyTracer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return the results of a function that has no rule, which is left to NumPy to run."""
-    name, arrays = func.__name__, [x for x in leaves((args, kwargs)) if type(x) is Traced]
+    name, arrays = func.__name__, [x for x in leaves((args, kwargs)) if type(x) is TracedArray]
 
     def call(values: list[np.ndarray]) -> Any:
         pending = iter(values)
-        given, named = mapped(lambda x: next(pending) if type(x) is Traced else x, (args, kwargs))
+        given, named = mapped(
+            lambda x: next(pending) if type(x) is TracedArray else x, (args, kwargs)
+        )
         result = func(*given, **named)
         return tuple(result) if isinstance(result, tuple) else result
 

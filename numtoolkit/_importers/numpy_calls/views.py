@@ -13,7 +13,7 @@ from numtoolkit._graph import build, composites, indexing
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, permute
 from numtoolkit._importers.numpy_calls import rules
 from numtoolkit._importers.numpy_calls.arrays import (
-    Traced,
+    TracedArray,
     as_array,
     is_array,
     leaves,
@@ -80,7 +80,7 @@ def _merged(x: Node, key: Key, part: Node, axis: int) -> Node:
     return indexing.assigned(x, [*[None] * axis, constant(np.array(picked, np.int64))], part)
 
 
-def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None) -> Any:
+def _view(x: TracedArray, layout: np.ndarray, show: Show, merge: Merge | None = None) -> Any:
     """`layout` is what NumPy made of `x.layout`, which may be a copy."""
     if not np.may_share_memory(layout, x.layout):
         if x.is_constant:
@@ -88,12 +88,12 @@ def _view(x: Traced, layout: np.ndarray, show: Show, merge: Merge | None = None)
         return x.tracer.array(show(x.read()), x.dtype, layout)
     parent, merge = x.slot.read(), merge or partial(written_through, show)
     slot = Slot(show(parent), x.slot, show, merge, parent)
-    return Traced(x.tracer, x.dtype, x.memory, slot, layout)
+    return TracedArray(x.tracer, x.dtype, x.memory, slot, layout)
 
 
 def shown(func: Any, args: Any, kwargs: dict[str, Any], compute: Callable[..., Any]) -> Any:
     """Return what `compute` makes of a call, as a view of its one array if NumPy's result is."""
-    arrays = [x for x in leaves((args, kwargs)) if isinstance(x, Traced | np.ndarray)]
+    arrays = [x for x in leaves((args, kwargs)) if isinstance(x, TracedArray | np.ndarray)]
     if len(arrays) != 1 or "dtype" in kwargs:
         return compute(func, args, kwargs)
     x: Any = arrays[0]
@@ -107,10 +107,10 @@ def shown(func: Any, args: Any, kwargs: dict[str, Any], compute: Callable[..., A
     return _view(x, layout, lambda whole: call(x.tracer.array(whole, float), compute).read())
 
 
-def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+def moved(func: Any, x: TracedArray, *args: Any, **kwargs: Any) -> Any:
     """Return the arrays of a function that only picks elements of `x`, or zeros."""
     has_others = args and func.__name__.startswith("atleast")
-    if has_others or any(type(leaf) is Traced for leaf in leaves((args, kwargs))):
+    if has_others or any(type(leaf) is TracedArray for leaf in leaves((args, kwargs))):
         return NotImplemented
     places = np.empty_like(x.layout, np.int64)
     places[...] = np.arange(1, x.size + 1).reshape(x.shape)
@@ -119,7 +119,7 @@ def moved(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     return mapped(lambda one: _view(x, next(layouts), partial(indexing.moved, picks=one)), found)
 
 
-def forbid_writes(view: Traced, base: Traced) -> Traced:
+def forbid_writes(view: TracedArray, base: TracedArray) -> TracedArray:
     """Return `view`, which has no rule, made to refuse once it or `base` is written to."""
 
     def refuse(*_: Node) -> Node:
@@ -133,7 +133,7 @@ def forbid_writes(view: Traced, base: Traced) -> Traced:
     return view
 
 
-def _reinterpreted(func: Any, x: Traced, dtype: Any) -> Any:
+def _reinterpreted(func: Any, x: TracedArray, dtype: Any) -> Any:
     """Return a view of the bits. They are read as they are on these inputs."""
     tracer, dtype = x.tracer, x.dtype if dtype is np.ndarray else np.dtype(dtype)
     if dtype == x.dtype:
@@ -149,12 +149,12 @@ def _reinterpreted(func: Any, x: Traced, dtype: Any) -> Any:
     slot = Slot(show(parent), x.slot, show, lambda _, part: bits(dtype, x.dtype, part), parent)
     is_alike = dtype.itemsize == x.itemsize
     layout = x.layout.view(dtype) if x.is_constant else x.layout if is_alike else None
-    return Traced(tracer, dtype, x.memory, slot, layout)
+    return TracedArray(tracer, dtype, x.memory, slot, layout)
 
 
 def _cleaned(
-    _: Any, x: Traced, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Traced:
+    _: Any, x: TracedArray, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> TracedArray:
     x = x.copy("K") if copy else x
     if np.issubdtype(x.dtype, np.floating):  # NumPy leaves bfloat16 and float8 as they are
         top = np.finfo(x.dtype).max
@@ -164,7 +164,7 @@ def _cleaned(
     return x
 
 
-def _reshaped(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+def _reshaped(func: Any, x: TracedArray, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(order, str) and order != "C" for order in (*args, *kwargs.values())):
         return moved(func, x, *args, **kwargs)
     layout = func(x.layout, *args, **kwargs)
@@ -172,7 +172,7 @@ def _reshaped(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     return _view(x, layout, show, lambda whole, part: build.reshape(part, whole.shape))
 
 
-def _transposed(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
+def _transposed(func: Any, x: TracedArray, *args: Any, **kwargs: Any) -> Any:
     order = func(np.empty(range(x.ndim)), *args, **kwargs).shape  # each length names its axis
     back = np.argsort(order).tolist()
     return _view(
@@ -180,18 +180,18 @@ def _transposed(func: Any, x: Traced, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _flipped(_: Any, x: Traced, axis: Any = None) -> Any:
+def _flipped(_: Any, x: TracedArray, axis: Any = None) -> Any:
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if one in axes else 1) for one in range(x.ndim))]
 
 
-def _split(func: Any, x: Traced, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def _split(func: Any, x: TracedArray, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     parts = func(np.arange(x.shape[axis]), np.array(indices_or_sections, int).tolist())
     ends = ((part[0], part[-1] + 1) if part.size else (0, 0) for part in parts)
     return [x[(*[slice(None)] * (axis % x.ndim), slice(*both))] for both in ends]
 
 
-def _item(_: Any, x: Traced, key: Any) -> Any:
+def _item(_: Any, x: TracedArray, key: Any) -> Any:
     items = key if type(key) is tuple else (key,)
     is_basic = all(
         i is None or i is ... or type(i) in (slice, int) or isinstance(i, np.integer) for i in items
@@ -203,7 +203,7 @@ def _item(_: Any, x: Traced, key: Any) -> Any:
     return _view(x, layout, show, lambda whole, part: written(whole, plain, part))
 
 
-def plain_key(x: Traced, key: Any) -> Key:
+def plain_key(x: TracedArray, key: Any) -> Key:
     """Return the key as integers, slices, None, ... and nodes."""
     found: list[Any] = []
     for item in key if type(key) is tuple else (key,):
@@ -217,19 +217,19 @@ def plain_key(x: Traced, key: Any) -> Key:
         elif array.dtype.kind not in "iu" and array.size:
             raise IndexError("arrays used as indices must be of integer or boolean type")
         else:
-            is_plain = type(array) is not Traced and not array.ndim
+            is_plain = type(array) is not TracedArray and not array.ndim
             found.append(int(array) if is_plain else x.tracer.node_of(array))
     return found
 
 
-def writable(x: Any) -> Traced:
-    if type(x) is not Traced:
+def writable(x: Any) -> TracedArray:
+    if type(x) is not TracedArray:
         advice = "Make it in the function, by np.zeros or np.zeros_like, or write x = x + y."
         raise refusal("writes a traced value to an ordinary array", current_origin(), advice)
     return x
 
 
-def _assign(x: Traced, key: Any, values: Any) -> None:
+def _assign(x: TracedArray, key: Any, values: Any) -> None:
     node = writable(x).tracer.converted(values, x.dtype)
     if is_array(key) and key.dtype == bool and node.size == 1:  # with no values read
         mask = build.reshape(x.tracer.node_of(key), key.shape + (1,) * (x.ndim - key.ndim))
@@ -238,7 +238,9 @@ def _assign(x: Traced, key: Any, values: Any) -> None:
         x.write(written(x.read(), plain_key(x, key), node))
 
 
-def combine_at(ufunc: np.ufunc, op: str | None, x: Traced, key: Any, values: Any = None) -> None:
+def combine_at(
+    ufunc: np.ufunc, op: str | None, x: TracedArray, key: Any, values: Any = None
+) -> None:
     if op is None:
         advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
         raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", current_origin(), advice)
@@ -251,13 +253,13 @@ def combine_at(ufunc: np.ufunc, op: str | None, x: Traced, key: Any, values: Any
         x[key] = ufunc(x[key], values)
 
 
-def _put_along_axis(arr: Traced, indices: Any, values: Any, axis: int) -> None:
+def _put_along_axis(arr: TracedArray, indices: Any, values: Any, axis: int) -> None:
     places = list(np.indices(arr.shape, sparse=True))
     places[axis] = indices
     _assign(arr, tuple(places), values)
 
 
-def _copy_to(dst: Traced, src: Any, casting: str = "", where: Any = True) -> None:
+def _copy_to(dst: TracedArray, src: Any, casting: str = "", where: Any = True) -> None:
     _assign(dst, ..., src if where is True else np.where(where, src, dst))
 
 

@@ -54,7 +54,7 @@ def name_of(node: Any) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
 
-class Reader:
+class OnnxReader:
     def __init__(self, graph: Graph, tracing: Tracing) -> None:
         self._graph, self._tracing = graph, tracing
         # The attributes of each node whose definition or branch is being read, innermost last.
@@ -189,7 +189,7 @@ def trace(tracing: Tracing) -> dict[str, Node]:
     if tracing.gradients is not None or {*graph.inputs} - {*tracing.arguments}:
         raise InputError(f"An ONNX graph has no gradient here, and needs {listing(graph.inputs)}.")
     given = {n: Tensor(tracing.nodes[n], format_of(t.dtype)) for n, t in tracing.inputs.items()}
-    results = Reader(graph, tracing).run(graph.model.graph, given)
+    results = OnnxReader(graph, tracing).run(graph.model.graph, given)
     names = graph.outputs if graph.outputs[1:] else [SINGLE]
     tracing.structure = dict.fromkeys(names, True) if graph.outputs[1:] else True
     tracing.formats = {name: x.format for name, x in zip(names, results, strict=True)}

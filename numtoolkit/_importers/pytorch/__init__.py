@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, broadcast
-from numtoolkit._importers.pytorch.dispatch import Tracer
+from numtoolkit._importers.pytorch.dispatch import TorchTracer
 from numtoolkit._importers.pytorch.untraced import restored
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, named_leaves
 from numtoolkit._process import exclusive, silenced
@@ -43,7 +43,7 @@ def _traced_somehow(tracing: Tracing, is_unfused: bool) -> dict[str, Node]:
 def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str, Node]:
     module = tracing.function if isinstance(tracing.function, torch.nn.Module) else None
     weights = {} if module is None else dict((*module.named_parameters(), *module.named_buffers()))
-    tracer = Tracer(tracing, weights)
+    tracer = TorchTracer(tracing, weights)
     tracer.refuses_fused = not is_unfused
     try:
         with (
@@ -64,7 +64,9 @@ def _traced(tracing: Tracing, is_unfused: bool, with_autograd: bool) -> dict[str
     return {name: tracer.node_of(tensor) for name, tensor in outputs.items()}
 
 
-def _run(tracing: Tracing, tracer: Tracer, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def _run(
+    tracing: Tracing, tracer: TorchTracer, weights: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
     wanted = tracing.gradients or ()
     leaves = {name: tracer.given(name) for name in tracing.arguments}
     sources = {**weights, **leaves}
@@ -116,7 +118,9 @@ class WrittenOut(TorchFunctionMode):
 
 def _rebind(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """An assignment to `.data` reaches no operator."""
-    tracer = next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tracer))
+    tracer = next(
+        mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, TorchTracer)
+    )
     with _disable_current_modes():
         tracer.rebind(tensor, source)
 

@@ -20,7 +20,7 @@ from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
 from numtoolkit._importers.pytorch import promotion, unruled, views
 from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES
-from numtoolkit._importers.pytorch.tensors import Traced, dtype_of, layout_of
+from numtoolkit._importers.pytorch.tensors import TracedTensor, dtype_of, layout_of
 from numtoolkit._importers.pytorch.views import PIECES, VIEWS, merged
 from numtoolkit._importers.slots import Slot, written_through
 from numtoolkit._importers.tracing import Tracing, current_origin, is_random, refusal
@@ -38,7 +38,7 @@ _LINEAR = {
 _recall = Memo(4096)
 
 
-class Tracer(TorchDispatchMode):
+class TorchTracer(TorchDispatchMode):
     refuses_fused = has_met_fused = False
 
     def __init__(self, tracing: Tracing, weights: Mapping[str, torch.Tensor]) -> None:
@@ -51,24 +51,26 @@ class Tracer(TorchDispatchMode):
         self._open: list[Any] = []  # the operators that are being decomposed
         self._origins: dict[int, Origin] = {}  # by the number of autograd's node
 
-    def given(self, name: str) -> Traced:
+    def given(self, name: str) -> TracedTensor:
         node = self._tracing.nodes[name]
         assert node.format is not None
         layout = torch.empty(node.shape, dtype=dtype_of(node.format), device="meta")
         if strides := self._tracing.strides.get((name, node.shape)):  # they say what is a copy
             layout = torch.empty_strided(node.shape, strides, dtype=layout.dtype, device="meta")
-        return Traced.of(layout, self._tracing.devices.get(name, "cpu"), Slot(node), self._tracing)
+        return TracedTensor.of(
+            layout, self._tracing.devices.get(name, "cpu"), Slot(node), self._tracing
+        )
 
-    def like(self, tensor: torch.Tensor, node: Node) -> Traced:
+    def like(self, tensor: torch.Tensor, node: Node) -> TracedTensor:
         layout = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return Traced.of(layout, tensor.device, Slot(node), self._tracing)
+        return TracedTensor.of(layout, tensor.device, Slot(node), self._tracing)
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         return self._slot(tensor).read()
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Have `tensor` stand for the memory of `source`, and leave its own to its views."""
-        if isinstance(tensor, Traced) and tensor.tracing is self._tracing:
+        if isinstance(tensor, TracedTensor) and tensor.tracing is self._tracing:
             with no_dispatch():
                 tensor.data = self._wrapped(layout_of(source), [self._slot(source)], [source], {})
             tensor.slot = self._slot(source)
@@ -79,11 +81,11 @@ class Tracer(TorchDispatchMode):
             raise refusal("changes the shape or type of an outer tensor", current_origin(), advice)
 
     def _slot(self, tensor: torch.Tensor) -> Slot:
-        if isinstance(tensor, Traced) and tensor.tracing is self._tracing:
+        if isinstance(tensor, TracedTensor) and tensor.tracing is self._tracing:
             return tensor.slot
         if id(tensor) not in self._real:
             name = self._names.get(id(tensor), "")
-            real = tensor.settled() if isinstance(tensor, Traced) else tensor
+            real = tensor.settled() if isinstance(tensor, TracedTensor) else tensor
             values = as_tensor(real, name or "a tensor that the function uses")
             is_number = not values.ndim and not name
             node = number(float(values)) if is_number else constant(values, name)
@@ -181,7 +183,7 @@ class Tracer(TorchDispatchMode):
         device = kwargs.get("device") or next((d for d in devices if d.type != "cpu"), "cpu")
         (leaves, tree), pending = tree_flatten(layouts), iter(slots)
         made = [
-            Traced.of(x, device, next(pending), self._tracing) if torch.is_tensor(x) else x
+            TracedTensor.of(x, device, next(pending), self._tracing) if torch.is_tensor(x) else x
             for x in leaves
         ]
         return tree_unflatten(made, tree)
@@ -212,7 +214,7 @@ class Tracer(TorchDispatchMode):
         self._hold(quotient := a / b)
         return quotient.trunc()
 
-    def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> Traced:
+    def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> TracedTensor:
         """The gradient of the linear operator `name`, from that operator's own nodes."""
         if "upsample" in name:
             shape, settings = args[1], (args[0], *args[2:])
@@ -221,7 +223,7 @@ class Tracer(TorchDispatchMode):
             settings = args[1:] or (grad.shape[-int(name[-2]) :],)  # adaptive pools have none
         source = constant(np.broadcast_to(np.float32(0), tuple(shape)))
         layout = torch.empty(source.shape, dtype=grad.dtype, device="meta")
-        x = Traced.of(layout, grad.device, Slot(source), self._tracing)
+        x = TracedTensor.of(layout, grad.device, Slot(source), self._tracing)
         result = self._call(getattr(aten, name).default, (x, *settings), kwargs)
         return self.like(x, *gradients({self.node_of(result): self.node_of(grad)}, [source]))
 
@@ -233,9 +235,11 @@ class Tracer(TorchDispatchMode):
             settings["dtype"] = settings.get("dtype") or targets[0].dtype  # a sum is made in it
         results = self._call(twin, args, settings)
         for target, result in zip(targets, tree_leaves(results), strict=True):
-            if twin.is_view and not isinstance(target, Traced):
+            if twin.is_view and not isinstance(target, TracedTensor):
                 self.rebind(target, result)
-            elif isinstance(target, Traced) and (twin.is_view or target.shape != result.shape):
+            elif isinstance(target, TracedTensor) and (
+                twin.is_view or target.shape != result.shape
+            ):
                 with no_dispatch():  # its own shape changes
                     target.as_strided_(result.shape, result.stride(), result.storage_offset())
                 target.slot = self._slot(result)
@@ -293,10 +297,10 @@ class Tracer(TorchDispatchMode):
         is_fresh = not any(one.alias_info for one in func._schema.returns)
         return tree_map_only(torch.Tensor, self._own_copy, result) if is_fresh else result
 
-    def _own_copy(self, x: torch.Tensor) -> Traced:
+    def _own_copy(self, x: torch.Tensor) -> TracedTensor:
         """Return `x` in memory of its own: a decomposition may give back a view of an operand."""
         layout = self._layouts(aten.clone.default, [x], {})
-        return Traced.of(layout, x.device, Slot(self.node_of(x)), self._tracing)
+        return TracedTensor.of(layout, x.device, Slot(self.node_of(x)), self._tracing)
 
     def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._open.append(func)

@@ -14,7 +14,7 @@ from numtoolkit._importers.tracing import Tracing, current_origin, refusal
 
 
 def _of_memory(name: str) -> Any:
-    def method(self: "Traced", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "TracedTensor", *args: Any, **kwargs: Any) -> Any:
         if _get_current_dispatch_mode() is not None:
             advice = "Write the reference in PyTorch's own operators; a kernel cannot be its own."
             raise refusal("hands a tensor's memory to other code", current_origin(), advice)
@@ -23,7 +23,7 @@ def _of_memory(name: str) -> Any:
     return method
 
 
-class Traced(torch.Tensor):
+class TracedTensor(torch.Tensor):
     slot: Slot
     tracing: Tracing
     _settled: torch.Tensor | None = None
@@ -31,8 +31,8 @@ class Traced(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, layout: torch.Tensor, device: Any, slot: Slot, tracing: Tracing) -> "Traced":
-        made: Traced = torch.Tensor._make_wrapper_subclass(
+    def of(cls, layout: torch.Tensor, device: Any, slot: Slot, tracing: Tracing) -> "TracedTensor":
+        made: TracedTensor = torch.Tensor._make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), None, layout.dtype,
             torch.strided, device,
         )  # fmt: skip

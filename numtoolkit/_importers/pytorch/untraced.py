@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from numtoolkit._floats.formats import format_of
-from numtoolkit._importers.pytorch.tensors import Traced, dtype_of
+from numtoolkit._importers.pytorch.tensors import TracedTensor, dtype_of
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._process import exclusive
 
@@ -125,7 +125,7 @@ class _OnCopies(TorchDispatchMode):
         return result
 
     def ours(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.settled() if isinstance(tensor, Traced) else tensor
+        tensor = tensor.settled() if isinstance(tensor, TracedTensor) else tensor
         storage = tensor.untyped_storage()
         if (address := storage.data_ptr()) in self._made or not tensor.numel():
             return tensor
