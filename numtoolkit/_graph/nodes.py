@@ -114,6 +114,10 @@ class Node:
 
     def __post_init__(self) -> None:
         kind, args, value = self.kind, self.args, self.value
+        keys, height, has_constants = [], 0, kind == "constant"
+        for arg in args:
+            keys.append(arg.key)
+            height, has_constants = max(height, arg.height + 1), has_constants or arg.has_constants
         if not args:
             is_whole = kind == "number" and self.name in ("", LENGTH) and value % 1 == 0
             is_index, is_stored = kind == "positions" or is_whole, True
@@ -125,11 +129,11 @@ class Node:
             is_stored = is_view and all(arg.is_stored or arg.is_index for arg in args)
         own = kind, self.op, self.shape, self.axes, self.name, value, self.format, self.numerics
         self.__dict__.update(
-            key=hash((own, *[arg.key for arg in args])),
-            height=max([arg.height for arg in args], default=-1) + 1,
+            key=hash((own, *keys)),
+            height=height,
             is_index=is_index,
             is_stored=is_stored,
-            has_constants=kind == "constant" or any(arg.has_constants for arg in args),
+            has_constants=has_constants,
         )
 
     def __neg__(self) -> "Node":
@@ -166,7 +170,7 @@ class Node:
     def but(self, **changes: Any) -> "Node":
         # The search makes nodes by the ten thousand, and dataclasses.replace would be most of that.
         copy = object.__new__(Node)
-        copy.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         copy.__post_init__()
         return copy
 
@@ -198,9 +202,8 @@ def rewrite(roots: Sequence[Node], change: Callable[[Node, Node], Node]) -> list
     """Rebuild from the leaves up: `change(old, new)` gets `new` with rebuilt operands."""
     done: dict[Node, Node] = {}
     for old in walk(roots):
-        args = tuple(done[arg] for arg in old.args)
-        is_same = all(new is arg for new, arg in zip(args, old.args, strict=True))
-        done[old] = change(old, old if is_same else old.but(args=args))
+        args = tuple(map(done.__getitem__, old.args))
+        done[old] = change(old, old if args == old.args else old.but(args=args))
     return [done[root] for root in roots]
 
 

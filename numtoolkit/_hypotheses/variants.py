@@ -7,6 +7,7 @@ from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._graph.numerics import SERIAL, TREE, Combine, Order
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import unviewed
+from numtoolkit._hypotheses.forms import forms_of
 from numtoolkit._hypotheses.sample import Sample
 
 _LANES = (256, 32, 64, 128, 512, 1024, 16, 8, 4, 2)  # commonest first
@@ -135,6 +136,13 @@ def healthy_forms(sample: Sample) -> list[Node]:
     """Return each harmless way to write the graph, the usual one first."""
     others = (form.root for form in sample.forms if form.fix is None)
     return distinct([sample.root, rewrites.as_declared(sample.root), *others])
+
+
+def rewritten(model: Node) -> list[Node]:
+    """Return a model, and each harmless way to write it unless it says which nodes are narrow."""
+    if any(node.numerics.format for node in walk([model])):
+        return [model]
+    return [model, *(form.root for form in forms_of(model) if form.fix is None)]
 
 
 def adds_in_blocks(sample: Sample) -> bool:

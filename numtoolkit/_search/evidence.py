@@ -16,7 +16,7 @@ from numtoolkit._results.comparison import index_in
 from numtoolkit._search.diagnosis import Diagnosis
 from numtoolkit._search.score import REPLAYED
 from numtoolkit._search.search import FITTED, Explanation
-from numtoolkit._wording import amount, listing, share
+from numtoolkit._wording import amount, counted, listing, share
 
 _MOST_TELLING = 0.9  # of the failing elements, that a replay must give
 _UNEVEN = 4  # times the median, from which an index stands out
@@ -64,6 +64,8 @@ def _claim(diagnosis: Diagnosis) -> Iterator[str]:
         left = f" but {tally.unexplained:,}" if tally.unexplained else ""
         rest = f", and is within rounding of all the others{left}"
         yield f"{claim}{rest if tally.replay < REPLAYED else ''}."
+        if tally.unexplained and tally.replay >= REPLAYED:
+            yield f"It leaves {counted(tally.unexplained, 'element')} outside the budget."
         if diagnosis.telling < size / 10 and diagnosis.sample.problem.is_bounded:
             yield (
                 f"Only {diagnosis.telling:,} can tell it from a healthy kernel, and it gives "

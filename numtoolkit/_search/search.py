@@ -252,7 +252,9 @@ class Search:
         is_plain = hypothesis.store is None and hypothesis.actual is None
         if trial.replay < 1 and is_plain and not (self.trusting or hypothesis.reads_unknown_memory):
             with suppress(OutOfTime):
-                model = model.but(root=variants.closest(sample, model.root))
+                model = model.but(root=variants.closest(sample, *variants.rewritten(model.root)))
+                if nearer := self.scales.weigh(trial.fault, hypothesis, model):
+                    trial = replace(trial, telling_replay=nearer.telling_replay)
         replay = Replay(model, sample.problem, hypothesis.reads_unknown_memory)
         summary, box = sample.summary, sample.region
         if any(node.numerics.order and variants.is_matrix_product(node) for node in model.nodes):

@@ -108,7 +108,7 @@ def test_unexplained_says_where_the_errors_lie_and_what_they_depend_on():
     notes = " ".join(nt.investigate(case, seconds=300).observations)
     for part in ("index 1 on axis 0", "32 to 39 on axis 2", "tile of 32", "x[1:2,:,29:40]"):
         assert part in notes
-    assert "Ruled out" in notes
+    assert "were tried, and none fits" in notes
 
 
 def test_a_cause_can_be_allowed_and_no_other_with_it():
