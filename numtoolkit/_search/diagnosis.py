@@ -27,7 +27,7 @@ from numtoolkit._measure.plausibility import gross_errors
 from numtoolkit._measure.screen import surely_passes
 from numtoolkit._search.regions import regions_around
 from numtoolkit._search.score import REPLAYED, Scales, Trial
-from numtoolkit._search.search import CLOSE, FITTED, Explanation, Search
+from numtoolkit._search.search import CLOSE, FITTED, OVERRULING, Explanation, Search
 
 _MOST_ROUNDS = 4
 _ROWS_FOR_A_BIAS = 6
@@ -203,7 +203,7 @@ def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:
         return []
     parts = [t for t in first.near_misses if not t.hypothesis.reads_unknown_memory]
     sure: list[Diagnosis] = []
-    for part in [t for t in parts if best is None or _is_grave(t)][:_PARTS_TRIED]:
+    for part in [t for t in parts if best is None or _could_overrule(t)][:_PARTS_TRIED]:
         if time.monotonic() > request.deadline:
             break
         others = request.only(lambda fault, part=part: fault is not part.fault)  # type: ignore[misc]
@@ -224,6 +224,10 @@ def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:
 
 def _is_grave(trial: Trial) -> bool:
     return trial.fault.verdict != "imprecise"
+
+
+def _could_overrule(part: Trial) -> bool:
+    return _is_grave(part) and part.evidence >= part.hypothesis.fitted + OVERRULING
 
 
 def _completes(part: Trial, rest: Explanation, rival: Explanation | None) -> bool:

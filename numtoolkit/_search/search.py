@@ -34,7 +34,7 @@ CLOSE = 5  # a gain that leaves a thirtieth of each error
 _FEW = 2  # different failing values, up to which a replay proves no more than a fingerprint
 _LUCK = 10  # of a thousand models, one gains this much by chance
 _CONCLUSIVE = 16  # evidence beyond the fitted bits, from which no other cause could do as well
-_OVERRULING = 24  # evidence beyond the fitted bits, to overrule the budget
+OVERRULING = 24  # evidence beyond the fitted bits, to overrule the budget or a cause that fits
 _TIE = 5  # bits beyond the best score, up to which another cause is listed
 _NEAR_TIE = 1.5  # the same, behind a conclusive model
 _MOST_LISTED = 4
@@ -175,7 +175,7 @@ class Search:
         sample, hypothesis, root = self.sample, trial.hypothesis, trial.model.root
         if hypothesis.fingerprint or hypothesis.fitted > min(FITTED, trial.evidence):
             return False
-        if trial.evidence >= hypothesis.fitted + _OVERRULING:
+        if trial.evidence >= hypothesis.fitted + OVERRULING:
             is_proved = trial.replay >= REPLAYED or trial.gain >= 3
         else:
             is_proved = trial.replay >= REPLAYED and bool(sample.unusual.any())
@@ -250,7 +250,7 @@ class Search:
             holds = not summarise_problem(model, sample.region).outside
             return Explanation(trial, None) if holds else None
         is_plain = hypothesis.store is None and hypothesis.actual is None
-        if trial.replay < 1 and is_plain and not (self.trusting or hypothesis.reads_unknown_memory):
+        if trial.replay < 1 and is_plain and not self.trusting:
             with suppress(OutOfTime):
                 model = model.but(root=variants.closest(sample, *variants.rewritten(model.root)))
                 if nearer := self.scales.weigh(trial.fault, hypothesis, model):
