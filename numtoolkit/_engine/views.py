@@ -20,7 +20,6 @@ from numtoolkit._engine.tensors import elements_at, is_resident, lent, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED, Array, is_traced
 from numtoolkit._graph.nodes import NEW, Node
-from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.interpreter import Interpreter, Value
 from numtoolkit._interpreters.values import gathered, value_of
 
@@ -58,7 +57,8 @@ def viewed(
 
 def _gather(node: Node, x: Any, index: Array, held: range) -> Any:
     is_run = index.size == index.shape[node.axis] == len(held)
-    if is_run and unviewed(node.args[1]).kind == "positions":
+    placed = node.args[1].args[0] if node.args[1].kind == "permute" else node.args[1]
+    if is_run and placed.kind == "positions":
         return x  # a slice, which the operand's box has made
     picks = index.astype(np.int64)
     if not is_traced(picks):

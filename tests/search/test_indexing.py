@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support.planted import BF16, F16, F32
 
 import numtoolkit as nt
@@ -86,3 +87,12 @@ def test_a_dump_of_padded_rows_that_were_read_as_packed(op):
     found = nt.investigate(nt.Case(op, {"x": buffer[:, :50].copy()}, actual), seconds=300)
     assert found.cause == "wrong_layout", found
     assert "lie 64 apart" in found.detail
+
+
+@pytest.mark.parametrize(
+    "order", [lambda: torch.arange(6).flip(0), lambda: torch.arange(6).view(2, 3).T.flatten()]
+)
+def test_an_index_that_rearranges_a_range_is_no_slice(order):
+    x = torch.arange(12.0).view(6, 2)
+    assert nt.check(nt.Case(lambda x: x[order()], {"x": x}, x[order()])).passed
+    assert not nt.check(nt.Case(lambda x: x[order()], {"x": x}, x.clone())).passed
