@@ -8,7 +8,7 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, compact, number, rew
 from numtoolkit._graph.numerics import Order
 from numtoolkit._graph.primitives import ACCUMULATIONS
 from numtoolkit._graph.rows import Rows
-from numtoolkit._graph.structure import uncast, unviewed
+from numtoolkit._graph.structure import is_held_by, uncast, unviewed
 
 _NARROW_TYPES = ("format", "accumulator", "products")
 
@@ -86,8 +86,8 @@ def on_matrix_units(root: Node) -> Node:
 
     def is_narrow(operand: Node) -> bool:
         source = unviewed(uncast(operand)) if operand.numerics.format is None else operand
-        fmt = source.numerics.format or (None if source.args else source.format)
-        return fmt is not None and fmt.precision <= TF32.precision
+        fmt = source.numerics.format
+        return fmt.precision <= TF32.precision if fmt else is_held_by(operand, TF32)
 
     def change(node: Node) -> Node:
         return node.using(truncates=True) if all(map(is_narrow, node.args)) else node
