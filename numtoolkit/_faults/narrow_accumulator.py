@@ -33,6 +33,7 @@ _MOST_ITERATIONS = 384  # of the loop of one sum among others
 _LEAST_USE = 0.08  # of a serial sum's budget, which blocks of 128 still use
 # More than its likeliest models': hundreds of replays can wait until the quick faults have failed.
 _SEARCH_BITS = 5
+_Start = tuple[Node, precision.Narrow]
 
 
 def _propose(sample: Sample) -> Iterator[Proposal]:
@@ -145,11 +146,22 @@ def _others(base: Node, fmt: Format) -> list[Node]:
     return [node for node in precision.roundable(base, fmt) if not rewrites.accumulates(node)]
 
 
-def _starts(sample: Sample, fmt: Format) -> Iterator[tuple[Node, precision.Narrow]]:
+def _starts(sample: Sample, fmt: Format) -> Iterator[_Start]:
     for base in variants.spellings(sample, variants.healthy_forms(sample)):
         among, summed = _others(base, fmt), {node.key for node in walk(_totals(base))}
         terms = [node for node in among if node.key in summed]
         yield from ((base, frozenset(nodes)) for nodes in (among, terms, ()))
+
+
+def _telling(sample: Sample, starts: list[_Start], fmt: Format) -> list[_Start]:
+    """Return enough starts to tell the order by. Wide steps after the sums move too little."""
+    found: dict[tuple[int, ...], _Start] = {}
+    for base, narrow in sorted(starts, key=lambda start: len(start[1])):
+        root = _Model(base, narrow, SERIAL, fmt).root()
+        ends_narrow = len(narrow) == len(_others(base, fmt)) and precision.is_on_grid(sample, fmt)
+        telling = [root] if ends_narrow else _totals(root)
+        found.setdefault(tuple(node.key for node in telling), (base, narrow))
+    return list(found.values())
 
 
 def _search(sample: Sample, fmt: Format, in_rare_orders: bool) -> _Model:
@@ -184,15 +196,18 @@ def _search(sample: Sample, fmt: Format, in_rare_orders: bool) -> _Model:
             by_terms.setdefault(_totals(model._replace(order=SERIAL).root())[0].key, model)
         return list(by_terms.values())[:3]
 
-    common = itertools.product(variants.orders_in(sample), starts)
+    def in_each_form(count: int) -> bool:
+        models = (_Model(*start, one.order, fmt) for one in leaders(count) for start in starts)
+        return try_out(models) or try_out(map(refined, leaders(3)))
+
+    common = itertools.product(variants.orders_in(sample), _telling(sample, starts, fmt))
     found = try_out(_Model(*start, order, fmt) for order, start in common)
-    if not (found or try_out(map(refined, leaders(3)))) and in_rare_orders:
+    if not (found or in_each_form(1)) and in_rare_orders:
         layout = _totals(sample.root)[0].length, variants.adds_in_blocks(sample)
         orders = *variants.partly_narrow_orders(*layout), *variants.rarer_orders(*layout)
         rare = itertools.product(orders, distinct_sums())
         if not try_out(model._replace(order=order) for order, model in rare):
-            try_out(_Model(*start, model.order, fmt) for model in leaders(4) for start in starts)
-            try_out(map(refined, leaders(3)))
+            in_each_form(4)
     return refined(leaders(1)[0])
 
 

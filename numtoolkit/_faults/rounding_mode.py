@@ -51,6 +51,7 @@ def _stores(sample: Sample) -> Iterator[Hypothesis]:
                 f"the result is rounded {words}, {instead}",
                 edits,
                 2 if rank < 3 and not is_ieee else 5,
+                last.origin,
                 fix=_IEEE_FIX if is_ieee else "",
                 store=replace(store, rounding_mode=mode),
             )

@@ -199,6 +199,7 @@ def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:
     """Where no model replays the output, one that explains a part may do so with a second."""
     best = next(iter(first.explanations), None)
     is_settled = best is not None and (best.replay >= REPLAYED or _is_grave(best.trial))
+    is_settled |= best is not None and best.trial.gain >= 2 * CLOSE  # too little is left
     if is_settled or first.region or not first.sample.summary.outside:
         return []
     parts = [t for t in first.near_misses if not t.hypothesis.reads_unknown_memory]

@@ -102,6 +102,8 @@ class Scales:
         if is_rare and np.isnan(sample.actual).all():
             return None  # countless changes turn everything to NaN
         value, fmt = sample.emulate(model), model.store.format
+        if not value.any() and sample.variety > 2:
+            return None  # or to zero, which would pass for a cause of the unwritten elements
         actual, is_aligned = sample.actual, hypothesis.actual is None
         if hypothesis.actual is not None:
             actual = sample.read(hypothesis.actual).astype(model.carrier)

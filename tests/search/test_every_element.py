@@ -288,3 +288,31 @@ def test_the_marks_around_a_value_reach_no_reader(cause, tmp_path):
         texts.append(path.read_text("utf-8"))
         assert ("a value left out" in texts[-1]) != values
     assert not re.search(r"[\ufdd0\ufdd1]|\\ufdd[01]", "".join(texts))
+
+
+def test_an_unwritten_tile_is_found_beside_tf32_under_a_relu():
+    rng = np.random.default_rng(0)
+    x, w, bias = (rng.standard_normal(s, np.float32) for s in ((40, 200), (200, 48), 48))
+
+    def layer(x, w, bias):
+        return np.maximum(x @ w + bias, 0)
+
+    actual = layer(*((a.view(np.int32) & -8192).view(np.float32) for a in (x, w)), bias)
+    actual[:, 32:] = 0
+    found = nt.investigate(nt.Case(layer, {"x": x, "w": w, "bias": bias}, actual))
+    assert found.causes == ("unwritten_output", "narrow_intermediate")
+
+
+def test_a_truncating_store_blames_the_last_step():
+    x = np.random.default_rng(1).standard_normal((16, 100)).astype(np.float16)
+
+    def centred(x):
+        wide = x.astype(np.float32)
+        return (wide - wide.mean(-1, keepdims=True)).astype(x.dtype)
+
+    truncated = (centred(x.astype(np.float32)).view(np.int32) & -8192).view(np.float32)
+    found = nt.investigate(nt.Case(centred, {"x": x}, truncated.astype(np.float16)))
+    assert (found.cause, found.step.text) == (
+        "rounding_mode",
+        "wide - wide.mean(-1, keepdims=True)",
+    )
