@@ -36,7 +36,6 @@ MASKED = {
     "joined": lambda xp, x, n: xp.concatenate([xp.full_like(x[:1], n), x[1:]]),
     "filled": lambda xp, x, n: xp.where(x < 0, xp.full(x.shape, n, x.dtype), x),
     "clipped": lambda xp, x, n: xp.clip(xp.where(x < 0, -xp.inf, x), n, None),
-    "added": lambda xp, x, n: xp.maximum(x, 0) + xp.where(x < 0, n, 0.0).astype(x.dtype),
     "cast": lambda xp, x, n: xp.where(x < 0, n, x.astype("f4")).astype(x.dtype),
     "maximum": lambda xp, x, n: xp.maximum(xp.where(x < 0, -xp.inf, x), n),
     "cleaned": lambda xp, x, n: xp.nan_to_num(xp.where(x < 0, -xp.inf, x), neginf=n),
@@ -57,7 +56,23 @@ def test_a_sentinel_equals_itself(xp, name, dtype, sentinel):
 
 @LIBRARIES
 def test_a_mask_swallows_what_it_is_added_to(xp):
+    def function(x, n):
+        return xp.where(x + xp.where(x < 0, n, 0.0).astype(x.dtype) == n, 7, x)
+
+    for dtype, n in (("f4", -1e30), ("f2", -9999.0)):
+        x = xp.asarray(draw(4, 6), dtype)
+        assert passes(function, {"x": x}, function(x, n), n=n)
     assert is_true(lambda x: xp.where(x - 1e30 == -1e30, 7, x), xp.asarray(draw(4, 6)))
+
+
+@LIBRARIES
+def test_a_kernel_may_keep_the_ends_of_a_clamp_wide(xp):
+    def function(x):
+        return xp.clip(x, -1.7, 1.7) * xp.where(x > 1, 0.3, x) / xp.maximum(x, 0.1)
+
+    x = xp.asarray(draw(999) * 2, "f2")
+    assert passes(function, {"x": x}, function(x))
+    assert passes(function, {"x": x}, function(x.astype("f4")).astype("f2"))
 
 
 KEYS = [123456789, 4000000001, 0, 2**31]

@@ -10,17 +10,25 @@ import numpy as np
 from jax.extend import core
 
 from numtoolkit._engine.tensors import as_tensor
-from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.array_types import is_long_product
+from numtoolkit._importers.array_types import compared, is_long_product, stored
 from numtoolkit._importers.jaxpr import unruled
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form
 from numtoolkit._importers.tracing import Tracing, is_random, is_users, origin_in, refusal
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import wrapped_to
-from numtoolkit._program.stages import Origin, Stage, broadcast, number, table, walk, written_at
-from numtoolkit._program.structure import number_in, unviewed
+from numtoolkit._program.stages import (
+    Origin,
+    Stage,
+    broadcast,
+    compact,
+    number,
+    table,
+    walk,
+    written_at,
+)
 
 CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
 CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
@@ -30,11 +38,8 @@ _MAY_WRAP = (
     *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general", "conv_general_dilated"),
     *("reduce_window_sum", "scatter-add", "scatter-sub", "scatter-mul"),
 )
-# These compare or store a number, so that no kernel can keep more of it than its type holds.
-_EXACT = (
-    *("eq", "ne", "lt", "le", "gt", "ge", "rem", "select_n", "max", "min", "clamp"),
-    *("pad", "concatenate", "stack", "scatter", "dynamic_update_slice"),
-)
+_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "rem")
+_STORING = ("select_n", "max", "min", "clamp", "pad", "concatenate", "stack", "scatter")
 _MOST_STEPS = 500_000  # that unrolled loops may take
 
 
@@ -75,8 +80,10 @@ class Reader:
                 return operands[: len(equation.outvars)]
             types = unruled.formats(equation, origin)
             rule = RULES.get(name, lambda *_, **__: NotImplemented)
-            if name in _EXACT:
+            if name in (*_STORING, *_COMPARING, "dynamic_update_slice"):
                 operands = list(map(_as_stored, operands, types))
+            if name in _COMPARING:
+                operands = list(map(compared, operands))
             found = rule(*operands, **params, types=types[: len(operands)])
             if found is NotImplemented or (
                 types[-1].is_integer and type(found) is Stage and is_long_product(found)
@@ -181,13 +188,11 @@ class Reader:
 
 
 def _as_stored(x: Stage, fmt: Format) -> Stage:
-    """Return `x`, or if it is a number, just what the types that it went through hold of it."""
-    if fmt.is_integer or number_in(x) is None:
-        return x
-    if x.args:
-        inner = _as_stored(x.args[0], x.format or FLOAT64)
-        x = broadcast(unviewed(inner).but(shape=()), x.shape)
-    return composites.rounded(x, fmt)
+    inner = compact(x)
+    if inner.kind == "declare" and inner.format is fmt:
+        inner = inner.args[0]
+    is_plain = inner.kind == "number" and not fmt.is_integer
+    return broadcast(stored(inner, fmt), x.shape) if is_plain else x
 
 
 def scan_operands(equation: Any, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:

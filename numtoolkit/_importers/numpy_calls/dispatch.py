@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.array_types import is_long_product, with_sentinels_in
+from numtoolkit._importers.array_types import compared, is_long_product, stored, with_sentinels_in
 from numtoolkit._importers.numpy_calls import integers, unruled, views
 from numtoolkit._importers.numpy_calls.arrays import (
     Memory,
@@ -34,7 +34,7 @@ from numtoolkit._importers.tracing import Tracing, current_origin
 from numtoolkit._program import build, composites
 from numtoolkit._program.stages import Stage, apply, broadcast, compact, number, table, written_at
 
-_EXACT = ("maximum", "minimum", "fmax", "fmin", "remainder", "fmod", "floor_divide")
+_STORING = ("maximum", "minimum", "fmax", "fmin", *integers.DIVISIONS)
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
 _OF_SHAPE = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
 _GIVE_ARRAYS = ("where", "full", "full_like", "zeros_like", "ones_like", "empty_like")
@@ -92,7 +92,7 @@ class Tracer:
     def converted(self, x: Any, dtype: Any) -> Stage:
         stage, old, new = self.stage_of(x), format_of(as_array(x).dtype), format_of(dtype)
         if compact(stage).kind == "number" and not new.is_bool:
-            return composites.rounded(stage, new)
+            return stored(stage, new)
         if stage.kind == "table" and old.is_integer and new.is_integer and old is not new:
             return table(stage.value.astype(dtype))
         if not (new.is_integer or new.holds(old)):
@@ -179,9 +179,11 @@ class Tracer:
         operands = [
             self.converted(x, dtype)
             if "dtype" in kwargs and is_array(x) and not is_test
-            else self._operand(x, common, is_exact=is_test or name in _EXACT)
+            else self._operand(x, common, is_stored=is_test or name in _STORING)
             for x in args
         ]
+        if is_test or name in integers.DIVISIONS:
+            operands = list(map(compared, operands))
         if format_of(dtype).is_integer:
             result = integers.ufunc(self.tracing, name, operands, format_of(dtype))
         else:
@@ -191,7 +193,7 @@ class Tracer:
             result.is_number = True
         return result
 
-    def _operand(self, x: Any, dtype: np.dtype, is_exact: bool) -> Stage:
+    def _operand(self, x: Any, dtype: np.dtype, is_stored: bool) -> Stage:
         """NumPy rounds a Python number to the type of the array that it meets.
 
         In arithmetic a kernel need not, unless the number overflows.
@@ -199,8 +201,8 @@ class Tracer:
         stage, fmt = self.stage_of(x), format_of(dtype)
         if fmt.is_integer or not _is_number(x):
             return stage
-        if stage.kind == "number" and (is_exact or abs(stage.value) > fmt.largest):
-            return composites.rounded(stage, fmt)
+        if stage.kind == "number" and (is_stored or abs(stage.value) > fmt.largest):
+            return stored(stage, fmt)
         if stage.kind == "number" and FLOAT32.holds(fmt) and abs(stage.value) > 2**24:
             stage = composites.rounded(stage, FLOAT32)  # a mask's, to be compared with later
         return composites.held(stage, fmt)
@@ -225,7 +227,7 @@ class Tracer:
 
         def stage(key: str, x: Any) -> Stage:
             if name == "clip":  # whose ends may lie beyond an integer type's
-                return self._operand(x, dtype, is_exact=True)
+                return self._operand(x, dtype, is_stored=True)
             is_stored = key in STORED or (name == "where" and key != "condition")
             is_cast = is_stored or given.get("dtype") is not None
             return self.converted(x, dtype) if is_cast else self.stage_of(x)

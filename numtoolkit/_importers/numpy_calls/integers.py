@@ -19,7 +19,7 @@ MAY_WRAP = (
     *("invert", "matmul", "vecdot", "dot", "vdot", "inner", "outer", "einsum", "tensordot", "diff"),
     *("sum", "prod", "cumsum", "cumprod"),
 )
-_DIVISIONS = ("floor_divide", "remainder", "fmod")
+DIVISIONS = ("floor_divide", "remainder", "fmod")
 _ON_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor", "right_shift")
 # The least constant with which each can take a number of 32 bits past 53.
 _LENGTHENING = {"multiply": 2**21, "left_shift": 21, "power": 2}
@@ -32,7 +32,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -
     if name == "reciprocal":
         return NotImplemented
     result = UFUNCS[name](*operands)
-    if fmt.precision > 53 and name in (*MAY_WRAP, *_DIVISIONS, *_ON_BITS):
+    if fmt.precision > 53 and name in (*MAY_WRAP, *DIVISIONS, *_ON_BITS):
         constants = (x for x in operands if unviewed(x).kind in ("number", "table"))
         largest = max((abs(end) for x in constants for end in extent(x)), default=0)
         if largest >= 2**53 or (
@@ -40,7 +40,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -
             and (abs(np.asarray(tracing.estimate(result).value)) >= 2**53).any()
         ):
             return NotImplemented
-    return unless_zero(operands[1], result, 0) if name in _DIVISIONS else result
+    return unless_zero(operands[1], result, 0) if name in DIVISIONS else result
 
 
 def wrapped(x: Stage, fmt: Format) -> Stage:
