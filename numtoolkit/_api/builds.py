@@ -21,7 +21,8 @@ def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
     for name, output in (("before", before), ("after", after)):
         if output is None or not require_case(case)._is_traced:
             as_tensor(output, name)
-        cases.append(case._replace(actual=output, indices=None, destination=None))
+        outputs = {"actual": output, "indices": None, "destination": None}
+        cases.append(Case._from_arguments(case._arguments | outputs, is_derived=False))
     old, new = (one._values.keys() for one in cases)
     if old != new:
         raise InputError(

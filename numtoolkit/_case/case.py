@@ -68,7 +68,7 @@ class Case:
     _has_code = True  # if not, it came from a file, and its program holds only for these shapes
     _is_traced = False  # whether the op is a function, whose steps have source lines
     _is_backward = False
-    _absent: Mapping[str, None] = FixedDict()  # the inputs of a function that are None
+    _absent: dict[str, Any] = FixedDict()  # the inputs of a function that are None
     _is_derived = False  # whether it came from a file or another case, and not from a test
     _is_copy = _is_kept = False  # whether its tensors are its own, and whether it has failed
     _has_changed: Callable[[], bool] | None = None  # for one that has failed, and is no copy
@@ -238,14 +238,14 @@ class Case:
         return Undefined(self._name) if self._definition is None else Op(self._definition)
 
     @classmethod
-    def _from_arguments(cls, arguments: Mapping[str, Any]) -> "Case":
+    def _from_arguments(cls, arguments: Mapping[str, Any], is_derived: bool = True) -> "Case":
         rest = dict(arguments)
         params, origin = rest.pop("params"), rest.pop("origin")
         for name in params.keys() & rest.keys():
             raise InputError(f"{name!r} cannot be a parameter: it is a part of the case itself.")
         if not isinstance(rest["op"], Undefined):
             case = Case.__new__(Case, **rest, **params)
-            case._is_derived = True
+            case._is_derived = is_derived
             case.__init__(**rest, **params)  # type: ignore[misc]
         else:
             case = object.__new__(Case)

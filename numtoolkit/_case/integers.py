@@ -61,7 +61,7 @@ def _kept_exact(problem: ProgramProblem) -> list[Stage]:
             ends += stage.args
     if not ends:
         return []
-    whole, floats = whole_numbers(program.stages), set()
+    whole, floats = whole_numbers(program.stages), set[Stage]()
     for stage in program.stages:
         is_float = stage.kind == "declare" or (stage.kind == "number" and abs(stage.value) > 2**64)
         if stage not in whole or is_float or (floats & set(stage.args) and not _is_small(stage)):

@@ -1,6 +1,6 @@
 """Refuse an output that lies in the memory of an input, which the kernel has then overwritten."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,7 +54,9 @@ def _is_view(root: Stage, leaf: Stage, read: np.ndarray, output: np.ndarray) -> 
 
 
 def _addresses(array: np.ndarray) -> np.ndarray:
-    places = zip(np.indices(array.shape, sparse=True), array.strides, strict=True)
+    places: Iterable[tuple[Array, int]] = zip(
+        np.indices(array.shape, sparse=True), array.strides, strict=True
+    )
     return np.asarray(sum((i * step for i, step in places), array.ctypes.data), np.int64)
 
 

@@ -79,7 +79,8 @@ def _checksum(tensor: Array) -> int:
             return int(_checksum_on_device()(tensor))
     bits, total = tensor.view(f"u{tensor.itemsize}"), 0
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    for chunk in np.nditer(bits, flags, [["readonly", "contig"]], buffersize=_CHUNK):
+    reading: Any = ["readonly", "contig"]
+    for chunk in np.nditer(bits, flags, [reading], buffersize=_CHUNK):
         total = zlib.crc32(chunk, total)  # type: ignore[arg-type]
     return total
 

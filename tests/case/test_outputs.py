@@ -76,6 +76,8 @@ def test_an_output_is_left_out_only_by_none(make):
     for short in ((total,), [total, {"first": rest["first"]}], (total, {})):
         with pytest.raises(nt.InputError, match=r"nothing for .*'1.second'"):
             nt.Case(moments, inputs, short)
+    with pytest.raises(nt.InputError, match="nothing for"):
+        nt.compare_builds(nt.Case(moments, inputs), (total,), (total,))
     nt.assert_accurate((total, None), moments, inputs)
     nt.assert_accurate((None, rest | {"second": None}), moments, inputs)
 

@@ -75,4 +75,4 @@ def test_two_builds_are_compared_in_every_output():
     assert "8 of 16 elements changed, in `square`" in repr(change)
     assert nt.compare_builds(case, before, before).changed == 0
     with pytest.raises(nt.InputError, match=r"Only one of .* 'square'"):
-        nt.compare_builds(case, before, {"mean": before["mean"]})
+        nt.compare_builds(case, before, before | {"square": None})
