@@ -45,6 +45,13 @@ def unless_zero(divisor: Stage, result: Stage, otherwise: Operand) -> Stage:
     return apply("where", divisor, result, otherwise) if low <= 0 <= high else result
 
 
+def shifted_left(x: Stage, count: Stage, fmt: Format) -> Stage:
+    """Return `x << count`, as a product if it may pass 2**53, since those wrap exactly."""
+    if fmt.precision > 53 or extent(count)[1] <= 52 - fmt.bits:
+        return apply("shift_left", x, count)
+    return x * apply("shift_left", 1, apply("minimum", count, fmt.bits))
+
+
 def is_long_product(result: Stage) -> bool:
     """Return whether this multiplies so many wide integers that float64 may lose their low bits."""
     if (product := unviewed(result)).step != "prod":

@@ -78,6 +78,8 @@ def test_a_kernel_may_keep_the_ends_of_a_clamp_wide(xp):
 KEYS = [123456789, 4000000001, 0, 2**31]
 INTEGERS = {
     "hash": ("u4", KEYS, lambda xp, x: (x ^ x >> 15) * xp.uint32(2654435761) % 1024),
+    "rotation": ("u4", KEYS, lambda xp, x: x << 27 | x >> 5),
+    "shift": ("i1", [-128, 3, 100], lambda xp, x: x << x),
     "cube": ("u4", KEYS, lambda xp, x: x**3),
     "product": ("u4", KEYS[:2] * 2, lambda xp, x: xp.cumprod(x, dtype=x.dtype)),
     "absolute": ("i1", [-128, -3], lambda xp, x: abs(x) * 1.0),

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, get_args
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
-from numtoolkit._importers.array_types import unless_zero, with_sentinels_in
+from numtoolkit._importers.array_types import shifted_left, unless_zero, with_sentinels_in
 from numtoolkit._importers.jaxpr import indexing, layers
 from numtoolkit._program import build, composites
 from numtoolkit._program.extents import clamped, extent, is_within
@@ -188,7 +188,7 @@ def _top_k(x: Stage, k: int, types: Types, axis: int = -1, **_: Any) -> list[Sta
 _SAME_NAME = (
     *("add", "sub", "mul", "neg", "abs", "sign", "floor", "ceil", "square", "sqrt", "rsqrt", "exp"),
     *("exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"),
-    *("erfc", "and", "or", "xor", "shift_left"),
+    *("erfc", "and", "or", "xor"),
 )
 _STEPS = {
     **{name: name for name in _SAME_NAME},
@@ -215,6 +215,7 @@ RULES: dict[str, Rule] = {
     "cbrt": _plain(lambda x: apply("sign", x) * apply("pow", apply("abs", x), 1 / 3)),
     "one_minus_square": _plain(lambda x: (1 + x) * (1 - x)),
     "not": _not,
+    "shift_left": lambda x, count, types, **_: shifted_left(x, count, types[0]),
     "shift_right_logical": _shift_right_logical,
     "shift_right_arithmetic": _shift_right_arithmetic,
     "convert_element_type": _convert,

@@ -173,7 +173,7 @@ class Tracer:
         if method != "__call__" or name not in UFUNCS:
             return NotImplemented
         dtype = _type_of(ufunc, args, kwargs)
-        is_test = dtype.kind == "b" and not name.startswith("logical")
+        is_test = dtype.kind == "b" and not name.startswith(("logical", "add", "multiply"))
         fitting = [1 if type(x) is int else x for x in args]  # any integer can be compared
         common = _type_of(np.add, fitting, {}) if is_test and len(args) == 2 else dtype
         operands = [

@@ -1,12 +1,13 @@
 """Where NumPy's integers and truth values differ from the numbers that they stand for."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._floats.formats import Format
-from numtoolkit._importers.array_types import unless_zero
+from numtoolkit._importers.array_types import shifted_left, unless_zero
 from numtoolkit._importers.numpy_calls.rules import UFUNCS
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._program import composites
@@ -31,7 +32,8 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Stage], fmt: Format) -
         return UFUNCS[{"invert": "logical_not", "add": "logical_or"}.get(name, name)](*operands)
     if name == "reciprocal":
         return NotImplemented
-    result = UFUNCS[name](*operands)
+    rule = partial(shifted_left, fmt=fmt) if name == "left_shift" else UFUNCS[name]
+    result = rule(*operands)
     if fmt.precision > 53 and name in (*MAY_WRAP, *DIVISIONS, *_ON_BITS):
         constants = (x for x in operands if unviewed(x).kind in ("number", "table"))
         largest = max((abs(end) for x in constants for end in extent(x)), default=0)
