@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from numtoolkit._engine.main_pass import has_unbounded
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.programs.alternatives import choices_in
 from numtoolkit._faults import stray_write
@@ -90,6 +91,9 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
 def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
     last, causes = allowed[-1], tuple(dict.fromkeys(str(f.cause) for f in allowed))
     check = replace(last._check, inconclusive=False, _allowed=causes)
+    for output, one in check._outputs.items():
+        if has_unbounded(one.comparison._problem, one.comparison._summary):
+            check = replace(check._about(output), inconclusive=True)
     return replace(
         plain(check),
         detail=f"{check._headline()}: {'; '.join(f.detail for f in allowed)}",

@@ -45,9 +45,8 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        return bool(self._allowed) or not (
-            self._has_errors or self.inconclusive or self._wrong_types
-        )
+        is_right = bool(self._allowed) or not (self._has_errors or self._wrong_types)
+        return is_right and not self.inconclusive
 
     def _about(self, output: str) -> "Check":
         """The same check, with `comparison` about another output."""
@@ -92,10 +91,10 @@ class Check:
             right, wrong = "within the function's error budget", "outside the error budget"
         elif problem.working.is_integer or not any(node.rounds for node in problem.formula.nodes):
             right, wrong = "exactly right", "not exactly right"
+        if self.inconclusive and (count := self.comparison.unjudged):
+            return f"no fault was found, but {counted(count, 'element')} could not be judged"
         if self._allowed:
             return f"the only error beyond rounding is the allowed {listing(self._allowed)}"
-        if self.inconclusive and (count := self.comparison.unjudged):
-            return f"no error was found, but {counted(count, 'element')} could not be judged"
         if self.inconclusive:
             return f"the output is {right}, but that is so wide here that zeros would pass too"
         if self.passed:

@@ -207,3 +207,28 @@ def test_locate_blames_a_router_that_drops_tied_tokens():
     assert nt.locate(Dropping(), args, reference=Router(), **options).culprits
     healthy = nt.locate(Router(), args, **options)
     assert (healthy.culprits, healthy.unjudged) == ((), {})
+
+
+def test_an_allowed_cause_does_not_excuse_what_was_not_judged():
+    def scaled(x, experts, h, narrow=lambda y: y):
+        return narrow(h.exp()) * experts[x.topk(4).indices].sum(1)
+
+    inputs = {"x": torch.randn(64, 64), "experts": torch.randn(64, 16), "h": torch.randn(64, 16)}
+    inputs["x"][0] = 0
+    actual = scaled(**inputs, narrow=lambda y: y.bfloat16().float())
+    actual[0] = 1e4
+    case = nt.Case(scaled, inputs, actual, allow=["narrow_intermediate"])
+    found = nt.investigate(case)
+    assert (found.verdict, found.allowed) == ("inconclusive", ("narrow_intermediate",))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_sorted_values_do_not_depend_on_ties(descending):
+    def ordered(x):
+        return x.sort(descending=descending).values
+
+    x = tied(2, 200)
+    actual = ordered(x)
+    assert outcome(ordered, {"x": x}, actual) == "passed"
+    actual[0, 100] += 0.25
+    assert outcome(ordered, {"x": x}, actual) == "failed"

@@ -12,9 +12,10 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, Spread
 from numtoolkit._program import build
 from numtoolkit._program.stages import Stage, apply, broadcast, walk
 from numtoolkit._program.steps import COMPARISONS, ELEMENTWISE
-from numtoolkit._program.structure import number_in, sources_of, undeclared, whole_numbers
+from numtoolkit._program.structure import number_in, sources_of, whole_numbers
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
+_KEEP_ORDER = ("neg", "same", "where", "maximum", "minimum")  # or reverse it, or place NaN
 _LONGEST_LISTED = 32  # of an order whose every form may be tried
 
 
@@ -74,8 +75,8 @@ def _only_sorts(stage: Stage) -> bool:
     x, order = stage.args
     if stage.kind != "gather" or order.kind != "rank":
         return False
-    keys = order.args[0]
-    return undeclared(keys.args[0] if keys.is_map("neg") else keys) is undeclared(x)
+    steps = walk([order.args[0]], stop=lambda step: step is x or not step.is_map(*_KEEP_ORDER))
+    return all(s is x or s.is_map(*_KEEP_ORDER) or s.kind == "number" for s in steps)
 
 
 def _compares_its_own(stage: Stage) -> bool:
@@ -143,7 +144,7 @@ class Orders:
             is_close = (keys - reach)[later] <= keys[order[place]] + reach[order[place]]
             for other in np.roll(np.flatnonzero(is_close), line) + place + 1:
                 swapped = order.copy()
-                swapped[[place, other]] = order[[other, place]]
+                swapped[place], swapped[other] = order[other], order[place]
                 yield swapped
 
     def every(self, line: int, ours: np.ndarray) -> Iterator[np.ndarray] | None:
@@ -215,7 +216,7 @@ def alternatives(
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
     lines = partial(as_lines, choice)
     if choice.kind == "rank":
-        keys = np.nan_to_num(values[0], nan=np.inf)
+        keys = np.nan_to_num(values[0], nan=np.inf, neginf=-np.inf)
         count, is_stable = choice.shape[choice.axis], choice.step == "first"
         reach = lines(reaches[0]) / 2**0.5  # the errors of two keys add in squares
         return Orders(lines(keys), reach, count, is_stable, lines(rounded[0]).argsort(stable=True))
