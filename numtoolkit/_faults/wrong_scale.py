@@ -177,7 +177,7 @@ def _constant(sampled: SampledOutput, group: list[Stage], use: Stage | None = No
     usual = {1.0: "", 0.0: "", -right: "", right * right: "its square", 1 / right: "its reciprocal"}
     usual |= {right * _LOG2E: "log2(e) times it", right / _LOG2E: "it without log2(e)"}
     usual |= {abs(right) ** 0.5: "its square root", right * 2: "", right / 2: ""}
-    for count in (count for count in (right, 1 / right) if abs(count - round(count)) < 1e-6):
+    for count in (n for n in (right, 1 / right) if abs(n) < 2**53 and abs(n - round(n)) < 1e-6):
         others = {round(count) - 1, round(count) + 1, 1 << int(abs(count)).bit_length()}
         others |= {math.ceil(count / tile) * tile for tile in TILES[:5]}
         usual |= {float(n) if count == right else 1 / n: "" for n in others if n}

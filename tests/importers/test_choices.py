@@ -76,6 +76,13 @@ def test_a_router_is_held_to_some_way_of_breaking_its_ties(router):
         assert found == "failed" or (router, found) == ("scatter in jax", "inconclusive")
 
 
+def test_ties_are_followed_in_float64():
+    x, experts = tied(24, 12).double(), torch.randn(12, 16).double()
+    assert (
+        outcome(mixed, {"x": x, "experts": experts}, mixed(x.flip(1), experts.flip(0))) == "passed"
+    )
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=15)
 @given(st.integers(1, 4), st.integers(4, 8), st.integers(0, 1000))
 def test_any_tie_break_passes_and_a_worse_expert_does_not(k, count, seed):
@@ -94,7 +101,8 @@ def test_any_tie_break_passes_and_a_worse_expert_does_not(k, count, seed):
 
 def test_too_many_ties_to_try_are_inconclusive_until_the_indices_are_given():
     def with_indices(x, experts):
-        return mixed(x, experts), x.topk(2).indices
+        weights, chosen = x.topk(2)
+        return (weights.softmax(-1)[..., None] * experts[chosen]).sum(1), chosen
 
     inputs = {"x": torch.zeros(200, 64), "experts": torch.randn(64, 16)}
     inputs["x"][0] = torch.randn(64)

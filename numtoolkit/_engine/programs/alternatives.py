@@ -12,10 +12,9 @@ from numtoolkit._arithmetic.variance import DEVIATIONS, Spread
 from numtoolkit._program import build
 from numtoolkit._program.stages import Stage, apply, broadcast, walk
 from numtoolkit._program.steps import COMPARISONS, ELEMENTWISE
-from numtoolkit._program.structure import number_in, sources_of, whole_numbers
+from numtoolkit._program.structure import number_in, ranked_by, sources_of, whole_numbers
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
-_KEEP_ORDER = ("neg", "same", "where", "maximum", "minimum")  # or reverse it, or place NaN
 _LONGEST_LISTED = 32  # of an order whose every form may be tried
 
 
@@ -75,8 +74,8 @@ def _only_sorts(stage: Stage) -> bool:
     x, order = stage.args
     if stage.kind != "gather" or order.kind != "rank":
         return False
-    steps = walk([order.args[0]], stop=lambda step: step is x or not step.is_map(*_KEEP_ORDER))
-    return all(s is x or s.is_map(*_KEEP_ORDER) or s.kind == "number" for s in steps)
+    keys = ranked_by(order)
+    return x in (keys, *(keys.args if keys.is_map("neg") else ()))
 
 
 def _compares_its_own(stage: Stage) -> bool:

@@ -77,7 +77,7 @@ class _Search:
             typical = np.square(judged.actual[np.isfinite(judged.actual)]).sum() / max(root.size, 1)
             error = np.fmin((judged.actual - spread.value) ** 2 / (typical or 1), _WORST_MISFIT)
             found.append(np.where(judged.outside & ~np.isnan(spread.value), error + 1e-12, 0))
-        return np.concatenate(found, None)
+        return np.concatenate(found, None, dtype=float)
 
     def reached(self, lines: np.ndarray, labels: np.ndarray | float = 1.0) -> np.ndarray:
         """Return the largest label of these lines that each output element depends on, or 0."""
