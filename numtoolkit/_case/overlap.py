@@ -11,8 +11,7 @@ from numtoolkit._engine.tensors import is_resident
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, row_major_strides
 from numtoolkit._program.program import Program
-from numtoolkit._program.stages import Stage, substitute, table, walk
-from numtoolkit._program.structure import unviewed
+from numtoolkit._program.stages import VIEWS, Stage, substitute, table, walk
 
 _MOST_WORK = 1 << 20  # steps, to prove that two interleaved views have no element in common
 
@@ -45,7 +44,8 @@ def refuse_overwritten(
 
 def _is_view(root: Stage, leaf: Stage, read: np.ndarray, output: np.ndarray) -> bool:
     """Return whether `root` only picks from `leaf`, and picks the output's own addresses."""
-    if unviewed(root) is not leaf or read.itemsize != output.itemsize:
+    only_moves = all(stage.kind in VIEWS or not stage.args for stage in walk([root]))
+    if not only_moves or read.itemsize != output.itemsize:
         return False
     (moved,) = substitute([root], {leaf: table(_addresses(read))})
     if any(stage.kind == "input" for stage in walk([moved])):

@@ -1,4 +1,4 @@
-"""Where NumPy's and JAX's types part from the float64 arithmetic that stands for them."""
+"""Where a library's types part from the float64 arithmetic that stands for them."""
 
 import math
 

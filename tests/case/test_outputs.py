@@ -178,3 +178,11 @@ def test_a_long_integer_on_the_way_to_a_float_is_refused():
 
     with pytest.raises(nt.InputError, match=r"reaches 2\*\*53"):
         nt.assert_accurate(torch.ones(1), low_bit, {"x": torch.tensor([2**30])})
+
+
+def test_a_gradient_may_be_a_view_of_the_gradient_of_the_output():
+    x, upstream = torch.arange(5.0, requires_grad=True), torch.arange(25.0).reshape(5, 5)
+    (gradient,) = torch.autograd.grad(torch.diag(x), x, upstream)
+    assert gradient.data_ptr() == upstream.data_ptr()
+    inputs = {"x": x, "grad_output": upstream}
+    nt.assert_accurate({"x": gradient}, nt.backward(lambda x: torch.diag(x)), inputs)

@@ -164,3 +164,17 @@ def test_assignment_to_a_weights_data_is_followed_but_not_made():
     nt.Case(scaled, {"x": X})
     assert weight.eq(1).all()
     assert_is_the_truth(scaled, X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.where(x > 1, 0.3, x) * x,
+        lambda x: x.masked_fill(x > 1, 1.7) * x,
+        lambda x: x * torch.full_like(x, 0.3),
+    ],
+)
+def test_a_kernel_may_keep_a_stored_scalar_wide(function):
+    x = 2 * torch.randn(4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+    nt.assert_accurate(function(x), function, {"x": x})
+    nt.assert_accurate(function(x.float()).bfloat16(), function, {"x": x})

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
+from numtoolkit._importers.array_types import compared, stored
 from numtoolkit._program import composites
 from numtoolkit._program.extents import clamped, wrapped_to
 from numtoolkit._program.stages import Stage, apply, number
@@ -41,11 +42,15 @@ def operands(
     promotes = name in _ACCUMULATIONS or (is_elementwise and common != torch.bool)
     for place, arg in enumerate(args):
         own = getattr(arg, "dtype", None)
+        if name in _COMPARISONS and own:
+            found[place] = compared(found[place])
         if name in _COMPARISONS and common.itemsize == 2 and own is common:
             found[place] = _with_bounds_rounded(found[place], format_of(common))
         if own is common or not isinstance(arg, torch.Tensor | int | float):
             continue
-        if name in _JUMPS or (name, place) in _STORES:
+        if own is None and (name, place) in _STORES:
+            found[place] = stored(number(arg), format_of(common))
+        elif name in _JUMPS or (name, place) in _STORES:
             if own is None or not format_of(common).holds(format_of(own)):
                 found[place] = composites.rounded(found[place], format_of(common))
         elif (name, place) in (("_to_copy", 0), ("copy", 1)) or (own and promotes):
