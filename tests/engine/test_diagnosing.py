@@ -42,10 +42,13 @@ def resident(monkeypatch):
     monkeypatch.setattr(main_pass, "DIAGNOSED_IN_PLACE", X.size)
     monkeypatch.setattr(diagnosing, "TILE_ELEMENTS", 8192)
 
+    usual = case_module.as_tensor
+    monkeypatch.setattr(
+        case_module, "as_tensor", lambda t, name: t if isinstance(t, jax.Array) else usual(t, name)
+    )
+
     def make(op, actual):
-        with monkeypatch.context() as patch:
-            patch.setattr(case_module, "as_tensor", lambda value, _: jax.numpy.asarray(value))
-            return nt.Case(op, {"x": X}, actual, axis=1)
+        return nt.Case(op, {"x": jax.numpy.asarray(X)}, jax.numpy.asarray(actual), axis=1)
 
     return make
 
