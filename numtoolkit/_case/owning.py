@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.destination import Destination
@@ -20,6 +21,7 @@ from numtoolkit._importers.trace import Trace
 from numtoolkit._importers.tracing import with_leaves
 
 MOST_COPIED = 1 << 28  # bytes
+_MOST_SPANNED = 1 << 26  # bytes, of a view and its gaps
 _CHUNK = 1 << 16  # elements
 
 
@@ -73,10 +75,20 @@ def _copy_of(case: Case) -> Case:
 
 
 def _copied(tensor: Array) -> Array:
-    if not is_resident(tensor):
+    if is_resident(tensor):
+        with own_jax_settings():
+            return tensor.copy().block_until_ready()
+    start, end = np.lib.array_utils.byte_bounds(tensor)
+    if not tensor.nbytes < end - start <= _MOST_SPANNED or _has_odd_strides(tensor):
         return tensor.copy(order="K")
-    with own_jax_settings():
-        return tensor.copy().block_until_ready()
+    # A kernel that ignores a view's strides reads its gaps, so the search needs those too.
+    size = tensor.itemsize
+    memory = as_strided(tensor.view(f"u{size}"), ((end - start) // size,), (size,)).copy()
+    return as_strided(memory, tensor.shape, tensor.strides).view(tensor.dtype)
+
+
+def _has_odd_strides(array: np.ndarray) -> bool:
+    return any(stride < 0 or stride % array.itemsize for stride in array.strides)
 
 
 def _checksum(tensor: Array) -> int:

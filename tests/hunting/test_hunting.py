@@ -184,7 +184,8 @@ def test_a_sweep_keeps_one_case_a_cause():
 
     found = nt.sweep(cases(), sum_skipping_the_partial_tile)
     gc.collect()
-    assert sum(tensor() is not None for tensor in tensors) == len(found.findings)
+    assert len(found.findings) == 1
+    assert not any(tensor() is not None for tensor in tensors)  # its finding holds a copy
 
 
 def test_a_sweep_that_is_cut_short_keeps_its_rows_and_does_not_pass():

@@ -50,7 +50,8 @@ def _integer_power(x: Stage, exponent: Stage) -> Stage:
     result: Operand = 1
     for _ in range(6):
         result = result * apply("where", apply("mod", bits, 2), x, 1)
-        x, bits = x * x, apply("floor_div", bits, 2)
+        bits = apply("floor_div", bits, 2)
+        x = apply("square", apply("where", bits, x, 1))  # a square that is not needed may be huge
     return apply("where", exponent < 0, composites.truncated_quotient(1, result), result)
 
 
