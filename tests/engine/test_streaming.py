@@ -15,8 +15,13 @@ from numtoolkit._engine.passes import over_verdicts
 LENGTH = 1 << 22
 
 
-@pytest.fixture(scope="module")
-def long_row(tmp_path_factory):
+def softmax(x):
+    weights = np.exp(x - x.max())
+    return weights / weights.sum()
+
+
+@pytest.fixture(scope="module", params=["softmax", softmax], ids=["op", "function"])
+def long_row(request, tmp_path_factory):
     """One memory-mapped row, whose softmax is uniform but for a planted error."""
     folder = tmp_path_factory.mktemp("dump")
     x, actual = (
@@ -24,7 +29,7 @@ def long_row(tmp_path_factory):
     )
     x[:], actual[:] = 3, 1 / LENGTH
     actual[LENGTH - 7] *= 1.5
-    return nt.Case("softmax", {"x": x}, actual)
+    return nt.Case(request.param, {"x": x}, actual)
 
 
 def test_a_long_row_is_never_held_whole(long_row, on_path):
