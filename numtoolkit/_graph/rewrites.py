@@ -89,10 +89,14 @@ def on_matrix_units(root: Node) -> Node:
         fmt = source.numerics.format
         return fmt.precision <= TF32.precision if fmt else is_held_by(operand, TF32)
 
-    def change(node: Node) -> Node:
-        return node.using(truncates=True) if all(map(is_narrow, node.args)) else node
+    def suits(node: Node) -> bool:
+        if node.kind == "reduce" and node.op == "sum" and (terms := node.args[0]).is_map("mul"):
+            # A matrix product, written out as a broadcast.
+            return all(arg.size < terms.size and is_narrow(arg) for arg in terms.args)
+        is_product = node.kind == "contract" and not node.numerics.fused
+        return is_product and all(map(is_narrow, node.args))
 
-    return each(root, lambda node: node.kind == "contract" and not node.numerics.fused, change)
+    return each(root, suits, lambda node: node.using(truncates=True))
 
 
 def _is_narrowed(node: Node) -> bool:

@@ -87,12 +87,17 @@ def test_a_kernel_may_regroup_or_distribute_an_addition(function, kernel):
     assert not nt.check(nt.Case(function, inputs, actual * np.float32(1 + 2e-5))).passed
 
 
-def test_a_masked_operand_may_go_to_a_matrix_unit():
+def test_a_masked_or_written_out_product_may_go_to_a_matrix_unit():
     a, b = np.random.default_rng(6).random((2, 16, 2048)).astype(np.float16)
     kept = np.arange(2048) < 2000
 
     def function(a, b):
         return np.where(kept, a, 0).astype(np.float32) @ b.T.astype(np.float32)
 
+    def written_out(a, b):
+        return (a.astype(np.float32)[:, None] * b.astype(np.float32)).sum(-1)
+
+    whole = nt.emulate_matmul(a, b.T, gpu="H100")
+    assert nt.investigate(nt.Case(written_out, {"a": a, "b": b}, whole)).verdict == "rounding"
     actual = nt.emulate_matmul(a * kept, b.T, gpu="H100")
     assert nt.investigate(nt.Case(function, {"a": a, "b": b}, actual)).verdict == "rounding"
