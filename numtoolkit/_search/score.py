@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.verdicts import judge
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import apply
+from numtoolkit._graph.structure import unviewed
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis
 from numtoolkit._hypotheses.sample import FAR, Sample, correction_bits, steps_apart
 from numtoolkit._interpreters.variance import DEVIATIONS
@@ -67,6 +68,12 @@ class Trial:
 
 def model_of(problem: Problem, fault: Fault, hypothesis: Hypothesis) -> Problem:
     """Return the problem in which the hypothesis is what the kernel ought to do."""
+    root = problem.root
+    if problem.gives_positions and root.is_map("where") and unviewed(root.args[1]).name == ACTUAL:
+        # This argmax takes any tie. An edit that made all values equal would give any output.
+        is_tied = root.args[0]
+        edits = {**hypothesis.edits, is_tied: lambda edited: edited * is_tied}
+        hypothesis = replace(hypothesis, edits=edits)
     model = hypothesis.applied_to(problem)
     if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
         model = model.but(root=rewrites.with_range_of(model.root, problem.working))

@@ -13,6 +13,8 @@ from support.as_functions import SPELLINGS, as_op
 import numtoolkit as nt
 
 OPS = (*planted.ADDING, *planted.SELECTIONS)
+# Narrow steps around a narrow sum in a shuffled order. No wrong cause may be named for it.
+BEYOND_THE_SEARCH = {("rms_norm", "narrow_everything")}
 
 
 def drawn_case(op, fault, seed):
@@ -32,9 +34,10 @@ def showing(op, fault):
 @pytest.mark.parametrize("fault", planted.FAULTS)
 def test_a_planted_fault_is_named_alike_however_the_op_is_spelt(fault):
     """Faults take turns at every fourth op. `python -m benchmarks causes` runs them all."""
-    ops, causes = planted.FAULTS[fault]
+    ops, right = planted.FAULTS[fault]
     for op in list(ops)[list(planted.FAULTS).index(fault) % min(len(ops), 4) :: 4]:
         inputs, actual = showing(op, fault)
+        causes = {"unexplained"} if (op, fault) in BEYOND_THE_SEARCH else right
         found, *others = (nt.investigate(s(op, inputs, actual), seconds=120) for s in SPELLINGS)
         # Another cause may come first only where the data cannot tell, and the finding says so.
         assert causes & {found.cause, *(other.cause for other in found.alternatives)}, (op, found)

@@ -49,7 +49,7 @@ def _along_rows(code: Callable[..., Node], node: OnnxNode, since: float = _ONE_A
 
 
 def _softmax_gradient(dy: Node, y: Node, axis: int) -> Node:
-    return y * (dy - build.contract(dy, y, [axis % y.ndim]))
+    return y * (dy - build.reduce("sum", dy * y, axis))
 
 
 def _log_softmax_gradient(dy: Node, y: Node, axis: int) -> Node:
