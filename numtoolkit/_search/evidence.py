@@ -65,7 +65,7 @@ def _claim(diagnosis: Diagnosis) -> Iterator[str]:
         rest = f", and is within rounding of all the others{left}"
         yield f"{claim}{rest if tally.replay < REPLAYED else ''}."
         if tally.unexplained and tally.replay >= REPLAYED:
-            yield f"It leaves {counted(tally.unexplained, 'element')} outside the budget."
+            yield f"It leaves {counted(tally.unexplained, 'element')} unexplained."
         if diagnosis.telling < size / 10 and diagnosis.sample.problem.is_bounded:
             yield (
                 f"Only {diagnosis.telling:,} can tell it from a healthy kernel, and it gives "

@@ -91,7 +91,7 @@ def test_a_known_fault_does_not_hide_another():
     case = spoilt(case_of("causal_convolution", "reversed"), lambda out: out + stray)
     found = nt.investigate(case, seconds=300)
     assert found.causes == ("wrong_layout", "unexplained")
-    assert f"leaves {stray.sum()} elements outside" in found.evidence
+    assert f"leaves {stray.sum()} elements unexplained" in found.evidence
 
 
 def test_a_gross_fault_is_named_in_a_kernel_that_also_loses_digits():
