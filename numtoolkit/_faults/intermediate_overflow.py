@@ -58,7 +58,7 @@ def _exponentials(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
     is_shifted = {node: subtracted_max(found[node]["difference"]) for node in found}
     for group in sample.sites(lambda node: node in large and not is_shifted[node]):
         detail = f"{as_written(group[0])} is taken as a ratio of two exps, which overflow {fmt}"
-        yield at(group, as_a_ratio, detail, 4.9)
+        yield at(group, as_a_ratio, detail, 2)  # likely, on the few inputs that are so large
     # In rows, models are quick enough to try for an underflow too.
     shifted = [node for node in (found if sample.rows else large) if is_shifted[node]]
     if not shifted:

@@ -9,7 +9,9 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.integers import sizes_of
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.plans import work_of
+from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
+from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
@@ -96,7 +98,8 @@ def _objection(case: Case, output: str) -> str | None:
         if given.is_integer:
             return f"{start}, where the function returns {returned}"
         floats = [returned, *_float_inputs(case)]
-        if any(map(given.holds, floats)):
+        # Codes that are unpacked with no loss, as MXFP4's are into 16 bits, have no float input.
+        if any(map(given.holds, floats)) or (not floats[1:] and _is_exact_in(given, case, output)):
             return None
         if all(given.precision < fmt.precision for fmt in floats):
             return f"{start}, narrower than the function's {returned} and than any float input"
@@ -112,13 +115,22 @@ def _float_inputs(case: Case) -> Iterator[Format]:
     return (fmt for fmt in formats if not fmt.is_integer and fmt.has_zero)
 
 
+def _true_values(case: Case, output: str) -> np.ndarray:
+    return reference_of(case._problems[output].but(store=Store(FLOAT64)))
+
+
+def _is_exact_in(fmt: Format, case: Case, output: str) -> bool:
+    values = _true_values(case, output)
+    return bool(values.any() and same_value(round_to(values, fmt), values).all())
+
+
 def _fits(case: Case, output: str, fmt: Format, is_integer: bool) -> bool:
     """Return whether the true values lie in the type's range, and are exact there if integers."""
     node, problem = case._program.outputs[output], case._problems[output]
     top = min(fmt.largest, 2**fmt.precision) if is_integer else fmt.largest
     if is_integer and sizes_of([node], problem.inputs)[node] <= min(top, -fmt.lowest):
         return True
-    values = reference_of(problem.but(store=Store(FLOAT64)))
+    values = _true_values(case, output)
     least, most = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
     is_lost = not is_integer and 0 < max(most, -least) < fmt.smallest_normal
     return bool(max(fmt.lowest, -top - 1) <= least and most <= top and not is_lost)

@@ -194,3 +194,14 @@ def test_a_finding_with_a_tensor_for_a_keyword_is_plain_data():
     x = np.float32([1, 2, 3])
     found = nt.investigate(nt.Case(lambda x, w: x * w, {"x": x}, x * x, w=x.copy()))
     assert json.loads(json.dumps(found.to_dict()))["params"] == {"w": "float32[3]"}
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(0.25, "rounding"), (0.3, "wrong")])
+def test_codes_may_be_unpacked_into_a_narrower_type_that_loses_nothing(scale, verdict):
+    def unpack(codes):
+        return codes.float() * scale
+
+    codes = torch.arange(256, dtype=torch.uint8)
+    assert (
+        nt.investigate(nt.Case(unpack, {"codes": codes}, unpack(codes).half())).verdict == verdict
+    )
