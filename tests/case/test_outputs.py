@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numtoolkit as nt
+
+torch = pytest.importorskip("torch")
 
 X = np.random.default_rng(0).standard_normal((8, 8), np.float32)
 LIBRARIES = pytest.mark.parametrize("make", [np.array, jnp.array, torch.tensor])

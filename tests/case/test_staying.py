@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import numtoolkit as nt
 from numtoolkit._case import owning
+
+torch = pytest.importorskip("torch")
 
 X = np.random.default_rng(0).standard_normal((4, 8), np.float32)
 
