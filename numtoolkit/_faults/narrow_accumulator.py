@@ -10,7 +10,7 @@ import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import Format
-from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._floats.rounding import is_exact_in, round_to, spacing
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.numerics import SERIAL, Order
@@ -158,7 +158,7 @@ def _telling(sample: Sample, starts: list[_Start], fmt: Format) -> list[_Start]:
     found: dict[tuple[int, ...], _Start] = {}
     for base, narrow in sorted(starts, key=lambda start: len(start[1])):
         root = _Model(base, narrow, SERIAL, fmt).root()
-        ends_narrow = len(narrow) == len(_others(base, fmt)) and precision.is_on_grid(sample, fmt)
+        ends_narrow = len(narrow) == len(_others(base, fmt)) and is_exact_in(sample.actual, fmt)
         telling = [root] if ends_narrow else _totals(root)
         found.setdefault(tuple(node.key for node in telling), (base, narrow))
     return list(found.values())

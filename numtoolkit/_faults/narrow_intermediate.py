@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FORMATS, TF32, Format
-from numtoolkit._floats.rounding import RoundingMode, round_to, spacing
+from numtoolkit._floats.rounding import RoundingMode, is_exact_in, round_to, spacing
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import REDUCTIONS, Node, apply, walk
 from numtoolkit._graph.numerics import SERIAL
@@ -259,7 +259,7 @@ def _search(
 def _by_size(sample: Sample, fmt: Format, everything: Node, best: Node) -> Iterator[Hypothesis]:
     """Yield evidence of ops that no model has, such as a narrow exp that is not well rounded."""
     actual, is_stored = sample.actual, fmt in precision.stored_formats(sample.problem)
-    is_on_grid = precision.is_on_grid(sample, fmt) and actual.any()
+    is_on_grid = is_exact_in(sample.actual, fmt) and actual.any()
     is_nearer = sample.cost(best) < sample.cost(sample.root) - actual.size / 2 - 16
     if is_on_grid and fmt.precision < sample.format.precision:
         sign = f"Every output is a {fmt} number"

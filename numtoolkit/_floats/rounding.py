@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array, namespace
+from numtoolkit._floats.arrays import Array, namespace, same_value
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 
 RoundingMode: TypeAlias = Literal[
@@ -127,3 +127,8 @@ def encode(rounded: Array, fmt: Format) -> Array:
         if fmt.dtype.itemsize < 4:
             rounded = rounded.astype(np.float32)  # exact, and every library converts from it
         return rounded.astype(fmt.dtype)
+
+
+def is_exact_in(values: np.ndarray, fmt: Format) -> bool:
+    """Return whether rounding to `fmt` leaves every value as it is. NaN may stay NaN."""
+    return bool(same_value(round_to(values, fmt), values).all())

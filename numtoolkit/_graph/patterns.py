@@ -47,9 +47,6 @@ class Pattern:
                 yield node, captures
 
 
-ANY = Pattern()
-
-
 def op(names: str, *args: Pattern | float) -> Pattern:
     """Return the pattern of an op, or of any of several, as in "sqrt|rsqrt"."""
     return Pattern("", tuple(names.split("|")), args)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format
-from numtoolkit._floats.rounding import round_to
+from numtoolkit._floats.rounding import is_exact_in
 from numtoolkit._graph.nodes import VIEWS, Node, walk
 from numtoolkit._graph.primitives import ELEMENTWISE
 
@@ -54,9 +53,7 @@ def is_held_by(node: Node, fmt: Format) -> bool:
 
     def holds(source: Node) -> bool:
         if source.kind == "number":
-            return bool(
-                same_value(round_to(np.asarray(source.value), fmt), np.asarray(source.value))
-            )
+            return is_exact_in(np.asarray(source.value), fmt)
         if source.kind in ("input", "constant", "convert"):
             return source.format is not None and fmt.holds(source.format)
         return source.is_map("less", "less_equal", "equal", "same", "not", "sign")

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
-from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, Origin, apply, walk
 from numtoolkit._graph.structure import is_held_by
@@ -101,11 +100,6 @@ def only_origin(nodes: Iterable[Node]) -> Origin | None:
     """Return the step that made all the nodes, if there is one."""
     origins = {node.origin for node in nodes}
     return origins.pop() if len(origins) == 1 else None
-
-
-def is_on_grid(sample: Sample, fmt: Format) -> bool:
-    """Whether every sampled output is a number of `fmt`."""
-    return bool(same_value(round_to(sample.actual, fmt), sample.actual).all())
 
 
 def holds_anywhere(sample: Sample, condition: Node) -> bool:

@@ -69,6 +69,5 @@ def names_of(tensors: Sequence[Node]) -> str:
 
 
 def number_words(value: float, usual: str = "") -> str:
-    """Quoted, since a program's number may have been read from a tensor, as by `.item()`."""
-    text = f"{value:.6g}"
-    return usual or text
+    """Return the name `usual`, if the number has one, or else six digits of it."""
+    return usual or f"{value:.6g}"

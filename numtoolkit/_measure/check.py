@@ -9,9 +9,8 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.integers import sizes_of
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.plans import work_of
-from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format, format_of
-from numtoolkit._floats.rounding import round_to
+from numtoolkit._floats.rounding import is_exact_in
 from numtoolkit._floats.store import Store
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
@@ -99,7 +98,9 @@ def _objection(case: Case, output: str) -> str | None:
             return f"{start}, where the function returns {returned}"
         floats = [returned, *_float_inputs(case)]
         # Codes that are unpacked with no loss, as MXFP4's are into 16 bits, have no float input.
-        if any(map(given.holds, floats)) or (not floats[1:] and _is_exact_in(given, case, output)):
+        if any(map(given.holds, floats)) or (
+            not floats[1:] and _loses_nothing(given, case, output)
+        ):
             return None
         if all(given.precision < fmt.precision for fmt in floats):
             return f"{start}, narrower than the function's {returned} and than any float input"
@@ -119,9 +120,9 @@ def _true_values(case: Case, output: str) -> np.ndarray:
     return reference_of(case._problems[output].but(store=Store(FLOAT64)))
 
 
-def _is_exact_in(fmt: Format, case: Case, output: str) -> bool:
+def _loses_nothing(fmt: Format, case: Case, output: str) -> bool:
     values = _true_values(case, output)
-    return bool(values.any() and same_value(round_to(values, fmt), values).all())
+    return bool(values.any() and is_exact_in(values, fmt))
 
 
 def _fits(case: Case, output: str, fmt: Format, is_integer: bool) -> bool:
