@@ -4,7 +4,6 @@ Operands have the summed axis first, and their other axes broadcast. Everything 
 float64, which holds each product and each block's sum exactly.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import RoundingMode, round_to
-from numtoolkit._interpreters.matrix_units import Rule, Unit
+from numtoolkit._interpreters.matrix_units import Unit
 
 # The exponent of zero. Any product with it lies below every other term, and takes no part in
 # aligning them.
@@ -30,9 +29,7 @@ class _Factors:
     right_exponents: np.ndarray
 
     def __getitem__(self, part: slice | np.ndarray) -> "_Factors":
-        return _Factors(
-            self.left[part], self.right[part], self.left_exponents[part], self.right_exponents[part]
-        )
+        return _Factors(*(array[part] for array in vars(self).values()))
 
     def products(self) -> np.ndarray:
         return self.left * self.right
@@ -65,10 +62,11 @@ def dot(
         formats = FLOAT16, FLOAT16
     left, right = padded(left, unit.block), padded(right, unit.block)
     total = np.zeros(np.broadcast_shapes(left.shape[1:], right.shape[1:])) + start
+    add_block = getattr(_Adder(unit, accumulator), unit.rule)
     with np.errstate(all="ignore"):
         factors = _Factors(left, right, _exponents(left, formats[0]), _exponents(right, formats[1]))
         for first in range(0, len(left), unit.block):
-            total = _RULES[unit.rule](unit, factors[first : first + unit.block], total, accumulator)
+            total = add_block(factors[first : first + unit.block], total)
     return total
 
 
@@ -106,98 +104,78 @@ def _kept(precision: int) -> Format:
     return replace(FLOAT32, name=f"{precision} bits", precision=precision).reaching(np.inf)
 
 
-def _join(
-    unit: Unit, terms: np.ndarray, exponent: np.ndarray, total: np.ndarray, accumulator: Format
-) -> np.ndarray:
-    """NVIDIA's block: align the terms and the total to the largest, add exactly, and round once."""
-    exponent = np.maximum(exponent, _exponents(total, accumulator))
-    if unit.floors:
-        exponent = np.maximum(exponent, unit.floors[accumulator is FLOAT16])
-    scale = _steps_in_one(exponent, unit.fraction_bits)
-    exact = (_cut_and_sum(terms, scale) + np.trunc(total * scale)) / scale
-    if accumulator is FLOAT32:  # the second rounding only overflows, which truncation would not
-        exact = round_to(exact, _kept(unit.precision), "toward_zero")
-    return round_to(exact, accumulator)
-
-
-def _fused(unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format) -> np.ndarray:
-    return _join(unit, block.products(), block.largest_exponent(), total, accumulator)
-
-
-def _interleaved(unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format) -> np.ndarray:
-    """Two float16 blocks, of alternate pairs of products, and then an ordinary addition."""
-    in_first = np.arange(unit.block) % 4 < 2
-    partial = _fused(unit, block[in_first], np.zeros_like(total), accumulator)
-    return add(total, _fused(unit, block[~in_first], partial, accumulator), accumulator)
-
-
-def _grouped(unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format) -> np.ndarray:
-    """Each group is summed exactly, and takes the exponent of its scales, which here are 1."""
-    groups = block.products().reshape(-1, _SCALED_TOGETHER, *total.shape).sum(axis=1)
-    return _join(unit, groups, np.zeros(total.shape, np.int16), total, accumulator)
-
-
-def _pairwise(unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format) -> np.ndarray:
-    """CDNA2: a float32 tree and then the total, with every subnormal flushed."""
-
-    def flushed(values: np.ndarray) -> np.ndarray:
-        values[np.abs(values) < FLOAT32.smallest_normal] = 0
-        return values
-
-    def normal(values: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-        return np.where(np.abs(values) < np.ldexp(1.0, exponents), 0, values).astype(np.float32)
-
-    left, right = (
-        normal(block.left, block.left_exponents),
-        normal(block.right, block.right_exponents),
-    )
-    terms = flushed(left * right)
-    while len(terms) > 1:
-        terms = flushed(terms[0::2] + terms[1::2])
-    return flushed(flushed(total.astype(np.float32)) + terms[0]).astype(np.float64)
-
-
-def _aligned_alone(unit: Unit, block: _Factors) -> tuple[np.ndarray, np.ndarray]:
-    terms, exponent = block.products(), block.largest_exponent()
-    if exponent.max() >= 127:
-        terms = np.where(np.abs(terms) >= 2.0**128, terms * np.inf, terms)
-    scale = _steps_in_one(exponent, unit.fraction_bits)
-    return _cut_and_sum(terms, scale) / scale, exponent
-
-
 def _down(values: np.ndarray, exponent: np.ndarray, fraction_bits: int) -> np.ndarray:
     scale = _steps_in_one(exponent, fraction_bits)
     return np.floor(values * scale) / scale
 
 
-def _add_last(
-    unit: Unit, partial: np.ndarray, exponent: np.ndarray, total: np.ndarray
-) -> np.ndarray:
-    exponent = np.maximum(exponent, _exponents(total, FLOAT32))
-    return add(_down(total, exponent, unit.fraction_bits), _down(partial, exponent, 31))
+@dataclass(frozen=True)
+class _Adder:
+    """Each `Rule` is a method, which returns the total with a block of products added."""
 
+    unit: Unit
+    accumulator: Format
 
-def _total_last(unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format) -> np.ndarray:
-    """CDNA3: the products are summed alone, and that and the total are rounded down to meet."""
-    return _add_last(unit, *_aligned_alone(unit, block), total)
+    def fused(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        return self._at_once(block.products(), block.largest_exponent(), total)
 
+    def interleaved(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        """Two float16 blocks, of alternate pairs of products, and then an ordinary addition."""
+        in_first = np.arange(self.unit.block) % 4 < 2
+        partial = self.fused(block[in_first], np.zeros_like(total))
+        return add(total, self.fused(block[~in_first], partial), self.accumulator)
 
-def _even_and_odd(
-    unit: Unit, block: _Factors, total: np.ndarray, accumulator: Format
-) -> np.ndarray:
-    """CDNA3's float8: alternate products are summed apart, and a total far below them is lost."""
-    (even, first), (odd, second) = (_aligned_alone(unit, block[start::2]) for start in (0, 1))
-    exponent, bits = np.maximum(first, second), unit.fraction_bits
-    is_lost = np.isfinite(total) & (_exponents(total, FLOAT32) < exponent - bits - 1)
-    partial = _down(even, exponent, bits) + _down(odd, exponent, bits)
-    return _add_last(unit, partial, exponent, np.where(is_lost, 0.0, total))
+    def grouped(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        """Each group is summed exactly, and takes the exponent of its scales, which here are 1."""
+        groups = block.products().reshape(-1, _SCALED_TOGETHER, *total.shape).sum(axis=1)
+        return self._at_once(groups, np.zeros(total.shape, np.int16), total)
 
+    def pairwise(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        """CDNA2: a float32 tree and then the total, with every subnormal flushed."""
 
-_RULES: dict[Rule, Callable[[Unit, _Factors, np.ndarray, Format], np.ndarray]] = {
-    "fused": _fused,
-    "interleaved": _interleaved,
-    "grouped": _grouped,
-    "pairwise": _pairwise,
-    "total_last": _total_last,
-    "even_and_odd": _even_and_odd,
-}
+        def flushed(values: np.ndarray) -> np.ndarray:
+            values[np.abs(values) < FLOAT32.smallest_normal] = 0
+            return values
+
+        def normal(values: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+            return np.where(abs(values) < np.ldexp(1.0, exponents), 0, values).astype(np.float32)
+
+        left = normal(block.left, block.left_exponents)
+        terms = flushed(left * normal(block.right, block.right_exponents))
+        while len(terms) > 1:
+            terms = flushed(terms[0::2] + terms[1::2])
+        return flushed(flushed(total.astype(np.float32)) + terms[0]).astype(np.float64)
+
+    def total_last(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        """CDNA3: the products are summed alone, and that and the total are rounded down to meet."""
+        return self._meet(*self._alone(block), total)
+
+    def even_and_odd(self, block: _Factors, total: np.ndarray) -> np.ndarray:
+        """CDNA3's float8: alternate products are summed apart. A total far below them is lost."""
+        (even, first), (odd, second) = self._alone(block[0::2]), self._alone(block[1::2])
+        exponent, bits = np.maximum(first, second), self.unit.fraction_bits
+        is_lost = np.isfinite(total) & (_exponents(total, FLOAT32) < exponent - bits - 1)
+        partial = _down(even, exponent, bits) + _down(odd, exponent, bits)
+        return self._meet(partial, exponent, np.where(is_lost, 0.0, total))
+
+    def _at_once(self, terms: np.ndarray, exponent: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """NVIDIA's way: align the terms and the total to the largest, add exactly, round once."""
+        exponent = np.maximum(exponent, _exponents(total, self.accumulator))
+        if self.unit.floors:
+            exponent = np.maximum(exponent, self.unit.floors[self.accumulator is FLOAT16])
+        scale = _steps_in_one(exponent, self.unit.fraction_bits)
+        exact = (_cut_and_sum(terms, scale) + np.trunc(total * scale)) / scale
+        if self.accumulator is FLOAT32:  # the second rounding only overflows, unlike truncation
+            exact = round_to(exact, _kept(self.unit.precision), "toward_zero")
+        return round_to(exact, self.accumulator)
+
+    def _alone(self, block: _Factors) -> tuple[np.ndarray, np.ndarray]:
+        terms, exponent = block.products(), block.largest_exponent()
+        if exponent.max() >= 127:
+            terms = np.where(np.abs(terms) >= 2.0**128, terms * np.inf, terms)
+        scale = _steps_in_one(exponent, self.unit.fraction_bits)
+        return _cut_and_sum(terms, scale) / scale, exponent
+
+    def _meet(self, partial: np.ndarray, exponent: np.ndarray, total: np.ndarray) -> np.ndarray:
+        exponent = np.maximum(exponent, _exponents(total, FLOAT32))
+        return add(_down(total, exponent, self.unit.fraction_bits), _down(partial, exponent, 31))

@@ -3,7 +3,7 @@
 Bounds grow with every op, so they suit short graphs alone. docs/budget.md derives every constant.
 """
 
-import math
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,15 +13,15 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape, total, widen
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.printed import Uncertainty
-from numtoolkit._floats.rounding import round_to, spacing
+from numtoolkit._floats.rounding import is_exact_in, round_to, spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, SELECTIONS
 from numtoolkit._graph.structure import subtracted_max
 from numtoolkit._interpreters import exact
 from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
-from numtoolkit._interpreters.propagation import inherited_error, own_error
-from numtoolkit._interpreters.values import converted, scanned, value_of
+from numtoolkit._interpreters.multiply_add import two_sum
+from numtoolkit._interpreters.values import combined, moved_by, selected, value_of
 
 # The error allowed to sums: in any order, in all but freak cases, or on unsorted terms.
 Outlook = Literal["worst", "likely", "typical"]
@@ -74,7 +74,8 @@ class Bound(Interpreter[Estimate]):
         if node.format is not None:
             is_rounded = self.converts_inputs and not self.working.holds(node.format)
         else:
-            is_rounded = not (node.is_index or _is_number_of(self.working, node.value))
+            is_exact = node.is_index or not np.isfinite(node.value)
+            is_rounded = not (is_exact or is_exact_in(np.asarray(node.value), self.working))
         if is_rounded or held:
             error = self._unit(held) * abs(value)
             if node.format is not None and node.format.is_integer:  # small ones convert exactly
@@ -85,15 +86,14 @@ class Bound(Interpreter[Estimate]):
 
     def _map(self, node: Node, *args: Estimate) -> Estimate:
         xp, values, held = self.xp, [arg.value for arg in args], node.numerics.format
-        op = node.op or "copy"
-        value = self._value(node, values)
-        bound = inherited_error(xp, op, value, values, self._bounds(node, args))
+        op, value = node.op, self._value(node, values)
+        bound = _inherited_error(xp, node, value, values, self._bounds(node, args))
         if node.numerics.slack:
             bound = total(bound, node.numerics.slack * abs(value))
         if self.stands_alone and node is self.last and node.rounds and not held:
             return self._on_its_own(node, value, values, bound)
         if node.rounds or held:
-            bound = total(bound, own_error(op, value, values, self._unit(held)))
+            bound = total(bound, self._own_error(node, value, values))
         if op in ("add", "sub") and node.rounds and not (node is self.last or subtracted_max(node)):
             # A kernel may add in another order, or multiply each term by what follows.
             bound = bound + 2 * self._unit(None) * (abs(values[0]) + abs(values[1]))
@@ -107,6 +107,12 @@ class Bound(Interpreter[Estimate]):
             bound = xp.fmax(bound, 0.0)
         return Estimate(value, None if bound is None else xp.broadcast_to(bound, value.shape))
 
+    def _own_error(self, node: Node, value: Array, operands: list[Array]) -> Array:
+        """Return what an op inside a kernel may add; for an exact op, what holding it does."""
+        allowance = ELEMENTWISE[node.op or "copy"].allowance
+        roundings = abs(value) if allowance is None else allowance(value, *operands)
+        return self._unit(node.numerics.format) * roundings
+
     def _bounds(self, node: Node, args: Sequence[Estimate]) -> list[Array | None]:
         return [arg.bound for arg in args]
 
@@ -114,20 +120,16 @@ class Bound(Interpreter[Estimate]):
         return value_of(self.xp, node, values)
 
     def _convert(self, node: Node, x: Estimate) -> Estimate:
-        assert node.format is not None
-        value = converted(x.value, node.format, node.op)
-        if x.bound is None:
-            return Estimate(value)
-        low, high = (converted(x.value + r, node.format, node.op) for r in (-x.bound, x.bound))
-        return Estimate(value, self.xp.fmax(self.xp.fmax(abs(low - value), abs(high - value)), 0))
+        value = value_of(self.xp, node, [x.value])
+        return Estimate(value, moved_by(self.xp, node, value, [x.value], [x.bound]))
 
     def _scan(self, node: Node, x: Estimate) -> Estimate:
         """Only a hypothesis brings one, so the worst case will do."""
         value = value_of(self.xp, node, [x.value])
         if node.op in SELECTIONS:
-            return Estimate(value, None if x.bound is None else scanned("max", x.bound, node.axis))
-        sizes = abs(value) if node.op == "prod" else scanned("sum", abs(x.value), node.axis)
-        inherited = None if x.bound is None else scanned("sum", x.bound, node.axis)
+            return Estimate(value, None if x.bound is None else combined(node, "max", x.bound))
+        sizes = abs(value) if node.op == "prod" else combined(node, "sum", abs(x.value))
+        inherited = None if x.bound is None else combined(node, "sum", x.bound)
         own = node.length * self._unit(node.numerics.accumulator) * sizes
         return Estimate(value, total(inherited, own))
 
@@ -141,7 +143,7 @@ class Bound(Interpreter[Estimate]):
         if node.op in LIBRARY_ULPS:
             bound = total(bound, LIBRARY_ULPS[node.op] * spacing(value, self.working))
         elif bound is not None and any(arg.kind == "number" for arg in node.args):
-            bound = bound + own_error(node.op, value, values, self._unit(None))
+            bound = bound + self._own_error(node, value, values)
         if bound is not None:
             return Estimate(value, xp.broadcast_to(xp.fmax(bound, 0.0), value.shape))
         compute = ELEMENTWISE[node.op].compute
@@ -167,19 +169,18 @@ class Bound(Interpreter[Estimate]):
         merged = Partial(*map(total, earlier, later))
         if merged.rest is None:
             return merged
-        return merged._replace(rest=merged.rest + exact.lost_in_sum(earlier.value, later.value))
+        return merged._replace(rest=merged.rest + two_sum(earlier.value, later.value)[1])
 
     def partial(self, node: Node, args: list[Estimate]) -> Partial:
         xp, axes = self.xp, node.axes
         terms, error, _ = args[0]
         if node.op in SELECTIONS:
-            extreme = exact.select(node, terms, axes, None)
             if error is None:
-                return Partial(extreme)
+                return Partial(selected(node, terms))
             # Here `inherited` is the furthest that the selected value could reach.
             reach = xp.fmax(error, 0.0) * (1 if node.op == "max" else -1)
             furthest = xp.where(xp.isfinite(terms), terms + reach, terms)
-            return Partial(extreme, exact.select(node, furthest, axes, None))
+            return Partial(selected(node, terms), selected(node, furthest))
         if node.op == "prod":
             relative = None if error is None else xp.fmax(error / abs(terms), 0.0)
             fraction, exponent = exact.scaled_product(terms, axes)
@@ -188,21 +189,16 @@ class Bound(Interpreter[Estimate]):
             return self._partial_dot(args[0], args[1], axes)
         value, rest = terms.sum(axes, keepdims=True), None
         magnitude = abs(terms).sum(axes, keepdims=True) if may_cancel(node) else None
-        if self.working is FLOAT64 or self._may_have_cancelled(node, terms, value, magnitude):
+        # A piece of a row cannot tell whether the other pieces will cancel it.
+        cannot_tell = xp is not np or terms.size < value.size * node.length
+        is_lost = magnitude is not None and (
+            cannot_tell or (abs(value) < _CANCELLED * magnitude).any()
+        )
+        if is_lost or self.working is FLOAT64:
             size = value if magnitude is None else magnitude
             value, rest = exact.compensated_sum(terms, size, axes)
         squares = (terms * terms).sum(axes, keepdims=True) if self.outlook == "typical" else None
         return Partial(value, self._add_errors(error, axes), magnitude, squares, rest)
-
-    def _may_have_cancelled(
-        self, node: Node, terms: Array, value: Array, magnitude: Array | None
-    ) -> bool:
-        if magnitude is None:
-            return False
-        # A piece of a row cannot tell whether the other pieces will cancel it.
-        if self.xp is not np or terms.size < value.size * node.length:
-            return True
-        return bool((abs(value) < _CANCELLED * magnitude).any())
 
     def _partial_dot(self, a: Estimate, b: Estimate, axes: Shape) -> Partial:
         inherited = None
@@ -285,5 +281,48 @@ def may_cancel(node: Node) -> bool:
     return bare(node.args[0]).op not in ("exp", "abs", "square")
 
 
-def _is_number_of(fmt: Format, value: float) -> bool:
-    return not math.isfinite(value) or bool(round_to(np.asarray(value), fmt) == value)
+def _inherited_error(
+    xp: Any, node: Node, value: Array, operands: list[Array], errors: list[Any]
+) -> Array | None:
+    """Return how far the exact op moves when each operand moves by its error."""
+    if all(error is None for error in errors):
+        return None
+    x, error = operands[0], errors[0]
+
+    def least(place: int) -> Array:
+        return xp.maximum(abs(operands[place]) - errors[place], 0.0)
+
+    match node.op:
+        case "" | "add" | "sub" | "neg" | "abs" | "copy" | "flush" | "mod":
+            return total(*errors)
+        case "mul" | "fma":
+            first = None if error is None else error * total(abs(operands[1]), errors[1])
+            return total(first, None if errors[1] is None else errors[1] * abs(x), *errors[2:])
+        case "div" if errors[1] is None:
+            return error / abs(operands[1])
+        case "div":  # a divisor that a whole row shares is inverted once
+            moved, divisor = total(error, abs(value) * errors[1]), least(1)
+            return moved * (1 / divisor) if divisor.size < moved.size else moved / divisor
+        case "equal" | "less":  # 1 where the comparison could go either way
+            return (abs(x - operands[1]) < total(*errors)).astype(value.dtype)
+        case "where":
+            doubt, if_true, if_false = (0.0 if one is None else one for one in errors)
+            chosen = xp.where(x != 0, if_true, if_false)
+            return xp.where(doubt > 0, abs(operands[1] - operands[2]) + if_true + if_false, chosen)
+        case "maximum" | "minimum":
+            return functools.reduce(xp.fmax, [one for one in errors if one is not None])
+        case "finite":
+            return xp.where(xp.isfinite(x), error, 0.0)
+        case "square":
+            return (2 * abs(x) + error) * error
+        case "exp" | "exp2":
+            return value * (error * (1 + error))
+        case "tanh":
+            return error * xp.minimum(1 - value * value + error, 1.0)
+        case "sqrt":
+            return xp.fmin(error / (value + xp.sqrt(least(0))), xp.sqrt(error))
+        case "rsqrt":
+            return value * error / (2 * least(0))
+        case "log" | "log2":
+            return error / least(0) / (np.log(2) if node.op == "log2" else 1)
+    return moved_by(xp, node, value, operands, errors)

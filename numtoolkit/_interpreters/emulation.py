@@ -18,7 +18,7 @@ from numtoolkit._graph.primitives import FUNCTIONS, IDENTITY, SELECTIONS
 from numtoolkit._interpreters import accumulate, exact
 from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
 from numtoolkit._interpreters.multiply_add import add_to_odd, fma_float64
-from numtoolkit._interpreters.values import value_of
+from numtoolkit._interpreters.values import joined, selected, value_of
 
 _LONG_LOOP = 16  # turns past which NumPy's own loop is worth a conversion
 _FOLDS_KEPT = 16
@@ -46,11 +46,8 @@ class Emulation(Interpreter[Estimate]):
     def _hold(self, value: Array, fmt: Format, mode: RoundingMode = "nearest_even") -> Array:
         if fmt.is_integer or (fmt is FLOAT64 and self.xp is np and self.carrier == np.float64):
             return value
-        if (
-            self.xp is not np
-            and fmt.min_exponent == FLOAT64.min_exponent
-            and mode == "nearest_even"
-        ):
+        has_full_range = fmt.min_exponent == FLOAT64.min_exponent
+        if self.xp is not np and has_full_range and mode == "nearest_even":
             import jax
 
             # With float64's own range, only the digits need rounding. One op compiles far sooner.
@@ -105,11 +102,9 @@ class Emulation(Interpreter[Estimate]):
     def _scan(self, node: Node, x: Estimate) -> Estimate:
         if (fmt := node.numerics.accumulator) is None:
             return self._rounded_once(node, x)
-        totals = [self.xp.asarray(IDENTITY[node.op])]
+        totals, mode = [self.xp.asarray(IDENTITY[node.op])], node.numerics.rounding_mode
         for term in self.xp.moveaxis(x.value, node.axis, 0):
-            totals.append(
-                self._hold(_join(node, totals[-1], term), fmt, node.numerics.rounding_mode)
-            )
+            totals.append(self._hold(joined(node.op, totals[-1], term), fmt, mode))
         return self._result(node, self.xp.stack(totals[1:], node.axis), rounds=False)
 
     RULES = {  # noqa: RUF012
@@ -124,18 +119,17 @@ class Emulation(Interpreter[Estimate]):
     def fold(self, node: Node, args: list[Estimate], start: int, carry: Array | None) -> Array:
         values = [arg.value for arg in args]
         if node.op in SELECTIONS:
-            return exact.select(node, values[0], node.axes, carry)
+            extreme = selected(node, values[0])
+            return extreme if carry is None else exact.extreme_of(node, carry, extreme)
         if node.numerics.order is not None:
             return self._fold_in_order(node, values, start, carry)
         if node.kind == "contract":
             part = exact.contracted(values[0], values[1], node.axes)
         else:
             part = getattr(values[0], node.op)(node.axes, keepdims=True)
-        return part if carry is None else _join(node, carry, part)
+        return part if carry is None else joined(node.op, carry, part)
 
-    def _fold_in_order(
-        self, node: Node, args: list[Array], start: int, carry: Array | None
-    ) -> Array:
+    def _fold_in_order(self, node: Node, args: list[Array], start: int, carry: Array) -> Array:
         """Return each lane's running total."""
         xp, numerics, identity = self.xp, node.numerics, IDENTITY[node.op]
         order = numerics.order
@@ -155,15 +149,15 @@ class Emulation(Interpreter[Estimate]):
         def take(totals: Array, *operands: Array) -> Array:
             if order.chunk > 1:
                 terms = operands if node.op == "dot" else (*operands, xp.ones(order.chunk))
-                joined = totals + xp.einsum("...k,...k->...", *terms)
+                exactly = totals + xp.einsum("...k,...k->...", *terms)
             elif node.op != "dot":
-                joined = _join(node, totals, operands[0][..., 0])
+                exactly = joined(node.op, totals, operands[0][..., 0])
             elif numerics.fused:
-                joined = self._multiply_add(operands[0][..., 0], operands[1][..., 0], totals, fmt)
+                exactly = self._multiply_add(operands[0][..., 0], operands[1][..., 0], totals, fmt)
             else:
                 products = operands[0][..., 0] * operands[1][..., 0]
-                joined = totals + self._hold(products, numerics.products or fmt)
-            return self._hold(joined, fmt, numerics.rounding_mode)
+                exactly = totals + self._hold(products, numerics.products or fmt)
+            return self._hold(exactly, fmt, numerics.rounding_mode)
 
         return accumulate.scan(take, carry, *turns)
 
@@ -180,10 +174,10 @@ class Emulation(Interpreter[Estimate]):
             fmt = self.working
 
         def join(a: Array, b: Array) -> Array:
-            return self._hold(_join(node, a, b), fmt, mode)
+            return self._hold(joined(node.op, a, b), fmt, mode)
 
-        joined = accumulate.combine_lanes(carry, order, join, IDENTITY[node.op])
-        return self._result(node, self.xp.expand_dims(joined, node.axes), rounds=False)
+        result = accumulate.combine_lanes(carry, order, join, IDENTITY[node.op])
+        return self._result(node, self.xp.expand_dims(result, node.axes), rounds=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,15 +199,10 @@ class SharingLanes(Emulation):
         return found[0]
 
 
-def _join(node: Node, a: Array, b: Array) -> Array:
-    return a * b if node.op == "prod" else a + b
-
-
 def _native_scan(op: str, totals: Array, turns: Array, fmt: Format) -> Array | None:
     """Return the last totals of NumPy's own loop in `fmt`, if the terms are numbers of `fmt`."""
-    if fmt.precision != format_of(fmt.dtype).precision:
-        return None
-    if fmt.is_integer or not format_of(fmt.dtype).has_infinity:
+    native = format_of(fmt.dtype)
+    if fmt.precision != native.precision or fmt.is_integer or not native.has_infinity:
         return None
     narrow = turns.astype(fmt.dtype)
     if not np.array_equal(narrow.astype(turns.dtype), turns, equal_nan=True):
@@ -221,5 +210,4 @@ def _native_scan(op: str, totals: Array, turns: Array, fmt: Format) -> Array | N
     sequence = np.concatenate([totals.astype(fmt.dtype)[None], narrow])
     ufunc = np.multiply if op == "prod" else np.add
     ends = ufunc.accumulate(sequence, axis=0, dtype=fmt.dtype)[-1].astype(turns.dtype)
-    has_own_range = fmt.largest == format_of(fmt.dtype).largest
-    return ends if has_own_range or np.isfinite(ends).all() else None
+    return ends if fmt.largest == native.largest or np.isfinite(ends).all() else None

@@ -9,7 +9,6 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape, namespace
 from numtoolkit._floats.rounding import binade
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._interpreters import accumulate
 
 _SAFE_FRACTIONS = 512  # each is at least 1/2, so their product is a normal float64
@@ -35,13 +34,6 @@ def sum_of_squares(terms: Array, axes: tuple[int, ...]) -> Array:
     every = list(range(terms.ndim))
     kept = [axis for axis in every if axis not in axes]
     return np.expand_dims(np.einsum(terms, every, terms, every, kept), axes)
-
-
-def lost_in_sum(a: Array, b: Array) -> Array:
-    """What rounding takes from `a + b`, exactly (Knuth's two-sum). NaN if that is not finite."""
-    rounded = a + b
-    b_part = rounded - a
-    return (a - (rounded - b_part)) + (b - b_part)
 
 
 def scaled_product(factors: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -103,32 +95,7 @@ def _extended_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(rest), product, left.astype(np.float64) @ right.astype(np.float64))
 
 
-def select(node: Node, values: Array, axes: tuple[int, ...], so_far: Array | None) -> Array:
-    """The running max or min. When NaN is skipped, a row with nothing else gives NaN."""
-    xp = namespace(values)
-    largest = node.op == "max"
-    if values.dtype.kind != "f":
-        limits = np.iinfo(values.dtype)
-        identity = xp.asarray(limits.min if largest else limits.max, values.dtype)
-    else:
-        identity = IDENTITY[node.op]
-    reduce = xp.max if largest else xp.min
-    if not axes:
-        extreme = values
-    elif values.dtype.kind != "f" or values.size == 0 or (xp is np and not node.numerics.skips_nan):
-        extreme = reduce(values, axes, keepdims=True, initial=identity)
-    else:
-        # XLA's own reductions cannot be trusted with NaN, so they never see one.
-        is_nan = values != values
-        extreme = reduce(xp.where(is_nan, identity, values), axes, keepdims=True)
-        poisoned = (xp.min if node.numerics.skips_nan else xp.max)(
-            is_nan.astype(np.int32), axes, keepdims=True
-        )
-        extreme = xp.where(poisoned != 0, np.nan, extreme)
-    return extreme if so_far is None else extreme_of(node, so_far, extreme)
-
-
 def extreme_of(node: Node, a: Array, b: Array) -> Array:
-    """The one that a max or min selects."""
+    """Return the one that a max or min selects."""
     first = a > b if node.op == "max" else a < b
     return namespace(a, b).where(first | ((b != b) if node.numerics.skips_nan else (a != a)), a, b)

@@ -60,8 +60,8 @@ class Interpreter(Generic[Value]):
     def merge(self, node: Node, earlier: Any, later: Any) -> Any:
         raise NotImplementedError
 
-    def finish(self, node: Node, carry: Any) -> Value:
-        raise NotImplementedError
+    def finish(self, node: Node, carry: Any) -> Any:
+        return carry
 
     def can_fold(self, node: Node) -> bool:
         """Whether a reduction can take its rows in pieces."""
@@ -89,4 +89,4 @@ class Interpreter(Generic[Value]):
 
     def key(self, nodes: Iterable[Node]) -> Hashable:
         """Return all that its rules depend on for these nodes, beside the nodes themselves."""
-        raise NotImplementedError
+        return type(self)

@@ -20,7 +20,6 @@ from numtoolkit._interpreters.interpreter import Estimate
 # The share of a lower bound that may be relied on. The rest covers its uncompensated float64 sums.
 GUARD = 1 - 2.0**-6
 STEEP = ("exp", "exp2", "div", "rsqrt", "log", "log2")
-_UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "exp": np.exp}
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,27 @@ def resolved(result: Pending | Estimate, pick: Callable[[Array], Array] | None =
     return visit(result)
 
 
-class _Lazy(Bound):
-    def _now(self, node: Node, args: list[Any]) -> Estimate:
-        return Bound.apply(self, node, list(map(resolved, args)))
+class DeferredBound(Bound):
+    """The same bounds as `Bound`, with those of the last elementwise ops left pending."""
 
-    def _later(self, node: Node, value: Array, args: list[Any]) -> Pending:
-        return Pending(node, value, args, partial(Bound.apply, self, node))
+    def apply(self, node: Node, args: list[Any]) -> Any:
+        now = partial(Bound.apply, self, node)
+        if node.kind == "map" and not self.stands_alone and self._can_wait(node, args):
+            return Pending(node, self._value(node, [arg.value for arg in args]), args, now)
+        return now(args if node.kind in REDUCTIONS else list(map(resolved, args)))
+
+    @cached_property
+    def _last_ops(self) -> set[Node]:
+        """Return those of the output's shape whose bounds no reduction needs."""
+        nodes = walk([self.last] if self.last else [])
+        needed = set(walk(node for node in nodes if node.kind != "map"))
+        return {node for node in nodes if node.shape == nodes[-1].shape} - needed
+
+    def _can_wait(self, node: Node, args: list[Any]) -> bool:
+        """A row's total with no digit left can leave its elements with no bound, so unjudged."""
+        totals = (arg for own, arg in zip(node.args, args, strict=True) if own.size < node.size)
+        lost = (x.bound > abs(x.value) for x in totals if x.bound is not None)
+        return node in self._last_ops and not any(map(np.any, lost))
 
     def joined(self, parts: list[Any], join: Callable[[list[Array]], Array]) -> Estimate:
         return super().joined(list(map(resolved, parts)), join)
@@ -64,65 +78,15 @@ class _Lazy(Bound):
         return resolved(result)
 
 
-class DeferredBound(_Lazy):
-    """The same bounds as `Bound`, with those of the last elementwise ops left pending."""
-
-    @cached_property
-    def _deferred(self) -> set[Node]:
-        """Those that no reduction needs, and only one op each: none is worked out twice."""
-        if self.last is None or self.stands_alone:
-            return set()
-        nodes = walk([self.last])
-        needed = set(walk(node for node in nodes if node.kind not in ("map", "input")))
-        uses = [arg for node in nodes for arg in node.args]
-        last = {node for node in nodes if node.shape == self.last.shape and node not in needed}
-        is_tree = all(uses.count(node) <= 1 for node in last if node.args)
-        return {node for node in last if uses.count(node) <= 1} if is_tree else set()
-
-    def leaf(self, node: Node, array: Array) -> Any:
-        if node not in self._deferred:
-            return super().leaf(node, array)
-        leaf = partial(super().leaf, node)
-        value = array.astype(self.carrier)
-        return Pending(node, value, [Estimate(array)], lambda args: leaf(args[0].value))
-
-    def apply(self, node: Node, args: list[Any]) -> Any:
-        if node not in self._deferred:
-            return self._now(node, args)
-        totals = (arg for own, arg in zip(node.args, args, strict=True) if own.size < node.size)
-        if any(map(_is_lost, totals)):
-            return self._now(node, args)
-        # Nothing else reads a pending operand's value. Writing over it keeps a tile in the cache.
-        values = [arg.value for arg in args]
-        shape = np.broadcast(*values).shape
-        spent = [a.value for a in args if isinstance(a, Pending) and a.value.shape == shape]
-        if spent and shape and node.op in _UFUNCS:
-            value = _UFUNCS[node.op](*values, out=spent[0])
-        else:
-            value = self._value(node, values)
-            value = value.copy() if any(value is operand for operand in values) else value
-        return self._later(node, value, args)
-
-
-def _is_lost(total: Estimate) -> bool:
-    """A row's total with no digit left can leave its elements with no bound, and so unjudged."""
-    return total.bound is not None and bool((total.bound > abs(total.value)).any())
-
-
-class LowerBound(_Lazy):
+class LowerBound(DeferredBound):
     """The same values as `Bound`, and a bound that its own is sure to reach.
 
     Every rule grows with its operands' bounds, so leaving some out only narrows it. A sum is
     allowed its own roundings only, and so the bounds of its terms are never computed.
     """
 
-    def apply(self, node: Node, args: list[Any]) -> Any:
-        if node.kind in REDUCTIONS:
-            return self.finish(node, self.partial(node, args))
-        is_shared = self.last is not None and node.size < self.last.size
-        if is_shared or self.stands_alone or node.kind != "map":
-            return self._now(node, args)
-        return self._later(node, self._value(node, [arg.value for arg in args]), args)
+    def _can_wait(self, node: Node, args: list[Any]) -> bool:
+        return self.last is None or node.size >= self.last.size  # or else a row shares it
 
     def _bounds(self, node: Node, args: Sequence[Estimate]) -> list[Array | None]:
         """An exponent or divisor with no digit left counts as exact, or anything would pass."""

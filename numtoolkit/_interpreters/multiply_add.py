@@ -10,7 +10,8 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, namespace
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return `a + b` and exactly what rounding took from it, which is NaN if it is not finite."""
     rounded = a + b
     from_b = rounded - a
     return rounded, (a - (rounded - from_b)) + (b - from_b)
@@ -19,7 +20,7 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 def add_to_odd(a: Array, b: Array) -> Array:
     """`a + b` with its last bit set if inexact, so that a later, narrower rounding is right."""
     xp = namespace(a, b)
-    rounded, lost = _two_sum(a, b)
+    rounded, lost = two_sum(a, b)
     bits = xp.asarray(rounded).view(np.int64)
     nudge = xp.where((lost > 0) == (rounded > 0), 1, -1)
     return xp.where((abs(lost) > 0) & (bits & 1 == 0), bits + nudge, bits).view(np.float64)
@@ -37,6 +38,6 @@ def fma_float64(a: Array, b: Array, c: Array, opaque: Callable[[Array], Array]) 
     product = opaque(a * b)
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     lost = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
-    rounded, rest = _two_sum(c, product)
+    rounded, rest = two_sum(c, product)
     fused = rounded + add_to_odd(rest, lost)
     return xp.where(xp.isfinite(fused), fused, rounded)

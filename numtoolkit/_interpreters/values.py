@@ -1,56 +1,22 @@
-"""The interpreter that carries true values alone."""
+"""The true value of each kind of node, and the interpreter that carries nothing else."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array, Shape, namespace
+from numtoolkit._floats.arrays import Array, Shape, namespace, total
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._floats.store import Store
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, JOINS
+from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, JOINS, SELECTIONS
 from numtoolkit._interpreters.exact import contracted
 from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
 
-_UFUNCS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-# XLA's own reductions cannot be trusted with NaN.
-_EXTREMES = {
-    "max": lambda a, b: namespace(a).where((a > b) | (a != a), a, b),
-    "min": lambda a, b: namespace(a).where((a < b) | (a != a), a, b),
-}
-
-
-def value_of(xp: Any, node: Node, args: list[Array]) -> Array:
-    """Return a node's value. The axes that it works along are whole in its operands."""
-    return _VALUES[node.kind](xp, node, *args)
-
-
-def _reduce(xp: Any, node: Node, x: Array) -> Array:
-    if node.numerics.skips_nan:
-        x = xp.where(x != x, IDENTITY[node.op], x)
-    return reduced(node.op, x, node.axes)
-
-
-def _argsort(xp: Any, node: Node, x: Array) -> Array:
-    order = xp.argsort(x, node.axis, stable=True)
-    return xp.take(order, xp.arange(node.shape[node.axis]), node.axis).astype(x.dtype)
-
-
-_VALUES: dict[str, Any] = {
-    "map": lambda xp, node, *args: ELEMENTWISE[node.op].compute(xp, *args),
-    "cast": lambda xp, node, x: x,
-    "convert": lambda xp, node, x: converted(x, node.format, node.op),
-    "reduce": _reduce,
-    "contract": lambda xp, node, a, b: contracted(a, b, node.axes),
-    "scan": lambda xp, node, x: scanned(node.op, x, node.axis),
-    "scatter": lambda xp, node, x, at: scattered(node.op, x, at, node.axis, node.shape[node.axis]),
-    "argsort": _argsort,
-    "opaque": lambda xp, node, value, deviation: value,
-}
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,22 +29,46 @@ class Values(Interpreter[Estimate]):
     def leaf(self, node: Node, array: Array) -> Estimate:
         return Estimate(array)
 
-    def exactly(self, node: Node, *args: Estimate) -> Estimate:
+    def apply(self, node: Node, args: list[Estimate]) -> Estimate:
         return Estimate(value_of(self.xp, node, [arg.value for arg in args]))
 
-    RULES = dict.fromkeys(_VALUES, exactly)  # type: ignore[arg-type]
-
-    def partial(self, node: Node, args: list[Estimate]) -> Estimate:
-        return self.exactly(node, *args)
+    partial = apply
 
     def merge(self, node: Node, earlier: Estimate, later: Estimate) -> Estimate:
-        return Estimate(ELEMENTWISE[JOINS[node.op]].compute(self.xp, earlier.value, later.value))
+        return Estimate(joined(node.op, earlier.value, later.value))
 
-    def finish(self, node: Node, carry: Estimate) -> Estimate:
-        return carry
 
-    def key(self, nodes: Iterable[Node]) -> Hashable:
-        return type(self).__name__
+def value_of(xp: Any, node: Node, args: Sequence[Array]) -> Array:
+    """Return a node's value. The axes that it works along are whole in its operands."""
+    x = args[0]
+    match node.kind:
+        case "map":
+            return ELEMENTWISE[node.op].compute(xp, *args)
+        case "convert" if node.format:
+            return converted(x, node.format, node.op)
+        case "reduce" if node.numerics.skips_nan:
+            return reduced(node.op, xp.where(x != x, _identity(node.op, x), x), node.axes)
+        case "reduce" | "scan" | "scatter":
+            return combined(node, node.op, *args)
+        case "contract":
+            return contracted(x, args[1], node.axes)
+        case "argsort":
+            order = xp.argsort(x, node.axis, stable=True)
+            return xp.take(order, xp.arange(node.shape[node.axis]), node.axis).astype(x.dtype)
+    return x
+
+
+def moved_by(
+    xp: Any, node: Node, value: Array, operands: list[Array], errors: Sequence[Array | None]
+) -> Any:
+    """Return how far `value` moves as each operand goes to the ends of its error, or None."""
+
+    def at(place: int, offset: Array) -> Array:
+        shifted = [*operands[:place], operands[place] + offset, *operands[place + 1 :]]
+        return xp.fmax(abs(value_of(xp, node, shifted) - value), 0.0)
+
+    uncertain = ((place, error) for place, error in enumerate(errors) if error is not None)
+    return total(*(xp.maximum(at(place, error), at(place, -error)) for place, error in uncertain))
 
 
 def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
@@ -89,41 +79,64 @@ def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
     return namespace(x).trunc(x) if fmt.precision > 53 else wrap.round(x)
 
 
-def reduced(op: str, x: Array, axes: Shape) -> Array:
-    if (xp := namespace(x)) is np:
-        return getattr(np, _UFUNCS[op]).reduce(x, axes, keepdims=True, initial=IDENTITY[op])
+def joined(op: str, a: Array, b: Array) -> Array:
+    """Return two partial results of a reduction as one."""
+    return ELEMENTWISE[JOINS[op]].compute(namespace(a, b), a, b)
+
+
+def combined(node: Node, op: str, terms: Array, index: Array = None) -> Array:
+    """Return the `op` of those terms that a reduction, scan or scatter takes together."""
+    if node.kind == "reduce":
+        return reduced(op, terms, node.axes)
+    if node.kind == "scatter":
+        return _scattered(op, terms, index, node.axis, node.shape[node.axis])
+    if namespace(terms) is np:
+        return _UFUNCS[op].accumulate(terms, node.axis)
     from jax import lax
 
-    if op in _EXTREMES:
-        result = xp.expand_dims(lax.reduce(x, IDENTITY[op], _EXTREMES[op], axes), axes)
+    return getattr(lax, f"cum{op}")(terms, node.axis)
+
+
+def reduced(op: str, x: Array, axes: Shape) -> Array:
+    if (xp := namespace(x)) is np:
+        return _UFUNCS[op].reduce(x, axes, keepdims=True, initial=_identity(op, x))
+    from jax import lax
+
+    def extreme(a: Array, b: Array) -> Array:
+        return xp.where((a > b if op == "max" else a < b) | (a != a), a, b)
+
+    if op in SELECTIONS:  # XLA's own cannot be trusted with NaN
+        result = xp.expand_dims(lax.reduce(x, _identity(op, x), extreme, axes), axes)
     else:
         result = getattr(x, op)(axes, keepdims=True)
     # XLA would make a whole softmax one kernel, which in float64 is slower than three.
     return lax.optimization_barrier(result)
 
 
-def scanned(op: str, x: Array, axis: int) -> Array:
-    if namespace(x) is np:
-        return getattr(np, _UFUNCS[op]).accumulate(x, axis)
-    import jax
-
-    return getattr(jax.lax, f"cum{op}")(x, axis)
+def _identity(op: str, x: Array) -> Any:
+    if x.dtype.kind in "iu" and op in SELECTIONS:
+        return x.dtype.type(np.iinfo(x.dtype).min if op == "max" else np.iinfo(x.dtype).max)
+    return IDENTITY[op]
 
 
-def _grid(xp: Any, shape: Shape, index: Array, axis: int) -> tuple[Array, ...]:
-    others = xp.indices(shape, sparse=True)
-    return (*others[:axis], index.astype(np.int64), *others[axis + 1 :])
+def selected(node: Node, x: Array) -> Array:
+    """Return a max or min. Where NaN is skipped, a row with nothing else still gives NaN."""
+    extreme = value_of(xp := namespace(x), node, [x])
+    if not (node.numerics.skips_nan and x.size and x.dtype.kind == "f"):
+        return extreme
+    return xp.where((x == x).any(node.axes, keepdims=True), extreme, np.nan)
 
 
-def scattered(op: str, values: Array, index: Array, axis: int, length: int) -> Array:
+def _scattered(op: str, values: Array, index: Array, axis: int, length: int) -> Array:
     xp = namespace(values, index)
-    shape = (*values.shape[:axis], length, *values.shape[axis + 1 :])
     if index.size and not (index.min() >= 0 and index.max() < length):
         raise InputError(f"An index is out of range for a length of {length}. Check the inputs.")
-    result, grid = xp.full(shape, IDENTITY[op]), _grid(xp, shape, index, axis)
+    result = xp.full((*values.shape[:axis], length, *values.shape[axis + 1 :]), IDENTITY[op])
+    others = xp.indices(result.shape, sparse=True)
+    places = (*others[:axis], index.astype(np.int64), *others[axis + 1 :])
     if xp is not np:
-        return getattr(result.at[grid], {"sum": "add", "prod": "multiply"}.get(op, op))(values)
-    getattr(np, _UFUNCS[op]).at(result, grid, values)
+        return getattr(result.at[places], {"sum": "add", "prod": "multiply"}.get(op, op))(values)
+    _UFUNCS[op].at(result, places, values)
     return result
 
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array, Shape, total
+from numtoolkit._floats.arrays import Array, Shape, namespace, total
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph.nodes import Node
-from numtoolkit._graph.primitives import ELEMENTWISE, JOINS, SELECTIONS, on_arrays
+from numtoolkit._graph.primitives import ELEMENTWISE, SELECTIONS, on_arrays
 from numtoolkit._graph.products import operand_format, terms_after_a_bias
 from numtoolkit._graph.structure import (
     is_held_by,
@@ -28,8 +28,7 @@ from numtoolkit._graph.structure import (
 )
 from numtoolkit._interpreters.exact import contracted
 from numtoolkit._interpreters.interpreter import Estimate, Interpreter
-from numtoolkit._interpreters.propagation import moved_by
-from numtoolkit._interpreters.values import converted, reduced, scanned, scattered, value_of
+from numtoolkit._interpreters.values import combined, joined, moved_by, value_of
 
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything
@@ -62,17 +61,26 @@ class Spread(NamedTuple):
     def each(self, change: Callable[[Array], Array]) -> "Spread":
         return Spread(*(None if part is None else change(part) for part in self))
 
+    @property
+    def reach(self) -> Array | None:
+        """How far from `value` a correct kernel may be."""
+        variance = self.variance
+        return None if variance is None else DEVIATIONS * namespace(variance).sqrt(variance)
+
+    def plus(self, variance: Array | None) -> "Spread":
+        return self._replace(variance=total(self.variance, variance))
+
 
 class Sums(NamedTuple):
     """What a reduction, scan or scatter has combined. All but the first two are added up."""
 
     value: Array
-    furthest: Array | None = None  # that a maximum or minimum could reach
-    inherited: Array | None = None  # the terms' variances; of a product, relative ones
-    shared: Array | None = None  # their shared deviations; of a contraction, the left operand's
-    shared_right: Array | None = None
-    magnitude: Array | None = None  # their sizes
-    squares: Array | None = None
+    furthest: Array = None  # that a maximum or minimum could reach
+    inherited: Array = None  # the terms' variances; of a product, relative ones
+    shared: Array = None  # their shared deviations; of a contraction, the left operand's
+    shared_right: Array = None
+    magnitude: Array = None  # their sizes
+    squares: Array = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +103,7 @@ class Variance(Interpreter[Spread]):
     @functools.cached_property
     def _unit(self) -> float:
         """In float64 the reference errs as much as the kernel."""
-        working = self.working
-        return working.unit_roundoff * (2 if working is FLOAT64 else 1)
+        return self.working.unit_roundoff * (2 if self.working is FLOAT64 else 1)
 
     def leaf(self, node: Node, array: Array) -> Spread:
         if node.kind == "input" and (lost := self.printed.get(node.name)):
@@ -119,21 +126,21 @@ class Variance(Interpreter[Spread]):
         if (fmt := node.numerics.format) is not None:
             result = self._held(result, fmt)
         if slack := node.numerics.slack:
-            result = result._replace(
-                variance=total(result.variance, (result.value * slack / 3) ** 2)
-            )
-        if result.variance is None or (self.xp is np and np.isfinite(result.variance.sum())):
+            result = result.plus((result.value * slack / 3) ** 2)
+        xp, (value, variance, shared) = self.xp, result
+        if variance is None or (xp is np and np.isfinite(variance.sum())):
             return result
-        return self._mended(result)
+        # An infinite value is sure, and so is a finite one that met it only as 0 * inf.
+        mended = xp.where((variance == np.inf) & xp.isfinite(value), UNKNOWN, self._sane(variance))
+        return Spread(value, mended, None if shared is None else self._sane(shared))
 
     def estimate(self, result: Spread) -> Estimate:
         """The bound is infinite where nothing can be said."""
-        if result.variance is None:
+        if (bound := result.reach) is None:
             return Estimate(result.value)
-        xp, bound = self.xp, DEVIATIONS * self.xp.sqrt(result.variance)
         # A doubt stays enormous, whatever ordinary factors it has met since.
         is_unknown = bound > UNKNOWN**0.25 * (1 + abs(result.value))
-        return Estimate(result.value, xp.where(is_unknown, np.inf, bound))
+        return Estimate(result.value, self.xp.where(is_unknown, np.inf, bound))
 
     def gathered(self, node: Node, picked: Spread, index: Spread) -> Spread:
         if index.variance is None:
@@ -142,18 +149,10 @@ class Variance(Interpreter[Spread]):
         order = unviewed(node.args[1])
         if order.kind == "argsort" and sources_of(ranked_by(order)) == sources_of(node.args[0]):
             return picked
-        doubt = self.xp.broadcast_to(UNKNOWN * (index.variance > 0), picked.value.shape)
-        return picked._replace(variance=total(picked.variance, doubt))
+        return picked.plus(self.xp.broadcast_to(UNKNOWN * (index.variance > 0), picked.value.shape))
 
     def _sane(self, variance: Array) -> Array:
         return self.xp.where(self.xp.isfinite(variance), variance, 0.0)
-
-    def _mended(self, result: Spread) -> Spread:
-        """An infinite value is sure, and so is a finite one that met it only as 0 * inf."""
-        xp, variance = self.xp, result.variance
-        is_unknown = (variance == np.inf) & xp.isfinite(result.value)
-        shared = None if result.shared is None else self._sane(result.shared)
-        return Spread(result.value, xp.where(is_unknown, UNKNOWN, self._sane(variance)), shared)
 
     def _rounding(self, value: Array, fmt: Format) -> Array:
         """The variance of one rounding. Among subnormals it stays, until the value is smaller."""
@@ -164,7 +163,7 @@ class Variance(Interpreter[Spread]):
         return deviation * deviation
 
     def _held(self, x: Spread, fmt: Format) -> Spread:
-        return x._replace(variance=total(x.variance, self._rounding(x.value, fmt)))
+        return x.plus(self._rounding(x.value, fmt))
 
     def _cast(self, node: Node, value: Array, x: Spread) -> Spread:
         fmt = node.format
@@ -172,16 +171,13 @@ class Variance(Interpreter[Spread]):
         if self.level < Level.DECLARED or fmt.holds(self.working) or is_held_by(node, fmt):
             return x
         if node in self.integers:
-            is_long = abs(value) > 2.0**fmt.precision
-            return x._replace(variance=total(x.variance, is_long * self._rounding(value, fmt)))
+            return x.plus((abs(value) > 2.0**fmt.precision) * self._rounding(value, fmt))
         return self._held(x, fmt)
 
     def _convert(self, node: Node, value: Array, x: Spread) -> Spread:
-        if x.variance is None or node.format is None:
+        if (reach := x.reach) is None or node.format is None:
             return Spread(value)
-        reach = DEVIATIONS * self.xp.sqrt(x.variance)
-        low, high = (converted(x.value + r, node.format, node.op) for r in (-reach, reach))
-        jump = (self.xp.fmax(abs(low - value), abs(high - value)) / _JUMP) ** 2
+        jump = (moved_by(self.xp, node, value, [x.value], [reach]) / _JUMP) ** 2
         if node.format.is_integer:  # which may wrap
             return Spread(value, jump)
         # An error of several steps passes through, with that of two roundings beside it.
@@ -192,31 +188,28 @@ class Variance(Interpreter[Spread]):
         return Spread(value, deviation.value**2)
 
     def _map(self, node: Node, value: Array, *args: Spread) -> Spread:
-        xp, primitive, values = self.xp, ELEMENTWISE[node.op], [arg.value for arg in args]
         if node.op == "where":
             return self._where(value, *args)
         if subtracted_max(node) is not None:  # whatever is subtracted cancels later
-            args = args[0], Spread(values[1])
-        variance = shared = None
-        if any(arg.variance is not None for arg in args):
-            if primitive.jumps or node.op == "same":
-                variance = (self._jump(node, value, args) / _JUMP) ** 2
-            else:
-                variance, shared = self._inherited(node, value, args)
+            args = args[0], Spread(args[1].value)
+        if all(arg.variance is None for arg in args):
+            variance = shared = None
+        elif _jumps(node):
+            variance, shared = (self._jump(node, value, args) / _JUMP) ** 2, None
+        else:
+            variance, shared = self._inherited(node, value, args)
         if self._rounds(node):
             variance = total(variance, self._own_deviation(node, value, args) ** 2)
-        parts = (None if p is None else xp.broadcast_to(p, value.shape) for p in (variance, shared))
-        return Spread(value, *parts)
+        return Spread(value, variance, shared).each(lambda x: self.xp.broadcast_to(x, value.shape))
 
     def _rounds(self, node: Node) -> bool:
         return ELEMENTWISE[node.op].rounds and node not in self.integers
 
     def _jump(self, node: Node, value: Array, args: Sequence[Spread]) -> Array:
         """How far the result may be from `value`, where an operand is within reach of a jump."""
-        values = [arg.value for arg in args]
-        reaches = [None if a.variance is None else DEVIATIONS * a.variance**0.5 for a in args]
+        values, reaches = [arg.value for arg in args], [arg.reach for arg in args]
         if node.op != "same":
-            return moved_by(self.xp, node.op, value, values, reaches)
+            return moved_by(self.xp, node, value, values, reaches)
         gap = abs(values[0] - values[1])  # values that are equal are one and the same, as a rule
         return (gap > 0) & (gap <= total(*reaches))
 
@@ -229,13 +222,12 @@ class Variance(Interpreter[Spread]):
         for place, derivative in enumerate(ELEMENTWISE[name].derivatives):
             if (arg := args[place]).variance is None:
                 continue
-            factor = derivative(on_arrays(xp), value, *values)
+            slope_at = functools.partial(derivative, on_arrays(xp), value)
+            factor = slope_at(*values)
             if name in _FLAT_IN_PLACES:
                 reach = DEVIATIONS * total(*(one.variance for one in args[: len(values)])) ** 0.5
                 for end in (arg.value - reach, arg.value + reach):
-                    there = derivative(
-                        on_arrays(xp), value, *values[:place], end, *values[place + 1 :]
-                    )
+                    there = slope_at(*values[:place], end, *values[place + 1 :])
                     factor = xp.where(abs(there) > abs(factor), there, factor)
             common = arg.variance**0.5 if node.args[place].size < node.size else arg.shared
             is_one = type(factor) is float  # NumPy's scalars are floats too
@@ -284,36 +276,23 @@ class Variance(Interpreter[Spread]):
             variance = total(variance, xp.where(condition.variance > 0, gap / _JUMP**2, 0.0))
         return Spread(value, variance, chosen(a.shared, b.shared))
 
-    def _summation(self, node: Node, count: Any, value: Array, magnitude: Array) -> Array:
-        """The variance that adding `count` terms adds; `magnitude` sums their sizes."""
-        unit = self._unit
-        run = count if node.kind == "scan" else np.minimum(count, _LONGEST_DRIFT)
-        return (count * (unit / 4) ** 2) * magnitude**2 + (run * (unit / 16) * value) ** 2
+    def _sums(self, node: Node, value: Array, x: Spread, index: Array = None) -> Sums:
+        def over(op: str, terms: Array) -> Array:
+            return None if terms is None else combined(node, op, terms, index)
 
-    def _narrow_total(self, fmt: Format, count: Any, value: Array, squares: Array) -> Array:
-        """Of rounding a running total after each term. `squares` sums the terms' squares."""
-        return (count * (fmt.epsilon / 4) ** 2) * (squares / 2 + value**2 / 3)
-
-    def _sums(self, node: Node, x: Spread, over: Callable[[str, Array], Array]) -> Sums:
-        """`over(op, terms)` combines terms as the node does."""
-        if node.kind == "reduce":
-            value = value_of(self.xp, node, [x.value])
-        else:
-            value = over(node.op, x.value)
-        if node.op in SELECTIONS:
-            if x.variance is None:
-                return Sums(value)
-            reach = self.xp.sqrt(x.variance) * (DEVIATIONS if node.op == "max" else -DEVIATIONS)
-            return Sums(value, over(node.op, x.value + reach))
+        if node.op == "sum":
+            return Sums(value, None, *(over("sum", terms) for terms in self._terms(node, x)))
+        if x.variance is None:
+            return Sums(value)
         if node.op == "prod":
-            relative = None if x.variance is None else self._sane(x.variance / x.value**2)
-            return Sums(value, inherited=None if relative is None else over("sum", relative))
-        return self._terms(node, x, functools.partial(over, "sum"))._replace(value=value)
+            return Sums(value, inherited=over("sum", self._sane(x.variance / x.value**2)))
+        reach: Array = x.reach
+        return Sums(value, over(node.op, x.value + (reach if node.op == "max" else -reach)))
 
-    def _terms(self, node: Node, x: Spread, add: Callable[[Array], Array]) -> Sums:
+    def _terms(self, node: Node, x: Spread) -> tuple[Array, ...]:
+        """Return what a sum adds up for the fields of `Sums`, from `inherited` on."""
         squares = x.value**2 if node.numerics.accumulator else None
-        parts = x.variance, x.shared, None, abs(x.value), squares
-        return Sums(None, None, *(None if part is None else add(part) for part in parts))
+        return x.variance, x.shared, None, abs(x.value), squares
 
     def _spread_of(self, node: Node, sums: Sums, count: Any) -> Spread:
         value = sums.value
@@ -335,14 +314,17 @@ class Variance(Interpreter[Spread]):
         return Spread(value, total(sums.inherited, *common, own))
 
     def _own_variance(self, node: Node, sums: Sums, count: Any) -> Array:
-        is_product, value = node.kind == "contract", sums.value
-        parts = [self._summation(node, count + is_product, value, sums.magnitude)]
-        if (fmt := node.numerics.accumulator) is not None:
-            parts.append(self._narrow_total(fmt, count, value, sums.squares))
+        """Return the variance that adding `count` terms adds."""
+        is_product, value, unit = node.kind == "contract", sums.value, self._unit
+        roundings = count + is_product
+        run = roundings if node.kind == "scan" else np.minimum(roundings, _LONGEST_DRIFT)
+        parts = [roundings * (unit / 4) ** 2 * sums.magnitude**2, (run * (unit / 16) * value) ** 2]
+        if fmt := node.numerics.accumulator:  # which rounds the running total after each term
+            parts.append(count * (fmt.epsilon / 4) ** 2 * (sums.squares / 2 + value**2 / 3))
         operands = operand_format(node) if is_product else None
         if is_product and (self.storage is not None or (operands and TF32.holds(operands))):
-            parts.append((value * (count * self._unit / 8)) ** 2)  # tensor cores truncate
-        if operands is not None and operands.dtype.itemsize == 1 and sums.magnitude is not None:
+            parts.append((value * (count * unit / 8)) ** 2)  # tensor cores truncate
+        if operands is not None and operands.dtype.itemsize == 1:
             kept = 2.0**-12 * self.float8_loss  # and keep few bits of float8 sums
             parts.append((sums.magnitude * kept) ** 2)
         return total(*parts)
@@ -364,13 +346,12 @@ class Variance(Interpreter[Spread]):
     def partial(self, node: Node, args: list[Spread]) -> Sums:
         if node.kind == "contract":
             return self._products(node, *args)
-        return self._sums(node, args[0], lambda op, terms: reduced(op, terms, node.axes))
+        return self._sums(node, value_of(self.xp, node, [args[0].value]), args[0])
 
     def merge(self, node: Node, earlier: Sums, later: Sums) -> Sums:
         def join(a: Array | None, b: Array | None) -> Array:
-            return b if a is None else a if b is None else compute(self.xp, a, b)
+            return b if a is None else a if b is None else joined(node.op, a, b)
 
-        compute = ELEMENTWISE[JOINS[node.op]].compute
         return Sums(*map(join, earlier[:2], later[:2]), *map(total, earlier[2:], later[2:]))
 
     def finish(self, node: Node, carry: Sums) -> Spread:
@@ -381,19 +362,16 @@ class Variance(Interpreter[Spread]):
     def _scan(self, node: Node, value: Array, x: Spread) -> Spread:
         shape = [-1 if axis == node.axis else 1 for axis in range(value.ndim)]
         counts = np.arange(1, node.length + 1).reshape(shape)
-        sums = self._sums(node, x, lambda op, terms: scanned(op, terms, node.axis))
-        return self._spread_of(node, sums, counts)
+        return self._spread_of(node, self._sums(node, value, x), counts)
 
     def _scatter(self, node: Node, value: Array, x: Spread, index: Spread) -> Spread:
-        def over(op: str, terms: Array) -> Array:
-            return scattered(op, terms, index.value, node.axis, value.shape[node.axis])
-
-        counts = np.asarray(over("sum", self.xp.ones(index.value.shape)))
-        result = self._spread_of(node, self._sums(node, x, over), np.maximum(counts - 1, 0))
+        counts = np.asarray(combined(node, "sum", self.xp.ones(index.value.shape), index.value))
+        sums = self._sums(node, value, x, index.value)
+        result = self._spread_of(node, sums, np.maximum(counts - 1, 0))
         if index.variance is None:
             return result
         doubt = UNKNOWN * (index.variance > 0).any(node.axis, keepdims=True)
-        return Spread(value, self.xp.broadcast_to(total(result.variance, doubt), value.shape))
+        return result.plus(self.xp.broadcast_to(doubt, value.shape))
 
     def _argsort(self, node: Node, value: Array, x: Spread) -> Spread:
         """A position is in doubt if its value could trade places with a neighbour in the order."""
@@ -402,10 +380,8 @@ class Variance(Interpreter[Spread]):
             return Spread(value)
         order = xp.argsort(x.value, axis, stable=True)
         ranked = x.each(lambda part: xp.moveaxis(xp.take_along_axis(part, order, axis), axis, -1))
-        gaps, variance = xp.diff(ranked.value), ranked.variance
-        reach = (
-            0 if variance is None else DEVIATIONS * (variance[..., 1:] + variance[..., :-1]) ** 0.5
-        )
+        gaps, near = xp.diff(ranked.value), ranked.variance
+        reach = 0 if near is None else DEVIATIONS * (near[..., 1:] + near[..., :-1]) ** 0.5
         is_close = (gaps <= reach) & ((gaps > 0) | (node.op != "first"))
         edge = xp.zeros((*gaps.shape[:-1], 1), bool)
         doubt = xp.concatenate([edge, is_close], -1) | xp.concatenate([is_close, edge], -1)
@@ -467,8 +443,7 @@ class LowerVariance(Variance):
         return Spread(array)
 
     def apply(self, node: Node, args: list[Spread]) -> Spread:
-        jumps = node.kind == "map" and (ELEMENTWISE[node.op].jumps or node.op == "same")
-        if jumps or node.kind in ("convert", "argsort"):
+        if _jumps(node) or node.kind in ("convert", "argsort"):
             return Spread(value_of(self.xp, node, [arg.value for arg in args]))
         # Shared errors have signs, so a part of them may be larger than the whole.
         return super().apply(node, args)._replace(shared=None)
@@ -477,8 +452,8 @@ class LowerVariance(Variance):
         is_narrow = node.format is not None and self.level >= Level.DECLARED
         return is_narrow and super()._rounds(node)
 
-    def _terms(self, node: Node, x: Spread, add: Callable[[Array], Array]) -> Sums:
-        return Sums(None, inherited=None if x.variance is None else add(x.variance))
+    def _terms(self, node: Node, x: Spread) -> tuple[Array, ...]:
+        return (x.variance,)
 
     def _products(self, node: Node, a: Spread, b: Spread) -> Sums:
         value = contracted(a.value, b.value, node.axes)
@@ -498,3 +473,7 @@ class LowerVariance(Variance):
         count = math.prod(a.shape[axis] for axis in axes)
         growth = (1 + 2 * BFLOAT16.epsilon) * (1 + FLOAT32.epsilon) ** count
         return xp.where(rough > _LEAST_SUM, rough * (1 / growth), 0.0)
+
+
+def _jumps(node: Node) -> bool:
+    return node.kind == "map" and (ELEMENTWISE[node.op].jumps or node.op == "same")
