@@ -1,7 +1,7 @@
 """Make nodes. Axes may be negative, and a wrong shape is a ValueError, as in NumPy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -38,9 +38,18 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
+def with_ones(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+
+
+def arranged(x: Node, labels: Sequence[Hashable], wanted: Iterable[Hashable]) -> Node:
+    """Return `x`, whose axes have `labels`, with the `wanted` ones. Any other has length 1."""
+    return permute(x, [labels.index(label) if label in labels else NEW for label in wanted])
+
+
 def along(x: Node, axis: int, ndim: int) -> Node:
     """A vector, laid along one of `ndim` axes."""
-    return permute(x, [0 if place == axis % ndim else NEW for place in range(ndim)])
+    return arranged(x, [axis % ndim], range(ndim))
 
 
 def positions(length: int, axis: int = 0, ndim: int = 1, start: int = 0) -> Node:
@@ -75,6 +84,8 @@ def squeeze(x: Node, axes: Axes) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
+    if x.shape == tuple(shape):
+        return x
     shape = np.broadcast_to(False, x.shape).reshape(shape).shape
     x = x.args[0] if x.kind == "reshape" else x
     if x.size <= 1 or compact(x).size == 1:
@@ -129,9 +140,8 @@ def _parts_within(joined: Node, picked: range) -> Iterator[Node]:
         if picked.start <= start and stop <= picked.stop:
             yield part
         elif picked.start < stop and start < picked.stop:
-            yield sliced(
-                part, joined.axis, slice(max(picked.start - start, 0), picked.stop - start)
-            )
+            within = slice(max(picked.start - start, 0), picked.stop - start)
+            yield sliced(part, joined.axis, within)
 
 
 def concatenate(parts: Sequence[Node], axis: int) -> Node:
@@ -154,12 +164,11 @@ def pad(x: Node, axis: int, before: int, after: int, fill: Operand = 0.0) -> Nod
 def reduce(op: Reduction, x: Node, axes: Axes = None, keep: bool = True) -> Node:
     axes = axes_of(x, axes)
     long = tuple(axis for axis in axes if x.shape[axis] != 1)
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
     # A lone row of one element is still reduced: a kernel may start it from a wrong value.
     is_idle = not long and (
         not axes or any(n.kind in REDUCTIONS and n.length != 1 for n in walk([x]))
     )
-    result = x if is_idle else Node("reduce", (x,), shape, op, long or axes)
+    result = x if is_idle else Node("reduce", (x,), with_ones(x.shape, axes), op, long or axes)
     return result if keep else squeeze(result, axes)
 
 
@@ -167,10 +176,9 @@ def contract(a: Node, b: Node, axes: Axes) -> Node:
     """The sum of `a * b` over `axes`, which keep length 1."""
     joint = np.broadcast_shapes(a.shape, b.shape)
     axes = axes_of(broadcast(0, joint), axes)
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(joint))
     a, b = (compact(broadcast(operand, joint), keep=axes) for operand in (a, b))
-    inner = [1 if p in axes else n for p, n in enumerate(np.broadcast_shapes(a.shape, b.shape))]
-    return broadcast(Node("contract", (a, b), tuple(inner), "dot", axes), shape)
+    shape = with_ones(np.broadcast_shapes(a.shape, b.shape), axes)
+    return broadcast(Node("contract", (a, b), shape, "dot", axes), with_ones(joint, axes))
 
 
 def scan(op: Reduction, x: Node, axis: int) -> Node:

@@ -11,8 +11,8 @@ from numtoolkit._floats.store import Store
 from numtoolkit._graph import build
 from numtoolkit._graph.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._graph.extents import is_within
-from numtoolkit._graph.nodes import NEW, Node, Operand, apply, as_node, broadcast, permute, walk
-from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast, walk
+from numtoolkit._graph.primitives import ELEMENTWISE, JOINS
 from numtoolkit._graph.structure import is_held_by, is_typed_as
 
 Labels = Sequence[Hashable]
@@ -23,11 +23,8 @@ def einsum(a: Node, a_labels: Labels, b: Node, b_labels: Labels, result: Labels)
     """A product of two operands, with a label for each axis. None repeats within an operand."""
     summed = [label for label in dict.fromkeys([*a_labels, *b_labels]) if label not in result]
     joint = [*result, *summed]
-
-    def placed(x: Node, labels: Labels) -> Node:
-        return permute(x, [list(labels).index(one) if one in labels else NEW for one in joint])
-
-    a, b, axes = placed(a, a_labels), placed(b, b_labels), range(len(result), len(joint))
+    a, b = build.arranged(a, a_labels, joint), build.arranged(b, b_labels, joint)
+    axes = range(len(result), len(joint))
     return squeeze(contract(a, b, axes), axes) if summed else a * b
 
 
@@ -128,8 +125,7 @@ def put_along(x: Node, index: Node, values: Operand, axis: int, op: str | None) 
     """`x` with values sent along `axis`: combined by a reduction, or else the last one written."""
     axis, length = axis % x.ndim, x.shape[axis]
     if op is not None:
-        combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[op]
-        return apply(combine, x, build.scatter(op, values, index, axis, length))  # type: ignore[arg-type]
+        return apply(JOINS[op], x, build.scatter(op, values, index, axis, length))  # type: ignore[arg-type]
     if not index.size:
         return x
     order = build.positions(index.shape[axis], axis, x.ndim)
@@ -155,24 +151,6 @@ def dilated(x: Node, axis: int, gap: int, fill: Operand = 0.0) -> Node:
     return build.pad(merged, axis, 0, -gap)
 
 
-def _windows(
-    x: Node,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-) -> Node:
-    """Each of the last `len(sizes)` axes becomes two: the window, and the place within it."""
-    first = x.ndim - len(sizes)
-    for axis, (before, after) in enumerate(padding, first):
-        x = build.pad(x, axis, before, after)
-    for place, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
-        axis = first + 2 * place
-        starts = np.arange(0, x.shape[axis] - dilation * (size - 1), stride)
-        x = build.take(x, starts[:, None] + dilation * np.arange(size), axis)
-    return x
-
-
 def convolution(
     x: Node,
     weight: Node,
@@ -187,8 +165,13 @@ def convolution(
     grouped = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     places, taps = ([(role, axis) for axis in spatial] for role in ("place", "tap"))
     paired = [label for pair in zip(places, taps, strict=True) for label in pair]
-    patches = _windows(x, sizes, strides, padding, dilations)
-    out = einsum(patches, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
+    for axis, (before, after) in enumerate(padding, 3):
+        x = build.pad(x, axis, before, after)
+    for place, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
+        axis = 3 + 2 * place  # which becomes two: the window, and the tap within it
+        starts = np.arange(0, x.shape[axis] - dilation * (size - 1), stride)
+        x = build.take(x, starts[:, None] + dilation * np.arange(size), axis)
+    out = einsum(x, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
     return reshape(out, (out.shape[0], weight.shape[0], *out.shape[3:]))
 
 

@@ -39,7 +39,7 @@ def extent(node: Node, depth: int = 5) -> tuple[float, float]:
         if x.is_map("maximum", "minimum") or all(map(math.isfinite, ends)):
             if x.op in _CORNERS:
                 ends = [_CORNERS[x.op](a, b) for a in ranges[0] for b in ranges[1]]
-            terms = math.prod(x.args[0].shape[axis] for axis in x.axes) if is_sum else 1
+            terms = x.length if is_sum else 1
             return min(ends) * terms, max(ends) * terms
     return -math.inf, math.inf
 

@@ -78,8 +78,7 @@ def _pulled(node: Node, place: int, grad: Node) -> Node | None:
             return build.reshape(grad, arg.shape)
         case "permute":
             grad = build.reduce("sum", grad, [p for p, a in enumerate(node.axes) if a == NEW])
-            order = (node.axes.index(a) if a in node.axes else NEW for a in range(arg.ndim))
-            return permute(grad, list(order))
+            return build.arranged(grad, node.axes, range(arg.ndim))
         case "concatenate":
             start = sum(part.shape[node.axis] for part in node.args[:place])
             return build.sliced(grad, node.axis, slice(start, start + arg.shape[node.axis]))
@@ -138,8 +137,7 @@ def _scattered(node: Node, grad: Node) -> Node:
         return build.reshape(moved, (*moved.shape[: len(others)], -1))
 
     sums = build.scatter("sum", joined(grad), joined(index), -1, x.shape[axis])
-    order = [*others, axis]
-    return permute(sums, [order.index(a) if a in order else NEW for a in range(x.ndim)])
+    return build.arranged(sums, [*others, axis], range(x.ndim))
 
 
 def with_keys_summed_first(total: Node) -> Node:
@@ -196,6 +194,5 @@ def _summed_last(total: Node, weights: Node, product: Node) -> Node:
     grad, values = sorted(inner.args, key=lambda operand: operand.shape[keys])
     if grad.shape[keys] != 1:
         return total
-    back = [view.axes.index(axis) if axis in view.axes else NEW for axis in range(inner.ndim)]
-    output = build.contract(permute(weights, back), values, keys)
+    output = build.contract(build.arranged(weights, view.axes, range(inner.ndim)), values, keys)
     return permute(build.contract(grad, output, inner.axes), view.axes)

@@ -18,9 +18,8 @@ def indexed(x: Node, indices: Indices) -> Node:
 def assigned(x: Node, indices: Indices, values: Node, op: str | None = None) -> Node:
     """`x[indices] = values`, or their combination by the reduction `op`."""
     order, given, result = _fronted(x, indices)
-    sent = permute(broadcast(values, indexed(x, indices).shape), np.argsort(result).tolist())
-    changed = composites.put(permute(x, order), given, sent, op)
-    return permute(changed, np.argsort(order).tolist())
+    sent = build.arranged(broadcast(values, indexed(x, indices).shape), result, sorted(result))
+    return build.arranged(composites.put(permute(x, order), given, sent, op), order, range(x.ndim))
 
 
 def spliced(x: Node, part: Node, axis: int, start: int) -> Node:

@@ -76,12 +76,30 @@ def written_at(origin: Origin | None) -> Iterator[None]:
         _ORIGIN.reset(token)
 
 
-def _operator(op: str, swapped: bool = False) -> Any:
-    return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
+def operators(op: str) -> tuple[Any, Any]:
+    """Return the method of an `Arithmetic` for a binary operator, and its reflection."""
+    return (lambda a, b: a._apply(op, a, b)), (lambda a, b: a._apply(op, b, a))
+
+
+class Arithmetic:
+    """Python's operators for nodes, and for what stands in for them."""
+
+    __add__, __radd__ = operators("add")
+    __sub__, __rsub__ = operators("sub")
+    __mul__, __rmul__ = operators("mul")
+    __truediv__, __rtruediv__ = operators("div")
+    __lt__, __gt__ = operators("less")
+    __le__, __ge__ = operators("less_equal")
+
+    def __neg__(self) -> Any:
+        return self._apply("neg", self)
+
+    def _apply(self, op: str, *operands: Any) -> Any:
+        return apply(op, *operands)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(Arithmetic):
     """Make nodes with the functions here and in `build`. Integers and truth values are numbers.
 
     Nodes compare by identity, since a kernel can get one of two equal constants wrong.
@@ -105,12 +123,6 @@ class Node:
     has_constants: bool = field(init=False)  # whether it or a node below it holds a tensor
 
     __array_ufunc__ = None  # so that a NumPy scalar leaves an operator to us
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
 
     def __post_init__(self) -> None:
         kind, args, value = self.kind, self.args, self.value
@@ -135,9 +147,6 @@ class Node:
             is_stored=is_stored,
             has_constants=has_constants,
         )
-
-    def __neg__(self) -> "Node":
-        return apply("neg", self)
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.op or self.name}){list(self.shape)}"
@@ -216,9 +225,8 @@ def given(name: str, shape: Sequence[int], fmt: Format) -> Node:
 
 
 def constant(values: Array, name: str = "") -> Node:
-    return Node(
-        "constant", (), tuple(values.shape), name=name, value=values, format=format_of(values.dtype)
-    )
+    fmt = format_of(values.dtype)
+    return Node("constant", (), tuple(values.shape), name=name, value=values, format=fmt)
 
 
 def number(value: float, ndim: int = 0, name: str = "") -> Node:

@@ -10,35 +10,29 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from numtoolkit._graph.nodes import NEW, Node
+from numtoolkit._graph.nodes import NEW, Arithmetic, Node
 
 Captures: TypeAlias = dict[str, Node]
 _COMMUTING = ("add", "mul", "maximum", "minimum")
 
 
-def _operator(name: str, swapped: bool = False) -> Any:
-    return lambda a, b: op(name, b, a) if swapped else op(name, a, b)
-
-
 @dataclass(frozen=True)
-class Pattern:
+class Pattern(Arithmetic):
     """Without `ops` it matches any node. `ops` may also hold kinds, such as "number"."""
 
     name: str = ""
     ops: tuple[str, ...] = ()
     args: tuple["Pattern | float", ...] = ()  # none matches any operands
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    def _apply(self, name: str, *operands: Any) -> "Pattern":
+        return op(name, *operands)
 
     def named(self, name: str) -> "Pattern":
         return replace(self, name=name)
 
     def match(self, node: Node) -> Captures | None:
         """Return the node that each name stands for, or None."""
-        return next(_matches(self, node, {}), None)
+        return _matched([(self, node)], {})
 
     def find(self, nodes: Iterable[Node]) -> Iterator[tuple[Node, Captures]]:
         """Yield each of the nodes that matches, with its captures."""
@@ -65,31 +59,23 @@ def _only_broadcasts(node: Node) -> bool:
     return all(axis in (NEW, place) for place, axis in enumerate(node.axes))
 
 
-def _matches(pattern: Pattern | float, node: Node, captures: Captures) -> Iterator[Captures]:
+def _matched(pairs: list[tuple[Pattern | float, Node]], captures: Captures) -> Captures | None:
+    """Return the captures with which every pattern matches its node, or None."""
+    if not pairs:
+        return captures
+    (pattern, node), *rest = pairs
     node = bare(node)
     if not isinstance(pattern, Pattern):
-        if node.kind == "number" and node.value == pattern:
-            yield captures
-        return
+        return _matched(rest, captures) if node.kind == "number" and node.value == pattern else None
     if pattern.ops and node.op not in pattern.ops and node.kind not in pattern.ops:
-        return
+        return None
     if pattern.name:
-        if captures.get(pattern.name, node).key != node.key:
-            return
         captures = {pattern.name: node} | captures
-    if not pattern.args:
-        yield captures
-    elif len(pattern.args) == len(node.args):
-        yield from _operands(pattern.args, node.args, captures)
-        if node.op in _COMMUTING:
-            yield from _operands(pattern.args, node.args[::-1], captures)
-
-
-def _operands(
-    patterns: tuple[Pattern | float, ...], nodes: tuple[Node, ...], captures: Captures
-) -> Iterator[Captures]:
-    if not patterns:
-        yield captures
-        return
-    for first in _matches(patterns[0], nodes[0], captures):
-        yield from _operands(patterns[1:], nodes[1:], first)
+        if captures[pattern.name].key != node.key:
+            return None
+    if pattern.args and len(pattern.args) != len(node.args):
+        return None
+    found = _matched([*zip(pattern.args, node.args, strict=False), *rest], captures)
+    if found is None and pattern.args and node.op in _COMMUTING:
+        return _matched([*zip(pattern.args, node.args[::-1], strict=True), *rest], captures)
+    return found

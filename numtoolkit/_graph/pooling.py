@@ -76,7 +76,7 @@ class Pool:
         return permute(x, self._order(x.ndim))
 
     def _back(self, x: Node) -> Node:
-        return permute(x, np.argsort(self._order(x.ndim)).tolist())
+        return build.arranged(x, self._order(x.ndim), range(x.ndim))
 
     def _windows(self, x: Node, fill: float) -> Node:
         """With one more axis, the last, for the place within a window."""

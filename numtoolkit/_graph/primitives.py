@@ -47,10 +47,7 @@ def _test(holds: Rule, template: str, jumps: bool = True) -> Primitive:
 
 
 def _on_bits(compute: Rule, template: str) -> Primitive:
-    def on_floats(xp: Any, a: Array, b: Array) -> Array:
-        return compute(a.astype(np.int64), b.astype(np.int64)).astype(a.dtype)
-
-    return _exact(on_floats, template, jumps=True)
+    return _test(lambda a, b: compute(a.astype(np.int64), b.astype(np.int64)), template)
 
 
 def _whole(name: str) -> Primitive:
@@ -79,9 +76,13 @@ def _minus_one(*_: Any) -> float:
     return -1.0
 
 
-def _share(f: Rule, larger: Any, smaller: Any) -> Any:
-    """Of a maximum's gradient; equals split it."""
-    return f("less", smaller, larger) + 0.5 * f("same", larger, smaller)
+def _if_max(f: Rule, y: Any, a: Any, b: Any) -> Any:
+    """Return the share of a maximum's gradient that `a` takes. Equals split it."""
+    return f("less", b, a) + 0.5 * f("same", a, b)
+
+
+def _if_min(f: Rule, y: Any, a: Any, b: Any) -> Any:
+    return _if_max(f, y, b, a)
 
 
 def _as_exponential(y: Array, a: Array) -> Array:
@@ -92,13 +93,18 @@ def _with_floor(y: Array, *_: Array) -> Array:
     return 8 * (abs(y) + 1)
 
 
-def _as_gate(y: Array, a: Array) -> Array:
+def _gated(name: str, compute: Rule, derivative: Rule) -> Primitive:
     """`a` times a factor that is formed as 1 + something, and so cancels in the negative tail."""
-    return 8 * abs(y) + 2 * abs(a)
+    return Primitive(compute, f"{name}({{}})", (derivative,), lambda y, a: 8 * abs(y) + 2 * abs(a))
 
 
 def _gelu_argument(a: Any) -> Any:
     return _GELU_SCALE * (a + _GELU_CUBE * a * a * a)
+
+
+def _gelu_slope(f: Rule, y: Any, a: Any) -> Any:
+    root = math.sqrt(0.5)
+    return 0.5 * f("erfc", a * -root) + a * f("exp", -0.5 * a * a) * (root / _ROOT_PI)
 
 
 def _gelu_tanh_slope(f: Rule, y: Any, a: Any) -> Any:
@@ -169,45 +175,19 @@ ELEMENTWISE = {
         (lambda f, y, a: y * (1 - y),),
         lambda y, a: 8 * y + 2,
     ),
-    "silu": Primitive(
-        lambda xp, a: a / (1 + xp.exp(-a)),
-        "silu({})",
-        (lambda f, y, a: f("sigmoid", a) * (1 + a - y),),
-        _as_gate,
+    "silu": _gated(
+        "silu", lambda xp, a: a / (1 + xp.exp(-a)), lambda f, y, a: f("sigmoid", a) * (1 + a - y)
     ),
-    "gelu": Primitive(
-        lambda xp, a: a * _special(xp, "ndtr")(a),
-        "gelu({})",
-        (
-            lambda f, y, a: (
-                0.5 * f("erfc", a * -math.sqrt(0.5))
-                + a * f("exp", -0.5 * a * a) * (math.sqrt(0.5) / _ROOT_PI)
-            ),
-        ),
-        _as_gate,
-    ),
-    "gelu_tanh": Primitive(
-        lambda xp, a: a / (1 + xp.exp(-_gelu_argument(a))),
-        "gelu_tanh({})",
-        (_gelu_tanh_slope,),
-        _as_gate,
+    "gelu": _gated("gelu", lambda xp, a: a * _special(xp, "ndtr")(a), _gelu_slope),
+    "gelu_tanh": _gated(
+        "gelu_tanh", lambda xp, a: a / (1 + xp.exp(-_gelu_argument(a))), _gelu_tanh_slope
     ),
     "relu": _exact(lambda xp, a: xp.maximum(a, 0), "relu({})", lambda f, y, a: f("less", 0, a)),
     "neg": _exact(lambda xp, a: -a, "-{}", _minus_one),
     "abs": _exact(lambda xp, a: xp.abs(a), "abs({})", lambda f, y, a: f("sign", a)),
     "copy": _exact(lambda xp, a: a, "{}", _one),
-    "maximum": _exact(
-        lambda xp, a, b: xp.maximum(a, b),
-        "maximum({}, {})",
-        lambda f, y, a, b: _share(f, a, b),
-        lambda f, y, a, b: _share(f, b, a),
-    ),
-    "minimum": _exact(
-        lambda xp, a, b: xp.minimum(a, b),
-        "minimum({}, {})",
-        lambda f, y, a, b: _share(f, b, a),
-        lambda f, y, a, b: _share(f, a, b),
-    ),
+    "maximum": _exact(lambda xp, a, b: xp.maximum(a, b), "maximum({}, {})", _if_max, _if_min),
+    "minimum": _exact(lambda xp, a, b: xp.minimum(a, b), "minimum({}, {})", _if_min, _if_max),
     "finite": _exact(
         lambda xp, a: xp.where(xp.isfinite(a), a, 0), "{}", lambda f, y, a: f("same", y, a)
     ),

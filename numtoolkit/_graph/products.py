@@ -1,6 +1,5 @@
 """What can be told about a product's operands, its scale and its bias without running it."""
 
-import math
 from collections.abc import Collection
 
 from numtoolkit._floats.formats import Format
@@ -15,7 +14,7 @@ def terms_after_a_bias(node: Node) -> int:
         product = unviewed(product.args[0])
     if node.op != "add" or product.kind != "contract" or max(bias.shape, default=1) < bias.size:
         return 0
-    return math.prod(product.args[0].shape[axis] for axis in product.axes)
+    return product.length
 
 
 def quantised_source(operand: Node) -> Node | None:

@@ -50,9 +50,8 @@ class Program:
 
         def change(_: Node, s: Node) -> Node:
             # Equal numbers stay apart: a kernel can get one wrong and the others right.
-            value = (
-                id(s.value) if s.kind == "constant" else (repr(s.value), not s.args and s.origin)
-            )
+            origin = None if s.args else s.origin
+            value = id(s.value) if s.kind == "constant" else (repr(s.value), origin)
             key = s.kind, s.args, s.shape, s.op, s.axes, s.name, s.format, s.numerics
             return seen.setdefault((*key, s.kind == "input" or value), s)
 

@@ -11,6 +11,7 @@ from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import is_held_by, uncast, unviewed
 
 _NARROW_TYPES = ("format", "accumulator", "products")
+_AT_WORKING_PRECISION = {**dict.fromkeys(_NARROW_TYPES), "slack": 0.0}
 
 
 def each(root: Node, wanted: Callable[[Node], object], change: Callable[[Node], Node]) -> Node:
@@ -107,8 +108,7 @@ def _is_narrowed(node: Node) -> bool:
 
 def at_working_precision(root: Node) -> Node:
     """Return the graph with the same structure, and no narrow type or rough function."""
-    plain = {"format": None, "accumulator": None, "products": None, "slack": 0.0}
-    return each(root, _is_narrowed, lambda node: node.using(**plain))
+    return each(root, _is_narrowed, lambda node: node.using(**_AT_WORKING_PRECISION))
 
 
 def with_roundings_as_nodes(root: Node) -> Node:
@@ -116,7 +116,7 @@ def with_roundings_as_nodes(root: Node) -> Node:
 
     def change(node: Node) -> Node:
         fmt, mode = node.numerics.format, node.numerics.rounding_mode
-        plain = node.using(format=None, accumulator=None, products=None, slack=0.0)
+        plain = node.using(**_AT_WORKING_PRECISION)
         return plain if fmt is None else Node("convert", (plain,), node.shape, mode, format=fmt)
 
     return each(root, _is_narrowed, change)

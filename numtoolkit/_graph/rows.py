@@ -5,7 +5,7 @@ same graph however it was spelt, and any set of its rows can be computed without
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +27,7 @@ from numtoolkit._graph.nodes import (
     written_at,
 )
 from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
-from numtoolkit._graph.structure import ranked_by, unviewed
+from numtoolkit._graph.structure import ranked_by, sources_of, unviewed
 
 _MOST_NODES = 200  # the search replays faults at every one
 _LAYOUTS = ("permute", "reshape")
@@ -63,7 +63,7 @@ class Rows:
 
     @property
     def reduced_shape(self) -> Shape:
-        return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+        return build.with_ones(self.shape, self.axes)
 
     def varies(self, node: Node) -> bool:
         """Whether a node's value changes along a row."""
@@ -71,8 +71,7 @@ class Rows:
 
     def positions(self) -> Node:
         """Return each element's place in its row, row-major over the row's axes."""
-        row = [n if axis in self.axes else 1 for axis, n in enumerate(self.shape)]
-        return build.reshape(build.positions(self.length), row)
+        return build.flat_positions(build.with_ones(self.shape, self.kept_axes))
 
     def counted(self) -> Node:
         """Return the length of a row, as the number that follows a resizing."""
@@ -86,7 +85,7 @@ class Rows:
 
     def reduce(self, op: build.Reduction, x: Operand) -> Node:
         terms = self.stretched(x)
-        return Node("reduce", (terms,), Rows(terms.shape, self.axes).reduced_shape, op, self.axes)
+        return Node("reduce", (terms,), build.with_ones(terms.shape, self.axes), op, self.axes)
 
     def first(self, is_picked: Node, end: build.Reduction = "min") -> Node:
         """Return the first position that is picked, or with "max" the last; infinite if none."""
@@ -117,14 +116,10 @@ def in_rows(root: Node) -> tuple[Node, Rows] | None:
     if len(found) <= 1 and shape == root.shape and not any(views):
         return root, rows  # as it stands
     try:
-        placed = _Frame(rows).place(root, lambda x: _laid(x, shape))
+        placed = _Frame(rows).place(root, lambda x: build.reshape(x, shape))
     except _NotInRows:
         return None
     return broadcast(placed, shape), rows
-
-
-def _laid(x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else build.reshape(x, shape)
 
 
 def _only_adds_ones(view: Node) -> bool:
@@ -155,7 +150,7 @@ class _Frame:
         if node.kind == "permute":
             return self.place(node.args[0], lambda x: view(permute(x, node.axes, node.shape)))
         if node.kind == "reshape":
-            return self.place(node.args[0], lambda x: view(_laid(x, node.shape)))
+            return self.place(node.args[0], lambda x: view(build.reshape(x, node.shape)))
         if not node.args:
             placed = compact(view(node))
             inner = placed.args[0] if placed.kind == "permute" else placed
@@ -191,11 +186,8 @@ def _with_index_as_reduction(root: Node) -> Node:
     if root.kind != "argsort" or root.shape[root.axis] != 1:
         return root
     signed = ranked_by(root)
-    if (
-        not root.args[0].is_map("where")
-        or signed is root.args[0]
-        or any(node.rounds for node in walk([signed]))
-    ):
+    puts_nan_first = root.args[0].is_map("where") and signed is not root.args[0]
+    if not puts_nan_first or any(node.rounds for node in walk([signed])):
         return root
     rows = Rows(signed.shape, root.axes)
     with written_at(root.origin):
@@ -225,15 +217,14 @@ def finds_a_position(reduction: Node) -> bool:
 
 def gives_positions(root: Node) -> bool:
     """Whether the data only choose among places in a row, as in an argmax."""
-    pending, seen, sources = [root], {root}, set()
-    while pending:
-        node = unviewed(pending.pop())
-        if node.op in _KEEP_POSITIONS:
-            further = set(node.args[node.op == "where" :]) - seen
-            pending, seen = [*pending, *further], seen | further
-        elif node.kind != "number" and not node.name.startswith("@"):  # the kernel's own output
-            sources.add(node.kind)
-    return bool(sources) and sources <= {"positions", "argsort"}
+
+    def choices(node: Node) -> Sequence[Node]:
+        node = unviewed(node)
+        return node.args[node.op == "where" :] if node.op in _KEEP_POSITIONS else ()
+
+    sources = map(unviewed, sources_of(root, choices))
+    kinds = {node.kind for node in sources if not node.name.startswith("@")}  # the kernel's output
+    return bool(kinds - {"number"}) and kinds <= {"number", "positions", "argsort"}
 
 
 def resized(root: Node, new: Rows, place: Callable[[Node], Node]) -> Node:

@@ -1,6 +1,6 @@
 """What can be told about nodes without running them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,11 @@ import numpy as np
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import is_exact_in
 from numtoolkit._graph.nodes import VIEWS, Node, walk
-from numtoolkit._graph.primitives import ELEMENTWISE
+from numtoolkit._graph.primitives import COMPARISONS, ELEMENTWISE
+
+_GIVE_INTEGERS = [name for name, one in ELEMENTWISE.items() if not one.derivatives]
+_EXACT = [name for name, one in ELEMENTWISE.items() if not one.rounds]
+_KEEP_INTEGERS = ["add", "sub", "mul", "square", *_EXACT]
 
 
 def uncast(node: Node) -> Node:
@@ -38,12 +42,12 @@ def passed_on(node: Node) -> Sequence[Node]:
     return node.args if copies or node.kind in (*VIEWS, "cast") else ()
 
 
-def sources_of(node: Node) -> list[Node]:
-    """The leaves and computed nodes that its elements are copies of."""
+def sources_of(node: Node, operands: Callable[[Node], Sequence[Node]] = passed_on) -> list[Node]:
+    """Return the nodes that its elements are copies of, or at which other `operands` end."""
     found, pending = {}, [node]
     while pending:
         if (one := pending.pop()) not in found:
-            found[one] = passed_on(one)
+            found[one] = operands(one)
             pending += found[one]
     return [one for one, further in found.items() if not further]
 
@@ -56,24 +60,19 @@ def is_held_by(node: Node, fmt: Format) -> bool:
             return is_exact_in(np.asarray(source.value), fmt)
         if source.kind in ("input", "constant", "convert"):
             return source.format is not None and fmt.holds(source.format)
-        return source.is_map("less", "less_equal", "equal", "same", "not", "sign")
+        return source.is_map(*COMPARISONS, "not", "sign")
 
     return all(map(holds, sources_of(node)))
 
 
 def is_typed_as(node: Node, fmt: Format) -> bool:
     """Whether every element is a copy of one that the function already holds in `fmt`."""
-    pending, seen = [node], set()
-    while pending:
-        if (one := pending.pop()) in seen:
-            continue
-        seen.add(one)
-        if one.kind == "cast" and one.format is not None and fmt.holds(one.format):
-            continue
-        if not (further := passed_on(one)) and not is_held_by(one, fmt):
-            return False
-        pending += further
-    return True
+
+    def is_cast(one: Node) -> bool:
+        return one.kind == "cast" and one.format is not None and fmt.holds(one.format)
+
+    sources = sources_of(node, lambda one: () if is_cast(one) else passed_on(one))
+    return all(is_cast(source) or is_held_by(source, fmt) for source in sources)
 
 
 def integer_nodes(nodes: Iterable[Node]) -> set[Node]:
@@ -93,16 +92,6 @@ def integer_nodes(nodes: Iterable[Node]) -> set[Node]:
         if is_whole:
             whole.add(node)
     return whole
-
-
-_GIVE_INTEGERS = [name for name, one in ELEMENTWISE.items() if not one.derivatives]
-_KEEP_INTEGERS = [
-    "add",
-    "sub",
-    "mul",
-    "square",
-    *(n for n, s in ELEMENTWISE.items() if not s.rounds),
-]
 
 
 def ranked_by(rank: Node) -> Node:
@@ -134,7 +123,6 @@ def subtracted_max(node: Node) -> Node | None:
 @dataclass(frozen=True)
 class Softmax:
     scores: Node
-    shifted: Node  # the scores, less their maximum
     weights: Node  # before they are divided
     total: Node
     result: Node
@@ -152,7 +140,7 @@ def softmaxes(nodes: Iterable[Node]) -> Iterator[Softmax]:
             continue
         is_own = uncast(totals[0].args[0]) is weights and scores.shape == result.shape
         if is_own and totals[0].shape == result.args[1].shape:
-            yield Softmax(scores, shifted, weights, totals[0], result)
+            yield Softmax(scores, weights, totals[0], result)
 
 
 def inputs_of(node: Node) -> list[str]:

@@ -7,8 +7,8 @@ from typing import get_args
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.rounding import ROUNDING_MODES
-from numtoolkit._graph.build import Reduction, Ties, with_length
-from numtoolkit._graph.nodes import NEW, VIEWS, Node, walk
+from numtoolkit._graph.build import Reduction, Ties, with_length, with_ones
+from numtoolkit._graph.nodes import NEW, VIEWS, Kind, Node, walk
 from numtoolkit._graph.primitives import ELEMENTWISE
 
 MOST_NODES = 250_000
@@ -22,23 +22,14 @@ _PRODUCTS_AN_OPERATION, _MOVES_AN_OPERATION = 64, 8
 _COPIES, _COPIES_TO_ORDER = 3, 12
 _ORDERING = ("argsort", "scan", "scatter")
 
-_REDUCTIONS = get_args(Reduction)
-# For each kind: how many operands, which ops, and how many axes; None for any number.
-_FORMS: dict[str, tuple[int | None, Collection[str], int | None]] = {
-    **dict.fromkeys(("input", "constant", "number", "positions"), (0, ("",), 0)),
-    "map": (None, ELEMENTWISE, 0),
-    "cast": (1, ("", "held"), 0),
-    "convert": (1, ("", *ROUNDING_MODES), 0),
-    "reduce": (1, _REDUCTIONS, None),
-    "contract": (2, ("dot",), None),
-    "scan": (1, _REDUCTIONS, 1),
-    "scatter": (2, _REDUCTIONS, 1),
-    "argsort": (1, get_args(Ties), 1),
-    "opaque": (2, ("",), 0),
-    "permute": (1, ("",), None),
-    "reshape": (1, ("",), 0),
-    "gather": (2, ("",), 1),
-    "concatenate": (None, ("",), 1),
+_OPS: dict[str, Collection[str]] = {
+    **dict.fromkeys(get_args(Kind), ("",)),
+    **dict.fromkeys(("reduce", "scan", "scatter"), get_args(Reduction)),
+    "map": ELEMENTWISE,
+    "cast": ("", "held"),
+    "convert": ("", *ROUNDING_MODES),
+    "contract": ("dot",),
+    "argsort": get_args(Ties),
 }
 
 
@@ -49,23 +40,19 @@ def require(holds: object, fault: str) -> None:
 
 def check_node(node: Node) -> None:
     """Raise ValueError unless it follows from its operands, which must have been checked."""
-    require(node.kind in _FORMS, "its kind is unknown")
-    operands, ops, axes = _FORMS[node.kind]
-    require(node.op in ops, "its op is unknown; if a later numtoolkit saved it, upgrade")
-    operands = ELEMENTWISE[node.op].arity if node.kind == "map" else operands
-    is_counted = node.args if operands is None else len(node.args) == operands
-    require(is_counted, "it has the wrong number of operands")
+    require(node.kind in _OPS, "its kind is unknown")
+    is_known = node.op in _OPS[node.kind]
+    require(is_known, "its op is unknown; if a later numtoolkit saved it, upgrade")
     require(node.ndim <= _MOST_AXES, f"it has more than {_MOST_AXES} axes")
     require(all(type(n) is int and 0 <= n < 2**53 for n in node.shape), "its shape is no shape")
     require(all(type(axis) is int for axis in node.axes), "its axes are not whole numbers")
-    require(axes in (None, len(node.axes)), "it has the wrong number of axes")
     if node.kind != "permute":
         require(_are_axes(node.axes, node.ndim), "its axes repeat or are out of range")
     if node.kind not in ("permute", "reshape"):
         require(all(arg.ndim == node.ndim for arg in node.args), "its operands differ in rank")
     is_typed = node.kind in ("input", "constant", "cast", "convert")
     require(node.format is not None or not is_typed, "it has no type")
-    require(_fits(node), "its shape does not follow from its operands")
+    require(_fits(node), "it does not follow from its operands")
 
 
 def _are_axes(axes: Sequence[int], ndim: int) -> bool:
@@ -77,42 +64,42 @@ def _joint(*shapes: Shape) -> Shape | None:
     return None if any(len(n) > 1 for n in lengths) else tuple(min(n, default=1) for n in lengths)
 
 
-def _without(shape: Shape, axes: Shape) -> Shape:
-    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
-
-
 def _fits(node: Node) -> bool:
+    """Return whether it has the operands and axes that its kind takes, and the shape they give."""
     shape, axes, given = node.shape, node.axes, [arg.shape for arg in node.args]
-    match node.kind:
-        case "number":
+    match node.kind, given, axes:
+        case "input" | "constant", [], []:
+            return True
+        case "number", [], []:
             return node.size == 1
-        case "positions":
+        case "positions", [], []:
             return node.ndim == 1 and type(node.value) is int and abs(node.value) < 2**53
-        case "map":
-            return shape == _joint(*given)
-        case "reduce":
-            return shape == _without(given[0], axes)
-        case "contract":
-            are_paired = all(given[0][axis] == given[1][axis] for axis in axes)
-            return are_paired and shape == _joint(*(_without(one, axes) for one in given))
-        case "scatter":
-            is_indexed = _joint(*given) == given[0] and given[0][axes[0]] == given[1][axes[0]]
-            return is_indexed and _without(shape, axes) == _without(given[0], axes)
-        case "argsort":
-            is_part = shape[node.axis] <= given[0][node.axis]
-            return is_part and _without(shape, axes) == _without(given[0], axes)
-        case "permute":
+        case "map", _, []:
+            return len(given) == ELEMENTWISE[node.op].arity and shape == _joint(*given)
+        case ("cast" | "convert", [_], []) | ("scan", [_], [_]) | ("opaque", [_, _], []):
+            return all(one == shape for one in given)
+        case "reduce", [x], _:
+            return shape == with_ones(x, axes)
+        case "contract", [a, b], _:
+            are_paired = all(a[axis] == b[axis] for axis in axes)
+            return are_paired and shape == _joint(with_ones(a, axes), with_ones(b, axes))
+        case "scatter", [x, index], [axis]:
+            is_indexed = _joint(x, index) == x and x[axis] == index[axis]
+            return is_indexed and shape == with_length(x, axis, shape[axis])
+        case "argsort", [x], [axis]:
+            return shape == with_length(x, axis, min(shape[axis], x[axis]))
+        case "permute", [x], _:
             kept = {axis: n for axis, n in zip(axes, shape, strict=True) if axis != NEW}
-            is_whole = given[0] == tuple(kept.get(axis, 1) for axis in range(len(given[0])))
-            return is_whole and _are_axes([axis for axis in axes if axis != NEW], len(given[0]))
-        case "reshape":
-            return node.size == node.args[0].size > 0
-        case "gather":
-            return shape == _joint(_without(given[0], axes), given[1]) and _stays_inside(node)
-        case "concatenate":
-            length = sum(one[node.axis] for one in given)
-            return all(with_length(one, node.axis, length) == shape for one in given)
-    return all(one == shape for one in given)
+            is_whole = x == tuple(kept.get(axis, 1) for axis in range(len(x)))
+            return is_whole and _are_axes([axis for axis in axes if axis != NEW], len(x))
+        case "reshape", [x], []:
+            return node.size == math.prod(x) > 0
+        case "gather", [x, index], [_]:
+            return shape == _joint(with_ones(x, axes), index) and _stays_inside(node)
+        case "concatenate", [_, *_], [axis]:
+            length = sum(one[axis] for one in given)
+            return all(with_length(one, axis, length) == shape for one in given)
+    return False
 
 
 def _stays_inside(gather: Node) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeAlias, Union
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, walk
+from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Arithmetic, Node, operators, walk
 from numtoolkit._graph.numerics import Numerics
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 
@@ -29,7 +29,6 @@ _ROW_STEPS = {
     *("exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "minimum"),
 }
 _LONGEST_CHAIN = 200
-_INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "neg": 3}
 TermOrNumber: TypeAlias = Union["Term", float]
 
 _FUNCTIONS = (
@@ -41,12 +40,12 @@ _FUNCTIONS = (
 )
 _WATCHER: ContextVar[Callable[[Node], object] | None] = ContextVar("watcher", default=None)
 
-
+# How tightly each operator binds, and how tightly its operands must.
+_INFIX_RANK = {"equal": 0, "less": 0, "add": 1, "sub": 1, "neg": 3}
 _INFIX_RANK |= dict.fromkeys(("mul", "div", "mod", "floor_div"), 2)
 _OPERAND_RANK = _INFIX_RANK | {"dot": 2, "square": 4, "transpose": 4}
-_TEXTS = {"dot": "sum({}*{})", "transpose": "{}.T"} | {
-    n: s.template for n, s in ELEMENTWISE.items()
-}
+_TEXTS = {name: one.template for name, one in ELEMENTWISE.items()}
+_TEXTS |= {"dot": "sum({}*{})", "transpose": "{}.T"}
 
 COUNT = Node("number", (), ONE, "count", name=LENGTH, origin=None)
 POSITION = Node("positions", (), ROW, "position", name="position", origin=None)
@@ -131,10 +130,8 @@ class Template:
                 rank = _OPERAND_RANK.get(node.op, -1) + (place > 0 and node.op != "dot")
                 if _INFIX_RANK.get(arg.op, 9) < rank:
                     operands[place] = f"({operands[place]})"
-            text = _TEXTS.get(node.op, f"{node.op}({{}})")
-            texts[node.key] = (
-                text.format(*operands) if operands else node.name or f"{node.value:.9g}"
-            )
+            text = _TEXTS.get(node.op, f"{node.op}({{}})").format(*operands) if operands else ""
+            texts[node.key] = text or node.name or f"{node.value:.9g}"
         return texts
 
     def __str__(self) -> str:
@@ -191,15 +188,11 @@ def _reduction(kind: str, *operands: object, **fields: Any) -> "Term":
     return _term(kind, *operands, **fields)
 
 
-def _operator(kind: str, swapped: bool = False) -> Any:
-    return lambda self, other: _term(kind, other, self) if swapped else _term(kind, self, other)
-
-
 def _unsupported(what: str, advice: str = "") -> Any:
     return lambda *_, **__: refuse(what, advice)
 
 
-class Term:
+class Term(Arithmetic):
     """A value inside a formula."""
 
     def __init__(self, node: Node) -> None:
@@ -208,19 +201,17 @@ class Term:
     def __repr__(self) -> str:
         return str(Template.of(self._node))
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __rmul__ = _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
-    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", swapped=True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
-    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", swapped=True)
-    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", swapped=True)
-    __rpow__ = _operator("pow", swapped=True)
-    __and__ = __rand__ = _operator("and")
-    __or__ = __ror__ = _operator("or")
-    __xor__ = __rxor__ = _operator("xor")
+    def _apply(self, op: str, *operands: object) -> "Term":
+        return _term(op, *operands)
+
+    __floordiv__, __rfloordiv__ = operators("floor_div")
+    __mod__, __rmod__ = operators("mod")
+    __lshift__, __rlshift__ = operators("shift_left")
+    __rshift__, __rrshift__ = operators("shift_right")
+    __rpow__ = operators("pow")[1]
+    __and__ = __rand__ = operators("and")[0]
+    __or__ = __ror__ = operators("or")[0]
+    __xor__ = __rxor__ = operators("xor")[0]
 
     @property
     def T(self) -> "Term":
@@ -245,9 +236,6 @@ class Term:
 
     def __ge__(self, other: TermOrNumber) -> "Term":
         return _term("maximum", self > other, self == other)
-
-    def __neg__(self) -> "Term":
-        return _term("neg", self)
 
     def __abs__(self) -> "Term":
         return _term("abs", self)
