@@ -89,4 +89,4 @@ class Interpreter(Generic[Value]):
 
     def key(self, nodes: Iterable[Node]) -> Hashable:
         """Return all that its rules depend on for these nodes, beside the nodes themselves."""
-        return type(self)
+        return type(self).__name__
