@@ -11,20 +11,15 @@ from typing import Any
 
 import pytest
 
+_FOLDER = "numtoolkit-failures"
 _SAVED_SO_FAR = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("numtoolkit")
-    group.addoption(
-        "--numtoolkit-dir",
-        metavar="FOLDER",
-        help="where to save the cases that fail assert_accurate (default: numtoolkit-failures in "
-        "the root directory)",
-    )
-    group.addoption(
-        "--numtoolkit-report", action="store_true", help="save an HTML report beside each case"
-    )
+    add = parser.getgroup("numtoolkit").addoption
+    text = f"where to save the cases that fail assert_accurate (default: {_FOLDER} in the rootdir)"
+    add("--numtoolkit-dir", metavar="FOLDER", help=text)
+    add("--numtoolkit-report", action="store_true", help="save an HTML report beside each case")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that xfail has had its say
@@ -34,8 +29,7 @@ def pytest_runtest_makereport(
     report = yield
     if report.failed and call.excinfo is not None:
         lines = [line for found in _findings(call.excinfo.value) for line in _save(found, item)]
-        if lines:
-            # xdist sends a report's plain attributes from the worker along with it.
+        if lines:  # xdist sends a report's plain attributes from the worker along with it
             vars(report)["numtoolkit_summary"] = lines
     return report
 
@@ -68,7 +62,9 @@ def _save(found: Any, item: pytest.Item) -> Iterator[str]:
     from numtoolkit._environment import describe_environment
 
     yield f"{item.nodeid}: {', '.join((found.verdict, *found.causes))}"
-    folder, stem = _folder(item.config), _file_stem(item)
+    folder, stem = item.config.rootpath / _FOLDER, _file_stem(item)
+    if given := item.config.getoption("numtoolkit_dir"):
+        folder = item.config.invocation_params.dir / Path(given).expanduser()
     case_path, report_path = folder / f"{stem}.safetensors", folder / f"{stem}.html"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,12 +78,6 @@ def _save(found: Any, item: pytest.Item) -> Iterator[str]:
             yield f"    {report_path}"
     except Exception as error:  # an error in a hook would end the whole run
         yield f"    not saved: {error}"
-
-
-def _folder(config: pytest.Config) -> Path:
-    if given := config.getoption("numtoolkit_dir"):
-        return config.invocation_params.dir / Path(given).expanduser()
-    return config.rootpath / "numtoolkit-failures"
 
 
 def _file_stem(item: pytest.Item) -> str:

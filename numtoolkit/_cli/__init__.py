@@ -10,8 +10,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -30,108 +30,51 @@ class _Terminated(BaseException):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="numtoolkit",
-        description="Find out why a kernel's numerical test failed: rounding or a fault.",
-        epilog="Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.",
-        allow_abbrev=False,
-    )
-    add_commands(parser.add_subparsers(dest="command", required=True, metavar="COMMAND"))
-    args = parser.parse_args(argv)
+    args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), _unwinding_on_sigterm():
-            warnings.showwarning = _show_warning
+        with warnings.catch_warnings(), ExitStack() as undo:
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            if threading.current_thread() is threading.main_thread():  # only that one gets signals
+                before = signal.signal(signal.SIGTERM, _terminate)
+                undo.callback(signal.signal, signal.SIGTERM, before)
             return int(args.run(args))
     except InputError as error:
-        print(f"numtoolkit: {error}", file=sys.stderr)
+        _tell(str(error))
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
     except _Terminated:
-        print(f"numtoolkit: {args.command} was stopped by SIGTERM.", file=sys.stderr)
+        _tell(f"{args.command} was stopped by SIGTERM.")
         return _TERMINATED
     except Exception:  # Python's own status for this is 1, which here is a verdict
         traceback.print_exc()
         return _OUR_FAULT
 
 
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Raise on SIGTERM, so that workers are stopped and half-written files removed."""
-
-    def terminate(*_: object) -> None:
-        raise _Terminated
-
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def _terminate(*_: object) -> None:
+    raise _Terminated  # so that workers are stopped, and half-written files removed
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"numtoolkit: warning: {message}", file=sys.stderr)
-
-
-def add_commands(commands: Any) -> None:
-    def command(run: Callable[..., int], has_json: bool = True) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="numtoolkit",
+        description="Find out why a kernel's numerical test failed: rounding or a fault.",
+        epilog="Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.",
+        allow_abbrev=False,
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for run in (investigate, compare, bisect, triage, locate):
         summary = str(run.__doc__).partition("\n")[0]
-        parser: argparse.ArgumentParser = commands.add_parser(
+        parser = commands.add_parser(
             run.__name__, help=summary, description=run.__doc__, allow_abbrev=False
         )
         parser.set_defaults(run=run)
-        if has_json:
-            parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
-        return parser
-
-    def searching(run: Callable[..., int]) -> argparse.ArgumentParser:
-        parser, text = command(run), "leave values, and numbers fitted to them, out of saved files"
-        parser.add_argument("--no-values", dest="values", action="store_false", help=text)
-        parser.add_argument("--seconds", type=float, help="limit each search for a cause")
-        return parser
-
-    options.add_case_arguments(parser := searching(investigate))
-    parser.add_argument("--report", metavar="FILE", help="save a report: .html, .md or .json")
-
-    parser = command(compare)
-    parser.epilog, add = options.HELP, parser.add_argument
-    add("actual", metavar="ACTUAL", help="the FILE with the kernel's output")
-    add("reference", metavar="REFERENCE", help="the FILE to measure it against")
-    text = "the largest error that exits with 0 (default: 0.5, that of correct rounding)"
-    add("--max-ulp", type=float, default=0.5, metavar="ULPS", help=text)
-
-    options.add_case_arguments(parser := command(bisect, has_json=False))
-    add = parser.add_argument
-    add("--out", metavar="SMALL", required=True, help="where to save the case")
-    text = "also write a pytest file (.py) or C++ initialisers (.h, .cpp); may be repeated"
-    add("--reproducer", metavar="FILE", action="append", default=[], help=text)
-    add("--calls", type=int, default=1000, help="limit the kernel's runs (1000)")
-    add("--seconds", type=float, default=300.0, help="limit the search (300)")
-    add("--timeout", type=float, default=60.0, help="limit one --command run (60)")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--kernel", metavar="MODULE:FUNCTION", help="a module's name or .py file")
-    text = "a program on raw files, as one quoted line: './sum -n {length} {x} {output}'"
-    add("--command", dest="program", metavar="ARGUMENT", nargs="+", help=text)
-
-    options.add_import_argument(parser := searching(triage))
-    add = parser.add_argument
-    add("folder", metavar="FOLDER", help="searched for .safetensors, at any depth")
-    add("--output", metavar="FOLDER", help="for the index and reports (default: FOLDER/triage)")
-    add("--workers", type=int, help="local processes (default: one a core, to 8)")
-    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
-
-    add = searching(locate).add_argument
-    add("model", metavar="MODEL", help="an .onnx file")
-    add("--input", metavar="NAME=FILE", help=options.HELP, **options.SEVERAL)
-    text = "such as CUDAExecutionProvider; may be repeated"
-    add("--provider", action="append", metavar="NAME", help=text)
-    add("--allow", action="append", metavar="CAUSE", help="one that any node may have")
-    add("--report", metavar="FILE", help="save a report: .html or .json")
+        parser.epilog = None if run is triage else options.HELP
+        for name, traits in options.OF_COMMAND[run.__name__]:
+            parser.add_argument(name, **traits)
+    return top
 
 
 def investigate(args: argparse.Namespace) -> int:
@@ -139,11 +82,11 @@ def investigate(args: argparse.Namespace) -> int:
 
     Exit status: 0 for rounding, 1 for any other verdict, 2 for bad input.
     """
-    _check_values(args)
+    _check_report(args)
     case = options.case_from(args)
     if case.actual is None:
-        print("numtoolkit: no --actual, so this judges the package's own kernel.", file=sys.stderr)
-    _show_and_save(found := nt.investigate(case, seconds=args.seconds), args)
+        _tell("no --actual, so this judges the package's own kernel.")
+    _show(found := nt.investigate(case, seconds=args.seconds), args)
     return int(found.verdict != "rounding")
 
 
@@ -195,14 +138,10 @@ def locate(args: argparse.Namespace) -> int:
 
     Exit status: 0 if every node was judged and is right, 1 otherwise, 2 for bad input.
     """
-    from numtoolkit._report.saving import checked_suffix
-
-    _check_values(args)
-    if args.report is not None:
-        checked_suffix(args.report, is_model=True)
+    _check_report(args)
     given = args.model, options.inputs_from(args, any_name=True)
     located = nt.locate(*given, providers=args.provider, allow=args.allow, seconds=args.seconds)
-    _show_and_save(located, args)
+    _show(located, args)
     return int(located._verdict != "passed")
 
 
@@ -226,6 +165,8 @@ def _kernel(args: argparse.Namespace) -> Callable[..., Any] | None:
     from numtoolkit._case.live import require_kernel
     from numtoolkit._case.op_imports import import_named
 
+    if args.program is not None and args.kernel is not None:
+        raise InputError("--kernel and --command each name the kernel. Keep one.")
     if args.program is not None:
         try:
             words = shlex.split(args.program[0]) if len(args.program) == 1 else args.program
@@ -235,23 +176,30 @@ def _kernel(args: argparse.Namespace) -> Callable[..., Any] | None:
     return None if args.kernel is None else require_kernel(import_named("--kernel", args.kernel))
 
 
-def _check_values(args: argparse.Namespace) -> None:
-    if args.report is None and not args.values:
+def _check_report(args: argparse.Namespace) -> None:
+    """Refuse a report that cannot be written, before the search."""
+    if args.report is not None:
+        from numtoolkit._report.saving import report_format
+
+        report_format(args.report, is_model=args.run is locate)
+    elif not args.values:
         raise InputError("--no-values is for a report, not for what is printed. Add --report FILE.")
 
 
-def _show_and_save(result: Any, args: argparse.Namespace) -> None:
-    try:
-        _show(result, args)
-    finally:  # a report is still wanted where standard output is full
-        if args.report is not None:
-            result.save(args.report, values=args.values)
-    if args.report is not None and not args.json:
-        print(f"Report: {args.report}", file=sys.stderr)
-
-
 def _show(result: Any, args: argparse.Namespace) -> None:
-    _say(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    """Print the result, and save the report if one is asked for."""
+    report = getattr(args, "report", None)
+    try:
+        _say(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    finally:  # a report is still wanted where standard output is full
+        if report is not None:
+            result.save(report, values=args.values)
+    if report is not None and not args.json:
+        print(f"Report: {report}", file=sys.stderr)
+
+
+def _tell(message: str) -> None:
+    print(f"numtoolkit: {message}", file=sys.stderr)
 
 
 def _say(text: object) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 import ast
+import inspect
 import os
 import re
 import sys
 from fractions import Fraction
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,51 +23,81 @@ HELP = (
 _KEYS = ("name", "dtype", "shape", "strides", "offset")
 # Only a known key starts a field, so paths and tensor names may hold colons and commas.
 _FIELD = re.compile(rf"[:,]\s*({'|'.join(_KEYS)})\s*=", re.IGNORECASE)
-_OUTPUTS = {
-    "actual": "the kernel's output, or each by name; without one, the package's own kernel runs",
-    "expected": "what the failing test compared it with",
-}
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+_OUTPUTS = ("actual", "expected")
+_LIBRARIES = ("torch", "jax", "numpy")
+_PROGRAM = "a program on raw files, as one quoted line: './sum -n {length} {x} {output}'"
+_NO_VALUES = "leave values, and numbers fitted to them, out of saved files"
 _NAMED = re.compile(r"\w[\w.]*=")
 _WORDS = {"true": True, "false": False, "none": None}
 
-
-def add_case_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments that `case_from` reads."""
-    parser.add_argument(
-        "case",
-        nargs="?",
-        metavar="CASE",
-        help="a saved case, an HTML report or an ONNX test folder",
-    )
-    group = parser.add_argument_group("the case, or changes to CASE", HELP)
-    group.add_argument("--op", help="such as softmax, or a function: reference.py:attention")
-    group.add_argument("--backward", action="store_true", help="judge the gradients of --op")
-    group.add_argument(
-        "--library", choices=("torch", "jax", "numpy"), help="that the function is written in"
-    )
-    group.add_argument("--input", metavar="NAME=FILE", help="the op's inputs", **SEVERAL)
-    for name, text in _OUTPUTS.items():
-        group.add_argument(
-            f"--{name}", metavar="[NAME=]FILE", help=text, nargs="+", action="append"
-        )
-    group.add_argument("--indices", metavar="FILE", help="that go with min, max or absmax's values")
-    group.add_argument("--param", metavar="KEY=VALUE", help="such as axis=0,2", **SEVERAL)
-    group.add_argument(
-        "--tolerance", metavar="RTOL,ATOL", help="the failing test's rule, or its name: torch"
-    )
-    add_import_argument(parser)
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
+_GROUPED: dict[str, Any] = {"nargs": "+", "action": "append"}
 
 
-def add_import_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        metavar="MODULE",
-        action="append",
-        default=[],
-        help="run a module or .py file that defines ops with @nt.op; may be repeated",
-    )
+def _option(usage: str, text: str, **traits: Any) -> tuple[str, dict[str, Any]]:
+    """Return the name and traits of an argument that is used as `CASE` or `--report FILE`."""
+    name, _, value = usage.partition(" ")
+    text += "; may be repeated" if traits.get("action") == "append" else ""
+    metavar = name if name.isupper() else value
+    return name.lower(), {"help": text, **traits} | ({"metavar": metavar} if metavar else {})
+
+
+_JSON = _option("--json", "print JSON and nothing else", action="store_true")
+_SEARCH = (
+    _JSON,
+    _option("--no-values", _NO_VALUES, dest="values", action="store_false"),
+    _option("--seconds SECONDS", "limit each search for a cause", type=float),
+)
+_IMPORT = _option("--import MODULE", "run a module of @nt.op ops", dest="imports", **_REPEATED)
+_CASE = (  # which `case_from` reads
+    _option("CASE", "a saved case, an HTML report or an ONNX test folder", nargs="?"),
+    _option("--op OP", "such as softmax, or a function: reference.py:attention"),
+    _option("--backward", "judge the gradients of --op", action="store_true"),
+    _option("--library", "that the function is written in", choices=_LIBRARIES),
+    _option("--input NAME=FILE", "the op's inputs", **_SEVERAL),
+    _option("--actual [NAME=]FILE", "the kernel's output (default: our kernel's)", **_GROUPED),
+    _option("--expected [NAME=]FILE", "what the failing test compared it with", **_GROUPED),
+    _option("--indices FILE", "that go with min, max or absmax's values"),
+    _option("--param KEY=VALUE", "such as axis=0,2", **_SEVERAL),
+    _option("--tolerance RTOL,ATOL", "the failing test's rule, or its name: torch"),
+    _IMPORT,
+)
+OF_COMMAND = {
+    "investigate": (*_CASE, *_SEARCH, _option("--report FILE", "save as .html, .md or .json")),
+    "compare": (
+        _option("ACTUAL", "the FILE with the kernel's output"),
+        _option("REFERENCE", "the FILE to measure it against"),
+        _option("--max-ulp ULPS", "the largest error that passes (0.5)", type=float, default=0.5),
+        _JSON,
+    ),
+    "bisect": (
+        *_CASE,
+        _option("--out SMALL", "where to save the case", required=True),
+        _option("--reproducer FILE", "also write a test (.py) or C++ (.h, .cpp)", **_REPEATED),
+        _option("--calls CALLS", "limit the kernel's runs (1000)", type=int, default=1000),
+        _option("--seconds SECONDS", "limit the search (300)", type=float, default=300.0),
+        _option("--timeout SECONDS", "limit one --command run (60)", type=float, default=60.0),
+        _option("--kernel MODULE:FUNCTION", "a module's name or .py file"),
+        _option("--command ARGUMENT", _PROGRAM, dest="program", nargs="+"),
+    ),
+    "triage": (
+        _option("FOLDER", "searched for .safetensors, at any depth"),
+        _option("--output FOLDER", "for the index and reports (default: FOLDER/triage)"),
+        _option("--workers WORKERS", "local processes (default: one a core, to 8)", type=int),
+        _option("--scheduler ADDRESS", "run on this Dask cluster instead"),
+        *_SEARCH,
+        _IMPORT,
+    ),
+    "locate": (
+        _option("MODEL", "an .onnx file"),
+        _option("--input NAME=FILE", "the model's inputs", **_SEVERAL),
+        _option("--provider NAME", "such as CUDAExecutionProvider", action="append"),
+        _option("--allow CAUSE", "one that any node may have", action="append"),
+        _option("--report FILE", "save as .html or .json"),
+        *_SEARCH,
+    ),
+}
 
 
 def case_from(args: argparse.Namespace) -> "nt.Case":
@@ -174,16 +204,15 @@ def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:
     from numtoolkit._importers.function import Function
     from numtoolkit._ops.definition import Op, definition_of, is_program_op
 
-    if ":" not in name:
-        found: Any = name if is_program_op(name) else Op(definition_of(name))
-    else:
+    if ":" in name:
         found = import_named("--op", name)
+    else:
+        found = name if is_program_op(name) else Op(definition_of(name))
     if isinstance(found, str | Op) or (isinstance(found, Function) and found._library):
         ops = [found]
     elif callable(found) or isinstance(found, Function):
-        ops = [
-            nt.function(found, one) for one in ([library] if library else _libraries_near(found))
-        ]
+        libraries = [library] if library else _libraries_near(found)
+        ops = [nt.function(found, one) for one in libraries]
     else:
         raise InputError(f"--op {name} is a {type(found).__name__}. Name a function.")
     return [nt.backward(op) for op in ops] if is_backward else ops
@@ -196,13 +225,9 @@ def _libraries_near(found: Any) -> list[str]:
     names = getattr(code, "__globals__", None) or vars(sys.modules[type(code).__module__])
     own = getattr(getattr(code, "__code__", None), "co_names", ())
     values = [code, *(names[name] for name in own if name in names), *list(names.values())]
-    homes = (v.__name__ if isinstance(v, ModuleType) else _module_of(v) for v in values)
-    packages = (home.partition(".")[0].replace("jaxlib", "jax") for home in homes)
-    return [p for p in dict.fromkeys((*packages, "numpy")) if p in ("torch", "jax", "numpy")]
-
-
-def _module_of(value: object) -> str:
-    return str(getattr(value, "__module__", None) or type(value).__module__)
+    modules = (inspect.getmodule(value) or inspect.getmodule(type(value)) for value in values)
+    packages = (m.__name__.partition(".")[0].replace("jaxlib", "jax") for m in modules if m)
+    return [p for p in dict.fromkeys((*packages, "numpy")) if p in _LIBRARIES]
 
 
 def load_tensor(argument: str) -> np.ndarray:

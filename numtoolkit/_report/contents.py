@@ -1,14 +1,14 @@
 """What goes into a report, whatever its format."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
 from numtoolkit._measure.outputs import at_each_level
-from numtoolkit._report import redaction, tables
+from numtoolkit._report import cards, redaction
 from numtoolkit._report.source import Excerpt, source_of
 from numtoolkit._reproducer.scripts import python_reproducer
 from numtoolkit._results.bisection import Bisection
@@ -26,94 +26,54 @@ _LONGEST_SCRIPT = 100_000
 _MOST_ADVISED = 1 << 24  # elements; advice that nobody asked for is not worth a longer pass
 _MOST_RETRIED = 1 << 27  # elements over all nodes, for a pass at each other level
 _REVEALING = ("max absolute error", "max relative error")  # their ratio can be a tensor's value
+JUDGED = "Where it was judged"
 TOO_LONG = "The reproducer is too long to show here. `nt.bisect(case).reproducer()` gives it."
 
 
-@dataclass(frozen=True)
 class Contents:
-    """Each part is computed when a format first asks for it."""
+    """A result, less all that a file may not hold. Costly parts are computed on request."""
 
-    result: Comparison | Investigation
-    values: bool = True
-    bisected: Bisection | None = None
-    file_name: str | None = None  # of the case, if not just that of the file it was loaded from
+    # Two bare tensors have none of these.
+    finding: Investigation | None = None
+    sections: Sequence[tuple[str, str]] = ()  # but for the tolerance, which has its own heading
+    source: Sequence[Excerpt] = ()
+    outputs: Sequence[list[str]] = ()
+    output = ""  # of several, the one that the figures and pictures are of
+    file: str | None = None  # that the case was loaded from
 
-    def __post_init__(self) -> None:
-        if self.finding:
-            self.finding.case._require_unchanged()
-
-    @property
-    def finding(self) -> Investigation | None:
-        """None for two bare tensors."""
-        return self.result if isinstance(self.result, Investigation) else None
-
-    @property
-    def errors(self) -> Comparison:
-        return self.result if isinstance(self.result, Comparison) else self.result.comparison
-
-    def to_save(self) -> "Contents":
-        """Return these contents with all that a file may not hold left out."""
-        if self.finding:
-            return replace(self, result=redaction.finding_to_save(self.finding, self.values))
-        return self if self.values else replace(self, result=redaction.coarse(self.errors))
-
-    @property
-    def subject(self) -> str:
-        if self.finding is None:
-            return self.errors._title()
-        return _shortened(redaction.subject_of(self.finding.case, self.values), 1000)
-
-    @property
-    def file(self) -> str | None:
-        """The one that the case was loaded from."""
-        return self.file_name or (self.finding.case._file_name if self.finding else None)
-
-    @property
-    def title(self) -> str:
-        if self.finding is None:
-            return f"max error {amount(self.errors.max_ulp)} ULP"
-        return tables.title_of(self.finding)
-
-    @property
-    def sections(self) -> list[tuple[str, str]]:
-        """The finding in words. The tolerance has its own heading."""
-        if self.finding is None:
-            return []
-        sections = [part for part in tables.sections_of(self.finding) if part[0] != "Tolerance"]
-        return sections + tables.origin_of(self.finding.case)
-
-    @property
-    def source(self) -> list[Excerpt]:
-        return source_of(self.finding, self.values) if self.finding else []
-
-    @property
-    def outputs(self) -> list[list[str]]:
-        return tables.outputs_table(self.finding._check) if self.finding else []
-
-    @property
-    def output(self) -> str:
-        """Of several, the one that the figures and pictures are of."""
-        return tables.name_of(self.finding._check) if self.finding and self.outputs else ""
+    def __init__(
+        self,
+        result: Comparison | Investigation,
+        values: bool = True,
+        bisected: Bisection | None = None,
+        file_name: str | None = None,
+    ) -> None:
+        self.values, self._bisected = values, bisected
+        self.remarks: tuple[str | None, dict[str, str]] = None, {}  # the case's note and origin
+        if isinstance(result, Comparison):
+            self.errors = errors = result if values else redaction.coarse(result)
+            self.title, self.subject = f"max error {amount(errors.max_ulp)} ULP", errors._title()
+        else:
+            result.case._require_unchanged()
+            self.finding = finding = redaction.finding_to_save(result, values)
+            case, check = finding.case, finding._check
+            self.errors, self.title = finding.comparison, cards.title_of(finding)
+            self.subject = _shortened(redaction.subject_of(case, values), 1000)
+            self.sections = [part for part in cards.sections_of(finding) if part[0] != "Tolerance"]
+            self.outputs, self.output = cards.outputs_table(check), cards.which_output(check)
+            self.source, self.file = source_of(finding, values), file_name or case._file_name
+            self.remarks = redaction.remarks_of(case, values)
+        self.note = _shortened(self.remarks[0] or "", _LONGEST_NOTE)
+        self.worst = [row if values else row[:2] for row in cards.worst_table(self.errors)]
 
     @cached_property
     def levels(self) -> tuple[list[list[str]], str] | None:
         """The table of levels and what it shows, if there is a choice and it is quick."""
-        if self.finding is None:
-            return None
-        check = self.finding._check
         work = sum(node.size for node in self.errors._problem.nodes if node.kind == "map")
-        if work > _MOST_RETRIED or len(levels := at_each_level(check)) == 1:
+        if self.finding is None or work > _MOST_RETRIED:
             return None
-        return tables.levels_table(check, levels), tables.levels_summary(check, levels)
-
-    @property
-    def note(self) -> str:
-        return _shortened(self.remarks[0] or "", _LONGEST_NOTE)
-
-    @cached_property
-    def remarks(self) -> tuple[str | None, dict[str, str]]:
-        """The case's note and origin."""
-        return redaction.remarks_of(self.finding.case, self.values) if self.finding else (None, {})
+        levels = at_each_level(check := self.finding._check)
+        return cards.levels_of(check, levels) if len(levels) > 1 else None
 
     @property
     def figures(self) -> dict[str, Figure]:
@@ -129,19 +89,11 @@ class Contents:
         return {k: text for k, text in facts.items() if self.values or k not in _REVEALING}
 
     @property
-    def worst(self) -> list[list[str]]:
-        return tables.worst_table(self.errors, values=self.values)
-
-    @property
     def environments(self) -> dict[str, dict[str, str]]:
         origin = list(self.remarks[1].items())[:_MOST_FACTS]
         facts = {_shortened(k, _LONGEST_FACT): _shortened(v, _LONGEST_FACT) for k, v in origin}
-        both = {"Where the case came from": facts, "Where it was judged": self.environment}
-        return {heading: found for heading, found in both.items() if found}
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return describe_environment(self.finding.case.inputs.values() if self.finding else ())
+        here = describe_environment(self.finding.case.inputs.values() if self.finding else ())
+        return ({"Where the case came from": facts} if facts else {}) | {JUDGED: here}
 
     @cached_property
     def audit(self) -> Audit | None:
@@ -158,11 +110,9 @@ class Contents:
         finding = self.finding
         if finding is None or finding.cause is None or not self.values:
             return None
-        if self.bisected is not None:
-            return self.bisected
         rows = self.errors._problem.rows
-        if rows and 0 in rows.shape:  # a reduction over nothing is as small as can be
-            return None
+        if self._bisected or (rows and 0 in rows.shape):  # an empty reduction cannot shrink
+            return self._bisected
         if finding._kernel is not None:
             with suppress(InputError):  # if it no longer fails or runs, the dump still shows it
                 return shrink(finding.case, finding._kernel, finding=finding, **_AGAINST_A_KERNEL)

@@ -145,11 +145,9 @@ def finding_to_save(finding: Investigation, values: bool) -> Investigation:
     texts = {name: _reworded(getattr(finding, name), change) for name in (*names, "_further")}
     if finding.step is not None:  # its file tells whether the listing holds it
         texts["step"] = replace(finding.step, text=change(finding.step.text))
-    return replace(finding, **texts) if values else _coarse_finding(replace(finding, **texts))
-
-
-def _coarse_finding(finding: Investigation) -> Investigation:
-    fmt = finding.comparison._problem.store.format
+    finding, fmt = replace(finding, **texts), finding.comparison._problem.store.format
+    if values:
+        return finding
     review, after_fix = finding.expected, finding.max_ulp_after_fix
     outputs = {
         name: replace(one, comparison=coarse(one.comparison))

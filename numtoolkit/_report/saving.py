@@ -3,6 +3,9 @@
 import base64
 import json
 import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,35 +14,60 @@ from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
 from numtoolkit._files.paths import checked_path, replacing
 from numtoolkit._measure.elements import ULPS, Elements, Verdicts, telling
-from numtoolkit._measure.pooling import ByMagnitude, Histogram, Profile, View, WorstGrid, to_keys
+from numtoolkit._measure.pooling import ByMagnitude, Histogram, View, WorstGrid, to_keys
 from numtoolkit._private_paths import file_names, without_folders
-from numtoolkit._report import svg
-from numtoolkit._report.cards import finding_card
-from numtoolkit._report.contents import Contents
-from numtoolkit._report.markdown import markdown
+from numtoolkit._report import cards, charts, svg
+from numtoolkit._report.contents import JUDGED, TOO_LONG, Contents
 from numtoolkit._report.redaction import coarsened, located_to_save, params_of
-from numtoolkit._report.tables import by_gravity, name_of, outcome_of, title_of
+from numtoolkit._report.source import as_text
 from numtoolkit._report.templating import render
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.located import Located, shown
-from numtoolkit.plots import _charts
-from numtoolkit.plots._chart import Chart
 
-_SUFFIXES = (".html", ".htm", ".md", ".markdown", ".json")
+_FORMATS = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".json": "json"}
 # With its base64, the pictures and the longest reproducer, a page stays under 2 MB.
 _LARGEST_CASE = 1_050_000
 _MOST_SHARES = 12
 _MOST_OTHERS = 3  # of a function's outputs, drawn beside the finding's
+_WORST_SHOWN, _LONGEST_SCRIPT = 5, 20_000  # in Markdown; GitHub takes 65,536 characters in all
 
 
 def refuse_report_name(path: str | os.PathLike[str]) -> None:
     """Refuse a name under which a case would look like a report, and open as neither."""
-    if (suffix := Path(path).suffix).lower() in _SUFFIXES:
+    if (suffix := Path(path).suffix).lower() in _FORMATS:
         raise InputError(
             f"A name that ends in {suffix} is a report's. End a case's name in .safetensors."
         )
+
+
+def report_format(path: str | os.PathLike[str], is_model: bool = False) -> str:
+    """Return the format that a report's name asks for: "html", "md" or "json"."""
+    found = _FORMATS.get(Path(checked_path(path, "A report")).suffix.lower())
+    if found is None or (is_model and found == "md"):
+        raise InputError(
+            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html"
+            f"{'' if is_model else ', .md'} or .json. To save the tensors, use the case's own save."
+        )
+    return found
+
+
+def save_report(contents: Contents, path: str | os.PathLike[str]) -> Contents:
+    """Write the report, and return its contents."""
+    kind = report_format(path)
+    write = _json if kind == "json" else _markdown
+    with replacing(path) as file:  # first, so that a bad path is refused before the work is done
+        text = _page(contents, Path(path)) if kind == "html" else write(contents)
+        file.write(text.encode(errors="backslashreplace"))
+    return contents
+
+
+def save_model(located: Located, path: str | os.PathLike[str], values: bool) -> None:
+    write = _model_json if report_format(path, is_model=True) == "json" else _model_page
+    with replacing(path) as file:
+        text = write(located_to_save(located, values), values)
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def _figures(errors: Comparison, values: bool) -> dict[str, Any]:
@@ -79,40 +107,8 @@ def _json(contents: Contents) -> str:
             }
             for name, one in finding._check._outputs.items()
         }
-    facts["environment"] = contents.environment
+    facts["environment"] = contents.environments[JUDGED]
     return f"{json.dumps(facts, indent=2, allow_nan=False)}\n"
-
-
-def checked_suffix(path: str | os.PathLike[str], is_model: bool = False) -> str:
-    """Return the suffix of a report's name, if it is that of a format."""
-    suffix = Path(checked_path(path, "A report")).suffix.lower()
-    if suffix not in _SUFFIXES or (is_model and suffix.startswith(".m")):
-        raise InputError(
-            f"Cannot tell a report's format from the name {os.fspath(path)!r}. End it in .html"
-            f"{'' if is_model else ', .md'} or .json. To save the tensors, use the case's own save."
-        )
-    return suffix
-
-
-def save_report(contents: Contents, path: str | os.PathLike[str]) -> Contents:
-    """Write the report, and return its contents as they were written."""
-    suffix, contents = checked_suffix(path), contents.to_save()
-    # Opened first, so that a bad path is refused before the work is done.
-    with replacing(path) as file:
-        if suffix.startswith(".htm"):
-            text = _page(contents, Path(path))
-        else:
-            text = _json(contents) if suffix == ".json" else markdown(contents)
-        file.write(text.encode(errors="backslashreplace"))
-    return contents
-
-
-def save_model(located: Located, path: str | os.PathLike[str], values: bool) -> None:
-    is_data = checked_suffix(path, is_model=True) == ".json"
-    with replacing(path) as file:
-        located = located_to_save(located, values)
-        text = _model_json(located, values) if is_data else _model_page(located, values)
-        file.write(text.encode(errors="backslashreplace"))
 
 
 def _model_json(located: Located, values: bool) -> str:
@@ -126,15 +122,18 @@ def _model_json(located: Located, values: bool) -> str:
 def _page(contents: Contents, path: Path) -> str:
     finding, shrunk, values = contents.finding, contents.shrunk, contents.values
     case = shrunk.case if shrunk else finding.case if finding and values else None
-    checks = by_gravity(finding._check) if finding else []
-    others = [one for one in checks[1:] if one.comparison.size > 1][:_MOST_OTHERS]
+    checks = cards.by_gravity(finding._check) if finding else []
+    others = [
+        (cards.which_output(one), cards.outcome_of(one), _pictures(one.comparison, one, values))
+        for one in [one for one in checks[1:] if one.comparison.size > 1][:_MOST_OTHERS]
+    ]
     return render(
         "report.html",
         report=contents,
         pictures=_pictures(contents.errors, checks[0] if checks else None, values),
         shows_budget=values and telling(contents.errors) is not ULPS,
-        others=[(name_of(c), outcome_of(c), _pictures(c.comparison, c, values)) for c in others],
-        progress=shrunk and shrunk.steps[2:] and _half_width(_charts.bisection_chart(shrunk)),
+        others=others,
+        progress=shrunk and shrunk.steps[2:] and _half_width(charts.bisection_chart(shrunk)),
         embedded=base64.b64encode(_packed(case)).decode() if case else "",
         is_modelled=case is not None and case._is_modelled,
         name=path.name,
@@ -149,26 +148,24 @@ def _model_page(located: Located, values: bool) -> str:
     return render(
         "model.html",
         located=located,
-        title_of=title_of,
-        charts=[(svg.as_svg(c), svg.as_svg(c, svg.NARROW)) for c in _charts.model_charts(located)],
+        title_of=cards.title_of,
+        charts=[(svg.as_svg(c), svg.as_svg(c, svg.NARROW)) for c in charts.model_charts(located)],
         shares=[(shown(name), share, own.get(name, 0)) for name, share in largest if share],
-        cards=[finding_card(culprit.finding, values) for culprit in located.culprits],
+        cards=[cards.finding_card(culprit.finding, values) for culprit in located.culprits],
     )
 
 
-def _half_width(chart: Chart) -> str:
+def _half_width(chart: charts.Chart) -> str:
     return svg.as_svg(chart, svg.HALF, 170)
 
 
 def _packed(case: Case) -> bytes:
     """Return the case's file, if it fits."""
-    if sum(tensor.nbytes for tensor in case._tensors()) > 2 * _LARGEST_CASE:
-        return b""
-    try:
-        packed = case._to_bytes()
-    except InputError:  # its program is past a case file's limits
-        return b""
-    return packed if len(packed) <= _LARGEST_CASE else b""
+    with suppress(InputError):  # if its program is past a case file's limits
+        may_fit = sum(tensor.nbytes for tensor in case._tensors()) <= 2 * _LARGEST_CASE
+        if may_fit and len(packed := case._to_bytes()) <= _LARGEST_CASE:
+            return packed
+    return b""
 
 
 def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str]:
@@ -180,8 +177,7 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
     elements = Elements(errors, expected)
     view = View.of(elements.shape)
     pools = [WorstGrid(view, measure, svg.most_cells(width)) for width in (svg.WIDE, svg.NARROW)]
-    histogram = Histogram()
-    profiles = [Profile(elements.shape, axis, 160, measure) for axis in elements.long_axes]
+    histogram, profiles = Histogram(), charts.profiles_of(elements, measure)
     # Magnitudes are the tensor's values, however coarse.
     spreads = [ByMagnitude()] if values else []
     rivals = [Histogram(of_expected=True)] if expected is not None else []
@@ -196,12 +192,72 @@ def _pictures(errors: Comparison, check: Check | None, values: bool) -> list[str
             profile(tile)
 
     elements.survey(draw, histogram, *spreads, *rivals)
-    ring = _charts.worst_ring(errors) if measure is ULPS else None
-    wide, narrow = (_charts.heatmap_chart(pool, ring) for pool in pools)
-    charts = [
-        _charts.histogram_chart(histogram, elements.has_budget),
-        *(_charts.magnitude_chart(spread, elements.has_budget) for spread in spreads),
-        *(_charts.profile_chart(profile, errors.size) for profile in profiles),
-        *(_charts.expected_chart(histogram, rival) for rival in rivals),
+    wide, narrow = (charts.heatmap_chart(p, charts.worst_ring(errors, measure)) for p in pools)
+    rest = [
+        charts.histogram_chart(histogram, elements.has_budget),
+        *(charts.magnitude_chart(spread, elements.has_budget) for spread in spreads),
+        *(charts.profile_chart(profile, errors.size) for profile in profiles),
+        *(charts.expected_chart(histogram, rival) for rival in rivals),
     ]
-    return [svg.as_svg(wide), svg.as_svg(narrow, svg.NARROW), *map(_half_width, charts)]
+    return [svg.as_svg(wide), svg.as_svg(narrow, svg.NARROW), *map(_half_width, rest)]
+
+
+def _markdown(contents: Contents) -> str:
+    """Return the report that fits in a pull request's comment."""
+    finding, shrunk = contents.finding, contents.shrunk
+    blocks = [f"### {finding.verdict}: {contents.title}" if finding else f"### {contents.title}"]
+    blocks += [_fenced("\n".join(filter(None, [contents.file, contents.subject])))]
+    blocks += _labelled(contents.sections)
+    for excerpt in contents.source:
+        blocks += [_prose(excerpt.caption), _fenced(as_text(excerpt), "python")]
+    blocks += [_fenced(contents.note)] if contents.note else []
+    blocks += _table(contents.outputs)
+    figures = ((label, str(figure)) for label, figure in contents.figures.items())
+    blocks += _table([("figure", contents.output or "value"), *figures])
+    blocks += _folded("Worst elements", _table(contents.worst[: _WORST_SHOWN + 1]))
+    if levels := contents.levels:
+        blocks += _folded("Levels of rounding", [*_table(levels[0]), _prose(levels[1])])
+    if audit := contents.audit:
+        line = [_fenced(audit.suggested_line)] if audit.suggested_line else []
+        blocks += _folded("Tolerance", [*map(_prose, audit.summary), *line])
+    if shrunk:
+        script, why_not = contents.reproducer
+        fits = 0 < len(script) <= _LONGEST_SCRIPT
+        code = _fenced(script, "python") if fits else _prose(why_not or TOO_LONG)
+        blocks += _folded("Smallest failing case", [*_labelled(shrunk._sections()), code])
+    for heading, facts in contents.environments.items():
+        blocks += _folded(heading, [_fenced("\n".join(f"{k}: {v}" for k, v in facts.items()))])
+    return "\n\n".join(blocks) + "\n"
+
+
+def _prose(text: str) -> str:
+    """Return one line in which only `code` is markup."""
+
+    def escape(found: re.Match[str]) -> str:
+        return found[0] if found[1] else f"\\{found[0]}"
+
+    # Renderers differ on where code ends, so none may hold a tag or the end of a table's cell.
+    return re.sub(
+        r"(`(?:[^`|<]|<[ =])+`)|[\\`*<|~$&#@]|(?<=\])\(|\b_|_\b", escape, " ".join(text.split())
+    )
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    """Return a block in which nothing is markup, a link or a mention."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _labelled(sections: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"**{label}:** {_prose(text)}" for label, text in sections]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    if len(rows) < 2:
+        return []
+    header, *body = (f"| {' | '.join(map(_prose, row))} |" for row in rows)
+    return ["\n".join([header, "|---" * len(rows[0]) + "|", *body])]
+
+
+def _folded(summary: str, blocks: list[str]) -> list[str]:
+    return [f"<details><summary>{summary}</summary>", *blocks, "</details>"] if blocks else []

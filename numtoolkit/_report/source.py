@@ -5,6 +5,7 @@ It comes from the case alone. A case file may name any path, so no file is read.
 
 import re
 import textwrap
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from numtoolkit._graph.nodes import Origin
@@ -18,8 +19,8 @@ _MOST_LINES, _FEW_LINES, _LONGEST_LINE = 60, 12, 240
 class SourceLine(NamedTuple):
     number: int
     before: str
-    marked: str = ""
-    after: str = ""
+    marked: str
+    after: str
 
 
 class Excerpt(NamedTuple):
@@ -31,10 +32,24 @@ def excerpts(
     listing: Listing | None, step: Origin | None, most: int = _MOST_LINES
 ) -> list[Excerpt]:
     """Return at most `most` lines of the listing; then the step, if it stands elsewhere."""
-    found = [] if listing is None else [_of_listing(listing, step, most)]
-    if step is not None and step.line and not (listing and _holds(listing, step)):
-        where = f"{_place(step.file)}{', outside the function above' if found else ''}"
-        found += [Excerpt(f"{where}. {_blame(step)}", [_cut(SourceLine(step.line, "", step.text))])]
+    found, is_marked = [], False
+    noun = "the gradient of the marked step" if step and step.is_gradient else "the marked step"
+    blame = f" The finding is about {noun}."
+    if listing is not None:
+        # Not `splitlines`, which also breaks where Python counts no new line.
+        texts = textwrap.dedent(listing.text.expandtabs(4)).rstrip().split("\n")
+        parts, at = [(text, "", "") for text in texts], 0
+        if step and step.file == listing.file and 0 <= step.line - listing.first_line < len(texts):
+            at, is_marked = step.line - listing.first_line, True
+            parts[at:] = _marked(texts[at:], step.text)
+        start = max(min(at - most // 2, len(texts) - most), 0)
+        lines = list(enumerate(parts, listing.first_line))[start : start + most]
+        cut = f", {most} of the function’s {len(texts):,} lines" if len(texts) > most else ""
+        caption = f"{_place(listing.file)}{cut}.{blame if is_marked else ''}"
+        found += [Excerpt(caption, [_line(number, *part) for number, part in lines])]
+    if step and step.line and not is_marked:
+        caption = f"{_place(step.file)}{', outside the function above' if found else ''}.{blame}"
+        found += [Excerpt(caption, [_line(step.line, "", step.text, "")])]
     return found
 
 
@@ -57,56 +72,23 @@ def as_text(excerpt: Excerpt) -> str:
     return "\n".join(rows)
 
 
-def _texts(listing: Listing) -> list[str]:
-    # Not `splitlines`, which also breaks where Python counts no new line.
-    return textwrap.dedent(listing.text.expandtabs(4)).rstrip().split("\n")
-
-
-def _holds(listing: Listing, step: Origin) -> bool:
-    return step.file == listing.file and 0 <= step.line - listing.first_line < len(_texts(listing))
-
-
-def _of_listing(listing: Listing, step: Origin | None, most: int) -> Excerpt:
-    texts, caption, at = _texts(listing), _place(listing.file), 0
-    lines = [SourceLine(number, text) for number, text in enumerate(texts, listing.first_line)]
-    blame = ""
-    if step is not None and _holds(listing, step):
-        at, blame = step.line - listing.first_line, f" {_blame(step)}"
-        for place, (start, stop) in enumerate(_spans(texts[at:], step.text), at):
-            text = texts[place]
-            parts = text[:start], text[start:stop], text[stop:]
-            lines[place] = SourceLine(lines[place].number, *parts)
-    start = max(min(at - most // 2, len(lines) - most), 0)
-    shown = lines[start : start + most]
-    caption += f", {most} of the function’s {len(lines):,} lines" if len(lines) > most else ""
-    return Excerpt(f"{caption}.{blame}", list(map(_cut, shown)))
-
-
-def _spans(texts: list[str], step: str) -> list[tuple[int, int]]:
-    """Return the step's columns on each line: all of the first, unless it starts there once."""
+def _marked(texts: list[str], step: str) -> Iterator[tuple[str, str, str]]:
+    """Yield each line cut around the step: all of the first line, unless it starts there once."""
     pattern = r"\s+".join(map(re.escape, step.split()))
-    matches = re.finditer(rf"(?<![\w.]){pattern}(?!\w)", source := "\n".join(texts))
+    matches = re.finditer(rf"(?<![\w.]){pattern}(?!\w)", "\n".join(texts))
     spans = [match.span() for match in matches if match.start() < len(texts[0])]
     start, stop = spans[0] if len(spans) == 1 else (0, len(texts[0]))
-    parts = source[:stop].split("\n")
-    starts = [start, *[0] * (len(parts) - 1)]
-    return [
-        (max(least, len(part) - len(part.lstrip())), len(part))
-        for least, part in zip(starts, parts, strict=True)
-    ]
+    for text in texts:
+        first = max(start, len(text) - len(text.lstrip()))
+        yield (text[:first], text[first:stop], text[stop:]) if first < stop else (text, "", "")
+        start, stop = 0, stop - len(text) - 1
 
 
-def _cut(line: SourceLine) -> SourceLine:
-    texts = map(without_folders, line[1:])
-    return SourceLine(
-        line.number, *(t[:_LONGEST_LINE] + ("…" if t[_LONGEST_LINE:] else "") for t in texts)
-    )
+def _line(number: int, *parts: str) -> SourceLine:
+    texts = map(without_folders, parts)
+    return SourceLine(number, *(f"{t[:_LONGEST_LINE]}…" if t[_LONGEST_LINE:] else t for t in texts))
 
 
 def _place(file: str) -> str:
     name = file_names([file])[file]
     return "In a notebook’s cell" if name.startswith(CELL) else f"In {name[:_LONGEST_LINE]}"
-
-
-def _blame(step: Origin) -> str:
-    return f"The finding is about {'the gradient of ' if step.is_gradient else ''}the marked step."

@@ -8,50 +8,24 @@ import base64
 import io
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
+from numtoolkit._report.charts import FEW_POINTS, Cells, Chart, Series, short
 from numtoolkit._report.templating import render
-from numtoolkit.plots._chart import Cells, Chart, Series, Ticks, short
 
 WIDE, HALF, NARROW = 820, 410, 360
-_ON_ANY_PAGE = "#7a808a"  # an image cannot see the page's colours
 _LETTER = 6.1  # the usual width of one, in pixels
-_FEW_POINTS = 48
-_ROOM_FOR_A_NUMBER = (16, 44)
 _SHAPES = {
     "cross": "m-3.5-3.5l7 7m0-7l-7 7",
     "triangle": "m0-4.5l4.5 8h-9z",
     "ring": "m-8 0a8 8 0 1 0 16 0a8 8 0 1 0-16 0",
     "dots": "h0",
 }
-
-
-@dataclass(frozen=True)
-class _Plot:
-    """The plot's rectangle, in pixels."""
-
-    chart: Chart
-    left: int
-    top: int
-    width: int
-    height: int
-
-    @property
-    def element(self) -> tuple[float, float]:
-        """The height and width of one, in a heatmap."""
-        x, y = self.chart.x, self.chart.y
-        return self.height / (y.start - y.end), self.width / (x.end - x.start)
-
-    def across(self, values: Any) -> np.ndarray:
-        return np.round(self.left + self.width * self.chart.x.fraction(values), 1)
-
-    def down(self, values: Any) -> np.ndarray:
-        return np.round(self.top + self.height * (1 - self.chart.y.fraction(values)), 1)
 
 
 def most_cells(width: int) -> tuple[int, int]:
@@ -61,54 +35,10 @@ def most_cells(width: int) -> tuple[int, int]:
 
 def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | None = None) -> Markup:
     """Return SVG whose plot is `height` tall. Without `colour`, text takes that of the page."""
-    height = min(height, 64) if chart.cells and chart.is_strip else height
-    left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
-    indent = left if width >= HALF else 0  # of the words above and below
-    note = textwrap.wrap(chart.note, int((width - indent) / _LETTER))
-    top = 12 + 16 * (bool(chart.title) + len(note))
-    frame = _Plot(chart, left, top, width - left - (96 if chart.cells else 14), height)
-    legend = list(_legend(chart, indent if chart.cells else min(indent, 24), width))
-    return render(
-        "chart.svg",
-        chart=chart,
-        frame=frame,
-        width=width,
-        indent=indent,
-        note=note,
-        x_ticks=_x_ticks(frame),
-        colour=colour,
-        paths=[path for series in chart.series if len(series.x) for path in _paths(series, frame)],
-        picture=chart.cells and _picture(chart.cells, frame),
-        legend=legend,
-        shapes=_SHAPES,
-    )
-
-
-def _legend(chart: Chart, start: int, width: int) -> Iterator[tuple[int, int, Series]]:
-    """Yield each entry's distance from the left, and its line."""
-    place, line = float(start), 0
-    for series in chart.legend:
-        length = _LETTER * len(series.label) + 20
-        if place > start and place + length > width:
-            place, line = start, line + 1
-        yield round(place), line, series
-        place += length + 18
-
-
-def _x_ticks(frame: _Plot) -> Ticks:
-    """Return the ticks; of indices, as many as there is room for."""
-    ticks = frame.chart.x.ticks
-    room = _LETTER * max((len(text) for _, text in ticks), default=0) + 16
-    while frame.chart.x.is_index and ticks[2:] and room * len(ticks) > frame.width:
-        ticks = ticks[::2]
-    return ticks
-
-
-def as_image(chart: Chart, is_paired: bool) -> tuple[str, int]:
-    """Return the address for an <img>, and its width."""
-    width = HALF - 4 if is_paired else WIDE if chart.cells else HALF + 100
-    drawing = as_svg(chart, width, 168, _ON_ANY_PAGE)
-    return address("image/svg+xml", drawing.encode()), width
+    frame = _Frame(chart, width, min(height, 64) if chart.cells and chart.is_strip else height)
+    picture = chart.cells and frame.picture(chart.cells)
+    parts = {"picture": picture, "legend": list(frame.legend(width)), "shapes": _SHAPES}
+    return render("chart.svg", chart=chart, frame=frame, width=width, colour=colour, **parts)
 
 
 def address(kind: str, data: bytes) -> str:
@@ -120,64 +50,84 @@ def _png(colours: np.ndarray) -> str:
     return address("image/png", file.getvalue())
 
 
-def _picture(cells: Cells, frame: _Plot) -> dict[str, Any]:
-    scale, (tall, wide) = cells.scale, np.multiply(cells.size, frame.element).tolist()
-    numbers = []
-    if tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]:
+class _Frame:
+    """The plot's rectangle, and where each part of a chart falls, in pixels."""
+
+    def __init__(self, chart: Chart, width: int, height: int) -> None:
+        self.chart, x, y = chart, chart.x, chart.y
+        self.left = 26 + round(_LETTER * max([4, *(len(text) for _, text in chart.y.ticks)]) + 6)
+        self.indent = self.left if width >= HALF else 0  # of the words above and below
+        self.note = textwrap.wrap(chart.note, int((width - self.indent) / _LETTER))
+        self.top = 12 + 16 * (bool(chart.title) + len(self.note))
+        self.width, self.height = width - self.left - (96 if chart.cells else 14), height
+        # The height and width of one element, in a heatmap.
+        self.element = height / (y.start - y.end), self.width / (x.end - x.start)
+        self.x_ticks = chart.x.ticks  # of indices, as many as there is room for
+        room = _LETTER * max((len(text) for _, text in self.x_ticks), default=0) + 16
+        while chart.x.is_index and self.x_ticks[2:] and room * len(self.x_ticks) > self.width:
+            self.x_ticks = self.x_ticks[::2]
+
+    def across(self, values: Any) -> np.ndarray:
+        return np.round(self.left + self.width * self.chart.x.fraction(values), 1)
+
+    def down(self, values: Any) -> np.ndarray:
+        return np.round(self.top + self.height * (1 - self.chart.y.fraction(values)), 1)
+
+    def legend(self, width: int) -> Iterator[tuple[int, int, Series]]:
+        """Yield each entry's distance from the left, and its line."""
+        start = self.indent if self.chart.cells else min(self.indent, 24)
+        place, line = float(start), 0
+        for series in self.chart.legend:
+            length = _LETTER * len(series.label) + 20
+            if place > start and place + length > width:
+                place, line = start, line + 1
+            yield round(place), line, series
+            place += length + 18
+
+    def picture(self, cells: Cells) -> dict[str, Any]:
+        scale, (tall, wide) = cells.scale, np.multiply(cells.size, self.element).tolist()
+        has_numbers = _holds_a_number(tall, wide) and not self.chart.message
         numbers = [
             (round((column + 0.5) * wide), round((row + 0.5) * tall), short(value), strength)
-            for (row, column), value in np.ndenumerate(cells.values)
-            if np.isfinite(value) and not frame.chart.message
+            for (row, column), value in (np.ndenumerate(cells.values) if has_numbers else ())
+            if np.isfinite(value)
             for strength in [abs(float(scale.position(value)))]
         ]
-    return {
-        "cells": _png(scale.colours(cells.values)),
-        "width": round(wide * cells.values.shape[1], 1),
-        "height": round(tall * cells.values.shape[0], 1),
-        "numbers": numbers,
-        "bar": _png(np.ascontiguousarray(scale.bar()[::-1, None])),
-        "ticks": [
-            (round(frame.height * (1 - place) / (1 + scale.is_signed), 1), text)
-            for place, text in scale.ticks(frame.chart.is_strip)
-        ],
-    }
+        return {
+            "cells": _png(scale.colours(cells.values)),
+            "width": round(wide * cells.values.shape[1], 1),
+            "height": round(tall * cells.values.shape[0], 1),
+            "numbers": numbers,
+            "bar": _png(np.ascontiguousarray(scale.bar()[::-1, None])),
+            "ticks": [
+                (round(self.height * (1 - place) / (1 + scale.is_signed), 1), text)
+                for place, text in scale.ticks(self.chart.is_strip)
+            ],
+        }
+
+    def paths(self, series: Series) -> Iterator[tuple[str, str, float]]:
+        """Yield the kind, path and opacity of each of its marks."""
+        kind, xs, ys = series.kind, self.across(series.x), self.down(series.y)
+        drawn, shape, (tall, wide) = ~np.isnan(ys), _SHAPES.get(kind), self.element
+        if kind in ("bars", "band"):  # a band reaches as far below zero
+            lefts, rights = (self.across(series.x + side * series.extra) for side in (-0.5, 0.5))
+            base = self.down(-series.y[0]) if kind == "band" else self.top + self.height
+            sides = zip(lefts, ys, rights, strict=True)
+            path = "".join(f"M{a} {base}V{y}H{b}V{base}z" for a, y, b in sides)
+            yield kind, path, 0.28 if kind == "band" else 1
+        elif kind in ("line", "dashes"):
+            moves = np.where(np.append(False, drawn[:-1]), "L", "M")[drawn]
+            yield kind, "".join(map("{}{} {}".format, moves, xs[drawn], ys[drawn])), 1
+            if kind == "line" and len(xs) <= FEW_POINTS:
+                yield from self.paths(replace(series, kind="dots"))
+        else:
+            if kind == "ring" and self.chart.cells and _holds_a_number(tall, wide):  # not over it
+                shape = f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z"
+            opacities = np.broadcast_to(np.round(series.extra, 1), xs.shape)
+            for opacity in np.unique(opacities):
+                points = np.column_stack([xs, ys])[drawn & (opacities == opacity)]
+                yield kind, "".join(f"M{x} {y}{shape}" for x, y in points), opacity
 
 
-def _cell_outline(frame: _Plot) -> str:
-    """Return a path around an element that shows its number, which a ring would hide."""
-    if frame.chart.cells is None:
-        return ""
-    tall, wide = frame.element
-    fits = tall >= _ROOM_FOR_A_NUMBER[0] and wide >= _ROOM_FOR_A_NUMBER[1]
-    return f"m{-wide / 2:.1f} {-tall / 2:.1f}h{wide:.1f}v{tall:.1f}h{-wide:.1f}z" if fits else ""
-
-
-def _paths(series: Series, frame: _Plot) -> Iterator[tuple[str, str | None, str, float]]:
-    """Yield the kind, colour, path and opacity of each mark."""
-    xs, ys = frame.across(series.x), frame.down(series.y)
-    kind, colour = series.kind, series.colour
-
-    def stamps(shape: str, where: np.ndarray) -> str:
-        return "".join(f"M{x} {y}{shape}" for x, y in zip(xs[where], ys[where], strict=True))
-
-    drawn = ~np.isnan(ys)
-    if kind == "bars":
-        lefts, rights = (frame.across(series.x + side * series.extra) for side in (-0.5, 0.5))
-        base = frame.top + frame.height
-        sides = zip(lefts, ys, rights, strict=True)
-        yield kind, colour, "".join(f"M{a} {base}V{y}H{b}V{base}z" for a, y, b in sides), 1
-    elif kind == "band":
-        edge = zip([*xs, *xs[::-1]], [*ys, *frame.down(series.extra)[::-1]], strict=True)
-        yield kind, colour, "M" + "L".join(f"{x} {y}" for x, y in edge) + "z", 0.28
-    elif kind == "ring" and (outline := _cell_outline(frame)):
-        yield kind, colour, stamps(outline, drawn), 1
-    elif kind in ("line", "dashes"):
-        moves = np.where(np.append(False, drawn[:-1]), "L", "M")[drawn]
-        points = zip(moves, xs[drawn], ys[drawn], strict=True)
-        yield kind, colour, "".join(f"{move}{x} {y}" for move, x, y in points), 1
-        if kind == "line" and len(xs) <= _FEW_POINTS:
-            yield "dots", colour, stamps(_SHAPES["dots"], drawn), 1
-    else:
-        opacities = np.broadcast_to(np.round(series.extra, 1), xs.shape)
-        for opacity in np.unique(opacities):
-            yield kind, colour, stamps(_SHAPES[kind], drawn & (opacities == opacity)), opacity
+def _holds_a_number(tall: float, wide: float) -> bool:
+    return tall >= 16 and wide >= 44

@@ -16,7 +16,7 @@ class BuildComparison(Shown):
     changed: int  # elements whose value differs
     summary: tuple[str, ...]
 
-    def _rows(self) -> list[tuple[str, str, str]]:
+    def _table(self) -> list[tuple[str, str, str]]:
         def facts(finding: Investigation) -> dict[str, str]:
             errors = finding.comparison
             return {
@@ -31,8 +31,10 @@ class BuildComparison(Shown):
             }
 
         before, after = facts(self.before), facts(self.after)
-        return [(label, before[label], after[label]) for label in before]
+        return [
+            ("", "before", "after"),
+            *((label, before[label], after[label]) for label in before),
+        ]
 
     def __repr__(self) -> str:
-        rows = [("", "before", "after"), *self._rows()]
-        return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in rows)])
+        return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in self._table())])

@@ -1,5 +1,6 @@
 """How far one tensor is from another, in ULPs."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from numtoolkit._engine.passes import collect
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Element, Summary
+from numtoolkit._floats.formats import Format
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import hex_bits
 from numtoolkit._results import Explorable
@@ -79,9 +81,6 @@ class Comparison(Explorable):
     def _title(self) -> str:
         return f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"
 
-    def _facts(self) -> dict[str, str]:
-        return {label: str(figure) for label, figure in self._figures().items()}
-
     def _figures(self) -> dict[str, Figure]:
         """Return the figures worth a line, by label."""
         if not self.size:
@@ -104,7 +103,7 @@ class Comparison(Explorable):
         return facts | {label: Figure(f"{count:,}") for label, count in counts.items() if count}
 
     def __repr__(self) -> str:
-        lines = [self._title(), *(f"  {label:<24}{text}" for label, text in self._facts().items())]
+        lines = [self._title(), *(f"  {name:<24}{one}" for name, one in self._figures().items())]
         lines += [
             f"  {e.index}: {e.actual!r} ({e.actual_bits}) for {e.reference!r} "
             f"({e.reference_bits}), {e.ulps:+.3g} ULP"
@@ -117,17 +116,19 @@ def index_in(shape: tuple[int, ...], flat_index: int) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(flat_index, shape))
 
 
-def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
-    def shown(value: Any) -> float | int:
-        is_integer = store.format.is_integer and np.isfinite(value) and value == np.trunc(value)
-        return int(value) if is_integer else float(value)
+def plain_number(value: Any, fmt: Format) -> float | int:
+    """Return an int where the format and the value are integers, and else a float."""
+    is_integer = fmt.is_integer and math.isfinite(value) and value == int(value)
+    return int(value) if is_integer else float(value)
 
+
+def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
     with np.errstate(all="ignore"):
         return WorstElement(
             index_in(shape, element.flat_index),
             element.ulps,
-            shown(element.actual),
-            shown(element.reference),
+            plain_number(element.actual, store.format),
+            plain_number(element.reference, store.format),
             hex_bits(element.actual, store.format),
             hex_bits(store.round(np.asarray(element.reference)), store.format),
         )

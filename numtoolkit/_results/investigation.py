@@ -120,7 +120,7 @@ class Investigation(Explorable):
 
     def __repr__(self) -> str:
         sections = self._sections()
-        if figures := self.comparison._facts():
+        if figures := self.comparison._figures():
             error = "; ".join(f"{k} {figures[k]}" for k in ("max error", "correctly rounded"))
             sections.append(("Error", sentence(error)))
         lines = [self._title(), repr(self.case), "", *labelled_lines(sections)]

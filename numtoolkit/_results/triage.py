@@ -43,18 +43,14 @@ class CaseGroup:
 
 
 def grouped(entries: list[TriagedCase], functions: dict[str, str]) -> tuple[CaseGroup, ...]:
-    """Return the groups. `functions` tells, by file, which ops of one name are the same."""
+    """Return the groups, worst and largest first. `functions` tells apart namesakes, by file."""
     members: dict[tuple[str, str, str, str | None], list[TriagedCase]] = {}
     for entry in sorted(entries, key=lambda entry: entry.file):
         key = functions[entry.file], entry.op, entry.verdict, entry.cause
         members.setdefault(key, []).append(entry)
-    groups = (CaseGroup(*key[1:], tuple(cases)) for key, cases in members.items())
-    return tuple(sorted(groups, key=_rank))
-
-
-def _rank(group: CaseGroup) -> tuple[int, int, str, str]:
-    """Return a key that puts the worst verdicts first, and among those the largest groups."""
-    return _WORST_FIRST.index(group.verdict), -len(group.cases), group.op, group.cause or ""
+    groups = [CaseGroup(*key[1:], tuple(cases)) for key, cases in members.items()]
+    groups.sort(key=lambda g: (_WORST_FIRST.index(g.verdict), -len(g.cases), g.op, g.cause or ""))
+    return tuple(groups)
 
 
 @dataclass(frozen=True, repr=False)

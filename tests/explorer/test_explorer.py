@@ -141,6 +141,7 @@ def test_tolerances_fail_the_elements_that_numpy_would():
 
 def test_what_if_finds_the_accumulator():
     driver = explore(displays.narrow_sums())
+    driver.open("What if")
     driver["Run"].click()
     driver["accumulator"].value, driver["order"].value = "float16", "serial"
     driver["Run"].click()

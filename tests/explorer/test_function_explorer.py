@@ -29,7 +29,7 @@ def test_each_output_has_its_own_heatmap_and_panels(found):
     driver.choice.index = 1
     assert (driver.heatmap.shape, driver.status.value) == ((2, 24), "")
     assert driver.read("Tolerance").startswith("0 of 48 elements fail")
-    charts = driver.open("Axes").charts.pictures
+    charts = driver.open("Axes").pictures
     assert re.findall(r'aria-label="Error along axis (\d)', charts) == ["0", "1"]
 
 

@@ -162,7 +162,7 @@ class Driver:
     def open(self, title):
         self.tabs.selected_index = self.tabs.titles.index(title)
         panel = self.tabs.children[self.tabs.selected_index]
-        return panel.children[0] if type(panel).__name__ == "VBox" else panel
+        return panel if title in ("Source", "Bisect", "Save") else panel.children[0]
 
     def gesture(self, action, at, **more):
         self.heatmap.canvas._handle_custom_msg({"action": action, "at": list(at), **more}, [])

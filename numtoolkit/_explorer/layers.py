@@ -1,8 +1,8 @@
 """What a heatmap can show, an output or the buffer around a view, and one element of it in full."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import ml_dtypes
@@ -15,41 +15,30 @@ from numtoolkit._engine.passes import collect, over_verdicts
 from numtoolkit._engine.plans import Plan
 from numtoolkit._engine.tensors import native
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import REDUCTIONS
+from numtoolkit._measure import elements as measures
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._measure.elements import (
-    MEASURES,
-    ULPS,
-    Elements,
-    Measure,
-    Verdicts,
-    after_replay,
-    around,
-    budget_in_ulps,
-    telling,
-)
-from numtoolkit._measure.pooling import Layer, View, WorstGrid, to_keys
+from numtoolkit._measure.elements import MEASURES, ULPS, Elements, Measure, Verdicts, around
+from numtoolkit._measure.pooling import Layer
+from numtoolkit._report.cards import ulp_text, value_text
+from numtoolkit._report.charts import Chart, row_chart, terms_chart
 from numtoolkit._report.svg import as_svg
-from numtoolkit._report.tables import ulp_text, value_text
 from numtoolkit._report.templating import render
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import amount, counted
-from numtoolkit.plots._chart import Chart
-from numtoolkit.plots._charts import row_chart, terms_chart
 
 Index = tuple[int, ...]
 # From an element's index, the axis across and the width in pixels.
 Describe = Callable[[Index, int, int], Markup]
+# By name, how to make each and to describe its elements. The first is shown.
+Layers = dict[str, tuple[Callable[[], Layer], Describe]]
 
-Field = list[tuple[str, bool]]  # each bit, and whether it differs
 _MOST_INPUTS = 16
-_POINTS = (1, 360)
 _LONGEST_ROW = 1 << 17  # of errors, around the element
-_MOST_TERMS = 1 << 20
 _OVER_BUDGET = Measure(
     "error ÷ budget", lambda tile: np.copysign(MEASURES["budget"].of(tile), tile.ulps), True
 )
@@ -57,41 +46,37 @@ _PLACES_OFF = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, 
 _UNJUDGED = Measure("not judged", lambda tile: tile.ulps, harmless=0.5)
 
 
-@dataclass(frozen=True)
-class Subject:
-    elements: Elements
-    layers: dict[str, Callable[[], Layer]]  # how to make each, by name; the first is shown
-    describe: Describe
-
-
-def of_comparison(errors: Comparison, expected: Array | None = None) -> Subject:
+def of_comparison(errors: Comparison, expected: Array | None = None) -> Layers:
     elements = Elements(errors, expected).held()
+    describe = partial(element_panel, elements)
+    if errors._problem.gives_positions:
+        return {_PLACES_OFF.label: (partial(Layer, elements, _PLACES_OFF), describe)}
     names = ["ulps", "absolute", "relative", *(["budget"] if elements.has_budget else [])]
-    layers = _layers(elements, telling(errors), *(MEASURES[name] for name in names))
+    offered = measures.telling(errors), *(MEASURES[name] for name in names)
+    layers: Layers = {one.label: (partial(Layer, elements, one), describe) for one in offered}
     if errors.unjudged:
-        layers[_UNJUDGED.label] = cache(lambda: Layer(_unjudged(elements), _UNJUDGED))
-    return Subject(elements, layers, partial(element_panel, elements))
+        layers[_UNJUDGED.label] = cache(lambda: _unjudged(elements)), describe
+    return layers
 
 
-def of_output(check: Check, finding: Investigation) -> Subject:
-    """Return the output that the check is about."""
-    if check.comparison._problem.gives_positions:
-        elements = Elements(check.comparison).held()
-        return Subject(elements, _layers(elements, _PLACES_OFF), partial(element_panel, elements))
-    subject = of_comparison(check.comparison, check._expected)
-    if finding._model is not None and check._output == finding._check._output:
-        residual = MEASURES["residual"]
-        subject.layers[residual.label] = cache(lambda: Layer(after_replay(finding), residual))
-    return subject
+def of_output(check: Check, finding: Investigation) -> Layers:
+    """Return the layers of the output that the check is about."""
+    layers, residual = of_comparison(check.comparison, check._expected), MEASURES["residual"]
+    is_replayed = finding._model is not None and check._output == finding._check._output
+    if is_replayed and ULPS.label in layers:
+        left = cache(lambda: Layer(measures.after_replay(finding), residual))
+        layers[residual.label] = left, layers[ULPS.label][1]
+    return layers
 
 
-def _unjudged(elements: Elements) -> Elements:
-    """Return elements with an error of 1 wherever there is no right answer."""
+def _unjudged(elements: Elements) -> Layer:
+    """Return a layer with an error of 1 wherever there is no right answer."""
     marks = collect(elements.problem, lambda judged: np.asarray(judged.unjudged), np.int8)
-    return Elements(compare_tensors(marks, np.broadcast_to(np.int8(0), marks.shape)))
+    zeros = np.broadcast_to(np.int8(0), marks.shape)
+    return Layer(Elements(compare_tensors(marks, zeros)), _UNJUDGED)
 
 
-def of_buffer(destination: Destination) -> Subject:
+def of_buffer(destination: Destination) -> Layers:
     before, after = np.atleast_1d(destination.before, destination.after)
     is_in_view = np.zeros(after.shape, bool)
     destination._view(is_in_view)[...] = True
@@ -102,14 +87,22 @@ def of_buffer(destination: Destination) -> Subject:
         old, new = (native(t).view(f"u{after.itemsize}") for t in (tile.given, tile.stored))
         return np.where(is_in_view[slices(tile.box)], 0.0, np.bitwise_count(old ^ new))
 
-    layers = _layers(elements, Measure("stray bits changed", changed_bits, harmless=0.5))
-    return Subject(
-        elements, layers, lambda index, *_: _buffer_panel(before, after, is_in_view, index)
-    )
+    def describe(index: Index, *_: int) -> Markup:
+        old, new = before[slices(around(index))], after[slices(around(index))]
+        outcome = "outside the view, and unchanged"
+        if is_in_view[index]:
+            outcome = "inside the view"
+        elif old.tobytes() != new.tobytes():
+            outcome = "a stray write, outside the view"
+        if after.ndim > 1:
+            outcome += f", at {np.ravel_multi_index(index, after.shape):,} in the flat buffer"
+        lines = [_line("before", old), _line("after", new, old)]
+        is_integer = format_of(after.dtype).is_integer
+        about = {"index": list(index), "noun": "Buffer element", "whose": "", "outcome": outcome}
+        return render("element.html", **about, lines=lines, is_integer=is_integer, picture="")
 
-
-def _layers(elements: Elements, *measures: Measure) -> dict[str, Callable[[], Layer]]:
-    return {measure.label: partial(Layer, elements, measure) for measure in measures}
+    measure = Measure("stray bits changed", changed_bits, harmless=0.5)
+    return {measure.label: (partial(Layer, elements, measure), describe)}
 
 
 def _bits(stored: np.ndarray) -> str:
@@ -117,26 +110,18 @@ def _bits(stored: np.ndarray) -> str:
     return f"{native(stored).view(fmt.bit_pattern).item():0{fmt.bits}b}"[-fmt.bits :]
 
 
-def _fields(stored: np.ndarray, correct: np.ndarray | None) -> list[Field]:
-    """Return sign, exponent and mantissa; the bytes of an integer or a lone exponent."""
-    bits, fmt = _bits(stored), format_of(stored.dtype)
-    comparable = correct is not None and format_of(correct.dtype) is fmt
-    other = _bits(correct) if correct is not None and comparable else bits
-    marked = [(bit, bit != right) for bit, right in zip(bits, other, strict=True)]
-    if fmt.is_integer or not fmt.has_zero:
-        return [marked[start : start + 8] for start in range(0, len(bits), 8)]
-    mantissa = 1 + ml_dtypes.finfo(fmt.dtype).nexp
-    return [marked[:1], marked[1:mantissa], marked[mantissa:]]
-
-
-def _text(value: Any, fmt: Format, spare_digits: int = 0) -> str:
-    value = np.ravel(value)[0]
-    is_integer = fmt.is_integer and bool(np.isfinite(value) and value == int(value))
-    return value_text(int(value) if is_integer else float(value), fmt, spare_digits)
-
-
 def _line(label: str, stored: np.ndarray, correct: np.ndarray | None = None) -> tuple[Any, ...]:
-    return label, _text(stored, format_of(stored.dtype)), _fields(stored, correct)
+    """Return a row of the table: its label, the value, and each bit with whether it differs.
+
+    The bits come as sign, exponent and mantissa; or as the bytes of an integer or a lone exponent.
+    """
+    fmt = format_of(stored.dtype)
+    other = correct if correct is not None and format_of(correct.dtype) is fmt else stored
+    marked = [(bit, bit != right) for bit, right in zip(_bits(stored), _bits(other), strict=True)]
+    in_bytes = fmt.is_integer or not fmt.has_zero
+    starts = range(0, fmt.bits, 8) if in_bytes else (0, 1, 1 + ml_dtypes.finfo(fmt.dtype).nexp)
+    fields = [marked[start:stop] for start, stop in pairwise([*starts, fmt.bits])]
+    return label, value_text(stored.flat[0], fmt), fields
 
 
 def element_panel(
@@ -179,14 +164,11 @@ def element_panel(
             outcome, proviso = ["not judged, since it has no one right answer"], ""
         else:
             lines += [_line("correctly rounded", correct)]
-            lines += [("reference", _text(tile.reference, fmt, spare_digits=6), [])]
+            lines += [("reference", value_text(tile.reference.flat[0], fmt, spare_digits=6), [])]
             if elements.has_budget:
-                lines += [("budget", f"±{amount(budget_in_ulps(tile).item())} ULP", [])]
+                lines += [("budget", f"±{amount(measures.budget_in_ulps(tile).item())} ULP", [])]
                 outcome += [f"{'outside' if tile.outside.item() else 'within'} the budget"]
-        if terms:
-            chart = terms_chart({name: _terms_pooled(part) for name, part in terms.items()})
-        else:
-            chart = _chart_of_row(elements, index, axis)
+        chart = terms_chart(terms) if terms else _chart_of_row(elements, index, axis)
     return render(
         "element.html",
         index=list(index[: len(elements.errors.shape)]),
@@ -219,44 +201,11 @@ def _inputs_read(elements: Elements, index: Index) -> dict[str, Array]:
     return found
 
 
-def _terms_pooled(terms: np.ndarray) -> tuple[WorstGrid, int]:
-    """Return the largest of each run of the first terms, and how many there are in all."""
-    first = terms.flat[:_MOST_TERMS].astype(np.float64)
-    pool = WorstGrid(View.over(first.shape, None, 0), ULPS, _POINTS)
-    if first.size:
-        pool.add(pool.view.box, to_keys(first))
-    return pool, terms.size
-
-
 def _chart_of_row(elements: Elements, index: Index, axis: int) -> Chart:
     """Return the errors along the op's own last axis if it has one, and else along `axis`."""
     axis = max(elements.row_axes, default=axis)
     start = max(0, min(index[axis] - _LONGEST_ROW // 2, elements.shape[axis] - _LONGEST_ROW))
     part = range(start, min(start + _LONGEST_ROW, elements.shape[axis]))
-    view = View(around(index), None, axis).along(axis, part)
-    pool = WorstGrid(view, _OVER_BUDGET if elements.has_budget else ULPS, _POINTS)
-    errors = pool.measure.of(elements.at(view.box))
-    pool.add(view.box, to_keys(errors))
-    return row_chart(pool, index[axis], errors.flat[index[axis] - start], elements.has_budget)
-
-
-def _buffer_panel(
-    before: np.ndarray, after: np.ndarray, is_in_view: np.ndarray, index: Index
-) -> Markup:
-    old, new = before[slices(around(index))], after[slices(around(index))]
-    outcome = "outside the view, and unchanged"
-    if is_in_view[index]:
-        outcome = "inside the view"
-    elif old.tobytes() != new.tobytes():
-        outcome = "a stray write, outside the view"
-    address = f", at {np.ravel_multi_index(index, after.shape):,} in the flat buffer"
-    return render(
-        "element.html",
-        index=list(index),
-        noun="Buffer element",
-        whose="",
-        outcome=outcome + address if after.ndim > 1 else outcome,
-        lines=[_line("before", old), _line("after", new, old)],
-        is_integer=format_of(after.dtype).is_integer,
-        picture="",
-    )
+    box = tuple(part if a == axis else one for a, one in enumerate(around(index)))
+    measure = _OVER_BUDGET if elements.has_budget else ULPS
+    return row_chart(measure.of(elements.at(box)).ravel(), axis, part, index[axis], measure)
