@@ -41,14 +41,19 @@ def public_fields(record: Any) -> dict[str, Any]:
     return {one.name: getattr(record, one.name) for one in fields(record) if one.name[0] != "_"}
 
 
-def json_ready(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """Return plain JSON, with the strings "nan", "inf" and "-inf" for what is not finite."""
     value = public_fields(value) if is_dataclass(value) else value
     if isinstance(value, dict):
-        return {str(key): json_ready(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [json_ready(item) for item in value]
+        return [_plain(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(*parts: Any) -> dict[str, Any]:
+    """Return what a result's `to_dict` does: its layout's version, and the items of each part."""
+    return {"version": 1} | {key: item for part in parts for key, item in _plain(part).items()}
 
 
 def listing(items: Sequence[str], most: int = 6) -> str:

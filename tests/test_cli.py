@@ -158,6 +158,8 @@ def test_a_warning_is_one_line_beside_the_result(numtoolkit):
         ("investigate sum.safetensors --import missing.py", "Cannot import missing.py"),
         ("investigate sum.safetensors --report missing/report.json", "missing/report.json"),
         ("bisect sum.safetensors --out small.html", "name in .safetensors"),
+        ("bisect sum.safetensors --out small --kernel a:b --command c", "Keep one"),
+        ("investigate missing.safetensors --report report.pdf", "End it in .html"),
         ("compare x.npy sum.npy", "shape (3,)"),
         ("compare x.bin x.npy", ":dtype=bf16:shape="),
         ("compare both.npz x.npy", ":name="),

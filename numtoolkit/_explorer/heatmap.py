@@ -50,8 +50,7 @@ class Heatmap(widgets.VBox):
         toolbar = widgets.HBox([self._choice, *self._axes, widgets.HBox(buttons)])
         super().__init__([toolbar, *self._sliders.values(), self.canvas])
         toolbar.layout.display = None if long else "none"  # one element needs no map
-        with controls.acting():
-            self._take(self.layer)
+        self._take(self.layer)
 
     def show(self, name: str, make: Callable[[], Layer], describe: Describe | None = None) -> None:
         """Add or replace a layer, and switch to it. By default it is of the same output."""
@@ -120,10 +119,10 @@ class Heatmap(widgets.VBox):
             index = (*self.selected[:axis], at, *self.selected[axis + 1 :])
             self._select(index, self.view.along(axis, part))
 
-        field, last = self.controls.field, self.shape[axis] - 1
-        slider = field(widgets.IntSlider, f"axis {axis}", slide, max=last)
+        field, last, start = self.controls.field, self.shape[axis] - 1, self.selected[axis]
+        slider = field(widgets.IntSlider, f"axis {axis}", slide, max=last, value=start)
         slider.layout.width, slider.continuous_update = "340px", self.elements.is_small
-        pooled = field(widgets.Checkbox, "worst over all", lambda: slide(pooled.value))
+        pooled = field(widgets.Checkbox, "worst over all", lambda: slide(pooled.value), value=True)
         pooled.indent = False
         return widgets.HBox([slider, pooled])
 

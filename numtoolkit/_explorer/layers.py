@@ -31,6 +31,7 @@ from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import amount, counted
 
+Tensor = Comparison | Check | Destination  # two bare tensors, the output of a check, or a buffer
 Index = tuple[int, ...]
 # From an element's index, the axis across and the width in pixels.
 Describe = Callable[[Index, int, int], Markup]
@@ -46,8 +47,11 @@ _PLACES_OFF = Measure("places off", lambda tile: abs(tile.ulps) * tile.outside, 
 _UNJUDGED = Measure("not judged", lambda tile: tile.ulps, harmless=0.5)
 
 
-def of_comparison(errors: Comparison, expected: Array | None = None) -> Layers:
-    elements = Elements(errors, expected).held()
+def layers_of(tensor: Tensor, finding: Investigation | None) -> Layers:
+    if isinstance(tensor, Destination):
+        return _of_buffer(tensor)
+    errors = tensor.comparison if isinstance(tensor, Check) else tensor
+    elements = Elements(errors, tensor._expected if isinstance(tensor, Check) else None).held()
     describe = partial(element_panel, elements)
     if errors._problem.gives_positions:
         return {_PLACES_OFF.label: (partial(Layer, elements, _PLACES_OFF), describe)}
@@ -56,16 +60,10 @@ def of_comparison(errors: Comparison, expected: Array | None = None) -> Layers:
     layers: Layers = {one.label: (partial(Layer, elements, one), describe) for one in offered}
     if errors.unjudged:
         layers[_UNJUDGED.label] = cache(lambda: _unjudged(elements)), describe
-    return layers
-
-
-def of_output(check: Check, finding: Investigation) -> Layers:
-    """Return the layers of the output that the check is about."""
-    layers, residual = of_comparison(check.comparison, check._expected), MEASURES["residual"]
-    is_replayed = finding._model is not None and check._output == finding._check._output
-    if is_replayed and ULPS.label in layers:
-        left = cache(lambda: Layer(measures.after_replay(finding), residual))
-        layers[residual.label] = left, layers[ULPS.label][1]
+    output = tensor._output if isinstance(tensor, Check) else None
+    if finding and finding._model is not None and output == finding._check._output:
+        left = MEASURES["residual"]
+        layers[left.label] = cache(lambda: Layer(measures.after_replay(finding), left)), describe
     return layers
 
 
@@ -76,7 +74,7 @@ def _unjudged(elements: Elements) -> Layer:
     return Layer(Elements(compare_tensors(marks, zeros)), _UNJUDGED)
 
 
-def of_buffer(destination: Destination) -> Layers:
+def _of_buffer(destination: Destination) -> Layers:
     before, after = np.atleast_1d(destination.before, destination.after)
     is_in_view = np.zeros(after.shape, bool)
     destination._view(is_in_view)[...] = True

@@ -33,14 +33,14 @@ class Controls:
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Show what a block raises. Fields that it sets do not call back."""
-        was_busy, self._is_busy, self.status.value = self._is_busy, True, ""
+        self._is_busy, self.status.value = True, ""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             text = str(error) if isinstance(error, InputError) else repr(error)
             self.status.value = Markup('<p class="nt-error" role="alert">{}</p>').format(text)
         finally:
-            self._is_busy = was_busy
+            self._is_busy = False
 
     def button(self, label: str, action: Action, tooltip: str = "") -> widgets.Button:
         def press(_: object) -> None:

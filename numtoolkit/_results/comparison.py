@@ -14,9 +14,7 @@ from numtoolkit._floats.formats import Format
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import hex_bits
 from numtoolkit._results import Explorable
-from numtoolkit._wording import Figure, amount, counted, json_ready, public_fields, share
-
-RESULT_VERSION = 1  # of what `to_dict` returns
+from numtoolkit._wording import Figure, amount, as_json, counted, share
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Comparison(Explorable):
 
     def to_dict(self) -> dict[str, Any]:
         more = {"size": self.size, "worst_index": self.worst_index, "worst": self.worst}
-        return dict(json_ready({"version": RESULT_VERSION} | public_fields(self) | more))
+        return as_json(self, more)
 
     def _title(self) -> str:
         return f"{counted(self.size, 'element')} of {self.dtype}, shape {self.shape}"

@@ -10,9 +10,9 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Origin
 from numtoolkit._results import Explorable
 from numtoolkit._results.check import Check
-from numtoolkit._results.comparison import RESULT_VERSION, Comparison
+from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
-from numtoolkit._wording import json_ready, labelled_lines, public_fields, sentence
+from numtoolkit._wording import as_json, labelled_lines, sentence
 
 # From the least grave to the gravest.
 Verdict = Literal["rounding", "inconclusive", "imprecise", "convention", "wrong"]
@@ -111,12 +111,10 @@ class Investigation(Explorable):
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
         case, check = self.case, self._check
-        about = {"version": RESULT_VERSION, "op": case.op, "params": params_record(case.params)}
+        about = {"op": case.op, "params": params_record(case.params)}
         counts = {n: getattr(check, n) for n in ("outside", "wrong_indices", "stray_writes")}
-        facts = about | public_fields(self) | {"causes": self.causes} | counts
-        return dict(
-            json_ready(facts | {"comparison": self.comparison.to_dict(), "note": case.note})
-        )
+        more = {"comparison": self.comparison.to_dict(), "note": case.note}
+        return as_json(about, self, {"causes": self.causes}, counts, more)
 
     def __repr__(self) -> str:
         sections = self._sections()

@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 from numtoolkit._case.case import Case
 from numtoolkit._results import Explorable, Shown
-from numtoolkit._results.comparison import RESULT_VERSION
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._wording import (
-    counted,
-    json_ready,
-    labelled_lines,
-    listing,
-    public_fields,
-    sentence,
-)
+from numtoolkit._wording import as_json, counted, labelled_lines, listing, sentence
 
 _MOST_LISTED = 8
 
@@ -126,12 +118,11 @@ class Located(Explorable):
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, with "nan", "inf" and "-inf" for what is not finite."""
-        facts = {"version": RESULT_VERSION} | public_fields(self)
-        facts["culprits"] = [
+        culprits = [
             {"name": one.name, "about": one.about, "finding": one.finding.to_dict()}
             for one in self.culprits
         ]
-        return dict(json_ready(facts))
+        return as_json(self, {"culprits": culprits})
 
     def __repr__(self) -> str:
         return "\n".join([self._headline(), "", *labelled_lines(self._sections())]).rstrip()

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numtoolkit._results import Shown
-from numtoolkit._results.comparison import RESULT_VERSION
-from numtoolkit._wording import aligned, counted, json_ready, public_fields
+from numtoolkit._wording import aligned, as_json, counted
 
 _WORST_FIRST = ("wrong", "imprecise", "convention", "inconclusive", "rounding")
 _MOST_TITLES = 3
@@ -90,8 +89,7 @@ class Triage(Shown):
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data, as in index.json. An infinite error is the string "inf"."""
-        facts = {"version": RESULT_VERSION, "counts": self._counts} | public_fields(self)
-        return dict(json_ready(facts | {"index": str(self.index)}))
+        return as_json({"counts": self._counts}, self, {"index": str(self.index)})
 
     def __repr__(self) -> str:
         skipped = "\n".join(f"Skipped {entry.file}: {entry.reason}" for entry in self.skipped)

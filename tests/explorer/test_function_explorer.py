@@ -62,7 +62,7 @@ def test_what_if_holds_an_output_to_each_level():
 @pytest.mark.parametrize("name", [*AWKWARD, "loaded"])
 def test_every_control_works_on_every_output(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("numtoolkit._explorer.panels._CALLS", 5)
+    monkeypatch.setattr("numtoolkit._explorer.explorer._CALLS", 5)
     flash(1).save("given.safetensors")
     found = nt.investigate(AWKWARD.get(name) or nt.Case.load("given.safetensors"), seconds=0.2)
     driver = Driver(found.explore())
