@@ -26,23 +26,8 @@ from numtoolkit._measure.check import check_case
 from numtoolkit._measure.elements import MEASURES, ULPS, Elements, over_tolerance, telling
 from numtoolkit._measure.outputs import at_each_level
 from numtoolkit._measure.pooling import Layer
-from numtoolkit._report.cards import (
-    bisection_card,
-    card,
-    level_text,
-    levels_of,
-    outcome_of,
-    which_output,
-)
-from numtoolkit._report.charts import (
-    GREY,
-    Chart,
-    Series,
-    bisection_chart,
-    model_charts,
-    profile_chart,
-    profiles_of,
-)
+from numtoolkit._report import cards, charts
+from numtoolkit._report.charts import GREY, Chart, Series
 from numtoolkit._report.contents import Contents
 from numtoolkit._report.saving import refuse_report_name, save_report
 from numtoolkit._report.source import at_fault
@@ -89,7 +74,7 @@ class _CellView(widgets.VBox):
 
         One output cannot hold both, since JupyterLab would pick the widget, dead or not.
         """
-        still = render("still.html", picture=Markup(card(**self._still)), key=self.model_id)
+        still = render("still.html", picture=Markup(cards.card(**self._still)), key=self.model_id)
         display(self._repr_mimebundle_(), raw=True)
         display({"text/html": str(still), "text/plain": _HINT}, raw=True)
 
@@ -181,13 +166,15 @@ def _tensors(result: Comparison | Investigation) -> tuple[dict[str, Tensor], Any
 
 
 def _label(check: Check) -> str:
-    return f"{name} ({outcome_of(check)})" if (name := which_output(check)) else "output"
+    return (
+        f"{name} ({cards.outcome_of(check)})" if (name := cards.which_output(check)) else "output"
+    )
 
 
 class ModelExplorer(_CellView):
     def __init__(self, located: Located) -> None:
         super().__init__(located._headline(), located._verdict, "", [*located._about_the_rest()])
-        self._charts = self._still["charts"] = model_charts(located)
+        self._charts = self._still["charts"] = charts.model_charts(located)
         self._places = [  # of each culprit's calls, along the plot
             [place for place, row in enumerate(located._rows) if row.name == culprit.name]
             for culprit in located.culprits
@@ -225,10 +212,10 @@ def _pointing_at(places: list[int], chart: Chart) -> Chart:
 
 
 def _axes_panel(elements: Elements) -> widgets.Widget:
-    if not (profiles := profiles_of(elements, telling(elements.errors))):
+    if not (profiles := charts.profiles_of(elements, telling(elements.errors))):
         return widgets.Label("One element has no axes.")
     elements.visit(*profiles)
-    return Charts([profile_chart(one, elements.errors.size) for one in profiles])
+    return Charts([charts.profile_chart(one, elements.errors.size) for one in profiles])
 
 
 class _TolerancePanel(widgets.VBox):
@@ -322,9 +309,9 @@ def _levels_panel(heatmap: Heatmap, check: Check) -> widgets.VBox:
         heatmap.show("error ÷ what-if budget", layer, describe)
 
     levels, own = at_each_level(check), check._own.level
-    options = [(level_text(check, level), level) for level in levels]
+    options = [(cards.level_text(check, level), level) for level in levels]
     choice = heatmap.controls.field(widgets.Dropdown, "may round", show, options=options, value=own)
-    rows, summary = levels_of(check, levels)
+    rows, summary = cards.levels_of(check, levels)
     table = widgets.HTML(render("what_if.html", table=rows) + paragraph(summary))
     return widgets.VBox([choice, table] if len(levels) > 1 else [table])
 
@@ -357,8 +344,8 @@ class _BisectPanel(widgets.VBox):
             self._bar.layout.display = "none"
         self.shrunk, self._progress.value = found, f"Done in {counted(found.calls, 'call')}."
         self.code.text, why_not = Contents(finding, bisected=found).reproducer
-        charts = [bisection_chart(found)] if found.steps[2:] else []
-        self._result.value = bisection_card(found, why_not, charts=charts)
+        drawn = [charts.bisection_chart(found)] if found.steps[2:] else []
+        self._result.value = cards.bisection_card(found, why_not, drawn)
 
 
 def _save_panel(
