@@ -318,9 +318,9 @@ def _limit(label: str, height: float, x: Axis) -> Series:
     return Series("dashes", label, GREY, np.array([x.start, x.end]), np.full(2, height))
 
 
-def _crosses(places: np.ndarray, is_broken: np.ndarray, y: Axis) -> Series:
+def _crosses(places: np.ndarray, is_broken: np.ndarray, y: Axis, most: int = 64) -> Series:
     """Return marks along the top where a line is broken, far enough apart to tell."""
-    _, first = np.unique(np.flatnonzero(is_broken) * 32 // len(places), return_index=True)
+    _, first = np.unique(np.flatnonzero(is_broken) * most // len(places), return_index=True)
     heights = np.full(len(first), y.near_end)
     return Series("cross", "NaN or infinite", None, places[is_broken][first], heights)
 
@@ -362,7 +362,7 @@ def profile_chart(profile: Profile, size: int) -> Chart:
     limit = _limit("½ ULP", 0.5, x) if is_in_ulps else _limit("budget", 1, x)
     note = f"Each point covers {profile.step:,} indices. " if profile.step > 1 else ""
     note += f"Below ⅛{unit} is drawn at ⅛."
-    return Chart(title, x, y, [*series, limit, _crosses(places, broken, y)], note=note)
+    return Chart(title, x, y, [*series, limit, _crosses(places, broken, y, 32)], note=note)
 
 
 def bisection_chart(shrunk: Bisection) -> Chart:
