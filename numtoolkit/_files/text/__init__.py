@@ -9,13 +9,11 @@ from collections import Counter
 from functools import partial
 from itertools import islice, pairwise
 
-import numpy as np
-
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import Tensors
+from numtoolkit._files.text.arrays import INDEXED_ROWS, Bracketed, find_arrays
 from numtoolkit._files.text.cleaning import CONTROLS, PLAIN, cleaned
-from numtoolkit._files.text.literals import INDEXED_ROWS, Literal, find_literals
-from numtoolkit._files.text.numbers import NUMBER, Printout, to_array
+from numtoolkit._files.text.numbers import NUMBER, Declared
 from numtoolkit._files.text.tables import find_tables
 from numtoolkit._floats.formats import Format
 
@@ -31,11 +29,10 @@ _ONE_LINE = re.compile(
 )
 _SEPARATOR = r'[ \t,;"]'
 _BARE_ROW = re.compile(rf'^[ \t"]*+(?:(?:{NUMBER})(?:{_SEPARATOR}++|$))++$', re.MULTILINE)
-_ENDS_IN_ROW = re.compile(
-    rf"\.\d++(?:[eE][-+]?\d+)?{_SEPARATOR}++(?:{NUMBER}){_SEPARATOR}*+$", re.M
-)
-_BESIDE_ARRAY = re.compile(
-    rf"<>{_SEPARATOR}*+(?:{NUMBER}){_SEPARATOR}*+$|^[ \t]*+(?:{NUMBER}){_SEPARATOR}*+<>", re.M
+_STRAY_NUMBERS = re.compile(  # two at the end of a line, or one beside an array, which shows as <>
+    rf"(?:\.\d++(?:[eE][-+]?\d+)?{_SEPARATOR}|<>){_SEPARATOR}*+(?:{NUMBER}){_SEPARATOR}*+$"
+    rf"|^[ \t]*+(?:{NUMBER}){_SEPARATOR}*+<>",
+    re.MULTILINE,
 )
 
 
@@ -57,50 +54,41 @@ def recognises(data: memoryview) -> bool:
 
 
 def decoded(data: memoryview) -> str:
-    _check_size(len(data))
+    _check_size(len(data), MAX_TEXT_BYTES, "bytes")
     return str(data, json.detect_encoding(bytes(data[:4])), "replace")
 
 
 def read(text: str, *, fmt: Format | None, shape: tuple[int, ...] | None) -> Tensors:
     """Several tensors are named by their labels, or else by position."""
-    _check_size(len(text))
+    _check_size(len(text), MAX_TEXT_BYTES, "characters")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if (rows := sum(text.count(opener) for opener in "\n[{(" if opener in text)) > MAX_ROWS:
-        raise InputError(
-            f"The text has {rows} lines and brackets; the limit is {MAX_ROWS}. Save the tensor in "
-            "a binary format."
-        )
+    rows = sum(text.count(opener) for opener in "\n[{(" if opener in text)
+    _check_size(rows, MAX_ROWS, "lines and brackets")
     text = cleaned(text)
-    literals = find_literals(text)
-    arrays = [literal for literal in literals if not literal.is_remark]
-    tables = find_tables(text, fmt, shape) if not arrays or _are_titles(arrays, text) else []
-    found: list[Literal | Printout] = [*tables] or [*(arrays or literals)]
+    bracketed = find_arrays(text)
+    arrays = [array for array in bracketed if not array.is_remark]
+    found = find_tables(text, fmt, shape) if not arrays or _are_titles(arrays, text) else []
+    found = found or [(array.name, partial(array.read, fmt)) for array in arrays or bracketed]
     if not found:
         raise InputError(
             f"No array or row of numbers was found in {text.strip()[:60]!r}. Give the numbers "
             "themselves, in brackets or in rows; code is never run."
         )
-    counts = Counter(item.name for item in found)
+    counts = Counter(name for name, _ in found)
     return {
-        item.name if counts[item.name] == 1 and (item.name or len(found) == 1) else str(index): (
-            partial(_array, item, fmt)
-        )
-        for index, item in enumerate(found)
+        name if counts[name] == 1 and (name or len(found) == 1) else str(position): fetch
+        for position, (name, fetch) in enumerate(found)
     }
 
 
-def _array(item: Literal | Printout, fmt: Format | None) -> np.ndarray:
-    return to_array(item.parse() if isinstance(item, Literal) else item, fmt)
-
-
-def _are_titles(arrays: list[Literal], text: str) -> bool:
+def _are_titles(arrays: list[Bracketed], text: str) -> bool:
     """Whether the brackets belong to a heading, as in "range [-1.0, 1.0]", above bare rows."""
     edges = [0, *(edge for array in arrays for edge in (array.start, array.end)), len(text)]
     pieces = [text[start:end] for start, end in pairwise(edges)]
     pieces[1::2] = ["<>" + "\n<>" * array.count("\n") for array in pieces[1::2]]
     outside, below = "".join(pieces), pieces[-1]
-    is_short = all(array.end - array.start < 40 and not array.is_declared for array in arrays)
+    is_short = all(a.end - a.start < 40 and a.declared == Declared() for a in arrays)
     if is_short and len([*islice(_BARE_ROW.finditer(below), 2)]) == 2:
         return True
     # Whole numbers above an array are its size, or the like.
@@ -109,8 +97,7 @@ def _are_titles(arrays: list[Literal], text: str) -> bool:
         for row in _BARE_ROW.finditer(outside)
         if row.start() >= len(outside) - len(below) or not re.fullmatch(r"[\d\s]+", row[0])
     )
-    others = (pattern.search(outside) for pattern in (_ENDS_IN_ROW, _BESIDE_ARRAY, INDEXED_ROWS))
-    row = next(rows, None) or next(filter(None, others), None)
+    row = next(rows, None) or _STRAY_NUMBERS.search(outside) or INDEXED_ROWS.search(outside)
     if row is None:
         return False
     above = outside.count("\n", 0, row.start())
@@ -121,9 +108,6 @@ def _are_titles(arrays: list[Literal], text: str) -> bool:
     )
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_TEXT_BYTES:
-        raise InputError(
-            f"The text is {size} bytes long; the limit is {MAX_TEXT_BYTES >> 20} MiB. Save the "
-            "tensor in a binary format."
-        )
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(f"It has {size:,} {unit}; the limit is {limit:,}. Save a binary file.")

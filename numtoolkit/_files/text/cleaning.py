@@ -1,23 +1,35 @@
 """Taking out what terminals, logs and comments put around the numbers. Lines keep their places."""
 
 import re
+from collections.abc import Callable
 
 from numtoolkit._errors import InputError
+from numtoolkit._files.text.numbers import NUMBER
 
 CONTROLS = [chr(code) for code in (*range(9), *range(14, 26), *range(28, 32))]
 PLAIN = str.maketrans({"−": "-", "–": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "∞": "inf"})
 PLAIN |= str.maketrans(dict.fromkeys("…⋮⋱", "...") | {"\ufeff": "", "\u200b": ""})
 
-# Each pattern comes with some text that it needs, which is far quicker to look for.
-_COLOURS = {"\x1b": r"\x1b\[[\d;]*[mK]", "\x1a": "\x1a"}
-_NOISE = {
-    "E ": r"^E(?:(?=[ ]{3})|[ ]*$)",  # pytest's margin
-    "`": r"^[ \t]*```\w*",
-    ">": r"^>+(?=[ ]|$)",  # a quotation
-    "/": r"/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/|//(?<!://).*",
-    "#": r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*|#(?<=[ \t,]#)[ \t].*",  # not a spreadsheet's #DIV/0!
-    "(": r"\((?<=(?i:nan)\()\w*\)",  # a NaN's payload
-}
+XLA_TYPE = r"\b(?P<dtype>(?i:pred|[su]\d{1,2}|b?f\d{1,2}(?:e\dm\d\w*)?))\[(?P<lengths>[\d, ]*)\]"
+IREE_TYPE = r"\b(?P<lengths>(?:\d++x)++)(?P<dtype>(?i:[a-z]{1,2})\d\w*+)="
+_GGML_TYPE = r"(?<!\S)(\S++) = \((\w++)\) .{1,400} = \{([\d, ]++)\}"  # the innermost length first
+
+# Each pattern comes after some text that it needs, which is far quicker to look for.
+_Rewrite = tuple[str, str, str | Callable[[re.Match[str]], str]]
+_COLOURS: list[_Rewrite] = [("\x1b", r"\x1b\[[\d;]*[mK]", ""), ("\x1a", "\x1a", "")]
+_REWRITES: list[_Rewrite] = [
+    ("E ", r"^E(?:(?=[ ]{3})|[ ]*$)", ""),  # pytest's margin
+    ("`", r"^[ \t]*```\w*", ""),
+    (">", r"^>+(?=[ ]|$)", ""),  # a quotation
+    ("/", r"/\*(?:[^*/]|\*(?!/)|/(?!\*))*+\*/|//(?<!://).*", lambda m: "\n" * m[0].count("\n")),
+    ("#", r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*|#(?<=[ \t,]#)[ \t].*", ""),  # but not #DIV/0!
+    ("(", r"\((?<=(?i:nan)\()\w*\)", ""),  # a NaN's payload
+    # Each of these dialects becomes a stated type before one group in brackets.
+    ("]{", r"\]\{[\d,]*(?::[^{}\n]*)?\}(?=\s*(?:\{|constant\())", "]"),  # XLA's layout
+    ("[]", rf"(\b(?=\w++\[\]){XLA_TYPE} *)(?P<value>{NUMBER})(?![\w.])", r"\1{\g<value>}"),
+    ("x", rf"""({IREE_TYPE})(?P<rows>[^\n"']+(?:\n\s*\[[\[ ]*-?\d.*)*)""", r"\1[\g<rows>]"),
+    ("= {", _GGML_TYPE, lambda m: f"{m[1]} = {'x'.join(m[3].split(', ')[::-1])}x{m[2]}="),
+]
 
 # A log's margin runs from the start of a line, over a stamp, to the last mark. Only words may
 # stand between these, so that no value is lost with it.
@@ -47,7 +59,7 @@ _SAMPLE = 1 << 14  # characters at each end of a text
 
 
 def cleaned(text: str) -> str:
-    text = _without(_COLOURS, text if text.isascii() else text.translate(PLAIN))
+    text = _rewritten(_COLOURS, text if text.isascii() else text.translate(PLAIN))
     if any(control in text for control in CONTROLS):
         raise InputError(
             "It holds binary data, not text. If these are raw elements, give the file the "
@@ -55,13 +67,13 @@ def cleaned(text: str) -> str:
         )
     if _MARGIN.search(text[:_SAMPLE]) or _MARGIN.search(text[-_SAMPLE:].partition("\n")[2]):
         text = _without_margins(text)
-    return _without(_NOISE, text)
+    return _rewritten(_REWRITES, text)
 
 
-def _without(patterns: dict[str, str], text: str) -> str:
-    for needed, pattern in patterns.items():
+def _rewritten(rewrites: list[_Rewrite], text: str) -> str:
+    for needed, pattern, replacement in rewrites:
         if needed[0] in text and needed in text:
-            text = re.sub(pattern, lambda noise: "\n" * noise[0].count("\n"), text, flags=re.M)
+            text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
     return text
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files.text.digits import uncertainty_of
-from numtoolkit._floats.formats import FLOAT32, FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.formats import BOOL, FLOAT32, FLOAT64, INT64, Format, format_of
 from numtoolkit._floats.packing import from_codes
 from numtoolkit._floats.printed import with_uncertainty
 from numtoolkit._floats.rounding import encode, round_to, spacing
@@ -21,6 +21,8 @@ _DECIMAL = r"(?:(?:\d++\.?+\d*+|\.\d++)(?:[ed][-+]?\d{1,5}+)?|\d++\.\d++f[-+]?\d
 _SPECIAL = r"inf(?:inity|16|32)?|[qs]?nan(?:16|32)?|1\.\#(?:inf|ind|[qs]nan)0*"
 _C_SUFFIX = r"(?:b?f16|f32|f64|[fh]|u?l{0,2})"
 NUMBER = rf"(?a:(?i:[-+]?(?:{_HEX}{_C_SUFFIX}|{_DECIMAL}{_C_SUFFIX}|{_SPECIAL})|true|false))"
+COMMA_DECIMAL = r"[-+]?(?:\d{1,3}(?:[. ']\d{3})+|\d*),\d+(?:[eE][-+]?\d{1,5})?"
+THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"
 is_number = re.compile(NUMBER).fullmatch
 is_whole = re.compile(r"[-+]?\d+").fullmatch
 
@@ -33,7 +35,7 @@ ELIDED = (
     "np.set_printoptions(threshold=sys.maxsize) or torch.set_printoptions(profile='full'), or save "
     "the tensor to a file."
 )
-_MAX_DIGITS = 1100  # float64's smallest number, written out in full
+ABOUT_SHAPE = re.compile(r"(?i)(?<![a-z])(?:shape|size|dims?|strides?|axes|axis)\W*$")
 
 
 @dataclass(frozen=True)
@@ -42,42 +44,44 @@ class Declared:
 
     # Python source, C source and XLA give exact values; the others may have cut digits off.
     writer: Literal["python", "exact", "numpy", "torch", "unknown"] = "unknown"
-    dtypes: tuple[str, ...] = ()  # in the order that they are applied
+    formats: tuple[Format, ...] = ()  # its own, and then those that it is cast to
     defaults: tuple[Format, Format] = (FLOAT64, INT64)  # the writer's float and integer types
     shape: tuple[int, ...] | None = None
-    objection: str = ""  # why the numbers alone would not be the array that the code builds
-
-
-@dataclass(frozen=True)
-class Printout:
-    """One tensor as it is written."""
-
-    name: str
-    tokens: list[str]
-    shape: tuple[int, ...]
-    declared: Declared
     decimals: int | None = None  # where the printer is known to have stopped
 
 
-def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
-    """The values in the dtype that the text states, or else `asked`, or else the writer's default.
+def stated(statement: re.Match[str]) -> Declared:
+    """Return what a match with the groups `dtype` and `lengths` declares."""
+    fmt = type_named(statement["dtype"])
+    return Declared(formats=(fmt,) if fmt else (), shape=lengths(statement["lengths"]))
 
-    A value that the dtype cannot hold is refused.
+
+def type_named(name: str) -> Format | None:
+    with suppress(InputError):  # IREE and XLA count bits
+        return format_of({"i4": "int4", "u4": "uint4"}.get(name.lower(), name))
+    return None
+
+
+def lengths(text: str) -> tuple[int, ...]:
+    return tuple(int(length) for length in re.findall(r"-?\d{1,18}", text))
+
+
+def to_array(tokens: list[str], said: Declared, asked: Format | None) -> np.ndarray:
+    """Return the values in the type that is stated, or else `asked`, or else the writer's default.
+
+    A value that the type cannot hold is refused.
     """
-    said = printout.declared
-    tokens, suffixes = _plain(printout.tokens, said)
-    stated = [format_of(name) for name in said.dtypes if name != "bool"]
-    if "bool" in said.dtypes or (suffixes == {"bool"} and not (stated or asked)):
-        return (_floats(tokens) != 0).reshape(printout.shape)
-    is_bits = bool(tokens) and all(re.fullmatch(r"0x[\da-f]+|0", token) for token in tokens)
+    tokens, suffixes = _plain(tokens, said)
+    given = said.formats or ((asked,) if asked else ())
+    fmt, *casts = given or [_default(tokens, suffixes, said.defaults)]
+    if BOOL in said.formats:
+        return _floats(tokens) != 0
+    is_bits = all(re.fullmatch(r"0x[\da-f]+|0", token) for token in tokens)
     is_bits = is_bits and any(token != "0" for token in tokens)
-    if is_bits and not (stated or asked):
-        raise InputError(
-            f"Values such as {tokens[0]} look like bit patterns. Say of what, with dtype=."
-        )
-    fmt, *casts = stated or [asked or _default(tokens, suffixes, said.defaults)]
+    if is_bits and not given:
+        raise InputError(f"{tokens[0]:.40} looks like a bit pattern. Say of what, with dtype=.")
     uncertainty = None
-    if is_bits and not (stated and fmt.is_integer):
+    if is_bits and not (said.formats and fmt.is_integer):
         array = from_codes(_integers(tokens, format_of(fmt.bit_pattern)), fmt)
     elif fmt.is_integer:
         array = _integers(tokens, fmt)
@@ -86,35 +90,50 @@ def to_array(printout: Printout, asked: Format | None) -> np.ndarray:
         exact = shown if said.writer == "python" else _off_midpoints(shown, tokens, fmt)
         array = _rounded(exact, tokens, fmt)
         if said.writer not in ("python", "exact") and not suffixes - {"", _JULIA}:
-            uncertainty = uncertainty_of(tokens, shown, fmt, said.writer, printout.decimals)
-        if uncertainty and fmt is FLOAT64 and not (stated or asked):
+            uncertainty = uncertainty_of(tokens, shown, fmt, said.writer, said.decimals)
+        if uncertainty and fmt is FLOAT64 and not given:
             # NumPy's print does not say that its values were float32, and they often were.
             uncertainty = replace(uncertainty, relative=uncertainty.relative + 4 * FLOAT32.epsilon)
     for cast in casts:
         array = _rounded(array.astype(np.float64), tokens, cast)
-    array = array.reshape(printout.shape)
     return array if uncertainty is None else with_uncertainty(array, uncertainty)
 
 
 def _plain(tokens: list[str], said: Declared) -> tuple[list[str], set[str]]:
-    """The tokens as Python spells them, and the kinds of suffix that they had."""
+    """Return the tokens as Python spells them, and the kinds of suffix that they had."""
     joined = " ".join([*tokens, ""]).encode()
-    # Only a stretch without a space can be part of a token that is too long.
-    stretch = _MAX_DIGITS // 2
-    spaces = (joined.find(b" ", at, at + stretch) for at in range(0, len(joined), stretch))
-    if -1 in spaces and len(longest := max(tokens, key=len)) > _MAX_DIGITS:
-        raise InputError(f"{longest[:20]}... is too long for a number. Separate the values.")
     if not joined.translate(None, _PLAIN):
         return tokens, set()
+    if b"," in joined:
+        return _plain(with_points(tokens), said)
     lowered = joined.lower()
     if not lowered.replace(b"inf ", b"").replace(b"nan ", b"").translate(None, _PLAIN):
         return lowered.decode().split(), set()
     pairs = [_split_suffix(token.lower()) for token in tokens]
     suffixes = {suffix for _, suffix in pairs}
-    if _JULIA in suffixes or (said.writer == "unknown" and said.dtypes):
+    if _JULIA in suffixes or (said.writer == "unknown" and said.formats):
         # Among Julia's numbers, the f16 of 1.5f16 is no C suffix.
         return [n + s.replace("f", "e") if s in _SIZED else n for n, s in pairs], suffixes - _SIZED
     return [number for number, _ in pairs], suffixes
+
+
+def with_points(values: list[str]) -> list[str]:
+    """Return the values with a point for decimals, and no separators of thousands."""
+    with_comma = [value for value in values if "," in value]
+    if all(map(re.compile(THOUSANDS).fullmatch, with_comma)):
+        if not with_comma or any("." in value or value.count(",") > 1 for value in values):
+            return [value.replace(",", "") for value in values]
+        raise InputError(
+            f"The comma in {with_comma[0]!r} is ambiguous: it may mark decimals or thousands. "
+            "Save the numbers with a decimal point and no separator of thousands."
+        )
+    is_alike = re.compile(rf"{COMMA_DECIMAL}|[-+]?[1-9]\d{{0,2}}(?:\.\d{{3}})+|[^.,]*").fullmatch
+    if odd := next((value for value in values if not is_alike(value)), None):
+        raise InputError(
+            f"Decimals are marked in two ways, as in {with_comma[0]!r} and {odd!r}. Use a point "
+            "throughout."
+        )
+    return [re.sub(r"[. ']", "", value).replace(",", ".") for value in values]
 
 
 def _split_suffix(token: str) -> tuple[str, str]:
@@ -131,8 +150,8 @@ def _split_suffix(token: str) -> tuple[str, str]:
 def _default(tokens: list[str], suffixes: set[str], defaults: tuple[Format, Format]) -> Format:
     if suffixes & {"f", _JULIA}:
         return FLOAT32
-    if sized := suffixes & _SIZED:
-        return format_of(max(sized))
+    if suffixes & _SIZED or suffixes == {"bool"}:
+        return format_of(max(suffixes & _SIZED, default="bool"))
     are_integers = tokens and all(map(is_whole, tokens)) and "-0" not in tokens
     return defaults[1] if are_integers else defaults[0]
 
@@ -153,7 +172,7 @@ def _integers(tokens: list[str], fmt: Format) -> np.ndarray:
             return plain.astype(fmt.dtype)
     values = []
     for token in tokens:
-        is_hex = re.fullmatch(r"[-+]?0x[\da-f]+", token) if "x" in token else None
+        is_hex = re.fullmatch(r"[-+]?0x[\da-f]{1,32}", token)
         value = Decimal(int(token, 16) if is_hex else "nan" if "x" in token else token)
         in_range = value.is_finite() and int(fmt.lowest) <= value <= int(fmt.largest)
         if not in_range or value != int(value):
@@ -174,10 +193,9 @@ def _off_midpoints(shown: np.ndarray, tokens: list[str], fmt: Format) -> np.ndar
         steps = shown / spacing(shown, fmt)
         on_midpoint = steps - np.floor(steps) == 0.5
     for index in np.flatnonzero(on_midpoint):
-        if "x" not in tokens[index] and (
-            side := Decimal(tokens[index]).compare(Decimal(shown[index]))
-        ):
-            moved[index] = np.nextafter(shown[index], float(side) * np.inf)
+        if "x" not in tokens[index]:
+            side = Decimal(tokens[index]).compare(Decimal(shown[index]))
+            moved[index] += float(side) * abs(np.spacing(shown[index]))
     return moved
 
 
