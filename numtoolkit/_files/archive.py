@@ -4,12 +4,10 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, cast
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import FREE_EXPANSION_BYTES, MAPPED_FROM_BYTES, damaged
+from numtoolkit._files.buffers import FREE_EXPANSION_BYTES, MAPPED_FROM_BYTES, damaged, parsing
 
 MAX_EXPANSION = 100
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
@@ -19,7 +17,7 @@ class Archive:
     def __init__(self, data: memoryview) -> None:
         """`data` is the whole of a mapping or of some bytes, and neither is copied."""
         self._data, whole = data, cast("IO[bytes] | bytes", data.obj)
-        with _refusing_damage():
+        with parsing("The zip archive"):
             self._zip = zipfile.ZipFile(io.BytesIO(whole) if isinstance(whole, bytes) else whole)
         self.names = self._zip.namelist()
         members = self._zip.infolist()
@@ -42,12 +40,12 @@ class Archive:
         return bytes(data[:4]) in (b"PK\x03\x04", b"PK\x05\x06")
 
     def head(self, name: str, length: int) -> memoryview:
-        with _refusing_damage(), self._zip.open(name) as member:
+        with parsing("The zip archive"), self._zip.open(name) as member:
             return memoryview(member.read(length))
 
     def member(self, name: str) -> memoryview:
         """A member's bytes. The checksum is verified, unless they are many and can be mapped."""
-        with _refusing_damage():
+        with parsing("The zip archive"):
             info = self._zip.getinfo(name)
             with self._zip.open(name) as member:  # which checks the local header
                 if info.compress_type != zipfile.ZIP_STORED:
@@ -59,13 +57,3 @@ class Archive:
         if len(data) < MAPPED_FROM_BYTES and info.CRC not in (0, zlib.crc32(data)):
             raise damaged(f"The checksum of {name!r} in the archive is wrong")
         return data
-
-
-@contextmanager
-def _refusing_damage() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # zipfile raises many kinds on a corrupt file
-        raise damaged(f"The zip archive cannot be read ({error})") from error

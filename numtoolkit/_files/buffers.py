@@ -58,6 +58,17 @@ def damaged(cause: str) -> InputError:
     return InputError(f"{cause}. The file is cut short or corrupt; save or copy it again.")
 
 
+@contextmanager
+def parsing(subject: str) -> Iterator[None]:
+    """Refuse the file as damaged if the block fails: parsers raise many kinds of error."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(f"{subject} cannot be read ({error!s:.200})") from error
+
+
 def listing(names: Collection[str], most: int = 40) -> str:
     shown = ", ".join(f"{name!r:.100}" for name in islice(names, most))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -18,8 +18,8 @@ from numtoolkit._floats.rounding import encode, round_to
 _ELEMENTS_PER_STEP = 1 << 16
 
 
-def formats_of_size(itemsize: float) -> list[str]:
-    return [fmt.name for fmt in FORMATS.values() if fmt.dtype.itemsize == itemsize]
+def _formats_of_size(itemsize: float) -> str:
+    return " or ".join(fmt.name for fmt in FORMATS.values() if fmt.dtype.itemsize == itemsize)
 
 
 def holds_bits_of(array: np.ndarray, fmt: Format) -> bool:
@@ -38,8 +38,7 @@ def retyped(array: np.ndarray, fmt: Format | None) -> np.ndarray:
     if array.dtype.type is np.void:
         raise InputError(
             f"The elements are {array.itemsize}-byte patterns with no type, as NumPy saves "
-            "bfloat16 and float8. Say what they are with dtype=, one of: "
-            f"{', '.join(formats_of_size(array.itemsize))}."
+            f"bfloat16 and float8. Give their dtype=: {_formats_of_size(array.itemsize)}."
         )
     if fmt is None or array.dtype.newbyteorder("=") == fmt.dtype:
         return array
@@ -122,17 +121,14 @@ class Layout:
         for axis in range(len(shape)):
             with suppress(ValueError):
                 nearby.append(rest.reshape(*shape[:axis], -1, *shape[axis + 1 :]).shape)
-        shapes = dict.fromkeys([*nearby, (rest.size,)])
-        dtypes = formats_of_size(rest.nbytes / count) if count else []
-        hints = {
-            f" As raw bytes they fit that shape with dtype {' or '.join(dtypes)}.": bool(dtypes),
-            " For a view inside a larger buffer, give strides.": rest.size > count,
-        }
+        dtypes = _formats_of_size(rest.nbytes / count) if count else ""
         return InputError(
             f"The shape {shape} takes {'a multiple of ' if -1 in shape else ''}{count} elements "
             f"({count * rest.itemsize} bytes of {rest.dtype.name}), but there are {rest.size} "
             f"({rest.nbytes} bytes){' after the offset' if self.offset else ''}. Shapes that "
-            f"would fit: {', '.join(map(str, shapes))}.{''.join(filter(hints.get, hints))}"
+            f"would fit: {', '.join(map(str, dict.fromkeys([*nearby, rest.shape])))}."
+            + (f" As raw bytes they fit that shape with dtype {dtypes}." if dtypes else "")
+            + (" For a view inside a larger buffer, give strides." if rest.size > count else "")
         )
 
 
@@ -142,9 +138,7 @@ def _whole_numbers(argument: str, given: Any) -> tuple[int, ...] | None:
     try:
         return tuple(map(operator.index, given if np.iterable(given) else [given]))
     except TypeError:
-        raise InputError(
-            f"{argument} is {given!r}. Give whole numbers, such as (8, 512)."
-        ) from None
+        raise InputError(f"{argument} is {given!r}. Give whole numbers, as in (8, 512).") from None
 
 
 def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> Tensors:
@@ -158,17 +152,12 @@ def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> Tensors:
         size = max(size for size in (1, 2, 4) if len(data) % size == 0)
         raise InputError(
             f"{len(data)} bytes are not a whole number of {fmt} elements, of "
-            f"{fmt.dtype.itemsize} bytes each. The file is cut short, or its dtype is one of: "
-            f"{', '.join(formats_of_size(size))}."
+            f"{fmt.dtype.itemsize} bytes each. The file is cut short, or its dtype is "
+            f"{_formats_of_size(size)}."
         )
     codes = np.frombuffer(data, fmt.bit_pattern)
-    if fmt.bits == 4 and _holds_pairs(codes, fmt, layout):
+    is_view = layout.offset or layout.strides
+    fills_pairs = not is_view and math.prod(layout.shape or ()) == 2 * len(data)
+    if fmt.bits == 4 and (fills_pairs or not is_one_to_a_byte(codes, fmt)):
         codes = nibbles(codes)
     return {"": lambda: from_codes(codes, fmt)}
-
-
-def _holds_pairs(codes: np.ndarray, fmt: Format, layout: Layout) -> bool:
-    """By the shape, or else by bytes that cannot be one value each."""
-    is_view = layout.offset or layout.strides
-    fills_pairs = not is_view and math.prod(layout.shape or ()) == 2 * codes.size
-    return fills_pairs or not is_one_to_a_byte(codes, fmt)

@@ -91,9 +91,7 @@ def _format(dtype: object) -> Format | None:
 
 def _label(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(
-            f"Cannot load a {type(path).__name__}. Give a file's path, or printed numbers as a str."
-        )
+        raise InputError(f"Cannot load a {type(path).__name__}. Give a path, or printed numbers.")
     return "Pasted text" if _is_pasted(path) else os.fsdecode(path)
 
 
@@ -154,21 +152,15 @@ def _unread(tensors: Tensors) -> str:
 def _choose(tensors: Tensors, name: object) -> Callable[[], np.ndarray]:
     if name is None and len(tensors) == 1:
         return next(iter(tensors.values()))
-    if name is None and (unread := _unread(tensors)):
-        raise InputError(
-            f"{unread} not read, and may hold the tensor that you mean. Choose one of the rest "
-            f"with name=: {listing(_readable(tensors))}."
-        )
-    if name is None:
-        raise InputError(
-            f"There are {len(tensors)} tensors: {listing(tensors)}. Choose one with name=, or "
-            "read them all with load_all."
-        )
-    if str(name) not in tensors:
-        raise InputError(
-            f"No tensor has the name {name!r}. Choose from: {listing(_readable(tensors))}."
-        )
-    return tensors[str(name)]
+    if name is not None and str(name) in tensors:
+        return tensors[str(name)]
+    if name is not None:
+        cause = f"No tensor has the name {name!r}"
+    elif unread := _unread(tensors):
+        cause = f"{unread} not read, and may hold the tensor that you mean"
+    else:
+        cause = f"There are {len(tensors)} tensors, which load_all reads together"
+    raise InputError(f"{cause}. Choose one with name=: {listing(_readable(tensors))}.")
 
 
 def _crowds_memory(arrays: Iterable[np.ndarray], label: str) -> bool:

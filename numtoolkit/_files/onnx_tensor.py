@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import Tensors, are_counts, damaged
+from numtoolkit._files.buffers import Tensors, are_counts, damaged, parsing
 from numtoolkit._floats.formats import format_of
 
 SUFFIXES = (".pb", ".tensorproto")
@@ -24,12 +24,8 @@ def import_onnx() -> ModuleType:
 def parsed(message: str, data: memoryview) -> Any:
     """`data` as the ONNX message of that name."""
     proto = getattr(import_onnx(), message)()
-    from google.protobuf.message import DecodeError
-
-    try:
+    with parsing(f"The ONNX {message}"):
         proto.ParseFromString(data)
-    except (DecodeError, UnicodeError) as error:
-        raise damaged(f"It cannot be read as an ONNX {message}") from error
     return proto
 
 
@@ -54,10 +50,7 @@ def array(proto: Any) -> np.ndarray:
             "The tensor's data is in another file. Load that one as raw bytes, with "
             f'dtype="{dtype.name}", shape={shape}.'
         )
-    misfit = damaged(f"The tensor's {proto.ByteSize()} bytes do not make {dtype.name} {shape}")
     if not are_counts(shape) or math.prod(shape) > 2 * proto.ByteSize():  # at most two to a byte
-        raise misfit
-    try:
+        raise damaged(f"The tensor's {proto.ByteSize()} bytes do not make {dtype.name} {shape}")
+    with parsing(f"The tensor of {dtype.name} {shape}"):
         return onnx.numpy_helper.to_array(proto)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise misfit from error

@@ -1,8 +1,8 @@
 """Polygraphy's `--save-inputs` and `--save-outputs`: JSON around base64 `.npy` or `.pt` files."""
 
-import base64
 import json
 import re
+from base64 import b64decode
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from numtoolkit._files import npy, pytorch
 from numtoolkit._files.archive import Archive
-from numtoolkit._files.buffers import Tensors, damaged
+from numtoolkit._files.buffers import Tensors, parsing
 
 _TAG = re.compile(rb'"(?:polygraphy_class|__polygraphy_encoded_\w+|lst)"\s*:|"k05VTVBZ')
 
@@ -22,7 +22,7 @@ def recognises(data: memoryview) -> bool:
 def read(data: memoryview) -> Tensors:
     """Names are `runner.iteration.tensor`, less the runner or iteration if there is only one."""
     tensors: Tensors = {}
-    try:
+    with parsing("Polygraphy's JSON"):
         saved = json.loads(bytes(data))
         runs = saved["lst"] if isinstance(saved, dict) and "lst" in saved else [("", saved)]
         runners = [runner for runner, _ in runs]
@@ -35,8 +35,6 @@ def read(data: memoryview) -> Tensors:
                 prefix = "".join(f"{label}." for label, among in levels if len(among) > 1)
                 for name, encoded in _by_name(iteration).items():
                     tensors[prefix + name] = partial(_array, encoded.get("values", encoded))
-    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
-        raise damaged(f"It cannot be read as Polygraphy's JSON ({error})") from error
     return tensors
 
 
@@ -47,17 +45,11 @@ def _by_name(iteration: dict[str, Any]) -> dict[str, Any]:
 
 
 def _array(encoded: Any) -> np.ndarray:
-    try:
+    with parsing("An encoded array"):
         text = encoded["array"] if "array" in encoded else encoded["tensor"]
         is_latin = text.startswith(("\x93NUMPY", "PK\x03"))  # as early releases wrote
-        data = memoryview(
-            text.encode("latin-1") if is_latin else base64.b64decode(text, validate=True)
-        )
-    except (ValueError, TypeError, AttributeError, KeyError) as error:
-        raise damaged("An entry is not an encoded array") from error
-    if not Archive.recognises(data):
-        return npy.array(data)
-    tensors = pytorch.read_archive(data)
-    if len(tensors) != 1:
-        raise damaged(f"An entry holds {len(tensors)} arrays in place of one")
-    return tensors.popitem()[1]()
+        data = memoryview(text.encode("latin-1") if is_latin else b64decode(text, validate=True))
+        if not Archive.recognises(data):
+            return npy.array(data)
+        (fetch,) = pytorch.read_archive(data).values()
+    return fetch()

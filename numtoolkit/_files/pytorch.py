@@ -1,7 +1,7 @@
 """PyTorch's zip files, without PyTorch: a pickle of views, beside one member for each storage."""
 
-import pickletools
-from collections.abc import Callable
+import io
+import pickle
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,36 +9,22 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files import npy
+from numtoolkit._files import buffers, npy
 from numtoolkit._files.archive import Archive
-from numtoolkit._files.buffers import (
-    MAX_NESTING,
-    Tensors,
-    Unread,
-    are_counts,
-    damaged,
-    packed,
-    strided,
-)
+from numtoolkit._files.buffers import MAX_NESTING, Tensors, Unread, are_counts, damaged
 from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of
 from numtoolkit._floats.packing import from_codes, nibbles
 from numtoolkit._process import silenced
 
 MAX_PICKLE_BYTES = 32 << 20
 
-_LITERAL_KINDS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTES", "BYTEARRAY")
-_CONSTANTS: dict[str, Callable[[], object]] = {
-    "NONE": lambda: None,
-    "NEWTRUE": lambda: True,
-    "NEWFALSE": lambda: False,
-    "EMPTY_DICT": dict,
-    "EMPTY_LIST": list,
-    "EMPTY_SET": list,
-    "EMPTY_TUPLE": tuple,
-}
+_STANDARD: dict[int, Any] = pickle._Unpickler.dispatch  # what each opcode does
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
-_DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()}
+_DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()} | {_FLOAT4_PAIRS: "uint8"}
+# The kinds of storage are named after C's types, which `format_of` knows.
+_KINDS = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Bool")
+_STORAGES = {kind: format_of(kind).name for kind in _KINDS} | {"Byte": "uint8"}
 
 
 @dataclass(frozen=True)
@@ -54,102 +40,52 @@ class Foreign:
     def extend(self, _items: object) -> None:
         """It may be a kind of list or dict."""
 
-    update = extend
+    append = update = extend
 
 
-def _unpickled(data: memoryview) -> object:
-    """Return the object, with each global replaced by its entry in `_ALLOWED` or a `Foreign`.
+class _Unpickler(pickle._Unpickler):
+    """A reader that builds only plain data, and calls only what `_ALLOWED` lists.
 
-    Dictionary keys become text. `pickle.Unpickler` with a restricted `find_class` is not enough:
-    it still sets attributes on whatever it is given, allocates any size that a file names, and
-    overflows the C stack on a deeply nested key.
+    Restricting `find_class` is not enough. The standard reader would still set attributes on what
+    it is given, allocate any size that a file names, and overflow the C stack in hashing a deeply
+    nested key. Only the one written in Python lets those opcodes be replaced.
     """
-    if len(data) > MAX_PICKLE_BYTES:
-        raise InputError(
-            f"Apart from tensors it holds {len(data)} bytes of Python objects; the limit is "
-            f"{MAX_PICKLE_BYTES >> 20} MiB. Save only the tensors."
-        )
-    machine = _Machine()
-    try:
-        with silenced():  # of bad escapes in a corrupt string
-            for opcode, argument, _ in pickletools.genops(bytes(data)):
-                machine.step(opcode.name, argument)
-        return machine.stack.pop()
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        raise damaged("The pickle inside cannot be read") from error
 
+    def find_class(self, module: str, name: str) -> object:
+        return _ALLOWED.get(f"{module}.{name}", Foreign(f"{module}.{name}"))
 
-class _Machine:
-    """A pickle reader that builds only plain data, and calls only what `_ALLOWED` lists."""
+    def persistent_load(self, reference: Any) -> object:
+        _, dtype, key, _device, count = reference
+        return dtype() if isinstance(dtype, Foreign) else _Storage(dtype, key, count)
 
-    def __init__(self) -> None:
-        self.stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+    def _call_without_keywords(self: Any) -> None:
+        function, arguments, _ = self.stack[-3:]
+        self.stack[-3:] = [function(*arguments)]
 
-    def step(self, opcode: str, argument: Any) -> None:
-        stack = self.stack
-        match opcode:
-            case "PROTO" | "FRAME" | "STOP":
-                pass
-            case "MARK":
-                self._marks.append(len(stack))
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
-                stack.append(self._memo[argument])
-            case "TUPLE" | "FROZENSET":
-                stack.append(self._take())
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(self._take(int(opcode[-1])))
-            case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._take(1 if opcode == "APPEND" else None)
-                stack[-1].extend(items)
-            case "SETITEM" | "SETITEMS":
-                items = self._take(2 if opcode == "SETITEM" else None)
-                stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
-            case "GLOBAL" | "STACK_GLOBAL":
-                name = ".".join(self._take(2) if argument is None else argument.split(" "))
-                stack.append(_ALLOWED.get(name, Foreign(name)))
-            case "BINPERSID":
-                stack.append(_storage(stack.pop()))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                # Nothing is callable here but a `Foreign` and the entries of `_ALLOWED`.
-                function, arguments, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
-                stack.append(function(*arguments))
-            case "BUILD":
-                stack.pop()  # attributes, such as a state dict's version numbers
-            case _ if opcode in _CONSTANTS:
-                stack.append(_CONSTANTS[opcode]())
-            case _ if any(kind in opcode for kind in _LITERAL_KINDS):
-                stack.append(argument)
-            case _:
-                raise InputError(
-                    f"The pickle uses {opcode}, which tensors do not need. Save them with "
-                    "torch.save and its default protocol."
-                )
+    def _set_items(self: Any, is_single: bool = False) -> None:
+        items = [self.stack.pop(-2), self.stack.pop()] if is_single else self.pop_mark()
+        self.stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
 
-    def _take(self, count: int | None = None) -> tuple[Any, ...]:
-        """Pop `count` items, or else all since the last mark."""
-        start = self._marks.pop() if count is None else len(self.stack) - count
-        if start < 0:
-            raise IndexError(start)
-        items = tuple(self.stack[start:])
-        del self.stack[start:]
-        return items
+    def _refuse(self: Any) -> None:
+        raise InputError("The pickle is unusual. Save it with torch.save's default protocol.")
+
+    dispatch = _STANDARD | {
+        pickle.BUILD[0]: _STANDARD[pickle.POP[0]],
+        pickle.NEWOBJ[0]: _STANDARD[pickle.REDUCE[0]],
+        pickle.NEWOBJ_EX[0]: _call_without_keywords,
+        pickle.BYTEARRAY8[0]: _STANDARD[pickle.BINBYTES8[0]],
+        pickle.EMPTY_SET[0]: _STANDARD[pickle.EMPTY_LIST[0]],
+        pickle.ADDITEMS[0]: _STANDARD[pickle.APPENDS[0]],
+        pickle.FROZENSET[0]: _STANDARD[pickle.TUPLE[0]],
+        pickle.SETITEM[0]: partial(_set_items, is_single=True),
+        pickle.SETITEMS[0]: _set_items,
+        **dict.fromkeys(pickle.DICT + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),
+    }
 
 
 def _key(key: object) -> str:
     parts = key[:8] if isinstance(key, tuple) else (key,)
     return ",".join(str(part) if isinstance(part, str | int | float) else "?" for part in parts)
-
-
-_DTYPES |= {_FLOAT4_PAIRS: "uint8"}
-# The kinds of storage are named after C's types, which `format_of` knows.
-_KINDS = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Bool")
-_STORAGES = {kind: format_of(kind).name for kind in _KINDS} | {"Byte": "uint8"}
 
 
 @dataclass(frozen=True)
@@ -181,10 +117,17 @@ def read_archive(data: memoryview) -> Tensors:
         return npy.read_archive(archive)
     folder = min(pickles, key=len).removesuffix("data.pkl")
     pickled = archive.member(f"{folder}data.pkl")
+    if len(pickled) > MAX_PICKLE_BYTES:
+        raise InputError(
+            f"Apart from tensors it holds {len(pickled)} bytes of Python objects; the limit is "
+            f"{MAX_PICKLE_BYTES >> 20} MiB. Save only the tensors."
+        )
+    with buffers.parsing("The pickle inside"), silenced():  # of bad escapes in a corrupt string
+        root = _Unpickler(io.BytesIO(pickled), encoding="latin-1").load()
     order = f"{folder}byteorder"
     is_big_endian = order in archive.names and archive.member(order) == b"big"
     # A pickle can list one container many times over, so the walk gets a budget.
-    views = _named_views(_unpickled(pickled), 100_000 + len(pickled))
+    views = _named_views(root, 100_000 + len(pickled))
     return {
         name: Unread(view.name)
         if isinstance(view, Foreign)
@@ -216,9 +159,9 @@ def _named_views(root: object, budget: int) -> dict[str, _View | Foreign]:
 def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> np.ndarray:
     storage, dtype = view.storage, dtype_named(_DTYPES[view.dtype])
     data = archive.member(f"{folder}data/{storage.key}")
-    packed(data, dtype_named(_DTYPES[storage.dtype]), (storage.count,))
+    buffers.packed(data, dtype_named(_DTYPES[storage.dtype]), (storage.count,))
     flat = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    array = strided(flat, view.shape, view.strides, view.offset)
+    array = buffers.strided(flat, view.shape, view.strides, view.offset)
     if is_big_endian:
         array = array.view(f"u{dtype.itemsize}").byteswap().view(dtype)
     if view.dtype == _FLOAT4_PAIRS:
@@ -227,48 +170,28 @@ def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> n
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 
-def _storage(reference: Any) -> _Storage | Foreign:
-    _, dtype, key, _device, count = reference
+def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | Foreign:
+    _requires_grad, _hooks, dtype, *flags = rest
     if isinstance(dtype, Foreign):
         return dtype()
-    if not (_is_dtype(dtype) and isinstance(key, str) and are_counts([count])):
-        raise damaged("A storage's description is impossible")
-    return _Storage(dtype, key, count)
-
-
-def _is_dtype(name: object) -> bool:
-    return isinstance(name, str) and name in _DTYPES
-
-
-def _tensor_v3(
-    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Any,
-    flags: Any = None,
-) -> _View | Foreign:  # fmt: skip
-    if isinstance(dtype, Foreign):
-        return dtype()
-    is_sound = isinstance(storage, _Storage) and _is_dtype(dtype) and are_counts([offset])
-    if not (is_sound and are_counts(shape) and len(strides) == len(shape)):
-        raise damaged("A tensor's shape, offset or dtype is impossible")
-    if not all(are_counts([stride]) for stride in strides):
-        raise damaged("A tensor's strides are impossible")
-    is_negated = bool(flags and flags.get("neg"))
+    are_named = all(isinstance(name, str) for name in (storage.key, storage.dtype, dtype))
+    is_sound = are_named and {storage.dtype, dtype} <= {*_DTYPES} and len(strides) == len(shape)
+    counts = [shape, *([count] for count in (offset, storage.count, *strides))]
+    if not (is_sound and all(map(are_counts, counts))):
+        raise damaged("A tensor's description is impossible")
+    is_negated = any(flag and flag.get("neg") for flag in flags)
     return _View(storage, dtype, offset, tuple(shape), tuple(strides), is_negated)
 
 
-def _tensor_v2(
-    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any = None, _hooks: Any = None,
-    flags: Any = None,
-) -> _View | Foreign:  # fmt: skip
+def _tensor_v2(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | Foreign:
     dtype = storage if isinstance(storage, Foreign) else storage.dtype
-    return _tensor_v3(storage, offset, shape, strides, None, None, dtype, flags)
+    return _tensor_v3(storage, offset, shape, strides, None, None, dtype, *rest[2:])
 
 
 def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | Foreign:
     for part in (kind, rebuild):  # a subclass may give the stored values another meaning
         if isinstance(part, Foreign):
             return part()
-    if rebuild not in (_tensor_v2, _tensor_v3):
-        raise damaged("A tensor's description is impossible")
     return rebuild(*arguments)
 
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import Tensors, contents, damaged, naming, packed
+from numtoolkit._files.buffers import Tensors, contents, damaged, naming, packed, parsing
 from numtoolkit._files.paths import replacing
 from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named
 from numtoolkit._floats.packing import nibbles
@@ -80,23 +80,18 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
     if length > min(len(data) - 8, _MAX_HEADER_BYTES):
         raise damaged(f"The header claims {length} bytes, in a file of {len(data)}")
     body = data[8 + length :]
-    try:
+    tensors: Tensors = {}
+    with parsing("The safetensors header"):
         header = json.loads(bytes(data[8 : 8 + length]))
         metadata = dict(header.pop("__metadata__", None) or {})
         spans = sorted(entry["data_offsets"] for entry in header.values())
         starts, ends = [start for start, _ in spans], [end for _, end in spans]
-        tensors: Tensors = {
-            name: partial(
-                _tensor,
+        for name, entry in header.items():
+            part, marked = (
                 body[slice(*entry["data_offsets"])],
-                str(entry["dtype"]),
-                entry["shape"],
                 metadata.pop(_TRUE_DTYPE + name, None),
             )
-            for name, entry in header.items()
-        }
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise damaged("The safetensors header cannot be read") from error
+            tensors[name] = partial(_tensor, part, str(entry["dtype"]), entry["shape"], marked)
     if not all(isinstance(value, str) for value in metadata.values()):
         raise damaged("The metadata holds something other than text")
     if [*starts, len(body)] != [0, *ends]:
@@ -132,12 +127,9 @@ def _write(file: BinaryIO, tensors: Mapping[str, np.ndarray], metadata: Mapping[
             raise InputError(f"`{name}` has the dtype {dtype}, which a file cannot hold. Cast it.")
         if dtype.name in _UNPACKED:
             header["__metadata__"][_TRUE_DTYPE + name] = dtype.name
-        start, end = end, end + array.nbytes
-        header[name] = {
-            "dtype": _CODES[dtype.name],
-            "shape": array.shape,
-            "data_offsets": [start, end],
-        }
+        span = (end, end + array.nbytes)
+        header[name] = {"dtype": _CODES[dtype.name], "shape": array.shape, "data_offsets": span}
+        end += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

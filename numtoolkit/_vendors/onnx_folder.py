@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files import onnx_tensor
-from numtoolkit._files.buffers import contents, damaged, naming
+from numtoolkit._files.buffers import contents, damaged, naming, parsing
 from numtoolkit._files.layout import holds_bits_of, retyped
 from numtoolkit._floats.formats import BFLOAT16, format_of
 from numtoolkit._importers.function import Function
@@ -87,10 +87,7 @@ def _tensor(path: Path, declared: Any) -> np.ndarray:
 def _tolerance(root: Path, expected: np.ndarray) -> str | tuple[float, float]:
     if not (path := root / "data.json").exists():
         return "onnx"
-    with naming(path):
-        try:
-            given = _DEFAULT_TOLERANCE | json.loads(bytes(contents(path)))
-            least = _LEAST_BFLOAT16_RTOL if format_of(expected.dtype) is BFLOAT16 else 0.0
-            return max(float(given["rtol"]), least), float(given["atol"])
-        except (ValueError, TypeError, RecursionError) as error:
-            raise damaged("It is not a JSON object with numbers for rtol and atol") from error
+    least = _LEAST_BFLOAT16_RTOL if format_of(expected.dtype) is BFLOAT16 else 0.0
+    with naming(path), parsing("A JSON object with numbers for rtol and atol"):
+        given = _DEFAULT_TOLERANCE | json.loads(bytes(contents(path)))
+        return max(float(given["rtol"]), least), float(given["atol"])

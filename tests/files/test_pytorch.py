@@ -36,6 +36,8 @@ def test_a_view_saved_on_a_gpu_opens_without_pytorch(order, tmp_path):
         (b"N" + b"q\x00h\x00\x86" * 50, "over and over"),
         (b"}N" + pickle.TUPLE1 * 50_000 + b"Ns", "no tensor"),
         (b"Nr\xff\xff\xff\xff", "no tensor"),
+        (b"(N" + pickle.TUPLE1 * 50_000 + b"N" + pickle.DICT, "unusual"),
+        (pickle.BYTEARRAY8 + (2**50).to_bytes(8, "little"), "cut short"),
         (b"ctorch\nload\n)R", r"torch\.load"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
