@@ -94,39 +94,27 @@ class Format:
         return in_range and as_fine and self.precision >= other.precision
 
 
-def _floating(storage: str, precision: int, min_exponent: int, top: float, **traits: Any) -> Format:
-    return Format(
-        traits.pop("name", storage), storage, precision, -top, top, min_exponent, **traits
-    )
+def _floating(name: str, precision: int, min_exponent: int, top: float, **traits: Any) -> Format:
+    return Format(name, name, precision, -top, top, min_exponent, **traits)
 
 
-def _integer(bits: int, is_signed: bool, **traits: Any) -> Format:
+def _integer(bits: int, is_signed: bool) -> Format:
     name, precision = f"{'' if is_signed else 'u'}int{bits}", bits - is_signed
-    return Format(
-        name,
-        name,
-        precision,
-        -(1 << precision) * is_signed,
-        (1 << precision) - 1,
-        is_integer=True,
-        has_infinity=False,
-        has_nan=False,
-        has_negative_zero=False,
-        spare_bits=-bits % 8,
-        **traits,
-    )
+    lowest, largest = -(1 << precision) if is_signed else 0, (1 << precision) - 1
+    traits: dict[str, Any] = {"is_integer": True, "spare_bits": -bits % 8, **_FNUZ, **_FINITE}
+    return Format(name, name, precision, lowest, largest, **traits)
 
 
+_FNUZ = {"has_infinity": False, "has_negative_zero": False}
+_FINITE = {"has_infinity": False, "has_nan": False}
 FLOAT64 = _floating("float64", 53, -1022, (2 - 2.0**-52) * 2.0**1023)
 FLOAT32 = _floating("float32", 24, -126, (2 - 2.0**-23) * 2.0**127)
-TF32 = _floating("float32", 11, -126, (2 - 2.0**-10) * 2.0**127, name="tf32")
+TF32 = replace(_floating("tf32", 11, -126, (2 - 2.0**-10) * 2.0**127), storage="float32")
 FLOAT16 = _floating("float16", 11, -14, 65504.0)
 BFLOAT16 = _floating("bfloat16", 8, -126, (2 - 2.0**-7) * 2.0**127)
 INT64 = _integer(64, True)
 BOOL = replace(_integer(1, False), name="bool", storage="bool")
 
-_FNUZ = {"has_infinity": False, "has_negative_zero": False}
-_FINITE = {"has_infinity": False, "has_nan": False}
 FLOAT4 = _floating("float4_e2m1fn", 2, 0, 6.0, spare_bits=4, **_FINITE)
 FORMATS = {
     fmt.name: fmt
@@ -145,10 +133,7 @@ FORMATS = {
         BOOL,
         _floating("float6_e2m3fn", 4, 0, 7.5, spare_bits=2, **_FINITE),
         _floating("float6_e3m2fn", 3, -2, 28.0, spare_bits=2, **_FINITE),
-        replace(
-            _floating("float8_e8m0fnu", 1, -127, 2.0**127, **_FNUZ),
-            lowest=2.0**-127,
-        ),
+        replace(_floating("float8_e8m0fnu", 1, -127, 2.0**127, **_FNUZ), lowest=2.0**-127),
         *(_integer(4, is_signed) for is_signed in (True, False)),
     )
 }

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,16 +19,11 @@ from numtoolkit._files.loading import load
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
 
-MIOPEN_SEED = 12345678
-
-_MULTIPLIER, _INCREMENT, _MODULUS = 1103515245, 12345, 2**31
-_BLOCK = 1 << 16
-
-
 MAX_GENERATED = 2**30
-
+_SEED, _MULTIPLIER, _INCREMENT, _MODULUS = 12345678, 1103515245, 12345, 2**31
+_BLOCK = 1 << 16
 _MAX_RANK = 6
-_REDUCTIONS = dict(enumerate(("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")))
+REDUCTIONS = dict(enumerate(("sum", "prod", "min", "max", "absmax", "mean", "norm1", "norm2")))
 _SELECTIONS = ("min", "max", "absmax")
 Meaning = TypeVar("Meaning")
 
@@ -76,7 +72,7 @@ class DriverLine:
                 raise InputError(f"The flag {flag} has no value. Copy the whole line.")
             flags[spellings[flag]] = value if equals else words.pop(0)
         seed = re.search(r"MIOPEN_DEBUG_DRIVER_PRNG_SEED=(\d{1,20})", command)
-        return cls(family, fmt, flags, int(seed[1]) if seed else MIOPEN_SEED)
+        return cls(family, fmt, flags, int(seed[1]) if seed else _SEED)
 
     def integers(self, flag: str, *, least: int) -> tuple[int, ...]:
         parts = self.flags[flag].split(",")
@@ -95,15 +91,10 @@ class DriverLine:
         return by_text[self.flags[flag]]
 
     def real(self, flag: str) -> float:
-        try:
-            value = float(self.flags[flag])
-        except ValueError:
-            value = math.nan
-        if not abs(value) <= FLOAT32.largest:
-            raise InputError(
-                f"--{flag} is {self.flags[flag]!r}. Give a finite number, such as 0.5."
-            )
-        return value
+        with suppress(ValueError):
+            if abs(value := float(self.flags[flag])) <= FLOAT32.largest:
+                return value
+        raise InputError(f"--{flag} is {self.flags[flag]!r}. Give a finite number, such as 0.5.")
 
 
 def _words(command: object) -> list[str]:
@@ -146,7 +137,7 @@ def _reduce(line: DriverLine, dumps: Path | None) -> dict[str, Any]:
             f"--DimsToReduce {axes} does not suit --DimLengths {shape}. Name each axis once, from "
             f"0 to {len(shape) - 1}."
         )
-    op = line.choice("ReduceOp", _REDUCTIONS)
+    op = line.choice("ReduceOp", REDUCTIONS)
     nan = line.choice("NanPropagation", {0: "skip", 1: "propagate"})
     working = line.choice("CompType", {0: FLOAT16, 1: FLOAT32, 6: FLOAT64})
     has_indices = line.choice("IndicesUsed", {0: False, 1: True}) and op in _SELECTIONS
@@ -234,34 +225,28 @@ def _add_blending(
 
 
 def _uniform(line: DriverLine, shape: tuple[int, ...], fmt: Format) -> np.ndarray:
+    """Return the first values in [0, 1] of the driver's linear congruential generator.
+
+    Types narrower than float32 are rounded through it, as the driver's are.
+    """
     if line.seed == 0:
         raise InputError("The seed 0 makes the driver's inputs random. Rerun it with another.")
     if (count := math.prod(shape)) > MAX_GENERATED:
         raise InputError(
             f"The line draws {count} values; the limit is {MAX_GENERATED}. Use smaller lengths."
         )
-    return miopen_uniform(count, fmt, seed=line.seed).reshape(shape)
-
-
-def miopen_uniform(count: int, fmt: Format, *, seed: int = MIOPEN_SEED) -> np.ndarray:
-    """Return the first `count` values in [0, 1] of MIOpenDriver's linear congruential generator.
-
-    Types narrower than float32 are rounded through it, as the driver's are.
-    """
     # k steps are one affine map: s -> a^k s + c (1 + a + ... + a^(k-1)). Wrapping at 2^32 does no
     # harm, as the modulus divides that.
     powers = np.cumprod(np.full(_BLOCK, _MULTIPLIER), dtype=np.uint32)
     shifts = (np.cumsum(powers, dtype=np.uint32) - powers + 1) * _INCREMENT
     values = np.empty(count, fmt.dtype)
-    state = seed % _MODULUS
+    state = line.seed % _MODULUS
     for start in range(0, count, _BLOCK):
         states = (powers * state + shifts)[: count - start] % _MODULUS
         state = int(states[-1])
-        uniform = states / _MODULUS
-        if FLOAT32.holds(fmt):
-            uniform = round_to(uniform, FLOAT32)
-        values[start : start + _BLOCK] = encode(round_to(uniform, fmt), fmt)
-    return values
+        uniform = round_to(states / _MODULUS, FLOAT32 if FLOAT32.holds(fmt) else fmt)
+        values[start : start + _BLOCK] = _held(uniform, fmt)
+    return values.reshape(shape)
 
 
 def _held(values: float | np.ndarray, fmt: Format) -> np.ndarray:
