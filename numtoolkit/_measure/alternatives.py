@@ -107,18 +107,15 @@ def dependence(roots: Sequence[Node], choice: Node, labels: Node) -> list[Node]:
 class Orders:
     """Each line of an order is a permutation of its keys, of which the first `count` are used."""
 
-    keys: np.ndarray  # (lines, length)
-    reach: np.ndarray  # how far a kernel's key may be from ours
+    ours: np.ndarray  # (lines, length)
+    as_written: np.ndarray  # with every rounding that the function has
     count: int
+    keys: np.ndarray
+    reach: np.ndarray  # how far a kernel's key may be from ours
     is_stable: bool
-    as_written: np.ndarray  # the order of the keys, with every rounding that the function has
 
-    @property
-    def ours(self) -> np.ndarray:
-        return np.argsort(self.keys, stable=True)
-
-    def in_doubt(self, ours: np.ndarray) -> np.ndarray:
-        keys, reach = (np.take_along_axis(x, ours, 1) for x in (self.keys, self.reach))
+    def in_doubt(self) -> np.ndarray:
+        keys, reach = (np.take_along_axis(x, self.ours, 1) for x in (self.keys, self.reach))
         is_close = (keys + reach)[:, :-1] >= (keys - reach)[:, 1:]
         if self.is_stable:
             is_close &= reach[:, 1:] + reach[:, :-1] > 0
@@ -146,7 +143,7 @@ class Orders:
                 swapped[place], swapped[other] = order[other], order[place]
                 yield swapped
 
-    def every(self, line: int, ours: np.ndarray) -> Iterator[np.ndarray] | None:
+    def every(self, line: int) -> Iterator[np.ndarray] | None:
         keys, reach = self.keys[line], self.reach[line]
 
         def after(first: list[int], rest: np.ndarray) -> Iterator[np.ndarray]:
@@ -156,7 +153,7 @@ class Orders:
             for one in rest[(keys - reach)[rest] <= (keys + reach)[rest].min()]:
                 yield from after([*first, one], rest[rest != one])
 
-        return after([], ours) if self.count <= _LONGEST_LISTED else None
+        return after([], self.ours[line]) if self.count <= _LONGEST_LISTED else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,15 +161,12 @@ class Jumps:
     """Each element of a line is a whole number from `low` to `high`."""
 
     ours: np.ndarray  # (lines, length)
+    as_written: np.ndarray
+    count: int
     low: np.ndarray
     high: np.ndarray
-    as_written: np.ndarray
 
-    @property
-    def count(self) -> int:
-        return int(self.ours.shape[1])
-
-    def in_doubt(self, _: np.ndarray) -> np.ndarray:
+    def in_doubt(self) -> np.ndarray:
         return np.asarray((self.low < self.high).any(1))
 
     def is_valid(self, line: int, values: np.ndarray) -> bool:
@@ -186,7 +180,7 @@ class Jumps:
             for step in (-1, 1):
                 yield values + step * (np.arange(self.count) == place)
 
-    def every(self, line: int, _: np.ndarray) -> Iterator[np.ndarray] | None:
+    def every(self, line: int) -> Iterator[np.ndarray] | None:
         low, high = self.low[line], self.high[line]
         if not (high - low).sum() <= _LONGEST_LISTED:
             return None
@@ -213,10 +207,10 @@ def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
     lines = partial(as_lines, choice)
     if choice.kind == "argsort":
-        keys = np.nan_to_num(values[0], nan=np.inf, neginf=-np.inf)
-        count, is_stable = choice.shape[choice.axis], choice.op == "first"
+        keys = lines(np.nan_to_num(values[0], nan=np.inf, neginf=-np.inf))
+        orders = keys.argsort(stable=True), lines(rounded[0]).argsort(stable=True)
         reach = lines(reaches[0]) / 2**0.5  # the errors of two keys add in squares
-        return Orders(lines(keys), reach, count, is_stable, lines(rounded[0]).argsort(stable=True))
+        return Orders(*orders, choice.shape[choice.axis], keys, reach, choice.op == "first")
     ends = [(x - reach, x, x + reach) for x, reach in zip(values, reaches, strict=True)]
     results = [value_of(np, choice, list(corner)) for corner in itertools.product(*ends)]
     ours, low, high = value_of(np, choice, values), np.min(results, 0), np.max(results, 0)
@@ -225,4 +219,5 @@ def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]
         across = tuple(np.flatnonzero(np.not_equal(values[0].shape, values[1].shape)))
         is_own &= ~((low < high) & ~is_own).any(across, keepdims=True)
         low, high = np.where(is_own, ours, low), np.where(is_own, ours, high)
-    return Jumps(lines(ours), lines(low), lines(high), lines(value_of(np, choice, rounded)))
+    ours, as_written = lines(ours), lines(value_of(np, choice, rounded))
+    return Jumps(ours, as_written, ours.shape[1], lines(low), lines(high))

@@ -1,7 +1,7 @@
 """Hold a case's outputs to their error budgets, and to the types that its function returns."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
@@ -15,9 +15,8 @@ from numtoolkit._floats.store import Store
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.choices import following_orders, with_our_choices
-from numtoolkit._measure.outputs import check_output, sample_of
+from numtoolkit._measure.outputs import check_with_units, sample_of
 from numtoolkit._measure.screen import surely_passes
-from numtoolkit._measure.unit_budgets import check_with_units
 from numtoolkit._results.check import Check, OutputCheck
 
 
@@ -34,9 +33,14 @@ def check_case(case: Case) -> Check:
     for name in sorted(problems, key=work) if len(problems) > 1 else problems:
         # A kernel has one precision throughout, so what one output needed is not tried again.
         least = max((one.level for one in found.values() if not one.outside), default=Level.WORKING)
-        checker = partial(check_output, shape=tuple(case._outputs[name].shape), least=least)
-        found[name] = check_with_units(problems[name], checker)
+        found[name] = check_with_units(problems[name], tuple(case._outputs[name].shape), least)
     return assembled(case, {name: found[name] for name in problems})
+
+
+def check_instead(case: Case, outputs: Mapping[str, np.ndarray]) -> Check:
+    """Return the check of other outputs for the same inputs."""
+    actual = case._structured(outputs)
+    return check_case(case._replace(actual=actual, expected=None, destination=None))
 
 
 def assembled(case: Case, outputs: Mapping[str, OutputCheck]) -> Check:
@@ -93,45 +97,33 @@ def _objection(case: Case, output: str) -> str | None:
     if returned is None or given.holds(returned):
         return None
     start = f"{f'output `{output}`' if output else 'the output'} is {given}"
-    if not returned.is_integer:
-        if given.is_integer:
-            return f"{start}, where the function returns {returned}"
-        floats = [returned, *_float_inputs(case)]
-        # Codes that are unpacked with no loss, as MXFP4's are into 16 bits, have no float input.
-        if any(map(given.holds, floats)) or (
-            not floats[1:] and _loses_nothing(given, case, output)
-        ):
+    problem = case._problems[output]
+    truth = cache(lambda: reference_of(problem.but(store=Store(FLOAT64))))
+    if returned.is_integer:
+        top, node = min(given.largest, 2**given.precision), case._program.outputs[output]
+        if sizes_of([node], problem.inputs)[node] <= min(top, -given.lowest):
             return None
-        if all(given.precision < fmt.precision for fmt in floats):
+    elif given.is_integer:
+        return f"{start}, where the function returns {returned}"
+    else:
+        top, floats = given.largest, _float_inputs(case)
+        if any(map(given.holds, floats)):
+            return None
+        # Codes that are unpacked with no loss, as MXFP4's are into 16 bits, have no float input.
+        if not floats and truth().any() and is_exact_in(truth(), given):
+            return None
+        if all(given.precision < fmt.precision for fmt in (returned, *floats)):
             return f"{start}, narrower than the function's {returned} and than any float input"
-    if _fits(case, output, given, returned.is_integer):
+    values = truth()
+    least, most = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
+    is_lost = not returned.is_integer and 0 < max(most, -least) < given.smallest_normal
+    if max(given.lowest, -top - 1) <= least and most <= top and not is_lost:
         return None
     return f"{start}, which cannot hold the values that the function returns in {returned}"
 
 
-def _float_inputs(case: Case) -> Iterator[Format]:
-    """Yield their types, with those of a module's weights. A scale in E8M0 has no digits."""
+def _float_inputs(case: Case) -> list[Format]:
+    """Return their types, with those of a module's weights. A scale in E8M0 has no digits."""
     weights = (n.value for n in case._program.nodes if n.kind == "constant" and n.name)
     formats = (format_of(tensor.dtype) for tensor in (*case.inputs.values(), *weights))
-    return (fmt for fmt in formats if not fmt.is_integer and fmt.has_zero)
-
-
-def _true_values(case: Case, output: str) -> np.ndarray:
-    return reference_of(case._problems[output].but(store=Store(FLOAT64)))
-
-
-def _loses_nothing(fmt: Format, case: Case, output: str) -> bool:
-    values = _true_values(case, output)
-    return bool(values.any() and is_exact_in(values, fmt))
-
-
-def _fits(case: Case, output: str, fmt: Format, is_integer: bool) -> bool:
-    """Return whether the true values lie in the type's range, and are exact there if integers."""
-    node, problem = case._program.outputs[output], case._problems[output]
-    top = min(fmt.largest, 2**fmt.precision) if is_integer else fmt.largest
-    if is_integer and sizes_of([node], problem.inputs)[node] <= min(top, -fmt.lowest):
-        return True
-    values = _true_values(case, output)
-    least, most = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
-    is_lost = not is_integer and 0 < max(most, -least) < fmt.smallest_normal
-    return bool(max(fmt.lowest, -top - 1) <= least and most <= top and not is_lost)
+    return [fmt for fmt in formats if not fmt.is_integer and fmt.has_zero]

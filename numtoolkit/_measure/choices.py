@@ -6,13 +6,12 @@ tried in vain it fails, and if there are too many to try it is left unjudged.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
-from numtoolkit._engine.boxes import Box, whole
+from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import evaluated
 from numtoolkit._engine.problem import ACTUAL, Problem
@@ -136,44 +135,38 @@ class _AsWritten(Values):
         return super().apply(node, args)
 
 
-@dataclass(eq=False)
 class _Search:
     """The search for one choice. Earlier ones are fixed, and later ones are made our way."""
 
-    problems: list[Problem]
-    evaluator: Evaluator[Spread]
-    choice: Node
-    ways: Orders | Jumps
-    best: np.ndarray  # (lines, length)
-    doubtful: np.ndarray  # the numbers of the lines
-    exhausted: Sequence[int] = ()  # the lines that are sure to be wrong
-    _hit: np.ndarray | None = None  # the last form that fitted a line
-
-    def __post_init__(self) -> None:
-        self.roots = [problem.root for problem in self.problems]
-        self._known = known = dict(self.evaluator.known)
-        self.evaluator = self.evaluator.but(known=known)
-        self.start, after = self.best.copy(), {self.choice}
+    def __init__(
+        self, problems: list[Problem], exact: Evaluator[Spread], choice: Node, ways: Orders | Jumps
+    ) -> None:
+        self.problems, self.choice, self.ways = problems, choice, ways
+        self.roots = [problem.root for problem in problems]
+        self.best = ways.ours.copy()  # (lines, length)
+        self.doubtful: np.ndarray = np.flatnonzero(ways.in_doubt())
+        self.exhausted: list[int] = []  # the lines that are sure to be wrong
+        self._hit: np.ndarray | None = None  # the last form that fitted a line
+        self._evaluator, after = exact.but(known=(known := dict(exact.known))), {choice}
         for node in walk(self.roots):  # what the choice does not change is computed once
-            if node is not self.choice and after.intersection(node.args):
+            if node is not choice and after.intersection(node.args):
                 after.add(node)
                 for arg in node.args:
                     if arg not in after and arg.args and arg.kind != "permute":
-                        known[arg] = whole(arg.shape), self.evaluator(arg)
-        self._fix(self.best)
-        plan = self.evaluator.plan({root: whole(root.shape) for root in self.roots})
+                        known[arg] = whole(arg.shape), self._evaluator(arg)
+        plan = self.given(self.best).plan({root: whole(root.shape) for root in self.roots})
         self._cost = plan.work + _PER_NODE * len(plan.boxes)
 
-    def _fix(self, lines: np.ndarray) -> None:
-        self._known[self.choice] = _known(from_lines(self.choice, lines))
-        self.evaluator = self.evaluator.but(_folds={})
+    def given(self, lines: np.ndarray) -> Evaluator[Spread]:
+        """Return the evaluator in which the choice is made in this way."""
+        made = whole(self.choice.shape), Spread(from_lines(self.choice, lines))
+        return self._evaluator.but(known={**self._evaluator.known, self.choice: made}, _folds={})
 
     def misfits(self, lines: np.ndarray) -> np.ndarray:
         """Return each output element's squared error, or zero where it is inside its budget."""
-        self._fix(lines)
-        found = []
+        evaluator, found = self.given(lines), []
         for problem, root in zip(self.problems, self.roots, strict=True):
-            spread = self.evaluator.interpreter.estimate(self.evaluator(root))
+            spread = evaluator.interpreter.estimate(evaluator(root))
             judged = judge(problem, spread, problem.inputs[ACTUAL].reshape(root.shape))
             typical = np.square(judged.actual[np.isfinite(judged.actual)]).sum() / max(root.size, 1)
             error = np.fmin((judged.actual - spread.value) ** 2 / (typical or 1), _WORST_MISFIT)
@@ -184,10 +177,9 @@ class _Search:
         """Return the largest label of these lines that each output element depends on, or 0."""
         marks = np.zeros(self.best.shape)
         marks[lines] = np.reshape(labels, (-1, 1))
-        roots = alternatives.dependence(
-            self.roots, self.choice, constant(from_lines(self.choice, marks))
-        )
-        evaluator = Evaluator(self.evaluator.inputs, known=self._known)
+        labelled = constant(from_lines(self.choice, marks))
+        roots = alternatives.dependence(self.roots, self.choice, labelled)
+        evaluator = self.given(self.best).but(interpreter=Values())
         return np.concatenate([evaluator(root).value for root in roots], None).astype(np.int64)
 
     def owners(self, lines: np.ndarray) -> np.ndarray:
@@ -236,7 +228,7 @@ class _Search:
             for line in list(pending):
                 if (form := next(pending[line], None)) is not None:
                     trial[line] = form
-                elif pending.pop(line) and self.ways.every(line, self.start[line]) is not None:
+                elif pending.pop(line) and self.ways.every(line) is not None:
                     ended.append(line)
             loss = losses(self.misfits(trial))
             for line in [line for line in pending if loss[line] < least[line]]:
@@ -290,7 +282,7 @@ class _Search:
         while not np.array_equal(before, self.best[line]):  # type: ignore[arg-type]
             before = self.best[line].copy()
             yield from self.ways.near(line, self.best[line])
-        yield from self.ways.every(line, self.start[line]) or ()
+        yield from self.ways.every(line) or ()
 
     def _guesses(self, line: int) -> Iterator[np.ndarray]:
         yield self.ways.as_written[line]
@@ -309,10 +301,6 @@ class _Search:
         return [sign * hint for hint in hints for sign in (1, -1)]
 
 
-def _known(value: np.ndarray) -> tuple[Box, Spread]:
-    return whole(value.shape), Spread(value)
-
-
 def _searched(
     problems: list[Problem], choices: Sequence[Node], thorough: Sequence[Node]
 ) -> tuple[dict[Node, _Search], np.ndarray]:
@@ -323,11 +311,11 @@ def _searched(
     for choice in choices:
         narrow = exact.but(interpreter=_AsWritten())
         args, rounded = [*map(exact, choice.args)], [narrow(arg).value for arg in choice.args]
-        ways = alternatives.alternatives(choice, args, rounded)
-        if len(doubtful := np.flatnonzero(ways.in_doubt(best := ways.ours.copy()))):
-            searches[choice] = _Search(problems, exact, choice, ways, best, doubtful)
-            misfits = searches[choice].run(len(choices) == 1, choice in thorough)
-            exact = exact.but(known={**exact.known, choice: searches[choice]._known[choice]})
+        if (ways := alternatives.alternatives(choice, args, rounded)).in_doubt().any():
+            search = searches[choice] = _Search(problems, exact, choice, ways)
+            misfits = search.run(len(choices) == 1, choice in thorough)
+            made = search.given(search.best).known[choice]
+            exact = exact.but(known={**exact.known, choice: made})
             if not misfits.any():
                 break
     return searches, misfits > 0
@@ -368,7 +356,7 @@ def with_the_kernels_choices(problems: Problems) -> Problems:
         if (search := searches.get(old)) is None:
             return new
         is_open = np.isin(np.arange(len(search.best)), unsettled.get(old, ()))
-        is_changed = (search.best != search.start).any(1)
+        is_changed = (search.best != search.ways.ours).any(1)
         found, doubted = constant(from_lines(old, search.best).astype(np.int64)), new.but(name="")
         for lines, node in ((is_changed, found), (is_open, doubted)):
             if lines.any():

@@ -23,6 +23,7 @@ from numtoolkit._floats.rounding import spacing
 from numtoolkit._floats.store import Store
 from numtoolkit._floats.ulps import ulp_error
 from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._measure.pattern import same_axes
 from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.investigation import Investigation
 
@@ -85,17 +86,13 @@ class Elements:
     """Verdicts are computed afresh on each visit, unless they are `held`. A scalar has rank 1."""
 
     def __init__(self, errors: Comparison, expected: Array | None = None) -> None:
-        self.errors = errors
-        problem = errors._problem
-        self.shape = errors.shape or (1,)
-        self.has_budget = not problem.is_comparison
+        self.errors, problem = errors, errors._problem
+        self.shape, self.has_budget = errors.shape or (1,), not problem.is_comparison
         self._expected = None if expected is None else np.asarray(expected).reshape(self.shape)
         self._held: list[np.ndarray] = []
         self.long_axes = [axis for axis, size in enumerate(self.shape) if size != 1]
-        own = [axis for axis, size in enumerate(problem.shape) if size != 1]
-        is_alike = [self.shape[a] for a in self.long_axes] == [problem.shape[a] for a in own]
-        along = problem.rows.axes if problem.rows and is_alike else ()
-        self.row_axes = [a for a, place in zip(self.long_axes, own, strict=False) if place in along]
+        axes = same_axes(problem.shape, self.shape).items()
+        self.row_axes = [user for own, user in axes if problem.rows and own in problem.rows.axes]
 
     @cached_property
     def problem(self) -> Problem:
@@ -135,27 +132,22 @@ class Elements:
 
     def survey(self, *visitors: Visitor) -> None:
         """Visit everything, on the GPU if it is there. The visitors must run under JAX too."""
-        problem = self.errors._problem
-        is_one_tile = all(
-            node.size <= _MOST_SURVEYED and node.kind != "contract" for node in problem.nodes
-        )
-        may_stay = self._expected is None and is_one_tile and is_diagnosed_on_gpu(problem)
-        if not (may_stay and self._surveyed_on_gpu(problem, visitors)):
-            self.visit(*visitors)
-
-    def _surveyed_on_gpu(self, problem: Problem, visitors: tuple[Visitor, ...]) -> bool:
-        from numtoolkit._engine.gpu.diagnosing import survey_on_device
+        problem, box = self.errors._problem, whole(self.shape)
 
         def offer(judged: Judged) -> None:
             bound = 0 * judged.outside if judged.bound is None else judged.bound
             fields = judged.actual, judged.reference, bound, judged.outside, judged.ulps
-            tile = Verdicts(
-                whole(self.shape), problem.store, None, *(x.reshape(self.shape) for x in fields)
-            )
+            tile = Verdicts(box, problem.store, None, *(x.reshape(self.shape) for x in fields))
             for visitor in visitors:
                 visitor(tile)
 
-        return survey_on_device(problem, offer)
+        is_one_tile = all(n.size <= _MOST_SURVEYED and n.kind != "contract" for n in problem.nodes)
+        if self._expected is None and is_one_tile and is_diagnosed_on_gpu(problem):
+            from numtoolkit._engine.gpu.diagnosing import survey_on_device
+
+            if survey_on_device(problem, offer):
+                return
+        self.visit(*visitors)
 
     def at(self, box: Box) -> Verdicts:
         """Return a small box as one tile."""
@@ -266,8 +258,6 @@ def telling(errors: Comparison) -> Measure:
 def after_replay(finding: Investigation) -> Elements:
     """Return the output against that of the finding's model, which it must have."""
     assert finding._model is not None
-    output = Elements(finding.comparison)
-    modelled = replay(finding._model.on_host)
-    actual = output.actual.reshape(finding.comparison.shape)
-    same_bits = modelled.view(output.problem.store.format.dtype).reshape(actual.shape)
-    return Elements(compare_tensors(actual, same_bits))
+    output, shape = Elements(finding.comparison), finding.comparison.shape
+    modelled = replay(finding._model.on_host).view(output.problem.store.format.dtype)
+    return Elements(compare_tensors(output.actual.reshape(shape), modelled.reshape(shape)))

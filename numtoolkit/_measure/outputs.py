@@ -1,4 +1,6 @@
-"""Hold an output to the tightest level of its budget that it meets."""
+"""Hold an output to the tightest budget that it meets: by its level, and by its matrix unit."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,14 +11,19 @@ from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._graph.structure import softmaxes
+from numtoolkit._interpreters.bound import Outlook
+from numtoolkit._interpreters.schedules import HEALTHY_RUN
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure import plausibility
 from numtoolkit._measure.compare import measure
+from numtoolkit._measure.products import Products
 from numtoolkit._measure.screen import bias_if_usual
 from numtoolkit._results.check import Check, OutputCheck
 from numtoolkit._results.comparison import Comparison
+from numtoolkit._results.unit_match import UnitMatch
 
 _SAMPLE = 1 << 12  # elements, on which a large output's level is picked
+_MARGIN = 2  # over the largest error of a narrow unit in a sample
 
 
 def check_output(problem: Problem, shape: Shape, least: Level = Level.WORKING) -> OutputCheck:
@@ -102,3 +109,62 @@ def at_each_level(check: Check) -> dict[Level, Comparison]:
         level: own if level is problem.level else compare_at(problem, own.shape, level)
         for level in problem.levels
     }
+
+
+def check_with_units(problem: Problem, shape: Shape, least: Level) -> OutputCheck:
+    """Return the check of any output. A float8 product's is chosen by a replay, which it keeps."""
+    if (products := Products.of(problem)) is None or not products.may_be_narrow:
+        return check_output(problem, shape, least)
+    match = products.replay()
+    if not problem.is_bounded:
+        # No variance tells a sum that is promoted in time from one that never is.
+        problem = problem.but(float8_loss=0.0) if match and match.cause else problem
+        return replace(check_output(problem, shape, least), unit=match)
+    found = _under_a_bound(problem, shape, products, match)
+    is_exact = match and match.is_healthy and match.is_exact
+    if found.outside and match and is_exact and products.gives_the_worst(match, found.comparison):
+        found = check_as_replayed(found.comparison, products, match)
+    return replace(found, unit=match)
+
+
+def _under_a_bound(
+    problem: Problem, shape: Shape, products: Products, match: UnitMatch | None
+) -> OutputCheck:
+    """Return the check, against a narrow unit's far wider bound only if the output shows one."""
+    narrow = on_units(problem, HEALTHY_RUN)
+    is_replayed = match and match.fits and match.is_telling and match.schedule.unit.is_narrow
+    if is_replayed or (match and match.errors == "alike"):
+        return check_output(narrow, shape)
+    strict = check_output(problem, shape)
+    if not strict.outside or (match and match.errors == "smaller"):
+        return strict
+    if (lenient := check_output(narrow, shape)).outside or match is None:
+        return lenient
+    # The output fails. Its fault is best sought with just enough room for a narrow unit's errors.
+    share = min(_MARGIN * products.narrow_share(), 1)
+    snug = check_output(on_units(problem, HEALTHY_RUN, share=share), shape)
+    return snug if snug.outside else strict
+
+
+def check_as_replayed(errors: Comparison, products: Products, match: UnitMatch) -> OutputCheck:
+    """Return the check against the budget of the unit that gives the output.
+
+    If that unit also gives the elements outside it, the budget is the worst that it could do.
+    """
+    problem, run = errors._problem, match.run if match.schedule.unit.is_narrow else 0
+    found = check_output(on_units(problem, run), errors.shape)
+    if found.outside and problem.is_bounded and products.gives_the_worst(match, found.comparison):
+        return check_output(on_units(problem, run, "worst"), errors.shape)
+    return found
+
+
+def on_units(problem: Problem, run: int, outlook: Outlook = "likely", share: float = 1) -> Problem:
+    """Return the problem with a budget for `run` products in a narrow unit's own total."""
+    if not problem.is_bounded:
+        return problem.but(float8_loss=max(run / HEALTHY_RUN, 1))
+    root = rewrites.each(
+        problem.root,
+        lambda node: node.kind == "contract",
+        lambda node: node.using(narrow_run=run, narrow_share=share),
+    )
+    return problem.but(root=root, outlook=outlook)

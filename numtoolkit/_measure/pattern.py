@@ -8,8 +8,7 @@ import numpy as np
 from numtoolkit._engine import boxes
 from numtoolkit._engine.passes import over_marks
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.verdicts import Judged
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Shape
 from numtoolkit._wording import listing
 
 _LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
@@ -24,10 +23,6 @@ class FailurePattern:
     last: int
     period: int  # the largest that all failing flat indices agree in; 0 for a single one
     hit: dict[int, np.ndarray]  # for each axis, the coordinates at which something fails
-
-    @property
-    def is_one_run(self) -> bool:
-        return self.last - self.first + 1 == self.count
 
     @property
     def is_solid(self) -> bool:
@@ -49,7 +44,7 @@ class FailurePattern:
         ]
         if self.period > 1 and self.count > 3 and len(self.shape) > 1:
             places.append(f"flat indices {self.first % self.period} modulo {self.period}")
-        if self.is_one_run and self.count > 1 and len(places) != 1:
+        if self.last - self.first + 1 == self.count > 1 and len(places) != 1:
             places = [f"flat indices {self.first:,} to {self.last:,}"]
         return f"lie only at {listing(places)}" if places else "show no pattern along any axis"
 
@@ -79,11 +74,18 @@ def _coordinates(hit: np.ndarray, size: int) -> str:
     return f"indices {listing(spans)}"
 
 
+def same_axes(own: Shape, users: Shape) -> dict[int, int]:
+    """Return the user's axis for each long one of ours; none if they differ but in those of 1."""
+    ours, theirs = ([a for a, n in enumerate(shape) if n != 1] for shape in (own, users))
+    is_alike = [own[a] for a in ours] == [users[a] for a in theirs]
+    return dict(zip(ours, theirs, strict=True)) if is_alike else {}
+
+
 def find_pattern(problem: Problem, shape: tuple[int, ...]) -> FailurePattern:
     """Return where a problem's failing elements lie in the user's `shape`, from one more pass."""
     seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
     count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
-    for box, marks in over_marks(problem.reshaped(shape), _is_outside):
+    for box, marks in over_marks(problem.reshaped(shape), lambda _, judged: judged.outside):
         if not (found := int(np.count_nonzero(marks))):
             continue
         for axis, hits in seen.items():
@@ -101,7 +103,3 @@ def find_pattern(problem: Problem, shape: tuple[int, ...]) -> FailurePattern:
         count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
     return FailurePattern(shape, count, first, last, period, hit)
-
-
-def _is_outside(_: Problem, judged: Judged) -> Array:
-    return judged.outside

@@ -17,10 +17,10 @@ from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import ULPS, Elements, Measure, Verdicts, in_parts
 
 _POOLED = 1 << 20  # elements pooled at a time, which keeps temporary arrays small
-_SHORT_RUN = 64  # NumPy reduces slowly when its inner loop is shorter than this
 TOP_OCTAVE = 66  # the last finite bin of a histogram takes all above 2**64 ULP
 _FRACTION_BITS, _BIAS = 52, 1023
 _COUNTERS = 1 << 18
+_LOCK = threading.Lock()  # on what any gatherer has so far
 
 
 def bits_of(values: Array) -> Array:
@@ -77,30 +77,28 @@ class Grid:
 
     def __init__(self, view: View, most: tuple[int, int], combine: np.ufunc, dtype: type) -> None:
         limits = {view.rows: most[0], view.columns: most[1]}
-        sizes = lengths(view.box)
-        self.view = view
+        self.view, self._combine, sizes = view, combine, lengths(view.box)
         self.steps = [max(1, -(-size // limits.get(axis, 1))) for axis, size in enumerate(sizes)]
-        self._cells: np.ndarray = np.zeros(
-            [-(-size // step) for size, step in zip(sizes, self.steps, strict=True)], dtype
-        )
-        self._combine, self._lock = combine, threading.Lock()
+        self._cells: np.ndarray = np.zeros(-(-np.array(sizes) // self.steps), dtype)
 
     def add(self, box: Box, values: Array) -> None:
         """On a device, `box` must be the whole view."""
         if namespace(values) is not np:
             deliver(partial(self._merge, ()), self._pool_on_device(values))
             return
-        place = []
-        for axis, part in enumerate(slices(box, self.view.box)):
-            step = self.steps[axis]
-            values = self._pool(values, axis, -part.start % step, step)
-            place.append(slice(part.start // step, part.start // step + values.shape[axis]))
+        parts, place = slices(box, self.view.box), [slice(0)] * len(box)
+        # The axis that shrinks most goes first, and leaves little for the others.
+        for axis in np.argsort(-np.minimum(self.steps, values.shape)):
+            part, step = parts[axis], self.steps[axis]
+            starts = np.arange(-(part.start % step), values.shape[axis], step).clip(0)
+            if len(starts) < values.shape[axis]:
+                values = self._combine.reduceat(values, starts, axis)
+            place[axis] = slice(part.start // step, part.start // step + len(starts))
         self._merge(tuple(place), values)
 
     def _merge(self, place: tuple[slice, ...], values: np.ndarray) -> None:
-        with self._lock:
-            cells = self._cells[place]
-            self._combine(cells, values, out=cells)
+        with _LOCK:
+            self._cells[place] = self._combine(self._cells[place], values)
 
     def _pool_on_device(self, values: Array) -> Array:
         xp = namespace(values)
@@ -109,29 +107,6 @@ class Grid:
         ends = [(0, n * step - size) for (n, step), size in zip(pairs, values.shape, strict=True)]
         values = xp.pad(values, ends).reshape([side for pair in pairs for side in pair])
         return reduce(values, tuple(range(1, values.ndim, 2)))
-
-    def _pool(self, values: np.ndarray, axis: int, head: int, step: int) -> np.ndarray:
-        """Combine runs of `step` along `axis`, after a first run of `head`."""
-        size = values.shape[axis]
-        if step == 1 or size == 1:
-            return values
-        head = min(head, size)
-        first, middle, last = np.split(values, [head, size - (size - head) % step], axis)
-        pieces = ((first, head), (middle, step), (last, last.shape[axis]))
-        return np.concatenate([self._runs(p, axis, run) for p, run in pieces if p.size], axis)
-
-    def _runs(self, values: np.ndarray, axis: int, run: int) -> np.ndarray:
-        before, after = values.shape[:axis], values.shape[axis + 1 :]
-        runs = values.reshape(*before, -1, run, *after)
-        if 1 < math.prod(after) < _SHORT_RUN:
-            # Folding a run in half keeps the inner loop long.
-            while runs.shape[axis + 1] > 2:
-                half = runs.shape[axis + 1] // 2
-                one, other, odd = np.split(runs, [half, 2 * half], axis + 1)
-                runs = self._combine(one, other)
-                start = runs[(slice(None),) * (axis + 1) + (slice(odd.shape[axis + 1]),)]
-                self._combine(start, odd, out=start)
-        return np.asarray(self._combine.reduce(runs, axis + 1))
 
     @property
     def middles(self) -> np.ndarray:
@@ -184,15 +159,13 @@ class Layer:
 
     def count_above(self, size: float) -> int:
         """Return how many errors are larger than `size`. NaN is above everything."""
-        counts, limit = [], to_keys(np.array([-size]))[0]
-        self._feed(
-            whole(self.elements.shape), lambda _, k: counts.append(np.count_nonzero(k > limit))
-        )
+        counts, limit, box = [], to_keys(np.array([-size]))[0], whole(self.elements.shape)
+        self._feed(box, lambda _, keys: counts.append(np.count_nonzero(keys > limit)))
         return int(sum(counts))
 
     def worst(self, box: Box, count: int) -> list[tuple[tuple[int, ...], float]]:
         """Return the index and error of the worst elements in `box`, none of them exact."""
-        shape, lock = self.elements.shape, threading.Lock()
+        shape = self.elements.shape
         found: list[tuple[int, int]] = []  # (-key, flat index), in order
 
         def take(part: Box, keys: np.ndarray) -> None:
@@ -204,7 +177,7 @@ class Layer:
                 picked = np.append(picked[sizes > cut], picked[sizes == cut][:count])
             places = flat_indices(part, picked, shape).tolist()
             more = [(-key, i) for key, i in zip(flat[picked].tolist(), places, strict=True)]
-            with lock:
+            with _LOCK:
                 found[:] = sorted(found + more)[:count]
 
         self._feed(box, take)
@@ -239,7 +212,7 @@ class Histogram:
 
     def __init__(self, of_expected: bool = False) -> None:
         self._counts = np.zeros((2, self._BINS), np.int64)
-        self._of_expected, self._lock = of_expected, threading.Lock()
+        self._of_expected = of_expected
 
     def __call__(self, tile: Verdicts) -> None:
         values = tile.expected if self._of_expected else tile.actual
@@ -252,7 +225,7 @@ class Histogram:
         deliver(self._add, _counted(bins + self._BINS * tile.outside, 2 * self._BINS))
 
     def _add(self, counts: np.ndarray) -> None:
-        with self._lock:
+        with _LOCK:
             self._counts += counts.reshape(2, -1)
 
     @property
@@ -273,7 +246,6 @@ class ByMagnitude:
 
     def __init__(self) -> None:
         self._columns: dict[int, np.ndarray] = {}
-        self._lock = threading.Lock()
         self.left_out = 0  # with a reference of zero, or anything not finite
 
     def __call__(self, tile: Verdicts) -> None:
@@ -291,7 +263,7 @@ class ByMagnitude:
     def _add(self, first: int, cells: np.ndarray) -> None:
         """The last cell counts what is left out."""
         counts = cells[:-1].reshape(-1, self._HEIGHT, 2)
-        with self._lock:
+        with _LOCK:
             self.left_out += int(cells[-1])
             for offset in np.flatnonzero(counts.any(axis=(1, 2))).tolist():
                 column = first + offset

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import Summary
 from numtoolkit._engine.views import read
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
@@ -29,14 +28,13 @@ from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.matrix_units import Unit, operand_format, units_for
 from numtoolkit._interpreters.schedules import Schedule, schedules, usual_schedule
 from numtoolkit._interpreters.values import Values
+from numtoolkit._results.comparison import Comparison
 from numtoolkit._results.unit_match import UnitMatch
-
-Epilogue: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 _BATCHES = 4
 _LINES = 128  # rows, and columns
 _OPERAND_ELEMENTS = 1 << 20
-LONGEST_SUM = 1 << 17
+_LONGEST_SUM = 1 << 17
 _COMPARED_PRODUCTS = 1 << 22
 _FEWEST_COMPARED = 32
 _SCREENED = 12  # cells on which every schedule is tried
@@ -48,11 +46,30 @@ _NEARER = 4  # times nearer to an element than the true result is, to account fo
 _MOST = 0.9
 
 
-class _Arrays(NamedTuple):
+def _single(values: np.ndarray) -> np.ndarray:
+    return np.asarray(round_to(values, FLOAT32))
+
+
+# A kernel applies its operands' scales in turn or as one, and may fuse that with what follows.
+_ROUNDED_SCALINGS = (
+    lambda totals, a, b: _single(_single(totals * a) * b),
+    lambda totals, a, b: _single(_single(totals * b) * a),
+    lambda totals, a, b: _single(totals * _single(a * b)),
+)
+_FUSED_SCALINGS = (
+    lambda totals, a, b: totals * (a * b),
+    lambda totals, a, b: totals * _single(a * b),
+)
+
+
+class _Block(NamedTuple):
+    """Some whole rows and columns, and the kernel's output where they meet."""
+
     a: np.ndarray  # (product, batch, rows, K)
     b: np.ndarray  # (product, batch, K, columns)
     actual: np.ndarray  # (batch, rows, columns)
-    epilogues: list[Epilogue]
+    # The ways in which a kernel could take the products' float32 totals to what it stores.
+    epilogues: Sequence[Callable[[np.ndarray], np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,44 +106,39 @@ class Products:
     def multiplications(self) -> int:
         return self.problem.root.size * self.nodes[0].length
 
+    @np.errstate(all="ignore")
     def replay(self) -> UnitMatch | None:
         """Return the best match on rows and columns from all over. Only those leave a GPU."""
-        if (found := self._at(self._lines(_LINES))) is None:
-            return None
-        a, b, actual, epilogues = found
-        return replay_on_units(a, b, self.formats, actual, self.problem.store, *epilogues)
+        block = self._at(self._lines(_LINES)) if self.nodes[0].length <= _LONGEST_SUM else None
+        return _Cells(block, self.problem.store).match(self.formats) if block else None
 
+    @np.errstate(all="ignore")
     def narrow_share(self) -> float:
         """Return the most of its budget that a healthy narrow unit uses, on a sample."""
-        found, usual = self._at(self._lines(_LINES // 4)), usual_schedule(self.formats)
-        assert found is not None
+        block, usual = self._at(self._lines(_LINES // 4)), usual_schedule(self.formats)
+        assert block is not None
         assert usual is not None
-        a, b = found[:2]
-        with np.errstate(all="ignore"):
-            exact = a @ b
-            allowed = narrow_error(usual.run(a.shape[-1]), exact, abs(a) @ abs(b))
-            shares = abs(_totals(usual, a, b) - exact) / allowed
+        a, b, exact = block.a, block.b, block.a @ block.b
+        allowed = narrow_error(usual.run(a.shape[-1]), exact, abs(a) @ abs(b))
+        shares = abs(_totals(usual, a, b) - exact) / allowed
         return float(shares.max(initial=0, where=np.isfinite(shares)))
 
-    def gives_the_worst(self, schedule: Schedule, summary: Summary) -> bool:
+    @np.errstate(all="ignore")
+    def gives_the_worst(self, match: UnitMatch, errors: Comparison) -> bool:
         """Return whether it gives the largest errors, and a fair sample of those that fail."""
+        summary = errors._summary
         places = [*summary.suspects, *(element.flat_index for element in summary.worst)] or [0]
         cells = zip(*np.unravel_index(places, self.problem.shape), strict=True)
         found = [self._at(tuple(range(i, i + 1) for i in cell)) for cell in cells]
         if self.is_transposed or None in found:
             return False
-        parts = list(filter(None, found))
-        with np.errstate(all="ignore"):
-            operands = (np.concatenate([part[side] for part in parts], 1) for side in (0, 1))
-            totals = np.split(_totals(schedule, *operands), len(parts), 1)
-
-            def gives_all(way: int) -> bool:
-                values = (p.epilogues[way](t) for p, t in zip(parts, totals, strict=True))
-                actual = np.concatenate([part.actual for part in parts]).astype(float)
-                stored = self.problem.store.round(np.concatenate(list(values)))
-                return bool(same_value(stored, actual).all())
-
-            return any(map(gives_all, range(min(len(part.epilogues) for part in parts))))
+        a, b, actual, epilogues = zip(*filter(None, found), strict=True)
+        totals = _totals(match.schedule, np.concatenate(a, 1), np.concatenate(b, 1))
+        for ways in zip(*epilogues, strict=False):
+            finals = np.array([way(totals[:, [cell]]) for cell, way in enumerate(ways)])
+            if same_value(self.problem.store.round(finals), np.array(actual, float)).all():
+                return True
+        return False
 
     @property
     def _axes(self) -> tuple[list[int], list[int], list[int]]:
@@ -150,7 +162,7 @@ class Products:
                 spans[axis], count = boxes.span_of(some), max(count // len(some), 1)
         return tuple(spans)
 
-    def _at(self, box: Box) -> _Arrays | None:
+    def _at(self, box: Box) -> _Block | None:
         """Return None if an operand has scales that vary along K."""
         problem, (batch, rows, columns), depth = self.problem, self._axes, self.nodes[0].axes
         order = [*batch, *rows, *columns, *depth]
@@ -171,51 +183,28 @@ class Products:
         left, right = (list(filter(None, side)) for side in zip(*found, strict=True))
         scales = [(a[1], b[1]) for a, b in zip(left, right, strict=True)]
 
-        def rest(root: Node, is_rounded: bool, scale: "_Scaling", totals: np.ndarray) -> np.ndarray:
+        def epilogue(root: Node, how: Any, scale: Any, totals: np.ndarray) -> np.ndarray:
             sums = (scale(placed(total), *pair) for total, pair in zip(totals, scales, strict=True))
             known = {n: (box, Estimate(x)) for n, x in zip(self.nodes, sums, strict=True)}
-            interpreter = Emulation(FLOAT32) if is_rounded else Values()
-            value = Evaluator(problem.inputs, interpreter, known=known)(root, box).value
+            value = Evaluator(problem.inputs, how, known=known)(root, box).value
             return grouped(np.broadcast_to(value, boxes.lengths(box)), batch, rows, columns)
 
-        # Kernels round each later op or fuse some, and apply two scales in turn or as one.
-        fused = rewrites.fused(problem.root, in_sums=False)
-        roots = {problem.root} | ({fused} if set(self.nodes) <= set(walk([fused])) else set())
+        # Kernels round each later op, or fuse some, or fuse all.
+        fused, roots = rewrites.fused(problem.root, in_sums=False), [problem.root]
+        if fused is not problem.root and set(self.nodes) <= set(walk([fused])):
+            roots.append(fused)
         is_scaled = any((a != 1).any() or (b != 1).any() for a, b in scales)
-        ways = [
-            (root, True, way)
-            for root in sorted(roots, key=lambda r: r is fused)
-            for way in _SCALINGS[: 3 if is_scaled else 1]
-        ]
+        scalings = _ROUNDED_SCALINGS if is_scaled else _ROUNDED_SCALINGS[:1]
+        ways = [partial(epilogue, root, Emulation(FLOAT32), s) for root in roots for s in scalings]
         if problem.last not in self.nodes or is_scaled:
-            ways += [(problem.root, False, way) for way in (_exactly, _as_one)]
+            ways += [partial(epilogue, problem.root, Values(), s) for s in _FUSED_SCALINGS]
         assert problem.actual is not None
-        return _Arrays(
+        return _Block(
             np.stack([grouped(a[0], batch, rows, depth) for a in left]),
             np.stack([grouped(b[0], batch, columns, depth).swapaxes(1, 2) for b in right]),
             grouped(read(problem.actual, box, problem.inputs), batch, rows, columns),
-            [partial(rest, *way) for way in ways],
+            ways,
         )
-
-
-def _single(values: np.ndarray) -> np.ndarray:
-    return np.asarray(round_to(values, FLOAT32))
-
-
-def _exactly(totals: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return totals * (a * b)
-
-
-def _as_one(totals: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return totals * _single(a * b)
-
-
-_Scaling = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-_SCALINGS: tuple[_Scaling, ...] = (
-    lambda totals, a, b: _single(_single(totals * a) * b),
-    lambda totals, a, b: _single(_single(totals * b) * a),
-    lambda totals, a, b: _single(_as_one(totals, a, b)),
-)
 
 
 def _format_of(operand: Node) -> Format:
@@ -271,168 +260,119 @@ def _totals(schedule: Schedule, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return schedule.totals(np.moveaxis(a, -1, 0)[..., None], np.moveaxis(b, -2, 0)[..., None, :])
 
 
-def replay_on_units(
-    a: np.ndarray,
-    b: np.ndarray,
-    formats: tuple[Format, Format],
-    actual: np.ndarray,
-    store: Store,
-    *epilogues: Epilogue,
-) -> UnitMatch | None:
-    """Return the schedule nearest to `actual`, or None if no unit can compute this product.
+class _Cells:
+    """A cell is a row and a column of a block. Outputs are held as (batch, cells)."""
 
-    `a` is (..., R, K), some whole rows, and `b` is (..., K, C), some whole columns. Their values
-    are numbers of `formats`, in any dtype. `actual` is (..., R, C), the kernel's output where they
-    meet. Some 128 of each are plenty: the cells that tell most are picked from them.
-
-    An epilogue takes all the float32 totals, shaped as `a @ b` and carried in float64, to the
-    values that are then rounded by `store`. It may join leading axes, but not mix rows or columns.
-    Give several where a kernel could round its scales and bias in several ways.
-    """
-    formats, depth = (operand_format(formats[0]), operand_format(formats[1])), a.shape[-1]
-    if not (units_for(*formats) and actual.size and 0 < depth <= LONGEST_SUM):
-        return None
-    with np.errstate(all="ignore"):
-        sample = _Sample(a, b, actual, store, epilogues or [lambda totals: totals])
-        schedule, outputs, tried = _nearest(sample, schedules(formats, depth))
-        cells = sample.compared
-        matched = same_value(outputs, sample.actual[:, cells])
-        cut = (~same_value(load(x, TF32), x) for x in (sample.left, sample.right))
-        usual, healthy = usual_schedule(formats), sample.plain[:, cells]
-        if usual is not None:
-            healthy = outputs if usual == schedule else sample.outputs(usual, cells)
-        return UnitMatch(
-            schedule,
-            (schedule.unit, *(_equals(sample, schedule) if matched.all() else ())),
-            depth,
-            matched.size,
-            float(matched.mean()),
-            float(same_value(healthy, sample.actual[:, cells]).mean()),
-            fits=bool(matched.all()) or sample.is_accounted_for(outputs),
-            is_telling=sample.bits_reproduced(outputs) >= _BEYOND_CHANCE + math.log2(tried),
-            cuts_operands=TF32 in formats and any(lost.any() for lost in cut),
-            errors=None if usual is None else _beside(sample, healthy),
-        )
-
-
-class _Sample:
-    """A cell is a row and a column. Outputs are held as (leading axes, cells)."""
-
-    def __init__(
-        self,
-        a: np.ndarray,
-        b: np.ndarray,
-        actual: np.ndarray,
-        store: Store,
-        epilogues: Sequence[Epilogue],
-    ) -> None:
-        a, b = a.astype(np.float64), b.astype(np.float64)
-        self.store, self.epilogues, self.shape = store, epilogues, actual.shape
-        self.true_totals = round_to(a @ b, FLOAT32)
-        leading = self.true_totals.shape[:-2]
-        self.left, self.right = (
-            np.moveaxis(np.broadcast_to(x, (*leading, *x.shape[-2:])), axis, 0)
-            for x, axis in ((a, -1), (b, -2))
-        )
-        self.actual = self._by_cell(actual.astype(np.float64))
+    def __init__(self, block: _Block, store: Store) -> None:
+        self.epilogues, self.store = block.epilogues, store
+        self.left, self.right = np.moveaxis(block.a, -1, 0), np.moveaxis(block.b, -2, 0)
+        self.true_totals = _single(block.a @ block.b)
+        self.actual = block.actual.astype(float).reshape(len(block.actual), -1)
         everywhere = np.arange(self.actual.shape[1])
         self.plain = self._stored(self.true_totals, everywhere)
 
         # A 16-bit output hides how most elements were summed, so seek out those that show it.
         shuffled = np.random.default_rng(0).permutation(everywhere)
-        is_off = ~same_value(self.actual, self.plain).all(0)[shuffled]
-        self.products_in_a_cell = len(self.left) * math.prod(leading)
+        is_off = ~same_value(self.actual, self.plain).all(0)
+        self.products_in_a_cell = self.left[..., 0].size
         room = max(_COMPARED_PRODUCTS // self.products_in_a_cell, _FEWEST_COMPARED)
-        self.unbiased = min(room, len(shuffled))  # how many of the compared cells, from the first
-        rest = shuffled[room:][is_off[room:]]
-        self.compared = np.concatenate([shuffled[:room], rest[: room // 4]])
-        is_shown = np.isin(self.compared, shuffled[is_off])
-        self.screened = self.compared[np.argsort(~is_shown, kind="stable")[:_SCREENED]]
+        self.unbiased, rest = shuffled[:room], shuffled[room:]
+        self.compared = np.concatenate([self.unbiased, rest[is_off[rest]][: room // 4]])
+        self.screened = self.compared[np.argsort(~is_off[self.compared], stable=True)[:_SCREENED]]
 
-    def _by_cell(self, values: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(values, self.shape).reshape(-1, math.prod(self.shape[-2:]))
+    def match(self, formats: tuple[Format, Format]) -> UnitMatch:
+        """Return the schedule that comes nearest, and what it shows."""
+        cells, depth, usual = self.compared, len(self.left), usual_schedule(formats)
+        schedule, outputs, tried = self._nearest(schedules(formats, depth))
+        actual, plain = self.actual[:, cells], self.plain[:, cells]
+        healthy = outputs if usual == schedule else self._outputs(usual, cells) if usual else plain
+        matched = same_value(outputs, actual)
+        error, left = self._distance(plain, cells), self._distance(outputs, cells)
+        is_nearer = (_NEARER * left <= error)[(error > 0) | (left > 0)]
+        is_cut = (~same_value(load(x, TF32), x).all() for x in (self.left, self.right))
+        return UnitMatch(
+            schedule,
+            (schedule.unit, *(self._equals(schedule) if matched.all() else ())),
+            depth,
+            matched.size,
+            float(matched.mean()),
+            float(same_value(healthy, actual).mean()),
+            fits=bool(matched.all() or is_nearer.mean() >= _MOST),
+            is_telling=self._bits_reproduced(outputs) >= _BEYOND_CHANCE + math.log2(tried),
+            cuts_operands=TF32 in formats and any(is_cut),
+            errors=None if usual is None else self._beside(healthy),
+        )
 
     def _stored(self, totals: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """Return the outputs at these cells, by the epilogue that suits them best."""
-        finals = (np.asarray(epilogue(totals), np.float64) for epilogue in self.epilogues)
-        outputs = [self.store.round(self._by_cell(final)[:, cells]) for final in finals]
-        return np.asarray(min(outputs, key=lambda stored: self.bits_off(stored, cells).sum()))
+        finals = (way(totals).reshape(self.actual.shape)[:, cells] for way in self.epilogues)
+        outputs = (np.asarray(self.store.round(final)) for final in finals)
+        return min(outputs, key=lambda stored: self._bits_off(stored, cells).sum())
 
-    def outputs(self, schedule: Schedule, cells: np.ndarray) -> np.ndarray:
-        rows, columns = np.divmod(cells, self.shape[-1])
+    def _outputs(self, schedule: Schedule, cells: np.ndarray) -> np.ndarray:
+        rows, columns = np.divmod(cells, self.right.shape[-1])
         totals = self.true_totals.copy()
         totals[..., rows, columns] = schedule.totals(self.left[..., rows], self.right[..., columns])
         return self._stored(totals, cells)
 
-    def distance(self, outputs: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    def _distance(self, outputs: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """Return the ULPs from the kernel's outputs. NaN is as far from a number as can be."""
         actual, fmt = self.actual[:, cells], self.store.format
         apart = abs(actual - outputs) / spacing(np.maximum(abs(actual), abs(outputs)), fmt)
         return np.where(same_value(actual, outputs), 0.0, np.fmin(apart, 2.0**fmt.precision))
 
-    def bits_off(self, outputs: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        apart = self.distance(outputs, cells)
+    def _bits_off(self, outputs: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        apart = self._distance(outputs, cells)
         return np.asarray((apart > 0) + np.log2(1 + apart))
 
-    def is_accounted_for(self, outputs: np.ndarray) -> bool:
-        cells = self.compared
-        error, left = self.distance(self.plain[:, cells], cells), self.distance(outputs, cells)
-        is_off = (error > 0) | (left > 0)
-        return bool(np.mean(_NEARER * left[is_off] <= error[is_off]) >= _MOST)
-
-    def bits_reproduced(self, outputs: np.ndarray) -> float:
+    def _bits_reproduced(self, outputs: np.ndarray) -> float:
         """Return the bits of error explained. Repeated sums, NaN and infinity are no evidence."""
         cells, plain = self.compared, self.plain[:, self.compared]
-        gains = self.bits_off(plain, cells) - self.bits_off(outputs, cells)
+        gains = self._bits_off(plain, cells) - self._bits_off(outputs, cells)
         gains[~np.isfinite(plain + outputs)] = 0
         totals = self.true_totals.reshape(-1, self.actual.shape[1])[:, cells]
         distinct = np.unique(totals, axis=1, return_index=True)[1]
         return float(gains[:, distinct].sum())
 
+    def _nearest(self, candidates: Iterator[Schedule]) -> tuple[Schedule, np.ndarray, int]:
+        """Return the best schedule, its outputs at the compared cells, and how many were tried."""
+        screened, compared, effort = self.screened, self.compared, 0
+        costs: dict[Schedule, float] = {}
+        for schedule in candidates:
+            off = self._bits_off(self._outputs(schedule, screened), screened)
+            costs[schedule] = float(off[:, :_SCREENED].sum())
+            effort += _EFFORT_OF_A_BLOCK * schedule.run(len(self.left)) // schedule.unit.block
+            effort += len(screened) * self.products_in_a_cell
+            if not off.any():
+                outputs = self._outputs(schedule, compared)
+                if not len(missed := compared[self._distance(outputs, compared).any(0)]):
+                    return schedule, outputs, len(costs)
+                # What refutes one near miss will refute most of the others.
+                screened = np.concatenate([screened, missed[:4]])
+                effort += len(compared) * self.products_in_a_cell
+            if effort > _EFFORT:
+                break
+        best = min(costs, key=costs.__getitem__)
+        return best, self._outputs(best, compared), len(costs)
 
-def _nearest(sample: _Sample, candidates: Iterator[Schedule]) -> tuple[Schedule, np.ndarray, int]:
-    """Return the best schedule, its outputs at the compared cells, and how many were tried."""
-    screened, effort, depth = sample.screened, 0, len(sample.left)
-    costs: dict[Schedule, float] = {}
-    for schedule in candidates:
-        off = sample.bits_off(sample.outputs(schedule, screened), screened)
-        costs[schedule] = float(off[:, :_SCREENED].sum())
-        effort += _EFFORT_OF_A_BLOCK * schedule.run(depth) // schedule.unit.block
-        effort += len(screened) * sample.products_in_a_cell
-        if not off.any():
-            outputs = sample.outputs(schedule, sample.compared)
-            missed = sample.compared[sample.distance(outputs, sample.compared).any(0)]
-            if not len(missed):
-                return schedule, outputs, len(costs)
-            # What refutes one near miss will refute most of the others.
-            screened = np.concatenate([screened, missed[:4]])
-            effort += len(sample.compared) * sample.products_in_a_cell
-        if effort > _EFFORT:
-            break
-    best = min(costs, key=costs.__getitem__)
-    return best, sample.outputs(best, sample.compared), len(costs)
-
-
-def _equals(sample: _Sample, schedule: Schedule) -> Iterator[Unit]:
-    """Yield the other units that give every bit. A recorded one is not confused with the rest."""
-    for unit in units_for(*schedule.formats):
-        other = replace(schedule, unit=unit)
-        is_rival = unit is not schedule.unit and unit.confirmed == schedule.unit.confirmed
-        if is_rival and schedule.accumulator in unit.accumulators(schedule.formats[0]):
-            rounds = sample.screened, sample.compared
-            if not any(sample.distance(sample.outputs(other, c), c).any() for c in rounds):
+    def _equals(self, schedule: Schedule) -> Iterator[Unit]:
+        """Yield the other units that give every bit. A recorded one is not mixed with the rest."""
+        for unit in units_for(*schedule.formats):
+            other, rounds = replace(schedule, unit=unit), (self.screened, self.compared)
+            is_rival = unit is not schedule.unit and unit.confirmed == schedule.unit.confirmed
+            is_rival &= schedule.accumulator in unit.accumulators(schedule.formats[0])
+            misses = (self._distance(self._outputs(other, cells), cells).any() for cells in rounds)
+            if is_rival and not any(misses):
                 yield unit
 
-
-def _beside(sample: _Sample, usual: np.ndarray) -> Literal["smaller", "alike", "larger"] | None:
-    """Return the kernel's errors beside the usual, compared by element so that no outlier sways."""
-    cells, model = sample.compared[: sample.unbiased], usual[:, : sample.unbiased]
-    own, other = (abs(x - sample.plain[:, cells]) for x in (sample.actual[:, cells], model))
-    parts = own / (own + other)
-    parts = parts[np.isfinite(parts)]
-    if not len(parts):
-        return None
-    doubt = 1.5 / math.sqrt(len(parts))  # three deviations, at the most
-    if parts.mean() - doubt > 0.55:  # a half is level, and this is about a third larger
-        return "larger"
-    return "smaller" if parts.mean() < 0.05 else "alike"
+    def _beside(self, usual: np.ndarray) -> Literal["smaller", "alike", "larger"] | None:
+        """Return the kernel's errors beside the usual, by element so that no outlier sways."""
+        cells, model = self.unbiased, usual[:, : len(self.unbiased)]
+        own, other = (abs(x - self.plain[:, cells]) for x in (self.actual[:, cells], model))
+        parts = own / (own + other)
+        if not len(parts := parts[np.isfinite(parts)]):
+            return None
+        doubt = 1.5 / math.sqrt(len(parts))  # three deviations, at the most
+        if parts.mean() - doubt > 0.55:  # a half is level, and this is about a third larger
+            return "larger"
+        return "smaller" if parts.mean() < 0.05 else "alike"

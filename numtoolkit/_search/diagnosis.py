@@ -6,9 +6,8 @@ Then account for every element: take a cause as given, and search again in what 
 import itertools
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,78 +15,28 @@ from numtoolkit._engine import boxes, passes
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._floats.rounding import encode
-from numtoolkit._graph import rewrites
-from numtoolkit._graph.nodes import Node, given, walk
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.nodes import Node, given
 from numtoolkit._graph.numerics import SERIAL
+from numtoolkit._graph.rows import Rows, resized
 from numtoolkit._hypotheses import variants
 from numtoolkit._hypotheses.choosing import portion, spread
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis
 from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._measure.pattern import find_pattern, same_axes
 from numtoolkit._measure.plausibility import gross_errors
 from numtoolkit._measure.screen import surely_passes
-from numtoolkit._search.regions import regions_around
 from numtoolkit._search.score import REPLAYED, Scales, Trial
-from numtoolkit._search.search import CLOSE, FITTED, OVERRULING, Explanation, Search
+from numtoolkit._search.search import CLOSE, FITTED, OVERRULING, Diagnosis, Request, Search
 
 _MOST_ROUNDS = 4
 _ROWS_FOR_A_BIAS = 6
-_CHANCE_MARGIN = 4  # bits beyond the number of models tried
-_FEWEST_TELLING = 3  # elements; one or two have too many explanations, however exactly they match
+_LARGEST_REGION = 0.75  # as a share of the output
 _MOST_CAUSES = 3
 _PARTS_TRIED = 2  # models that explain a part of the error, each of which costs a search
-_SURE = 30  # the factor by which a lone first cause must shrink the errors, and their number
+DESCRIBED = 1 << 20  # elements that are replayed for a figure that decides nothing
 _REPLAYED_ELEMENTS = 1 << 23  # of the rows that are outside a cause's own budget
 _UNCHANGED = Fault("", "wrong", "", leaves_blanks=True), Hypothesis("a healthy kernel", {}, 0)
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    sample: Sample
-    healthy: Node  # the healthy model that comes nearest
-    explanations: tuple[Explanation, ...] = ()  # the best, and then one for each cause that ties
-    near_misses: tuple[Trial, ...] = ()  # models that explain a part, the nearest first
-    causes_tried: Counter[str] = field(default_factory=Counter)
-    timed_out: bool = False
-    region: str = ""  # if all the above is about a part of the output, where that lies
-    is_partial: bool = False  # whether its cause needs a second one, which the next diagnosis seeks
-    together: float | None = None  # the share that the two replay
-
-    @property
-    def tried(self) -> int:
-        return self.causes_tried.total() + self.sample.models_tried
-
-    @property
-    def telling(self) -> int:
-        """How many elements tell a cause from a healthy kernel."""
-        return max(self.sample.summary.outside, self.sample.failures)
-
-    def could_be_chance(self, explanation: Explanation) -> bool:
-        """Whether, of so many models, one might match this little data by luck."""
-        trial = explanation.trial
-        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + trial.hypothesis.fitted
-        is_little = self.telling < _FEWEST_TELLING or trial.gain * self.telling < needed
-        return explanation.tally is not None and is_little
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to look for, and for how long."""
-
-    faults: list[Fault]
-    deadline: float
-    favoured: Collection[str] = ()  # causes that win a tie
-    trusting: bool = False  # whether the faults are known to be there, so the first fit will do
-
-    def search(
-        self, sample: Sample, baseline: np.ndarray, healthy: Node
-    ) -> tuple[Diagnosis, Search]:
-        search = Search(sample, baseline, self.trusting, self.favoured)
-        found = search.run(self.faults, self.deadline)
-        progress = search.near_misses, search.tried, search.timed_out
-        return Diagnosis(sample, healthy, found, *progress), search
-
-    def only(self, wanted: Callable[[Fault], bool]) -> "Request":
-        return replace(self, faults=list(filter(wanted, self.faults)))
 
 
 def diagnose(sample: Sample, request: Request) -> Diagnosis:
@@ -97,7 +46,7 @@ def diagnose(sample: Sample, request: Request) -> Diagnosis:
     whole = _outside_budget(sample, request)
     if whole.explanations or whole.timed_out:
         return whole
-    for words, part in regions_around(whole.sample):
+    for words, part in _regions(whole.sample):
         found = _outside_budget(part, request.only(lambda fault: not fault.is_about_places))
         tried = whole.causes_tried + found.causes_tried
         found = replace(found, causes_tried=tried, region=words)
@@ -109,6 +58,48 @@ def diagnose(sample: Sample, request: Request) -> Diagnosis:
     return whole
 
 
+def _regions(sample: Sample) -> Iterator[tuple[str, Sample]]:
+    """Yield the parts around the failures that may have a code path of their own, with their words.
+
+    They are whole rows, evenly spaced: a tail, an edge or a lane.
+    """
+    problem, rows, size = sample.problem, sample.rows, sample.root.size
+    if rows is None:
+        return
+
+    def region(whole: Problem, spans: list[range]) -> Sample:
+        box = tuple(span if span.step == 1 else tuple(span) for span in spans)
+        summary = passes.summarise_problem(whole, box)
+        forms = sample.own_forms if whole is problem else ()
+        return Sample(whole, summary, sample.shape, forms, region=box)
+
+    users = same_axes(problem.shape, sample.shape)  # which name the region, if they can
+    pattern = sample.pattern if users else find_pattern(problem, problem.shape)
+    spans, places = list(map(range, problem.shape)), []
+    for axis, shown in (users or same_axes(problem.shape, problem.shape)).items():
+        if axis not in rows.axes and (hit := pattern.hit.get(shown)) is not None:
+            period = int(np.gcd.reduce(np.diff(hit))) if len(hit) > 2 else 1
+            spans[axis] = range(hit[0], hit[-1] + 1, period)
+            if len(spans[axis]) < problem.shape[axis]:
+                places.append(f"{_indices(spans[axis])} on axis {shown}")
+    if (volume := math.prod(map(len, spans))) <= _LARGEST_REGION * size:
+        yield " and ".join(places), region(problem, spans)
+    # An elementwise kernel sees one axis.
+    is_flat = not rows.axes and all(leaf.size == size for leaf in problem.leaves)
+    is_flat &= size not in problem.shape and all(n.kind != "positions" for n in problem.nodes)
+    run = range(pattern.first, pattern.last + 1, pattern.period if pattern.count > 2 else 1)
+    if is_flat and len(run) < volume and len(run) <= _LARGEST_REGION * size:
+        line = Rows((size,), ())
+        root = resized(problem.root, line, lambda tensor: build.reshape(tensor, line.shape))
+        flat = problem.reshaped(line.shape).but(root=root, rows=line)
+        yield f"flat {_indices(run)}", region(flat, [run])
+
+
+def _indices(span: range) -> str:
+    steps = f" in steps of {span.step:,}" if span.step > 1 else ""
+    return f"indices {span[0]:,} to {span[-1]:,}{steps}" if span[1:] else f"index {span[0]:,}"
+
+
 def _outside_budget(sample: Sample, request: Request) -> Diagnosis:
     # If the unchanged graph already fails this way, so does any harmless change to it.
     if sample.rows is not None:
@@ -116,22 +107,23 @@ def _outside_budget(sample: Sample, request: Request) -> Diagnosis:
         if plain is not None and plain.fits:
             request = request.only(lambda fault: fault.is_in_the_formula)
     healthy = sample.root if request.trusting else _nearest_healthy(sample)
-    best, search = request.search(sample, sample.truth, healthy)
+    search = Search(sample, healthy, request)
+    best = search.run()
     # A model can match the sampled rows by luck. Add the rows that refute it, and look again.
     for _ in range(_MOST_ROUNDS if sample.has_whole_rows else 0):
         if not search.refuted or best.timed_out or _merit(best)[0] >= REPLAYED:
             break
-        refuted = search.refuted
-        request = request.only(lambda fault, refuted=refuted: fault.cause in refuted)  # type: ignore[misc]
-        sample = sample.including(itertools.chain(*refuted.values()))
-        again, search = request.search(sample, sample.truth, healthy)
+        suspected = [fault for fault in request.faults if fault.cause in search.refuted]
+        sample = sample.including(itertools.chain(*search.refuted.values()))
+        search = Search(sample, healthy, replace(request, faults=suspected))
+        again = search.run()
         found, tried = max(best, again, key=_merit).explanations, best.causes_tried + search.tried
         best = replace(best, explanations=found, causes_tried=tried, timed_out=again.timed_out)
     return best
 
 
 def _merit(diagnosis: Diagnosis) -> tuple[float, float]:
-    return next(((e.replay, -e.trial.prior) for e in diagnosis.explanations), (-1.0, 0.0))
+    return (best.whole_replay, -best.prior) if (best := diagnosis.best) else (-1.0, 0.0)
 
 
 def _nearest_healthy(sample: Sample) -> Node:
@@ -143,9 +135,8 @@ def _nearest_healthy(sample: Sample) -> Node:
 def _inside_budget(sample: Sample, request: Request) -> Diagnosis:
     """A bound is a worst case, so a fault can hide in it. It then shows as unusual errors."""
     healthy = _nearest_healthy(sample)
-    if sample.cost(healthy) == 0 or not _suspicious(sample).any():
-        return Diagnosis(sample, healthy)
-    if surely_passes([sample.problem]):  # which is all that a passing assertion asks
+    # The screen is all that a passing assertion asks, so the search must not overrule it.
+    if not (sample.cost(healthy) and _suspicious(sample).any()) or surely_passes([sample.problem]):
         return Diagnosis(sample, healthy)
     sample = sample.including(spread(sample.summary.size, _ROWS_FOR_A_BIAS).tolist())
     others = [rewrites.accumulated(root, SERIAL) for root in variants.fusions(sample.root)]
@@ -157,8 +148,7 @@ def _inside_budget(sample: Sample, request: Request) -> Diagnosis:
     sample.failing = _suspicious(sample)
     if sample.cost(healthy) == 0 or not sample.failures:
         return Diagnosis(sample, healthy)
-    hiding = request.only(lambda fault: fault.can_hide)
-    return hiding.search(sample, sample.predict(healthy), healthy)[0]
+    return Search(sample, healthy, request.only(lambda fault: fault.can_hide)).run()
 
 
 def _suspicious(sample: Sample) -> np.ndarray:
@@ -180,8 +170,8 @@ def diagnose_everything(sample: Sample, request: Request) -> list[Diagnosis]:
     """Return one diagnosis for each cause. Each after the first is of what the others leave."""
     first = diagnose(sample, request)
     found = _as_two_causes(first, request) or [first]
-    while len(found) < _MOST_CAUSES and found[-1].explanations and not found[-1].region:
-        if (problem := _left_by(found[-1])) is None:
+    while len(found) < _MOST_CAUSES and (best := found[-1].best) and not found[-1].region:
+        if (problem := _left_by(best, found[-1].sample)) is None:
             break
         found.append(_diagnose_anew(sample, problem, request))
     return found
@@ -197,72 +187,53 @@ def _diagnose_anew(earlier: Sample, problem: Problem, request: Request) -> Diagn
 
 def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:
     """Where no model replays the output, one that explains a part may do so with a second."""
-    best = next(iter(first.explanations), None)
-    is_settled = best is not None and (best.replay >= REPLAYED or _is_grave(best.trial))
-    is_settled |= best is not None and best.trial.gain >= 2 * CLOSE  # too little is left
-    if is_settled or first.region or not first.sample.summary.outside:
+    best, parts = first.best, first.near_misses
+    if first.region or not first.sample.summary.outside:
         return []
-    parts = [t for t in first.near_misses if not t.hypothesis.reads_unknown_memory]
-    sure: list[Diagnosis] = []
-    for part in [t for t in parts if best is None or _could_overrule(t)][:_PARTS_TRIED]:
+    if best is not None:
+        if best.whole_replay >= REPLAYED or _is_grave(best) or best.gain >= 2 * CLOSE:
+            return []
+        parts = tuple(part for part in parts if _is_grave(part) and part.surplus >= OVERRULING)
+    for part in [t for t in parts if not t.hypothesis.reads_unknown_memory][:_PARTS_TRIED]:
         if time.monotonic() > request.deadline:
             break
-        others = request.only(lambda fault, part=part: fault is not part.fault)  # type: ignore[misc]
-        second = _diagnose_anew(first.sample, part.model, others)
-        rest = next(iter(second.explanations), None)
-        is_whole = rest is not None and not second.region and _completes(part, rest, best)
-        if is_whole or (best is None and not (sure or rest) and _is_sure(part, second)):
-            tally = Replay(part.model, first.sample.problem).tally(
-                portion(part.model, 1 << 20), 1.0
-            )
-            together = rest.replay if rest and rest.tally else None
-            leading = replace(first, explanations=(Explanation(part, tally),), is_partial=True)
-            sure = [replace(leading, together=together), second]
-            if is_whole:
-                break
-    return sure
+        others = [fault for fault in request.faults if fault is not part.fault]
+        second = _diagnose_anew(first.sample, part.model, replace(request, faults=others))
+        if (rest := second.best) and not second.region and _completes(part, rest, best):
+            box = portion(part.model, DESCRIBED)
+            leading = replace(part, tally=Replay(part.model, first.sample.problem).tally(box, 1.0))
+            both = rest.whole_replay if rest.tally else None
+            return [replace(first, explanations=(leading,), is_partial=True, together=both), second]
+    return []
 
 
 def _is_grave(trial: Trial) -> bool:
     return trial.fault.verdict != "imprecise"
 
 
-def _could_overrule(part: Trial) -> bool:
-    return _is_grave(part) and part.evidence >= part.hypothesis.fitted + OVERRULING
-
-
-def _completes(part: Trial, rest: Explanation, rival: Explanation | None) -> bool:
+def _completes(part: Trial, rest: Trial, rival: Trial | None) -> bool:
     """Two causes need more proof than one, or else the second would cover the first's misfit."""
     if rest.tally is None:  # a fingerprint, which must concern only a minority
-        is_lesser = part.gain >= CLOSE and rest.trial.hypothesis.least_use is not None
-        return rival is None and (is_lesser or (part.left_over < 0.9 and _is_grave(rest.trial)))
-    is_fitted = max(part.hypothesis.fitted, rest.trial.hypothesis.fitted) > FITTED
-    is_close = rest.trial.gain >= CLOSE or rest.trial.is_tight or not part.model.is_bounded
-    return rest.replay >= REPLAYED or (is_close and not is_fitted)
+        is_lesser = part.gain >= CLOSE and rest.hypothesis.least_use is not None
+        return rival is None and (is_lesser or (part.left_over < 0.9 and _is_grave(rest)))
+    is_fitted = max(part.hypothesis.fitted, rest.hypothesis.fitted) > FITTED
+    is_close = rest.gain >= CLOSE or rest.is_tight or not part.model.is_bounded
+    return rest.whole_replay >= REPLAYED or (is_close and not is_fitted)
 
 
-def _is_sure(part: Trial, second: Diagnosis) -> bool:
-    """Alone, a first cause must have done far more than an imitation of the real fault could."""
-    is_far_better = part.gain >= math.log2(_SURE) and part.left_over <= 1 / _SURE
-    return is_far_better and second.sample.summary.outside > 0
-
-
-def _left_by(diagnosis: Diagnosis) -> Problem | None:
+def _left_by(best: Trial, sample: Sample) -> Problem | None:
     """Return the problem given the best cause, with every element mended that it explains."""
-    best, sample = diagnosis.explanations[0], diagnosis.sample
-    model, tally = best.trial.model.but(outlook="typical"), best.tally
+    model, tally = best.model.but(outlook="typical"), best.tally
     is_covered = tally.size == sample.summary.size and not tally.unexplained if tally else False
-    reads_output = any(node.name == ACTUAL for node in walk([model.root]))
+    reads_output = any(node.name == ACTUAL for node in model.nodes)
     if is_covered or (tally is None and (reads_output or not model.is_bounded)):
         return None
     # A fingerprint gives only the size of the errors, so only a far larger one stands out.
     left = passes.collect(model, lambda j: j.outside if tally else gross_errors(model, j), bool)
     # Where a model gives the very bits, they tell the next cause's models apart too.
-    as_given = ~left & (best.replay >= REPLAYED)
+    as_given = ~left & (best.whole_replay >= REPLAYED)
     if tally and left.any():
-        _drop_replayed(
-            Replay(model, sample.problem, best.trial.hypothesis.reads_unknown_memory), left
-        )
+        _drop_replayed(Replay(model, sample.problem, best.hypothesis.reads_unknown_memory), left)
     if not left.any():
         return None
     store = model.store
@@ -270,7 +241,7 @@ def _left_by(diagnosis: Diagnosis) -> Problem | None:
     if (actual[left] == 0).all():  # the cause's wider budget hides zeros whose truth is small
         left |= actual == 0
     right = encode(store.round(passes.reference_of(model)), store.format)
-    name = f"{ACTUAL} left by {best.trial.fault.cause}"
+    name = f"{ACTUAL} left by {best.fault.cause}"
     inputs = {**model.inputs, name: np.where(left | as_given, actual, right)}
     return model.but(inputs=inputs, actual=given(name, model.shape, store.format))
 

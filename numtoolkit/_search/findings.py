@@ -1,17 +1,17 @@
 """The parts of a finding that do not depend on the search, and how several become one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
-from numtoolkit._engine.problem import Problem
 from numtoolkit._faults import stray_write
 from numtoolkit._floats.formats import FLOAT64
+from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._measure.alternatives import choices_in
 from numtoolkit._measure.check import stray_addresses
-from numtoolkit._measure.plausibility import has_gross_errors, has_unbounded
+from numtoolkit._measure.plausibility import has_unbounded
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, Investigation, Verdict
 from numtoolkit._wording import counted
@@ -25,9 +25,11 @@ _ALLOWABLE = (
 )
 
 
-def plain(check: Check) -> Investigation:
-    """Return the finding for an output in which no cause was found."""
-    return Investigation("rounding", None, check._headline(), _check=check)
+def about(check: Check, **fields: Any) -> Investigation:
+    """Return a finding on the check's output. Unless the fields say otherwise, it is healthy."""
+    output = None if check._output in (SINGLE, INDICES) else check._output
+    healthy = Investigation("rounding", None, check._headline(), output=output, _check=check)
+    return replace(healthy, **fields)
 
 
 def stray_writes(check: Check) -> Iterator[Investigation]:
@@ -79,7 +81,7 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
         "timed_out": any(f.timed_out for f in found),
     }
     if not faults:
-        healthy = _as_allowed(allowed) if allowed else found[0] if found else plain(check)
+        healthy = _as_allowed(allowed) if allowed else found[0] if found else about(check)
         return replace(_inconclusive(healthy) if healthy._check.inconclusive else healthy, **shared)
     first, *rest = faults
     notes = [note for f in faults for note in f.observations]
@@ -109,8 +111,8 @@ def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
     for output, one in check._outputs.items():
         if has_unbounded(one.comparison):
             check = replace(check._about(output), inconclusive=True)
-    return replace(
-        plain(check),
+    return about(
+        check,
         detail=f"{check._headline()}: {'; '.join(f.detail for f in allowed)}",
         replay=last.replay,
         healthy_replay=last.healthy_replay,
@@ -135,22 +137,8 @@ def _inconclusive(finding: Investigation) -> Investigation:
 
 
 def _has_choices(check: Check) -> bool:
-    return not check.comparison._problem.is_bounded and bool(
-        choices_in([*check.case._program.outputs.values()])
-    )
-
-
-def unexplained(
-    finding: Investigation, problem: Problem, tried: int, known: Iterable[str]
-) -> Investigation:
-    return replace(
-        finding,
-        verdict="wrong" if has_gross_errors(problem) else "imprecise",
-        cause="unexplained",
-        evidence=f"None of {counted(tried, 'model')} fits. {finding.evidence}".strip(),
-        fix="Bisect the case with the live kernel: the smallest failing input often shows why.",
-        observations=(*known, *finding.observations),
-    )
+    roots = [*check.case._program.outputs.values()]
+    return not check.comparison._problem.is_bounded and bool(choices_in(roots))
 
 
 def finished(finding: Investigation, seconds: float) -> Investigation:

@@ -10,10 +10,11 @@ from numtoolkit._engine.tensors import native
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, format_of
 from numtoolkit._graph.nodes import walk
 from numtoolkit._importers.running import own_outputs
-from numtoolkit._measure.check import check_case
+from numtoolkit._measure.check import check_instead
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._search import causes
+from numtoolkit._search.findings import about
 from numtoolkit._wording import counted
 
 _MOST_RUN = 1 << 28  # elements over all nodes, each of which the library may hold whole
@@ -38,18 +39,14 @@ def without_false_blame(
     )
     if rest := [one for one in faults if one._check._output not in far]:
         return [replace(one, observations=(*one.observations, f"Also, {detail}.")) for one in rest]
-    doubt = Investigation(
-        "inconclusive",
-        None,
-        detail,
-        evidence=f"The function was run on copies of the inputs, and {how}.",
-        fix="Look for a step that acts otherwise when traced, such as a test of an array's type, "
+    evidence = f"The function was run on copies of the inputs, and {how}."
+    fix = (
+        "Look for a step that acts otherwise when traced, such as a test of an array's type, "
         "or for state that has changed since the case was made. If there is none, numtoolkit has "
-        "misread the function: write it in plainer operations, and please report it.",
-        output=name or None,
-        _check=check._about(name),
+        "misread the function: write it in plainer operations, and please report it."
     )
-    return [doubt]
+    doubt = about(check._about(name), detail=detail, evidence=evidence, fix=fix)
+    return [replace(doubt, verdict="inconclusive")]
 
 
 def _own_outputs(case: Case, widened: bool = False) -> dict[str, np.ndarray]:
@@ -72,23 +69,17 @@ def _how_far(case: Case, name: str, own: np.ndarray, seconds: float) -> str | No
     """Return how the function's own output differs, unless its rounding accounts for that."""
     if own.shape != (traced := case._program.outputs[name].shape):
         return f"gave the shape {own.shape} for {traced}"
-    if not (check := _checked(case, name, own)).outside:
+    if not (check := check_instead(case, {name: own})).outside:
         return None
     # A long sum in 16 bits can lose every digit, and in ways that the search cannot name.
     if any(n.op in ("sum", "dot") for n in walk([case._program.outputs[name]])):
         wide = _own_outputs(case, widened=True).get(name, own)
         with np.errstate(all="ignore"):
             wide = wide.astype(own.dtype)
-        if wide.shape == traced and not _checked(case, name, wide).outside:
+        if wide.shape == traced and not check_instead(case, {name: wide}).outside:
             return None
     found = causes.find(check, None, max(seconds, _FEWEST_SECONDS), explains=False)
     if all(f.verdict in ("rounding", "imprecise") or f.cause in _OWN_ROUNDING for f in found):
         return None
-    return (
-        f"is itself outside the error budget at {check.outside:,} of {counted(own.size, 'element')}"
-    )
-
-
-def _checked(case: Case, name: str, output: np.ndarray) -> Check:
-    actual = case._structured({name: output})
-    return check_case(case._replace(actual=actual, expected=None, destination=None))
+    elements = f"{check.outside:,} of {counted(own.size, 'element')}"
+    return f"is itself outside the error budget at {elements}"

@@ -6,12 +6,14 @@ the hypothesis's prior and fitted bits, and then its misfit. docs/design.md expl
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.replaying import Replay
+from numtoolkit._engine.replaying import Replay, Tally
 from numtoolkit._engine.verdicts import judge
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import apply
@@ -53,27 +55,35 @@ class Trial:
     evidence: float = 0.0  # the sum over rows: one wrong total moves a whole row, so it counts once
     left_over: float = 0.0  # elements that it leaves unexplained, as a share of the failing ones
     is_tight: bool = False  # whether it takes many large errors down to the size of rounding
-
-    @property
-    def score(self) -> float:
-        return self.prior + self.misfit
+    tally: Tally | None = None  # of the whole output, once confirmed there; a fingerprint has none
 
     @property
     def fits(self) -> bool:
         return self.left_over <= LEFT_OVER
 
+    @property
+    def surplus(self) -> float:
+        """The evidence that is left once the fitted bits are paid for."""
+        return self.evidence - self.hypothesis.fitted
+
+    @property
+    def whole_replay(self) -> float:
+        return 0.0 if self.tally is None else self.tally.replay
+
     def __str__(self) -> str:
-        return f"{self.score:.1f} bits, replays {self.replay:.0%}, leaves {self.left_over:.0%}"
+        score = self.prior + self.misfit
+        return f"{score:.1f} bits, replays {self.replay:.0%}, leaves {self.left_over:.0%}"
 
 
 def model_of(problem: Problem, fault: Fault, hypothesis: Hypothesis) -> Problem:
-    """Return the problem in which the hypothesis is what the kernel ought to do."""
-    root = problem.root
-    if problem.gives_positions and root.is_map("where") and unviewed(root.args[1]).name == ACTUAL:
-        # This argmax takes any tie. An edit that made all values equal would give any output.
-        is_tied = root.args[0]
-        edits = {**hypothesis.edits, is_tied: lambda edited: edited * is_tied}
-        hypothesis = replace(hypothesis, edits=edits)
+    """Return the problem in which the hypothesis is what the kernel ought to do.
+
+    A model may take the kernel's answer for right only where the reference does, as at a tie.
+    Otherwise an edit that made everything tie would explain any output.
+    """
+    trusting = (n for n in problem.nodes if n.op == "where" and unviewed(n.args[1]).name == ACTUAL)
+    if guards := {node.args[0]: partial(apply, "mul", node.args[0]) for node in trusting}:
+        hypothesis = replace(hypothesis, edits={**hypothesis.edits, **guards})
     model = hypothesis.applied_to(problem)
     if fault.verdict == "imprecise":  # lost digits must not account for an overflow too
         model = model.but(root=rewrites.with_range_of(model.root, problem.working))
@@ -119,11 +129,10 @@ class Scales:
         apart = steps_apart(actual, model.store.round(value), fmt) * known
         # Of an output that is read in another way, nothing may be left that is not rounding.
         telling = self.telling & known if is_aligned else known
-        before = self.before if is_aligned else np.full(actual.shape, 2.0**fmt.precision)
+        before = self.before if is_aligned else 2.0**fmt.precision
         count = int(np.count_nonzero(telling))
-        if count == 0 or (
-            is_aligned and 2 * np.count_nonzero(sample.failing & known) < sample.failures
-        ):
+        covers_few = is_aligned and 2 * np.count_nonzero(sample.failing & known) < sample.failures
+        if count == 0 or covers_few:
             return None
         gains = np.log2((before + 0.25) / (apart + 0.25)) * telling
         if (gained := float(gains.sum())) < _LEAST_GAIN[self.is_bounded] * count:
@@ -135,7 +144,7 @@ class Scales:
         spread = self._spread_of(actual, value, apart)
         unreached = self._unreached(trial, actual, value, apart, before)
         by_row = gains.sum(1) / np.maximum(telling.sum(1), 1)
-        evidence = float(by_row.sum()) * self._rows_stood_for() * self._distinct_share()
+        evidence = float(by_row.sum()) * self._weight_of_a_row
         return replace(
             trial,
             misfit=_BITS_A_DOUBLING * math.log2(1 + corrections) + spread,
@@ -157,12 +166,7 @@ class Scales:
         return self._worth / 2 * math.log2(1 + float(np.mean(squares * (apart > 0))) / _EXACT)
 
     def _unreached(
-        self,
-        trial: Trial,
-        actual: np.ndarray,
-        value: np.ndarray,
-        apart: np.ndarray,
-        before: np.ndarray,
+        self, trial: Trial, actual: Array, value: Array, apart: Array, before: Array
     ) -> float:
         """Return how many elements are further from the model than rounding could take them."""
         sample, usual = self.sample, self.sample.judged.bound
@@ -186,20 +190,15 @@ class Scales:
         is_rounding = not errors.size or np.mean(errors**2) <= _ROUNDING**2 + 8 / errors.size
         return count if is_rounding else max(count, 2 * LEFT_OVER * sample.failures)
 
-    def _rows_stood_for(self) -> float:
-        """Return how many failing rows of the whole each sampled one stands for."""
-        sample = self.sample
+    @cached_property
+    def _weight_of_a_row(self) -> float:
+        """How many failing rows of the whole a sampled one stands for. Repeats are no evidence."""
+        sample, sampled = self.sample, len(self.sample.actual)
         rows = sample.summary.size if sample.rows is None else sample.rows.count
         unseen = sample.summary.outside / max(1, sample.failures)
-        return max(1.0, min(unseen, rows / len(sample.actual)))
-
-    def _distinct_share(self) -> float:
-        """A row that repeats another, in its truth and its output, is no further evidence."""
-        sample = self.sample
-        if "distinct" not in sample.cache:
-            rows = np.hstack([sample.actual.astype(float), sample.judged.reference.astype(float)])
-            sample.cache["distinct"] = len({row.tobytes() for row in rows}) / len(rows)
-        return float(sample.cache["distinct"])
+        pairs = np.hstack([sample.actual, sample.judged.reference]).astype(float)
+        distinct = len({row.tobytes() for row in pairs})
+        return max(1.0, min(unseen, rows / sampled)) * distinct / sampled
 
     def _by_fingerprint(self, trial: Trial) -> Trial | None:
         sample, model, least = self.sample, trial.model, trial.hypothesis.least_use
@@ -213,10 +212,8 @@ class Scales:
             return trial
         truth, deviation = sample.judged.reference, sample.deviation_of(estimate.bound)
         is_judged = (truth != 0) & np.isfinite(truth)
-        errors, deviation = (
-            sample.residuals(estimate.value, deviation)[is_judged],
-            deviation[is_judged],
-        )
+        errors = sample.residuals(estimate.value, deviation)[is_judged]
+        deviation = deviation[is_judged]
         if errors.size < FEWEST_TELLING or not errors.any():
             return None
         size, signal = math.sqrt(np.mean(errors**2)), truth[is_judged] / deviation

@@ -11,17 +11,15 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from numtoolkit._engine import boxes
 from numtoolkit._engine.passes import summarise_problem
-from numtoolkit._engine.replaying import Replay, Tally
+from numtoolkit._engine.replaying import Replay
 from numtoolkit._errors import InputError
 from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import Node
 from numtoolkit._hypotheses import variants
 from numtoolkit._hypotheses.choosing import portion, sample_box
 from numtoolkit._hypotheses.hypothesis import Family, Fault, Proposal, in_every_iteration
@@ -37,22 +35,63 @@ _CONCLUSIVE = 16  # evidence beyond the fitted bits, from which no other cause c
 OVERRULING = 24  # evidence beyond the fitted bits, to overrule the budget or a cause that fits
 _TIE = 5  # bits beyond the best score, up to which another cause is listed
 _NEAR_TIE = 1.5  # the same, behind a conclusive model
+_CHANCE_MARGIN = 4  # bits beyond the number of models tried
+_FEWEST_TELLING = 3  # elements; one or two have too many explanations, however exactly they match
 _MOST_LISTED = 4
 _MOST_WASTED_PASSES = 6
 _GRACE_SECONDS = 2  # for a search that ran out of time to confirm what it has
 _LARGEST_LOOPED = 1 << 23  # products that a model adds one after another
-# What a fault may raise on a graph that its author did not foresee. Tests forgive none.
+# An edit that takes an index out of its tensor raises InputError, and is simply not the cause.
+# These are what a fault may raise on a graph that its author did not foresee. Tests forgive none.
 FORGIVEN: tuple[type[Exception], ...] = (ValueError, LookupError, StopIteration)
 
 
 @dataclass(frozen=True)
-class Explanation:
-    trial: Trial
-    tally: Tally | None  # None for a fingerprint
+class Request:
+    """What to look for, and for how long."""
+
+    faults: list[Fault]
+    deadline: float
+    favoured: Collection[str] = ()  # causes that win a tie
+    trusting: bool = False  # whether the faults are known to be there, so the first fit will do
+
+    def only(self, wanted: Callable[[Fault], bool]) -> "Request":
+        return replace(self, faults=list(filter(wanted, self.faults)))
+
+    def favour(self, fault: Fault) -> float:
+        return _TIE if fault.cause in self.favoured else 0
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sample: Sample
+    healthy: Node  # the healthy model that comes nearest
+    explanations: tuple[Trial, ...] = ()  # the best, and then one for each cause that ties
+    near_misses: tuple[Trial, ...] = ()  # models that explain a part, the nearest first
+    causes_tried: Counter[str] = field(default_factory=Counter)
+    timed_out: bool = False
+    region: str = ""  # if all the above is about a part of the output, where that lies
+    is_partial: bool = False  # whether its cause needs a second one, which the next diagnosis seeks
+    together: float | None = None  # the share that the two replay
 
     @property
-    def replay(self) -> float:
-        return 0.0 if self.tally is None else self.tally.replay
+    def best(self) -> Trial | None:
+        return next(iter(self.explanations), None)
+
+    @property
+    def tried(self) -> int:
+        return self.causes_tried.total() + self.sample.models_tried
+
+    @property
+    def telling(self) -> int:
+        """How many elements tell a cause from a healthy kernel."""
+        return max(self.sample.summary.outside, self.sample.failures)
+
+    def could_be_chance(self, trial: Trial) -> bool:
+        """Whether, of so many models, one might match this little data by luck."""
+        needed = math.log2(max(self.tried, 2)) + _CHANCE_MARGIN + trial.hypothesis.fitted
+        is_little = self.telling < _FEWEST_TELLING or trial.gain * self.telling < needed
+        return trial.tally is not None and is_little
 
 
 def _is_close(trial: Trial) -> bool:
@@ -64,42 +103,41 @@ def _is_close(trial: Trial) -> bool:
 
 
 class Search:
-    """A `trusting` search takes its causes as known, and stops at the first fit."""
+    """Inside the budget a model must beat the `healthy` one, and outside it the truth."""
 
-    def __init__(
-        self, sample: Sample, baseline: np.ndarray, trusting: bool, favoured: Collection[str]
-    ) -> None:
-        self.sample, self.scales = sample, Scales(sample, baseline)
-        self.trusting, self.favoured = trusting, favoured
+    def __init__(self, sample: Sample, healthy: Node, request: Request) -> None:
+        self.sample, self.healthy, self.request = sample, healthy, request
+        baseline = sample.truth if sample.summary.outside else sample.predict(healthy)
+        self.scales, self.trusting = Scales(sample, baseline), request.trusting
         self.timed_out = False
         self.tried: Counter[str] = Counter()  # hypotheses, by cause
         self.refuted: dict[str, tuple[int, ...]] = {}  # outputs that a cause's best model missed
         self._trials: list[Trial] = []
-        self._confirmed: dict[Trial, Explanation | None] = {}
+        self._confirmed: dict[Trial, Trial | None] = {}
         self._queue: list[tuple[bool, float, int, Fault, Proposal]] = []
         self._order = itertools.count()
         self._horizon = math.inf  # the prior beyond which nothing could tie with the best
         self._rules_out_rounding = False  # whether a graver cause is conclusive
         self._wasted = 0
 
-    def run(self, faults: Iterable[Fault], deadline: float) -> tuple[Explanation, ...]:
-        """Return the best explanation, and then one for each cause that ties with it."""
-        self.sample.deadline = self._deadline = deadline
+    def run(self) -> Diagnosis:
+        self.sample.deadline = self.request.deadline
         try:
-            for fault in faults:
-                with _proposing():
+            for fault in self.request.faults:
+                with suppress(InputError, *FORGIVEN):
                     self._push(fault, in_every_iteration(fault.propose(self.sample)))
             self._work_through_queue()
         except OutOfTime:
             self.timed_out = True
         self.sample.deadline = math.inf
-        return self._explanations()
+        found, misses = self._explanations(), self._near_misses()
+        return Diagnosis(self.sample, self.healthy, found, misses, self.tried, self.timed_out)
 
     def _push(self, fault: Fault, proposals: Iterable[Proposal], is_slow: bool = False) -> None:
         for one in proposals:
             self.sample.keep_time()
             slow = is_slow or (isinstance(one, Family) and one.is_long_shot)
-            bits = one.bits - (_TIE if fault.cause in self.favoured else 0)
+            bits = one.bits - self.request.favour(fault)
             heapq.heappush(self._queue, (slow, bits, next(self._order), fault, one))
 
     def _work_through_queue(self) -> None:
@@ -110,7 +148,7 @@ class Search:
             if bits > self._horizon or (self._rules_out_rounding and fault.verdict == "imprecise"):
                 continue
             self.sample.keep_time()
-            with _proposing():
+            with suppress(InputError, *FORGIVEN):
                 if isinstance(proposal, Family):
                     self._push(fault, proposal.members())
                     continue
@@ -122,11 +160,9 @@ class Search:
                 trial = self.scales.weigh(fault, proposal, model)
                 _LOG.debug("%s, %s: %s", fault.cause, proposal.detail, trial or "no nearer")
                 if trial is not None:
-                    self._note(trial)
+                    self._note(replace(trial, prior=trial.prior - self.request.favour(fault)))
 
     def _note(self, trial: Trial) -> None:
-        if trial.fault.cause in self.favoured:
-            trial = replace(trial, prior=trial.prior - _TIE)
         self._trials.append(trial)
         if not self._accepts(trial) or not (self.trusting or _is_close(trial)):
             return
@@ -146,7 +182,7 @@ class Search:
 
     def _is_conclusive(self, trial: Trial) -> bool:
         """Whether a model explains so many different values that no other cause could."""
-        sample, spare = self.sample, trial.evidence - trial.hypothesis.fitted
+        sample, spare = self.sample, trial.surplus
         if not sample.has_whole_rows:  # each further model costs a pass, so a common fault will do
             return spare >= _LUCK and trial.prior <= _TIE
         if trial.hypothesis.store and trial.replay >= REPLAYED:
@@ -155,7 +191,7 @@ class Search:
 
     def _is_well_explained(self) -> bool:
         """Whether a long shot could at best tie."""
-        likely = (t for t in self._ranked() if t.hypothesis.bits < _TIE or _is_close(t))
+        likely = (t for t in self._scores() if t.hypothesis.bits < _TIE or _is_close(t))
         return any(self._confirmed.get(trial, True) for trial in likely)
 
     def _accepts(self, trial: Trial) -> bool:
@@ -168,87 +204,73 @@ class Search:
             return True
         whole = max(trial.gain * sample.summary.outside, trial.evidence)
         is_telling = trial.corrections == 0 or whole >= _LUCK
-        return is_telling and trial.evidence >= trial.hypothesis.fitted
+        return is_telling and trial.surplus >= 0
 
     def _overrules_budget(self, trial: Trial) -> bool:
         """Inside the budget, a fault needs proof that no healthy kernel gives this output."""
         sample, hypothesis, root = self.sample, trial.hypothesis, trial.model.root
         if hypothesis.fingerprint or hypothesis.fitted > min(FITTED, trial.evidence):
             return False
-        if trial.evidence >= hypothesis.fitted + OVERRULING:
+        if trial.surplus >= OVERRULING:
             is_proved = trial.replay >= REPLAYED or trial.gain >= 3
         else:
             is_proved = trial.replay >= REPLAYED and bool(sample.unusual.any())
         wide = rewrites.at_working_precision(root)
         return is_proved and (wide is root or sample.cost(wide) > 2 * trial.corrections)
 
-    def _ranked(self) -> list[Trial]:
-        """Return what is accepted, best first, with each fingerprint's misfit beside the models'.
+    def _scores(self) -> dict[Trial, float]:
+        """Return the score of each trial that is accepted.
 
         A fingerprint predicts no value, so any model that fits beats it, unless the failing
         elements have so few values that there is nothing to predict.
         """
         accepted = list(filter(self._accepts, self._trials))
-        models = [trial for trial in accepted if not trial.hypothesis.fingerprint]
-        sized = [trial.misfit for trial in accepted if trial.hypothesis.least_use is not None]
+        models = {t: t.prior + t.misfit for t in accepted if not t.hypothesis.fingerprint}
+        sized = {t: t.misfit for t in accepted if t.hypothesis.least_use is not None}
         floor = min((trial.misfit for trial in models), default=0.0)
         if self.sample.variety > _FEW:
-            floor = max((trial.score for trial in models), default=0.0) + 2 * _TIE
+            floor = max(models.values(), default=0.0) + 2 * _TIE
+        least = min(sized.values(), default=0.0)
+        return {t: models.get(t, floor + t.prior + (sized.get(t, least) - least)) for t in accepted}
 
-        def score(trial: Trial) -> float:
-            if not trial.hypothesis.fingerprint:
-                return trial.score
-            is_sized = trial.hypothesis.least_use is not None
-            return floor + trial.prior + (trial.misfit - min(sized) if is_sized else 0)
-
-        self._scores = {trial: score(trial) for trial in accepted}
-        return sorted(accepted, key=self._scores.__getitem__)
-
-    def _explanations(self) -> tuple[Explanation, ...]:
-        found: dict[str, Explanation] = {}
+    def _explanations(self) -> tuple[Trial, ...]:
+        found: dict[str, Trial] = {}
         limit = math.inf
-        for trial in self._ranked():
-            if self._scores[trial] > limit or len(found) == _MOST_LISTED:
+        for trial, score in sorted(self._scores().items(), key=lambda pair: pair[1]):
+            if score > limit or len(found) == _MOST_LISTED:
                 break
-            if trial.fault.cause not in found and (explanation := self._confirm(trial)):
-                found[trial.fault.cause] = explanation
+            if trial.fault.cause not in found and (confirmed := self._confirm(trial)):
+                found[trial.fault.cause] = confirmed
                 # A favoured cause wins a tie, but does not hide it.
-                favour = _TIE if trial.fault.cause in self.favoured else 0
-                limit = min(limit, self._scores[trial] + favour + _TIE)
+                limit = min(limit, score + self.request.favour(trial.fault) + _TIE)
         return tuple(found.values())
 
-    @property
-    def near_misses(self) -> tuple[Trial, ...]:
-        """For each cause, its best model among those that leave too much unexplained."""
+    def _near_misses(self) -> tuple[Trial, ...]:
+        """Return each cause's best model among those that leave too much unexplained."""
         by_cause: defaultdict[str, list[Trial]] = defaultdict(list)
         for trial in sorted(self._trials, key=lambda trial: trial.corrections):
-            is_sound = trial.evidence >= trial.hypothesis.fitted + _LUCK
-            if is_sound and not (trial.fits and self._confirmed.get(trial, True)):
+            if trial.surplus >= _LUCK and not (trial.fits and self._confirmed.get(trial, True)):
                 by_cause[trial.fault.cause].append(trial)
-
-        def plainest(trials: list[Trial]) -> Trial:
-            """What the other fault leaves is noise, in which a few bits say nothing."""
+        plainest = []
+        for trials in by_cause.values():
+            # What the other fault leaves is noise, in which a few bits say nothing.
             most = trials[0].corrections + 2 * math.sqrt(trials[0].corrections)
-            return min((t for t in trials if t.corrections <= most), key=lambda t: t.prior)
+            plainest += [min((t for t in trials if t.corrections <= most), key=lambda t: t.prior)]
+        return tuple(sorted(plainest, key=lambda trial: trial.corrections + trial.prior))
 
-        return tuple(
-            sorted(map(plainest, by_cause.values()), key=lambda t: t.corrections + t.prior)
-        )
-
-    def _confirm(self, trial: Trial) -> Explanation | None:
+    def _confirm(self, trial: Trial) -> Trial | None:
         if trial not in self._confirmed and self._wasted < _MOST_WASTED_PASSES:
             self._confirmed[trial] = None
-            with _proposing():
+            with suppress(InputError, *FORGIVEN):
                 self._confirmed[trial] = self._on_the_whole(trial)
             is_large = self.sample.summary.size > 1 << 20 or self.sample.rows is None
             self._wasted += is_large and self._confirmed[trial] is None
         return self._confirmed.get(trial)
 
-    def _on_the_whole(self, trial: Trial) -> Explanation | None:
+    def _on_the_whole(self, trial: Trial) -> Trial | None:
         sample, model, hypothesis = self.sample, trial.model, trial.hypothesis
         if hypothesis.fingerprint:
-            holds = not summarise_problem(model, sample.region).outside
-            return Explanation(trial, None) if holds else None
+            return None if summarise_problem(model, sample.region).outside else trial
         is_plain = hypothesis.store is None and hypothesis.actual is None
         if trial.replay < 1 and is_plain and not self.trusting:
             with suppress(OutOfTime):
@@ -262,19 +284,15 @@ class Search:
         allowed = LEFT_OVER * summary.outside
         if sample.rows is None and not self._holds_elsewhere(replay, allowed):
             return None
-        deadline = max(self._deadline, time.monotonic() + _GRACE_SECONDS)
+        deadline = max(self.request.deadline, time.monotonic() + _GRACE_SECONDS)
         # A few mismatches could not sink the hypothesis, and are not worth a budget.
         negligible = allowed / summary.size / 5 if model.is_bounded else 0.0
         tally = replay.tally(box, negligible, allowed, deadline)
         self.timed_out |= time.monotonic() > deadline
         if tally.counterexamples and trial.replay >= REPLAYED > tally.replay:
             self.refuted.setdefault(trial.fault.cause, tally.counterexamples)
-        covered = summary.size if box is None else boxes.volume(box)
-        is_cut_short = tally.size < covered and tally.unexplained <= allowed
-        holds = (
-            tally.unexplained <= allowed * (tally.size if is_cut_short else covered) / summary.size
-        )
-        return Explanation(replace(trial, model=model), tally) if holds else None
+        holds = tally.unexplained <= allowed * tally.size / summary.size
+        return replace(trial, model=model, tally=tally) if holds else None
 
     def _holds_elsewhere(self, replay: Replay, allowed: float) -> bool:
         """A run shows only one place, so a few more can save a pass over the whole."""
@@ -284,10 +302,3 @@ class Search:
         is_worth_it = sample.root.size > 4 * len(others) * sample.actual.size
         runs = (box for box in others if is_worth_it and box != sample.box)
         return all(replay.tally(box).unexplained <= allowed for box in runs)
-
-
-@contextmanager
-def _proposing() -> Iterator[None]:
-    """An edit may take an index out of its tensor, and then it is simply not the cause."""
-    with suppress(InputError, *FORGIVEN):
-        yield

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TypeAlias
 
 from numtoolkit._floats.formats import TF32
-from numtoolkit._graph.program import SINGLE
 from numtoolkit._measure.check import assembled
-from numtoolkit._measure.outputs import check_output
+from numtoolkit._measure.outputs import check_as_replayed, check_output, on_units
 from numtoolkit._measure.products import Products
-from numtoolkit._measure.unit_budgets import check_as_replayed, on_units
 from numtoolkit._results.check import Check, OutputCheck
 from numtoolkit._results.investigation import Alternative, Investigation
 from numtoolkit._results.unit_match import UnitMatch
-from numtoolkit._search import findings
+from numtoolkit._search.findings import about
 
 Finder: TypeAlias = Callable[[Check], list[Investigation]]
 
@@ -29,14 +26,11 @@ def find(check: Check, search: Finder, explains: bool) -> list[Investigation]:
     """
     if (products := Products.of(check.comparison._problem)) is None:
         return search(check)
-    if check._own.unit is not None:
-        return _of_float8(check, check._own.unit, products, search)
+    if (match := check._own.unit) is not None:
+        return _of_float8(check, match, products, search)
     found = search(check)
-    if found and _is_worth_a_replay(found[0], products, explains):
-        match = products.replay()
-        if match is not None and match.is_exact:
-            return _corrected(found, check, match, products)
-    return found
+    is_worth_it = found and _is_worth_a_replay(found[0], products, explains)
+    return _corrected(found, check, products.replay(), products) if is_worth_it else found
 
 
 def _with(check: Check, own: OutputCheck) -> Check:
@@ -46,8 +40,7 @@ def _with(check: Check, own: OutputCheck) -> Check:
 def _as_replayed(check: Check, products: Products, match: UnitMatch) -> Check:
     if not check._own.outside:
         return check
-    checker = partial(check_output, shape=check.comparison.shape)
-    return _with(check, check_as_replayed(check.comparison._problem, products, match, checker))
+    return _with(check, check_as_replayed(check.comparison, products, match))
 
 
 def _of_float8(
@@ -62,8 +55,7 @@ def _of_float8(
     if match.is_healthy and names_a_unit and not outside:
         return [_finding(check, match)]
     if outside or not any(node.numerics.narrow_run for node in problem.nodes):
-        found = search(check)
-        return _corrected(found, check, match, products) if found and match.is_exact else found
+        return _corrected(search(check), check, match, products)
     if match.is_healthy:
         return [_finding(check, match)]
     if match.is_exact:
@@ -79,9 +71,7 @@ def _of_float8(
         "No model of a matrix unit gives these bits. The errors are about as large as those of a "
         "Hopper tensor core whose sum is promoted in time."
     )
-    unnamed = replace(
-        findings.plain(check), replay=match.share, healthy_replay=match.share, evidence=evidence
-    )
+    unnamed = about(check, replay=match.share, healthy_replay=match.share, evidence=evidence)
     return named or [unnamed]
 
 
@@ -96,13 +86,14 @@ def _is_worth_a_replay(first: Investigation, products: Products, explains: bool)
 
 
 def _corrected(
-    found: list[Investigation], check: Check, match: UnitMatch, products: Products
+    found: list[Investigation], check: Check, match: UnitMatch | None, products: Products
 ) -> list[Investigation]:
-    """`match` gives every bit of a sample. That outweighs the search if nothing was missed."""
+    """A unit that gives every bit of a sample outweighs the search, if nothing was missed."""
+    if not (found and match and match.is_exact):
+        return found
     first, *rest = found
-    summary = check.comparison._summary
-    is_whole = match.compared == summary.size
-    if not (is_whole or products.gives_the_worst(match.schedule, summary)):
+    is_whole = match.compared == check.comparison.size
+    if not (is_whole or products.gives_the_worst(match, check.comparison)):
         return found
     if match.is_healthy and match.is_telling:
         held = _as_replayed(check, products, match)
@@ -134,13 +125,8 @@ def _on_little_data(rival: Investigation, check: Check, match: UnitMatch) -> Inv
 
 
 def _finding(check: Check, match: UnitMatch) -> Investigation:
-    finding = replace(
-        findings.plain(check),
-        replay=match.share,
-        evidence=match.evidence(check.comparison.size),
-        output=None if check._output == SINGLE else check._output,
-        _unit=match,
-    )
+    evidence = match.evidence(check.comparison.size)
+    finding = about(check, replay=match.share, evidence=evidence, _unit=match)
     if match.cause is None:
         detail = f"{finding.detail}: {match.sentence}" if match.is_telling else finding.detail
         return replace(finding, detail=detail, healthy_replay=match.share)
@@ -154,25 +140,3 @@ def _finding(check: Check, match: UnitMatch) -> Investigation:
         fix=match.fix,
         step=next(n.origin for n in check.comparison._problem.nodes if n.kind == "contract"),
     )
-
-
-def as_two_gpus(before: Investigation, after: Investigation) -> list[str]:
-    """Where units give every bit of both outputs, the sentences that say how they differ."""
-    old, new = before._unit, after._unit
-    if old is None or new is None or old.cause != new.cause:
-        return []
-    if {*before.causes, *after.causes} - {old.cause}:
-        return []
-    if not all(match.is_exact and match.is_telling for match in (old, new)):
-        return []
-    if old.likeness == new.likeness or before.comparison.dtype != after.comparison.dtype:
-        return []
-    if old.cause and replace(old.schedule, unit=new.schedule.unit) != new.schedule:
-        return []  # the fault itself may have changed
-    is_one_gpu = any(set(a.families) & set(b.families) for a in old.units for b in new.units)
-    how = "in the order of their sums" if is_one_gpu else "as two GPUs do"
-    return [
-        f"The two outputs differ only {how}.",
-        f"The first is {old.likeness}.",
-        f"The second is {new.likeness}.",
-    ]

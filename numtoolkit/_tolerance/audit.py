@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from decimal import ROUND_UP, Context
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -135,8 +135,7 @@ def _part(problem: Problem, judged: Judged) -> _Part:
 
 
 def _added(tiles: Iterable[tuple[RuleTally, ...]], count: int) -> list[RuleTally]:
-    columns = zip((RuleTally(),) * count, *tiles, strict=True)
-    return [reduce(RuleTally.plus, column) for column in columns]
+    return [RuleTally.of(column) for column in zip([RuleTally()] * count, *tiles, strict=True)]
 
 
 def _round_up(value: float) -> float:

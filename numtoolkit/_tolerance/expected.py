@@ -13,7 +13,7 @@ from numtoolkit._floats.printed import with_uncertainty
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, constant
-from numtoolkit._measure.check import check_case
+from numtoolkit._measure.check import check_instead
 from numtoolkit._measure.compare import measure
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import ExpectedReview
@@ -36,8 +36,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
     # The test's own indices say how it broke ties.
     tensors = {**case._values, **case._expected}.items()
     given = {n: t for n, t in tensors if format_of(t.dtype).is_integer} | {check._output: stored}
-    as_output = case._replace(actual=case._structured(given), expected=None, destination=None)
-    own = check_case(as_output)._outputs[check._output]
+    own = check_instead(case, given)._outputs[check._output]
     errors, outside = own.comparison, own.outside
     if stored is not expected:
         errors = measure(problem.but(actual=laid_as(expected, problem)), kernel.shape)

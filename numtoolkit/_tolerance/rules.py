@@ -1,61 +1,36 @@
 """The pass rules of the test frameworks. docs/tolerances.md lists them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._graph.program import SINGLE
 
-# (rtol, atol) by the output's type; None stands for every type that is not listed.
-_PAIRS: dict[str, dict[str | None, tuple[float, float]]] = {
-    "numpy": {None: (1e-7, 0)},
-    "tvm": {None: (1e-7, 1e-7)},
-    "onnx": {"bfloat16": (2**-6, 1e-7), None: (1e-3, 1e-7)},
-    "polygraphy": {None: (1e-5, 1e-5)},
-    "torch": {
-        "float16": (1e-3, 1e-5),
-        "bfloat16": (1.6e-2, 1e-5),
-        "float32": (1.3e-6, 1e-5),
-        "float64": (1e-7, 1e-7),
-        None: (0, 0),
-    },
-    "jax": {
-        "float16": (1e-3, 1e-3),
-        "bfloat16": (1e-2, 1e-2),
-        "float32": (1e-6, 1e-6),
-        "float64": (1e-15, 1e-15),
-        "float4_e2m1fn": (1, 1),
-        "float8_e8m0fnu": (1, 1),
-        None: (0.1, 0.1),
-    },
-    "onnxruntime": {
-        "float16": (1e-3, 2.5e-3),
-        "bfloat16": (1e-2, 2e-2),
-        "float32": (1e-4, 1e-5),
-        "float64": (1e-5, 1e-5),
-        None: (0, 0),
-    },
-    "ck": {
-        "float32": (1e-5, 3e-6),
-        "float64": (1e-5, 3e-6),
-        "bfloat16": (0.1, 1e-3),
-        "float4_e2m1fn": (0.5, 0.5),
-        None: (1e-3, 1e-3),
-    },
+# (rtol, atol) for an output of each of these types, and then for any other.
+_TYPES = ("float16", "bfloat16", "float32", "float64")
+_PAIRS: dict[str, list[tuple[float, float]]] = {
+    "numpy": [(1e-7, 0)] * 5,
+    "tvm": [(1e-7, 1e-7)] * 5,
+    "polygraphy": [(1e-5, 1e-5)] * 5,
+    "onnx": [(1e-3, 1e-7), (2**-6, 1e-7), (1e-3, 1e-7), (1e-3, 1e-7), (1e-3, 1e-7)],
+    "torch": [(1e-3, 1e-5), (1.6e-2, 1e-5), (1.3e-6, 1e-5), (1e-7, 1e-7), (0, 0)],
+    "jax": [(1e-3, 1e-3), (1e-2, 1e-2), (1e-6, 1e-6), (1e-15, 1e-15), (0.1, 0.1)],
+    "onnxruntime": [(1e-3, 2.5e-3), (1e-2, 2e-2), (1e-4, 1e-5), (1e-5, 1e-5), (0, 0)],
+    "onnxruntime_training": [(1e-3, 5e-3), (1e-2, 2e-2), (1e-4, 1e-3), (1e-5, 1e-5), (0, 0)],
+    "ck": [(1e-3, 1e-3), (0.1, 1e-3), (1e-5, 3e-6), (1e-5, 3e-6), (1e-3, 1e-3)],
 }
-_PAIRS["jax_unscaled"] = _PAIRS["jax"]
-_PAIRS["onnxruntime_training"] = {
-    **_PAIRS["onnxruntime"],
-    "float16": (1e-3, 5e-3),
-    "float32": (1e-4, 1e-3),
+_COARSEST = {
+    ("jax", "float4_e2m1fn"): (1, 1),
+    ("jax", "float8_e8m0fnu"): (1, 1),
+    ("ck", "float4_e2m1fn"): (0.5, 0.5),
 }
-_EXACT_FOR_INTEGERS = ("torch", "jax", "jax_unscaled", "onnxruntime", "onnxruntime_training", "ck")
+_EXACT_FOR_INTEGERS = ("torch", "jax", "onnxruntime", "onnxruntime_training", "ck")
 _FAILS_NAN = ("torch", "ck", "polygraphy")
 _FAILS_INFINITY = ("ck", "polygraphy")
 
@@ -68,13 +43,10 @@ class RuleTally(NamedTuple):
     error_norm: float = 0.0
     largest: float = 0.0
 
-    def plus(self, other: "RuleTally") -> "RuleTally":
-        return RuleTally(
-            self.failures + other.failures,
-            self.size + other.size,
-            math.hypot(self.error_norm, other.error_norm),
-            max(self.largest, other.largest),
-        )
+    @classmethod
+    def of(cls, parts: Iterable["RuleTally"]) -> "RuleTally":
+        failures, sizes, norms, largest = zip(*parts, strict=True)
+        return cls(sum(failures), sum(sizes), math.hypot(*norms), max(largest))
 
 
 @dataclass(frozen=True)
@@ -142,9 +114,11 @@ def rule_for(tolerance: str | tuple[float, float], case: Case, output: str = SIN
     if not isinstance(tolerance, str):
         return pair_rule(*tolerance)
     name, (shape, fmt) = tolerance, case._type_of(output)
-    if name in _PAIRS:
-        rtol, atol = _PAIRS[name].get(fmt.dtype.name, _PAIRS[name][None])
-        if fmt.is_integer and name in _EXACT_FOR_INTEGERS:
+    if (library := name.removesuffix("_unscaled")) in _PAIRS:
+        dtype = fmt.dtype.name
+        usual = _PAIRS[library][_TYPES.index(dtype) if dtype in _TYPES else -1]
+        rtol, atol = _COARSEST.get((library, dtype), usual)
+        if fmt.is_integer and library in _EXACT_FOR_INTEGERS:
             rtol, atol = 0, 0
         if name == "jax":  # check_close scales both by the number of elements
             rtol, atol = (limit * math.prod(shape) for limit in (rtol, atol))
@@ -157,8 +131,6 @@ def rule_for(tolerance: str | tuple[float, float], case: Case, output: str = SIN
         counted_in = FLOAT64 if fmt is FLOAT64 else FLOAT32
         words = f"gtest's 4 steps of {counted_in}"
         return Rule(words, "steps", 4, nan_passes=False, counted_in=counted_in)
-    if name not in ("miopen", "miopen_driver"):
-        raise InputError(f"Unknown tolerance {name!r}. Pass (rtol, atol) instead.")
     limit = 80 * fmt.epsilon if name == "miopen" else _driver_limit(case, fmt)
     words = f"{name}'s limit of {limit:.3g} on the RMS error over the largest value"
     return Rule(words, "rms", limit, nan_passes=False, infinity_passes=False)

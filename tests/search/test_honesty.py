@@ -143,3 +143,9 @@ def test_noise_in_any_type_and_shape_is_never_called_a_replay(op, seed):
     found = nt.investigate(nt.Case(op, inputs, actual, **params), seconds=2)
     assert found.verdict != "rounding"
     assert found.support != "replayed"
+
+
+def test_a_model_in_which_all_values_tie_explains_no_argmax():
+    anything = np.random.default_rng(0).integers(16, size=12)
+    case = nt.Case(lambda x: x.argmax(1), {"x": X[:, :16].copy()}, anything)
+    assert nt.investigate(case).cause == "unexplained"

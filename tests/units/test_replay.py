@@ -1,4 +1,4 @@
-"""Telling the unit and the schedule from plain arrays. Kernels are built on `nt.emulate_matmul`."""
+"""Telling an output's unit and schedule. Kernels are built on `nt.emulate_matmul`."""
 
 from functools import partial
 
@@ -8,9 +8,7 @@ import pytest
 from support.units import in_stretches, operands
 
 import numtoolkit as nt
-from numtoolkit._floats.formats import format_of
-from numtoolkit._floats.store import Store
-from numtoolkit._measure.products import replay_on_units
+from numtoolkit._measure.products import Products
 
 E4M3, BF16 = "float8_e4m3fn", ml_dtypes.bfloat16
 
@@ -19,9 +17,13 @@ def on(gpu, **options):
     return partial(nt.emulate_matmul, gpu=gpu, **options)
 
 
-def match(a, b, actual, *epilogues):
-    formats = format_of(a.dtype), format_of(b.dtype)
-    return replay_on_units(a, b, formats, actual, Store(format_of(actual.dtype)), *epilogues)
+def replay(case):
+    products = Products.of(case._problem_of(""))
+    return products and products.replay()
+
+
+def match(a, b, actual):
+    return replay(nt.Case("matmul", {"a": a, "b": b}, actual))
 
 
 @pytest.mark.parametrize(
@@ -98,14 +100,20 @@ def test_epilogues():
     a, b = operands(E4M3, 16, 512, 12)
     rows, columns = (np.random.default_rng(1).random(n, np.float32) for n in ((16, 1), 12))
     actual = on("H100")(a, b) * (rows * columns)
+    inputs = {"a": a, "b": b, "rows": rows, "columns": columns}
 
-    def in_turn(totals):
-        return np.float32(totals) * rows * columns
+    @nt.op
+    def in_turn(m, a, b, rows, columns):
+        return a @ b * rows * columns
 
-    near = match(a, b, actual, in_turn)
+    @nt.op
+    def as_one(m, a, b, rows, columns):
+        return a @ b * (rows * columns)
+
+    near = replay(nt.Case(in_turn, inputs, actual))
     assert (near.is_exact, near.cause) == (False, "narrow_accumulator")
     assert "nearly what a Hopper" in near.sentence
-    assert match(a, b, actual, in_turn, lambda t: np.float32(t) * (rows * columns)).is_exact
+    assert replay(nt.Case(as_one, inputs, actual)).is_exact
 
 
 @pytest.mark.parametrize("seed", range(3))
