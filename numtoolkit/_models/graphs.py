@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, constant, given, rewrite, walk
 from numtoolkit._graph.program import Program
-from numtoolkit._models.judging import OUTPUT, Judge, Part, Shares, inputs_of, split
+from numtoolkit._models.judging import OUTPUT, Difference, Judge, Part, Shares, inputs_of, split
 from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 
@@ -34,7 +35,7 @@ class GraphOp:
 
     @cached_property
     def reads(self) -> list[str]:
-        return list(dict.fromkeys(inputs_of(list(self.outputs.values()))))
+        return list(dict.fromkeys(inputs_of(*self.outputs.values())))
 
 
 @dataclass
@@ -63,25 +64,21 @@ class Run:
 
     def error_of(self, name: str, tensor: np.ndarray | None = None) -> float:
         """Return what a tensor has carried so far: this run's, or another's of the same name."""
-        return _size(self.tensors[name] if tensor is None else tensor, self.exact[name])
-
-    def _is_wrecked(self, name: str) -> bool:
-        return math.isinf(self.error_of(name))
+        tensor, truth = self.tensors[name] if tensor is None else tensor, self.exact[name]
+        return 0.0 if tensor is truth else _difference(tensor, truth).size
 
     def judge(self, judge: Judge, outputs: Sequence[str]) -> None:
         """Judge each op, and split the error of the first of the `outputs` that has floats."""
         judge.expect(len(self.ops) + 1)
-        floats = (n for n in outputs if n in self.tensors and _is_float(self.tensors[n]))
-        final = next(floats, None)
+        final = next((n for n in outputs if n in self.tensors and _is_float(self.tensors[n])), None)
         judge.has_nan_output = final is not None and bool(np.isnan(self.tensors[final]).any())
-        own: dict[str, float] = {}
+        is_wrecked, own = final is not None and math.isinf(self.error_of(final)), []
         for op in self.ops:
-            truths = self._judge_op(judge, op, final is not None and self._is_wrecked(final))
-            sizes = [0.0, *(_size(self.tensors[name], truth) for name, truth in truths.items())]
-            own[op.name] = max(own.get(op.name, 0.0), *sizes)
-            for name in (name for name in truths if _is_float(self.tensors[name])):
-                self._errors[name] = _error(self.tensors[name], truths[name]).astype(np.float32)
-                judge.rows.append(CallError(op.name, max(sizes), self.error_of(name)))
+            differences = self._judge_op(judge, op, is_wrecked)
+            own.append((op.name, size := max((d.size for d in differences.values()), default=0.0)))
+            for name in (name for name in differences if _is_float(self.tensors[name])):
+                self._errors[name] = differences[name].error.astype(np.float32)
+                judge.rows.append(CallError(op.name, size, self.error_of(name)))
             judge.advance(op.name)
         judge.shares = Shares() if final is None else self._shares(final, own)
         judge.advance("shares")
@@ -119,43 +116,32 @@ class Run:
             if shown := {name: node for name, node in nodes.items() if name in known}:
                 yield replace(op, outputs=shown), list(names)
 
-    def _judge_op(self, judge: Judge, op: GraphOp, is_output_wrecked: bool) -> Tensors:
-        """Return the op's true outputs on the inputs that it got."""
-        if op.refusal or any(map(self._is_wrecked, op.reads)):
+    def _judge_op(self, judge: Judge, op: GraphOp, is_wrecked: bool) -> dict[str, Difference]:
+        """Return the op's own errors. `is_wrecked` is of the graph's output."""
+        if op.refusal or math.inf in map(self.error_of, op.reads):
             judge.skip(op.name, op.refusal or "its inputs already hold NaN or infinity")
             return {}
-        truths = {n: _value_of(node, self.tensors) for n, node in op.outputs.items()}
-        actual = {name: self.tensors[name] for name in truths}
+        pairs = {n: (self.tensors[n], _value_of(s, self.tensors)) for n, s in op.outputs.items()}
+        differences = {name: _difference(*pair) for name, pair in pairs.items()}
         with np.errstate(all="ignore"):
-            is_exact = all(
-                np.array_equal(actual[n].astype(float), t, True) for n, t in truths.items()
-            )
-            # A sum with a mask overflows downwards and does no harm.
-            beyond = [
-                name
-                for name, truth in truths.items()
-                if _is_float(actual[name])
-                and (limit := format_of(actual[name].dtype).largest) < 2.0**127
-                and (np.isinf(actual[name]) & np.isfinite(truth))[
-                    (abs(truth) if is_output_wrecked else truth) > limit
-                ].any()
-            ]
+            is_exact = all(np.array_equal(x.astype(float), t, True) for x, t in pairs.values())
+            beyond = [name for name, pair in pairs.items() if _overflows(*pair, is_wrecked)]
         # One output needs no name of its own.
-        names = {name: name if len(truths) > 1 else OUTPUT for name in truths}
+        names = {name: name if len(pairs) > 1 else OUTPUT for name in pairs}
         part = Part(
             op.name,
             op.kind,
             Program({names[n]: node for n, node in op.outputs.items()}).tidied(),
             {name: self.tensors[name] for name in op.reads},
-            {names[name]: tensor for name, tensor in actual.items()},
-            {names[name]: _suspects(_error(actual[name], t), t) for name, t in truths.items()},
+            {names[name]: self.tensors[name] for name in pairs},
+            {names[name]: one.suspects() for name, one in differences.items()},
             op.notes,
         ).overflowing([names[name] for name in beyond])
         is_right = is_exact or judge.passes(part)
         if not is_right and not beyond and (loose := self._with_unrounded_inputs(part)):
             is_right = judge.passes(loose)
         judge.record(part, is_right)
-        return truths
+        return differences
 
     def _with_unrounded_inputs(self, part: Part) -> Part | None:
         """Return the part as a library runs it that shows 16-bit tensors and goes on unrounded."""
@@ -168,75 +154,50 @@ class Run:
 
         return replace(part, program=part.program.rewritten(unrounded)) if narrow else None
 
-    def _shares(self, final: str, own: Mapping[str, float]) -> Shares:
-        truth = self.exact[final]
-        error = _error(self.tensors[final], truth)
-        with np.errstate(all="ignore"):
-            direction = error / np.sum(error**2)
-
-        def derivatives(names: Collection[str]) -> Mapping[str, float]:
-            values, flowing = self._with_errors(dict.fromkeys(names, 0.5)), {final: direction}
-            found = dict.fromkeys(names, 0.0)
-            for op in reversed(self.ops):
-                seeds = {name: flowing.pop(name) for name in op.outputs if name in flowing}
-                for name in seeds.keys() & self._errors.keys() if op.name in found else ():
-                    found[op.name] += float(np.vdot(seeds[name], self._errors[name]))
-                for name, gradient in self._pulled(op, seeds, values):
-                    flowing[name] = flowing.get(name, 0) + gradient
-            return found
-
-        def outcome(names: Collection[str]) -> tuple[float, float]:
+    def _shares(self, final: str, own: list[tuple[str, float]]) -> Shares:
+        def rerun(names: Collection[str]) -> Difference:
             output = self._with_errors(dict.fromkeys(names, 1.0))[final]
-            return float(np.vdot(_error(output, truth), direction)), _size(output, truth)
+            return _difference(output, self.exact[final])
 
+        error = _difference(self.tensors[final], self.exact[final])
         noise = float(np.finfo(np.float64).eps) * len(own)
-        return split(_size(self.tensors[final], truth), own, derivatives, outcome, noise)
+        return split(error, own, partial(self._derivatives, final), rerun, noise)
 
-    def _pulled(
-        self, op: GraphOp, seeds: Tensors, values: Tensors
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        ends = {op.outputs[name]: constant(seed) for name, seed in seeds.items()}
-        sources = [s for s in walk(ends) if s.kind == "input" and s.name in self._errors]
-        try:
-            pulled = gradients(ends, sources)
-        except InputError:  # the shares then do not add up, which is noted
-            return
-        for source, node in zip(sources, pulled, strict=True):
-            yield source.name, np.nan_to_num(_value_of(node, values), posinf=0, neginf=0)
+    def _derivatives(self, final: str, names: Collection[str], along: Any) -> dict[str, float]:
+        """Return how fast each named op's own error moves an output along a direction."""
+        values, flowing = self._with_errors(dict.fromkeys(names, 0.5)), {final: along}
+        found = dict.fromkeys(names, 0.0)
+        for op in reversed(self.ops):
+            seeds = {name: flowing.pop(name) for name in op.outputs if name in flowing}
+            for name in seeds.keys() & self._errors.keys() if op.name in found else ():
+                found[op.name] += float(np.vdot(seeds[name], self._errors[name]))
+            ends = {op.outputs[name]: constant(seed) for name, seed in seeds.items()}
+            sources = [s for s in walk(ends) if s.kind == "input" and s.name in self._errors]
+            with suppress(InputError):  # the shares then do not add up, which is noted
+                for source, node in zip(sources, gradients(ends, sources), strict=True):
+                    gradient = np.nan_to_num(_value_of(node, values), posinf=0, neginf=0)
+                    flowing[source.name] = flowing.get(source.name, 0) + gradient
+        return found
 
 
 def _value_of(node: Node, tensors: Tensors) -> np.ndarray:
-    evaluator: Evaluator[Any] = Evaluator(tensors)
-    return np.asarray(evaluator(node).value)
+    return np.asarray(Evaluator[Any](tensors)(node).value)
 
 
 def _is_float(tensor: np.ndarray) -> bool:
     return not format_of(tensor.dtype).is_integer
 
 
-def _error(actual: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Return the difference, or zero where the truth is not finite or a mask has overflowed."""
-    with np.errstate(all="ignore"):
-        actual, truth = actual.astype(np.float64), truth.astype(np.float64, copy=False)
-        is_mask = (actual == -np.inf) & (truth <= FLOAT16.lowest)
-        return np.where(np.isfinite(truth) & ~is_mask, actual - truth, 0)
+@np.errstate(all="ignore")
+def _difference(actual: np.ndarray, truth: np.ndarray) -> Difference:
+    actual, truth = actual.astype(np.float64), truth.astype(np.float64, copy=False)
+    is_idle = ((actual == -np.inf) & (truth <= FLOAT16.lowest)) | ~np.isfinite(truth)
+    return Difference(np.where(is_idle, 0, actual - truth), np.where(is_idle, 0, truth))
 
 
-def _size(actual: np.ndarray, truth: np.ndarray) -> float:
-    """Return the error's size, relative to the truth's norm. NaN counts as infinite."""
-    if actual is truth:
-        return 0.0
-    with np.errstate(all="ignore"):
-        error = float(np.linalg.norm(_error(actual, truth)))
-        scale = float(np.linalg.norm(np.nan_to_num(truth.astype(float), posinf=0, neginf=0)))
-    return math.inf if math.isnan(error) else error / (scale or 1)
-
-
-def _suspects(error: np.ndarray, truth: np.ndarray) -> list[tuple[int, ...]]:
-    """Return the elements furthest off: outright, and for their own size."""
-    if not error.size:
-        return []
-    with np.errstate(all="ignore"):
-        size = np.nan_to_num(abs(truth), posinf=0)
-        places = (np.argmax(abs(x)) for x in (error, error / (size + size.mean() / 4)))
-        return [tuple(map(int, np.unravel_index(place, error.shape))) for place in places]
+def _overflows(actual: np.ndarray, truth: np.ndarray, downwards_too: bool) -> bool:
+    """A sum with a mask overflows downwards, and does no harm unless the output shows it."""
+    if not _is_float(actual) or (limit := format_of(actual.dtype).largest) >= 2.0**127:
+        return False
+    beyond = truth[np.isinf(actual) & np.isfinite(truth)]
+    return bool(((abs(beyond) if downwards_too else beyond) > limit).any())

@@ -1,9 +1,10 @@
 """Judge a model's parts one by one, and split its error among them, whatever its library."""
 
 import inspect
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from numtoolkit._engine.boxes import around
 from numtoolkit._engine.passes import summarise_problem
 from numtoolkit._errors import InputError
 from numtoolkit._faults import intermediate_overflow
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.program import SINGLE, Program
@@ -44,22 +46,54 @@ class Shares(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class Difference(NamedTuple):
+    """A tensor's error and its truth. Both are zero at masks, and where that is not finite."""
+
+    error: Array
+    truth: Array
+    xp: Any = np  # their library
+
+    @property
+    def size(self) -> float:
+        """Relative to the truth's norm, or to 1 if that is zero. NaN counts as infinite."""
+        error, truth = self.norm(self.error), self.norm(self.truth)
+        return math.inf if math.isnan(error) else error / (truth or 1)
+
+    @np.errstate(all="ignore")
+    def norm(self, x: Array) -> float:
+        if math.isinf(found := float(self.xp.linalg.norm(x))):  # the squares may have overflowed
+            return float(self.xp.linalg.norm(self.xp.asarray(x, dtype=self.xp.float64)))
+        return found
+
+    @np.errstate(all="ignore")
+    def suspects(self) -> list[tuple[int, ...]]:
+        """Return the elements furthest off: outright, and for their own size and their row's."""
+        if not self.error.shape or 0 in self.error.shape:
+            return []
+        error, size = self.xp.nan_to_num(abs(self.error), nan=math.inf), abs(self.truth)
+        scale = size + size.mean(-1, keepdims=True) / 4 + self.xp.finfo(size.dtype).tiny
+        places = (int(x.argmax()) for x in (error, error / scale))
+        return [tuple(map(int, np.unravel_index(place, error.shape))) for place in places]
+
+
 def split(
-    error: float,
-    own: Mapping[str, float],
-    derivatives: Callable[[Collection[str]], Mapping[str, float]],
-    outcome: Callable[[Collection[str]], tuple[float, float]],
+    final: Difference,
+    calls: Iterable[tuple[str, float]],
+    derivatives: Callable[[Collection[str], Array], Mapping[str, float]],
+    rerun: Callable[[Collection[str]], Difference],
     noise: float,
 ) -> Shares:
     """Return each part's share: how far its own error moves the output along the final error.
 
     The reference, with every part's own error added where it arose, gives the model's output.
-    `own` has those errors' relative sizes, in the order of the run. Both functions take the parts
-    whose errors are added. `derivatives` gives their shares as a backward pass estimates them.
-    `outcome` gives the share that they have together, and the final error.
+    `calls` has those errors' relative sizes, in the order of the run. Both functions take the parts
+    whose errors are added. `derivatives` says how fast each moves the output along a direction.
     `noise` is the error that the reference's own rounding may cause.
     """
-    shares = dict.fromkeys(own, 0.0)
+    own: dict[str, float] = {}
+    for name, size in calls:
+        own[name] = max(own.get(name, 0.0), size)
+    error, shares = final.size, dict.fromkeys(own, 0.0)
     if not math.isfinite(error):
         first = next((name for name, size in own.items() if not math.isfinite(size)), None)
         return Shares(error, shares | ({} if first is None else {first: 1.0}))
@@ -69,9 +103,11 @@ def split(
     if error <= noise:
         note = "The error is too small to split. That takes a reference in a wider type."
         return Shares(error, shares, notes=(note,))
-    left, notes = 1.0, []
+    length = final.norm(final.error)
+    direction, left, notes = final.error / length / length, 1.0, []
     for mended in range(_MOST_MENDED + 1):
-        estimates = {n: s if math.isfinite(s) else 0.0 for n, s in derivatives(active).items()}
+        rates = derivatives(active, direction).items()
+        estimates = {name: rate if math.isfinite(rate) else 0.0 for name, rate in rates}
         shares |= estimates
         if abs(sum(estimates.values()) - left) <= _ADDS_UP:
             break
@@ -83,12 +119,12 @@ def split(
             break
         # An error too large for a derivative to follow is measured, by running without it.
         active.remove(top := max(active, key=lambda name: (abs(estimates[name]), own[name])))
-        rest = outcome(active)[0]
+        rest = float((rerun(active).error * direction).sum())
         shares[top], left = left - rest, rest
     remaining: dict[str, float] = {}
     for name in sorted(own, key=lambda name: -shares[name])[:_MOST_MENDED]:
         if shares[name] >= _WORTH_MENDING:
-            after = outcome([other for other in own if other not in (name, *remaining)])[1]
+            after = rerun([other for other in own if other not in (name, *remaining)]).size
             # Where errors cancel, mending one of them does not help.
             if after <= (1 - _WORTH_MENDING / 2) * min(remaining.values(), default=error):
                 remaining[name] = after
@@ -228,7 +264,7 @@ def _case_of(part: Part, allow: Sequence[str]) -> Case:
 def _makes_nan(part: Part) -> bool:
     return any(
         np.isnan(part.actual[name]).any()
-        and not any(np.isnan(part.inputs[read]).any() for read in inputs_of([node]))
+        and not any(np.isnan(part.inputs[read]).any() for read in inputs_of(node))
         for name, node in part.program.outputs.items()
     )
 
@@ -255,15 +291,11 @@ def _cost(node: Node) -> int:
     return node.size if node.args and node.kind not in ("permute", "reshape") else 0
 
 
-def inputs_of(nodes: Sequence[Node]) -> list[str]:
+def inputs_of(*nodes: Node) -> list[str]:
     return [node.name for node in walk(nodes) if node.kind == "input"]
 
 
 def numbered(names: Sequence[str]) -> list[str]:
     """Return the names, with "#2" and so on after a name that came before."""
-    counts: Counter[str] = Counter()
-    found = []
-    for name in names:
-        counts[name] += 1
-        found.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
-    return found
+    counts = {name: itertools.count(1) for name in names}
+    return [name if (n := next(counts[name])) == 1 else f"{name}#{n}" for name in names]

@@ -5,36 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.nn import Module
 
 from numtoolkit._errors import InputError
-from numtoolkit._models.pytorch.recording import Call
-from numtoolkit._models.pytorch.running import (
-    Around,
-    Changes,
-    Key,
-    Saved,
-    backward,
-    change_weights,
-    converted,
-    digest,
-    intercept,
-    joined,
-    own_weights,
-)
-from numtoolkit._models.pytorch.tensors import Difference, Keeper, Kept
-from numtoolkit._models.pytorch.trees import (
-    Arguments,
-    mapped_attributes,
-    mapped_result,
-    result_ports,
-)
+from numtoolkit._models.judging import Difference, Shares, split
+from numtoolkit._models.pytorch import running
+from numtoolkit._models.pytorch.running import Around, Call, Key, Modules, Saved, own_weights
+from numtoolkit._models.pytorch.tensors import Arguments, Kept, digest, joined, mapped, tensors_in
 
 ROOT: Key = ("", 0)
+_A_MASK = -1e8  # a number below this only shuts an element out of a softmax
+_NOISE = 32  # epsilons, by which two runs of a model in one type may differ
+
+Tensors = Mapping[str, torch.Tensor]
 
 
 @dataclass(eq=False)
@@ -48,25 +34,39 @@ class Port:
     suspects: list[tuple[int, ...]] = field(default_factory=list)
     overflows: tuple[bool, bool] = (False, False)  # upwards, downwards
 
+    def added_to(self, x: torch.Tensor, factor: Any) -> torch.Tensor:
+        """Return another run's tensor with a multiple of this error, or with these integers."""
+        if self.error is not None and self.norms is not None:
+            # A row that is smaller in that run would also have been rounded more finely.
+            scale = (_norms(x) / self.norms).nan_to_num(1).clamp(max=1)
+            return x + factor * (self.error.fetch().to(x.device) * scale).to(x.dtype)
+        is_chosen = bool(self.size) and not x.is_floating_point()
+        return self.actual.fetch().to(x.device, x.dtype, copy=True) if is_chosen else x
+
 
 @dataclass(eq=False)
 class Visit:
-    """A call of the reference's module that has a counterpart in the model's run."""
+    """A call of the reference's module that has a counterpart in the model's run.
+
+    What the reference passed, returned, found and left has meta tensors for the real ones.
+    """
 
     key: Key
     call: Call
-    parent: "Visit | None"
+    caller: str | None
+    arguments: Arguments
+    found: dict[str, Any]  # the module's attributes that the run had changed by the call's start
+    ports: dict[str, Port]  # the arguments that the model passed too
+    others: dict[str, Kept]  # state, and the reference's own ports
     children: list["Visit"] = field(default_factory=list)
-    # What the reference passed and returned, with meta tensors in place of the real ones.
-    arguments: Arguments = field(default_factory=lambda: Arguments({}, {}))
     result: Any = None
-    ports: dict[str, Port] = field(default_factory=dict)  # the arguments that the model passed too
-    others: dict[str, Kept] = field(default_factory=dict)  # state, and the reference's own ports
+    left: dict[str, Any] = field(default_factory=dict)  # by its end, and weights that it changed
     outputs: dict[str, Port] = field(default_factory=dict)
     written: dict[str, Kept] = field(default_factory=dict)  # the ports that both changed in place
-    # The module's attributes that the run had changed by the call's start, and by its end.
-    found: dict[str, Any] = field(default_factory=dict)
-    left: dict[str, Any] = field(default_factory=dict)  # with the weights that the call changed
+
+    @property
+    def name(self) -> str:
+        return self.key[0]
 
     @property
     def own_error(self) -> float:
@@ -80,66 +80,63 @@ class Visit:
 
 @dataclass
 class Reference:
-    modules: Mapping[str, Module]  # those that the model has too, by its names
-    given: Arguments
     saved: Saved
-    wide: torch.dtype | None  # None to leave every type as it is
-    narrow: torch.dtype  # the model's
+    modules: Modules  # those that the model has too, by its names
     calls: Mapping[Key, Call]
-    keeper: Keeper
+    narrow: torch.dtype  # the model's
+    wide: torch.dtype | None  # None to leave every type as it is
     carried: dict[Key, float] = field(default_factory=dict)  # has the calls with a counterpart
-    wrecked: set[Kept] = field(default_factory=set)  # not finite, where the reference's is
+    errors: dict[Kept, float] = field(default_factory=dict)  # the size that each tensor carries
     visits: dict[Key, Visit] = field(default_factory=dict)  # in the order in which they ended
-    _sizes: dict[Kept, float] = field(default_factory=dict)  # of the error that each carries
-
-    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_narrow = self.wide is not None and 1 < tensor.element_size() < self.wide.itemsize
-        is_changed = is_narrow and tensor.is_floating_point()
-        return tensor.detach().to(self.wide) if is_changed else tensor.detach()
 
     @contextmanager
-    def _running(self, around: Around, with_gradients: bool = False) -> Iterator[Counter[str]]:
-        mode = torch.enable_grad if with_gradients else torch.no_grad
-        with self.saved.restored(), mode(), ExitStack() as stack:
-            for device in ("cpu", "cuda") if self.wide else ():
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-            change_weights(self.modules[""], self._widened)
-            yield intercept(self.modules, around)
+    def _after_a_run(self, around: Around, with_gradients: bool = False) -> Iterator[Tensors]:
+        """Yield the outputs, before the run is undone."""
+        model, given = self.saved.model, self.saved.given
+        home = next((weight.device for weight in model.parameters()), None)
+        is_apart = home is not None and all(x.device != home for x in tensors_in(given).values())
 
-    def _run(self) -> Any:
-        root = self.modules[""]
-        home = next((weight.device for weight in root.parameters()), None)
-        is_apart = home is not None and all(x.device != home for x in self.given.ports().values())
+        def widened(x: torch.Tensor) -> torch.Tensor:
+            is_narrow = self.wide is not None and 1 < x.element_size() < self.wide.itemsize
+            return x.detach().to(self.wide) if is_narrow and x.is_floating_point() else x.detach()
 
-        def placed(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor.detach().to(home if is_apart else tensor.device, copy=True)
-            return converted(tensor, self.wide or tensor.dtype)
+        def placed(_: str, x: torch.Tensor) -> torch.Tensor:
+            x = x.detach().to(home if is_apart else x.device, copy=True)
+            return _converted(x, self.wide or x.dtype)
 
-        return self.given.mapped(placed, placed).passed_to(root)
+        with self.saved.running(with_gradients), ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda") if self.wide else ()):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            running.change_weights(model, widened)
+            running.intercept(self.modules, around)
+            if with_gradients:
+                stack.enter_context(self._saving_to_the_keeper())
+            yield tensors_in(mapped(given, placed, state=True).passed_to(model))
 
-    def run_freely(self) -> dict[str, torch.Tensor]:
+    def _run(self, around: Around) -> Tensors:
+        with self._after_a_run(around) as outputs:
+            return outputs
+
+    def run_freely(self) -> Tensors:
         """Return the reference's outputs. Note the calls with a counterpart, and their errors."""
+        counts: Counter[str] = Counter()
 
-        def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def around(key: Key, inner: Callable[..., Any], arguments: Arguments) -> Any:
+            counts[key[0]] += 1
             if (call := self.calls.get(key)) is None:
-                return inner(*args, **kwargs)
-            ports = Arguments.of(self.modules[key[0]], args, kwargs).ports()
-            for path, x in ports.items():
-                if path in call.ports and call.ports[path].fits(x):
-                    self._carried(call.ports[path], x)
-            result = inner(*args, **kwargs)
-            outputs = result_ports(result)
+                return arguments.passed_to(inner)
+            ports = tensors_in(arguments)
+            for path, kept in _fitting(call.ports, ports).items():
+                self._carried(kept, ports[path])
+            outputs = tensors_in(result := arguments.passed_to(inner))
             pairs = _matched(call.outputs, outputs)
             sizes = [self._carried(kept, outputs[path]) for path, kept in pairs.items()]
-            if _is_alike(call, ports, outputs, pairs) or (key == ROOT and pairs):
+            if _is_alike(call, ports, outputs) or (key == ROOT and pairs):
                 self.carried[key] = sizes[0] if sizes else 0.0
             return result
 
-        with self._running(around) as counts:
-            outputs = result_ports(self._run())
-        recorded = Counter(name for name, _ in self.calls)
-        alike = Counter(name for name, _ in self.carried)
+        outputs = self._run(around)
+        recorded, alike = (Counter(name for name, _ in keys) for keys in (self.calls, self.carried))
         paired = {name for name, count in alike.items() if count == counts[name] == recorded[name]}
         self.carried = {key: size for key, size in self.carried.items() if key[0] in paired}
         if ROOT not in self.carried or not outputs:
@@ -152,141 +149,122 @@ class Reference:
         return outputs
 
     def _carried(self, kept: Kept, truth: torch.Tensor) -> float:
-        if kept not in self._sizes and truth.is_floating_point():
-            self._sizes[kept] = Difference.of(kept.fetch(), truth).size
-            if math.isinf(self._sizes[kept]):
-                self.wrecked.add(kept)
-        return self._sizes.get(kept, 0.0)
+        if kept not in self.errors and truth.is_floating_point():
+            self.errors[kept] = _difference(kept.fetch(), truth).size
+        return self.errors.get(kept, 0.0)
 
     def run_in_step(self) -> None:
         """Put each recorded tensor in the place of the reference's, which leaves own errors."""
         stack: list[Visit] = []
 
-        def forced(recorded: Mapping[str, Kept], found: dict[str, Port]) -> Any:
-            def force(path: str, truth: torch.Tensor) -> torch.Tensor:
-                if path not in recorded or not recorded[path].fits(truth):
-                    return truth
-                actual = recorded[path].fetch().to(truth.device)
-                found[path] = Port(recorded[path])
-                if torch.equal(actual.to(truth.dtype), truth):
-                    return truth
-                self._measure(found[path], actual, truth)
-                return torch.empty_like(truth).copy_(actual)
-
-            return force
-
-        def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def around(key: Key, inner: Callable[..., Any], arguments: Arguments) -> Any:
             if key not in self.carried:
-                return inner(*args, **kwargs)
-            call = self.calls[key]
-            visit, module = Visit(key, call, stack[-1] if stack else None), self.modules[key[0]]
-            found, weights = changes.of(module), _versions(module)
-            visit.found = mapped_attributes(found, self._noting(visit, call.state), "self")
-            arguments = Arguments.of(self.modules[key[0]], args, kwargs)
-            arguments = arguments.mapped(forced(call.ports, visit.ports))
-            visit.arguments = arguments.mapped(
-                self._noting(visit, {}), self._noting(visit, call.state)
-            )
-            versions = {path: (x, x._version) for path, x in arguments.ports().items()}
+                return arguments.passed_to(inner)
+            call, module = self.calls[key], self.modules[key[0]]
+            ports = {p: Port(x) for p, x in _fitting(call.ports, tensors_in(arguments)).items()}
+            arguments = mapped(arguments, partial(self._forced, ports))
+            found, caller = self.saved.changes(module), stack[-1].name if stack else None
+            state = {p: x for p, x in running.state_of(arguments, found).items() if p not in ports}
+            recorded = _fitting(call.state, state)
+            others = {path: recorded.get(path) or self._narrowed(x) for path, x in state.items()}
+            visit = Visit(key, call, caller, _hollow(arguments), _hollow(found), ports, others)
+            passed = tensors_in(arguments)
+            versions, weights = _versions(passed), _versions(own_weights(module))
             stack.append(visit)
             result = arguments.passed_to(inner)
             stack.pop()
-            changed = {name for name, *_ in _versions(module) - weights}
-            left = changes.of(module) | {name: own_weights(module)[name] for name in changed}
-            visit.left = mapped_attributes(left, _hollow, "self")
-            for path, (x, version) in versions.items():
-                if x._version != version and path in visit.ports and path in call.written:
-                    visit.written[path] = call.written[path]
-            visit.result = mapped_result(result, _hollow, _hollow)
-            if visit.parent is not None:
-                visit.parent.children.append(visit)
+            changed = _changed(own_weights(module), weights)
+            visit.result = _hollow(result)
+            visit.left = _hollow(self.saved.changes(module) | changed)
+            written = _changed(passed, versions)
+            visit.written = {p: x for p, x in call.written.items() if p in written and p in ports}
+            if stack:
+                stack[-1].children.append(visit)
             self.visits[key] = visit
-            recorded = _matched(call.outputs, result_ports(result))
-            return mapped_result(result, forced(recorded, visit.outputs))
+            pairs = _matched(call.outputs, tensors_in(result))
+            visit.outputs = {path: Port(kept) for path, kept in pairs.items()}
+            return mapped(result, partial(self._forced, visit.outputs))
 
-        with self._running(around):
-            changes = Changes(self.modules.values())
-            self._run()
+        self._run(around)
 
-    def _noting(self, visit: Visit, recorded: Mapping[str, Kept]) -> Any:
-        def note(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            if path in recorded and recorded[path].fits(tensor):
-                visit.others[path] = recorded[path]
-            elif path not in visit.ports:
-                kept, kind = self.keeper.keep(tensor), self.narrow
-                kind = kind if tensor.is_floating_point() else tensor.dtype
-                visit.others[path] = Kept(kept.shape, kind, lambda: converted(kept.fetch(), kind))
-            return _hollow(path, tensor)
+    def _narrowed(self, tensor: torch.Tensor) -> Kept:
+        """Return the reference's own tensor, in the type that the model would give it."""
+        kept = self.saved.keeper.keep(tensor)
+        kind = self.narrow if tensor.is_floating_point() else tensor.dtype
+        return Kept(kept.shape, kind, lambda: _converted(kept.fetch(), kind))
 
-        return note
-
-    def _measure(self, port: Port, actual: torch.Tensor, truth: torch.Tensor) -> None:
-        difference = Difference.of(actual if actual.is_floating_point() else actual.float(), truth)
+    def _forced(self, ports: Mapping[str, Port], path: str, truth: torch.Tensor) -> torch.Tensor:
+        """Return the recorded tensor, if there is one, and measure its error."""
+        if (port := ports.get(path)) is None:
+            return truth
+        actual = port.actual.fetch().to(truth.device)
+        if torch.equal(actual.to(truth.dtype), truth):
+            return truth
+        difference = _difference(actual if actual.is_floating_point() else actual.float(), truth)
         port.size, port.suspects = difference.size, difference.suspects()
-        if not truth.is_floating_point():
-            return
-        if math.isfinite(port.size):
-            port.error = self.keeper.copy(difference.error.bfloat16())  # three digits are enough
+        if truth.is_floating_point() and math.isfinite(port.size):
+            port.error = self.saved.keeper.copy(difference.error.bfloat16())  # three digits do
             port.norms = _norms(truth)
-        elif (limit := torch.finfo(actual.dtype).max) < torch.finfo(truth.dtype).max:
-            beyond = difference.truth[actual.isinf()]
+        elif truth.is_floating_point():
+            limit, beyond = torch.finfo(actual.dtype).max, difference.truth[actual.isinf()]
             port.overflows = bool((beyond > limit).any()), bool((beyond < -limit).any())
+        return torch.empty_like(truth).copy_(actual)
 
-    def run_with_errors(self, names: Collection[str]) -> dict[str, torch.Tensor]:
-        """Return the outputs, with each named module's own error added."""
-        with self._running(self._adding_errors(dict.fromkeys(names, 1.0))):
-            return result_ports(self._run())
+    def shares(self, truth: Tensors) -> Shares:
+        """Return those of the first output that is of floats; of a loss, if there is no other."""
+        ports = self.visits[ROOT].outputs
+        floats = [p for p in truth if p in ports and ports[p].actual.kind.is_floating_point]
+        if not floats:
+            return Shares()
+        path = min(floats, key=lambda path: not ports[path].actual.shape)
+        final = _difference(ports[path].actual.fetch(), truth[path])
 
-    def derivatives(
-        self, names: Collection[str], path: str, direction: torch.Tensor
-    ) -> list[float]:
-        """Return how fast each named module's own error moves an output along `direction`."""
+        def rerun(names: Collection[str]) -> Difference:
+            outputs = self._run(partial(self._adding_errors, dict.fromkeys(names, 1.0)))
+            return _difference(outputs[path], truth[path])
+
+        own = [(visit.name, visit.own_error) for visit in self.visits.values()]
+        noise = _NOISE * torch.finfo(final.truth.dtype).eps
+        return split(final, own, partial(self._derivatives, path), rerun, noise)
+
+    def _derivatives(self, path: str, names: Collection[str], along: Any) -> dict[str, float]:
+        """Return how fast each named module's own error moves an output along a direction."""
         # Halfway between the reference and the model, a derivative is right to second order.
         factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
-        adding, keys, is_over = self._adding_errors(factors), dict[Any, Key](), False
+        keys, is_over = dict[Any, Key](), False
         repeated = {name for name, count in self.visits if count}
 
-        def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def around(key: Key, inner: Callable[..., Any], arguments: Arguments) -> Any:
             """A checkpoint runs a call again in the backward pass. Its inputs say which one."""
-            ports = Arguments.of(self.modules[key[0]], args, kwargs).ports()
-            mark = key[0], *map(digest, ports.values() if key[0] in repeated else ())
-            keys.setdefault(mark, key)
-            return adding(keys[mark] if is_over else key, inner, args, kwargs)
+            ports = tensors_in(arguments).values() if key[0] in repeated else ()
+            first = keys.setdefault((key[0], *map(digest, ports)), key)
+            return self._adding_errors(factors, first if is_over else key, inner, arguments)
 
-        with self._running(around, with_gradients=True), self._saving_to_the_keeper():
-            output, is_over = result_ports(self._run())[path], True
-            backward(output, direction.to(output.dtype), factors.values())
-        return [float(factor.grad or 0) for factor in factors.values()]
+        try:
+            with self._after_a_run(around, with_gradients=True) as outputs:
+                is_over = True
+                running.backward(outputs[path], along.to(outputs[path].dtype), factors.values())
+        except RuntimeError:  # a kernel with no gradient
+            return dict.fromkeys(names, 0.0)
+        return {name: float(factor.grad or 0) for name, factor in factors.items()}
 
-    def _adding_errors(self, factors: Mapping[str, Any]) -> Around:
+    def _adding_errors(
+        self, factors: Mapping[Any, Any], key: Key, inner: Callable[..., Any], arguments: Arguments
+    ) -> Any:
+        """Return a call's result. An error in what a module is passed is its caller's."""
 
-        def added(ports: Mapping[str, Port], owner: Visit | None) -> Any:
-            def add(path: str, x: torch.Tensor) -> torch.Tensor:
-                port = ports.get(path)
-                if not (owner and owner.key[0] in factors and port and port.actual.fits(x)):
-                    return x
-                if port.error is not None and port.norms is not None:
-                    # A row that is smaller in this run would also have been rounded more finely.
-                    scale = (_norms(x) / port.norms).nan_to_num(1).clamp(max=1)
-                    error = (port.error.fetch().to(x.device) * scale).to(x.dtype)
-                    return x + factors[owner.key[0]] * error
-                is_chosen = bool(port.size) and not x.is_floating_point()
-                return port.actual.fetch().to(x.device, x.dtype, copy=True) if is_chosen else x
+        def add(ports: Mapping[str, Port], owner: str | None, path: str, x: torch.Tensor) -> Any:
+            is_added = owner in factors and path in ports and ports[path].actual.fits(x)
+            return ports[path].added_to(x, factors[owner]) if is_added else x
 
-            return add
-
-        def around(key: Key, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if (visit := self.visits.get(key)) is None:
-                return inner(*args, **kwargs)
-            arguments = Arguments.of(self.modules[key[0]], args, kwargs)
-            result = arguments.mapped(added(visit.ports, visit.parent)).passed_to(inner)
-            return mapped_result(result, added(visit.outputs, visit))
-
-        return around
+        if (visit := self.visits.get(key)) is None:
+            return arguments.passed_to(inner)
+        result = mapped(arguments, partial(add, visit.ports, visit.caller)).passed_to(inner)
+        return mapped(result, partial(add, visit.outputs, visit.name))
 
     def _saving_to_the_keeper(self) -> Any:
         """Return hooks, without which what autograd saves would grow with the model's depth."""
-        weights = (w for m in self.modules[""].modules() for w in own_weights(m).values())
+        weights = *self.saved.model.parameters(), *self.saved.model.buffers()
         lasting = {weight.untyped_storage().data_ptr() for weight in weights}
 
         def pack(x: torch.Tensor) -> Any:
@@ -294,53 +272,66 @@ class Reference:
                 return x.detach
             # Fused kernels expect the same order of axes in memory.
             order = sorted(range(x.ndim), key=lambda axis: -(x.stride(axis) or math.inf))
-            kept, device = self.keeper.copy(x.permute(order)), x.device
+            kept, device = self.saved.keeper.copy(x.permute(order)), x.device
             return lambda: kept.fetch().to(device).movedim(tuple(range(len(order))), order)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
     @cached_property
     def unvisited_weights(self) -> set[str]:
-        unvisited = ((key[0], call) for key, call in self.calls.items() if key not in self.visits)
-        return {
-            joined(name, weight) for name, call in unvisited for weight in call.weight_gradients
-        }
-
-    def final_output(self, outputs: Collection[str]) -> str | None:
-        """Return the first that is a tensor of floats; a loss, only if there is no other."""
-        ports = self.visits[ROOT].outputs
-        floats = [p for p in outputs if p in ports and ports[p].actual.kind.is_floating_point]
-        return min(floats, key=lambda path: not ports[path].actual.shape, default=None)
+        calls = (pair for pair in self.calls.items() if pair[0] not in self.visits)
+        return {joined(key[0], weight) for key, call in calls for weight in call.weight_gradients}
 
 
-def _versions(module: Module) -> set[tuple[str, int, int]]:
-    weights = own_weights(module).items()
-    return {(name, id(x), x.is_inference() or x._version) for name, x in weights}
+def _difference(actual: torch.Tensor, truth: torch.Tensor) -> Difference:
+    lowest = torch.finfo(actual.dtype).min
+    truth = truth.detach().to(torch.promote_types(truth.dtype, torch.float32))
+    error = actual.to(truth.device).to(truth.dtype) - truth
+    low, high = truth.aminmax() if truth.numel() else (0, 0)
+    if not max(lowest / 2, _A_MASK) < low <= high < math.inf:
+        is_mask = (truth < _A_MASK) | ((truth / lowest - 1).abs() < 0.01)
+        is_idle = (is_mask & (error + truth < truth.clamp(min=-2e4) / 4)) | ~truth.isfinite()
+        error, truth = error.masked_fill(is_idle, 0), truth.masked_fill(is_idle, 0)
+    return Difference(error, truth, torch)
+
+
+def _converted(tensor: torch.Tensor, kind: torch.dtype) -> torch.Tensor:
+    """Return floats in `kind`. One type's lowest number, as in a mask, becomes the other's."""
+    if not tensor.is_floating_point() or tensor.dtype == kind:
+        return tensor
+    is_lowest = tensor == torch.finfo(tensor.dtype).min
+    return tensor.to(kind).masked_fill(is_lowest, torch.finfo(kind).min)
+
+
+def _versions(tensors: Tensors) -> dict[str, tuple[int, int]]:
+    return {name: (id(x), x.is_inference() or x._version) for name, x in tensors.items()}
+
+
+def _changed(tensors: Tensors, before: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {n: tensors[n] for n, now in _versions(tensors).items() if now != before.get(n)}
 
 
 def _norms(tensor: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(tensor.detach(), dim=-1, keepdim=True)
 
 
-def _hollow(_: str, tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _hollow(tree: Any) -> Any:
+    return mapped(tree, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"), state=True)
 
 
-def _matched(recorded: Mapping[str, Kept], outputs: Mapping[str, torch.Tensor]) -> dict[str, Kept]:
+def _fitting(recorded: Mapping[str, Kept], tensors: Tensors) -> dict[str, Kept]:
+    return {p: recorded[p] for p, x in tensors.items() if p in recorded and recorded[p].fits(x)}
+
+
+def _matched(recorded: Mapping[str, Kept], outputs: Tensors) -> dict[str, Kept]:
     """Return the outputs by the reference's paths. One side may wrap what the other returns."""
     if recorded and outputs and not recorded.keys() & outputs.keys():
         recorded = {next(iter(outputs)): next(iter(recorded.values()))}
-    return {p: recorded[p] for p, x in outputs.items() if p in recorded and recorded[p].fits(x)}
+    return _fitting(recorded, outputs)
 
 
-def _is_alike(
-    call: Call,
-    ports: Mapping[str, torch.Tensor],
-    outputs: Mapping[str, torch.Tensor],
-    pairs: Mapping[str, Kept],
-) -> bool:
+def _is_alike(call: Call, ports: Tensors, outputs: Tensors) -> bool:
     """Return whether two modules have the same job. A norm that adds a residual has not."""
-    first = next(iter(ports), None)
-    takes_the_same = first is None or (first in call.ports and call.ports[first].fits(ports[first]))
+    sides = (ports, _fitting(call.ports, ports)), (outputs, _matched(call.outputs, outputs))
     takes_more = len(call.ports) > len(ports) and len(call.outputs) > len(outputs)
-    return takes_the_same and not takes_more and (not outputs or next(iter(outputs)) in pairs)
+    return not takes_more and all(next(iter(ours)) in paired for ours, paired in sides if ours)
