@@ -13,7 +13,6 @@ from numtoolkit._case import outputs, parameters
 from numtoolkit._case.file import Undefined, read_case, to_record
 from numtoolkit._case.integers import refuse_long_integers
 from numtoolkit._case.outputs import UNCHANGEABLE, Destination, FixedDict
-from numtoolkit._case.overlap import refuse_overwritten
 from numtoolkit._case.parameters import CASE_PARAMETERS, as_text, is_plain, plain
 from numtoolkit._causes import CAUSES
 from numtoolkit._engine.binding import bind
@@ -107,13 +106,13 @@ class Case:
         self._trace_with(function._for(inputs.values()), inputs)
         if self._is_derived:
             return
-        if not self._is_backward and self._is_function:
-            outputs.refuse_missing(outputs.left_unsaid(self._program, actual), "`actual`", self.op)
+        if self._is_function and not self._is_backward and len(self._program.outputs) > 1:
+            outputs.refuse_missing(self._program.outputs, actual, "`actual`", self.op)
         # A part of a model is judged on recorded tensors, of which equal ones may be shared.
         if (self._has_code or isinstance(op, OpName)) and not (view and view.before is view.after):
             own = dict(named_leaves(actual)) | {INDICES: indices}
             written = {n: t if own.get(n) is None else own[n] for n, t in self._outputs.items()}
-            refuse_overwritten(self._program, inputs, written)
+            outputs.refuse_overwritten(self._program, inputs, written)
 
     def _trace_with(self, function: Function, given: Mapping[str, Any]) -> None:
         """Make the program, and match the kernel's tensors with its outputs."""
@@ -141,7 +140,7 @@ class Case:
         self._expected = {n: t.reshape(self._program.outputs[n].shape) for n, t in expected}
         if definition is not None and not self._is_backward:
             types = {name: self._type_of(name)[1] for name in self._program.outputs}
-            outputs.check_types(function, types, self.params.get("to"))
+            outputs.check_types(definition, self._trace, types, self.params.get("to"))
 
     @cached_property
     def _function(self) -> Function:
@@ -154,8 +153,9 @@ class Case:
 
     @cached_property
     def _program(self) -> Program:
-        shapes = tuple((name, tuple(tensor.shape)) for name, tensor in self._outputs.items())
-        return outputs.in_shapes(self._trace.program, shapes)
+        program, given = self._trace.program, self._outputs.items()
+        shapes = [(n, tuple(t.shape)) for n, t in given if t.shape != program.outputs[n].shape]
+        return outputs.in_shapes(program, tuple(shapes)) if shapes else program
 
     @property
     def op(self) -> str:

@@ -3,13 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.outputs import Destination, left_unsaid, refuse_missing
+from numtoolkit._case.outputs import Destination, refuse_missing
 from numtoolkit._case.parameters import Text
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
@@ -51,8 +51,8 @@ def parameters_of(kernel: Kernel) -> Mapping[str, inspect.Parameter]:
     return parameters_in(require_kernel(kernel))
 
 
-def settings_of(case: Case) -> dict[str, Any]:
-    """Return all that a kernel may ask for by name, beside the inputs, with defaults filled in."""
+def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
+    """Return what the kernel asks for by name, beside the inputs, with defaults filled in."""
     function, geometry = case._function, case._trace.geometry
     settings: dict[str, Any] = {"op": case.op, "accumulate": case._working.name}
     settings |= function._defaults | dict(case._trace.call.params)
@@ -65,8 +65,8 @@ def settings_of(case: Case) -> dict[str, Any]:
         settings["axis"] = geometry.axes if settings["axis"] is None else settings["axis"]
     if (geometry or len(case._program.outputs) == 1) and "to" not in function._signature:
         settings["to"] = _only_output(case)[1].dtype
-    known = {name: value for name, value in settings.items() if not isinstance(value, Text)}
-    return {name: value for name, value in known.items() if name not in case.inputs}
+    asked = parameters_of(kernel).keys() - case.inputs.keys()
+    return {n: value for n, value in settings.items() if n in asked and not isinstance(value, Text)}
 
 
 def _only_output(case: Case) -> tuple[tuple[int, ...], Format]:
@@ -92,11 +92,6 @@ def _packed_inputs(case: Case) -> dict[str, Any]:
         structure = case._trace.call.structure
         arrays[GRAD_OUTPUT] = with_leaves(structure, lambda name, _: seeds.get(name), GRAD_OUTPUT)
     return arrays
-
-
-def settings_for(kernel: Kernel, case: Case) -> dict[str, Any]:
-    named = parameters_of(kernel)
-    return {name: value for name, value in settings_of(case).items() if name in named}
 
 
 def with_output_of(kernel: Kernel, case: Case) -> Case:
@@ -143,8 +138,10 @@ def _judged_part(case: Case, output: Any) -> Any:
         return None if name in left_out else _copied(tensor, name or "the kernel's output")
 
     copies = with_leaves(output, copied)
-    unsaid = [] if case._is_backward else left_unsaid(case._program, output)
-    refuse_missing([name for name in unsaid if name not in left_out], "It", case.op)
+    if not case._is_backward and len(case._program.outputs) > 1:
+        refuse_missing(
+            (n for n in case._program.outputs if n not in left_out), output, "It", case.op
+        )
     return copies
 
 
@@ -175,8 +172,7 @@ def _copied(tensor: object, name: str) -> np.ndarray:
 
 def _fresh_destination(case: Case) -> Destination:
     if (given := case.destination) is not None:
-        before, view = np.ascontiguousarray(given.before), (given.shape, given.strides)
-        return Destination(before, before.copy(), *view, given.offset)
+        return replace(given, after=given.before.copy(order="C"))
     shape, fmt = _only_output(case)
     before = untouched(math.prod(shape) + 2 * _GUARD, fmt)
     return Destination(before, before.copy(), shape, offset=_GUARD)

@@ -2,25 +2,31 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from numtoolkit._engine.tensors import as_tensor, native
+from numtoolkit._engine.borrowed import Borrowed
+from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.tensors import as_tensor, is_resident, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape, row_major_strides
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.printed import PrintedArray, with_uncertainty
 from numtoolkit._graph import build
+from numtoolkit._graph.nodes import VIEWS, Node, constant, substitute, walk
 from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._importers.formula import differ_by_ones
-from numtoolkit._importers.function import Function
+from numtoolkit._importers.function import Function, Trace
 from numtoolkit._importers.tracing import GRAD_OUTPUT, named_leaves
+from numtoolkit._ops.definition import Definition
 from numtoolkit._wording import listing
 
+_MOST_WORK = 1 << 20  # steps, to prove that two interleaved views have no element in common
 UNCHANGEABLE = (
     "A case is checked when it is made, and cannot be changed. Make another: "
     "nt.Case(case.op, case.inputs, actual, **case.params)."
@@ -187,23 +193,15 @@ def matched(function: Function, role: str, given: Any) -> dict[str, Array]:
     return tensors
 
 
-def in_shapes(program: Program, shapes: tuple[tuple[str, Shape], ...]) -> Program:
-    """Return the program with its reduced axes kept, where the kernel's tensors keep them."""
-    is_same = all(program.outputs[name].shape == shape for name, shape in shapes)
-    return program if is_same else _reshaped(program, shapes)
-
-
 @lru_cache(256)
-def _reshaped(program: Program, shapes: tuple[tuple[str, Shape], ...]) -> Program:
+def in_shapes(program: Program, shapes: tuple[tuple[str, Shape], ...]) -> Program:
+    """Return the program with these outputs reshaped, as where a kernel keeps the reduced axes."""
     outputs = {name: build.reshape(program.outputs[name], shape) for name, shape in shapes}
     return replace(program, outputs={**program.outputs, **outputs})
 
 
-def check_types(function: Function, types: Mapping[str, Format], to: str | None) -> None:
+def check_types(definition: Definition, trace: Trace, types: Mapping[str, Format], to: Any) -> None:
     """Refuse a formula's outputs if their types cannot hold its result."""
-    definition, trace = function._definition, function._earlier
-    assert definition is not None
-    assert trace is not None
     if to is not None and format_of(to) is not types[SINGLE]:
         raise InputError(
             f"`actual` is {types[SINGLE]}, but to={to!r}. "
@@ -234,17 +232,12 @@ def check_types(function: Function, types: Mapping[str, Format], to: str | None)
         )
 
 
-def left_unsaid(program: Program, given: Any) -> list[str]:
-    """Return the names of the outputs for which a structure has neither a tensor nor None."""
-    names = list(program.outputs)
-    return [name for name in names if not _mentions(given, name)] if names[1:] else []
-
-
-def refuse_missing(names: list[str], what: str, op: str) -> None:
-    if names:
+def refuse_missing(names: Iterable[str], given: Any, what: str, op: str) -> None:
+    """Refuse a structure that has neither a tensor nor None for one of the named outputs."""
+    if missing := [repr(name) for name in names if not _mentions(given, name)]:
         raise InputError(
-            f"{what} has nothing for {listing([repr(name) for name in names], 12)} among the "
-            f"outputs of {op}. Give it the same structure, with None for an output to leave out."
+            f"{what} has nothing for {listing(missing, 12)} among the outputs of {op}. "
+            "Give it the same structure, with None for an output to leave out."
         )
 
 
@@ -256,3 +249,65 @@ def _mentions(tree: Any, name: str) -> bool:
         name == str(key) or (name.startswith(f"{key}.") and _mentions(item, name[len(f"{key}.") :]))
         for key, item in items
     )
+
+
+def refuse_overwritten(
+    program: Program, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> None:
+    """Raise `InputError` if an output shares memory with a tensor that the program reads.
+
+    An output that is the very view which the program takes of that tensor is harmless.
+    """
+    written = {name: _footprint(tensor) for name, tensor in outputs.items()}
+    for leaf in (node for node in program.nodes if node.kind in ("input", "constant")):
+        read = _footprint(inputs[leaf.name] if leaf.kind == "input" else leaf.value)
+        for name, output in written.items():
+            if _overlap(read, output) and not _is_view(program.outputs[name], leaf, read, output):
+                whose = f"`{leaf.name}`" if leaf.name else "a tensor that the function uses"
+                raise InputError(
+                    f"{f'The output {name!r}' if name else '`actual`'} shares memory with {whose}, "
+                    "so the values that the kernel read may be lost. If the kernel works in "
+                    "place, run it on a copy, and pass the original as the input."
+                )
+
+
+def _is_view(root: Node, leaf: Node, read: np.ndarray, output: np.ndarray) -> bool:
+    """Return whether `root` only picks from `leaf`, and picks the output's own addresses."""
+    only_moves = all(node.kind in VIEWS or not node.args for node in walk([root]))
+    if not only_moves or read.itemsize != output.itemsize:
+        return False
+    (moved,) = substitute([root], {leaf: constant(_addresses(read))})
+    if any(node.kind == "input" for node in walk([moved])):
+        return False
+    return np.array_equal(Evaluator({})(moved).value.ravel(), _addresses(output).ravel())
+
+
+def _addresses(array: np.ndarray) -> np.ndarray:
+    places: Iterable[tuple[Array, int]] = zip(
+        np.indices(array.shape, sparse=True), array.strides, strict=True
+    )
+    return np.asarray(sum((i * step for i, step in places), array.ctypes.data), np.int64)
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _footprint(tensor: Array) -> np.ndarray:
+    """Return an array at the tensor's addresses. Never read it: they may be a GPU's."""
+    tensor = tensor.bits if isinstance(tensor, Borrowed) else tensor
+    if 0 in tensor.shape:
+        return np.empty(0)
+    if hasattr(tensor, "data_ptr"):
+        start, strides = tensor.data_ptr(), tensor.stride()
+    elif is_resident(tensor) and len(tensor.devices()) == 1:
+        start, strides = tensor.unsafe_buffer_pointer(), row_major_strides(tensor.shape)
+    else:
+        return np.asarray(tensor)
+    size = tensor.dtype.itemsize
+    layout: dict[str, object] = {"shape": tuple(tensor.shape), "typestr": f"|V{size}", "version": 3}
+    layout |= {"strides": tuple(size * step for step in strides), "data": (start, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))

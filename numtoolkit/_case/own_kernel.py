@@ -9,7 +9,7 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import awaits_output
-from numtoolkit._case.outputs import Destination
+from numtoolkit._case.parameters import checked_float
 from numtoolkit._engine.jax_kernel import run_on_jax
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.problem import Problem
@@ -90,8 +90,10 @@ def run_kernel(
         working, totals = _with_wide_range(problem), None
         unbounded = chosen == TREE and not fused and _may_outgrow_float64(problem)
     else:
-        totals = problem.working if accumulator is None else _floating("accumulator", accumulator)
-        working = problem.working if steps is None else _floating("steps", steps)
+        totals = (
+            problem.working if accumulator is None else checked_float("accumulator", accumulator)
+        )
+        working = problem.working if steps is None else checked_float("steps", steps)
         working = FLOAT64 if working.is_integer else working
     root = rewrites.accumulated(
         rewrites.fused(problem.root) if fused else problem.root, chosen, totals
@@ -106,8 +108,7 @@ def with_output(case: Case) -> Case:
         return case
     actual = run_kernel(case)
     if (unwritten := case.destination) is not None:
-        view = unwritten.shape, unwritten.strides, unwritten.offset
-        written = Destination(unwritten.before, np.array(unwritten.before, order="C"), *view)
+        written = replace(unwritten, after=unwritten.before.copy(order="C"))
         written._view(written.after)[...] = next(named_leaves(actual))[1]
         return case._replace(actual=None, destination=written)
     if case.expected is not None and not case._is_function:
@@ -130,13 +131,6 @@ def _may_outgrow_float64(problem: Problem) -> bool:
     if problem.working.is_integer or problem.stands_alone or not problem.computes:
         return False
     return problem.working is FLOAT64 or any(node.op == "prod" for node in problem.nodes)
-
-
-def _floating(role: str, dtype: object) -> Format:
-    fmt = format_of(dtype)
-    if fmt.is_integer:
-        raise InputError(f"{role}={fmt} is not a floating-point type. Try 'float32'.")
-    return fmt
 
 
 def _order(name: str | None, lanes: int | None) -> Order | None:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.outputs import Destination
 from numtoolkit._engine.device import load_jax, own_jax_settings
 from numtoolkit._engine.tensors import is_resident
 from numtoolkit._files.buffers import is_mapped
@@ -59,8 +58,7 @@ def _copy_of(case: Case) -> Case:
         for role in ("inputs", "actual", "expected", "indices")
     }
     if (view := case.destination) is not None:
-        buffers = _copied(view.before), _copied(view.after)
-        parts["destination"] = Destination(*buffers, view.shape, view.strides, view.offset)
+        parts["destination"] = replace(view, before=_copied(view.before), after=_copied(view.after))
     if isinstance(op := case._op, Function) and op._earlier is not None:
         program = op._earlier.program.rewritten(
             lambda _, node: node.but(value=_copied(node.value)) if node.kind == "constant" else node

@@ -11,7 +11,7 @@ import numpy as np
 
 from numtoolkit._causes import CAUSES
 from numtoolkit._errors import InputError, unknown
-from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._floats.formats import FLOAT64, Format, format_of
 from numtoolkit._floats.rounding import ROUNDING_MODES
 from numtoolkit._importers.function import Function
 from numtoolkit._importers.tracing import GRAD_OUTPUT
@@ -81,7 +81,8 @@ def parameters_for(
         )
     if definition is None:
         allow, accumulate = given.pop("allow", None), given.pop("accumulate", None)
-        ours = {"allow": checked_causes(allow), "accumulate": checked_accumulator(accumulate)}
+        accumulate = None if accumulate is None else checked_float("accumulate", accumulate).name
+        ours = {"allow": checked_causes(allow), "accumulate": accumulate}
         return given | {name: value for name, value in ours.items() if value}
     if has_indices and definition.index_twin is None:
         raise InputError(
@@ -89,7 +90,7 @@ def parameters_for(
             "For an op that gives indices alone, pass them as `actual`."
         )
     params = checked_parameters(definition, given, has_indices)
-    check_inputs(definition, [n for n in inputs if not (is_backward and n == GRAD_OUTPUT)], params)
+    _check_inputs(definition, [n for n in inputs if not (is_backward and n == GRAD_OUTPUT)], params)
     for name in ("rounding", "clamp", "to"):
         if is_backward and params.get(name):
             raise InputError(
@@ -119,7 +120,7 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     if name == "axis":
         return value
     if name in ("to", "accumulate"):
-        return format_of(value).name if name == "to" else checked_accumulator(value)
+        return (format_of(value) if name == "to" else checked_float(name, value)).name
     if choices is not None:
         if value not in choices:
             raise unknown(f"value of {name}:", value, choices)
@@ -135,7 +136,7 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     return value
 
 
-def check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
+def _check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
     allowed = [*definition.inputs, *(["prior"] if definition.scaled else [])]
     for name in inputs:
         if name not in allowed:
@@ -150,13 +151,13 @@ def check_inputs(definition: Definition, inputs: Collection[str], params: Mappin
         )
 
 
-def checked_accumulator(dtype: object) -> str | None:
-    if dtype is not None and format_of(dtype).is_integer:
+def checked_float(role: str, dtype: object) -> Format:
+    if (fmt := format_of(dtype)).is_integer:
         raise InputError(
-            f"accumulate={format_of(dtype)} is not a floating-point type. Leave it out: arithmetic "
-            "from integers to integers is exact by default."
+            f"{role}={fmt} is not a floating-point type. Try 'float32', or leave it out: "
+            "arithmetic from integers to integers is exact by default."
         )
-    return None if dtype is None else format_of(dtype).name
+    return fmt
 
 
 def checked_tolerance(tolerance: object) -> str | tuple[float, float] | None:

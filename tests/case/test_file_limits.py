@@ -31,7 +31,7 @@ def many_steps(x):
 )
 def test_a_costly_program_is_refused(function, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("numtoolkit._case.stored_op.check_size", lambda *_: None)
+        patch.setattr("numtoolkit._case.file.check_size", lambda *_: None)
         nt.Case(function, {"x": X}).save(tmp_path / "case.safetensors")
     with pytest.raises(nt.InputError, match="the limit for a case file"):
         nt.Case.load(tmp_path / "case.safetensors")
