@@ -60,7 +60,7 @@ def triage(
         "seconds": None if seconds is None else checked_seconds(seconds),
         "values": bool(values),
     }
-    names, unreadable = _case_files(root)
+    names, reasons = _case_files(root)
     if not names:
         if output is None and _forget_all_but((), target):  # an earlier run of this very folder
             for stale in ("index.html", "index.json"):
@@ -69,45 +69,47 @@ def triage(
             f"There is no .safetensors case under {root}. Give the folder that pytest's summary "
             "names, or one that Case.save wrote to."
         )
-    records = {name: _Record(name, target) for name in names}
     stamp = [installed_version("numtoolkit"), seconds, settings["values"]]
     stamp += map(_source_digest, settings["imports"])
-    _make_folder(target / "reports")
+    try:
+        (target / "reports").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make {target}: {error.strerror}. Choose another output."
+        ) from None
 
-    replies: dict[str, dict[str, Any]] = {}
-    jobs, keys = {}, {}
-    for name, record in records.items():
+    records = {}
+    for name in names:
         try:
-            keys[name] = f"{_digest(root / name)} {stamp}"
+            records[name] = _Record(name, target, f"{_digest(root / name)} {stamp}")
         except OSError as error:
-            replies[name] = {"error": f"Cannot read it: {error.strerror}."}
-            continue
-        if saved := record.load(keys[name]):
-            replies[name] = saved
-        else:
-            paths = {"path": str(root / name), "report": str(record.report)}
-            jobs[name] = {"name": name, **paths, **settings}
-    reused = sum("error" not in reply for reply in replies.values())
-
+            reasons[name] = f"Cannot read it: {error.strerror}."
+    done = {name: reply for name, record in records.items() if (reply := record.load())}
+    jobs = {
+        name: {"name": name, "path": str(root / name), "report": str(record.report), **settings}
+        for name, record in records.items()
+        if name not in done
+    }
     if scheduler is None:
         finishing = processes.locally(jobs, workers)
     else:
         finishing = processes.on_cluster(jobs, scheduler)
     with closing(finishing), progress_bar(True, len(jobs), "case") as progress:
         for name, reply in finishing:
-            replies[name] = reply
-            records[name].save(keys[name], reply)
+            if "error" in reply:
+                reasons[name] = reply["error"]
+            else:
+                done[name] = reply
+                records[name].save(reply)
             progress.update()
 
-    done = {name: reply for name, reply in replies.items() if "error" not in reply}
-    reasons = unreadable | {name: replies[name]["error"] for name in records.keys() - done}
     reasons = {name: why.replace(f"{root}{os.sep}", "") for name, why in sorted(reasons.items())}
     shown = without_folders if values else without_numbers
     functions = {name: reply["digest"]["function"] for name, reply in done.items()}
     result = Triage(
         grouped([records[name].entry(reply) for name, reply in done.items()], functions),
         tuple(Skipped(name, shown(why)) for name, why in reasons.items()),
-        reused,
+        len(records) - len(jobs),
         target / "index.html",
         {name: reply["digest"] for name, reply in done.items()},
     )
@@ -123,6 +125,7 @@ class _Record:
 
     name: str
     target: Path
+    key: str  # stands for the case's bytes and the settings
 
     @property
     def report(self) -> Path:
@@ -135,18 +138,17 @@ class _Record:
         del facts["digest"]
         return TriagedCase(file=self.name, report=f"reports/{self.report.name}", **facts)
 
-    def load(self, key: str) -> dict[str, Any] | None:
-        """Return an earlier run's reply, if it is whole and was for the same bytes and settings."""
+    def load(self) -> dict[str, Any] | None:
+        """Return an earlier run's reply, if it is whole and has the same key."""
         try:
-            reply = json.loads(self.report.with_suffix(".json").read_bytes())[key]
+            reply = json.loads(self.report.with_suffix(".json").read_bytes())[self.key]
             self.entry(reply)
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return dict(reply) if self.report.exists() else None
 
-    def save(self, key: str, reply: dict[str, Any]) -> None:
-        if "error" not in reply:
-            _write(self.report.with_suffix(".json"), json.dumps({key: reply}))
+    def save(self, reply: dict[str, Any]) -> None:
+        _write(self.report.with_suffix(".json"), json.dumps({self.key: reply}))
 
 
 def _forget_all_but(reports: Collection[Path], target: Path) -> bool:
@@ -174,13 +176,6 @@ def _source_digest(module: str) -> str:
     return module if file is None else _digest(file)
 
 
-def _make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make {path}: {error.strerror}. Choose another output.") from None
-
-
 def _write(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
@@ -193,7 +188,7 @@ def _case_files(root: Path) -> tuple[list[str], dict[str, str]]:
     """
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the one in which the cases were saved.")
-    files, unreadable = [], {}
+    files, unread = [], {}
     waiting, seen = deque([root]), set()
     while waiting:
         folder = waiting.popleft()
@@ -207,10 +202,8 @@ def _case_files(root: Path) -> tuple[list[str], dict[str, str]]:
                 elif path.suffix.lower() == ".safetensors":
                     files.append(path)
                 elif not (path.suffix or path.exists()):
-                    unreadable[path] = (
-                        f"It is a link to {path.readlink().name}, which is not there."
-                    )
+                    unread[path] = f"It is a link to {path.readlink().name}, which is not there."
         except OSError as error:
-            unreadable[folder] = f"Cannot search it: {error.strerror}."
+            unread[folder] = f"Cannot search it: {error.strerror}."
     names = sorted(path.relative_to(root).as_posix() for path in files)
-    return names, {path.relative_to(root).as_posix(): why for path, why in unreadable.items()}
+    return names, {path.relative_to(root).as_posix(): why for path, why in unread.items()}

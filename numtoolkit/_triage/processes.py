@@ -6,13 +6,13 @@ again. Dask blames a death on all the tasks that a worker held, so its tasks use
 
 import json
 import os
-import subprocess
 import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from subprocess import PIPE, Popen
 from typing import Any, TypeAlias
 
 from numtoolkit._errors import InputError
@@ -20,48 +20,33 @@ from numtoolkit._errors import InputError
 Message: TypeAlias = dict[str, Any]
 
 _CONNECT_SECONDS = 10
-_IDLE: defaultdict[str, list["subprocess.Popen[str]"]] = defaultdict(list)  # by run
-_STARTED: defaultdict[str, list["subprocess.Popen[str]"]] = defaultdict(list)
-
-
-def _start() -> "subprocess.Popen[str]":
-    return subprocess.Popen(
-        [sys.executable, "-m", "numtoolkit._triage.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
-    )
+_IDLE: defaultdict[str, list[Any]] = defaultdict(list)  # processes, by run
+_STARTED: defaultdict[str, list[Any]] = defaultdict(list)
 
 
 def _perform(run: str, job: Message) -> Message:
     try:
         process = _IDLE[run].pop()
     except IndexError:
-        _STARTED[run].append(process := _start())
-    assert process.stdin is not None
-    assert process.stdout is not None
+        command = [sys.executable, "-m", "numtoolkit._triage.worker"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        process = Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=env)
+        _STARTED[run].append(process)
     with suppress(BrokenPipeError):
         print(json.dumps(job), file=process.stdin, flush=True)
-    reply = process.stdout.readline()
-    if not reply.endswith("\n"):
-        status = _stop(process)
-        cause = f"by signal {-status}" if status < 0 else f"with status {status}"
-        return {"error": f"Its worker process ended {cause}. If memory ran out, use fewer workers."}
-    _IDLE[run].append(process)
-    return dict(json.loads(reply))
-
-
-def _stop(process: "subprocess.Popen[str]") -> int:
-    with suppress(BrokenPipeError), process:  # closes its input, at which it ends
-        pass
-    return process.wait()
+    if (reply := process.stdout.readline()).endswith("\n"):
+        _IDLE[run].append(process)
+        return dict(json.loads(reply))
+    process.communicate()
+    status = process.returncode
+    cause = f"by signal {-status}" if status < 0 else f"with status {status}"
+    return {"error": f"Its worker process ended {cause}. If memory ran out, use fewer workers."}
 
 
 def _stop_all(run: str) -> None:
     """A busy one's answer is no longer wanted. The thread that waits for it sees it end."""
     for process in _IDLE.pop(run, []):
-        _stop(process)
+        process.communicate()  # closes its input, at which it ends
     for process in _STARTED.pop(run, []):
         process.terminate()
 

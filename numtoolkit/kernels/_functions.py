@@ -45,9 +45,10 @@ class Adapter:
         return self._description
 
 
-def adapt(function: Kernel, call: Callable[..., Any], adapter: str) -> Kernel:
-    name = getattr(function, "__name__", type(function).__name__)
-    kernel = Adapter(call, parameters_of(function), f"{adapter}({name})")
+def _adapted(function: Kernel, adapter: str, call: Callable[..., Any]) -> Kernel:
+    """Return a kernel that asks for what `function` does, and is `call(inputs, settings)`."""
+    name = f"{adapter}({getattr(function, '__name__', type(function).__name__)})"
+    kernel = Adapter(lambda **arguments: call(*split(arguments)), parameters_of(function), name)
     kernel.adapts = adapter, function
     return kernel
 
@@ -67,10 +68,10 @@ def split(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     return inputs, {name: value for name, value in arguments.items() if name not in inputs}
 
 
-def call_with(function: Kernel, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    if takes_names(function, inputs):
-        return function(**inputs, **settings)
-    return function(*inputs.values(), **settings)
+def _call(function: Kernel, inputs: Any, settings: Any, download: Callable[[Any], Any]) -> Any:
+    by_name = takes_names(function, inputs)
+    output = function(**inputs, **settings) if by_name else function(*inputs.values(), **settings)
+    return tuple(map(download, output)) if isinstance(output, tuple) else download(output)
 
 
 def from_jax(function: Kernel) -> Kernel:
@@ -82,20 +83,17 @@ def from_jax(function: Kernel) -> Kernel:
     if "destination" in parameters_of(function):
         raise InputError("A JAX function cannot write to `destination`. Return the output.")
 
-    def call(**arguments: Any) -> Any:
+    def download(output: Any) -> Any:
+        return np.asarray(output) if isinstance(output, load_jax().Array) else output
+
+    def call(inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
         jax = load_jax()
-        inputs, settings = split(arguments)
-        needs_x64 = any(getattr(argument, "itemsize", 0) == 8 for argument in arguments.values())
+        needs_x64 = any(getattr(one, "itemsize", 0) == 8 for one in (inputs | settings).values())
         with jax.enable_x64(True) if needs_x64 else nullcontext():
             arrays = with_leaves(inputs, lambda _, tensor: jax.numpy.array(tensor))
-            output = call_with(function, arrays, settings)
-            return tuple(map(_host, output)) if isinstance(output, tuple) else _host(output)
+            return _call(function, arrays, settings, download)
 
-    return adapt(function, call, "from_jax")
-
-
-def _host(output: Any) -> Any:
-    return np.asarray(output) if isinstance(output, load_jax().Array) else output
+    return _adapted(function, "from_jax", call)
 
 
 def from_torch(function: Kernel, *, device: object = None) -> Kernel:
@@ -126,21 +124,19 @@ def from_torch(function: Kernel, *, device: object = None) -> Kernel:
             torch.cuda.synchronize(tensor.device)  # the kernel may be on any stream
         return as_tensor(tensor.cpu(), "output")
 
-    def call(**arguments: Any) -> Any:
-        arrays, settings = split(arguments)
-        inputs = with_leaves(arrays, lambda _, array: upload(array))
+    def call(inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
         if "to" in settings:
             settings["to"] = getattr(torch, settings["to"].name)
         if (target := settings.get("destination")) is not None:
             buffer = upload(target.buffer)
             view = buffer.as_strided(target.view.shape, target.strides, target.offset)
             settings["destination"] = replace(target, buffer=buffer, view=view)
-        output = call_with(function, inputs, settings)
+        output = _call(function, with_leaves(inputs, lambda _, x: upload(x)), settings, download)
         if target is not None:
             target.buffer[...] = download(buffer)
-        return tuple(map(download, output)) if isinstance(output, tuple) else download(output)
+        return output
 
-    return adapt(function, call, "from_torch")
+    return _adapted(function, "from_torch", call)
 
 
 def from_onnxruntime(session: Any, *, feed: Mapping[str, np.ndarray] | None = None) -> Kernel:

@@ -8,7 +8,7 @@ import signal
 import string
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from keyword import iskeyword
 from pathlib import Path
@@ -59,17 +59,16 @@ def from_program(command: Sequence[str | os.PathLike[str]], *, timeout: float = 
 class Executable(Adapter):
     def __init__(self, path: str, template: list[str], timeout: float) -> None:
         self._path, self._template, self._timeout = path, template, timeout
-        placeholders = _names_in(template)
-        self._gives_indices = "indices" in placeholders
-        self._writes_view = any(name in placeholders for name in _VIEW)
+        self._placeholders = placeholders = _names_in(template)
         asked = [name for name in placeholders if name.isidentifier() and not iskeyword(name)]
-        names = ["op", "axis", "to", *asked, *(["destination"] if self._writes_view else [])]
-        super().__init__(self._run, names, f"from_program({[path, *template]})")
+        asked += ["destination"] if any(name in placeholders for name in _VIEW) else []
+        super().__init__(
+            self._run, ["op", "axis", "to", *asked], f"from_program({[path, *template]})"
+        )
 
-    def _command(self, case: Case, settings: dict[str, Any], view: Any) -> list[str]:
-        """Return it with `{folder}` still to fill in. `view` has `strides` and `offset`."""
-        geometry = case._trace.geometry
-        if geometry is None:
+    def _filled(self, case: Case, settings: dict[str, Any], view: Any, folder: str) -> list[str]:
+        """Return the command, with its files in `folder`. `view` has `strides` and `offset`."""
+        if (geometry := case._trace.geometry) is None:
             raise InputError(f"{case.op} has no rows to hand to a program. Call it from Python.")
         rows = Rows(geometry.shape, geometry.axes)
         facts = settings | {"rows": rows.count, "length": rows.length}
@@ -80,8 +79,17 @@ class Executable(Adapter):
         facts |= _facts_of("output", geometry.output_shape, settings["to"])
         if view is not None:
             facts |= dict(zip(_VIEW, (view.strides, view.offset), strict=True))
-        path = _escaped(self._path)
-        return [path, *_fill(self._template, [*case.inputs, "output", "indices"], facts)]
+        facts |= {name: f"{folder}/{name}.bin" for name in (*case.inputs, "output", "indices")}
+        if strangers := [name for name in self._placeholders if name not in facts]:
+            raise unknown("placeholder", strangers[0], facts)
+        return [self._path, *(_Placeholders().vformat(one, (), facts) for one in self._template)]
+
+    def _command(self, case: Case, settings: dict[str, Any], view: Any) -> list[str]:
+        """Return it with only `{folder}` left to fill in, by `str.format`."""
+        escapes = str.maketrans({"{": "{{", "}": "}}", "\0": "{folder}"})  # no argument has a NUL
+        return [
+            argument.translate(escapes) for argument in self._filled(case, settings, view, "\0")
+        ]
 
     def _run(self, *, op: str, destination: Target | None = None, **arguments: Any) -> Any:
         inputs, settings = split(arguments)
@@ -90,20 +98,19 @@ class Executable(Adapter):
         axis = {"axis": settings.get("axis", definition.axis)} if has_axis else {}
         case = Case(op, inputs, to=settings.get("to"), **axis)
         shape, fmt = case._type_of(SINGLE)
-        dtype = fmt.dtype
-        command = self._command(case, settings | axis | {"op": op, "to": dtype}, destination)
+        settings |= axis | {"op": op, "to": (dtype := fmt.dtype)}
         with tempfile.TemporaryDirectory(prefix="numtoolkit-") as folder:
             output = Path(folder, "output.bin")
             for name, tensor in inputs.items():
                 Path(folder, f"{name}.bin").write_bytes(tensor.tobytes())
             if destination is not None:
                 output.write_bytes(destination.buffer.tobytes())
-            _execute([argument.format(folder=folder) for argument in command], self._timeout)
+            _execute(self._filled(case, settings, destination, folder), self._timeout)
             if destination is not None:
                 destination.buffer[...] = _read(output, destination.buffer.shape, dtype)
                 return None
             values = _read(output, shape, dtype)
-            if self._gives_indices:
+            if "indices" in self._placeholders:
                 return values, _read(Path(folder, "indices.bin"), shape, np.int32, np.int64)
             return values
 
@@ -116,22 +123,17 @@ def _execute(command: list[str], timeout: float) -> None:
         )
         try:
             status = process.wait(timeout)
+            outcome = f"exited with status {status}"
+            outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else outcome
         except subprocess.TimeoutExpired:
-            status = None
+            status, outcome = 1, f"timed out after {timeout:g} s"
         finally:
             if process.returncode is None:
                 _kill(process)
-        if status == 0:
-            return
-        log.seek(max(log.seek(0, os.SEEK_END) - _TAIL, 0))
-        said = log.read().decode(errors="replace").strip()
-    if status is None:
-        outcome = f"timed out after {timeout:g} s"
-    elif status < 0:
-        outcome = f"crashed ({signal.strsignal(-status)})"
-    else:
-        outcome = f"exited with status {status}"
-    raise InputError(f"{Path(command[0]).name} {outcome}{f': {said}' if said else '.'}")
+        if status:
+            log.seek(max(log.seek(0, os.SEEK_END) - _TAIL, 0))
+            said = log.read().decode(errors="replace").strip()
+            raise InputError(f"{Path(command[0]).name} {outcome}{f': {said}' if said else '.'}")
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
@@ -149,7 +151,7 @@ def _read(path: Path, shape: tuple[int, ...], *dtypes: Any) -> np.ndarray:
     size, count = path.stat().st_size, math.prod(shape)
     for dtype in map(np.dtype, dtypes):
         if size == count * dtype.itemsize:
-            return np.frombuffer(path.read_bytes(), dtype).reshape(shape).copy()
+            return np.fromfile(path, dtype).reshape(shape)
     first = np.dtype(dtypes[0])
     raise InputError(
         f"The program wrote {size} bytes to {{{path.stem}}}, but {first} of shape {shape} takes "
@@ -180,29 +182,9 @@ def _facts_of(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> dict[s
     return {f"{name}.{fact}": value for fact, value in whole.items()} | lengths
 
 
-def _fill(template: Sequence[str], files: Sequence[str], facts: Mapping[str, Any]) -> list[str]:
-    """Return the arguments with only `{folder}` left to fill in, by `str.format`."""
+class _Placeholders(string.Formatter):
+    """A name is looked up whole, so that it reaches no attribute of a value."""
 
-    def pieces(argument: str) -> Iterator[str]:
-        for literal, name, _, _ in string.Formatter().parse(argument):
-            yield _escaped(literal)
-            if name is None:
-                continue
-            if name in files:
-                yield f"{{folder}}/{name}.bin"
-            elif name in facts:
-                yield _escaped(_text(facts[name]))
-            else:
-                raise unknown("placeholder", name, [*files, *facts])
-
-    return ["".join(pieces(argument)) for argument in template]
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return ",".join(map(_text, value))
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
+    def get_field(self, field_name: str, args: Any, kwargs: Mapping[str, Any]) -> tuple[str, str]:
+        values = value if isinstance(value := kwargs[field_name], tuple) else (value,)
+        return ",".join(str(int(x) if isinstance(x, bool) else x) for x in values), field_name
