@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, constant, given, rewrite, walk
 from numtoolkit._graph.program import Program
-from numtoolkit._models.judging import OUTPUT, Difference, Judge, Part, Shares, inputs_of, split
+from numtoolkit._models.judging import OUTPUT, Difference, Judge, Part, inputs_of, numbered, split
 from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 
@@ -38,19 +38,17 @@ class GraphOp:
         return list(dict.fromkeys(inputs_of(*self.outputs.values())))
 
 
-@dataclass
 class Run:
-    ops: Sequence[GraphOp]
-    tensors: Tensors  # as the library computed them, with the inputs and weights
-    _errors: dict[str, np.ndarray] = field(default_factory=dict)  # each tensor's own
+    def __init__(self, ops: Sequence[GraphOp], tensors: Tensors) -> None:
+        """`tensors` are as the library computed them, with the inputs and weights."""
+        names = numbered([op.name for op in ops])
+        self.ops = [replace(op, name=name) for op, name in zip(ops, names, strict=True)]
+        self.tensors, self.made = tensors, {name for op in ops for name in op.outputs}
+        self._errors: dict[str, np.ndarray] = {}  # each tensor's own
 
     @cached_property
     def exact(self) -> Tensors:
         return self._with_errors({})
-
-    @cached_property
-    def made(self) -> set[str]:
-        return {name for op in self.ops for name in op.outputs}
 
     def _with_errors(self, factors: Mapping[str, float]) -> dict[str, np.ndarray]:
         """Return every tensor in float64, with a multiple of each named op's own error added."""
@@ -80,7 +78,10 @@ class Run:
                 self._errors[name] = differences[name].error.astype(np.float32)
                 judge.rows.append(CallError(op.name, size, self.error_of(name)))
             judge.advance(op.name)
-        judge.shares = Shares() if final is None else self._shares(final, own)
+        if final is not None:
+            error = _difference(self.tensors[final], self.exact[final])
+            ways = partial(self._derivatives, final), partial(self._rerun, final)
+            judge.shares = split(error, own, *ways, noise=math.ulp(1.0) * len(own))
         judge.advance("shares")
 
     def judge_fused(self, judge: Judge, tensors: Tensors, note: str) -> None:
@@ -154,14 +155,8 @@ class Run:
 
         return replace(part, program=part.program.rewritten(unrounded)) if narrow else None
 
-    def _shares(self, final: str, own: list[tuple[str, float]]) -> Shares:
-        def rerun(names: Collection[str]) -> Difference:
-            output = self._with_errors(dict.fromkeys(names, 1.0))[final]
-            return _difference(output, self.exact[final])
-
-        error = _difference(self.tensors[final], self.exact[final])
-        noise = float(np.finfo(np.float64).eps) * len(own)
-        return split(error, own, partial(self._derivatives, final), rerun, noise)
+    def _rerun(self, final: str, names: Collection[str]) -> Difference:
+        return _difference(self._with_errors(dict.fromkeys(names, 1.0))[final], self.exact[final])
 
     def _derivatives(self, final: str, names: Collection[str], along: Any) -> dict[str, float]:
         """Return how fast each named op's own error moves an output along a direction."""

@@ -1,7 +1,7 @@
 """Locate the faults of a JAX function, by running its equations one at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from numtoolkit._importers.jaxpr.equations import (
 )
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import GraphOp, Run
-from numtoolkit._models.judging import Judge, numbered
+from numtoolkit._models.judging import Judge
 
 _AS_A_WHOLE = "One at a time, its equations are right. This is seen when the function is called."
 _FURTHER = 2  # how many times the equations' error the function's own may be
@@ -51,9 +51,7 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
         for x, path in zip(values, paths, strict=True)
     ]
     outputs = [x.name for x in runner.run(jax.make_jaxpr(flat)(*values), inputs, (), None)]
-    names = numbered([op.name for op in runner.ops])
-    ops = [replace(op, name=name) for op, name in zip(runner.ops, names, strict=True)]
-    run = Run(ops, runner.tensors)
+    run = Run(runner.ops, runner.tensors)
     run.judge(judge, outputs)
     # Compiled as a whole, it may be fused, and then rounds in other places.
     seen = {

@@ -21,7 +21,7 @@ from numtoolkit._importers.onnx.graph import Graph, OnnxReader, name_of
 from numtoolkit._importers.onnx.node import Tensor
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import GraphOp, Run, Tensors
-from numtoolkit._models.judging import Judge, numbered
+from numtoolkit._models.judging import Judge
 from numtoolkit._wording import listing
 from numtoolkit.kernels._functions import run_session
 
@@ -177,20 +177,17 @@ def _constants(graph: Graph, path: Path) -> dict[str, np.ndarray]:
 
 
 def _ops(graph: Graph, nodes: Sequence[Any], tensors: Tensors, constants: Tensors) -> list[GraphOp]:
-    known = {}
-    for name, tensor in tensors.items():
-        is_number, fmt = name in constants and tensor.size == 1, format_of(tensor.dtype)
-        known[name] = (
-            Tensor.constant(tensor) if is_number else Tensor(given(name, tensor.shape, fmt), fmt)
-        )
+    formats = {name: format_of(tensor.dtype) for name, tensor in tensors.items()}
+    known = {n: Tensor(given(n, tensors[n].shape, fmt), fmt) for n, fmt in formats.items()}
+    known |= {name: Tensor.constant(tensors[name]) for name, x in constants.items() if x.size == 1}
     reader, ops = OnnxReader(graph, Tracing(graph, tensors, {})), []
-    for name, node in zip(numbered([*map(name_of, nodes)]), nodes, strict=True):
+    for node in nodes:
         try:
             outputs = {n: x.node for n, x in reader.read(node, known).items()}
             if any(n not in tensors or tensors[n].shape != s.shape for n, s in outputs.items()):
                 raise InputError("Its output does not have the shape that ONNX defines.")
-            ops.append(GraphOp(name, node.op_type, outputs))
+            ops.append(GraphOp(name_of(node), node.op_type, outputs))
         except InputError as error:
             refusal = str(error).replace(f" {name_of(node)!r}", "")
-            ops.append(GraphOp(name, node.op_type, {}, refusal))
+            ops.append(GraphOp(name_of(node), node.op_type, {}, refusal))
     return ops

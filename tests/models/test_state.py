@@ -116,6 +116,16 @@ def test_a_parent_that_reads_what_a_child_left_is_unjudged():
     assert (names(located), list(located.unjudged), table.weight.tolist()) == ([], [""], before)
 
 
+@pytest.mark.parametrize("change", [lambda skips: skips.append(2 * skips[0]), list.pop])
+def test_a_parent_whose_child_resizes_a_list_is_unjudged(change):
+    def code(self, x):
+        skips = [x, x.sin()]
+        return self.child(skips) + skips[-1]
+
+    located = locate(Of(code, child=Of(lambda self, skips: (change(skips), skips[0].cos())[1])))
+    assert (names(located), list(located.unjudged)) == ([], [""])
+
+
 @pytest.mark.parametrize("error", [None, ZeroDivisionError, KeyboardInterrupt])
 def test_everything_else_is_restored_however_the_run_ends(error):
     outside = torch.ones(8, requires_grad=True)

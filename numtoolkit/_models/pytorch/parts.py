@@ -30,6 +30,7 @@ from numtoolkit._wording import listing
 
 _COMPUTED = 4 * 2.0**-23  # how far two devices may be apart on a buffer that each computes
 _CHUNK = 1 << 22  # elements
+_PLAIN = (bool, int, float, str, tuple, type(None))
 _NEARER = 4  # how many times nearer an output must be to one order than the other order is
 
 
@@ -155,6 +156,23 @@ class OwnCode:
     def _traced(self, inputs: Mapping[str, Kept], gradients: list[str] | None = None) -> Program:
         return Function(self, "torch")._trace(Tracing(self, inputs, {}, gradients)).program
 
+    def _program(self) -> Program:
+        """Return the forward pass. Leaf modules with equal settings and shapes are traced once."""
+        module, visit = self.__wrapped__, self._visit
+        hooks = module._forward_hooks or module._forward_pre_hooks
+        is_plain = not (module._modules or visit.children or visit.found or hooks)
+        if not (is_plain and all(map(torch.is_tensor, visit.arguments.values()))):
+            return self._traced(self._inputs)
+        attributes = running.plain_attributes(module).items()
+        settings = [(name, repr(x) if isinstance(x, _PLAIN) else id(x)) for name, x in attributes]
+        tensors = self._inputs | {f"-> {name}": port.actual for name, port in self._outputs.items()}
+        layouts = [(name, kept.shape, kept.kind) for name, kept in tensors.items()]
+        key = type(module), visit.call.autocast, *settings, *layouts
+        program = self._reference.programs.get(key) or self._traced(self._inputs)
+        if not program.follows_values:
+            self._reference.programs[key] = program
+        return program
+
     def _part(
         self, program: Program, tensors: Mapping[str, Kept], actual: Mapping[str, np.ndarray]
     ) -> Part:
@@ -167,7 +185,9 @@ class OwnCode:
         """Return the part, if it computes anything, and why some outputs cannot be judged."""
         if not self._outputs:
             return None, "it returns no tensor"
-        program, ports, reason = self._traced(self._inputs), {}, None
+        if any(child.call.resizes_a_list for child in self._visit.children):
+            return None, "a child adds to a list that it is passed, or takes from it"
+        program, ports, reason = self._program(), {}, None
         for name, node in program.outputs.items():
             used = inputs_of(node)
             if any(self._reference.errors.get(self._inputs[one]) == math.inf for one in used):
@@ -189,7 +209,7 @@ class OwnCode:
     def backward(self) -> Part | None:
         """Return None if no gradient passes through this code. Raise if that is not known."""
         arrived, results = self._gradients()
-        forward = self._traced(self._inputs).outputs
+        forward = self._program().outputs
         if not arrived and any(name in results for name in inputs_of(*forward.values())):
             raise InputError("The model's output here has none, although an input asks for one.")
         seeds = {name: kept for name, kept in arrived.items() if kept is not None}

@@ -88,6 +88,7 @@ class Reference:
     carried: dict[Key, float] = field(default_factory=dict)  # has the calls with a counterpart
     errors: dict[Kept, float] = field(default_factory=dict)  # the size that each tensor carries
     visits: dict[Key, Visit] = field(default_factory=dict)  # in the order in which they ended
+    programs: dict[Any, Any] = field(default_factory=dict)  # of leaf modules, by their settings
 
     @contextmanager
     def _after_a_run(self, around: Around, with_gradients: bool = False) -> Iterator[Tensors]:

@@ -34,6 +34,10 @@ def own_weights(module: Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in both.items() if tensor is not None}
 
 
+def plain_attributes(module: Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
 def assign(module: Module, attributes: Mapping[str, Any]) -> None:
     """Set weights or plain attributes, without the checks and hooks of `setattr`."""
     for name, value in attributes.items():
@@ -120,11 +124,10 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _outlines(module: Module) -> dict[str, tuple[list[Any], list[int]]]:
     """Return, for each plain attribute, the objects that it holds and its tensors' digests."""
     found = {}
-    for name, value in vars(module).items():
-        if name not in _BOOKKEEPING:
-            held = reachable(value, but_not=Module)
-            inside = (part for item in held for part in contents(item))
-            found[name] = [value, *inside], [digest(x) for x in held if torch.is_tensor(x)]
+    for name, value in plain_attributes(module).items():
+        held = reachable(value, but_not=Module)
+        inside = (part for item in held for part in contents(item))
+        found[name] = [value, *inside], [digest(x) for x in held if torch.is_tensor(x)]
     return found
 
 
@@ -158,6 +161,7 @@ class Call:
     port_gradients: Gradients = field(default_factory=dict)
     output_gradients: Gradients = field(default_factory=dict)
     weight_gradients: Gradients = field(default_factory=dict)
+    resizes_a_list: bool = False  # among its arguments
     has_side_gradient: bool = False  # one can pass through an attribute, where nothing listens
 
 
@@ -226,11 +230,12 @@ class Recorder:
         with self._tapped_weights(module, call):
             result = tapped.passed_to(inner)
         if self.with_gradients:
-            leaves = (self._leaves.get((module, name)) for name in module._parameters)
+            leaves = (self._leaves.get((module, name)) for name in own_weights(module))
             left = reachable(self.saved.changes(module), module._buffers, *leaves, but_not=Module)
             call.has_side_gradient = any(torch.is_tensor(x) and not x.is_leaf for x in left)
         call.outputs, after = self._kept(tensors_in(result)), self._kept(tensors_in(tapped))
         call.written = {path: x for path, x in after.items() if x is not call.ports.get(path, x)}
+        call.resizes_a_list = after.keys() != ports.keys()
         self._calls[key] = call
         result = mapped(result, partial(self._tapped, call.output_gradients))
         returned = {call.outputs[name]: x for name, x in tensors_in(result).items()}

@@ -14,7 +14,8 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from typing import IO, Any
+from io import BufferedRandom
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ class Arguments(dict[str, Any]):
     """A call's arguments by the names of a module's parameters, so a position matches a keyword."""
 
     def __init__(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        names = dict(enumerate(name for name in _parameters(type(module)) if name not in kwargs))
+        kind: Any = type(module)
+        names = dict(enumerate(name for name in _parameters(kind) if name not in kwargs))
         super().__init__({names.get(n, f"args.{n}"): arg for n, arg in enumerate(args)} | kwargs)
         self._keywords = list(kwargs)
 
@@ -161,7 +163,7 @@ class Keeper:
 
     def __init__(self, room: int) -> None:
         self._room, self._earlier = room, WeakIdKeyDictionary()
-        self._file: IO[bytes] | None = None
+        self._file: BufferedRandom | None = None
 
     def close(self) -> None:
         if self._file is not None:
