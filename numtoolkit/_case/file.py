@@ -412,7 +412,8 @@ def _read_node(
     tensors: Record,
     inputs: Record,
 ) -> Node:
-    kind, value = _KINDS.get(str(row["kind"]), row["kind"]), row.get("value", 0)
+    kind: Any = _KINDS.get(row["kind"], row["kind"])
+    value = row.get("value", 0)
     node = Node(
         kind,
         tuple(earlier[place] for place in row.get("args", ())),
