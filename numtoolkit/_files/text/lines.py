@@ -108,7 +108,8 @@ def read_lines(text: str, fmt: Format | None, shape: Shape | None) -> Iterator[L
         line = Line(number, row, cells, label, values, delimiter, follows_blank, kind[0], label)
         alike = alike + len(row) if values and kind == previous else 0
         if alike > _RUN_AFTER:
-            (line, end), alike = _run_like(line, text, start) or (line, end), 0
+            line, end = _run_like(line, text, start) or (line, end)
+            alike = alike if line.height > 1 else 0
         yield line
         start, number, follows_blank = end + 1, number + line.height, False
 
