@@ -68,12 +68,13 @@ class Tracing:
         self.structure = with_leaves(result, lambda *_: True)
         return result
 
-    def checked_gradients(self) -> Sequence[str]:
-        """`gradients`, for a function whose only float tensors to name are its inputs."""
+    def checked_gradients(self, weights: Mapping[str, Any] = {}) -> Sequence[str]:
+        """Return `gradients`, which must name float inputs, or a module's trained `weights`."""
         for name in self.gradients or ():
-            if name not in self.arguments:
-                raise unknown("input for a gradient:", name, self.arguments)
-            if format_of(self.inputs[name].dtype).is_integer:
+            if name not in (known := [*weights, *self.arguments]):
+                raise unknown("input for a gradient:", name, known)
+            x = self.inputs.get(name)
+            if not weights[name].requires_grad if x is None else format_of(x.dtype).is_integer:
                 raise InputError(f"{name!r} can have no gradient. Leave it out of `actual`.")
         return self.gradients or ()
 
@@ -104,7 +105,7 @@ class Tracing:
             'or "jax".'
         )
         said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        return refusal(f"raised {said}", raised_at(error), advice)
+        return refusal(f"raised {said}", advice, raised_at(error))
 
     def estimate(self, node: Node, level: Level = Level.WORKING) -> Spread:
         """Return a node's value on these inputs, for code that branches on it or has no rule."""
@@ -114,14 +115,20 @@ class Tracing:
         variance = Variance(FLOAT32, next(narrow, None), level, integer_nodes(nodes))
         return Evaluator(self.inputs, variance)(node)
 
+    def values(self, node: Node) -> np.ndarray:
+        return np.asarray(self.estimate(node).value)
+
     def opaque(
-        self, name: str, run: Callable[..., Sequence[np.ndarray]], operands: Sequence[Node]
+        self, name: str, run: Callable[..., Sequence[Any]], operands: Sequence[Node], is_exact: bool
     ) -> list[Node]:
         """The outputs of a primitive that has no rule, as the library computes them.
 
         `run(dtype, *values)` calls it with its floats in `dtype`. The deviation is how far the
         result moves when the operands do, and how far the library's own float32 run is off.
+        An exact result, such as a count or some bits, has none, and its `dtype` is None.
         """
+        if is_exact:
+            return [constant(result) for result in run(None, *map(self.values, operands))]
         spreads = [self.estimate(operand, Level.DECLARED) for operand in operands]
         integers, random = integer_nodes(walk(operands)), np.random.default_rng(0)
 
@@ -182,21 +189,23 @@ def with_leaves(tree: Any, change: Callable[[str, Any], Any], prefix: str = SING
     return made if isinstance(tree, Mapping) else tuple(made.values())
 
 
-def refusal(what: str, origin: Origin | None, advice: str) -> InputError:
+def refusal(what: str, advice: str, origin: Origin | None = None) -> InputError:
+    """Return the error for what the function does at `origin`, or else at the step it is now at."""
+    origin = origin or current_origin()
     where = f" ({Path(origin.file).name}, {origin})" if origin else ""
     return InputError(f"The function {what}{where}. {advice}")
 
 
-def cannot_judge(name: str, origin: Origin | None, library: str, error: Exception) -> InputError:
+def cannot_judge(name: str, library: str, error: Exception, at: Origin | None = None) -> InputError:
     said = str(error).strip().partition("\n")[0].rstrip(".")
     cause = f"{said}." if isinstance(error, InputError) else f"{library} says: {said}."
     advice = f"{cause} Write that step in plainer operations."
-    return refusal(f"uses {name}, which cannot be judged", origin, advice)
+    return refusal(f"uses {name}, which cannot be judged", advice, at)
 
 
-def is_random(name: str, origin: Origin | None) -> InputError:
+def is_random(name: str, origin: Origin | None = None) -> InputError:
     advice = "Pass the random numbers or the mask as an input, or call .eval() on a module."
-    return refusal(f"is random: it uses {name}", origin, advice)
+    return refusal(f"is random: it uses {name}", advice, origin)
 
 
 @functools.cache

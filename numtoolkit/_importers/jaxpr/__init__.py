@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from numtoolkit._engine.device import load_jax
-from numtoolkit._errors import InputError
-from numtoolkit._floats.formats import FLOAT64, format_of
+from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node
 from numtoolkit._importers.jaxpr.equations import JaxprReader, float_literals
 from numtoolkit._importers.tracing import Tracing, named_leaves, raised_at, refusal
@@ -20,40 +19,44 @@ _NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
-    IndexError,  # as for a slice whose ends are traced
-    TypeError,  # and for such a shape
 )
 
 
 def trace(tracing: Tracing) -> dict[str, Node]:
     load_jax()
     types = {name: format_of(tensor.dtype).dtype for name, tensor in tracing.inputs.items()}
-    with (
-        exclusive(),
-        silenced(),
-        jax.enable_x64(True) if FLOAT64.dtype in types.values() else nullcontext(),
-    ):
+    floats = {name: one for name, one in types.items() if not format_of(one).is_integer}
+    with exclusive(), silenced(), _wide_enough(tracing):
         try:
-            jaxpr, names, types = _traced_somehow(tracing, types)
+            try:
+                jaxpr, names = _traced(tracing, types)
+            except (*_NEEDS_VALUES, IndexError, TypeError):  # those two for slices and shapes
+                if floats == types:
+                    raise
+                # Code that needs its integers' values, such as sequences' lengths, is given them.
+                tracing.follows_values, types = True, floats
+                jaxpr, names = _traced(tracing, types)
+        except _NEEDS_VALUES as error:
+            advice = "Use jnp.where or lax.cond, and jax.numpy in place of NumPy, as under jax.jit."
+            raise refusal("needs the values of a float array", advice, raised_at(error)) from error
         except Exception as error:
-            raise _failure(tracing, error) from error
+            raise tracing.failure(error, "JAX") from error
         reader = JaxprReader(tracing, _unrounded(tracing, jaxpr, types))
     tracing.formats = {n: format_of(x.dtype) for n, x in zip(names, jaxpr.out_avals, strict=True)}
     return dict(zip(names, reader.run(jaxpr, [tracing.nodes[n] for n in types]), strict=True))
 
 
-def _traced_somehow(
-    tracing: Tracing, types: dict[str, np.dtype]
-) -> tuple[Any, list[str], dict[str, np.dtype]]:
-    """Code that needs its integers' values, as for the lengths of sequences, is given them."""
-    try:
-        return *_traced(tracing, types), types
-    except _NEEDS_VALUES:
-        floats = {name: one for name, one in types.items() if not format_of(one).is_integer}
-        if floats == types:
-            raise
-    tracing.follows_values = True
-    return *_traced(tracing, floats), floats
+def run(call: Tracing) -> dict[str, Any]:
+    """Return the function's own outputs by name, or for a backward pass the gradients."""
+    load_jax()
+    with _wide_enough(call), jax.default_matmul_precision("highest"):
+        given = {name: jax.numpy.asarray(tensor) for name, tensor in call.inputs.items()}
+        return (_forward if call.gradients is None else _backward)(call, given)
+
+
+def _wide_enough(call: Tracing) -> Any:
+    is_double = any(tensor.dtype == np.float64 for tensor in call.inputs.values())
+    return jax.enable_x64(True) if is_double else nullcontext()
 
 
 def _traced(tracing: Tracing, types: Mapping[str, np.dtype]) -> tuple[Any, list[str]]:
@@ -105,10 +108,3 @@ def _unrounded(tracing: Tracing, jaxpr: Any, types: Mapping[str, np.dtype]) -> s
         wide, _ = _traced(tracing, {**types, **dict.fromkeys(narrow, np.dtype(np.float32))})
         return {float(literal.val) for literal in float_literals(wide)}
     return set()
-
-
-def _failure(tracing: Tracing, error: Exception) -> InputError:
-    if not isinstance(error, _NEEDS_VALUES[:-2]):
-        return tracing.failure(error, "JAX")
-    advice = "Use jnp.where or lax.cond, and jax.numpy in place of NumPy, as under jax.jit."
-    return refusal("needs the values of a float array", raised_at(error), advice)

@@ -15,7 +15,6 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.extents import wrapped_to
 from numtoolkit._graph.nodes import (
     Node,
     Origin,
@@ -26,7 +25,7 @@ from numtoolkit._graph.nodes import (
     walk,
     written_at,
 )
-from numtoolkit._importers.array_types import compared, is_long_product, stored
+from numtoolkit._importers.elementwise import compared, is_long_product, stored, typed
 from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
 from numtoolkit._importers.jaxpr.whole_forms import whole_form
 from numtoolkit._importers.tracing import (
@@ -38,12 +37,10 @@ from numtoolkit._importers.tracing import (
     refusal,
 )
 
-CALLS = ("jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint")
+CALLS = {"jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint"}
+CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _READ_BITS = ("bitcast_convert_type", "nextafter")
 _FOREIGN = ("pallas_call", "ffi_call", "pure_callback", "io_callback")
-
-
-CALLS += ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # type: ignore[assignment]
 _RANDOM = ("random_", "rng_", "threefry", "philox")
 _MAY_WRAP = (
     *("add", "sub", "mul", "neg", "abs", "not", "shift_left", "integer_pow", "square"),
@@ -97,24 +94,17 @@ class JaxprReader:
             if name in _COMPARING:
                 operands = list(map(compared, operands))
             found = rule(*operands, **params, types=types[: len(operands)])
-            if found is NotImplemented or (
-                types[-1].is_integer and type(found) is Node and is_long_product(found)
-            ):
+            is_long = types[-1].is_integer and type(found) is Node and is_long_product(found)
+            if found is NotImplemented or is_long:
                 found = opaque(self._tracing, equation, operands, origin)
             results = found if isinstance(found, list | tuple) else [found]
-            return [
-                self._typed(name, broadcast(result, variable.aval.shape), fmt)
-                for result, variable, fmt in zip(
-                    results, equation.outvars, types[len(operands) :], strict=True
-                )
-            ]
+            made = zip(results, equation.outvars, types[len(operands) :], strict=True)
+            return [self._typed(name, broadcast(x, y.aval.shape), fmt) for x, y, fmt in made]
 
     def _typed(self, name: str, result: Node, fmt: Format) -> Node:
-        if not fmt.is_integer:
-            return composites.held(whole_form(result, fmt), fmt)
-        if name in _MAY_WRAP and not (fmt.is_bool and name == "not"):
-            result = composites.truth(result) if fmt.is_bool else wrapped_to(result, fmt)
-        return self._folded(result)
+        if fmt.is_integer:
+            return self._folded(typed(result, fmt, name in _MAY_WRAP))
+        return composites.held(whole_form(result, fmt), fmt)
 
     def _folded(self, x: Node) -> Node:
         """A loop's counter, and whatever else is one integer that no input moves, as a number."""
@@ -124,13 +114,13 @@ class JaxprReader:
             if one not in self._is_fixed:
                 is_given = one.kind in ("input", "opaque")
                 self._is_fixed[one] = not is_given and all(self._is_fixed[a] for a in one.args)
-        return number(self._tracing.estimate(x).value.item(), x.ndim) if self._is_fixed[x] else x
+        return number(self._tracing.values(x).item(), x.ndim) if self._is_fixed[x] else x
 
     def _count(self, steps: int, origin: Origin | None) -> None:
         self._steps += steps
         if self._steps > _MOST_STEPS:
             advice = "Check a shorter sequence, or write the loop's work on whole arrays."
-            raise refusal(f"takes more than {_MOST_STEPS:,} steps", origin, advice)
+            raise refusal(f"takes more than {_MOST_STEPS:,} steps", advice, origin)
 
     def _literal(self, literal: Any) -> Node:
         node, dtype = self._constant(literal.val), literal.aval.dtype
@@ -175,7 +165,7 @@ class JaxprReader:
         while True:
             (goes_on,) = self.run(params["cond_jaxpr"], [*operands[:first], *carry], at)
             self._count(len(walk([goes_on])), at)
-            going = np.asarray(self._tracing.estimate(goes_on).value) != 0
+            going = self._tracing.values(goes_on) != 0
             if not going.any():
                 return carry
             results = self.run(params["body_jaxpr"], [*operands[first:second], *carry], at)
@@ -183,9 +173,7 @@ class JaxprReader:
                 carry = results
                 continue
             # Under vmap, some of a batch have finished.
-            masks = (
-                constant(going.reshape(going.shape + (1,) * (x.ndim - going.ndim))) for x in carry
-            )
+            masks = (constant(np.expand_dims(going, [*range(going.ndim, x.ndim)])) for x in carry)
             carry = [select(*each) for each in zip(masks, carry, results, strict=True)]
 
     def _cond(self, equation: Any, operands: list[Node], at: Origin | None) -> list[Node]:
@@ -266,7 +254,7 @@ def formats(equation: Any, origin: Origin | None) -> list[Format]:
     try:
         return [format_of(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)]
     except (InputError, AttributeError) as error:
-        raise cannot_judge(equation.primitive.name, origin, "JAX", error) from None
+        raise cannot_judge(equation.primitive.name, "JAX", error, origin) from None
 
 
 def opaque(
@@ -276,7 +264,7 @@ def opaque(
     primitive, types = equation.primitive, formats(equation, origin)[: len(operands)]
     if primitive.name in _FOREIGN:
         advice = "Write the reference in JAX's own operations; a kernel cannot be its own."
-        raise refusal(f"hands its arrays to other code, by {primitive.name}", origin, advice)
+        raise refusal(f"hands its arrays to other code, by {primitive.name}", advice, origin)
 
     def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
         given = [
@@ -291,9 +279,6 @@ def opaque(
             return [np.asarray(x) for x in (results if primitive.multiple_results else [results])]
 
     try:
-        if primitive.name not in _READ_BITS:
-            return tracing.opaque(primitive.name, run, operands)
-        values = [np.asarray(tracing.estimate(operand).value) for operand in operands]
-        return [constant(result) for result in run(None, *values)]
+        return tracing.opaque(primitive.name, run, operands, primitive.name in _READ_BITS)
     except Exception as error:
-        raise cannot_judge(primitive.name, origin, "JAX", error) from None
+        raise cannot_judge(primitive.name, "JAX", error, origin) from None

@@ -4,10 +4,10 @@ A rule takes the operands, the equation's parameters, and the operands' `types`.
 NotImplemented, to leave the primitive to JAX.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, get_args
 
 import numpy as np
@@ -15,13 +15,21 @@ import numpy as np
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.extents import clamped, extent, is_within
-from numtoolkit._graph.nodes import NEW, Node, apply, as_node, compact, permute
+from numtoolkit._graph.indexing import spliced
+from numtoolkit._graph.nodes import NEW, Node, apply, as_node, broadcast, compact, permute
 from numtoolkit._graph.pooling import Pool, sliding
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.structure import number_in
-from numtoolkit._importers.array_types import shifted_left, unless_zero, with_sentinels_in
-from numtoolkit._importers.elementwise import COMMON, Rule, renamed
-from numtoolkit._importers.jaxpr import indexing
+from numtoolkit._importers import layers
+from numtoolkit._importers.elementwise import (
+    COMMON,
+    Rule,
+    converted,
+    maximum,
+    renamed,
+    shifted_left,
+    unless_zero,
+)
 
 Types = Sequence[Format]
 
@@ -54,12 +62,9 @@ def _less(a: Node, b: Node, types: Types, **_: Any) -> Node:
 
 
 def _maximum(a: Node, b: Node, types: Types, **_: Any) -> Node:
-    for x, floor in ((a, b), (b, a)):
-        if number_in(floor) == -math.inf:
-            return x
-        if number_in(floor) == 0 and not types[0].is_integer:
-            return apply("relu", x)
-    return apply("maximum", a, b)
+    if -math.inf in (number_in(a), number_in(b)):
+        return a if number_in(b) == -math.inf else b
+    return apply("maximum", a, b) if types[0].is_integer else maximum(a, b)
 
 
 def _divide(a: Node, b: Node, types: Types, **_: Any) -> Node:
@@ -106,9 +111,7 @@ def _convert(x: Node, new_dtype: Any, types: Types, **_: Any) -> Node:
         return x
     if new.is_integer and not (old.is_integer or new.is_bool):  # XLA saturates
         x = clamped(apply("where", apply("same", x, x), x, 0), int(new.lowest), int(new.largest))
-    if not (new.is_integer or new.holds(old)):
-        x = with_sentinels_in(x, new)
-    return composites.converted(x, old, new)
+    return converted(x, old, new)
 
 
 def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, types: Types) -> Any:
@@ -132,15 +135,6 @@ def _slice(x: Node, start_indices: Any, limit_indices: Any, strides: Any, **_: A
     return x
 
 
-def _split(x: Node, sizes: Sequence[int], axis: int, **_: Any) -> list[Node]:
-    ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
-    return [build.sliced(x, axis, slice(*part)) for part in ends]
-
-
-def _unstack(x: Node, axis: int, **_: Any) -> list[Node]:
-    return [build.selected(x, axis, index) for index in range(x.shape[axis])]
-
-
 def _pad(x: Node, fill: Node, padding_config: Any, **_: Any) -> Node:
     for axis, (before, after, gap) in enumerate(padding_config):
         x = build.pad(composites.dilated(x, axis, gap, fill), axis, before, after, fill)
@@ -159,11 +153,7 @@ def _reduction(op: build.Reduction, only_truths: bool = False) -> Rule:
 
 
 def _cumulative(op: build.Reduction) -> Rule:
-    def rule(x: Node, axis: int, reverse: bool, **_: Any) -> Node:
-        turned = [axis] if reverse else []
-        return composites.flipped(build.scan(op, composites.flipped(x, turned), axis), turned)
-
-    return rule
+    return lambda x, axis, reverse, **_: layers.scanned(op, x, axis, reverse)
 
 
 def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> Any:
@@ -183,8 +173,123 @@ def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: 
 
 
 def _top_k(x: Node, k: int, types: Types, axis: int = -1, **_: Any) -> list[Node]:
-    order = build.argsort(-x if types[0].is_integer else composites.nan_first(x), axis, k)
-    return [build.gather(x, order, axis), order]
+    return layers.ordered(x, axis, k, True, "any", has_nan=not types[0].is_integer)
+
+
+@dataclass(frozen=True)
+class _Picks:
+    """Where each element of a gather's result, or of a scatter's updates, lies in the operand."""
+
+    kept: dict[int, int]  # the operand's axes that appear whole, and their places
+    picked: list[int]  # its other axes
+    flat: Node  # the position over those as one axis, clamped
+    is_inside: Node | None  # None if every window is sure to be
+
+    def rows(self, x: Node) -> Node:
+        """The operand with its kept axes first, and then the picked ones as one."""
+        moved, count = permute(x, [*self.kept, *self.picked]), len(self.kept)
+        return build.reshape(moved, (*moved.shape[:count], math.prod(moved.shape[count:])))
+
+
+def _picks(x: Node, indices: Node, sizes: Sequence[int], numbers: Sequence[Any]) -> _Picks:
+    windows, collapsed, mapped, batched, batches = numbers
+    ndim = len(windows) + indices.ndim - 1
+    outer = [place for place in range(ndim) if place not in windows]
+    shown = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batched)]
+    places = dict(zip(shown, windows, strict=True))
+    kept = {axis: outer[batch] for axis, batch in zip(batched, batches, strict=True)}
+    kept |= {a: p for a, p in places.items() if a not in mapped and sizes[a] == x.shape[a]}
+    picked = [axis for axis in range(x.ndim) if axis not in kept]
+    flat, tests = None, []
+    for axis in picked:
+        index, last = as_node(0), x.shape[axis] - sizes[axis]
+        if axis in mapped:
+            index = build.selected(indices, -1, mapped.index(axis))
+            index = permute(index, [outer.index(p) if p in outer else NEW for p in range(ndim)])
+            tests += [] if is_within(index, 0, last) else [index >= 0, index <= last]
+            index = clamped(index, 0, last)
+        if sizes[axis] != 1:
+            index = index + build.positions(sizes[axis], places[axis], ndim)
+        flat = index if flat is None else flat * x.shape[axis] + index
+    is_inside = reduce(partial(apply, "and"), tests) if tests else None
+    return _Picks(kept, picked, compact(flat or as_node(0), ndim), is_inside)
+
+
+def _gather(
+    x: Node, indices: Node, dimension_numbers: Any, slice_sizes: Any, mode: Any, **params: Any
+) -> Node:
+    picks = _picks(x, indices, slice_sizes, dimension_numbers)
+    places, ndim = list(picks.kept.values()), picks.flat.ndim
+    # It picks along an axis that only the indices have, or else along one more.
+    free = [place for place in range(ndim) if place not in places]
+    places.append(max(free, key=lambda place: picks.flat.shape[place], default=ndim))
+    index = picks.flat if free else build.unsqueeze(picks.flat, -1)
+    rows = permute(
+        picks.rows(x), [places.index(p) if p in places else NEW for p in range(index.ndim)]
+    )
+    result = build.gather(rows, index, places[-1])
+    result = result if free else build.squeeze(result, -1)
+    if picks.is_inside is None or mode.name != "FILL_OR_DROP":
+        return result
+    return apply("where", picks.is_inside, result, float(params["fill_value"]))
+
+
+def _scatter(
+    op: str | None, x: Node, indices: Node, updates: Node, dimension_numbers: Any, **params: Any
+) -> Any:
+    if op is None and params.get("update_jaxpr") is not None:  # `.at[...].apply`
+        return NotImplemented
+    windows, inserted, _, batched, _ = dimension_numbers
+    lengths = (updates.shape[place] for place in windows)
+    sizes = [1 if axis in (*inserted, *batched) else next(lengths) for axis in range(x.ndim)]
+    picks = _picks(x, indices, sizes, dimension_numbers)
+    rows, flat = picks.rows(x), picks.flat
+    # Updates that are out of range go to one more place, which is then cut off.
+    spare = int(picks.is_inside is not None and params["mode"].name != "CLIP")
+    if picks.is_inside is not None and spare:
+        flat = apply("where", picks.is_inside, flat, rows.shape[-1])
+    places = list(picks.kept.values())
+    order = [*places, *(place for place in range(updates.ndim) if place not in places)]
+
+    def joined(part: Node) -> Node:
+        moved = permute(part, order)
+        ends = moved.shape[: len(places)], moved.shape[len(places) :]
+        return build.reshape(moved, (*ends[0], math.prod(ends[1])))
+
+    index = joined(compact(broadcast(flat, updates.shape), keep=order[len(places) :]))
+    changed = composites.put_along(build.pad(rows, -1, 0, spare), index, joined(updates), -1, op)
+    axes = [*picks.kept, *picks.picked]
+    apart = build.reshape(build.pad(changed, -1, 0, -spare), [x.shape[axis] for axis in axes])
+    return permute(apart, np.argsort(axes).tolist())
+
+
+def _dynamic_slice(x: Node, *starts: Node, slice_sizes: Sequence[int], **_: Any) -> Node:
+    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
+        last = x.shape[axis] - size
+        if (first := _known(start, last)) is None:
+            x = build.take(x, clamped(start, 0, last) + build.positions(size), axis)
+        else:
+            x = build.sliced(x, axis, slice(first, first + size))
+    return x
+
+
+def _dynamic_update_slice(x: Node, update: Node, *starts: Node, **_: Any) -> Node:
+    axis = next((a for a in range(x.ndim) if x.shape[a] != update.shape[a]), None)
+    if axis is None:
+        return update
+    start, size, length = starts[axis], update.shape[axis], x.shape[axis]
+    band = _dynamic_slice(x, *starts, slice_sizes=build.with_length(x.shape, axis, size))
+    band = _dynamic_update_slice(band, update, *starts)
+    if (first := _known(start, length - size)) is not None:
+        return spliced(x, band, axis, first)
+    offset = build.positions(length) - clamped(start, 0, length - size)
+    is_new = build.along(apply("and", offset >= 0, offset < size), axis, x.ndim)
+    return apply("where", is_new, build.take(band, clamped(offset, 0, size - 1), axis), x)
+
+
+def _known(start: Node, last: int) -> int | None:
+    found = number_in(start) if last else 0
+    return None if found is None else min(max(int(found), 0), last)
 
 
 def _dot_general(a: Node, b: Node, dimension_numbers: Any, **_: Any) -> Node:
@@ -238,7 +343,6 @@ RULES: dict[str, Rule] = {
     "div": _divide,
     "rem": _remainder,
     "round": _round,
-    "pow": _plain(lambda x, y: composites.power(x, number_in(y) or y)),
     "integer_pow": lambda x, y, **_: composites.power(x, y),
     "cbrt": _plain(lambda x: apply("sign", x) * apply("pow", apply("abs", x), 1 / 3)),
     "one_minus_square": _plain(lambda x: (1 + x) * (1 - x)),
@@ -256,8 +360,8 @@ RULES: dict[str, Rule] = {
     "transpose": lambda x, permutation, **_: permute(x, permutation),
     "rev": lambda x, dimensions, **_: composites.flipped(x, dimensions),
     "slice": _slice,
-    "split": _split,
-    "unstack": _unstack,
+    "split": lambda x, sizes, axis, **_: layers.split(x, sizes, axis),
+    "unstack": lambda x, axis, **_: [build.selected(x, axis, n) for n in range(x.shape[axis])],
     "stack": lambda *parts, axis, **_: composites.stacked(parts, axis),
     "concatenate": lambda *parts, dimension, **_: build.concatenate(parts, dimension),
     "tile": lambda x, reps, **_: composites.tiled(x, reps),
@@ -270,7 +374,15 @@ RULES: dict[str, Rule] = {
     "argmin": lambda x, axes, **_: composites.position_of("min", x, axes[0]),
     "sort": _sort,
     "top_k": _top_k,
-    **indexing.RULES,
+    "gather": _gather,
+    "scatter": partial(_scatter, None),
+    "scatter-add": partial(_scatter, "sum"),
+    "scatter-sub": lambda x, at, updates, **params: _scatter("sum", x, at, -updates, **params),
+    "scatter-mul": partial(_scatter, "prod"),
+    "scatter-max": partial(_scatter, "max"),
+    "scatter-min": partial(_scatter, "min"),
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
     "dot_general": _dot_general,
     "conv_general_dilated": _convolution,
     "reduce_window_sum": partial(_reduce_window, "sum"),

@@ -21,15 +21,9 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node
-from numtoolkit._importers.numpy_calls.arrays import (
-    TracedArray,
-    as_array,
-    hollow_like,
-    is_array,
-    leaves,
-)
+from numtoolkit._importers.numpy_calls.arrays import as_array, is_array, traced_in
 from numtoolkit._importers.numpy_calls.dispatch import NumpyTracer
-from numtoolkit._importers.tracing import Tracing, current_origin, is_random, is_users, named_leaves
+from numtoolkit._importers.tracing import Tracing, is_random, is_users, named_leaves
 from numtoolkit._process import exclusive, silenced
 
 _CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray")
@@ -39,11 +33,7 @@ _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 
 def trace(tracing: Tracing) -> dict[str, Node]:
     tracer, wanted = NumpyTracer(tracing), tracing.checked_gradients()
-    inputs = {name: tracing.inputs[name] for name in tracing.arguments}
-    given = {
-        name: tracer.array(tracing.nodes[name], format_of(x.dtype).dtype, hollow_like(x))
-        for name, x in inputs.items()
-    }
+    given = {name: tracer.given(name) for name in tracing.arguments}
     try:
         with exclusive(), silenced(), np.errstate(all="ignore"), intercepting(tracer):
             result = tracing.call(given)
@@ -71,7 +61,7 @@ def intercepting(tracer: NumpyTracer) -> Iterator[None]:
     modules: dict[str, dict[str, Any]] = {
         "numpy": makers | dict.fromkeys(_CONVERSIONS, _converted),
         "numpy.random": dict.fromkeys(draws, _drawn),
-        "scipy.special": dict.fromkeys(_SOFTMAXES, functools.partial(_handed_over, tracer)),
+        "scipy.special": dict.fromkeys(_SOFTMAXES, lambda f, *a, **k: tracer.function(f, a, k)),
     }
     with ExitStack() as undo, _generators_unused(tracer.tracing):
         for name in modules.keys() & sys.modules.keys():
@@ -131,7 +121,7 @@ def _names_read(code: CodeType) -> dict[int, str]:
 def _converted(
     convert: Callable[..., Any], given: Any, dtype: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if not any(type(leaf) is TracedArray for leaf in leaves(given)):
+    if not traced_in(given):
         return convert(given, dtype, *args, **kwargs)
     x, copies = as_array(given), kwargs.get("copy", convert.__name__ == "array") is True
     order = {"ascontiguousarray": "C", "asfortranarray": "F"}.get(convert.__name__)
@@ -144,21 +134,15 @@ def _converted(
 
 def _writable(tracer: NumpyTracer, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """An array that the function may go on to write traced values to."""
-    if make.__name__ == "full" and any(
-        type(x) is TracedArray for x in (*args[1:], *kwargs.values())
-    ):
+    if make.__name__ == "full" and traced_in((args[1:], kwargs)):
         return tracer.function(make, args, kwargs)
     return tracer.constant(getattr(np, make.__name__.replace("empty", "zeros"))(*args, **kwargs))
-
-
-def _handed_over(tracer: NumpyTracer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return tracer.function(func, args, kwargs)
 
 
 def _drawn(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if draw.__name__ == "default_rng" and any(x is not None for x in (*args, *kwargs.values())):
         return draw(*args, **kwargs)  # seeded, and so the same in every call
-    raise is_random(f"np.random.{draw.__name__}", current_origin())
+    raise is_random(f"np.random.{draw.__name__}")
 
 
 @contextmanager
@@ -176,4 +160,4 @@ def _generators_unused(tracing: Tracing) -> Iterator[None]:
         for name in used:
             sources[name].state = states[name]
     if used:
-        raise is_random(f"the generator `{used[0]}`", None)
+        raise is_random(f"the generator `{used[0]}`")

@@ -1,19 +1,21 @@
-"""An array that holds a node. It hands whatever is done with it to its tracer."""
+"""An array that holds a node, its views, and what its brackets read and write."""
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import getitem, index, setitem
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.nodes import Node, broadcast, constant, written_at
-from numtoolkit._importers.slots import Slot
+from numtoolkit._graph import build, indexing
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, written_at
+from numtoolkit._importers.elementwise import typed
 from numtoolkit._importers.tracing import current_origin, refusal
+from numtoolkit._importers.views import Slot, View, picked, strided
 
 _METHODS = (
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
@@ -23,20 +25,26 @@ _METHODS = (
 
 
 @dataclass(eq=False)
-class Memory:
-    """What an array and its views share."""
+class Buffer(Slot):
+    """An array that the function makes stays ordinary until a traced value is written to it."""
 
-    slot: Slot
-    # An array that the function makes stays an ordinary one, until a traced value is written to it.
     values: np.ndarray | None = None
-    is_stale: bool = False  # whether `values` has changed since `slot` was filled
+    is_stale: bool = True  # whether `values` may have changed since `node` was made
+
+    def read(self) -> Node:
+        if self.values is not None and self.is_stale:
+            self.node, self.is_stale = snapshot(self.values), False
+        return self.node
+
+    def write(self, node: Node) -> None:
+        self.node, self.values = node, None
 
 
 class TracedArray(NDArrayOperatorsMixin):
-    def __init__(
-        self, tracer: Any, dtype: np.dtype, memory: Memory, slot: Slot, layout: np.ndarray | None
-    ) -> None:
-        self.tracer, self.dtype, self.memory, self.slot = tracer, dtype, memory, slot
+    """It hands whatever is done with it to its tracer."""
+
+    def __init__(self, tracer: Any, dtype: np.dtype, slot: Slot, layout: np.ndarray | None) -> None:
+        self.tracer, self.dtype, self.slot = tracer, dtype, slot
         self._layout = layout
         self.is_scalar = False  # as NumPy's are, which `+=` replaces and does not change
         self.is_number = False  # as a Python float, which takes the type of the array that it meets
@@ -53,7 +61,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @property
     def is_constant(self) -> bool:
-        return self.memory.values is not None
+        return type(root := self.slot.root) is Buffer and root.values is not None
 
     @property
     def layout(self) -> np.ndarray:
@@ -75,13 +83,9 @@ class TracedArray(NDArrayOperatorsMixin):
                 ).operands[-1]
 
     def read(self) -> Node:
-        if self.memory.values is not None and self.memory.is_stale:
-            self.memory.slot.node, self.memory.is_stale = snapshot(self.memory.values), False
         return self.slot.read()
 
     def write(self, node: Node) -> None:
-        self.read()
-        self.memory.values = None
         self.slot.write(broadcast(node, self.shape))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -91,10 +95,10 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.tracer.function(func, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.tracer.function(operator.getitem, (self, key), {})
+        return self.tracer.function(getitem, (self, key), {})
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        self.tracer.function(operator.setitem, (self, key, values), {})
+        self.tracer.function(setitem, (self, key, values), {})
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -188,7 +192,6 @@ class TracedArray(NDArrayOperatorsMixin):
         if not (self.is_constant or self.tracer.can_leave(self)):
             raise refusal(
                 "turns a traced value into an ordinary array or number",
-                current_origin(),
                 "Keep to NumPy's functions, not `math` or another library's. Change types by "
                 ".astype, join by np.stack, and write results to an array from np.zeros. If the "
                 'function is in another library, say so: nt.function(f, "jax").',
@@ -242,12 +245,208 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
+def traced_in(tree: Any) -> list[TracedArray]:
+    return [leaf for leaf in leaves(tree) if type(leaf) is TracedArray]
+
+
 def as_array(x: Any) -> Any:
     """As `np.asarray`, but traced values stay so."""
-    if type(x) is TracedArray or not any(type(leaf) is TracedArray for leaf in leaves(x)):
-        return x if type(x) is TracedArray else np.asarray(x)
-    return np.stack([as_array(item) for item in x])
+    if type(x) is TracedArray:
+        return x
+    return np.stack([as_array(item) for item in x]) if traced_in(x) else np.asarray(x)
+
+
+def ordinary(x: Any) -> Any:
+    """Return a setting, such as a length, as NumPy itself can read it."""
+    return x.__array__() if type(x) is TracedArray else x
 
 
 def is_array(x: Any) -> bool:
     return isinstance(x, TracedArray | np.ndarray | np.generic)
+
+
+def moved(func: Any, x: TracedArray, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the arrays of a function that only picks elements of `x`, or zeros."""
+    args, kwargs = mapped(ordinary, (args, kwargs))
+    rows = np.empty(x.shape, bool)
+    parts = list(leaves(func(rows, *args, **kwargs)))
+    has_order = any(isinstance(one, str) and one != "C" for one in (*args, *kwargs.values()))
+    if not has_order and all(np.may_share_memory(part, rows) or not part.size for part in parts):
+        start = rows.ctypes.data
+        views = (strided(x.shape, y.shape, y.strides, y.ctypes.data - start) for y in parts)
+    else:
+        numbers = np.empty_like(x.layout, np.int64)
+        numbers[...] = np.arange(1, x.size + 1).reshape(x.shape)
+        views = (picked(picks) for picks in leaves(func(numbers, *args, **kwargs)))
+
+    def traced(layout: np.ndarray) -> Any:
+        view = next(views)
+        if np.may_share_memory(layout, x.layout):
+            return TracedArray(x.tracer, x.dtype, x.slot.through(view), layout)
+        if x.is_constant:
+            return x.tracer.constant(layout)
+        return x.tracer.array(view.show(x.read()), x.dtype, layout)
+
+    return mapped(traced, func(x.layout, *args, **kwargs))
+
+
+def forbid_writes(view: TracedArray, base: TracedArray) -> TracedArray:
+    """Return `view`, which has no rule, made to refuse once it or `base` is written to."""
+
+    def refuse(*_: Node) -> Node:
+        advice = "Copy that view, or make it by slicing."
+        raise refusal("writes to memory that has a view with no rule", advice)
+
+    def show(_: Node) -> Node:
+        return snapshot(view.layout) if base.is_constant else refuse()
+
+    view.slot = Slot(view.read(), base.slot, View(show, refuse), base.read())
+    return view
+
+
+def _reinterpreted(func: Any, x: TracedArray, dtype: Any) -> Any:
+    """Return a view of the bits. They are read as they are on these inputs."""
+    tracer, dtype = x.tracer, x.dtype if dtype is np.ndarray else np.dtype(dtype)
+    if dtype == x.dtype:
+        return x[...]
+
+    def bits(old: np.dtype, new: np.dtype, node: Node) -> Node:
+        if tracer.tracing.gradients is not None and not format_of(new).is_integer:
+            advice = "Its gradient is not known here. Write that step in plainer operations."
+            raise refusal("makes floats from bits", advice)
+        return constant(tracer.values(tracer.array(node, old)).copy().view(new))
+
+    view = View(partial(bits, x.dtype, dtype), lambda _, part: bits(dtype, x.dtype, part))
+    is_alike = dtype.itemsize == x.itemsize
+    layout = x.layout.view(dtype) if x.is_constant else x.layout if is_alike else None
+    return TracedArray(tracer, dtype, x.slot.through(view), layout)
+
+
+def _cleaned(
+    _: Any, x: TracedArray, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> TracedArray:
+    x = x.copy("K") if copy else x
+    if np.issubdtype(x.dtype, np.floating):  # NumPy leaves bfloat16 and float8 as they are
+        top = np.finfo(x.dtype).max
+        values = (nan, top if posinf is None else posinf, -top if neginf is None else neginf)
+        for mask, value in zip((x != x, x == np.inf, x == -np.inf), values, strict=True):
+            x[mask] = value
+    return x
+
+
+def _einsum(func: Any, subscripts: Any, x: Any, *others: Any, **kwargs: Any) -> Any:
+    may_be_view = type(x) is TracedArray and not others and kwargs.keys() <= {"optimize"}
+    if may_be_view and np.may_share_memory(func(subscripts, x.layout, **kwargs), x.layout):
+        return moved(partial(func, subscripts), x)
+    return NotImplemented
+
+
+def _at_least(func: Any, x: TracedArray, *others: Any) -> Any:
+    return tuple(map(func, (x, *others))) if others else moved(func, x)
+
+
+def _item(_: Any, x: TracedArray, key: Any) -> Any:
+    items = key if type(key) is tuple else (key,)
+    is_basic = all(
+        i is None or i is ... or type(i) in (slice, int) or isinstance(i, np.integer) for i in items
+    )
+    is_view = is_basic and type(x.layout[key]) is np.ndarray
+    return moved(getitem, x, key) if is_view else NotImplemented
+
+
+def _located(x: TracedArray, key: Any) -> tuple[TracedArray, list[Node | None]]:
+    """Return the view that a key's slices make, and the indices into it, if the key has arrays."""
+    items: list[Any] = []
+    for item in key if type(key) is tuple else (key,):
+        if item is None or item is ... or type(item) is slice:
+            items.append(item)
+        elif (array := as_array(item)).dtype == bool:
+            items += map(constant, np.nonzero(x.tracer.values(array)))
+        elif array.dtype.kind not in "iu" and array.size:
+            raise IndexError("arrays used as indices must be of integer or boolean type")
+        else:
+            is_plain = type(array) is not TracedArray and not array.ndim
+            items.append(index(array) if is_plain else x.tracer.node_of(array))
+    if ... in items:
+        spare = x.ndim - sum(item is not None and item is not ... for item in items)
+        items[items.index(...) : items.index(...) + 1] = [slice(None)] * spare
+    if not any(isinstance(item, Node) for item in items):
+        return moved(getitem, x, (*items, ...)), []
+    indices = [as_node(item) if isinstance(item, Node | int) else None for item in items]
+    basic = (slice(None) if i else item for item, i in zip(items, indices, strict=True))
+    return moved(getitem, x, tuple(basic)), indices
+
+
+def _read(x: TracedArray, key: Any) -> TracedArray:
+    view, indices = _located(x, key)
+    node = indexing.indexed(view.read(), indices) if indices else view.read()
+    return x.tracer.array(node, x.dtype)
+
+
+def writable(x: Any) -> TracedArray:
+    if type(x) is not TracedArray:
+        advice = "Make it in the function, by np.zeros or np.zeros_like, or write x = x + y."
+        raise refusal("writes a traced value to an ordinary array", advice)
+    return x
+
+
+def _assign(x: TracedArray, key: Any, values: Any) -> None:
+    node = writable(x).tracer.converted(values, x.dtype)
+    if is_array(key) and key.dtype == bool and node.size == 1:  # with no values read
+        mask = build.reshape(x.tracer.node_of(key), key.shape + (1,) * (x.ndim - key.ndim))
+        return x.write(apply("where", mask, build.reshape(node, ()), x.read()))
+    view, indices = _located(x, key)
+    ndim = (indexing.indexed(view.read(), indices) if indices else view).ndim
+    node = build.squeeze(node, range(max(node.ndim - ndim, 0)))
+    view.write(indexing.assigned(view.read(), indices, node) if indices else node)
+
+
+def combine_at(
+    ufunc: np.ufunc, op: str | None, x: TracedArray, key: Any, values: Any = None
+) -> None:
+    if op is None:
+        advice = "Write that step with np.add.at, np.multiply.at, np.maximum.at or np.minimum.at."
+        raise refusal(f"uses {ufunc.__name__}.at, which cannot be judged", advice)
+    view, indices = _located(writable(x), key)
+    if indices:
+        changed = indexing.assigned(view.read(), indices, x.tracer.converted(values, x.dtype), op)
+        view.write(typed(changed, format_of(x.dtype), may_wrap=True))
+    else:
+        view[...] = ufunc(view, values)
+
+
+def _put_along_axis(arr: TracedArray, indices: Any, values: Any, axis: int) -> None:
+    places = list(np.indices(arr.shape, sparse=True))
+    places[axis] = indices
+    _assign(arr, tuple(places), values)
+
+
+def _copy_to(dst: TracedArray, src: Any, casting: str = "", where: Any = True) -> None:
+    _assign(dst, ..., src if where is True else np.where(where, src, dst))
+
+
+_MOVES = (
+    *("reshape", "ravel", "squeeze", "expand_dims", "broadcast_to", "delete", "resize"),
+    *("transpose", "swapaxes", "moveaxis", "rollaxis", "matrix_transpose", "rot90"),
+    *("flip", "fliplr", "flipud", "diag", "diagonal", "diagflat", "sliding_window_view"),
+    *("split", "array_split", "hsplit", "vsplit", "dsplit", "unstack"),
+)
+# These take NumPy's function first. They may return NotImplemented.
+VIEWS: dict[str, Any] = {
+    **dict.fromkeys(_MOVES, moved),
+    **dict.fromkeys(("atleast_1d", "atleast_2d", "atleast_3d"), _at_least),
+    "getitem": _item,
+    "einsum": _einsum,
+    "view": _reinterpreted,
+    "real": lambda _, x: x,
+    "copy": lambda _, x, order="K", subok=False: x[...].copy(order),
+    "astype": lambda _, x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
+    "nan_to_num": _cleaned,
+}
+INDEXING: dict[str, Callable[..., Any]] = {
+    "getitem": _read,
+    "setitem": _assign,
+    "put_along_axis": _put_along_axis,
+    "copyto": _copy_to,
+    "fill_diagonal": lambda a, val: _assign(a, (np.arange(min(a.shape)),) * a.ndim, val),
+}

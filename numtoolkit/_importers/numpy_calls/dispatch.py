@@ -12,20 +12,11 @@ from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
-from numtoolkit._importers.array_types import compared, is_long_product, stored, with_sentinels_in
-from numtoolkit._importers.numpy_calls import rules, views
-from numtoolkit._importers.numpy_calls.arrays import (
-    Memory,
-    TracedArray,
-    as_array,
-    is_array,
-    is_long,
-    leaves,
-    mapped,
-    snapshot,
-)
-from numtoolkit._importers.slots import Slot
+from numtoolkit._importers.elementwise import compared, converted, is_long_product, stored, typed
+from numtoolkit._importers.numpy_calls import arrays, rules
+from numtoolkit._importers.numpy_calls.arrays import TracedArray, as_array, leaves, mapped
 from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin
+from numtoolkit._importers.views import Slot
 
 _STORING = ("maximum", "minimum", "fmax", "fmin", *rules.DIVISIONS)
 _OF_NUMBERS = ("add", "subtract", "multiply", "divide", "power", "negative", "absolute")
@@ -42,15 +33,18 @@ class NumpyTracer:
         self._constants: dict[tuple[Any, ...], Node] = {}
 
     def array(self, node: Node, dtype: Any, layout: np.ndarray | None = None) -> TracedArray:
-        slot = Slot(node)
-        return TracedArray(self, np.dtype(dtype), Memory(slot), slot, layout)
+        return TracedArray(self, np.dtype(dtype), Slot(node), layout)
+
+    def given(self, name: str) -> TracedArray:
+        x = self.tracing.inputs[name]
+        return self.array(self.tracing.nodes[name], format_of(x.dtype).dtype, arrays.hollow_like(x))
 
     def constant(self, values: Any) -> Any:
         """An ordinary array as one that can take traced values. Anything else is left as it is."""
         if type(values) is not np.ndarray or values.dtype.kind in "cOSUMm" or values.dtype.names:
             return values
-        slot = Slot(broadcast(0, values.shape))
-        return TracedArray(self, values.dtype, Memory(slot, values, is_stale=True), slot, values)
+        slot = arrays.Buffer(broadcast(0, values.shape), values=values)
+        return TracedArray(self, values.dtype, slot, values)
 
     def node_of(self, x: Any) -> Node:
         if type(x := as_array(x)) is TracedArray:
@@ -61,7 +55,7 @@ class NumpyTracer:
         key = x.ctypes.data, x.shape, x.strides, x.dtype
         known = self._constants.get(key)
         if known is None or known.kind != "constant" or not np.array_equal(known.value, x):
-            known = self._constants[key] = snapshot(x)
+            known = self._constants[key] = arrays.snapshot(x)
         return known
 
     def values(self, x: Any) -> Any:
@@ -72,10 +66,9 @@ class NumpyTracer:
             return x.layout
         if (node := x.read()).kind == "constant" and node.value.dtype == x.dtype:
             return node.value  # which may have more bits than float64
-        found = np.asarray(self.tracing.estimate(node).value)
-        return np.asarray(
-            round_to(found, format_of(x.dtype)) if x.dtype.itemsize < 4 else found
-        ).astype(x.dtype)
+        found = self.tracing.values(node)
+        found = round_to(found, format_of(x.dtype)) if x.dtype.itemsize < 4 else found
+        return np.asarray(found).astype(x.dtype)
 
     def can_leave(self, x: TracedArray) -> bool:
         if not format_of(x.dtype).is_integer and (x.shape or self.tracing.gradients is not None):
@@ -89,9 +82,7 @@ class NumpyTracer:
             return stored(node, new)
         if node.kind == "constant" and old.is_integer and new.is_integer and old is not new:
             return constant(node.value.astype(dtype))
-        if not (new.is_integer or new.holds(old)):
-            node = with_sentinels_in(node, new)
-        return composites.converted(node, old, new)
+        return converted(node, old, new)
 
     def ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         call = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -100,21 +91,16 @@ class NumpyTracer:
     def function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.__name__ in _OF_SHAPE:
             return func(*mapped(_hollow, args), **kwargs)
-        if func.__name__ in views.VIEWS and type(args[0]) is TracedArray:
+        is_of_traced = func is np.einsum or (args and type(args[0]) is TracedArray)
+        if func.__name__ in arrays.VIEWS and is_of_traced:
             with written_at(current_origin()):
-                found = views.VIEWS[func.__name__](func, *args, **kwargs)
+                found = arrays.VIEWS[func.__name__](func, *args, **kwargs)
             if found is not NotImplemented:
                 return found
-        if func.__name__ in views.SHOWN:
-            with written_at(current_origin()):
-                return views.shown(func, args, kwargs, self._computed)
-        return self._computed(func, args, kwargs)
-
-    def _computed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._dispatch(func, args, kwargs, partial(self._function, func))
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any], by_rule: Any) -> Any:
-        traced = [x for x in leaves((args, kwargs)) if type(x) is TracedArray]
+        traced = arrays.traced_in((args, kwargs))
         if all(x.is_constant for x in traced):
             return self._on_constants(func, args, kwargs, traced)
         kwargs = dict(kwargs)
@@ -124,13 +110,13 @@ class NumpyTracer:
         with written_at(current_origin()):
             result = by_rule(args, kwargs)
             if result is NotImplemented:
-                result = opaque(self, func, args, kwargs)
+                result = opaque(self, func, (args, kwargs))
             elif type(result) is TracedArray:
                 result.is_scalar = not result.shape and func.__name__ not in _GIVE_ARRAYS
                 if func.__name__ in _KEEP_ORDER or getattr(func, "signature", "") is None:
                     result.lay_out_like(args, kwargs.get("order", "K"))
             for target, part in zip(targets, leaves(result), strict=False):
-                node = self.converted(part, views.writable(target).dtype)
+                node = self.converted(part, arrays.writable(target).dtype)
                 if mask is not True:
                     node = apply("where", self.node_of(mask), node, target.read())
                 target.write(node)
@@ -146,16 +132,16 @@ class NumpyTracer:
             same = [one for one in shared if one.layout is x]
             if same or not shared:
                 return same[0] if same else self.constant(x)
-            return views.forbid_writes(self.constant(x), shared[0])
+            return arrays.forbid_writes(self.constant(x), shared[0])
 
         for x in traced:
-            x.memory.is_stale = True
+            x.slot.root.is_stale = True  # type: ignore[attr-defined]
         return mapped(wrapped, func(*mapped(self.values, args), **mapped(self.values, kwargs)))
 
     def _ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         name, op = ufunc.__name__, rules.COMBINATIONS.get(ufunc.__name__)
         if method == "at":
-            return views.combine_at(ufunc, op, *args)
+            return arrays.combine_at(ufunc, op, *args)
         if not {"dtype", "casting", "order"}.issuperset(kwargs) and method in ("__call__", "outer"):
             return NotImplemented
         if method == "outer":
@@ -174,7 +160,7 @@ class NumpyTracer:
         common = _type_of(np.add, fitting, {}) if is_test and len(args) == 2 else dtype
         operands = [
             self.converted(x, dtype)
-            if "dtype" in kwargs and is_array(x) and not is_test
+            if "dtype" in kwargs and arrays.is_array(x) and not is_test
             else self._operand(x, common, is_stored=is_test or name in _STORING)
             for x in args
         ]
@@ -205,10 +191,8 @@ class NumpyTracer:
 
     def _function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.__name__
-        if name in views.WRITES:
-            return views.WRITES[name](*args, **kwargs)
-        if name == "getitem":
-            return self.array(views.read(args[0].read(), views.plain_key(*args)), args[0].dtype)
+        if name in arrays.INDEXING:
+            return arrays.INDEXING[name](*args, **kwargs)
         if name == "argpartition":
             return np.argsort(args[0], *args[2:3], **{k: kwargs[k] for k in kwargs if k == "axis"})
         rule = rules.COMPUTING.get(name) or rules.MOVING.get(name)
@@ -234,16 +218,14 @@ class NumpyTracer:
             elif key in (*rules.OPERANDS, *rules.STORED) and value is not None:
                 given[key] = node(key, value)
             else:
-                given[key] = mapped(lambda x: x.__array__() if type(x) is TracedArray else x, value)
+                given[key] = mapped(arrays.ordinary, value)
         return self._typed(name, rule(*bound.args, **bound.kwargs), dtype)  # type: ignore[misc]
 
     def _typed(self, name: str, result: Any, dtype: np.dtype) -> Any:
         fmt = format_of(dtype)
         if result is NotImplemented or (fmt.is_integer and is_long_product(result)):
             return NotImplemented
-        if fmt.is_integer and name in rules.MAY_WRAP:
-            result = rules.wrapped(result, fmt)
-        return self.array(composites.held(result, fmt), dtype)
+        return self.array(typed(result, fmt, name in rules.MAY_WRAP), dtype)
 
 
 def _is_number(x: Any) -> bool:
@@ -271,51 +253,47 @@ def _moved_type(given: dict[str, Any]) -> np.dtype:
     return np.result_type(*(as_array(x).dtype for x in given.get("arrays", values)))
 
 
-def opaque(tracer: NumpyTracer, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def opaque(tracer: NumpyTracer, func: Any, arguments: tuple[Any, dict[str, Any]]) -> Any:
     """Return the results of a function that has no rule, which is left to NumPy to run."""
-    name, arrays = func.__name__, [x for x in leaves((args, kwargs)) if type(x) is TracedArray]
+    name, operands = func.__name__, arrays.traced_in(arguments)
 
     def call(values: list[np.ndarray]) -> Any:
         pending = iter(values)
-        given, named = mapped(
-            lambda x: next(pending) if type(x) is TracedArray else x, (args, kwargs)
-        )
+        given, named = mapped(lambda x: next(pending) if type(x) is TracedArray else x, arguments)
         result = func(*given, **named)
         return tuple(result) if isinstance(result, tuple) else result
 
     def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
-        types = (x.dtype if format_of(x.dtype).is_integer else dtype for x in arrays)
+        types = (x.dtype if format_of(x.dtype).is_integer else dtype for x in operands)
         result = call([x.astype(one) for x, one in zip(values, types, strict=True)])
         return [np.asarray(x) for x in leaves(result)]
 
     try:
-        before = [tracer.values(x) for x in arrays]
+        before = [tracer.values(x) for x in operands]
         own = call(after := [x.copy() for x in before])
-        if own is None or any(
-            a.tobytes() != b.tobytes() for a, b in zip(before, after, strict=True)
-        ):
+        if own is None or any(x.tobytes() != after[n].tobytes() for n, x in enumerate(before)):
             raise InputError("It changes an array in place")
         results = [np.asarray(x) for x in leaves(own)]
         is_whole = [format_of(x.dtype).is_integer for x in results]
-        moves = any(not (x.is_constant or format_of(x.dtype).is_integer) for x in arrays)
+        moves = any(not (x.is_constant or format_of(x.dtype).is_integer) for x in operands)
         if moves and not all(is_whole) and tracer.tracing.gradients is not None:
             raise InputError("Its gradient is not known here, as it would be in PyTorch or JAX")
         if name in _READ_BITS or all(is_whole):
             nodes = [constant(x) for x in results]
         else:
-            nodes = tracer.tracing.opaque(name, run, [x.read() for x in arrays])
+            nodes = tracer.tracing.opaque(name, run, [x.read() for x in operands], is_exact=False)
     except Exception as error:
-        raise cannot_judge(name, current_origin(), "NumPy", error) from None
+        raise cannot_judge(name, "NumPy", error) from None
     pending = iter(nodes)
 
     def traced(part: Any) -> Any:
         x = np.asarray(part)
         made = tracer.array(composites.held(next(pending), format_of(x.dtype)), x.dtype)
-        made = tracer.constant(x) if is_long(x) else made
+        made = tracer.constant(x) if arrays.is_long(x) else made
         made.is_scalar = x is not part
-        for base, values in zip(arrays, after, strict=True):
+        for base, values in zip(operands, after, strict=True):
             if not base.is_constant and np.may_share_memory(x, values):
-                views.forbid_writes(made, base)
+                arrays.forbid_writes(made, base)
         return made
 
     return mapped(traced, own)

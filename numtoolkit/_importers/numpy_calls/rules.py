@@ -6,22 +6,27 @@ NotImplemented, is left to NumPy.
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.composites import truth
-from numtoolkit._graph.extents import extent, wrapped_to
-from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, permute
-from numtoolkit._graph.structure import number_in, unviewed
-from numtoolkit._importers.array_types import shifted_left, unless_zero
-from numtoolkit._importers.elementwise import COMMON, Rule, renamed
+from numtoolkit._graph.extents import extent
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast
+from numtoolkit._graph.structure import unviewed
+from numtoolkit._importers import layers
+from numtoolkit._importers.elementwise import (
+    COMMON,
+    Rule,
+    maximum,
+    renamed,
+    shifted_left,
+    unless_zero,
+)
 from numtoolkit._importers.tracing import Tracing
 
 MAY_WRAP = (
@@ -39,43 +44,7 @@ SEQUENCES = ("arrays", "operands")
 
 
 def _einsum(subscripts: Any, *operands: Node, optimize: Any = False, dtype: Any = None) -> Any:
-    if not isinstance(subscripts, str):
-        return NotImplemented
-    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
-    terms = [(x, _labels(t, x.ndim)) for x, t in zip(operands, given.split(","), strict=True)]
-    counts = Counter(label for _, labels in terms for label in labels)
-    if not arrow:
-        wanted = "..." + "".join(sorted(n for n in counts if isinstance(n, str) and counts[n] == 1))
-    batch = sum(isinstance(label, int) for label in counts)
-    result = _labels(wanted, len(wanted.replace("...", "")) + batch)
-    terms = [_without_repeats(*term) for term in terms]
-    shapes = (np.broadcast_to(0.0, x.shape) for x in operands)
-    for step in np.einsum_path(subscripts, *shapes, optimize=("greedy", 1 << 62))[0][1:]:
-        joined = [terms.pop(place) for place in sorted(step, reverse=True)]
-        while len(joined) > 1:
-            a, b = joined.pop(), joined.pop()
-            needed = [*result, *(label for _, labels in terms + joined for label in labels)]
-            kept = [label for label in dict.fromkeys(needed) if label in (*a[1], *b[1])]
-            joined.append((composites.einsum(*a, *b, kept), kept))
-        terms += joined
-    ((x, labels),) = terms
-    x = build.reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in result])
-    return permute(x, [labels.index(label) for label in result])
-
-
-def _labels(term: str, ndim: int) -> list[Any]:
-    """The axes of an ellipsis are numbered from its end, as they broadcast."""
-    before, dots, after = term.partition("...")
-    return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
-
-
-def _without_repeats(x: Node, labels: list[Any]) -> tuple[Node, list[Any]]:
-    for axis, label in enumerate(labels):
-        if (first := labels.index(label)) < axis:
-            diagonal = build.gather(x, build.positions(x.shape[axis], first, x.ndim), axis)
-            rest = labels[:axis] + labels[axis + 1 :]
-            return _without_repeats(build.squeeze(diagonal, axis), rest)
-    return x, labels
+    return layers.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
 
 
 def _tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
@@ -104,23 +73,10 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) ->
         largest = max((abs(end) for x in constants for end in extent(x)), default=0)
         if largest >= 2**53 or (
             largest >= _LENGTHENING.get(name, np.inf)
-            and (abs(np.asarray(tracing.estimate(result).value)) >= 2**53).any()
+            and (abs(tracing.values(result)) >= 2**53).any()
         ):
             return NotImplemented
     return unless_zero(operands[1], result, 0) if name in DIVISIONS else result
-
-
-def wrapped(x: Node, fmt: Format) -> Node:
-    if not fmt.is_bool:
-        return wrapped_to(x, fmt)
-    return x if x.is_map("not", "or") else composites.truth(x)
-
-
-def _maximum(a: Node, b: Node) -> Node:
-    if 0 not in (number_in(a), number_in(b)):
-        return apply("maximum", a, b)
-    rectified = apply("relu", b if number_in(a) == 0 else a)
-    return broadcast(rectified, np.broadcast_shapes(a.shape, b.shape))
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
@@ -137,8 +93,8 @@ UFUNCS: dict[str, Rule] = {
     **{"greater": COMMON["gt"], "greater_equal": COMMON["ge"]},
     **{"isfinite": COMMON["is_finite"], "invert": COMMON["bitwise_not"]},
     **dict.fromkeys(("positive", "conjugate"), lambda x: x),
-    **dict.fromkeys(("power", "float_power"), lambda a, b: composites.power(a, number_in(b) or b)),
-    "maximum": _maximum,
+    **dict.fromkeys(("power", "float_power"), COMMON["pow"]),
+    "maximum": maximum,
     "logaddexp": _logaddexp,
     "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
     "log_expit": lambda x: -_logaddexp(as_node(0), -x),
@@ -185,7 +141,7 @@ def _spread(finish: Rule) -> Rule:
 def _norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     is_vector = len(build.axes_of(x, axis)) == 1
     if ord in (None, "fro") or (ord == 2 and is_vector):
-        return apply("sqrt", build.reduce("sum", apply("square", x), axis, keepdims))
+        return apply("sqrt", layers.sum_of("square", x, axis, keepdims))
     if ord in (1, math.inf) and is_vector:
         return build.reduce("sum" if ord == 1 else "max", apply("abs", x), axis, keepdims)
     return NotImplemented
@@ -238,16 +194,6 @@ def _diff(a: Node, n: int = 1, axis: int = -1) -> Node:
 
 def _at_least(ndim: int, a: Node) -> Node:
     return broadcast(a, (1,) * (ndim - a.ndim) + a.shape)
-
-
-def _windows(x: Node, window_shape: Any, axis: Any = None) -> Node:
-    axes = (
-        range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    )
-    for size, along in zip(np.atleast_1d(window_shape), axes, strict=True):
-        x = build.take(x, np.arange(x.shape[along] - size + 1)[:, None] + np.arange(size), along)
-        x = permute(x, [*(other for other in range(x.ndim) if other != along + 1), along + 1])
-    return x
 
 
 def _filled(value: float) -> Rule:
@@ -316,8 +262,6 @@ MOVING: dict[str, Rule] = {
     "diff": _diff,
     "tril": lambda a, k=0: composites.triangle(a, k, lower=True),
     "triu": lambda a, k=0: composites.triangle(a, k, lower=False),
-    "broadcast_to": lambda a, shape, subok=False: broadcast(a, np.broadcast_shapes(shape)),
-    "sliding_window_view": _windows,
     **dict.fromkeys(("zeros_like", "empty_like"), _filled(0)),
     "ones_like": _filled(1),
     "full_like": lambda a, fill_value, dtype=None: broadcast(fill_value, a.shape),

@@ -1,25 +1,21 @@
 """Read a graph's nodes one by one. An operator with no rule is read as ONNX defines it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from numtoolkit._errors import InputError
 from numtoolkit._files import onnx_tensor
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph import composites
 from numtoolkit._graph.nodes import Node, Origin, written_at
 from numtoolkit._graph.program import SINGLE
-from numtoolkit._importers.onnx import layers, moves, rules
-from numtoolkit._importers.onnx.node import OnnxNode, Tensor
+from numtoolkit._importers.elementwise import typed
+from numtoolkit._importers.onnx.node import Tensor, by_rule
+from numtoolkit._importers.onnx.rules import MAY_WRAP, RULES
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._wording import listing
 
-_RULES = {**rules.RULES, **moves.RULES, **layers.RULES}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 _DEEPEST = 32  # definitions and branches within one another
 
@@ -55,10 +51,12 @@ def name_of(node: Any) -> str:
 
 
 class OnnxReader:
-    def __init__(self, graph: Graph, tracing: Tracing) -> None:
-        self._graph, self._tracing = graph, tracing
-        # The attributes of each node whose definition or branch is being read, innermost last.
-        self._callers: list[Mapping[str, Any]] = [{}]
+    """`callers` has the attributes of the nodes whose definitions or branches are being read."""
+
+    def __init__(self, graph: Graph, tracing: Tracing, *callers: Mapping[str, Any]) -> None:
+        if len(callers) > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+        self._graph, self._tracing, self._callers = graph, tracing, callers
 
     def run(self, graph: Any, outer: Mapping[str, Tensor]) -> list[Tensor]:
         """The outputs of a graph or a branch."""
@@ -78,55 +76,44 @@ class OnnxReader:
         except InputError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            raise InputError(
-                f"The {node.op_type} node {name_of(node)!r} cannot be judged: {error}."
-            ) from None
+            said = f"The {node.op_type} node {name_of(node)!r} cannot be judged: {error}."
+            raise InputError(said) from None
 
-    def _results(self, proto: Any, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        callers = self._callers[-1]
-        if lacking := [name for name in proto.input if name and name not in known]:
+    def _results(self, node: Any, known: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        caller = self._callers[-1] if self._callers else {}
+        if lacking := [name for name in node.input if name and name not in known]:
             raise ValueError(f"its input {lacking[0]!r} is no tensor of the graph")
         protos = {
-            a.name: callers[a.ref_attr_name] if a.ref_attr_name else a
-            for a in proto.attribute
-            if not a.ref_attr_name or a.ref_attr_name in callers
+            a.name: caller[a.ref_attr_name] if a.ref_attr_name else a
+            for a in node.attribute
+            if not a.ref_attr_name or a.ref_attr_name in caller
         }
-        inputs = [known.get(name) for name in proto.input]
+        inputs: list[Any] = [known.get(name) for name in node.input]
         attributes = {name: _value(attribute) for name, attribute in protos.items()}
-        node = OnnxNode(self._graph.opset, inputs, attributes, len(proto.output), self._values_of)
         found: Any = NotImplemented
-        if node.get("broadcast") and "axis" in attributes:
+        if attributes.get("broadcast") and "axis" in attributes:
             raise ValueError("it broadcasts by the rule of opsets before 7")
-        if proto.op_type == "If":
-            with self._within(callers):
-                branch = node.get("then_branch" if node.numbers(0)[0] else "else_branch")
-                found = self.run(branch, known)
-        elif proto.domain in _DOMAINS and proto.op_type in _RULES:
-            found = _RULES[proto.op_type](node)
+        if node.op_type == "If":
+            taken = "then_branch" if self._tracing.values(inputs[0].node).item() else "else_branch"
+            found = self._within(caller).run(attributes[taken], known)
+        elif node.domain in _DOMAINS and (rule := RULES.get(node.op_type)):
+            facts = {"opset": self._graph.opset, "outputs": len(node.output)}
+            found = by_rule(rule, inputs, attributes, self._tracing, **facts)
         if found is NotImplemented:
-            found = self._by_definition(proto, protos, inputs)
+            found = self._by_definition(node, protos, inputs)
         results = found if isinstance(found, list) else [found]
-        if any(proto.output[len(results) :]):
+        if any(node.output[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are known here")
         tensors = {
-            name: x if isinstance(x, Tensor) else Tensor(x, node.format())
-            for name, x in zip(proto.output, results, strict=False)
+            name: x if isinstance(x, Tensor) else Tensor(x, inputs[0].format)
+            for name, x in zip(node.output, results, strict=False)
             if name
         }
-        return {name: x._replace(node=composites.held(*x)) for name, x in tensors.items()}
+        may_wrap = node.op_type in MAY_WRAP
+        return {name: x._replace(node=typed(*x, may_wrap)) for name, x in tensors.items()}
 
-    @contextmanager
-    def _within(self, attributes: Mapping[str, Any]) -> Iterator[None]:
-        if len(self._callers) > _DEEPEST:
-            raise ValueError("it is nested too deeply")
-        self._callers.append(attributes)
-        try:
-            yield
-        finally:
-            self._callers.pop()
-
-    def _values_of(self, made: Node) -> np.ndarray:
-        return np.asarray(self._tracing.estimate(made).value)
+    def _within(self, attributes: Mapping[str, Any]) -> "OnnxReader":
+        return OnnxReader(self._graph, self._tracing, *self._callers, attributes)
 
     def _by_definition(
         self, proto: Any, attributes: Mapping[str, Any], inputs: Sequence[Tensor | None]
@@ -135,8 +122,7 @@ class OnnxReader:
         known = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
         for node in body.node:
             node.input[:] = ["" if n in body.input and n not in known else n for n in node.input]
-            with self._within({**defaults, **attributes}):
-                known.update(self._results(node, known))
+            known.update(self._within({**defaults, **attributes})._results(node, known))
         return [known.get(name) for name in body.output]
 
     def _definition(
@@ -151,9 +137,8 @@ class OnnxReader:
                 return parsed(own.SerializeToString()), {a.name: a for a in own.attribute_proto}
         if proto.domain in _DOMAINS[:2] and onnx.defs.has(proto.op_type, opset):
             schema = onnx.defs.get_schema(proto.op_type, opset)
-            defaults = {
-                n: a.default_value for n, a in schema.attributes.items() if a.default_value.name
-            }
+            given = (attribute.default_value for attribute in schema.attributes.values())
+            defaults = {default.name: default for default in given if default.name}
             if versions := schema.function_opset_versions:
                 return parsed(schema.get_function_with_opset_version(versions[0])), defaults
             if versions := schema.context_dependent_function_opset_versions:

@@ -1,14 +1,27 @@
-"""What a rule is given: one ONNX node, with our nodes for its inputs."""
+"""How a rule is called for one ONNX node.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+A rule takes the node's inputs by position, as nodes, and by name the attributes that it asks for,
+or all with `**named`. It may also ask for the inputs' `types`, the `opset` and how many `outputs`.
+It returns a `Tensor`, a node of the first input's type, a list of those, or NotImplemented, which
+leaves the operator to ONNX's definition.
+"""
+
+import functools
+import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._graph.extents import wrapped_to
 from numtoolkit._graph.nodes import Node, broadcast, constant, number
+from numtoolkit._importers.elementwise import Rule
+from numtoolkit._importers.tracing import Tracing
+
+# Inputs of these names are settings, which arrive as their values. Many were once attributes.
+_LISTS = ("axes", "shape", "starts", "ends", "steps", "split", "pads", "repeats", "scales", "sizes")
+_NUMBERS = ("axis", "k", "value", "start", "limit", "delta", "training_mode")
+_signature = functools.cache(inspect.signature)
 
 
 class Tensor(NamedTuple):
@@ -17,61 +30,25 @@ class Tensor(NamedTuple):
 
     @classmethod
     def constant(cls, values: np.ndarray, name: str = "") -> "Tensor":
-        is_number = values.size == 1
-        made = (
-            broadcast(number(values.item()), values.shape) if is_number else constant(values, name)
-        )
-        return cls(made, format_of(values.dtype))
+        if values.size == 1:
+            return cls(broadcast(number(values.item()), values.shape), format_of(values.dtype))
+        return cls(constant(values, name), format_of(values.dtype))
 
 
-@dataclass(frozen=True)
-class OnnxNode:
-    opset: int
-    inputs: Sequence[Tensor | None]  # None for an optional one that is left out
-    attributes: Mapping[str, Any]
-    outputs: int
-    values_of: Callable[[Node], np.ndarray]
-
-    def __getitem__(self, position: int) -> Node:
-        if (made := self.optional(position)) is None:
-            raise ValueError(f"it lacks its input {position}")
-        return made
-
-    @property
-    def nodes(self) -> list[Node]:
-        return [tensor.node for tensor in self.inputs if tensor is not None]
-
-    def optional(self, position: int) -> Node | None:
-        tensor = self.inputs[position] if position < len(self.inputs) else None
-        return None if tensor is None else tensor.node
-
-    def format(self, position: int = 0) -> Format:
-        if (tensor := self.inputs[position]) is None:
-            raise ValueError(f"it lacks its input {position}")
-        return tensor.format
-
-    def get(self, attribute: str, default: Any = None) -> Any:
-        return self.attributes.get(attribute, default)
-
-    def numbers(self, position: int, attribute: str = "") -> list[float]:
-        """A setting that is an input, or was an attribute in earlier opsets. Empty if absent."""
-        made = self.optional(position)
-        found = self.get(attribute, []) if made is None else self.values_of(made)
-        return list(np.ravel(found).tolist())
-
-    def integers(self, position: int, attribute: str = "") -> list[int]:
-        return [int(value) for value in self.numbers(position, attribute)]
-
-
-# A plain node has the type of the first input. NotImplemented leaves it to ONNX's definition.
-Rule = Callable[[OnnxNode], Any]
-
-
-def wrapping(rule: Rule) -> Rule:
-    """The rule of an operator whose integers can leave the range of their type."""
-
-    def wrapped(node: OnnxNode) -> Any:
-        result, fmt = rule(node), node.format()
-        return wrapped_to(result, fmt) if fmt.is_integer and isinstance(result, Node) else result
-
-    return wrapped
+def by_rule(
+    rule: Rule, inputs: Sequence[Tensor | None], attributes: Any, tracing: Tracing, **facts: int
+) -> Any:
+    """Return what the rule gives. An optional input that is left out is None."""
+    signature = _signature(rule)
+    call, asked = signature.bind_partial(*(x and x.node for x in inputs)), signature.parameters
+    for name, x in zip(list(call.arguments), inputs, strict=False):
+        if x is None:
+            del call.arguments[name]
+        elif name in (*_LISTS, *_NUMBERS):
+            values = [*map(int if x.format.is_integer else float, tracing.values(x.node).flat)]
+            call.arguments[name] = values if name in _LISTS else values[0]
+    offered = {**attributes, **facts, "types": [x and x.format for x in inputs]}
+    call.arguments.update((name, x) for name, x in offered.items() if name in asked)
+    call.arguments["named"] = {name: x for name, x in attributes.items() if name not in asked}
+    signature.bind(*call.args, **call.kwargs)  # says what is missing, without naming the rule
+    return rule(*call.args, **call.kwargs)

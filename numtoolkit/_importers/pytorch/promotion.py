@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._graph import composites
-from numtoolkit._graph.extents import clamped, wrapped_to
+from numtoolkit._graph.extents import clamped
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.structure import is_held_by, is_typed_as, sources_of
-from numtoolkit._importers.array_types import compared, stored
+from numtoolkit._importers.elementwise import compared, stored
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _JUMPS = (*_COMPARISONS, "remainder", "fmod")  # where the last bit of an operand decides
@@ -23,7 +23,7 @@ _ACCUMULATIONS = ("sum", "prod", "mean", "cumsum", "cumprod")
 # Each operator that stores a scalar, with the place of that argument.
 _STORES = {("scalar_tensor", 0), ("full", 1), ("full_like", 1), ("fill", 1), ("new_full", 2)}
 _STORES |= {("where", 1), ("where", 2), ("masked_fill", 2), ("constant_pad_nd", 2), ("scatter", 3)}
-_MAY_WRAP = {
+MAY_WRAP = {
     *("add", "sub", "rsub", "mul", "neg", "abs", "pow", "div", "floor_divide", "arange"),
     *("bitwise_not", "bitwise_left_shift", "__lshift__", *_ACCUMULATIONS),
     *("mm", "mv", "dot", "vdot", "bmm", "addmm", "addmv", "baddbmm", "addbmm", "convolution"),
@@ -77,12 +77,6 @@ def _scalar(name: str, value: Any, fmt: Format) -> Any:
         return composites.rounded(value, fmt)
     # A CPU rounds the term of a 16-bit sum, and a GPU does not.
     return composites.held(number(value), fmt) if name in _SUMS else value
-
-
-def wrapped(name: str, result: Node, dtype: torch.dtype) -> Node:
-    """Return the result of the operator `name`, within the range of its type if that is whole."""
-    may_wrap = name in _MAY_WRAP and not dtype.is_floating_point
-    return wrapped_to(result, format_of(dtype)) if may_wrap else result
 
 
 def converted(x: Node, old: torch.dtype, new: torch.dtype) -> Node:

@@ -1,6 +1,7 @@
 """ATen's operators as nodes. A rule takes the operator's arguments, with nodes for tensors.
 
 PyTorch decomposes the rest into these. A rule may return NotImplemented, to have it do so.
+Softmaxes, norms and activations have rules so that they stay whole, for the faults to recognise.
 """
 
 import math
@@ -10,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.composites import position_of
+from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.indexing import Indices, assigned, cut_to, indexed, scattered
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
-from numtoolkit._graph.primitives import IDENTITY
+from numtoolkit._graph.pooling import Pool, adaptive, sliding
+from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
+from numtoolkit._graph.structure import is_typed_as
+from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import COMMON, Rule, renamed
-from numtoolkit._importers.pytorch import layers
-from numtoolkit._importers.pytorch.views import VIEWS, written
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
-
-
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
@@ -29,15 +31,11 @@ def _index_put(x: Node, indices: Indices, values: Node, accumulate: bool = False
     return assigned(x, indices, values, "sum" if accumulate else None)
 
 
-def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Any:
-    if not x.ndim or x.ndim != index.ndim:
-        return NotImplemented
+def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
     return build.gather(cut_to(x, index.shape, dim % x.ndim), index, dim)
 
 
-def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = None) -> Any:
-    if not x.ndim or x.ndim != index.ndim:
-        return NotImplemented
+def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = None) -> Node:
     src = as_node(src)
     sent = cut_to(src, index.shape) if src.ndim else src
     return scattered(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
@@ -45,15 +43,20 @@ def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = 
 
 def _scatter_reduce(
     x: Node, dim: int, index: Node, src: Node, reduce: str, include_self: bool = True
-) -> Any:
-    if not x.ndim or x.ndim != index.ndim:
-        return NotImplemented
+) -> Node:
     start = x if include_self else _scatter(x, dim, index, IDENTITY[_REDUCTIONS[reduce]])
     total = _scatter(start, dim, index, src, reduce)
     if reduce != "mean":
         return total
     counts = _scatter(broadcast(include_self, x.shape), dim, index, 1, "sum")
     return total / apply("maximum", counts, 1)
+
+
+def _of_one_rank(rule: Rule) -> Rule:
+    """PyTorch lets a scalar pass for a vector here."""
+    return lambda x, dim, index, *rest, **settings: (
+        rule(x, dim, index, *rest, **settings) if x.ndim == index.ndim > 0 else NotImplemented
+    )
 
 
 def _masked_scatter(x: Node, mask: Node, source: Node) -> Node:
@@ -65,10 +68,6 @@ def _masked_scatter(x: Node, mask: Node, source: Node) -> Node:
 
 def _index_select(x: Node, dim: int, index: Node) -> Node:
     return build.take(x, build.reshape(index, (index.size,)), dim) if x.ndim else x
-
-
-def _times(x: Operand, factor: float) -> Operand:
-    return x if factor == 1 else x * factor
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
@@ -104,33 +103,23 @@ def _extreme(op: Any) -> Rule:
     return rule
 
 
-def _ordered(
-    x: Node, dim: int, count: int | None, falling: bool, ties: build.Ties, has_nan: bool
-) -> Any:
-    if not x.ndim:
-        return x, as_node(0)
-    keys = x if not falling else composites.nan_first(x) if has_nan else -x
-    order = build.argsort(keys, dim, count, ties)
-    return build.gather(x, order, dim), order
-
-
 def _sort(
     x: Node, dim: int = -1, descending: bool = False, stable: bool = False, has_nan: bool = True
 ) -> Any:
-    return _ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
+    return layers.ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
 
 
 def _topk(
     x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, has_nan: bool = True
 ) -> Any:
-    return _ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
+    return layers.ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
 
 
 def _kth(x: Node, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     if not x.ndim:
         return x, as_node(0)
-    found = [build.selected(part, dim, k - 1) for part in _sort(x, dim)]
-    return [build.unsqueeze(part, dim) for part in found] if keepdim else found
+    found = [build.sliced(part, dim, slice(k - 1, k)) for part in _sort(x, dim)]
+    return found if keepdim else [build.squeeze(part, dim) for part in found]
 
 
 def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -174,6 +163,142 @@ def _pad(x: Node, pad: Sequence[int], value: float = 0) -> Node:
     return x
 
 
+def _sliding(rank: int, x: Node, ceil_mode: bool, size: Any, stride: Any, *rest: Any) -> Pool:
+    columns = (np.broadcast_to(one, rank).tolist() for one in (size, stride or size, *rest))
+    axes = zip(x.shape[-rank:], *columns, strict=True)
+    taps = [sliding(length, n, by, (pad, pad), gap, ceil_mode) for length, n, by, pad, gap in axes]
+    return Pool(range(x.ndim - rank, x.ndim), taps)
+
+
+def _adaptive(x: Node, counts: Sequence[int]) -> Pool:
+    axes = range(x.ndim - len(counts), x.ndim)
+    return Pool(axes, [adaptive(x.shape[a], n) for a, n in zip(axes, counts, strict=True)])
+
+
+def _largest(pool: Pool, x: Node) -> tuple[Node, Node]:
+    return pool.reduced("max", x), pool.positions("max", x)
+
+
+def _average_pool(
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor: int | None = None,
+) -> Any:  # fmt: skip
+    pool = _sliding(rank, x, ceil_mode, size, stride, padding, 1)
+    return pool.reduced("sum", x) / divisor if divisor else pool.mean(x, count_include_pad)
+
+
+def _max_pool(
+    rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> tuple[Node, Node]:  # fmt: skip
+    return _largest(_sliding(rank, x, ceil_mode, size, stride, padding, dilation), x)
+
+
+def _max_pool_gradient(rank: int, grad: Node, x: Node, *rest: Any) -> Node:
+    return Pool(range(x.ndim - rank, x.ndim), ()).sent_back(grad, rest[-1], x.shape)
+
+
+_POOLS: dict[str, Any] = {
+    name: rule
+    for rank in (2, 3)
+    for name, rule in {
+        f"avg_pool{rank}d": partial(_average_pool, rank),
+        f"max_pool{rank}d_with_indices": partial(_max_pool, rank),
+        f"max_pool{rank}d_with_indices_backward": partial(_max_pool_gradient, rank),
+        f"_adaptive_avg_pool{rank}d": lambda x, counts: _adaptive(x, counts).mean(x),
+        f"adaptive_max_pool{rank}d": lambda x, counts: _largest(_adaptive(x, counts), x),
+        f"adaptive_max_pool{rank}d_backward": partial(_max_pool_gradient, rank),
+    }.items()
+}
+
+
+def _batch_of(x: Node) -> tuple[int, ...]:
+    """The axes that PyTorch merged into the first, to call `bmm`."""
+    inner = x.args[0] if x.kind == "permute" and x.args[0].ndim == 3 else x
+    is_merged = inner.kind == "reshape" and inner.args[0].shape[-2:] == inner.shape[-2:]
+    return inner.args[0].shape[:-2] if is_merged and inner.shape[0] == x.shape[0] else x.shape[:1]
+
+
+def _unmerged(x: Node, batch: tuple[int, ...]) -> Node:
+    if x.kind == "permute" and x.axes == (0, 2, 1) and x.size == x.args[0].size:
+        return build.transpose(_unmerged(x.args[0], batch))
+    return build.reshape(x, (*batch, *x.shape[1:]))
+
+
+def _bmm(a: Node, b: Node) -> Node:
+    batch = min(_batch_of(a), _batch_of(b), key=len)
+    product = composites.matmul(_unmerged(a, batch), _unmerged(b, batch))
+    return build.reshape(product, (a.shape[0], *product.shape[-2:]))
+
+
+def _plus(product: Rule) -> Rule:
+    return lambda x, a, b, beta=1, alpha=1: layers.gemm(product(a, b), x, alpha, beta)
+
+
+def _scaled_mm(a: Node, b: Node, a_scale: Node, b_scale: Node, bias: Any = None, *_: Any) -> Any:
+    if a_scale.shape[1:] > (1,) or b_scale.shape[:-1] > (1,):  # scales for blocks
+        return NotImplemented
+    product = composites.matmul(a, b) * a_scale * b_scale
+    return product if bias is None else product + bias
+
+
+def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> Node:
+    transposed, *geometry = _geometry(weight, *settings)
+    convolve = composites.transposed_convolution if transposed else composites.convolution
+    out = convolve(x, weight, *geometry)
+    if bias is None:
+        return out
+    for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
+        out = build.cast(out, narrow) if is_typed_as(weight, narrow) else out
+    return layers.per_channel(out, bias=bias)
+
+
+def _geometry(weight: Node, *settings: Any) -> tuple[Any, ...]:
+    stride, padding, dilation, transposed, output_padding, groups = settings
+    stride, padding, dilation, extra = (
+        list(values) * ((weight.ndim - 2) // len(values))
+        for values in (stride, padding, dilation, output_padding if transposed else [0])
+    )
+    ends = [(n, n - more) for n, more in zip(padding, extra, strict=True)]
+    return transposed, stride, ends, dilation, groups
+
+
+def _convolution_backward(
+    grad: Node, x: Node, weight: Node, bias_sizes: Any, *settings: Any
+) -> list[Node]:
+    transposed, stride, ends, *rest = _geometry(weight, *settings[:-1])
+    convolve = composites.convolution if transposed else composites.transposed_convolution
+    # The gradient of `x` is one product in a kernel too, once its length is right.
+    lengths = convolve(grad, weight, stride, ends, *rest).shape[2:]
+    short = [0 if transposed else want - n for want, n in zip(x.shape[2:], lengths, strict=True)]
+    ends = [(before, after - n) for (before, after), n in zip(ends, short, strict=True)]
+    of_x = cut_to(convolve(grad, weight, stride, ends, *rest), x.shape)
+    source = apply("copy", weight)  # apart from `x`, even if they are one tensor
+    (of_weight,) = gradients({_convolution(x, source, None, *settings[:-1]): grad}, [source])
+    others = [axis for axis in range(grad.ndim) if axis != 1]
+    return [of_x, of_weight, build.reduce("sum", grad, others, keep=False)]
+
+
+def _group_norm(x: Node, weight: Any, bias: Any, *sizes: Any) -> tuple[Node, Node, Node]:
+    batch, _, _, groups, eps = sizes
+    rows = build.reshape(x, (batch, groups, x.size // max(batch * groups, 1)))
+    out, mean, scale = layers.normalised(rows, 2, eps)
+    out = layers.per_channel(build.reshape(out, x.shape), weight, bias)
+    return out, build.squeeze(mean, 2), build.squeeze(scale, 2)
+
+
+def _batch_norm(x: Node, *rest: Any) -> Any:
+    *tensors, is_training, _, eps = rest
+    if is_training:
+        return NotImplemented
+    scale, bias, mean, variance = (t and build.along(t, 1, x.ndim) for t in tensors)
+    return composites.batch_norm(x, scale, bias, mean, variance, eps), as_node(0), as_node(0)
+
+
+def _gelu_gradient(grad: Node, x: Node, approximate: str = "none") -> Node:
+    return grad * composites.derivative("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 # What an operator does if its result is an integer, or a truth value.
 ON_INTEGERS: dict[str, Rule] = {
@@ -190,7 +315,6 @@ RULES: dict[str, Rule] = {
     **COMMON,
     **renamed(bitwise_left_shift="shift_left", __lshift__="shift_left"),
     **renamed(bitwise_right_shift="shift_right", __rshift__="shift_right"),
-    **{f"{name}_copy": rule for name, rule in VIEWS.items()},
     **{
         form.format(name): lambda *_, fill=fill: as_node(fill)
         for name, fill in _FILLS.items()
@@ -205,9 +329,9 @@ RULES: dict[str, Rule] = {
     "scalar_tensor": as_node,
     "copy": lambda x, source, non_blocking=False: as_node(source),
     "arange": _arange,
-    "add": lambda a, b, alpha=1: apply("add", a, _times(b, alpha)),
-    "sub": lambda a, b, alpha=1: apply("sub", a, _times(b, alpha)),
-    "rsub": lambda a, b, alpha=1: apply("sub", b, _times(a, alpha)),
+    "add": lambda a, b, alpha=1: apply("add", a, layers.times(b, alpha)),
+    "sub": lambda a, b, alpha=1: apply("sub", a, layers.times(b, alpha)),
+    "rsub": lambda a, b, alpha=1: apply("sub", b, layers.times(a, alpha)),
     "div": _divide,
     "pow": composites.power,
     "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
@@ -246,16 +370,35 @@ RULES: dict[str, Rule] = {
     "repeat": composites.tiled,
     "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=True),
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=False),
-    "slice_scatter": written("slice"),
-    "select_scatter": written("select"),
     **dict.fromkeys(("index", "_unsafe_index"), indexed),
     **dict.fromkeys(("index_put", "_unsafe_index_put", "_index_put_impl"), _index_put),
     "index_select": _index_select,
     "embedding": lambda weight, indices, *_: build.take(weight, indices, 0),
     "masked_scatter": _masked_scatter,
-    "gather": _gather,
-    "scatter": _scatter,
-    "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, "sum"),
-    "scatter_reduce": _scatter_reduce,
-    **layers.RULES,
+    "gather": _of_one_rank(_gather),
+    "scatter": _of_one_rank(_scatter),
+    "scatter_add": _of_one_rank(partial(_scatter, reduce="sum")),
+    "scatter_reduce": _of_one_rank(_scatter_reduce),
+    **_POOLS,
+    **dict.fromkeys(("mm", "mv", "dot", "vdot", "_int_mm"), composites.matmul),
+    "bmm": _bmm,
+    "addmm": _plus(composites.matmul),
+    "addmv": _plus(composites.matmul),
+    "baddbmm": _plus(_bmm),
+    "addbmm": _plus(lambda a, b: composites.einsum(a, "bmk", b, "bkn", "mn")),
+    "_scaled_mm": _scaled_mm,
+    "native_batch_norm": _batch_norm,
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "native_group_norm": _group_norm,
+    "_softmax": lambda x, dim, half_to_float: composites.softmax(x, dim),
+    "_safe_softmax": lambda x, dim, dtype=None: composites.softmax(x, dim, guarded=True),
+    "_log_softmax": lambda x, dim, half_to_float: composites.log_softmax(x, dim),
+    "_softmax_backward_data": layers.softmax_gradient,
+    "_log_softmax_backward_data": layers.log_softmax_gradient,
+    "gelu": layers.gelu,
+    "gelu_backward": _gelu_gradient,
+    "silu_backward": lambda grad, x: grad * composites.derivative("silu", x),
+    "sigmoid_backward": lambda grad, y: grad * ELEMENTWISE["sigmoid"].derivatives[0](apply, y, y),
+    "tanh_backward": lambda grad, y: grad * ELEMENTWISE["tanh"].derivatives[0](apply, y, y),
 }

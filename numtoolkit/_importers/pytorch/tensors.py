@@ -1,5 +1,6 @@
-"""Tensors that hold a node in place of values, and the way between the two."""
+"""Tensors that hold a node in place of values, and how those that share memory see its writes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,20 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
+from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._floats.rounding import round_to
-from numtoolkit._importers.slots import Slot
-from numtoolkit._importers.tracing import Tracing, current_origin, refusal
+from numtoolkit._graph import indexing
+from numtoolkit._graph.nodes import Node, apply, constant
+from numtoolkit._importers.tracing import Tracing, refusal
+from numtoolkit._importers.views import Slot, View, offsets
 
 
 def _of_memory(name: str) -> Any:
     def method(self: "TracedTensor", *args: Any, **kwargs: Any) -> Any:
         if _get_current_dispatch_mode() is not None:
             advice = "Write the reference in PyTorch's own operators; a kernel cannot be its own."
-            raise refusal("hands a tensor's memory to other code", current_origin(), advice)
+            raise refusal("hands a tensor's memory to other code", advice)
         return getattr(self.settled(), name)(*args, **kwargs)
 
     return method
@@ -30,16 +34,12 @@ class TracedTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @classmethod
-    def of(cls, layout: torch.Tensor, device: Any, slot: Slot, tracing: Tracing) -> "TracedTensor":
-        made: TracedTensor = torch.Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), None, layout.dtype,
-            torch.strided, device,
-        )  # fmt: skip
+    def __new__(cls, tracing: Tracing, slot: Slot, **layout: Any) -> "TracedTensor":
+        made: TracedTensor = torch.Tensor._make_wrapper_subclass(cls, slot.node.shape, **layout)
         made.slot, made.tracing = slot, tracing
         return made
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     @classmethod
@@ -49,9 +49,8 @@ class TracedTensor(torch.Tensor):
         return func(*args, **kwargs)
 
     def computed(self) -> torch.Tensor:
-        value = np.asarray(self.tracing.estimate(self.slot.read()).value)
         with _disable_current_modes():
-            return tensor_of(value, self.dtype).to(self.device)
+            return tensor_of(self.tracing.values(self.slot.read()), self.dtype).to(self.device)
 
     def settled(self) -> torch.Tensor:
         """The tensor that stands for this one, once tracing is over."""
@@ -68,6 +67,55 @@ class TracedTensor(torch.Tensor):
 
     numpy, data_ptr = _of_memory("numpy"), _of_memory("data_ptr")
     __array__, __dlpack__ = _of_memory("__array__"), _of_memory("__dlpack__")
+
+
+@dataclass(eq=False, kw_only=True)
+class Outside(Slot):
+    """The slot of a real tensor, which sees what the function writes to others on its storage."""
+
+    tensor: torch.Tensor
+    writes: list[tuple[torch.Tensor, Node]]  # to any tensor on that storage, in order
+    applied: int = 0
+
+    def read(self) -> Node:
+        x = self.tensor
+        for other, written in self.writes[self.applied :]:
+            if other.dtype != x.dtype:
+                what = "writes to memory that it reads in another type"
+                raise refusal(what, "Give each of them memory of its own, with .clone().")
+            if (picks := numbers_in(other, x.shape, x.stride(), x.storage_offset())).any():
+                moved = indexing.moved(written, picks)
+                self.node = apply("where", constant(picks == 0), self.node, moved)
+        self.applied = len(self.writes)
+        return self.node
+
+    def write(self, node: Node) -> None:
+        self.writes.append((self.tensor, node))
+        self.node, self.applied = node, len(self.writes)
+
+
+def numbers_in(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> np.ndarray:
+    """Return each element's number in `x`, from 1, or 0, for another layout of the same storage."""
+    own = offsets(x.shape, x.stride(), x.storage_offset()).reshape(-1)
+    wanted = offsets(size, stride, x.storage_offset() if storage_offset is None else storage_offset)
+    numbers = np.zeros(max(own.max(initial=0), wanted.max(initial=0)) + 1, np.int64)
+    numbers[own] = np.arange(1, own.size + 1)
+    return np.asarray(numbers[wanted])
+
+
+def reinterpreted(tracing: Tracing, own: torch.dtype, other: torch.dtype) -> View:
+    """Return the view of a tensor's bits, as they are on these inputs, in another type."""
+
+    def bits(x: Node, old: torch.dtype, new: torch.dtype) -> Node:
+        if old == new:
+            return x
+        values = tracing.values(x)
+        if not old.is_floating_point and (abs(values) > 2**53).any():
+            raise refusal("reads the bits of integers past 2**53", "View them as 32-bit integers.")
+        with _disable_current_modes():
+            return constant(as_tensor(tensor_of(values, old).contiguous().view(new), "its bits"))
+
+    return View(lambda x: bits(x, own, other), lambda _, part: bits(part, other, own))
 
 
 def dtype_of(fmt: Format) -> torch.dtype:

@@ -5,7 +5,7 @@ import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from numtoolkit._floats.formats import format_of
+from numtoolkit._graph.nodes import Node
 from numtoolkit._importers.pytorch.tensors import TracedTensor, dtype_of
 from numtoolkit._importers.tracing import Tracing, named_leaves
 from numtoolkit._process import exclusive
@@ -137,31 +138,49 @@ class _OnCopies(TorchDispatchMode):
         return tensor.new_empty(0).set_(self._copies[address][1], *layout)
 
 
-def run(call: Tracing) -> dict[str, torch.Tensor]:
+def weights_of(function: object) -> dict[str, torch.Tensor]:
+    if not isinstance(function, torch.nn.Module):
+        return {}
+    return dict((*function.named_parameters(), *function.named_buffers()))
+
+
+def outputs_of(
+    call: Tracing, given: Mapping[str, torch.Tensor], seed_for: Callable[[Any, Node], torch.Tensor]
+) -> dict[str, torch.Tensor]:
     """Return the outputs by name, or for a backward pass the gradients."""
-    weights = {}
+    weights = weights_of(call.function)
+    sources = {n: {**weights, **given}[n].requires_grad_() for n in call.checked_gradients(weights)}
+    # A copy, since autograd does not let a function change a leaf in place.
+    result = call.call({n: given[n].clone() if n in sources else given[n] for n in call.arguments})
+    outputs = {name: x for name, x in named_leaves(result) if torch.is_tensor(x)}
+    if call.gradients is None or not outputs:
+        return outputs
+    seeds = {n: seed for n, seed in call.seeds(outputs).items() if outputs[n].requires_grad}
+    if not seeds:
+        return {name: torch.zeros_like(x) for name, x in sources.items()}
+    ends = [outputs[name] for name in seeds]
+    flowing = list(map(seed_for, ends, seeds.values()))
+    found = torch.autograd.grad(ends, list(sources.values()), flowing, materialize_grads=True)
+    return dict(zip(sources, found, strict=True))
+
+
+def run(call: Tracing) -> dict[str, torch.Tensor]:
+    """Return `outputs_of` real tensors."""
     if isinstance(module := call.function, torch.nn.Module):
         # A forward pass may replace its attributes. The weights themselves need no second copy.
-        weights = dict((*module.named_parameters(), *module.named_buffers()))
-        call = replace(call, function=copy.deepcopy(module, {id(t): t for t in weights.values()}))
-    wanted = call.gradients or ()
-    with torch.inference_mode(False), torch.set_grad_enabled(bool(wanted)), ExitStack() as undo:
+        shared = {id(tensor): tensor for tensor in weights_of(module).values()}
+        call = replace(call, function=copy.deepcopy(module, shared))
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(bool(call.gradients)),
+        ExitStack() as undo,
+        _OnCopies(undo),
+    ):
         given = {
             name: torch.tensor(x if format_of(x.dtype).bits > 32 else x.astype(float))
             .to(call.devices.get(name, "cpu"), dtype_of(format_of(x.dtype)))
-            .requires_grad_(name in wanted)
+            .clone()
             for name, x in call.inputs.items()
         }
-        with _OnCopies(undo):
-            result = call.call({name: given[name].clone() for name in call.arguments})
-            outputs = {name: x.clone() for name, x in named_leaves(result) if torch.is_tensor(x)}
-            if not wanted:
-                return outputs
-            seeds = {n: s.name for n, s in call.seeds(outputs).items() if outputs[n].requires_grad}
-            found = torch.autograd.grad(
-                [outputs[name] for name in seeds],
-                [{**weights, **given}[name] for name in wanted],
-                [given[seed].to(outputs[name]) for name, seed in seeds.items()],
-                materialize_grads=True,
-            )
-    return dict(zip(wanted, found, strict=True))
+        outputs = outputs_of(call, given, lambda output, seed: given[seed.name].to(output))
+        return {name: x.clone() for name, x in outputs.items()}
