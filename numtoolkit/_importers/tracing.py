@@ -189,6 +189,23 @@ def with_leaves(tree: Any, change: Callable[[str, Any], Any], prefix: str = SING
     return made if isinstance(tree, Mapping) else tuple(made.values())
 
 
+def leaves(tree: Any) -> Iterator[Any]:
+    """Yield all that is in an operator's arguments. A pytree would take several times as long."""
+    if type(tree) in (list, tuple, dict):
+        for item in tree.values() if type(tree) is dict else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def mapped(change: Callable[[Any], Any], tree: Any, only: Any = object) -> Any:
+    if type(tree) is dict:
+        return {key: mapped(change, item, only) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(mapped(change, item, only) for item in tree)
+    return change(tree) if isinstance(tree, only) else tree
+
+
 def refusal(what: str, advice: str, origin: Origin | None = None) -> InputError:
     """Return the error for what the function does at `origin`, or else at the step it is now at."""
     origin = origin or current_origin()

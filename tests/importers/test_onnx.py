@@ -245,6 +245,8 @@ NODES = {
     "skip RMS norm": (SMALL, 19, "SkipSimplifiedLayerNormalization", (SMALL, X[0, 0]), CONTRIB),
     "statistics for each place": (X, 7, "BatchNormalization", abs(X[[0, 1] * 2]), {"spatial": 0}),
     "seven tenths of ten": (np.arange(10, dtype="f4"), 19, "Resize", (None, np.float32([0.7])), {}),
+    "batched trace": (X, 19, "Einsum", (), {"equation": "...ii->..."}),
+    "three factors": (X, 19, "Einsum", (X[0], X[1]), {"equation": "bij,jk,kl"}),
     "long range": (np.zeros((), "f4"), 19, "Range", np.float32([100, 0.1]), {}),
     "one limit": (np.float32([-np.inf, 0, 2]), 19, "Clip", (None, np.float32(1)), {}),
     "least over minus one": (np.int8([-128, 5]), 19, "Div", (np.int8(-1),), {}),

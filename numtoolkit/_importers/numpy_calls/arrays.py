@@ -14,7 +14,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, indexing
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, written_at
 from numtoolkit._importers.elementwise import typed
-from numtoolkit._importers.tracing import current_origin, refusal
+from numtoolkit._importers.tracing import current_origin, leaves, mapped, refusal
 from numtoolkit._importers.views import Slot, View, picked, strided
 
 _METHODS = (
@@ -229,22 +229,6 @@ def is_long(values: np.ndarray) -> bool:
     return values.dtype.kind in "iu" and bool((abs(values.astype(float)) >= 2**53).any())
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) in (list, tuple, dict):
-        for item in tree.values() if type(tree) is dict else tree:
-            yield from leaves(item)
-    else:
-        yield tree
-
-
-def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) is dict:
-        return {key: mapped(change, item) for key, item in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(mapped(change, item) for item in tree)
-    return change(tree)
-
-
 def traced_in(tree: Any) -> list[TracedArray]:
     return [leaf for leaf in leaves(tree) if type(leaf) is TracedArray]
 
@@ -256,18 +240,13 @@ def as_array(x: Any) -> Any:
     return np.stack([as_array(item) for item in x]) if traced_in(x) else np.asarray(x)
 
 
-def ordinary(x: Any) -> Any:
-    """Return a setting, such as a length, as NumPy itself can read it."""
-    return x.__array__() if type(x) is TracedArray else x
-
-
 def is_array(x: Any) -> bool:
     return isinstance(x, TracedArray | np.ndarray | np.generic)
 
 
 def moved(func: Any, x: TracedArray, /, *args: Any, **kwargs: Any) -> Any:
     """Return the arrays of a function that only picks elements of `x`, or zeros."""
-    args, kwargs = mapped(ordinary, (args, kwargs))
+    args, kwargs = mapped(np.asarray, (args, kwargs), TracedArray)
     rows = np.empty(x.shape, bool)
     parts = list(leaves(func(rows, *args, **kwargs)))
     has_order = any(isinstance(one, str) and one != "C" for one in (*args, *kwargs.values()))

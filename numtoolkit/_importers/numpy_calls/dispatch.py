@@ -14,8 +14,8 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, compact, constant, number, written_at
 from numtoolkit._importers.elementwise import compared, converted, is_long_product, stored, typed
 from numtoolkit._importers.numpy_calls import arrays, rules
-from numtoolkit._importers.numpy_calls.arrays import TracedArray, as_array, leaves, mapped
-from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin
+from numtoolkit._importers.numpy_calls.arrays import TracedArray, as_array
+from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin, leaves, mapped
 from numtoolkit._importers.views import Slot
 
 _STORING = ("maximum", "minimum", "fmax", "fmin", *rules.DIVISIONS)
@@ -90,7 +90,7 @@ class NumpyTracer:
 
     def function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.__name__ in _OF_SHAPE:
-            return func(*mapped(_hollow, args), **kwargs)
+            return func(*mapped(_hollow, args, TracedArray), **kwargs)
         is_of_traced = func is np.einsum or (args and type(args[0]) is TracedArray)
         if func.__name__ in arrays.VIEWS and is_of_traced:
             with written_at(current_origin()):
@@ -125,18 +125,17 @@ class NumpyTracer:
     def _on_constants(
         self, func: Any, args: Any, kwargs: Any, traced: Sequence[TracedArray]
     ) -> Any:
-        def wrapped(x: Any) -> Any:
-            if type(x) is not np.ndarray:
-                return x
+        def wrapped(x: np.ndarray) -> Any:
             shared = [one for one in traced if np.may_share_memory(one.layout, x)]
             same = [one for one in shared if one.layout is x]
             if same or not shared:
                 return same[0] if same else self.constant(x)
-            return arrays.forbid_writes(self.constant(x), shared[0])
+            return arrays.forbid_writes(self.constant(x), shared[0]) if type(x) is np.ndarray else x
 
         for x in traced:
             x.slot.root.is_stale = True  # type: ignore[attr-defined]
-        return mapped(wrapped, func(*mapped(self.values, args), **mapped(self.values, kwargs)))
+        args, kwargs = mapped(self.values, (args, kwargs), TracedArray)
+        return mapped(wrapped, func(*args, **kwargs), np.ndarray)
 
     def _ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         name, op = ufunc.__name__, rules.COMBINATIONS.get(ufunc.__name__)
@@ -218,7 +217,7 @@ class NumpyTracer:
             elif key in (*rules.OPERANDS, *rules.STORED) and value is not None:
                 given[key] = node(key, value)
             else:
-                given[key] = mapped(arrays.ordinary, value)
+                given[key] = mapped(np.asarray, value, TracedArray)
         return self._typed(name, rule(*bound.args, **bound.kwargs), dtype)  # type: ignore[misc]
 
     def _typed(self, name: str, result: Any, dtype: np.dtype) -> Any:
@@ -232,8 +231,8 @@ def _is_number(x: Any) -> bool:
     return x.is_number if type(x) is TracedArray else type(x) in (int, float)
 
 
-def _hollow(x: Any) -> Any:
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if type(x) is TracedArray else x
+def _hollow(x: TracedArray) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
 
 def _type_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> np.dtype:
@@ -259,7 +258,7 @@ def opaque(tracer: NumpyTracer, func: Any, arguments: tuple[Any, dict[str, Any]]
 
     def call(values: list[np.ndarray]) -> Any:
         pending = iter(values)
-        given, named = mapped(lambda x: next(pending) if type(x) is TracedArray else x, arguments)
+        given, named = mapped(lambda _: next(pending), arguments, TracedArray)
         result = func(*given, **named)
         return tuple(result) if isinstance(result, tuple) else result
 

@@ -288,7 +288,8 @@ def _transposed(x: Node, weight: Node, bias: Any = None, group: int = 1, **named
 def _pool(op: str, x: Node, kernel_shape: Ints, ceil_mode: int = 0, **named: Any) -> Node:
     axes = zip(x.shape[2:], kernel_shape, *_geometry(x, kernel_shape, **named), strict=True)
     pool = Pool(range(2, x.ndim), [sliding(*one, bool(ceil_mode)) for one in axes])
-    return pool.reduced(op, x) if op == "max" else pool.mean(x, named.get("count_include_pad", 0))
+    counts_padding = named.get("count_include_pad", 0)
+    return pool.mean(x, counts_padding) if op == "mean" else pool.reduced("max", x)
 
 
 def _layer_norm(

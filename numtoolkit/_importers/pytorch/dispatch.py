@@ -27,7 +27,15 @@ from numtoolkit._importers.pytorch.decompositions import (
 )
 from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES
 from numtoolkit._importers.pytorch.tensors import TracedTensor, layout_of, tensor_of
-from numtoolkit._importers.tracing import Tracing, cannot_judge, current_origin, is_random, refusal
+from numtoolkit._importers.tracing import (
+    Tracing,
+    cannot_judge,
+    current_origin,
+    is_random,
+    leaves,
+    mapped,
+    refusal,
+)
 from numtoolkit._importers.views import Slot, View, any_view, picked, strided
 
 aten = torch.ops.aten
@@ -160,7 +168,7 @@ class TorchTracer(TorchDispatchMode):
 
     def _wrapped(self, layouts: Any, slots: Iterable[Slot], args: Any, kwargs: Any) -> Any:
         """Return an operator's results, with a traced tensor in place of each of `layouts`."""
-        devices = [x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        devices = [x.device for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         device = kwargs.get("device") or next((d for d in devices if d.type != "cpu"), "cpu")
         pending = iter(slots)
 
@@ -168,7 +176,7 @@ class TorchTracer(TorchDispatchMode):
             place = {"strides": x.stride(), "storage_offset": x.storage_offset(), "device": device}
             return TracedTensor(self._tracing, next(pending), dtype=x.dtype, **place)
 
-        return tree_map_only(torch.Tensor, traced, layouts)
+        return mapped(traced, layouts, torch.Tensor)
 
     def _views(self, func: Any, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> list[View]:
         if func is aten.view.dtype:
@@ -179,7 +187,7 @@ class TorchTracer(TorchDispatchMode):
                 raise refusal("reads outside a tensor by as_strided", advice)
             return [picked(picks)]
         rows = torch.empty(x.shape, device="meta")
-        found = tree_leaves(_layouts(func, (rows, *args), kwargs))
+        found = leaves(_layouts(func, (rows, *args), kwargs))
         return [strided((*x.shape,), (*y.shape,), y.stride(), y.storage_offset()) for y in found]
 
     def _through(self, view: View, x: torch.Tensor) -> Slot:
@@ -227,17 +235,17 @@ class TorchTracer(TorchDispatchMode):
             return NotImplemented
         layouts = _layouts(func, args, kwargs)
         settings = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_RULES}
-        dtype = next(x.dtype for x in tree_leaves(layouts) if x is not None)
+        dtype = next(x.dtype for x in leaves(layouts) if x is not None)
         special = ON_TRUTHS if dtype == torch.bool else ON_INTEGERS
         rule = RULES[name] if dtype.is_floating_point else special.get(name, RULES[name])
         operands = promotion.operands(func, args, dtype, self.node_of)
-        result = rule(*operands, **tree_map_only(torch.Tensor, self.node_of, settings))
+        result = rule(*operands, **mapped(self.node_of, settings, torch.Tensor))
         if result is NotImplemented:
             return result
         # In interpolation, a source on a boundary may go to either side.
         is_resampling = any("upsample" in outer.__name__ for outer in self._open)
         slots = []
-        for layout, node in zip(tree_leaves(layouts), tree_leaves(result), strict=True):
+        for layout, node in zip(leaves(layouts), leaves(result), strict=True):
             if layout is None:
                 continue
             if name in promotion.MAY_WRAP and not layout.is_floating_point():
@@ -276,7 +284,7 @@ class TorchTracer(TorchDispatchMode):
         """Return the results of an operator that is left to PyTorch to run."""
         if func._schema.is_mutable:
             raise cannot_judge(str(func), "PyTorch", InputError("It changes a tensor in place"))
-        given = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        given = [x for x in leaves((args, kwargs)) if torch.is_tensor(x)]
         own = next((x.dtype for x in given if x.is_floating_point()), torch.float32)
         on_cpu, layouts = tree_map_only(torch.device, lambda _: "cpu", (args, kwargs)), []
 

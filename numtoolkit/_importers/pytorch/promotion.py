@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._graph import composites
@@ -14,6 +13,7 @@ from numtoolkit._graph.extents import clamped
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.structure import is_held_by, is_typed_as, sources_of
 from numtoolkit._importers.elementwise import compared, stored
+from numtoolkit._importers.tracing import mapped
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _JUMPS = (*_COMPARISONS, "remainder", "fmod")  # where the last bit of an operand decides
@@ -35,7 +35,7 @@ def operands(
     func: Any, args: Sequence[Any], result: torch.dtype, node_of: Callable[[torch.Tensor], Node]
 ) -> list[Any]:
     """Return a rule's arguments, with tensors as nodes in the type that `func` works in."""
-    name, found = func.overloadpacket.__name__, tree_map_only(torch.Tensor, node_of, list(args))
+    name, found = func.overloadpacket.__name__, mapped(node_of, list(args), torch.Tensor)
     common = torch.result_type(*args) if name in _COMPARISONS else result
     is_elementwise = torch.Tag.pointwise in func.tags or name in (*_SUMS, "floor_divide")
     # An elementwise result of truth values does not say in which type it was reached.
