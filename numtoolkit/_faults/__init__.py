@@ -5,4 +5,5 @@ from importlib import import_module
 from numtoolkit._causes import CAUSES
 from numtoolkit._hypotheses.hypothesis import Fault
 
-FAULTS: dict[str, Fault] = {cause: import_module(f"{__name__}.{cause}").FAULT for cause in CAUSES}
+_DEFINED = (one for cause in CAUSES for one in vars(import_module(f"{__name__}.{cause}")).values())
+FAULTS = {one.cause: one for one in _DEFINED if isinstance(one, Fault)}

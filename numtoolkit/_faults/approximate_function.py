@@ -16,10 +16,9 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS, ELEMENTWISE, FUNCTIONS
 from numtoolkit._graph.rows import Rows
-from numtoolkit._hypotheses import precision
-from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at, rounded_to
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written
+from numtoolkit._hypotheses import Family, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import rounded_to
+from numtoolkit._hypotheses.precision import by_size, with_slack
 
 # For an op, yields a clause about each shortcut to it, and what that computes.
 Shortcuts = Callable[[Node], Iterator[tuple[str, Node]]]
@@ -30,23 +29,33 @@ _LEAST_USE = 0.01  # fast functions are mostly better than they promise
 _ROOT_MAGIC = 0x5F3759DF
 _EXP_CORRECTIONS = (486_411, 366_393, 0)  # least in RMS error, least in largest error, and none
 _ONE, _BINADE = 0x3F800000, 1 << 23  # in the bits of a float32
+_finely = partial(Node.using, format=FLOAT64)
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+def _typical(problem: Problem) -> Proposals:
+    for node in [node for node in problem.nodes if node.is_map(*FUNCTIONS)][:1]:
+        yield at([node], partial(_cut, bits=12), f"{_name(node)} good to only 12 bits", 5)
+
+
+@fault(
+    "imprecise",
+    "Use the precise function (no fast-math flag, intrinsic or reciprocal), or keep the fast one "
+    "on purpose and give the test its documented error.",
+    typical=_typical,
+)
+def approximate_function(sample: Sample) -> Proposals:
     for group in sample.sites(lambda node: node.is_map(*FUNCTIONS) and node in sample.carries_data):
-        models = partial(_models, sample, group)
         if sample.problem.stands_alone:
-            yield Family(3, partial(models, _nearly_exact, 3))
-        yield Family(3, partial(models, _from_a_table, 3), is_long_shot=sample.rows is None)
+            yield Family(3, _models(sample, group, _nearly_exact, 3))
+        yield Family(3, _models(sample, group, _from_a_table, 3), is_long_shot=sample.rows is None)
         if sample.rows is not None:
-            yield Family(9, partial(models, _bit_tricks, 5, fitted=4), is_long_shot=True)
-            yield Family(9, partial(models, _cut_short, 5, fitted=4), is_long_shot=True)
-            yield Family(9, partial(_within_promise, sample, group))
+            for shortcuts in (_bit_tricks, _cut_short):
+                yield Family(9, _models(sample, group, shortcuts, 5, fitted=4), is_long_shot=True)
+            yield Family(9, _within_promise(sample, group, sample.rows))
     if not (sample.problem.is_bounded or sample.is_gross):
         for group in sample.sites(lambda node: node.is_map(*ACTIVATIONS[1:])):
             detail = f"{as_written(group[0])} is an approximation, good to eleven bits or more"
-            size = {"fingerprint": precision.EVEN_ERRORS, "least_use": _LEAST_USE}
-            yield at(group, _on_a_fast_tanh, detail, 7.8, **size)
+            yield by_size(at(group, _on_a_fast_tanh, detail, 7.8), _LEAST_USE)
 
 
 def _name(node: Node) -> str:
@@ -55,7 +64,7 @@ def _name(node: Node) -> str:
 
 def _models(
     sample: Sample, group: list[Node], shortcuts: Shortcuts, prior: float, fitted: float = 0
-) -> Iterator[Hypothesis]:
+) -> Proposals:
     def edit(place: int, node: Node) -> Node:
         return list(shortcuts(node))[place][1]
 
@@ -63,7 +72,7 @@ def _models(
     for place, (words, _) in enumerate(shortcuts(group[0])):
         one = at(group, partial(edit, place), f"{_name(group[0])} {words}", prior, fitted=fitted)
         if is_root and sample.cost(one.edited(sample.root)) == 0:
-            one = replace(one, fix=_keep_or_fix(sample, group[0].op, partial(edit, place)))
+            one = one.but(fix=_keep_or_fix(sample, group[0].op, partial(edit, place)))
         yield one
 
 
@@ -77,7 +86,7 @@ def _keep_or_fix(sample: Sample, op: str, edit: Callable[[Node], Node]) -> str:
     worst = float(abs(ratio - 1).max()) + sample.format.unit_roundoff
     unit = 10.0 ** math.floor(math.log10(worst))
     rtol = math.ceil(worst / unit) * unit
-    return f"{FAULT.fix} For this method, rtol={rtol:.0e} covered a sweep of [1, 4)."
+    return f"{approximate_function.fix} For this method, rtol={rtol:.0e} covered a sweep of [1, 4)."
 
 
 def _nearly_exact(node: Node) -> Iterator[tuple[str, Node]]:
@@ -110,14 +119,13 @@ def _from_a_table(node: Node) -> Iterator[tuple[str, Node]]:
 
 def _cut_short(node: Node) -> Iterator[tuple[str, Node]]:
     """These are good to a number of bits that no type has."""
-    modes: tuple[RoundingMode, ...] = ("toward_zero", "nearest_even")
     for bits in (9, 10, *range(12, 18)):
-        for mode in modes:
+        for cut in (partial(_cut, mode="toward_zero"), _cut):
             if node.op == "div":
-                reciprocal = _cut(1 / node.args[1], bits, mode)
-                yield f"multiplies by a reciprocal of {bits} bits", node.args[0] * reciprocal
+                top, bottom = node.args
+                yield f"multiplies by a reciprocal of {bits} bits", top * cut(1 / bottom, bits)
             else:
-                yield f"keeps only {bits} bits", _cut(node, bits, mode)
+                yield f"keeps only {bits} bits", cut(node, bits)
 
 
 def _with_bits(bits: int) -> Format:
@@ -143,10 +151,6 @@ def _bit_tricks(node: Node) -> Iterator[tuple[str, Node]]:
             yield "is Schraudolph's bit trick", _from_bits(apply("maximum", bits, 0))
 
 
-def _finely(node: Node) -> Node:
-    return node.using(format=FLOAT64)
-
-
 def _to_bits(x: Node) -> Node:
     binade = rounded_to(_with_bits(1), "toward_zero")(x)
     logarithm = _finely(apply("log2", binade) + _finely(x / binade))
@@ -161,15 +165,14 @@ def _from_bits(bits: Node) -> Node:
 
 def _on_a_fast_tanh(node: Node) -> Node:
     """Each activation is built on a tanh, whose error does not shrink in the tails."""
-    noise = precision.with_slack(broadcast(1, node.shape), 3 * 2.0**-12) - 1
+    noise = with_slack(broadcast(1, node.shape), 3 * 2.0**-12) - 1
     reach = node.args[0] if node.op in ("gelu", "gelu_tanh", "silu") else 1
     return apply("add", node, noise * reach)
 
 
-def _within_promise(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
+def _within_promise(sample: Sample, group: list[Node], rows: Rows) -> Proposals:
     """No model has a vendor's tables, so ask whether the error is of the size and kind promised."""
-    node, rows, is_alone = group[0], sample.rows, sample.problem.stands_alone
-    assert rows is not None
+    node, name, is_alone = group[0], _name(group[0]), sample.problem.stands_alone
     if is_alone:
         is_off = abs(sample.actual - sample.judged.reference) > sample.resolution / 2
         if is_off[sample.unbiased].mean() < 0.02 and not abs(sample.judged.ulps).max() < 1:
@@ -182,15 +185,10 @@ def _within_promise(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
             # Fast logarithms promise an absolute error near 1, where the result is near 0.
             near_one = Uncertainty(absolute=level) if node.op == "log" else None
             kind = "absolute or relative" if near_one else "relative"
-            yield at(
-                group,
-                partial(Node.using, slack=level),
-                f"{_name(node)} is a fast approximation",
-                7 + level,
-                noise=near_one,
-                fingerprint=f"Allowing {_name(node)} {level:.1e} of {kind} error accounts for the "
-                "output" + (", and its error is a curve in its argument." if is_curve else "."),
-            )
+            seen = f"Allowing {name} {level:.1e} of {kind} error accounts for the output"
+            seen += ", and its error is a curve in its argument." if is_curve else "."
+            edit, detail = partial(Node.using, slack=level), f"{name} is a fast approximation"
+            yield at(group, edit, detail, 7 + level, noise=near_one, fingerprint=seen)
 
 
 def _follows_argument(sample: Sample, node: Node) -> bool:
@@ -210,18 +208,3 @@ def _follows_argument(sample: Sample, node: Node) -> bool:
             ranks -= ranks.mean()
             alike, unlike = alike + ranks[1:] @ ranks[:-1], unlike + ranks @ ranks
     return alike > 0.5 * unlike > 0
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    for node in [node for node in problem.nodes if node.is_map(*FUNCTIONS)][:1]:
-        yield at([node], partial(_cut, bits=12), f"{_name(node)} good to only 12 bits", 5)
-
-
-FAULT = Fault(
-    "approximate_function",
-    "imprecise",
-    "Use the precise function (no fast-math flag, intrinsic or reciprocal), or keep the fast one "
-    "on purpose and give the test its documented error.",
-    _propose,
-    typical=_typical,
-)

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,40 +12,39 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import IDENTITY, JOINS, SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
 from numtoolkit._hypotheses.recovery import recover
-from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.selections import or_else
-from numtoolkit._hypotheses.terms import (
-    POWERS_OF_TWO,
-    exponential_sums,
-    joined,
-    padded_with_zeros,
-    terms_in,
-)
-from numtoolkit._hypotheses.words import as_written, reduction_words
+from numtoolkit._hypotheses.terms import joined, terms_in
+from numtoolkit._hypotheses.tiles import exp_sums, powers_of_two
+from numtoolkit._hypotheses.words import reduction_words
 
 _LOW_STARTS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
 _UNDERFLOW = (-87.0, -104.0)  # exponents between which a float32 `exp` may or may not be zero
 _PADDINGS = {"edge": "the edge's values", "reflect": "a mirror image", "wrap": "the other end"}
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
+    "mask the terms themselves, not only the loads.",
+    leaves_blanks=True,
+)
+def bad_identity(sample: Sample) -> Proposals:
     for node in sample.reductions:
         yield from _usual_starts(sample, node)
-        yield Family(7, partial(_starts_read_off, sample, node))
+        yield Family(7, _starts_read_off(sample, node))
         if sample.before is not None and node.shape == sample.root.shape:
             detail = f"{reduction_words([node])} starts at what the output held before"
             yield at([node], partial(joined, more=sample.before), detail, 2)
     if len(sample.reductions) == 1 and sample.reductions[0].shape == sample.root.shape:
-        yield Family(8, partial(_carried_over, sample))
-    for group in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
-        if sample.rows is None:
+        yield Family(8, _carried_over(sample))
+    if sample.rows is None:
+        for group in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
             yield at(group, partial(joined, more=0), f"{as_written(group[0])} starts at 0", 5)
-    for terms in terms_in(sample) if sample.rows is not None else ():
-        yield from padded_with_zeros(terms)
-    for total, weights, shifted in exponential_sums(sample):
-        yield Family(4, partial(_underflowing, sample, total, weights, shifted))
+    else:
+        yield from (one for terms in terms_in(sample) for one in terms.padded_with_zeros())
+    yield from (Family(4, _underflowing(sample, *found)) for found in exp_sums(sample.nodes))
     for group in sample.sites(_is_padded):
         for mode, words in _PADDINGS.items():
             yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
@@ -57,20 +54,19 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
 
 def _starting(
     sample: Sample, node: Node, value: float, prior: float, fitted: float = 0.0
-) -> Iterator[Hypothesis]:
+) -> Proposals:
     verb = "starts at, or is padded with," if value == 0 else "starts at"
-    start = f"{value:.9g}"
-    detail = f"{reduction_words([node])} {verb} {start}"
+    detail = f"{reduction_words([node])} {verb} {value:.9g}"
     found = at([node], partial(joined, more=value), detail, prior, fitted=fitted)
     if sample.problem.gives_positions:
         # When no element beats the start, the index keeps its own first value.
         for index in (0, -1, node.length):
-            yield replace(found, edits={**found.edits, sample.root: partial(or_else, other=index)})
+            yield found.also({sample.root: partial(or_else, other=index)})
     elif value != IDENTITY[node.op]:
         yield found
 
 
-def _usual_starts(sample: Sample, node: Node) -> Iterator[Hypothesis]:
+def _usual_starts(sample: Sample, node: Node) -> Proposals:
     priors = {0.0: 2, 1.0: 5, -1.0: 5}
     if node.op in SELECTIONS:
         sign = -1 if node.op == "max" else 1
@@ -82,7 +78,7 @@ def _usual_starts(sample: Sample, node: Node) -> Iterator[Hypothesis]:
         yield from _starting(sample, node, value, prior)
 
 
-def _starts_read_off(sample: Sample, node: Node) -> Iterator[Hypothesis]:
+def _starts_read_off(sample: Sample, node: Node) -> Proposals:
     failures = np.count_nonzero(sample.failing.any(1))
     if node.op in SELECTIONS:
         has_several = len(np.unique(sample.judged.reference[sample.failing])) > 1
@@ -95,7 +91,7 @@ def _starts_read_off(sample: Sample, node: Node) -> Iterator[Hypothesis]:
             yield from _starting(sample, node, float(f"{offset:.{digits}g}"), 2, 4 * digits + 8)
 
 
-def _carried_over(sample: Sample) -> Iterator[Hypothesis]:
+def _carried_over(sample: Sample) -> Proposals:
     """A block that takes several rows in turn may start each at the result of the last."""
     (node,), root = sample.reductions, sample.root
     flat = build.reshape(sample.observed, (root.size,))
@@ -105,20 +101,15 @@ def _carried_over(sample: Sample) -> Iterator[Hypothesis]:
         follows = apply("mod", build.flat_positions(root.shape), rows)
         return apply("where", follows, apply(JOINS[node.op], result, previous), result)
 
-    for rows in (*(rows for rows in POWERS_OF_TWO[:8] if rows < root.size), root.size):
-        detail = (
-            f"{reduction_words([node])} starts at the result of the row before, and is reset only "
-            f"once in {rows:,} rows"
-        )
+    starts = f"{reduction_words([node])} starts at the result of the row before"
+    for rows in (*powers_of_two(2, min(512, root.size)), root.size):
+        detail = f"{starts}, and is reset only once in {rows:,} rows"
         fix = "Reset the running result for each row."
         yield at([root], partial(carrying, rows), detail, 8, fix=fix, origin=node.origin)
 
 
-def _underflowing(
-    sample: Sample, total: Node, weights: Node, shifted: Node
-) -> Iterator[Hypothesis]:
+def _underflowing(sample: Sample, total: Node, weights: Node, scores: Node, top: Node) -> Proposals:
     """Few inputs have rows that are this low, so where they do, it is a likely cause."""
-    scores, top = shifted.args
     factors = (number_in(arg) for node in walk([scores]) if node.is_map("mul") for arg in node.args)
     scales = {1.0, *(factor for factor in factors if factor and factor > 0)}
     lowest = sample.value(top).min(initial=math.inf)
@@ -126,9 +117,8 @@ def _underflowing(
         if lowest < (limit := start * scale + edge):
             detail = f"the running maximum starts at {start:g}, so lower rows underflow"
             zeros, nans = (partial(apply, "where", top < limit, fill) for fill in (0, math.nan))
-            guarded: dict[Node, Edit] = {weights: zeros, total: composites.nonzero}
-            for edits in (guarded, {weights: zeros}, {weights: nans}):
-                yield Hypothesis(detail, edits, 4, total.origin)
+            lost = Hypothesis(detail, {weights: zeros}, 4, total.origin)
+            yield from (lost.also({total: composites.nonzero}), lost, lost.also({weights: nans}))
 
 
 def _is_padded(node: Node) -> bool:
@@ -146,13 +136,3 @@ def _padded_as(mode: str, node: Node) -> Node:
 def _zeros_around(node: Node) -> Node:
     parts = (arg if number_in(arg) is None else broadcast(0, arg.shape) for arg in node.args)
     return node.but(args=tuple(parts))
-
-
-FAULT = Fault(
-    "bad_identity",
-    "wrong",
-    "Start and pad each reduction with its identity (-inf for a maximum, 1 for a product), and "
-    "mask the terms themselves, not only the loads.",
-    _propose,
-    leaves_blanks=True,
-)

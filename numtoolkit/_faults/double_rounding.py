@@ -1,14 +1,13 @@
 """The kernel converts its result through a third type."""
 
-from collections.abc import Iterator
-
 from numtoolkit._floats.formats import FORMATS
-from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, rounded_to
+from numtoolkit._hypotheses import Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import rounded_to
 from numtoolkit._hypotheses.precision import is_conversion
-from numtoolkit._hypotheses.sample import Sample
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+@fault("imprecise", "Convert in one step, or round to odd on the way through the third type.")
+def double_rounding(sample: Sample) -> Proposals:
     converts, output = is_conversion(sample.problem), sample.format
     ends = {output, *(tensor.format for tensor in sample.tensors)}
     for rank, fmt in enumerate(FORMATS.values() if sample.rows else ()):
@@ -23,11 +22,3 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
             if converts and not is_byte:
                 detail = f"the result is truncated to {fmt} on its way to {output}"
                 yield at([sample.root], rounded_to(fmt, "toward_zero"), detail, prior + 3)
-
-
-FAULT = Fault(
-    "double_rounding",
-    "imprecise",
-    "Convert in one step, or round to odd on the way through the third type.",
-    _propose,
-)

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,51 +10,49 @@ import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import build, rewrites
-from numtoolkit._graph.nodes import LENGTH, Node, apply, broadcast, number, walk
+from numtoolkit._graph.nodes import LENGTH, Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.rows import Rows, resized
-from numtoolkit._hypotheses import selections, subsets
-from numtoolkit._hypotheses.hypothesis import (
-    Edit,
-    Family,
-    Fault,
-    Hypothesis,
-    Proposal,
-    at,
-    with_operand,
-)
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.subsets import Subset
-from numtoolkit._hypotheses.terms import (
-    POWERS_OF_TWO,
-    TILES,
-    Mask,
-    Terms,
-    divisions_by_length,
-    in_tiles,
-    joined,
-    partial_tiles,
-    picked,
-    terms_in,
-    tiles_within,
-    without,
-)
-from numtoolkit._hypotheses.words import as_written
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses.paths import means_in
+from numtoolkit._hypotheses.selections import lone_selection, position_of
+from numtoolkit._hypotheses.subsets import Mask, Subset, lane, last, run
+from numtoolkit._hypotheses.terms import Terms, joined, picked, read_off, terms_in, without
+from numtoolkit._hypotheses.tiles import TILES, in_tiles, powers_of_two, remainders, tiles_within
+from numtoolkit._hypotheses.variants import distinct
 
 _PRIOR = 2.25
 _FEW_TERMS = 16  # up to which a single term may be all that is kept
 _AGREEMENT = 6  # bits
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+def _typical(problem: Problem) -> Proposals:
+    if reductions := problem.reductions:
+        length, axes = reductions[0].length, reductions[0].axes
+        counts = {1: "the last element left out"}
+        if length > 128 and (rest := length % 128) > 1:
+            counts[rest] = f"the last partial tile ({rest} elements) left out"
+        for count, detail in counts.items():
+            edit = partial(without, last(count, length).mask, axes=axes)
+            yield at(reductions, edit, detail, _PRIOR)
+
+
+@fault(
+    "wrong",
+    "Loop to the end: round the number of tiles up, mask the last one, and add each part to the "
+    "total.",
+    typical=_typical,
+    can_hide=True,
+)
+def dropped_elements(sample: Sample) -> Proposals:
     for terms in terms_in(sample):
-        for subset, tiles in _tails(terms.length):
-            yield from _left_out(sample, terms, subset, habits=terms.habits(tiles, "tail"))
-        yield Family(_PRIOR + 2, partial(_slips, sample, terms))
+        yield from _left_out(sample, terms, _tails(terms.length))
+        yield Family(_PRIOR + 2, _left_out(sample, terms, _slips(sample, terms.length)))
     if sample.rows is not None and sample.reductions and sample.rows.length:
-        yield Family(5, partial(_counted_short, sample, sample.rows))
-        yield Family(5, partial(_tile_by_tile, sample.root, sample.rows))
-        yield Family(_PRIOR + 4, partial(_read_off, sample))
+        yield Family(5, _counted_short(sample, sample.rows))
+        yield Family(5, _tile_by_tile(sample.root, sample.rows))
+        yield Family(_PRIOR + 4, _read_off(sample))
     for group in sample.sites(lambda node: node.kind == "scan"):
         yield from _scans(group)
     for group in sample.sites(lambda node: node.kind == "scatter" and node.op == "sum"):
@@ -65,54 +62,53 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
             yield at(group, partial(_overwriting, end), detail, 5, fix=fix)
     for iterations in sample.sites(lambda node: node.is_map("add") and sample.computes(node)):
         if len(iterations) > 2:
-            yield Family(5, partial(_recurrence, iterations))
+            yield Family(5, _recurrence(iterations))
 
 
-def _left_out(sample: Sample, terms: Terms, subset: Subset, **rest: Any) -> Iterator[Hypothesis]:
-    detail = f"{subset.words} left out of {terms.words}{subset.reason}"
-    found = terms.edited(partial(without, subset.mask), detail, _PRIOR + subset.prior, **rest)
-    yield found
+def _short_of(terms: Terms, subset: Subset, also: str = "") -> Hypothesis:
+    detail = f"{subset.words} left out of {terms.words}{also}{subset.reason}"
+    edit = partial(without, subset.mask)
+    return terms.edited(edit, detail, _PRIOR + subset.prior, subset.tiles, fitted=subset.fitted)
+
+
+def _left_out(sample: Sample, terms: Terms, subsets: Iterable[Subset]) -> Proposals:
     rows, root = sample.rows, sample.root
     is_everywhere = rows and terms.axes == dict.fromkeys(sample.reductions, rows.axes)
-    if rows and is_everywhere and rows.varies(root) and not sample.actual[sample.failing].all():
-        edits: dict[Node, Edit] = {**found.edits, root: partial(_unwritten, subset.mask, rows)}
-        detail = f"{detail}, and out of the output"
-        yield replace(found, detail=detail, edits=edits, prior=4 + subset.prior)
+    has_zeros = not sample.actual[sample.failing].all()
+    for subset in subsets:
+        yield (found := _short_of(terms, subset))
+        if rows and is_everywhere and rows.varies(root) and has_zeros:
+            unwritten = partial(apply, "where", picked(subset.mask, root, rows.axes), 0)
+            detail = f"{found.detail}, and out of the output"
+            yield found.also({root: unwritten}, detail=detail, prior=4 + subset.prior)
 
 
-def _unwritten(mask: Mask, rows: Rows, root: Node) -> Node:
-    return apply("where", picked(mask, root, rows.axes), 0, root)
-
-
-def _tails(length: int) -> Iterator[tuple[Subset, list[int]]]:
-    """Yield what a loop's bound most often misses, with the tiles that would leave it."""
+def _tails(length: int) -> Iterator[Subset]:
+    """Yield what a loop's bound most often misses."""
     if length > 1:
-        yield subsets.last(1, length, 1), []
-    for rest, tiles in partial_tiles(length).items():
-        tail = subsets.last(rest, length, 2, f", as a tile of {tiles[0]} would leave them")
-        yield tail._replace(mask=lambda p, n, t=tiles[0]: p >= n - apply("mod", n, t)), tiles  # type: ignore[misc]
+        yield last(1, length, 1)
+    for rest, tiles in remainders(length, powers_of_two(2, length)).items():
+        tail = last(rest, length, 2, f", as a tile of {tiles[0]} would leave them")
+        yield tail._replace(mask=lambda p, n, t=tiles[0]: p >= n - apply("mod", n, t), tiles=tiles)  # type: ignore[misc]
 
 
-def _slips(sample: Sample, terms: Terms) -> Iterator[Hypothesis]:
-    length = terms.length
-    seen = {subset.words for subset, _ in _tails(length)}
+def _slips(sample: Sample, length: int) -> Iterator[Subset]:
     rarer = [*_wrong_bounds(length), *(_lost_warps(length) if sample.rows else ())]
-    for subset in sorted(rarer, key=lambda subset: subset.prior):
-        if subset.words not in seen:
-            seen.add(subset.words)
-            yield from _left_out(sample, terms, subset)
+    rarer.sort(key=lambda subset: subset.prior)
+    tails = {subset.words for subset in _tails(length)}
+    yield from (one for one in distinct(rarer, lambda one: one.words) if one.words not in tails)
 
 
 def _wrong_bounds(length: int) -> Iterator[Subset]:
     def first(count: int, prior: float, reason: str = "") -> Subset:
         words = f"the first {count:,} of {length:,} elements are"
-        return subsets.run(0, count, prior, reason)._replace(words=words)
+        return run(0, count, prior, reason)._replace(words=words)
 
     def after(count: int, prior: float) -> Subset:
         words = f"all but the first {count:,} of {length:,} elements are"
         return Subset(words, lambda p, _: p >= count, prior)
 
-    yield subsets.run(0, 1, 2)
+    yield run(0, 1, 2)
     if length < 3:
         return
     overwrites = ", as when each part overwrites the one before"
@@ -120,10 +116,10 @@ def _wrong_bounds(length: int) -> Iterator[Subset]:
         yield from (after(1, 3.5), first(length - 1, 3.5, overwrites))
     yield from (after(length // 2, 5.5), first(length // 2, 5.5, overwrites))
     yield Subset("every second element is", lambda p, _: apply("mod", p, 2), 7)
-    for tile in (tile for tile in POWERS_OF_TWO if tile < length):
+    for tile in powers_of_two(2, length):
         if length % tile == 0:
             prior = 2 if tile in TILES[:5] else 4  # a loop that stops one iteration early
-            yield subsets.last(tile, length, prior, ", which is one whole tile")
+            yield last(tile, length, prior, ", which is one whole tile")
         if 4 <= tile <= length // 2:
             yield from (after(tile, 4 if tile >= 32 else 5), first(tile, 6))
         if tile >= 4:
@@ -132,46 +128,43 @@ def _wrong_bounds(length: int) -> Iterator[Subset]:
             yield lost._replace(mask=lambda p, n, t=tile: p < n - 1 - apply("mod", n - 1, t))  # type: ignore[misc]
     for parts, tile in itertools.product((2, 3, 4, 8), (1, 16, 32, 64)):
         if 0 < (rest := length % (parts * tile)) < length:
-            yield subsets.last(rest, length, 6, f", as when {parts} parts are each rounded down")
+            yield last(rest, length, 6, f", as when {parts} parts are each rounded down")
 
 
 def _lost_warps(length: int) -> Iterator[Subset]:
-    for lanes in (lanes for lanes in (64, 128, 256, 512, 1024) if lanes < length):
+    for lanes in powers_of_two(64, min(2048, length)):
         for kept in sorted({32, lanes // 2, lanes - 32}):
-            lost = subsets.run(kept, lanes, 6, ", as when some warps are never combined", lanes)
+            lost = run(kept, lanes, 6, ", as when some warps are never combined", lanes)
             yield lost._replace(words=f"the elements of lanes {kept} to {lanes - 1} of {lanes} are")
     reason = ", as when a tree halves a block whose size is no power of two"
-    for odd, width in itertools.product((3, 5), (1, *POWERS_OF_TWO[:9])):
+    for odd, width in itertools.product((3, 5), powers_of_two(1, 1024)):
         if odd * width < length:
-            yield subsets.run((odd - 1) * width, odd * width, 7, reason, odd * width)
+            yield run((odd - 1) * width, odd * width, 7, reason, odd * width)
 
 
-def _read_off(sample: Sample) -> Iterator[Hypothesis]:
-    for subset in _with_missed_extremes(sample):
-        yield from _left_out(sample, terms_in(sample)[0], subset)
-    for node, subset, bits in subsets.matching(sample, -1):
-        for terms in terms_in(sample):
-            if terms.axes.get(node) == node.axes:
-                yield from _left_out(sample, terms, subset, fitted=bits)
+def _read_off(sample: Sample) -> Proposals:
+    yield from _left_out(sample, terms_in(sample)[0], _with_missed_extremes(sample))
+    for terms, subset in read_off(sample, -1):
+        yield from _left_out(sample, terms, [subset])
 
 
 def _with_missed_extremes(sample: Sample) -> Iterator[Subset]:
     """Any subset that covers the missed positions replays, so only their agreement is evidence."""
-    if (extreme := selections.lone_selection(sample.problem)) is None:
+    if (extreme := lone_selection(sample.problem)) is None:
         return
-    missed = selections.position_of(sample, extreme)[sample.failing.any(1)]
+    missed = position_of(sample, extreme)[sample.failing.any(1)]
     missed = missed[np.isfinite(missed)].astype(int)
     if (others := len(missed) - 1) < 1:
         return
-    for lanes in (lanes for lanes in POWERS_OF_TWO if lanes <= min(1024, extreme.length - 1)):
+    for lanes in powers_of_two(2, min(2048, extreme.length)):
         if len(set(missed % lanes)) == 1 and others * math.log2(lanes) >= _AGREEMENT:
-            yield subsets.lane(missed[0] % lanes, lanes)._replace(prior=4)
+            yield lane(missed[0] % lanes, lanes, 4)
     start, stop = int(missed.min()), int(missed.max()) + 1
     if others * math.log2(extreme.length / (stop - start)) >= _AGREEMENT:
-        yield subsets.run(start, stop, 6)
+        yield run(start, stop, 6)
 
 
-def _counted_short(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
+def _counted_short(sample: Sample, rows: Rows) -> Proposals:
     """A kernel that counts what it has read, as Welford's update does, divides by less."""
 
     def by_fewer(mask: Mask, division: Node) -> Node:
@@ -179,17 +172,15 @@ def _counted_short(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
         divisor = rewrites.each(division.args[1], lambda n: n.name == LENGTH, lambda _: kept)
         return with_operand(division, 1, divisor)
 
-    divisions, terms = divisions_by_length(sample.nodes), terms_in(sample)[0]
+    divisions, terms = means_in(sample.nodes), terms_in(sample)[0]
     inner = [node for node in walk(sample.reductions) if node in divisions]
-    for subset, _ in _tails(rows.length) if divisions else ():
-        detail = f"{subset.words} left out of {terms.words} and of the count{subset.reason}"
-        found = terms.edited(partial(without, subset.mask), detail, 4 + subset.prior)
+    for subset in _tails(rows.length) if divisions else ():
+        found, fewer = _short_of(terms, subset, " and of the count"), partial(by_fewer, subset.mask)
         for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
-            fewer = dict.fromkeys(group, partial(by_fewer, subset.mask))
-            yield replace(found, edits={**found.edits, **fewer})
+            yield found.also(dict.fromkeys(group, fewer), prior=4 + subset.prior + terms.prior)
 
 
-def _tile_by_tile(root: Node, rows: Rows) -> Iterator[Hypothesis]:
+def _tile_by_tile(root: Node, rows: Rows) -> Proposals:
     def alone(tile: int, _: Node) -> Node:
         def split(x: Node) -> Node:
             return build.reshape(x, (*x.shape[:-1], -1, min(tile, x.shape[-1])))
@@ -198,13 +189,13 @@ def _tile_by_tile(root: Node, rows: Rows) -> Iterator[Hypothesis]:
         return build.reshape(broadcast(resized(root, tiles, split), tiles.shape), root.shape)
 
     if rows.varies(root) and rows.axes == (root.ndim - 1,):
-        for tile in (t for t in POWERS_OF_TWO if 16 <= t < rows.length and rows.length % t == 0):
+        for tile in (tile for tile in powers_of_two(16, rows.length) if rows.length % tile == 0):
             detail = f"each tile of {tile} is reduced alone, and the tiles are never combined"
             fix = "Combine the tiles' totals across the row before using them."
             yield at([root], partial(alone, tile), detail, 5, fix=fix)
 
 
-def _scans(group: list[Node]) -> Iterator[Hypothesis]:
+def _scans(group: list[Node]) -> Proposals:
     first = group[0]
     name, axis, identity = as_written(first), first.axis, IDENTITY[first.op]
     detail, fix = f"{name} leaves out each element's own term", "Make the scan inclusive."
@@ -235,7 +226,7 @@ def _overwriting(end: Any, scatter: Node) -> Node:
     return with_operand(scatter, 0, values * apply("same", writer, order))
 
 
-def _recurrence(states: list[Node]) -> Iterator[Hypothesis]:
+def _recurrence(states: list[Node]) -> Proposals:
     """Yield the slips of a recurrence that the function writes as a loop."""
     restarts = [_forgetting(before, state) for before, state in itertools.pairwise(states)]
     fix, origin = "Start each tile from the state that the one before ends with.", states[0].origin
@@ -245,33 +236,11 @@ def _recurrence(states: list[Node]) -> Iterator[Hypothesis]:
             if edits := {node: edit for start in starts for node, edit in start.items()}:
                 yield Hypothesis(f"the state is lost every {tile} steps", edits, 5, origin, fix=fix)
     if states[-2].shape == states[-1].shape:
-        yield at(states[-1:], lambda _: states[-2], "the loop's last iteration is left out", 6.5)
+        yield at(states[-1:], states[-2], "the loop's last iteration is left out", 6.5)
 
 
 def _forgetting(state: Node, following: Node) -> dict[Node, Edit]:
     """Return zeros in place of a state, for the nodes that make the next one from it."""
     nodes = walk([following], stop=lambda node: node is state)
     places = {node: node.args.index(state) for node in nodes if state in node.args}
-    return {node: partial(with_operand, place=p, operand=number(0)) for node, p in places.items()}
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if reductions := problem.reductions:
-        length, axes = reductions[0].length, reductions[0].axes
-        counts = {1: "the last element left out"}
-        if length > 128 and (rest := length % 128) > 1:
-            counts[rest] = f"the last partial tile ({rest} elements) left out"
-        for count, detail in counts.items():
-            edit = partial(without, subsets.last(count, length).mask, axes=axes)
-            yield at(reductions, edit, detail, _PRIOR)
-
-
-FAULT = Fault(
-    "dropped_elements",
-    "wrong",
-    "Loop to the end: round the number of tiles up, mask the last one, and add each part to the "
-    "total.",
-    _propose,
-    typical=_typical,
-    can_hide=True,
-)
+    return {node: partial(with_operand, place=p, operand=0) for node, p in places.items()}

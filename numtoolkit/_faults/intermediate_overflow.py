@@ -1,7 +1,7 @@
 """A step overflows although the result fits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,30 +12,37 @@ from numtoolkit._graph.nodes import Node, apply, number, walk
 from numtoolkit._graph.numerics import SERIAL, TREE
 from numtoolkit._graph.patterns import Pattern, op
 from numtoolkit._graph.structure import subtracted_max
-from numtoolkit._hypotheses import precision, variants
-from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at, instead
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import clamped
+from numtoolkit._hypotheses.precision import all_held, flushed, held, holds_anywhere, narrow_formats
+from numtoolkit._hypotheses.sample import alone_and_together
+from numtoolkit._hypotheses.variants import distinct, in_orders, with_reciprocals
 
 _NEAR_THE_TOP = 64  # a result within this factor of overflow may have had a step beyond it
 _MOST_TRIED_SINGLY = 8
 _EXP_OF_A_DIFFERENCE = op("exp", (Pattern("x") - Pattern("y")).named("difference"))
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Compute that step in a type with more range, or scale by the largest magnitude first.",
+    leaves_blanks=True,
+    is_in_the_formula=True,
+)
+def intermediate_overflow(sample: Sample) -> Proposals:
     if sample.working.is_integer:
         yield from _wrapped_totals(sample)
         return
     wrecked = ~np.isfinite(sample.actual) | (sample.actual == 0)
     # An overflow leaves infinity, NaN or zero, unless something is added afterwards.
     prior = 2 if wrecked[sample.failing].all() else 10
-    for fmt in (sample.working, *precision.narrow_formats(sample.problem)):
-        yield Family(1, partial(_exponentials, sample, fmt))
-        yield Family(min(prior, 6.3), partial(_steps, sample, fmt, prior))
+    for fmt in (sample.working, *narrow_formats(sample.problem)):
+        yield Family(1, _exponentials(sample, fmt))
+        yield Family(min(prior, 6.3), _steps(sample, fmt, prior))
     yield from _in_another_order(sample)
 
 
-def _wrapped_totals(sample: Sample) -> Iterator[Hypothesis]:
+def _wrapped_totals(sample: Sample) -> Proposals:
     def wrapped(fmt: Format, total: Node) -> Node:
         return apply("add", apply("mod", total - fmt.lowest, 1 << fmt.bits), fmt.lowest)
 
@@ -45,7 +52,7 @@ def _wrapped_totals(sample: Sample) -> Iterator[Hypothesis]:
             yield at([total], partial(wrapped, fmt), detail, 2)
 
 
-def _exponentials(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
+def _exponentials(sample: Sample, fmt: Format) -> Proposals:
     """Yield the ways to take exp(x - y) in which exp(x) is computed."""
     found = dict(_EXP_OF_A_DIFFERENCE.find(sample.nodes))
     limit = math.log(fmt.largest)
@@ -66,39 +73,36 @@ def _exponentials(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
     tops = {is_shifted[node] for node in shifted}
     root = rewrites.each(sample.root, tops.__contains__, lambda _: number(0))
     exps = [node for node in walk([root]) if node.is_map("exp")]
-    models = [precision.held(root, exps, fmt), precision.all_held(root, fmt)]
+    models = [held(root, exps, fmt), all_held(root, fmt)]
     if fmt is sample.working:
-        models.insert(1, precision.flushed(models[0], fmt))
+        models.insert(1, flushed(models[0], fmt))
+    detail = f"no maximum is subtracted before exp, whose values then leave {fmt}'s range"
+    prior, fix = 1 if fmt is sample.working else 7, "Subtract each row's maximum before exp."
     # The reciprocal of a subnormal sum overflows, where a division by it does not.
-    for model in (one for m in models for one in variants.with_reciprocals(m, sample.rows)):
-        yield instead(
-            sample.root,
-            model,
-            f"no maximum is subtracted before exp, whose values then leave {fmt}'s range",
-            1 if fmt is sample.working else 7,
-            origin=shifted[0].origin,
-            fix="Subtract each row's maximum before exp.",
-        )
+    for model in with_reciprocals(sample, models):
+        yield at([sample.root], model, detail, prior, origin=shifted[0].origin, fix=fix)
 
 
-def _steps(sample: Sample, fmt: Format, prior: float) -> Iterator[Hypothesis]:
+def _steps(sample: Sample, fmt: Format, prior: float) -> Proposals:
+    def saturated(node: Node) -> Node:
+        return clamped(node, fmt.lowest, fmt.largest).using(format=fmt)
+
     seen: set[int] = set()
     for form in (sample.root, *(form.root for form in sample.forms if sample.rows)):
-        ops = variants.distinct(n for n in walk([form]) if n.rounds and n.key not in seen)
+        ops = distinct(n for n in walk([form]) if n.rounds and n.key not in seen)
         seen.update(node.key for node in ops)
         large = [node for node in ops if _can_overflow(sample, node, fmt)]
-        words, extra = (
-            ("", 0) if form is sample.root else (f", in the form {as_written(form)}", 0.5)
-        )
-        groups = [*([node] for node in large[:_MOST_TRIED_SINGLY]), *([large] if large[1:] else ())]
+        is_own = form is sample.root
+        words = "" if is_own else f", in the form {as_written(form)}"
+        groups = sorted(alone_and_together(large, _MOST_TRIED_SINGLY), key=len)
         for rank, group in enumerate(groups):
             detail = f"{as_written(group[0])} overflows {fmt}{words}"
-            model = partial(instead, sample.root, origin=group[0].origin)
             for root in _overflowing(sample, form, group, fmt):
-                yield model(root, detail, prior + extra + rank / 100)
-            if form is sample.root:
+                bits = prior + (0 if is_own else 0.5) + rank / 100
+                yield at([sample.root], root, detail, bits, origin=group[0].origin)
+            if is_own:
                 detail = f"{detail}, and stops at its largest value"
-                yield at(group, partial(_saturated, fmt), detail, 6.3 + rank / 100)
+                yield at(group, saturated, detail, 6.3 + rank / 100)
 
 
 def _can_overflow(sample: Sample, node: Node, fmt: Format) -> bool:
@@ -108,50 +112,33 @@ def _can_overflow(sample: Sample, node: Node, fmt: Format) -> bool:
         node = node.but(args=(apply("abs", node.args[0]),))
     elif node.op == "prod":
         node = node.but(args=(apply("maximum", apply("abs", node.args[0]), 1),))
-    return precision.holds_anywhere(sample, apply("abs", node) > fmt.largest)
+    return holds_anywhere(sample, apply("abs", node) > fmt.largest)
 
 
-def _overflowing(sample: Sample, form: Node, group: list[Node], fmt: Format) -> Iterator[Node]:
+def _overflowing(sample: Sample, form: Node, group: Sequence[Node], fmt: Format) -> Iterator[Node]:
     def infinite(node: Node) -> Node:
         return apply("where", apply("abs", node) > fmt.largest, node * math.inf, node)
 
-    yield (alone := precision.held(form, group, fmt))
+    yield (alone := held(form, group, fmt))
     if sample.rows is not None:
-        yield (everything := precision.all_held(form, fmt))
-        ways = ((root, order) for root in (alone, everything) for order in (TREE, SERIAL))
-        ordered = (rewrites.accumulated(root, order, fmt) for root, order in ways)
-        yield from (root for root in ordered if variants.is_affordable(sample, root))
+        yield (everything := all_held(form, fmt))
+        for root in (alone, everything):
+            yield from in_orders(sample, root, (TREE, SERIAL), fmt)
     if fmt is not sample.working:  # whatever else the kernel rounds, it has this range
         yield rewrites.each(form, group.__contains__, infinite)
 
 
-def _saturated(fmt: Format, node: Node) -> Node:
-    return apply("maximum", apply("minimum", node, fmt.largest), fmt.lowest).using(format=fmt)
-
-
-def _in_another_order(sample: Sample) -> Iterator[Hypothesis]:
+def _in_another_order(sample: Sample) -> Proposals:
     """The step may be one that the reference does not have, such as a sum before it is scaled."""
     if sample.problem.storage is not FLOAT16 or not np.isinf(sample.actual[sample.failing]).all():
         return
     root, output = sample.root, sample.observed
     least = max(FLOAT16.largest / _NEAR_THE_TOP, float(np.median(abs(sample.all_true))))
-    is_explained = apply("same", output * apply("sign", root), math.inf) * (
-        apply("abs", root) > least
-    )
-    yield instead(
-        root,
-        apply("where", is_explained, output, root),
-        "a value overflows float16 before a later step brings it into range",
-        9.2,
-        fingerprint="Each failing element is infinite, with the sign of a large true value.",
-    )
+    is_infinite = apply("same", output * apply("sign", root), math.inf)
+    model = apply("where", is_infinite * (apply("abs", root) > least), output, root)
+    detail = "a value overflows float16 before a later step brings it into range"
+    seen = "Each failing element is infinite, with the sign of a large true value."
+    yield Hypothesis(detail, {root: model}, 9.2, fingerprint=seen)
 
 
-FAULT = Fault(
-    "intermediate_overflow",
-    "wrong",
-    "Compute that step in a type with more range, or scale by the largest magnitude first.",
-    _propose,
-    leaves_blanks=True,
-    is_in_the_formula=True,
-)
+FAULT = intermediate_overflow

@@ -1,20 +1,17 @@
 """The kernel leaves out a step or a term."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
 
 from numtoolkit._graph.nodes import Node, number
 from numtoolkit._graph.structure import number_in, softmaxes, subtracted_max, unviewed
-from numtoolkit._hypotheses.hypothesis import Edit, Fault, Hypothesis, at
-from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in, where_alike
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written
+from numtoolkit._hypotheses import Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.paths import followed, paths_from, steps_in, where_alike
 
 _LONGEST = 4  # steps in a row; a soft cap has three
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+@fault("wrong", "Add that step to the kernel, or check that its flag or tensor reaches the kernel.")
+def missing_step(sample: Sample) -> Proposals:
     for group in steps_in(sample, lambda node: sample.computes(node) or node.kind == "convert"):
         last = group[-1]
         if last.kind == "scan":
@@ -29,19 +26,17 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
             if (is_scaling and all(map(_is_a_constant, sides))) or chain[-2].is_map("where"):
                 continue  # a wrong scale, or a wrong mask
             prior = 3.4 + 0.9 * len(path) + (3 if chain[-1].size < last.size else 0)
-            edit = where_alike(last, path, partial(_shortened, path))
+            edit = where_alike(last, path, lambda node, path=path: followed(node, path)[-1])
             yield at(group, edit, _words(chain, sides), prior)
         if last.is_map("sub") and number_in(last.args[0]) is None:
             detail = f"{as_written(last.args[0])} is left out of {as_written(last)}"
             yield at(group, lambda node: -node.args[1], detail, 6.5)
     for found in softmaxes(sample.nodes):
-        yield at(
-            [found.result], lambda _, scores=found.scores: scores, "the softmax is left out", 9
-        )
+        yield at([found.result], found.scores, "the softmax is left out", 9)
     for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
-        for nothing in (0, 1, -math.inf):  # to a sum, a product and a softmax
-            edits: dict[Node, Edit] = {tensor: lambda _, value=nothing: number(value)}
-            yield Hypothesis(f"`{tensor.name}` is not used", edits, 7, sample.first_use(tensor))
+        for nothing in map(number, (0, 1, -math.inf)):  # to a sum, a product and a softmax
+            detail = f"`{tensor.name}` is not used"
+            yield at([tensor], nothing, detail, 7, origin=sample.first_use(tensor))
 
 
 def _is_a_constant(node: Node) -> bool:
@@ -51,23 +46,10 @@ def _is_a_constant(node: Node) -> bool:
 
 
 def _words(chain: list[Node], sides: list[Node]) -> str:
+    last = chain[0]
     if len(chain) > 2:
-        return (
-            f"the kernel has {as_written(chain[-1])} where the function has {as_written(chain[0])}"
-        )
-    if chain[0].is_map("add", "sub", "mul", "div"):
-        role = {"mul": "factor", "div": "divisor"}.get(chain[0].op, "term")
+        return f"the kernel has {as_written(chain[-1])} where the function has {as_written(last)}"
+    if last.is_map("add", "sub", "mul", "div"):
+        role = {"mul": "factor", "div": "divisor"}.get(last.op, "term")
         return f"the {role} {as_written(sides[0])} is left out"
-    return f"the {chain[0].op or 'cast'} in {as_written(chain[0])} is left out"
-
-
-def _shortened(path: Path, node: Node) -> Node:
-    return followed(node, path)[-1]
-
-
-FAULT = Fault(
-    "missing_step",
-    "wrong",
-    "Add that step to the kernel, or check that its flag or tensor reaches the kernel.",
-    _propose,
-)
+    return f"the {last.op or 'cast'} in {as_written(last)} is left out"

@@ -1,21 +1,29 @@
 """The kernel skips NaN, or propagates it where the case says to skip."""
 
 import math
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
-from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, with_operand
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses import Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import with_operand
 from numtoolkit._hypotheses.selections import holding
 from numtoolkit._hypotheses.words import reduction_words
 
 _SKIP_FIX = "Use fmax or fmin, which skip NaN; or, if NaN should win, pass nan='propagate'."
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+@fault(
+    "convention",
+    "Test for NaN beside the comparison, since fmax and fmin skip it; or, if skipping is meant, "
+    "pass nan='skip'.",
+    fix_in_a_function="Test for NaN beside the comparison, since fmax and fmin skip it; or, if "
+    "skipping is meant, write it into the function.",
+    leaves_blanks=True,
+)
+def nan_dropped(sample: Sample) -> Proposals:
     if sample.rows is None:
         return
     has_nan = holding(sample, math.nan, in_the_row=True)
@@ -30,14 +38,10 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
     lost = np.isnan(sample.judged.reference) & ~np.isnan(sample.actual)
     if skips or not sample.format.has_nan or lost[sample.failing].all():
         effect = "changes the result" if skips else "is lost"
-        yield at(
-            [sample.root],
-            lambda root: apply("where", has_nan, sample.observed, root),
-            f"a NaN in the input {effect}, as with a comparison that is false for NaN",
-            1,
-            fix=fix,
-            fingerprint="Only the outputs that have a NaN among their inputs are wrong.",
-        )
+        detail = f"a NaN in the input {effect}, as with a comparison that is false for NaN"
+        seen = "Only the outputs that have a NaN among their inputs are wrong."
+        as_given = partial(apply, "where", has_nan, sample.observed)
+        yield at([sample.root], as_given, detail, 1, fix=fix, fingerprint=seen)
 
 
 def _toggled(node: Node) -> Node:
@@ -46,15 +50,3 @@ def _toggled(node: Node) -> Node:
     terms = node.args[0]
     numbers = apply("where", apply("equal", terms, math.nan), IDENTITY[node.op], terms)
     return with_operand(node, 0, numbers)
-
-
-FAULT = Fault(
-    "nan_dropped",
-    "convention",
-    "Test for NaN beside the comparison, since fmax and fmin skip it; or, if skipping is meant, "
-    "pass nan='skip'.",
-    _propose,
-    fix_in_a_function="Test for NaN beside the comparison, since fmax and fmin skip it; or, if "
-    "skipping is meant, write it into the function.",
-    leaves_blanks=True,
-)

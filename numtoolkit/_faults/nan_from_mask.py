@@ -11,22 +11,28 @@ from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, at, fault
 from numtoolkit._hypotheses.selections import holding
-from numtoolkit._hypotheses.terms import POWERS_OF_TWO, exponential_sums, picked, tile_maxima
+from numtoolkit._hypotheses.subsets import run
+from numtoolkit._hypotheses.terms import picked
+from numtoolkit._hypotheses.tiles import ExpSum, exp_sums, powers_of_two
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+@fault(
+    "wrong",
+    "Guard (-inf) - (-inf) and 0 * inf: while the running maximum is -inf, subtract 0 instead.",
+    leaves_blanks=True,
+)
+def nan_from_mask(sample: Sample) -> Proposals:
     is_nan = np.isnan(sample.actual[sample.failing])
     if not is_nan.any():
         return
     if sample.rows is not None and is_nan.all():
         yield from _from_the_inputs(sample, sample.rows)
-    for total, weights, shifted in exponential_sums(sample):
-        for words, top, prior in _masked_parts(shifted.args[0], total):
-            detail = f"{words} gives NaN"
-            yield at([weights], partial(_poisoned, top), detail, prior, origin=total.origin)
+    for found in exp_sums(sample.nodes):
+        for words, top, prior in _masked_parts(found):
+            edits = {found.weights: partial(_poisoned, top)}
+            yield Hypothesis(f"{words} gives NaN", edits, prior, found.total.origin)
     for node in (n for n in sample.nodes if n.is_map("where") and n in sample.carries_data):
         for kept, filled in ((1, 2), (2, 1)):
             if number_in(node.args[filled]) == 0:
@@ -39,7 +45,7 @@ def _poisoned(source: Node, node: Node) -> Node:
     return apply("add", node, source * 0)
 
 
-def _from_the_inputs(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
+def _from_the_inputs(sample: Sample, rows: Rows) -> Proposals:
     def nan_at(trigger: Node, detail: str, prior: float = 1, **rest: Any) -> Hypothesis:
         return at([sample.root], partial(apply, "where", trigger, math.nan), detail, prior, **rest)
 
@@ -53,36 +59,25 @@ def _from_the_inputs(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
     yield nan_at(rows.reduce("min", masked), "a row of nothing but -inf gives NaN")
     if rows.varies(sample.root):
         yield nan_at(masked, "each -inf gives NaN")
-    yield nan_at(
-        apply("minimum", in_row, apply("equal", sample.observed, math.nan)),
-        "some rows that hold -inf give NaN",
-        fingerprint="Every wrong output is NaN, and lies in a row whose input holds -inf.",
-    )
+    is_nan = apply("minimum", in_row, apply("equal", sample.observed, math.nan))
+    seen = "Every wrong output is NaN, and lies in a row whose input holds -inf."
+    yield nan_at(is_nan, "some rows that hold -inf give NaN", fingerprint=seen)
 
 
-def _masked_parts(scores: Node, total: Node) -> Iterator[tuple[str, Node, float]]:
+def _masked_parts(found: ExpSum) -> Iterator[tuple[str, Node, float]]:
     """Yield the maximum of each part of a row that an online softmax may find all -inf."""
+    scores, length, axes = found.scores, found.total.length, found.total.axes
 
     def top_of(start: int, stop: int) -> Node:
-        inside = picked(lambda p, _: apply("minimum", p >= start, p < stop), scores, total.axes)
-        return build.reduce("max", apply("where", inside, scores, -math.inf), total.axes)
+        inside = picked(run(start, stop).mask, scores, axes)
+        return build.reduce("max", apply("where", inside, scores, -math.inf), axes)
 
-    length, axis = total.length, total.axis
-    yield "a row that is masked throughout", build.reduce("max", scores, total.axes), 1.5
+    yield "a row that is masked throughout", build.reduce("max", scores, axes), 1.5
     yield "a row that starts with -inf", top_of(0, 1), 1.5
-    for tile in (tile for tile in POWERS_OF_TWO if tile < length):
+    for tile in powers_of_two(2, length):
         yield f"a row whose first {tile} are -inf", top_of(0, tile), 1.5
         last = top_of((length - 1) // tile * tile, length)
         yield f"a row whose last tile of {tile} is masked throughout", last, 3
-        if total.axes == (axis,):
-            lowest = build.reduce("min", tile_maxima(scores, axis, tile, lambda top: top), axis)
+        if len(axes) == 1:
+            lowest = build.reduce("min", found.maxima(tile, lambda _, top: top), axes)
             yield f"any tile of {tile} that is masked throughout", lowest, 3
-
-
-FAULT = Fault(
-    "nan_from_mask",
-    "wrong",
-    "Guard (-inf) - (-inf) and 0 * inf: while the running maximum is -inf, subtract 0 instead.",
-    _propose,
-    leaves_blanks=True,
-)

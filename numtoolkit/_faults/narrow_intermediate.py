@@ -1,41 +1,32 @@
 """The kernel rounds an input, or a step other than a running sum, to a narrower type."""
 
-import functools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+import numtoolkit._hypotheses.precision as precision
+import numtoolkit._hypotheses.variants as variants
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FORMATS, TF32, Format
-from numtoolkit._floats.rounding import RoundingMode, is_exact_in, round_to, spacing
-from numtoolkit._graph import build, rewrites
-from numtoolkit._graph.nodes import REDUCTIONS, Node, apply, walk
+from numtoolkit._floats.rounding import RoundingMode, is_exact_in, round_to
+from numtoolkit._graph import rewrites
+from numtoolkit._graph.nodes import REDUCTIONS, VIEWS, Node, apply, walk
 from numtoolkit._graph.numerics import SERIAL
-from numtoolkit._graph.structure import inputs_of, is_held_by
-from numtoolkit._hypotheses import precision, variants
-from numtoolkit._hypotheses.hypothesis import (
-    Edit,
-    Family,
-    Fault,
-    Hypothesis,
-    Proposal,
-    at,
-    instead,
-    rounded_to,
-    with_operand,
-)
+from numtoolkit._graph.structure import inputs_of, is_held_by, unviewed
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, rounded_to, with_operand
+from numtoolkit._hypotheses.precision import Narrowing, could_lose, only_origin, stored_formats
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.terms import exponential_sums, tile_maxima, tiles_within
-from numtoolkit._hypotheses.words import as_written, names_of
+from numtoolkit._hypotheses.sample import alone_and_together
+from numtoolkit._hypotheses.tiles import ExpSum, exp_sums, so_far, tiles_within
+from numtoolkit._hypotheses.words import names_of
 from numtoolkit._results.unit_match import TF32_FIX
 
 _FLOAT8 = (FORMATS["float8_e4m3fn"], FORMATS["float8_e5m2"])
 _SMALLEST_COMPLEMENT = 1e-5  # of a decay rate; smaller constants are epsilons
 _MOST_COMBINED = 40  # ops, among which any set may be the narrow one
-_BY_SIZE = {"fingerprint": precision.EVEN_ERRORS, "least_use": 0.3}
+_LEAST_USE = 0.3
 _LOADINGS: dict[RoundingMode, str] = {
     "nearest_even": "rounded",
     "nearest_away": "rounded",
@@ -43,17 +34,36 @@ _LOADINGS: dict[RoundingMode, str] = {
 }
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+def _typical(problem: Problem) -> Proposals:
+    products = [node for node in problem.nodes if node.kind == "contract"]
+    if products and problem.working is FLOAT32 and not stored_formats(problem):
+        yield at(products, partial(_on_operands, (0, 1), rounded_to(TF32)), "TF32 inputs", 4)
+        return
+    for fmt in precision.narrow_formats(problem)[:1]:
+        model = _all_narrow(problem.root, fmt)
+        yield Hypothesis(f"every step rounded to {fmt}", {problem.root: model}, 4)
+
+
+@fault(
+    "imprecise",
+    "Keep every step in {working}, and round once, when storing.",
+    fix_in_a_function="Keep that step in {working}; or, if the rounding is meant, cast it so in "
+    "the function too.",
+    typical=_typical,
+    can_hide=True,
+)
+def narrow_intermediate(sample: Sample) -> Proposals:
     if sample.problem.last.is_stored:
         return  # a bare conversion through a third type is double rounding
     if sample.rows is not None and sum(node.rounds for node in sample.nodes) <= _MOST_COMBINED:
-        yield Family(5.5, partial(_any_set, sample))  # after the quick faults, as it is slow
-        yield Family(6, partial(_in_other_forms, sample), is_long_shot=True)
+        search = precision.in_each_type(sample, _extremes, _any_set)
+        yield Family(precision.SEARCH_BITS + 0.5, search)
+        yield Family(6, _in_other_forms(sample), is_long_shot=True)
     if sample.problem.is_bounded or not sample.is_gross:
-        yield Family(3.4, partial(_at_sites, sample))
+        yield Family(3.4, _at_sites(sample))
 
 
-def _at_sites(sample: Sample) -> Iterator[Proposal]:
+def _at_sites(sample: Sample) -> Proposals:
     """Yield the usual places of a rounding, each with nothing else narrow."""
     ops = [node for node in sample.nodes if node.rounds and sample.computes(node)]
     tensors = [tensor for tensor in sample.tensors if tensor not in sample.integers]
@@ -66,41 +76,38 @@ def _at_sites(sample: Sample) -> Iterator[Proposal]:
     for fmt in dict.fromkeys([*narrow, FLOAT32]):
         yield from _constants(sample, fmt)
     for fmt in _FLOAT8:
-        for tensor in (tensor for tensor in tensors if precision.could_lose(tensor, fmt)):
+        for tensor in (tensor for tensor in tensors if could_lose(tensor, fmt)):
             detail = f"{names_of([tensor])} rounded to {fmt}"
             yield at([tensor], rounded_to(fmt), detail, 6.3, origin=sample.first_use(tensor))
     products = [op for op in ops if op.kind == "contract"]
-    for group in [*([one] for one in products[:4]), *([products] if products[1:] else ())]:
+    for group in sorted(alone_and_together(products, 4), key=len):
         for fmt in dict.fromkeys([TF32, *narrow, *_FLOAT8]):
             if not all(is_held_by(arg, fmt) for product in group for arg in product.args):
                 yield from _operands(sample, group, fmt)
     if sample.rows is not None:
         yield from _products(sample, products) if products else _loaded(tensors)
-    for total, weights, shifted in exponential_sums(sample) if sample.has_whole_rows else ():
-        yield Family(4.9, partial(_weights, total, weights, shifted, [*_FLOAT8, *narrow]))
+    for found in exp_sums(sample.nodes) if sample.has_whole_rows else ():
+        yield Family(4.9, _weights(found, [*_FLOAT8, *narrow]))
 
 
-def _results(sample: Sample, nodes: set[Node], fmt: Format, prior: float) -> Iterator[Hypothesis]:
+def _results(sample: Sample, nodes: set[Node], fmt: Format, prior: float) -> Proposals:
     edit = partial(Node.using, format=fmt)
-    for group in sample.sites(lambda node: node in nodes and precision.could_lose(node, fmt)):
+    for group in sample.sites(lambda node: node in nodes and could_lose(node, fmt)):
         origin = group[0].origin if group[0].args else sample.first_use(group[0])
         yield at(group, edit, f"{names_of(group[:1])} rounded to {fmt}", prior, origin=origin)
     ops = [node for node in sample.nodes if node in nodes and node.args]
-    statistics = [op for op in ops if any(op.size < user.size for user in _users(sample, op))]
+    uses = ((unviewed(x), n) for n in sample.nodes if n.kind not in VIEWS for x in n.args)
+    stretched = {operand for operand, user in uses if operand.size < user.size}
+    statistics = [op for op in ops if op in stretched]
     for words, group in {"every step": ops, "each row's statistic": statistics}.items():
         if len(group) > 1:
             detail = f"{words} is rounded to {fmt}"
-            yield (one := at(group, edit, detail, prior, origin=precision.only_origin(group)))
+            yield (one := at(group, edit, detail, prior, origin=only_origin(group)))
             if not sample.problem.is_bounded:
-                yield replace(one, **_BY_SIZE)  # type: ignore[arg-type]
+                yield precision.by_size(one, _LEAST_USE)
 
 
-def _users(sample: Sample, node: Node) -> Iterator[Node]:
-    for reader in sample.readers[node]:
-        yield from _users(sample, reader) if reader.kind in ("cast", "permute") else [reader]
-
-
-def _constants(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
+def _constants(sample: Sample, fmt: Format) -> Proposals:
     def complemented(node: Node) -> Node:
         return node.but(value=1 - float(round_to(np.asarray(1 - node.value), fmt)))
 
@@ -110,12 +117,12 @@ def _constants(sample: Sample, fmt: Format) -> Iterator[Hypothesis]:
         detail = f"the constant {as_written(node)} is rounded to {fmt}"
         yield at([node], rounded_to(fmt), detail, 5.6)
     small = [node for node in numbers if _SMALLEST_COMPLEMENT <= node.value < 0.5]
-    for group in [*([node] for node in small[:12]), *([small] if small[1:] else ())]:
+    for group in sorted(alone_and_together(small, 12), key=len):
         detail = f"{as_written(group[0])} is taken as 1 less a number that was rounded to {fmt}"
         yield at(group, complemented, detail, 5.6)
 
 
-def _operands(sample: Sample, group: list[Node], fmt: Format) -> Iterator[Proposal]:
+def _operands(sample: Sample, group: Sequence[Node], fmt: Format) -> Proposals:
     what = as_written(group[0]) if len(group) == 1 else "each product"
     prior, fix, name = (3.4, TF32_FIX, "TF32") if fmt is TF32 else (5.6, "", fmt.name)
     for mode, verb in _LOADINGS.items() if fmt is TF32 else [("nearest_even", "rounded")]:
@@ -123,9 +130,9 @@ def _operands(sample: Sample, group: list[Node], fmt: Format) -> Iterator[Propos
         one = at(group, edit, f"the operands of {what} are {verb} to {name}", prior, fix=fix)
         yield one
         if sample.problem.is_bounded and not sample.working.is_integer:
-            yield Family(prior + 2, partial(_with_truncated_totals, sample, one))
+            yield Family(prior + 2, _with_truncated_totals(sample, one))
         elif mode == "nearest_even" and fmt not in _FLOAT8:  # whose budget holds other faults too
-            yield replace(one, **_BY_SIZE)  # type: ignore[arg-type]
+            yield precision.by_size(one, _LEAST_USE)
     for side in (0, 1) if fmt is not TF32 and len(group) == 1 else ():
         detail = f"{as_written(group[0].args[side])} is rounded to {fmt} as an operand"
         yield at(group, partial(_on_operands, (side,), rounded_to(fmt)), detail, 6.3)
@@ -137,77 +144,63 @@ def _on_operands(sides: tuple[int, ...], edit: Edit, product: Node) -> Node:
     return product.using(truncates=True) if len(sides) == 2 else product
 
 
-def _with_truncated_totals(sample: Sample, rounded: Hypothesis) -> Iterator[Hypothesis]:
+def _with_truncated_totals(sample: Sample, rounded: Hypothesis) -> Proposals:
     """Over many terms of one sign, a tensor core's truncation outweighs the operands' rounding."""
     root, length = rounded.edited(sample.root), next(iter(rounded.edits)).length
     bias = float(np.median(1 - sample.actual / sample.predict(root)))
     if 4 < bias / sample.working.unit_roundoff <= length / 2:
         detail = f"{rounded.detail}, and tensor cores truncate as they add"
-        yield replace(
-            rounded, detail=detail, edits={sample.root: lambda _: root * (1 - bias)}, fitted=2
-        )
+        yield rounded.but(detail=detail, edits={sample.root: root * (1 - bias)}, fitted=2)
 
 
-def _products(sample: Sample, products: list[Node]) -> Iterator[Hypothesis]:
+def _products(sample: Sample, products: list[Node]) -> Proposals:
     """In C++, `float total += a[k] * b[k]` multiplies in the operands' own type."""
-    for fmt in precision.stored_formats(sample.problem):
+    for fmt in stored_formats(sample.problem):
         edit = partial(Node.using, products=fmt, order=SERIAL, truncates=False)
         one = at(products, edit, f"each product is rounded to {fmt} before it is added", 5)
         if variants.is_affordable(sample, one.edited(sample.root)):
             yield one
 
 
-def _loaded(tensors: list[Node]) -> Iterator[Hypothesis]:
+def _loaded(tensors: list[Node]) -> Proposals:
     """A kernel may take its inputs as a matrix unit does, although it has no product."""
     for fmt, fix, name in ((TF32, TF32_FIX, "TF32"), (BFLOAT16, "", BFLOAT16.name)):
-        wide = [tensor for tensor in tensors if precision.could_lose(tensor, fmt)]
+        wide = [tensor for tensor in tensors if could_lose(tensor, fmt)]
         for mode, verb in _LOADINGS.items() if wide else ():
             yield at(wide, rounded_to(fmt, mode), f"{names_of(wide)} {verb} to {name}", 8, fix=fix)
 
 
-def _weights(
-    total: Node, weights: Node, shifted: Node, formats: list[Format]
-) -> Iterator[Hypothesis]:
+def _weights(found: ExpSum, formats: list[Format]) -> Proposals:
     """An online softmax rounds each tile's weights against the maximum so far."""
-    axis, scores = total.axis, shifted.args[0]
-    for tile in (scores.shape[axis], *tiles_within(scores.shape[axis])[:4]):
-        maxima = tile_maxima(scores, axis, tile, lambda tops: build.scan("max", tops, axis))
-        so_far = apply("finite", maxima)
-        own = apply("exp", scores - so_far)
-        back = apply("exp", apply("minimum", so_far - shifted.args[1], 0))
+    total, weights, scores, top = found
+    for tile in (scores.shape[total.axis], *tiles_within(scores.shape[total.axis])[:4]):
+        running = apply("finite", found.maxima(tile, so_far))
+        own, back = apply("exp", scores - running), apply("exp", apply("minimum", running - top, 0))
         for fmt in formats:
-            rounded = rounded_to(fmt)(own) * back
-            edits: dict[Node, Edit] = {weights: lambda _, rounded=rounded: rounded}
+            edits = {weights: rounded_to(fmt)(own) * back}
             detail = f"the softmax's weights are rounded to {fmt}"
-            yield Hypothesis(detail, edits | {total: lambda _: total}, 4.9, total.origin)
+            yield Hypothesis(detail, edits | {total: total}, 4.9, total.origin)
             yield Hypothesis(f"{detail} before they are summed", edits, 6.3, total.origin)
-
-
-def _narrowed(root: Node, fmt: Format, nodes: precision.Narrow) -> Node:
-    return rewrites.on_matrix_units(precision.held(root, nodes, fmt))
 
 
 def _all_narrow(root: Node, fmt: Format) -> Node:
     return rewrites.on_matrix_units(precision.all_held(root, fmt))
 
 
-def _any_set(sample: Sample) -> Iterator[Hypothesis]:
-    """Yield, for each type, the set of narrow nodes that comes nearest. The graph is in rows."""
-    forms = dict.fromkeys(healthy := variants.healthy_forms(sample), "")
+def _extremes(sample: Sample, fmt: Format) -> list[Node]:
+    return [sample.root, *(_all_narrow(form, fmt) for form in variants.healthy_forms(sample))]
+
+
+def _any_set(sample: Sample, fmt: Format, rank: int) -> Proposals:
+    """Yield the set of narrow nodes that comes nearest. The graph is in rows."""
+    forms = dict.fromkeys(variants.healthy_forms(sample), "")
     forms |= {f.root: f.description for f in sample.forms if f.root in forms and f.has_more_steps}
-    for rank, fmt in enumerate(precision.narrow_formats(sample.problem)):
-        worst = [_all_narrow(form, fmt) for form in healthy]
-        if not precision.might_err_like(sample, sample.root, *worst, margin=6):
-            continue  # far worse than this type could do
-        best, found = _search(sample, forms, fmt, 4 + rank)
-        yield from found
-        if found and sample.is_reproduced_by(best):
-            return
-        if sample.problem.is_bounded:
-            yield from _by_size(sample, fmt, worst[0], best)
+    yield from (found := _nearest(sample, forms, fmt, 4 + rank))
+    if sample.problem.is_bounded:
+        yield from _by_size(sample, fmt, found[0].edited(sample.root) if found else sample.root)
 
 
-def _in_other_forms(sample: Sample) -> Iterator[Hypothesis]:
+def _in_other_forms(sample: Sample) -> Proposals:
     """Some forms do no harm on these inputs until one of their ops is narrow."""
     if not np.isfinite(sample.actual[sample.failing]).all():
         return
@@ -218,47 +211,34 @@ def _in_other_forms(sample: Sample) -> Iterator[Hypothesis]:
         for root in variants.distinct([sample.root, *others])[1:]
         if not (abs(sample.predict(root) - sample.truth) > 2 * sample.resolution).any()
     }
-    for fmt in precision.stored_formats(sample.problem) if forms else ():
-        yield from _search(sample, forms, fmt, 6)[1]
+    for fmt in stored_formats(sample.problem) if forms else ():
+        yield from _nearest(sample, forms, fmt, 6)
 
 
-def _search(
-    sample: Sample, forms: dict[Node, str], fmt: Format, prior: float
-) -> tuple[Node, list[Hypothesis]]:
-    """Return the nearest model, and its hypothesis if any node is narrow. Forms map to words."""
-
-    @functools.cache
-    def cost(base: Node, nodes: precision.Narrow) -> float:
-        return sample.cost(_narrowed(base, fmt, nodes))
-
-    found = []
-    for form, words in forms.items():
-        for base in variants.spellings(sample, [form]):
-            among = precision.roundable(base, fmt)
-            starts = [set(among), *({node} for node in among)]
-            starts += [{*among} & {*walk([cut])} for cut in among if cut.args]
-            starts += [{*among[n:]} for n, cut in enumerate(among) if cut.kind in REDUCTIONS]
-            start = min(map(frozenset, starts), key=partial(cost, base))
-            found += [(base, nodes, words) for nodes in dict.fromkeys([start, frozenset(among)])]
-    refined = []
-    for base, start, words in sorted(found, key=lambda entry: cost(*entry[:2]))[:6]:
-        narrow = precision.refine(partial(cost, base), start, precision.roundable(base, fmt))
-        refined.append((base, narrow, words))
-        if sample.is_reproduced_by(_narrowed(base, fmt, narrow)):
-            break
-    base, narrow, words = min(refined, key=lambda entry: cost(*entry[:2]))
-    root = _narrowed(base, fmt, narrow)
-    if not narrow:
-        return root, []
-    detail = precision.rounded_words(narrow, precision.roundable(base, fmt), fmt)
-    detail += f", in the form {words}" if words else ""
-    origin = precision.only_origin(narrow)
-    return root, [instead(sample.root, root, detail, prior + len(narrow) / 4, origin=origin)]
+def _starts(sample: Sample, model: Narrowing) -> list[Narrowing]:
+    """Return the model all narrow, and the nearest that is so at, up to or from one node."""
+    among = model.candidates()
+    sets = [among, *([node] for node in among)]
+    sets += [[node for node in walk([cut]) if node in among] for cut in among if cut.args]
+    sets += [among[place:] for place, cut in enumerate(among) if cut.kind in REDUCTIONS]
+    return [precision.ranked(sample, map(model.at, sets))[0], model.at(among)]
 
 
-def _by_size(sample: Sample, fmt: Format, everything: Node, best: Node) -> Iterator[Hypothesis]:
+def _nearest(sample: Sample, forms: dict[Node, str], fmt: Format, prior: float) -> list[Hypothesis]:
+    """Return the nearest model, if any of its nodes is narrow. Forms map to their words."""
+    bases = {b: forms[form] for form in forms for b in variants.with_reciprocals(sample, [form])}
+    starts = (start for base in bases for start in _starts(sample, Narrowing(base, fmt)))
+    model, root = precision.nearest(sample, starts)
+    if not model.nodes:
+        return []
+    detail = model.words() + (f", in the form {words}" if (words := bases[model.base]) else "")
+    edits, origin = {sample.root: rewrites.on_matrix_units(root)}, only_origin(model.nodes)
+    return [Hypothesis(detail, edits, prior + len(model.nodes) / 4, origin)]
+
+
+def _by_size(sample: Sample, fmt: Format, best: Node) -> Proposals:
     """Yield evidence of ops that no model has, such as a narrow exp that is not well rounded."""
-    actual, is_stored = sample.actual, fmt in precision.stored_formats(sample.problem)
+    actual, is_stored = sample.actual, fmt in stored_formats(sample.problem)
     is_on_grid = is_exact_in(sample.actual, fmt) and actual.any()
     is_nearer = sample.cost(best) < sample.cost(sample.root) - actual.size / 2 - 16
     if is_on_grid and fmt.precision < sample.format.precision:
@@ -272,46 +252,19 @@ def _by_size(sample: Sample, fmt: Format, everything: Node, best: Node) -> Itera
         sign = f"A model with {fmt} steps predicts part of each error"
     else:
         return
-    errs_like = partial(precision.errs_like, sample)
+    everything, errs_like = _all_narrow(sample.root, fmt), partial(precision.errs_like, sample)
     if errs_like(best, everything) and errs_like(everything, margin=4):
-        yield instead(
-            sample.root,
-            everything,
-            f"some steps are rounded to {fmt}, in a way that no model replays",
-            6 if is_stored or is_on_grid else 8,
-            fingerprint=f"{sign}, and the errors are as large as such steps make them.",
-        )
+        detail = f"some steps are rounded to {fmt}, in a way that no model replays"
+        seen = f"{sign}, and the errors are as large as such steps make them."
+        prior = 6 if is_stored or is_on_grid else 8
+        yield Hypothesis(detail, {sample.root: everything}, prior, fingerprint=seen)
 
 
 def _narrow_for_each_row(sample: Sample, fmt: Format) -> Node | None:
     rows = sample.rows
     for node in reversed(sample.nodes) if rows and rows.varies(sample.root) else ():
         if rows and node.rounds and node.shape == rows.reduced_shape and inputs_of(node):
-            value, _, noise, _ = recover(sample, node)
-            is_near = abs(round_to(value, fmt) - value) <= 4 * noise
-            if len(value) >= 4 and (is_near & (64 * noise < spacing(value, fmt))).all():
+            found = recover(sample, node)
+            if len(found.value) >= 4 and (found.on_grid(fmt) & found.resolves(fmt, 64)).all():
                 return node
     return None
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    products = [node for node in problem.nodes if node.kind == "contract"]
-    if products and problem.working is FLOAT32 and not precision.stored_formats(problem):
-        yield at(products, partial(_on_operands, (0, 1), rounded_to(TF32)), "TF32 inputs", 4)
-        return
-    for fmt in precision.narrow_formats(problem)[:1]:
-        yield instead(
-            problem.root, _all_narrow(problem.root, fmt), f"every step rounded to {fmt}", 4
-        )
-
-
-FAULT = Fault(
-    "narrow_intermediate",
-    "imprecise",
-    "Keep every step in {working}, and round once, when storing.",
-    _propose,
-    fix_in_a_function="Keep that step in {working}; or, if the rounding is meant, cast it so in "
-    "the function too.",
-    typical=_typical,
-    can_hide=True,
-)

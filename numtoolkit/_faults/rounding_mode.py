@@ -1,6 +1,5 @@
 """The kernel truncates, or breaks ties another way."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +11,9 @@ from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode, spacing
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.patterns import bare
-from numtoolkit._hypotheses.hypothesis import Edit, Fault, Hypothesis, at, rounded_to, with_operand
+from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, rounded_to, with_operand
 from numtoolkit._hypotheses.precision import is_conversion
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written
 
 _WORDS: dict[RoundingMode, str] = {  # the commonest first
     "toward_zero": "toward zero",
@@ -28,16 +26,30 @@ _TO_INTEGERS = {"floor": "down", "ceil": "up", "trunc": "toward zero", "rint": "
 _IEEE_FIX = "Use the instruction that rounds to nearest, as IEEE 754 asks."
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+def _typical(problem: Problem) -> Proposals:
+    if problem.store.rounding_mode == "nearest_even" and not problem.gives_positions:
+        truncating = replace(problem.store, rounding_mode="toward_zero")
+        yield Hypothesis("a truncating store", {}, 2, store=truncating)
+
+
+@fault(
+    "convention",
+    "Convert with the rounding that the case names; or, if this one is meant, pass `rounding=`.",
+    fix_in_a_function="Round as the function does; or, if the kernel's way is meant, write it "
+    "into the function.",
+    typical=_typical,
+    can_hide=True,
+)
+def rounding_mode(sample: Sample) -> Proposals:
     if not sample.problem.gives_positions:
         yield from _stores(sample)
         yield from _casts(sample)
         yield from _to_integers(sample)
 
 
-def _stores(sample: Sample) -> Iterator[Hypothesis]:
+def _stores(sample: Sample) -> Proposals:
     problem, fmt = sample.problem, sample.format
-    store, last = problem.store, problem.last
+    store, last, storing = problem.store, problem.last, partial(replace, problem.store)
     instead = f"where the case says {_WORDS[store.rounding_mode]}"
     # These have no parameter for their rounding, and a fast version can mimic a directed one.
     is_ieee = problem.stands_alone and last.op in ("sqrt", "div")
@@ -46,28 +58,19 @@ def _stores(sample: Sample) -> Iterator[Hypothesis]:
     if last.rounds and sample.rows:
         ways.append({last: partial(Node.using, format=FLOAT64)})
     for rank, (mode, words) in enumerate(_WORDS.items()):
-        for edits in ways if mode != store.rounding_mode else ():
-            yield Hypothesis(
-                f"the result is rounded {words}, {instead}",
-                edits,
-                2 if rank < 3 and not is_ieee else 5,
-                last.origin,
-                fix=_IEEE_FIX if is_ieee else "",
-                store=replace(store, rounding_mode=mode),
-            )
+        detail, other = f"the result is rounded {words}, {instead}", storing(rounding_mode=mode)
+        prior, fix = (5, _IEEE_FIX) if is_ieee else (2 if rank < 3 else 5, "")
+        for edits in ways if other != store else ():
+            yield Hypothesis(detail, edits, prior, last.origin, fix=fix, store=other)
     halves: dict[RoundingMode, str] = {"toward_negative": "floor", "toward_zero": "truncation"}
     for mode, words in halves.items() if fmt.is_integer else ():
         detail = f"the result is the {words} of x + 0.5, {instead}"
-        yield at([last], lambda x: x + 0.5, detail, 4, store=replace(store, rounding_mode=mode))
+        yield at([last], lambda x: x + 0.5, detail, 4, store=storing(rounding_mode=mode))
     if is_conversion(problem) and sample.summary.outside > 1 and _looks_stochastic(sample):
         step = (1.0, 0.0) if fmt.is_integer else (fmt.smallest_subnormal, fmt.epsilon)
-        yield Hypothesis(
-            f"the result is rounded by no fixed rule, as in stochastic rounding, {instead}",
-            {},
-            8,
-            noise=Uncertainty(*step),
-            fingerprint="Every output is one of the true value's two neighbours.",
-        )
+        detail = f"the result is rounded by no fixed rule, as in stochastic rounding, {instead}"
+        seen = "Every output is one of the true value's two neighbours."
+        yield Hypothesis(detail, {}, 8, noise=Uncertainty(*step), fingerprint=seen)
 
 
 def _looks_stochastic(sample: Sample) -> bool:
@@ -81,7 +84,7 @@ def _looks_stochastic(sample: Sample) -> bool:
     return bool(abs(sample.judged.ulps).max() < 1 and is_common and not is_one_sided)
 
 
-def _casts(sample: Sample) -> Iterator[Hypothesis]:
+def _casts(sample: Sample) -> Proposals:
     """Yield other ways to make the roundings on the way to the result."""
     for group in sample.sites(lambda n: n.kind in ("cast", "convert") and n not in sample.integers):
         first = group[0]
@@ -99,7 +102,7 @@ def _casts(sample: Sample) -> Iterator[Hypothesis]:
             yield at(group, lambda n: n.but(args=tuple(map(truncated, n.args))), detail, 6.3)
 
 
-def _to_integers(sample: Sample) -> Iterator[Hypothesis]:
+def _to_integers(sample: Sample) -> Proposals:
     def truncates(node: Node) -> bool:
         is_integer = node.kind == "convert" and node in sample.integers
         return is_integer and node.args[0] not in sample.integers
@@ -118,21 +121,3 @@ def _to_integers(sample: Sample) -> Iterator[Hypothesis]:
         away = before(lambda x: apply("trunc", x + 0.5 * apply("sign", x)))
         yield at(group, away, f"{what} with ties away from zero", 4.2)
         yield at(group, before(lambda x: apply("floor", x + 0.5)), f"{what} with ties up", 4.9)
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if problem.store.rounding_mode == "nearest_even" and not problem.gives_positions:
-        truncating = replace(problem.store, rounding_mode="toward_zero")
-        yield Hypothesis("a truncating store", {}, 2, store=truncating)
-
-
-FAULT = Fault(
-    "rounding_mode",
-    "convention",
-    "Convert with the rounding that the case names; or, if this one is meant, pass `rounding=`.",
-    _propose,
-    fix_in_a_function="Round as the function does; or, if the kernel's way is meant, write it "
-    "into the function.",
-    typical=_typical,
-    can_hide=True,
-)

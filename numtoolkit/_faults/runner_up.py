@@ -1,21 +1,31 @@
 """The kernel selects a value that is not the extreme."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.rows import Rows
-from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, instead, with_operand
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import with_operand
 from numtoolkit._hypotheses.selections import is_extreme, lone_selection, position_of
 from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._wording import ordinal
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+def _typical(problem: Problem) -> Proposals:
+    if extreme := lone_selection(problem):
+        yield at([extreme], _second, "the runner-up in place of the extreme", 2)
+
+
+@fault(
+    "wrong",
+    "Check how partial results are combined: a missing barrier or a skipped partial loses the "
+    "extreme. Test selections for exact equality.",
+    typical=_typical,
+    is_about_places=True,
+)
+def runner_up(sample: Sample) -> Proposals:
     if (extreme := lone_selection(sample.problem)) is None or not sample.failures:
         return
     row = int(np.argmax(sample.failing.any(1)))
@@ -23,7 +33,7 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
     opposite = extreme.but(op="min" if extreme.op == "max" else "max")
     detail = f"the comparison is the wrong way round, and finds {reduction_words([opposite])}"
     fix = "Turn the comparison round, and its start value with it."
-    yield at([extreme], lambda _: opposite, detail, 2.5, fix=fix)
+    yield at([extreme], opposite, detail, 2.5, fix=fix)
     rows, (key,), observed = Rows.of(extreme), extreme.args, sample.observed
     if sample.problem.computes or rows.varies(sample.root):
         return
@@ -34,14 +44,10 @@ def _propose(sample: Sample) -> Iterator[Hypothesis]:
     rank = int(sample.exact(rows.reduce("sum", beats))[row, 0]) + 1
     is_in_row = apply("minimum", observed >= 0, observed < rows.counted())
     if 1 < rank <= rows.length:
-        yield instead(
-            sample.root,
-            apply("where", is_in_row, observed, sample.root) if by_index else picked,
-            _words(sample, extreme, row, rank),
-            3,
-            origin=extreme.origin,
-            fingerprint="Every output is an element of its row, but not always the extreme.",
-        )
+        model = apply("where", is_in_row, observed, sample.root) if by_index else picked
+        detail = _words(sample, extreme, row, rank)
+        seen = "Every output is an element of its row, but not always the extreme."
+        yield Hypothesis(detail, {sample.root: model}, 3, extreme.origin, fingerprint=seen)
 
 
 def _second(extreme: Node) -> Node:
@@ -61,19 +67,3 @@ def _words(sample: Sample, extreme: Node, row: int, rank: int) -> str:
     example = f" in one of {wrong:,} wrong rows" if wrong > 1 else ""
     value = f"{sample.exact(extreme)[row, 0]:.9g}"
     return f"{words}{example}; the {most}, {value}, is at index {tuple(index.tolist())}"
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if extreme := lone_selection(problem):
-        yield at([extreme], _second, "the runner-up in place of the extreme", 2)
-
-
-FAULT = Fault(
-    "runner_up",
-    "wrong",
-    "Check how partial results are combined: a missing barrier or a skipped partial loses the "
-    "extreme. Test selections for exact equality.",
-    _propose,
-    typical=_typical,
-    is_about_places=True,
-)

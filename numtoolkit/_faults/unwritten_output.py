@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.arrays import Shape, same_value
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, broadcast, number
-from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, instead
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, fault
 
 _SMALLEST_TILE = 8
 _FEWEST_IN_PLACE = 8  # elements, to tell that they are an input's
@@ -20,7 +18,18 @@ _FEWEST_STALE = 16  # and that they have nothing to do with the truth
 _FAR_FROM_TRUE = 16  # times what rounding could do, for a marker
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+def _typical(problem: Problem) -> Proposals:
+    yield Hypothesis("an all-zero output", {problem.root: number(0)}, 0)
+
+
+@fault(
+    "wrong",
+    "Check the launch grid and the store's mask: round the number of blocks up.",
+    typical=_typical,
+    leaves_blanks=True,
+    is_about_places=True,
+)
+def unwritten_output(sample: Sample) -> Proposals:
     seen, shape = sample.actual[sample.failing], sample.root.shape
     if not seen.size:
         return
@@ -32,9 +41,7 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
         if held and same_value(sample.read(held)[sample.failing].astype(seen.dtype), seen).all():
             yield _holding(sample, words, held, 2.5)
     is_uniform = same_value(seen, seen[0]).all()
-    yield Family(
-        4.5, partial(_filled, sample, float(seen[0])) if is_uniform else partial(_stale, sample)
-    )
+    yield Family(4.5, _filled(sample, float(seen[0])) if is_uniform else _stale(sample))
 
 
 def _holding(sample: Sample, words: str, fill: Node, prior: float) -> Hypothesis:
@@ -46,7 +53,7 @@ def _unwritten(sample: Sample, where: Node, held: Node, prior: float, seen: str)
     pattern, root = sample.pattern, sample.root
     subject = f"{pattern.count:,} elements are" if pattern.count > 1 else "one element is"
     detail = f"{subject} never written; the failing elements {pattern.words()}"
-    return instead(root, apply("where", where, held, root), detail, prior, fingerprint=seen)
+    return Hypothesis(detail, {root: apply("where", where, held, root)}, prior, fingerprint=seen)
 
 
 def _regions(sample: Sample) -> Iterator[tuple[Shape, Box]]:
@@ -65,7 +72,7 @@ def _is_of_tiles(shape: Shape, box: Box) -> bool:
     )
 
 
-def _filled(sample: Sample, fill: float) -> Iterator[Hypothesis]:
+def _filled(sample: Sample, fill: float) -> Proposals:
     if not _looks_like_fill(sample, fill) or _follows_values(sample):
         return
     # Where the true value is near the fill, an unwritten element passes.
@@ -102,11 +109,7 @@ def _follows_values(sample: Sample) -> bool:
     passing = ~sample.failing & ~same_value(sample.actual, sample.actual[sample.failing][0])
     inputs = (node for node in sample.nodes if node.is_stored and node.shape == sample.root.shape)
     keys = [sample.judged.reference, *(sample.read(node).astype(float) for node in inputs)]
-    return any(
-        _stand_apart(values[sample.failing], values[passing])
-        for key in keys
-        for values in (key, abs(key))
-    )
+    return any(_stand_apart(key[sample.failing], key[passing]) for key in (*keys, *map(abs, keys)))
 
 
 def _stand_apart(some: np.ndarray, others: np.ndarray) -> bool:
@@ -118,7 +121,7 @@ def _stand_apart(some: np.ndarray, others: np.ndarray) -> bool:
     return bool(abs(ranks.mean() / len(others) - 1) > 0.9)
 
 
-def _stale(sample: Sample) -> Iterator[Hypothesis]:
+def _stale(sample: Sample) -> Proposals:
     """Old memory is unknown, but is unrelated to the truth, and starts where a tile ends."""
     if not _is_unrelated(sample):
         return
@@ -148,18 +151,3 @@ def _is_unrelated(sample: Sample) -> bool:
         return False
     ranks = [np.argsort(np.argsort(values)) for values in (seen, truth)]
     return bool(abs(np.corrcoef(ranks)).min() < 3 / math.sqrt(len(seen)))
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    yield instead(problem.root, number(0), "an all-zero output", 0)
-
-
-FAULT = Fault(
-    "unwritten_output",
-    "wrong",
-    "Check the launch grid and the store's mask: round the number of blocks up.",
-    _propose,
-    typical=_typical,
-    leaves_blanks=True,
-    is_about_places=True,
-)

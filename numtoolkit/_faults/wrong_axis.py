@@ -10,35 +10,38 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, broadcast, number
 from numtoolkit._graph.rows import Rows, resized
 from numtoolkit._graph.structure import softmaxes, subtracted_max
-from numtoolkit._hypotheses.hypothesis import Family, Fault, Hypothesis, Proposal, at
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.terms import exponential_sums
+from numtoolkit._hypotheses import Family, Proposals, Sample, as_written, at, fault
 from numtoolkit._hypotheses.variants import adds_in_blocks
-from numtoolkit._hypotheses.words import as_written
 from numtoolkit._interpreters.values import Values
 
 _EVERY_SUBSET_UP_TO = 6  # axes; beyond that, only neighbouring ones are tried together
 _LONGEST_NEW_ROW = 1 << 22
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Check what the kernel means by `axis`: some flatten everything from it onwards. If its "
+    "meaning is the intended one, give the case those axes.",
+    fix_in_a_function="Make the kernel and the function agree on the axes: for each row, group or"
+    " whole tensor.",
+    is_about_places=True,
+)
+def wrong_axis(sample: Sample) -> Proposals:
     if sample.rows is not None and sample.reductions and not adds_in_blocks(sample):
         yield from _other_rows(sample, sample.rows)
-        yield Family(4, partial(_one_maximum, sample))
+        yield Family(4, _one_maximum(sample))
     totals = [node for node in sample.nodes if node.kind == "reduce" and sample.computes(node)]
     for shape, axes in dict.fromkeys((total.args[0].shape, total.axes) for total in totals):
         group = [total for total in totals if (total.args[0].shape, total.axes) == (shape, axes)]
         others = tuple(axis for axis in _long_axes(shape) if axis not in axes)
         what = as_written(group[0]) if len(group) == 1 else "each reduction"
         for extra in dict.fromkeys([*zip(others), others] if others else []):
-            yield at(
-                group, partial(_widened, extra), f"{what} also runs along {_words(extra)}", 6.5
-            )
+            detail = f"{what} also runs along {_words(extra)}"
+            yield at(group, partial(_widened, extra), detail, 6.5)
     for found in softmaxes(sample.nodes) if sample.rows is None else ():
         for axis in (a for a in _long_axes(found.scores.shape) if a != found.total.axis):
             other = composites.softmax(found.scores, axis, guarded=True)
-            detail = f"the softmax runs along axis {axis}"
-            yield at([found.result], lambda _, other=other: other, detail, 6.5)
+            yield at([found.result], other, f"the softmax runs along axis {axis}", 6.5)
     for group in sample.sites(lambda node: node.kind == "scan"):
         for axis in (axis for axis in range(group[0].ndim) if axis != group[0].axis):
             detail = f"{as_written(group[0])} runs along axis {axis}"
@@ -61,7 +64,7 @@ def _subsets(axes: Shape) -> Iterator[Shape]:
             yield from (axes[i : i + count] for i in range(len(axes) - count + 1))
 
 
-def _other_rows(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
+def _other_rows(sample: Sample, rows: Rows) -> Proposals:
     root, long = sample.root, _long_axes(rows.shape)
     is_reduced, origin = not rows.varies(root), sample.reductions[-1].origin
 
@@ -74,24 +77,21 @@ def _other_rows(sample: Sample, rows: Rows) -> Iterator[Hypothesis]:
 
         return build.reshape(broadcast(resized(root, other, place), shape), root.shape)
 
+    expected = f"where the case says {_words(rows.axes)}"
     for axes in (axes for axes in _subsets(long) if set(axes) != set(rows.axes) & set(long)):
         other = Rows(rows.shape, axes)
         is_same_size = not is_reduced or other.count == rows.count
         if is_same_size and other.length <= max(_LONGEST_NEW_ROW, rows.length):
-            detail = f"the kernel reduces over {_words(axes)}, where the case says"
-            yield at(
-                [root], partial(moved, other), f"{detail} {_words(rows.axes)}", 3, origin=origin
-            )
+            detail = f"the kernel reduces over {_words(axes)}, {expected}"
+            yield at([root], partial(moved, other), detail, 3, origin=origin)
 
 
-def _one_maximum(sample: Sample) -> Iterator[Hypothesis]:
+def _one_maximum(sample: Sample) -> Proposals:
     """A maximum over the whole tensor serves as each row's, until a low row underflows."""
-    for _, _, shifted in exponential_sums(sample):
-        if (top := subtracted_max(shifted)) and top.size > 1:
-            found = evaluated(sample.problem, build.reduce("max", top.args[0]), Values())
-            whole = number(found.value.item())
-            detail = f"{as_written(top)} is taken over the whole tensor, not over each row"
-            yield at([top], lambda _, whole=whole: whole, detail, 4)
+    for top in (top for top in map(subtracted_max, sample.nodes) if top and top.size > 1):
+        whole = evaluated(sample.problem, build.reduce("max", top.args[0]), Values())
+        detail = f"{as_written(top)} is taken over the whole tensor, not over each row"
+        yield at([top], number(whole.value.item()), detail, 4)
 
 
 def _widened(extra: Shape, total: Node) -> Node:
@@ -99,15 +99,3 @@ def _widened(extra: Shape, total: Node) -> Node:
     if total.op == "sum":
         return composites.mean(total, extra)
     return build.reduce(total.op, total, extra)  # type: ignore[arg-type]
-
-
-FAULT = Fault(
-    "wrong_axis",
-    "wrong",
-    "Check what the kernel means by `axis`: some flatten everything from it onwards. If its "
-    "meaning is the intended one, give the case those axes.",
-    _propose,
-    fix_in_a_function="Make the kernel and the function agree on the axes: for each row, group or"
-    " whole tensor.",
-    is_about_places=True,
-)

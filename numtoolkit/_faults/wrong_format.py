@@ -1,38 +1,45 @@
 """The kernel reads or writes the bits as another type."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
+from numtoolkit._engine.tensors import native
+from numtoolkit._engine.views import tensor_of
 from numtoolkit._floats.formats import FORMATS, TF32, Format
 from numtoolkit._floats.store import Store
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit
 from numtoolkit._hypotheses.readings import LARGEST_COPIED
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.sample import alone_and_together
 from numtoolkit._hypotheses.words import names_of
 
 _MOST_TRIED_SINGLY = 4  # tensors of one type
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Make the kernel, its dispatch and the dump agree on the type and its sign. Of two types of "
+    "one size, such as float16 and bfloat16 or the fn and fnuz float8s, neither can stand for the"
+    " other.",
+)
+def wrong_format(sample: Sample) -> Proposals:
     yield from _nibbles(sample)
-    for group in sample.sites(lambda node: node.kind == "convert"):
-        own = group[0].format
-        assert own is not None
-        for other in _others(own, math.inf):
-            if not (own.is_integer or other.is_integer):
+    for group in sample.sites(lambda node: node.kind == "convert" and node not in sample.integers):
+        for other in _others(own, math.inf) if (own := group[0].format) else ():
+            if not other.is_integer:
                 detail = f"the kernel converts to {other}, not to {own}"
                 yield at(group, partial(Node.but, format=other), detail, 6.5)
     # Misread bits give all sorts of values. Zero and NaN look the same in most types.
     seen = sample.actual[sample.failing]
     if (np.isfinite(seen) & (seen != 0)).any() or not sample.problem.is_bounded:
-        yield Family(3, partial(_tensors, sample))
+        yield Family(3, _tensors(sample))
 
 
 def _others(fmt: Format, size: float) -> Iterator[Format]:
@@ -47,8 +54,9 @@ def _others(fmt: Format, size: float) -> Iterator[Format]:
             yield other
 
 
-def _tensors(sample: Sample) -> Iterator[Hypothesis]:
-    values_of, output = cache(sample.tensor), sample.format
+def _tensors(sample: Sample) -> Proposals:
+    values_of = cache(lambda leaf: native(tensor_of(leaf, sample.problem.inputs)))
+    output = sample.format
 
     def read_as(fmt: Format, tensor: Node) -> Node:
         values = values_of(tensor)
@@ -56,37 +64,30 @@ def _tensors(sample: Sample) -> Iterator[Hypothesis]:
             return constant(values.view(fmt.dtype), tensor.name)
         raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         found = constant(raw[: raw.size - raw.size % fmt.dtype.itemsize].view(fmt.dtype))
-        return build.reshape(
-            build.pad(found, 0, 0, tensor.size - found.size, math.nan), tensor.shape
-        )
+        padded = build.pad(found, 0, 0, tensor.size - found.size, math.nan)
+        return build.reshape(padded, tensor.shape)
 
     def written_as(fmt: Format, hypothesis: Hypothesis) -> Hypothesis:
         actual = rewrites.each(sample.observed, lambda node: not node.args, partial(read_as, fmt))
-        return replace(hypothesis, actual=actual, store=_storing(sample.problem.store, fmt))
+        return hypothesis.but(actual=actual, store=_storing(sample.problem.store, fmt))
+
+    def misread(group: Sequence[Node], fmt: Format, other: Format) -> Proposals:
+        detail, edit = f"{names_of(group)} {fmt}, but read as {other}", partial(read_as, other)
+        found = at(group, edit, detail, 3, origin=sample.first_use(group[0]))
+        yield found.but(reads_unknown_memory=other.dtype.itemsize > fmt.dtype.itemsize)
+        if other.dtype.itemsize != fmt.dtype.itemsize:
+            return
+        if other.has_nan and not other.has_negative_zero:  # whose bits are its NaN
+            yield found.also(dict.fromkeys(group, partial(_without_nan, edit)), prior=5)
+        # Any wrong bits would match as NaN.
+        if fmt == output and not np.isnan(sample.stored[sample.failing].view(other.dtype)).all():
+            yield written_as(other, found.but(detail=f"{detail}, and written so", prior=4))
 
     for fmt in dict.fromkeys(tensor.format for tensor in sample.tensors if tensor.format):
-        alike = tuple(tensor for tensor in sample.tensors if tensor.format == fmt)
-        for group in dict.fromkeys([alike, *zip(alike[:_MOST_TRIED_SINGLY])]):
+        alike = (tensor for tensor in sample.tensors if tensor.format == fmt)
+        for group in alone_and_together(alike, _MOST_TRIED_SINGLY):
             for other in _others(fmt, max(tensor.size for tensor in group)):
-                detail, edit = (
-                    f"{names_of(group)} {fmt}, but read as {other}",
-                    partial(read_as, other),
-                )
-                misread = at(group, edit, detail, 3, origin=sample.first_use(group[0]))
-                runs_out = other.dtype.itemsize > fmt.dtype.itemsize
-                yield replace(misread, reads_unknown_memory=runs_out)
-                if other.dtype.itemsize != fmt.dtype.itemsize:
-                    continue
-                if other.has_nan and not other.has_negative_zero:  # whose bits are its NaN
-                    edits = dict.fromkeys(group, partial(_without_nan, edit))
-                    yield replace(misread, edits=edits, prior=5)
-                # Any wrong bits would match as NaN.
-                if (
-                    fmt == output
-                    and not np.isnan(sample.stored[sample.failing].view(other.dtype)).all()
-                ):
-                    both = replace(misread, detail=f"{detail}, and written so", prior=4)
-                    yield written_as(other, both)
+                yield from misread(group, fmt, other)
     for other in _others(output, sample.root.size):
         if other.dtype.itemsize <= output.dtype.itemsize:
             detail = f"the output holds {other} bits, where the case says {output}"
@@ -103,7 +104,7 @@ def _without_nan(read: Edit, tensor: Node) -> Node:
     return apply("where", apply("same", found := read(tensor), found), found, 0)
 
 
-def _nibbles(sample: Sample) -> Iterator[Hypothesis]:
+def _nibbles(sample: Sample) -> Proposals:
     def is_nibble(node: Node) -> bool:
         if node.is_map("and"):
             return 15 in map(number_in, node.args)
@@ -116,13 +117,3 @@ def _nibbles(sample: Sample) -> Iterator[Hypothesis]:
             "two's complement, where the function offsets them by 8": lambda x: apply("xor", x, 8),
         }.items():
             yield at(nibbles, edit, f"the 4-bit values are read as {words}", 5)
-
-
-FAULT = Fault(
-    "wrong_format",
-    "wrong",
-    "Make the kernel, its dispatch and the dump agree on the type and its sign. Of two types of "
-    "one size, such as float16 and bfloat16 or the fn and fnuz float8s, neither can stand for the"
-    " other.",
-    _propose,
-)

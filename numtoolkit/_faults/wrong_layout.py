@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+import numtoolkit._hypotheses.readings as readings
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._floats.rounding import spacing
@@ -14,20 +15,14 @@ from numtoolkit._graph import build
 from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import NEW, Node, apply, constant
 from numtoolkit._graph.structure import number_in, unviewed
-from numtoolkit._hypotheses import readings
-from numtoolkit._hypotheses.hypothesis import (
-    Edit,
-    Family,
-    Fault,
-    Hypothesis,
-    Proposal,
-    at,
-    with_operand,
-)
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, with_operand
 from numtoolkit._hypotheses.readings import Reading, in_shape, picking
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written, names_of
+from numtoolkit._hypotheses.sample import alone_and_together
+from numtoolkit._hypotheses.tiles import powers_of_two
+from numtoolkit._hypotheses.words import names_of
 
+_Ways = Callable[[Shape], Iterable[Reading]]
 _LARGEST_SEARCHED = 1 << 22  # elements, for looking the output's values up in the reference
 _RUN = 8  # values that are looked up together
 _FEWEST_MOVED = 4  # different values
@@ -36,7 +31,13 @@ _MOST_CHUNKS = 6
 _LONGEST_WORD = 16  # values packed in one integer
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Pass the tensor's real strides and offset to the kernel, or make it contiguous first, and "
+    "check the kernel's index arithmetic.",
+    is_about_places=True,
+)
+def wrong_layout(sample: Sample) -> Proposals:
     pads = (node for node in sample.nodes if node.kind == "concatenate")
     shifts = {1} | {a.shape[pad.axis] for pad in pads for a in pad.args if number_in(a) is not None}
 
@@ -47,47 +48,43 @@ def _propose(sample: Sample) -> Iterator[Proposal]:
     # another offset has nearly the right sum.
     is_slight = not sample.is_gross
     has_sums = sample.rows is not None and bool(sample.rows.axes)
-    strides = partial(_loads, sample, readings.with_other_strides)
-    yield Family(3, partial(_loads, sample, readings.transposed))
-    yield Family(3, partial(_views, sample))
-    yield Family(4, partial(_stores, sample))
-    yield Family(5, partial(_loads, sample, slips), is_long_shot=is_slight)
+    yield Family(3, _loads(sample, readings.transposed))
+    yield Family(3, _views(sample))
+    yield Family(4, _stores(sample))
+    yield Family(5, _loads(sample, slips), is_long_shot=is_slight)
+    strides = _loads(sample, readings.with_other_strides)
     yield Family(6.5, strides, is_long_shot=is_slight and not has_sums)
-    yield Family(6.5, partial(_misplaced_output, sample, slips), is_long_shot=is_slight)
+    yield Family(6.5, _misplaced_output(sample, slips), is_long_shot=is_slight)
     for find in (_repeats, _pairings, _packings, _chunks, _broadcasts, _indices, _index_origins):
-        yield Family(4, partial(find, sample))
+        yield Family(4, find(sample))
     if sample.root.size <= _LARGEST_SEARCHED:
-        yield Family(9, partial(_loads, sample, partial(_looked_up, sample)), is_long_shot=True)
-        yield Family(10, partial(_shuffled, sample), is_long_shot=True)
+        yield Family(9, _loads(sample, partial(_looked_up, sample)), is_long_shot=True)
+        yield Family(10, _shuffled(sample), is_long_shot=True)
 
 
 def _misread(sample: Sample, edits: dict[Node, Edit], way: Reading) -> Hypothesis:
-    return Hypothesis(
-        f"{names_of(list(edits))} read {way.words}",
-        edits,
-        way.prior,
-        sample.first_use(next(iter(edits))),
-        reads_unknown_memory=way.reads_unknown_memory,
-    )
+    words, _, prior, is_unknown = way
+    detail, origin = f"{names_of([*edits])} read {words}", sample.first_use(next(iter(edits)))
+    return Hypothesis(detail, edits, prior, origin, reads_unknown_memory=is_unknown)
 
 
-def _loads(sample: Sample, ways: Callable[[Shape], Iterable[Reading]]) -> Iterator[Hypothesis]:
+def _loads(sample: Sample, ways: _Ways) -> Proposals:
     """Tensors of one shape often share their index arithmetic, as do keys and values."""
     for shape in dict.fromkeys(tensor.shape for tensor in sample.tensors if tensor.size > 1):
         alike = tuple(tensor for tensor in sample.tensors if tensor.shape == shape)
-        groups = [alike, *zip(alike), *([alike[1:]] if len(alike) == 3 else [])]
-        for way, group in itertools.product(ways(shape), dict.fromkeys(groups)):
+        groups = alone_and_together(alike) + ([alike[1:]] if len(alike) == 3 else [])
+        for way, group in itertools.product(ways(shape), groups):
             yield _misread(sample, dict.fromkeys(group, way.edit), way)
 
 
-def _views(sample: Sample) -> Iterator[Hypothesis]:
+def _views(sample: Sample) -> Proposals:
     alike: dict[str, dict[Node, Reading]] = {}
     for tensor in sample.tensors:
         if isinstance(values := tensor_of(tensor, sample.problem.inputs), np.ndarray):
             for way in readings.without_gaps(values):
                 alike.setdefault(way.words, {})[tensor] = way
     for ways in alike.values():
-        for group in dict.fromkeys([tuple(ways), *zip(ways)]):
+        for group in alone_and_together(ways):
             yield _misread(sample, {tensor: ways[tensor].edit for tensor in group}, ways[group[0]])
 
 
@@ -97,7 +94,7 @@ def _output_shapes(sample: Sample) -> list[Shape]:
     return [sample.shape] if own == users else [sample.shape, sample.root.shape]
 
 
-def _stores(sample: Sample) -> Iterator[Hypothesis]:
+def _stores(sample: Sample) -> Proposals:
     """These can be undone, which is cheaper than to compute other elements."""
 
     def undone(detail: str, shape: Shape, undo: Edit, prior: float) -> Hypothesis:
@@ -120,9 +117,7 @@ def _stores(sample: Sample) -> Iterator[Hypothesis]:
         yield undone(detail, (-1, width), picking(np.flip, -1), 6)
 
 
-def _misplaced_output(
-    sample: Sample, ways: Callable[[Shape], Iterable[Reading]]
-) -> Iterator[Hypothesis]:
+def _misplaced_output(sample: Sample, ways: _Ways) -> Proposals:
     for shape in _output_shapes(sample):
         for words, edit, prior, is_unknown in ways(shape):
             detail = f"the output is the true one, read {words}"
@@ -154,7 +149,7 @@ def _looked_up(sample: Sample, shape: Shape) -> Iterator[Reading]:
         yield readings.strided(words, strides, offset, 10)
 
 
-def _shuffled(sample: Sample) -> Iterator[Hypothesis]:
+def _shuffled(sample: Sample) -> Proposals:
     # Sorting also averages noise away, which a variance's wide budget would take for a match.
     is_telling = sample.variety >= _FEWEST_MOVED and (sample.is_gross or sample.problem.is_bounded)
     if is_telling and not sample.problem.gives_positions:
@@ -172,7 +167,7 @@ def _shuffled(sample: Sample) -> Iterator[Hypothesis]:
         )
 
 
-def _broadcasts(sample: Sample) -> Iterator[Hypothesis]:
+def _broadcasts(sample: Sample) -> Proposals:
     """A vector, such as a weight or a divisor, is stretched along another axis of its length."""
     for group in sample.sites(lambda node: node.kind == "map" and len(node.args) == 2):
         last = group[-1]
@@ -191,14 +186,13 @@ def _with_vector_turned(place: int, own: int, axis: int, node: Node) -> Node:
     return apply(node.op, *args)
 
 
-def _repeats(sample: Sample) -> Iterator[Hypothesis]:
+def _repeats(sample: Sample) -> Proposals:
     def is_repeat(node: Node) -> bool:
         is_merged = any(reader.kind == "reshape" for reader in sample.readers[node])
         return node.kind == "permute" and node.size > node.args[0].size > 1 and is_merged
 
-    repeats = tuple(filter(is_repeat, sample.nodes))
     fix = "Check the index: i // copies gives groups, and i % count gives turns."
-    for group in filter(None, dict.fromkeys([*zip(repeats[:8]), repeats])):
+    for group in sorted(alone_and_together(filter(is_repeat, sample.nodes), 8), key=len):
         for side, wrong, right in ((-1, "in turn", "in groups"), (1, "in groups", "in turn")):
             detail = f"{names_of(group)} repeated {wrong}, where the function repeats {right}"
             if all(0 <= _copying_axis(node) + side < node.ndim for node in group):
@@ -214,7 +208,7 @@ def _repeated_otherwise(side: int, repeat: Node) -> Node:
     return build.reshape(build.transpose(repeat, axis, axis + side), repeat.shape)
 
 
-def _pairings(sample: Sample) -> Iterator[Hypothesis]:
+def _pairings(sample: Sample) -> Proposals:
     """The kernel pairs other elements along an axis, and so is right for a shuffled tensor."""
     shape = sample.shape
     if (cut := next((n for n in sample.nodes if n.kind in ("gather", "reshape")), None)) is None:
@@ -239,7 +233,7 @@ def _pairings(sample: Sample) -> Iterator[Hypothesis]:
                 yield Hypothesis(f"along axis {axis}, {words}", edits, 5.5, cut.origin)
 
 
-def _packings(sample: Sample) -> Iterator[Hypothesis]:
+def _packings(sample: Sample) -> Proposals:
     def is_unpacked(node: Node) -> bool:
         is_merged = node.kind == "reshape" and node.args[0].ndim > node.ndim
         return is_merged and 1 < node.args[0].shape[-1] <= _LONGEST_WORD
@@ -264,7 +258,7 @@ def _packings(sample: Sample) -> Iterator[Hypothesis]:
         yield at(group, lambda n: n.but(args=n.args[::-1]), "the two parts change places", 5.5)
 
 
-def _chunks(sample: Sample) -> Iterator[Hypothesis]:
+def _chunks(sample: Sample) -> Proposals:
     """The kernel takes the equal parts of a tensor, such as a cell's gates, in another order."""
     gathers = (node for node in sample.nodes if node.kind == "gather")
     slices = [node for node in gathers if unviewed(node.args[1]).kind == "positions"]
@@ -283,7 +277,7 @@ def _indexed_as(other: Node) -> Edit:
     return lambda gather: with_operand(gather, 1, other.args[1])
 
 
-def _indices(sample: Sample) -> Iterator[Hypothesis]:
+def _indices(sample: Sample) -> Proposals:
     for node in sample.nodes:
         is_data = node in sample.carries_data
         is_index = node.kind == "input" and node in sample.integers and not is_data
@@ -293,11 +287,11 @@ def _indices(sample: Sample) -> Iterator[Hypothesis]:
             yield at([node], partial(apply, "add", shift), detail, 6.5)
         if is_position and node.value:
             detail = f"positions count from 0, not from {node.value:,}"
-            yield at([node], lambda n: n.but(value=0), detail, 5.5)
+            yield at([node], node.but(value=0), detail, 5.5)
         if is_index and node.ndim:
             detail = f"`{node.name}` is ignored, and elements are taken in their stored order"
-            yield at([node], lambda n: build.flat_positions(n.shape), detail, 6.5)
-            yield at([node], lambda n: build.positions(n.shape[-1]), detail, 7)
+            yield at([node], build.flat_positions(node.shape), detail, 6.5)
+            yield at([node], build.positions(node.shape[-1]), detail, 7)
     for group in sample.sites(lambda node: node.kind == "scan"):
         yield at(group, _scanned_backwards, f"{as_written(group[0])} runs from the other end", 6.5)
 
@@ -306,7 +300,7 @@ def _scanned_backwards(scan: Node) -> Node:
     return flipped(with_operand(scan, 0, flipped(scan.args[0], scan.axis)), scan.axis)
 
 
-def _index_origins(sample: Sample) -> Iterator[Hypothesis]:
+def _index_origins(sample: Sample) -> Proposals:
     """The right element is found, but its index is counted from elsewhere."""
     if not sample.problem.gives_positions:
         return
@@ -314,20 +308,10 @@ def _index_origins(sample: Sample) -> Iterator[Hypothesis]:
     yield counts(lambda index: index + 1, "the index counts from 1", 4)
     if (rows := sample.rows) is None:
         return
-    for tile in (2**power for power in range(4, (rows.length - 1).bit_length())):
+    for tile in powers_of_two(16, rows.length):
         detail = f"the index counts from the start of its tile of {tile}"
         yield counts(lambda index, n=tile: apply("mod", index, n), detail, 7)
     if len(rows.axes) == 1:
         packed = row_major_strides(rows.shape)
         start, stride = readings.addresses(sample.root.shape, packed), packed[rows.axes[0]]
         yield counts(lambda i: start + i * stride, "the index counts from the tensor's start", 4)
-
-
-FAULT = Fault(
-    "wrong_layout",
-    "wrong",
-    "Pass the tensor's real strides and offset to the kernel, or make it contiguous first, and "
-    "check the kernel's index arithmetic.",
-    _propose,
-    is_about_places=True,
-)

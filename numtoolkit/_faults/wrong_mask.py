@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,37 +11,46 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.primitives import COMPARISONS
 from numtoolkit._graph.structure import inputs_of, number_in
-from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis, at, with_operand
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import with_operand
 from numtoolkit._hypotheses.paths import steps_in
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.terms import tiles_within
-from numtoolkit._hypotheses.words import as_written, number_words
+from numtoolkit._hypotheses.tiles import tiles_within
 from numtoolkit._wording import counted
 
 _HIDDEN = -1e3  # a score this low has no weight in a softmax
+_ORDERINGS = ("less", "less_equal")
 
 
-def _propose(sample: Sample) -> Iterator[Hypothesis]:
+def _typical(problem: Problem) -> Proposals:
+    other = {"less": "less_equal", "less_equal": "less"}
+    for mask in [node for node in problem.nodes if node.is_map(*other) and not inputs_of(node)][:1]:
+        yield at([mask], lambda node: node.but(op=other[node.op]), "a mask off by one", 0)
+
+
+@fault(
+    "wrong",
+    "Compare the kernel's mask with that step: < against <=, the offset between queries and keys, "
+    "and the tiles that are taken as unmasked.",
+    typical=_typical,
+)
+def wrong_mask(sample: Sample) -> Proposals:
     for group in steps_in(sample, lambda node: node.is_map(*COMPARISONS)):
         yield from _comparisons(sample, group)
     for mask in (node for node in sample.nodes if _is_stored_mask(sample, node)):
-        yield from _stored(sample, mask)
-    conditions = [node for node in sample.nodes if node.kind in ("positions", "input")]
-    for source in (node for node in conditions if _only_decides(sample, node)):
-        yield from _sources(sample, source)
+        yield Family(4, _stored(sample, mask))
+    for source in sample.nodes:
+        if source.kind in ("positions", "input") and _only_decides(sample, source):
+            yield from _sources(sample, source)
     for group in steps_in(sample, lambda n: n.is_map("where") and n in sample.carries_data):
         yield from _choices(sample, group)
 
 
-def _comparisons(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
-    first = group[0]
-    if first.op in ("less", "less_equal"):
-        yield at(
-            group, lambda node: node.but(args=node.args[::-1]), "the comparison is reversed", 8
-        )
+def _comparisons(sample: Sample, group: list[Node]) -> Proposals:
+    if (first := group[0]).op in _ORDERINGS:
+        yield at(group, lambda n: n.but(args=n.args[::-1]), "the comparison is reversed", 8)
     for truth in (0, 1):
         detail = f"the kernel takes the comparison as always {('false', 'true')[truth]}"
-        yield at(group, lambda _, truth=truth: number(truth), detail, 4)
+        yield at(group, number(truth), detail, 4)
     if not sample.integers.issuperset(first.args):
         return
     for shift, prior in _shifts(first).items():
@@ -50,7 +58,7 @@ def _comparisons(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
         yield at(group, lambda node, n=shift: with_operand(node, 1, node.args[1] + n), words, prior)
     for tile in tiles_within(max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
-        for op in ("less", "less_equal") if first.op in ("less", "less_equal") else ():
+        for op in _ORDERINGS if first.op in _ORDERINGS else ():
             yield at(group, partial(_by_tiles, op, tile), detail, 8)
 
 
@@ -64,7 +72,7 @@ def _shift_words(sample: Sample, comparison: Node, shift: int) -> str:
     if abs(shift) > 2:
         return f"the mask is aligned at the other corner, {abs(shift):,} places from its own"
     drops = _hides_where_true(sample, comparison)
-    if drops is None or comparison.op not in ("less", "less_equal"):
+    if drops is None or comparison.op not in _ORDERINGS:
         return f"the mask is off by {abs(shift)}"
     count = counted(abs(shift), "element").replace("1 ", "one ")
     return f"the mask lets {count} too {'few' if drops == (shift > 0) else 'many'} through in a row"
@@ -87,31 +95,26 @@ def _by_tiles(op: str, tile: int, comparison: Node) -> Node:
 
 def _only_decides(sample: Sample, source: Node) -> bool:
     """Whether it only goes into conditions."""
-    pending, seen = [source], {source}
-    while pending:
-        node = pending.pop()
-        for reader in set(sample.readers[node]) - seen:
-            if reader.is_map(*COMPARISONS) or (reader.is_map("where") and reader.args[0] is node):
-                continue
-            if reader not in sample.integers or reader is sample.root:
-                return False
-            seen.add(reader)
-            pending.append(reader)
-    return source is not sample.root
+    reached = {source}
+    for node in sample.nodes:
+        operands = () if node.is_map(*COMPARISONS) else node.args[node.is_map("where") :]
+        if reached.intersection(operands):
+            reached.add(node)
+    return sample.root not in reached and reached - {source} <= sample.integers
 
 
-def _sources(sample: Sample, source: Node) -> Iterator[Hypothesis]:
+def _sources(sample: Sample, source: Node) -> Proposals:
     if source.kind == "positions" and source.value:
         detail = f"the mask is aligned at the other corner: it counts from 0, not {source.value:,}"
-        yield at([source], lambda node: node.but(value=0), detail, 3.5)
+        yield at([source], source.but(value=0), detail, 3.5)
     if source.format is not None and source.format.is_bool:
-        yield at([source], lambda node: apply("not", node), f"`{source.name}` is inverted", 6.5)
+        yield at([source], apply("not", source), f"`{source.name}` is inverted", 6.5)
         if source.ndim > 1 and source.shape[-1] == source.shape[-2]:
             yield at([source], build.transpose, f"`{source.name}` is transposed", 6.5)
     elif source in sample.integers:
         for shift, side in ((1, "high"), (-1, "low")):
             detail = f"the mask takes {as_written(source)} as one too {side}"
-            yield at([source], lambda node, n=shift: node + n, detail, 5.5)
+            yield at([source], source + shift, detail, 5.5)
 
 
 def _is_stored_mask(sample: Sample, node: Node) -> bool:
@@ -123,71 +126,45 @@ def _is_stored_mask(sample: Sample, node: Node) -> bool:
     return node.format.is_bool or is_added
 
 
-def _stored(sample: Sample, mask: Node) -> Iterator[Hypothesis]:
+def _stored(sample: Sample, mask: Node) -> Proposals:
     corner = mask.shape[-1] - mask.shape[-2] if mask.ndim > 1 else 0
     fills = {0.0, 1.0 if mask in sample.integers else float(sample.value(mask).min())}
-    for shift, fill in itertools.product({1, -1, corner, -corner} - {0}, fills):
+    shifts = {shift for shift in (1, -1, corner, -corner) if 0 < abs(shift) <= mask.shape[-1]}
+    for shift, fill in itertools.product(shifts, fills):
         detail = f"an edge of the mask is off by {abs(shift):,}"
+        moved = build.pad(mask, -1, shift, -shift, fill)
         for op in ("maximum", "minimum"):
-            edit = partial(_with_edge_moved, op, shift, fill)
-            yield Hypothesis(detail, {mask: edit}, 4, sample.first_use(mask))
+            yield Hypothesis(detail, {mask: apply(op, mask, moved)}, 4, sample.first_use(mask))
 
 
-def _with_edge_moved(op: str, shift: int, fill: float, mask: Node) -> Node:
-    return apply(op, mask, build.pad(mask, -1, shift, -shift, fill))
-
-
-def _choices(sample: Sample, group: list[Node]) -> Iterator[Hypothesis]:
+def _choices(sample: Sample, group: list[Node]) -> Proposals:
     first = group[0]
     for kept, filled in ((1, 2), (2, 1)):
         fill = number_in(first.args[filled])
         if fill is None and (number_in(first.args[kept]) is not None or kept == 2):
             continue
-        unmasked = at(
-            group, lambda node, kept=kept: node.args[kept], "the mask is not applied", 3.5
-        )
+        unmasked = at(group, lambda node, p=kept: node.args[p], "the mask is not applied", 3.5)
         yield unmasked
         if fill is not None and abs(fill) > -_HIDDEN:
-            detail = f"masked elements are set to 0, not to {number_words(fill)}"
-            yield at(group, lambda node, p=filled: with_operand(node, p, number(0)), detail, 6.5)
+            detail = f"masked elements are set to 0, not to {fill:.6g}"
+            yield at(group, partial(with_operand, place=filled, operand=0), detail, 6.5)
         if fill == 0:
             yield from _leaks(sample, unmasked)
 
 
-def _leaks(sample: Sample, unmasked: Hypothesis) -> Iterator[Hypothesis]:
+def _leaks(sample: Sample, unmasked: Hypothesis) -> Proposals:
     """What a kernel makes of masked elements cannot always be guessed, but where they are can."""
     if sample.truth[sample.failing].any() or not np.isfinite(sample.actual).all():
         return
     opened = unmasked.edited(sample.root)
     masked = (sample.truth == 0) & (sample.predict(opened) != 0)
     if (sample.failing & masked).sum() > 0.5 * masked.sum():
-
-        def unknown_there(root: Node) -> Node:
-            return apply(
-                "where", apply("equal", root, 0) * composites.truth(opened), math.nan, root
-            )
-
+        is_masked = apply("equal", sample.root, 0) * composites.truth(opened)
         yield Hypothesis(
             "the kernel gives values where the mask leaves zeros",
-            {sample.root: unknown_there},
+            {sample.root: apply("where", is_masked, math.nan, sample.root)},
             8.5,
             unmasked.origin,
             reads_unknown_memory=True,
             fingerprint="The failing elements are just those that this mask sets to zero.",
         )
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    other = {"less": "less_equal", "less_equal": "less"}
-    for mask in [node for node in problem.nodes if node.is_map(*other) and not inputs_of(node)][:1]:
-        yield at([mask], lambda node: node.but(op=other[node.op]), "a mask off by one", 0)
-
-
-FAULT = Fault(
-    "wrong_mask",
-    "wrong",
-    "Compare the kernel's mask with that step: < against <=, the offset between queries and keys, "
-    "and the tiles that are taken as unmasked.",
-    _propose,
-    typical=_typical,
-)

@@ -1,43 +1,58 @@
 """The kernel has another constant: a factor, a divisor, an epsilon, a zero point."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+
+import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import composites
-from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, apply, number, walk
+from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, Operand, apply, walk
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import inputs_of, number_in, unviewed
-from numtoolkit._hypotheses.fitting import fitted
-from numtoolkit._hypotheses.hypothesis import (
-    Edit,
-    Family,
-    Fault,
-    Hypothesis,
-    Proposal,
-    at,
-    with_operand,
-)
-from numtoolkit._hypotheses.paths import operand, where_alike
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.terms import POWERS_OF_TWO, TILES, divisions_by_length
-from numtoolkit._hypotheses.words import as_written, number_words, reduction_words
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses.paths import means_in, operand, where_alike
+from numtoolkit._hypotheses.sample import FAR, alone_and_together
+from numtoolkit._hypotheses.tiles import TILES, powers_of_two
+from numtoolkit._hypotheses.words import reduction_words
 
 _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differently
 _LOG2E = 1 / math.log(2)
 _FACTORS = {-1.0: "-1", 2.0: "2", 0.5: "1/2", _LOG2E: "log2(e)", 1 / _LOG2E: "ln(2)"}
 _OFFSETS = (1.0, -1.0, 8.0, -8.0, 128.0, -128.0)
 _MOST_USES = 4  # of one constant, that are each tried alone
+_MOST_STEPS = 8  # of a fit
+_LEAST_GAIN = 0.2  # the share of the squared error that its first step must promise to remove
+_NEAR = 0.15  # of the way from the right value, within which a usual mistake is worth a try
+_BITS_A_DIGIT = 3.3
+_BITS_OF_AN_EXPONENT = 4
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+def _typical(problem: Problem) -> Proposals:
+    if problem.gives_positions:
+        return
+    if means := means_in(problem.nodes)[-1:]:
+        yield at(means, _dividing_by(means[0].args[1] - 1), "a divisor off by one", 0)
+    yield at([problem.root], lambda root: root * 1.01, "every output 1% too large", 0)
+
+
+@fault(
+    "wrong",
+    "Check the factors and the divisor that reach the kernel against the case's parameters.",
+    fix_in_a_function="Check the constants and parameters that reach the kernel against the "
+    "function's.",
+    typical=_typical,
+    can_hide=True,
+)
+def wrong_scale(sample: Sample) -> Proposals:
     # An output of zeros is no evidence of a scale, and no scale moves the largest of exact values.
     if not sample.actual.any() or (sample.problem.gives_positions and not sample.problem.computes):
         return
     yield from _constants(sample)
-    yield Family(4, partial(_divisors, sample))
-    yield Family(5.5, partial(_counts, sample))
+    yield Family(4, _divisors(sample))
+    yield Family(5.5, _counts(sample))
     if not sample.problem.gives_positions:
         yield _factor(sample, [sample.root], "every output", 7)
     sums = (*REDUCTIONS, "scan", "scatter")
@@ -63,7 +78,7 @@ def _has_a_factor(sample: Sample, node: Node) -> bool:
     return not readers and not sample.problem.gives_positions
 
 
-def _constants(sample: Sample) -> Iterator[Proposal]:
+def _constants(sample: Sample) -> Proposals:
     numbers = [node for node in sample.nodes if node.kind == "number" and node.name != LENGTH]
     numbers = [n for n in numbers if n in sample.carries_data and math.isfinite(n.value)]
     alike: dict[tuple[str, float], list[Node]] = {}
@@ -80,12 +95,8 @@ def _constants(sample: Sample) -> Iterator[Proposal]:
         a, b = (same[0] for same in parameters)
         for values, words, prior in (((b.value, a.value), "swapped", 5), ((1, 0), "ignored", 4)):
             pairs = zip(parameters, values, strict=True)
-            edits = {node: _with_value(value) for same, value in pairs for node in same}
+            edits = {node: node.but(value=float(value)) for same, value in pairs for node in same}
             yield Hypothesis(f"{a.name} and {b.name} are {words}", edits, prior)
-
-
-def _with_value(value: float) -> Edit:
-    return partial(Node.but, value=float(value))
 
 
 def _mistakes(right: float) -> dict[float, str]:
@@ -113,18 +124,18 @@ def _constant(sample: Sample, group: Sequence[Node], use: Node | None = None) ->
     where = as_written(reader)
 
     def make(value: float) -> Hypothesis:
-        shown = number_words(value) + (f", {usual[value]}," if usual.get(value) else "")
-        detail = f"the kernel has {shown} for the {number_words(right)} in {where}"
+        shown = f"{value:.6g}" + (f", {usual[value]}," if usual.get(value) else "")
+        detail = f"the kernel has {shown} for the {right:.6g} in {where}"
         if name:
             detail = f"{name}={right:.7g} is taken as {usual.get(value) or f'{value:.7g}'}"
         if use is None:
-            return at(group, _with_value(value), detail, 0, origin=reader.origin)
+            return at(group, partial(Node.but, value=float(value)), detail, 0, origin=reader.origin)
         place = next(p for p, arg in enumerate(use.args) if arg in group)
-        return at([use], lambda node: with_operand(node, place, number(value)), detail, 0)
+        return at([use], lambda node: with_operand(node, place, value), detail, 0)
 
     prior = (3 if name else 5) + (0 if use is None else 1)
     # A parameter is worth every usual mistake, where a fit could miss one that moves few bits.
-    return fitted(sample, make, right, usual, prior, tries_all=bool(name))
+    return Family(prior, _fitted(sample, make, right, usual, prior, tries_all=bool(name)))
 
 
 def _factor(sample: Sample, group: list[Node], words: str, prior: float) -> Family:
@@ -132,58 +143,121 @@ def _factor(sample: Sample, group: list[Node], words: str, prior: float) -> Fami
     usual = ({float(length): "n", 1 / length: "1/n"} if length > 1 else {}) | _FACTORS
 
     def make(value: float) -> Hypothesis:
-        detail = f"{words} is multiplied by {number_words(value, usual.get(value, ''))}"
+        detail = f"{words} is multiplied by {usual.get(value) or f'{value:.6g}'}"
         return at(group, lambda node: node * value, detail, 0)
 
-    return fitted(sample, make, 1.0, usual, prior)
+    return Family(prior, _fitted(sample, make, 1.0, usual, prior))
 
 
 def _offset(sample: Sample, tensor: Node) -> Family:
     def make(value: float) -> Hypothesis:
-        detail = f"{number_words(value)} is added to `{tensor.name}`"
+        detail = f"{value:.6g} is added to `{tensor.name}`"
         return at([tensor], lambda x: x + value, detail, 0, origin=sample.first_use(tensor))
 
-    return fitted(sample, make, 0.0, _OFFSETS, 8)
+    return Family(8, _fitted(sample, make, 0.0, _OFFSETS, 8))
 
 
-def _dividing_by(divisor: Node) -> Edit:
+def _fitted(
+    sample: Sample,
+    make: Callable[[float], Hypothesis],
+    start: float,
+    usual: Collection[float],
+    prior: float,
+    tries_all: bool = False,
+) -> Proposals:
+    """Yield the usual mistakes near the best number, and that number to more and more digits.
+
+    `make(start)` changes nothing.
+    """
+    smooth = sample.problem.but(rows=None, is_bounded=False)  # whose emulation rounds nothing
+
+    def residuals(value: float) -> np.ndarray:
+        found = sample.emulate(make(value).applied_to(smooth))
+        return sample.residuals(smooth.store.confine(found)).ravel()
+
+    best = _least_squares(residuals, start)
+    # A gross mistake can be out of a fit's reach, or make NaN of everything on the way.
+    for value in (value for value in usual if value != start):
+        is_near = best is not None and abs(value - best) <= _NEAR * abs(value - start)
+        if tries_all or is_near or (value in (0, 1, -start) and start not in (0, 1)):
+            yield make(value).but(prior=prior)
+    if best:
+        rounded = {1 / float(f"{1 / best:.{n}g}"): n for n in (4, 3, 2, 1)}
+        rounded |= {float(f"{best:.{n}g}"): n for n in (17, 9, 6, 5, 4, 3, 2, 1)}
+        for value in (value for value in rounded if value != start):
+            bits = _BITS_OF_AN_EXPONENT + _BITS_A_DIGIT * rounded[value]
+            yield make(value).but(prior=prior, fitted=bits)
+
+
+def _least_squares(residuals: Callable[[float], np.ndarray], start: float) -> float | None:
+    """Return the best number by Gauss and Newton's method, or None if none does much good."""
+    value, here = start, residuals(start)
+    first = _loss(here)
+    for iteration in range(_MOST_STEPS):
+        nudge = 1e-4 * (abs(value) or 1)
+        nudged = residuals(value + nudge)
+        usable = (abs(here) < FAR) & (abs(nudged) < FAR)
+        derivative, errors = (nudged - here)[usable] / nudge, here[usable]
+        along, length = derivative @ errors, derivative @ derivative
+        if not length or (not iteration and along**2 < _LEAST_GAIN * length * (errors @ errors)):
+            return None
+        if along**2 < 0.01 * length:  # a step would gain far less than one deviation
+            break
+        step = float(-along / length)
+        for _ in range(4):
+            if _loss(there := residuals(value + step)) < _loss(here):
+                value, here = value + step, there
+                break
+            step /= 2
+        else:
+            break
+    return value if _loss(here) < (first[0], first[1] / 2) else None
+
+
+def _loss(errors: np.ndarray) -> tuple[int, float]:
+    """Return how many elements are not even near, and then the squared error of the rest."""
+    is_far = abs(errors) >= FAR
+    return int(is_far.sum()), float(np.sum(errors[~is_far] ** 2))
+
+
+def _dividing_by(divisor: Operand) -> Edit:
     return lambda division: with_operand(division, 1, divisor)
 
 
-def _divisors(sample: Sample) -> Iterator[Hypothesis]:
-    if sample.rows is not None and (means := divisions_by_length(sample.nodes)):
+def _divisors(sample: Sample) -> Proposals:
+    if sample.rows is not None and (means := means_in(sample.nodes)):
         others = _other_lengths(sample.rows)
-        for group in dict.fromkeys([tuple(means), *zip(means)]):
+        for group in alone_and_together(means):
             right = sample.exact(group[-1].args[1]).flat[0]
             what = "each sum" if group[1:] else as_written(group[0].args[0])
             for count, words in others.items():
                 detail = f"{what} is divided by {words}, where the divisor is {right:,.0f}"
                 if count != right:
-                    yield at(group, _dividing_by(number(count)), detail, 4)
+                    yield at(group, _dividing_by(count), detail, 4)
 
 
-def _counts(sample: Sample) -> Iterator[Hypothesis]:
+def _counts(sample: Sample) -> Proposals:
     """A mean over some elements is divided by the number of all, masked or padded ones too."""
     for group in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
         divisor = group[0].args[1]
         is_count = divisor in sample.integers or not inputs_of(divisor)
-        if is_count and number_in(divisor) is None and not divisions_by_length(group):
+        if is_count and number_in(divisor) is None and not means_in(group):
             counts = {node.length for node in walk([divisor]) if node.kind == "reduce"}
             for count in counts | {sample.value(divisor).max(initial=1)}:
                 detail = f"the kernel divides by {count:g}, not by the count {as_written(divisor)}"
-                yield at(group, _dividing_by(number(count)), detail, 5.5)
+                yield at(group, _dividing_by(count), detail, 5.5)
 
 
 def _other_lengths(rows: Rows) -> dict[int, str]:
     length = rows.length
     others = {size: f"{size:,}" for size in (1, *rows.shape, math.prod(rows.shape))}
-    for tile in (1 << length.bit_length(), *reversed(POWERS_OF_TWO[:10])):
+    for tile in (1 << length.bit_length(), *reversed(powers_of_two(2, 2048))):
         padded = length + -length % tile
         others[padded] = f"{padded:,}, the length padded to a multiple of {tile}"
     return others | {length - 1: "n - 1", length: "n", length + 1: "n + 1"}
 
 
-def _misplaced(group: list[Node]) -> Iterator[Hypothesis]:
+def _misplaced(group: list[Node]) -> Proposals:
     first = group[0]
     if first.is_map("exp", "log", "exp2", "log2"):
         other = first.op.removesuffix("2") if "2" in first.op else f"{first.op}2"
@@ -211,23 +285,3 @@ def _outside_the_root(place: int, root: Node) -> Node:
 
 def _raised(place: int, power: int, node: Node) -> Node:
     return with_operand(node, place, composites.power(node.args[place], power))
-
-
-def _typical(problem: Problem) -> Iterator[Hypothesis]:
-    if problem.gives_positions:
-        return
-    if means := divisions_by_length(problem.nodes)[-1:]:
-        yield at(means, _dividing_by(means[0].args[1] - 1), "a divisor off by one", 0)
-    yield at([problem.root], lambda root: root * 1.01, "every output 1% too large", 0)
-
-
-FAULT = Fault(
-    "wrong_scale",
-    "wrong",
-    "Check the factors and the divisor that reach the kernel against the case's parameters.",
-    _propose,
-    fix_in_a_function="Check the constants and parameters that reach the kernel against the "
-    "function's.",
-    typical=_typical,
-    can_hide=True,
-)

@@ -1,8 +1,6 @@
 """The kernel does another step, or does two in the other order."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from numtoolkit._engine.problem import ACTUAL
@@ -11,10 +9,8 @@ from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS
 from numtoolkit._graph.structure import subtracted_max, unviewed
-from numtoolkit._hypotheses.hypothesis import Edit, Family, Fault, Hypothesis, Proposal, at
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
 from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in, where_alike
-from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._hypotheses.words import as_written
 
 _OTHERS = {
     **dict.fromkeys(ACTIVATIONS, ACTIVATIONS),
@@ -28,11 +24,16 @@ _QUICK_GELU = 1.702
 _LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
 
 
-def _propose(sample: Sample) -> Iterator[Proposal]:
+@fault(
+    "wrong",
+    "Make the kernel do that step as the reference does; or, if its way is meant, change the "
+    "reference.",
+)
+def wrong_step(sample: Sample) -> Proposals:
     for group in steps_in(sample, sample.computes):
         if subtracted_max(group[0]) is None:
-            yield Family(4, partial(_other_steps, group))
-            yield Family(5.5, partial(_other_orders, group))
+            yield Family(4, _other_steps(group))
+            yield Family(5.5, _other_orders(group))
     yield from _other_activations(sample)
     yield from _other_inputs(sample)
 
@@ -41,7 +42,7 @@ def _is_scale(node: Node) -> bool:
     return node.is_map("mul", "div") and min(unviewed(a).size for a in node.args) < node.size
 
 
-def _other_steps(group: list[Node]) -> Iterator[Hypothesis]:
+def _other_steps(group: list[Node]) -> Proposals:
     last = group[-1]
     if last.kind == "reduce":
         for other in (other for other in ("sum", "max", "min") if other != last.op):
@@ -58,34 +59,25 @@ def _other_steps(group: list[Node]) -> Iterator[Hypothesis]:
         yield at(group, lambda node: node.but(args=node.args[::-1]), detail, 6.5)
     if last.is_map("gelu", "gelu_tanh"):
         detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {as_written(last)}"
-        yield at(
-            group,
-            lambda node: node.args[0] * apply("sigmoid", node.args[0] * _QUICK_GELU),
-            detail,
-            5,
-        )
+        yield at(group, lambda n: n.args[0] * apply("sigmoid", n.args[0] * _QUICK_GELU), detail, 5)
 
 
-def _other_activations(sample: Sample) -> Iterator[Hypothesis]:
+def _other_activations(sample: Sample) -> Proposals:
     """In a backward pass, an activation and its derivative change together."""
-    derivatives = [
-        node for node in sample.nodes if node.is_map("copy") and node.name in ACTIVATIONS
-    ]
-    for name in {derivative.name for derivative in derivatives}:
-        own = [derivative for derivative in derivatives if derivative.name == name]
-        for other in (other for other in ACTIVATIONS if other != name):
+    for name in ACTIVATIONS:
+        own = [node for node in sample.nodes if node.is_map("copy") and node.name == name]
+        for other in (other for other in ACTIVATIONS if own and other != name):
             detail = f"the kernel has the gradient of {other} for that of {name}"
             yield (alone := at(own, partial(_derivative_of, other), detail, 4))
             if values := [node for node in sample.nodes if node.is_map(name)]:
-                both = dict.fromkeys(values, partial(Node.but, op=other))
-                yield replace(alone, edits={**alone.edits, **both})
+                yield alone.also(dict.fromkeys(values, partial(Node.but, op=other)))
 
 
 def _derivative_of(op: str, derivative: Node) -> Node:
     return composites.derivative(op, composites.argument_of(derivative))
 
 
-def _other_orders(group: list[Node]) -> Iterator[Hypothesis]:
+def _other_orders(group: list[Node]) -> Proposals:
     last = group[-1]
     for path in (path for path in paths_from(last, _LONGEST_MOVE) if len(path) > 1):
         steps = followed(last, path)[:-1]
@@ -115,7 +107,7 @@ def _reordered(path: Path, order: tuple[int, ...], node: Node) -> Node:
     return result
 
 
-def _other_inputs(sample: Sample) -> Iterator[Hypothesis]:
+def _other_inputs(sample: Sample) -> Proposals:
     known = {node.name: node for node in sample.tensors}
     for name, tensor in sample.problem.inputs.items():
         if not name.startswith(ACTUAL):
@@ -125,23 +117,9 @@ def _other_inputs(sample: Sample) -> Iterator[Hypothesis]:
         is_alike = [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
         if not is_alike or a not in sample.readers or a.size < 2:
             continue
-        origin = sample.first_use(a)
-        detail = f"`{b.name}` is used in place of `{a.name}`"
-        yield Hypothesis(detail, {a: partial(_read_as, b)}, 8, origin)
+        origin, detail = sample.first_use(a), f"`{b.name}` is used in place of `{a.name}`"
+        yield (one := Hypothesis(detail, {a: build.reshape(b, a.shape)}, 8, origin))
         if a.name < b.name and b in sample.readers:
-            swap: dict[Node, Edit] = {a: partial(_read_as, b), b: partial(_read_as, a)}
+            detail = f"`{a.name}` and `{b.name}` are swapped"
             fix = "Check the order of the kernel's arguments."
-            yield Hypothesis(f"`{a.name}` and `{b.name}` are swapped", swap, 5, origin, fix=fix)
-
-
-def _read_as(other: Node, tensor: Node) -> Node:
-    return build.reshape(other, tensor.shape)
-
-
-FAULT = Fault(
-    "wrong_step",
-    "wrong",
-    "Make the kernel do that step as the reference does; or, if its way is meant, change the "
-    "reference.",
-    _propose,
-)
+            yield one.also({b: build.reshape(a, b.shape)}, detail=detail, prior=5, fix=fix)

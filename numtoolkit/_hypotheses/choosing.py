@@ -9,7 +9,6 @@ from numtoolkit._engine.boxes import Box, Span
 from numtoolkit._engine.plans import work_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.screening import rows_wanted
-from numtoolkit._graph.rows import Rows
 
 LONGEST_WHOLE_ROW = 1 << 18
 QUICK = 1 << 19  # elements over all nodes, beyond which a smaller sample is worth having
@@ -36,44 +35,32 @@ def sample_box(
     if problem.rows is None:
         return _run_around(problem, extra[0] if len(extra) else _typical(suspects))
     if problem.rows.length <= LONGEST_WHOLE_ROW:
-        return grid(problem.rows, within, rows_wanted(problem), suspects, extra, problem.shape)
+        return _grid(problem, within, rows_wanted(problem), suspects, extra)
     index = [int(i) for i in np.unravel_index(suspects[0] if len(suspects) else 0, problem.shape)]
     row = [n if axis in problem.rows.axes else 1 for axis, n in enumerate(problem.shape)]
     window = boxes.around(tuple(row), [i % n for i, n in zip(index, row, strict=True)], _WINDOW)
-    return tuple(
-        w if n > 1 else range(i, i + 1) for w, n, i in zip(window, row, index, strict=True)
-    )
+    return tuple(window[a] if row[a] > 1 else range(i, i + 1) for a, i in enumerate(index))
 
 
-def grid(
-    rows: Rows,
-    within: Box,
-    count: int,
-    suspects: Sequence[int] = (),
-    extra: Sequence[int] = (),
-    shape: tuple[int, ...] = (),
+def _grid(
+    problem: Problem, within: Box, count: int, suspects: Sequence[int], extra: Sequence[int] = ()
 ) -> Box:
     """Return about `count` whole rows. Up to half of each axis goes to the suspects."""
+
+    def along(axis: int, flat: Sequence[int]) -> list[int]:
+        return list(np.unravel_index(np.array(flat, np.intp), problem.shape)[axis].tolist())
+
+    assert problem.rows is not None
     spans: list[Span] = list(within)
-    places = [
-        np.unravel_index(np.array(some, np.intp), shape) if shape and len(some) else None
-        for some in (suspects, extra)
-    ]
-    shortest_first = sorted(rows.kept_axes, key=lambda axis: len(within[axis]))
+    shortest_first = sorted(problem.rows.kept_axes, key=lambda axis: len(within[axis]))
     for done, axis in enumerate(shortest_first):
         own, share = within[axis], round(count ** (1 / (len(shortest_first) - done)))
         if len(own) > share:
-            suspected, added = (_along(axis, at) for at in places)
-            first = list(dict.fromkeys(suspected))[: (share + 1) // 2]
-            others = spread(len(own), share - len(first))
-            others = others + own.start if isinstance(own, range) else np.array(own)[others]
-            spans[axis] = boxes.span_of([*first, *added, *others.tolist()])
+            first = list(dict.fromkeys(along(axis, suspects)))[: (share + 1) // 2]
+            others = [own[place] for place in spread(len(own), share - len(first)).tolist()]
+            spans[axis] = boxes.span_of([*first, *along(axis, extra), *others])
         count = max(count // min(len(own), share), 1)
     return tuple(spans)
-
-
-def _along(axis: int, places: Sequence[np.ndarray] | None) -> list[int]:
-    return [] if places is None else places[axis].tolist()
 
 
 def _typical(suspects: Sequence[int]) -> int:
@@ -85,10 +72,8 @@ def _typical(suspects: Sequence[int]) -> int:
 def _run_around(problem: Problem, place: int) -> Box:
     index = [int(i) for i in np.unravel_index(place, problem.shape)]
     runs = [boxes.around(problem.shape, index, size) for size in _SIZES]
-    works = [work_of(problem.root, run) for run in runs]
-    return next(
-        r for r, work in zip(runs, works, strict=True) if work <= max(QUICK, 1.3 * min(works))
-    )
+    works = {run: work_of(problem.root, run) for run in runs}
+    return next(run for run in runs if works[run] <= max(QUICK, 1.3 * min(works.values())))
 
 
 def portion(problem: Problem, elements: int, suspects: Sequence[int] = ()) -> Box:
@@ -98,8 +83,4 @@ def portion(problem: Problem, elements: int, suspects: Sequence[int] = ()) -> Bo
         middle = np.unravel_index(_typical(suspects), problem.shape)
         return boxes.around(problem.shape, list(map(int, middle)), elements)
     count = max(elements // max(rows.length, 1), 1)
-    return (
-        everything
-        if rows.count <= count
-        else grid(rows, everything, count, suspects, (), problem.shape)
-    )
+    return everything if rows.count <= count else _grid(problem, everything, count, suspects)

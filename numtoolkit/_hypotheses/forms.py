@@ -1,6 +1,7 @@
 """The other ways in which real kernels write a formula: some harmless, and some that cancel."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from numtoolkit._graph.nodes import Node, Origin, apply, broadcast, substitute, walk, written_at
@@ -23,7 +24,7 @@ class _Rule(NamedTuple):
     fix: str | None = None
 
 
-_X, _Y, _N = Pattern("x"), Pattern("y"), op("number").named("n")
+_X, _Y, _D, _N = Pattern("x"), Pattern("y"), Pattern("divisor"), op("number").named("n")
 _TOP = op("max", _X).named("top")
 _SHIFTED = (_X - _TOP).named("shifted")
 _TOTAL = op("sum", op("exp", _SHIFTED).named("weights")).named("total")
@@ -34,14 +35,15 @@ _OFF_CENTRE = _X - op("div|mul|permute").named("mean")  # a mean, however it is 
 _TWO_PASSES = "Subtract the mean before squaring, in two passes or by Welford's update."
 _ONE_PASS = "the variance is the mean of squares minus the square of the mean, which cancels"
 _TANH_FIX = "Use the library's tanh, or build it from expm1."
+_exp = partial(apply, "exp")
 
 
 def _sum(like: Node, terms: Node) -> Node:
     return like.but(args=(Rows.of(like).stretched(terms),))
 
 
-def _exp(x: Node) -> Node:
-    return apply("exp", x)
+def _squares(x: Pattern) -> list[Pattern]:
+    return [op("sum", square).named("total") for square in (op("square", x), x * x)]
 
 
 def _mean_in_one_pass(total: Node, x: Node, mean: Node, n: Node, divisor: Node, **_: Node) -> Node:
@@ -55,10 +57,12 @@ def _sum_in_one_pass(total: Node, x: Node, mean: Node, **_: Node) -> Node:
     return apply("sub", _sum(total, x * x), mean * mean * total.length)
 
 
-def _tanh(words: str, rewrite: Callable[[Node], Node]) -> _Rule:
-    return _Rule(f"tanh is {words}", op("tanh", _X), lambda x, **_: rewrite(x), _TANH_FIX)
-
-
+_TANHS: dict[str, Callable[..., Node]] = {
+    "(exp(2x) - 1)/(exp(2x) + 1)": lambda x: (_exp(2 * x) - 1) / (_exp(2 * x) + 1),
+    "(exp(x) - exp(-x))/(exp(x) + exp(-x))": lambda x: (_exp(x) - _exp(-x)) / (_exp(x) + _exp(-x)),
+    "2*sigmoid(2x) - 1": lambda x: 2 / (1 + _exp(-2 * x)) - 1,
+    "1 - 2/(exp(2x) + 1)": lambda x: 1 - 2 / (_exp(2 * x) + 1),
+}
 _RULES = (
     _Rule("dividing by the square root", op("rsqrt", _X), lambda x, **_: 1 / apply("sqrt", x)),
     _Rule("dividing by the root", _Y * op("rsqrt", _X), lambda x, y, **_: y / apply("sqrt", x)),
@@ -91,29 +95,12 @@ _RULES = (
         lambda x, top, total, **_: x - (top + apply("log", total)),
         "Subtract the maximum from x first: (x - max) - log(sum(exp(x - max))).",
     ),
+    *(_Rule(_ONE_PASS, total / _D, _mean_in_one_pass, _TWO_PASSES) for total in _squares(_CENTRED)),
+    *(_Rule(_ONE_PASS, total, _sum_in_one_pass, _TWO_PASSES) for total in _squares(_OFF_CENTRE)),
     *(
-        _Rule(
-            _ONE_PASS,
-            op("sum", squares).named("total") / Pattern("divisor"),
-            _mean_in_one_pass,
-            _TWO_PASSES,
-        )
-        for squares in (op("square", _CENTRED), _CENTRED * _CENTRED)
+        _Rule(f"tanh is {words}, which cancels near zero", op("tanh", _X), rewrite, _TANH_FIX)
+        for words, rewrite in _TANHS.items()
     ),
-    *(
-        _Rule(_ONE_PASS, op("sum", squares).named("total"), _sum_in_one_pass, _TWO_PASSES)
-        for squares in (op("square", _OFF_CENTRE), _OFF_CENTRE * _OFF_CENTRE)
-    ),
-    _tanh(
-        "(exp(2x) - 1)/(exp(2x) + 1), which cancels near zero",
-        lambda x: (_exp(2 * x) - 1) / (_exp(2 * x) + 1),
-    ),
-    _tanh(
-        "(exp(x) - exp(-x))/(exp(x) + exp(-x)), which cancels",
-        lambda x: (_exp(x) - _exp(-x)) / (_exp(x) + _exp(-x)),
-    ),
-    _tanh("2*sigmoid(2x) - 1, which cancels near zero", lambda x: 2 / (1 + _exp(-2 * x)) - 1),
-    _tanh("1 - 2/(exp(2x) + 1), which cancels near zero", lambda x: 1 - 2 / (_exp(2 * x) + 1)),
 )
 
 
@@ -128,10 +115,8 @@ def forms_of(root: Node) -> Iterator[Form]:
                     replacements[node] = broadcast(other, node.shape)
         if replacements:
             (other,) = substitute([root], replacements)
-            is_longer = _roundings(other) > _roundings(root)
-            yield Form(
-                rule.description, other, rule.fix, is_longer, next(iter(replacements)).origin
-            )
+            is_longer, first = _roundings(other) > _roundings(root), next(iter(replacements))
+            yield Form(rule.description, other, rule.fix, is_longer, first.origin)
 
 
 def _roundings(root: Node) -> int:

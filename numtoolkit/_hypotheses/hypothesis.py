@@ -9,17 +9,18 @@ from numtoolkit._floats.formats import Format
 from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode
 from numtoolkit._floats.store import Store
-from numtoolkit._graph.nodes import Node, Origin, broadcast, rewrite, written_at
+from numtoolkit._graph.nodes import Node, Operand, Origin, apply, broadcast, rewrite, written_at
 from numtoolkit._hypotheses.sample import Sample
 
 # Gets the node, with its operands already edited. What it returns is broadcast to that shape.
 Edit: TypeAlias = Callable[..., Node]
+Verdict: TypeAlias = Literal["imprecise", "convention", "wrong"]
 
 
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
     detail: str  # what the kernel does, as a clause
-    edits: Mapping[Node, Edit]
+    edits: Mapping[Node, Edit | Node]  # a node takes the place of the old one
     prior: float  # in bits: 2 for an everyday mistake, and about 10 for a far-fetched one
     origin: Origin | None = None  # the step of the reference to blame
     _: KW_ONLY
@@ -40,12 +41,18 @@ class Hypothesis:
         """How unlikely it is before the data are seen."""
         return self.prior + min(self.fitted, 30) + (2 if self.fingerprint else 0)
 
+    def but(self, **changes: Any) -> "Hypothesis":
+        return replace(self, **changes)
+
+    def also(self, edits: Mapping[Node, Edit | Node], **changes: Any) -> "Hypothesis":
+        return replace(self, edits={**self.edits, **edits}, **changes)
+
     def edited(self, root: Node) -> Node:
         def change(old: Node, new: Node) -> Node:
-            if old not in self.edits:
+            if (edit := self.edits.get(old)) is None:
                 return new
             with written_at(old.origin):
-                return broadcast(self.edits[old](new), old.shape)
+                return broadcast(edit(new) if callable(edit) else edit, old.shape)
 
         if self.edits.keys() == {root}:
             return change(root, root)
@@ -65,15 +72,15 @@ class Family:
     """Hypotheses that take work to make, which is done only if the search gets as far as `bits`."""
 
     bits: float  # no more than those of any member
-    members: Callable[[], Iterable["Hypothesis | Family"]]
+    proposals: "Proposals"  # a generator, which has done nothing yet
     is_long_shot: bool = False  # worth its time only if nothing else has explained the output
+
+    def members(self) -> "Proposals":
+        return self.proposals
 
 
 Proposal: TypeAlias = Hypothesis | Family
-
-
-def _nothing(_: object) -> tuple[()]:
-    return ()
+Proposals: TypeAlias = Iterator[Proposal]
 
 
 @dataclass(frozen=True)
@@ -84,13 +91,13 @@ class Fault:
     """
 
     cause: str
-    verdict: Literal["imprecise", "convention", "wrong"]
+    verdict: Verdict
     fix: str  # a template, in which {working} is the working precision
-    propose: Callable[[Sample], Iterable[Proposal]] = _nothing
+    propose: Callable[[Sample], Iterable[Proposal]] = lambda _: ()
     _: KW_ONLY
     fix_in_a_function: str = ""  # where the usual one speaks of a built-in op's parameters
     # Everyday instances, which a test's tolerance ought to catch.
-    typical: Callable[[Problem], Iterable[Hypothesis]] = _nothing
+    typical: Callable[[Problem], Iterable[Hypothesis]] = lambda _: ()
     leaves_blanks: bool = False  # whether zeros or NaN are a usual symptom
     is_in_the_formula: bool = False  # whether the reference itself has it, on some inputs
     can_hide: bool = False  # whether it is worth looking for inside the budget
@@ -101,18 +108,20 @@ class Fault:
         return text.format(working=working.name)
 
 
-def at(nodes: Iterable[Node], edit: Edit, detail: str, prior: float, **rest: Any) -> Hypothesis:
+def fault(verdict: Verdict, fix: str, **traits: Any) -> Callable[[Callable[..., Any]], Fault]:
+    """Return the decorator that makes a fault of its proposals. Their function names the cause."""
+    return lambda propose: Fault(propose.__name__, verdict, fix, propose, **traits)
+
+
+def at(
+    nodes: Iterable[Node], edit: Edit | Node, detail: str, prior: float, **rest: Any
+) -> Hypothesis:
     """Return the same edit at each of some nodes. The first one's step is blamed."""
     edits = dict.fromkeys(nodes, edit)
     return Hypothesis(detail, edits, prior, rest.pop("origin", next(iter(edits)).origin), **rest)
 
 
-def instead(root: Node, other: Node, detail: str, prior: float, **rest: Any) -> Hypothesis:
-    """Return the hypothesis that the kernel computes the whole graph `other`."""
-    return Hypothesis(detail, {root: lambda _: other}, prior, **rest)
-
-
-def in_every_iteration(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
+def in_every_iteration(proposals: Iterable[Proposal]) -> Proposals:
     """Yield each proposal, then those that repeat a line's habit in every iteration of its loop."""
     alike: dict[Hashable, list[Hypothesis]] = {}
     for one in proposals:
@@ -123,19 +132,18 @@ def in_every_iteration(proposals: Iterable[Proposal]) -> Iterator[Proposal]:
     for first, *rest in {tuple(group): group for group in alike.values()}.values():
         edits = {node: edit for one in (first, *rest) for node, edit in one.edits.items()}
         if len(edits) > len(first.edits):
-            detail = f"{first.detail}, and likewise in each iteration"
-            yield replace(first, detail=detail, edits=edits)
+            yield first.also(edits, detail=f"{first.detail}, and likewise in each iteration")
 
 
-def with_operand(node: Node, place: int, operand: Node) -> Node:
+def with_operand(node: Node, place: int, operand: Operand) -> Node:
     given = broadcast(operand, node.args[place].shape)
     return node.but(args=(*node.args[:place], given, *node.args[place + 1 :]))
 
 
 def rounded_to(fmt: Format, mode: RoundingMode = "nearest_even") -> Edit:
     """Return the edit that rounds a node's result once more."""
+    return lambda x: Node("map", (x,), x.shape, "copy").using(format=fmt, rounding_mode=mode)
 
-    def edit(node: Node) -> Node:
-        return Node("map", (node,), node.shape, "copy").using(format=fmt, rounding_mode=mode)
 
-    return edit
+def clamped(x: Node, lowest: float, largest: float) -> Node:
+    return apply("maximum", apply("minimum", x, largest), lowest)

@@ -1,9 +1,9 @@
-"""The chains of elementwise ops that lead to a node."""
+"""The steps of a graph, and the chains of elementwise ops that lead to them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from numtoolkit._graph.nodes import Node, walk
-from numtoolkit._graph.structure import number_in, uncast
+from numtoolkit._graph.nodes import LENGTH, Node, walk
+from numtoolkit._graph.structure import inputs_of, number_in, uncast
 from numtoolkit._hypotheses.hypothesis import Edit
 from numtoolkit._hypotheses.sample import Sample
 
@@ -56,3 +56,9 @@ def steps_in(sample: Sample, wanted: Callable[[Node], object]) -> Iterator[list[
     is_search = sample.problem.gives_positions and bool(sample.reductions)
     own = set(walk(sample.reductions) if is_search else sample.nodes)
     return sample.sites(lambda node: node in own and wanted(node))
+
+
+def means_in(nodes: Sequence[Node]) -> list[Node]:
+    """Return the divisions by a row's length, or by a number made from it, such as n - 1."""
+    divisions = (node for node in nodes if node.is_map("div") and not inputs_of(node.args[1]))
+    return [node for node in divisions if any(n.name == LENGTH for n in walk(node.args[1:]))]

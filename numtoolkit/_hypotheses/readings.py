@@ -12,8 +12,8 @@ from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._graph import build
 from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
-from numtoolkit._hypotheses.hypothesis import Edit
-from numtoolkit._hypotheses.terms import POWERS_OF_TWO
+from numtoolkit._hypotheses.hypothesis import Edit, clamped
+from numtoolkit._hypotheses.tiles import powers_of_two
 
 LARGEST_COPIED = 1 << 24  # elements
 _WIDEST_PITCH = 1024  # the multiple to which an allocator may pad a row
@@ -32,14 +32,13 @@ def in_shape(shape: Sequence[int], edit: Edit) -> Edit:
     def edited(x: Node) -> Node:
         seen = build.reshape(x, shape)
         found = edit(seen)
-        return build.reshape(
-            found if found.size == x.size else broadcast(found, seen.shape), x.shape
-        )
+        whole = found if found.size == x.size else broadcast(found, seen.shape)
+        return build.reshape(whole, x.shape)
 
     return edited
 
 
-def picking(order: Callable[[np.ndarray], np.ndarray], axis: int) -> Edit:
+def picking(order: Callable[..., np.ndarray], axis: int) -> Edit:
     """Return the edit that reads at `order(index)` along an axis."""
     return lambda x: build.take(x, order(np.arange(x.shape[axis])), axis)
 
@@ -59,15 +58,11 @@ def along_axes(shape: Shape, shifts: Collection[int]) -> Iterator[Reading]:
             words = f"{abs(shift)} too {'far' if shift > 0 else 'early'} {where}"
             shifted = partial(build.pad, axis=axis, before=-shift, after=shift)
             wrapped = picking(partial(np.roll, shift=-shift), axis)
-            stopped = picking(partial(_stopping, shift), axis)
+            stopped = picking(lambda i, n=shift: (i + n).clip(0, len(i) - 1), axis)
             yield Reading(words, partial(shifted, fill=math.nan), 8.5, reads_unknown_memory=True)
             yield Reading(f"{words}, with 0 past the end", shifted, 7)
             yield Reading(f"{words}, wrapping around", wrapped, 7)
             yield Reading(f"{words}, stopping at the end", stopped, 7)
-
-
-def _stopping(shift: int, index: np.ndarray) -> np.ndarray:
-    return np.asarray(np.clip(index + shift, 0, len(index) - 1))
 
 
 def _slips(length: int, is_vector: bool) -> Iterator[tuple[str, Callable[..., np.ndarray], float]]:
@@ -77,8 +72,7 @@ def _slips(length: int, is_vector: bool) -> Iterator[tuple[str, Callable[..., np
     for parts in (parts for parts in (2, 4, 8) if length % parts == 0 and length > parts):
         yield f"from 0 again in each of {parts} parts", lambda i, n=length // parts: i % n, 8
         yield f"once for every {parts} indices", lambda i, n=parts: i // n, 9
-    longest = length - 1 if is_vector else min(length // 2, 256)
-    for tile in (tile for tile in POWERS_OF_TWO if 32 <= tile <= longest):
+    for tile in powers_of_two(32, length if is_vector else min(length // 2, 256) + 1):
         words = f"from its first tile of {tile} for every tile"
         yield words, lambda i, n=tile: i % n, 5 if is_vector else 10
     if length % 2 == 0 and length > 2:
@@ -91,7 +85,8 @@ def _slips(length: int, is_vector: bool) -> Iterator[tuple[str, Callable[..., np
 def axis_orders(shape: Shape) -> Iterator[tuple[Shape, str, float]]:
     """Yield each other order of the axes in memory, slowest first, with its name and prior."""
     every = tuple(range(len(shape)))
-    swaps = (_swap(every, i, j) for i, j in itertools.combinations(every, 2))
+    pairs = itertools.combinations(every, 2)
+    swaps = (tuple({i: j, j: i}.get(axis, axis) for axis in every) for i, j in pairs)
     usual = every[::-1], (*every[:-2], *every[:-3:-1]), (*every[:1], *every[2:], *every[1:2])
     seen = {tuple(axis for axis in every if shape[axis] > 1)}
     rest = itertools.permutations(every) if len(shape) <= 4 else ()
@@ -106,13 +101,8 @@ def _order_words(order: Shape) -> str:
     moved = [place - len(order) for place, axis in enumerate(order) if axis != place]
     if list(order) == sorted(order, reverse=True):
         return "column-major"
-    return (
-        f"in axis order {order}" if moved[2:] else f"transposed in axes {moved[0]} and {moved[1]}"
-    )
-
-
-def _swap(order: Shape, i: int, j: int) -> Shape:
-    return tuple({i: j, j: i}.get(axis, axis) for axis in order)
+    first, second, *others = moved
+    return f"in axis order {order}" if others else f"transposed in axes {first} and {second}"
 
 
 def read_in(order: Shape, x: Node) -> Node:
@@ -140,7 +130,8 @@ def across_axes(shape: Shape) -> Iterator[Reading]:
         words = f"backwards along axes {long[-2]} and {long[-1]}"
         yield Reading(words, partial(flipped, axes=long[-2:]), 7)
     if len(long) > 1:
-        yield Reading("at its first element throughout", _first_element, 6.5)
+        first = partial(build.sliced, axis=0, part=slice(1))
+        yield Reading("at its first element throughout", in_shape((-1,), first), 6.5)
     for order in ((0, 1), (1, 0)) if len(shape) == 2 else ():
         rows, columns = (shape[axis] for axis in order)
         if rows % 128 == 0 and columns % 4 == 0:
@@ -152,21 +143,14 @@ def across_axes(shape: Shape) -> Iterator[Reading]:
                 yield Reading(words, _in_order(order, swizzle), 6.5)
 
 
-def _first_element(x: Node) -> Node:
-    return build.selected(build.reshape(x, (x.size,)), 0, 0)
-
-
 def _in_order(order: Sequence[int], edit: Edit) -> Edit:
     return lambda x: permute(edit(permute(x, order)), np.argsort(order).tolist())
 
 
 def addresses(shape: Shape, strides: Sequence[int], offset: int = 0) -> Node:
     """Return each element's place in a buffer."""
-    axes = enumerate(zip(shape, strides, strict=True))
-    return sum(
-        (build.positions(length, axis, len(shape)) * stride for axis, (length, stride) in axes),
-        apply("add", 0, offset),
-    )
+    steps = (build.positions(n, axis, len(shape)) * strides[axis] for axis, n in enumerate(shape))
+    return sum(steps, apply("add", 0, offset))
 
 
 def strided(words: str, strides: Sequence[int], offset: int, prior: float) -> Reading:
@@ -174,10 +158,8 @@ def strided(words: str, strides: Sequence[int], offset: int, prior: float) -> Re
 
     def edit(x: Node) -> Node:
         memory = build.pad(build.reshape(x, (x.size,)), 0, 1, 1, math.nan)
-        index = apply("maximum", addresses(x.shape, strides, offset + 1), 0)
-        return build.gather(
-            build.along(memory, -1, x.ndim), apply("minimum", index, x.size + 1), -1
-        )
+        index = clamped(addresses(x.shape, strides, offset + 1), 0, x.size + 1)
+        return build.gather(build.along(memory, -1, x.ndim), index, -1)
 
     return Reading(words, edit, prior, reads_unknown_memory=True)
 
@@ -194,14 +176,12 @@ def with_other_strides(shape: Shape) -> Iterator[Reading]:
         padded = _pitches(stride, 256) if stride > 1 else []
         for other in dict.fromkeys([0, stride + 1, stride - 1, 2 * stride, 3 * stride, *padded]):
             strides = (*(other * step for step in outer), *packed[axis + 1 :])
-            yield strided(
-                f"with stride {other} on axis {axis}, where it is {stride}", strides, 0, 7
-            )
+            words = f"with stride {other} on axis {axis}, where it is {stride}"
+            yield strided(words, strides, 0, 7)
 
 
 def _pitches(length: int, widest: int) -> list[int]:
-    pitches = {length + -length % tile for tile in POWERS_OF_TWO if tile <= widest}
-    return sorted(pitches - {length})
+    return sorted({length + -length % tile for tile in powers_of_two(2, 2 * widest)} - {length})
 
 
 def without_gaps(tensor: np.ndarray) -> Iterator[Reading]:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numtoolkit._floats.rounding import spacing
+from numtoolkit._floats.formats import Format
+from numtoolkit._floats.rounding import round_to, spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.patterns import bare
 from numtoolkit._hypotheses.sample import Sample
@@ -20,6 +21,14 @@ class Recovered(NamedTuple):
     excess: np.ndarray  # over the true sum
     noise: np.ndarray  # the standard error of `value`
     bound: np.ndarray  # on a healthy kernel's sum
+
+    def on_grid(self, fmt: Format) -> np.ndarray:
+        """Return whether each value could be a number of `fmt`."""
+        return np.asarray(abs(round_to(self.value, fmt) - self.value) <= 4 * self.noise)
+
+    def resolves(self, fmt: Format, times: int = 8) -> np.ndarray:
+        """Return whether each value is known so well that this says something."""
+        return np.asarray(times * self.noise < spacing(self.value, fmt))
 
 
 def sums_of(sample: Sample) -> list[Node]:

@@ -16,9 +16,8 @@ from numtoolkit._engine.evaluation import HOST, Evaluator, Host
 from numtoolkit._engine.plans import Room, work_of
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.summary import Summary
-from numtoolkit._engine.tensors import native
 from numtoolkit._engine.verdicts import Judged, judge
-from numtoolkit._engine.views import read, tensor_of
+from numtoolkit._engine.views import read
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import spacing
@@ -58,6 +57,12 @@ def correction_bits(apart: np.ndarray) -> float:
     return float(np.count_nonzero(apart) + np.log2(1 + apart).sum())
 
 
+def alone_and_together(nodes: Iterable[Node], most: int | None = None) -> list[tuple[Node, ...]]:
+    """Return the nodes as one group, and then each of the first `most` as a group of its own."""
+    every = tuple(nodes)
+    return [every, *zip(every[:most])] if every[1:] else list(zip(every))
+
+
 @dataclass(eq=False)
 class Sample:
     """Its arrays are (rows, outputs a row). In a graph without rows, each element counts as one."""
@@ -83,10 +88,13 @@ class Sample:
         self.suspects = list(failing) if failing and self.rows is None else ranked
         self.box = sample_box(problem, self.suspects, self.extra, self.region)
         self._work = work_of(self.root, self.box)
+        self._largest = max(node.size for node in self.nodes)
         is_kept = self.rows is None and self._work <= _MOST_REMEMBERED
         self._backend = Host(Room(_MOST_REMEMBERED, _MOST_REMEMBERED)) if is_kept else HOST
         self._emulators: dict[Any, Evaluator[Estimate]] = {}
         self._costs: dict[int, float] = {}
+        assert problem.actual is not None
+        self.observed = problem.actual  # for a fingerprint to take what it cannot predict
         self.stored = self.read(self.observed)
         self.actual = self.stored.astype(problem.carrier)
         self.judged = self.judge(problem.outlook)
@@ -100,12 +108,6 @@ class Sample:
             raise OutOfTime
 
     # The graph.
-
-    @property
-    def observed(self) -> Node:
-        """The kernel's output, for a fingerprint to take what it cannot predict."""
-        assert self.problem.actual is not None
-        return self.problem.actual
 
     @cached_property
     def tensors(self) -> list[Node]:
@@ -194,10 +196,6 @@ class Sample:
         """Return a leaf, or a view of leaves, in its own type."""
         return self.by_row(read(stored, self.box_of(stored), self.problem.inputs))
 
-    def tensor(self, leaf: Node) -> np.ndarray:
-        """Return a whole input or weight. One that is on a GPU is downloaded."""
-        return native(tensor_of(leaf, self.problem.inputs))
-
     @cached_property
     def flat_indices(self) -> np.ndarray:
         """Of each sampled element, into the output."""
@@ -242,9 +240,8 @@ class Sample:
 
     def value(self, node: Node) -> np.ndarray:
         """Return the true values of all that the sample needs of any node; none if too many."""
-        if (found := self._own_values.get(node.key)) is None:
-            return np.zeros(0)
-        return np.asarray(found[1].value).astype(np.float64)
+        found = self._own_values.get(node.key)
+        return np.asarray(found[1].value if found else ()).astype(np.float64)
 
     @cached_property
     def _own_values(self) -> dict[int, tuple[Box, Estimate]]:
@@ -317,9 +314,9 @@ class Sample:
             self._costs[root.key] = correction_bits(apart)
         return self._costs[root.key]
 
-    def is_reproduced_by(self, root: Node) -> bool:
-        """Whether so little is left that searching on is pointless."""
-        return self.cost(root) <= 0.01 * self.failures
+    def is_negligible(self, cost: float) -> bool:
+        """Whether a model leaves so little that searching on is pointless."""
+        return cost <= 0.01 * self.failures
 
     @property
     def models_tried(self) -> int:
@@ -331,10 +328,6 @@ class Sample:
             return False
         plan = self._emulator(model).plan({model.root: self.box})
         return plan.work > _COSTLY * max(self._work, QUICK)
-
-    @cached_property
-    def _largest(self) -> int:
-        return max(node.size for node in self.nodes)
 
     def deviation_of(self, bound: np.ndarray | None) -> np.ndarray:
         """Return the size of a healthy kernel's error under a bound, its last rounding included."""
@@ -388,9 +381,7 @@ class Sample:
         """Whether their errors are too large for any rounding."""
         truth = self.judged.reference
         error, size = abs(self.actual - truth)[self.failing], abs(truth[self.failing])
-        return bool(
-            error.size and not np.median(error) < 0.5 * max(size.mean(), np.mean(abs(truth)))
-        )
+        return error.size > 0 and not np.median(error) < 0.5 * max(size.mean(), abs(truth).mean())
 
     @cached_property
     def pattern(self) -> FailurePattern:

@@ -1,29 +1,24 @@
-"""The terms that a kernel walks in one loop, the tiles it cuts them into, and edits of them."""
+"""The terms that a kernel walks in one loop, and edits that take fewer of them or more."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._graph import build
-from numtoolkit._graph.nodes import LENGTH, Node, Origin, apply, broadcast, compact, number, walk
+from numtoolkit._graph.nodes import Node, Origin, apply, broadcast, compact, number, walk
 from numtoolkit._graph.primitives import IDENTITY, JOINS
 from numtoolkit._graph.rows import Rows
-from numtoolkit._graph.structure import inputs_of, subtracted_max, uncast
+from numtoolkit._graph.structure import subtracted_max
 from numtoolkit._hypotheses.hypothesis import Edit, Hypothesis, with_operand
-from numtoolkit._hypotheses.sample import Sample
+from numtoolkit._hypotheses.recovery import sums_of
+from numtoolkit._hypotheses.sample import Sample, alone_and_together
+from numtoolkit._hypotheses.subsets import Mask, Subset, matching
+from numtoolkit._hypotheses.tiles import exp_sums, paddings
 from numtoolkit._hypotheses.words import as_written, reduction_words
 
-TILES = (64, 32, 128, 16, 256, 8, 512, 1024, 4, 2048, 4096)  # commonest first
-POWERS_OF_TWO = tuple(2**power for power in range(1, 25))
-# Picks terms by their position and their number, so that a model also suits a shorter row.
-Mask: TypeAlias = Callable[[Node, Node], Node]
 
-
-@dataclass(frozen=True)
-class Terms:
+class Terms(NamedTuple):
     """Nodes that combine equally many terms, each along some of its axes.
 
     The `exp` of a softmax may stand for all the sums that its weights go into.
@@ -36,16 +31,24 @@ class Terms:
     prior: float = 0.0  # added to that of a fault in them
 
     def edited(
-        self, edit: Callable[[Node, Shape], Node], detail: str, prior: float, **rest: Any
+        self, edit: Edit, detail: str, prior: float, tiles: Sequence[int] = (), **rest: Any
     ) -> Hypothesis:
-        """Return the same edit at each node. It also gets the node's axes."""
-        edits: dict[Node, Edit] = {
-            node: lambda new, axes=axes: edit(new, axes) for node, axes in self.axes.items()
-        }
-        return Hypothesis(detail, edits, prior + self.prior, self.origin, **rest)
+        """Return the same edit at each node, with its `axes`. `tiles` would give it in a loop."""
+        edits = {node: partial(edit, axes=axes) for node, axes in self.axes.items()}
+        habits = tuple((next(iter(edits)).op, len(edits), tile) for tile in tiles)
+        return Hypothesis(detail, edits, prior + self.prior, self.origin, habits=habits, **rest)
 
-    def habits(self, tiles: Sequence[int], slip: str) -> tuple[Any, ...]:
-        return tuple((slip, next(iter(self.axes)).op, len(self.axes), tile) for tile in tiles)
+    def padded_with_zeros(self) -> Iterator[Hypothesis]:
+        """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
+        is_changed = any(node.op == "sum" and not node.args[0].is_stored for node in self.axes)
+        if is_changed and all(node.kind == "reduce" for node in self.axes):
+            detail = f"one more element, a zero, takes part in {self.words}"
+            yield self.edited(partial(_with_zeros, 0), detail, 6)
+            take_part = f"take part in {self.words}"
+            for extra, tiles in paddings(self.length).items():
+                size = f"{self.length + extra:,}, a multiple of {tiles[0]}"
+                detail = f"the row is padded with zeros to {size}, and they {take_part}"
+                yield self.edited(partial(_with_zeros, tiles[0]), detail, 5, tiles)
 
 
 def terms_in(sample: Sample) -> list[Terms]:
@@ -58,11 +61,10 @@ def terms_in(sample: Sample) -> list[Terms]:
 
 def _along_rows(sample: Sample) -> Iterator[Terms]:
     """A fault is in every reduction of a kernel, or in one."""
-    every = sample.reductions
-    for group in dict.fromkeys([tuple(every), *((node,) for node in every)] if every else []):
+    for group in alone_and_together(sample.reductions):
         last, words, prior = group[-1], reduction_words(group), (len(group) > 1) / 4
         yield Terms(dict.fromkeys(group, last.axes), last.length, words, last.origin, prior)
-        if len(last.axes) > 1 and len(group) == len(every):
+        if len(last.axes) > 1 and len(group) == len(sample.reductions):
             yield from _along_each_axis(group, words, 3)
 
 
@@ -93,17 +95,16 @@ def _of_each_line(sample: Sample) -> Iterator[Terms]:
         if len(together) > 1:
             axes = {node: own for terms in together for node, own in terms.axes.items()}
             yield Terms(axes, length, "each sum", together[0].origin, 0.25)
-    for total, weights, _ in exponential_sums(sample):
+    for total, weights, *_ in exp_sums(sample.nodes):
         yield Terms({weights: total.axes}, total.length, "the softmax", total.origin)
 
 
-def exponential_sums(sample: Sample) -> Iterator[tuple[Node, Node, Node]]:
-    """Yield each `sum(exp(x - max(x)))`, with its `exp` and its subtraction."""
-    for total in sample.nodes:
-        if total.kind == "reduce" and total.op == "sum":
-            weights = uncast(total.args[0])
-            if weights.is_map("exp") and subtracted_max(shifted := uncast(weights.args[0])):
-                yield total, weights, shifted
+def read_off(sample: Sample, sign: int) -> Iterator[tuple[Terms, Subset]]:
+    """Yield the subsets that a sum's recovered values are off by, `sign` times, in each loop."""
+    for total in sums_of(sample) if sample.has_whole_rows else ():
+        loops = [terms for terms in terms_in(sample) if terms.axes.get(total) == total.axes]
+        for subset in matching(sample, total, sign) if total.length > 1 else ():
+            yield from ((terms, subset) for terms in loops)
 
 
 def picked(mask: Mask, terms: Node, axes: Shape) -> Node:
@@ -131,7 +132,7 @@ def joined(node: Node, more: Node | float) -> Node:
     return apply(JOINS.get(node.op, "add"), node, more)
 
 
-def reading(terms: Node, axes: Shape, loaded: Edit) -> Node:
+def reading(terms: Node, axes: Shape, loaded: Callable[[Node], Node]) -> Node:
     """Return the terms with what `loaded` gives for each tensor that they read along the axes."""
     varies, done = Rows(terms.shape, axes).varies, dict[Node, Node]()
 
@@ -147,55 +148,9 @@ def reading(terms: Node, axes: Shape, loaded: Edit) -> Node:
     return done[terms]
 
 
-def divisions_by_length(nodes: Sequence[Node]) -> list[Node]:
-    """Return the divisions by a row's length, or by a number made from it, such as n - 1."""
-    divisions = (node for node in nodes if node.is_map("div") and not inputs_of(node.args[1]))
-    return [node for node in divisions if any(n.name == LENGTH for n in walk(node.args[1:]))]
-
-
-def tiles_within(length: int) -> list[int]:
-    return [tile for tile in TILES if tile < length]
-
-
-def partial_tiles(length: int) -> dict[int, list[int]]:
-    """Return each number of elements that tiles leave over, with those tiles, smallest first."""
-    return _by_count((length % tile, tile) for tile in POWERS_OF_TWO if tile < length)
-
-
-def paddings(length: int) -> dict[int, list[int]]:
-    """Return each number of elements that fills a last tile, with those tiles, smallest first."""
-    tiles = (tile for tile in POWERS_OF_TWO if tile < max(2 * length, 2048))
-    return _by_count((-length % tile, tile) for tile in tiles)
-
-
-def _by_count(pairs: Iterator[tuple[int, int]]) -> dict[int, list[int]]:
-    found: dict[int, list[int]] = {}
-    for count, tile in pairs:
-        if count:
-            found.setdefault(count, []).append(tile)
-    return found
-
-
 def padding(terms: Node, axes: Shape, tile: int) -> Node:
     """Return how many elements fill the last tile, as a number that follows a resizing."""
     return apply("mod", number(0) - Rows(terms.shape, axes).counted(), tile)
-
-
-def padded_with_zeros(terms: Terms) -> Iterator[Hypothesis]:
-    """Lanes past the row's end load zeros, which are harmless only if they stay zeros."""
-    if any(node.kind != "reduce" for node in terms.axes) or all(
-        node.op != "sum" or node.args[0].is_stored for node in terms.axes
-    ):
-        return
-    detail = f"one more element, a zero, takes part in {terms.words}"
-    yield terms.edited(partial(_with_zeros, 0), detail, 6)
-    for extra, tiles in paddings(terms.length).items():
-        detail = (
-            f"the row is padded with zeros to {terms.length + extra:,}, a multiple of {tiles[0]}, "
-            f"and they take part in {terms.words}"
-        )
-        habits = terms.habits(tiles, "padding")
-        yield terms.edited(partial(_with_zeros, tiles[0]), detail, 5, habits=habits)
 
 
 def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
@@ -208,20 +163,3 @@ def _with_zeros(tile: int, node: Node, axes: Shape) -> Node:
     if node.op == "sum":
         return joined(node, count * more)
     return apply("where", count, joined(node, more), node)
-
-
-def in_tiles(x: Node, axis: int, tile: int, fill: float, change: Edit) -> Node:
-    """Return what `change` makes of `x` with `axis` split in two: the tile, and the place in it."""
-    length = x.shape[axis]
-    count = math.ceil(length / tile)
-    padded = build.pad(x, axis, 0, count * tile - length, fill)
-    split = build.reshape(padded, (*x.shape[:axis], count, tile, *x.shape[axis + 1 :]))
-    merged = build.reshape(broadcast(change(split), split.shape), padded.shape)
-    return build.sliced(merged, axis, slice(length))
-
-
-def tile_maxima(scores: Node, axis: int, tile: int, running: Callable[[Node], Node]) -> Node:
-    """Return, for each score, what `running` makes of the tiles' maxima at that score's tile."""
-    return in_tiles(
-        scores, axis, tile, -math.inf, lambda split: running(build.reduce("max", split, axis + 1))
-    )

@@ -24,7 +24,7 @@ def _formula(node: Node, depth: int, line: Origin | None) -> tuple[str, int]:
     """The text, and how tightly it binds. Given a `line`, what others made is quoted from them."""
     node = unviewed(node)
     if node.kind == "number":
-        return node.name or number_words(node.value), 5
+        return node.name or f"{node.value:.6g}", 5
     if node.kind in ("input", "constant", "opaque", "positions"):
         return node.name or ("position" if node.kind == "positions" else "constant"), 5
     origin = node.origin
@@ -66,8 +66,3 @@ def reduction_words(reductions: Sequence[Node]) -> str:
 def names_of(tensors: Sequence[Node]) -> str:
     """With the verb that follows."""
     return f"{listing([as_written(one) for one in tensors])} {'are' if tensors[1:] else 'is'}"
-
-
-def number_words(value: float, usual: str = "") -> str:
-    """Return the name `usual`, if the number has one, or else six digits of it."""
-    return usual or f"{value:.6g}"

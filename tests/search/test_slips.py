@@ -215,3 +215,48 @@ def test_stochastic_rounding():
     noise = RNG.integers(0, 1 << 16, ROWS.shape, np.int32)
     actual = ((ROWS.view(np.int32) + noise) >> 16).astype(np.int16).view(BF16)
     assert_found(investigate("cast", actual, ROWS), "rounding_mode", "stochastic")
+
+
+def test_a_start_value_that_is_read_off_the_output():
+    assert_found(investigate("max", X.max(1, initial=3.21)), "bad_identity", "starts at 3.21")
+
+
+def chopped(x, bits):
+    return (x.view(np.int32) & -(1 << bits)).view(F32)
+
+
+def test_inputs_that_are_loaded_as_for_a_matrix_unit():
+    found = investigate("sum", chopped(X, 13).sum(1))
+    assert_found(found, "narrow_intermediate", "`x` is truncated to TF32")
+
+
+E4M3 = ml_dtypes.float8_e4m3fn
+BELOW = np.tri(8, 200, 20, bool)
+FUNCTIONS = {
+    "1 less a number": (
+        "narrow_intermediate",
+        lambda x: x * x * 0.001,
+        lambda x: x * x * (1 - F32(0.999)),
+    ),
+    "the cast to bfloat16 truncates": (
+        "rounding_mode",
+        lambda x: np.square(x.astype(BF16).astype(F32)).sum(1),
+        lambda x: np.square(chopped(x, 16)).sum(1),
+    ),
+    "where the function saturates": (
+        "overflow_policy",
+        lambda x: np.clip(x * 256, -448, 448).astype(E4M3),
+        lambda x: (x * 256).astype(E4M3),
+    ),
+    "where the mask leaves zeros": (
+        "wrong_mask",
+        lambda x: np.where(BELOW, np.exp(x), 0),
+        lambda x: np.where(BELOW, np.exp(x), np.sin(7 * x)),
+    ),
+}
+
+
+@pytest.mark.parametrize("said", FUNCTIONS)
+def test_functions(said):
+    cause, function, kernel = FUNCTIONS[said]
+    assert_found(nt.investigate(nt.Case(function, {"x": ROWS}, kernel(ROWS))), cause, said)
