@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import ACTUAL, Problem, is_narrow
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import INT64, Format, format_of
@@ -27,6 +28,7 @@ _BOUNDED_OPS = {
 }
 
 _given = lru_cache(256)(given)  # the same node each time, so that its plans are found again
+_recall = Memo(256)
 
 
 class _Form(NamedTuple):
@@ -69,8 +71,7 @@ def bind(
 
 def accepting_any_tie(problem: Problem) -> Problem:
     """Return an argmax in normal form that takes any of the equal extremes for right."""
-    assert problem.actual is not None
-    return problem.but(root=accepting(problem.root, _as_labels(problem.actual)))
+    return problem.but(root=accepting(problem.root, _as_labels(problem.output)))
 
 
 def _before_storing(root: Node, store: Store) -> tuple[Node, Store]:
@@ -96,13 +97,10 @@ def _is_of_integers(root: Node) -> bool:
 
 
 def _form_of(root: Node, working: Format, storage: Format | None) -> _Form:
-    # A cache must not keep a function's weights alive.
-    form = _cached_form.__wrapped__ if root.has_constants else _cached_form
-    return form(root, working, storage)
+    return _recall.of_graph([root], (root, working, storage), lambda: _form(root, working, storage))
 
 
-@lru_cache(256)
-def _cached_form(root: Node, working: Format, storage: Format | None) -> _Form:
+def _form(root: Node, working: Format, storage: Format | None) -> _Form:
     def is_idle(node: Node) -> bool:
         is_copy = node.is_map("copy") and not node.name
         return is_copy or (node.kind == "cast" and not is_narrow(node, working))

@@ -94,12 +94,15 @@ def coordinates(box: Box) -> tuple[np.ndarray, ...]:
 
 
 def flat_indices(box: Box, local: np.ndarray, shape: Shape) -> np.ndarray:
-    """Return flat indices into a box as flat indices into the `shape` that it was cut from."""
+    """Return flat indices into a box as flat indices into the `shape` that it was cut from.
+
+    If `shape` has been reduced along some axes, they are the indices of rows.
+    """
     if not shape:
         return local
     inside = zip(np.unravel_index(local, lengths(box)), box, strict=True)
     index = [i + s.start if isinstance(s, range) else np.array(s)[i] for i, s in inside]
-    return np.asarray(np.ravel_multi_index(index, shape))
+    return np.asarray(np.ravel_multi_index(index, shape, mode="clip"))
 
 
 def around(shape: Shape, index: Sequence[int], elements: int) -> Box:

@@ -1,7 +1,6 @@
 """Lets one piece of code pool a tile on the host, or on a device and then download the result."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, namespace
 
 Delivery = tuple[Callable[[np.ndarray], object], Array]
-_AWAITED: ContextVar[list[Delivery]] = ContextVar("deliveries")
+AWAITED: ContextVar[list[Delivery]] = ContextVar("deliveries")
 
 
 def deliver(take: Callable[[np.ndarray], object], array: Array) -> None:
@@ -17,13 +16,4 @@ def deliver(take: Callable[[np.ndarray], object], array: Array) -> None:
     if namespace(array) is np:
         take(array)
     else:
-        _AWAITED.get().append((take, array))
-
-
-@contextmanager
-def awaiting(deliveries: list[Delivery]) -> Iterator[None]:
-    token = _AWAITED.set(deliveries)
-    try:
-        yield
-    finally:
-        _AWAITED.reset(token)
+        AWAITED.get().append((take, array))

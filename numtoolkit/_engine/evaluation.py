@@ -4,18 +4,19 @@ A tile is a box of some outputs, small enough that no value on the way to it is 
 are too long for that, their reductions are folded first, a piece at a time.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from numtoolkit._engine import boxes, plans
 from numtoolkit._engine.boxes import Box, volume
 from numtoolkit._engine.host import threaded
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.plans import Plan, Room
 from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.threads import host_workers, in_order
@@ -23,53 +24,39 @@ from numtoolkit._engine.views import read, viewed
 from numtoolkit._floats.arrays import Array, widen
 from numtoolkit._graph.nodes import VIEWS, Node
 from numtoolkit._graph.structure import sources_of
-from numtoolkit._interpreters.interpreter import Interpreter, Value
+from numtoolkit._interpreters.interpreter import Estimate, Interpreter, Value
 from numtoolkit._interpreters.values import Values
 
 Result = TypeVar("Result")
 _FOLDS_KEPT = 8
 _NOTHING = Node("number", (), (), value=0.0)
+_recall = Memo(128)
 
 
-class Backend(Protocol):
-    """Where tiles are computed."""
-
-    @property
-    def xp(self) -> Any: ...
-
-    @property
-    def room(self) -> Room: ...
-
-    def settings(self) -> AbstractContextManager[Any]:
-        """Return the context that any arithmetic outside `map` needs."""
-
-    def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
-        """Return a box of a stored node."""
-
-    def map(self, reduce: Callable[["Tile"], Result], tiles: Iterable["Tile"]) -> Iterator[Result]:
-        """Yield what `reduce` makes of each tile, in order."""
-
-
-@dataclass(frozen=True)
-class Host:
-    """NumPy, on threads of our own, or with each large op shared among PyTorch's."""
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """Where tiles are computed: in NumPy, on threads of our own, unless a subclass differs."""
 
     # Smaller tiles suit the cache better, but threads then spend their time passing Python's lock.
     room: Room = Room(1 << 18, 1 << 20)  # noqa: RUF009
-    is_threaded: bool = False
-    xp = np
+    is_threaded: bool = False  # whether each large op is shared among PyTorch's threads instead
+    xp: ClassVar[Any] = np
 
     def settings(self) -> AbstractContextManager[Any]:
+        """Return the context that any arithmetic outside `map` needs."""
         return np.errstate(all="ignore")
 
     def read(self, node: Node, box: Box, inputs: Mapping[str, Array]) -> Array:
+        """Return a box of a stored node."""
         array = read(node, box, inputs)
         return threaded.threaded(array) if self.is_threaded else array
 
     def map(self, reduce: Callable[["Tile"], Result], tiles: Iterable["Tile"]) -> Iterator[Result]:
+        """Yield what `reduce` makes of each tile, in order."""
         return in_order(reduce, tiles, 1 if self.is_threaded else host_workers())
 
 
+Host = Backend
 HOST = Host()
 
 
@@ -82,18 +69,26 @@ class Tile:
     parts: tuple[Box, ...]
     share: float = 1.0  # of its pass's work
 
+    @property
+    def wanted(self) -> list[tuple[Node, Box]]:
+        return list(zip(self.roots, self.parts, strict=True))
+
     @cached_property
     def plan(self) -> Plan:
-        return self.evaluator.plan(plans.wanted_of(self.roots, self.parts))
+        return self.evaluator.plan(plans.wanted_of(self.wanted))
 
     def results(self) -> list[Any]:
         """Return what the interpreter carries for each root."""
         done = self.evaluator.run(self.plan, self.roots)
-        return [self.evaluator.part(root, done, box) for root, box in self._pairs]
+        return [self.evaluator.part(root, done, box) for root, box in self.wanted]
 
-    @property
-    def _pairs(self) -> Iterator[tuple[Node, Box]]:
-        return zip(self.roots, self.parts, strict=True)
+    def estimate(self) -> Estimate:
+        """Return the first root's values and their budget."""
+        return self.evaluator.interpreter.estimate(self.results()[0])
+
+    def but(self, **changes: Any) -> "Tile":
+        """Return the same boxes, with a changed evaluator."""
+        return replace(self, evaluator=self.evaluator.but(**changes))
 
     def stored(self, node: Node, place: int = 0) -> Array:
         """Return a stored node in its own type, over the box of one of the roots."""
@@ -116,15 +111,6 @@ class Reducer(Generic[Result]):
 
     def __call__(self, tile: Tile) -> Result:
         return self.reduce(tile)
-
-
-def _partial(node: Node, interpreter: Interpreter[Any]) -> Reducer[Any]:
-    """Return the reducer of a piece of a reduction's rows."""
-
-    def reduce(tile: Tile) -> Any:
-        return tile.evaluator.interpreter.partial(node, tile.results())
-
-    return Reducer(reduce, (node.key, interpreter.key([node])), is_small=False)
 
 
 def _settled_results(tile: Tile) -> list[Any]:
@@ -156,19 +142,16 @@ class Evaluator(Generic[Value]):
             if (plan := self.plan({node: box})).largest <= self.backend.room.most:
                 return self.part(node, self.run(plan), box)
             tiles = list(self.tiles((node,), (box,)))
-            found = [results[0] for results in self.backend.map(_RESULTS, tiles)]
-            return self._assembled([tile.parts[0] for tile in tiles], found)
+            found = zip(tiles, self.backend.map(_RESULTS, tiles), strict=True)
+            return self._assembled([(tile.parts[0], value) for tile, (value,) in found])
 
-    def _assembled(self, parts: list[Box], values: list[Value], axis: int = 0) -> Value:
-        if len(values) == 1:
-            return values[0]
-        groups: dict[Any, list[int]] = {}
-        for place, box in enumerate(parts):
-            groups.setdefault(box[axis], []).append(place)
-        slabs = [
-            self._assembled([parts[i] for i in group], [values[i] for i in group], axis + 1)
-            for group in groups.values()
-        ]
+    def _assembled(self, pieces: list[tuple[Box, Value]], axis: int = 0) -> Value:
+        if len(pieces) == 1:
+            return pieces[0][1]
+        groups = defaultdict(list)
+        for box, value in pieces:
+            groups[box[axis]].append((box, value))
+        slabs = [self._assembled(group, axis + 1) for group in groups.values()]
         xp = self.backend.xp
         return self.interpreter.joined(slabs, lambda arrays: xp.concatenate(arrays, axis))
 
@@ -179,12 +162,12 @@ class Evaluator(Generic[Value]):
         return None
 
     def plan(self, wanted: Mapping[Node, Box]) -> Plan:
-        def is_known(node: Node, box: Box) -> bool:
-            return self._recalled(node, box) is not None
-
+        picks = self.backend.xp is np
         if self.known or self.memo is not None:
-            return Plan.of(wanted, is_known, picks=self.backend.xp is np)
-        return plans.from_nothing(tuple(wanted.items()), picks=self.backend.xp is np)
+            return Plan.of(wanted, lambda *part: self._recalled(*part) is not None, picks)
+        # A test asks for the same ones again and again.
+        key = picks, *wanted.items()
+        return _recall.of_graph(wanted, key, lambda: Plan.of(wanted, picks=picks))
 
     def run(self, plan: Plan, kept: Sequence[Node] = ()) -> dict[Node, tuple[Box, Value]]:
         """Return the plan's roots, and `kept`. Any other value goes after its last use."""
@@ -280,10 +263,14 @@ class Evaluator(Generic[Value]):
             ahead = passing._with_long_rows(made, 0.0)
             return made if ahead is passing else replace(made, evaluator=ahead)
 
+        def partial(piece: Tile) -> Any:
+            return piece.evaluator.interpreter.partial(node, piece.results())
+
         carry, tiles = None, (tile(parts) for _, parts in pieces)
         with self.backend.settings():
             if interpreter.merges:
-                for later in self.map(_partial(node, interpreter), tiles):
+                reducer = Reducer(partial, (node.key, interpreter.key([node])), is_small=False)
+                for later in self.map(reducer, tiles):
                     carry = later if carry is None else interpreter.merge(node, carry, later)
             else:
                 for (start, _), args in zip(pieces, self.map(_RESULTS, tiles), strict=True):

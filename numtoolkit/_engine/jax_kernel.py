@@ -1,35 +1,27 @@
 """The package's own kernels: the modelled arithmetic, jitted."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from numtoolkit._engine.boxes import whole
 from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
+from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import is_resident, native
 from numtoolkit._engine.views import viewed
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT64, INT64, Format, format_of
+from numtoolkit._floats.formats import FLOAT64, INT64, format_of
 from numtoolkit._floats.rounding import encode, round_to, spacing
 from numtoolkit._floats.store import Store
-from numtoolkit._graph.nodes import VIEWS, Node, walk
+from numtoolkit._graph.nodes import VIEWS, Node
 from numtoolkit._interpreters.emulation import Emulation
 from numtoolkit._interpreters.multiply_add import add_to_odd
 from numtoolkit._interpreters.unbounded import Unbounded
 
-
-@dataclass(frozen=True)
-class _Recipe:
-    root: Node = field(compare=False)
-    key: int  # the root's
-    working: Format
-    computes: bool
-    store: Store
-    unbounded: bool
+_recall = Memo(256)
 
 
 def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
@@ -38,10 +30,12 @@ def run_on_jax(problem: Problem, *, unbounded: bool = False) -> np.ndarray:
     With `unbounded`, its steps neither overflow nor underflow.
     """
     tensors = {n.name: _for_xla(problem.inputs[n.name]) for n in problem.nodes if n.kind == "input"}
-    root, store, fmt = problem.root, problem.store, problem.store.format
+    store, fmt = problem.store, problem.store.format
     if not suits_xla(fmt):  # its numbers come back in float64
         store = replace(store, format=replace(fmt, storage="float64"))
-    kernel = _compile(_Recipe(root, root.key, problem.working, problem.computes, store, unbounded))
+    bare = Problem(problem.root, {}, None, store, problem.working)
+    key = bare.root.key, bare.working, store, unbounded
+    kernel = _recall(key, lambda: load_jax().jit(partial(_kernel, bare, unbounded)))
     with own_jax_settings():
         output = np.array(kernel(np.int64(0), tensors))
     return output if suits_xla(fmt) else encode(output, fmt)
@@ -53,36 +47,30 @@ def _for_xla(tensor: Array) -> Array:
     return tensor if is_resident(tensor) else native(tensor)
 
 
-@functools.lru_cache(maxsize=256)
-def _compile(recipe: _Recipe) -> Callable[..., Array]:
-    xp = load_jax().numpy
-
-    def kernel(runtime_zero: Array, tensors: dict[str, Array]) -> Array:
-        carrier = _carrier(recipe, [tensor.dtype for tensor in tensors.values()])
-        model = Emulation(recipe.working, recipe.computes, xp, carrier, runtime_zero)
-        interpreter: Any = Unbounded(model) if recipe.unbounded else model
-        done: dict[Node, Any] = {}
-        for node in walk([recipe.root]):
-            args = [done[arg] for arg in node.args]
-            if node.kind in VIEWS:
-                held = [whole(arg.shape) for arg in node.args]
-                done[node] = viewed(interpreter, node, whole(node.shape), args, held)
-            elif args:
-                done[node] = interpreter.apply(node, args)
-            elif node.kind == "input":
-                done[node] = interpreter.leaf(node, tensors[node.name])
-            elif node.kind == "positions":
-                done[node] = interpreter.leaf(node, xp.arange(node.size) + node.value)
-            else:
-                done[node] = interpreter.leaf(node, xp.full(node.shape, node.value))
-        result = done[recipe.root]
-        return _stored(result.over(0) if recipe.unbounded else result.value, recipe.store, xp)
-
-    return load_jax().jit(kernel)  # type: ignore[no-any-return]
+def _kernel(problem: Problem, unbounded: bool, zero: Array, tensors: dict[str, Array]) -> Array:
+    xp, carrier = load_jax().numpy, _carrier(problem, [x.dtype for x in tensors.values()])
+    model = Emulation(problem.working, problem.computes, xp, carrier, zero)
+    interpreter: Any = Unbounded(model) if unbounded else model
+    done: dict[Node, Any] = {}
+    for node in problem.nodes:
+        args = [done[arg] for arg in node.args]
+        if node.kind in VIEWS:
+            held = [whole(arg.shape) for arg in node.args]
+            done[node] = viewed(interpreter, node, whole(node.shape), args, held)
+        elif args:
+            done[node] = interpreter.apply(node, args)
+        elif node.kind == "input":
+            done[node] = interpreter.leaf(node, tensors[node.name])
+        elif node.kind == "positions":
+            done[node] = interpreter.leaf(node, xp.arange(node.size) + node.value)
+        else:
+            done[node] = interpreter.leaf(node, xp.full(node.shape, node.value))
+    result = done[problem.root]
+    return _stored(result.over(0) if unbounded else result.value, problem.store, xp)
 
 
-def _carrier(recipe: _Recipe, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
-    is_exact = recipe.working.is_integer or not recipe.computes
+def _carrier(problem: Problem, dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    is_exact = problem.working.is_integer or not problem.computes
     if not (is_exact and all(dtype.kind in "iu" for dtype in dtypes)):
         return np.dtype(np.float64)
     return np.dtype(np.uint64 if np.dtype(np.uint64) in dtypes else np.int64)

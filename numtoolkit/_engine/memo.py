@@ -1,8 +1,12 @@
 """Remember a closure's result by a key, without keeping the tensors that it closes over."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+from numtoolkit._graph.nodes import Node
+
+Result = TypeVar("Result")
 
 
 class Memo:
@@ -15,3 +19,7 @@ class Memo:
         if not (slot := self.slot_of(key)):
             slot.append(make())
         return slot[0]
+
+    def of_graph(self, roots: Iterable[Node], key: Hashable, make: Callable[[], Result]) -> Result:
+        """Return the same for a key that holds nodes. A function's weights are not kept alive."""
+        return make() if any(root.has_constants for root in roots) else self(key, make)

@@ -1,5 +1,6 @@
 """Passes over a problem. Each hands every tile to a reducer, and keeps only what that returns."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -11,7 +12,7 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
-from numtoolkit._engine.host.finite_tiles import summarise_finite
+from numtoolkit._engine.host.errors import summarise_finite
 from numtoolkit._engine.placement import belongs_on_gpu, is_diagnosed_on_gpu
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.progress import Progress
@@ -24,7 +25,7 @@ from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._interpreters.bound import Bound
 from numtoolkit._interpreters.interpreter import Interpreter, Value
-from numtoolkit._interpreters.lazy_bound import DeferredBound
+from numtoolkit._interpreters.lazy_bound import DeferredBound, resolved
 from numtoolkit._interpreters.values import Values
 from numtoolkit._interpreters.variance import DEVIATIONS
 
@@ -37,21 +38,21 @@ def sweep(
     reduce: Callable[[Tile], Result],
     box: Box | None = None,
     backend: Backend = HOST,
-) -> Iterator[Result]:
-    """Yield what `reduce` makes of each tile of the output, or of a box of it, in order."""
+) -> Iterator[tuple[Box, Result]]:
+    """Yield each tile's box of the output, or of a box of it, and what `reduce` makes of it."""
     if box is None:
         problem, box = problem.on_host if backend.xp is np else problem, boxes.whole(problem.shape)
+    started: deque[Box] = deque()
+
+    def start(tile: Tile) -> Tile:
+        started.append(tile.parts[0])
+        return tile
+
     with Progress() as progress:
         evaluator = Evaluator(problem.inputs, interpreter, backend, progress=progress)
-        if boxes.volume(box):
-            yield from evaluator.map(reduce, evaluator.tiles((problem.root,), (box,)))
-
-
-def judged(problem: Problem, tile: Tile) -> Judged:
-    """Return the verdicts on a tile that a budget has evaluated."""
-    assert problem.actual is not None
-    estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
-    return judge(problem, estimate, tile.stored(problem.actual))
+        tiles = evaluator.tiles((problem.root,), (box,)) if boxes.volume(box) else ()
+        for result in evaluator.map(reduce, map(start, tiles)):
+            yield started.popleft(), result
 
 
 def over_verdicts(
@@ -63,7 +64,11 @@ def over_verdicts(
 
         return verdicts_on_device(problem, visit)
     problem = problem.on_host if box is None else problem
-    return sweep(problem, problem.budget(), lambda t: visit(t.parts[0], judged(problem, t)), box)
+
+    def reduce(tile: Tile) -> Result:
+        return visit(tile.parts[0], judge(problem, tile.estimate(), tile.stored(problem.output)))
+
+    return (result for _, result in sweep(problem, problem.budget(), reduce, box))
 
 
 def over_marks(
@@ -76,10 +81,7 @@ def over_marks(
 def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: Any) -> np.ndarray:
     """Return one value for each element of the output."""
     found: np.ndarray = np.empty(problem.shape, dtype)
-    for _ in over_verdicts(
-        problem, lambda box, one: found.__setitem__(boxes.slices(box), pick(one))
-    ):
-        pass
+    list(over_verdicts(problem, lambda box, one: found.__setitem__(boxes.slices(box), pick(one))))
     return found
 
 
@@ -98,24 +100,23 @@ def summarise_problem(problem: Problem, box: Box | None = None) -> Summary:
 
 def summarise_on_host(problem: Problem, box: Box | None = None) -> Summary:
     problem = problem.on_host if box is None else problem
-    actual, budget, so_far = problem.actual, _quickest_budget(problem), Summary()
-    assert actual is not None
+    budget, so_far = _quickest_budget(problem), Summary()
 
     def reduce(tile: Tile) -> Summary:
-        (result,), stored, (part,), found = tile.results(), tile.stored(actual), tile.parts, None
-        result = result if isinstance(budget, Bound) else budget.estimate(result)
+        stored, (part,), found = tile.stored(problem.output), tile.parts, None
+        result = tile.results()[0] if isinstance(budget, Bound) else tile.estimate()
         if problem.rounds_plainly:
             first = boxes.offset_of(problem.shape, [span[0] for span in part])
             found = summarise_finite(problem.store, result, stored, so_far, first)
         if found is None:
-            whole = budget.estimate(result) if isinstance(budget, Bound) else result
+            whole = resolved(result)
             whole = whole._replace(value=np.asarray(whole.value, problem.carrier))
             found = summarise(judge(problem, whole, stored), problem.store.format)
         return relocated(found, part, problem.shape)
 
     # Merging costs less in batches, and the first ones soon show the others what to beat.
     tiles, batch = sweep(problem, budget, reduce, box), 1
-    while summaries := list(islice(tiles, batch)):
+    while summaries := [summary for _, summary in islice(tiles, batch)]:
         so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
     return so_far
 
@@ -174,8 +175,7 @@ def _values(problem: Problem, interpreter: Interpreter[Any], as_output: bool) ->
         kept = encode(store.round(value), store.format) if as_output else store.confine(value)
         found[boxes.slices(tile.parts[0])] = kept
 
-    for _ in sweep(problem, interpreter, write):
-        pass
+    list(sweep(problem, interpreter, write))
     return found
 
 

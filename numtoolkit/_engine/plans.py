@@ -3,15 +3,15 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span, volume
 from numtoolkit._engine.memo import Memo
-from numtoolkit._graph.nodes import REDUCTIONS, Node
+from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 
 IsKnown: TypeAlias = Callable[[Node, Box], bool]
 _PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise op
@@ -29,10 +29,6 @@ class Room(NamedTuple):
     most: int
 
 
-def _nothing(node: Node, box: Box) -> bool:
-    return False
-
-
 @dataclass(frozen=True, eq=False)
 class Plan:
     boxes: dict[Node, Box]  # each node after its operands
@@ -42,7 +38,7 @@ class Plan:
 
     @classmethod
     def of(
-        cls, wanted: Mapping[Node, Box], is_known: IsKnown = _nothing, picks: bool = False
+        cls, wanted: Mapping[Node, Box], is_known: IsKnown | None = None, picks: bool = False
     ) -> "Plan":
         """With `picks`, a sparse view of tensors is read at its own elements."""
         asked, operands, known = dict(wanted), {}, set()
@@ -51,7 +47,7 @@ class Plan:
         pending = sorted((-node.height, next(order), node) for node in wanted)
         while pending:
             node = heapq.heappop(pending)[2]
-            if is_known(node, asked[node]):
+            if is_known and is_known(node, asked[node]):
                 known.add(node)
             elif node.args and volume(asked[node]):
                 box = boxes.computed_box(node, asked[node])
@@ -63,7 +59,9 @@ class Plan:
                     if arg not in asked:
                         heapq.heappush(pending, (-arg.height, next(order), arg))
                     asked[arg] = boxes.joined(asked.get(arg, part), part)
-        return cls({node: asked[node] for node in _depth_first(wanted, operands)}, operands, known)
+        # In this order, few values are held at once.
+        depth_first = walk(wanted, stop=lambda node: node not in operands)
+        return cls({node: asked[node] for node in depth_first if node in asked}, operands, known)
 
     @cached_property
     def sizes(self) -> dict[Node, int]:
@@ -102,18 +100,6 @@ class Plan:
         ]
 
 
-def from_nothing(wanted: tuple[tuple[Node, Box], ...], picks: bool) -> Plan:
-    """Return a plan in which no node is known. A test asks for the same ones again and again."""
-    # A cache must not keep a function's weights alive.
-    has_tensors = any(root.has_constants for root, _ in wanted)
-    return (_cached_plan.__wrapped__ if has_tensors else _cached_plan)(wanted, picks)
-
-
-@lru_cache(128)
-def _cached_plan(wanted: tuple[tuple[Node, Box], ...], picks: bool) -> Plan:
-    return Plan.of(dict(wanted), picks=picks)
-
-
 def _is_sparse(node: Node, box: Box, parts: list[tuple[Node, Box]]) -> bool:
     if not node.is_stored or node.kind == "permute":
         return False
@@ -126,22 +112,6 @@ def _runs(tensor: Node, box: Box) -> int:
     return volume(box[: cut[-1]]) - 1 if cut and volume(box) else 0
 
 
-def _depth_first(
-    roots: Mapping[Node, Box], operands: Mapping[Node, list[tuple[Node, Box]]]
-) -> Iterator[Node]:
-    """In this order, few values are held at once."""
-    seen: set[Node] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, is_ready = pending.pop()
-        if is_ready:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            pending += [(arg, False) for arg, _ in reversed(operands.get(node, ()))]
-
-
 def demands(root: Node, box: Box) -> dict[Node, Box]:
     """Return the box of each node that a box of `root` needs."""
     return Plan.of({root: box}).boxes
@@ -151,11 +121,12 @@ def work_of(root: Node, box: Box | None = None) -> int:
     return Plan.of({root: boxes.whole(root.shape) if box is None else box}).work
 
 
-def wanted_of(roots: Sequence[Node], parts: Sequence[Box]) -> dict[Node, Box]:
+def wanted_of(parts: Iterable[tuple[Node, Box]]) -> dict[Node, Box]:
+    """Return one box for each node, which holds all its parts that are not empty."""
     wanted: dict[Node, Box] = {}
-    for root, box in zip(roots, parts, strict=True):
+    for node, box in parts:
         if volume(box):
-            wanted[root] = boxes.joined(wanted.get(root, box), box)
+            wanted[node] = boxes.joined(wanted.get(node, box), box)
     return wanted
 
 
@@ -174,7 +145,7 @@ def counts_of_tiles(
     """
 
     def first_tile(counts: list[int]) -> _Cost:
-        wanted = wanted_of(roots, _tile(parts, counts, [0] * len(counts)))
+        wanted = wanted_of(zip(roots, _tile(parts, counts, [0] * len(counts)), strict=True))
         made = plan(wanted)
         return _Cost(made.work / max(sum(map(volume, wanted.values())), 1), counts[::-1], made)
 

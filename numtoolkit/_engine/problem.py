@@ -27,6 +27,7 @@ from numtoolkit._interpreters.lazy_bound import LowerBound
 from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
 
 ACTUAL = "@actual"  # the input that holds the kernel's output; no op's input can be so named
+_KEEP_POSITIVE = ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +49,23 @@ class Problem:
     is_comparison: bool = False  # the root is a given reference, so every element has an answer
 
     def but(self, **changes: Any) -> "Problem":
-        changed = replace(self, **changes)
-        for name, fields in _DEPENDS_ON.items():
-            if name in vars(self) and changes.keys().isdisjoint(fields):
-                vars(changed)[name] = vars(self)[name]
-        return changed
+        return replace(self, **changes)
 
     @property
     def shape(self) -> Shape:
         return self.root.shape
+
+    @property
+    def output(self) -> Node:
+        """The kernel's, in a problem that has one."""
+        assert self.actual is not None
+        return self.actual
+
+    @property
+    def frame(self) -> Rows:
+        """The rows of a problem that is in normal form."""
+        assert self.rows is not None
+        return self.rows
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -225,15 +234,6 @@ class Problem:
             return self.but(inputs=inputs)
         root, *actual = rewrite(list(filter(None, [self.root, self.actual])), download)
         return self.but(root=root, inputs=inputs, actual=next(iter(actual), None))
-
-
-# A changed problem need not work these out again, unless one of these fields has changed.
-_DEPENDS_ON = {
-    **dict.fromkeys(("nodes", "last", "computes", "stands_alone", "gives_positions"), ("root",)),
-    "leaves": ("root", "actual"),
-    "_has_long_integers": ("root", "store"),
-}
-_KEEP_POSITIVE = ("add", "mul", "div", "sum", "sqrt", "rsqrt", "square", "abs")
 
 
 def is_narrow(node: Node, working: Format) -> bool:

@@ -1,11 +1,11 @@
 """A progress bar for passes that turn out to be long."""
 
-import threading
+import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
 PATIENCE = 2.0  # seconds
 _WANTED = ContextVar("progress", default=True)
@@ -20,50 +20,35 @@ def showing_progress(wanted: bool) -> Iterator[None]:
         _WANTED.reset(token)
 
 
-class Progress:
-    """It shows in a terminal or a notebook, never in a log, and is cleared at the end."""
+class Progress(ExitStack):
+    """The bar of one pass. A short pass never imports tqdm."""
 
     def __init__(self) -> None:
+        super().__init__()
+        self._due = time.monotonic() + (PATIENCE if _WANTED.get() else math.inf)
         self._done = 0.0
-        self._started: float | None = None
         self._bar: Any = None
-        self._lock = threading.Lock()
 
-    def __enter__(self) -> Self:
-        self._done, self._started = 0.0, time.monotonic() if _WANTED.get() else None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            if self._bar is not None:
-                self._bar.close()
-            self._bar = self._started = None
-
-    def advance(self, amount: float) -> None:
-        """`amount` is a share of the whole pass."""
-        with self._lock:
-            amount = min(amount, 1 - self._done)
-            self._done += amount
-            if self._bar is not None:
-                self._bar.update(amount)
-            elif self._started is not None and time.monotonic() - self._started >= PATIENCE:
-                from tqdm.auto import tqdm
-
-                self._bar = tqdm(
-                    desc="numtoolkit",
-                    total=1,
-                    initial=self._done,
-                    bar_format="{l_bar}{bar}| {remaining} left",
-                    leave=False,
-                    disable=None,
-                )
+    def advance(self, share: float) -> None:
+        share = min(share, 1 - self._done)
+        self._done += share
+        if self._bar is not None:
+            self._bar.update(share)
+        elif time.monotonic() >= self._due:
+            layout = "{l_bar}{bar}| {remaining} left"
+            bar = _bar(desc="numtoolkit", total=1, initial=self._done, bar_format=layout)
+            self._bar = self.enter_context(bar)
 
 
 @contextmanager
 def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Any]:
-    """It appears after a second, in a terminal or a notebook, and leaves nothing behind."""
+    """Yield a bar that appears after a second. Unless it is `shown`, no pass shows its own."""
+    with _bar(shown, total=total, unit=unit, delay=1) as bar, showing_progress(shown):
+        yield bar
+
+
+def _bar(shown: bool = True, **options: Any) -> Any:
+    """Return one that shows in a terminal or a notebook, never in a log, and is cleared after."""
     from tqdm.auto import tqdm
 
-    bar = tqdm(total=total, unit=unit, disable=None if shown else True, delay=1, leave=False)
-    with bar, showing_progress(shown):
-        yield bar
+    return tqdm(disable=None if shown else True, leave=False, **options)

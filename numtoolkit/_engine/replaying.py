@@ -12,15 +12,13 @@ import numpy as np
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.device import load_jax
-from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
+from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Reducer, Tile
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.placement import is_diagnosed_on_gpu
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.arrays import Array, namespace, total, widen
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
-from numtoolkit._interpreters.interpreter import Interpreter
 
 _COUNTEREXAMPLES = 6
 _MOST_TURNS = 1 << 13
@@ -71,18 +69,16 @@ class Replay:
         return structure.but(level=max(model.level, *structure.levels)) if is_widest else structure
 
     @cached_property
-    def _budgets(self) -> list[tuple[Problem, Evaluator[Any]]]:
-        problems = self.structure, self.original
-        return [(one, Evaluator(one.inputs, one.budget())) for one in problems]
+    def _evaluators(self) -> dict[Problem, Evaluator[Any]]:
+        return {one: Evaluator(one.inputs, one.budget()) for one in (self.structure, self.original)}
 
-    def bound(self, box: Box, which: int = 0, beside: Tile | None = None) -> Array | None:
-        """Return the model's bound on a box, or with `which` = 1 the original's."""
-        problem, evaluator = self._budgets[which]
-        if beside is None or (xp := beside.evaluator.backend.xp) is np:
-            return evaluator.interpreter.estimate(evaluator(problem.root, box)).bound
-        evaluator = beside.evaluator.but(interpreter=problem.budget(xp), known={})
-        result = Tile(evaluator, (problem.root,), (box,)).results()[0]
-        return evaluator.interpreter.estimate(result).bound
+    def _bound(self, tile: Tile, problem: Problem) -> Array | None:
+        """Return the bound of the structure or of the original, on a tile of the model."""
+        if (xp := tile.evaluator.backend.xp) is np:
+            evaluator = self._evaluators[problem]
+            return evaluator.interpreter.estimate(evaluator(problem.root, *tile.parts)).bound
+        there = replace(tile, roots=(problem.root,)).but(interpreter=problem.budget(xp), known={})
+        return there.estimate().bound
 
     def reaches(self, actual: Array, value: Array, bound: Array | None) -> Array:
         """Return where the output is within rounding of the model's values."""
@@ -100,32 +96,30 @@ class Replay:
 
     def sorted(self, tile: Tile, negligible: float = 0.0) -> Sorted:
         """No budget is computed if the share of mismatches is `negligible`."""
-        model, (box,) = self.model, tile.parts
-        assert model.actual is not None
-        estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
-        actual = widen(tile.stored(model.actual), model.carrier)
+        model, estimate = self.model, tile.estimate()
+        actual = widen(tile.stored(model.output), model.carrier)
         xp, value = namespace(actual), estimate.value.astype(model.carrier)
         predicted = model.store.round(value)
-        matched = same_bits(actual, predicted)
+        matched = _same_bits(actual, predicted)
         unknown = (
             ~matched & xp.isnan(predicted) & (self.has_unknowns or not model.store.format.has_nan)
         )
         left = ~(matched | unknown)
-        for which in range(2):
+        for problem in (self.structure, self.original):
             if xp is not np or np.count_nonzero(left) > negligible * left.size:
-                is_known = not (which or self._is_emulated)
-                bound = estimate.bound if is_known else self.bound(box, which, tile)
+                is_known = problem is self.structure and not self._is_emulated
+                bound = estimate.bound if is_known else self._bound(tile, problem)
                 left = left & ~self.reaches(actual, value, bound)
         return Sorted(matched, unknown, left)
 
-    def _judge(self, xp: Any = np) -> tuple[Problem, Interpreter[Any]]:
+    def _sweep(self, reduce: Any, box: Box | None, backend: Backend = HOST) -> Iterator[Any]:
         if self._is_emulated:
-            return self.model, self.model.emulation(xp)
-        return self.structure, self.structure.budget(xp)
+            return sweep(self.model, self.model.emulation(backend.xp), reduce, box, backend)
+        return sweep(self.structure, self.structure.budget(backend.xp), reduce, box, backend)
 
-    def over(self, reduce: Any, box: Box | None = None) -> Any:
+    def over(self, reduce: Any, box: Box | None = None) -> Iterator[Any]:
         """Yield what `reduce` makes of each tile of the model's output."""
-        return sweep(*self._judge(), reduce, box)
+        return (result for _, result in self._sweep(reduce, box))
 
     @cached_property
     def _stays_on_gpu(self) -> bool:
@@ -138,17 +132,16 @@ class Replay:
             and all(_is_short(node) for node in ordered)
         )
 
-    def _tallies_on_gpu(self) -> Iterator[Tally]:
-        from numtoolkit._engine.gpu.diagnosing import counted_on_device
+    def _counts_on_gpu(self) -> Iterator[Any]:
+        from numtoolkit._engine.gpu.backend import Device
+        from numtoolkit._engine.gpu.diagnosing import FUSED, counted
 
-        model, budgets = self.model, [(p, e.interpreter) for p, e in self._budgets]
-        assert model.actual is not None
-        keys = (budget.key(problem.nodes) for problem, budget in budgets)
+        model, budgets = self.model, self._evaluators
+        keys = (budget.interpreter.key(problem.nodes) for problem, budget in budgets.items())
         key = Sorted, model.store, model.is_bounded, self._is_emulated, self.has_unknowns, *keys
-        others = (model.actual, 0), *((problem.root, 0) for problem, _ in budgets)
-        flags = Reducer(self.sorted, key, others)
-        for counts, missed in counted_on_device(*self._judge(load_jax().numpy), flags):
-            yield Tally(*counts, tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
+        others = (model.output, 0), *((problem.root, 0) for problem in budgets)
+        count = Reducer(lambda tile: counted(self.sorted(tile)), key, others)
+        return self._sweep(count, None, Device.of(model, FUSED))
 
     def tally(
         self,
@@ -159,18 +152,18 @@ class Replay:
     ) -> Tally:
         """Return the counts. The pass ends early past `most` unexplained, or past the deadline."""
 
-        def reduce(tile: Tile) -> Tally:
+        def count(tile: Tile) -> tuple[list[int], np.ndarray]:
             flags = self.sorted(tile, negligible)
-            local = np.flatnonzero(flags.unexplained)
-            some = local[:: max(len(local) // _COUNTEREXAMPLES, 1)]
-            missed = boxes.flat_indices(tile.parts[0], some, self.model.shape)
-            counts = (int(np.count_nonzero(flag)) for flag in flags)
-            return Tally(flags.matched.size, *counts, tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
+            places = np.flatnonzero(flags.unexplained)
+            examples = places[:: max(len(places) // _COUNTEREXAMPLES, 1)]
+            return list(map(np.count_nonzero, flags)), examples
 
-        found = Tally()
-        is_on_gpu = box is None and self._stays_on_gpu
-        for part in self._tallies_on_gpu() if is_on_gpu else self.over(reduce, box):
-            found += part
+        found, is_on_gpu = Tally(), box is None and self._stays_on_gpu
+        for part, (counts, local) in (
+            self._counts_on_gpu() if is_on_gpu else self._sweep(count, box)
+        ):
+            missed = boxes.flat_indices(part, local[local >= 0], self.model.shape)
+            found += Tally(boxes.volume(part), *map(int, counts), tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
             if found.unexplained > most or time.monotonic() > deadline:
                 break
         return found
@@ -182,7 +175,7 @@ def _is_short(node: Node) -> bool:
     return is_plain and (order is None or order.turns(node.length) <= _MOST_TURNS)
 
 
-def same_bits(actual: Array, predicted: Array) -> Array:
+def _same_bits(actual: Array, predicted: Array) -> Array:
     """Return equality that tells the zeros apart, and takes any NaN for any other."""
     xp = namespace(actual, predicted)
     same_sign = xp.signbit(actual) == xp.signbit(predicted)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.verdicts import Judged
+from numtoolkit._engine.verdicts import PlainStore, judge
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import FLOAT32
+from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.lazy_bound import GUARD
 
-MOST_REJUDGED = 1 << 22  # elements of doubtful rows; beyond that a full check is as quick
 _ELEMENTS = 8192  # enough for a replay to tell models apart, and still inside the cache
 _ELEMENTS_REDUCED = 1 << 15  # more where each row gives just one output
 # An error must exceed this many ULPs to lean. A tie can fall either side of a half by path.
@@ -46,24 +46,38 @@ class Screened(NamedTuple):
     ulps: Array  # 0 where they are not finite
 
 
-def screened(judged: Judged) -> Screened:
-    xp = namespace(judged.ulps)
-    ulps = xp.where(xp.isfinite(judged.ulps), judged.ulps, 0)
-    leans = ~judged.correctly_rounded & ((abs(ulps) > LEANING) | (abs(ulps) < 1 - LEANING))
-    outward = xp.signbit(ulps) == xp.signbit(judged.reference)
-    doubtful = judged.outside
-    if judged.unjudged is not None and judged.bound is not None:
-        doubtful = doubtful | (judged.unjudged & ~xp.isfinite(judged.bound))
+def screened(problem: Problem, lower: Estimate, stored: Array) -> Screened:
+    """Return what the screen's budget makes of each element, on NumPy or under JAX."""
+    if lower.bound is not None and takes_lower_bound(problem):
+        lower = lower._replace(bound=GUARD * lower.bound)
+    if problem.rounds_plainly:
+        return _screened_plainly(PlainStore(problem.store.format), lower, stored)
+    _, reference, bound, ulps, right, doubtful, unjudged = judge(problem, lower, stored)
+    xp = namespace(ulps)
+    ulps = xp.where(xp.isfinite(ulps), ulps, 0)
+    leans = ~right & ((abs(ulps) > LEANING) | (abs(ulps) < 1 - LEANING))
+    outward = xp.signbit(ulps) == xp.signbit(reference)
+    if unjudged is not None and bound is not None:
+        doubtful = doubtful | (unjudged & ~xp.isfinite(bound))
     return Screened(doubtful, xp.where(leans, xp.where(outward, 1, -1), 0), ulps)
 
 
-def nearest_allowed(actual: Array, value: Array, lower: Array | None) -> Array:
-    """Return the number nearest to a finite `actual` that a correct kernel is surely allowed."""
-    if lower is None:
-        return value
-    xp, error = namespace(actual, value), actual - value
-    reach = xp.where(lower > 0, GUARD * lower, 0.0)
-    return xp.where(abs(error) < np.inf, value + xp.clip(error, -reach, reach), value)
+def _screened_plainly(store: PlainStore, lower: Estimate, stored: Array) -> Screened:
+    """The bound is used only for finite elements."""
+    (value, bound, also), actual = lower, stored.astype(np.float64)
+    xp, error, nearest = namespace(value), actual - value, value
+    ulps = error * store.per_ulp(value)
+    is_finite = abs(ulps) < np.inf
+    if bound is not None:
+        reach = xp.where(is_finite & (bound > 0), bound, 0.0)
+        nearest = xp.where(abs(error) < reach, actual, value + xp.copysign(reach, error))
+    sure = store.matches(actual, nearest)
+    for other in also:
+        sure |= store.matches(actual, other)
+    ulps = xp.where(is_finite, ulps, 0)
+    outward = xp.where(xp.signbit(value), -ulps, ulps)
+    lean = (outward > LEANING).astype(np.int32) - (outward < -LEANING).astype(np.int32)
+    return Screened(~sure, lean, ulps)
 
 
 def takes_lower_bound(problem: Problem) -> bool:
@@ -73,13 +87,7 @@ def takes_lower_bound(problem: Problem) -> bool:
 
 def rows_wanted(problem: Problem) -> int:
     """Return how many rows a sample of a problem in normal form has."""
-    assert problem.rows is not None
-    length, is_reduced = problem.rows.length, problem.shape != problem.rows.shape
+    length, is_reduced = problem.frame.length, problem.shape != problem.frame.shape
     room = (_ELEMENTS_REDUCED if is_reduced else _ELEMENTS) // max(length, 1)
     fewest = 2 if length > _ELEMENTS_REDUCED else 8 if is_reduced else 4
     return min(max(room, fewest), _ELEMENTS)
-
-
-def most_doubtful_rows(problem: Problem) -> int:
-    assert problem.rows is not None
-    return MOST_REJUDGED // max(problem.rows.length, 1)

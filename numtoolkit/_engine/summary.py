@@ -1,15 +1,16 @@
 """What one pass keeps of a tensor's errors: small, and the same whichever way it was tiled."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numtoolkit._engine.boxes import Box, flat_indices, lengths
 from numtoolkit._engine.verdicts import Judged
+from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._floats.formats import Format
 
 # The histogram's bins of |ULP error| end at these, inclusive. Two more follow: larger, infinite.
@@ -55,6 +56,23 @@ class Summary:
         columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(cls)}
         return cls(**{name: _MERGES.get(name, sum)(column) for name, column in columns.items()})
 
+    @classmethod
+    def counting(cls, size: int, counts: Iterable[float], **rest: Any) -> "Summary":
+        """Return the summary of a tile, from how often each flag of its `Terms` is true."""
+        wrong, outside, unjudged, signed_zeros, flushed, nans, infinities, *above = map(int, counts)
+        return cls(
+            size=size,
+            unjudged=unjudged,
+            outside=outside,
+            correctly_rounded=size - wrong,
+            nan_mismatches=nans,
+            infinity_mismatches=infinities,
+            signed_zero_mismatches=signed_zeros,
+            flushed=flushed,
+            histogram=tuple(more - fewer for more, fewer in pairwise([size - unjudged, *above, 0])),
+            **rest,
+        )
+
     def __add__(self, other: "Summary") -> "Summary":
         return Summary.of([self, other])
 
@@ -87,12 +105,10 @@ _MERGES: dict[str, Callable[[list[Any]], Any]] = {
 }
 
 
-def worst_of(
-    actual: np.ndarray, reference: np.ndarray, ulps: np.ndarray, to_beat: float
-) -> tuple[Element, ...]:
-    """The worst elements of a flat tile, among those whose error is at least `to_beat`."""
+def worst_of(actual: np.ndarray, reference: np.ndarray, ulps: np.ndarray) -> tuple[Element, ...]:
+    """Return the worst elements of a flat tile, among those that have any error."""
     size = np.abs(ulps)
-    places = np.flatnonzero(size >= to_beat)
+    places = np.flatnonzero(size > 0)
     if places.size > WORST_KEPT:
         size = size[places]
         cut = np.partition(size, -WORST_KEPT)[-WORST_KEPT]
@@ -111,50 +127,48 @@ def suspects_of(outside: np.ndarray) -> tuple[int, ...]:
     return tuple(places[:: max(1, places.size // 32)].tolist()) or (int(outside.argmax()),)
 
 
-def _norm(values: np.ndarray) -> float:
-    largest = np.abs(values).max(initial=0)
-    return float(largest * np.sqrt(np.square(values / largest).sum())) if largest else 0.0
+def _norm(sizes: np.ndarray) -> float:
+    largest = sizes.max(initial=0)
+    return float(largest * np.sqrt(np.square(sizes / largest).sum())) if largest else 0.0
+
+
+class Terms(NamedTuple):
+    """What each element adds to a summary, on NumPy or under JAX. A true zero adds nothing."""
+
+    flags: list[Array]
+    ulps: Array  # 0 where they are infinite
+    error: Array  # this and the reference are sizes, and 0 unless both are finite
+    reference: Array
+
+    @classmethod
+    def of(cls, judged: Judged, fmt: Format) -> "Terms":
+        actual, reference, _, ulps, right, outside, unjudged = judged
+        xp, size, zero = namespace(ulps), abs(ulps), (actual == 0) & (not fmt.is_integer)
+        broken, finite = size == np.inf, xp.isfinite(actual) & xp.isfinite(reference)
+        is_nan = broken & (xp.isnan(actual) | xp.isnan(reference))
+        other_sign = (xp.signbit(actual) != xp.signbit(reference)) & fmt.has_negative_zero
+        flushed = zero & ~right & (abs(reference) < fmt.smallest_normal)
+        flags = [~right, outside, xp.zeros_like(right) if unjudged is None else unjudged]
+        flags += [zero & right & other_sign, flushed, is_nan, broken & ~is_nan & ~finite]
+        flags += [*(size > edge for edge in HISTOGRAM_EDGES), broken]
+        sizes = (xp.where(finite, abs(x), 0) for x in (actual - reference, reference))
+        return cls(flags, xp.where(broken, 0, ulps), *sizes)
 
 
 def summarise(judged: Judged, fmt: Format) -> Summary:
-    """Summarise one NumPy tile. Indices are flat within the tile."""
-    actual, reference, ulps = (np.ravel(a) for a in (judged.actual, judged.reference, judged.ulps))
-    size = np.abs(ulps)
-    unjudged = 0 if judged.unjudged is None else np.count_nonzero(judged.unjudged)
-    beyond = [np.count_nonzero(size > edge) for edge in HISTOGRAM_EDGES]
-    above: list[Any] = [size.size - unjudged, *beyond, np.count_nonzero(size == np.inf), 0]
-
-    worst = worst_of(actual, reference, ulps, math.ulp(0))
-    outside = np.ravel(judged.outside)
-
-    broken = size == np.inf
-    is_nan = broken & (np.isnan(actual) | np.isnan(reference))
-    is_infinite = broken & ~is_nan & (np.isinf(actual) | np.isinf(reference))
-    zero = (actual == 0) & (not fmt.is_integer)
-    right = np.ravel(judged.correctly_rounded)
-    other_sign = (np.signbit(actual) != np.signbit(reference)) & fmt.has_negative_zero
-    finite = np.isfinite(actual) & np.isfinite(reference)
-    error, reference = np.abs(actual - reference)[finite], reference[finite]
-    return Summary(
-        size=size.size,
-        unjudged=int(unjudged),
-        outside=int(np.count_nonzero(outside)),
-        correctly_rounded=int(np.count_nonzero(right)),
-        nan_mismatches=int(np.count_nonzero(is_nan)),
-        infinity_mismatches=int(np.count_nonzero(is_infinite)),
-        signed_zero_mismatches=int(np.count_nonzero(zero & right & other_sign)),
-        flushed=int(
-            np.count_nonzero((zero & ~right)[finite] & (abs(reference) < fmt.smallest_normal))
-        ),
-        absolute_ulp_sum=float(size[~broken].sum()),
-        signed_ulp_sum=float(ulps[~broken].sum()),
+    """Return the summary of one NumPy tile. Indices are flat within the tile."""
+    flags, ulps, error, reference = Terms.of(judged, fmt)
+    return Summary.counting(
+        ulps.size,
+        map(np.count_nonzero, flags),
+        absolute_ulp_sum=float(abs(ulps).sum()),
+        signed_ulp_sum=float(ulps.sum()),
         max_absolute_error=float(error.max(initial=0)),
-        max_relative_error=float((error / abs(reference)).max(initial=0, where=reference != 0)),
+        max_relative_error=float((error / reference).max(initial=0, where=reference != 0)),
         error_norm=_norm(error),
         reference_norm=_norm(reference),
-        histogram=tuple(int(more - fewer) for more, fewer in pairwise(above)),
-        worst=worst,
-        suspects=suspects_of(outside),
+        worst=worst_of(*map(np.ravel, (judged.actual, judged.reference, judged.ulps))),
+        suspects=suspects_of(np.ravel(judged.outside)),
     )
 
 

@@ -253,7 +253,7 @@ def test_the_screen_lowers_for_cuda_once_for_all_its_tiles(on_path, monkeypatch)
         if key not in texts:
             traced = jax.jit(function).trace(*args)
             texts[key] = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return np.tile([0, 0, 1e3, 1, 0], (len(args[2]), 1, 1))  # which leave nothing in doubt
+        return np.array([[0, 0, 1e3, 1, 0]])  # which leave nothing in doubt
 
     monkeypatch.setattr(executables, "run", lower)
     with on_path("xla"):

@@ -7,7 +7,6 @@ from support.ordinary import FORMULAS, ordinary_kernel
 
 import numtoolkit as nt
 from numtoolkit._api import asserting
-from numtoolkit._engine import screening
 from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.host import screen as host_screen
@@ -126,14 +125,14 @@ def test_no_misrounded_element_hides_among_correctly_rounded_ones(dtype):
     for sign in (np.positive, np.negative):
         stored, exact = (sign(np.concatenate([each, filler])) for each in (wrong, value))
         with np.errstate(all="ignore"):
-            places = host_screen._few_misrounded(format_of(dtype), stored, exact)
+            places = np.flatnonzero(host_screen._may_be_misrounded(format_of(dtype), stored, exact))
         np.testing.assert_array_equal(places, np.arange(wrong.size))
 
 
 @pytest.mark.parametrize("path", ["numpy", "xla"])
 @pytest.mark.parametrize("wrong", [False, True])
 def test_more_doubtful_rows_than_are_listed_are_all_judged(path, wrong, on_path, monkeypatch):
-    monkeypatch.setattr(screening, "MOST_REJUDGED", 5)
+    monkeypatch.setattr(host_screen, "_MOST_REJUDGED", 5)
     case = nt.Case("mean", {"x": np.ones((1000, 16), F32)}, np.ones(1000, F32), axis=1)
     bound = collect(typical(case), lambda j: j.bound, float).ravel()
     # With no lower bound, every row is in doubt.

@@ -1,29 +1,33 @@
-"""A JAX device as the place where tiles are computed."""
+"""A JAX device as the place where tiles are computed.
+
+Tiles are of one kind if they differ only in place, and then one compiled program serves them.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import chain, islice
-from typing import Any, TypeVar
+from itertools import chain, pairwise
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine import boxes
+from numtoolkit._engine import boxes, plans
 from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
+from numtoolkit._engine.evaluation import Backend, Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu import executables
 from numtoolkit._engine.gpu.bounds import XlaBound, XlaLowerBound
-from numtoolkit._engine.gpu.kinds import Kind, Numbered, numbered
-from numtoolkit._engine.plans import Room
+from numtoolkit._engine.memo import Memo
+from numtoolkit._engine.plans import Plan, Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import download, is_resident, native
 from numtoolkit._engine.views import read, tensor_of
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
+from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.bound import Bound
 from numtoolkit._interpreters.emulation import Emulation
 from numtoolkit._interpreters.lazy_bound import LowerBound
@@ -31,11 +35,100 @@ from numtoolkit._interpreters.lazy_bound import LowerBound
 Result = TypeVar("Result")
 HELD = 1 << 24  # elements of a tile, where XLA holds several of its nodes in float64
 _MOST_UPLOADED = 1 << 29  # elements
-_LOOPED = 64  # tiles in one launch; Python could not start them as fast as a GPU ends them
+# XLA takes minutes over an unrolled loop, or overflows its stack. Op by op, each iteration reuses
+# the kernels of the first.
+_MOST_NODES = 500
+_graphs, _kinds = Memo(256), Memo(4096)
+
+
+class Kind(NamedTuple):
+    """It names nodes by their numbers, and so holds no tensor."""
+
+    key: int | None  # None if the tile cannot be compiled
+    leaves: dict[int, Box]  # the tensors and positions that it reads
+    known: dict[int, Box]
+
+
+class Numbered:
+    """The nodes of a reducer's tiles. Planning takes longer than a GPU's work, so it is cached."""
+
+    def __init__(self, roots: tuple[Node, ...], others: tuple[tuple[Node, int], ...]) -> None:
+        roots = *roots, *(node for node, _ in others)
+        self.others, self.nodes = others, walk(roots)
+        self.numbers = numbers = {node: number for number, node in enumerate(self.nodes)}
+        structure = tuple(
+            (
+                *(node.kind, node.op, node.axes, node.shape, node.name, node.format, node.numerics),
+                *(repr(node.value) if node.kind == "number" else "", *map(numbers.get, node.args)),
+            )
+            for node in self.nodes
+        )
+        ends = *map(numbers.get, roots), *(place for _, place in self.others)
+        self.key = hash((structure, ends))
+        self._places = hash(tuple(map(_places, self.nodes)))
+
+    @classmethod
+    def of(cls, roots: tuple[Node, ...], others: tuple[tuple[Node, int], ...]) -> "Numbered":
+        nodes = *roots, *(node for node, _ in others)
+        return _graphs.of_graph(nodes, (roots, others), lambda: cls(roots, others))
+
+    def kind_of(self, tile: Tile) -> Kind:
+        known = [(self.numbers.get(node), box) for node, (box, _) in tile.evaluator.known.items()]
+        return _kinds((self.key, self._places, tile.parts, *known), lambda: self._planned(tile))  # type: ignore[no-any-return]
+
+    def _planned(self, tile: Tile) -> Kind:
+        others = [(node, tile.parts[place]) for node, place in self.others]
+        further = Plan.of(plans.wanted_of(others))
+        numbers, leaves, facts = self.numbers, dict[Node, Box](), list[Hashable]()
+        for plan in (tile.plan, further):
+            for node, box in plan.boxes.items():
+                if not (node.args or node.kind == "number" or node in plan.known):
+                    leaves[node] = boxes.joined(leaves.get(node, box), box)
+        for plan, wanted in ((tile.plan, tile.wanted), (further, others)):
+            facts += [node in plan.boxes and _within(box, plan.boxes[node]) for node, box in wanted]
+            for node, box in plan.boxes.items():
+                place = _within(box, leaves.get(node, box))
+                facts += [numbers[node], node in plan.known, place, *_reads(node, plan)]
+        todo = {*tile.plan.operands, *further.operands}
+        compiles = len(todo) <= _MOST_NODES and all(map(_is_fixed, todo))
+        return Kind(
+            hash(tuple(facts)) if compiles else None,
+            {numbers[node]: box for node, box in leaves.items()},
+            {numbers[n]: box for n, box in tile.plan.boxes.items() if n in tile.plan.known},
+        )
+
+
+def _places(node: Node) -> Hashable:
+    """Return the only values of a node that boxes depend on."""
+    index = unviewed(node.args[1]).value if node.kind == "gather" else None
+    return index.tobytes() if isinstance(index, np.ndarray) else repr(index)
+
+
+def _within(inner: Box, outer: Box) -> Hashable:
+    return tuple((part.start, part.stop) for part in boxes.slices(inner, outer))
+
+
+def _reads(node: Node, plan: Plan) -> Iterator[Hashable]:
+    """Yield where a node finds its operands in the boxes that are made of them."""
+    parts = plan.operands.get(node, [])
+    yield from ((node.args.index(arg), _within(part, plan.boxes[arg])) for arg, part in parts)
+    if parts and node.kind == "reshape":
+        picks = boxes.reshape_picks(node, plan.boxes[node], parts[0][1])
+        yield from (wanted is not None and wanted.tobytes() for _, wanted in picks)
+
+
+def _is_fixed(node: Node) -> bool:
+    """Return whether an op does the same whatever its values, and has no index to refuse."""
+    if node.kind != "gather":
+        return node.kind not in ("argsort", "scatter")
+    index, length = unviewed(node.args[1]), node.args[0].shape[node.axis]
+    if index.kind == "constant" and isinstance(index.value, np.ndarray):
+        return bool(((index.value >= 0) & (index.value < length)).all())
+    return index.kind == "positions" and 0 <= index.value <= length - index.size
 
 
 @dataclass(frozen=True, eq=False)
-class Device:
+class Device(Backend):
     """Each tensor is uploaded once, so make one for each pass."""
 
     room: Room = field(default_factory=lambda: Room(HELD, HELD))
@@ -45,7 +138,7 @@ class Device:
     streams: bool = False  # whether each tile uploads its own part of the tensors instead
     has_folded: bool = False  # in a compiled tile: whether its rows were reduced beforehand
     _uploads: dict[int, tuple[Array, Array]] = field(default_factory=dict)
-    xp = jnp
+    xp: ClassVar[Any] = jnp
     settings = staticmethod(own_jax_settings)
 
     @classmethod
@@ -78,74 +171,47 @@ class Device:
     def map(self, reduce: Callable[[Tile], Result], tiles: Iterable[Tile]) -> Iterator[Result]:
         """Yield small results on the host, and others on the device."""
         assert isinstance(reduce, Reducer)
-        tiles, graph = iter(tiles), None
-        while batch := list(islice(tiles, _LOOPED if reduce.is_small and not self.streams else 1)):
-            graph = graph or numbered(batch[0].roots, reduce.others)
-            alike: dict[Any, list[tuple[Tile, Kind]]] = {}
-            found: dict[Tile, Result] = {}
-            for tile, kind in ((tile, graph.kind_of(tile)) for tile in batch):
-                loops = kind.key is not None and not kind.known
-                alike.setdefault(kind.key if loops else tile, []).append((tile, kind))
+        if not reduce.is_small:
+            return self._launched(reduce, tiles)
+        # Each is downloaded only once the next has been launched, so that the device never waits.
+        pairs = pairwise(chain(self._launched(reduce, tiles), [None]))
+        return (jax.tree.map(download, found) for found, _ in pairs)
+
+    def _launched(self, reducer: Reducer[Result], tiles: Iterable[Tile]) -> Iterator[Result]:
+        graph = None
+        for tile in tiles:
+            graph = graph or Numbered.of(tile.roots, reducer.others)
             with own_jax_settings():
-                for group in alike.values():
-                    results = self._reduced(reduce, graph, group)
-                    found.update(zip((tile for tile, _ in group), results, strict=True))
-            yield from (found[tile] for tile in batch)
+                if (kind := graph.kind_of(tile)).key is None:
+                    # The roots are made op by op, and only the reducer is compiled.
+                    tile = tile.but(known=tile.evaluator.run(tile.plan, tile.roots))
+                    kind = graph.kind_of(tile)
+                found = reducer(tile) if kind.key is None else self._run(reducer, tile, graph, kind)
+            yield found
 
-    def _reduced(
-        self, reducer: Reducer[Result], graph: Numbered, group: list[tuple[Tile, Kind]]
-    ) -> list[Result]:
-        tile, kind = group[0]
-        if kind.key is None:  # the roots are made op by op, and only the reducer is compiled
-            done = tile.evaluator.run(tile.plan, tile.roots)
-            tile = replace(tile, evaluator=tile.evaluator.but(known=done))
-            group = [(tile, kind := graph.kind_of(tile))]
-        is_whole = all(map(boxes.contains, tile.parts, (boxes.whole(r.shape) for r in tile.roots)))
-        loops = reducer.is_small and not (is_whole or kind.known or self.streams)
-        found = reducer(tile) if kind.key is None else self._launch(reducer, graph, group, loops)
-        found = jax.tree.map(download, found) if reducer.is_small else found
-        if not loops:
-            return [found]
-        return [jax.tree.map(lambda array: array[n], found) for n in range(len(group))]  # noqa: B023
-
-    def _launch(
-        self, reducer: Reducer[Any], graph: Numbered, group: list[tuple[Tile, Kind]], loops: bool
-    ) -> Any:
-        (tile, kind), nodes = group[0], graph.nodes
-        evaluator, leaves = tile.evaluator, {nodes[n]: box for n, box in kind.leaves.items()}
+    def _run(self, reducer: Reducer[Any], tile: Tile, graph: Numbered, kind: Kind) -> Any:
+        """Return what the kind's program makes of a tile. Its place is one of the arguments."""
+        evaluator, nodes = tile.evaluator, graph.nodes
+        leaves = {nodes[n]: box for n, box in kind.leaves.items()}
+        known = {nodes[n]: box for n, box in kind.known.items()}
         stored = [leaf for leaf in leaves if leaf.kind != "positions"]
-        cut = {leaf: read(leaf, leaves[leaf], evaluator.inputs) for leaf in stored if self.streams}
-        tensors = (Device(tensors=cut) if cut else self)._uploaded(stored, evaluator.inputs)
-        held = (evaluator.part(nodes[n], evaluator.known, box) for n, box in kind.known.items())
-        known = [value.each(lambda array: array) for value in held]  # with nothing pending
-        rows = [(len(group), *self.extent, *_starts(nodes, kind)) for _, kind in group]
-        rows += rows[:1] * (_LOOPED - len(rows) if loops else 0)
 
-        def of_tile(tensors: list[Array], known: list[Any], row: Array) -> Any:
-            numbers, whole = iter(row[1:]), dict(zip(stored, tensors, strict=True))
+        def program(tensors: list[Array], values: list[Any], place: Array) -> Any:
+            numbers, whole = iter(place), dict(zip(stored, tensors, strict=True))
             extent = [next(numbers).astype(np.int32) for _ in self.extent]
             parts = {n: _sliced(whole.get(n), box, numbers) for n, box in leaves.items()}
-            pairs = zip(kind.known.items(), known, strict=True)
-            given = {nodes[n]: (box, value) for (n, box), value in pairs}
-            backend = _Tracing(self.room, parts, extent, has_folded=bool(known), held=leaves)
+            given = dict(zip(known, zip(known.values(), values, strict=True), strict=True))
+            backend = _Tracing(tensors=parts, extent=extent, held=leaves, has_folded=bool(known))
             traced = Evaluator({}, evaluator.interpreter, backend, given)
-            return reducer(for_xla(Tile(traced, tile.roots, tile.parts)))
+            return reducer(for_xla(replace(tile, evaluator=traced)))
 
-        def program(tensors: list[Array], known: list[Any], rows: Array) -> Any:
-            if not loops:
-                return of_tile(tensors, known, rows[0])
-            each = functools.partial(jax.jit(of_tile), tensors, known)
-
-            def step(n: Array, found: Any) -> Any:
-                return jax.tree.map(lambda all_, one: all_.at[n].set(one), found, each(rows[n]))
-
-            types = jax.eval_shape(each, rows[0])
-            blank = jax.tree.map(lambda one: jnp.zeros((_LOOPED, *one.shape), one.dtype), types)
-            return jax.lax.fori_loop(0, rows[0, 0], step, blank)
-
-        numbers = _numbers(tuple(rows), tensors[0].device if tensors else None)
-        settings = evaluator.interpreter.key(nodes), reducer.key, loops
-        return executables.run((graph.key, kind.key, settings), program, tensors, known, numbers)
+        cut = {leaf: read(leaf, leaves[leaf], evaluator.inputs) for leaf in stored if self.streams}
+        tensors = (Device(tensors=cut) if cut else self)._uploaded(stored, evaluator.inputs)
+        held = (evaluator.part(node, evaluator.known, box) for node, box in known.items())
+        values = [value.each(lambda array: array) for value in held]  # with nothing pending
+        place = _numbers((*self.extent, *_starts(leaves)), tensors[0].device if tensors else None)
+        key = graph.key, kind.key, evaluator.interpreter.key(nodes), reducer.key
+        return executables.run(key, program, tensors, values, place)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,14 +233,13 @@ def _for_jax(tensor: Array, device: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _numbers(rows: tuple[Shape, ...], device: Any) -> Array:
-    return jax.device_put(np.array(rows, np.int64), device)
+def _numbers(numbers: Shape, device: Any) -> Array:
+    return jax.device_put(np.array(numbers, np.int64), device)
 
 
-def _starts(nodes: list[Node], kind: Kind) -> Iterable[int]:
-    firsts = (nodes[n].value if nodes[n].kind == "positions" else 0 for n in kind.leaves)
-    pairs = zip(firsts, kind.leaves.values(), strict=True)
-    return chain(*([first + span[0] for span in box] for first, box in pairs))
+def _starts(leaves: Mapping[Node, Box]) -> Iterator[int]:
+    for leaf, box in leaves.items():
+        yield from (span[0] + (leaf.value if leaf.kind == "positions" else 0) for span in box)
 
 
 def _sliced(tensor: Array | None, box: Box, starts: Iterator[Array]) -> Array:
@@ -187,19 +252,17 @@ def _sliced(tensor: Array | None, box: Box, starts: Iterator[Array]) -> Array:
 
 def for_xla(tile: Tile) -> Tile:
     """Return the tile with an interpreter that XLA will neither rewrite nor slow down."""
-    evaluator, interpreter, backend = tile.evaluator, tile.evaluator.interpreter, device_of(tile)
+    interpreter, backend = tile.evaluator.interpreter, device_of(tile)
     if isinstance(interpreter, Emulation):
         zero = jax.lax.optimization_barrier(jnp.zeros((), np.int64))
-        return replace(
-            tile, evaluator=evaluator.but(interpreter=replace(interpreter, runtime_zero=zero))
-        )
+        return tile.but(interpreter=replace(interpreter, runtime_zero=zero))
     if not isinstance(interpreter, Bound):
         return tile
     pending = [node for node in tile.plan.operands if node.kind in REDUCTIONS]
     settings = {one.name: getattr(interpreter, one.name) for one in fields(Bound)}
     settings["length"] = backend.extent[pending[0].axis] if pending and backend.extent else None
     kind = XlaLowerBound if isinstance(interpreter, LowerBound) else XlaBound
-    evaluator = evaluator.but(interpreter=kind(**settings))
+    evaluator = tile.evaluator.but(interpreter=kind(**settings))
     while pending:
         level = [node for node in pending if not set(pending).intersection(walk(node.args))]
         parts = [tile.plan.boxes[node] for node in level]

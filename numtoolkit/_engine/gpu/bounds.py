@@ -11,7 +11,7 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._graph.nodes import LENGTH, Node
 from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
-from numtoolkit._interpreters.bound import Bound, Partial, may_cancel
+from numtoolkit._interpreters.bound import Bound, Partial
 from numtoolkit._interpreters.exact import contracted, extreme_of
 from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.lazy_bound import LowerBound, resolved
@@ -51,22 +51,13 @@ class XlaBound(Bound):
         return top / jnp.where(top != top, top, bottom)
 
     def partial(self, node: Node, args: list[Estimate]) -> Partial:
-        """Return it from one reduction where that can be, which reads each term once."""
-        (value, error, _), axes = args[0], node.axes
-        if node.op in SELECTIONS and error is None:
-            start = np.float64(np.nan if node.numerics.skips_nan else IDENTITY[node.op])
-            extreme = jax.lax.reduce(value, start, partial(extreme_of, node), axes)
-            return Partial(jnp.expand_dims(extreme, axes))
-        inner = range(min(axes, default=0), value.ndim)
-        is_one_run = all(axis in axes or value.shape[axis] == 1 for axis in inner)
-        if node.op != "sum" or self.outlook == "typical" or not is_one_run:
+        """Return an extreme from one reduction, which reads each term once."""
+        value, error, _ = args[0]
+        if node.op not in SELECTIONS or error is not None:
             return super().partial(node, args)
-        terms = Partial(value, None if error is None else jnp.broadcast_to(error, value.shape))
-        if may_cancel(node):
-            terms = terms._replace(magnitude=abs(value), rest=jnp.zeros_like(value))
-        zeros = jax.tree.map(lambda _: np.float64(0), terms)
-        totals = jax.lax.reduce(terms, zeros, partial(self.merge, node), axes)
-        return Partial(*jax.tree.map(lambda total: jnp.expand_dims(total, axes), totals))
+        start = np.float64(np.nan if node.numerics.skips_nan else IDENTITY[node.op])
+        extreme = jax.lax.reduce(value, start, partial(extreme_of, node), node.axes)
+        return Partial(jnp.expand_dims(extreme, node.axes))
 
 
 class XlaLowerBound(LowerBound, XlaBound):

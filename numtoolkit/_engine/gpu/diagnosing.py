@@ -1,22 +1,21 @@
 """The passes of a diagnosis over a whole tensor that is on a device."""
 
+import contextvars
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.delivery import Delivery, awaiting
+from numtoolkit._engine.delivery import AWAITED, Delivery
 from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import Device
-from numtoolkit._engine.gpu.families import over_tiles
-from numtoolkit._engine.gpu.groups import in_groups
-from numtoolkit._engine.gpu.verdicts import Outputs, reducer
+from numtoolkit._engine.gpu.verdicts import Outputs, in_groups, reducer
+from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.verdicts import Judged
@@ -29,9 +28,9 @@ _EXAMPLES = 8  # from each tile
 def verdicts_on_device(problem: Problem, visit: Callable[[Box, Judged], Any]) -> Iterator[Any]:
     """Yield `visit(box, judged)` for each tile. Only what that turns to NumPy is downloaded."""
     judging = reducer(_judged, problem, is_small=False)
-    for tile, judged in over_tiles(problem, problem.budget(jnp), judging, Device()):
+    for box, judged in sweep(problem, problem.budget(jnp), judging, backend=Device()):
         with own_jax_settings(), np.errstate(all="ignore"):
-            found = visit(tile.parts[0], judged)
+            found = visit(box, judged)
         yield found
 
 
@@ -47,14 +46,15 @@ def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> boo
     deliveries: list[Delivery] = []
 
     def survey(problem: Problem, tile: Tile) -> list[Array]:
-        with awaiting(deliveries):
-            visit(_judged(problem, tile))
+        context = contextvars.copy_context()
+        context.run(AWAITED.set, deliveries)
+        context.run(visit, _judged(problem, tile))
         return [array for _, array in deliveries]
 
     device = Device(Room(sys.maxsize, sys.maxsize))
     surveyor = reducer(survey, problem, object())
     try:
-        ((_, arrays),) = over_tiles(problem, problem.budget(jnp), surveyor, device)
+        ((_, arrays),) = sweep(problem, problem.budget(jnp), surveyor, backend=device)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             return False
@@ -65,18 +65,8 @@ def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> boo
     return True
 
 
-def counted_on_device(
-    problem: Problem, interpreter: Any, flags: Reducer[Any]
-) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yield each tile's size and count of each flag, and some outputs that have the last flag."""
-
-    def count(tile: Tile) -> tuple[Array, Array]:
-        found = flags(tile)
-        places = jnp.where(found[-1].ravel(), jnp.arange(found[-1].size, dtype=np.int32), -1)
-        examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
-        return jnp.stack([flag.sum(dtype=np.int32) for flag in found]), examples
-
-    counter, device = Reducer(count, flags.key, flags.others), Device.of(problem, FUSED)
-    for tile, (counts, examples) in over_tiles(problem, interpreter, counter, device):
-        missed = boxes.flat_indices(tile.parts[0], examples[examples >= 0], problem.shape)
-        yield [boxes.volume(tile.parts[0]), *counts.tolist()], missed
+def counted(flags: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the count of each flag, and some places that have the last one, padded with -1."""
+    places = jnp.where(flags[-1].ravel(), jnp.arange(flags[-1].size, dtype=np.int32), -1)
+    examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
+    return jnp.stack([flag.sum(dtype=np.int32) for flag in flags]), examples

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine import placement
+from numtoolkit._engine import passes, placement
 from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import Box, lengths, slices, whole
 from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.evaluation import Evaluator, Reducer, Tile
+from numtoolkit._engine.evaluation import Evaluator, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.verdicts import reducer, settings_of
 from numtoolkit._engine.memo import Memo
@@ -50,22 +50,20 @@ def sweep(
     problem: Problem, reduce: Callable[[Problem, Tile], Any], lower: bool = False
 ) -> Iterator[Found]:
     """Yield what `reduce` makes of each tile of the budget, or of its `lower` bound."""
-    assert problem.actual is not None
     room = SHARED if problem.is_resident else UPLOADED
-    graph = problem.root.key, problem.actual.key, problem.rows, problem.working, problem.outlook
+    graph = problem.root.key, problem.output.key, problem.rows, problem.working, problem.outlook
     key = graph, settings_of(problem), problem.is_resident, room
     family = _recall(key, lambda: _family(problem, room)) if problem.is_bounded else None
     if family is None:
         budget, device = problem.budget(jnp, lower=lower), Device.of(problem, FUSED)
-        for tile, result in over_tiles(problem, budget, reducer(reduce, problem), device):
-            yield Found(tile.parts[0], problem.shape, problem.rows, result)
+        for box, result in passes.sweep(problem, budget, reducer(reduce, problem), backend=device):
+            yield Found(box, problem.shape, problem.rows, result)
         return
     padded, frame, leaves = family
     tensors = dict(zip((leaf.key for leaf in problem.leaves), problem.tensors, strict=True))
     wholes = {leaf: _reshaped(tensors[one.key], one.shape) for leaf, one in leaves.items()}
     budget, each = padded.budget(jnp, lower=lower), reducer(reduce, padded)
-    assert padded.rows is not None
-    shape = frame.shape if padded.shape == padded.rows.shape else frame.reduced_shape
+    shape = frame.shape if padded.shape == padded.frame.shape else frame.reduced_shape
 
     def of_panel(panel: Box) -> Found:
         parts = {n: _cut(wholes[n], tuple(panel[a] for a in one.axes)) for n, one in leaves.items()}
@@ -75,22 +73,12 @@ def sweep(
         box = tuple(span[:n] for span, n in zip(panel, padded.shape, strict=True))
         return Found(box, shape, frame, result)
 
-    sides = zip(frame.shape, padded.rows.shape, strict=True)
+    sides = zip(frame.shape, padded.frame.shape, strict=True)
     panels = list(itertools.product(*([range(i, i + s) for i in range(0, n, s)] for n, s in sides)))
     with Progress() as progress:
         for found in in_order(of_panel, panels, 1 if problem.is_resident else _UPLOADERS):
             progress.advance(1 / len(panels))
             yield found
-
-
-def over_tiles(
-    problem: Problem, interpreter: Any, reduce: Reducer[Any], device: Device
-) -> Iterator[tuple[Tile, Any]]:
-    """Yield each tile of the output in its own shape, and what the reducer makes of it."""
-    with Progress() as progress:
-        evaluator = Evaluator(problem.inputs, interpreter, device, progress=progress)
-        tiles, again = itertools.tee(evaluator.tiles((problem.root,), (whole(problem.shape),)))
-        yield from zip(again, evaluator.map(reduce, tiles), strict=True)
 
 
 def _reshaped(tensor: Array, shape: Shape) -> Array:
@@ -137,8 +125,7 @@ class _Family(NamedTuple):
 
 def _family(problem: Problem, room: int) -> _Family | None:
     """Return None if the problem is better off with a program of its own."""
-    rows, actual = problem.rows, problem.actual
-    assert actual is not None
+    rows, actual = problem.rows, problem.output
     nodes = walk([problem.root, actual], stop=lambda node: node.is_stored)
     views = [compact(node) for node in nodes if node.is_stored]
     if rows is None or not all(_is_in_frame(node, rows) for node in nodes):

@@ -1,9 +1,7 @@
 """`summary.summarise` on a device: one small table there, and from it a `Summary` on the host."""
 
 import math
-import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +11,9 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import unpadded
 from numtoolkit._engine.gpu.families import sweep
-from numtoolkit._engine.gpu.groups import Entry, Ratio, Statistics, in_groups, tally
-from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.gpu.verdicts import Entry, Outputs, Ratio, Statistics, in_groups, tally
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import (
-    HISTOGRAM_EDGES,
-    SUSPECTS_KEPT,
-    WORST_KEPT,
-    Element,
-    Summary,
-    relocated,
-)
+from numtoolkit._engine.summary import SUSPECTS_KEPT, WORST_KEPT, Element, Summary, Terms, relocated
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
@@ -35,10 +25,6 @@ from numtoolkit._interpreters.interpreter import Estimate
 # has threads merge their totals, which costs as much as judging those 16.
 _RUNS, _RUN = 8, 512
 _RANKED = 1024  # numbers, up to which each is compared with every other
-_COUNTS = (
-    *("misrounded", "outside", "unjudged", "signed_zero_mismatches", "flushed"),
-    *("nan_mismatches", "infinity_mismatches"),
-)
 _SHUFFLE = 0x9E3779B1  # odd, so that a product with it can be undone
 
 _Elements = tuple[list[Estimate], Array, Array]  # operands, the output, and False in the padding
@@ -55,9 +41,8 @@ def summarise_on_device(problem: Problem) -> Summary:
 
 def _record(problem: Problem, tile: Tile) -> Array:
     """Return one table, for one download. A statistic has a column for each batch of groups."""
-    assert problem.actual is not None
     (box,), interpreter = tile.parts, tile.evaluator.interpreter
-    shape, stored = boxes.lengths(box) or (1,), tile.stored(problem.actual)
+    shape, stored = boxes.lengths(box) or (1,), tile.stored(problem.output)
     run = min(_RUN, -(-math.prod(shape) // _RUNS))
 
     def is_last(node: Node) -> bool:
@@ -74,13 +59,13 @@ def _record(problem: Problem, tile: Tile) -> Array:
         part = Tile(tile.evaluator, (node,), (own,))
         if problem.is_bounded and not (node.args or node in tile.plan.known):
             return interpreter.leaf(node, pick(part.stored(node)))  # type: ignore[no-any-return]
-        return interpreter.estimate(part.results()[0]).each(pick)
+        return part.estimate().each(pick)
 
     def grouped(array: Array) -> Array:
         return in_groups(jnp.broadcast_to(array, shape), _RUNS * run).reshape(_RUNS, -1, run)
 
     def elements(pick: Callable[[Array], Array]) -> _Elements:
-        actual = widen(pick(stored), np.dtype(float))
+        actual = widen(pick(stored), problem.carrier)
         return [operand(node, pick) for node in starts], actual, pick(unpadded(tile))
 
     def judged(operands: list[Estimate], actual: Array, inside: Array) -> Judged:
@@ -122,25 +107,11 @@ def _at(array: Array, shape: Shape, index: Array) -> Array:
 
 def _statistics(judged: Judged, earliness: Array, fmt: Format) -> Statistics:
     """`earliness` is the index with its bits inverted. Shuffled, it picks a suspect at random."""
-    actual, reference, _, ulps, right, outside, unjudged = judged
-    unjudged = jnp.zeros_like(right) if unjudged is None else unjudged
-    size, zero = abs(ulps), (actual == 0) & (not fmt.is_integer)
-    broken, finite = size == np.inf, jnp.isfinite(actual) & jnp.isfinite(reference)
-    is_nan = broken & (jnp.isnan(actual) | jnp.isnan(reference))
-    other_sign = (jnp.signbit(actual) != jnp.signbit(reference)) & fmt.has_negative_zero
-    flushed = zero & ~right & (abs(reference) < fmt.smallest_normal)
-    flags = [~right, outside, unjudged, zero & right & other_sign, flushed, is_nan]
-    flags += [broken & ~is_nan & ~finite, broken, *(size > edge for edge in HISTOGRAM_EDGES)]
-    error, reference = (jnp.where(finite, abs(x), 0) for x in (actual - reference, reference))
-    ulps = jnp.where(broken, 0, ulps)
-    sums = [abs(ulps), ulps, error * error, reference * reference]
-    suspect = jnp.where(outside, earliness * np.uint32(_SHUFFLE), 0)
-    return [*map(jnp.int32, flags), *sums], [
-        error,
-        Ratio.of(error, reference),
-        suspect,
-        Entry(size, earliness),
-    ]
+    flags, ulps, error, reference = Terms.of(judged, fmt)
+    sums = [*map(jnp.int32, flags), abs(ulps), ulps, error * error, reference * reference]
+    suspect = jnp.where(judged.outside, earliness * np.uint32(_SHUFFLE), 0)
+    worst = Entry(abs(judged.ulps), earliness)
+    return sums, [error, Ratio.of(error, reference), suspect, worst]
 
 
 def _top(entries: Entry) -> Array:
@@ -162,24 +133,16 @@ def _read(table: np.ndarray, size: int) -> Summary:
     largest_error, largest_relative = table[-7:-5].max(1).tolist()
     shuffled, examined = table[-5].astype(np.uint32), table[-4:, :WORST_KEPT].T.tolist()
     suspects = ~(shuffled[shuffled > 0] * np.uint32(pow(_SHUFFLE, -1, 1 << 32)))
-    named: dict[str, Any] = dict(zip(_COUNTS, map(int, counts), strict=False))
-    infinite, *beyond = map(int, counts[len(_COUNTS) :])
-    above = [size - named["unjudged"], *beyond, infinite, 0]
-    return Summary(
-        size=size,
-        correctly_rounded=size - named.pop("misrounded"),
+    worst = (Element(int(i), np.float64(a), np.float64(r), ulps) for i, a, r, ulps in examined)
+    return Summary.counting(
+        size,
+        counts,
         absolute_ulp_sum=absolute,
         signed_ulp_sum=signed,
         max_absolute_error=largest_error,
         max_relative_error=largest_relative,
         error_norm=math.sqrt(error_squares),
         reference_norm=math.sqrt(reference_squares),
-        histogram=tuple(map(operator.sub, above, above[1:])),
-        worst=tuple(
-            Element(int(index), np.float64(actual), np.float64(reference), ulps)
-            for index, actual, reference, ulps in examined
-            if ulps
-        ),
+        worst=tuple(element for element in worst if element.ulps),
         suspects=tuple(sorted(suspects.tolist())),
-        **named,
     )

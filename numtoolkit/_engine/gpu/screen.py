@@ -12,13 +12,11 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import device_of, for_xla, unpadded
 from numtoolkit._engine.gpu.families import sweep
-from numtoolkit._engine.gpu.groups import Statistics, in_groups, tally
-from numtoolkit._engine.gpu.verdicts import Outputs
+from numtoolkit._engine.gpu.verdicts import Outputs, Statistics, in_groups, tally
 from numtoolkit._engine.host.screen import first_row_is_judged
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.screening import Bias, Screening, takes_lower_bound
+from numtoolkit._engine.screening import Bias, Screening, screened, takes_lower_bound
 from numtoolkit._floats.arrays import Array
-from numtoolkit._interpreters.lazy_bound import GUARD
 
 _GROUPS = 256  # of a tile's rows; each names its last doubtful one
 
@@ -44,12 +42,11 @@ def screen_on_device(problem: Problem) -> Screening | None:
 
 def _screen(problem: Problem, tile: Tile) -> Array:
     """Return a table with a column for each group of rows."""
-    assert problem.rows is not None
-    shape, share = boxes.lengths(tile.parts[0]), GUARD if takes_lower_bound(problem) else 1.0
-    axes = tuple(axis for axis in problem.rows.axes if problem.shape[axis] > 1)
+    shape = boxes.lengths(tile.parts[0])
+    axes = tuple(axis for axis in problem.frame.axes if problem.shape[axis] > 1)
 
     def of_element(element: Outputs) -> Statistics:
-        doubtful, lean, ulps = element.screened(problem, share)
+        doubtful, lean, ulps = screened(problem, element.estimate, element.actual)
         return [lean.astype(np.int32), abs(ulps), ulps, doubtful.astype(np.int32)], []
 
     def of_row(row: tuple[Any, Array]) -> Statistics:
@@ -64,15 +61,14 @@ def _screen(problem: Problem, tile: Tile) -> Array:
     groups = jax.tree.map(lambda array: in_groups(array, -(-count // _GROUPS)), numbered)
     sums, last = tally(of_row, groups, (1,))
     row = tuple(span if axis in axes else span[:1] for axis, span in enumerate(tile.parts[0]))
-    is_here = not device_of(tile).has_folded
-    is_judged = _is_judged(problem, replace(tile, parts=(row,))) if is_here else np.nan
+    first_row = replace(tile, parts=(row,))
+    is_judged = np.nan if device_of(tile).has_folded else _is_judged(problem, first_row)
     return jnp.stack(jnp.broadcast_arrays(*sums, *last, is_judged), dtype=np.float64)
 
 
 def _is_judged(problem: Problem, row: Tile) -> Array:
     """A lower bound cannot show that a budget is finite, and without one nothing has passed."""
-    evaluator = row.evaluator.but(interpreter=problem.but(outlook="likely").budget(jnp), known={})
-    row = for_xla(replace(row, evaluator=evaluator))
+    row = for_xla(row.but(interpreter=problem.but(outlook="likely").budget(jnp), known={}))
     value, bound, _ = row.results()[0]
     is_free = False if bound is None else ~(bound < np.inf) & (abs(value) < np.inf)
     return (unpadded(row) & ~jnp.asarray(is_free)).any()

@@ -1,4 +1,4 @@
-"""Verdicts on a device. Instructions set its pace, so an output that `rounds_plainly` takes few."""
+"""Judge and tally elements on a device, reading each once. Instructions set its pace."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -11,23 +11,21 @@ import numpy as np
 from numtoolkit._engine.evaluation import Reducer, Tile
 from numtoolkit._engine.gpu.backend import unpadded
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.screening import LEANING, Screened, screened
-from numtoolkit._engine.verdicts import Judged, is_sane, judge
-from numtoolkit._floats.arrays import Array, same_value, widen
-from numtoolkit._floats.formats import Format
-from numtoolkit._floats.rounding import spacing
-from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._engine.verdicts import Judged, judge
+from numtoolkit._floats.arrays import Array, Shape, widen
+from numtoolkit._floats.rounding import binade
+from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate
 
-_FLOAT64 = np.dtype(np.float64)
+# Lists of terms to add, and of sizes of which to keep the largest. No size is negative or NaN.
+Statistics = tuple[list[Array], list[Any]]
 
 
 def reducer(
     reduce: Callable[[Problem, Tile], Any], problem: Problem, *key: Hashable, is_small: bool = True
 ) -> Reducer[Any]:
     """Return one that judges the problem's output. `key` is whatever else it depends on."""
-    assert problem.actual is not None
     key = reduce.__code__, settings_of(problem), problem.rows, key
-    return Reducer(partial(reduce, problem), key, ((problem.actual, 0),), is_small)
+    return Reducer(partial(reduce, problem), key, ((problem.output, 0),), is_small)
 
 
 def settings_of(problem: Problem) -> Hashable:
@@ -46,14 +44,12 @@ class Outputs(NamedTuple):
         value, bound, also = estimate
         if bound is not None:
             value = jax.lax.complex(*jnp.broadcast_arrays(value, bound))
-        whole = cls(widen(stored, _FLOAT64), value, also)
+        whole = cls(widen(stored, FLOAT64_CARRIER), value, also)
         return jax.tree.map(lambda array: jnp.where(is_inside, array, 0), whole)  # type: ignore[no-any-return]
 
     @classmethod
     def on(cls, problem: Problem, tile: Tile) -> "Outputs":
-        assert problem.actual is not None
-        estimate = tile.evaluator.interpreter.estimate(tile.results()[0])
-        return cls.of(estimate, tile.stored(problem.actual), unpadded(tile))
+        return cls.of(tile.estimate(), tile.stored(problem.output), unpadded(tile))
 
     @property
     def estimate(self) -> Estimate:
@@ -61,76 +57,75 @@ class Outputs(NamedTuple):
         return Estimate(self.value.real, bound, self.also)
 
     def judged(self, problem: Problem) -> Judged:
-        if problem.rounds_plainly:
-            return _judged_plainly(problem, self.estimate, self.actual)
-        found = judge(problem, self.estimate, self.actual)
-        # On a CPU, XLA reads float64's spacing at zero as zero.
-        return found._replace(ulps=jnp.where(found.actual == found.reference, 0.0, found.ulps))
-
-    def screened(self, problem: Problem, share: float) -> Screened:
-        """`share` is how much of the bound may be relied on."""
-        value, bound, also = self.estimate
-        estimate = Estimate(value, None if bound is None else share * bound, also)
-        if problem.rounds_plainly:
-            return _screened_plainly(problem.store.format, estimate, self.actual)
-        return screened(judge(problem, estimate, self.actual))
+        return judge(problem, self.estimate, self.actual)
 
 
-def _per_ulp(fmt: Format, value: Array) -> Array:
-    """One over the spacing, from the top half of the bits. It is finite even if `value` is not."""
-    exponent = (value.view(np.int64) >> 32).astype(np.uint32) & 0x7FF << 20
-    exponent = jnp.maximum(exponent, (1023 + fmt.min_exponent) << 20)
-    inverted = np.uint32((2045 + fmt.precision) << 20) - exponent
-    return (inverted.astype(np.uint64) << 32).view(np.float64)
+class Entry(NamedTuple):
+    """A size of which the earliest wins a tie."""
+
+    error: Array
+    earliness: Array
+
+    def is_ahead(self, other: "Entry") -> Array:
+        wins_tie = (self.error == other.error) & (self.earliness > other.earliness)
+        return (self.error > other.error) | wins_tie
 
 
-def _rounds_to(fmt: Format, value: Array, actual: Array) -> Array:
-    """`store.matches(actual, value)`."""
-    scale = _per_ulp(fmt, value)
-    overflow = fmt.largest + float(spacing(np.float64(fmt.largest), fmt)) / 2
-    overflows = (abs(value) >= overflow) & (actual == value * np.inf)
-    return same_value(jnp.rint(value * scale), actual * scale) | overflows
+class Ratio(NamedTuple):
+    """A size that is zero if `bottom` is. Dividing would put a branch in the reduction's loop."""
+
+    top: Array
+    bottom: Array
+
+    @classmethod
+    def of(cls, top: Array, bottom: Array) -> "Ratio":
+        """Both are scaled by about `1 / bottom`, so that their products stay in range."""
+        scale = ((0x7FE << 52) - binade(bottom).view(np.int64)).view(np.float64)
+        return cls(top * scale, bottom * scale)
+
+    def is_ahead(self, other: "Ratio") -> Array:
+        is_larger = self.top * other.bottom > other.top * self.bottom
+        return (is_larger & (self.bottom > 0)) | (other.bottom == 0)
+
+    @property
+    def value(self) -> Array:
+        return jnp.where(self.bottom > 0, self.top / self.bottom, 0)
 
 
-def _is_within(fmt: Format, value: Array, bound: Array, actual: Array) -> Array:
-    """Whether a number within a positive `bound` of a finite `value` rounds to `actual`."""
-    low, high = value - bound, value + bound
-    nearest = jnp.where(actual > high, high, jnp.where(actual >= low, actual, low))
-    return _rounds_to(fmt, nearest, actual) & (bound > 0) & jnp.isfinite(value)
+def in_groups(values: Array, length: int, padding: Array = 0) -> Array:
+    flat = values.ravel()
+    filler = np.asarray(padding, flat.dtype)
+    return jnp.pad(flat, (0, -flat.size % length), constant_values=filler).reshape(-1, length)
 
 
-def _judged_plainly(problem: Problem, estimate: Estimate, actual: Array) -> Judged:
-    """What `judge` gives."""
-    fmt, (value, bound, _) = problem.store.format, estimate
-    right = inside = _rounds_to(fmt, value, actual)
-    error = actual - value
-    special = jnp.where(right, 0.0, jnp.where(actual < value, -np.inf, np.inf))
-    ulps = jnp.where(abs(error) < np.inf, error * _per_ulp(fmt, value), special)
-    for other in estimate.also:
-        inside |= _rounds_to(fmt, other, actual)
-    if bound is None:
-        return Judged(actual, value, None, ulps, right, ~inside, None)
-    sane = is_sane(problem, actual, value)
-    unjudged = ~jnp.isfinite(bound) & jnp.isfinite(value) & sane
-    inside |= (_is_within(fmt, value, bound, actual) & sane) | unjudged
-    reference, ulps = jnp.where(unjudged, actual, value), jnp.where(unjudged, 0.0, ulps)
-    return Judged(actual, reference, bound, ulps, right & ~unjudged, ~inside, unjudged)
+def tally(measure: Callable[[Any], Statistics], elements: Any, axes: Shape) -> Statistics:
+    """Reduce what `measure` makes of a tree of arrays. It must make zeros of zeros.
+
+    XLA counts a step once for each result that needs it, and would rather store it than pay that
+    price. So `measure` is hidden inside the reduction: an operand holds an element, some totals,
+    and a flag that says which of the two it is. The compiler always knows, and drops the other.
+    """
+    shape = jax.tree.leaves(elements)[0].shape
+    if all(shape[axis] == 1 for axis in axes):
+        return measure(jax.tree.map(lambda array: array.squeeze(axes), elements))
+
+    def settled(element: Any, totals: Statistics, is_element: Array) -> Statistics:
+        return _either(is_element, measure(element), totals)  # type: ignore[no-any-return]
+
+    def merge(*operands: Any) -> Any:
+        (sums, sizes), (more, others) = (settled(*operand) for operand in operands)
+        joined = list(map(jnp.add, sums, more)), list(map(_larger, sizes, others))
+        return nothing[0], joined, nothing[2]
+
+    totals = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, elements))
+    operands = elements, totals, jnp.ones(shape, bool)
+    nothing = jax.tree.map(lambda array: array.dtype.type(0), operands)
+    return jax.lax.reduce(operands, nothing, merge, axes)[1]  # type: ignore[no-any-return]
 
 
-def _screened_plainly(fmt: Format, floor: Estimate, actual: Array) -> Screened:
-    """A floor is used only for finite elements."""
-    value = floor.value
-    error = actual - value
-    ulps = error * _per_ulp(fmt, value)
-    is_finite = abs(ulps) < np.inf
-    nearest = value
-    if floor.bound is not None:
-        reach = jnp.where(is_finite & (floor.bound > 0), floor.bound, 0.0)
-        nearest = jnp.where(abs(error) < reach, actual, value + jnp.copysign(reach, error))
-    sure = _rounds_to(fmt, nearest, actual)
-    for other in floor.also:
-        sure |= _rounds_to(fmt, other, actual)
-    ulps = jnp.where(is_finite, ulps, 0)
-    outward = jnp.where(jnp.signbit(value), -ulps, ulps)
-    lean = (outward > LEANING).astype(np.int32) - (outward < -LEANING).astype(np.int32)
-    return Screened(~sure, lean, ulps)
+def _larger(a: Any, b: Any) -> Any:
+    return _either(a.is_ahead(b) if isinstance(a, Entry | Ratio) else a > b, a, b)
+
+
+def _either(is_first: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(partial(jax.lax.select, is_first), first, second)
