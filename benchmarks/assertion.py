@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import numtoolkit as nt
 from benchmarks.gpu import torch_on_gpu
 from benchmarks.timing import MIB, median_seconds, print_heading, print_row
-from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.tensors import load_jax
 
 Work = Callable[[], object]
 FORMULAS = {"softmax": lambda x: x.softmax(-1), "matmul": lambda a, b: a @ b}

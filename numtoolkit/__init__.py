@@ -36,10 +36,17 @@ _SUBMODULES = ("kernels", "plots", "quantised", "suites")
 
 if _TYPE_CHECKING:
     from numtoolkit import kernels, plots, quantised, suites  # noqa: F401
-    from numtoolkit._api.asserting import assert_accurate
     from numtoolkit._api.emulating import emulate_matmul
     from numtoolkit._api.hunting import bisect, flakiness, hunt, sweep
-    from numtoolkit._api.judging import check, compare, compare_builds, investigate, reference, run
+    from numtoolkit._api.judging import (
+        assert_accurate,
+        check,
+        compare,
+        compare_builds,
+        investigate,
+        reference,
+        run,
+    )
     from numtoolkit._api.locating import locate
     from numtoolkit._case.case import Case
     from numtoolkit._case.outputs import Destination
@@ -49,13 +56,11 @@ if _TYPE_CHECKING:
     from numtoolkit._ops.definition import op
     from numtoolkit._results import Display as _Display
     from numtoolkit._results.bisection import Bisection
-    from numtoolkit._results.builds import BuildComparison
     from numtoolkit._results.check import Check
     from numtoolkit._results.comparison import Comparison
-    from numtoolkit._results.flakiness import Flakiness
-    from numtoolkit._results.investigation import Investigation
+    from numtoolkit._results.investigation import BuildComparison, Investigation
     from numtoolkit._results.located import Culprit, Located
-    from numtoolkit._results.sweep import Sweep
+    from numtoolkit._results.sweep import Flakiness, Sweep
     from numtoolkit._results.triage import Triage
     from numtoolkit._triage.folder import triage
 

@@ -11,8 +11,7 @@ import numpy as np
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
-from numtoolkit._floats.formats import FLOAT4, FORMATS, format_of
-from numtoolkit._floats.packing import nibbles
+from numtoolkit._floats.formats import FLOAT4, FORMATS, format_of, nibbles
 
 __all__ = ["unpack", "unpack_awq", "unpack_gptq", "unswizzle"]
 

@@ -9,7 +9,8 @@ from support.displays import BAD
 from support.layout import layout_faults
 
 import numtoolkit as nt
-from numtoolkit._triage import processes, worker
+from numtoolkit._triage import folder as triage
+from numtoolkit._triage import worker
 
 pytest.importorskip("jupyterlab")
 playwright = pytest.importorskip("playwright.sync_api")
@@ -243,7 +244,7 @@ def test_a_picture_takes_the_place_of_a_dead_explorer(lab):
 
 
 def test_each_finding_of_a_triage_is_reached_in_its_index(lab, monkeypatch):
-    monkeypatch.setattr(processes, "_perform", lambda _, job: worker._reply(job, set()))  # quicker
+    monkeypatch.setattr(triage, "_perform", lambda _, job: worker._reply(job, set()))  # quicker
     (cases := lab.folder / "failures").mkdir()
     displays.dropped_tail().save(cases / "tail.safetensors")
     (case,) = nt.triage(cases).groups[0].cases

@@ -17,7 +17,7 @@ ORDER = """
     __main__ _cli _pytest_plugin __init__ _api _triage _models suites _explorer plots _report
     _hunting _reproducer _shrinking _search _tolerance _faults _hypotheses _measure kernels
     quantised _results _case _vendors _importers _ops _engine _interpreters _graph _files _floats
-    _causes _limits _private_paths _wording _errors _environment _process
+    _causes _private_paths _wording _errors _environment _process
 """
 DEPTH = {name: depth for depth, name in enumerate(ORDER.split())}
 

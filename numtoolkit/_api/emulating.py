@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from numtoolkit._engine.tensors import as_tensor, native
-from numtoolkit._errors import InputError
+from numtoolkit._errors import InputError, checked_count
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import Format, format_of
 from numtoolkit._interpreters.block_sums import add, dot, load
 from numtoolkit._interpreters.matrix_units import family_of, operand_format, unit_of
-from numtoolkit._limits import checked_count
 from numtoolkit._process import interruptible
 
 _TILE = 4096  # outputs whose block of products stays in the processor's cache

@@ -10,20 +10,18 @@ import numpy as np
 from numtoolkit._api.judging import require_case
 from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, require_kernel
-from numtoolkit._engine.progress import progress_bar
-from numtoolkit._errors import InputError, unknown
+from numtoolkit._engine.threads import progress_bar
+from numtoolkit._errors import InputError, checked_count, checked_seconds, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, format_of
 from numtoolkit._hunting.cases import EXAMPLE, Variations, hunting_cases
 from numtoolkit._hunting.families import FAMILIES
 from numtoolkit._hunting.survey import estimate, survey
 from numtoolkit._importers.function import Function, is_function
-from numtoolkit._limits import checked_count, checked_seconds
 from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._process import interruptible
 from numtoolkit._results.bisection import Bisection, Cut
-from numtoolkit._results.flakiness import Flakiness
-from numtoolkit._results.sweep import Sweep
+from numtoolkit._results.sweep import Flakiness, Sweep
 from numtoolkit._shrinking.search import shrink
 
 

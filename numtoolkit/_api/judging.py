@@ -1,22 +1,30 @@
-"""Compare, run, check and investigate: one output, or those of two builds."""
+"""Assert, compare, run, check and investigate: one output, or those of two builds."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, awaits_output, with_output_of
-from numtoolkit._case.own_kernel import run_kernel, true_outputs, with_output
+from numtoolkit._case.live import (
+    Kernel,
+    awaits_output,
+    run_kernel,
+    true_outputs,
+    with_output,
+    with_output_of,
+)
 from numtoolkit._case.owning import keep
-from numtoolkit._engine.tensors import as_tensor
-from numtoolkit._errors import InputError
+from numtoolkit._engine.tensors import as_tensor, borrowed
+from numtoolkit._errors import InputError, checked_seconds
 from numtoolkit._floats.arrays import Array
-from numtoolkit._limits import checked_seconds
+from numtoolkit._importers.function import Function, is_function
+from numtoolkit._measure.check import is_plainly_accurate
 from numtoolkit._measure.compare import compare_tensors
+from numtoolkit._ops.definition import Op, definition_of
 from numtoolkit._process import interruptible
-from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
-from numtoolkit._results.investigation import Investigation
-from numtoolkit._search.builds import describe_change
+from numtoolkit._results.investigation import BuildComparison, Investigation
+from numtoolkit._search.findings import describe_change
 from numtoolkit._search.investigate import check_allowing, investigate_case
 
 
@@ -108,3 +116,40 @@ def compare_builds(case: Case, before: Any, after: Any) -> BuildComparison:
             "same outputs, with None for any to leave out."
         )
     return describe_change(*map(investigate, cases))
+
+
+@interruptible
+def assert_accurate(
+    actual: Array,
+    op: str | Op | Function | Callable[..., Any],
+    inputs: Mapping[str, Array],
+    **params: Any,
+) -> None:
+    """Raise `AssertionError` unless a correct kernel for `op` could have made `actual`.
+
+    The message is the finding. Keywords are those of `Case`: the op's parameters, `allow` and so
+    on. `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
+    """
+    __tracebackhide__ = True
+    is_the_ops = not is_function(op) and "seconds" in definition_of(op).parameters
+    seconds = None if is_the_ops else params.pop("seconds", None)
+    case = _borrowing(op, inputs, actual, params)
+    if case.actual is None:  # the package's own kernel would be judged in its place, and pass
+        raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
+    seconds = None if seconds is None else checked_seconds(seconds)
+    if is_plainly_accurate(case):
+        return
+    if not is_function(op):
+        case = Case(op, inputs, actual, **params)
+    found = investigate_case(case, None, seconds, explains=False)
+    if found.verdict != "rounding":
+        error = AssertionError(repr(found))
+        vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin
+        raise error
+
+
+def _borrowing(op: Any, inputs: Mapping[str, Array], actual: Array, params: dict[str, Any]) -> Case:
+    """Return a case for the screen alone, since handing tensors to JAX takes most of the time."""
+    if not is_function(op) and isinstance(inputs, Mapping):
+        inputs, actual = {name: borrowed(t) for name, t in inputs.items()}, borrowed(actual)
+    return Case(op, inputs, actual, **params)

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from numtoolkit._case.parameters import checked_causes
-from numtoolkit._engine.device import load_jax
-from numtoolkit._engine.progress import progress_bar, showing_progress
-from numtoolkit._errors import InputError
-from numtoolkit._files.paths import checked_path
+from numtoolkit._engine.tensors import load_jax
+from numtoolkit._engine.threads import progress_bar, showing_progress
+from numtoolkit._errors import InputError, checked_seconds
+from numtoolkit._files.buffers import checked_path
 from numtoolkit._importers.function import Function
-from numtoolkit._limits import checked_seconds
 from numtoolkit._models.judging import Judge
 from numtoolkit._process import interruptible
 from numtoolkit._results.located import Located

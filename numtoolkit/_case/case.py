@@ -19,13 +19,11 @@ from numtoolkit._engine.binding import bind
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import naming
-from numtoolkit._files.paths import checked_path
+from numtoolkit._files.buffers import checked_path, naming
 from numtoolkit._files.safetensors import safetensors_bytes, write_safetensors
-from numtoolkit._floats.arrays import Array, Shape
+from numtoolkit._floats.arrays import Array, PrintedArray, Shape
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
-from numtoolkit._floats.printed import PrintedArray
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._graph.structure import unviewed

@@ -21,9 +21,8 @@ from numtoolkit._case.outputs import Destination
 from numtoolkit._case.parameters import CASE_PARAMETERS, Text, as_text, is_plain, plain
 from numtoolkit._errors import InputError
 from numtoolkit._files.safetensors import read_safetensors
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Uncertainty, with_uncertainty
 from numtoolkit._floats.formats import FLOAT64, FORMATS, format_of
-from numtoolkit._floats.printed import Uncertainty, with_uncertainty
 from numtoolkit._graph.nodes import Node, Origin, given
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 from numtoolkit._graph.program import Listing, Program

@@ -6,9 +6,8 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator
-from numtoolkit._engine.tensors import is_resident
+from numtoolkit._engine.tensors import is_resident, own_jax_settings
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array

@@ -10,13 +10,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.evaluation import Evaluator
-from numtoolkit._engine.tensors import as_tensor, is_resident, native
+from numtoolkit._engine.tensors import Borrowed, as_tensor, is_resident, native
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array, Shape, row_major_strides
+from numtoolkit._floats.arrays import (
+    Array,
+    PrintedArray,
+    Shape,
+    row_major_strides,
+    with_uncertainty,
+)
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._floats.printed import PrintedArray, with_uncertainty
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import VIEWS, Node, constant, substitute, walk
 from numtoolkit._graph.program import INDICES, SINGLE, Program

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numtoolkit._case.case import Case
-from numtoolkit._engine.device import load_jax, own_jax_settings
-from numtoolkit._engine.tensors import is_resident
+from numtoolkit._engine.tensors import is_resident, load_jax, own_jax_settings
 from numtoolkit._files.buffers import is_mapped
 from numtoolkit._floats.arrays import Array
 from numtoolkit._importers.function import Function, Trace

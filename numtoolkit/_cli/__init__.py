@@ -18,7 +18,7 @@ from typing import Any
 import numtoolkit as nt
 from numtoolkit._cli import options
 from numtoolkit._errors import InputError
-from numtoolkit._files.paths import replacing
+from numtoolkit._files.buffers import replacing
 from numtoolkit._measure.compare import compare_tensors
 
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _TERMINATED = 2, 3, 130, 143

@@ -8,16 +8,14 @@ import numpy as np
 
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import ACTUAL, Problem, is_narrow
-from numtoolkit._floats.arrays import Array
+from numtoolkit._floats.arrays import Array, Uncertainty
 from numtoolkit._floats.formats import INT64, Format, format_of
-from numtoolkit._floats.printed import Uncertainty
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import REDUCTIONS, Node, given, walk
 from numtoolkit._graph.primitives import COMPARISONS, FUNCTIONS
-from numtoolkit._graph.products import quantised_source
 from numtoolkit._graph.rows import Rows, accepting, in_rows, takes_any_tie
-from numtoolkit._graph.structure import unviewed
+from numtoolkit._graph.structure import quantised_source, unviewed
 from numtoolkit._interpreters.bound import LIBRARY_ULPS
 
 _IEEE_OPS = ("add", "sub", "mul", "div", "square", "sqrt")

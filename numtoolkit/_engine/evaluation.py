@@ -7,6 +7,7 @@ are too long for that, their reductions are folded first, a piece at a time.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -18,19 +19,19 @@ from numtoolkit._engine.boxes import Box, volume
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.plans import Plan, Room
-from numtoolkit._engine.progress import Progress
-from numtoolkit._engine.threads import host_workers, in_order
+from numtoolkit._engine.threads import Progress, host_workers, in_order
 from numtoolkit._engine.views import read, viewed
-from numtoolkit._floats.arrays import Array, widen
+from numtoolkit._floats.arrays import Array, namespace, widen
 from numtoolkit._graph.nodes import VIEWS, Node
 from numtoolkit._graph.structure import sources_of
-from numtoolkit._interpreters.interpreter import Estimate, Interpreter, Value
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Estimate, Interpreter, Value, Values
 
 Result = TypeVar("Result")
 _FOLDS_KEPT = 8
 _NOTHING = Node("number", (), (), value=0.0)
 _recall = Memo(128)
+Delivery = tuple[Callable[[np.ndarray], object], Array]
+AWAITED: ContextVar[list[Delivery]] = ContextVar("deliveries")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,7 @@ class Backend:
         return in_order(reduce, tiles, 1 if self.is_threaded else host_workers())
 
 
-Host = Backend
-HOST = Host()
+HOST = Backend()
 
 
 @dataclass(frozen=True, eq=False)
@@ -291,3 +291,11 @@ class Evaluator(Generic[Value]):
 
 def _cropped(held: Box, value: Any, box: Box) -> Any:
     return value if held == box else value.each(lambda array: boxes.cropped(array, held, box))
+
+
+def deliver(take: Callable[[np.ndarray], object], array: Array) -> None:
+    """`take(array)`: at once, or if JAX is tracing the array, when it has been computed."""
+    if namespace(array) is np:
+        take(array)
+    else:
+        AWAITED.get().append((take, array))

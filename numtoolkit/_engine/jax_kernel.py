@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._engine.boxes import whole
-from numtoolkit._engine.device import load_jax, own_jax_settings, suits_xla
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.tensors import is_resident, native
+from numtoolkit._engine.tensors import is_resident, load_jax, native, own_jax_settings, suits_xla
 from numtoolkit._engine.views import viewed
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, INT64, format_of
-from numtoolkit._floats.rounding import encode, round_to, spacing
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store, encode, round_to, spacing
 from numtoolkit._graph.nodes import VIEWS, Node
-from numtoolkit._interpreters.emulation import Emulation
-from numtoolkit._interpreters.multiply_add import add_to_odd
-from numtoolkit._interpreters.unbounded import Unbounded
+from numtoolkit._interpreters.emulation import Emulation, Unbounded
+from numtoolkit._interpreters.exact import add_to_odd
 
 _recall = Memo(256)
 

@@ -10,23 +10,21 @@ import numpy as np
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
 from numtoolkit._engine.host.errors import summarise_finite
 from numtoolkit._engine.placement import belongs_on_gpu, is_diagnosed_on_gpu
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.progress import Progress
 from numtoolkit._engine.summary import Summary, relocated, summarise
-from numtoolkit._engine.tensors import download
+from numtoolkit._engine.tensors import download, own_jax_settings
+from numtoolkit._engine.threads import Progress
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._interpreters.bound import Bound
-from numtoolkit._interpreters.interpreter import Interpreter, Value
 from numtoolkit._interpreters.lazy_bound import DeferredBound, resolved
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Interpreter, Value, Values
 from numtoolkit._interpreters.variance import DEVIATIONS
 
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from numtoolkit._engine.device import has_gpu, suits_xla
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.tensors import has_gpu, suits_xla
 from numtoolkit._errors import InputError
 
 DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"

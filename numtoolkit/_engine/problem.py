@@ -10,20 +10,18 @@ import numpy as np
 from numtoolkit._engine.tensors import device_number, is_resident, native
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import EXTENDED, Array, Shape
+from numtoolkit._floats.arrays import EXTENDED, Array, Shape, Uncertainty
 from numtoolkit._floats.formats import FLOAT64, TF32, Format
-from numtoolkit._floats.printed import Uncertainty
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import REDUCTIONS, Node, rewrite, walk
 from numtoolkit._graph.patterns import bare
-from numtoolkit._graph.products import scaled_products
 from numtoolkit._graph.rows import Rows, finds_a_position, gives_positions
-from numtoolkit._graph.structure import integer_nodes, is_held_by
+from numtoolkit._graph.structure import integer_nodes, is_held_by, scaled_products
 from numtoolkit._interpreters.bound import Bound, Outlook
 from numtoolkit._interpreters.emulation import Emulation
-from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Interpreter
 from numtoolkit._interpreters.lazy_bound import LowerBound
+from numtoolkit._interpreters.values import FLOAT64_CARRIER, Interpreter
 from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
 
 ACTUAL = "@actual"  # the input that holds the kernel's output; no op's input can be so named

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import (
     Box,
     coordinates,
@@ -16,12 +15,11 @@ from numtoolkit._engine.boxes import (
     reshape_picks,
     slices,
 )
-from numtoolkit._engine.tensors import elements_at, is_resident, lent, native
+from numtoolkit._engine.tensors import Borrowed, elements_at, is_resident, lent, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED, Array, is_traced
 from numtoolkit._graph.nodes import NEW, Node
-from numtoolkit._interpreters.interpreter import Interpreter, Value
-from numtoolkit._interpreters.values import gathered, value_of
+from numtoolkit._interpreters.values import Interpreter, Value, gathered, value_of
 
 
 def viewed(

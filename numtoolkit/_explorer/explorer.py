@@ -13,8 +13,8 @@ import numpy as np
 from IPython.display import display
 from markupsafe import Markup
 
+from numtoolkit._case.live import ORDERS, run_kernel
 from numtoolkit._case.outputs import Destination
-from numtoolkit._case.own_kernel import ORDERS, run_kernel
 from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine.tensors import native
 from numtoolkit._errors import InputError
@@ -22,9 +22,8 @@ from numtoolkit._explorer.heatmap import Heatmap
 from numtoolkit._explorer.layers import Tensor, element_panel, layers_of
 from numtoolkit._explorer.widgets import Action, Charts, Code, Controls, paragraph, read_asset
 from numtoolkit._graph.program import SINGLE
-from numtoolkit._measure.check import check_case
+from numtoolkit._measure.check import at_each_level, check_case
 from numtoolkit._measure.elements import MEASURES, ULPS, Elements, over_tolerance, telling
-from numtoolkit._measure.outputs import at_each_level
 from numtoolkit._measure.pooling import Layer
 from numtoolkit._report import cards, charts
 from numtoolkit._report.charts import GREY, Chart, Series

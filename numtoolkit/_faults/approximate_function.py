@@ -9,8 +9,8 @@ import numpy as np
 
 from numtoolkit._engine import passes
 from numtoolkit._engine.problem import Problem
+from numtoolkit._floats.arrays import Uncertainty
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
-from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, apply, broadcast, given

@@ -13,11 +13,11 @@ from numtoolkit._graph.primitives import IDENTITY, JOINS, SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import reduction_words
+from numtoolkit._hypotheses.paths import or_else
 from numtoolkit._hypotheses.recovery import recover
-from numtoolkit._hypotheses.selections import or_else
 from numtoolkit._hypotheses.terms import joined, terms_in
 from numtoolkit._hypotheses.tiles import exp_sums, powers_of_two
-from numtoolkit._hypotheses.words import reduction_words
 
 _LOW_STARTS = (0.0, -1e4, -5e4, -65504.0, -1e5, -1e6, -1e9)
 _UNDERFLOW = (-87.0, -104.0)  # exponents between which a float32 `exp` may or may not be zero

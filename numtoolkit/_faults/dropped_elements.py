@@ -15,9 +15,8 @@ from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.rows import Rows, resized
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
 from numtoolkit._hypotheses.hypothesis import Edit, with_operand
-from numtoolkit._hypotheses.paths import means_in
-from numtoolkit._hypotheses.selections import lone_selection, position_of
-from numtoolkit._hypotheses.subsets import Mask, Subset, lane, last, run
+from numtoolkit._hypotheses.paths import lone_selection, means_in, position_of
+from numtoolkit._hypotheses.recovery import Mask, Subset, lane, last, run
 from numtoolkit._hypotheses.terms import Terms, joined, picked, read_off, terms_in, without
 from numtoolkit._hypotheses.tiles import TILES, in_tiles, powers_of_two, remainders, tiles_within
 from numtoolkit._hypotheses.variants import distinct

@@ -11,8 +11,8 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, compact
 from numtoolkit._graph.primitives import SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, fault
-from numtoolkit._hypotheses.selections import or_else
-from numtoolkit._hypotheses.subsets import Subset, last, run, seams
+from numtoolkit._hypotheses.paths import or_else
+from numtoolkit._hypotheses.recovery import Subset, last, run, seams
 from numtoolkit._hypotheses.terms import Terms, joined, only, padding, read_off, reading, terms_in
 from numtoolkit._hypotheses.tiles import paddings, powers_of_two, tiles_within
 from numtoolkit._hypotheses.variants import is_matrix_product

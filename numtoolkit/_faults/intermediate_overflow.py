@@ -139,6 +139,3 @@ def _in_another_order(sample: Sample) -> Proposals:
     detail = "a value overflows float16 before a later step brings it into range"
     seen = "Each failing element is infinite, with the sign of a large true value."
     yield Hypothesis(detail, {root: model}, 9.2, fingerprint=seen)
-
-
-FAULT = intermediate_overflow

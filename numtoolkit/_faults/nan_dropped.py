@@ -8,9 +8,8 @@ import numpy as np
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
 from numtoolkit._hypotheses import Proposals, Sample, at, fault
-from numtoolkit._hypotheses.hypothesis import with_operand
-from numtoolkit._hypotheses.selections import holding
-from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._hypotheses.hypothesis import reduction_words, with_operand
+from numtoolkit._hypotheses.paths import holding
 
 _SKIP_FIX = "Use fmax or fmin, which skip NaN; or, if NaN should win, pass nan='propagate'."
 

@@ -12,8 +12,8 @@ from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, at, fault
-from numtoolkit._hypotheses.selections import holding
-from numtoolkit._hypotheses.subsets import run
+from numtoolkit._hypotheses.paths import holding
+from numtoolkit._hypotheses.recovery import run
 from numtoolkit._hypotheses.terms import picked
 from numtoolkit._hypotheses.tiles import ExpSum, exp_sums, powers_of_two
 

@@ -14,11 +14,10 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._graph.numerics import SERIAL, Order
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import rounded_to
+from numtoolkit._hypotheses.hypothesis import reduction_words, rounded_to
 from numtoolkit._hypotheses.precision import SEARCH_BITS, Narrowing, ranked
 from numtoolkit._hypotheses.recovery import recover, sums_of
 from numtoolkit._hypotheses.sample import correction_bits, steps_apart
-from numtoolkit._hypotheses.words import reduction_words
 
 _FEWEST_TO_RECOVER = 32  # outputs in a row
 _MOST_ITERATIONS = 384  # of the loop of one sum among others

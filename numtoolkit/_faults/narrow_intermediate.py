@@ -15,13 +15,12 @@ from numtoolkit._graph.nodes import REDUCTIONS, VIEWS, Node, apply, walk
 from numtoolkit._graph.numerics import SERIAL
 from numtoolkit._graph.structure import inputs_of, is_held_by, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, rounded_to, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, names_of, rounded_to, with_operand
 from numtoolkit._hypotheses.precision import Narrowing, could_lose, only_origin, stored_formats
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sample import alone_and_together
 from numtoolkit._hypotheses.tiles import ExpSum, exp_sums, so_far, tiles_within
-from numtoolkit._hypotheses.words import names_of
-from numtoolkit._results.unit_match import TF32_FIX
+from numtoolkit._results.check import TF32_FIX
 
 _FLOAT8 = (FORMATS["float8_e4m3fn"], FORMATS["float8_e5m2"])
 _SMALLEST_COMPLEMENT = 1e-5  # of a decay rate; smaller constants are epsilons

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
+from numtoolkit._floats.arrays import Uncertainty
 from numtoolkit._floats.formats import FLOAT64
-from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import RoundingMode, spacing
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.patterns import bare

@@ -7,9 +7,8 @@ from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.rows import Rows
 from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, at, fault
-from numtoolkit._hypotheses.hypothesis import with_operand
-from numtoolkit._hypotheses.selections import is_extreme, lone_selection, position_of
-from numtoolkit._hypotheses.words import reduction_words
+from numtoolkit._hypotheses.hypothesis import reduction_words, with_operand
+from numtoolkit._hypotheses.paths import is_extreme, lone_selection, position_of
 from numtoolkit._wording import ordinal
 
 

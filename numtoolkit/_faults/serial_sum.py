@@ -5,10 +5,10 @@ from functools import partial
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.numerics import SERIAL, Order
 from numtoolkit._hypotheses import Family, Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import reduction_words
 from numtoolkit._hypotheses.precision import errs_like, loosened, only_origin
 from numtoolkit._hypotheses.recovery import sums_of
 from numtoolkit._hypotheses.variants import fusions, in_orders
-from numtoolkit._hypotheses.words import reduction_words
 
 _SHORTEST = 16  # additions in a row below which the budget already covers the worst case
 _AS_LARGE = (

@@ -10,15 +10,14 @@ import numpy as np
 from numtoolkit._engine.tensors import native
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._floats.formats import FORMATS, TF32, Format
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._graph.structure import number_in
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit
+from numtoolkit._hypotheses.hypothesis import Edit, names_of
 from numtoolkit._hypotheses.readings import LARGEST_COPIED
 from numtoolkit._hypotheses.sample import alone_and_together
-from numtoolkit._hypotheses.words import names_of
 
 _MOST_TRIED_SINGLY = 4  # tensors of one type
 

@@ -16,11 +16,10 @@ from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import NEW, Node, apply, constant
 from numtoolkit._graph.structure import number_in, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, names_of, with_operand
 from numtoolkit._hypotheses.readings import Reading, in_shape, picking
 from numtoolkit._hypotheses.sample import alone_and_together
 from numtoolkit._hypotheses.tiles import powers_of_two
-from numtoolkit._hypotheses.words import names_of
 
 _Ways = Callable[[Shape], Iterable[Reading]]
 _LARGEST_SEARCHED = 1 << 22  # elements, for looking the output's values up in the reference

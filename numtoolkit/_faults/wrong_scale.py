@@ -12,11 +12,10 @@ from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, Operand, apply, wa
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import inputs_of, number_in, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, reduction_words, with_operand
 from numtoolkit._hypotheses.paths import means_in, operand, where_alike
 from numtoolkit._hypotheses.sample import FAR, alone_and_together
 from numtoolkit._hypotheses.tiles import TILES, powers_of_two
-from numtoolkit._hypotheses.words import reduction_words
 
 _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differently
 _LOG2E = 1 / math.log(2)

@@ -1,14 +1,15 @@
-"""What every format shares: a file's bytes, and checked arrays over them."""
+"""What every format shares: a file's path and bytes, and checked arrays over them."""
 
 import math
 import mmap
 import os
+import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,36 @@ MAX_NESTING = 64
 # What a broadcast view or a compressed member may grow to regardless of the bytes behind it.
 FREE_EXPANSION_BYTES = 256 << 20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def checked_path(path: object, subject: str = "A file or folder") -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{subject} is named by a path, not a {type(path).__name__}.")
+    return os.path.expanduser(path)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yield a binary file that takes the place of `path` once the block ends without error."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # write through a symbolic link
+    # Not `tempfile`, whose files only their owner may read.
+    draft = target.parent / f".numtoolkit-{secrets.token_hex(8)}.part"
+    try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+        with open(draft, "xb") as file:
+            yield file
+        with suppress(FileNotFoundError):
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. "
+            f"Check that the folder {target.parent} exists, is writable and has room."
+        ) from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._files.buffers import MAX_RANK, Tensors, are_counts, strided
 from numtoolkit._floats.arrays import same_value
-from numtoolkit._floats.formats import FORMATS, Format
-from numtoolkit._floats.packing import from_codes, is_one_to_a_byte, nibbles
+from numtoolkit._floats.formats import FORMATS, Format, from_codes, is_one_to_a_byte, nibbles
 from numtoolkit._floats.rounding import encode, round_to
 
 _ELEMENTS_PER_STEP = 1 << 16

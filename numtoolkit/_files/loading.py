@@ -12,8 +12,8 @@ from numtoolkit._files import buffers, npy, onnx_tensor, polygraphy, pytorch, sa
 from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import Tensors, Unread, damaged, listing, naming
 from numtoolkit._files.layout import Layout, holds_bits_of, read_raw, retyped
+from numtoolkit._floats.arrays import with_uncertainty
 from numtoolkit._floats.formats import Format, format_of
-from numtoolkit._floats.printed import with_uncertainty
 
 _SIGNED_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 _FOREIGN_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".h5", ".hdf5", ".mat", ".onnx", ".parquet")

@@ -12,8 +12,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._files import buffers, npy
 from numtoolkit._files.archive import Archive
 from numtoolkit._files.buffers import MAX_NESTING, Tensors, Unread, are_counts, damaged
-from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of
-from numtoolkit._floats.packing import from_codes, nibbles
+from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of, from_codes, nibbles
 from numtoolkit._process import silenced
 
 MAX_PICKLE_BYTES = 32 << 20

@@ -14,10 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import Tensors, contents, damaged, naming, packed, parsing
-from numtoolkit._files.paths import replacing
-from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named
-from numtoolkit._floats.packing import nibbles
+from numtoolkit._files.buffers import Tensors, contents, damaged, naming, packed, parsing, replacing
+from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, nibbles
 
 _DTYPES = {
     "BOOL": "bool",

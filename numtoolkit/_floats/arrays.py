@@ -1,10 +1,11 @@
-"""The little that differs between NumPy and JAX arrays, so that one code serves both."""
+"""The little that differs among arrays, so that one code serves NumPy's, JAX's and printed ones."""
 
 import functools
 import math
 import operator
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,3 +64,33 @@ def total(*errors: Array | None) -> Any:
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The true value lies within `absolute + relative * |shown|` of the one shown."""
+
+    absolute: float = 0.0
+    relative: float = 0.0
+
+    def around(self, shown: Array) -> Array:
+        return self.absolute + self.relative * abs(shown)
+
+
+class PrintedArray(np.ndarray):
+    """An array that remembers how coarsely it was printed, through views, copies and casts."""
+
+    uncertainty: Uncertainty | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.uncertainty = getattr(source, "uncertainty", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # Arithmetic makes new values, to which the printed digits say nothing.
+        return array[()] if return_scalar else np.asarray(array)
+
+
+def with_uncertainty(values: np.ndarray, uncertainty: Uncertainty) -> PrintedArray:
+    printed = values.view(PrintedArray)
+    printed.uncertainty = uncertainty
+    return printed

@@ -1,5 +1,6 @@
-"""One exact rounder for every format. Values are carried in float64 or wider."""
+"""One exact rounder for every format, and errors in its units. Values are in float64 or wider."""
 
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -132,3 +133,98 @@ def encode(rounded: Array, fmt: Format) -> Array:
 def is_exact_in(values: np.ndarray, fmt: Format) -> bool:
     """Return whether rounding to `fmt` leaves every value as it is. NaN may stay NaN."""
     return bool(same_value(round_to(values, fmt), values).all())
+
+
+@dataclass(frozen=True)
+class Store:
+    format: Format
+    rounding_mode: RoundingMode = "nearest_even"
+    overflow: Literal["default", "clamp", "wrap"] = "default"
+
+    def confine(self, values: Array) -> Array:
+        """Apply the clamp or the wrap-around, without rounding to the format."""
+        xp, fmt = namespace(values), self.format
+        if fmt.is_bool:
+            return (values != 0).astype(values.dtype)
+        if self.overflow == "default":
+            return values
+        if not fmt.is_integer:
+            return xp.clip(values, fmt.lowest, fmt.largest)
+        lowest, past_end = float(fmt.lowest), xp.asarray(float(fmt.largest + 1), values.dtype)
+        if self.overflow == "clamp":
+            return xp.clip(values, lowest, past_end - 1)
+        whole = xp.rint(values) if self.rounding_mode == "nearest_even" else xp.trunc(values)
+        period = past_end - lowest
+        wrapped = xp.mod(whole, period)
+        wrapped = xp.where(wrapped >= past_end, wrapped - period, wrapped)
+        return xp.where((values >= lowest) & (values <= past_end - 1), values, wrapped)
+
+    def round(self, values: Array) -> Array:
+        """The number that a correct kernel stores for each value; NaN where there is none."""
+        return round_to(self.confine(values), self.format, self.rounding_mode)
+
+    def admits(self, actual: Array, value: Array, bound: Array) -> Array:
+        """Whether `actual` is what some number within `bound` of `value` would be stored as."""
+        xp, fmt = namespace(actual, value), self.format
+        bound = xp.where(xp.isfinite(value), bound, 0.0)
+        if fmt.is_bool:
+            return xp.where(actual == 0, abs(value) <= bound, (value != 0) | (bound > 0))
+        if fmt.has_nan and not fmt.has_infinity:
+            # NaN has no order, so the ends are compared as the infinities it stands for.
+            ordered = replace(self, format=replace(fmt, has_infinity=True))
+            low, high = ordered.round(value - bound), ordered.round(value + bound)
+            may_be_nan = ~(xp.isfinite(low) & xp.isfinite(high))
+        else:
+            low, high = self.round(value - bound), self.round(value + bound)
+            may_be_nan = value != value
+        return ((low <= actual) & (actual <= high)) | (may_be_nan & (actual != actual))
+
+    def matches(self, actual: Array, value: Array) -> Array:
+        """Whether `actual` is `value`, correctly rounded. A zero's sign is not compared."""
+        return same_value(actual, self.round(value))
+
+    def has_no_answer(self, value: Array, bound: Array | None) -> Array | None:
+        """Where the format cannot say the result: NaN without NaN, or past an integer's range.
+
+        So it is from zero down in a format without zero: libraries differ on what to store there.
+        None for a format that can say every result.
+        """
+        if not self.format.has_zero and self.overflow == "default":
+            return value <= (0 if bound is None else bound)
+        if self.format.has_nan:
+            return None
+        xp = namespace(value)
+        if bound is None:
+            return xp.isnan(self.round(value))
+        bound = xp.where(xp.isfinite(value), bound, 0.0)
+        with np.errstate(invalid="ignore"):
+            return xp.isnan(self.round(value - bound)) | xp.isnan(self.round(value + bound))
+
+
+def ulp_error(actual: Array, reference: Array, store: Store) -> Array:
+    """`(actual - reference) / spacing`, with the output format's spacing at the reference.
+
+    A NaN or infinity that the reference correctly rounds to counts 0. Any other mismatch with a
+    non-finite side is infinite: negative if `actual` is below the reference, else positive.
+    """
+    xp = namespace(actual, reference)
+    with np.errstate(all="ignore"):
+        gap = spacing(reference, store.format)
+        ulps = (actual - reference) / gap
+        if xp is np and np.isfinite(ulps).all():
+            return ulps
+        # Two finite float64 numbers can overflow in their difference, but not once scaled.
+        finite = xp.where(xp.isfinite(ulps), ulps, actual / gap - reference / gap)
+        agrees = ~xp.isfinite(actual) & store.matches(actual, reference)
+        special = xp.where(agrees, 0.0, xp.where(actual < reference, -np.inf, np.inf))
+        return xp.where(xp.isfinite(actual) & xp.isfinite(reference), finite, special)
+
+
+def hex_bits(value: Array, fmt: Format) -> str:
+    """The bit pattern of one number of `fmt`, given in its own dtype or in a wider one."""
+    stored = np.asarray(value)
+    if stored.dtype != fmt.dtype and fmt.has_infinity:
+        stored = np.array(float(stored), fmt.dtype)  # exact, and far quicker
+    elif stored.dtype != fmt.dtype:
+        stored = encode(stored.astype(np.longdouble), fmt)
+    return f"0x{int(np.asarray(stored).view(fmt.bit_pattern)):0{2 * fmt.dtype.itemsize}x}"

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build
 from numtoolkit._graph.build import Axes, contract, reduce, reshape, squeeze
-from numtoolkit._graph.extents import is_within
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast, walk
 from numtoolkit._graph.primitives import ELEMENTWISE, JOINS
-from numtoolkit._graph.structure import is_held_by, is_typed_as
+from numtoolkit._graph.structure import is_held_by, is_typed_as, is_within
 
 Labels = Sequence[Hashable]
 _ARGUMENT = "@argument"

@@ -1,13 +1,18 @@
-"""Read and write parts of a tensor, as NumPy's and PyTorch's brackets do."""
+"""Read and write parts of a tensor: by brackets, as NumPy and PyTorch do, and in windows."""
 
+import functools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, broadcast, permute
+from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
+from numtoolkit._graph.primitives import IDENTITY
 
 Indices = Sequence[Node | None]  # for the leading axes; None takes one whole
+PADDING, _BEYOND = -1, -2  # the taps that pick no element: in the padding, and past it
 
 
 def indexed(x: Node, indices: Indices) -> Node:
@@ -62,3 +67,78 @@ def scattered(x: Node, index: Node, values: Node, along: int, op: str | None) ->
             part = scattered(build.sliced(x, axis, slice(length)), index, values, along, op)
             return spliced(x, part, axis, 0)
     return composites.put_along(x, index, values, along, op)
+
+
+def sliding(
+    length: int, size: int, stride: int, ends: Sequence[int], dilation: int, ceil_mode: bool = False
+) -> np.ndarray:
+    """Return the taps of windows along an axis that is padded by `ends`.
+
+    With `ceil_mode`, a last window may hang over the padding, but must start before it.
+    """
+    last = length + ends[1] - dilation * (size - 1) - 1
+    starts = np.arange(-ends[0], last + (stride if ceil_mode else 1), stride)
+    taps = starts[(starts <= last) | (starts < length), None] + dilation * np.arange(size)
+    inside = np.where((taps >= 0) & (taps < length), taps, PADDING)
+    return np.where(taps < length + ends[1], inside, _BEYOND)
+
+
+def adaptive(length: int, count: int) -> np.ndarray:
+    """The taps of `count` windows that cover an axis evenly."""
+    starts = np.arange(count) * length // count
+    stops = -(-np.arange(1, count + 1) * length // count)
+    taps = starts[:, None] + np.arange((stops - starts).max())
+    return np.where(taps < stops[:, None], taps, PADDING)
+
+
+@dataclass(frozen=True)
+class Pool:
+    axes: Sequence[int]
+    taps: Sequence[np.ndarray]  # for each of `axes`, a row of positions for each window
+
+    def reduced(self, op: build.Reduction, x: Node) -> Node:
+        found = self._windows(self._last(x), IDENTITY[op])
+        return self._back(build.reduce(op, found, -1, keep=False))
+
+    def mean(self, x: Node, counts_padding: bool = False) -> Node:
+        counts = [(taps >= (PADDING if counts_padding else 0)).sum(1) for taps in self.taps]
+        sizes = functools.reduce(np.multiply.outer, counts)
+        divisor = constant(sizes) if np.ptp(sizes) else float(sizes.max())
+        return apply("div", self.reduced("sum", x), divisor)
+
+    def positions(self, op: build.Reduction, x: Node) -> Node:
+        """Of each window's first "max" or "min", counted over the pooled axes as one."""
+        x = self._last(x)
+        found = self._windows(x, IDENTITY[op])
+        places = self._windows(build.flat_positions(x.shape[-len(self.axes) :]), 0)
+        chosen = composites.position_of(op, found, -1, keep=True, ties="first")
+        picked = build.gather(broadcast(places, found.shape), chosen, -1)
+        return self._back(build.squeeze(picked, -1))
+
+    def sent_back(self, values: Node, positions: Node, shape: Sequence[int]) -> Node:
+        """The sum of the values whose `positions` are each place of a tensor of this shape."""
+        others = [length for axis, length in enumerate(shape) if axis not in self.axes]
+        pooled = [shape[axis] for axis in self.axes]
+        count = math.prod(values.shape[axis] for axis in self.axes)
+        sent, index = (build.reshape(self._last(x), (*others, count)) for x in (values, positions))
+        sums = build.scatter("sum", sent, index, -1, math.prod(pooled))
+        return self._back(build.reshape(sums, (*others, *pooled)))
+
+    def _order(self, ndim: int) -> list[int]:
+        return [*(axis for axis in range(ndim) if axis not in self.axes), *self.axes]
+
+    def _last(self, x: Node) -> Node:
+        return permute(x, self._order(x.ndim))
+
+    def _back(self, x: Node) -> Node:
+        return build.arranged(x, self._order(x.ndim), range(x.ndim))
+
+    def _windows(self, x: Node, fill: float) -> Node:
+        """With one more axis, the last, for the place within a window."""
+        rank, first = x.ndim, x.ndim - len(self.axes)
+        for axis, taps in reversed(list(enumerate(self.taps, first))):
+            is_padded = int((taps < 0).any())
+            places = np.maximum(taps, PADDING) + is_padded
+            x = build.take(build.pad(x, axis, is_padded, 0, fill), places, axis)
+        x = permute(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
+        return build.reshape(x, (*x.shape[:rank], math.prod(x.shape[rank:])))

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from numtoolkit._floats.formats import Format
-from numtoolkit._graph.extents import with_exact_low_bits
 from numtoolkit._graph.gradient import with_keys_summed_first
 from numtoolkit._graph.nodes import Node, rewrite, walk
+from numtoolkit._graph.structure import with_exact_low_bits
 
 SINGLE = ""  # the name of the output of a function that returns one tensor
 INDICES = "@indices"  # that go with a selection's values

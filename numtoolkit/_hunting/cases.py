@@ -21,7 +21,7 @@ from numtoolkit._ops.definition import Definition, Op
 from numtoolkit._ops.geometry import checked_axis, normalise_axes
 from numtoolkit._ops.template import ROW, Template
 from numtoolkit._shrinking.axes import Axes, shape_of
-from numtoolkit._shrinking.cases import awaiting_output
+from numtoolkit._shrinking.candidate import awaiting_output
 
 # Warps, blocks and the lengths at which libraries change kernels, from both sides.
 _TILES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)

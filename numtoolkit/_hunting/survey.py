@@ -7,8 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, awaits_output, with_output_of, with_outputs
-from numtoolkit._case.own_kernel import rounded_outputs, run_kernel
+from numtoolkit._case.live import (
+    Kernel,
+    awaits_output,
+    rounded_outputs,
+    run_kernel,
+    with_output_of,
+    with_outputs,
+)
 from numtoolkit._engine.passes import replay
 from numtoolkit._errors import InputError
 from numtoolkit._graph.numerics import TREE
@@ -16,9 +22,8 @@ from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.check import Check
-from numtoolkit._results.flakiness import Flakiness
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._results.sweep import Group, Row, Sweep, name_of
+from numtoolkit._results.sweep import Flakiness, Group, Row, Sweep, name_of
 from numtoolkit._search.causes import shows_again
 from numtoolkit._search.investigate import check_allowing, investigate_case
 from numtoolkit._tolerance.audit import correct_kernel

@@ -8,7 +8,7 @@ from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span
 from numtoolkit._engine.plans import work_of
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.screening import rows_wanted
+from numtoolkit._engine.verdicts import rows_wanted
 
 LONGEST_WHOLE_ROW = 1 << 18
 QUICK = 1 << 19  # elements over all nodes, beyond which a smaller sample is worth having

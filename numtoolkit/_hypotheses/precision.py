@@ -13,10 +13,9 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, Origin, apply, walk
 from numtoolkit._graph.numerics import Order
 from numtoolkit._graph.structure import is_held_by
-from numtoolkit._hypotheses.hypothesis import Family, Hypothesis, Proposals
+from numtoolkit._hypotheses.hypothesis import Family, Hypothesis, Proposals, names_of
 from numtoolkit._hypotheses.sample import Sample, steps_apart
 from numtoolkit._hypotheses.variants import distinct, fusions, is_affordable
-from numtoolkit._hypotheses.words import names_of
 
 # More than its likeliest models': hundreds of replays can wait until the quick faults have failed.
 SEARCH_BITS = 5

@@ -12,7 +12,7 @@ import numpy as np
 
 from numtoolkit._engine import boxes, passes
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.evaluation import HOST, Evaluator, Host
+from numtoolkit._engine.evaluation import HOST, Backend, Evaluator
 from numtoolkit._engine.plans import Room, work_of
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.summary import Summary
@@ -27,10 +27,9 @@ from numtoolkit._hypotheses.choosing import LONGEST_WHOLE_ROW, QUICK, sample_box
 from numtoolkit._hypotheses.forms import Form, forms_of
 from numtoolkit._interpreters.bound import Outlook
 from numtoolkit._interpreters.emulation import SharingLanes
-from numtoolkit._interpreters.interpreter import Estimate
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Estimate, Values
 from numtoolkit._interpreters.variance import DEVIATIONS
-from numtoolkit._measure.pattern import FailurePattern, find_pattern
+from numtoolkit._measure.elements import FailurePattern, find_pattern
 
 FAR = 1e20  # deviations; where NaN is from a number
 _COSTLY = 4  # times the sample's own work
@@ -90,7 +89,7 @@ class Sample:
         self._work = work_of(self.root, self.box)
         self._largest = max(node.size for node in self.nodes)
         is_kept = self.rows is None and self._work <= _MOST_REMEMBERED
-        self._backend = Host(Room(_MOST_REMEMBERED, _MOST_REMEMBERED)) if is_kept else HOST
+        self._backend = Backend(Room(_MOST_REMEMBERED, _MOST_REMEMBERED)) if is_kept else HOST
         self._emulators: dict[Any, Evaluator[Estimate]] = {}
         self._costs: dict[int, float] = {}
         assert problem.actual is not None

@@ -10,12 +10,16 @@ from numtoolkit._graph.nodes import Node, Origin, apply, broadcast, compact, num
 from numtoolkit._graph.primitives import IDENTITY, JOINS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import subtracted_max
-from numtoolkit._hypotheses.hypothesis import Edit, Hypothesis, with_operand
-from numtoolkit._hypotheses.recovery import sums_of
+from numtoolkit._hypotheses.hypothesis import (
+    Edit,
+    Hypothesis,
+    as_written,
+    reduction_words,
+    with_operand,
+)
+from numtoolkit._hypotheses.recovery import Mask, Subset, matching, sums_of
 from numtoolkit._hypotheses.sample import Sample, alone_and_together
-from numtoolkit._hypotheses.subsets import Mask, Subset, matching
 from numtoolkit._hypotheses.tiles import exp_sums, paddings
-from numtoolkit._hypotheses.words import as_written, reduction_words
 
 
 class Terms(NamedTuple):

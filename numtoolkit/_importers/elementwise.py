@@ -8,9 +8,8 @@ from typing import Any
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._graph import composites
 from numtoolkit._graph.composites import truth
-from numtoolkit._graph.extents import extent, wrapped_to
 from numtoolkit._graph.nodes import Node, Operand, apply, broadcast, walk
-from numtoolkit._graph.structure import number_in, passed_on, unviewed
+from numtoolkit._graph.structure import extent, number_in, passed_on, unviewed, wrapped_to
 
 Rule = Callable[..., Any]
 

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._engine.evaluation import Evaluator
+from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
@@ -23,6 +25,7 @@ from numtoolkit._graph.nodes import Node, Origin, constant, given, walk
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._interpreters.variance import Level, Spread, Variance
+from numtoolkit._process import exclusive, silenced
 from numtoolkit._wording import listing
 
 GRAD_OUTPUT = "grad_output"
@@ -30,6 +33,7 @@ _PROBES = 8  # runs on perturbed inputs, for a primitive that has no rule
 _LUCKIEST = 32  # times its own deviation that an element may borrow from the others
 _ROUGHEST = 0.01  # the relative error of a float32 run, beyond which it is no rounding
 _LIBRARIES = ("torch", "jax", "jaxlib", "numpy", "scipy", "einops", "opt_einsum", "numtoolkit")
+_RUNNERS = {"jax": "jaxpr", "torch": "pytorch.untraced"}  # each has `run(call)`
 
 
 @dataclass
@@ -265,3 +269,17 @@ def origin_in(code: CodeType, instruction: int) -> Origin:
     lines[0] = lines[0][start:]
     text = " ".join(b" ".join(lines).decode(errors="replace").split())
     return Origin(text or code.co_name, code.co_filename, line)
+
+
+def own_outputs(library: str, call: Tracing) -> dict[str, np.ndarray]:
+    """Return the outputs by name; none where the library has no way to compute them.
+
+    The inputs must be NumPy arrays that the function may overwrite.
+    """
+    outputs = {}
+    with exclusive(), silenced(), np.errstate(all="ignore"):
+        if library in _RUNNERS:
+            outputs = import_module(f"numtoolkit._importers.{_RUNNERS[library]}").run(call)
+        elif library == "numpy" and call.gradients is None:
+            outputs = dict(named_leaves(call.call(call.inputs)))
+    return {n: np.array(native(as_tensor(x, n))) for n, x in outputs.items() if hasattr(x, "dtype")}

@@ -10,18 +10,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array, Shape, total, widen
+from numtoolkit._floats.arrays import Array, Shape, Uncertainty, total, widen
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
-from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import is_exact_in, round_to, spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, SELECTIONS
 from numtoolkit._graph.structure import subtracted_max
 from numtoolkit._interpreters import exact
-from numtoolkit._interpreters.interpreter import FLOAT64_CARRIER, Estimate, Interpreter
-from numtoolkit._interpreters.multiply_add import two_sum
-from numtoolkit._interpreters.values import combined, moved_by, selected, value_of
+from numtoolkit._interpreters.exact import two_sum
+from numtoolkit._interpreters.values import (
+    FLOAT64_CARRIER,
+    Estimate,
+    Interpreter,
+    combined,
+    moved_by,
+    selected,
+    value_of,
+)
 
 # The error allowed to sums: in any order, in all but freak cases, or on unsorted terms.
 Outlook = Literal["worst", "likely", "typical"]

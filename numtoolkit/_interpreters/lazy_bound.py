@@ -15,7 +15,7 @@ from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._interpreters import exact
 from numtoolkit._interpreters.bound import Bound, Partial, may_cancel
-from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._interpreters.values import Estimate
 
 # The share of a lower bound that may be relied on. The rest covers its uncompensated float64 sums.
 GUARD = 1 - 2.0**-6

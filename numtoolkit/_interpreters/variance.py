@@ -12,23 +12,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numtoolkit._floats.arrays import Array, Shape, namespace, total
+from numtoolkit._floats.arrays import Array, Shape, Uncertainty, namespace, total
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Format
-from numtoolkit._floats.printed import Uncertainty
 from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.primitives import ELEMENTWISE, SELECTIONS, on_arrays
-from numtoolkit._graph.products import operand_format, terms_after_a_bias
 from numtoolkit._graph.structure import (
     is_held_by,
+    operand_format,
     ranked_by,
     sources_of,
     subtracted_max,
+    terms_after_a_bias,
     unviewed,
 )
 from numtoolkit._interpreters.exact import contracted
-from numtoolkit._interpreters.interpreter import Estimate, Interpreter
-from numtoolkit._interpreters.values import combined, joined, moved_by, value_of
+from numtoolkit._interpreters.values import (
+    Estimate,
+    Interpreter,
+    combined,
+    joined,
+    moved_by,
+    value_of,
+)
 
 DEVIATIONS = 6.0  # how far from the true value a correct kernel may be
 UNKNOWN = 1e100  # the variance of a value that could be anything

@@ -1,23 +1,181 @@
-"""Hold a case's outputs to their error budgets, and to the types that its function returns."""
+"""Hold a case's outputs to the tightest budgets that they meet, and to their declared types."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.integers import sizes_of
+from numtoolkit._engine import boxes, passes
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.plans import work_of
-from numtoolkit._floats.formats import FLOAT64, Format, format_of
-from numtoolkit._floats.rounding import is_exact_in
-from numtoolkit._floats.store import Store
+from numtoolkit._engine.problem import Problem
+from numtoolkit._floats.arrays import Shape
+from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format, format_of
+from numtoolkit._floats.rounding import Store, is_exact_in
+from numtoolkit._graph import build, rewrites
+from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._graph.program import INDICES
+from numtoolkit._graph.structure import softmaxes
+from numtoolkit._interpreters.block_sums import HEALTHY_RUN
+from numtoolkit._interpreters.bound import Outlook
 from numtoolkit._interpreters.variance import Level
+from numtoolkit._measure import screen
 from numtoolkit._measure.choices import following_orders, with_our_choices
-from numtoolkit._measure.outputs import check_with_units, sample_of
-from numtoolkit._measure.screen import surely_passes
-from numtoolkit._results.check import Check, OutputCheck
+from numtoolkit._measure.compare import measure
+from numtoolkit._measure.products import Products
+from numtoolkit._measure.screen import bias_if_usual, surely_passes
+from numtoolkit._results.check import Check, OutputCheck, UnitMatch
+from numtoolkit._results.comparison import Comparison
+
+_SAMPLE = 1 << 12  # elements, on which a large output's level is picked
+_MARGIN = 2  # over the largest error of a narrow unit in a sample
+
+
+def check_output(problem: Problem, shape: Shape, least: Level = Level.WORKING) -> OutputCheck:
+    """Return the check at the tightest level, from `least` on, that holds, or else the widest."""
+    levels = problem.levels
+    open_levels = levels[sum(level <= least for level in levels) - 1 :]
+    for level in open_levels[_first_likely(problem, open_levels) :]:
+        if not (errors := compare_at(problem, shape, level))._summary.outside:
+            break
+    else:
+        return OutputCheck(errors)
+    if level is not Level.WORKING and (ruined := screen.ruined_rows(errors)).any():
+        # A kernel has one precision throughout, so it cannot plead this level for a few rows.
+        for lower in levels[: levels.index(level)]:
+            tighter = compare_at(problem, shape, lower)
+            if tighter._summary.outside and screen.shows_the_level(tighter, ruined):
+                return OutputCheck(tighter)
+    found = OutputCheck(errors, _proves_nothing(errors))
+    return check_output(problem, shape) if found.inconclusive and least else found
+
+
+def sample_of(problem: Problem) -> boxes.Box:
+    return boxes.around(problem.shape, [length // 2 for length in problem.shape], _SAMPLE)
+
+
+def _first_likely(problem: Problem, levels: list[Level]) -> int:
+    """Return the place of the first level that a sample meets. No other is worth a whole pass."""
+    if problem.root.size <= 4 * _SAMPLE:
+        return 0
+    for place, level in enumerate(levels[:-1]):
+        if not passes.summarise_problem(problem.but(level=level), sample_of(problem)).outside:
+            return place
+    return len(levels) - 1
+
+
+def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
+    """Return the errors at one level. A row that is masked throughout may be NaN or zeros."""
+    problem = problem if level is problem.level else problem.but(level=level)
+    errors = measure(problem, shape)
+    guarded = _with_empty_rows_as_zeros(problem.root) if errors.nan_mismatches else problem.root
+    if guarded is problem.root:
+        return errors
+    is_filled = passes.collect(
+        problem, lambda j: (j.reference != j.reference) & (j.actual == j.actual), bool
+    )
+    if not is_filled.any():
+        return errors
+    if not (errors := measure(problem.but(root=guarded), shape)).nan_mismatches:
+        return errors
+    either = apply("where", constant(is_filled.view(np.int8)), guarded, problem.root)
+    return measure(problem.but(root=either), shape)
+
+
+def _with_empty_rows_as_zeros(root: Node) -> Node:
+    def guarded(node: Node) -> Node:
+        (softmax,) = softmaxes([node])
+        top = build.reduce("max", softmax.scores, softmax.total.axes)
+        return apply("where", apply("same", top, -np.inf), 0, node)
+
+    return rewrites.each(root, lambda node: any(softmaxes([node])), guarded)
+
+
+def _proves_nothing(errors: Comparison) -> bool:
+    """Return whether an output inside its budget could as well have been zeros, or anything."""
+    problem = errors._problem
+    if errors.size == errors.unjudged:
+        return errors.size > 0 and (problem.store.format.has_nan or not problem.is_bounded)
+    if screen.has_unbounded(errors):
+        # The screen holds such elements to a bound that is finite.
+        return not problem.is_bounded or bias_if_usual(problem, by_row=False) is None
+    if problem.working.precision >= FLOAT32.precision:
+        return problem.level is not Level.WORKING and screen.admits_zeros(errors)
+    if not screen.admits_zeros(errors):
+        return False
+    single = compare_at(problem.but(working=FLOAT32), errors.shape, Level.WORKING)
+    return single._summary.outside > 0
+
+
+def at_each_level(check: Check) -> dict[Level, Comparison]:
+    """Return the errors of the output that the check is about, the tightest level first."""
+    own, problem = check.comparison, check.comparison._problem
+    return {
+        level: own if level is problem.level else compare_at(problem, own.shape, level)
+        for level in problem.levels
+    }
+
+
+def check_with_units(problem: Problem, shape: Shape, least: Level) -> OutputCheck:
+    """Return the check of any output. A float8 product's is chosen by a replay, which it keeps."""
+    if (products := Products.of(problem)) is None or not products.may_be_narrow:
+        return check_output(problem, shape, least)
+    match = products.replay()
+    if not problem.is_bounded:
+        # No variance tells a sum that is promoted in time from one that never is.
+        problem = problem.but(float8_loss=0.0) if match and match.cause else problem
+        return replace(check_output(problem, shape, least), unit=match)
+    found = _under_a_bound(problem, shape, products, match)
+    is_exact = match and match.is_healthy and match.is_exact
+    if found.outside and match and is_exact and products.gives_the_worst(match, found.comparison):
+        found = check_as_replayed(found.comparison, products, match)
+    return replace(found, unit=match)
+
+
+def _under_a_bound(
+    problem: Problem, shape: Shape, products: Products, match: UnitMatch | None
+) -> OutputCheck:
+    """Return the check, against a narrow unit's far wider bound only if the output shows one."""
+    narrow = on_units(problem, HEALTHY_RUN)
+    is_replayed = match and match.fits and match.is_telling and match.schedule.unit.is_narrow
+    if is_replayed or (match and match.errors == "alike"):
+        return check_output(narrow, shape)
+    strict = check_output(problem, shape)
+    if not strict.outside or (match and match.errors == "smaller"):
+        return strict
+    if (lenient := check_output(narrow, shape)).outside or match is None:
+        return lenient
+    # The output fails. Its fault is best sought with just enough room for a narrow unit's errors.
+    share = min(_MARGIN * products.narrow_share(), 1)
+    snug = check_output(on_units(problem, HEALTHY_RUN, share=share), shape)
+    return snug if snug.outside else strict
+
+
+def check_as_replayed(errors: Comparison, products: Products, match: UnitMatch) -> OutputCheck:
+    """Return the check against the budget of the unit that gives the output.
+
+    If that unit also gives the elements outside it, the budget is the worst that it could do.
+    """
+    problem, run = errors._problem, match.run if match.schedule.unit.is_narrow else 0
+    found = check_output(on_units(problem, run), errors.shape)
+    if found.outside and problem.is_bounded and products.gives_the_worst(match, found.comparison):
+        return check_output(on_units(problem, run, "worst"), errors.shape)
+    return found
+
+
+def on_units(problem: Problem, run: int, outlook: Outlook = "likely", share: float = 1) -> Problem:
+    """Return the problem with a budget for `run` products in a narrow unit's own total."""
+    if not problem.is_bounded:
+        return problem.but(float8_loss=max(run / HEALTHY_RUN, 1))
+    root = rewrites.each(
+        problem.root,
+        lambda node: node.kind == "contract",
+        lambda node: node.using(narrow_run=run, narrow_share=share),
+    )
+    return problem.but(root=root, outlook=outlook)
 
 
 def check_case(case: Case) -> Check:

@@ -23,8 +23,7 @@ from numtoolkit._graph.build import positions, reshape
 from numtoolkit._graph.nodes import Node, apply, broadcast, constant, rewrite, substitute, walk
 from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import unviewed
-from numtoolkit._interpreters.interpreter import Estimate
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Estimate, Values
 from numtoolkit._interpreters.variance import DEVIATIONS, SETTLED, UNKNOWN, Level, Spread
 from numtoolkit._measure import alternatives
 from numtoolkit._measure.alternatives import Jumps, Orders, as_lines, choices_in, from_lines

@@ -9,7 +9,7 @@ from numtoolkit._engine.tensors import as_tensor, borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, format_of
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph.nodes import given
 from numtoolkit._graph.rows import Rows
 from numtoolkit._results.comparison import Comparison

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, slices, whole
-from numtoolkit._engine.delivery import deliver
+from numtoolkit._engine.evaluation import deliver
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import ULPS, Elements, Measure, Verdicts, in_parts
 

@@ -15,21 +15,18 @@ from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.views import read
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
-from numtoolkit._floats.rounding import round_to, spacing
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store, round_to, spacing
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import NEW, Node, broadcast, permute, substitute, walk
-from numtoolkit._graph.products import quantised_source
 from numtoolkit._graph.rows import in_rows
-from numtoolkit._interpreters.block_sums import load
+from numtoolkit._graph.structure import quantised_source
+from numtoolkit._interpreters.block_sums import Schedule, load, schedules, usual_schedule
 from numtoolkit._interpreters.bound import narrow_error
 from numtoolkit._interpreters.emulation import Emulation
-from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.matrix_units import Unit, operand_format, units_for
-from numtoolkit._interpreters.schedules import Schedule, schedules, usual_schedule
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Estimate, Values
+from numtoolkit._results.check import UnitMatch
 from numtoolkit._results.comparison import Comparison
-from numtoolkit._results.unit_match import UnitMatch
 
 _BATCHES = 4
 _LINES = 128  # rows, and columns

@@ -1,10 +1,10 @@
-"""Whether outputs are so plainly healthy that a check and a search would find nothing.
+"""Whether an output deserves to pass: at a glance, or inside a wide budget.
 
 A cheap lower bound on the budget settles most elements, and only the rest get the whole of it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,20 +16,22 @@ from numtoolkit._engine.evaluation import Backend, Evaluator, Reducer, Tile
 from numtoolkit._engine.host.screen import screen_on_host, soonest_host
 from numtoolkit._engine.placement import PATIENCE_OF_A_TEST, belongs_on_gpu
 from numtoolkit._engine.problem import ACTUAL, Problem
-from numtoolkit._engine.screening import Bias, rows_wanted
+from numtoolkit._engine.verdicts import Bias, Judged, rows_wanted
 from numtoolkit._floats.arrays import Array, namespace, widen
 from numtoolkit._floats.formats import FLOAT32, FLOAT64
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, walk
-from numtoolkit._graph.products import scaled_products
-from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._graph.structure import scaled_products
 from numtoolkit._interpreters.lazy_bound import GUARD
-from numtoolkit._interpreters.values import Values
+from numtoolkit._interpreters.values import Estimate, Values
 from numtoolkit._interpreters.variance import Level
-from numtoolkit._measure.plausibility import FEW_TELLING, RUINED
 from numtoolkit._measure.products import Products
+from numtoolkit._results.comparison import Comparison
 
+FEW_TELLING = 0.1  # the share of non-zero elements at which a useless budget still rejects zero
+RUINED = 0.25  # a row's error, relative to its size
+_MANY_ROWS = 0.25  # the share of rows that shows at which level a kernel works
 _FIRST_ROWS = 2  # of the doubtful ones, which are enough to show most faults
 _FEWEST_ROWS = 16  # that can show a bias
 _WORST_ROWS = 10  # which a sample adds to those that it draws, and which are likely to lean
@@ -37,6 +39,71 @@ _WORST_ROWS = 10  # which a sample adds to those that it draws, and which are li
 _DEVIATIONS = 3
 _ONE_SIDED = 0.85
 _LARGE = 1.5  # ULPs an element: the search's 2, less the half that the sums may leave out
+
+
+def admits_zeros(errors: Comparison) -> bool:
+    """Return whether the budget is so wide that it would take zero for nearly every element."""
+    least = errors._problem.store.format.smallest_subnormal / 2
+
+    def count(_: Box, judged: Judged) -> tuple[int, int]:
+        size, bound = abs(judged.reference), 0 if judged.bound is None else judged.bound
+        return (size > bound + least).sum(), (size > least).sum()
+
+    counts = np.zeros(2)
+    for more in passes.over_verdicts(errors._problem, count):
+        counts += more
+        if counts[0] > FEW_TELLING * errors.size:
+            break
+    return bool(counts[0] <= FEW_TELLING * counts[1])
+
+
+def has_unbounded(errors: Comparison) -> bool:
+    """Return whether some element that has a right answer has an infinite budget."""
+    problem, fmt = errors._problem, errors._problem.store.format
+    if not errors.unjudged or (fmt.has_nan and fmt.has_zero):
+        return errors.unjudged > 0
+    return any(passes.over_verdicts(problem, lambda _, judged: np.any(judged.bound == np.inf)))
+
+
+def _by_row(errors: Comparison, pick: Callable[[Judged], Array], dtype: type) -> np.ndarray:
+    length = errors.shape[-1] if errors.shape else 1
+    return passes.collect(errors._problem, pick, dtype).reshape(-1, length)
+
+
+def ruined_rows(errors: Comparison) -> np.ndarray:
+    """Return whether each row's error is a good part of its size, or of the typical row's."""
+    typical = errors._summary.reference_norm / max(errors.size, 1) ** 0.5
+    if errors.max_absolute_error <= RUINED * typical:
+        return np.zeros(1, bool)
+    size = _by_row(errors, lambda judged: judged.reference**2, float).mean(1)
+    error = _by_row(errors, lambda judged: (judged.actual - judged.reference) ** 2, float).mean(1)
+    return np.asarray(error > RUINED**2 * np.maximum(size, typical**2))
+
+
+def shows_the_level(tighter: Comparison, ruined: np.ndarray) -> bool:
+    """Return whether many rows meet this tighter budget, while a ruined one does not."""
+    fails = _by_row(tighter, lambda judged: judged.outside, bool).any(1)
+    is_telling = _by_row(tighter, lambda judged: judged.reference != 0, bool).any(1)
+    is_met = (~fails & is_telling).sum() >= _MANY_ROWS * is_telling.sum() > 0
+    return bool(is_met and np.any(fails & ruined))
+
+
+def gross_errors(problem: Problem, judged: Judged) -> Array:
+    """Return where failing elements have lost half their digits. A wrong index has none to keep.
+
+    An element near zero, where cancellation may have put it, is measured against its neighbours.
+    """
+    xp = namespace(judged.outside)
+    if problem.gives_positions or (xp is np and not judged.outside.any()):
+        return xp.asarray(judged.outside)
+    size = xp.nan_to_num(abs(judged.reference), posinf=0)
+    limit = math.sqrt(problem.store.format.epsilon) * xp.maximum(size, size.mean())
+    return xp.asarray(judged.outside & ~(abs(judged.actual - judged.reference) < limit))
+
+
+def has_gross_errors(problem: Problem) -> bool:
+    return any(marks.any() for _, marks in passes.over_marks(problem, gross_errors))
+
 
 # A row cannot be ruined if each squared error is within half of `RUINED`² times the sum of its
 # value's square and the typical one.
@@ -92,7 +159,7 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
     """
     typical = problem.but(outlook="typical")
     if belongs_on_gpu(typical, PATIENCE_OF_A_TEST):
-        from numtoolkit._engine.gpu.screen import screen_on_device
+        from numtoolkit._engine.gpu.verdicts import screen_on_device
 
         screening = screen_on_device(typical)
     else:

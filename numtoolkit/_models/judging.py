@@ -15,7 +15,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.boxes import around
 from numtoolkit._engine.passes import summarise_problem
 from numtoolkit._errors import InputError
-from numtoolkit._faults import intermediate_overflow
+from numtoolkit._faults import FAULTS
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, walk
@@ -237,7 +237,7 @@ class Judge:
 
 
 def _finding(case: Case, seconds: float, notes: Sequence[str], overflow: str) -> Investigation:
-    found, fault = investigate_case(case, None, seconds), intermediate_overflow.FAULT
+    found, fault = investigate_case(case, None, seconds), FAULTS["intermediate_overflow"]
     if overflow and fault.cause not in found.causes:
         seen = "Seen directly: a wider run on the same inputs is finite there."
         named = Investigation(fault.verdict, fault.cause, overflow, "fits", _check=found._check)

@@ -5,10 +5,9 @@ import numbers
 
 import numpy as np
 
-from numtoolkit._errors import InputError
+from numtoolkit._errors import InputError, checked_count
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply
-from numtoolkit._limits import checked_count
 from numtoolkit._ops.definition import built_in_program, step_named
 
 _SHAPE = "(batch, heads, length, dim)"

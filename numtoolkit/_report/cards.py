@@ -17,18 +17,17 @@ from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
 from numtoolkit._measure.elements import ULPS, Elements, telling
-from numtoolkit._measure.plausibility import admits_zeros
 from numtoolkit._measure.pooling import View, WorstGrid
+from numtoolkit._measure.screen import admits_zeros
 from numtoolkit._report import svg
 from numtoolkit._report.charts import Chart, Scale, heatmap_chart, model_charts, worst_ring
 from numtoolkit._report.redaction import subject_of
 from numtoolkit._report.source import Excerpt, at_fault
 from numtoolkit._report.templating import render
 from numtoolkit._results.bisection import Bisection
-from numtoolkit._results.builds import BuildComparison
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison, plain_number
-from numtoolkit._results.investigation import Investigation
+from numtoolkit._results.investigation import BuildComparison, Investigation
 from numtoolkit._results.located import Culprit, Located
 from numtoolkit._results.sweep import Sweep
 from numtoolkit._results.triage import Triage

@@ -7,7 +7,7 @@ from typing import Any
 
 from numtoolkit._environment import describe_environment
 from numtoolkit._errors import InputError
-from numtoolkit._measure.outputs import at_each_level
+from numtoolkit._measure.check import at_each_level
 from numtoolkit._report import cards, redaction
 from numtoolkit._report.source import Excerpt, source_of
 from numtoolkit._reproducer.scripts import python_reproducer

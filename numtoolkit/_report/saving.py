@@ -12,7 +12,7 @@ from typing import Any
 
 from numtoolkit._case.case import Case
 from numtoolkit._errors import InputError
-from numtoolkit._files.paths import checked_path, replacing
+from numtoolkit._files.buffers import checked_path, replacing
 from numtoolkit._measure.elements import ULPS, Elements, Verdicts, telling
 from numtoolkit._measure.pooling import ByMagnitude, Histogram, View, WorstGrid, to_keys
 from numtoolkit._private_paths import file_names, without_folders

@@ -11,8 +11,7 @@ from numtoolkit._engine.passes import collect
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import Element, Summary
 from numtoolkit._floats.formats import Format
-from numtoolkit._floats.store import Store
-from numtoolkit._floats.ulps import hex_bits
+from numtoolkit._floats.rounding import Store, hex_bits
 from numtoolkit._results import Explorable
 from numtoolkit._wording import Figure, amount, as_json, counted, share
 

@@ -1,4 +1,4 @@
-"""What an investigation found, as plain data and as text."""
+"""What an investigation found, of one output or of two builds', as plain data and as text."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -8,11 +8,10 @@ from numtoolkit._case.file import params_record
 from numtoolkit._case.live import Kernel
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph.nodes import Origin
-from numtoolkit._results import Explorable
-from numtoolkit._results.check import Check
+from numtoolkit._results import Explorable, Shown
+from numtoolkit._results.check import Check, UnitMatch
 from numtoolkit._results.comparison import Comparison
-from numtoolkit._results.unit_match import UnitMatch
-from numtoolkit._wording import as_json, labelled_lines, sentence
+from numtoolkit._wording import amount, as_json, labelled_lines, sentence, share
 
 # From the least grave to the gravest.
 Verdict = Literal["rounding", "inconclusive", "imprecise", "convention", "wrong"]
@@ -125,3 +124,36 @@ class Investigation(Explorable):
         if self.audit and self.audit.suggested_line:
             lines += ["", self.audit.suggested_line]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BuildComparison(Shown):
+    """Two builds' outputs for the same inputs: what `changed`, and each one's investigation."""
+
+    before: Investigation
+    after: Investigation
+    changed: int  # elements whose value differs
+    summary: tuple[str, ...]
+
+    def _table(self) -> list[tuple[str, str, str]]:
+        def facts(finding: Investigation) -> dict[str, str]:
+            errors = finding.comparison
+            return {
+                "verdict": finding.verdict,
+                "cause": finding.cause or "none",
+                "type": errors.dtype,
+                "outside the budget": f"{finding._check.outside:,}",
+                "max error": f"{amount(errors.max_ulp)} ULP",
+                "mean error": f"{amount(errors.mean_ulp)} ULP",
+                "bias": f"{errors.bias:+.3g} ULP",
+                "correctly rounded": share(errors.correctly_rounded),
+            }
+
+        before, after = facts(self.before), facts(self.after)
+        return [
+            ("", "before", "after"),
+            *((label, before[label], after[label]) for label in before),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in self._table())])

@@ -23,9 +23,8 @@ from numtoolkit._hypotheses import variants
 from numtoolkit._hypotheses.choosing import portion, spread
 from numtoolkit._hypotheses.hypothesis import Fault, Hypothesis
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._measure.pattern import find_pattern, same_axes
-from numtoolkit._measure.plausibility import gross_errors
-from numtoolkit._measure.screen import surely_passes
+from numtoolkit._measure.elements import find_pattern, same_axes
+from numtoolkit._measure.screen import gross_errors, surely_passes
 from numtoolkit._search.score import REPLAYED, Scales, Trial
 from numtoolkit._search.search import CLOSE, FITTED, OVERRULING, Diagnosis, Request, Search
 

@@ -18,12 +18,12 @@ from numtoolkit._graph.nodes import Origin
 from numtoolkit._graph.numerics import Order
 from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._hypotheses.choosing import portion
+from numtoolkit._hypotheses.hypothesis import reduction_words
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._hypotheses.variants import adds_in_blocks
-from numtoolkit._hypotheses.words import reduction_words
 from numtoolkit._interpreters.variance import Level
-from numtoolkit._measure.plausibility import has_gross_errors
+from numtoolkit._measure.screen import has_gross_errors
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import index_in
 from numtoolkit._results.investigation import Alternative, Investigation

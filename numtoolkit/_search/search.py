@@ -150,7 +150,7 @@ class Search:
             self.sample.keep_time()
             with suppress(InputError, *FORGIVEN):
                 if isinstance(proposal, Family):
-                    self._push(fault, proposal.members())
+                    self._push(fault, proposal.proposals)
                     continue
                 model = model_of(self.sample.problem, fault, proposal)
                 if not is_slow and self.sample.is_costly(model):

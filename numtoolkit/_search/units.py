@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from numtoolkit._floats.formats import TF32
-from numtoolkit._measure.check import assembled
-from numtoolkit._measure.outputs import check_as_replayed, check_output, on_units
+from numtoolkit._measure.check import assembled, check_as_replayed, check_output, on_units
 from numtoolkit._measure.products import Products
-from numtoolkit._results.check import Check, OutputCheck
+from numtoolkit._results.check import Check, OutputCheck, UnitMatch
 from numtoolkit._results.investigation import Alternative, Investigation
-from numtoolkit._results.unit_match import UnitMatch
 from numtoolkit._search.findings import about
 
 Finder: TypeAlias = Callable[[Check], list[Investigation]]

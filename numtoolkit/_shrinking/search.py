@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import Kernel, require_kernel, with_output_of
-from numtoolkit._case.own_kernel import with_output
+from numtoolkit._case.live import Kernel, require_kernel, with_output, with_output_of
 from numtoolkit._engine.tensors import elements_at, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
@@ -21,8 +20,17 @@ from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._search.causes import shows_again
 from numtoolkit._search.investigate import investigate_case
-from numtoolkit._shrinking import cases, passes
-from numtoolkit._shrinking.candidate import LARGEST_COPIED, Candidate, bits_of, standing_out
+from numtoolkit._shrinking import passes
+from numtoolkit._shrinking.candidate import (
+    LARGEST_COPIED,
+    Candidate,
+    bits_of,
+    is_portable,
+    live,
+    modelled,
+    recorded,
+    standing_out,
+)
 from numtoolkit._shrinking.shrinker import Best, OutOfBudget, Shrinker
 from numtoolkit._wording import subscript
 
@@ -56,7 +64,7 @@ def shrink(
     original, output = finding.case, finding._check._failing
     shrinker = Shrinker(
         Best(Candidate.of(original, output), finding._check),
-        cases.recorded,
+        recorded,
         lambda check: output in check._outputs and shows_again(finding, check, output),
         calls - min(_KEPT_BACK, calls // 10),
         time.monotonic() + seconds,
@@ -69,7 +77,7 @@ def shrink(
         if kernel is None:
             _shrink_dump(shrinker, finding)
         else:
-            shrinker.run_with(partial(cases.live, kernel))
+            shrinker.run_with(partial(live, kernel))
             passes.run_all(shrinker)
 
     stopped_by: Any = None
@@ -128,7 +136,7 @@ def _shows_the_cause(finding: Investigation, check: Check) -> bool:
 
 
 def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
-    shrinker.run = cases.recorded
+    shrinker.run = recorded
     passes.isolate_row(shrinker)
     if (row := shrinker.smallest).elements > LARGEST_COPIED:
         return
@@ -143,8 +151,8 @@ def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
     model, check = finding._model, finding._check
     is_exact = finding.cause != "unexplained" and not finding._is_fingerprint
     is_wanted = is_exact and check.outside and check._output == row.output
-    if model and is_wanted and cases.is_portable(model, check.comparison._problem):
-        shrinker.run_with(partial(cases.modelled, model))
+    if model and is_wanted and is_portable(model, check.comparison._problem):
+        shrinker.run_with(partial(modelled, model))
         passes.run_all(shrinker)
 
 

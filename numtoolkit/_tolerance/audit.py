@@ -1,11 +1,12 @@
-"""Audit a test's tolerance against what correct and faulty kernels do on its inputs."""
+"""Audit a test's tolerance and expected values against what correct and faulty kernels do."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from decimal import ROUND_UP, Context
 from functools import cached_property
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,15 @@ from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import over_verdicts, summarise_problem
 from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._engine.verdicts import Judged, judge
 from numtoolkit._engine.views import read
 from numtoolkit._faults import FAULTS
-from numtoolkit._floats.formats import Format
+from numtoolkit._floats.arrays import Array, with_uncertainty
+from numtoolkit._floats.formats import Format, format_of
+from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._graph import build, rewrites
-from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.nodes import Node, constant
 from numtoolkit._graph.numerics import SERIAL, TREE, Order
 from numtoolkit._graph.program import SINGLE
 from numtoolkit._graph.rows import Rows, resized
@@ -30,17 +34,67 @@ from numtoolkit._hypotheses.choosing import LONGEST_WHOLE_ROW, portion
 from numtoolkit._hypotheses.hypothesis import rounded_to
 from numtoolkit._hypotheses.variants import is_matrix_product
 from numtoolkit._interpreters.variance import Level
+from numtoolkit._measure.check import check_instead, compare_at
 from numtoolkit._measure.choices import following_orders
-from numtoolkit._measure.outputs import compare_at
-from numtoolkit._results.investigation import Audit
-from numtoolkit._tolerance.expected import laid_as
+from numtoolkit._measure.compare import measure
+from numtoolkit._results.check import Check
+from numtoolkit._results.investigation import Audit, ExpectedReview
 from numtoolkit._tolerance.rules import Rule, RuleTally, pair_rule, rule_for
-from numtoolkit._wording import listing
+from numtoolkit._wording import amount, counted, listing
 
 _PLANTED_IN_ROWS = 1 << 18  # elements, or eight times as many where a row gives one output
 _PLANTED_OUTPUTS = 1 << 14  # of any other graph
 _LARGEST_KEPT = 1 << 22  # outputs, for each planted fault
 _LONGEST_SERIAL = 4096
+
+
+def review_expected(check: Check) -> ExpectedReview | None:
+    """Return the review of the output that the check is about, if the test expected one."""
+    case, kernel, problem = check.case, check.comparison, check.comparison._problem
+    if (expected := check._expected) is None:
+        return None
+    fmt, printed = problem.store.format, getattr(expected, "uncertainty", None)
+    stored = expected
+    if format_of(expected.dtype).dtype != fmt.dtype:  # judged once rounded as the output is
+        wide = np.asarray(expected).astype(problem.carrier)
+        stored = encode(round_to(wide, fmt, problem.store.rounding_mode), fmt)
+        if printed:  # it may have tipped that rounding too
+            relative = printed.relative + (0 if fmt.is_integer else fmt.epsilon)
+            stored = with_uncertainty(stored, replace(printed, relative=relative))
+    # The test's own indices say how it broke ties.
+    tensors = {**case._values, **case._expected}.items()
+    given = {n: t for n, t in tensors if format_of(t.dtype).is_integer} | {check._output: stored}
+    own = check_instead(case, given)._outputs[check._output]
+    errors, outside = own.comparison, own.outside
+    if stored is not expected:
+        errors = measure(problem.but(actual=laid_as(expected, problem)), kernel.shape)
+
+    if (printed or problem.printed) and not (outside or check.outside):
+        summary = "The printed digits cannot tell whether the test's expected values are closer to "
+        summary += "the truth than the kernel's output. Both are inside the budget."
+        return ExpectedReview("neither", False, errors.max_ulp, summary)
+
+    ours, theirs = ((e._summary.histogram[-1], e.mean_ulp) for e in (kernel, errors))
+    closer: Literal["actual", "expected", "neither"]
+    closer = "actual" if ours < theirs else "expected" if theirs < ours else "neither"
+    figures = (
+        f"{amount(errors.max_ulp)} ULP at worst, against the kernel's {amount(kernel.max_ulp)}"
+    )
+    relation = {"actual": "further from", "expected": "closer to", "neither": "as close to"}[closer]
+    summary = (
+        f"The test's expected values are {relation} the truth "
+        f"{'as' if closer == 'neither' else 'than'} the kernel's output ({figures})."
+    )
+    if outside:
+        blame = "They are at fault too" if check.outside else "They are the ones at fault"
+        summary += f" {blame}, with {counted(outside, 'element')} outside the budget."
+    if outside or closer == "actual":
+        summary += " Compute them in float64."
+    return ExpectedReview(closer, bool(outside), errors.max_ulp, summary)
+
+
+def laid_as(expected: Array, problem: Problem) -> Node:
+    return build.reshape(constant(as_tensor(expected, "expected")), problem.shape)
 
 
 def correct_kernel(problem: Problem, level: Level, order: Order | None = None) -> Problem:

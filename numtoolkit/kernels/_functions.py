@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.live import Kernel, parameters_of
-from numtoolkit._engine.device import load_jax
-from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._engine.tensors import as_tensor, load_jax
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.tracing import GRAD_OUTPUT, with_leaves

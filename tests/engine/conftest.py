@@ -4,11 +4,11 @@ import math
 import pytest
 
 from numtoolkit._engine import evaluation, passes, placement
-from numtoolkit._engine.device import has_gpu, load_jax
 from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.tensors import has_gpu, load_jax
 from numtoolkit._measure import screen
 
 _ON_HOST = passes.summarise_on_host

@@ -8,7 +8,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._engine import passes, placement
-from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.tensors import has_gpu
 
 
 def softmax(rows, length=100, dtype=np.float32):

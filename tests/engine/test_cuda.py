@@ -5,8 +5,7 @@ import pytest
 
 import numtoolkit as nt
 from numtoolkit._case import owning
-from numtoolkit._engine.device import has_gpu
-from numtoolkit._engine.tensors import as_tensor
+from numtoolkit._engine.tensors import as_tensor, has_gpu
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(

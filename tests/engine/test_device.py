@@ -6,10 +6,9 @@ import pytest
 from support.ordinary import ordinary_kernel
 
 import numtoolkit as nt
-from numtoolkit._api import asserting
-from numtoolkit._engine.borrowed import Borrowed
-from numtoolkit._engine.device import has_gpu, load_jax, own_jax_settings
+from numtoolkit._api import judging
 from numtoolkit._engine.problem import ACTUAL
+from numtoolkit._engine.tensors import Borrowed, has_gpu, load_jax, own_jax_settings
 from numtoolkit._engine.views import read
 from numtoolkit._measure.compare import measure
 
@@ -37,7 +36,7 @@ def compilations(monkeypatch):
 
 
 def test_a_family_of_shapes_shares_one_program(on_path, compilations, monkeypatch):
-    monkeypatch.setattr(asserting, "investigate_case", None)
+    monkeypatch.setattr(judging, "investigate_case", None)
     with on_path("xla", 1 << 13):
         for shape in [(33, 17), (2, 64), (300, 40), (3, 1, 5, 63)]:
             case = softmax(shape)

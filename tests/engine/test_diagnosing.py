@@ -8,16 +8,15 @@ import pytest
 import numtoolkit as nt
 from numtoolkit._case import outputs
 from numtoolkit._engine import placement, views
-from numtoolkit._engine.device import load_jax
 from numtoolkit._engine.passes import evaluated
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
+from numtoolkit._engine.tensors import load_jax
 from numtoolkit._graph import build
 from numtoolkit._interpreters.values import Values
-from numtoolkit._measure.elements import MEASURES, Elements
-from numtoolkit._measure.pattern import find_pattern
-from numtoolkit._measure.plausibility import has_gross_errors
+from numtoolkit._measure.elements import MEASURES, Elements, find_pattern
 from numtoolkit._measure.pooling import ByMagnitude, Histogram, Profile, View, WorstGrid
+from numtoolkit._measure.screen import has_gross_errors
 from numtoolkit._shrinking import candidate
 from numtoolkit._shrinking.search import shrink
 

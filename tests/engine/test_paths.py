@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._engine.device import has_gpu
 from numtoolkit._engine.passes import collect
+from numtoolkit._engine.tensors import has_gpu
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 EDGES = (0, 255, 256, 511, 512, 1023, 1024, 2047, 2048, -1)  # of tiles and groups

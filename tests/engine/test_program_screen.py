@@ -8,10 +8,10 @@ import pytest
 from support import tiled_kernels
 
 import numtoolkit as nt
-from numtoolkit._api import asserting
-from numtoolkit._engine.device import load_jax, own_jax_settings
+from numtoolkit._api import judging
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.problem import ACTUAL
+from numtoolkit._engine.tensors import load_jax, own_jax_settings
 from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
 from numtoolkit._measure.screen import surely_passes
 
@@ -150,7 +150,7 @@ def test_a_lower_bounds_product_on_tensor_cores_is_never_too_large(exponent):
 def test_a_healthy_flash_kernel_needs_little_more_than_the_lower_bound(
     path, on_path, swept, monkeypatch
 ):
-    monkeypatch.setattr(asserting, "investigate_case", pytest.fail)
+    monkeypatch.setattr(judging, "investigate_case", pytest.fail)
     inputs = draw(**dict.fromkeys(["q", "k", "v", "grad_output"], (16, 40, 16)))
     heads = [[x[head] for x in inputs.values()] for head in range(16)]
     mask = np.where(np.tri(40), 0, -np.inf)

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 from numtoolkit._engine.binding import bind
-from numtoolkit._engine.device import load_jax, own_jax_settings
-from numtoolkit._engine.evaluation import HOST, Evaluator, Host
+from numtoolkit._engine.evaluation import HOST, Backend, Evaluator
 from numtoolkit._engine.plans import Room
+from numtoolkit._engine.tensors import load_jax, own_jax_settings
 from numtoolkit._floats.formats import FLOAT16, FLOAT32
-from numtoolkit._floats.store import Store
+from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import apply, given
 from numtoolkit._interpreters.values import reduced
 from numtoolkit._interpreters.variance import Level, Variance
-from numtoolkit._measure.outputs import check_output
+from numtoolkit._measure.check import check_output
 
 SHAPES = {"q": (2, 9, 4), "k": (2, 4, 11), "v": (2, 11, 3)}
 RANDOM = np.random.default_rng(0)
@@ -24,7 +24,7 @@ ATTENTION = composites.matmul(composites.softmax(composites.matmul(Q, K), -1), V
 
 
 def in_tiles(inputs, tile):
-    return Evaluator(inputs, backend=Host(Room(tile, tile)) if tile else HOST)
+    return Evaluator(inputs, backend=Backend(Room(tile, tile)) if tile else HOST)
 
 
 def outside(root, inputs, actual):

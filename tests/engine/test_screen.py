@@ -6,11 +6,11 @@ import pytest
 from support.ordinary import FORMULAS, ordinary_kernel
 
 import numtoolkit as nt
-from numtoolkit._api import asserting
-from numtoolkit._engine.device import has_gpu
+from numtoolkit._api import judging
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.passes import collect
+from numtoolkit._engine.tensors import has_gpu
 from numtoolkit._floats.formats import format_of
 from numtoolkit._interpreters import lazy_bound
 from numtoolkit._measure.screen import bias_if_usual
@@ -162,7 +162,7 @@ def test_a_lower_bound_is_never_above_the_budget(op):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "log_softmax_grad", "sum", "matmul"])
 def test_a_healthy_kernel_passes_with_no_investigation(op, dtype, monkeypatch):
-    monkeypatch.setattr(asserting, "investigate_case", None)
+    monkeypatch.setattr(judging, "investigate_case", None)
     rng = np.random.default_rng(0)
     inputs = {name: rng.normal(size=(150, 150)).astype(dtype) for name in NAMES.get(op, ("x",))}
     params = {} if op == "matmul" else {"axis": -1}
@@ -172,7 +172,7 @@ def test_a_healthy_kernel_passes_with_no_investigation(op, dtype, monkeypatch):
 
 
 def test_so_does_a_long_product_from_tensor_cores(monkeypatch):
-    monkeypatch.setattr(asserting, "investigate_case", None)
+    monkeypatch.setattr(judging, "investigate_case", None)
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(24, 8192)).astype(BF16), rng.normal(size=(8192, 24)).astype(BF16)
     a, b = np.hstack([a, a]), np.vstack([b, -b])  # every total wanders, and ends at zero

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._engine import progress
-from numtoolkit._engine.device import load_jax
+from numtoolkit._engine import threads
 from numtoolkit._engine.passes import over_verdicts
+from numtoolkit._engine.tensors import load_jax
 
 LENGTH = 1 << 22
 
@@ -71,7 +71,7 @@ def test_only_long_passes_show_progress_and_never_in_a_log(
     stream, patience, shown, long_row, on_path, monkeypatch
 ):
     monkeypatch.setattr(sys, "stderr", stream())
-    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.setattr(threads, "PATIENCE", patience)
     with on_path("numpy"):
         nt.check(long_row)
     assert ("%|" in sys.stderr.getvalue()) == shown
@@ -80,6 +80,6 @@ def test_only_long_passes_show_progress_and_never_in_a_log(
 @pytest.mark.parametrize("wanted", [False, True])
 def test_switching_progress_off_reaches_each_pass(wanted, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     nt.sweep([nt.Case("sum", {"x": np.ones(9)})], lambda x: x.sum(), progress=wanted)
     assert bool(sys.stderr.getvalue()) == wanted

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._api import asserting
+from numtoolkit._api import judging
 from numtoolkit._engine.host import threaded
 
 torch = pytest.importorskip("torch")
@@ -47,7 +47,7 @@ def test_exact_steps_give_the_same_values_and_types(dtype, layout, monkeypatch):
 def test_a_large_assertion_is_shared_out_whatever_mode_pytorch_is_in(monkeypatch):
     monkeypatch.setenv("NUMTOOLKIT_DEVICE", "cpu")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(asserting, "investigate_case", None)
+    monkeypatch.setattr(judging, "investigate_case", None)
     types, matmul = [], torch.matmul
     monkeypatch.setattr(
         torch, "matmul", lambda *a, out: types.append(out.dtype) or matmul(*a, out=out)

@@ -6,7 +6,7 @@ import pytest
 import safetensors
 
 import numtoolkit as nt
-from numtoolkit._files.paths import replacing
+from numtoolkit._files.buffers import replacing
 from numtoolkit._files.safetensors import read_safetensors, safetensors_bytes, write_safetensors
 from numtoolkit._floats.formats import FORMATS
 

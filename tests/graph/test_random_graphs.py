@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import numtoolkit as nt
 from numtoolkit._engine import passes
-from numtoolkit._engine.evaluation import Evaluator, Host
+from numtoolkit._engine.evaluation import Backend, Evaluator
 from numtoolkit._engine.plans import Room
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.numerics import SERIAL, TREE, Order
@@ -60,7 +60,7 @@ def bound_to(function, inputs):
 
 
 def estimate(problem, interpreter, backend=None):
-    evaluator = Evaluator(problem.inputs, interpreter, backend or Host())
+    evaluator = Evaluator(problem.inputs, interpreter, backend or Backend())
     value, bound, _ = interpreter.estimate(evaluator(problem.root))
     return value, np.zeros(problem.shape) if bound is None else bound
 
@@ -72,7 +72,7 @@ def test_tiles_give_what_the_whole_does(drawn):
     problem = bound_to(*drawn)
     truth = function(**{name: x.astype(np.float64) for name, x in inputs.items()})
     _, bound = estimate(problem, problem.budget())
-    value, in_tiles = estimate(problem, problem.budget(), Host(Room(16, 32)))
+    value, in_tiles = estimate(problem, problem.budget(), Backend(Room(16, 32)))
     np.testing.assert_allclose(value.reshape(truth.shape), truth, rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(*np.broadcast_arrays(in_tiles, bound), rtol=1e-3)
 

@@ -6,8 +6,8 @@ import pytest
 from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.extents import wrapped_to
 from numtoolkit._graph.nodes import apply, constant
+from numtoolkit._graph.structure import wrapped_to
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32]
 STEPS = {"mul": np.multiply, "sub": np.subtract, "xor": np.bitwise_xor}

@@ -24,7 +24,7 @@ from numtoolkit._engine.evaluation import HOST
 from numtoolkit._engine.plans import Room
 from numtoolkit._ops.definition import REGISTRY
 from numtoolkit._report.cards import card
-from numtoolkit._search.builds import describe_change
+from numtoolkit._search.findings import describe_change
 
 AWKWARD = awkward_cases()
 SAMPLES = Path(__file__).parent / "samples"

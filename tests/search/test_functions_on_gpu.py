@@ -5,7 +5,7 @@ import math
 import pytest
 
 import numtoolkit as nt
-from numtoolkit._engine.device import has_gpu
+from numtoolkit._engine.tensors import has_gpu
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(

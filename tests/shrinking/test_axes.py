@@ -9,8 +9,7 @@ from support.tiled import normal
 
 import numtoolkit as nt
 from numtoolkit._shrinking.axes import Axes
-from numtoolkit._shrinking.candidate import Candidate
-from numtoolkit._shrinking.cases import recorded
+from numtoolkit._shrinking.candidate import Candidate, recorded
 
 
 def rotary(x, cos, sin):

@@ -9,7 +9,7 @@ import pytest
 from support.units import in_stretches, operands
 
 import numtoolkit as nt
-from numtoolkit._interpreters.schedules import Schedule
+from numtoolkit._interpreters.block_sums import Schedule
 
 DATA = Path(__file__).parents[2] / "data/h200"
 E4M3, BF16, F32 = "float8_e4m3fn", ml_dtypes.bfloat16, np.float32

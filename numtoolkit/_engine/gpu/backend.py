@@ -14,16 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._engine import boxes, plans
-from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Backend, Evaluator, Reducer, Tile
 from numtoolkit._engine.gpu import executables
 from numtoolkit._engine.gpu.bounds import XlaBound, XlaLowerBound
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.plans import Plan, Room
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.tensors import download, is_resident, native
+from numtoolkit._engine.tensors import Borrowed, download, is_resident, native, own_jax_settings
 from numtoolkit._engine.views import read, tensor_of
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk

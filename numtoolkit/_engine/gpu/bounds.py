@@ -13,8 +13,8 @@ from numtoolkit._graph.nodes import LENGTH, Node
 from numtoolkit._graph.primitives import IDENTITY, SELECTIONS
 from numtoolkit._interpreters.bound import Bound, Partial
 from numtoolkit._interpreters.exact import contracted, extreme_of
-from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.lazy_bound import LowerBound, resolved
+from numtoolkit._interpreters.values import Estimate
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._engine.boxes import Box
-from numtoolkit._engine.delivery import AWAITED, Delivery
-from numtoolkit._engine.device import own_jax_settings
-from numtoolkit._engine.evaluation import Tile
+from numtoolkit._engine.evaluation import AWAITED, Delivery, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.verdicts import Outputs, in_groups, reducer
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.tensors import own_jax_settings
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array
 

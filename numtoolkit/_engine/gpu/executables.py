@@ -18,7 +18,7 @@ from jax.experimental import serialize_executable
 
 from numtoolkit._engine.memo import Memo
 from numtoolkit._errors import InputError
-from numtoolkit._files.paths import replacing
+from numtoolkit._files.buffers import replacing
 
 _MOST_FILES = 1000
 _recall = Memo(512)

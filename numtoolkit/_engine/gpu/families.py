@@ -11,17 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._engine import passes, placement
-from numtoolkit._engine.borrowed import Borrowed
 from numtoolkit._engine.boxes import Box, lengths, slices, whole
-from numtoolkit._engine.device import own_jax_settings
 from numtoolkit._engine.evaluation import Evaluator, Tile
 from numtoolkit._engine.gpu.backend import Device
 from numtoolkit._engine.gpu.verdicts import reducer, settings_of
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.progress import Progress
-from numtoolkit._engine.tensors import is_resident, lent, native
-from numtoolkit._engine.threads import in_order
+from numtoolkit._engine.tensors import Borrowed, is_resident, lent, native, own_jax_settings
+from numtoolkit._engine.threads import Progress, in_order
 from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._graph.nodes import LENGTH, NEW, REDUCTIONS, Node, broadcast, compact, permute, walk
 from numtoolkit._graph.rows import Rows, resized

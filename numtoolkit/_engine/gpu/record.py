@@ -18,7 +18,7 @@ from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.nodes import LENGTH, Node, walk
-from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._interpreters.values import Estimate
 
 # A group of elements is reduced together, and examined together if one of them is among the worst.
 # It is several runs that lie far apart: XLA gives a thread 16 elements of each run, and only then

@@ -22,10 +22,9 @@ from numtoolkit._engine.summary import (
 )
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT32, Format
-from numtoolkit._floats.rounding import spacing
-from numtoolkit._floats.store import Store
-from numtoolkit._interpreters.interpreter import Estimate
+from numtoolkit._floats.rounding import Store, spacing
 from numtoolkit._interpreters.lazy_bound import Pending, resolved
+from numtoolkit._interpreters.values import Estimate
 
 _FEW = 8  # one element in this many is quicker picked out than computed with the rest
 _SMALL_TILE = 1 << 12  # elements, up to which float32 saves nothing

@@ -13,11 +13,11 @@ from numtoolkit._engine.host.errors import Errors, Picker, is_sparse, sum_of
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.screening import LEANING, Bias, Screening, screened, takes_lower_bound
+from numtoolkit._engine.verdicts import LEANING, Bias, Screening, screened, takes_lower_bound
 from numtoolkit._floats.arrays import Array, Shape, same_value
 from numtoolkit._floats.formats import FLOAT32, Format
-from numtoolkit._interpreters.interpreter import Estimate
 from numtoolkit._interpreters.lazy_bound import GUARD, STEEP, LowerBound, Pending, resolved
+from numtoolkit._interpreters.values import Estimate
 
 _MOST_REJUDGED = 1 << 22  # elements of doubtful rows; beyond that a full check is as quick
 _LEAST = -(1 << 31)

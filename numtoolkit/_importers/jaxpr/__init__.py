@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numtoolkit._engine.device import load_jax
+from numtoolkit._engine.tensors import load_jax
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node
 from numtoolkit._importers.jaxpr.equations import JaxprReader, float_literals

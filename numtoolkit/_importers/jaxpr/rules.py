@@ -14,12 +14,10 @@ import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.extents import clamped, extent, is_within
-from numtoolkit._graph.indexing import spliced
+from numtoolkit._graph.indexing import Pool, sliding, spliced
 from numtoolkit._graph.nodes import NEW, Node, apply, as_node, broadcast, compact, permute
-from numtoolkit._graph.pooling import Pool, sliding
 from numtoolkit._graph.primitives import IDENTITY
-from numtoolkit._graph.structure import number_in
+from numtoolkit._graph.structure import clamped, extent, is_within, number_in
 from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import (
     COMMON,

@@ -15,9 +15,8 @@ import numpy as np
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.composites import truth
-from numtoolkit._graph.extents import extent
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast
-from numtoolkit._graph.structure import unviewed
+from numtoolkit._graph.structure import extent, unviewed
 from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import (
     COMMON,

@@ -11,9 +11,8 @@ import numpy as np
 from numtoolkit._files.onnx_tensor import dtype_of
 from numtoolkit._floats.formats import BOOL, FLOAT32, INT64, Format, format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.indexing import cut_to, scattered
+from numtoolkit._graph.indexing import Pool, cut_to, scattered, sliding
 from numtoolkit._graph.nodes import Node, Operand, apply, broadcast, constant, permute
-from numtoolkit._graph.pooling import Pool, sliding
 from numtoolkit._graph.structure import number_in
 from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import COMMON, Rule, renamed

@@ -16,9 +16,9 @@ from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.tensors import as_tensor
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.extents import wrapped_to
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
+from numtoolkit._graph.structure import wrapped_to
 from numtoolkit._importers.pytorch import promotion, tensors
 from numtoolkit._importers.pytorch.decompositions import (
     INTERPOLATIONS,

@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from numtoolkit._floats.formats import FLOAT32, Format, format_of
 from numtoolkit._graph import composites
-from numtoolkit._graph.extents import clamped
 from numtoolkit._graph.nodes import Node, apply, number
-from numtoolkit._graph.structure import is_held_by, is_typed_as, sources_of
+from numtoolkit._graph.structure import clamped, is_held_by, is_typed_as, sources_of
 from numtoolkit._importers.elementwise import compared, stored
 from numtoolkit._importers.tracing import mapped
 

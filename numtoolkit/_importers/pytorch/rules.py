@@ -15,9 +15,17 @@ from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.composites import position_of
 from numtoolkit._graph.gradient import gradients
-from numtoolkit._graph.indexing import Indices, assigned, cut_to, indexed, scattered
+from numtoolkit._graph.indexing import (
+    Indices,
+    Pool,
+    adaptive,
+    assigned,
+    cut_to,
+    indexed,
+    scattered,
+    sliding,
+)
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
-from numtoolkit._graph.pooling import Pool, adaptive, sliding
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 from numtoolkit._graph.structure import is_typed_as
 from numtoolkit._importers import layers
