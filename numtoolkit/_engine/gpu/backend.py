@@ -274,6 +274,18 @@ def for_xla(tile: Tile) -> Tile:
     return replace(tile, evaluator=evaluator)
 
 
+def reducer(
+    reduce: Callable[[Problem, Tile], Any], problem: Problem, *key: Hashable, is_small: bool = True
+) -> Reducer[Any]:
+    """Return one that judges the problem's output. `key` is whatever else it depends on."""
+    key = reduce.__code__, settings_of(problem), problem.rows, key
+    return Reducer(functools.partial(reduce, problem), key, ((problem.output, 0),), is_small)
+
+
+def settings_of(problem: Problem) -> Hashable:
+    return problem.store, problem.is_comparison, *problem.printed.items()
+
+
 def device_of(tile: Tile) -> Device:
     assert isinstance(tile.evaluator.backend, Device)
     return tile.evaluator.backend

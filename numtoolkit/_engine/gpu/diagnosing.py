@@ -11,8 +11,8 @@ import numpy as np
 
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import AWAITED, Delivery, Tile
-from numtoolkit._engine.gpu.backend import Device
-from numtoolkit._engine.gpu.verdicts import Outputs, in_groups, reducer
+from numtoolkit._engine.gpu.backend import Device, reducer
+from numtoolkit._engine.gpu.verdicts import Outputs, in_groups
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem

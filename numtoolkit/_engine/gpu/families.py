@@ -13,8 +13,7 @@ import numpy as np
 from numtoolkit._engine import passes, placement
 from numtoolkit._engine.boxes import Box, lengths, slices, whole
 from numtoolkit._engine.evaluation import Evaluator, Tile
-from numtoolkit._engine.gpu.backend import Device
-from numtoolkit._engine.gpu.verdicts import reducer, settings_of
+from numtoolkit._engine.gpu.backend import Device, reducer, settings_of
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.tensors import Borrowed, is_resident, lent, native, own_jax_settings

@@ -1,7 +1,7 @@
 """Judge, screen and tally elements on a device, reading each once. Instructions set its pace."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numtoolkit._engine import boxes
-from numtoolkit._engine.evaluation import Reducer, Tile
+from numtoolkit._engine.evaluation import Tile
 from numtoolkit._engine.gpu.backend import device_of, for_xla, unpadded
 from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.host.screen import first_row_is_judged
@@ -24,18 +24,6 @@ from numtoolkit._interpreters.values import FLOAT64_CARRIER, Estimate
 # Lists of terms to add, and of sizes of which to keep the largest. No size is negative or NaN.
 Statistics = tuple[list[Array], list[Any]]
 _GROUPS = 256  # of a tile's rows; each names its last doubtful one
-
-
-def reducer(
-    reduce: Callable[[Problem, Tile], Any], problem: Problem, *key: Hashable, is_small: bool = True
-) -> Reducer[Any]:
-    """Return one that judges the problem's output. `key` is whatever else it depends on."""
-    key = reduce.__code__, settings_of(problem), problem.rows, key
-    return Reducer(partial(reduce, problem), key, ((problem.output, 0),), is_small)
-
-
-def settings_of(problem: Problem) -> Hashable:
-    return problem.store, problem.is_comparison, *problem.printed.items()
 
 
 class Outputs(NamedTuple):
