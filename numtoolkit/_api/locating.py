@@ -69,9 +69,9 @@ def _examination(
     if providers is not None and not is_file:
         raise InputError("`providers` are for the path of an ONNX model. Leave them out.")
     if torch and isinstance(model, torch.nn.Module):
-        from numtoolkit._models import pytorch
+        from numtoolkit._models.pytorch import parts
 
-        return type(model).__name__, partial(pytorch.examine, model, reference, backward)
+        return type(model).__name__, partial(parts.examine, model, reference, backward)
     if not (is_file or callable(model)):
         raise InputError(
             f"`model` is a {type(model).__name__}, but must be a torch.nn.Module, a JAX function "

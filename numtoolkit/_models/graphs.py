@@ -86,9 +86,9 @@ class Run:
 
     def judge_fused(self, judge: Judge, tensors: Tensors, note: str) -> None:
         """Judge a run of which fewer tensors are known: the ops between them are one part."""
-        other, blamed = Run(self.ops, tensors), judge.blamed | judge.unjudged.keys()
+        other, settled = Run(self.ops, tensors), judge.settled
         other.exact = self.exact
-        regions = [one for one in self._regions(tensors) if not blamed.intersection(one[1])]
+        regions = [one for one in self._regions(tensors) if settled.isdisjoint(one[1])]
         judge.expect(len(regions))
         for op, names in regions:
             held = f"This part holds the steps {listing([f'`{n}`' for n in names], 12)}."
@@ -99,50 +99,43 @@ class Run:
             judge.advance(op.name)
 
     def _regions(self, known: Collection[str]) -> Iterator[tuple[GraphOp, list[str]]]:
-        hidden: dict[str, tuple[Node, dict[str, None]]] = {}
+        hidden: dict[str, tuple[Node, list[str]]] = {}  # with the ops that it comes from
 
         def inlined(_: Node, node: Node) -> Node:
-            if node.kind != "input" or node.name in known:
+            if node.kind != "input" or (name := node.name) in known:
                 return node
-            name = node.name
             return hidden[name][0] if name in hidden else constant(self.tensors[name])
 
         for op in self.ops:
-            names = {
-                inner: None for read in op.reads if read in hidden for inner in hidden[read][1]
-            }
-            names[op.name] = None
+            earlier = (name for read in op.reads if read in hidden for name in hidden[read][1])
+            names = list(dict.fromkeys([*earlier, op.name]))
             nodes = dict(zip(op.outputs, rewrite([*op.outputs.values()], inlined), strict=True))
             hidden |= {n: (node, names) for n, node in nodes.items() if n not in known}
             if shown := {name: node for name, node in nodes.items() if name in known}:
-                yield replace(op, outputs=shown), list(names)
+                yield replace(op, outputs=shown), names
 
     def _judge_op(self, judge: Judge, op: GraphOp, is_wrecked: bool) -> dict[str, Difference]:
         """Return the op's own errors. `is_wrecked` is of the graph's output."""
         if op.refusal or math.inf in map(self.error_of, op.reads):
             judge.skip(op.name, op.refusal or "its inputs already hold NaN or infinity")
             return {}
-        pairs = {n: (self.tensors[n], _value_of(s, self.tensors)) for n, s in op.outputs.items()}
+        is_single = len(op.outputs) == 1  # and needs no name of its own
+        nodes = {OUTPUT if is_single else name: node for name, node in op.outputs.items()}
+        actual = {OUTPUT if is_single else name: self.tensors[name] for name in op.outputs}
+        pairs = {n: (actual[n], _value_of(node, self.tensors)) for n, node in nodes.items()}
         differences = {name: _difference(*pair) for name, pair in pairs.items()}
         with np.errstate(all="ignore"):
             is_exact = all(np.array_equal(x.astype(float), t, True) for x, t in pairs.values())
             beyond = [name for name, pair in pairs.items() if _overflows(*pair, is_wrecked)]
-        # One output needs no name of its own.
-        names = {name: name if len(pairs) > 1 else OUTPUT for name in pairs}
-        part = Part(
-            op.name,
-            op.kind,
-            Program({names[n]: node for n, node in op.outputs.items()}).tidied(),
-            {name: self.tensors[name] for name in op.reads},
-            {names[name]: self.tensors[name] for name in pairs},
-            {names[name]: one.suspects() for name, one in differences.items()},
-            op.notes,
-        ).overflowing([names[name] for name in beyond])
+        inputs = {name: self.tensors[name] for name in op.reads}
+        suspects = {name: difference.suspects() for name, difference in differences.items()}
+        part = Part(op.name, op.kind, Program(nodes).tidied(), inputs, actual, suspects, op.notes)
+        part = part.overflowing(beyond)
         is_right = is_exact or judge.passes(part)
         if not is_right and not beyond and (loose := self._with_unrounded_inputs(part)):
             is_right = judge.passes(loose)
         judge.record(part, is_right)
-        return differences
+        return dict(zip(op.outputs, differences.values(), strict=True))
 
     def _with_unrounded_inputs(self, part: Part) -> Part | None:
         """Return the part as a library runs it that shows 16-bit tensors and goes on unrounded."""

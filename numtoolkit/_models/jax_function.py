@@ -11,14 +11,7 @@ import numpy as np
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, Origin, given, number
-from numtoolkit._importers.jaxpr.equations import (
-    CALLS,
-    JaxprReader,
-    inner_jaxprs,
-    is_literal,
-    origin_of,
-    scan_operands,
-)
+from numtoolkit._importers.jaxpr import equations
 from numtoolkit._importers.tracing import Tracing
 from numtoolkit._models.graphs import GraphOp, Run
 from numtoolkit._models.judging import Judge
@@ -33,30 +26,25 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
 
     def flat(*tensors: Any) -> list[Any]:
         now = dict(zip(arrays, tensors, strict=True))
-        positional, keywords = jax.tree_util.tree_unflatten(
-            tree, [now.get(n, x) for n, (_, x) in enumerate(leaves)]
-        )
-        return list(jax.tree_util.tree_leaves(function(*positional, **keywords)))
+        positional, keywords = tree.unflatten(now.get(n, x) for n, (_, x) in enumerate(leaves))
+        return jax.tree.leaves(function(*positional, **keywords))
 
     if not arrays:
         raise InputError(
             "No input is a JAX or NumPy array. Wrap a PyTorch function in a torch.nn.Module, or "
             "judge it whole with nt.Case."
         )
-    runner = _Runner(function)
-    values = [jax.numpy.array(x) for x in arrays.values()]
-    paths = [jax.tree_util.keystr(leaves[n][0][1:], simple=True, separator=".") for n in arrays]
-    inputs = [
-        runner.keep(x, path if path[:1].isalpha() else f"args.{path}")
-        for x, path in zip(values, paths, strict=True)
-    ]
-    outputs = [x.name for x in runner.run(jax.make_jaxpr(flat)(*values), inputs, (), None)]
+    runner, inputs = _Runner(function), []
+    for n, array in arrays.items():
+        path = jax.tree_util.keystr(leaves[n][0][1:], simple=True, separator=".")
+        name = path if path[:1].isalpha() else f"args.{path}"
+        inputs += [runner.keep(jax.numpy.array(array), name)]
+    outputs = [x.name for x in runner.trace(flat, inputs, (), None)]
     run = Run(runner.ops, runner.tensors)
     run.judge(judge, outputs)
     # Compiled as a whole, it may be fused, and then rounds in other places.
-    seen = {
-        n: np.asarray(x) for n, x in zip(outputs, flat(*values), strict=True) if n in run.tensors
-    }
+    whole = zip(outputs, flat(*(x.array for x in inputs)), strict=True)
+    seen = {name: np.asarray(x) for name, x in whole if name in run.tensors}
     if any(run.error_of(n, x) > _FURTHER * run.error_of(n) for n, x in seen.items()):
         stored = {n: x for n, x in run.tensors.items() if n not in run.made}
         run.judge_fused(judge, stored | seen, _AS_A_WHOLE)
@@ -88,7 +76,7 @@ class _Runner:
         return _Value(array, name, given(name, array.shape, fmt))
 
     def _read(self, atom: Any, known: dict[Any, _Value]) -> _Value:
-        if not is_literal(atom):
+        if not equations.is_literal(atom):
             return known[atom]
         if np.ndim(atom.val):
             return self.keep(np.asarray(atom.val), "constant")
@@ -103,9 +91,9 @@ class _Runner:
         for equation in jaxpr.eqns:
             inner = (*scope, *filter(None, [str(equation.source_info.name_stack)]))
             operands = [self._read(atom, known) for atom in equation.invars]
-            origin = origin_of(equation, at)
-            if equation.primitive.name in CALLS:
-                results = self.run(next(inner_jaxprs(equation)), operands, inner, origin)
+            origin = equations.origin_of(equation, at)
+            if equation.primitive.name in equations.CALLS:
+                results = self.run(next(equations.inner_jaxprs(equation)), operands, inner, origin)
             elif equation.primitive.name == "scan" and equation.params["length"]:
                 results = self._scan(equation, operands, inner, origin)
             else:
@@ -117,21 +105,19 @@ class _Runner:
         self, equation: Any, operands: list[_Value], scope: tuple[str, ...], at: Origin | None
     ) -> list[_Value]:
         """Return its results, unrolled, since it often runs a model's layers."""
-        consts, carry, xs = scan_operands(equation, operands)
+        consts, carry, xs = equations.scan_operands(equation, operands)
         iterations, rows = range(equation.params["length"]), {}
         for n in reversed(iterations) if equation.params["reverse"] else iterations:
             inner = (*scope, f"scan[{n}]")
-            now = self._traced(lambda *xs, n=n: [x[n] for x in xs], xs, inner, at)
+            now = self.trace(lambda *xs, n=n: [x[n] for x in xs], xs, inner, at)
             results = self.run(equation.params["jaxpr"], [*consts, *carry, *now], inner, at)
             carry, rows[n] = results[: len(carry)], results[len(carry) :]
         columns = zip(*(rows[n] for n in iterations), strict=True)
-        stacked = (self._traced(lambda *ys: jax.numpy.stack(ys), ys, scope, at) for ys in columns)
+        stacked = (self.trace(lambda *ys: jax.numpy.stack(ys), ys, scope, at) for ys in columns)
         return [*carry, *(y for (y,) in stacked)]
 
-    def _traced(
-        self, code: Callable[..., Any], operands: Sequence[_Value], *where: Any
-    ) -> list[_Value]:
-        return self.run(jax.make_jaxpr(code)(*(x.array for x in operands)), operands, *where)
+    def trace(self, code: Callable[..., Any], operands: Sequence[_Value], *at: Any) -> list[_Value]:
+        return self.run(jax.make_jaxpr(code)(*(x.array for x in operands)), operands, *at)
 
     def _equation(
         self, equation: Any, operands: list[_Value], scope: tuple[str, ...], origin: Origin | None
@@ -140,15 +126,14 @@ class _Runner:
         functions, params = params if isinstance(params, tuple) else ((), params)
         with equation.ctx.manager:
             found = primitive.bind(*functions, *(x.array for x in operands), **params)
-        results = [
-            self.keep(x, primitive.name) for x in (found if primitive.multiple_results else [found])
-        ]
+        arrays = found if primitive.multiple_results else [found]
+        results = [self.keep(array, primitive.name) for array in arrays]
         line = f" ({Path(origin.file).name}:{origin.line})" if origin and origin.line else ""
         name = "/".join([*scope, primitive.name]) + line
         try:
             if any(x.node is None for x in (*operands, *results)):
                 raise InputError("It is random, or not about tensors of numbers.")
-            reader = JaxprReader(Tracing(self.function, self.tensors, {}))
+            reader = equations.JaxprReader(Tracing(self.function, self.tensors, {}))
             nodes = reader.equation(equation, [x.node for x in operands if x.node], origin)
             outputs = {x.name: node for x, node in zip(results, nodes, strict=True)}
             self.ops.append(GraphOp(name, primitive.name, outputs))

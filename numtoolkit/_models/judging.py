@@ -21,7 +21,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.program import SINGLE, Program
 from numtoolkit._importers.function import Absent, Function, Trace
-from numtoolkit._importers.tracing import Tracing, named_leaves
+from numtoolkit._importers.tracing import Tracing, named_leaves, with_leaves
 from numtoolkit._measure.choices import with_our_choices
 from numtoolkit._results.investigation import Investigation
 from numtoolkit._results.located import CallError, Culprit, Located
@@ -37,6 +37,7 @@ _SECONDS_FOR_CAUSES = 40.0  # shared among the culprits
 _ADDS_UP = 0.15  # how far the sum of the derivatives may be from what they are to explain
 _MOST_MENDED = 3
 _WORTH_MENDING = 0.04  # a share
+_TOO_WIDE = "its budget is so wide on these inputs that zeros would pass too"
 
 
 class Shares(NamedTuple):
@@ -95,8 +96,8 @@ def split(
         own[name] = max(own.get(name, 0.0), size)
     error, shares = final.size, dict.fromkeys(own, 0.0)
     if not math.isfinite(error):
-        first = next((name for name, size in own.items() if not math.isfinite(size)), None)
-        return Shares(error, shares | ({} if first is None else {first: 1.0}))
+        broken = [name for name, size in own.items() if not math.isfinite(size)]
+        return Shares(error, shares | dict.fromkeys(broken[:1], 1.0))
     active = [name for name, size in own.items() if size]
     if not error or not active:
         return Shares(error, shares)
@@ -172,8 +173,9 @@ class Judge:
     _sampled: int = 0
 
     @property
-    def blamed(self) -> set[str]:
-        return {name for name, _ in self._failed}
+    def settled(self) -> set[str]:
+        """The parts that are blamed, or cannot be judged."""
+        return {name for name, _ in self._failed} | self.unjudged.keys()
 
     def expect(self, more: int) -> None:
         self.bar.total = (self.bar.total or 0) + more
@@ -192,10 +194,8 @@ class Judge:
         except InputError as error:
             self.skip(part.name, str(error))
             return True
-        if check.inconclusive and check.comparison.unjudged:
-            self.skip(part.name, check._headline())
-        elif check.inconclusive:
-            self.skip(part.name, "its budget is so wide on these inputs that zeros would pass too")
+        if check.inconclusive:
+            self.skip(part.name, check._headline() if check.comparison.unjudged else _TOO_WIDE)
         return check.passed or check.inconclusive
 
     def record(self, part: Part, is_right: bool) -> None:
@@ -247,16 +247,13 @@ def _finding(case: Case, seconds: float, notes: Sequence[str], overflow: str) ->
 
 def _case_of(part: Part, allow: Sequence[str]) -> Case:
     """Return a case with the program and not the code, so that it keeps no model alive."""
-    program, code = part.program, Absent(part.kind, inspect.Signature())
-    actual: Any = dict(part.actual)
-    structure: Any = dict.fromkeys(actual, True)
-    if part.about != GRADIENT and list(actual) == [OUTPUT]:
-        program = replace(program, outputs={SINGLE: program.outputs[OUTPUT]})
-        actual, structure = actual[OUTPUT], True
+    is_single = part.about != GRADIENT and list(part.actual) == [OUTPUT]
+    actual = part.actual[OUTPUT] if is_single else dict(part.actual)
+    outputs = {SINGLE: part.program.outputs[OUTPUT]} if is_single else part.program.outputs
     formats = {name: format_of(tensor.dtype) for name, tensor in named_leaves(actual)}
-    trace = Trace(
-        replace(program, formats=formats), Tracing(code, part.inputs, {}, structure=structure)
-    )
+    code = Absent(part.kind, inspect.Signature())
+    call = Tracing(code, part.inputs, {}, structure=with_leaves(actual, lambda *_: True))
+    trace = Trace(replace(part.program, outputs=outputs, formats=formats), call)
     function = Function(code, "numpy", part.about == GRADIENT, trace)
     return Case(function, part.inputs, actual, allow=allow)
 

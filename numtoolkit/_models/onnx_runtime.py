@@ -1,11 +1,11 @@
 """Locate the faults of an ONNX model as ONNX Runtime runs it."""
 
 import copy
-import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ from numtoolkit._models.judging import Judge
 from numtoolkit._wording import listing
 from numtoolkit.kernels._functions import run_session
 
+try:
+    import onnxruntime
+except ImportError as error:
+    raise InputError("An ONNX model needs ONNX Runtime. Run: pip install onnxruntime") from error
+
 _MOST_TRIES = 16  # sessions, in the search for tensors that can be shown without a change
 _ONLY_FUSED = "Alone, each node is right. This is seen when ONNX Runtime optimises the graph."
 
@@ -32,11 +37,11 @@ _ONLY_FUSED = "Alone, each node is right. This is seen when ONNX Runtime optimis
 def examine(
     path: Path, providers: Sequence[Any] | None, judge: Judge, args: Any, kwargs: Any
 ) -> None:
-    with naming(path):
-        graph = Graph(onnx_tensor.parsed("ModelProto", contents(path)), path.stem)
-    session = _Sessions(graph, path, _feed(graph, args, kwargs), _checked(providers))
-    seen = session.run(())
-    constants = _constants(graph, path)
+    graph = Graph(_model_in(path), path.stem)
+    session = _Sessions(
+        graph, path, _feed(graph, args, kwargs), providers or "CPUExecutionProvider"
+    )
+    seen, constants = session.run(()), _constants(graph, path)
     nodes = [node for node in graph.model.graph.node if node.op_type != "Constant"]
     inner = [name for node in nodes for name in node.output if name and name not in seen]
     exposed = session.run(inner)
@@ -59,18 +64,18 @@ def examine(
     )
 
 
-@dataclass
 class _Sessions:
-    graph: Graph
-    path: Path
-    feed: Tensors
-    providers: Sequence[Any]
-    passed_on: dict[str, set[str]] = field(default_factory=dict)  # what the first did not run
+    def __init__(self, graph: Graph, path: Path, feed: Tensors, providers: Any) -> None:
+        self.graph, self.path, self.feed = graph, path, feed
+        self.providers = [providers] if isinstance(providers, str) else providers
+        self.asked = [one if isinstance(one, str) else one[0] for one in self.providers]
+        self.passed_on = defaultdict[str, set[str]](set)  # what the first did not run
+        for name in self.asked:
+            if name not in (available := onnxruntime.get_available_providers()):
+                raise unknown("provider", name, available)
 
     def run(self, shown: Collection[str], optimised: str = "") -> dict[str, np.ndarray]:
         """Return the outputs and the `shown` tensors. The graph is saved to `optimised`."""
-        import onnxruntime
-
         model, options = copy.deepcopy(self.graph.model), onnxruntime.SessionOptions()
         model.graph.output.extend(type(model.graph.output[0])(name=name) for name in shown)
         options.log_severity_level, options.optimized_model_filepath = 4, optimised
@@ -89,12 +94,11 @@ class _Sessions:
 
     def _check_who_ran(self, session: Any) -> None:
         """ONNX Runtime goes on without a provider that fails, or that has no kernel for a node."""
-        asked = [*map(_name_of_provider, self.providers)]
-        if failed := [name for name in asked if name not in session.get_providers()]:
+        asked, started = self.asked, session.get_providers()
+        if failed := [name for name in asked if name not in started]:
             raise InputError(
-                f"{failed[0]} failed, and ONNX Runtime fell back to "
-                f"{listing(session.get_providers())}. Mend what it printed, most often a "
-                "missing library, or leave that provider out."
+                f"{failed[0]} failed, and ONNX Runtime fell back to {listing(started)}. Mend what "
+                "it printed, most often a missing library, or leave that provider out."
             )
         # Older releases do not say which provider got each node.
         parts: Sequence[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
@@ -104,24 +108,19 @@ class _Sessions:
                 "would be judged. Check the model's types and opset, or name that provider."
             )
         for part in (part for part in parts if part.ep_name != asked[0]):
-            kinds = self.passed_on.setdefault(part.ep_name, set())
-            kinds.update(node.op_type for node in part.get_nodes())
+            self.passed_on[part.ep_name].update(node.op_type for node in part.get_nodes())
 
     def faithful(self, inner: Sequence[str], seen: Tensors) -> Tensors:
         """Return a run with the bits that the user saw, and as many tensors as could be found."""
         kept = set(inner)
         with suppress(InputError), tempfile.TemporaryDirectory() as folder:  # not if it is compiled
-            self.run((), file := os.path.join(folder, "optimised.onnx"))
-            nodes = onnx_tensor.parsed("ModelProto", contents(Path(file))).graph.node
-            kept = {name for node in nodes for name in node.output}
-        shown: list[str] = []
+            self.run((), file := f"{folder}/optimised.onnx")
+            kept = {name for node in _model_in(Path(file)).graph.node for name in node.output}
         best, groups = seen, [[name for name in inner if name in kept]]
-        for _ in range(_MOST_TRIES):
-            if not groups:
-                break
-            group = groups.pop(0)
+        for group in islice(groups, _MOST_TRIES):  # a group that spoils it comes back in halves
+            shown = [name for name in best if name not in seen]
             if _is_same(found := self.run([*shown, *group]), seen):
-                best, shown = found, [*shown, *group]
+                best = found
             elif group[1:]:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return best
@@ -131,22 +130,9 @@ def _is_same(found: Tensors, seen: Tensors) -> bool:
     return all(found[name].tobytes() == tensor.tobytes() for name, tensor in seen.items())
 
 
-def _name_of_provider(provider: Any) -> Any:
-    return provider if isinstance(provider, str) else provider[0]
-
-
-def _checked(providers: Sequence[Any] | None) -> Sequence[Any]:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise InputError(
-            "An ONNX model needs ONNX Runtime. Run: pip install onnxruntime"
-        ) from error
-    chosen = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
-    for name in map(_name_of_provider, chosen):
-        if name not in (available := onnxruntime.get_available_providers()):
-            raise unknown("provider", name, available)
-    return chosen
+def _model_in(path: Path) -> Any:
+    with naming(path):
+        return onnx_tensor.parsed("ModelProto", contents(path))
 
 
 def _feed(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensors:
@@ -160,16 +146,13 @@ def _feed(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tenso
 
 
 def _constants(graph: Graph, path: Path) -> dict[str, np.ndarray]:
-    onnx, found = onnx_tensor.import_onnx(), {}
-    for tensor in graph.model.graph.initializer:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor = copy.deepcopy(tensor)
-            onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
-            tensor.data_location = onnx.TensorProto.DEFAULT
+    model, found = copy.deepcopy(graph.model), {}
+    onnx_tensor.import_onnx().load_external_data_for_model(model, str(path.parent))
+    for tensor in model.graph.initializer:
         with suppress(InputError):  # text, say; what reads it is not judged
             found[tensor.name] = onnx_tensor.array(tensor)
     tracing = Tracing(graph, {}, {})
-    for node in (node for node in graph.model.graph.node if node.op_type == "Constant"):
+    for node in (node for node in model.graph.node if node.op_type == "Constant"):
         with suppress(InputError):
             for name, (made, fmt) in OnnxReader(graph, tracing).read(node, {}).items():
                 found[name] = np.asarray(tracing.estimate(made).value).astype(fmt.dtype)

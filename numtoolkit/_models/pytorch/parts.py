@@ -1,10 +1,13 @@
-"""Each call of a module, and each weight that differs from the reference's, as a part to judge.
+"""Judge a PyTorch model: each call of a module, and each weight that is not the reference's.
 
 A module's own code is a function: its children's outputs go in, and their inputs come out.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,20 +24,136 @@ from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._importers.function import Function
 from numtoolkit._importers.tracing import Tracing, seed_name
-from numtoolkit._models.judging import GRADIENT, OUTPUT, Part, inputs_of, numbered
+from numtoolkit._models.judging import GRADIENT, OUTPUT, Judge, Part, inputs_of, numbered
 from numtoolkit._models.pytorch import running
 from numtoolkit._models.pytorch.reference import ROOT, Port, Reference, Tensors, Visit
-from numtoolkit._models.pytorch.running import Gradients, Key, assign, own_weights
-from numtoolkit._models.pytorch.tensors import Arguments, Kept, joined, mapped, tensors_in
+from numtoolkit._models.pytorch.running import Gradients, Key, Recorder, Saved, assign, own_weights
+from numtoolkit._models.pytorch.tensors import Arguments, Keeper, Kept, joined, mapped, tensors_in
+from numtoolkit._results.located import CallError
 from numtoolkit._wording import listing
 
+_ONE_AT_A_TIME = threading.RLock()  # a model that another thread is running has other weights
+_ROOM_BESIDE_A_GPU = 8 << 30  # bytes of the host's memory, which such a model does not need
 _COMPUTED = 4 * 2.0**-23  # how far two devices may be apart on a buffer that each computes
 _CHUNK = 1 << 22  # elements
 _PLAIN = (bool, int, float, str, tuple, type(None))
 _NEARER = 4  # how many times nearer an output must be to one order than the other order is
 
 
-def paired_weights(model: Module, reference: Module) -> Tensors:
+def examine(
+    model: Module, meant: Module | None, backward: bool, judge: Judge, args: Any, kwargs: Any
+) -> None:
+    if not isinstance(meant, Module | None):
+        raise InputError(
+            f"`reference` is a {type(meant).__name__}, but must be a torch.nn.Module with the "
+            "model's module names. For one function, use nt.Case."
+        )
+    meant = model if meant is None else meant
+    given = Arguments(meant, args, kwargs)
+    room = 0 if all(weight.is_cpu for weight in model.parameters()) else _ROOM_BESIDE_A_GPU
+    with _ONE_AT_A_TIME, torch.inference_mode(False), closing(Keeper(room)) as keeper:
+        narrow = _commonest_type(tensors_in(given).values(), torch.float32)
+        narrow = _commonest_type(model.parameters(), narrow)
+        wide = torch.float64 if meant is model and narrow.itemsize > 2 else torch.float32
+        wide = torch.promote_types(wide, _commonest_type(meant.parameters(), narrow))
+        modules, counterparts = _counterparts(model, meant)
+        saved = Saved(keeper, model, given)
+        calls = Recorder(saved, modules, backward).run(counterparts)
+        saved = saved if meant is model else Saved(keeper, meant, given)
+        weights = _paired_weights(model, meant)
+        in_type = partial(Reference, saved, counterparts, calls, weights, narrow)
+        try:
+            truth = (reference := in_type(wide)).run_freely()
+        except (RuntimeError, AssertionError, TypeError):  # a kernel that takes one type only
+            truth = (reference := in_type(None)).run_freely()
+            judge.notes.append(f"The reference does not run in {wide}, so its errors are left out.")
+        reference.run_in_step()
+        if len(reference.visits) == 1 < len(list(model.modules())):
+            judge.notes.append("No inner module has a counterpart, so the model is one part.")
+        judge.expect(len(reference.visits) * (1 + backward) + 1)
+        judge.has_nan_output = any(x.fetch().isnan().any() for x in calls[ROOT].outputs.values())
+        relaid = _judge_outputs(judge, reference)
+        if backward:
+            _judge_gradients(judge, reference, relaid)
+        judge.advance("shares")
+        judge.shares = reference.shares(truth)
+
+
+def _commonest_type(tensors: Iterable[torch.Tensor], default: torch.dtype) -> torch.dtype:
+    """Return the float type, of 16 bits or more, that most of the elements have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            sizes[tensor.dtype] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=default)
+
+
+def _counterparts(model: Module, meant: Module) -> tuple[dict[str, Module], dict[str, Module]]:
+    """Return the modules that both have, by name. What is compiled as one is judged as one."""
+    theirs, seen = dict(meant.named_modules(remove_duplicate=False)), set()
+    modules = {}
+    for name, module in model.named_modules():
+        if name in theirs and id(theirs[name]) not in seen and "_orig_mod" not in name.split("."):
+            modules[name] = module
+            seen.add(id(theirs[name]))
+    return modules, {name: theirs[name] for name in modules}
+
+
+def _judge_outputs(judge: Judge, reference: Reference) -> set[str]:
+    """Return the modules whose weights differ from the reference's on purpose."""
+    relaid, unused = set[str](), dict(_differing_weights(reference))
+    for (name, _), visit in reference.visits.items():
+        judge.rows.append(CallError(name, visit.own_error, reference.carried[visit.key]))
+        try:
+            part, reason = _OwnCode(reference, visit).forward()
+        except InputError as error:
+            part, reason = None, str(error)
+        if reason is not None:
+            judge.skip(name, reason)
+        used = {path: unused.pop(path) for path in [*unused] if _may_use(name, part, reason, path)}
+        is_right = part is None or judge.passes(part)
+        if not is_right and name in {*relaid, *(weight.name for weight in used.values())}:
+            # A kernel may want its weights in another layout, or with a constant folded in.
+            meant, _ = _OwnCode(reference, visit, as_meant=True).forward()
+            if meant is not None and judge.passes(meant):
+                relaid.add(name)
+                said = "differs from the reference's, but the module gives the reference's result."
+                judge.notes += [f"`{path}` {said}" for path in used]
+                used, is_right = {}, True
+        for weight in used.values():
+            judge.blame(weight)
+        if part is not None:
+            judge.record(part, is_right)
+        judge.advance(name)
+    if names := listing([f"`{path}`" for path in unused]):
+        judge.notes.append(f"Not the reference's, but not used in this run either: {names}.")
+    return relaid
+
+
+def _may_use(name: str, part: Part | None, reason: str | None, weight: str) -> bool:
+    if name and not weight.startswith(f"{name}."):
+        return False
+    if reason is not None or (part and any(s.kind == "opaque" for s in part.program.nodes)):
+        return True
+    inner = weight.removeprefix(f"{name}.")
+    return part is not None and not part.inputs.keys().isdisjoint((inner, f"self.{inner}"))
+
+
+def _judge_gradients(judge: Judge, reference: Reference, relaid: set[str]) -> None:
+    done = judge.settled
+    for (name, _), visit in reversed(reference.visits.items()):
+        try:
+            if name not in done and (part := _OwnCode(reference, visit, name in relaid).backward()):
+                is_right = judge.passes(part)
+                if not is_right and any(one.call.has_side_gradient for one in visit.family()):
+                    raise InputError("Some of it may pass through an attribute of a module.")
+                judge.record(part, is_right)
+        except InputError as error:
+            judge.skip(name, f"Its gradient was not judged. {error}")
+        judge.advance(name)
+
+
+def _paired_weights(model: Module, reference: Module) -> Tensors:
     """Return the model's weight for each name of the reference's, but for packed or coded ones."""
 
     def by_name(root: Module) -> Tensors:
@@ -51,18 +170,18 @@ def paired_weights(model: Module, reference: Module) -> Tensors:
     return {n: x for n, x in by_name(model).items() if n in theirs and is_alike(x, theirs[n])}
 
 
-def differing(weights: Tensors, reference: Module) -> Iterator[Part]:
-    """Yield the loading of each weight that is further from the reference's than its rounding."""
-    for name, module in reference.named_modules():
+def _differing_weights(reference: Reference) -> Iterator[tuple[str, Part]]:
+    """Yield the path and the loading of each that differs by more than its rounding."""
+    for name, module in reference.saved.model.named_modules():
         for weight, meant in own_weights(module).items():
-            tested = weights.get(joined(name, weight), meant)
+            tested = reference.weights.get(path := joined(name, weight), meant)
             is_counter = not meant.ndim and not meant.is_floating_point()
             if tested is meant or is_counter or not _differs(tested.detach(), meant.detach()):
                 continue
             x, actual = Kept.of(meant).array(), {OUTPUT: Kept.of(tested).array()}
             copy = Program({OUTPUT: apply("copy", given(weight, x.shape, format_of(x.dtype)))})
             note = f"The input is the reference's `{weight}`, and the output is the model's."
-            yield Part(name, "load", copy, {weight: x}, actual, notes=(note,), about=weight)
+            yield path, Part(name, "load", copy, {weight: x}, actual, notes=(note,), about=weight)
 
 
 def _differs(tested: torch.Tensor, meant: torch.Tensor) -> bool:
@@ -78,15 +197,13 @@ def _differs(tested: torch.Tensor, meant: torch.Tensor) -> bool:
     )
 
 
-class OwnCode:
+class _OwnCode:
     """The reference's module as a function of named tensors, whose children only answer.
 
-    It has the model's `weights`, or `as_meant` the reference's in the same types.
+    It has the model's weights, or `as_meant` the reference's in the same types.
     """
 
-    def __init__(
-        self, reference: Reference, weights: Tensors, visit: Visit, as_meant: bool = False
-    ) -> None:
+    def __init__(self, reference: Reference, visit: Visit, as_meant: bool = False) -> None:
         self._visit, self._reference = visit, reference
         self.__wrapped__: Module = reference.modules[visit.name]  # which names it, and lists it
         self._inputs = {path: port.actual for path, port in visit.ports.items()} | visit.others
@@ -108,7 +225,7 @@ class OwnCode:
         self._weights: dict[str, tuple[Module, str]] = {}
         for inner, module in self.__wrapped__.named_modules():
             for name, meant in own_weights(module).items():
-                if (tested := weights.get(joined(visit.name, inner, name))) is not None:
+                if (tested := reference.weights.get(joined(visit.name, inner, name))) is not None:
                     kept = Kept.of(meant if as_meant else tested, tested.dtype)
                 else:
                     is_cast = isinstance(meant, torch.nn.Parameter) and meant.is_floating_point()
@@ -199,12 +316,9 @@ class OwnCode:
         if not ports:
             return None, reason
         part = self._part(program, self._inputs, {n: x.actual.array() for n, x in ports.items()})
-        # A sum with a mask overflows downwards and does no harm.
-        is_wrecked = math.isinf(self._reference.carried[ROOT])
-        beyond = [name for name, port in ports.items() if any(port.overflows[: 1 + is_wrecked])]
         suspects, notes = {n: port.suspects for n, port in ports.items()}, _notes(self._visit)
         part = replace(part, program=_with_settled_ties(part), suspects=suspects, notes=(*notes,))
-        return part.overflowing(beyond), reason
+        return part.overflowing([name for name, port in ports.items() if port.overflows]), reason
 
     def backward(self) -> Part | None:
         """Return None if no gradient passes through this code. Raise if that is not known."""

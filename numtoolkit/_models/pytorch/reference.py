@@ -32,7 +32,7 @@ class Port:
     error: Kept | None = None
     norms: torch.Tensor | None = None  # of the reference's rows
     suspects: list[tuple[int, ...]] = field(default_factory=list)
-    overflows: tuple[bool, bool] = (False, False)  # upwards, downwards
+    overflows: bool = False
 
     def added_to(self, x: torch.Tensor, factor: Any) -> torch.Tensor:
         """Return another run's tensor with a multiple of this error, or with these integers."""
@@ -83,6 +83,7 @@ class Reference:
     saved: Saved
     modules: Modules  # those that the model has too, by its names
     calls: Mapping[Key, Call]
+    weights: Tensors  # the model's, by the reference's paths
     narrow: torch.dtype  # the model's
     wide: torch.dtype | None  # None to leave every type as it is
     carried: dict[Key, float] = field(default_factory=dict)  # has the calls with a counterpart
@@ -207,8 +208,10 @@ class Reference:
             port.error = self.saved.keeper.copy(difference.error.bfloat16())  # three digits do
             port.norms = _norms(truth)
         elif truth.is_floating_point():
-            limit, beyond = torch.finfo(actual.dtype).max, difference.truth[actual.isinf()]
-            port.overflows = bool((beyond > limit).any()), bool((beyond < -limit).any())
+            # A sum with a mask overflows downwards, and does no harm unless the output shows it.
+            beyond = difference.truth[actual.isinf()]
+            beyond = beyond.abs() if math.isinf(self.carried[ROOT]) else beyond
+            port.overflows = bool((beyond > torch.finfo(actual.dtype).max).any())
         return torch.empty_like(truth).copy_(actual)
 
     def shares(self, truth: Tensors) -> Shares:
@@ -232,18 +235,18 @@ class Reference:
         """Return how fast each named module's own error moves an output along a direction."""
         # Halfway between the reference and the model, a derivative is right to second order.
         factors = {name: torch.tensor(0.5, requires_grad=True) for name in names}
-        keys, is_over = dict[Any, Key](), False
-        repeated = {name for name, count in self.visits if count}
+        keys, repeated = dict[Any, Key](), {name for name, count in self.visits if count}
 
         def around(key: Key, inner: Callable[..., Any], arguments: Arguments) -> Any:
             """A checkpoint runs a call again in the backward pass. Its inputs say which one."""
             ports = tensors_in(arguments).values() if key[0] in repeated else ()
             first = keys.setdefault((key[0], *map(digest, ports)), key)
-            return self._adding_errors(factors, first if is_over else key, inner, arguments)
+            return self._adding_errors(
+                factors, key if key in self.calls else first, inner, arguments
+            )
 
         try:
             with self._after_a_run(around, with_gradients=True) as outputs:
-                is_over = True
                 running.backward(outputs[path], along.to(outputs[path].dtype), factors.values())
         except RuntimeError:  # a kernel with no gradient
             return dict.fromkeys(names, 0.0)
