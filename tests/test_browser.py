@@ -244,7 +244,7 @@ def test_a_picture_takes_the_place_of_a_dead_explorer(lab):
 
 
 def test_each_finding_of_a_triage_is_reached_in_its_index(lab, monkeypatch):
-    monkeypatch.setattr(triage, "_perform", lambda _, job: worker._reply(job, set()))  # quicker
+    monkeypatch.setattr(triage, "_perform", lambda _, job: worker._reply(job))  # quicker
     (cases := lab.folder / "failures").mkdir()
     displays.dropped_tail().save(cases / "tail.safetensors")
     (case,) = nt.triage(cases).groups[0].cases

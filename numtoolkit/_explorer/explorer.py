@@ -165,9 +165,8 @@ def _tensors(result: Comparison | Investigation) -> tuple[dict[str, Tensor], Any
 
 
 def _label(check: Check) -> str:
-    return (
-        f"{name} ({cards.outcome_of(check)})" if (name := cards.which_output(check)) else "output"
-    )
+    name = cards.which_output(check)
+    return f"{name} ({cards.outcome_of(check)})" if name else "output"
 
 
 class ModelExplorer(_CellView):

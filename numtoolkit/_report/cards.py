@@ -138,10 +138,9 @@ def _builds_card(change: BuildComparison) -> str:
 
 
 def bisection_card(found: Bisection, note: str = "", charts: Sequence[Chart] = ()) -> str:
-    rows = [
-        (f"{s.calls:,}", s.description, f"{s.elements:,}", f"{s.nonzero:,}") for s in found.steps
-    ]
-    table = [("calls", "step", "elements", "not zero"), *rows] if rows else []
+    table = [("calls", "step", "elements", "not zero")] if found.steps else []
+    for step in found.steps:
+        table += [(f"{step.calls:,}", step.description, f"{step.elements:,}", f"{step.nonzero:,}")]
     sections = found._sections() + ([("Note", note)] if note else [])
     return card(found._title(), sections=sections, table=table, charts=charts)
 

@@ -53,14 +53,12 @@ def report_format(path: str | os.PathLike[str], is_model: bool = False) -> str:
     return found
 
 
-def save_report(contents: Contents, path: str | os.PathLike[str]) -> Contents:
-    """Write the report, and return its contents."""
+def save_report(contents: Contents, path: str | os.PathLike[str]) -> None:
     kind = report_format(path)
     write = _json if kind == "json" else _markdown
     with replacing(path) as file:  # first, so that a bad path is refused before the work is done
         text = _page(contents, Path(path)) if kind == "html" else write(contents)
         file.write(text.encode(errors="backslashreplace"))
-    return contents
 
 
 def save_model(located: Located, path: str | os.PathLike[str], values: bool) -> None:

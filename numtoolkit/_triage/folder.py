@@ -11,10 +11,9 @@ import re
 import sys
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Collection, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any, TypeAlias
@@ -65,13 +64,11 @@ def _stop_all(run: str) -> None:
         process.terminate()
 
 
-def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, Message]]:
-    """Yield each job's name and reply, as it finishes."""
-    run, threads = uuid.uuid4().hex, ThreadPoolExecutor(workers)
+@contextmanager
+def _locally(run: str, workers: int) -> Iterator[Executor]:
+    threads = ThreadPoolExecutor(workers)
     try:
-        names = {threads.submit(_perform, run, job): name for name, job in jobs.items()}
-        for future in as_completed(names):
-            yield names[future], future.result()
+        yield threads
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         _stop_all(run)
@@ -79,8 +76,9 @@ def locally(jobs: Mapping[str, Message], workers: int) -> Generator[tuple[str, M
         _stop_all(run)  # any that a thread was just starting, or giving back
 
 
-def on_cluster(jobs: Mapping[str, Message], scheduler: str) -> Generator[tuple[str, Message]]:
-    """Yield the same. Dask gives the jobs of a worker that dies to another."""
+@contextmanager
+def _on_cluster(run: str, scheduler: str) -> Iterator[Executor]:
+    """Dask gives the jobs of a worker that dies to another."""
     try:
         import distributed
     except ImportError:
@@ -94,18 +92,12 @@ def on_cluster(jobs: Mapping[str, Message], scheduler: str) -> Generator[tuple[s
             f"Cannot reach a Dask scheduler at {scheduler!r}: {error}. Give the address that "
             "`dask scheduler` prints, such as tcp://127.0.0.1:8786."
         ) from None
-    run = uuid.uuid4().hex
     with client:
-        names = {client.submit(_perform, run, job): name for name, job in jobs.items()}
+        executor = client.get_executor()
         try:
-            for future in distributed.as_completed(names, loop=client.loop):
-                try:
-                    reply = future.result()
-                except Exception as error:
-                    reply = {"error": f"Dask could not run it: {type(error).__name__}: {error}"}
-                yield names[future], reply
+            yield executor
         finally:
-            client.cancel(list(names))
+            executor.shutdown(wait=False)  # which cancels what is left
             client.run(_stop_all, run, on_error="ignore")
 
 
@@ -160,74 +152,63 @@ def triage(
             f"Cannot make {target}: {error.strerror}. Choose another output."
         ) from None
 
-    records = {}
+    keys, run = {}, uuid.uuid4().hex  # a key stands for a case's bytes and the settings
     for name in names:
         try:
-            records[name] = _Record(name, target, f"{_digest(root / name)} {stamp}")
+            keys[name] = f"{_digest(root / name)} {stamp}"
         except OSError as error:
             reasons[name] = f"Cannot read it: {error.strerror}."
-    done = {name: reply for name, record in records.items() if (reply := record.load())}
-    jobs = {
-        name: {"name": name, "path": str(root / name), "report": str(record.report), **settings}
-        for name, record in records.items()
+    reports = {name: target / _report_of(name) for name in keys}
+    done = {name: reply for name in keys if (reply := _recorded(reports[name], keys[name]))}
+    jobs = [
+        {"name": name, "path": str(root / name), "report": str(reports[name]), **settings}
+        for name in keys
         if name not in done
-    }
-    finishing = locally(jobs, workers) if scheduler is None else on_cluster(jobs, scheduler)
-    with closing(finishing), progress_bar(True, len(jobs), "case") as progress:
-        for name, reply in finishing:
+    ]
+    pool = _locally(run, workers) if scheduler is None else _on_cluster(run, scheduler)
+    with pool as executor, progress_bar(True, len(jobs), "case") as progress:
+        running = {executor.submit(_perform, run, job): job["name"] for job in jobs}
+        for future in as_completed(running):
+            name = running[future]
+            try:
+                reply = future.result()
+            except Exception as error:  # as when its Dask workers keep dying
+                reply = {"error": f"It could not be run: {type(error).__name__}: {error}"}
             if "error" in reply:
                 reasons[name] = reply["error"]
             else:
                 done[name] = reply
-                records[name].save(reply)
+                _write(reports[name].with_suffix(".json"), json.dumps({keys[name]: reply}))
             progress.update()
 
     reasons = {name: why.replace(f"{root}{os.sep}", "") for name, why in sorted(reasons.items())}
     shown = without_folders if values else without_numbers
-    functions = {name: reply["digest"]["function"] for name, reply in done.items()}
-    result = Triage(
-        grouped([records[name].entry(reply) for name, reply in done.items()], functions),
-        tuple(Skipped(name, shown(why)) for name, why in reasons.items()),
-        len(records) - len(jobs),
-        target / "index.html",
-        {name: reply["digest"] for name, reply in done.items()},
-    )
+    digests = {name: reply.pop("digest") for name, reply in done.items()}
+    entries = [
+        TriagedCase(name, **reply | {"causes": tuple(reply["causes"])}, report=_report_of(name))
+        for name, reply in done.items()
+    ]
+    groups = grouped(entries, {name: digest["function"] for name, digest in digests.items()})
+    skipped = tuple(Skipped(name, shown(why)) for name, why in reasons.items())
+    result = Triage(groups, skipped, len(keys) - len(jobs), target / "index.html", digests)
     _write(target / "index.json", json.dumps(result.to_dict() | {"index": "index.html"}, indent=2))
     _write(result.index, render("triage.html", triage=result, folder=root.name))
-    _forget_all_but({records[name].report for name in done}, target)
+    _forget_all_but({reports[name] for name in done}, target)
     return result
 
 
-@dataclass(frozen=True)
-class _Record:
-    """What the output folder keeps of one case: its report, and beside it the finding."""
+def _report_of(name: str) -> str:
+    """Return its path from the index. Beside it lies a record: the worker's reply, under a key."""
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", Path(name).stem)[:100]
+    return f"reports/{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}.html"
 
-    name: str
-    target: Path
-    key: str  # stands for the case's bytes and the settings
 
-    @property
-    def report(self) -> Path:
-        readable = re.sub(r"[^A-Za-z0-9_]+", "-", Path(self.name).stem)[:100]
-        unique = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
-        return self.target / "reports" / f"{readable}-{unique}.html"
-
-    def entry(self, reply: dict[str, Any]) -> TriagedCase:
-        facts: dict[str, Any] = reply | {"causes": tuple(reply["causes"])}
-        del facts["digest"]
-        return TriagedCase(file=self.name, report=f"reports/{self.report.name}", **facts)
-
-    def load(self) -> dict[str, Any] | None:
-        """Return an earlier run's reply, if it is whole and has the same key."""
-        try:
-            reply = json.loads(self.report.with_suffix(".json").read_bytes())[self.key]
-            self.entry(reply)
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        return dict(reply) if self.report.exists() else None
-
-    def save(self, reply: dict[str, Any]) -> None:
-        _write(self.report.with_suffix(".json"), json.dumps({self.key: reply}))
+def _recorded(report: Path, key: str) -> Message | None:
+    """Return an earlier run's reply, if it is whole and has the same key."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if report.exists():
+            return dict(json.loads(report.with_suffix(".json").read_bytes())[key])
+    return None
 
 
 def _forget_all_but(reports: Collection[Path], target: Path) -> bool:

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from numtoolkit._case.case import Case
@@ -17,15 +18,18 @@ from numtoolkit._report.saving import save_report
 from numtoolkit._search.investigate import investigate_case
 
 _LONGEST_SCRIPT = 5000  # in the index, which may list thousands
+_import_once = cache(import_ops)
 
 
 def _examine(job: dict[str, Any]) -> dict[str, Any]:
+    for module in job["imports"]:
+        _import_once(module)
     case = open_case(job["path"])
     if case.actual is None:  # our own kernel would be judged in its place, and pass
         raise InputError("The case has no output to judge. Save it with `actual`.")
     found = investigate_case(case, None, job["seconds"])
     contents = Contents(found, job["values"], file_name=job["name"])
-    contents = save_report(contents, job["report"])
+    save_report(contents, job["report"])
     script = contents.reproducer[0]
     digest: dict[str, Any] = {"title": contents.title, "sections": contents.sections}
     digest["script"] = script if len(script) <= _LONGEST_SCRIPT else ""
@@ -47,12 +51,8 @@ def _identity(case: Case) -> str:
     return hashlib.sha256(ascii(known).encode()).hexdigest()
 
 
-def _reply(job: dict[str, Any], imported: set[str]) -> dict[str, Any]:
+def _reply(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        for module in job["imports"]:
-            if module not in imported:
-                import_ops(module)
-                imported.add(module)
         return _examine(job)
     except InputError as error:
         return {"error": str(error).removeprefix(f"{job['path']}: ")}
@@ -63,11 +63,10 @@ def _reply(job: dict[str, Any], imported: set[str]) -> dict[str, Any]:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is the parent's to report
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # removes a half-written report
-    imported: set[str] = set()
     with suppress(BrokenPipeError), os.fdopen(os.dup(1), "w") as replies:  # if the parent died
         os.dup2(2, 1)  # whatever a user's op prints stays out of the replies
         for line in sys.stdin:
-            print(json.dumps(_reply(json.loads(line), imported)), file=replies, flush=True)
+            print(json.dumps(_reply(json.loads(line))), file=replies, flush=True)
 
 
 if __name__ == "__main__":
