@@ -10,10 +10,12 @@ from numtoolkit._results import Shown as _Shown
 
 # Pytest imports this package for its plugin in every run, so names are loaded on first use.
 _HOMES = {
-    "_api.asserting": ("assert_accurate",),
     "_api.emulating": ("emulate_matmul",),
     "_api.hunting": ("bisect", "flakiness", "hunt", "sweep"),
-    "_api.judging": ("check", "compare", "compare_builds", "investigate", "reference", "run"),
+    "_api.judging": (
+        *("assert_accurate", "check", "compare", "compare_builds"),
+        *("investigate", "reference", "run"),
+    ),
     "_api.locating": ("locate",),
     "_case.case": ("Case",),
     "_case.outputs": ("Destination",),
@@ -23,12 +25,10 @@ _HOMES = {
     "_results.located": ("Culprit", "Located"),
     "_ops.definition": ("op",),
     "_results.bisection": ("Bisection",),
-    "_results.builds": ("BuildComparison",),
     "_results.check": ("Check",),
     "_results.comparison": ("Comparison",),
-    "_results.flakiness": ("Flakiness",),
-    "_results.investigation": ("Investigation",),
-    "_results.sweep": ("Sweep",),
+    "_results.investigation": ("BuildComparison", "Investigation"),
+    "_results.sweep": ("Flakiness", "Sweep"),
     "_triage.folder": ("triage",),
     "_results.triage": ("Triage",),
 }
