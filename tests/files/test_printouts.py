@@ -66,6 +66,26 @@ def test_printouts(text, dtype, values):
     assert (got.dtype, got.tolist()) == (dtype, values)
 
 
+@pytest.mark.parametrize("change", [str.upper, str.lower])
+@pytest.mark.parametrize(("text", "dtype", "values"), PRINTOUTS[:-1], ids=lambda v: str(v)[:20])
+def test_letter_case_changes_nothing(text, dtype, values, change):
+    """But for the last, whose capitals tell a version from a value."""
+    got = nt.load(change(text) + "\n")
+    assert (got.dtype, got.tolist()) == (dtype, values)
+
+
+@pytest.mark.parametrize("title", ["v1.2 results", "v1.2", "Results V1.2.3", "v1.2 vs v1.3"])
+@pytest.mark.parametrize(
+    "rows", ["1.5\n2.5", " 1.5\n-2.5", "1.5 2.5\n3.5 4.5", "1.5,2.5\n3.5,4.5", "1 2 3\n4 5 6"]
+)
+def test_a_version_is_a_title(title, rows):
+    assert nt.load(f"{title}\n{rows}").tolist() == nt.load(rows).tolist()
+
+
+def test_a_title_may_start_like_a_number():
+    assert nt.load("0.5B model\n1 2 3\n4 5 6").tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 @pytest.mark.parametrize("margin", MARGINS)
 @pytest.mark.parametrize("text", ["1.5 2.5\n3.5 4.5", "tensor([[1.5, 2.5],\n     [3.5, 4.5]])"])
 def test_a_margin_is_never_data(margin, text):
@@ -82,6 +102,8 @@ def test_a_margin_is_never_data(margin, text):
         ("O.5,1.5\n2.5,3.5", "line 1.*'O.5'"),
         ("l.5\n2.5\n3.5", "line 1.*'l.5'"),
         ("-7..25\n2.5\n3.5", "line 1.*'-7..25'"),
+        ("1.5\nv2.5\n3.5", "line 2.*'v2.5'"),
+        ("v1.5 2.5\n3.5 4.5", "line 1.*'v1.5'"),
         ("1,O\n2,3\n4,5", "line 1.*'O'"),
         ("about 1.5\n2.25\n3.5", "line 1.*'about'"),
         ("1.5,2.5\n,\n3.5,4.5", "line 2.*empty"),

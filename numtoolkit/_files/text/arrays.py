@@ -19,8 +19,8 @@ INDEXED_ROWS = re.compile(rf"^(?=.*[\d.] *;?$)(?:{_INDEXED_ROW}){{2,1000}}", re.
 _CONTEXT = 400  # characters looked at on either side of an array
 _OPENERS, _CLOSERS = "[{(", "]})"
 _LABEL = re.compile(r"""\b([A-Za-z_][\w.-]*+)["'`*]*+(?:\[\w*\]|\s*+\([^()]*\))*+\s*+[:=]?\s*+$""")
-_CALLS = re.compile(r"(?<![\w.])(?:[\w.]++\(\s*+(?:(?:data|object)\s*=\s*)?)+$")
-_XLA_BEFORE = re.compile(rf"(?<!-> ){XLA_TYPE}\s*(?:constant\()?$")
+_CALLS = re.compile(r"(?<![\w.])(?:[\w.]++\(\s*+(?:(?i:data|object)\s*=\s*)?)+$")
+_XLA_BEFORE = re.compile(rf"(?<!-> ){XLA_TYPE}\s*(?i:constant\()?$")
 _IREE_BEFORE = re.compile(rf"{IREE_TYPE}\s*$")
 _SCALAR = re.compile(rf"(?:{NUMBER})(?![\w.])")
 _ARGUMENTS = r"(?:[^()]|\([^()]*+\))*+"
@@ -32,11 +32,11 @@ _OPERATOR_AFTER = re.compile(r" *(?:\*\*?|[-+/@]) *(?:[\d.(\[]|[a-z]+\.\w)")
 _UPDATED = re.compile(r"\b([\w.]++)\s*(?:(?:[-+*/%@]|\*\*|//)=|\[[^\]\n]{0,80}\]\s*[-+*/]?=(?!=))")
 # Elements written as small expressions: `np.float32(1.5)`, `__float2half(1.5f)`, `-np.inf`.
 _WRAPPED = re.compile(
-    r"(?<![\w.:])(?=[\w.:<>]*?(?:float|half|double|bf16|fromhex|int\d*(?:_t)?>?\())"
+    r"(?<![\w.:])(?=[\w.:<>]*?(?i:float|half|double|bf16|fromhex|int\d*(?:_t)?>?\())"
     rf"""([A-Za-z_][\w.:<>]*+)\(\s*["']?({NUMBER})["']?\s*\)"""
 )
 _DECORATION = re.compile(
-    r"\b(?:np|numpy|jnp|math|torch)\.(?=(?i:inf|nan))|\((?:float|double|_*half|_Float16)\)"
+    r"(?i)\b(?:np|numpy|jnp|math|torch)\.(?=inf|nan)|\((?:float|double|_*half|_Float16)\)"
 )
 
 _CONSTRUCTORS = ("array", "asarray", "devicearray", "matrix", "tensor", "as_tensor", "constant")
@@ -289,7 +289,7 @@ def _unwrapped(body: str) -> tuple[str, set[Format]]:
     if "(" not in body and "n" not in body:
         return body, set()
     pieces = _WRAPPED.split(_DECORATION.sub("", body))
-    wrappers = set(pieces[1::3]) - {"float", "int"}
+    wrappers = set(map(str.lower, pieces[1::3])) - {"float", "int"}
     del pieces[1::3]
     types = (type_named(wrapper.rpartition("float2")[2]) for wrapper in wrappers)
     return "".join(pieces), set(filter(None, types))
@@ -297,8 +297,8 @@ def _unwrapped(body: str) -> tuple[str, set[Format]]:
 
 def _of_c(before: str) -> Declared:
     """Read the text before an initialiser's brace, such as `static const float x[2][3] = `."""
-    statement = re.split(r"[;{}\n]", before.rstrip())[-1]
-    words = re.findall(r"[A-Za-z_][\w:]*", statement.partition("[")[0])
+    statement = re.split(r"[;{}\n]", before.rstrip())[-1].lower()
+    words = re.findall(r"[a-z_][\w:]*", statement.partition("[")[0])
     if not statement.rstrip("= ").endswith(">"):
         words = words[:-1]  # the variable's name
     fmt = next(filter(None, (type_named(_C_VECTORS.get(word, word)) for word in words)), None)
@@ -314,12 +314,13 @@ def _of_c(before: str) -> Declared:
 
 def _of_function(function: str) -> Declared:
     """A bare `array(` or `tensor(` is a library's printout; with its module, it is source code."""
-    module, _, name = function.rpartition(".")
-    is_printout = not module or function == "tf.Tensor"
-    if name.lower() == "tensor" and not module:
+    module, _, name = function.lower().rpartition(".")
+    is_printout = not module or (module, name) == ("tf", "tensor")
+    if name == "tensor" and not module:
         return Declared("torch", defaults=(FLOAT32, INT64))
     if module == "torch":
-        return Declared("python", defaults=(FLOAT32, FLOAT32 if name == "Tensor" else INT64))
+        for_whole = FLOAT32 if function == "torch.Tensor" else INT64
+        return Declared("python", defaults=(FLOAT32, for_whole))
     is_32_bit = function in ("Array", "DeviceArray") or module in ("jnp", "jax.numpy", "tf", "mx")
     defaults = (FLOAT32, FORMATS["int32"]) if is_32_bit else (FLOAT64, INT64)
     return Declared("numpy" if is_printout else "python", defaults=defaults)

@@ -25,8 +25,9 @@ _REWRITES: list[_Rewrite] = [
     ("#", r"^[ \t]*#(?!N/A|[A-Z/0]+[!?]).*|#(?<=[ \t,]#)[ \t].*", ""),  # but not #DIV/0!
     ("(", r"\((?<=(?i:nan)\()\w*\)", ""),  # a NaN's payload
     # Each of these dialects becomes a stated type before one group in brackets.
-    ("]{", r"\]\{[\d,]*(?::[^{}\n]*)?\}(?=\s*(?:\{|constant\())", "]"),  # XLA's layout
+    ("]{", r"\]\{[\d,]*(?::[^{}\n]*)?\}(?=\s*(?:\{|(?i:constant)\())", "]"),  # XLA's layout
     ("[]", rf"(\b(?=\w++\[\]){XLA_TYPE} *)(?P<value>{NUMBER})(?![\w.])", r"\1{\g<value>}"),
+    ("X", r"\b(?:\d++[xX])++(?=\w+=)", lambda m: m[0].lower()),
     ("x", rf"""({IREE_TYPE})(?P<rows>[^\n"']+(?:\n\s*\[[\[ ]*-?\d.*)*)""", r"\1[\g<rows>]"),
     ("= {", _GGML_TYPE, lambda m: f"{m[1]} = {'x'.join(m[3].split(', ')[::-1])}x{m[2]}="),
 ]
@@ -37,14 +38,14 @@ CLOCK = r"\d\d?:\d\d:\d\d"
 _DATE = r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})"
 _DAY = rf"(?:{_DATE}|\d\d[-/]\d\d(?:[-/]\d\d)?|[A-Z][a-z]{{2}} +\d\d?|[IWEF]\d{{3,8}})"
 _TIME = (
-    rf"(?:{_DAY}[ T_,-]+)?"
+    rf"(?:{_DAY}[ Tt_,-]+)?"
     rf"(?:{CLOCK}(?:[.:]\d++|,\d{{3}}(?=[] :]))?|\d\d:\d\d(?:\.\d+)?(?=[ \t]+\S))"
-    r"(?:Z|[-+]\d\d:?\d\d| ?[AP]M| UTC)?"
+    r"(?i:Z|[-+]\d\d:?\d\d| ?[AP]M| UTC)?"
 )
 _LEVEL = r"(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL|[VDIWEF](?=[ :]))\b"
-_SOURCE = r"[\w/.-]{1,200}(?:\.(?:py|c|cc|cpp|cu|h|hpp|rs|go|jl)|:[\w<>]+(?=:\d+ - )):\d+\]?"
+_SOURCE = r"[\w/.-]{1,200}(?:\.(?i:py|c|cc|cpp|cu|h|hpp|rs|go|jl)|:[\w<>]+(?=:\d+ - )):\d+\]?"
 # As dmesg and Docker count them. Other numbers in brackets may be arrays of one element.
-_SECONDS = r"(?:\[ *\d+\.(?:\d{6}\]:?(?= +[^\s\[])|\d+s\]:?)|\#\d+ \d+\.\d+)"
+_SECONDS = r"(?:\[ *\d+\.(?:\d{6}\]:?(?= +[^\s\[])|\d+[sS]\]:?)|\#\d+ \d+\.\d+)"
 _STAMP = rf"(?:\[[^][\n]{{0,40}}?{CLOCK}[^][\n]{{0,200}}\]|{_TIME}|{_DATE}|{_SECONDS})"
 _MARK = rf"(?:{_STAMP}|(?:\d+ +){{0,2}}(?:\[ *{_LEVEL} *\]|{_LEVEL}|\[?{_SOURCE}))(?![\w.])"
 _NAME = r"(?!(?i:nan|inf(?:inity)?|true|false)\b)[A-Za-z_]"

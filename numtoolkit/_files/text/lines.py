@@ -13,15 +13,15 @@ from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format
 
 # A heading over some columns of a wide matrix. PyTorch's C++ puts no line break after it.
-COLUMNS = re.compile(r"\s*Columns? (\d{1,9})(?: (?:through|to|and) (\d{1,9}))?:?(?=[\s-]|$)")
+COLUMNS = re.compile(r"(?i)\s*Columns? (\d{1,9})(?: (?:through|to|and) (\d{1,9}))?:?(?=[\s-]|$)")
 
 _DELIMITERS = ";\t|, "
 _SAMPLE = 20  # rows at each end
 _RULE = re.compile(r" *+|(?=.*[-=+_*])[-=+|:_* \t]{3,}+")  # a line with nothing to say
-_is_value = re.compile(rf"{NUMBER}|(?a:{COMMA_DECIMAL}|{THOUSANDS})").fullmatch
-# A decimal with a slip in it, or a stand-in for a missing value. R heads a column with [,1].
+is_value = re.compile(rf"{NUMBER}|(?a:{COMMA_DECIMAL}|{THOUSANDS})").fullmatch
+# A decimal with a slip in it, or a stand-in for a missing value; not v1.2, nor R's heading [,1].
 _is_damaged_value = re.compile(
-    r"(?!.*[A-Za-z]{3}|\[,\d+\]$)(?:\W{0,2}[A-Za-z]?\d*[.,]\d|\W?\d+\.+\w)"
+    r"(?!.*[A-Za-z]{3}|[vV]\d+\.\d|\[,\d+\]$)(?:\W{0,2}[A-Za-z]?\d*[.,]\d|\W?\d+\.+\w)"
     r"|(?i:#?n/?a|#\S+|null|none|missing|\.\.\.)$"
 ).match
 # What no label holds: a value, a time, or a number that is neither named nor an index from 0.
@@ -73,7 +73,7 @@ class Line(NamedTuple):
         return InputError(f"line {self.number}: {message}")
 
     def not_a_number(self) -> InputError:
-        word = next((cell for cell in self.filled if not _is_value(cell)), self.text)
+        word = next((cell for cell in self.filled if not is_value(cell)), self.text)
         advice = "Correct it or delete the line; write nan for a value that is not there."
         slip = f"{word[:40]!r} is not a number. {advice}"
         return self.refusal(ELIDED if "..." in self.text else slip)
@@ -85,8 +85,8 @@ def form_of(text: str) -> str:
 
 
 def is_like_value(cell: str) -> bool:
-    has_slip = re.fullmatch(r"[-+]?\d+[^\d\s.x×]\d*", cell)
-    return bool(_is_value(cell) or _is_damaged_value(cell) or has_slip)
+    has_slip = re.fullmatch(r"[-+]?\d+[^\d\s.xX×]\d*", cell)
+    return bool(is_value(cell) or _is_damaged_value(cell) or has_slip)
 
 
 def read_lines(text: str, fmt: Format | None, shape: Shape | None) -> Iterator[Line]:
@@ -134,10 +134,10 @@ def _split(row: str, delimiter: str) -> tuple[list[str], str, list[str]]:
     marked = re.match(r'.*[:=\])]"?', row)
     for label in (marked[0], "") if marked else ("",):
         cells = _cells(row[len(label) :], delimiter)
-        if not label and all(map(_is_value, cells)):
+        if not label and all(map(is_value, cells)):
             return cells, "", cells
         filled = [index for index, cell in enumerate(cells) if cell]
-        numbers = [index for index in filled if _is_value(cells[index])]
+        numbers = [index for index in filled if is_value(cells[index])]
         if numbers and numbers == filled[len(filled) - len(numbers) :]:
             words = [cell for cell in cells[: numbers[0]] if cell]
             label = " ".join([label, *words]).strip()
@@ -164,10 +164,10 @@ def _delimiter(text: str, fmt: Format | None, shape: Shape | None) -> str:
     def fit(delimiter: str) -> tuple[int, int]:
         split = [(row, *_split(row, delimiter)) for row in sample]
         length = sum(len(row) - len(label) for row, _, label, values in split if values)
-        return length, sum(bool(_is_value(c)) for _, cells, *_ in split for c in cells if cells[1:])
+        return length, sum(bool(is_value(c)) for _, cells, *_ in split for c in cells if cells[1:])
 
     delimiter = max(_DELIMITERS, key=fit)
-    could_be_one = delimiter == "," and any(_is_value(row.strip()) for row in sample[-2:])
+    could_be_one = delimiter == "," and any(is_value(row.strip()) for row in sample[-2:])
     return ";" if could_be_one and _is_one_column(text, fmt, shape) else delimiter
 
 
@@ -178,7 +178,7 @@ def _filled(rows: list[str]) -> list[str]:
 def _is_one_column(text: str, fmt: Format | None, shape: Shape | None) -> bool:
     """Whether rows like `1,5` or `1,234.5` are one number each, and not two."""
     rows = [row.strip() for row in _filled(text.split("\n"))]
-    body = [row for row in rows if _is_value(row) or not re.search(r"(?i)[a-z]{2}|^\W*[a-z]", row)]
+    body = [row for row in rows if is_value(row) or not re.search(r"(?i)[a-z]{2}|^\W*[a-z]", row)]
     example = next((row for row in body if "," in row), None)
     spellings = (r"[-+]?(\d+(,\d+(e[-+]?\d+)?)?|nan|inf)", r"[-+]?\d{1,3}(,\d{3})*\.\d+")
     is_one_number = any(all(map(re.compile(s, re.I).fullmatch, body)) for s in spellings)

@@ -15,22 +15,22 @@ import numpy as np
 
 from numtoolkit._files.buffers import MAX_RANK
 from numtoolkit._files.text import numbers
-from numtoolkit._files.text.lines import COLUMNS, Line, form_of, is_like_value, read_lines
+from numtoolkit._files.text.lines import COLUMNS, Line, form_of, is_like_value, is_value, read_lines
 from numtoolkit._files.text.numbers import Declared, is_whole
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format
 
 _TYPE_ABOVE = re.compile(  # Julia and MATLAB
-    r"(?<![\w.])(?P<lengths>\d++(?:[×x]\d++)++|\d++(?=-element))(?:-element)? "
+    r"(?i)(?<![\w.])(?P<lengths>\d++(?:[×x]\d++)++|\d++(?=-element))(?:-element)? "
     r"(?:[^{\n]{0,40}\{|(?=\w+ .*(?:matrix|vector|array)\s*$))(?P<dtype>\w+)"
 )
-_TYPE_BELOW = re.compile(r"\[ (?:CPU|CUDA|XPU|MPS)(?P<dtype>\w+)Type\{(?P<lengths>[\d,]*)\} \]")
+_TYPE_BELOW = re.compile(r"(?i)\[ (?:CPU|CUDA|XPU|MPS)(?P<dtype>\w+)Type\{(?P<lengths>[\d,]*)\} \]")
 # One matrix of a larger array: `[:, :, 2] =`, `y(:,:,2) =` or `(2,.,.) =`.
 _PAGE = re.compile(r"\s*(\w*)[\[(](:, ?:(?:, ?\d{1,9})+|(?:\d{1,9},)+\.,\.)[\])] =\s*")
-_SCALE = re.compile(r"\s*(1(?:\.0*)?e[-+]\d{1,3}|10*|0\.0*1)\s+\*\s*")  # of the values below it
+_SCALE = re.compile(r"\s*(1(?:\.0*)?[eE][-+]\d{1,3}|10*|0\.0*1)\s+\*\s*")  # of the values below
 _GROUP = r"[\[(][\d\s,]*\d[\d\s,]*[\])]"
 _SUBSCRIPT = re.compile(rf"(?:{_GROUP})+(?!.*{_GROUP})")
-_SHAPE = re.compile(r"\W*\d+(?: ?[x×] ?\d+)+\W*")
+_SHAPE = re.compile(r"\W*\d+(?: ?[xX×] ?\d+)+\W*")
 _INDEX_HEADINGS = ("", "i", "idx", "index", "row", "unnamed: 0")
 _TWO_DECIMALS = re.compile(r"(?<![\w.])\d*\.\d+(?:[eE][-+]?\d+)?[\s,;|]+[-+]?\d*\.\d")
 _ONLY_DIGITS = bytes(byte if byte in b"0123456789" else ord(" ") for byte in range(256))
@@ -178,6 +178,7 @@ def _is_damaged(line: Line, last_row: Line | None, numbered: tuple[str, ...]) ->
     cells = line.filled
     like = [cell for cell in cells if is_like_value(cell)]
     is_row = cells[:1] == like[:1] and 2 * sum(not is_whole(cell) for cell in like) >= len(cells)
+    is_row &= cells == like or any(map(is_value, cells))  # or it is a title, like "0.5B model"
     is_row |= len(cells) > 2 and len(like) >= len(cells) - 1
     is_row |= bool(_TWO_DECIMALS.search(re.sub(r"[\[(][^][()]*[\])]", "", line.text)))
     is_row |= form_of(line.text).startswith(numbered)
