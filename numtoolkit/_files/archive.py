@@ -7,9 +7,9 @@ import zlib
 from typing import IO, cast
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import FREE_EXPANSION_BYTES, MAPPED_FROM_BYTES, damaged, parsing
+from numtoolkit._files.buffers import MAPPED_FROM_BYTES, check_expansion, damaged, parsing
 
-MAX_EXPANSION = 100
+SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
@@ -21,23 +21,13 @@ class Archive:
             self._zip = zipfile.ZipFile(io.BytesIO(whole) if isinstance(whole, bytes) else whole)
         self.names = self._zip.namelist()
         members = self._zip.infolist()
-        unpacked = sum(member.file_size for member in members)
-        if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * len(data)):
-            raise InputError(
-                f"The archive's {len(data)} bytes claim to unpack to {unpacked}, like a zip bomb. "
-                f"The limit is {FREE_EXPANSION_BYTES >> 20} MiB or {MAX_EXPANSION} times its size. "
-                "Save it uncompressed, with np.savez."
-            )
+        check_expansion(len(data), sum(member.file_size for member in members))
         # The other methods cannot be told to stop at the size that was claimed.
         if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
             raise InputError(
                 "The archive is compressed by a method other than deflate. Unpack it, and load "
                 "the files inside."
             )
-
-    @staticmethod
-    def recognises(data: memoryview) -> bool:
-        return bytes(data[:4]) in (b"PK\x03\x04", b"PK\x05\x06")
 
     def head(self, name: str, length: int) -> memoryview:
         with parsing("The zip archive"), self._zip.open(name) as member:

@@ -4,10 +4,9 @@ import math
 import mmap
 import os
 import secrets
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -25,6 +24,7 @@ MAX_RANK = 32
 MAX_NESTING = 64
 # What a broadcast view or a compressed member may grow to regardless of the bytes behind it.
 FREE_EXPANSION_BYTES = 256 << 20
+MAX_EXPANSION = 100
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -100,11 +100,6 @@ def parsing(subject: str) -> Iterator[None]:
         raise damaged(f"{subject} cannot be read ({error!s:.200})") from error
 
 
-def listing(names: Collection[str], most: int = 40) -> str:
-    shown = ", ".join(f"{name!r:.100}" for name in islice(names, most))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
-
-
 def contents(path: str | os.PathLike[str], mapped_from: int = MAPPED_FROM_BYTES) -> memoryview:
     """The bytes of a file that is not empty, read-only, and mapped if there are many."""
     try:
@@ -121,6 +116,15 @@ def contents(path: str | os.PathLike[str], mapped_from: int = MAPPED_FROM_BYTES)
     if not data:
         raise InputError("The file is empty (0 bytes). Check that the run finished writing it.")
     return memoryview(data)
+
+
+def check_expansion(stored: int, unpacked: int) -> None:
+    if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored):
+        raise InputError(
+            f"Its {stored} bytes unpack to {unpacked} or more, like a zip bomb. The limit is "
+            f"{FREE_EXPANSION_BYTES >> 20} MiB or {MAX_EXPANSION} times its size. Save it "
+            "uncompressed, as np.savez does, or load views of one buffer one at a time."
+        )
 
 
 def are_counts(values: object) -> bool:
@@ -166,10 +170,7 @@ def strided(
             f"A view of shape {tuple(shape)} repeats {flat.size} elements past the limit of "
             f"{FREE_EXPANSION_BYTES >> 20} MiB. Save the tensor before it is expanded, or a copy."
         )
-    steps = [
-        stride * flat.strides[0] if reach else 0
-        for stride, reach in zip(strides, reaches, strict=True)
-    ]
+    steps = [s * flat.strides[0] if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
     # As bit patterns, because the array interface cannot name the ml_dtypes types.
     start = flat[offset:].view(f"V{flat.itemsize}")
     return np.lib.stride_tricks.as_strided(start, shape, steps, writeable=False).view(flat.dtype)

@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._files import buffers, npy, onnx_tensor, polygraphy, pytorch, safetensors, text
-from numtoolkit._files.archive import Archive
-from numtoolkit._files.buffers import Tensors, Unread, damaged, listing, naming
+from numtoolkit._files.archive import SIGNATURES
+from numtoolkit._files.buffers import Tensors, Unread, damaged, naming
 from numtoolkit._files.layout import Layout, holds_bits_of, read_raw, retyped
 from numtoolkit._floats.arrays import with_uncertainty
 from numtoolkit._floats.formats import Format, format_of
@@ -49,7 +50,8 @@ def load(
     with naming(label):
         fmt = _format(dtype)
         layout = Layout.checked(shape, strides, offset)
-        stored = _choose(_open(path, fmt, layout, mmap), name)()
+        tensors, _ = _open(path, fmt, layout, mmap)
+        stored = _choose(tensors, name)()
         array = layout.apply(retyped(stored, fmt))
     return _finished(array, stored, label, mmap or _crowds_memory([array], label))
 
@@ -64,14 +66,15 @@ def load_all(
     left out, with a warning. The limit on memory is for all the tensors together.
     """
     label = _label(path)
-    stored, typed, loaded = {}, {}, {}
+    stored, typed, loaded, total = {}, {}, {}, 0
     with naming(label):
         fmt = _format(dtype)
-        tensors = _open(path, fmt, Layout(), mmap)
+        tensors, size = _open(path, fmt, Layout(), mmap)
         for name, fetch in _readable(tensors).items():
             with naming(f"tensor {name!r}"):
                 stored[name] = array = fetch()
                 typed[name] = retyped(array, fmt if fmt and holds_bits_of(array, fmt) else None)
+            buffers.check_expansion(size, total := total + array.nbytes)
     if unread := _unread(tensors):
         warnings.warn(f"{label}: {unread} left out. Only dense tensors are read.", stacklevel=2)
     in_place = mmap or _crowds_memory(typed.values(), label)
@@ -99,29 +102,30 @@ def _is_pasted(path: object) -> bool:
     return isinstance(path, str) and not os.path.exists(path) and text.is_printout(path)
 
 
-def _open(path: str | os.PathLike[str], fmt: Format | None, layout: Layout, mmap: bool) -> Tensors:
+def _open(path: Any, fmt: Format | None, layout: Layout, mmap: bool) -> tuple[Tensors, int]:
+    """Return the tensors, and the size of the file or text."""
     if _is_pasted(path):
-        tensors, stem = text.read(str(path), fmt=fmt, shape=layout.shape), "0"
+        tensors, stem, size = text.read(path, fmt=fmt, shape=layout.shape), "0", len(path)
     else:
         file = Path(os.fsdecode(path))
         data = buffers.contents(file, 1 if mmap else buffers.MAPPED_FROM_BYTES)
-        tensors, stem = _read(data, file.suffix.lower(), fmt, layout), file.stem
+        tensors, stem, size = _read(data, file.suffix.lower(), fmt, layout), file.stem, len(data)
     if not _readable(tensors):
         for refuse in tensors.values():
             refuse()
         raise InputError("There is no tensor in it. Check that this is the file the run saved.")
-    return {name or stem: fetch for name, fetch in tensors.items()}
+    return {name or stem: fetch for name, fetch in tensors.items()}, size
 
 
 def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> Tensors:
     """Go by a signature where there is one, then by the suffix, then by the look of the bytes."""
-    if npy.recognises(data):
+    if data[:6] == np.lib.format.MAGIC_PREFIX:
         return {"": lambda: npy.array(data)}
-    if Archive.recognises(data):
+    if data[:4] in SIGNATURES:
         return pytorch.read_archive(data)
     if safetensors.recognises(data) or suffix == ".safetensors":
-        return safetensors.read(data)
-    if pytorch.is_legacy(data) or suffix in (".pkl", ".pickle"):
+        return safetensors.parse(data)[0]
+    if pytorch.LEGACY_MAGIC in bytes(data[:32]) or suffix in (".pkl", ".pickle"):
         raise InputError(
             "This is a bare pickle, as from pickle.dump or PyTorch before 1.6, which could run "
             "code. Save the tensors again with today's torch.save, or with np.savez."
@@ -134,7 +138,7 @@ def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> 
         return onnx_tensor.read(data)
     if suffix in _RAW_SUFFIXES or not (suffix in _TEXT_SUFFIXES or text.recognises(data)):
         return read_raw(data, fmt, layout)
-    if polygraphy.recognises(data):
+    if polygraphy.TAG.search(data):
         return polygraphy.read(data)
     return text.read(text.decoded(data), fmt=fmt, shape=layout.shape)
 
@@ -146,7 +150,12 @@ def _readable(tensors: Tensors) -> Tensors:
 def _unread(tensors: Tensors) -> str:
     """The subject and verb of a sentence on the objects that are not read, if there are any."""
     names = [f"{name} ({f.kind})" for name, f in tensors.items() if isinstance(f, Unread)]
-    return f"{listing(names, 8)} {'is' if len(names) == 1 else 'are'}" if names else ""
+    return f"{_listing(names, 8)} {'is' if len(names) == 1 else 'are'}" if names else ""
+
+
+def _listing(names: list[str], most: int) -> str:
+    shown = ", ".join(f"{name!r:.100}" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def _choose(tensors: Tensors, name: object) -> Callable[[], np.ndarray]:
@@ -160,7 +169,7 @@ def _choose(tensors: Tensors, name: object) -> Callable[[], np.ndarray]:
         cause = f"{unread} not read, and may hold the tensor that you mean"
     else:
         cause = f"There are {len(tensors)} tensors, which load_all reads together"
-    raise InputError(f"{cause}. Choose one with name=: {listing(_readable(tensors))}.")
+    raise InputError(f"{cause}. Choose one with name=: {_listing(list(_readable(tensors)), 40)}.")
 
 
 def _crowds_memory(arrays: Iterable[np.ndarray], label: str) -> bool:

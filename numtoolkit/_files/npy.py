@@ -14,10 +14,6 @@ from numtoolkit._process import silenced
 _HEAD_BYTES = 10_012  # NumPy refuses a longer header
 
 
-def recognises(data: memoryview) -> bool:
-    return data[:6] == np.lib.format.MAGIC_PREFIX
-
-
 def read_archive(archive: Archive) -> Tensors:
     """Return its arrays, but for remarks that are saved beside them, as in `savez(op="sum")`."""
     return {
@@ -30,12 +26,8 @@ def read_archive(archive: Archive) -> Tensors:
 def array(data: memoryview) -> np.ndarray:
     """Return the array in `data`. Elements whose type was lost in saving come back as void."""
     shape, is_fortran, dtype, start = _header(data)
-    if (
-        dtype.kind not in "biufV"
-        or dtype.itemsize not in (1, 2, 4, 8)
-        or dtype.names
-        or dtype.shape
-    ):
+    is_number = dtype.kind in "biufV" and dtype.itemsize in (1, 2, 4, 8)
+    if not is_number or dtype.names or dtype.shape:
         kind = "pickled objects, which could run code" if dtype.hasobject else f"dtype {dtype.str}"
         raise InputError(f"The array holds {kind}. Save a plain array of real numbers.")
     stored = packed(data[start:], dtype, shape)

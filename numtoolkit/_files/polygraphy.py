@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._files import npy, pytorch
-from numtoolkit._files.archive import Archive
+from numtoolkit._files import archive, npy, pytorch
 from numtoolkit._files.buffers import Tensors, parsing
 
-_TAG = re.compile(rb'"(?:polygraphy_class|__polygraphy_encoded_\w+|lst)"\s*:|"k05VTVBZ')
-
-
-def recognises(data: memoryview) -> bool:
-    return _TAG.search(data) is not None
+TAG = re.compile(rb'"(?:polygraphy_class|__polygraphy_encoded_\w+|lst)"\s*:|"k05VTVBZ')
 
 
 def read(data: memoryview) -> Tensors:
@@ -49,7 +44,7 @@ def _array(encoded: Any) -> np.ndarray:
         text = encoded["array"] if "array" in encoded else encoded["tensor"]
         is_latin = text.startswith(("\x93NUMPY", "PK\x03"))  # as early releases wrote
         data = memoryview(text.encode("latin-1") if is_latin else b64decode(text, validate=True))
-        if not Archive.recognises(data):
+        if data[:4] not in archive.SIGNATURES:
             return npy.array(data)
         (fetch,) = pytorch.read_archive(data).values()
     return fetch()

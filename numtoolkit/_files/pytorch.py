@@ -1,9 +1,13 @@
-"""PyTorch's zip files, without PyTorch: a pickle of views, beside one member for each storage."""
+"""PyTorch's zip files, without PyTorch: a pickle of views, beside one member for each storage.
 
-import io
-import pickle
+Python's unpickler is not used. Even with `find_class` restricted, it sets attributes, allocates any
+size that a file names, and overflows the C stack in hashing a deeply nested key.
+"""
+
+import pickletools
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +20,10 @@ from numtoolkit._floats.formats import FLOAT4, FORMATS, dtype_named, format_of, 
 from numtoolkit._process import silenced
 
 MAX_PICKLE_BYTES = 32 << 20
+MAX_TENSORS = 1_000_000
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
-_STANDARD: dict[int, Any] = pickle._Unpickler.dispatch  # what each opcode does
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MOST_ARGUMENTS = 8  # as a tensor has
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 _DTYPES = {name: fmt.storage for name, fmt in FORMATS.items()} | {_FLOAT4_PAIRS: "uint8"}
 # The kinds of storage are named after C's types, which `format_of` knows.
@@ -27,85 +32,30 @@ _STORAGES = {kind: format_of(kind).name for kind in _KINDS} | {"Byte": "uint8"}
 
 
 @dataclass(frozen=True)
-class Foreign:
+class _Foreign:
     """A global that is not allowed, or what calling it would build. It does and keeps nothing."""
 
     name: str
     is_built: bool = False
 
-    def __call__(self, *_: object) -> "Foreign":
-        return Foreign(self.name, is_built=True)
-
-    def extend(self, _items: object) -> None:
-        """It may be a kind of list or dict."""
-
-    append = update = extend
+    def __call__(self, *_: object) -> "_Foreign":
+        return _Foreign(self.name, is_built=True)
 
 
-class _Unpickler(pickle._Unpickler):
-    """A reader that builds only plain data, and calls only what `_ALLOWED` lists.
-
-    Restricting `find_class` is not enough. The standard reader would still set attributes on what
-    it is given, allocate any size that a file names, and overflow the C stack in hashing a deeply
-    nested key. Only the one written in Python lets those opcodes be replaced.
-    """
-
-    def find_class(self, module: str, name: str) -> object:
-        return _ALLOWED.get(f"{module}.{name}", Foreign(f"{module}.{name}"))
-
-    def persistent_load(self, reference: Any) -> object:
-        _, dtype, key, _device, count = reference
-        return dtype() if isinstance(dtype, Foreign) else _Storage(dtype, key, count)
-
-    def _call_without_keywords(self: Any) -> None:
-        function, arguments, _ = self.stack[-3:]
-        self.stack[-3:] = [function(*arguments)]
-
-    def _set_items(self: Any, is_single: bool = False) -> None:
-        items = [self.stack.pop(-2), self.stack.pop()] if is_single else self.pop_mark()
-        self.stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
-
-    def _refuse(self: Any) -> None:
-        raise InputError("The pickle is unusual. Save it with torch.save's default protocol.")
-
-    dispatch = _STANDARD | {
-        pickle.BUILD[0]: _STANDARD[pickle.POP[0]],
-        pickle.NEWOBJ[0]: _STANDARD[pickle.REDUCE[0]],
-        pickle.NEWOBJ_EX[0]: _call_without_keywords,
-        pickle.BYTEARRAY8[0]: _STANDARD[pickle.BINBYTES8[0]],
-        pickle.EMPTY_SET[0]: _STANDARD[pickle.EMPTY_LIST[0]],
-        pickle.ADDITEMS[0]: _STANDARD[pickle.APPENDS[0]],
-        pickle.FROZENSET[0]: _STANDARD[pickle.TUPLE[0]],
-        pickle.SETITEM[0]: partial(_set_items, is_single=True),
-        pickle.SETITEMS[0]: _set_items,
-        **dict.fromkeys(pickle.DICT + pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _refuse),
-    }
-
-
-def _key(key: object) -> str:
-    parts = key[:8] if isinstance(key, tuple) else (key,)
-    return ",".join(str(part) if isinstance(part, str | int | float) else "?" for part in parts)
-
-
-@dataclass(frozen=True)
-class _Storage:
-    dtype: str
-    key: str
-    count: int
+class _Dict(list[object]):
+    """Keys and values in turn, so that nothing from a file is hashed."""
 
 
 @dataclass(frozen=True)
 class _View:
-    storage: _Storage
-    dtype: str
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    """A tensor as the pickle describes it. It is checked when it is read."""
+
+    storage: Any  # "storage", then its dtype, member, device and number of elements
+    offset: Any
+    shape: Any
+    strides: Any
+    dtype: Any
     is_negated: bool
-
-
-def is_legacy(data: memoryview) -> bool:
-    return _LEGACY_MAGIC in bytes(data[:32])
 
 
 def read_archive(data: memoryview) -> Tensors:
@@ -122,43 +72,87 @@ def read_archive(data: memoryview) -> Tensors:
             f"{MAX_PICKLE_BYTES >> 20} MiB. Save only the tensors."
         )
     with buffers.parsing("The pickle inside"), silenced():  # of bad escapes in a corrupt string
-        root = _Unpickler(io.BytesIO(pickled), encoding="latin-1").load()
+        # A pickle can list one container many times over, so the walk gets a budget.
+        views = _named_views(_unpickled(bytes(pickled)), 100_000 + len(pickled))
     order = f"{folder}byteorder"
     is_big_endian = order in archive.names and archive.member(order) == b"big"
-    # A pickle can list one container many times over, so the walk gets a budget.
-    views = _named_views(root, 100_000 + len(pickled))
+    member = cache(lambda key: archive.member(f"{folder}data/{key}"))  # many views may share one
     return {
         name: Unread(view.name)
-        if isinstance(view, Foreign)
-        else partial(_array, archive, folder, view, is_big_endian)
+        if isinstance(view, _Foreign)
+        else partial(_array, member, view, is_big_endian)
         for name, view in views.items()
     }
 
 
-def _named_views(root: object, budget: int) -> dict[str, _View | Foreign]:
-    views: dict[str, _View | Foreign] = {}
-    pending: list[tuple[tuple[str, ...], object]] = [((), root)]
-    while pending:
-        path, item = pending.pop()
-        if isinstance(item, _View) or (isinstance(item, Foreign) and item.is_built):
-            if views.setdefault(".".join(path), item) is not item:
-                raise InputError(f"Two tensors are named {'.'.join(path)!r}. Rename one key.")
-        elif isinstance(item, dict | list | tuple):
+def _unpickled(pickled: bytes) -> object:
+    """Return the plain data. No step takes longer, or keeps more, for the size of an operand."""
+    stack: list[object] = []
+    marks, memo = [], {}
+    for opcode, argument, _ in pickletools.genops(pickled):
+        name, takes = opcode.name, opcode.stack_before
+        if name in _LITERALS:
+            stack.append(argument)
+        elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            # As text, since a file could choose integers whose hashes collide.
+            memo[str(len(memo) if argument is None else argument)] = stack[-1]
+        elif name in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[str(argument)])
+        elif name == "MARK":
+            marks.append(len(stack))
+        elif name == "GLOBAL":
+            stack.append(_global(*str(argument).split(" ")))
+        elif name in _STEPS:
+            mark = pickletools.markobject
+            start = marks.pop() - takes.index(mark) if mark in takes else len(stack) - len(takes)
+            stack[start:] = [_STEPS[name](*stack[start:])] if opcode.stack_after else []
+        elif name != "STOP":
+            raise InputError("The pickle is unusual. Save it with torch.save's default protocol.")
+    return stack[-1]
+
+
+def _named_views(root: object, budget: int) -> dict[str, _View | _Foreign]:
+    views: dict[str, _View | _Foreign] = {}
+
+    def visit(item: object, path: tuple[object, ...]) -> None:
+        nonlocal budget
+        if isinstance(item, _View) or (isinstance(item, _Foreign) and item.is_built):
+            if (name := ".".join(map(_key, path))[:1000]) in views:
+                raise InputError(f"Two tensors are named {name!r}. Rename one key.")
+            if len(views) == MAX_TENSORS:
+                raise InputError(f"It has over {MAX_TENSORS:,} tensors. Save them stacked.")
+            views[name] = item
+        elif isinstance(item, list | tuple):
             budget -= len(item)
             if len(path) >= MAX_NESTING or budget < 0:
                 raise InputError(
                     f"Containers are nested more than {MAX_NESTING} deep, or hold each other "
                     "over and over. Save the tensors in a flat dict."
                 )
-            children = item.items() if isinstance(item, dict) else enumerate(item)
-            pending += reversed([((*path, f"{key!s:.1000}"), child) for key, child in children])
+            is_dict = isinstance(item, _Dict)
+            for key, child in (
+                zip(item[::2], item[1::2], strict=True) if is_dict else enumerate(item)
+            ):
+                visit(child, (*path, key))
+
+    visit(root, ())
     return views
 
 
-def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> np.ndarray:
-    storage, dtype = view.storage, dtype_named(_DTYPES[view.dtype])
-    data = archive.member(f"{folder}data/{storage.key}")
-    buffers.packed(data, dtype_named(_DTYPES[storage.dtype]), (storage.count,))
+def _key(key: object) -> str:
+    parts = key[:8] if isinstance(key, tuple) else (key,)
+    return ",".join(f"{p!s:.1000}" if isinstance(p, str | int | float) else "?" for p in parts)
+
+
+def _array(member: Callable[[str], memoryview], view: _View, is_big_endian: bool) -> np.ndarray:
+    with buffers.parsing("A tensor's description"):
+        _, kind, key, _device, count = view.storage
+        stored, dtype = (dtype_named(_DTYPES[_key(name)]) for name in (kind, view.dtype))
+        counts = (view.shape, *([n] for n in (view.offset, count, *view.strides)))
+        if len(view.strides) != len(view.shape) or not all(map(are_counts, counts)):
+            raise damaged("A tensor's description is impossible")
+    data = member(_key(key))
+    buffers.packed(data, stored, (count,))
     flat = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
     array = buffers.strided(flat, view.shape, view.strides, view.offset)
     if is_big_endian:
@@ -169,29 +163,34 @@ def _array(archive: Archive, folder: str, view: _View, is_big_endian: bool) -> n
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 
-def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | Foreign:
-    _requires_grad, _hooks, dtype, *flags = rest
-    if isinstance(dtype, Foreign):
-        return dtype()
-    are_named = all(isinstance(name, str) for name in (storage.key, storage.dtype, dtype))
-    is_sound = are_named and {storage.dtype, dtype} <= {*_DTYPES} and len(strides) == len(shape)
-    counts = [shape, *([count] for count in (offset, storage.count, *strides))]
-    if not (is_sound and all(map(are_counts, counts))):
-        raise damaged("A tensor's description is impossible")
-    is_negated = any(flag and flag.get("neg") for flag in flags)
-    return _View(storage, dtype, offset, tuple(shape), tuple(strides), is_negated)
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | _Foreign:
+    """After `requires_grad` and the hooks may come a dtype, and the flags that are set."""
+    dtype = next((part for part in rest[2:] if isinstance(part, str | _Foreign)), storage[1])
+    is_negated = any(isinstance(part, _Dict) and "neg" in part[:4] for part in rest[2:])
+    view = _View(storage, offset, shape, strides, dtype, is_negated)
+    return dtype() if isinstance(dtype, _Foreign) else view
 
 
-def _tensor_v2(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | Foreign:
-    dtype = storage if isinstance(storage, Foreign) else storage.dtype
-    return _tensor_v3(storage, offset, shape, strides, None, None, dtype, *rest[2:])
-
-
-def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | Foreign:
+def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | _Foreign:
     for part in (kind, rebuild):  # a subclass may give the stored values another meaning
-        if isinstance(part, Foreign):
+        if isinstance(part, _Foreign):
             return part()
-    return rebuild(*arguments)
+    return _tensor(*arguments[:_MOST_ARGUMENTS])
+
+
+def _global(module: str, name: str) -> object:
+    full_name = f"{module:.100}.{name:.100}"
+    return _ALLOWED.get(full_name, _Foreign(full_name))
+
+
+def _called(function: Any, arguments: Any, *_keywords: object) -> object:
+    return function(*arguments[:_MOST_ARGUMENTS])
+
+
+def _extended(container: object, *items: object) -> object:
+    if isinstance(container, list):
+        container.extend(items)
+    return container
 
 
 def _first(value: object, *_: object) -> object:
@@ -202,6 +201,26 @@ def _nothing(*_: object) -> None:
     """Stands in for what is harmless and holds no tensor, such as a device."""
 
 
+_LITERALS = {
+    *("NONE", "INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BYTEARRAY8"),
+    *(f"{size}BIN{kind}" for size in ("", "SHORT_") for kind in ("UNICODE", "STRING", "BYTES")),
+}
+# What each other opcode makes of the operands that it takes from the stack.
+_STEPS: dict[str, Callable[..., object]] = {
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+    "EMPTY_LIST": list,
+    "EMPTY_SET": list,
+    "EMPTY_DICT": _Dict,
+    "STACK_GLOBAL": _global,
+    "BINPERSID": _first,
+    "BUILD": _first,
+    **dict.fromkeys(("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"), lambda *items: items),
+    "FROZENSET": lambda *items: items,
+    **dict.fromkeys(("APPEND", "APPENDS", "ADDITEMS", "SETITEM", "SETITEMS"), _extended),
+    **dict.fromkeys(("REDUCE", "NEWOBJ", "NEWOBJ_EX"), _called),
+    **dict.fromkeys(("PROTO", "FRAME", "POP", "POP_MARK", "LONG", "LONG4"), _nothing),
+}
 _PLAIN = ("list", "dict", "set", "frozenset", "bytes", "bytearray", "complex", "range", "slice")
 _MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")
 _ALLOWED: dict[str, object] = {
@@ -209,20 +228,18 @@ _ALLOWED: dict[str, object] = {
     **{f"torch.{kind}Storage": name for kind, name in _STORAGES.items()},
     **{f"torch.cuda.{kind}Storage": name for kind, name in _STORAGES.items()},
     "torch.storage.UntypedStorage": "uint8",
-    "torch._utils._rebuild_tensor": _tensor_v2,
-    "torch._utils._rebuild_tensor_v2": _tensor_v2,
-    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    **{f"torch._utils._rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
     "torch._tensor._rebuild_from_type_v2": _subclassed,
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
     "torch.jit._pickle.build_tensorlist": _first,  # these two come from C++'s pickle_save
     "torch.jit._pickle.restore_type_tag": _first,
     **{f"torch.return_types.{name}": _first for name in ("max", "min", "topk", "sort", "aminmax")},
-    "collections.OrderedDict": lambda: {},
-    "collections.defaultdict": lambda _factory=None: {},
+    "collections.OrderedDict": lambda: _Dict(),
+    "collections.defaultdict": lambda _factory=None: _Dict(),
     **dict.fromkeys(("torch.Tensor", "torch.Size", "torch.device"), _nothing),
     **dict.fromkeys(("_codecs.encode", "numpy.dtype"), _nothing),  # the first makes bytes
     **{f"{module}.scalar": _nothing for module in _MULTIARRAY},
-    **{f"{module}._reconstruct": Foreign("numpy.ndarray") for module in _MULTIARRAY},
+    **{f"{module}._reconstruct": _Foreign("numpy.ndarray") for module in _MULTIARRAY},
     **{f"{module}.{name}": _nothing for module in ("builtins", "__builtin__") for name in _PLAIN},
 }

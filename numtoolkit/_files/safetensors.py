@@ -43,9 +43,8 @@ def read_safetensors(
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The read-only tensors and the metadata of a file, which is mapped if large, or of bytes."""
     with naming("safetensors data" if isinstance(source, bytes) else source):
-        tensors, metadata = _parse(
-            memoryview(source) if isinstance(source, bytes) else contents(source)
-        )
+        data = memoryview(source) if isinstance(source, bytes) else contents(source)
+        tensors, metadata = parse(data)
         return {name: fetch() for name, fetch in tensors.items()}, metadata
 
 
@@ -67,11 +66,7 @@ def recognises(data: memoryview) -> bool:
     return data[8:10] == b'{"' and 0 < int.from_bytes(data[:8], "little") < len(data)
 
 
-def read(data: memoryview) -> Tensors:
-    return _parse(data)[0]
-
-
-def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
+def parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
     if data[8:9] != b"{":
         raise InputError("This is not a safetensors file, or it is cut short. Check the path.")
     length = int.from_bytes(data[:8], "little")
@@ -85,10 +80,8 @@ def _parse(data: memoryview) -> tuple[Tensors, dict[str, str]]:
         spans = sorted(entry["data_offsets"] for entry in header.values())
         starts, ends = [start for start, _ in spans], [end for _, end in spans]
         for name, entry in header.items():
-            part, marked = (
-                body[slice(*entry["data_offsets"])],
-                metadata.pop(_TRUE_DTYPE + name, None),
-            )
+            part = body[slice(*entry["data_offsets"])]
+            marked = metadata.pop(_TRUE_DTYPE + name, None)
             tensors[name] = partial(_tensor, part, str(entry["dtype"]), entry["shape"], marked)
     if not all(isinstance(value, str) for value in metadata.values()):
         raise damaged("The metadata holds something other than text")

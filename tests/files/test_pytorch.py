@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -47,6 +48,40 @@ def test_unsound_pickles_are_refused(pickled, mention, tmp_path):
         nt.load(archive(tmp_path / "x.pt", pickled))
 
 
+LONG_TEXT = pickle.BINUNICODE + (10**6).to_bytes(4, "little") + b"a" * 10**6 + b"q\0"
+REPEATS = {
+    "a global's name": LONG_TEXT + b"(" + b"h\0h\0\x93" * 200 + b"t",
+    "a key": LONG_TEXT + b"(" + b"}h\0h\0\x86Ns" * 200 + b"t",
+    "a path": LONG_TEXT
+    + b"}h\0" * 60
+    + b"("
+    + tensor_pickle()
+    + b"q\1"
+    + b"h\1" * 2000
+    + b"t"
+    + b"s" * 60,
+}
+
+
+@pytest.mark.parametrize("what", REPEATS)
+def test_what_a_pickle_repeats_is_not_copied_each_time(what, tmp_path):
+    path = archive(tmp_path / "x.pt", REPEATS[what])
+    tracemalloc.start()
+    with pytest.raises(nt.InputError):
+        nt.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 20
+
+
+def test_views_that_repeat_a_buffer_are_limited_together(tmp_path):
+    view = tensor_pickle(shape=(4096, 4096), strides=(0, 0))  # 64 MiB
+    path = archive(tmp_path / "x.pt", b"(" + view * 5 + b"t")
+    assert nt.load(path, "4", mmap=True).shape == (4096, 4096)
+    with pytest.raises(nt.InputError, match="limit is 256 MiB"):
+        nt.load_all(path, mmap=True)
+
+
 def test_a_file_never_runs_code(tmp_path):
     class Payload:
         def __reduce__(self):
@@ -77,7 +112,7 @@ def test_every_dtype_and_view(dtype, torch, tmp_path):
         assert got.astype(float).tolist() == view.double().tolist()
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 5])
 def test_containers_parameters_and_settings(protocol, torch, tmp_path):
     x = torch.tensor([[1.0, 2.0]])
     marked = x.clone()
@@ -134,6 +169,7 @@ def test_what_is_not_plain_tensors_is_named(torch, tmp_path):
         (torch.nn.Linear(1, 1), {}, "Linear"),
         (x.to_sparse(), {}, "sparse"),
         ({"a.b": x, "a": {"b": -x}}, {}, "Two tensors"),
+        ({1: x, "1": -x}, {}, "Two tensors"),
         (x, {"_use_new_zipfile_serialization": False}, "before 1.6"),
     ]:
         torch.save(saved, tmp_path / "x.pt", **options)
