@@ -1,35 +1,19 @@
 """Tensors as Python and C++ source, bit for bit. A value that fills most of one is written once."""
 
 import base64
-import re
 import textwrap
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from keyword import iskeyword
 from typing import Any
 
 import numpy as np
 
-from numtoolkit._errors import InputError
-from numtoolkit._floats.arrays import Array
 from numtoolkit._private_paths import without_folders
 from numtoolkit._shrinking.candidate import bits_of, standing_out, widened
 
-MOST_LISTED = 10_000
-MOST_PACKED = 1 << 22
-_LARGEST = 1 << 24  # elements
 _MOST_READABLE = 1024  # values of one tensor; more are packed into one line of Python
 _ONE_A_LINE = 12  # up to so many values each get a line, with the decimal beside the bits
-
-
-def refuse_long(tensors: Sequence[Array], most: int) -> None:
-    size = sum(tensor.size for tensor in tensors)
-    listed = size if size > _LARGEST else sum(int(standing_out(t).sum()) for t in tensors)
-    if listed > most:
-        raise InputError(
-            f"A reproducer would have to list {listed:,} values, and the limit is {most:,}. "
-            "Bisect further with a live kernel, or hand over the file from case.save(path)."
-        )
 
 
 def python_dtype(dtype: np.dtype[Any]) -> str:
@@ -70,15 +54,15 @@ def cpp_vector(name: str, tensor: np.ndarray) -> str:
         kind = f"std::{tensor.dtype.name if is_integer else f'uint{8 * tensor.itemsize}'}_t"
     about = f"// {tensor.dtype.name}{'' if is_native or is_integer else ' bits'}, {tensor.shape}"
     listed, filler = _split(tensor)
-    start = f"{about}\nconst std::vector<{kind}> {name} = "
+    start = f"{about}\nconst std::vector<{kind}> {name}"
     if filler is None:
-        return f"{start}{{\n{_lines([(f'{literal(i)},', i) for i in listed], tensor, '//')}\n}};"
-    made = f"std::vector<{kind}> v({tensor.size}, {literal(filler)});"
+        return f"{start} = {{\n{_lines([(f'{literal(i)},', i) for i in listed], tensor, '//')}\n}};"
+    filled = f"({tensor.size}, {literal(filler)});"
     if not listed:
-        size = f"{tensor.size}, {literal(filler)}"
-        return f"{about}\nconst std::vector<{kind}> {name}({size});  // {tensor.flat[filler]!s}"
-    entries = [(made, filler), *((f"v[{i}] = {literal(i)};", i) for i in listed)]
-    return f"{start}[] {{\n{_lines(entries, tensor, '//')}\n    return v;\n}}();"
+        return f"{start}{filled}  // {tensor.flat[filler]!s}"
+    entries = [(f"std::vector<{kind}> v{filled}", filler)]
+    entries += [(f"v[{i}] = {literal(i)};", i) for i in listed]
+    return f"{start} = [] {{\n{_lines(entries, tensor, '//')}\n    return v;\n}}();"
 
 
 def _split(tensor: np.ndarray) -> tuple[list[int], int | None]:
@@ -94,14 +78,11 @@ def _hex(tensor: np.ndarray, index: int) -> str:
 
 
 def _lines(entries: Sequence[tuple[str, int]], tensor: np.ndarray, marker: str) -> str:
-    lines: Iterable[str]
     if len(entries) <= _ONE_A_LINE:
-        lines = (f"{code}  {marker} {tensor.flat[index]!s}" for code, index in entries)
-    else:
-        each = max(88 // (max(len(code) for code, _ in entries[1:]) + 1), 1)
-        codes = [code for code, _ in entries]
-        lines = (" ".join(codes[i : i + each]) for i in range(0, len(codes), each))
-    return indented("\n".join(lines))
+        return "\n".join(f"    {code}  {marker} {tensor.flat[index]!s}" for code, index in entries)
+    codes = [code for code, _ in entries]
+    each = max(88 // (max(map(len, codes[1:])) + 1), 1)
+    return "\n".join("    " + " ".join(codes[i : i + each]) for i in range(0, len(codes), each))
 
 
 def quoted(key: object) -> str:
@@ -132,12 +113,6 @@ def printable(text: str) -> str:
 def is_name(text: str) -> bool:
     """Return whether Python reads this as that very name. It normalises letters beyond ASCII."""
     return text.isascii() and text.isidentifier() and not iskeyword(text) and text != "__debug__"
-
-
-def distinct_names(texts: Collection[str]) -> list[str]:
-    """Return each text in the characters of a name, or its place if two would be the same."""
-    names = [re.sub(r"\W", "_", text, flags=re.ASCII) for text in texts]
-    return names if len(set(names)) == len(names) else list(map(str, range(len(names))))
 
 
 def indented(text: str) -> str:

@@ -37,22 +37,23 @@ def found(name):
     path = next(map(os.path.abspath, filter(os.path.exists, places)), name)
     return path.replace("{", "{{").replace("}", "}}")"""
 
-# For each adapter: its library, and how an array is given to that.
-_LIBRARIES = {
-    None: (None, "{}.copy()"),
-    "from_jax": ("jax", "jax.numpy.array({})"),
-    "from_torch": ("torch", "upload({})"),
-}
+# How an array is given to each library.
+_GIVEN = {"numpy": "{}.copy()", "jax": "jax.numpy.array({})", "torch": "upload({})"}
 _MODULES = {"np": "numpy", "jax": "jax", "torch": "torch", "ml_dtypes": "ml_dtypes"}
 _MOST_LINES = 400
 _INSTALLED = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")}
 
 
-@dataclass(frozen=True)
+class NotCopied(Exception):
+    """Why a function cannot be copied, as a clause."""
+
+
+@dataclass
 class Runner:
-    code: list[str]  # blocks, of which the last defines `name`
+    code: list[str] = field(default_factory=list)  # blocks, each after those that it needs
     imports: list[str] = field(default_factory=list)
-    name: str = "kernel"
+    name: str = "kernel"  # of the function to call
+    bound: dict[str, object] = field(default_factory=dict)  # what each copied name stands for
 
 
 def runner_for(
@@ -87,56 +88,51 @@ def _stand_in(case: Case, prefixes: Collection[str], why: str) -> Runner:
 
 
 def _of_function(case: Case, kernel: Kernel, taken: Collection[str]) -> Runner:
-    adapter, function = None, kernel
-    if isinstance(kernel, Adapter) and kernel.adapts:
-        adapter, function = kernel.adapts
+    adapts = kernel.adapts if isinstance(kernel, Adapter) else None
+    adapter, function = adapts or ("from_numpy", kernel)
     if case.destination is not None and "destination" not in parameters_of(function):
         raise NotCopied("it does not write to a `destination`")
-    imports, code, bound = _fetched(function, taken)
-    library, _ = _LIBRARIES[adapter]
-    imports += [f"import {library}"] if library else []
+    runner, library = _fetched(function, taken), adapter.removeprefix("from_")
+    if library != "numpy":
+        runner.imports.append(f"import {library}")
+    if library == "torch":
+        runner.code.append(_UPLOAD)
     if "destination" in parameters_of(kernel):
-        imports += ["from types import SimpleNamespace"]
-    name = "kernel"
-    while name in bound:
-        name = f"run_{name}"
-    call = f"def {name}(**inputs):\n" + indented("\n".join(_call(case, function, adapter)))
-    return Runner([*code, *([_UPLOAD] if library == "torch" else []), call], imports, name)
+        runner.imports.append("from types import SimpleNamespace")
+    while runner.name in runner.bound:
+        runner.name = f"run_{runner.name}"
+    body = "\n".join(_call(case, function, library))
+    runner.code.append(f"def {runner.name}(**inputs):\n{indented(body)}")
+    return runner
 
 
-def _fetched(function: Kernel, taken: Collection[str]) -> tuple[list[str], list[str], list[str]]:
-    """Return the imports and code that give `under_test`, and the names that they bind.
-
-    The owner's module comes first, so that the test follows their fix.
-    """
-    home = home_of(function)
-    original = home and f"from {home} import {function.__name__} as under_test"
+def _fetched(function: Kernel, taken: Collection[str]) -> Runner:
+    """Return what defines `under_test`: its own module first, so that the test follows a fix."""
+    home, name = _home_of(function), getattr(function, "__name__", "")
+    name = name if name.isidentifier() else "under_test"
+    original = f"from {home} import {name} as under_test"
     try:
-        copy = copy_of(function)
-        for name, value in copy.bound.items():
-            if name in taken or _MODULES.get(name) not in (None, getattr(value, "__name__", "")):
-                raise NotCopied(f"it uses the name `{name}`, as this file does")
+        copy = _copied(name, function, taken)
     except NotCopied:
-        if not original:
+        if not home:
             raise
-        return [], [original], []
-    if not copy.definitions:
-        return [], [str(original)], []
-    code = [f"# A copy of the kernel's source.\n{copy.definitions[0]}", *copy.definitions[1:]]
-    chosen = f"under_test = {copy.name}"
-    if original:
+        copy = Runner()
+    if not copy.code:
+        return Runner([original])
+    copy.code[0] = f"# A copy of the kernel's source.\n{copy.code[0]}"
+    chosen = f"under_test = {name}"
+    if home:
         notice = 'print(f"{error}, so this tests the copy above.")'
         handler = f"except ModuleNotFoundError as error:\n    {notice}\n    {chosen}"
-        code += [f"try:\n    {original}\n{handler}"]
-    elif copy.name != "under_test":
-        code += [chosen]
-    return copy.imports, code, list(copy.bound)
+        copy.code.append(f"try:\n    {original}\n{handler}")
+    elif name != "under_test":
+        copy.code.append(chosen)
+    return copy
 
 
-def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
+def _call(case: Case, function: Kernel, library: str) -> list[str]:
     """Return the body that calls it as the package did."""
-    library, given = _LIBRARIES[adapter]
-    settings = settings_for(function, case)
+    given, settings = _GIVEN[library], settings_for(function, case)
     lines = [f"arrays = {{name: {given.format('array')} for name, array in inputs.items()}}"]
     names = input_names(case)
     seeds = [name for name in names if name.startswith(f"{GRAD_OUTPUT}.")]
@@ -147,21 +143,18 @@ def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
         taken = (f"arrays.pop({quoted(name)})" for name, _ in named_leaves(tree, GRAD_OUTPUT))
         lines += [f'arrays["{GRAD_OUTPUT}"] = {nested(tree, taken)}']
         names = [*(name for name in names if name not in seeds), GRAD_OUTPUT]
-    by_name = adapter is None or takes_names(function, names)
+    by_name = library == "numpy" or takes_names(function, names)
     arguments = ["**arrays"] if by_name else [f"arrays[{quoted(name)}]" for name in names]
     for name, value in settings.items():
         text = _literal(name, value, library)
         arguments += [f"{name}={text}" if is_name(name) else f"**{{{name!r}: {text}}}"]
     if "destination" in parameters_of(function):
-        view = (
-            "buffer.as_strided(SHAPE, STRIDES, OFFSET)"
-            if library == "torch"
-            else "np.lib.stride_tricks.as_strided(bits[OFFSET:], SHAPE, steps).view(BEFORE.dtype)"
-        )
         lines += [f"buffer = {given.format('BEFORE')}"]
-        if library is None:
+        view = "buffer.as_strided(SHAPE, STRIDES, OFFSET)"
+        if library != "torch":
             lines += ['bits = buffer.view(f"u{buffer.itemsize}")']
             lines += ["steps = [stride * buffer.itemsize for stride in STRIDES]"]
+            view = "np.lib.stride_tricks.as_strided(bits[OFFSET:], SHAPE, steps).view(BEFORE.dtype)"
         return [
             *lines,
             f"view = {view}",
@@ -176,11 +169,11 @@ def _call(case: Case, function: Kernel, adapter: str | None) -> list[str]:
     return lines
 
 
-def _literal(name: str, value: Any, library: str | None) -> str:
+def _literal(name: str, value: Any, library: str) -> str:
     if library == "torch" and type(value).__name__ == "dtype":
         return str(value)
     if not isinstance(value, np.dtype):
-        return literal_of(name, value.item() if isinstance(value, np.generic) else value)
+        return _literal_of(name, value.item() if isinstance(value, np.generic) else value)
     return f"torch.{value.name}" if library == "torch" else f"np.dtype({python_dtype(value)})"
 
 
@@ -215,35 +208,24 @@ def _argument(text: str) -> str:
     return f"found({str(path.relative_to(here)) if is_near else path.name!r})"
 
 
-class NotCopied(Exception):
-    """Why a function cannot be copied, as a clause."""
-
-
-@dataclass
-class Copy:
-    name: str = ""  # of the function in the copy
-    imports: list[str] = field(default_factory=list)
-    definitions: list[str] = field(default_factory=list)  # each after those that it needs
-    bound: dict[str, object] = field(default_factory=dict)
-
-
-def copy_of(value: object) -> Copy:
+def _copied(name: str, function: object, taken: Collection[str]) -> Runner:
     """Return the source of a function, or of what decorators made of one.
 
     What comes from an installed library is imported. The user's own functions and plain
     constants are written out. Anything else raises NotCopied.
     """
-    name = getattr(value, "__name__", "")
-    copy = Copy(name if name.isidentifier() else "under_test")
-    _bind(copy, copy.name, value)
-    if sum(text.count("\n") + 1 for text in copy.definitions) > _MOST_LINES:
+    _bind(copy := Runner(), name, function)
+    if sum(text.count("\n") + 1 for text in copy.code) > _MOST_LINES:
         raise NotCopied(f"it and what it calls are over {_MOST_LINES} lines long")
-    if without_folders(copy.definitions) != tuple(copy.definitions):
+    if without_folders(copy.code) != tuple(copy.code):
         raise NotCopied("it holds an absolute path")
+    for used, value in copy.bound.items():
+        if used in taken or _MODULES.get(used) not in (None, getattr(value, "__name__", "")):
+            raise NotCopied(f"it uses the name `{used}`, as this file does")
     return copy
 
 
-def home_of(value: object) -> str | None:
+def _home_of(value: object) -> str | None:
     """Return the module that another program could import it from, under its own name."""
     home, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     if getattr(sys.modules.get(home), name, None) is not value:
@@ -260,7 +242,7 @@ def _is_installed(module: str) -> bool:
     return is_ours_or_pythons or bool(file and _INSTALLED & set(Path(file).parents))
 
 
-def _bind(copy: Copy, name: str, value: Any, function: object = None) -> None:
+def _bind(copy: Runner, name: str, value: Any, function: object = None) -> None:
     if name in copy.bound:
         if copy.bound[name] is not value:
             raise NotCopied(f"`{name}` means two things in it")
@@ -268,19 +250,19 @@ def _bind(copy: Copy, name: str, value: Any, function: object = None) -> None:
     copy.bound[name] = value
     if isinstance(value, ModuleType):
         copy.imports.append(f"import {_renamed(value.__name__, name)}")
-    elif (home := home_of(value)) and _is_installed(home):
+    elif (home := _home_of(value)) and _is_installed(home):
         copy.imports.append(f"from {home} import {_renamed(value.__name__, name)}")
     elif function or callable(value):
         _define(copy, name, value, function or _undecorated(value))
     else:
-        copy.definitions.append(f"{name} = {literal_of(name, value)}")
+        copy.code.append(f"{name} = {_literal_of(name, value)}")
 
 
 def _renamed(own: str, name: str) -> str:
     return own if own == name else f"{own} as {name}"
 
 
-def literal_of(name: str, value: object) -> str:
+def _literal_of(name: str, value: object) -> str:
     with suppress(ValueError, SyntaxError):
         if type(value) is float and value * 0 != 0:
             return f'float("{value}")'
@@ -296,7 +278,7 @@ def _undecorated(value: Any) -> object:
     return _undecorated(value.fn) if hasattr(value, "fn") else value  # as Triton keeps it
 
 
-def _define(copy: Copy, name: str, value: object, function: object) -> None:
+def _define(copy: Runner, name: str, value: object, function: object) -> None:
     if not isinstance(function, FunctionType):
         raise NotCopied(f"`{name}` is a {type(value).__name__}, and not a function")
     text, node = _source(function)
@@ -306,7 +288,7 @@ def _define(copy: Copy, name: str, value: object, function: object) -> None:
         text = f"{name} = {text}"
     elif name != node.name:
         _bind(copy, node.name, value, function)
-        copy.definitions.append(f"{name} = {node.name}")
+        copy.code.append(f"{name} = {node.name}")
         return
     scope = dict(function.__globals__)
     for free, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -321,7 +303,7 @@ def _define(copy: Copy, name: str, value: object, function: object) -> None:
             _bind(copy, used, scope[used])
         elif used != name and not hasattr(builtins, used):
             raise NotCopied(f"it uses `{used}`, which is gone")
-    copy.definitions.append(text)
+    copy.code.append(text)
 
 
 def _source(function: FunctionType) -> tuple[str, ast.FunctionDef | ast.Lambda]:

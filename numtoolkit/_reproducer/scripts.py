@@ -3,7 +3,7 @@
 import re
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.passes import reference_of
 from numtoolkit._engine.problem import ACTUAL
 from numtoolkit._engine.tensors import native
+from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import broadcast
@@ -23,20 +24,20 @@ from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.accumulate import rows_last
 from numtoolkit._measure.check import check_case
 from numtoolkit._reproducer.literals import (
-    MOST_LISTED,
-    MOST_PACKED,
     comment,
     cpp_vector,
-    distinct_names,
     indented,
     printable,
     python_tensor,
     quoted,
-    refuse_long,
 )
 from numtoolkit._reproducer.runners import runner_for
 from numtoolkit._results.check import Check
+from numtoolkit._shrinking.candidate import standing_out
 
+MOST_LISTED = 10_000
+MOST_PACKED = 1 << 22
+_LARGEST = 1 << 24  # elements
 _MOST_QUOTED = 80  # lines of the reference
 _ENCODING = "# coding: utf-8"  # or Python would look for one in the names that follow
 
@@ -82,15 +83,34 @@ class Answer:
         return self.low.tobytes() == self.right.tobytes() == self.high.tobytes()
 
 
-def answers_of(check: Check) -> dict[str, Answer]:
-    """Return each output's by the prefix of its names, or else that of the buffer around it."""
-    case, start = check.case, "GRAD_" if check.case._is_backward else "OUTPUT_"
+def _contents(case: Case, most: int) -> tuple[Check, dict[str, Answer], dict[str, np.ndarray]]:
+    """Return the check, the answers by the prefix of their names, and the inputs."""
+    _refuse_long(case.inputs.values(), most)
+    check, start = check_case(case), "GRAD_" if case._is_backward else "OUTPUT_"
     answers = [_answer(check, name) for name in case._outputs]
     if case.destination is not None:
-        return {"": _in_buffer(answers[0], case.destination)}
-    prefixes = [f"{start}{name}_" for name in distinct_names([n.upper() for n in case._outputs])]
+        answers = [_in_buffer(answers[0], case.destination)]
+    _refuse_long([tensor for a in answers for tensor in (a.right, a.observed)], most)
+    prefixes = [f"{start}{name}_" for name in _distinct_names([n.upper() for n in case._outputs])]
     is_plain = len(answers) == 1 or INDICES in case._outputs
-    return dict(zip(["", "INDICES_"] if is_plain else prefixes, answers, strict=False))
+    named = dict(zip(["", "INDICES_"] if is_plain else prefixes, answers, strict=False))
+    return check, named, {name: native(tensor) for name, tensor in case.inputs.items()}
+
+
+def _refuse_long(tensors: Collection[Any], most: int) -> None:
+    size = sum(tensor.size for tensor in tensors)
+    listed = size if size > _LARGEST else sum(int(standing_out(t).sum()) for t in tensors)
+    if listed > most:
+        raise InputError(
+            f"A reproducer would have to list {listed:,} values, and the limit is {most:,}. "
+            "Bisect further with a live kernel, or hand over the file from case.save(path)."
+        )
+
+
+def _distinct_names(texts: Collection[str]) -> list[str]:
+    """Return each text in the characters of a name, or its place if two would be the same."""
+    names = [re.sub(r"\W", "_", text, flags=re.ASCII) for text in texts]
+    return names if len(set(names)) == len(names) else list(map(str, range(len(names))))
 
 
 def _answer(check: Check, output: str) -> Answer:
@@ -145,8 +165,7 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
         data += [f"SHAPE, STRIDES, OFFSET = {view.shape}, {view.strides}, {view.offset}"]
     for prefix, answer in answers.items():
         data += ["", *_python_answer(case, prefix, answer)]
-    is_packed = any("unpacked(" in line for line in data)
-    helpers = [_TENSOR, _UNPACKED] if is_packed else [_TENSOR]
+    helpers = [_TENSOR, _UNPACKED] if any("unpacked(" in line for line in data) else [_TENSOR]
     before = "\n\n\n".join([*helpers, "\n".join(data), _ASSERT_BETWEEN])
     test = "test_" + re.sub(r"\W+", "_", case.op, flags=re.ASCII).strip("_")
     defined = re.findall(r"(?<=^def )\w+|(?<![^ \n])[A-Z_][A-Z_\d]*(?=,| =)", before, re.MULTILINE)
@@ -156,15 +175,18 @@ def python_reproducer(case: Case, kernel: Kernel | None = None) -> str:
     code = "\n\n\n".join([before, *runner.code, checks, main])
     imports = ["import numpy as np"]
     imports += [f"import {name}" for name in ("ml_dtypes", "base64", "zlib") if f"{name}." in code]
-    header = "\n".join([_ENCODING, *comment("#", f"{case!r}"), *_reference(case)])
-    return f"{header}\n\n{_import_block(imports + runner.imports)}\n\n\n{code}\n"
+    header = [_ENCODING, *comment("#", f"{case!r}")]
+    if (listing := case._program.listing) is not None:
+        source = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
+        header += ["#", "# The reference:", *(f"#     {printable(s)}".rstrip() for s in source)]
+    return "\n".join([*header, "", _import_block(imports + runner.imports), "", "", code, ""])
 
 
 def cpp_reproducer(case: Case) -> str:
     """Return the same values as C++17 initialisers."""
     _, answers, inputs = _contents(case, MOST_LISTED)
     lines = [*comment("//", f"{case!r}"), "", "#include <cstdint>", "#include <vector>", ""]
-    named = zip(distinct_names(inputs), inputs.values(), strict=True)
+    named = zip(_distinct_names(inputs), inputs.values(), strict=True)
     lines += [cpp_vector(f"input_{name}", tensor) for name, tensor in named]
     if (view := case.destination) is not None:
         where = f"shape {view.shape}, strides {view.strides} and offset {view.offset}"
@@ -178,22 +200,6 @@ def cpp_reproducer(case: Case) -> str:
             lines += [cpp_vector(f"{name}low", answer.low), cpp_vector(f"{name}high", answer.high)]
         lines += [f"// {_source_of_output(case)}", cpp_vector(f"{name}observed", answer.observed)]
     return "\n".join(lines) + "\n"
-
-
-def _reference(case: Case) -> list[str]:
-    """Return the function's source, as a comment."""
-    if (listing := case._program.listing) is None:
-        return []
-    lines = textwrap.dedent(listing.text).splitlines()[:_MOST_QUOTED]
-    return ["#", "# The reference:", *(f"#     {printable(line)}".rstrip() for line in lines)]
-
-
-def _contents(case: Case, most: int) -> tuple[Check, dict[str, Answer], dict[str, np.ndarray]]:
-    """Return the check, the answers by the prefix of their names, and the inputs."""
-    refuse_long(list(case.inputs.values()), most)
-    answers = answers_of(check := check_case(case))
-    refuse_long([tensor for a in answers.values() for tensor in (a.right, a.observed)], most)
-    return check, answers, {name: native(tensor) for name, tensor in case.inputs.items()}
 
 
 def _python_answer(case: Case, prefix: str, answer: Answer) -> Iterator[str]:
