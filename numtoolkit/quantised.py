@@ -16,7 +16,8 @@ from numtoolkit._floats.formats import FLOAT4, FORMATS, format_of, nibbles
 __all__ = ["unpack", "unpack_awq", "unpack_gptq", "unswizzle"]
 
 _UINT4 = FORMATS["uint4"]
-_PER_WORD = 8
+# The shape of `qweight`, and its columns for each one of `qzeros`.
+_SCHEMES = {"GPTQ": ("(K/8, N)", 8), "AWQ": ("(K, N/8)", 1)}
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's columns is
 
 
@@ -55,9 +56,7 @@ def unpack_gptq(
     """
     if version not in (1, 2):
         raise InputError(f"version={version!r} must be 1, or 2 for the format gptq_v2.")
-    weights, zeros = _layer(qweight, qzeros)
-    if weights.shape[1] != _PER_WORD * zeros.shape[1]:
-        raise _mismatch("GPTQ", "(K/8, N)", weights, zeros, weights.shape[1] / _PER_WORD)
+    weights, zeros = _layer("GPTQ", qweight, qzeros)
     stored = nibbles(zeros).view(np.int8)
     if version == 1 and (wrapped := np.argwhere(stored == 15)).size:
         raise InputError(
@@ -71,9 +70,7 @@ def unpack_gptq(
 
 def unpack_awq(qweight: Array, qzeros: Array) -> tuple[np.ndarray, np.ndarray]:
     """The uint4 weights (K, N) and int8 zero points (groups, N) of a layer in AWQ's GEMM layout."""
-    weights, zeros = _layer(qweight, qzeros)
-    if weights.shape[1] != zeros.shape[1]:
-        raise _mismatch("AWQ", "(K, N/8)", weights, zeros, weights.shape[1])
+    weights, zeros = _layer("AWQ", qweight, qzeros)
     if len(weights) % len(zeros):
         raise InputError(
             f"The {len(zeros)} groups of `qzeros` do not divide the {len(weights)} rows of "
@@ -108,7 +105,7 @@ def unswizzle(scales: Array, shape: Sequence[int]) -> np.ndarray:
     return tiles.reshape(128 * down, 4 * across)[:rows, :columns].copy()
 
 
-def _layer(qweight: Array, qzeros: Array) -> list[np.ndarray]:
+def _layer(scheme: str, qweight: Array, qzeros: Array) -> tuple[np.ndarray, np.ndarray]:
     given = {"qweight": qweight, "qzeros": qzeros}
     arrays = {name: native(as_tensor(tensor, name)) for name, tensor in given.items()}
     for name, array in arrays.items():
@@ -117,18 +114,16 @@ def _layer(qweight: Array, qzeros: Array) -> list[np.ndarray]:
                 f"`{name}` is {array.dtype.name} of shape {array.shape}. Pass one layer's matrix "
                 "of int32 words, as the checkpoint has it."
             )
-    return list(arrays.values())
-
-
-def _mismatch(
-    scheme: str, layout: str, weights: np.ndarray, zeros: np.ndarray, columns: float
-) -> InputError:
-    others = {zeros.shape[1]: "unpack_awq", _PER_WORD * zeros.shape[1]: "unpack_gptq"}
-    other = others.get(weights.shape[1])
-    return InputError(
+    (weights, zeros), (layout, ratio) = arrays.values(), _SCHEMES[scheme]
+    suited = [name for name, (_, n) in _SCHEMES.items() if weights.shape[1] == n * zeros.shape[1]]
+    if scheme in suited:
+        return weights, zeros
+    hints = (f"These shapes suit unpack_{name.lower()}." for name in suited)
+    hint = next(hints, "Check the layer and its number of bits.")
+    raise InputError(
         f"`qzeros` has shape {zeros.shape}, but four-bit {scheme} stores `qweight` as {layout} and "
-        f"`qzeros` as (groups, N/8), so {weights.shape} needs (groups, {columns:.10g}). "
-        + (f"These shapes suit {other}." if other else "Check the layer and its number of bits.")
+        f"`qzeros` as (groups, N/8), so {weights.shape} needs "
+        f"(groups, {weights.shape[1] / ratio:.10g}). {hint}"
     )
 
 

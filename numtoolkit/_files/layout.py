@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._errors import InputError
-from numtoolkit._files.buffers import MAX_RANK, Tensors, are_counts, strided
+from numtoolkit._files.buffers import MAX_RANK, are_counts, strided
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FORMATS, Format, from_codes, is_one_to_a_byte, nibbles
 from numtoolkit._floats.rounding import encode, round_to
@@ -140,7 +140,7 @@ def _whole_numbers(argument: str, given: Any) -> tuple[int, ...] | None:
         raise InputError(f"{argument} is {given!r}. Give whole numbers, as in (8, 512).") from None
 
 
-def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> Tensors:
+def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> np.ndarray:
     """Return the one tensor of a buffer that holds little-endian elements and nothing else."""
     if fmt is None:
         raise InputError(
@@ -159,4 +159,4 @@ def read_raw(data: memoryview, fmt: Format | None, layout: Layout) -> Tensors:
     fills_pairs = not is_view and math.prod(layout.shape or ()) == 2 * len(data)
     if fmt.bits == 4 and (fills_pairs or not is_one_to_a_byte(codes, fmt)):
         codes = nibbles(codes)
-    return {"": lambda: from_codes(codes, fmt)}
+    return from_codes(codes, fmt)

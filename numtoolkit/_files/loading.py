@@ -137,7 +137,7 @@ def _read(data: memoryview, suffix: str, fmt: Format | None, layout: Layout) -> 
     if suffix in onnx_tensor.SUFFIXES:
         return onnx_tensor.read(data)
     if suffix in _RAW_SUFFIXES or not (suffix in _TEXT_SUFFIXES or text.recognises(data)):
-        return read_raw(data, fmt, layout)
+        return {"": lambda: read_raw(data, fmt, layout)}
     if polygraphy.TAG.search(data):
         return polygraphy.read(data)
     return text.read(text.decoded(data), fmt=fmt, shape=layout.shape)

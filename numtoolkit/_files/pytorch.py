@@ -5,7 +5,7 @@ size that a file names, and overflows the C stack in hashing a deeply nested key
 """
 
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -31,19 +31,15 @@ _KINDS = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char",
 _STORAGES = {kind: format_of(kind).name for kind in _KINDS} | {"Byte": "uint8"}
 
 
-@dataclass(frozen=True)
-class _Foreign:
-    """A global that is not allowed, or what calling it would build. It does and keeps nothing."""
-
-    name: str
-    is_built: bool = False
-
-    def __call__(self, *_: object) -> "_Foreign":
-        return _Foreign(self.name, is_built=True)
+class _Foreign(Unread):
+    """A global that is not allowed. It holds no tensor, but what a call of it builds may."""
 
 
 class _Dict(list[object]):
     """Keys and values in turn, so that nothing from a file is hashed."""
+
+    def items(self) -> Iterator[tuple[object, object]]:
+        return zip(self[::2], self[1::2], strict=True)
 
 
 @dataclass(frozen=True)
@@ -77,18 +73,15 @@ def read_archive(data: memoryview) -> Tensors:
     order = f"{folder}byteorder"
     is_big_endian = order in archive.names and archive.member(order) == b"big"
     member = cache(lambda key: archive.member(f"{folder}data/{key}"))  # many views may share one
-    return {
-        name: Unread(view.name)
-        if isinstance(view, _Foreign)
-        else partial(_array, member, view, is_big_endian)
-        for name, view in views.items()
-    }
+    read = partial(_array, member, is_big_endian)
+    return {name: v if isinstance(v, Unread) else partial(read, v) for name, v in views.items()}
 
 
 def _unpickled(pickled: bytes) -> object:
     """Return the plain data. No step takes longer, or keeps more, for the size of an operand."""
     stack: list[object] = []
-    marks, memo = [], {}
+    marks: list[int] = []
+    memo: dict[str, object] = {}
     for opcode, argument, _ in pickletools.genops(pickled):
         name, takes = opcode.name, opcode.stack_before
         if name in _LITERALS:
@@ -111,12 +104,12 @@ def _unpickled(pickled: bytes) -> object:
     return stack[-1]
 
 
-def _named_views(root: object, budget: int) -> dict[str, _View | _Foreign]:
-    views: dict[str, _View | _Foreign] = {}
+def _named_views(root: object, budget: int) -> dict[str, _View | Unread]:
+    views: dict[str, _View | Unread] = {}
 
     def visit(item: object, path: tuple[object, ...]) -> None:
         nonlocal budget
-        if isinstance(item, _View) or (isinstance(item, _Foreign) and item.is_built):
+        if isinstance(item, _View | Unread) and not isinstance(item, _Foreign):
             if (name := ".".join(map(_key, path))[:1000]) in views:
                 raise InputError(f"Two tensors are named {name!r}. Rename one key.")
             if len(views) == MAX_TENSORS:
@@ -129,10 +122,7 @@ def _named_views(root: object, budget: int) -> dict[str, _View | _Foreign]:
                     f"Containers are nested more than {MAX_NESTING} deep, or hold each other "
                     "over and over. Save the tensors in a flat dict."
                 )
-            is_dict = isinstance(item, _Dict)
-            for key, child in (
-                zip(item[::2], item[1::2], strict=True) if is_dict else enumerate(item)
-            ):
+            for key, child in item.items() if isinstance(item, _Dict) else enumerate(item):
                 visit(child, (*path, key))
 
     visit(root, ())
@@ -144,7 +134,7 @@ def _key(key: object) -> str:
     return ",".join(f"{p!s:.1000}" if isinstance(p, str | int | float) else "?" for p in parts)
 
 
-def _array(member: Callable[[str], memoryview], view: _View, is_big_endian: bool) -> np.ndarray:
+def _array(member: Callable[[str], memoryview], is_big_endian: bool, view: _View) -> np.ndarray:
     with buffers.parsing("A tensor's description"):
         _, kind, key, _device, count = view.storage
         stored, dtype = (dtype_named(_DTYPES[_key(name)]) for name in (kind, view.dtype))
@@ -163,18 +153,18 @@ def _array(member: Callable[[str], memoryview], view: _View, is_big_endian: bool
     return np.asarray(-array) if view.is_negated and dtype.kind != "b" else array
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | _Foreign:
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _View | Unread:
     """After `requires_grad` and the hooks may come a dtype, and the flags that are set."""
-    dtype = next((part for part in rest[2:] if isinstance(part, str | _Foreign)), storage[1])
+    dtype = next((part for part in rest[2:] if isinstance(part, str | Unread)), storage[1])
     is_negated = any(isinstance(part, _Dict) and "neg" in part[:4] for part in rest[2:])
     view = _View(storage, offset, shape, strides, dtype, is_negated)
-    return dtype() if isinstance(dtype, _Foreign) else view
+    return Unread(dtype.kind) if isinstance(dtype, Unread) else view
 
 
-def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | _Foreign:
+def _subclassed(rebuild: Any, kind: Any, arguments: Any, _state: Any) -> _View | Unread:
     for part in (kind, rebuild):  # a subclass may give the stored values another meaning
-        if isinstance(part, _Foreign):
-            return part()
+        if isinstance(part, Unread):
+            return Unread(part.kind)
     return _tensor(*arguments[:_MOST_ARGUMENTS])
 
 
@@ -184,6 +174,8 @@ def _global(module: str, name: str) -> object:
 
 
 def _called(function: Any, arguments: Any, *_keywords: object) -> object:
+    if isinstance(function, Unread):
+        return Unread(function.kind)
     return function(*arguments[:_MOST_ARGUMENTS])
 
 

@@ -1,5 +1,6 @@
 """The number formats, each a small record. Code branches on properties, never on names."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -179,7 +180,7 @@ def _format_stored_as(dtype: np.dtype[Any]) -> Format | None:
     return FORMATS.get(dtype.name)
 
 
-def format_of(dtype: object) -> Format:
+def format_of(dtype: Any) -> Format:
     """The format of a NumPy, JAX, PyTorch or Triton dtype, or of its name in any spelling."""
     if isinstance(dtype, Format):
         return dtype
@@ -187,16 +188,12 @@ def format_of(dtype: object) -> Format:
         return fmt
     if isinstance(dtype, str) or type(dtype).__module__.split(".")[0] in ("torch", "triton"):
         return _format_named(str(dtype))
-    try:
-        found = None if dtype is None else np.dtype(dtype).newbyteorder("=")  # type: ignore[call-overload]
-    except (TypeError, ValueError):
-        found = None
-    if found is None or (fmt := _format_stored_as(found)) is None:
-        raise InputError(
-            f"The dtype {dtype if found is None else found} is not supported. "
-            f"Convert the values to one of: {', '.join(FORMATS)}."
-        )
-    return fmt
+    with suppress(TypeError, ValueError):
+        if dtype is not None and (fmt := _format_stored_as(dtype := np.dtype(dtype))):
+            return fmt
+    raise InputError(
+        f"The dtype {dtype} is not supported. Convert the values to one of: {', '.join(FORMATS)}."
+    )
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._files.buffers import contents, naming
 from numtoolkit._files.layout import Layout, read_raw
 from numtoolkit._files.loading import load
+from numtoolkit._floats.arrays import Array, Shape
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
 
@@ -46,35 +46,29 @@ _COMMANDS = {
 }
 
 
-@dataclass(frozen=True)
 class DriverLine:
-    family: str  # "reduce" or "softmax"
-    format: Format
-    flags: Mapping[str, str]  # every flag, by its long name
-    seed: int
+    """A command's family, format and seed, and every flag by its long name."""
 
-    @classmethod
-    def parse(cls, command: str) -> "DriverLine":
-        """Anything before the driver's name and after a pipe or redirection is passed over."""
+    def __init__(self, command: str) -> None:
         name, *words = _words(command)
         if name.lower() not in _COMMANDS:
             raise unknown("MIOpenDriver command", name, _COMMANDS)
-        family, fmt = _COMMANDS[name.lower()]
-        table = [flag.split(":") for flag in _FLAGS[family].split()]
-        flags = {long: default for _, long, default in table}
+        self.family, self.format = _COMMANDS[name.lower()]
+        table = [flag.split(":") for flag in _FLAGS[self.family].split()]
+        self.flags = {long: default for _, long, default in table}
         spellings = {f"-{short}": long for short, long, _ in table}
-        spellings |= {f"--{long}": long for long in flags}
+        spellings |= {f"--{long}": long for long in self.flags}
         while words:
             flag, equals, value = words.pop(0).partition("=")
             if flag not in spellings:
                 raise unknown(f"flag of MIOpenDriver {name}:", flag, spellings)
             if not equals and (not words or words[0] in spellings):
                 raise InputError(f"The flag {flag} has no value. Copy the whole line.")
-            flags[spellings[flag]] = value if equals else words.pop(0)
+            self.flags[spellings[flag]] = value if equals else words.pop(0)
         seed = re.search(r"MIOPEN_DEBUG_DRIVER_PRNG_SEED=(\d{1,20})", command)
-        return cls(family, fmt, flags, int(seed[1]) if seed else _SEED)
+        self.seed = int(seed[1]) if seed else _SEED
 
-    def integers(self, flag: str, *, least: int) -> tuple[int, ...]:
+    def integers(self, flag: str, *, least: int) -> Shape:
         parts = self.flags[flag].split(",")
         if not all(re.fullmatch(r"\d{1,18}", part) and int(part) >= least for part in parts):
             raise InputError(
@@ -98,7 +92,7 @@ class DriverLine:
 
 
 def _words(command: object) -> list[str]:
-    """Return the driver's arguments, starting with the command's name."""
+    """Return the words after the driver's name, up to any pipe or redirection."""
     example = "Give a line such as 'MIOpenDriver reduce -D 64,3,280,81 -R 0 -O 3'."
     if not isinstance(command, str):
         raise InputError(f"The command is a {type(command).__name__}, not text. {example}")
@@ -116,7 +110,7 @@ def _words(command: object) -> list[str]:
 
 def case_arguments(command: str, dumps: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Return the arguments of `Case`. `dumps` is the folder where a run with `-o 1` wrote."""
-    line = DriverLine.parse(command)
+    line = DriverLine(command)
     if line.family == "reduce":
         arguments = _reduce(line, None if dumps is None else Path(dumps))
     elif dumps is None:
@@ -165,7 +159,7 @@ def _reduce(line: DriverLine, dumps: Path | None) -> dict[str, Any]:
     return arguments
 
 
-def _reduce_input(line: DriverLine, dumps: Path | None, shape: tuple[int, ...]) -> np.ndarray:
+def _reduce_input(line: DriverLine, dumps: Path | None, shape: Shape) -> np.ndarray:
     if dumps is not None:
         if not (dumps / "dump_in.bin").is_file():
             raise InputError(
@@ -176,7 +170,7 @@ def _reduce_input(line: DriverLine, dumps: Path | None, shape: tuple[int, ...]) 
     if not (file := line.flags["in_data"]):
         return _uniform(line, shape, line.format)
     with naming(file):
-        flat = read_raw(contents(file), line.format, Layout())[""]()
+        flat = read_raw(contents(file), line.format, Layout())
         return Layout(shape).apply(flat[: math.prod(shape)].copy())  # the driver ignores any more
 
 
@@ -212,9 +206,7 @@ def _centred(uniform: np.ndarray, limit: float, fmt: Format) -> np.ndarray:
     return _held(_held(uniform * np.float32(2 * limit), fmt).astype(np.float64) - limit, fmt)
 
 
-def _add_blending(
-    arguments: dict[str, Any], line: DriverLine, shape: tuple[int, ...], old: float | np.ndarray
-) -> None:
+def _add_blending(arguments: dict[str, Any], line: DriverLine, shape: Shape, old: Array) -> None:
     """Add alpha, beta and what the output held before. The driver passes each through float32."""
     alpha, beta = (float(_held(line.real(flag), FLOAT32)) for flag in ("alpha", "beta"))
     if alpha != 1:
@@ -224,7 +216,7 @@ def _add_blending(
         arguments["inputs"]["prior"] = np.full(shape, _held(_held(old, FLOAT32), line.format))
 
 
-def _uniform(line: DriverLine, shape: tuple[int, ...], fmt: Format) -> np.ndarray:
+def _uniform(line: DriverLine, shape: Shape, fmt: Format) -> np.ndarray:
     """Return the first values in [0, 1] of the driver's linear congruential generator.
 
     Types narrower than float32 are rounded through it, as the driver's are.
