@@ -27,7 +27,7 @@ _REWRITES: list[_Rewrite] = [
     # Each of these dialects becomes a stated type before one group in brackets.
     ("]{", r"\]\{[\d,]*(?::[^{}\n]*)?\}(?=\s*(?:\{|(?i:constant)\())", "]"),  # XLA's layout
     ("[]", rf"(\b(?=\w++\[\]){XLA_TYPE} *)(?P<value>{NUMBER})(?![\w.])", r"\1{\g<value>}"),
-    ("X", r"\b(?:\d++[xX])++(?=\w+=)", lambda m: m[0].lower()),
+    ("X", r"X(?<=\dX)(?=(?:\d++[xX]){0,32}[A-Za-z]{1,2}\d\w{0,20}=)", "x"),
     ("x", rf"""({IREE_TYPE})(?P<rows>[^\n"']+(?:\n\s*\[[\[ ]*-?\d.*)*)""", r"\1[\g<rows>]"),
     ("= {", _GGML_TYPE, lambda m: f"{m[1]} = {'x'.join(m[3].split(', ')[::-1])}x{m[2]}="),
 ]
