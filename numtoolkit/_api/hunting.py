@@ -14,11 +14,11 @@ from numtoolkit._engine.threads import progress_bar
 from numtoolkit._errors import InputError, checked_count, checked_seconds, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32, format_of
-from numtoolkit._hunting.cases import EXAMPLE, Variations, hunting_cases
+from numtoolkit._hunting.cases import EXAMPLE, Variations, trials_of
 from numtoolkit._hunting.families import FAMILIES
 from numtoolkit._hunting.survey import estimate, survey
-from numtoolkit._importers.function import Function, is_function
-from numtoolkit._ops.definition import Op, definition_of
+from numtoolkit._importers.function import Function, as_function
+from numtoolkit._ops.definition import Op
 from numtoolkit._process import interruptible
 from numtoolkit._results.bisection import Bisection, Cut
 from numtoolkit._results.sweep import Flakiness, Sweep
@@ -65,8 +65,8 @@ def sweep(
     if not isinstance(cases, Iterable) or isinstance(cases, str):
         raise InputError(f"`cases` is a {type(cases).__name__}. Pass a list of nt.Case.")
     kernel, seconds = None if kernel is None else require_kernel(kernel), checked_seconds(seconds)
-    with progress_bar(progress, len(cases) if isinstance(cases, Sized) else None, "case") as bar:
-        found = survey(map(require_case, cases), kernel, seconds=seconds, on_case=bar.update)
+    total = len(cases) if isinstance(cases, Sized) else None
+    found = survey(map(require_case, cases), total, kernel, seconds, progress)
     if not (found.rows or found.stopped_by):
         raise InputError("There is no case to sweep. Check the filter that made the list.")
     return found
@@ -99,16 +99,14 @@ def hunt(
             raise unknown("family", name, known)
     sizes = None if shapes is None else [_shape(shape) for shape in _listed("shapes", shapes)]
     seed, seconds = checked_count("seed", seed, 0), checked_seconds(seconds)
-    cases: Iterable[Case | None]
     varied: Mapping[str, tuple[str, int]] = {}
-    if isinstance(op, Case) or is_function(op):
-        cases = Variations(_example(op, sizes, params), formats or [None], names, seed)
-        total, varied, kernel = len(cases), cases.varied, require_kernel(kernel)
+    if not isinstance(op, Case) and (formula := as_function(op)._formula):
+        trials = trials_of(formula, kernel, formats or [FLOAT32], sizes, names, seed, params)
     else:
-        formats, definition = formats or [FLOAT32], definition_of(op)
-        total, cases = hunting_cases(definition, kernel, formats, sizes, names, seed, params)
-    with progress_bar(progress, total, "case") as bar:
-        found = survey(cases, kernel, seconds=seconds, on_case=bar.update, quick=True)
+        variations = Variations(_example(op, sizes, params), seed)
+        trials, varied = variations.trials(formats or [None], names), variations.varied
+    cases = (make() for make in trials)
+    found = survey(cases, len(trials), require_kernel(kernel), seconds, progress, quick=True)
     if not (found.rows or found.stopped_by):
         raise InputError(
             f"No family among {names} has a right answer within range for this op and type. "
@@ -118,13 +116,13 @@ def hunt(
 
 
 def _example(op: object, shapes: object, params: Mapping[str, Any]) -> Case:
-    if isinstance(op, Case) and not op._is_function:
-        raise InputError(f"A hunt of {op.op} makes its own inputs. Pass the op, and not a case.")
     if not isinstance(op, Case):
         raise InputError(
             "A function does not say which inputs it takes, so a hunt needs an example: "
             "nt.hunt(nt.Case(function, inputs), kernel)."
         )
+    if not op._is_function:
+        raise InputError(f"A hunt of {op.op} makes its own inputs. Pass the op, and not a case.")
     if not op._has_code:
         raise InputError(
             f"{op.op} comes from a case file, whose program holds only for its own shapes. Make "

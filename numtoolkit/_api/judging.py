@@ -16,10 +16,10 @@ from numtoolkit._case.owning import keep
 from numtoolkit._engine.tensors import as_tensor, borrowed
 from numtoolkit._errors import InputError, checked_seconds
 from numtoolkit._floats.arrays import Array
-from numtoolkit._importers.function import Function, is_function
+from numtoolkit._importers.function import Function, as_function
 from numtoolkit._measure.check import is_plainly_accurate
 from numtoolkit._measure.compare import compare_tensors
-from numtoolkit._ops.definition import Op, definition_of
+from numtoolkit._ops.definition import Op
 from numtoolkit._process import interruptible
 from numtoolkit._results.check import Check
 from numtoolkit._results.comparison import Comparison
@@ -131,25 +131,22 @@ def assert_accurate(
     on. `seconds` limits the search for a cause. Under pytest, a failing case is saved to a file.
     """
     __tracebackhide__ = True
-    is_the_ops = not is_function(op) and "seconds" in definition_of(op).parameters
-    seconds = None if is_the_ops else params.pop("seconds", None)
-    case = _borrowing(op, inputs, actual, params)
+    formula = as_function(op)._formula
+    seconds = None if formula and "seconds" in formula.parameters else params.pop("seconds", None)
+    if formula and isinstance(inputs, Mapping):
+        # For the screen alone, since handing tensors to JAX would take most of the time.
+        case = Case(op, {n: borrowed(t) for n, t in inputs.items()}, borrowed(actual), **params)
+    else:
+        case = Case(op, inputs, actual, **params)
     if case.actual is None:  # the package's own kernel would be judged in its place, and pass
         raise InputError("`actual` is None. Pass the kernel's output; does the kernel return it?")
     seconds = None if seconds is None else checked_seconds(seconds)
     if is_plainly_accurate(case):
         return
-    if not is_function(op):
+    if formula:
         case = Case(op, inputs, actual, **params)
     found = investigate_case(case, None, seconds, explains=False)
     if found.verdict != "rounding":
         error = AssertionError(repr(found))
         vars(error)["_numtoolkit_finding"] = found  # for the pytest plugin
         raise error
-
-
-def _borrowing(op: Any, inputs: Mapping[str, Array], actual: Array, params: dict[str, Any]) -> Case:
-    """Return a case for the screen alone, since handing tensors to JAX takes most of the time."""
-    if not is_function(op) and isinstance(inputs, Mapping):
-        inputs, actual = {name: borrowed(t) for name, t in inputs.items()}, borrowed(actual)
-    return Case(op, inputs, actual, **params)

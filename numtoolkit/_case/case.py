@@ -13,7 +13,7 @@ from numtoolkit._case import outputs, parameters
 from numtoolkit._case.file import Undefined, read_case, to_record
 from numtoolkit._case.integers import refuse_long_integers
 from numtoolkit._case.outputs import UNCHANGEABLE, Destination, FixedDict
-from numtoolkit._case.parameters import CASE_PARAMETERS, as_text, is_plain, plain
+from numtoolkit._case.parameters import CASE_PARAMETERS, as_text, is_plain, parameters_for, plain
 from numtoolkit._causes import CAUSES
 from numtoolkit._engine.binding import bind
 from numtoolkit._engine.problem import ACTUAL, Problem
@@ -28,9 +28,9 @@ from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.program import INDICES, SINGLE, Program
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.formula import Formula, along_rows, with_parameters_in
-from numtoolkit._importers.function import Absent, Function, Trace, as_function
+from numtoolkit._importers.function import Absent, Function, OpName, Trace, as_function, type_text
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, named_leaves, with_leaves
-from numtoolkit._ops.definition import REGISTRY, Op, OpName
+from numtoolkit._ops.definition import REGISTRY, Op
 
 
 class Case:
@@ -73,7 +73,7 @@ class Case:
         **params: Any,
     ) -> None:
         function = None if isinstance(op, Undefined) else as_function(op)
-        is_structured = function and (function._is_backward or not function._definition)
+        is_structured = function is not None and not function._formula
         if not isinstance(inputs, Mapping):
             raise InputError(
                 f"`inputs` is a {type(inputs).__name__}, but must name each tensor: {{'x': x}}."
@@ -88,8 +88,8 @@ class Case:
         given = {n: outputs.checked_tensor(t, n) for n, t in inputs.items() if t is not None}
         self.inputs: dict[str, Array] = FixedDict(given)
         self.destination = view = outputs.checked_destination(destination)
-        self.actual = outputs.checked_output(actual, "actual", bool(is_structured), view)
-        self.expected = outputs.checked_output(expected, "expected", bool(is_structured))
+        self.actual = outputs.checked_output(actual, "actual", is_structured, view)
+        self.expected = outputs.checked_output(expected, "expected", is_structured)
         self.indices = None if indices is None else as_tensor(indices, "indices")
         self.tolerance, self.note = parameters.checked_tolerance(tolerance), note
         self.origin: dict[str, str] = {}
@@ -98,9 +98,7 @@ class Case:
             self.params: dict[str, Any] = FixedDict({k: plain(v) for k, v in params.items()})
             self._outputs = dict(named_leaves({SINGLE: self.actual, INDICES: self.indices}))
             return
-        self.params = FixedDict(
-            parameters.parameters_for(function, given, params, indices is not None)
-        )
+        self.params = FixedDict(parameters_for(function, inputs, params, indices is not None))
         self._trace_with(function._for(inputs.values()), inputs)
         if self._is_derived:
             return
@@ -136,9 +134,9 @@ class Case:
         self._outputs = values | outputs.matched(function, "indices", indices)
         expected = outputs.matched(function, "expected", self.expected).items()
         self._expected = {n: t.reshape(self._program.outputs[n].shape) for n, t in expected}
-        if definition is not None and not self._is_backward:
+        if function._formula:
             types = {name: self._type_of(name)[1] for name in self._program.outputs}
-            outputs.check_types(definition, self._trace, types, self.params.get("to"))
+            outputs.check_types(function._formula, self._trace, types, self.params.get("to"))
 
     @cached_property
     def _function(self) -> Function:
@@ -161,7 +159,7 @@ class Case:
         if isinstance(op := self._op, Undefined):
             return op.name
         name = OpName(op.name)
-        name.op, name.absent = op, tuple(self._absent)
+        name.function, name.absent = op, tuple(self._absent)
         return name
 
     def _require_unchanged(self) -> None:
@@ -201,15 +199,13 @@ class Case:
             return FLOAT64 if {*self._float_formats, *casts} == {FLOAT64} else FLOAT32
         return FLOAT64 if FLOAT64 in (*self._float_formats, self._type_of(SINGLE)[1]) else FLOAT32
 
-    def _problem_of(self, output: str, root: Node | None = None, actual: Array = None) -> Problem:
-        """Return the problem of an output, with another graph or another tensor if given."""
-        return self._bound(output, root, self._outputs.get(output) if actual is None else actual)
+    def _problem_of(self, output: str, actual: Array = None) -> Problem:
+        """Return the problem of an output, with another tensor if one is given."""
+        return self._bound(output, None, self._outputs.get(output) if actual is None else actual)
 
     def _bound(self, output: str, root: Node | None = None, actual: Array = None) -> Problem:
         """Return the same with no tensor but the one given, and so with no tie taken from it."""
-        root, fmt = root or self._program.outputs[output], self._type_of(output)[1]
-        if actual is not None and format_of(actual.dtype).dtype != fmt.dtype:
-            fmt = format_of(actual.dtype)
+        root, fmt = root or self._program.outputs[output], self._type_of(output, actual)[1]
         settings: Mapping[str, Any] = {}
         if self._function._definition is not None:
             root = with_parameters_in(root, self._working)
@@ -241,9 +237,9 @@ class Case:
             return []
         found = []
         for form in definition.forms:
-            formula = definition.trace(list(self.inputs), self.params, form)
+            formula = definition.trace(self.inputs, self.params, form)
             if not formula.is_program:
-                root = along_rows(formula, geometry, self._trace.call.nodes, {})
+                root = along_rows(formula, geometry, self._trace.call.nodes)
                 if (root := self._bound(SINGLE, root).root).shape == self._bound(SINGLE).shape:
                     found.append((form.description, root, form.fix, form.has_more_steps))
         return found
@@ -255,10 +251,11 @@ class Case:
         return {"op": self._op, "inputs": {**self.inputs, **self._absent}} | given
 
     @property
-    def _op(self) -> Op | Function | Undefined:
+    def _op(self) -> Function | Undefined:
+        """With its program, unless it is a formula in one shape."""
         if self._undefined or self._is_function:
             return self._undefined or self._function
-        return Op(self._function._definition)  # type: ignore[arg-type]
+        return replace(self._function, _earlier=None)
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any], is_derived: bool = True) -> Self:
@@ -346,13 +343,12 @@ class Case:
         return cls(**case_arguments(command, None if dumps is None else checked_path(dumps)))
 
     def __repr__(self) -> str:
-        def show(tensor: Array) -> str:
-            return f"{format_of(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
-
-        parts = [f"{name}: {show(tensor)}" for name, tensor in self.inputs.items()]
+        parts = [f"{name}: {type_text(tensor)}" for name, tensor in self.inputs.items()]
         parts += [f"{n}={v if is_plain(v) else as_text(v)!r}" for n, v in self.params.items()]
         values = self._values.items()
-        results = ", ".join(f"{name}: {show(t)}" if name else show(t) for name, t in values)
+        results = ", ".join(
+            f"{name}: {type_text(t)}" if name else type_text(t) for name, t in values
+        )
         return f"{self.op}({', '.join(parts)}){f' -> {results}' if results else ''}"
 
     def _tensors(self) -> list[Array]:
@@ -363,19 +359,13 @@ class Case:
         constants = [node.value for node in nodes if node.kind == "constant"]
         return [tensor for _, tensor in named_leaves((parts, constants))]
 
-    def _type_of(self, output: str) -> tuple[Shape, Format]:
+    def _type_of(self, output: str, given: Array = None) -> tuple[Shape, Format]:
         """Return the shape and type that the kernel gave, or else that the op returns."""
-        given, fmt = self._outputs.get(output), self._declared_format(output)
+        fmt = self._program.formats.get(output)
+        given = self._outputs.get(output) if given is None else given
         if given is not None and not (fmt and fmt.dtype == format_of(given.dtype).dtype):
             fmt = format_of(given.dtype)
         return self._program.outputs[output].shape, fmt or self._working
-
-    def _returned_format(self, output: str) -> Format:
-        return self._declared_format(output) or self._working
-
-    def _declared_format(self, output: str) -> Format | None:
-        to = self._function._definition and output == SINGLE and self.params.get("to")
-        return format_of(to) if to else self._program.formats.get(output)
 
     def _structured(self, tensors: Mapping[str, Any]) -> Any:
         """Return tensors in the structure that the op returns, with None for any left out."""

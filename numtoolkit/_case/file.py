@@ -28,9 +28,9 @@ from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 from numtoolkit._graph.program import Listing, Program
 from numtoolkit._graph.validation import check_count, check_node, check_size, require
 from numtoolkit._importers.formula import Formula
-from numtoolkit._importers.function import Absent, Function, Trace, as_function
+from numtoolkit._importers.function import Absent, Function, Trace
 from numtoolkit._importers.tracing import Tracing, with_leaves
-from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY, RESERVED, Definition, Op, OtherFormula
+from numtoolkit._ops.definition import PROGRAM_OPS, REGISTRY, RESERVED, Definition, OtherFormula
 from numtoolkit._ops.template import COUNT, POSITION, Template, Term, node_of, scalar, step, tensor
 from numtoolkit._private_paths import file_names, without_folders
 
@@ -93,8 +93,8 @@ def to_record(arguments: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict
     definition = None if isinstance(op, Undefined) else op._definition
     if definition is not None and not definition.is_built_in:
         record["formula"] = _formula_record(definition, inputs, params)
-    if isinstance(op, Function):
-        record["program"] = _program_record(op, tensors)
+    if isinstance(op, Function) and op._earlier:
+        record["program"] = _program_record(op, op._earlier, tensors)
     as_texts = [name for name, value in params.items() if not is_plain(value)]
     record |= {"outputs": _with_text_keys(kept), "params_as_text": as_texts}
     record["checksum"] = _checksum(record)
@@ -154,9 +154,8 @@ def _rows(formula: Template) -> list[dict[str, Any]]:
     return [{key: field for key, field in row.items() if field} for row in rows]
 
 
-def _program_record(function: Function, tensors: _Tensors) -> dict[str, Any]:
-    assert function._earlier is not None
-    program, call = function._earlier.program, function._earlier.call
+def _program_record(function: Function, trace: Trace, tensors: _Tensors) -> dict[str, Any]:
+    program = trace.program
     check_count(len(program.nodes))
     places = {node: place for place, node in enumerate(program.nodes)}
     origins = {one: n for n, one in enumerate({s.origin: 0 for s in program.nodes if s.origin})}
@@ -192,7 +191,7 @@ def _program_record(function: Function, tensors: _Tensors) -> dict[str, Any]:
         "backward": function._is_backward,
         "arguments": list(function._signature),
         "defaults": without_folders(defaults),
-        "structure": _with_text_keys(call.structure),
+        "structure": _with_text_keys(trace.call.structure),
         "listing": program.listing and written(program.listing),
         "follows_values": program.follows_values,
         "origins": [written(origin) for origin in origins],
@@ -257,18 +256,18 @@ def _from_record(record: dict[str, Any], tensors: _Tensors) -> dict[str, Any]:
     params |= {name: Text(params[name]) for name in record["params_as_text"]}
     outputs = with_leaves(record["outputs"], lambda _, key: tensors[key])
     definition = _read_definition(record["formula"], params) if "formula" in record else None
-    op: Op | Function | Undefined = Undefined(name := str(record["op"]))
+    op: Function | Undefined = Undefined(name := str(record["op"]))
     if record.get("program") is not None:
         own = {name: value for name, value in params.items() if name not in CASE_PARAMETERS}
         op = _read_function(record["program"], definition, tensors, inputs, absent | own)
     # A bare name never means one of `PROGRAM_OPS`: in an older file it was a user's op.
     elif definition := definition or REGISTRY.get(name):
-        op = Op(definition)
+        op = Function(Formula(definition), "own")
+        if definition.is_stored or outputs.get("actual") is None:
+            _check_formula(op, inputs, params, tensors.elements())
     shapes = [destination.shape if destination else (), *(one.shape for one in tensors.values())]
     nodes = [given("", shape, FLOAT64) for shape in shapes]  # an empty one may have any shape
     check_size(nodes, nodes, tensors.elements())
-    if isinstance(op, Op) and (op._definition.is_stored or outputs.get("actual") is None):
-        _check_formula(as_function(op), inputs, params, tensors.elements())
     return {
         "op": op,
         "inputs": {name: inputs.get(name) for name in record["inputs"]},
@@ -300,10 +299,10 @@ def _read_definition(record: Record, params: Record) -> Definition:
     if defined is None or layout(defined) != layout(stored):
         return stored
     required = {name for name, is_required in defined.inputs.items() if is_required}
-    fits = required <= {*given} <= {*defined.inputs}
-    return (
-        defined if fits and defined.trace(given, params) == stored.trace(given, params) else stored
-    )
+    if not required <= {*given} <= {*defined.inputs}:
+        return stored
+    ours, theirs = (one.trace(given, params).root.key for one in (defined, stored))
+    return defined if ours == theirs else stored
 
 
 def _stored_definition(record: Record) -> Definition:
@@ -373,9 +372,8 @@ def _read_function(
         defaults = {n: plain(record["defaults"].get(n, none)) for n in record["arguments"]}
         arguments = [inspect.Parameter(n, kind, default=value) for n, value in defaults.items()]
         code = Absent(name, inspect.Signature(arguments))
-    call = Tracing(
-        code, inputs, params, structure=with_leaves(record["structure"], lambda *_: True)
-    )
+    structure = with_leaves(record["structure"], lambda *_: True)
+    call = Tracing(code, inputs, params, structure=structure)
     return Function(code, library, bool(record["backward"]), Trace(program, call))
 
 

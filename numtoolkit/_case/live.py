@@ -119,9 +119,8 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
     if "destination" in parameters_of(kernel):
         destination = _fresh_destination(case)
         buffer = destination.after.reshape(-1)
-        arguments["destination"] = Target(
-            buffer, destination._view(buffer), destination.strides, destination.offset
-        )
+        view = destination._view(buffer)
+        arguments["destination"] = Target(buffer, view, destination.strides, destination.offset)
     try:
         output = kernel(**arguments)
     except (Exception, SystemExit) as error:
@@ -133,28 +132,22 @@ def with_output_of(kernel: Kernel, case: Case) -> Case:
     try:
         if case._is_function:
             return with_outputs(case, _judged_part(case, output))
-        values = _copied(values, "the kernel's output")
         indices = None if indices is None else _copied(indices, "the kernel's indices")
-        return with_outputs(case, values, indices)
+        return with_outputs(case, _copied(values), indices)
     except InputError as error:
         raise InputError(f"The kernel's output does not fit {case}: {error}") from None
 
 
 def _judged_part(case: Case, output: Any) -> Any:
     """Return copies, with None for the outputs that the case leaves out."""
-    known = {*case._program.outputs, *(case.inputs if case._is_backward else ())}
-    left_out = known - set(case._outputs or case._program.outputs)
+    outputs = case._program.outputs
+    judged = case._outputs or outputs
+    left_out = {*outputs, *(case.inputs if case._is_backward else ())} - {*judged}
     if not any(named_leaves(output)):
         raise InputError("It holds no tensor. Does the kernel return its result?")
-
-    def copied(name: str, tensor: Any) -> np.ndarray | None:
-        return None if name in left_out else _copied(tensor, name or "the kernel's output")
-
-    copies = with_leaves(output, copied)
-    if not case._is_backward and len(case._program.outputs) > 1:
-        refuse_missing(
-            (n for n in case._program.outputs if n not in left_out), output, "It", case.op
-        )
+    copies = with_leaves(output, lambda name, x: None if name in left_out else _copied(x, name))
+    if not case._is_backward and len(outputs) > 1:
+        refuse_missing(judged, output, "It", case.op)
     return copies
 
 
@@ -178,9 +171,9 @@ def awaits_output(case: Case) -> bool:
     return case.actual is None or (view is not None and view.before is view.after)
 
 
-def _copied(tensor: object, name: str) -> np.ndarray:
+def _copied(tensor: object, name: str = SINGLE) -> np.ndarray:
     """A kernel may reuse its output's memory in the next call."""
-    return np.array(native(as_tensor(tensor, name)))
+    return np.array(native(as_tensor(tensor, name or "the kernel's output")))
 
 
 def _fresh_destination(case: Case) -> Destination:
@@ -199,9 +192,8 @@ def untouched(size: int, fmt: Format) -> np.ndarray:
 def true_outputs(case: Case) -> dict[str, np.ndarray]:
     """Return them in float64, but for indices, casts between integers and a function's integers."""
     if case._is_function:
-        formats = {name: case._returned_format(name) for name in case._program.outputs}
-        widened = {name: fmt if fmt.is_integer else FLOAT64 for name, fmt in formats.items()}
-        return rounded_outputs(case, widened)
+        integers = {name: fmt for name, fmt in case._program.formats.items() if fmt.is_integer}
+        return rounded_outputs(case, {n: integers.get(n, FLOAT64) for n in case._program.outputs})
     problem = case._bound(SINGLE)
     from_integers = all(format_of(tensor.dtype).is_integer for tensor in case.inputs.values())
     is_integer = problem.gives_positions or (problem.stands_alone and from_integers)
@@ -214,13 +206,9 @@ def rounded_outputs(case: Case, formats: Mapping[str, Format]) -> dict[str, np.n
     if not case._is_function:
         return {SINGLE: reference_of(case._bound(SINGLE), True).reshape(case._type_of(SINGLE)[0])}
     rest = case._plain_inputs, None, Store(FLOAT64), FLOAT64
-    roots = case._program.outputs
-    return {n: stored(reference_of(Problem(roots[n], *rest)), fmt) for n, fmt in formats.items()}
-
-
-def stored(value: Array, fmt: Format) -> np.ndarray:
+    true = {name: reference_of(Problem(case._program.outputs[name], *rest)) for name in formats}
     with np.errstate(all="ignore"):
-        return np.asarray(converted(value, fmt)).astype(fmt.dtype)
+        return {n: np.asarray(converted(true[n], f)).astype(f.dtype) for n, f in formats.items()}
 
 
 def run_kernel(
@@ -237,7 +225,7 @@ def run_kernel(
                 f"There is no kernel of {case.op} whose roundings can be chosen: nt.run gives its "
                 "true result, rounded once. Write the roundings into the function, with casts."
             )
-        formats = {name: case._returned_format(name) for name in case._program.outputs}
+        formats = {n: case._program.formats.get(n, case._working) for n in case._program.outputs}
         return case._structured(rounded_outputs(case, formats))
     if fused not in (True, False):
         raise InputError(f"fused={fused!r} must be True or False.")
@@ -256,14 +244,12 @@ def run_kernel(
         working, totals = _with_wide_range(problem), None
         unbounded = chosen == TREE and not fused and _may_outgrow_float64(problem)
     else:
-        totals = (
-            problem.working if accumulator is None else checked_float("accumulator", accumulator)
-        )
-        working = problem.working if steps is None else checked_float("steps", steps)
+        usual = problem.working
+        totals = usual if accumulator is None else checked_float("accumulator", accumulator)
+        working = usual if steps is None else checked_float("steps", steps)
         working = FLOAT64 if working.is_integer else working
-    root = rewrites.accumulated(
-        rewrites.fused(problem.root) if fused else problem.root, chosen, totals
-    )
+    root = rewrites.fused(problem.root) if fused else problem.root
+    root = rewrites.accumulated(root, chosen, totals)
     output = run_on_jax(problem.but(root=root, working=working), unbounded=unbounded)
     return output.reshape(case._type_of(SINGLE)[0])
 

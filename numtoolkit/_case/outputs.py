@@ -1,9 +1,8 @@
 """Take in a kernel's tensors and destination, and match them with a program's outputs."""
 
-import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -37,54 +36,45 @@ UNCHANGEABLE = (
 )
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@dataclass(frozen=True, eq=False)
 class Destination:
     """The whole buffer that a kernel wrote a view of. Strides and offset count elements.
 
     A buffer of several axes is taken in row-major order. Strides default to a packed view's.
     """
 
-    before: np.ndarray
-    after: np.ndarray
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
+    before: Array
+    after: Array
+    shape: Shape
+    strides: Shape = None  # type: ignore[assignment]
+    offset: int = 0
 
-    def __init__(
-        self,
-        before: Array,
-        after: Array,
-        shape: Sequence[int],
-        strides: Sequence[int] | None = None,
-        offset: int = 0,
-    ) -> None:
+    def __post_init__(self) -> None:
         try:
-            shape = tuple(map(operator.index, shape))
-            strides = row_major_strides(shape) if strides is None else strides
-            view = shape, tuple(map(operator.index, strides)), operator.index(offset)
+            shape, offset = tuple(map(operator.index, self.shape)), operator.index(self.offset)
+            given = row_major_strides(shape) if self.strides is None else self.strides
+            strides = tuple(map(operator.index, given))
         except TypeError:
             raise InputError(
-                f"A destination's shape {shape!r}, strides {strides!r} and offset {offset!r} must "
-                "be whole numbers, counted in elements."
+                f"A destination's shape {self.shape!r}, strides {self.strides!r} and offset "
+                f"{self.offset!r} must be whole numbers, counted in elements."
             ) from None
-        buffers = native(as_tensor(before, "before")), native(as_tensor(after, "after"))
-        for field, value in zip(fields(self), (*buffers, *view), strict=True):
-            object.__setattr__(self, field.name, value)
-        before, after = self.before, self.after
+        before, after = (native(as_tensor(getattr(self, n), n)) for n in ("before", "after"))
+        vars(self).update(before=before, after=after, shape=shape, strides=strides, offset=offset)
         if (before.shape, before.dtype) != (after.shape, after.dtype):
             raise InputError(
                 f"The destination is {before.dtype} {before.shape} before, but {after.dtype} "
                 f"{after.shape} after. Capture the same buffer both times."
             )
-        if len(self.strides) != len(self.shape) or min(self.shape, default=0) < 0:
+        if len(strides) != len(shape) or min(shape, default=0) < 0:
             raise InputError(
-                f"The destination's shape {self.shape} and strides {self.strides} do not describe "
+                f"The destination's shape {shape} and strides {strides} do not describe "
                 "a view. Give one length and one stride for each axis."
             )
-        spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        first = self.offset + sum(span for span in spans if span < 0)
-        last = self.offset + sum(span for span in spans if span > 0)
-        if 0 not in self.shape and (first < 0 or last >= after.size):
+        spans = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+        first = offset + sum(span for span in spans if span < 0)
+        last = offset + sum(span for span in spans if span > 0)
+        if 0 not in shape and (first < 0 or last >= after.size):
             raise InputError(
                 f"The destination's view reaches elements {first} to {last}, but the buffer has "
                 f"{after.size}. Strides and offset count elements, not bytes."
@@ -213,7 +203,7 @@ def check_types(definition: Definition, trace: Trace, types: Mapping[str, Format
         )
     if (geometry := trace.geometry) is None:
         return
-    length = math.prod(geometry.shape[axis] for axis in geometry.axes)
+    length = geometry.length
     if types[SINGLE].is_bool and not length and any(n.op == "max" for n in trace.program.nodes):
         raise InputError("A maximum of no elements is -inf, which bool cannot hold. Cast to float.")
     if not (definition.returns_indices or INDICES in types):
@@ -287,10 +277,8 @@ def _is_view(root: Node, leaf: Node, read: np.ndarray, output: np.ndarray) -> bo
 
 
 def _addresses(array: np.ndarray) -> np.ndarray:
-    places: Iterable[tuple[Array, int]] = zip(
-        np.indices(array.shape, sparse=True), array.strides, strict=True
-    )
-    return np.asarray(sum((i * step for i, step in places), array.ctypes.data), np.int64)
+    steps = map(operator.mul, np.indices(array.shape, sparse=True), array.strides)
+    return np.asarray(sum(steps, array.ctypes.data), np.int64)
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._engine.tensors import is_resident, load_jax, own_jax_settings
 from numtoolkit._files.buffers import is_mapped
 from numtoolkit._floats.arrays import Array
-from numtoolkit._importers.function import Function, Trace
+from numtoolkit._importers.function import Trace
 from numtoolkit._importers.tracing import with_leaves
 
 MOST_COPIED = 1 << 28  # bytes
@@ -58,12 +58,12 @@ def _copy_of(case: Case) -> Case:
     }
     if (view := case.destination) is not None:
         parts["destination"] = replace(view, before=_copied(view.before), after=_copied(view.after))
-    if isinstance(op := case._op, Function) and op._earlier is not None:
-        program = op._earlier.program.rewritten(
+    if case._is_function:
+        program = case._trace.program.rewritten(
             lambda _, node: node.but(value=_copied(node.value)) if node.kind == "constant" else node
         )
-        call = replace(op._earlier.call, inputs=parts["inputs"])
-        parts["op"] = replace(op, _earlier=Trace(program, call))
+        call = replace(case._trace.call, inputs=parts["inputs"])
+        parts["op"] = replace(case._function, _earlier=Trace(program, call))
         parts["inputs"] = {**parts["inputs"], **case._absent}
     return case._replace(**parts)
 
@@ -73,16 +73,13 @@ def _copied(tensor: Array) -> Array:
         with own_jax_settings():
             return tensor.copy().block_until_ready()
     start, end = np.lib.array_utils.byte_bounds(tensor)
-    if not tensor.nbytes < end - start <= _MOST_SPANNED or _has_odd_strides(tensor):
+    size = tensor.itemsize
+    has_odd_strides = any(stride < 0 or stride % size for stride in tensor.strides)
+    if not tensor.nbytes < end - start <= _MOST_SPANNED or has_odd_strides:
         return tensor.copy(order="K")
     # A kernel that ignores a view's strides reads its gaps, so the search needs those too.
-    size = tensor.itemsize
     memory = as_strided(tensor.view(f"u{size}"), ((end - start) // size,), (size,)).copy()
     return as_strided(memory, tensor.shape, tensor.strides).view(tensor.dtype)
-
-
-def _has_odd_strides(array: np.ndarray) -> bool:
-    return any(stride < 0 or stride % array.itemsize for stride in array.strides)
 
 
 def _checksum(tensor: Array) -> int:

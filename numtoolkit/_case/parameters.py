@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import textwrap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ TOLERANCE_NAMES = (
     *("onnxruntime_training", "ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
 )
 CASE_PARAMETERS = ("allow", "accumulate")  # every other keyword goes to a function
+_CHOICES = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any")}
 _PLAIN_TYPES = (type(None), bool, int, str)
 
 
@@ -55,7 +56,7 @@ def as_text(value: Any) -> Text:
 
 
 def _defaults(definition: Definition, has_indices: bool) -> dict[str, Any]:
-    formula = definition.trace(list(definition.inputs), {})
+    formula = definition.trace(definition.inputs, {})
     defaults = {"allow": None, **definition.parameters, "to": None, "accumulate": None}
     if formula.uses_axis or definition.is_stored:  # whose other formulas may have used it
         defaults["axis"] = definition.axis
@@ -70,29 +71,19 @@ def _defaults(definition: Definition, has_indices: bool) -> dict[str, Any]:
 
 
 def parameters_for(
-    function: Function, inputs: Collection[str], given: dict[str, Any], has_indices: bool
+    function: Function, inputs: Mapping[str, Any], given: Mapping[str, Any], has_indices: bool
 ) -> dict[str, Any]:
-    """Return a case's parameters, checked. A formula's inputs are checked beside them."""
-    definition, is_backward = function._definition, function._is_backward
-    if has_indices and (is_backward or not definition):
+    """Return a case's parameters, checked. The names of an op's inputs are checked beside them."""
+    if has_indices and not (function._formula and function._formula.index_twin):
         raise InputError(
-            "`indices` go with the built-in selections. Have the function return its values "
-            "and indices, and pass both as `actual`."
+            f"`indices` go with the values of min, max or absmax, not with {function.name}. "
+            "Pass all that it returns, indices included, as `actual`."
         )
-    if definition is None:
-        allow, accumulate = given.pop("allow", None), given.pop("accumulate", None)
-        accumulate = None if accumulate is None else checked_float("accumulate", accumulate).name
-        ours = {"allow": checked_causes(allow), "accumulate": accumulate}
-        return given | {name: value for name, value in ours.items() if value}
-    if has_indices and definition.index_twin is None:
-        raise InputError(
-            f"`indices` go with the values of min, max or absmax, not with {definition.name}. "
-            "For an op that gives indices alone, pass them as `actual`."
-        )
-    params = checked_parameters(definition, given, has_indices)
-    _check_inputs(definition, [n for n in inputs if not (is_backward and n == GRAD_OUTPUT)], params)
+    params = checked_parameters(function._definition, given, has_indices)
+    if function._library == "own":
+        _check_names(function, inputs, params)
     for name in ("rounding", "clamp", "to"):
-        if is_backward and params.get(name):
+        if function._is_backward and function._definition and params.get(name):
             raise InputError(
                 f"{function.name} is judged as a program, which takes no {name}=. Leave it "
                 "out: each output is judged in its own type, rounded to nearest."
@@ -101,18 +92,21 @@ def parameters_for(
 
 
 def checked_parameters(
-    definition: Definition, given: Mapping[str, Any], has_indices: bool
+    definition: Definition | None, given: Mapping[str, Any], has_indices: bool
 ) -> dict[str, Any]:
-    defaults = _defaults(definition, has_indices)
-    choices = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any"), **definition.choices}
-    checked: dict[str, Any] = {}
+    """Return those that say something. Without a formula, a function's own pass as they are."""
+    defaults = _defaults(definition, has_indices) if definition else dict.fromkeys(CASE_PARAMETERS)
+    checked = {}
     for name, value in given.items():
         if name not in defaults:
-            raise unknown(f"parameter of {definition.name}:", name, defaults)
-        if name == "allow" and name not in definition.parameters:
+            if definition:
+                raise unknown(f"parameter of {definition.name}:", name, defaults)
+            checked[name] = value
+        elif name == "allow" and defaults[name] is None:
             checked |= {name: causes} if (causes := checked_causes(value)) else {}
         elif value is not None or name not in ("to", "accumulate", "rounding"):
-            checked[name] = _checked(name, plain(value), defaults[name], choices.get(name))
+            choices = definition and (_CHOICES | definition.choices).get(name)
+            checked[name] = _checked(name, plain(value), defaults[name], choices)
     return checked
 
 
@@ -121,14 +115,13 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
         return value
     if name in ("to", "accumulate"):
         return (format_of(value) if name == "to" else checked_float(name, value)).name
-    if choices is not None:
-        if value not in choices:
-            raise unknown(f"value of {name}:", value, choices)
-    elif isinstance(default, bool):
+    if choices and value not in choices:
+        raise unknown(f"value of {name}:", value, choices)
+    if isinstance(default, bool):
         if value not in (True, False):
             raise InputError(f"{name}={value!r} must be True or False.")
         return bool(value)
-    elif isinstance(default, str):
+    if isinstance(default, str):
         if not isinstance(value, str):
             raise InputError(f"{name}={value!r} must be a string, such as {default!r}.")
     elif not (isinstance(value, int | float) and abs(value) <= FLOAT64.largest):
@@ -136,15 +129,26 @@ def _checked(name: str, value: Any, default: Any, choices: tuple[str, ...] | Non
     return value
 
 
-def _check_inputs(definition: Definition, inputs: Collection[str], params: Mapping) -> None:
-    allowed = [*definition.inputs, *(["prior"] if definition.scaled else [])]
+def _check_names(op: Function, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    """Refuse what a formula or a built-in program does not take, or needs and is not given."""
+    if definition := op._definition:
+        known = {**definition.inputs, **({"prior": False} if definition.scaled else {})}
+        inputs = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    else:
+        arguments = (one for one in op._signature.values() if one.kind is not one.KEYWORD_ONLY)
+        known = {one.name: one.default is one.empty for one in arguments}
     for name in inputs:
-        if name not in allowed:
-            raise unknown(f"input of {definition.name}:", name, allowed)
-    for name, required in definition.inputs.items():
-        if required and name not in inputs:
-            raise InputError(f"{definition.name} needs the input {name!r}. Add it to `inputs`.")
-    if definition.scaled and params.get("beta", 0) != 0 and "prior" not in inputs:
+        if name not in known and not (op._is_backward and name == GRAD_OUTPUT):
+            raise unknown(f"input of {op}:", name, known)
+    for name, value in params.items():
+        if name in known and value is not None:
+            raise InputError(f"{name!r} is an input of {op}. Move it into `inputs`.")
+        if not definition and name not in (taken := [*op._defaults, *CASE_PARAMETERS]):
+            raise unknown(f"parameter of {op}:", name, taken)
+    for name, is_required in known.items():
+        if is_required and inputs.get(name) is None:
+            raise InputError(f"{op} needs the input {name!r}. Add it to `inputs`.")
+    if definition and definition.scaled and params.get("beta") and "prior" not in inputs:
         raise InputError(
             f"beta={params['beta']} blends in what the output held before. "
             "Add that to `inputs` as 'prior', or leave beta out."
@@ -168,10 +172,9 @@ def checked_tolerance(tolerance: object) -> str | tuple[float, float] | None:
             raise unknown("tolerance", tolerance, TOLERANCE_NAMES)
         return tolerance.lower()
     pair = plain(tolerance)
-    if isinstance(pair, tuple) and len(pair) == 2:
-        rtol, atol = pair
-        if all(isinstance(v, numbers.Real) and 0 <= float(v) < math.inf for v in pair):
-            return float(rtol), float(atol)
+    is_pair = isinstance(pair, tuple) and len(pair) == 2
+    if is_pair and all(isinstance(v, numbers.Real) and 0 <= float(v) < math.inf for v in pair):
+        return float(pair[0]), float(pair[1])
     raise InputError(
         f"tolerance={tolerance!r} must be (rtol, atol), finite and not negative, or one of: "
         f"{', '.join(TOLERANCE_NAMES)}."
@@ -182,8 +185,7 @@ def checked_causes(allow: object) -> tuple[str, ...]:
     listed = () if allow is None else (allow,) if isinstance(allow, str) else allow
     if not isinstance(listed, Iterable):
         raise InputError(f"allow={allow!r} must list causes, as in ['narrow_intermediate'].")
-    causes = list(listed)
-    for cause in causes:
+    for cause in (causes := list(listed)):
         if cause not in CAUSES:
             raise unknown("cause in `allow`:", cause, sorted(CAUSES))
     return tuple(sorted(set(causes)))

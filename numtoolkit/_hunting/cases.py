@@ -1,9 +1,10 @@
 """The cases of a hunt, at lengths around tile boundaries: of an op, or of a function's example."""
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import starmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from numtoolkit._ops.template import ROW, Template
 from numtoolkit._shrinking.axes import Axes, shape_of
 from numtoolkit._shrinking.candidate import awaiting_output
 
+Trial = Callable[[], Case | None]  # None where the op does not take those values or lengths
+
 # Warps, blocks and the lengths at which libraries change kernels, from both sides.
 _TILES = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 LENGTHS = tuple(sorted((1, 2, 3, 7, 96, 1500, *(t + d for t in _TILES for d in (-1, 0, 1)))))
@@ -37,7 +40,7 @@ _HELD = 128  # at most, and a power of two, so that only the length that varies 
 _LARGEST_NODE = 1 << 22  # elements
 
 
-def hunting_cases(
+def trials_of(
     definition: Definition,
     kernel: Kernel,
     formats: Sequence[Format],
@@ -45,8 +48,8 @@ def hunting_cases(
     families: Sequence[str],
     seed: int,
     params: Mapping[str, Any],
-) -> tuple[int, Iterator[Case | None]]:
-    """Return how many are tried, and each: None where a family does not suit the op or type."""
+) -> list[Trial]:
+    """Return one for each family, type and shape."""
     params, named = checked_parameters(definition, params, False), parameters_of(kernel)
     names = [name for name, needed in definition.inputs.items() if needed or name in named]
     names += ["prior"] if definition.scaled and params.get("beta") else []
@@ -66,7 +69,7 @@ def hunting_cases(
         return filled(case._replace(note=label), order, FAMILIES[family], rng, "normal")
 
     blanks = [blank(shape, fmt) for fmt in formats for shape in shapes or _shapes(formula, axes)]
-    return len(families) * len(blanks), (drawn(case, name) for name in families for case in blanks)
+    return [partial(drawn, case, name) for name in families for case in blanks]
 
 
 def _generator_for(label: str, seed: int) -> np.random.Generator:
@@ -97,7 +100,11 @@ def _input_shapes(
     definition: Definition, formula: Template, names: list[str], shape: Shape, axes: Shape | None
 ) -> dict[str, Shape]:
     if formula.find("dot"):
-        return _matrix_shapes(formula, names, shape)
+        if len(shape) < 3:
+            raise InputError(f"The shape {shape} is too short for a product. Give (M, N, K).")
+        (*batch, m, n, k), (left, right) = shape, formula.sides
+        sides = dict.fromkeys(left, (*batch, m, k)) | dict.fromkeys(right, (*batch, k, n))
+        return {name: sides.get(name, (n,)) for name in names}
     if math.prod(shape) > _LARGEST:
         raise InputError(f"The shape {shape} is over {_LARGEST:,} elements. Hunt with smaller.")
     axes = normalise_axes(axes, shape) if formula.uses_axis else ()
@@ -109,37 +116,21 @@ def _input_shapes(
     return {name: special.get(name, shape) for name in names}
 
 
-def _matrix_shapes(formula: Template, names: Sequence[str], shape: Shape) -> dict[str, Shape]:
-    if len(shape) < 3:
-        raise InputError(f"The shape {shape} is too short for a matrix product. Give (M, N, K).")
-    *batch, m, n, k = shape
-    left, right = formula.sides
-    sides = dict.fromkeys(left, (*batch, m, k)) | dict.fromkeys(right, (*batch, k, n))
-    return {name: sides.get(name, (n,)) for name in names}
-
-
 class Variations:
-    """Iterating gives a case for each trial, or None where the function does not take it."""
+    """An example with one length changed at a time."""
 
-    def __init__(
-        self, example: Case, formats: Sequence[Format | None], families: Sequence[str], seed: int
-    ) -> None:
+    def __init__(self, example: Case, seed: int) -> None:
         self._axes, self._seed = Axes(example), seed
         self._inputs = {name: native(tensor) for name, tensor in example.inputs.items()}
         self._apart = self._axes.independent(list(example._program.outputs)[:1])
-        free = self._axes.free
-        changes = sorted((n, f) for f in free for n in (_TILED if self._is_tiled(f) else _COUNTS))
-        self._trials = [
-            (a, b, *c) for a in families for b in formats for c in (*changes, (0, None))
-        ]
         self._held = [self._holding(count) for count in (2, 1)]
         self.varied: dict[str, tuple[str, int]] = {}  # by a case's name: which axis, and its length
 
-    def __len__(self) -> int:
-        return len(self._trials)
-
-    def __iter__(self) -> Iterator[Case | None]:
-        return starmap(self._case, self._trials)
+    def trials(self, formats: Sequence[Format | None], families: Sequence[str]) -> list[Trial]:
+        free = self._axes.free
+        changes = sorted((n, f) for f in free for n in (_TILED if self._is_tiled(f) else _COUNTS))
+        choices = itertools.product(families, formats, [*changes, (0, None)])
+        return [partial(self._case, family, fmt, *change) for family, fmt, change in choices]
 
     def _is_tiled(self, factor: int) -> bool:
         """Return whether kernels tile it: as they do what they combine along, and the last two."""

@@ -16,6 +16,7 @@ from numtoolkit._case.live import (
     with_outputs,
 )
 from numtoolkit._engine.passes import replay
+from numtoolkit._engine.threads import progress_bar
 from numtoolkit._errors import InputError
 from numtoolkit._graph.numerics import TREE
 from numtoolkit._graph.program import INDICES
@@ -34,10 +35,10 @@ _ESTABLISHED = 3  # cases that must show a cause beyond doubt before it is tried
 
 def survey(
     cases: Iterable[Case | None],
+    total: int | None,
     kernel: Kernel | None,
-    *,
     seconds: float,
-    on_case: Callable[[], object],
+    progress: bool,
     quick: bool = False,
 ) -> Sweep:
     """Return the sweep. It keeps one case of each cause, so a long list need not fit in memory.
@@ -49,13 +50,14 @@ def survey(
     stopped_by: Literal["seconds", "interrupt"] | None = None
     deadline = time.monotonic() + seconds
     try:
-        for case in cases:
-            if time.monotonic() >= deadline:
-                stopped_by = "seconds"
-                break
-            if case is not None:
-                so_far.rows.append(so_far.examine(case))
-            on_case()
+        with progress_bar(progress, total, "case") as bar:
+            for case in cases:
+                if time.monotonic() >= deadline:
+                    stopped_by = "seconds"
+                    break
+                if case is not None:
+                    so_far.rows.append(so_far.examine(case))
+                bar.update()
     except KeyboardInterrupt:
         stopped_by = "interrupt"
     if so_far.rows and all(row.verdict == "error" for row in so_far.rows):

@@ -16,8 +16,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.program import Listing, Program
 from numtoolkit._importers.formula import Formula
 from numtoolkit._importers.tracing import Tracing, is_users, parameters_in
-from numtoolkit._ops import definition as ops
-from numtoolkit._ops.definition import Definition, Op
+from numtoolkit._ops.definition import PROGRAM_OPS, Definition, Op, definition_of, is_program_op
 from numtoolkit._ops.geometry import Geometry
 from numtoolkit._wording import listing
 
@@ -38,8 +37,8 @@ class Trace:
         if call.inputs.keys() != ours.inputs.keys():
             return f"it was traced for the inputs {listing(list(ours.inputs), 12)}"
         for name, tensor in call.inputs.items():
-            if (before := _type_of(ours.inputs[name])) != _type_of(tensor):
-                return f"it was traced for `{name}` as {before}, not {_type_of(tensor)}"
+            if (before := type_text(ours.inputs[name])) != type_text(tensor):
+                return f"it was traced for `{name}` as {before}, not {type_text(tensor)}"
         for key in call.strides.keys() & ours.strides.keys():
             if call.strides[key] != ours.strides[key]:
                 return f"it was traced for `{key[0]}` with the strides {ours.strides[key]}"
@@ -54,15 +53,8 @@ class Trace:
             return "the steps that it takes depend on the values that it was traced for"
         return None
 
-    def for_call(self, call: Tracing) -> "Trace":
-        """The call must have no `difference`."""
-        program = self.program
-        if call.gradients is not None:
-            program = replace(program, outputs={n: program.outputs[n] for n in call.gradients})
-        return Trace(program, replace(call, structure=self.call.structure))
 
-
-def _type_of(tensor: Array) -> str:
+def type_text(tensor: Array) -> str:
     return f"{format_of(tensor.dtype)}{list(tensor.shape)}"
 
 
@@ -110,6 +102,11 @@ class Function:
         return self._code.definition if isinstance(self._code, Formula) else None
 
     @property
+    def _formula(self) -> Definition | None:
+        """The same, but for a formula's gradient."""
+        return None if self._is_backward else self._definition
+
+    @property
     def _is_built_in(self) -> bool:
         return self._library == "own" and (self._definition is None or self._definition.is_built_in)
 
@@ -135,11 +132,15 @@ class Function:
 
     def _trace(self, tracing: Tracing) -> Trace:
         is_formula = isinstance(code := self._code, Formula) and tracing.gradients is None
-        if is_formula and (found := code.in_one_shape(tracing.inputs, tracing.params)):  # type: ignore[attr-defined]
+        if is_formula and (found := code.in_one_shape(tracing)):  # type: ignore[attr-defined]
             return Trace(found[0], tracing, found[1])
         if self._earlier is not None:
             if (difference := self._earlier.difference(tracing)) is None:
-                return self._earlier.for_call(tracing)
+                program = self._earlier.program
+                if tracing.gradients is not None:
+                    outputs = {name: program.outputs[name] for name in tracing.gradients}
+                    program = replace(program, outputs=outputs)
+                return Trace(program, replace(tracing, structure=self._earlier.call.structure))
             if isinstance(self._code, Absent):
                 raise InputError(
                     f"{self.name} comes from a case file, which holds its program and not its "
@@ -186,18 +187,27 @@ def backward(op: object) -> Function:
     return replace(forward, _is_backward=True, _earlier=None)
 
 
-def is_function(op: object) -> bool:
-    """Whether a case of this op is traced to a program, and is not one formula."""
-    return isinstance(ops.meant_by(op), Function) or callable(op) or ops.is_program_op(op)
+class OpName(str):
+    """A case's `op`: a name that goes on meaning that op, whatever else is so named."""
+
+    function: Function
+    absent: tuple[str, ...]  # the inputs that the case gave as None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 def as_function(op: object) -> Function:
-    if isinstance(op := ops.meant_by(op), Function):
-        return op
-    if ops.is_program_op(op):
-        return Function(ops.PROGRAM_OPS[str(op)], "own")
-    if isinstance(op, str | Op):
-        return Function(Formula(ops.definition_of(op)), "own")
+    match op:
+        case Function():
+            return op
+        case OpName():
+            return op.function
+        case Op():
+            return Function(Formula(op._definition), "own")
+        case str():
+            code = PROGRAM_OPS[op] if is_program_op(op) else Formula(definition_of(op))
+            return Function(code, "own")
     if not callable(op):
         raise InputError(f"{op!r} is not a function. Pass the test's reference function itself.")
     return Function(op)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
@@ -52,7 +52,7 @@ class Definition:
     forms: list[OtherFormula] = field(default_factory=list)
 
     def trace(
-        self, given: Sequence[str], settings: Mapping[str, Any], form: OtherFormula | None = None
+        self, given: Collection[str], settings: Mapping[str, Any], form: OtherFormula | None = None
     ) -> Template:
         """Return the formula for the inputs in `given` and the parameters in `settings`."""
         trace = functools.partial(self._trace, given, settings, form)
@@ -60,7 +60,7 @@ class Definition:
         return _recall((self, form, *given, repr(settings)), trace) if self.is_built_in else trace()
 
     def _trace(
-        self, given: Sequence[str], settings: Mapping[str, Any], form: OtherFormula | None
+        self, given: Collection[str], settings: Mapping[str, Any], form: OtherFormula | None
     ) -> Template:
         arguments: dict[str, Any] = {
             name: Term(tensor(name, name in self.per_row)) if name in given else None
@@ -73,7 +73,7 @@ class Definition:
             result = (form.function if form else self.function)(Steps(), **arguments)
         except (TypeError, AttributeError) as error:
             refuse(f"what {self.name!r} does here: {type(error).__name__}: {error}".rstrip("."))
-        if not (isinstance(result, Term) and Template.of(node_of(result)).find("input")):
+        if not (isinstance(result, Term) and Template(node_of(result)).find("input")):
             raise InputError(
                 f"{self.name!r} returns {result!r}, but must return one value computed from its "
                 "inputs. Define an op for each output."
@@ -85,7 +85,7 @@ class Definition:
             if beta != 0:  # as in BLAS, a zero beta does not read the prior, even if it is NaN
                 prior = tensor("prior", node_of(result).shape == ONE)
                 result = result + Term(scalar(beta, "beta")) * Term(prior)
-        return Template.of(node_of(result))
+        return Template(node_of(result))
 
 
 class Op:
@@ -97,9 +97,8 @@ class Op:
         self.__doc__ = definition.function.__doc__
 
     def __repr__(self) -> str:
-        definition = self._definition
-        formula = definition.trace(list(definition.inputs), {})
-        return f"{self.name}({', '.join(definition.inputs)}) = {formula}"
+        inputs = self._definition.inputs
+        return f"{self.name}({', '.join(inputs)}) = {self._definition.trace(inputs, {})}"
 
     def form(self, description: str, *, fix: str | None = None) -> Callable[[Function], Function]:
         """Decorate another way to write the op, with the same arguments, for the replay to try.
@@ -109,7 +108,7 @@ class Op:
 
         def add(function: Function) -> Function:
             definition, form = self._definition, OtherFormula(function, description, fix)
-            usual, other = (definition.trace(list(definition.inputs), {}, f) for f in (None, form))
+            usual, other = (definition.trace(definition.inputs, {}, f) for f in (None, form))
             is_new = sum(node.rounds for node in other.nodes) > sum(n.rounds for n in usual.nodes)
             definition.forms.append(replace(form, has_more_steps=is_new))
             return function
@@ -123,22 +122,8 @@ _recall = Memo(4096)
 PROGRAM_OPS: dict[str, Callable[..., Node]] = {}
 
 
-class OpName(str):
-    """A case's `op`: a name that goes on meaning that op, whatever else is so named."""
-
-    op: object
-    absent: Sequence[str] = ()  # the inputs that the case gave as None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
-def meant_by(op: object) -> object:
-    return op.op if isinstance(op, OpName) else op
-
-
-def is_program_op(op: object) -> bool:
-    return isinstance(meant_by(op), str) and op in PROGRAM_OPS and op not in REGISTRY
+def is_program_op(name: str) -> bool:
+    return name in PROGRAM_OPS and name not in REGISTRY
 
 
 def built_in_program(function: Callable[..., Node]) -> Callable[..., Node]:
@@ -151,14 +136,10 @@ def step_named(text: str) -> AbstractContextManager[None]:
     return written_at(Origin(text, "", 0))
 
 
-def definition_of(op: object) -> Definition:
-    if isinstance(meant := meant_by(op), Op):
-        return meant._definition
-    if is_program_op(op) or isinstance(op, OpName):
-        raise InputError(f"{op} is not one formula, which this needs. nt.Case takes it.")
-    if not isinstance(op, str) or op not in REGISTRY:
-        raise unknown("op", op, sorted({*REGISTRY, *PROGRAM_OPS}))
-    return REGISTRY[op]
+def definition_of(name: str) -> Definition:
+    if name not in REGISTRY:
+        raise unknown("op", name, sorted({*REGISTRY, *PROGRAM_OPS}))
+    return REGISTRY[name]
 
 
 def built_in(**options: Any) -> Callable[..., Op]:
@@ -210,7 +191,7 @@ def _define(function: Function, name: str | None = None, **options: Any) -> Op:
         for stranger in set(options[role]) - set(inputs):
             raise unknown(f"input in {role}", stranger, inputs)
     definition = Definition(name, function, inputs, parameters, **options)
-    definition.trace(list(inputs), {})
+    definition.trace(inputs, {})
     REGISTRY[name] = definition
     return Op(definition)
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Shape
+from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.rows import Rows
 from numtoolkit._ops.definition import Definition
 from numtoolkit._ops.template import ROW, Template
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """Every tensor lies along some axes of one `shape`. Rows run along `axes`."""
+class Geometry(Rows):
+    """A frame and its rows, with every tensor laid along some of the frame's axes."""
 
-    shape: Shape
-    axes: Shape
     places: Mapping[str, Shape]  # for each input, where in `shape` each of its own axes lies
     output_axes: Shape  # the same for an output that drops the reduced axes
 
@@ -43,9 +43,9 @@ class Geometry:
 
 
 def line_up(
-    definition: Definition, formula: Template, shapes: Mapping[str, Shape], axis: Any
+    definition: Definition, formula: Template, inputs: Mapping[str, Node], axis: Any
 ) -> Geometry:
-    """`shapes` leaves out the prior, which is placed as an output is."""
+    shapes = {name: x.shape for name, x in inputs.items() if name in definition.inputs}
     if formula.find("dot"):
         return _line_up_matrices(definition.name, formula, shapes)
     special = definition.along_axis + definition.per_row
@@ -58,7 +58,10 @@ def line_up(
     for name in shapes.keys() - main.keys():
         along = axes if name in definition.along_axis else kept
         places[name] = _place_along(name, shapes[name], shape, along)
-    return Geometry(shape, axes, places, every if formula.root.shape == ROW else kept)
+    geometry = Geometry(shape, axes, places, every if formula.root.shape == ROW else kept)
+    if definition.scaled and "prior" in inputs:
+        places["prior"] = geometry.place_output("prior", inputs["prior"].shape)
+    return geometry
 
 
 def _common_shape(op: str, shapes: Mapping[str, Shape], broadcast: bool) -> Shape:
@@ -94,10 +97,9 @@ def normalise_axes(axis: Any, shape: Shape) -> Shape:
             raise InputError(
                 f"axis {one} is out of range for shape {shape}. Use {-rank} to {rank - 1}."
             )
-    axes = sorted(one % rank for one in listed)
-    if len(set(axes)) < len(axes):
+    if len(axes := {one % rank for one in listed}) < len(listed):
         raise InputError(f"axis={axis} repeats an axis of shape {shape}. Name each axis once.")
-    return tuple(axes)
+    return tuple(sorted(axes))
 
 
 def _place_along(name: str, own: Shape, shape: Shape, along: Shape) -> Shape:

@@ -6,7 +6,7 @@ Each node's `op` is named as in a case file.
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeAlias, Union
 
 from numtoolkit._errors import InputError
 from numtoolkit._floats.formats import format_of
-from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Arithmetic, Node, operators, walk
+from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Arithmetic, Node, Origin, operators, walk
 from numtoolkit._graph.numerics import Numerics
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 
@@ -74,14 +74,8 @@ def keeps_rows(root: Node) -> bool:
 
 @dataclass(frozen=True)
 class Template:
-    """Two are equal if they take the same steps."""
-
-    root: Node = field(compare=False)
-    key: int
-
-    @classmethod
-    def of(cls, root: Node) -> "Template":
-        return cls(root, root.key)
+    root: Node
+    lines: Mapping[int, Origin | None] = field(default_factory=dict)  # by each step's `key`
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -105,10 +99,10 @@ class Template:
     @cached_property
     def has_one_shape(self) -> bool:
         """Whether any products share one (..., M, N, K), with each input left, right or outside."""
-        if self.find("transpose") or not (products := self.find("dot")):
-            return not self.find("transpose")
+        if not (products := self.find("dot", "transpose")):
+            return True
         inside = walk(arg for product in products for arg in product.args)
-        if self.uses_axis or any(node.kind in REDUCTIONS for node in inside):
+        if self.find("transpose") or self.uses_axis or any(n.kind in REDUCTIONS for n in inside):
             return False
         left, right = self.sides
         outside = walk([self.root], stop=lambda node: node.op == "dot")
@@ -135,7 +129,7 @@ class Template:
         return texts
 
     def __str__(self) -> str:
-        return self.texts(1000)[self.key]
+        return self.texts(1000)[self.root.key]
 
 
 @contextmanager
@@ -183,8 +177,7 @@ def _function(name: str, *operands: object) -> "Term":
 def _reduction(kind: str, *operands: object, **fields: Any) -> "Term":
     for node in map(node_of, operands):
         if not keeps_rows(node):
-            text = Template.of(node)
-            refuse(f"{kind} on {text}, which has one value a row and nothing left to reduce")
+            refuse(f"{kind} on {Term(node)}, which has one value a row and nothing left to reduce")
     return _term(kind, *operands, **fields)
 
 
@@ -199,7 +192,7 @@ class Term(Arithmetic):
         self._node = node
 
     def __repr__(self) -> str:
-        return str(Template.of(self._node))
+        return str(Template(self._node))
 
     def _apply(self, op: str, *operands: object) -> "Term":
         return _term(op, *operands)

@@ -20,8 +20,7 @@ from numtoolkit._case.case import Case
 from numtoolkit._case.live import Kernel, Target
 from numtoolkit._errors import InputError, unknown
 from numtoolkit._graph.program import SINGLE
-from numtoolkit._graph.rows import Rows
-from numtoolkit._ops.definition import definition_of
+from numtoolkit._importers.function import as_function
 from numtoolkit.kernels._functions import Adapter, split
 
 _TAIL = 2000  # bytes of a failed program's messages that are passed on
@@ -68,15 +67,14 @@ class Executable(Adapter):
 
     def _filled(self, case: Case, settings: dict[str, Any], view: Any, folder: str) -> list[str]:
         """Return the command, with its files in `folder`. `view` has `strides` and `offset`."""
-        if (geometry := case._trace.geometry) is None:
-            raise InputError(f"{case.op} has no rows to hand to a program. Call it from Python.")
-        rows = Rows(geometry.shape, geometry.axes)
+        if (rows := case._trace.geometry) is None:
+            raise _no_rows(case.op)
         facts = settings | {"rows": rows.count, "length": rows.length}
         if "axis" in facts:
             facts["axis"] = rows.axes
         for name, tensor in case.inputs.items():
             facts |= _facts_of(name, tuple(tensor.shape), tensor.dtype)
-        facts |= _facts_of("output", geometry.output_shape, settings["to"])
+        facts |= _facts_of("output", rows.output_shape, settings["to"])
         if view is not None:
             facts |= dict(zip(_VIEW, (view.strides, view.offset), strict=True))
         facts |= {name: f"{folder}/{name}.bin" for name in (*case.inputs, "output", "indices")}
@@ -93,8 +91,9 @@ class Executable(Adapter):
 
     def _run(self, *, op: str, destination: Target | None = None, **arguments: Any) -> Any:
         inputs, settings = split(arguments)
-        definition = definition_of(op)
-        has_axis = definition.trace(list(definition.inputs), {}).uses_axis
+        if (definition := as_function(op)._formula) is None:
+            raise _no_rows(op)
+        has_axis = definition.trace(definition.inputs, {}).uses_axis
         axis = {"axis": settings.get("axis", definition.axis)} if has_axis else {}
         case = Case(op, inputs, to=settings.get("to"), **axis)
         shape, fmt = case._type_of(SINGLE)
@@ -113,6 +112,10 @@ class Executable(Adapter):
             if "indices" in self._placeholders:
                 return values, _read(Path(folder, "indices.bin"), shape, np.int32, np.int64)
             return values
+
+
+def _no_rows(op: str) -> InputError:
+    return InputError(f"{op} has no rows to hand to a program. Call it from Python.")
 
 
 def _execute(command: list[str], timeout: float) -> None:
