@@ -239,7 +239,7 @@ class Case:
         for form in definition.forms:
             formula = definition.trace(self.inputs, self.params, form)
             if not formula.is_program:
-                root = along_rows(formula, geometry, self._trace.call.nodes)
+                root = along_rows(formula, geometry)
                 if (root := self._bound(SINGLE, root).root).shape == self._bound(SINGLE).shape:
                     found.append((form.description, root, form.fix, form.has_more_steps))
         return found

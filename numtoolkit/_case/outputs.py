@@ -176,7 +176,7 @@ def matched(function: Function, role: str, given: Any) -> dict[str, Array]:
                 f"Give `{role}` the same structure, with None for an output to leave out."
             )
         if geometry is not None:
-            geometry.place_output(role, shape)
+            geometry.check_output(role, shape)
         elif function._definition and differ_by_ones(shape, outputs[name].shape):
             tensors[name] = tensor.reshape(outputs[name].shape)
         elif shape != outputs[name].shape:

@@ -26,8 +26,9 @@ _CHUNK = 1 << 16  # elements
 def on_copies(case: Case) -> Iterator[None]:
     """Let the case hold copies of its tensors, if there is room. They stay only if it is `kept`."""
     case._require_unchanged()
-    before = vars(case)
-    if not case._is_copy and _is_worth_copying(case._tensors()):
+    before, tensors = vars(case), case._tensors()
+    is_in_a_file = any(isinstance(t, np.ndarray) and is_mapped(t) for t in tensors)  # and stays
+    if not (case._is_copy or is_in_a_file) and sum(t.nbytes for t in tensors) <= MOST_COPIED:
         with suppress(MemoryError, RuntimeError):  # XLA's, for a full GPU
             case.__dict__ = vars(_copy_of(case)) | {"_is_copy": True, "_file_name": case._file_name}
     try:
@@ -43,12 +44,6 @@ def keep(case: Case) -> None:
         sums = [(tensor, _checksum(tensor)) for tensor in case._tensors()]
         vars(case)["_has_changed"] = lambda: any(_checksum(t) != before for t, before in sums)
     vars(case)["_is_kept"] = True
-
-
-def _is_worth_copying(tensors: list[Array]) -> bool:
-    """A mapped dump stays in its file."""
-    is_in_a_file = any(isinstance(t, np.ndarray) and is_mapped(t) for t in tensors)
-    return not is_in_a_file and sum(tensor.nbytes for tensor in tensors) <= MOST_COPIED
 
 
 def _copy_of(case: Case) -> Case:

@@ -143,7 +143,8 @@ def _check_names(op: Function, inputs: Mapping[str, Any], params: Mapping[str, A
     for name, value in params.items():
         if name in known and value is not None:
             raise InputError(f"{name!r} is an input of {op}. Move it into `inputs`.")
-        if not definition and name not in (taken := [*op._defaults, *CASE_PARAMETERS]):
+        if not definition and name not in (*op._signature, *CASE_PARAMETERS):
+            taken = [one for one in (*op._signature, *CASE_PARAMETERS) if one not in known]
             raise unknown(f"parameter of {op}:", name, taken)
     for name, is_required in known.items():
         if is_required and inputs.get(name) is None:

@@ -18,8 +18,8 @@ from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import Program
 from numtoolkit._hunting.families import FAMILIES, filled, is_in_range, stored_as
+from numtoolkit._importers.formula import checked_axis, normalise_axes
 from numtoolkit._ops.definition import Definition, Op
-from numtoolkit._ops.geometry import checked_axis, normalise_axes
 from numtoolkit._ops.template import ROW, Template
 from numtoolkit._shrinking.axes import Axes, shape_of
 from numtoolkit._shrinking.candidate import awaiting_output

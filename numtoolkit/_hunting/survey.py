@@ -7,14 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.live import (
-    Kernel,
-    awaits_output,
-    rounded_outputs,
-    run_kernel,
-    with_output_of,
-    with_outputs,
-)
+from numtoolkit._case.live import Kernel, rounded_outputs, with_output, with_output_of
 from numtoolkit._engine.passes import replay
 from numtoolkit._engine.threads import progress_bar
 from numtoolkit._errors import InputError
@@ -80,8 +73,7 @@ class _Survey:
                 case = with_output_of(self.kernel, case)
             except InputError as error:
                 return Row(name, "error", None, (), None, str(error))
-        elif awaits_output(case):
-            case = with_outputs(case, run_kernel(case))
+        case = with_output(case)
         if self.quick and (row := self._at_a_glance(name, case)):
             return row
         found = investigate_case(case, None, None)
@@ -130,20 +122,17 @@ def estimate(
     on_trial: Callable[[], object],
 ) -> Flakiness:
     """Return the rates for cases with no output. Without a kernel, the correct one is tested."""
-    trials = failures = correct_failures = outside_budget = 0
-    example, example_rank = None, (False, False)
+    outcomes, example, example_rank = [], None, (False, False)
     for blank in cases:
         case = blank if kernel is None else with_output_of(kernel, blank)
         case, fails, correct_fails = _trial(case, expected)
         is_outside = not check_allowing(case)
         if (is_outside, fails) > example_rank:
             example, example_rank = case, (is_outside, fails)
-        trials += 1
-        failures += fails
-        outside_budget += is_outside
-        correct_failures += correct_fails
+        outcomes.append((fails, correct_fails, is_outside))
         on_trial()
-    return Flakiness(trials, failures, correct_failures, outside_budget, example)
+    failures, correct_failures, outside_budget = map(sum, zip(*outcomes, strict=True))
+    return Flakiness(len(outcomes), failures, correct_failures, outside_budget, example)
 
 
 def _trial(case: Case, expected: Kernel | None) -> tuple[Case, bool, bool]:

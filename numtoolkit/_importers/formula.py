@@ -1,4 +1,4 @@
-"""Trace the package's own ops, and give a formula its shapes."""
+"""Trace the package's own ops. A formula's tensors are lined up, and its steps given shapes."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ import numpy as np
 
 from numtoolkit._engine.memo import Memo
 from numtoolkit._errors import InputError
+from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT32, INT64, Format, format_of
 from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import build, composites, rewrites
@@ -29,14 +30,41 @@ from numtoolkit._graph.nodes import (
 )
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.program import INDICES, SINGLE, Program
+from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._importers.tracing import GRAD_OUTPUT, Tracing, current_origin, parameters_in
 from numtoolkit._ops.definition import REGISTRY, Definition
-from numtoolkit._ops.geometry import Geometry, checked_axis, line_up, normalise_axes
-from numtoolkit._ops.template import COUNT, ONE, Template, keeps_rows, watching
+from numtoolkit._ops.template import COUNT, ONE, ROW, Template, keeps_rows, watching
 
 _LONGEST_TEXT = 80
 _recall = Memo(1024)
+
+
+@dataclass(frozen=True)
+class Geometry(Rows):
+    """A frame and its rows, with a formula's inputs laid along the frame's axes."""
+
+    inputs: dict[str, Node]
+    output_axes: Shape  # those of the frame that an output has, if it drops the reduced ones
+    may_keep_axes: bool = True  # at length 1, as a product's output does not
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.output_axes)
+
+    @property
+    def output_in_frame(self) -> Shape:
+        return tuple(n if axis in self.output_axes else 1 for axis, n in enumerate(self.shape))
+
+    def check_output(self, name: str, given: Shape) -> None:
+        shapes = [self.output_shape, *([self.output_in_frame] if self.may_keep_axes else [])]
+        if given not in shapes and not (given == (1,) and self.shape and not self.output_axes):
+            wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+            advice = "the axis, and whether it was" if self.axes else "whether it was"
+            raise InputError(
+                f"`{name}` has shape {given}, but these inputs give {wanted}. "
+                f"Check {advice} captured flat, transposed or with padding."
+            )
 
 
 @dataclass(frozen=True)
@@ -66,7 +94,7 @@ class Formula:
             formula = Template(definition.trace(inputs, arguments).root, lines)
         axis = arguments.get("axis", definition.axis)
         if formula.has_one_shape:
-            root = along_rows(formula, line_up(definition, formula, inputs, axis), inputs)
+            root = along_rows(formula, _line_up(definition, formula, inputs, axis))
         else:
             root = _as_matrices(definition, formula, inputs, axis)
         # Neither a gradient nor a file looks at a node's numerics.
@@ -83,8 +111,8 @@ class Formula:
         axis, to = checked_axis(params.get("axis", definition.axis)), params.get("to")
 
         def lined_up() -> tuple[Program, Geometry]:
-            geometry = line_up(definition, formulas[SINGLE], call.nodes, axis)
-            outputs = {n: along_rows(one, geometry, call.nodes) for n, one in formulas.items()}
+            geometry = _line_up(definition, formulas[SINGLE], call.nodes, axis)
+            outputs = {n: along_rows(one, geometry) for n, one in formulas.items()}
             usual = INT64 if definition.returns_indices else _first_format(call)
             formats = {SINGLE: format_of(to) if to else usual, INDICES: INT64}
             return Program(outputs, formats={name: formats[name] for name in outputs}), geometry
@@ -109,6 +137,98 @@ def _without_nan(node: Node) -> Node:
     (x,) = node.args
     numbers = broadcast(apply("where", apply("same", x, x), x, IDENTITY[node.op]), x.shape)
     return node.but(args=(numbers,)).using(skips_nan=False)
+
+
+def checked_axis(axis: Any) -> Shape | None:
+    listed = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if axis is not None and not all(isinstance(a, int) and not isinstance(a, bool) for a in listed):
+        raise InputError(f"axis={axis!r} must be a whole number or a tuple of them, as in (0, 2).")
+    return None if axis is None else listed
+
+
+def normalise_axes(axis: Any, shape: Shape) -> Shape:
+    rank = len(shape)
+    if (listed := checked_axis(axis)) is None:
+        return tuple(range(rank))
+    if rank == 0 and listed in ((0,), (-1,)):
+        return ()  # a scalar is a row of one
+    for one in listed:
+        if not -rank <= one < rank:
+            raise InputError(
+                f"axis {one} is out of range for shape {shape}. Use {-rank} to {rank - 1}."
+            )
+    if len(axes := {one % rank for one in listed}) < len(listed):
+        raise InputError(f"axis={axis} repeats an axis of shape {shape}. Name each axis once.")
+    return tuple(sorted(axes))
+
+
+def _line_up(
+    definition: Definition, formula: Template, inputs: Mapping[str, Node], axis: Any
+) -> Geometry:
+    own = {name: x for name, x in inputs.items() if name in definition.inputs}
+    if formula.find("dot"):
+        return _line_up_matrices(definition.name, formula, own)
+    special = definition.along_axis + definition.per_row
+    main = [name for name in own if name not in special] or own
+    shape = _common_shape(definition.name, {n: own[n].shape for n in main}, definition.broadcast)
+    every = tuple(range(len(shape)))
+    axes = normalise_axes(axis, shape) if formula.uses_axis else ()
+    kept = tuple(axis for axis in every if axis not in axes)
+    along = dict.fromkeys(definition.per_row, kept) | dict.fromkeys(definition.along_axis, axes)
+    placed = {n: _laid_along(x, shape, every if n in main else along[n]) for n, x in own.items()}
+    geometry = Geometry(shape, axes, placed, every if formula.root.shape == ROW else kept)
+    if definition.scaled and (prior := inputs.get("prior")):
+        geometry.check_output("prior", prior.shape)
+        placed["prior"] = build.reshape(prior, geometry.output_in_frame)
+    return geometry
+
+
+def _line_up_matrices(op: str, formula: Template, inputs: Mapping[str, Node]) -> Geometry:
+    """As (..., M, N, K). Inputs outside the product broadcast against its result."""
+    left, right = sides = formula.sides
+    a, b = (_common_shape(op, {n: inputs[n].shape for n in sorted(side)}, False) for side in sides)
+    shapes = f"`{min(left)}` has shape {a} and `{min(right)}` has shape {b}"
+    if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
+        raise InputError(f"{shapes}, but {op} needs (..., M, K) and (..., K, N). Transpose one?")
+    batch = _common_shape(op, {f"{min(left)}'s batch": a[:-2], f"{min(right)}'s": b[:-2]}, True)
+    m, n, k = range(len(batch), len(batch) + 3)
+    shape = (*batch, a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1, a[-1])
+    output = (*range(m), *[m][: len(a) - 1], *[n][: len(b) - 1])
+    places = dict.fromkeys(left, (*range(m), m, k)[-len(a) :])
+    places |= dict.fromkeys(right, (*range(m), k, n)[-len(b) :] if len(b) > 1 else (k,))
+    placed = {name: build.arranged(inputs[name], own, range(k + 1)) for name, own in places.items()}
+    for name in inputs.keys() - places.keys():
+        placed[name] = _laid_along(inputs[name], shape, output)
+    return Geometry(shape, (k,), placed, output, may_keep_axes=False)
+
+
+def _common_shape(op: str, shapes: Mapping[str, Shape], may_broadcast: bool) -> Shape:
+    listing = " but ".join(f"`{name}` has shape {shape}" for name, shape in shapes.items())
+    if may_broadcast:
+        try:
+            return np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            raise InputError(f"{listing}. {op} needs them to broadcast. Reshape one.") from None
+    if len(set(shapes.values())) > 1:
+        raise InputError(
+            f"{listing}. {op} needs them to match. "
+            "Check whether one was captured flat, transposed or with padding."
+        )
+    return next(iter(shapes.values()))
+
+
+def _laid_along(x: Node, shape: Shape, along: Shape) -> Node:
+    """Return an input in a frame, of which it has the axes `along`, or broadcasts to them."""
+    if x.shape == tuple(size if axis in along else 1 for axis, size in enumerate(shape)):
+        return x
+    wanted = tuple(shape[axis] for axis in along)
+    pairs = zip(reversed(x.shape), reversed(wanted), strict=False)
+    if x.ndim > len(wanted) or any(have not in (1, want) for have, want in pairs):
+        raise InputError(
+            f"`{x.name}` has shape {x.shape}, but must have shape {wanted} to lie along axes "
+            f"{along} of {shape}. Check the axis, or reshape it."
+        )
+    return build.arranged(x, along[len(along) - x.ndim :], range(len(shape)))
 
 
 def _lowered(formula: Template, shaped: Callable[[Node, list[Node]], Node]) -> Node:
@@ -144,15 +264,14 @@ def _step(node: Node, args: list[Node], axes: build.Axes) -> Node:
     return apply(node.op, *args)
 
 
-def along_rows(formula: Template, geometry: Geometry, inputs: Mapping[str, Node]) -> Node:
+def along_rows(formula: Template, geometry: Geometry) -> Node:
     """Return the formula with every step in one frame."""
-    every = range(len(geometry.shape))
 
     def shaped(node: Node, args: list[Node]) -> Node:
         args = [geometry.stretched(x) for x in args] if node.kind in REDUCTIONS else args
         match node.op:
             case "input":
-                return build.arranged(inputs[node.name], geometry.places[node.name], every)
+                return geometry.inputs[node.name]
             case "count":
                 return number(geometry.length, name=LENGTH)
             case "position":
@@ -161,8 +280,8 @@ def along_rows(formula: Template, geometry: Geometry, inputs: Mapping[str, Node]
                 return build.contract(args[0], args[1], geometry.axes)
         return _step(node, args, geometry.axes)
 
-    kept = [length if a in geometry.output_axes else 1 for a, length in enumerate(geometry.shape)]
-    return permute(broadcast(_lowered(formula, shaped), kept), geometry.output_axes)
+    result = broadcast(_lowered(formula, shaped), geometry.output_in_frame)
+    return permute(result, geometry.output_axes)
 
 
 def _as_matrices(

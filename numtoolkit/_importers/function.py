@@ -14,10 +14,9 @@ from numtoolkit._errors import InputError, unknown
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.program import Listing, Program
-from numtoolkit._importers.formula import Formula
+from numtoolkit._importers.formula import Formula, Geometry
 from numtoolkit._importers.tracing import Tracing, is_users, parameters_in
 from numtoolkit._ops.definition import PROGRAM_OPS, Definition, Op, definition_of, is_program_op
-from numtoolkit._ops.geometry import Geometry
 from numtoolkit._wording import listing
 
 # Each of these modules has `trace(tracing)`, which gives the outputs' nodes by name.
