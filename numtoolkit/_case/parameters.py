@@ -22,7 +22,8 @@ TOLERANCE_NAMES = (
     *("onnxruntime_training", "ck", "miopen", "miopen_driver", "polygraphy", "gtest"),
 )
 CASE_PARAMETERS = ("allow", "accumulate")  # every other keyword goes to a function
-_CHOICES = {"rounding": ROUNDING_MODES, "ties": ("first", "last", "any")}
+_CHOICES: dict[str, tuple[str, ...]] = {"nan": ("propagate", "skip"), "rounding": ROUNDING_MODES}
+_CHOICES["ties"] = ("first", "last", "any")
 _PLAIN_TYPES = (type(None), bool, int, str)
 
 
@@ -96,16 +97,17 @@ def checked_parameters(
 ) -> dict[str, Any]:
     """Return those that say something. Without a formula, a function's own pass as they are."""
     defaults = _defaults(definition, has_indices) if definition else dict.fromkeys(CASE_PARAMETERS)
+    users = definition.parameters if definition and not definition.is_built_in else ()
     checked = {}
     for name, value in given.items():
         if name not in defaults:
             if definition:
                 raise unknown(f"parameter of {definition.name}:", name, defaults)
             checked[name] = value
-        elif name == "allow" and defaults[name] is None:
+        elif name == "allow" and name not in users:
             checked |= {name: causes} if (causes := checked_causes(value)) else {}
         elif value is not None or name not in ("to", "accumulate", "rounding"):
-            choices = definition and (_CHOICES | definition.choices).get(name)
+            choices = None if name in users else _CHOICES.get(name)
             checked[name] = _checked(name, plain(value), defaults[name], choices)
     return checked
 

@@ -151,9 +151,7 @@ class Function:
         if not outputs:
             raise InputError(f"{self.name} returns no tensor. Return what the kernel computes.")
         source = self._code if self._definition is None else self._definition.function
-        is_ours = self._is_built_in or (self._definition and self._definition.is_stored)
-        listing = None if is_ours else _listing(source)
-        program = Program(outputs, listing, tracing.follows_values, tracing.formats)
+        program = Program(outputs, _listing(source), tracing.follows_values, tracing.formats)
         return Trace(program.tidied(), tracing)
 
 

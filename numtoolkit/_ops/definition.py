@@ -44,7 +44,6 @@ class Definition:
     per_row: tuple[str, ...] = ()
     broadcast: bool = False
     scaled: bool = False  # takes alpha, beta and prior
-    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     index_twin: str | None = None  # the op that gives the indices of this one's values
     returns_indices: bool = False
     is_built_in: bool = False

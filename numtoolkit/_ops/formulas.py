@@ -6,7 +6,6 @@ from collections.abc import Callable
 from numtoolkit._ops.definition import built_in
 from numtoolkit._ops.template import Steps, Term, node_of
 
-_NAN = {"nan": ("propagate", "skip")}
 _reduction = built_in(axis=None, scaled=True)
 
 built_in(name="sqrt")(lambda m, x: m.sqrt(x))
@@ -80,13 +79,13 @@ def _define_selection(name: str, key: Callable[[Term], Term], largest: bool) -> 
     def extreme(m: Steps, x: Term, nan: str) -> Term:
         return (m.max if largest else m.min)(key(x), skip_nan=nan == "skip")
 
-    @built_in(name=name, axis=None, scaled=True, choices=_NAN, index_twin=f"arg{name}")
+    @built_in(name=name, axis=None, scaled=True, index_twin=f"arg{name}")
     def value(m: Steps, x: Term, *, nan: str = "propagate") -> Term:
         found = extreme(m, x, nan)
         # No magnitude is below zero, so zero is the largest of none.
         return m.maximum(found, 0) if key is abs else found
 
-    @built_in(name=f"arg{name}", axis=None, choices=_NAN, returns_indices=True)
+    @built_in(name=f"arg{name}", axis=None, returns_indices=True)
     def index(m: Steps, x: Term, *, nan: str = "propagate", ties: str = "first") -> Term:
         is_extreme = key(x) == extreme(m, x, nan)
         if ties == "last":

@@ -190,3 +190,13 @@ def test_a_kernel_is_told_every_axis_where_the_case_says_none():
 
     assert nt.investigate(nt.Case("softmax", {"x": x}, axis=None), kernel).verdict == "rounding"
     assert seen[0] == (0, 1)
+
+
+def test_a_parameter_named_as_a_selections_takes_the_ops_own_values():
+    @nt.op
+    def rank_of_first(m, x, *, ties="average"):
+        return m.sum(x < 2) + (m.sum(x == 2) / 2 if ties == "average" else 0)
+
+    x = {"x": np.float32([2, 1, 2])}
+    assert nt.reference(nt.Case(rank_of_first, x, ties="average")) == 2
+    assert nt.reference(nt.Case(rank_of_first, x, ties="lowest")) == 1
