@@ -17,6 +17,9 @@ _GIVE_INTEGERS = [name for name, one in ELEMENTWISE.items() if not one.derivativ
 _EXACT = [name for name, one in ELEMENTWISE.items() if not one.rounds]
 _KEEP_INTEGERS = ["add", "sub", "mul", "square", *_EXACT]
 _CORNERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_CORNERS |= {"maximum": max, "minimum": min, "dot": operator.mul}
+_WORD, _HALF_WORD = FORMATS["uint32"], 2**16
+_HUGE = 1000  # a factor that may stand for infinity, as in `(1 - mask) * -1e4`
 
 
 def uncast(node: Node) -> Node:
@@ -96,6 +99,26 @@ def integer_nodes(nodes: Iterable[Node]) -> set[Node]:
         if is_whole:
             whole.add(node)
     return whole
+
+
+def masks_of(node: Node) -> Sequence[Node]:
+    """Return the operands that it tests or makes huge, in which the least error would count."""
+    if node.is_map("where", "not"):
+        return node.args[:1]
+    makes_huge = node.op == "mul" and any(abs(number_in(x) or 0) >= _HUGE for x in node.args)
+    return node.args if makes_huge or node.op in COMPARISONS else ()
+
+
+def is_exact_where_whole(node: Node, integers: Collection[Node]) -> bool:
+    """Whether a kernel gets its small whole values exactly, as it does those of `1 - a * b`."""
+
+    def operands(one: Node) -> Sequence[Node]:
+        # Two rounded terms may cancel in the reference alone.
+        is_offset = one.is_map("add", "sub") and not all(unviewed(x).args for x in one.args)
+        return one.args if is_offset or one.is_map("mul") else passed_on(one)
+
+    sources = sources_of(node, lambda one: () if one in integers else operands(one))
+    return all(one in integers or one.kind in ("input", "constant") for one in sources)
 
 
 def ranked_by(rank: Node) -> Node:
@@ -192,11 +215,6 @@ def scaled_products(nodes: Collection[Node]) -> set[Node]:
             inner = sources_of(max(node.args, key=lambda arg: arg.size))
             found |= {one for one in inner if one.kind == "contract"}
     return found
-
-
-_CORNERS |= {"maximum": max, "minimum": min, "dot": operator.mul}
-_HALF_WORD = 2**16
-_WORD = FORMATS["uint32"]
 
 
 def extent(node: Node, depth: int = 5) -> tuple[float, float]:

@@ -13,10 +13,15 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape, Uncertainty, total, widen
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import is_exact_in, round_to, spacing
-from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.nodes import Node, walk
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, SELECTIONS
-from numtoolkit._graph.structure import subtracted_max
+from numtoolkit._graph.structure import (
+    integer_nodes,
+    is_exact_where_whole,
+    masks_of,
+    subtracted_max,
+)
 from numtoolkit._interpreters import exact
 from numtoolkit._interpreters.exact import two_sum
 from numtoolkit._interpreters.values import (
@@ -24,6 +29,7 @@ from numtoolkit._interpreters.values import (
     Estimate,
     Interpreter,
     combined,
+    is_surely_whole,
     moved_by,
     selected,
     value_of,
@@ -120,7 +126,12 @@ class Bound(Interpreter[Estimate]):
         return self._unit(node.numerics.format) * roundings
 
     def _bounds(self, node: Node, args: Sequence[Estimate]) -> list[Array | None]:
-        return [arg.bound for arg in args]
+        bounds = [arg.bound for arg in args]
+        for place, mask in enumerate(() if self.printed else masks_of(node)):
+            value, bound, _ = args[place]
+            if bound is not None and is_exact_where_whole(mask, integer_nodes(walk([mask]))):
+                bounds[place] = self.xp.where(is_surely_whole(value, bound), 0.0, bound)
+        return bounds
 
     def _value(self, node: Node, values: list[Array]) -> Array:
         return value_of(self.xp, node, values)
@@ -314,7 +325,8 @@ def _inherited_error(
         case "where":
             doubt, if_true, if_false = (0.0 if one is None else one for one in errors)
             chosen = xp.where(x != 0, if_true, if_false)
-            return xp.where(doubt > 0, abs(operands[1] - operands[2]) + if_true + if_false, chosen)
+            either = abs(operands[1] - operands[2]) + if_true + if_false
+            return xp.where((doubt > 0) & (doubt >= abs(x)), either, chosen)
         case "maximum" | "minimum":
             return functools.reduce(xp.fmax, [one for one in errors if one is not None])
         case "finite":

@@ -13,6 +13,7 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape, total
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
+from numtoolkit._graph.structure import masks_of
 from numtoolkit._interpreters import exact
 from numtoolkit._interpreters.bound import Bound, Partial, may_cancel
 from numtoolkit._interpreters.values import Estimate
@@ -153,7 +154,7 @@ class LowerBound(DeferredBound):
     def _relative_bound(self, result: Pending | Estimate) -> Array | None:
         if isinstance(result, Estimate):
             return None if result.bound is None else result.bound / abs(result.value)
-        if result.node.op not in ("mul", "div"):
+        if result.node.op not in ("mul", "div") or masks_of(result.node):
             return None
         own = self._unit(result.node.numerics.format)
         return total(own, *map(self._relative_bound, result.args))

@@ -151,6 +151,11 @@ def moved_by(
     return total(*(xp.maximum(at(place, error), at(place, -error)) for place, error in uncertain))
 
 
+def is_surely_whole(value: Array, error: Array) -> Array:
+    """Return where a value is a whole number, and no other lies as near as its error."""
+    return (namespace(value).rint(value) == value) & (error < 0.5)
+
+
 def converted(x: Array, fmt: Format, mode: Any = "") -> Array:
     if not fmt.is_integer:
         return round_to(x, fmt, mode or "nearest_even")

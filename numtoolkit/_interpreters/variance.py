@@ -18,7 +18,9 @@ from numtoolkit._floats.rounding import spacing
 from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.primitives import ELEMENTWISE, SELECTIONS, on_arrays
 from numtoolkit._graph.structure import (
+    is_exact_where_whole,
     is_held_by,
+    masks_of,
     operand_format,
     ranked_by,
     sources_of,
@@ -31,6 +33,7 @@ from numtoolkit._interpreters.values import (
     Estimate,
     Interpreter,
     combined,
+    is_surely_whole,
     joined,
     moved_by,
     value_of,
@@ -193,7 +196,15 @@ class Variance(Interpreter[Spread]):
     def _opaque(self, node: Node, value: Array, _: Spread, deviation: Spread) -> Spread:
         return Spread(value, deviation.value**2)
 
+    def _as_mask(self, node: Node, x: Spread) -> Spread:
+        if x.variance is None or self.printed or not is_exact_where_whole(node, self.integers):
+            return x
+        is_sure = is_surely_whole(x.value, x.reach)
+        return x.each(lambda part: self.xp.where(is_sure, 0.0, part))._replace(value=x.value)
+
     def _map(self, node: Node, value: Array, *args: Spread) -> Spread:
+        if masks := masks_of(node):
+            args = *map(self._as_mask, masks, args), *args[len(masks) :]
         if node.op == "where":
             return self._where(value, *args)
         if subtracted_max(node) is not None:  # whatever is subtracted cancels later
@@ -277,9 +288,10 @@ class Variance(Interpreter[Spread]):
             return xp.broadcast_to(xp.where(condition.value != 0, *sides), value.shape)
 
         variance = chosen(a.variance, b.variance)
-        if condition.variance is not None:
+        if (reach := condition.reach) is not None:
             gap = xp.minimum((a.value - b.value) ** 2, UNKNOWN)
-            variance = total(variance, xp.where(condition.variance > 0, gap / _JUMP**2, 0.0))
+            is_in_doubt = (reach > 0) & (reach >= abs(condition.value))
+            variance = total(variance, xp.where(is_in_doubt, gap / _JUMP**2, 0.0))
         return Spread(value, variance, chosen(a.shared, b.shared))
 
     def _sums(self, node: Node, value: Array, x: Spread, index: Array = None) -> Sums:
