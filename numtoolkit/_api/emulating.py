@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from numtoolkit._engine.boxes import around, lengths
 from numtoolkit._engine.tensors import as_tensor, native
 from numtoolkit._errors import InputError, checked_count
 from numtoolkit._floats.arrays import Array, Shape
@@ -50,26 +51,20 @@ def emulate_matmul(
             f"promote_every={promote_every} must be a multiple of {unit.block}, the number of "
             f"{formats[0]} products that {family.name} adds at a time."
         )
-    shape = _result_shape(a.shape, b.shape)
-    result = _start(c, shape, held)
+    result = _start(c, _result_shape(a.shape, b.shape), held)
 
     # Line both operands up along the result's axes, behind the summed one.
-    rows, columns = np.atleast_2d(a)[..., None], (b[:, None] if b.ndim == 1 else b)[..., None, :, :]
-    full = np.broadcast_shapes(rows.shape, columns.shape)
-    left, right = (
-        np.moveaxis(x.reshape((1,) * (len(full) - x.ndim) + x.shape), -2, 0)
-        for x in (rows, columns)
-    )
-    totals = result.reshape(*full[:-2], full[-1])
+    rank, columns = max(a.ndim, b.ndim, 2), b[:, None] if b.ndim == 1 else b
+    left = np.moveaxis(np.array(a, ndmin=rank, copy=None), -1, 0)[..., None]
+    right = np.moveaxis(np.array(columns, ndmin=rank, copy=None), -2, 0)[..., None, :]
+    totals = result.reshape(np.broadcast_shapes(left.shape[1:], right.shape[1:]))
     for tile in _tiles(totals.shape):
         parts = [_part(x, tile) for x in (left, right)]
         total = totals[tile].astype(np.float64)
         width = sum(math.prod(part.shape[1:]) for part in parts)
         run = promote_every or max(_LOADED // width // unit.block, 1) * unit.block
         for first in range(0, len(left), run):
-            x, y = (
-                load(p[first : first + run], fmt) for p, fmt in zip(parts, formats, strict=True)
-            )
+            x, y = map(load, (part[first : first + run] for part in parts), formats)
             if promote_every:
                 total = add(total, dot(unit, x, y, formats, 0.0, held), held)
             else:
@@ -113,18 +108,12 @@ def _start(c: Array | None, shape: Shape, held: Format) -> np.ndarray:
 
 def _tiles(shape: Shape) -> Iterator[tuple[slice, ...]]:
     """Yield tiles of a few rows, long along the last axis, where NumPy's loops are quickest."""
-    steps: list[int] = []
-    room = _TILE
-    for length in reversed(shape):
-        steps.append(max(min(length, room, room if steps else _TILE // 16), 1))
-        room //= steps[-1]
-    cuts = (
-        [slice(first, first + step) for first in range(0, length, step)]
-        for length, step in zip(shape, reversed(steps), strict=True)
-    )
+    first = around((*shape[:-1], min(shape[-1], _TILE // 16)), [0] * len(shape), _TILE)
+    sides = zip(shape, lengths(first), strict=True)
+    cuts = ([slice(at, at + step) for at in range(0, length, step)] for length, step in sides)
     return itertools.product(*cuts)
 
 
 def _part(operand: np.ndarray, tile: tuple[slice, ...]) -> np.ndarray:
-    lengths = zip(tile, operand.shape[1:], strict=True)
-    return operand[:, *(cut if length > 1 else slice(None) for cut, length in lengths)]
+    sides = zip(tile, operand.shape[1:], strict=True)
+    return operand[:, *(cut if length > 1 else slice(None) for cut, length in sides)]

@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import RoundingMode, round_to
 from numtoolkit._interpreters.matrix_units import Unit, units_for
@@ -22,26 +23,6 @@ HEALTHY_RUN = 128  # float8 products that cuBLAS leaves in a narrow unit before 
 _TILES = (64, 32, 128)  # along K, commonest first
 _PARTS = (2, 4, 8, 3, 16, 5, 6, 7, 32, *range(9, 16), 64)
 _LOADINGS: tuple[RoundingMode, ...] = ("toward_zero", "nearest_away", "nearest_even")
-
-
-@dataclass(frozen=True)
-class _Factors:
-    """Both operands of some products, each with its exponents."""
-
-    left: np.ndarray
-    right: np.ndarray
-    left_exponents: np.ndarray
-    right_exponents: np.ndarray
-
-    def __getitem__(self, part: slice | np.ndarray) -> "_Factors":
-        return _Factors(*(array[part] for array in vars(self).values()))
-
-    def products(self) -> np.ndarray:
-        return self.left * self.right
-
-    def largest_exponent(self) -> np.ndarray:
-        """Products are not normalised, so a significand may be anything below 4."""
-        return (self.left_exponents + self.right_exponents).max(axis=0)
 
 
 def load(values: np.ndarray, fmt: Format, rounding: RoundingMode = "toward_zero") -> np.ndarray:
@@ -65,13 +46,16 @@ def dot(
     """
     if unit.rule == "interleaved":  # the operands are widened first, which normalises subnormals
         formats = FLOAT16, FLOAT16
+    if unit.rule == "pairwise":
+        left, right = map(_flushed, (left, right), formats)
     left, right = padded(left, unit.block), padded(right, unit.block)
     total = np.zeros(np.broadcast_shapes(left.shape[1:], right.shape[1:])) + start
     add_block = getattr(_Adder(unit, accumulator), unit.rule)
     with np.errstate(all="ignore"):
-        factors = _Factors(left, right, _exponents(left, formats[0]), _exponents(right, formats[1]))
+        of_left, of_right = map(_exponents, (left, right), formats)
         for first in range(0, len(left), unit.block):
-            total = add_block(factors[first : first + unit.block], total)
+            block = slice(first, first + unit.block)
+            total = add_block(left[block] * right[block], of_left[block] + of_right[block], total)
     return total
 
 
@@ -84,6 +68,10 @@ def add(total: np.ndarray, term: np.ndarray, fmt: Format = FLOAT32) -> np.ndarra
     """An ordinary addition. Rounding to float64 first is harmless, at over twice the precision."""
     with np.errstate(all="ignore"):
         return round_to(total + term, fmt)
+
+
+def _flushed(values: np.ndarray, fmt: Format = FLOAT32) -> np.ndarray:
+    return np.where(abs(values) < fmt.smallest_normal, 0, values)
 
 
 def _exponents(values: np.ndarray, fmt: Format) -> np.ndarray:
@@ -116,56 +104,17 @@ def _down(values: np.ndarray, exponent: np.ndarray, fraction_bits: int) -> np.nd
 
 @dataclass(frozen=True)
 class _Adder:
-    """Each `Rule` is a method, which returns the total with a block of products added."""
+    """Each `Rule` is a method, which returns the total with a block of products added.
+
+    The `exponents` are the sums of the factors', so a term's significand may be anything below 4.
+    """
 
     unit: Unit
     accumulator: Format
 
-    def fused(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        return self._at_once(block.products(), block.largest_exponent(), total)
-
-    def interleaved(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        """Two float16 blocks, of alternate pairs of products, and then an ordinary addition."""
-        in_first = np.arange(self.unit.block) % 4 < 2
-        partial = self.fused(block[in_first], np.zeros_like(total))
-        return add(total, self.fused(block[~in_first], partial), self.accumulator)
-
-    def grouped(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        """Each group is summed exactly, and takes the exponent of its scales, which here are 1."""
-        groups = block.products().reshape(-1, _SCALED_TOGETHER, *total.shape).sum(axis=1)
-        return self._at_once(groups, np.zeros(total.shape, np.int16), total)
-
-    def pairwise(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        """CDNA2: a float32 tree and then the total, with every subnormal flushed."""
-
-        def flushed(values: np.ndarray) -> np.ndarray:
-            values[np.abs(values) < FLOAT32.smallest_normal] = 0
-            return values
-
-        def normal(values: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-            return np.where(abs(values) < np.ldexp(1.0, exponents), 0, values).astype(np.float32)
-
-        left = normal(block.left, block.left_exponents)
-        terms = flushed(left * normal(block.right, block.right_exponents))
-        while len(terms) > 1:
-            terms = flushed(terms[0::2] + terms[1::2])
-        return flushed(flushed(total.astype(np.float32)) + terms[0]).astype(np.float64)
-
-    def total_last(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        """CDNA3: the products are summed alone, and that and the total are rounded down to meet."""
-        return self._meet(*self._alone(block), total)
-
-    def even_and_odd(self, block: _Factors, total: np.ndarray) -> np.ndarray:
-        """CDNA3's float8: alternate products are summed apart. A total far below them is lost."""
-        (even, first), (odd, second) = self._alone(block[0::2]), self._alone(block[1::2])
-        exponent, bits = np.maximum(first, second), self.unit.fraction_bits
-        is_lost = np.isfinite(total) & (_exponents(total, FLOAT32) < exponent - bits - 1)
-        partial = _down(even, exponent, bits) + _down(odd, exponent, bits)
-        return self._meet(partial, exponent, np.where(is_lost, 0.0, total))
-
-    def _at_once(self, terms: np.ndarray, exponent: np.ndarray, total: np.ndarray) -> np.ndarray:
+    def fused(self, terms: Array, exponents: Array, total: Array) -> Array:
         """NVIDIA's way: align the terms and the total to the largest, add exactly, round once."""
-        exponent = np.maximum(exponent, _exponents(total, self.accumulator))
+        exponent = np.maximum(exponents.max(axis=0), _exponents(total, self.accumulator))
         if self.unit.floors:
             exponent = np.maximum(exponent, self.unit.floors[self.accumulator is FLOAT16])
         scale = _steps_in_one(exponent, self.unit.fraction_bits)
@@ -174,14 +123,45 @@ class _Adder:
             exact = round_to(exact, _kept(self.unit.precision), "toward_zero")
         return round_to(exact, self.accumulator)
 
-    def _alone(self, block: _Factors) -> tuple[np.ndarray, np.ndarray]:
-        terms, exponent = block.products(), block.largest_exponent()
+    def interleaved(self, terms: Array, exponents: Array, total: Array) -> Array:
+        """Two float16 blocks, of alternate pairs of products, and then an ordinary addition."""
+        in_first, partial = np.arange(self.unit.block) % 4 < 2, np.zeros_like(total)
+        for half in (in_first, ~in_first):
+            partial = self.fused(terms[half], exponents[half], partial)
+        return add(total, partial, self.accumulator)
+
+    def grouped(self, terms: Array, exponents: Array, total: Array) -> Array:
+        """Each group is summed exactly, and takes the exponent of its scales, which here are 1."""
+        groups = terms.reshape(-1, _SCALED_TOGETHER, *total.shape).sum(axis=1)
+        return self.fused(groups, np.zeros(groups.shape, np.int16), total)
+
+    def pairwise(self, terms: Array, exponents: Array, total: Array) -> Array:
+        """CDNA2: a float32 tree and then the total, with every subnormal flushed."""
+        terms = _flushed(terms.astype(np.float32))
+        while len(terms) > 1:
+            terms = _flushed(terms[0::2] + terms[1::2])
+        return _flushed(_flushed(total.astype(np.float32)) + terms[0]).astype(np.float64)
+
+    def total_last(self, terms: Array, exponents: Array, total: Array) -> Array:
+        """CDNA3: the products are summed alone, and that and the total are rounded down to meet."""
+        return self._meet(*self._alone(terms, exponents), total)
+
+    def even_and_odd(self, terms: Array, exponents: Array, total: Array) -> Array:
+        """CDNA3's float8: alternate products are summed apart. A total far below them is lost."""
+        (even, first), (odd, second) = (self._alone(terms[i::2], exponents[i::2]) for i in (0, 1))
+        exponent, bits = np.maximum(first, second), self.unit.fraction_bits
+        is_lost = np.isfinite(total) & (_exponents(total, FLOAT32) < exponent - bits - 1)
+        partial = _down(even, exponent, bits) + _down(odd, exponent, bits)
+        return self._meet(partial, exponent, np.where(is_lost, 0.0, total))
+
+    def _alone(self, terms: Array, exponents: Array) -> tuple[Array, Array]:
+        exponent = exponents.max(axis=0)
         if exponent.max() >= 127:
             terms = np.where(np.abs(terms) >= 2.0**128, terms * np.inf, terms)
         scale = _steps_in_one(exponent, self.unit.fraction_bits)
         return _cut_and_sum(terms, scale) / scale, exponent
 
-    def _meet(self, partial: np.ndarray, exponent: np.ndarray, total: np.ndarray) -> np.ndarray:
+    def _meet(self, partial: Array, exponent: Array, total: Array) -> Array:
         exponent = np.maximum(exponent, _exponents(total, FLOAT32))
         return add(_down(total, exponent, self.unit.fraction_bits), _down(partial, exponent, 31))
 

@@ -23,7 +23,6 @@ from numtoolkit._graph.structure import (
     subtracted_max,
 )
 from numtoolkit._interpreters import exact
-from numtoolkit._interpreters.exact import two_sum
 from numtoolkit._interpreters.values import (
     FLOAT64_CARRIER,
     Estimate,
@@ -119,6 +118,8 @@ class Bound(Interpreter[Estimate]):
             bound = xp.fmax(bound, 0.0)
         return Estimate(value, None if bound is None else xp.broadcast_to(bound, value.shape))
 
+    _cast = _map
+
     def _own_error(self, node: Node, value: Array, operands: list[Array]) -> Array:
         """Return what an op inside a kernel may add; for an exact op, what holding it does."""
         allowance = ELEMENTWISE[node.op or "copy"].allowance
@@ -149,8 +150,6 @@ class Bound(Interpreter[Estimate]):
         inherited = None if x.bound is None else combined(node, "sum", x.bound)
         own = node.length * self._unit(node.numerics.accumulator) * sizes
         return Estimate(value, total(inherited, own))
-
-    RULES = {"map": _map, "cast": _map, "convert": _convert, "scan": _scan}  # noqa: RUF012
 
     def _on_its_own(
         self, node: Node, value: Array, values: list[Array], bound: Array | None
@@ -186,7 +185,7 @@ class Bound(Interpreter[Estimate]):
         merged = Partial(*map(total, earlier, later))
         if merged.rest is None:
             return merged
-        return merged._replace(rest=merged.rest + two_sum(earlier.value, later.value)[1])
+        return merged._replace(rest=merged.rest + exact.two_sum(earlier.value, later.value)[1])
 
     def partial(self, node: Node, args: list[Estimate]) -> Partial:
         xp, axes = self.xp, node.axes
@@ -257,9 +256,8 @@ class Bound(Interpreter[Estimate]):
         if node.op == "dot":
             bound = bound + count * fmt.smallest_subnormal
         if numerics.narrow_run:
-            lost = narrow_error(
-                xp.minimum(numerics.narrow_run, count), value, carry.magnitude, self.outlook
-            )
+            run = xp.minimum(numerics.narrow_run, count)
+            lost = narrow_error(run, value, carry.magnitude, self.outlook)
             bound = bound + numerics.narrow_share * lost
         if numerics.format:
             bound = bound + self._unit(numerics.format) * abs(value)

@@ -17,7 +17,6 @@ from numtoolkit._graph.nodes import Node
 from numtoolkit._graph.numerics import TREE
 from numtoolkit._graph.primitives import FUNCTIONS, IDENTITY, SELECTIONS
 from numtoolkit._interpreters import accumulate, exact
-from numtoolkit._interpreters.exact import add_to_odd, fma_float64
 from numtoolkit._interpreters.values import (
     FLOAT64_CARRIER,
     Estimate,
@@ -46,7 +45,7 @@ class Emulation(Interpreter[Estimate]):
     def key(self, nodes: Iterable[Node]) -> Hashable:
         return type(self).__name__, self.working, self.converts_inputs
 
-    def _opaque(self, value: Array, tied_to: Array | None = None) -> Array:
+    def _hidden(self, value: Array, tied_to: Array | None = None) -> Array:
         """`value`, hidden from algebraic rewrites; with `tied_to`, not even seen as a broadcast."""
         if self.runtime_zero is None or value.dtype != np.float64:
             return value
@@ -61,8 +60,8 @@ class Emulation(Interpreter[Estimate]):
             import jax
 
             # With float64's own range, only the digits need rounding. One op compiles far sooner.
-            return jax.lax.reduce_precision(self._opaque(value), 11, fmt.precision - 1)
-        return round_to(self._opaque(value), fmt, mode)
+            return jax.lax.reduce_precision(self._hidden(value), 11, fmt.precision - 1)
+        return round_to(self._hidden(value), fmt, mode)
 
     def _result(self, node: Node, value: Array, rounds: bool) -> Estimate:
         numerics = node.numerics
@@ -75,15 +74,15 @@ class Emulation(Interpreter[Estimate]):
         if self.carrier != np.float64:
             return a * b + c
         if FLOAT64 in (fmt, self.working):
-            return fma_float64(a, b, c, self._opaque)
-        return add_to_odd(a * b, c) if fmt.precision > 11 or self.xp is not np else a * b + c
+            return exact.fma_float64(a, b, c, self._hidden)
+        return a * b + c if fmt.precision <= 11 and self.xp is np else exact.add_to_odd(a * b, c)
 
     def leaf(self, node: Node, array: Array) -> Estimate:
         if node.kind == "number" and self.carrier.kind != "f":
             limits = np.iinfo(self.carrier)
             whole = self.carrier.type(min(max(node.value, limits.min), limits.max))
             array = self.xp.full(node.shape, whole)
-        value = self._opaque(array.astype(self.carrier))
+        value = self._hidden(array.astype(self.carrier))
         if node.format is None:
             return self._result(node, value, not node.is_index)
         fits = self.working.holds(node.format)
@@ -95,9 +94,9 @@ class Emulation(Interpreter[Estimate]):
             value = self._multiply_add(args[0], args[1], args[2], held or self.working)
         elif node.op == "div":
             # XLA would multiply by the reciprocal of a broadcast divisor.
-            value = args[0] / self._opaque(args[1], tied_to=args[0])
+            value = args[0] / self._hidden(args[1], tied_to=args[0])
         elif node.op == "rsqrt":
-            value = 1 / self._opaque(self.xp.sqrt(args[0]))
+            value = 1 / self._hidden(self.xp.sqrt(args[0]))
         elif node.op == "abs" and self.carrier == np.int64:
             value = abs(self.xp.maximum(args[0], -INT64.largest))  # the lowest would wrap
         else:
@@ -106,22 +105,15 @@ class Emulation(Interpreter[Estimate]):
             value = self._hold(value, self.working)  # a narrow exp is the usual one, rounded again
         return self._result(node, value, node.rounds)
 
-    def _rounded_once(self, node: Node, *args: Estimate) -> Estimate:
-        return self._result(node, value_of(self.xp, node, [a.value for a in args]), node.rounds)
+    _cast = _convert = _scatter = _argsort = _opaque = _map
 
     def _scan(self, node: Node, x: Estimate) -> Estimate:
         if (fmt := node.numerics.accumulator) is None:
-            return self._rounded_once(node, x)
+            return self._map(node, x)
         totals, mode = [self.xp.asarray(IDENTITY[node.op])], node.numerics.rounding_mode
         for term in self.xp.moveaxis(x.value, node.axis, 0):
             totals.append(self._hold(joined(node.op, totals[-1], term), fmt, mode))
         return self._result(node, self.xp.stack(totals[1:], node.axis), rounds=False)
-
-    RULES = {  # noqa: RUF012
-        "map": _map,
-        "scan": _scan,
-        **dict.fromkeys(("cast", "convert", "scatter", "argsort", "opaque"), _rounded_once),
-    }
 
     def can_fold(self, node: Node) -> bool:
         return node.numerics.order is None or node.numerics.order.streams
@@ -133,10 +125,7 @@ class Emulation(Interpreter[Estimate]):
             return extreme if carry is None else exact.extreme_of(node, carry, extreme)
         if node.numerics.order is not None:
             return self._fold_in_order(node, values, start, carry)
-        if node.kind == "contract":
-            part = exact.contracted(values[0], values[1], node.axes)
-        else:
-            part = getattr(values[0], node.op)(node.axes, keepdims=True)
+        part = value_of(self.xp, node, values)
         return part if carry is None else joined(node.op, carry, part)
 
     def _fold_in_order(self, node: Node, args: list[Array], start: int, carry: Array) -> Array:

@@ -1,8 +1,8 @@
 """What the evaluation loop asks of an interpreter, and the one that gives true values."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array, Shape, namespace, total
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import Store, round_to
-from numtoolkit._graph.nodes import REDUCTIONS, Kind, Node
+from numtoolkit._graph.nodes import REDUCTIONS, Node
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY, JOINS, SELECTIONS
 from numtoolkit._interpreters.exact import contracted
 
@@ -38,12 +38,11 @@ class Estimate(NamedTuple):
 
 
 class Interpreter(Generic[Value]):
-    """A rule for each kind of node that computes. The loop itself handles views.
+    """A rule for each kind of node that computes, named for it: `_map`, `_scan` and so on.
 
-    A reduction is `fold`ed, a piece of its rows at a time, and then `finish`ed.
+    The loop itself handles views. A reduction is `fold`ed, in pieces, and then `finish`ed.
     """
 
-    RULES: ClassVar[Mapping[Kind, Callable[..., Any]]]
     xp: Any
     carrier: np.dtype[Any] = FLOAT64_CARRIER  # the type that operands are widened to
     merges = True  # whether pieces can be folded apart, in any order, and merged afterwards
@@ -54,7 +53,7 @@ class Interpreter(Generic[Value]):
     def apply(self, node: Node, args: list[Value]) -> Value:
         if node.kind in REDUCTIONS:
             return self.finish(node, self.fold(node, args, 0, None))
-        return self.RULES[node.kind](self, node, *args)  # type: ignore[no-any-return]
+        return getattr(self, f"_{node.kind}")(node, *args)  # type: ignore[no-any-return]
 
     def fold(self, node: Node, args: list[Value], start: int, carry: Any) -> Any:
         """Return `carry`, which is None at first, with the terms from position `start` taken in."""

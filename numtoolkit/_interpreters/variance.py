@@ -15,7 +15,7 @@ import numpy as np
 from numtoolkit._floats.arrays import Array, Shape, Uncertainty, namespace, total
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Format
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._graph.nodes import Node
+from numtoolkit._graph.nodes import REDUCTIONS, Node
 from numtoolkit._graph.primitives import ELEMENTWISE, SELECTIONS, on_arrays
 from numtoolkit._graph.structure import (
     is_exact_where_whole,
@@ -123,12 +123,12 @@ class Variance(Interpreter[Spread]):
         return Spread(array, self._sane(self._rounding(array.astype(float), fmt)))
 
     def apply(self, node: Node, args: list[Spread]) -> Spread:
-        if node.kind not in self.RULES:
+        if node.kind in REDUCTIONS:
             return super().apply(node, args)
         value = value_of(self.xp, node, [arg.value for arg in args])
         if node.name == SETTLED:
             return Spread(value)
-        return self._settled(node, self.RULES[node.kind](self, node, value, *args))
+        return self._settled(node, getattr(self, f"_{node.kind}")(node, value, *args))
 
     def _settled(self, node: Node, result: Spread) -> Spread:
         """Return it with what the node's numerics add, and with no NaN in its variance."""
@@ -438,16 +438,6 @@ class Variance(Interpreter[Spread]):
             over(abs(a.value), abs(b.value)),
             over(a.value**2, b.value**2) if node.numerics.accumulator else None,
         )
-
-    RULES = {  # noqa: RUF012
-        "map": _map,
-        "cast": _cast,
-        "convert": _convert,
-        "scan": _scan,
-        "scatter": _scatter,
-        "argsort": _argsort,
-        "opaque": _opaque,
-    }
 
 
 class LowerVariance(Variance):
