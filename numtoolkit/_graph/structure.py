@@ -209,12 +209,9 @@ def scaled_products(nodes: Collection[Node]) -> set[Node]:
 
     Kernels often scale an operand instead, and must then round it again.
     """
-    found = set()
-    for node in nodes:
-        if node.is_map("mul", "div") and any(arg.size == 1 for arg in node.args):
-            inner = sources_of(max(node.args, key=lambda arg: arg.size))
-            found |= {one for one in inner if one.kind == "contract"}
-    return found
+    factors = (node.args for node in nodes if node.is_map("mul", "div"))
+    scaled = (max(a, b, key=lambda x: x.size) for a, b in factors if 1 in (a.size, b.size))
+    return {one for x in scaled for one in sources_of(x) if one.kind == "contract"}
 
 
 def extent(node: Node, depth: int = 5) -> tuple[float, float]:
@@ -277,7 +274,8 @@ def with_exact_low_bits(node: Node) -> Node:
 
     The products of such a hash pass 2**53, where float64 would keep just the high bits.
     """
-    if not _keeps_low_bits(node):
+    number = (number_in(node.args[1]) or 0) if node.is_map("and", "mod") else 0
+    if number <= 0 or not (number < 2**32 if node.op == "and" else 2**32 % number == 0):
         return node
     steps = [s for s in walk(node.args[:1], lambda s: not _is_modular(s)) if _is_modular(s)]
     is_long = any(
@@ -292,12 +290,6 @@ def with_exact_low_bits(node: Node) -> Node:
             args = tuple(low.get(arg) or wrapped_to(arg, _WORD) for arg in step.args)
             low[step] = wrapped_to(step.but(args=args), _WORD)
     return node.but(args=(low[node.args[0]], *node.args[1:]))
-
-
-def _keeps_low_bits(node: Node) -> bool:
-    if node.is_map("and", "mod") and (number := number_in(node.args[1])):
-        return 0 < number < 2**32 if node.op == "and" else number > 0 and 2**32 % number == 0
-    return False
 
 
 def _is_modular(node: Node) -> bool:

@@ -6,7 +6,7 @@ the keys have only one, and the halves of a rotary embedding are a fixed 2 and a
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -38,10 +38,9 @@ class Pointer:
 class Ties:
     """Nodes that depend on no input tie nothing, since a function builds them to fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Mapping[str, Array]) -> None:
         self.lengths: list[int] = []
-        self.inputs: dict[str, list[Factors]] = {}
-        self.outputs: dict[str, list[Factors]] = {}
+        self.inputs = {name: list(map(self.new, tensor.shape)) for name, tensor in inputs.items()}
         self.nodes: dict[Node, list[Factors]] = {}
         self.pointers: dict[str, Pointer] = {}
         self.fixed: list[int] = []
@@ -81,15 +80,10 @@ class Ties:
                 a, b = self.factors(a), self.factors(b)
         return (*a, *b)
 
-    def of_input(self, name: str, shape: Sequence[int]) -> list[Factors]:
-        if name not in self.inputs:
-            self.inputs[name] = [self.new(length) for length in shape]
-        return self.inputs[name]
-
     def follow(self, roots: Iterable[Node]) -> None:
         for node in walk(roots):
             if node.kind == "input":
-                self.nodes[node] = self.of_input(node.name, node.shape)
+                self.nodes[node] = self.inputs[node.name]
             elif node not in self.nodes and any(arg in self.nodes for arg in node.args):
                 self.nodes[node] = self._axes_of(node)
 
@@ -211,12 +205,8 @@ class Axes:
     def __init__(self, case: Case) -> None:
         self.case, self.arguments = case, case._trace.call.arguments
         self.floats = [n for n, t in case.inputs.items() if not format_of(t.dtype).is_integer]
-        self._ties = ties = Ties()
-        for name, tensor in case.inputs.items():
-            ties.of_input(name, tensor.shape)
-        ties.follow(case._program.outputs.values())
-        for name, node in case._program.outputs.items():
-            ties.outputs[name] = ties.nodes.get(node) or list(map(ties.new, node.shape))
+        self._ties = Ties(case.inputs)
+        self._ties.follow(case._program.outputs.values())
         if case._is_backward:
             self._tie_gradients()
         self._tie_twins()
@@ -228,9 +218,12 @@ class Axes:
     def _settle(self) -> None:
         """Read the ties so far. `free` has the factors that are worth trying at other lengths."""
         case, ties = self.case, self._ties
-        self.lengths = tuple(ties.lengths)
         self.inputs = {name: list(map(ties.factors, own)) for name, own in ties.inputs.items()}
-        self.outputs = {name: list(map(ties.factors, own)) for name, own in ties.outputs.items()}
+        self.outputs = {
+            name: list(map(ties.factors, ties.nodes.get(node) or map(ties.new, node.shape)))
+            for name, node in case._program.outputs.items()
+        }
+        self.lengths = tuple(ties.lengths)
         self.pointers = {
             n: Pointer(ties.factors(p.axis), p.is_count) for n, p in ties.pointers.items()
         }

@@ -57,11 +57,6 @@ class Candidate:
         mixed.sort(key=lambda factor: -axes.lengths[factor])
         return cls(axes, output, case.inputs, apart, tuple(mixed), tuple(map(range, axes.lengths)))
 
-    def for_running(self) -> "Candidate":
-        """Return it apart from the dump's output, and with printed inputs taken as exact."""
-        inputs = {name: native(tensor) for name, tensor in self.inputs.items()}
-        return replace(self, inputs=inputs, is_recorded=False)
-
     @cached_property
     def lengths(self) -> Shape:
         return tuple(map(len, self.kept))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import format_of
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._shrinking.candidate import Candidate, Positions, bits_of, standing_out, widened
@@ -124,41 +125,41 @@ def _level(shrinker: Shrinker, name: str) -> None:
             _fill(shrinker, name, float(filler))
 
 
+def _set(shrinker: Shrinker, name: str, places: Array, values: Array, description: str) -> bool:
+    """Offer the input with the nearest that it holds to these values, at some flat places."""
+    tensor = shrinker.smallest.inputs[name].copy()
+    fmt = format_of(tensor.dtype)
+    tensor.reshape(-1)[places] = encode(round_to(np.asarray(values), fmt), fmt)
+    return shrinker.consider(shrinker.smallest.with_input(name, tensor), description)
+
+
 def _fill(shrinker: Shrinker, name: str, filler: float) -> None:
-    value = _stored(np.asarray(filler), shrinker.smallest.inputs[name])
     start = widened(shrinker.smallest.inputs[name])
     left = np.flatnonzero((start != 0) & (start != filler))
 
     def remove(run: slice) -> bool:
         nonlocal left
-        tensor = shrinker.smallest.inputs[name].copy()
-        tensor.flat[left[run]] = value
-        description = f"set values of {name} to {filler:g}"
-        if accepted := shrinker.consider(shrinker.smallest.with_input(name, tensor), description):
+        if is_set := _set(shrinker, name, left[run], filler, f"set values of {name} to {filler:g}"):
             left = np.delete(left, run)
-        return accepted
+        return is_set
 
     _remove_runs(lambda: len(left), remove)
 
 
 def _simplify_each(shrinker: Shrinker, name: str) -> None:
     """Bring values near 1 and to few bits: all together, and then each if they are few."""
-    everywhere = np.ones(shrinker.smallest.inputs[name].shape, bool)
-    _simplify(shrinker, name, everywhere)
+    _simplify(shrinker, name, slice(None))
     distinct = _distinct(shrinker, name)
     for pattern in distinct if 1 < len(distinct) <= _FEW else ():
-        _simplify(shrinker, name, bits_of(shrinker.smallest.inputs[name]) == pattern)
+        _simplify(shrinker, name, bits_of(shrinker.smallest.inputs[name]).ravel() == pattern)
 
 
-def _simplify(shrinker: Shrinker, name: str, where: np.ndarray) -> None:
+def _simplify(shrinker: Shrinker, name: str, places: Array) -> None:
     def offer(values: np.ndarray) -> bool:
-        tensor = shrinker.smallest.inputs[name].copy()
-        tensor[where] = _stored(values, tensor)
-        candidate = shrinker.smallest.with_input(name, tensor)
-        return shrinker.consider(candidate, f"simplified the values of {name}")
+        return _set(shrinker, name, places, values, f"simplified the values of {name}")
 
     def current() -> np.ndarray:
-        return widened(shrinker.smallest.inputs[name][where])
+        return widened(shrinker.smallest.inputs[name].ravel()[places])
 
     for change in _CHANGES:
         offer(change(current()))
@@ -179,13 +180,7 @@ def _up_from_one(values: np.ndarray) -> np.ndarray:
         return np.where(values == 0, 0, values - values.min(where=values != 0, initial=np.inf) + 1)
 
 
-_CHANGES: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
-    lambda values: (values != 0).astype(np.float64),
-    np.sign,
-    np.abs,
-    _near_one,
-    _up_from_one,
-)
+_CHANGES = (lambda values: 1.0 * (values != 0), np.sign, np.abs, _near_one, _up_from_one)
 
 
 def _shortened(values: np.ndarray, bits: int) -> Iterator[np.ndarray]:
@@ -200,11 +195,6 @@ def _shortened(values: np.ndarray, bits: int) -> Iterator[np.ndarray]:
 def _distinct(shrinker: Shrinker, name: str) -> np.ndarray:
     tensor = shrinker.smallest.inputs[name]
     return np.unique(bits_of(tensor)[tensor.astype(bool)])
-
-
-def _stored(values: np.ndarray, like: np.ndarray) -> np.ndarray:
-    fmt = format_of(like.dtype)
-    return np.asarray(encode(round_to(values, fmt), fmt))
 
 
 def _remove_runs(count: Callable[[], int], remove: Callable[[slice], bool]) -> None:

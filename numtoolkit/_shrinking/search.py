@@ -16,9 +16,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._importers.tracing import named_leaves
 from numtoolkit._measure.check import check_case
 from numtoolkit._results.bisection import Bisection, Cut, Neighbour, Survivor
-from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._search.causes import shows_again
 from numtoolkit._search.investigate import investigate_case
 from numtoolkit._shrinking import passes
 from numtoolkit._shrinking.candidate import (
@@ -28,7 +26,6 @@ from numtoolkit._shrinking.candidate import (
     is_portable,
     live,
     modelled,
-    recorded,
     standing_out,
 )
 from numtoolkit._shrinking.shrinker import Best, OutOfBudget, Shrinker
@@ -51,7 +48,7 @@ def shrink(
 ) -> Bisection:
     """Return the smallest case found. `finding` is the case's own, if known.
 
-    `seconds` start once the cause is known. `on_step` is told the best so far after every call.
+    `seconds` start once the cause is known. `on_step` is told the best so far after each try.
     A KeyboardInterrupt, from it or from the user, ends the search and keeps that.
     """
     spent, varies = 0, False
@@ -61,49 +58,34 @@ def shrink(
     if finding.cause is None:
         raise InputError(_nothing_to_bisect(case, finding, kernel))
 
-    original, output = finding.case, finding._check._failing
-    shrinker = Shrinker(
-        Best(Candidate.of(original, output), finding._check),
-        recorded,
-        lambda check: output in check._outputs and shows_again(finding, check, output),
-        calls - min(_KEPT_BACK, calls // 10),
-        time.monotonic() + seconds,
-        on_step,
-        calls=spent,
-        attempts=_REPEATS if varies else 1,
-    )
-
-    def search() -> None:
-        if kernel is None:
-            _shrink_dump(shrinker, finding)
-        else:
-            shrinker.run_with(partial(live, kernel))
-            passes.run_all(shrinker)
-
+    uncut = Best(Candidate.of(finding.case, finding._check._failing), finding._check)
+    limits = calls - min(_KEPT_BACK, calls // 10), time.monotonic() + seconds
+    shrinker = Shrinker(finding, uncut, *limits, on_step, spent, _REPEATS if varies else 1)
     stopped_by: Any = None
-    neighbour, uncut, shows_it = None, shrinker.best, partial(_shows_the_cause, finding)
+    neighbour = None
     try:
         try:
-            search()
+            _search(shrinker, kernel)
             # Trying one cause is quick, and seldom ends on a case that another explains better.
-            if shrinker.best.steps and not shows_it(shrinker.best.check):
-                shrinker.start_again(uncut, shows_it)
-                search()
+            if shrinker.best.steps and not shrinker.shows_the_cause(shrinker.best.check):
+                shrinker.start_again(uncut)
+                _search(shrinker, kernel)
         except OutOfBudget as budget:
             (stopped_by,) = budget.args
         shrinker.most_calls = calls
-        can_run = not shrinker.smallest.is_recorded
-        if can_run and (kernel is not None or shrinker.best.check.case._is_modelled):
+        is_modelled = shrinker.best.check.case._is_modelled and not shrinker.smallest.is_recorded
+        if kernel is not None or is_modelled:
             with suppress(OutOfBudget):
-                neighbour = _nearest_passing(shrinker)
+                tried = ((why, shrinker.passing(c)) for c, why in _neighbours(shrinker.smallest))
+                neighbour = next((Neighbour(why, case) for why, case in tried if case), None)
     except KeyboardInterrupt:
         stopped_by = "interrupt"
 
     best = shrinker.best
-    smallest = _marked(best.check.case, finding) if best.steps else best.check.case
+    smallest = shrinker.marked(best.check.case) if best.steps else best.check.case
     return Bisection(
         case=smallest,
-        original=original,
+        original=finding.case,
         cause=finding.cause,
         method="kernel" if kernel is not None else "model" if smallest._is_modelled else "rows",
         calls=shrinker.calls,
@@ -120,23 +102,11 @@ def shrink(
     )
 
 
-def _marked(case: Case, finding: Investigation) -> Case:
-    """Return the case with the cause that the whole showed, since a few numbers fit several."""
-    if finding.support not in ("replayed", "fits"):
-        return case
-    return case._replace(origin=case.origin | {"bisected_for": finding.cause})
-
-
-def _shows_the_cause(finding: Investigation, check: Check) -> bool:
-    """Return whether a search of every cause names the original's."""
-    if finding.cause == "unexplained":
-        return True
-    found = investigate_case(_marked(check.case, finding), None, None, False)
-    return found.cause in {*finding.causes, *(other.cause for other in finding.alternatives)}
-
-
-def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
-    shrinker.run = recorded
+def _search(shrinker: Shrinker, kernel: Kernel | None) -> None:
+    if kernel is not None:
+        shrinker.run_with(partial(live, kernel))
+        passes.run_all(shrinker)
+        return
     passes.isolate_row(shrinker)
     if (row := shrinker.smallest).elements > LARGEST_COPIED:
         return
@@ -148,6 +118,7 @@ def _shrink_dump(shrinker: Shrinker, finding: Investigation) -> None:
         if factor in sum(row.axes.outputs[row.output], ()):
             passes.shorten(shrinker, factor)
             passes.thin(shrinker, factor)
+    finding = shrinker.finding
     model, check = finding._model, finding._check
     is_exact = finding.cause != "unexplained" and not finding._is_fingerprint
     is_wanted = is_exact and check.outside and check._output == row.output
@@ -195,13 +166,6 @@ def _nothing_to_bisect(case: Case, finding: Investigation, kernel: Kernel | None
             "that it is the same build and device, or leave the kernel out to bisect the dump."
         )
     return f"{refusal} If a test rejects it, nt.investigate audits that test's tolerance."
-
-
-def _nearest_passing(shrinker: Shrinker) -> Neighbour | None:
-    for candidate, description in _neighbours(shrinker.smallest):
-        if (case := shrinker.passing(candidate)) is not None:
-            return Neighbour(description, case)
-    return None
 
 
 def _neighbours(failing: Candidate) -> Iterator[tuple[Candidate, str]]:
