@@ -44,11 +44,13 @@ def dot(
 
     NaN and infinities spread as in IEEE 754, and a sum past the accumulator's range is infinite.
     """
-    if unit.rule == "interleaved":  # the operands are widened first, which normalises subnormals
-        formats = FLOAT16, FLOAT16
-    if unit.rule == "pairwise":
-        left, right = map(_flushed, (left, right), formats)
     left, right = padded(left, unit.block), padded(right, unit.block)
+    if unit.rule == "interleaved":  # the operands are widened first, which normalises subnormals
+        formats, places = (FLOAT16, FLOAT16), np.arange(len(left))
+        alternate_pairs = np.lexsort((places % 4 // 2, places // unit.block))
+        left, right = left[alternate_pairs], right[alternate_pairs]
+    elif unit.rule == "pairwise":
+        left, right = map(_flushed, (left.astype(np.float32), right.astype(np.float32)), formats)
     total = np.zeros(np.broadcast_shapes(left.shape[1:], right.shape[1:])) + start
     add_block = getattr(_Adder(unit, accumulator), unit.rule)
     with np.errstate(all="ignore"):
@@ -71,7 +73,9 @@ def add(total: np.ndarray, term: np.ndarray, fmt: Format = FLOAT32) -> np.ndarra
 
 
 def _flushed(values: np.ndarray, fmt: Format = FLOAT32) -> np.ndarray:
-    return np.where(abs(values) < fmt.smallest_normal, 0, values)
+    """Return them with zero written over each subnormal."""
+    values[abs(values) < fmt.smallest_normal] = 0
+    return values
 
 
 def _exponents(values: np.ndarray, fmt: Format) -> np.ndarray:
@@ -125,9 +129,9 @@ class _Adder:
 
     def interleaved(self, terms: Array, exponents: Array, total: Array) -> Array:
         """Two float16 blocks, of alternate pairs of products, and then an ordinary addition."""
-        in_first, partial = np.arange(self.unit.block) % 4 < 2, np.zeros_like(total)
-        for half in (in_first, ~in_first):
-            partial = self.fused(terms[half], exponents[half], partial)
+        partial = np.zeros_like(total)
+        for half in zip(np.split(terms, 2), np.split(exponents, 2), strict=True):
+            partial = self.fused(*half, partial)
         return add(total, partial, self.accumulator)
 
     def grouped(self, terms: Array, exponents: Array, total: Array) -> Array:
@@ -137,7 +141,7 @@ class _Adder:
 
     def pairwise(self, terms: Array, exponents: Array, total: Array) -> Array:
         """CDNA2: a float32 tree and then the total, with every subnormal flushed."""
-        terms = _flushed(terms.astype(np.float32))
+        terms = _flushed(terms)
         while len(terms) > 1:
             terms = _flushed(terms[0::2] + terms[1::2])
         return _flushed(_flushed(total.astype(np.float32)) + terms[0]).astype(np.float64)
