@@ -1,5 +1,6 @@
-"""Operations that take several nodes, written once for every importer."""
+"""Products, layers and other operations of several nodes, written once for every importer."""
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -11,14 +12,17 @@ from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build
 from numtoolkit._graph.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast, walk
-from numtoolkit._graph.primitives import ELEMENTWISE, JOINS
+from numtoolkit._graph.primitives import ELEMENTWISE
 from numtoolkit._graph.structure import is_held_by, is_typed_as, is_within
 
 Labels = Sequence[Hashable]
+# How a window moves along an axis: its stride, the padding at both ends, and its dilation.
+Sweep = tuple[int, Sequence[int], int]
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by the libraries' names for the approximations
 _ARGUMENT = "@argument"
 
 
-def einsum(a: Node, a_labels: Labels, b: Node, b_labels: Labels, result: Labels) -> Node:
+def product(a: Node, a_labels: Labels, b: Node, b_labels: Labels, result: Labels) -> Node:
     """A product of two operands, with a label for each axis. None repeats within an operand."""
     summed = [label for label in dict.fromkeys([*a_labels, *b_labels]) if label not in result]
     joint = [*result, *summed]
@@ -31,7 +35,7 @@ def dot_general(a: Node, b: Node, paired: Mapping[int, int], batch: Sequence[int
     """Return a product that sums over each axis of `b` and its pair in `a`, but for `batch`."""
     labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
     free = [label for label in (*range(a.ndim), *labels) if label not in paired.values()]
-    return einsum(a, range(a.ndim), b, labels, [*batch, *free])
+    return product(a, range(a.ndim), b, labels, [*batch, *free])
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -41,7 +45,47 @@ def matmul(a: Node, b: Node) -> Node:
     rows, columns = ["m"][: a.ndim - 1], ["n"][: b.ndim - 1]
     batch = [range(2 - x.ndim, 0) for x in (a, b)]
     result = [*max(batch, key=len), *rows, *columns]
-    return einsum(a, [*batch[0], *rows, "k"], b, [*batch[1], "k", *columns], result)
+    return product(a, [*batch[0], *rows, "k"], b, [*batch[1], "k", *columns], result)
+
+
+def einsum(subscripts: str, *operands: Node) -> Node:
+    """Return `np.einsum`, as products of two operands in the order that NumPy finds cheapest."""
+    shapes = (np.broadcast_to(0.0, x.shape) for x in operands)
+    (_, *steps), report = np.einsum_path(subscripts, *shapes, optimize=("greedy", 1 << 62))
+    # Its first line has the subscripts in full: with the result, and letters for an ellipsis.
+    given, result = report.split()[2].split("->")
+    terms = list(map(_without_repeats, operands, given.split(",")))
+    for step in steps:
+        joined = [terms.pop(place) for place in sorted(step, reverse=True)]
+        while len(joined) > 1:
+            a, b = joined.pop(), joined.pop()
+            needed = result + "".join(labels for _, labels in terms + joined)
+            kept = "".join(label for label in dict.fromkeys(needed) if label in a[1] + b[1])
+            joined.append((product(*a, *b, kept), kept))
+        terms += joined
+    ((x, labels),) = terms
+    x = reduce("sum", x, [axis for axis, label in enumerate(labels) if label not in result])
+    return build.arranged(x, labels, result)
+
+
+def _without_repeats(x: Node, labels: str) -> tuple[Node, str]:
+    for axis, label in enumerate(labels):
+        if (first := labels.index(label)) < axis:
+            diagonal = build.gather(x, build.positions(x.shape[axis], first, x.ndim), axis)
+            return _without_repeats(squeeze(diagonal, axis), labels[:axis] + labels[axis + 1 :])
+    return x, labels
+
+
+def times(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def gemm(ab: Node, bias: Node | None, alpha: float, beta: float) -> Node:
+    return times(ab, alpha) + times(bias, beta) if bias and beta else times(ab, alpha)
+
+
+def sum_of(op: str, x: Node, axes: Axes, keep: bool) -> Node:
+    return reduce("sum", apply(op, x), axes, keep)
 
 
 def mean(x: Node, axes: Axes = None, keep: bool = True) -> Node:
@@ -52,6 +96,19 @@ def variance(x: Node, axes: Axes = None, keep: bool = True, correction: float = 
     count = math.prod(x.shape[axis] for axis in build.axes_of(x, axes))
     squares = reduce("sum", apply("square", x - mean(x, axes)), axes, keep)
     return squares / max(count - correction, 0)
+
+
+def per_channel(x: Node, scale: Node | None = None, bias: Node | None = None) -> Node:
+    x = x if scale is None else x * build.along(scale, 1, x.ndim)
+    return x if bias is None else x + build.along(bias, 1, x.ndim)
+
+
+def normalised(x: Node, axes: Axes, eps: float, centred: bool = True) -> list[Node]:
+    """Return `x` normalised, its mean, and the reciprocal of its deviation."""
+    centre = mean(x, axes)
+    x = x - centre if centred else x
+    inverse = apply("rsqrt", mean(apply("square", x), axes) + eps)
+    return [x * inverse, centre, inverse]
 
 
 def batch_norm(
@@ -97,48 +154,17 @@ def logsumexp(x: Node, axes: Axes, keep: bool = True) -> Node:
     return result if keep else squeeze(result, axes)
 
 
+def softmax_gradient(grad: Node, y: Node, axis: int, *_: Any) -> Node:
+    return y * (grad - reduce("sum", grad * y, axis))
+
+
+def log_softmax_gradient(grad: Node, y: Node, axis: int, *_: Any) -> Node:
+    return grad - apply("exp", y) * reduce("sum", broadcast(grad, y.shape), axis)
+
+
 def triangle(x: Node, diagonal: int, lower: bool) -> Node:
     rows, columns = build.positions(x.shape[-2], 0, 2), build.positions(x.shape[-1], 1, 2)
     return apply("where", columns <= rows + diagonal if lower else columns >= rows + diagonal, x, 0)
-
-
-def wrapped(index: Node, length: int) -> Node:
-    """Return an index in which negative numbers count from the end."""
-    is_positive = is_within(index, 0, math.inf)
-    return index if is_positive else apply("where", index < 0, index + length, index)
-
-
-def _flat_index(x: Node, indices: Sequence[Node]) -> tuple[Node, Node]:
-    flat = wrapped(indices[0], x.shape[0])
-    for index, length in zip(indices[1:], x.shape[1:], strict=False):
-        flat = flat * length + wrapped(index, length)
-    return reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])), flat
-
-
-def pick(x: Node, indices: Sequence[Node]) -> Node:
-    """`x[i, j, ...]`, for indices into the leading axes that broadcast together."""
-    return build.take(*_flat_index(x, indices), 0)
-
-
-def put_along(x: Node, index: Node, values: Operand, axis: int, op: str | None) -> Node:
-    """`x` with values sent along `axis`: combined by a reduction, or else the last one written."""
-    axis, length = axis % x.ndim, x.shape[axis]
-    if op is not None:
-        return apply(JOINS[op], x, build.scatter(op, values, index, axis, length))  # type: ignore[arg-type]
-    if not index.size:
-        return x
-    order = build.positions(index.shape[axis], axis, x.ndim)
-    writer = build.scatter("max", order, index, axis, length)
-    sent = broadcast(values, build.with_length(x.shape, axis, index.shape[axis]))
-    return apply("where", writer < 0, x, build.gather(sent, apply("maximum", writer, 0), axis))
-
-
-def put(x: Node, indices: Sequence[Node], values: Operand, op: str | None = None) -> Node:
-    """`x[i, j, ...] = values`, or `+=` and its like, with indices as for `pick`."""
-    rows, flat = _flat_index(x, indices)
-    sent = reshape(broadcast(values, (*flat.shape, *rows.shape[1:])), (flat.size, *rows.shape[1:]))
-    index = build.along(reshape(flat, (flat.size,)), 0, rows.ndim)
-    return reshape(put_along(rows, index, sent, 0, op), x.shape)
 
 
 def dilated(x: Node, axis: int, gap: int, fill: Operand = 0.0) -> Node:
@@ -150,47 +176,32 @@ def dilated(x: Node, axis: int, gap: int, fill: Operand = 0.0) -> Node:
     return build.pad(merged, axis, 0, -gap)
 
 
-def convolution(
-    x: Node,
-    weight: Node,
-    strides: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-    groups: int = 1,
-) -> Node:
+def convolution(x: Node, weight: Node, sweeps: Sequence[Sweep], groups: int) -> Node:
     """`x` is (batch, channels, ...) and `weight` is (filters, channels / groups, ...)."""
-    sizes, spatial = weight.shape[2:], range(weight.ndim - 2)
     x = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     grouped = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
-    places, taps = ([(role, axis) for axis in spatial] for role in ("place", "tap"))
+    places, taps = ([(role, axis) for axis in range(len(sweeps))] for role in ("place", "tap"))
     paired = [label for pair in zip(places, taps, strict=True) for label in pair]
-    for axis, (before, after) in enumerate(padding, 3):
+    for axis, (_, (before, after), _) in enumerate(sweeps, 3):
         x = build.pad(x, axis, before, after)
-    for place, (size, stride, dilation) in enumerate(zip(sizes, strides, dilations, strict=True)):
-        axis = 3 + 2 * place  # which becomes two: the window, and the tap within it
+    for place, (stride, _, dilation) in enumerate(sweeps):
+        # The axis becomes two: the window, and the tap within it.
+        axis, size = 3 + 2 * place, weight.shape[2 + place]
         starts = np.arange(0, x.shape[axis] - dilation * (size - 1), stride)
         x = build.take(x, starts[:, None] + dilation * np.arange(size), axis)
-    out = einsum(x, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
+    out = product(x, [*"bgc", *paired], grouped, [*"gfc", *taps], [*"bgf", *places])
     return reshape(out, (out.shape[0], weight.shape[0], *out.shape[3:]))
 
 
-def transposed_convolution(
-    x: Node,
-    weight: Node,
-    strides: Sequence[int],
-    padding: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-    groups: int = 1,
-) -> Node:
-    """`weight` is (channels, filters / groups, ...), and `padding` is cut from the result."""
+def transposed_convolution(x: Node, weight: Node, sweeps: Sequence[Sweep], groups: int) -> Node:
+    """`weight` is (channels, filters / groups, ...), and the padding is cut from the result."""
     channels, filters, *sizes = weight.shape
     weight = build.transpose(reshape(weight, (groups, channels // groups, filters, *sizes)), 1, 2)
-    weight = reshape(weight, (groups * filters, channels // groups, *sizes))
-    for axis, stride in enumerate(strides, 2):
-        x, weight = dilated(x, axis, stride - 1), build.sliced(weight, axis, slice(None, None, -1))
-    reaches = (dilation * (size - 1) for size, dilation in zip(sizes, dilations, strict=True))
-    full = [(n - before, n - after) for n, (before, after) in zip(reaches, padding, strict=True)]
-    return convolution(x, weight, [1] * len(sizes), full, dilations, groups)
+    weight, full = reshape(weight, (groups * filters, channels // groups, *sizes)), []
+    for axis, (stride, ends, dilation) in enumerate(sweeps, 2):
+        x, weight = dilated(x, axis, stride - 1), flipped(weight, axis)
+        full.append((1, [dilation * (weight.shape[axis] - 1) - n for n in ends], dilation))
+    return convolution(x, weight, full, groups)
 
 
 def truth(x: Operand) -> Node:
@@ -275,6 +286,21 @@ def flipped(x: Node, axes: Axes) -> Node:
     return x
 
 
+def scanned(op: build.Reduction, x: Node, axis: int, reverse: bool) -> Node:
+    turned = [axis] if reverse else []
+    return flipped(build.scan(op, flipped(x, turned), axis), turned)
+
+
+def split(x: Node, sizes: Sequence[int], axis: int) -> list[Node]:
+    ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
+    return [build.sliced(x, axis, slice(*part)) for part in ends]
+
+
+def flattened(x: Node, start: int = 0) -> Node:
+    """Return `x` with its axes from `start` on as one."""
+    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:])))
+
+
 def stacked(parts: Sequence[Node], axis: int) -> Node:
     return build.concatenate([build.unsqueeze(part, axis) for part in parts], axis)
 
@@ -287,10 +313,9 @@ def repeated(x: Node, axis: int, times: int) -> Node:
 
 
 def tiled(x: Node, repeats: Sequence[int]) -> Node:
-    """As `np.tile`, with a count for every axis."""
-    shape = (1,) * (len(repeats) - x.ndim) + x.shape
-    apart = reshape(x, [n for length in shape for n in (1, length)])
-    pairs = list(zip(repeats, shape, strict=True))
+    """As `np.tile`."""
+    pairs = list(itertools.zip_longest(repeats[::-1], x.shape[::-1], fillvalue=1))[::-1]
+    apart = reshape(x, [n for _, length in pairs for n in (1, length)])
     spread = broadcast(apart, [n for pair in pairs for n in pair])
     return reshape(spread, [count * length for count, length in pairs])
 
@@ -301,12 +326,23 @@ def nan_first(x: Node, descending: bool = True) -> Node:
     return apply("where", apply("same", x, x), keys, -math.inf)
 
 
+def ordered(
+    x: Node, axis: int, count: int | None, falling: bool, ties: build.Ties, has_nan: bool = True
+) -> list[Node]:
+    """Return the first `count` values in order, and their positions. NaN is the largest."""
+    if not x.ndim:
+        return [x, as_node(0)]
+    keys = x if not falling else nan_first(x) if has_nan else -x
+    order = build.argsort(keys, axis, count, ties)
+    return [build.gather(x, order, axis), order]
+
+
 def position_of(
     op: str, x: Node, axis: int | None = None, keep: bool = False, ties: build.Ties = "any"
 ) -> Node:
     """Of the "max" or "min". NaN beats every number."""
     if axis is None or not x.ndim:
-        return reshape(position_of(op, reshape(x, (x.size,)), 0), (1,) * x.ndim if keep else ())
+        return reshape(position_of(op, flattened(x), 0), (1,) * x.ndim if keep else ())
     first = build.argsort(nan_first(x, op == "max"), axis, 1, ties)
     return first if keep else squeeze(first, axis)
 

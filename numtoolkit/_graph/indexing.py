@@ -7,24 +7,62 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
-from numtoolkit._graph.primitives import IDENTITY
+from numtoolkit._graph import build
+from numtoolkit._graph.composites import Sweep, flattened, position_of
+from numtoolkit._graph.nodes import Node, Operand, apply, broadcast, constant, permute
+from numtoolkit._graph.primitives import IDENTITY, JOINS
+from numtoolkit._graph.structure import is_within
 
 Indices = Sequence[Node | None]  # for the leading axes; None takes one whole
-PADDING, _BEYOND = -1, -2  # the taps that pick no element: in the padding, and past it
+_PADDING, _BEYOND = -1, -2  # the taps that pick no element: in the padding, and past it
+
+
+def wrapped(index: Node, length: int) -> Node:
+    """Return an index in which negative numbers count from the end."""
+    is_positive = is_within(index, 0, math.inf)
+    return index if is_positive else apply("where", index < 0, index + length, index)
 
 
 def indexed(x: Node, indices: Indices) -> Node:
-    order, given, result = _fronted(x, indices)
-    return permute(composites.pick(permute(x, order), given), result)
+    rows, flat, _, result = _as_rows(x, indices)
+    return permute(build.take(rows, flat, 0), result)
 
 
 def assigned(x: Node, indices: Indices, values: Node, op: str | None = None) -> Node:
     """`x[indices] = values`, or their combination by the reduction `op`."""
-    order, given, result = _fronted(x, indices)
+    rows, flat, order, result = _as_rows(x, indices)
     sent = build.arranged(broadcast(values, indexed(x, indices).shape), result, sorted(result))
-    return build.arranged(composites.put(permute(x, order), given, sent, op), order, range(x.ndim))
+    sent = build.reshape(sent, (flat.size, *rows.shape[1:]))
+    rows = put_along(rows, build.along(flattened(flat), 0, rows.ndim), sent, 0, op)
+    return build.arranged(build.reshape(rows, permute(x, order).shape), order, range(x.ndim))
+
+
+def _as_rows(x: Node, indices: Indices) -> tuple[Node, Node, list[int], list[int]]:
+    """Return `x` with its indexed axes first and as one, and the index into that axis.
+
+    Then come the order that puts those axes first, and the order of the result's axes.
+    """
+    given = {axis: wrapped(index, x.shape[axis]) for axis, index in enumerate(indices) if index}
+    axes, others = list(given), [axis for axis in range(x.ndim) if axis not in given]
+    flat = functools.reduce(lambda flat, a: flat * x.shape[a] + given[a], axes[1:], given[axes[0]])
+    shape = math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others)
+    ahead = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # neighbours keep their place
+    rest = range(flat.ndim, flat.ndim + len(others))
+    result = [*rest[:ahead], *range(flat.ndim), *rest[ahead:]]
+    return build.reshape(permute(x, axes + others), shape), flat, axes + others, result
+
+
+def put_along(x: Node, index: Node, values: Operand, axis: int, op: str | None) -> Node:
+    """`x` with values sent along `axis`: combined by a reduction, or else the last one written."""
+    axis, length = axis % x.ndim, x.shape[axis]
+    if op is not None:
+        return apply(JOINS[op], x, build.scatter(op, values, index, axis, length))  # type: ignore[arg-type]
+    if not index.size:
+        return x
+    order = build.positions(index.shape[axis], axis, x.ndim)
+    writer = build.scatter("max", order, index, axis, length)
+    sent = broadcast(values, build.with_length(x.shape, axis, index.shape[axis]))
+    return apply("where", writer < 0, x, build.gather(sent, apply("maximum", writer, 0), axis))
 
 
 def spliced(x: Node, part: Node, axis: int, start: int) -> Node:
@@ -38,20 +76,9 @@ def spliced(x: Node, part: Node, axis: int, start: int) -> Node:
     return build.concatenate([*before, part, *after], axis)
 
 
-def _fronted(x: Node, indices: Indices) -> tuple[list[int], list[Node], list[int]]:
-    """The order that puts the indexed axes first, their indices, and the result's own order."""
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    given = [index for index in indices if index is not None]
-    count = len(np.broadcast_shapes(*(index.shape for index in given)))
-    ahead = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # neighbours keep their place
-    rest = range(count + ahead, count + x.ndim - len(axes))
-    result = [*range(count, count + ahead), *range(count), *rest]
-    return [*axes, *(axis for axis in range(x.ndim) if axis not in axes)], given, result
-
-
-def moved(x: Node, picks: np.ndarray) -> Node:
+def moved(x: Node, picks: Node | np.ndarray) -> Node:
     """Return the elements with these numbers, counted in row-major order from 1. 0 gives a zero."""
-    return build.take(build.pad(build.reshape(x, (x.size,)), 0, 1, 0), picks, 0)
+    return build.take(build.pad(flattened(x), 0, 1, 0), picks, 0)
 
 
 def cut_to(x: Node, shape: Sequence[int], but: int | None = None) -> Node:
@@ -66,20 +93,19 @@ def scattered(x: Node, index: Node, values: Node, along: int, op: str | None) ->
         if axis != along % x.ndim and length < x.shape[axis]:
             part = scattered(build.sliced(x, axis, slice(length)), index, values, along, op)
             return spliced(x, part, axis, 0)
-    return composites.put_along(x, index, values, along, op)
+    return put_along(x, index, values, along, op)
 
 
-def sliding(
-    length: int, size: int, stride: int, ends: Sequence[int], dilation: int, ceil_mode: bool = False
-) -> np.ndarray:
-    """Return the taps of windows along an axis that is padded by `ends`.
+def sliding(length: int, size: int, sweep: Sweep, ceil_mode: bool = False) -> np.ndarray:
+    """Return the taps of windows along an axis.
 
     With `ceil_mode`, a last window may hang over the padding, but must start before it.
     """
+    stride, ends, dilation = sweep
     last = length + ends[1] - dilation * (size - 1) - 1
     starts = np.arange(-ends[0], last + (stride if ceil_mode else 1), stride)
     taps = starts[(starts <= last) | (starts < length), None] + dilation * np.arange(size)
-    inside = np.where((taps >= 0) & (taps < length), taps, PADDING)
+    inside = np.where((taps >= 0) & (taps < length), taps, _PADDING)
     return np.where(taps < length + ends[1], inside, _BEYOND)
 
 
@@ -88,57 +114,41 @@ def adaptive(length: int, count: int) -> np.ndarray:
     starts = np.arange(count) * length // count
     stops = -(-np.arange(1, count + 1) * length // count)
     taps = starts[:, None] + np.arange((stops - starts).max())
-    return np.where(taps < stops[:, None], taps, PADDING)
+    return np.where(taps < stops[:, None], taps, _PADDING)
 
 
 @dataclass(frozen=True)
 class Pool:
-    axes: Sequence[int]
-    taps: Sequence[np.ndarray]  # for each of `axes`, a row of positions for each window
+    x: Node
+    taps: Sequence[np.ndarray]  # for each of its last axes, a row of positions for each window
 
-    def reduced(self, op: build.Reduction, x: Node) -> Node:
-        found = self._windows(self._last(x), IDENTITY[op])
-        return self._back(build.reduce(op, found, -1, keep=False))
+    def reduced(self, op: build.Reduction) -> Node:
+        return build.reduce(op, self._windows(self.x, IDENTITY[op]), -1, keep=False)
 
-    def mean(self, x: Node, counts_padding: bool = False) -> Node:
-        counts = [(taps >= (PADDING if counts_padding else 0)).sum(1) for taps in self.taps]
+    def mean(self, counts_padding: bool = False) -> Node:
+        counts = [(taps >= (_PADDING if counts_padding else 0)).sum(1) for taps in self.taps]
         sizes = functools.reduce(np.multiply.outer, counts)
-        divisor = constant(sizes) if np.ptp(sizes) else float(sizes.max())
-        return apply("div", self.reduced("sum", x), divisor)
+        return self.reduced("sum") / (constant(sizes) if np.ptp(sizes) else float(sizes.max()))
 
-    def positions(self, op: build.Reduction, x: Node) -> Node:
+    def positions(self, op: build.Reduction) -> Node:
         """Of each window's first "max" or "min", counted over the pooled axes as one."""
-        x = self._last(x)
-        found = self._windows(x, IDENTITY[op])
-        places = self._windows(build.flat_positions(x.shape[-len(self.axes) :]), 0)
-        chosen = composites.position_of(op, found, -1, keep=True, ties="first")
-        picked = build.gather(broadcast(places, found.shape), chosen, -1)
-        return self._back(build.squeeze(picked, -1))
-
-    def sent_back(self, values: Node, positions: Node, shape: Sequence[int]) -> Node:
-        """The sum of the values whose `positions` are each place of a tensor of this shape."""
-        others = [length for axis, length in enumerate(shape) if axis not in self.axes]
-        pooled = [shape[axis] for axis in self.axes]
-        count = math.prod(values.shape[axis] for axis in self.axes)
-        sent, index = (build.reshape(self._last(x), (*others, count)) for x in (values, positions))
-        sums = build.scatter("sum", sent, index, -1, math.prod(pooled))
-        return self._back(build.reshape(sums, (*others, *pooled)))
-
-    def _order(self, ndim: int) -> list[int]:
-        return [*(axis for axis in range(ndim) if axis not in self.axes), *self.axes]
-
-    def _last(self, x: Node) -> Node:
-        return permute(x, self._order(x.ndim))
-
-    def _back(self, x: Node) -> Node:
-        return build.arranged(x, self._order(x.ndim), range(x.ndim))
+        found = self._windows(self.x, IDENTITY[op])
+        places = self._windows(build.flat_positions(self.x.shape[-len(self.taps) :]), 0)
+        chosen = position_of(op, found, -1, keep=True, ties="first")
+        return build.squeeze(build.gather(broadcast(places, found.shape), chosen, -1), -1)
 
     def _windows(self, x: Node, fill: float) -> Node:
         """With one more axis, the last, for the place within a window."""
-        rank, first = x.ndim, x.ndim - len(self.axes)
+        rank, first = x.ndim, x.ndim - len(self.taps)
         for axis, taps in reversed(list(enumerate(self.taps, first))):
             is_padded = int((taps < 0).any())
-            places = np.maximum(taps, PADDING) + is_padded
+            places = np.maximum(taps, _PADDING) + is_padded
             x = build.take(build.pad(x, axis, is_padded, 0, fill), places, axis)
         x = permute(x, [*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
-        return build.reshape(x, (*x.shape[:rank], math.prod(x.shape[rank:])))
+        return flattened(x, rank)
+
+
+def unpooled(rank: int, values: Node, x: Node, positions: Node) -> Node:
+    """Return the sum of the values whose `positions` are each place of the last axes of `x`."""
+    sent, index = flattened(values, -rank), flattened(positions, -rank)
+    return build.reshape(build.scatter("sum", sent, index, -1, math.prod(x.shape[-rank:])), x.shape)

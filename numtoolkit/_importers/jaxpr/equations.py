@@ -27,7 +27,7 @@ from numtoolkit._graph.nodes import (
 )
 from numtoolkit._graph.structure import number_in, softmaxes, uncast
 from numtoolkit._importers.elementwise import compared, is_long_product, stored, typed
-from numtoolkit._importers.jaxpr.rules import RULES, SAME, select
+from numtoolkit._importers.jaxpr.rules import RULES, SAME, Types, select
 from numtoolkit._importers.tracing import (
     Tracing,
     cannot_judge,
@@ -36,6 +36,20 @@ from numtoolkit._importers.tracing import (
     origin_in,
     refusal,
 )
+
+CALLS = {"jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint"}
+CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+_READ_BITS = ("bitcast_convert_type", "nextafter")
+_FOREIGN = ("pallas_call", "ffi_call", "pure_callback", "io_callback")
+_RANDOM = ("random_", "rng_", "threefry", "philox")
+_MAY_WRAP = (
+    *("add", "sub", "mul", "neg", "abs", "not", "shift_left", "integer_pow", "square"),
+    *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general", "conv_general_dilated"),
+    *("reduce_window_sum", "scatter-add", "scatter-sub", "scatter-mul"),
+)
+_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "rem")
+_STORING = ("select_n", "max", "min", "clamp", "pad", "concatenate", "stack", "scatter")
+_MOST_STEPS = 500_000  # that unrolled loops may take
 
 # A pattern is a number, a name for any node, or an op with the patterns of its operands.
 Names = dict[str, Node]
@@ -51,10 +65,9 @@ _OF_TOTAL = ("neg", ("sum", ("mul", ("mul", "grad", ("div", 1, ("square", "total
 _SOFTMAX_GRADIENT = ("mul", ("add", ("div", "grad", "total"), _OF_TOTAL), "weights")
 _TERMS = ("mul", "y", "grad")
 _CUSTOM_SOFTMAX_GRADIENT = ("add", _TERMS, ("mul", "y", ("sum", ("neg", _TERMS))))
-CALLS = {"jit", "pjit", "call", "closed_call", "remat2", "remat3", "checkpoint"}
 
 
-def whole_form(node: Node, fmt: Format) -> Node:
+def _whole_form(node: Node, fmt: Format) -> Node:
     """`node`, which JAX computes in `fmt`, or the same as fewer steps."""
     if not node.is_map("add", "mul", "sigmoid"):
         return node
@@ -88,20 +101,6 @@ def _matches(pattern: Any, node: Node, names: Names, fmt: Format) -> Iterator[Na
         for args in {inner.args, inner.args[::-1]} if inner.is_map("add", "mul") else [inner.args]:
             for first in _matches(pattern[1], args[0], {inner.op: inner} | names, fmt):
                 yield from _matches(pattern[2], args[1], first, fmt) if args[1:] else [first]
-
-
-CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
-_READ_BITS = ("bitcast_convert_type", "nextafter")
-_FOREIGN = ("pallas_call", "ffi_call", "pure_callback", "io_callback")
-_RANDOM = ("random_", "rng_", "threefry", "philox")
-_MAY_WRAP = (
-    *("add", "sub", "mul", "neg", "abs", "not", "shift_left", "integer_pow", "square"),
-    *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general", "conv_general_dilated"),
-    *("reduce_window_sum", "scatter-add", "scatter-sub", "scatter-mul"),
-)
-_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "rem")
-_STORING = ("select_n", "max", "min", "clamp", "pad", "concatenate", "stack", "scatter")
-_MOST_STEPS = 500_000  # that unrolled loops may take
 
 
 class JaxprReader:
@@ -139,24 +138,56 @@ class JaxprReader:
                 return list(getattr(self, f"_{name}")(equation, operands, origin))
             if name in SAME:
                 return operands[: len(equation.outvars)]
-            types = formats(equation, origin)
+            try:
+                types = [format_of(x.aval.dtype) for x in (*equation.invars, *equation.outvars)]
+            except (InputError, AttributeError) as error:
+                raise cannot_judge(name, "JAX", error, origin) from None
+            types, result_types = types[: len(operands)], types[len(operands) :]
             rule = RULES.get(name, lambda *_, **__: NotImplemented)
             if name in (*_STORING, *_COMPARING, "dynamic_update_slice"):
                 operands = list(map(_as_stored, operands, types))
             if name in _COMPARING:
                 operands = list(map(compared, operands))
-            found = rule(*operands, **params, types=types[: len(operands)])
-            is_long = types[-1].is_integer and type(found) is Node and is_long_product(found)
+            found = rule(*operands, **params, types=types)
+            is_long = result_types[-1].is_integer and type(found) is Node and is_long_product(found)
             if found is NotImplemented or is_long:
-                found = opaque(self._tracing, equation, operands, origin)
+                found = self._opaque(equation, operands, types, origin)
             results = found if isinstance(found, list | tuple) else [found]
-            made = zip(results, equation.outvars, types[len(operands) :], strict=True)
+            made = zip(results, equation.outvars, result_types, strict=True)
             return [self._typed(name, broadcast(x, y.aval.shape), fmt) for x, y, fmt in made]
+
+    def _opaque(self, equation: Any, operands: list[Node], types: Types, at: Origin | None) -> Any:
+        """Return the results of a primitive that has no rule, which is left to JAX to run."""
+        primitive = equation.primitive
+        if primitive.name in _FOREIGN:
+            advice = "Write the reference in JAX's own operations; a kernel cannot be its own."
+            raise refusal(f"hands its arrays to other code, by {primitive.name}", advice, at)
+
+        def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
+            given = [
+                round_to(x, fmt).astype(fmt.dtype)
+                if fmt.is_integer or not dtype
+                else x.astype(dtype)
+                for x, fmt in zip(values, types, strict=True)
+            ]
+            params = dict(equation.params)
+            if params.get("preferred_element_type") and not types[0].is_integer:
+                params["preferred_element_type"] = np.dtype(dtype)
+            with own_jax_settings():
+                results = primitive.bind(*map(jax.numpy.asarray, given), **params)
+                return [
+                    np.asarray(x) for x in (results if primitive.multiple_results else [results])
+                ]
+
+        try:
+            return self._tracing.opaque(primitive.name, run, operands, primitive.name in _READ_BITS)
+        except Exception as error:
+            raise cannot_judge(primitive.name, "JAX", error, at) from None
 
     def _typed(self, name: str, result: Node, fmt: Format) -> Node:
         if fmt.is_integer:
             return self._folded(typed(result, fmt, name in _MAY_WRAP))
-        return composites.held(whole_form(result, fmt), fmt)
+        return composites.held(_whole_form(result, fmt), fmt)
 
     def _folded(self, x: Node) -> Node:
         """A loop's counter, and whatever else is one integer that no input moves, as a number."""
@@ -299,38 +330,3 @@ def _needed(jaxpr: Any) -> list[Any]:
             live.update(map(id, equation.invars))
             needed.append(equation)
     return needed[::-1]
-
-
-def formats(equation: Any, origin: Origin | None) -> list[Format]:
-    """Of the operands, and then of the results."""
-    try:
-        return [format_of(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)]
-    except (InputError, AttributeError) as error:
-        raise cannot_judge(equation.primitive.name, "JAX", error, origin) from None
-
-
-def opaque(
-    tracing: Tracing, equation: Any, operands: Sequence[Node], origin: Origin | None
-) -> list[Node]:
-    """Return the results of a primitive that has no rule, which is left to JAX to run."""
-    primitive, types = equation.primitive, formats(equation, origin)[: len(operands)]
-    if primitive.name in _FOREIGN:
-        advice = "Write the reference in JAX's own operations; a kernel cannot be its own."
-        raise refusal(f"hands its arrays to other code, by {primitive.name}", advice, origin)
-
-    def run(dtype: Any, *values: np.ndarray) -> list[np.ndarray]:
-        given = [
-            round_to(x, fmt).astype(fmt.dtype) if fmt.is_integer or not dtype else x.astype(dtype)
-            for x, fmt in zip(values, types, strict=True)
-        ]
-        params = dict(equation.params)
-        if params.get("preferred_element_type") and not types[0].is_integer:
-            params["preferred_element_type"] = np.dtype(dtype)
-        with own_jax_settings():
-            results = primitive.bind(*map(jax.numpy.asarray, given), **params)
-            return [np.asarray(x) for x in (results if primitive.multiple_results else [results])]
-
-    try:
-        return tracing.opaque(primitive.name, run, operands, primitive.name in _READ_BITS)
-    except Exception as error:
-        raise cannot_judge(primitive.name, "JAX", error, origin) from None

@@ -6,28 +6,19 @@ NotImplemented, to leave the primitive to JAX.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, get_args
-
-import numpy as np
+from typing import Any, NamedTuple, get_args
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.indexing import Pool, sliding, spliced
-from numtoolkit._graph.nodes import NEW, Node, apply, as_node, broadcast, compact, permute
+from numtoolkit._graph.build import arranged
+from numtoolkit._graph.composites import flattened
+from numtoolkit._graph.indexing import Pool, assigned, put_along, sliding, spliced, unpooled
+from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, compact, permute
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.structure import clamped, extent, is_within, number_in
-from numtoolkit._importers import layers
-from numtoolkit._importers.elementwise import (
-    COMMON,
-    Rule,
-    converted,
-    maximum,
-    renamed,
-    shifted_left,
-    unless_zero,
-)
+from numtoolkit._importers import elementwise
+from numtoolkit._importers.elementwise import COMMON, Rule, renamed, unless_zero
 
 Types = Sequence[Format]
 
@@ -62,7 +53,7 @@ def _less(a: Node, b: Node, types: Types, **_: Any) -> Node:
 def _maximum(a: Node, b: Node, types: Types, **_: Any) -> Node:
     if -math.inf in (number_in(a), number_in(b)):
         return a if number_in(b) == -math.inf else b
-    return apply("maximum", a, b) if types[0].is_integer else maximum(a, b)
+    return apply("maximum", a, b) if types[0].is_integer else elementwise.maximum(a, b)
 
 
 def _divide(a: Node, b: Node, types: Types, **_: Any) -> Node:
@@ -109,7 +100,7 @@ def _convert(x: Node, new_dtype: Any, types: Types, **_: Any) -> Node:
         return x
     if new.is_integer and not (old.is_integer or new.is_bool):  # XLA saturates
         x = clamped(apply("where", apply("same", x, x), x, 0), int(new.lowest), int(new.largest))
-    return converted(x, old, new)
+    return elementwise.converted(x, old, new)
 
 
 def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, types: Types) -> Any:
@@ -118,8 +109,7 @@ def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, types: Ty
 
 
 def _broadcast(x: Node, shape: Any, broadcast_dimensions: Any, **_: Any) -> Node:
-    places = list(broadcast_dimensions)
-    return permute(x, [places.index(p) if p in places else NEW for p in range(len(shape))], shape)
+    return arranged(x, broadcast_dimensions, range(len(shape)))
 
 
 def _reshape(x: Node, new_sizes: Any, dimensions: Any = None, **_: Any) -> Node:
@@ -139,19 +129,16 @@ def _pad(x: Node, fill: Node, padding_config: Any, **_: Any) -> Node:
     return x
 
 
-def _reduction(op: build.Reduction, only_truths: bool = False) -> Rule:
-    def rule(x: Node, axes: Sequence[int], types: Types, **_: Any) -> Any:
-        if only_truths and not types[0].is_bool:
-            return NotImplemented
-        if not x.size and only_truths:
-            return as_node(op == "min")
-        return build.reduce(op, x, axes, keep=False)
+def _reduction(op: build.Reduction) -> Rule:
+    return lambda x, axes, **_: build.reduce(op, x, axes, keep=False)
 
-    return rule
+
+def _of_truths(combine: Rule) -> Rule:
+    return lambda x, axes, types, **_: combine(x, axes) if types[0].is_bool else NotImplemented
 
 
 def _cumulative(op: build.Reduction) -> Rule:
-    return lambda x, axis, reverse, **_: layers.scanned(op, x, axis, reverse)
+    return lambda x, axis, reverse, **_: composites.scanned(op, x, axis, reverse)
 
 
 def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> Any:
@@ -171,22 +158,16 @@ def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int, **_: 
 
 
 def _top_k(x: Node, k: int, types: Types, axis: int = -1, **_: Any) -> list[Node]:
-    return layers.ordered(x, axis, k, True, "any", has_nan=not types[0].is_integer)
+    return composites.ordered(x, axis, k, True, "any", has_nan=not types[0].is_integer)
 
 
-@dataclass(frozen=True)
-class _Picks:
+class _Picks(NamedTuple):
     """Where each element of a gather's result, or of a scatter's updates, lies in the operand."""
 
-    kept: dict[int, int]  # the operand's axes that appear whole, and their places
-    picked: list[int]  # its other axes
-    flat: Node  # the position over those as one axis, clamped
+    order: list[int]  # the operand's axes that appear whole, and then those that are picked from
+    places: list[int]  # where the former appear
+    flat: Node  # the position over the latter as one axis, clamped
     is_inside: Node | None  # None if every window is sure to be
-
-    def rows(self, x: Node) -> Node:
-        """The operand with its kept axes first, and then the picked ones as one."""
-        moved, count = permute(x, [*self.kept, *self.picked]), len(self.kept)
-        return build.reshape(moved, (*moved.shape[:count], math.prod(moved.shape[count:])))
 
 
 def _picks(x: Node, indices: Node, sizes: Sequence[int], numbers: Sequence[Any]) -> _Picks:
@@ -202,34 +183,29 @@ def _picks(x: Node, indices: Node, sizes: Sequence[int], numbers: Sequence[Any])
     for axis in picked:
         index, last = as_node(0), x.shape[axis] - sizes[axis]
         if axis in mapped:
-            index = build.selected(indices, -1, mapped.index(axis))
-            index = permute(index, [outer.index(p) if p in outer else NEW for p in range(ndim)])
+            index = arranged(build.selected(indices, -1, mapped.index(axis)), outer, range(ndim))
             tests += [] if is_within(index, 0, last) else [index >= 0, index <= last]
             index = clamped(index, 0, last)
         if sizes[axis] != 1:
             index = index + build.positions(sizes[axis], places[axis], ndim)
         flat = index if flat is None else flat * x.shape[axis] + index
     is_inside = reduce(partial(apply, "and"), tests) if tests else None
-    return _Picks(kept, picked, compact(flat or as_node(0), ndim), is_inside)
+    return _Picks([*kept, *picked], [*kept.values()], compact(flat or as_node(0), ndim), is_inside)
 
 
 def _gather(
     x: Node, indices: Node, dimension_numbers: Any, slice_sizes: Any, mode: Any, **params: Any
 ) -> Node:
-    picks = _picks(x, indices, slice_sizes, dimension_numbers)
-    places, ndim = list(picks.kept.values()), picks.flat.ndim
+    order, places, flat, is_inside = _picks(x, indices, slice_sizes, dimension_numbers)
     # It picks along an axis that only the indices have, or else along one more.
-    free = [place for place in range(ndim) if place not in places]
-    places.append(max(free, key=lambda place: picks.flat.shape[place], default=ndim))
-    index = picks.flat if free else build.unsqueeze(picks.flat, -1)
-    rows = permute(
-        picks.rows(x), [places.index(p) if p in places else NEW for p in range(index.ndim)]
-    )
-    result = build.gather(rows, index, places[-1])
-    result = result if free else build.squeeze(result, -1)
-    if picks.is_inside is None or mode.name != "FILL_OR_DROP":
+    free = [place for place in range(flat.ndim) if place not in places]
+    along = max(free, key=lambda place: flat.shape[place], default=flat.ndim)
+    index = flat if free else build.unsqueeze(flat, -1)
+    rows = arranged(flattened(permute(x, order), len(places)), [*places, along], range(index.ndim))
+    result = build.squeeze(build.gather(rows, index, along), () if free else along)
+    if is_inside is None or mode.name != "FILL_OR_DROP":
         return result
-    return apply("where", picks.is_inside, result, float(params["fill_value"]))
+    return apply("where", is_inside, result, float(params["fill_value"]))
 
 
 def _scatter(
@@ -240,25 +216,18 @@ def _scatter(
     windows, inserted, _, batched, _ = dimension_numbers
     lengths = (updates.shape[place] for place in windows)
     sizes = [1 if axis in (*inserted, *batched) else next(lengths) for axis in range(x.ndim)]
-    picks = _picks(x, indices, sizes, dimension_numbers)
-    rows, flat = picks.rows(x), picks.flat
-    # Updates that are out of range go to one more place, which is then cut off.
-    spare = int(picks.is_inside is not None and params["mode"].name != "CLIP")
-    if picks.is_inside is not None and spare:
-        flat = apply("where", picks.is_inside, flat, rows.shape[-1])
-    places = list(picks.kept.values())
-    order = [*places, *(place for place in range(updates.ndim) if place not in places)]
-
-    def joined(part: Node) -> Node:
-        moved = permute(part, order)
-        ends = moved.shape[: len(places)], moved.shape[len(places) :]
-        return build.reshape(moved, (*ends[0], math.prod(ends[1])))
-
-    index = joined(compact(broadcast(flat, updates.shape), keep=order[len(places) :]))
-    changed = composites.put_along(build.pad(rows, -1, 0, spare), index, joined(updates), -1, op)
-    axes = [*picks.kept, *picks.picked]
-    apart = build.reshape(build.pad(changed, -1, 0, -spare), [x.shape[axis] for axis in axes])
-    return permute(apart, np.argsort(axes).tolist())
+    order, places, flat, is_inside = _picks(x, indices, sizes, dimension_numbers)
+    x = permute(x, order)
+    rows = flattened(x, len(places))
+    length = rows.shape[-1]
+    if is_inside and params["mode"].name != "CLIP":
+        # Updates that are out of range go to one more place, which is then cut off.
+        rows, flat = build.pad(rows, -1, 0, 1), apply("where", is_inside, flat, length)
+    free = [place for place in range(updates.ndim) if place not in places]
+    index = compact(broadcast(flat, updates.shape), keep=free)
+    index, sent = (flattened(permute(one, places + free), len(places)) for one in (index, updates))
+    changed = build.sliced(put_along(rows, index, sent, -1, op), -1, slice(length))
+    return arranged(build.reshape(changed, x.shape), order, range(x.ndim))
 
 
 def _dynamic_slice(x: Node, *starts: Node, slice_sizes: Sequence[int], **_: Any) -> Node:
@@ -280,9 +249,8 @@ def _dynamic_update_slice(x: Node, update: Node, *starts: Node, **_: Any) -> Nod
     band = _dynamic_update_slice(band, update, *starts)
     if (first := _known(start, length - size)) is not None:
         return spliced(x, band, axis, first)
-    offset = build.positions(length) - clamped(start, 0, length - size)
-    is_new = build.along(apply("and", offset >= 0, offset < size), axis, x.ndim)
-    return apply("where", is_new, build.take(band, clamped(offset, 0, size - 1), axis), x)
+    places = clamped(start, 0, length - size) + build.positions(size)
+    return assigned(x, [*[None] * axis, places], band)
 
 
 def _known(start: Node, last: int) -> int | None:
@@ -305,28 +273,33 @@ def _convolution(x: Node, weight: Node, dimension_numbers: Any, **params: Any) -
         batch, channels, *rest = x.shape
         apart = build.transpose(build.reshape(x, (count, batch // count, channels, *rest)), 0, 1)
         x, groups = build.reshape(apart, (batch // count, count * channels, *rest)), count
-    geometry = (params[name] for name in ("window_strides", "padding", "rhs_dilation"))
-    out = composites.convolution(x, weight, *geometry, groups)  # type: ignore[call-arg, arg-type]
-    return permute(out, np.argsort(dimension_numbers.out_spec).tolist())
+    sweeps = zip(params["window_strides"], params["padding"], params["rhs_dilation"], strict=True)
+    out = composites.convolution(x, weight, list(sweeps), groups)
+    return arranged(out, dimension_numbers.out_spec, range(out.ndim))
 
 
-def _pool(x: Node, params: dict[str, Any]) -> Pool:
-    columns = (params[name] for name in ("window_dimensions", "window_strides", "padding"))
-    settings = list(zip(*columns, params.get("window_dilation") or [1] * x.ndim, strict=True))
-    axes = [axis for axis, one in enumerate(settings) if one != (1, 1, (0, 0), 1)] or [0]
-    return Pool(axes, [sliding(x.shape[axis], *settings[axis]) for axis in axes])
+def _pool(x: Node, window_dimensions: Any, **params: Any) -> tuple[Pool, list[int]]:
+    """Return the pool, and the order of axes that puts the pooled ones last."""
+    dilations = params.get("window_dilation") or [1] * x.ndim
+    sweeps = zip(params["window_strides"], params["padding"], dilations, strict=True)
+    windows = list(zip(window_dimensions, sweeps, strict=True))
+    axes = [axis for axis, window in enumerate(windows) if window != (1, (1, (0, 0), 1))] or [0]
+    order = sorted(range(x.ndim), key=axes.__contains__)
+    return Pool(permute(x, order), [sliding(x.shape[a], *windows[a]) for a in axes]), order
 
 
 def _reduce_window(op: build.Reduction, x: Node, **params: Any) -> Node:
     for axis, spacing in enumerate(params["base_dilation"]):
         x = composites.dilated(x, axis, spacing - 1, IDENTITY[op])
-    return _pool(x, params).reduced(op, x)
+    pool, order = _pool(x, **params)
+    return arranged(pool.reduced(op), order, range(x.ndim))
 
 
 def _pool_gradient(grad: Node, x: Node, select_prim: Any, **params: Any) -> Node:
-    pool = _pool(x, params)
-    chosen = pool.positions("max" if select_prim.name == "ge" else "min", x)
-    return pool.sent_back(grad, chosen, x.shape)
+    pool, order = _pool(x, **params)
+    chosen = pool.positions("max" if select_prim.name == "ge" else "min")
+    sums = unpooled(len(pool.taps), permute(grad, order), pool.x, chosen)
+    return arranged(sums, order, range(x.ndim))
 
 
 _ELEMENTWISE = COMMON | renamed(square="square", add_any="add", min="minimum", logistic="sigmoid")
@@ -345,7 +318,7 @@ RULES: dict[str, Rule] = {
     "cbrt": _plain(lambda x: apply("sign", x) * apply("pow", apply("abs", x), 1 / 3)),
     "one_minus_square": _plain(lambda x: (1 + x) * (1 - x)),
     "not": _not,
-    "shift_left": lambda x, count, types, **_: shifted_left(x, count, types[0]),
+    "shift_left": lambda x, count, types, **_: elementwise.shifted_left(x, count, types[0]),
     "shift_right_logical": _shift_right_logical,
     "shift_right_arithmetic": _shift_right_arithmetic,
     "convert_element_type": _convert,
@@ -358,7 +331,7 @@ RULES: dict[str, Rule] = {
     "transpose": lambda x, permutation, **_: permute(x, permutation),
     "rev": lambda x, dimensions, **_: composites.flipped(x, dimensions),
     "slice": _slice,
-    "split": lambda x, sizes, axis, **_: layers.split(x, sizes, axis),
+    "split": lambda x, sizes, axis, **_: composites.split(x, sizes, axis),
     "unstack": lambda x, axis, **_: [build.selected(x, axis, n) for n in range(x.shape[axis])],
     "stack": lambda *parts, axis, **_: composites.stacked(parts, axis),
     "concatenate": lambda *parts, dimension, **_: build.concatenate(parts, dimension),
@@ -366,8 +339,8 @@ RULES: dict[str, Rule] = {
     "pad": _pad,
     **{f"reduce_{op}": _reduction(op) for op in get_args(build.Reduction)},
     **{f"cum{op}": _cumulative(op) for op in get_args(build.Reduction)},
-    "reduce_and": _reduction("min", only_truths=True),
-    "reduce_or": _reduction("max", only_truths=True),
+    "reduce_and": _of_truths(composites.all_of),
+    "reduce_or": _of_truths(composites.any_of),
     "argmax": lambda x, axes, **_: composites.position_of("max", x, axes[0]),
     "argmin": lambda x, axes, **_: composites.position_of("min", x, axes[0]),
     "sort": _sort,

@@ -65,24 +65,23 @@ def intercepting(tracer: NumpyTracer) -> Iterator[None]:
     }
     with ExitStack() as undo, _generators_unused(tracer.tracing):
         for name in modules.keys() & sys.modules.keys():
-            ours = {getattr(sys.modules[name], n): code for n, code in modules[name].items()}
+            ours = {id(getattr(sys.modules[name], n)): code for n, code in modules[name].items()}
             _rebind(getattr(tracer.tracing.function, "__globals__", {}), ours, undo)
             _stand_in(sys.modules[name], modules[name], undo)
         yield
 
 
-def _rebind(names: dict[str, Any], ours: Mapping[Any, Callable[..., Any]], undo: ExitStack) -> None:
-    """For what the function's own file has imported by name."""
-    by_identity = {id(original): code for original, code in ours.items()}
+def _rebind(names: dict[str, Any], ours: Mapping[int, Callable[..., Any]], undo: ExitStack) -> None:
+    """For what the function's own file has imported by name. `ours` is by the originals' ids."""
     thread = threading.get_ident()
 
     def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
-        return by_identity[id(original)](original, *args, **kwargs)
+        return ours[id(original)](original, *args, **kwargs)
 
     for name, found in list(names.items()):
-        if id(found) in by_identity and is_users(names.get("__file__", "")):
+        if id(found) in ours and is_users(names.get("__file__", "")):
             undo.callback(names.__setitem__, name, found)
             names[name] = functools.partial(call, found)
 

@@ -14,18 +14,12 @@ import numpy as np
 
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.composites import truth
+from numtoolkit._graph.composites import einsum, flattened, truth
+from numtoolkit._graph.indexing import wrapped
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast
 from numtoolkit._graph.structure import extent, unviewed
-from numtoolkit._importers import layers
-from numtoolkit._importers.elementwise import (
-    COMMON,
-    Rule,
-    maximum,
-    renamed,
-    shifted_left,
-    unless_zero,
-)
+from numtoolkit._importers import elementwise
+from numtoolkit._importers.elementwise import COMMON, Rule, renamed, unless_zero
 from numtoolkit._importers.tracing import Tracing
 
 MAY_WRAP = (
@@ -43,7 +37,7 @@ SEQUENCES = ("arrays", "operands")
 
 
 def _einsum(subscripts: Any, *operands: Node, optimize: Any = False, dtype: Any = None) -> Any:
-    return layers.einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
+    return einsum(subscripts, *operands) if isinstance(subscripts, str) else NotImplemented
 
 
 def _tensordot(a: Node, b: Node, axes: Any = 2) -> Node:
@@ -65,7 +59,7 @@ def ufunc(tracing: Tracing, name: str, operands: Sequence[Node], fmt: Format) ->
         return UFUNCS[{"invert": "logical_not", "add": "logical_or"}.get(name, name)](*operands)
     if name == "reciprocal":
         return NotImplemented
-    rule = partial(shifted_left, fmt=fmt) if name == "left_shift" else UFUNCS[name]
+    rule = partial(elementwise.shifted_left, fmt=fmt) if name == "left_shift" else UFUNCS[name]
     result = rule(*operands)
     if fmt.precision > 53 and name in (*MAY_WRAP, *DIVISIONS, *_ON_BITS):
         constants = (x for x in operands if unviewed(x).kind in ("number", "constant"))
@@ -93,7 +87,7 @@ UFUNCS: dict[str, Rule] = {
     **{"isfinite": COMMON["is_finite"], "invert": COMMON["bitwise_not"]},
     **dict.fromkeys(("positive", "conjugate"), lambda x: x),
     **dict.fromkeys(("power", "float_power"), COMMON["pow"]),
-    "maximum": maximum,
+    "maximum": elementwise.maximum,
     "logaddexp": _logaddexp,
     "ndtr": lambda x: 0.5 * apply("erfc", x * -math.sqrt(0.5)),
     "log_expit": lambda x: -_logaddexp(as_node(0), -x),
@@ -128,7 +122,7 @@ def _extreme(op: build.Reduction) -> Rule:
 
 
 def _flat(a: Node, axis: int | None) -> tuple[Node, int]:
-    return (build.reshape(a, (a.size,)), 0) if axis is None else (a, axis)
+    return (flattened(a), 0) if axis is None else (a, axis)
 
 
 def _spread(finish: Rule) -> Rule:
@@ -140,7 +134,7 @@ def _spread(finish: Rule) -> Rule:
 def _norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     is_vector = len(build.axes_of(x, axis)) == 1
     if ord in (None, "fro") or (ord == 2 and is_vector):
-        return apply("sqrt", layers.sum_of("square", x, axis, keepdims))
+        return apply("sqrt", composites.sum_of("square", x, axis, keepdims))
     if ord in (1, math.inf) and is_vector:
         return build.reduce("sum" if ord == 1 else "max", apply("abs", x), axis, keepdims)
     return NotImplemented
@@ -158,7 +152,7 @@ def _sorted(a: Node, axis: int | None = -1, kind: Any = None, *, stable: Any = N
 
 def _picked(pick: Rule, a: Node, indices: Node, axis: int | None) -> Any:
     a, axis = _flat(a, axis)
-    return pick(a, composites.wrapped(indices, a.shape[axis]), axis)
+    return pick(a, wrapped(indices, a.shape[axis]), axis)
 
 
 def _repeat(a: Node, repeats: Any, axis: int | None = None) -> Node:
@@ -179,7 +173,7 @@ def _pad(a: Node, pad_width: Any, mode: Any = "constant", constant_values: Any =
 
 def _roll(a: Node, shift: Any, axis: Any = None) -> Node:
     if axis is None:
-        return build.reshape(_roll(build.reshape(a, (a.size,)), np.sum(shift), 0), a.shape)
+        return build.reshape(_roll(flattened(a), np.sum(shift), 0), a.shape)
     for by, along in np.broadcast(shift, axis):
         a = build.take(a, np.roll(np.arange(a.shape[along]), by), along)
     return a
@@ -191,8 +185,8 @@ def _diff(a: Node, n: int = 1, axis: int = -1) -> Node:
     return a
 
 
-def _at_least(ndim: int, a: Node) -> Node:
-    return broadcast(a, (1,) * (ndim - a.ndim) + a.shape)
+def _at_least(ndim: int, arrays: Sequence[Node]) -> list[Node]:
+    return [broadcast(a, (1,) * (ndim - a.ndim) + a.shape) for a in arrays]
 
 
 def _filled(value: float) -> Rule:
@@ -235,7 +229,7 @@ COMPUTING: dict[str, Rule] = {
     "tensordot": _tensordot,
     "dot": _dot,
     "inner": lambda a, b: _tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0),
-    "vdot": lambda a, b: _dot(build.reshape(a, (a.size,)), build.reshape(b, (b.size,))),
+    "vdot": lambda a, b: _dot(flattened(a), flattened(b)),
     "outer": lambda a, b: build.reshape(a, (a.size, 1)) * build.reshape(b, (1, b.size)),
 }
 # The result has the type of `dtype`, or else of the values that were given.
@@ -248,14 +242,10 @@ MOVING: dict[str, Rule] = {
         [_flat(a, axis)[0] for a in arrays], axis or 0
     ),
     "stack": lambda arrays, axis=0, *, dtype=None: composites.stacked(arrays, axis),
-    "vstack": lambda arrays: build.concatenate([_at_least(2, a) for a in arrays], 0),
-    "hstack": lambda arrays: build.concatenate(
-        [_at_least(1, a) for a in arrays], int(arrays[0].ndim > 1)
-    ),
+    "vstack": lambda arrays: build.concatenate(_at_least(2, arrays), 0),
+    "hstack": lambda arrays: build.concatenate(_at_least(1, arrays), int(arrays[0].ndim > 1)),
     "repeat": _repeat,
-    "tile": lambda a, reps: composites.tiled(
-        a, [1] * (a.ndim - np.size(reps)) + np.ravel(reps).tolist()
-    ),
+    "tile": lambda a, reps: composites.tiled(a, np.ravel(reps).tolist()),
     "pad": _pad,
     "roll": _roll,
     "diff": _diff,

@@ -10,11 +10,10 @@ import numpy as np
 
 from numtoolkit._files.onnx_tensor import dtype_of
 from numtoolkit._floats.formats import BOOL, FLOAT32, INT64, Format, format_of
-from numtoolkit._graph import build, composites
-from numtoolkit._graph.indexing import Pool, cut_to, scattered, sliding
+from numtoolkit._graph import build, composites, indexing
+from numtoolkit._graph.indexing import Pool, cut_to, scattered, sliding, wrapped
 from numtoolkit._graph.nodes import Node, Operand, apply, broadcast, constant, permute
 from numtoolkit._graph.structure import number_in
-from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import COMMON, Rule, renamed
 from numtoolkit._importers.onnx.node import Tensor
 
@@ -142,14 +141,14 @@ def _position(
 
 def _top(x: Node, k: int, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Any]:
     ties: build.Ties = "first" if sorted else "unordered"
-    values, order = layers.ordered(x, axis, k, bool(largest), ties, has_nan=False)
+    values, order = composites.ordered(x, axis, k, bool(largest), ties, has_nan=False)
     return [values, Tensor(order, INT64)]
 
 
 def _running_sum(x: Node, axis: int, exclusive: int = 0, reverse: int = 0) -> Node:
     if exclusive:
         x = build.pad(x, axis, -1, 1) if reverse else build.pad(x, axis, 1, -1)
-    return layers.scanned("sum", x, axis, bool(reverse))
+    return composites.scanned("sum", x, axis, bool(reverse))
 
 
 def _constant(**named: Any) -> Tensor:
@@ -191,7 +190,7 @@ def _slice(x: Node, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ())
 
 
 def _split(x: Node, split: Ints = (), *, outputs: int, axis: int = 0) -> list[Node]:
-    return layers.split(x, split or [-(-x.shape[axis] // outputs)] * outputs, axis)
+    return composites.split(x, split or [-(-x.shape[axis] // outputs)] * outputs, axis)
 
 
 def _pad(x: Node, pads: Ints, value: float = 0, axes: Ints = (), mode: str = "constant") -> Node:
@@ -201,18 +200,12 @@ def _pad(x: Node, pads: Ints, value: float = 0, axes: Ints = (), mode: str = "co
     return x
 
 
-def _gather(x: Node, index: Node, axis: int = 0) -> Node:
-    return build.take(x, composites.wrapped(index, x.shape[axis]), axis)
-
-
 def _gather_elements(x: Node, index: Node, axis: int = 0) -> Node:
-    index = composites.wrapped(index, x.shape[axis])
-    return build.gather(cut_to(x, index.shape, axis % index.ndim), index, axis)
+    return build.gather(cut_to(x, index.shape, axis % x.ndim), wrapped(index, x.shape[axis]), axis)
 
 
 def _scatter(x: Node, index: Node, updates: Node, axis: int = 0, reduction: str = "none") -> Node:
-    index = composites.wrapped(index, x.shape[axis])
-    return scattered(x, index, updates, axis, _SCATTERS[reduction])
+    return scattered(x, wrapped(index, x.shape[axis]), updates, axis, _SCATTERS[reduction])
 
 
 def _coordinates(index: Node, batch_dims: int = 0) -> list[Node]:
@@ -236,7 +229,7 @@ def _dropout(x: Node, ratio: Any = None, training_mode: int = 0, *, opset: int) 
 def _gemm(a: Node, b: Node, c: Any = None, alpha: float = 1, beta: float = 1, **named: Any) -> Node:
     a = build.transpose(a) if named.get("transA") else a
     b = build.transpose(b) if named.get("transB") else b
-    return layers.gemm(composites.matmul(a, b), c, alpha, beta)
+    return composites.gemm(composites.matmul(a, b), c, alpha, beta)
 
 
 def _integer_product(a: Node, b: Node, a_zero: Any = None, b_zero: Any = None) -> Tensor:
@@ -256,46 +249,41 @@ def _along_rows(code: Rule, since: float = 13) -> Rule:
     return rule
 
 
-def _geometry(x: Node, sizes: Ints, auto_pad: str = "", **named: Any) -> tuple[Any, Any, Any]:
-    """Strides, the padding at both ends of each axis, and dilations."""
+def _sweeps(x: Node, sizes: Ints, auto_pad: str = "", **named: Any) -> list[composites.Sweep]:
     rank = len(sizes)
     strides, dilations = (named.get(name, [1] * rank) for name in ("strides", "dilations"))
-    pads = named.get("pads", [0] * 2 * rank)
-    ends = list(zip(pads[:rank], pads[rank:], strict=True))
+    pads, extra = named.get("pads", [0] * 2 * rank), named.get("output_padding", [0] * rank)
+    ends = [(pads[axis], pads[rank + axis] - extra[axis]) for axis in range(rank)]
     for axis, length in enumerate(x.shape[2:] if auto_pad.startswith("SAME") else ()):
         total = max(dilations[axis] * (sizes[axis] - 1) - (length - 1) % strides[axis], 0)
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         ends[axis] = before, total - before
-    return strides, ends, dilations
+    return list(zip(strides, ends, dilations, strict=True))
 
 
 def _convolution(x: Node, weight: Node, bias: Any = None, group: int = 1, **named: Any) -> Node:
-    geometry = _geometry(x, weight.shape[2:], **named)
-    return layers.per_channel(composites.convolution(x, weight, *geometry, group), bias=bias)
+    out = composites.convolution(x, weight, _sweeps(x, weight.shape[2:], **named), group)
+    return composites.per_channel(out, bias=bias)
 
 
 def _transposed(x: Node, weight: Node, bias: Any = None, group: int = 1, **named: Any) -> Any:
     if named.get("output_shape") or named.get("auto_pad", "").startswith("SAME"):
         return NotImplemented
-    strides, ends, dilations = _geometry(x, weight.shape[2:], **named)
-    extra = named.get("output_padding", [0] * len(ends))
-    ends = [(before, after - more) for (before, after), more in zip(ends, extra, strict=True)]
-    out = composites.transposed_convolution(x, weight, strides, ends, dilations, group)
-    return layers.per_channel(out, bias=bias)
+    out = composites.transposed_convolution(x, weight, _sweeps(x, weight.shape[2:], **named), group)
+    return composites.per_channel(out, bias=bias)
 
 
 def _pool(op: str, x: Node, kernel_shape: Ints, ceil_mode: int = 0, **named: Any) -> Node:
-    axes = zip(x.shape[2:], kernel_shape, *_geometry(x, kernel_shape, **named), strict=True)
-    pool = Pool(range(2, x.ndim), [sliding(*one, bool(ceil_mode)) for one in axes])
-    counts_padding = named.get("count_include_pad", 0)
-    return pool.mean(x, counts_padding) if op == "mean" else pool.reduced("max", x)
+    axes = zip(x.shape[2:], kernel_shape, _sweeps(x, kernel_shape, **named), strict=True)
+    pool = Pool(x, [sliding(*one, bool(ceil_mode)) for one in axes])
+    return pool.mean(named.get("count_include_pad", 0)) if op == "mean" else pool.reduced("max")
 
 
 def _layer_norm(
     centred: bool, x: Node, scale: Node, bias: Any = None, *, types: Types, **named: Any
 ) -> list[Any]:
     axes = range(named.get("axis", -1) % x.ndim, x.ndim)
-    out, mean, inverse = layers.normalised(x, axes, named.get("epsilon", 1e-5), centred)
+    out, mean, inverse = composites.normalised(x, axes, named.get("epsilon", 1e-5), centred)
     out = out * scale + bias if bias else out * scale
     statistics = (mean, inverse) if centred else (inverse,)
     return [Tensor(out, types[1]), *(Tensor(one, FLOAT32) for one in statistics)]
@@ -307,13 +295,15 @@ def _skip_norm(
     """ONNX Runtime's, which first adds a residual and a bias."""
     shift, bias, *_ = (*rest, None, None) if centred else (None, *rest, None)
     x = composites.held(x + skip + bias if bias else x + skip, types[0])
-    out, mean, inverse = layers.normalised(x, -1, named.get("epsilon", 1e-12), centred)
+    out, mean, inverse = composites.normalised(x, -1, named.get("epsilon", 1e-12), centred)
     out = out * scale + shift if shift else out * scale
     return [out, Tensor(mean, FLOAT32), Tensor(inverse, FLOAT32), x]
 
 
 def _instance_norm(x: Node, scale: Node, bias: Node, epsilon: float = 1e-5) -> Node:
-    return layers.per_channel(layers.normalised(x, range(2, x.ndim), epsilon)[0], scale, bias)
+    return composites.per_channel(
+        composites.normalised(x, range(2, x.ndim), epsilon)[0], scale, bias
+    )
 
 
 def _batch_norm(x: Node, *weights: Node, epsilon: float = 1e-5, training_mode: int = 0) -> Any:
@@ -409,7 +399,7 @@ RULES: dict[str, Rule] = {
     "Pow": _power,
     "Clip": _clip,
     "Softplus": lambda x: apply("relu", x) + apply("log1p", apply("exp", -apply("abs", x))),
-    "Gelu": layers.gelu,
+    "Gelu": lambda x, approximate="none": apply(composites.GELUS[approximate], x),
     "BiasGelu": lambda *parts: apply("gelu", _folded("add", *parts)),
     "FastGelu": lambda x, bias=None: apply("gelu_tanh", x + bias if bias else x),
     "QuickGelu": lambda x, alpha=1.702: x * apply("sigmoid", x * alpha),
@@ -423,9 +413,9 @@ RULES: dict[str, Rule] = {
     "ReduceMin": _reduction(partial(build.reduce, "min")),
     "ReduceMean": _mean,
     "ReduceLogSumExp": _reduction(composites.logsumexp, is_whole=False),
-    "ReduceL1": _reduction(partial(layers.sum_of, "abs")),
-    "ReduceSumSquare": _reduction(partial(layers.sum_of, "square")),
-    "ReduceL2": _reduction(lambda *how: apply("sqrt", layers.sum_of("square", *how)), False),
+    "ReduceL1": _reduction(partial(composites.sum_of, "abs")),
+    "ReduceSumSquare": _reduction(partial(composites.sum_of, "square")),
+    "ReduceL2": _reduction(lambda *how: apply("sqrt", composites.sum_of("square", *how)), False),
     "ArgMax": partial(_position, "max"),
     "ArgMin": partial(_position, "min"),
     "TopK": _top,
@@ -450,24 +440,24 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Trilu": lambda x, k=0, upper=1: composites.triangle(x, k, lower=not upper),
     "DepthToSpace": _depth_to_space,
-    "Gather": _gather,
+    "Gather": lambda x, index, axis=0: build.take(x, wrapped(index, x.shape[axis]), axis),
     "GatherElements": _gather_elements,
-    "GatherND": lambda x, index, batch_dims=0: composites.pick(x, _coordinates(index, batch_dims)),
+    "GatherND": lambda x, index, batch_dims=0: indexing.indexed(x, _coordinates(index, batch_dims)),
     "ScatterElements": _scatter,
-    "ScatterND": lambda x, index, updates, reduction="none": composites.put(
+    "ScatterND": lambda x, index, updates, reduction="none": indexing.assigned(
         x, _coordinates(index), updates, _SCATTERS[reduction]
     ),
     "MatMul": composites.matmul,
     "MatMulInteger": _integer_product,
     "Gemm": _gemm,
-    "Einsum": lambda *operands, equation: layers.einsum(equation, *operands),
+    "Einsum": lambda *operands, equation: composites.einsum(equation, *operands),
     "Softmax": _along_rows(composites.softmax),
     "LogSoftmax": _along_rows(composites.log_softmax),
     # ONNX Runtime's gradients say by their names which meaning `axis` has.
-    "SoftmaxGrad": _along_rows(layers.softmax_gradient, since=math.inf),
-    "SoftmaxGrad_13": _along_rows(layers.softmax_gradient, since=0),
-    "LogSoftmaxGrad": _along_rows(layers.log_softmax_gradient, since=math.inf),
-    "LogSoftmaxGrad_13": _along_rows(layers.log_softmax_gradient, since=0),
+    "SoftmaxGrad": _along_rows(composites.softmax_gradient, since=math.inf),
+    "SoftmaxGrad_13": _along_rows(composites.softmax_gradient, since=0),
+    "LogSoftmaxGrad": _along_rows(composites.log_softmax_gradient, since=math.inf),
+    "LogSoftmaxGrad_13": _along_rows(composites.log_softmax_gradient, since=0),
     "Conv": _convolution,
     "ConvTranspose": _transposed,
     "MaxPool": partial(_pool, "max"),

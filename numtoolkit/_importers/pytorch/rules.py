@@ -12,31 +12,21 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16
-from numtoolkit._graph import build, composites
-from numtoolkit._graph.composites import position_of
+from numtoolkit._graph import build, composites, indexing
+from numtoolkit._graph.composites import GELUS, Sweep, flattened, position_of, times
 from numtoolkit._graph.gradient import gradients
-from numtoolkit._graph.indexing import (
-    Indices,
-    Pool,
-    adaptive,
-    assigned,
-    cut_to,
-    indexed,
-    scattered,
-    sliding,
-)
+from numtoolkit._graph.indexing import Pool, cut_to
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
 from numtoolkit._graph.primitives import ELEMENTWISE, IDENTITY
 from numtoolkit._graph.structure import is_typed_as
-from numtoolkit._importers import layers
 from numtoolkit._importers.elementwise import COMMON, Rule, renamed
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
-def _index_put(x: Node, indices: Indices, values: Node, accumulate: bool = False, *_: Any) -> Node:
-    return assigned(x, indices, values, "sum" if accumulate else None)
+def _index_put(x: Node, indices: Any, values: Node, accumulate: bool = False, *_: Any) -> Node:
+    return indexing.assigned(x, indices, values, "sum" if accumulate else None)
 
 
 def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
@@ -46,7 +36,7 @@ def _gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
 def _scatter(x: Node, dim: int, index: Node, src: Operand, reduce: str | None = None) -> Node:
     src = as_node(src)
     sent = cut_to(src, index.shape) if src.ndim else src
-    return scattered(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
+    return indexing.scattered(x, index, sent, dim, reduce and _REDUCTIONS[reduce])
 
 
 def _scatter_reduce(
@@ -69,24 +59,15 @@ def _of_one_rank(rule: Rule) -> Rule:
 
 def _masked_scatter(x: Node, mask: Node, source: Node) -> Node:
     shape = np.broadcast_shapes(x.shape, mask.shape)
-    counts = build.scan("sum", build.reshape(broadcast(mask, shape), (-1,)), 0)
-    padded = build.pad(build.reshape(source, (source.size,)), 0, 1, 0)
-    return apply("where", mask, build.reshape(build.take(padded, counts, 0), shape), x)
-
-
-def _index_select(x: Node, dim: int, index: Node) -> Node:
-    return build.take(x, build.reshape(index, (index.size,)), dim) if x.ndim else x
+    counts = build.scan("sum", flattened(broadcast(mask, shape)), 0)
+    return apply("where", mask, build.reshape(indexing.moved(source, counts), shape), x)
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
-    if rounding_mode == "floor":
-        return apply("floor_div", a, b)
-    return apply("trunc", apply("div", a, b)) if rounding_mode else apply("div", a, b)
-
-
-def _divide_integers(a: Operand, b: Operand, rounding_mode: str) -> Node:
-    is_floor = rounding_mode == "floor"
-    return apply("floor_div", a, b) if is_floor else composites.truncated_quotient(a, b)
+    """Floats that truncate are decomposed, as their quotient is rounded first."""
+    if rounding_mode == "trunc":
+        return composites.truncated_quotient(a, b)
+    return apply("floor_div" if rounding_mode else "div", a, b)
 
 
 def _integer_power(x: Operand, exponent: Operand) -> Node:
@@ -114,13 +95,13 @@ def _extreme(op: Any) -> Rule:
 def _sort(
     x: Node, dim: int = -1, descending: bool = False, stable: bool = False, has_nan: bool = True
 ) -> Any:
-    return layers.ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
+    return composites.ordered(x, dim, None, descending, "first" if stable else "any", has_nan)
 
 
 def _topk(
     x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, has_nan: bool = True
 ) -> Any:
-    return layers.ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
+    return composites.ordered(x, dim, k, largest, "any" if sorted else "unordered", has_nan)
 
 
 def _kth(x: Node, k: int, dim: int = -1, keepdim: bool = False) -> Any:
@@ -133,7 +114,7 @@ def _kth(x: Node, k: int, dim: int = -1, keepdim: bool = False) -> Any:
 def _median(x: Node, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of two, and NaN if there is one."""
     if dim is None or not x.ndim:
-        found = _median(build.reshape(x, (x.size,)), 0)
+        found = _median(flattened(x), 0)
         return found[0] if dim is None else found
     middle = _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
     largest = _extreme("max")(x, dim, keepdim)
@@ -171,20 +152,23 @@ def _pad(x: Node, pad: Sequence[int], value: float = 0) -> Node:
     return x
 
 
+def _sweeps(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any = 0) -> list[Sweep]:
+    """Each setting is for one axis or for all. `extra` is a transposed result's own padding."""
+    columns = (np.broadcast_to(one, rank).tolist() for one in (stride, padding, dilation, extra))
+    return [(by, (n, n - more), gap) for by, n, gap, more in zip(*columns, strict=True)]
+
+
 def _sliding(rank: int, x: Node, ceil_mode: bool, size: Any, stride: Any, *rest: Any) -> Pool:
-    columns = (np.broadcast_to(one, rank).tolist() for one in (size, stride or size, *rest))
-    axes = zip(x.shape[-rank:], *columns, strict=True)
-    taps = [sliding(length, n, by, (pad, pad), gap, ceil_mode) for length, n, by, pad, gap in axes]
-    return Pool(range(x.ndim - rank, x.ndim), taps)
+    sizes, sweeps = np.broadcast_to(size, rank), _sweeps(rank, stride or size, *rest)
+    return Pool(x, [*map(indexing.sliding, x.shape[-rank:], sizes, sweeps, [ceil_mode] * rank)])
 
 
 def _adaptive(x: Node, counts: Sequence[int]) -> Pool:
-    axes = range(x.ndim - len(counts), x.ndim)
-    return Pool(axes, [adaptive(x.shape[a], n) for a, n in zip(axes, counts, strict=True)])
+    return Pool(x, [*map(indexing.adaptive, x.shape[-len(counts) :], counts)])
 
 
-def _largest(pool: Pool, x: Node) -> tuple[Node, Node]:
-    return pool.reduced("max", x), pool.positions("max", x)
+def _largest(pool: Pool) -> tuple[Node, Node]:
+    return pool.reduced("max"), pool.positions("max")
 
 
 def _average_pool(
@@ -192,18 +176,18 @@ def _average_pool(
     count_include_pad: bool = True, divisor: int | None = None,
 ) -> Any:  # fmt: skip
     pool = _sliding(rank, x, ceil_mode, size, stride, padding, 1)
-    return pool.reduced("sum", x) / divisor if divisor else pool.mean(x, count_include_pad)
+    return pool.reduced("sum") / divisor if divisor else pool.mean(count_include_pad)
 
 
 def _max_pool(
     rank: int, x: Node, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> tuple[Node, Node]:  # fmt: skip
-    return _largest(_sliding(rank, x, ceil_mode, size, stride, padding, dilation), x)
+    return _largest(_sliding(rank, x, ceil_mode, size, stride, padding, dilation))
 
 
 def _max_pool_gradient(rank: int, grad: Node, x: Node, *rest: Any) -> Node:
-    return Pool(range(x.ndim - rank, x.ndim), ()).sent_back(grad, rest[-1], x.shape)
+    return indexing.unpooled(rank, grad, x, positions=rest[-1])
 
 
 _POOLS: dict[str, Any] = {
@@ -213,8 +197,8 @@ _POOLS: dict[str, Any] = {
         f"avg_pool{rank}d": partial(_average_pool, rank),
         f"max_pool{rank}d_with_indices": partial(_max_pool, rank),
         f"max_pool{rank}d_with_indices_backward": partial(_max_pool_gradient, rank),
-        f"_adaptive_avg_pool{rank}d": lambda x, counts: _adaptive(x, counts).mean(x),
-        f"adaptive_max_pool{rank}d": lambda x, counts: _largest(_adaptive(x, counts), x),
+        f"_adaptive_avg_pool{rank}d": lambda x, counts: _adaptive(x, counts).mean(),
+        f"adaptive_max_pool{rank}d": lambda x, counts: _largest(_adaptive(x, counts)),
         f"adaptive_max_pool{rank}d_backward": partial(_max_pool_gradient, rank),
     }.items()
 }
@@ -240,7 +224,7 @@ def _bmm(a: Node, b: Node) -> Node:
 
 
 def _plus(product: Rule) -> Rule:
-    return lambda x, a, b, beta=1, alpha=1: layers.gemm(product(a, b), x, alpha, beta)
+    return lambda x, a, b, beta=1, alpha=1: composites.gemm(product(a, b), x, alpha, beta)
 
 
 def _scaled_mm(a: Node, b: Node, a_scale: Node, b_scale: Node, bias: Any = None, *_: Any) -> Any:
@@ -251,36 +235,23 @@ def _scaled_mm(a: Node, b: Node, a_scale: Node, b_scale: Node, bias: Any = None,
 
 
 def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> Node:
-    transposed, *geometry = _geometry(weight, *settings)
+    *geometry, transposed, extra, groups = settings
     convolve = composites.transposed_convolution if transposed else composites.convolution
-    out = convolve(x, weight, *geometry)
+    out = convolve(x, weight, _sweeps(x.ndim - 2, *geometry, extra if transposed else 0), groups)
     if bias is None:
         return out
     for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
         out = build.cast(out, narrow) if is_typed_as(weight, narrow) else out
-    return layers.per_channel(out, bias=bias)
+    return composites.per_channel(out, bias=bias)
 
 
-def _geometry(weight: Node, *settings: Any) -> tuple[Any, ...]:
-    stride, padding, dilation, transposed, output_padding, groups = settings
-    stride, padding, dilation, extra = (
-        list(values) * ((weight.ndim - 2) // len(values))
-        for values in (stride, padding, dilation, output_padding if transposed else [0])
-    )
-    ends = [(n, n - more) for n, more in zip(padding, extra, strict=True)]
-    return transposed, stride, ends, dilation, groups
-
-
-def _convolution_backward(
-    grad: Node, x: Node, weight: Node, bias_sizes: Any, *settings: Any
-) -> list[Node]:
-    transposed, stride, ends, *rest = _geometry(weight, *settings[:-1])
+def _convolution_backward(grad: Node, x: Node, weight: Node, _: Any, *settings: Any) -> list[Node]:
+    *geometry, transposed, extra, groups, _ = settings
     convolve = composites.convolution if transposed else composites.transposed_convolution
-    # The gradient of `x` is one product in a kernel too, once its length is right.
-    lengths = convolve(grad, weight, stride, ends, *rest).shape[2:]
-    short = [0 if transposed else want - n for want, n in zip(x.shape[2:], lengths, strict=True)]
-    ends = [(before, after - n) for (before, after), n in zip(ends, short, strict=True)]
-    of_x = cut_to(convolve(grad, weight, stride, ends, *rest), x.shape)
+    if not transposed:  # the gradient of `x` is one product in a kernel too, at its full length
+        short = convolve(grad, weight, _sweeps(x.ndim - 2, *geometry), groups)
+        extra = np.subtract(x.shape[2:], short.shape[2:])
+    of_x = convolve(grad, weight, _sweeps(x.ndim - 2, *geometry, extra), groups)
     source = apply("copy", weight)  # apart from `x`, even if they are one tensor
     (of_weight,) = gradients({_convolution(x, source, None, *settings[:-1]): grad}, [source])
     others = [axis for axis in range(grad.ndim) if axis != 1]
@@ -290,8 +261,8 @@ def _convolution_backward(
 def _group_norm(x: Node, weight: Any, bias: Any, *sizes: Any) -> tuple[Node, Node, Node]:
     batch, _, _, groups, eps = sizes
     rows = build.reshape(x, (batch, groups, x.size // max(batch * groups, 1)))
-    out, mean, scale = layers.normalised(rows, 2, eps)
-    out = layers.per_channel(build.reshape(out, x.shape), weight, bias)
+    out, mean, scale = composites.normalised(rows, 2, eps)
+    out = composites.per_channel(build.reshape(out, x.shape), weight, bias)
     return out, build.squeeze(mean, 2), build.squeeze(scale, 2)
 
 
@@ -304,13 +275,12 @@ def _batch_norm(x: Node, *rest: Any) -> Any:
 
 
 def _gelu_gradient(grad: Node, x: Node, approximate: str = "none") -> Node:
-    return grad * composites.derivative("gelu_tanh" if approximate == "tanh" else "gelu", x)
+    return grad * composites.derivative(GELUS[approximate], x)
 
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
 # What an operator does if its result is an integer, or a truth value.
 ON_INTEGERS: dict[str, Rule] = {
-    "div": _divide_integers,
     "pow": _integer_power,
     "sign": partial(apply, "sign"),
     "sort": partial(_sort, has_nan=False),
@@ -337,9 +307,9 @@ RULES: dict[str, Rule] = {
     "scalar_tensor": as_node,
     "copy": lambda x, source, non_blocking=False: as_node(source),
     "arange": _arange,
-    "add": lambda a, b, alpha=1: apply("add", a, layers.times(b, alpha)),
-    "sub": lambda a, b, alpha=1: apply("sub", a, layers.times(b, alpha)),
-    "rsub": lambda a, b, alpha=1: apply("sub", b, layers.times(a, alpha)),
+    "add": lambda a, b, alpha=1: apply("add", a, times(b, alpha)),
+    "sub": lambda a, b, alpha=1: apply("sub", a, times(b, alpha)),
+    "rsub": lambda a, b, alpha=1: apply("sub", b, times(a, alpha)),
     "div": _divide,
     "pow": composites.power,
     "round": lambda x, decimals=0: NotImplemented if decimals else apply("rint", x),
@@ -378,9 +348,9 @@ RULES: dict[str, Rule] = {
     "repeat": composites.tiled,
     "tril": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=True),
     "triu": lambda x, diagonal=0: composites.triangle(x, diagonal, lower=False),
-    **dict.fromkeys(("index", "_unsafe_index"), indexed),
+    **dict.fromkeys(("index", "_unsafe_index"), indexing.indexed),
     **dict.fromkeys(("index_put", "_unsafe_index_put", "_index_put_impl"), _index_put),
-    "index_select": _index_select,
+    "index_select": lambda x, dim, index: build.take(x, flattened(index), dim) if x.ndim else x,
     "embedding": lambda weight, indices, *_: build.take(weight, indices, 0),
     "masked_scatter": _masked_scatter,
     "gather": _of_one_rank(_gather),
@@ -393,7 +363,7 @@ RULES: dict[str, Rule] = {
     "addmm": _plus(composites.matmul),
     "addmv": _plus(composites.matmul),
     "baddbmm": _plus(_bmm),
-    "addbmm": _plus(lambda a, b: composites.einsum(a, "bmk", b, "bkn", "mn")),
+    "addbmm": _plus(lambda a, b: composites.product(a, "bmk", b, "bkn", "mn")),
     "_scaled_mm": _scaled_mm,
     "native_batch_norm": _batch_norm,
     "convolution": _convolution,
@@ -402,9 +372,9 @@ RULES: dict[str, Rule] = {
     "_softmax": lambda x, dim, half_to_float: composites.softmax(x, dim),
     "_safe_softmax": lambda x, dim, dtype=None: composites.softmax(x, dim, guarded=True),
     "_log_softmax": lambda x, dim, half_to_float: composites.log_softmax(x, dim),
-    "_softmax_backward_data": layers.softmax_gradient,
-    "_log_softmax_backward_data": layers.log_softmax_gradient,
-    "gelu": layers.gelu,
+    "_softmax_backward_data": composites.softmax_gradient,
+    "_log_softmax_backward_data": composites.log_softmax_gradient,
+    "gelu": lambda x, approximate="none": apply(GELUS[approximate], x),
     "gelu_backward": _gelu_gradient,
     "silu_backward": lambda grad, x: grad * composites.derivative("silu", x),
     "sigmoid_backward": lambda grad, y: grad * ELEMENTWISE["sigmoid"].derivatives[0](apply, y, y),

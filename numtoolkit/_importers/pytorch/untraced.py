@@ -1,13 +1,11 @@
 """Run PyTorch code, and put back what it changes: attributes, caches and closed-over tensors."""
 
-import copy
 import operator
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -166,13 +164,10 @@ def outputs_of(
 
 def run(call: Tracing) -> dict[str, torch.Tensor]:
     """Return `outputs_of` real tensors."""
-    if isinstance(module := call.function, torch.nn.Module):
-        # A forward pass may replace its attributes. The weights themselves need no second copy.
-        shared = {id(tensor): tensor for tensor in weights_of(module).values()}
-        call = replace(call, function=copy.deepcopy(module, shared))
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(bool(call.gradients)),
+        restored(call.function if isinstance(call.function, torch.nn.Module) else None),
         ExitStack() as undo,
         _OnCopies(undo),
     ):
