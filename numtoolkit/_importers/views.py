@@ -8,18 +8,21 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._graph import build, indexing
+from numtoolkit._graph.composites import flattened
 from numtoolkit._graph.nodes import NEW, Node, broadcast, constant, permute, written_at
+from numtoolkit._importers.tracing import refusal
 
 
 class View(NamedTuple):
     show: Callable[[Node], Node]  # gives the view of an array
     merge: Callable[[Node, Node], Node]  # gives the array, after a write to the view
+    overlaps: bool = False  # whether it may show an element twice
 
 
 @dataclass(eq=False)
@@ -36,6 +39,19 @@ class Slot:
         return self.parent.root if self.parent else self
 
     def through(self, view: View) -> "Slot":
+        if self.view and (inner := self.view).overlaps:
+            # A write goes around it, since an element's other copies would undo the write.
+            around = any_view(lambda whole: view.show(inner.show(whole)))
+            return Slot(view.show(self.node), self.parent, around, self.seen)
+        return Slot(view.show(self.node), self, view, self.node)
+
+    def bits(self, read_as: Callable[[Node, Any, Any], Node], own: Any, other: Any) -> "Slot":
+        """Return the slot of a view in another dtype. It has no positions by which to go around."""
+        view = View(lambda x: read_as(x, own, other), lambda _, part: read_as(part, other, own))
+        if self.parent and self.view and self.view.overlaps:
+            if own.itemsize == other.itemsize:
+                return self.parent.through(view).through(self.view)
+            view = View(view.show, refuse_write)
         return Slot(view.show(self.node), self, view, self.node)
 
     def read(self) -> Node:
@@ -51,14 +67,19 @@ class Slot:
             self.seen = self.parent.read()
 
 
+def refuse_write(*_: Node) -> Node:
+    advice = "Copy that view, or make it by slicing."
+    raise refusal("writes to memory that has a view with no rule", advice)
+
+
 def any_view(show: Callable[[Node], Node]) -> View:
     """Return a view whose writes go to the positions that it shows."""
 
     def merge(whole: Node, part: Node) -> Node:
-        places, flat = show(build.flat_positions(whole.shape)), build.reshape(whole, (whole.size,))
-        return build.reshape(indexing.assigned(flat, [places], part), whole.shape)
+        places = show(build.flat_positions(whole.shape))
+        return build.reshape(indexing.assigned(flattened(whole), [places], part), whole.shape)
 
-    return View(show, merge)
+    return View(show, merge, overlaps=True)
 
 
 def picked(picks: np.ndarray) -> View:
@@ -92,7 +113,7 @@ def strided(base: Shape, shape: Shape, strides: Shape, start: int) -> View:
         ends = itertools.product(*((0, (shape[p] - 1) * strides[p] // unit) for p in places))
         is_inside = all(0 <= first + sum(corner) < length for corner in ends)
         if not is_inside or any(strides[place] % unit for place in places):  # as for a diagonal
-            return _of_flattened(strided((math.prod(base),), shape, strides, start))
+            return any_view(lambda x: strided((x.size,), shape, strides, start).show(flattened(x)))
         pending = [place for place in pending if place not in places]
         cuts.append((lengths or (1,), steps or (1,), first))
         order += places or [NEW]
@@ -113,10 +134,6 @@ def strided(base: Shape, shape: Shape, strides: Shape, start: int) -> View:
 
     overlaps = len(order) > len(base) or any(not strides[place] for place in long)
     return any_view(show) if overlaps else View(show, merge)
-
-
-def _of_flattened(view: View) -> View:
-    return any_view(lambda x: view.show(build.reshape(x, (x.size,))))
 
 
 def _cut(x: Node, axis: int, lengths: Shape, steps: Shape, first: int) -> Node:

@@ -15,7 +15,7 @@ from numtoolkit._graph import build, indexing
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, written_at
 from numtoolkit._importers.elementwise import typed
 from numtoolkit._importers.tracing import current_origin, leaves, mapped, refusal
-from numtoolkit._importers.views import Slot, View, picked, strided
+from numtoolkit._importers.views import Slot, View, picked, refuse_write, strided
 
 _METHODS = (
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
@@ -272,14 +272,10 @@ def moved(func: Any, x: TracedArray, /, *args: Any, **kwargs: Any) -> Any:
 def forbid_writes(view: TracedArray, base: TracedArray) -> TracedArray:
     """Return `view`, which has no rule, made to refuse once it or `base` is written to."""
 
-    def refuse(*_: Node) -> Node:
-        advice = "Copy that view, or make it by slicing."
-        raise refusal("writes to memory that has a view with no rule", advice)
-
     def show(_: Node) -> Node:
-        return snapshot(view.layout) if base.is_constant else refuse()
+        return snapshot(view.layout) if base.is_constant else refuse_write()
 
-    view.slot = Slot(view.read(), base.slot, View(show, refuse), base.read())
+    view.slot = Slot(view.read(), base.slot, View(show, refuse_write), base.read())
     return view
 
 
@@ -289,16 +285,15 @@ def _reinterpreted(func: Any, x: TracedArray, dtype: Any) -> Any:
     if dtype == x.dtype:
         return x[...]
 
-    def bits(old: np.dtype, new: np.dtype, node: Node) -> Node:
+    def read_as(node: Node, old: np.dtype, new: np.dtype) -> Node:
         if tracer.tracing.gradients is not None and not format_of(new).is_integer:
             advice = "Its gradient is not known here. Write that step in plainer operations."
             raise refusal("makes floats from bits", advice)
         return constant(tracer.values(tracer.array(node, old)).copy().view(new))
 
-    view = View(partial(bits, x.dtype, dtype), lambda _, part: bits(dtype, x.dtype, part))
     is_alike = dtype.itemsize == x.itemsize
     layout = x.layout.view(dtype) if x.is_constant else x.layout if is_alike else None
-    return TracedArray(tracer, dtype, x.slot.through(view), layout)
+    return TracedArray(tracer, dtype, x.slot.bits(read_as, x.dtype, dtype), layout)
 
 
 def _cleaned(

@@ -21,7 +21,7 @@ def ahead_of_rules(name: str, func: Any, args: Any) -> Any:
     return None
 
 
-def decomposition_of(name: str, func: Any) -> Any:
+def find(name: str, func: Any) -> Any:
     if name.endswith("_copy") and torch.Tag.view_copy in func.tags:
         return getattr(torch.ops.aten, name.removesuffix("_copy"))
     # A primitive runs as the ATen operator that may have been decomposed to it.

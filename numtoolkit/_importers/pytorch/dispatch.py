@@ -1,9 +1,9 @@
 """Turn each ATen operator that a function calls into nodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,7 @@ from numtoolkit._floats.formats import format_of
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.nodes import Node, Origin, broadcast, constant, number, written_at
 from numtoolkit._graph.structure import wrapped_to
-from numtoolkit._importers.pytorch import promotion, tensors
-from numtoolkit._importers.pytorch.decompositions import (
-    INTERPOLATIONS,
-    ahead_of_rules,
-    decomposition_of,
-)
+from numtoolkit._importers.pytorch import decompositions, promotion, tensors
 from numtoolkit._importers.pytorch.rules import ON_INTEGERS, ON_TRUTHS, RULES
 from numtoolkit._importers.pytorch.tensors import TracedTensor, layout_of, tensor_of
 from numtoolkit._importers.tracing import (
@@ -36,7 +31,7 @@ from numtoolkit._importers.tracing import (
     mapped,
     refusal,
 )
-from numtoolkit._importers.views import Slot, View, any_view, picked, strided
+from numtoolkit._importers.views import Slot, picked, strided
 
 aten = torch.ops.aten
 _NOT_FOR_RULES = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -54,7 +49,7 @@ _RESIZES = {
 _MOVES = {"im2col", "roll", "rot90", "diag_embed", "pixel_shuffle", "pixel_unshuffle"}
 _MOVES |= {"channel_shuffle", *_RESIZES}
 _AVERAGES = {f"{kind}avg_pool{rank}d" for kind in ("", "_adaptive_") for rank in (2, 3)}
-_OF_LINEAR = {f"{name}_backward" for name in (*_RESIZES, *INTERPOLATIONS, *_AVERAGES)}
+_LINEAR = {*_RESIZES, *_AVERAGES, *decompositions.INTERPOLATIONS}
 _recall = Memo(4096)
 
 
@@ -150,16 +145,16 @@ class TorchTracer(TorchDispatchMode):
         if func._schema.is_mutable and (twin := _out_of_place(func)) is not None:
             return self._in_place(func, twin, args, kwargs)
         if name in _VIEWS or name == "as_strided":
-            slots = (self._through(view, args[0]) for view in self._views(func, *args, **kwargs))
+            slots = self._views(func, *args, **kwargs)
             return self._wrapped(_layouts(func, args, kwargs), slots, args, kwargs)
         if name in _MOVES:
             node = picked(_picks(func, *args, **kwargs)).show(self.node_of(args[0]))
             return self._wrapped(_layouts(func, args, kwargs), [Slot(node)], args, kwargs)
-        if name in _OF_LINEAR:
-            return self._transposed(name.removesuffix("_backward"), *args, **kwargs)
+        if (forward := name.removesuffix("_backward")) != name and forward in _LINEAR:
+            return self._transposed(forward, *args, **kwargs)
         if kwargs.get("rounding_mode") == "trunc" and torch.result_type(*args).is_floating_point:
             return self._decomposed(func, lambda a, b: self._hold(a / b).trunc(), args, {})
-        if code := ahead_of_rules(name, func, args):
+        if code := decompositions.ahead_of_rules(name, func, args):
             return self._decomposed(func, code, args, kwargs)
         for attempt in (self._by_rule, self._by_decomposition):
             if (result := attempt(name, func, args, kwargs)) is not NotImplemented:
@@ -178,24 +173,20 @@ class TorchTracer(TorchDispatchMode):
 
         return mapped(traced, layouts, torch.Tensor)
 
-    def _views(self, func: Any, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> list[View]:
+    def _views(self, func: Any, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Iterator[Slot]:
+        (slot := self._slot(x)).read()
         if func is aten.view.dtype:
-            return [tensors.reinterpreted(self._tracing, x.dtype, *args)]
-        if func is aten.as_strided.default:
+            yield slot.bits(partial(tensors.read_as, self._tracing), x.dtype, *args)
+        elif func is aten.as_strided.default:
             if not (picks := tensors.numbers_in(x, *args, **kwargs)).all():
                 advice = "Call it on the whole tensor, and not on a view."
                 raise refusal("reads outside a tensor by as_strided", advice)
-            return [picked(picks)]
-        rows = torch.empty(x.shape, device="meta")
-        found = leaves(_layouts(func, (rows, *args), kwargs))
-        return [strided((*x.shape,), (*y.shape,), y.stride(), y.storage_offset()) for y in found]
-
-    def _through(self, view: View, x: torch.Tensor) -> Slot:
-        (slot := self._slot(x)).read()
-        if 0 in x.stride() and slot.parent and (inner := slot.view):
-            # A write must go around an expanded tensor, whose other copies would undo it.
-            return slot.parent.through(any_view(lambda whole: view.show(inner.show(whole))))
-        return slot.through(view)
+            yield slot.through(picked(picks))
+        else:
+            for y in leaves(_layouts(func, (torch.empty(x.shape, device="meta"), *args), kwargs)):
+                yield slot.through(
+                    strided((*x.shape,), (*y.shape,), y.stride(), y.storage_offset())
+                )
 
     def _transposed(self, name: str, grad: torch.Tensor, *args: Any, **kwargs: Any) -> TracedTensor:
         """The gradient of the linear operator `name`, from that operator's own nodes."""
@@ -259,18 +250,17 @@ class TorchTracer(TorchDispatchMode):
         if func in self._open or name.startswith("as_strided"):
             return NotImplemented
         try:
-            result = self._decomposed(func, decomposition_of(name, func), args, kwargs)
+            result = self._decomposed(func, decompositions.find(name, func), args, kwargs)
         except (RuntimeError, AssertionError, InputError):
             if func._schema.is_mutable or func.is_view:
                 raise
             return NotImplemented
-        is_fresh = not any(one.alias_info for one in func._schema.returns)
-        return tree_map_only(torch.Tensor, self._own_copy, result) if is_fresh else result
-
-    def _own_copy(self, x: torch.Tensor) -> Any:
-        """Return `x` in memory of its own: a decomposition may give back a view of an operand."""
-        layout = _layouts(aten.clone.default, [x], {})
-        return self._wrapped(layout, [Slot(self.node_of(x))], [x], {})
+        if any(one.alias_info for one in func._schema.returns):
+            return result
+        # A decomposition may give back a view of an operand.
+        return tree_map_only(
+            torch.Tensor, lambda x: self._call(aten.clone.default, [x], {}), result
+        )
 
     def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._open.append(func)

@@ -14,7 +14,7 @@ from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph import indexing
 from numtoolkit._graph.nodes import Node, apply, constant
 from numtoolkit._importers.tracing import Tracing, refusal
-from numtoolkit._importers.views import Slot, View, offsets
+from numtoolkit._importers.views import Slot, offsets
 
 
 def _of_memory(name: str) -> Any:
@@ -38,9 +38,6 @@ class TracedTensor(torch.Tensor):
         made: TracedTensor = torch.Tensor._make_wrapper_subclass(cls, slot.node.shape, **layout)
         made.slot, made.tracing = slot, tracing
         return made
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -103,19 +100,15 @@ def numbers_in(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = No
     return np.asarray(numbers[wanted])
 
 
-def reinterpreted(tracing: Tracing, own: torch.dtype, other: torch.dtype) -> View:
-    """Return the view of a tensor's bits, as they are on these inputs, in another type."""
-
-    def bits(x: Node, old: torch.dtype, new: torch.dtype) -> Node:
-        if old == new:
-            return x
-        values = tracing.values(x)
-        if not old.is_floating_point and (abs(values) > 2**53).any():
-            raise refusal("reads the bits of integers past 2**53", "View them as 32-bit integers.")
-        with _disable_current_modes():
-            return constant(as_tensor(tensor_of(values, old).contiguous().view(new), "its bits"))
-
-    return View(lambda x: bits(x, own, other), lambda _, part: bits(part, other, own))
+def read_as(tracing: Tracing, x: Node, old: torch.dtype, new: torch.dtype) -> Node:
+    """Return a tensor's bits, as they are on these inputs, in another type."""
+    if old == new:
+        return x
+    values = tracing.values(x)
+    if not old.is_floating_point and (abs(values) > 2**53).any():
+        raise refusal("reads the bits of integers past 2**53", "View them as 32-bit integers.")
+    with _disable_current_modes():
+        return constant(as_tensor(tensor_of(values, old).contiguous().view(new), "its bits"))
 
 
 def dtype_of(fmt: Format) -> torch.dtype:
