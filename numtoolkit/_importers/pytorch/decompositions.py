@@ -22,6 +22,7 @@ def ahead_of_rules(name: str, func: Any, args: Any) -> Any:
 
 
 def find(name: str, func: Any) -> Any:
+    """Return the code that writes an operator in others. It may give NotImplemented."""
     if name.endswith("_copy") and torch.Tag.view_copy in func.tags:
         return getattr(torch.ops.aten, name.removesuffix("_copy"))
     # A primitive runs as the ATen operator that may have been decomposed to it.

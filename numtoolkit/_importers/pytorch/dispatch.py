@@ -257,10 +257,8 @@ class TorchTracer(TorchDispatchMode):
             return NotImplemented
         if any(one.alias_info for one in func._schema.returns):
             return result
-        # A decomposition may give back a view of an operand.
-        return tree_map_only(
-            torch.Tensor, lambda x: self._call(aten.clone.default, [x], {}), result
-        )
+        clone = aten.clone.default  # since a decomposition may give back a view of an operand
+        return tree_map_only(torch.Tensor, lambda x: self._call(clone, [x], {}), result)
 
     def _decomposed(self, func: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._open.append(func)

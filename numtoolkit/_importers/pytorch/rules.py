@@ -13,7 +13,7 @@ import numpy as np
 
 from numtoolkit._floats.formats import BFLOAT16, FLOAT16
 from numtoolkit._graph import build, composites, indexing
-from numtoolkit._graph.composites import GELUS, Sweep, flattened, position_of, times
+from numtoolkit._graph.composites import GELUS, Sweep, derivative, flattened, position_of, times
 from numtoolkit._graph.gradient import gradients
 from numtoolkit._graph.indexing import Pool, cut_to
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast
@@ -152,9 +152,9 @@ def _pad(x: Node, pad: Sequence[int], value: float = 0) -> Node:
     return x
 
 
-def _sweeps(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any = 0) -> list[Sweep]:
-    """Each setting is for one axis or for all. `extra` is a transposed result's own padding."""
-    columns = (np.broadcast_to(one, rank).tolist() for one in (stride, padding, dilation, extra))
+def _sweeps(rank: int, *settings: Any, extra: Any = 0) -> list[Sweep]:
+    """Strides, padding and dilations are for each axis or for all. `extra` lengthens a result."""
+    columns = (np.broadcast_to(one, rank).tolist() for one in (*settings, extra))
     return [(by, (n, n - more), gap) for by, n, gap, more in zip(*columns, strict=True)]
 
 
@@ -237,7 +237,8 @@ def _scaled_mm(a: Node, b: Node, a_scale: Node, b_scale: Node, bias: Any = None,
 def _convolution(x: Node, weight: Node, bias: Node | None, *settings: Any) -> Node:
     *geometry, transposed, extra, groups = settings
     convolve = composites.transposed_convolution if transposed else composites.convolution
-    out = convolve(x, weight, _sweeps(x.ndim - 2, *geometry, extra if transposed else 0), groups)
+    sweeps = _sweeps(x.ndim - 2, *geometry, extra=extra if transposed else 0)
+    out = convolve(x, weight, sweeps, groups)
     if bias is None:
         return out
     for narrow in (FLOAT16, BFLOAT16):  # PyTorch stores what cuDNN gives, and then adds the bias
@@ -251,7 +252,7 @@ def _convolution_backward(grad: Node, x: Node, weight: Node, _: Any, *settings: 
     if not transposed:  # the gradient of `x` is one product in a kernel too, at its full length
         short = convolve(grad, weight, _sweeps(x.ndim - 2, *geometry), groups)
         extra = np.subtract(x.shape[2:], short.shape[2:])
-    of_x = convolve(grad, weight, _sweeps(x.ndim - 2, *geometry, extra), groups)
+    of_x = convolve(grad, weight, _sweeps(x.ndim - 2, *geometry, extra=extra), groups)
     source = apply("copy", weight)  # apart from `x`, even if they are one tensor
     (of_weight,) = gradients({_convolution(x, source, None, *settings[:-1]): grad}, [source])
     others = [axis for axis in range(grad.ndim) if axis != 1]
@@ -272,10 +273,6 @@ def _batch_norm(x: Node, *rest: Any) -> Any:
         return NotImplemented
     scale, bias, mean, variance = (t and build.along(t, 1, x.ndim) for t in tensors)
     return composites.batch_norm(x, scale, bias, mean, variance, eps), as_node(0), as_node(0)
-
-
-def _gelu_gradient(grad: Node, x: Node, approximate: str = "none") -> Node:
-    return grad * composites.derivative(GELUS[approximate], x)
 
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0}
@@ -375,8 +372,8 @@ RULES: dict[str, Rule] = {
     "_softmax_backward_data": composites.softmax_gradient,
     "_log_softmax_backward_data": composites.log_softmax_gradient,
     "gelu": lambda x, approximate="none": apply(GELUS[approximate], x),
-    "gelu_backward": _gelu_gradient,
-    "silu_backward": lambda grad, x: grad * composites.derivative("silu", x),
+    "gelu_backward": lambda grad, x, approximate="none": grad * derivative(GELUS[approximate], x),
+    "silu_backward": lambda grad, x: grad * derivative("silu", x),
     "sigmoid_backward": lambda grad, y: grad * ELEMENTWISE["sigmoid"].derivatives[0](apply, y, y),
     "tanh_backward": lambda grad, y: grad * ELEMENTWISE["tanh"].derivatives[0](apply, y, y),
 }
