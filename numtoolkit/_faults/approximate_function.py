@@ -16,8 +16,8 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS, ELEMENTWISE, FUNCTIONS
 from numtoolkit._graph.rows import Rows
-from numtoolkit._hypotheses import Family, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import rounded_to
+from numtoolkit._hypotheses import Family, Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import Site, rounded_to
 from numtoolkit._hypotheses.precision import by_size, with_slack
 
 # For an op, yields a clause about each shortcut to it, and what that computes.
@@ -44,18 +44,18 @@ def _typical(problem: Problem) -> Proposals:
     typical=_typical,
 )
 def approximate_function(sample: Sample) -> Proposals:
-    for group in sample.sites(lambda node: node.is_map(*FUNCTIONS) and node in sample.carries_data):
+    for site in sample.sites(lambda node: node.is_map(*FUNCTIONS) and node in sample.carries_data):
         if sample.problem.stands_alone:
-            yield Family(3, _models(sample, group, _nearly_exact, 3))
-        yield Family(3, _models(sample, group, _from_a_table, 3), is_long_shot=sample.rows is None)
+            yield Family(3, _models(sample, site, _nearly_exact, 3))
+        yield Family(3, _models(sample, site, _from_a_table, 3), is_long_shot=sample.rows is None)
         if sample.rows is not None:
             for shortcuts in (_bit_tricks, _cut_short):
-                yield Family(9, _models(sample, group, shortcuts, 5, fitted=4), is_long_shot=True)
-            yield Family(9, _within_promise(sample, group, sample.rows))
+                yield Family(9, _models(sample, site, shortcuts, 5, fitted=4), is_long_shot=True)
+            yield Family(9, _within_promise(sample, site, sample.rows))
     if not (sample.problem.is_bounded or sample.is_gross):
-        for group in sample.sites(lambda node: node.is_map(*ACTIVATIONS[1:])):
-            detail = f"{as_written(group[0])} is an approximation, good to eleven bits or more"
-            yield by_size(at(group, _on_a_fast_tanh, detail, 7.8), _LEAST_USE)
+        for site in sample.sites(lambda node: node.is_map(*ACTIVATIONS[1:])):
+            detail = f"{site} is an approximation, good to eleven bits or more"
+            yield by_size(at(site, _on_a_fast_tanh, detail, 7.8), _LEAST_USE)
 
 
 def _name(node: Node) -> str:
@@ -63,16 +63,16 @@ def _name(node: Node) -> str:
 
 
 def _models(
-    sample: Sample, group: list[Node], shortcuts: Shortcuts, prior: float, fitted: float = 0
+    sample: Sample, site: Site, shortcuts: Shortcuts, prior: float, fitted: float = 0
 ) -> Proposals:
     def edit(place: int, node: Node) -> Node:
         return list(shortcuts(node))[place][1]
 
-    is_root = sample.problem.stands_alone and "sqrt" in group[0].op and not fitted
-    for place, (words, _) in enumerate(shortcuts(group[0])):
-        one = at(group, partial(edit, place), f"{_name(group[0])} {words}", prior, fitted=fitted)
+    is_root = sample.problem.stands_alone and "sqrt" in site[0].op and not fitted
+    for place, (words, _) in enumerate(shortcuts(site[0])):
+        one = at(site, partial(edit, place), f"{_name(site[0])} {words}", prior, fitted=fitted)
         if is_root and sample.cost(one.edited(sample.root)) == 0:
-            one = one.but(fix=_keep_or_fix(sample, group[0].op, partial(edit, place)))
+            one = one.but(fix=_keep_or_fix(sample, site[0].op, partial(edit, place)))
         yield one
 
 
@@ -170,9 +170,9 @@ def _on_a_fast_tanh(node: Node) -> Node:
     return apply("add", node, noise * reach)
 
 
-def _within_promise(sample: Sample, group: list[Node], rows: Rows) -> Proposals:
+def _within_promise(sample: Sample, site: Site, rows: Rows) -> Proposals:
     """No model has a vendor's tables, so ask whether the error is of the size and kind promised."""
-    node, name, is_alone = group[0], _name(group[0]), sample.problem.stands_alone
+    node, name, is_alone = site[0], _name(site[0]), sample.problem.stands_alone
     if is_alone:
         is_off = abs(sample.actual - sample.judged.reference) > sample.resolution / 2
         if is_off[sample.unbiased].mean() < 0.02 and not abs(sample.judged.ulps).max() < 1:
@@ -188,13 +188,12 @@ def _within_promise(sample: Sample, group: list[Node], rows: Rows) -> Proposals:
             seen = f"Allowing {name} {level:.1e} of {kind} error accounts for the output"
             seen += ", and its error is a curve in its argument." if is_curve else "."
             edit, detail = partial(Node.using, slack=level), f"{name} is a fast approximation"
-            yield at(group, edit, detail, 7 + level, noise=near_one, fingerprint=seen)
+            yield at(site, edit, detail, 7 + level, noise=near_one, fingerprint=seen)
 
 
 def _follows_argument(sample: Sample, node: Node) -> bool:
     """Whether close arguments have close errors, as with a polynomial and not with noise."""
-    frozen = {total: sample.exact(total) for total in sample.reductions}
-    nudged = sample.exact(sample.root, {**frozen, node: sample.exact(node) * (1 + 1e-6)})
+    nudged = sample.output_given(node, sample.exact(node) * (1 + 1e-6))
     sensitivity = (nudged - sample.exact(sample.root)) / 1e-6
     error = ((sample.actual - sample.judged.reference) / sensitivity).astype(float)
     argument = np.broadcast_to(sample.exact(node.args[-1]), error.shape)

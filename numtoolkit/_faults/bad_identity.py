@@ -8,11 +8,11 @@ import numpy as np
 
 from numtoolkit._floats.formats import FLOAT16, FLOAT32, FLOAT64
 from numtoolkit._graph import build, composites
-from numtoolkit._graph.nodes import Node, apply, broadcast, walk
+from numtoolkit._graph.nodes import Node, apply, walk
 from numtoolkit._graph.primitives import IDENTITY, JOINS, SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import number_in
-from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, at, fault
 from numtoolkit._hypotheses.hypothesis import reduction_words
 from numtoolkit._hypotheses.paths import or_else
 from numtoolkit._hypotheses.recovery import recover
@@ -40,16 +40,15 @@ def bad_identity(sample: Sample) -> Proposals:
     if len(sample.reductions) == 1 and sample.reductions[0].shape == sample.root.shape:
         yield Family(8, _carried_over(sample))
     if sample.rows is None:
-        for group in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
-            yield at(group, partial(joined, more=0), f"{as_written(group[0])} starts at 0", 5)
+        for site in sample.sites(lambda n: n.kind == "reduce" and n.op in SELECTIONS):
+            yield at(site, partial(joined, more=0), f"{site} starts at 0", 5)
     else:
         yield from (one for terms in terms_in(sample) for one in terms.padded_with_zeros())
     yield from (Family(4, _underflowing(sample, *found)) for found in exp_sums(sample.nodes))
-    for group in sample.sites(_is_padded):
+    for site in sample.sites(_is_padded):
         for mode, words in _PADDINGS.items():
-            yield at(group, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
-        if any(number_in(arg) for node in group for arg in node.args):
-            yield at(group, _zeros_around, "the padding holds 0", 5)
+            yield at(site, partial(_padded_as, mode), f"the padding holds {words}", 6.5)
+        yield at(site, partial(_padded_as, "constant"), "the padding holds 0", 5)
 
 
 def _starting(
@@ -129,10 +128,4 @@ def _padded_as(mode: str, node: Node) -> Node:
     lengths = [arg.shape[node.axis] for arg in node.args]
     place = [number_in(arg) for arg in node.args].index(None)
     ends = sum(lengths[:place]), sum(lengths[place + 1 :])
-    order = np.pad(np.arange(lengths[place]), ends, mode)  # type: ignore[call-overload]
-    return build.take(node.args[place], order, node.axis)
-
-
-def _zeros_around(node: Node) -> Node:
-    parts = (arg if number_in(arg) is None else broadcast(0, arg.shape) for arg in node.args)
-    return node.but(args=tuple(parts))
+    return composites.padded(node.args[place], node.axis, ends, mode)

@@ -13,8 +13,8 @@ from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import LENGTH, Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import IDENTITY
 from numtoolkit._graph.rows import Rows, resized
-from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, at, fault
+from numtoolkit._hypotheses.hypothesis import Edit, Site, on_operand, with_operand
 from numtoolkit._hypotheses.paths import lone_selection, means_in, position_of
 from numtoolkit._hypotheses.recovery import Mask, Subset, lane, last, run
 from numtoolkit._hypotheses.terms import Terms, joined, picked, read_off, terms_in, without
@@ -52,13 +52,13 @@ def dropped_elements(sample: Sample) -> Proposals:
         yield Family(5, _counted_short(sample, sample.rows))
         yield Family(5, _tile_by_tile(sample.root, sample.rows))
         yield Family(_PRIOR + 4, _read_off(sample))
-    for group in sample.sites(lambda node: node.kind == "scan"):
-        yield from _scans(group)
-    for group in sample.sites(lambda node: node.kind == "scatter" and node.op == "sum"):
+    for site in sample.sites(lambda node: node.kind == "scan"):
+        yield from _scans(site)
+    for site in sample.sites(lambda node: node.kind == "scatter" and node.op == "sum"):
         fix = "Add with atomics, or sort by index and sum each run."
         for end, which in (("max", "last"), ("min", "first")):
             detail = f"terms with one index overwrite each other, and the {which} stays"
-            yield at(group, partial(_overwriting, end), detail, 5, fix=fix)
+            yield at(site, partial(_overwriting, end), detail, 5, fix=fix)
     for iterations in sample.sites(lambda node: node.is_map("add") and sample.computes(node)):
         if len(iterations) > 2:
             yield Family(5, _recurrence(iterations))
@@ -175,8 +175,8 @@ def _counted_short(sample: Sample, rows: Rows) -> Proposals:
     inner = [node for node in walk(sample.reductions) if node in divisions]
     for subset in _tails(rows.length) if divisions else ():
         found, fewer = _short_of(terms, subset, " and of the count"), partial(by_fewer, subset.mask)
-        for group in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
-            yield found.also(dict.fromkeys(group, fewer), prior=4 + subset.prior + terms.prior)
+        for site in dict.fromkeys([tuple(divisions), tuple(inner or divisions)]):
+            yield found.also(dict.fromkeys(site, fewer), prior=4 + subset.prior + terms.prior)
 
 
 def _tile_by_tile(root: Node, rows: Rows) -> Proposals:
@@ -194,17 +194,16 @@ def _tile_by_tile(root: Node, rows: Rows) -> Proposals:
             yield at([root], partial(alone, tile), detail, 5, fix=fix)
 
 
-def _scans(group: list[Node]) -> Proposals:
-    first = group[0]
-    name, axis, identity = as_written(first), first.axis, IDENTITY[first.op]
-    detail, fix = f"{name} leaves out each element's own term", "Make the scan inclusive."
-    yield at(group, lambda scan: build.pad(scan, axis, 1, -1, identity), detail, 4, fix=fix)
+def _scans(site: Site) -> Proposals:
+    axis, identity = site[0].axis, IDENTITY[site[0].op]
+    detail, fix = f"{site} leaves out each element's own term", "Make the scan inclusive."
+    yield at(site, lambda scan: build.pad(scan, axis, 1, -1, identity), detail, 4, fix=fix)
     fix = "Start each tile from the total of all those before it."
-    for tile in tiles_within(first.shape[axis]):
+    for tile in tiles_within(site[0].shape[axis]):
         for carries, words in enumerate(("carries nothing", "carries only one tile's total")):
             edit = partial(_scanned_in_tiles, tile, bool(carries))
-            detail = f"{name} {words} between tiles of {tile}"
-            yield at(group, edit, detail, 5.5 if carries else 4, fix=fix)
+            detail = f"{site} {words} between tiles of {tile}"
+            yield at(site, edit, detail, 5.5 if carries else 4, fix=fix)
 
 
 def _scanned_in_tiles(tile: int, carries_one: bool, scan: Node) -> Node:
@@ -225,7 +224,7 @@ def _overwriting(end: Any, scatter: Node) -> Node:
     return with_operand(scatter, 0, values * apply("same", writer, order))
 
 
-def _recurrence(states: list[Node]) -> Proposals:
+def _recurrence(states: Site) -> Proposals:
     """Yield the slips of a recurrence that the function writes as a loop."""
     restarts = [_forgetting(before, state) for before, state in itertools.pairwise(states)]
     fix, origin = "Start each tile from the state that the one before ends with.", states[0].origin
@@ -241,5 +240,4 @@ def _recurrence(states: list[Node]) -> Proposals:
 def _forgetting(state: Node, following: Node) -> dict[Node, Edit]:
     """Return zeros in place of a state, for the nodes that make the next one from it."""
     nodes = walk([following], stop=lambda node: node is state)
-    places = {node: node.args.index(state) for node in nodes if state in node.args}
-    return {node: partial(with_operand, place=p, operand=0) for node, p in places.items()}
+    return {node: on_operand(node.args.index(state), 0) for node in nodes if state in node.args}

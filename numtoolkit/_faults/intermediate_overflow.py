@@ -11,9 +11,8 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node, apply, number, walk
 from numtoolkit._graph.numerics import SERIAL, TREE
 from numtoolkit._graph.patterns import Pattern, op
-from numtoolkit._graph.structure import subtracted_max
+from numtoolkit._graph.structure import clamped, subtracted_max
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import clamped
 from numtoolkit._hypotheses.precision import all_held, flushed, held, holds_anywhere, narrow_formats
 from numtoolkit._hypotheses.sample import alone_and_together
 from numtoolkit._hypotheses.variants import distinct, in_orders, with_reciprocals
@@ -63,9 +62,9 @@ def _exponentials(sample: Sample, fmt: Format) -> Proposals:
         return apply("div", *(apply("exp", parts[name]).using(format=fmt) for name in "xy"))
 
     is_shifted = {node: subtracted_max(found[node]["difference"]) for node in found}
-    for group in sample.sites(lambda node: node in large and not is_shifted[node]):
-        detail = f"{as_written(group[0])} is taken as a ratio of two exps, which overflow {fmt}"
-        yield at(group, as_a_ratio, detail, 2)  # likely, on the few inputs that are so large
+    for site in sample.sites(lambda node: node in large and not is_shifted[node]):
+        detail = f"{site} is taken as a ratio of two exps, which overflow {fmt}"
+        yield at(site, as_a_ratio, detail, 2)  # likely, on the few inputs that are so large
     # In rows, models are quick enough to try for an underflow too.
     shifted = [node for node in (found if sample.rows else large) if is_shifted[node]]
     if not shifted:
@@ -95,14 +94,14 @@ def _steps(sample: Sample, fmt: Format, prior: float) -> Proposals:
         is_own = form is sample.root
         words = "" if is_own else f", in the form {as_written(form)}"
         groups = sorted(alone_and_together(large, _MOST_TRIED_SINGLY), key=len)
-        for rank, group in enumerate(groups):
-            detail = f"{as_written(group[0])} overflows {fmt}{words}"
-            for root in _overflowing(sample, form, group, fmt):
+        for rank, site in enumerate(groups):
+            detail = f"{site} overflows {fmt}{words}"
+            for root in _overflowing(sample, form, site, fmt):
                 bits = prior + (0 if is_own else 0.5) + rank / 100
-                yield at([sample.root], root, detail, bits, origin=group[0].origin)
+                yield at([sample.root], root, detail, bits, origin=site[0].origin)
             if is_own:
                 detail = f"{detail}, and stops at its largest value"
-                yield at(group, saturated, detail, 6.3 + rank / 100)
+                yield at(site, saturated, detail, 6.3 + rank / 100)
 
 
 def _can_overflow(sample: Sample, node: Node, fmt: Format) -> bool:
@@ -115,17 +114,17 @@ def _can_overflow(sample: Sample, node: Node, fmt: Format) -> bool:
     return holds_anywhere(sample, apply("abs", node) > fmt.largest)
 
 
-def _overflowing(sample: Sample, form: Node, group: Sequence[Node], fmt: Format) -> Iterator[Node]:
+def _overflowing(sample: Sample, form: Node, site: Sequence[Node], fmt: Format) -> Iterator[Node]:
     def infinite(node: Node) -> Node:
         return apply("where", apply("abs", node) > fmt.largest, node * math.inf, node)
 
-    yield (alone := held(form, group, fmt))
+    yield (alone := held(form, site, fmt))
     if sample.rows is not None:
         yield (everything := all_held(form, fmt))
         for root in (alone, everything):
             yield from in_orders(sample, root, (TREE, SERIAL), fmt)
     if fmt is not sample.working:  # whatever else the kernel rounds, it has this range
-        yield rewrites.each(form, group.__contains__, infinite)
+        yield rewrites.each(form, site.__contains__, infinite)
 
 
 def _in_another_order(sample: Sample) -> Proposals:

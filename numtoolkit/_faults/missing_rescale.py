@@ -6,7 +6,7 @@ from functools import partial
 from numtoolkit._graph import build, composites
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, fault
-from numtoolkit._hypotheses.hypothesis import Edit, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, on_operand
 from numtoolkit._hypotheses.tiles import ExpSum, exp_sums, so_far, tiles_within
 
 
@@ -38,9 +38,8 @@ def missing_rescale(sample: Sample) -> Proposals:
         for rank, tile in enumerate(tiles_within(total.length)):
             for words, (running, prior) in _MAXIMA.items():
                 stale = partial(_stale_weights, found, tile, running)
-                in_total: Edit = lambda node, stale=stale: with_operand(node, 0, stale(node))  # noqa: E731
                 parts: list[tuple[str, dict[Node, Edit | Node], float]] = [
-                    ("total", {total: in_total}, 0),
+                    ("total", {total: on_operand(0, stale)}, 0),
                     ("output", {weights: stale, total: total}, 0),
                     ("output, like the total,", {weights: stale}, 1.5),
                 ]

@@ -12,10 +12,10 @@ _LONGEST = 4  # steps in a row; a soft cap has three
 
 @fault("wrong", "Add that step to the kernel, or check that its flag or tensor reaches the kernel.")
 def missing_step(sample: Sample) -> Proposals:
-    for group in steps_in(sample, lambda node: sample.computes(node) or node.kind == "convert"):
-        last = group[-1]
+    for site in steps_in(sample, lambda node: sample.computes(node) or node.kind == "convert"):
+        last = site[-1]
         if last.kind == "scan":
-            yield at(group, lambda node: node.args[0], f"{as_written(last)} is left out", 9)
+            yield at(site, lambda node: node.args[0], f"{as_written(last)} is left out", 9)
         if last.is_map("where", "copy") or subtracted_max(last):  # `where` is a mask
             continue
         for path in paths_from(last, _LONGEST):
@@ -27,10 +27,10 @@ def missing_step(sample: Sample) -> Proposals:
                 continue  # a wrong scale, or a wrong mask
             prior = 3.4 + 0.9 * len(path) + (3 if chain[-1].size < last.size else 0)
             edit = where_alike(last, path, lambda node, path=path: followed(node, path)[-1])
-            yield at(group, edit, _words(chain, sides), prior)
+            yield at(site, edit, _words(chain, sides), prior)
         if last.is_map("sub") and number_in(last.args[0]) is None:
             detail = f"{as_written(last.args[0])} is left out of {as_written(last)}"
-            yield at(group, lambda node: -node.args[1], detail, 6.5)
+            yield at(site, lambda node: -node.args[1], detail, 6.5)
     for found in softmaxes(sample.nodes):
         yield at([found.result], found.scores, "the softmax is left out", 9)
     for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):

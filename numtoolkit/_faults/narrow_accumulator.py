@@ -13,7 +13,7 @@ from numtoolkit._floats.rounding import is_exact_in, spacing
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
 from numtoolkit._graph.numerics import SERIAL, Order
-from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, at, fault
 from numtoolkit._hypotheses.hypothesis import reduction_words, rounded_to
 from numtoolkit._hypotheses.precision import SEARCH_BITS, Narrowing, ranked
 from numtoolkit._hypotheses.recovery import recover, sums_of
@@ -74,18 +74,18 @@ def _one_sum(sample: Sample, fmt: Format, prior: float) -> Proposals:
     def of_narrow_terms(total: Node) -> Node:
         return narrow(total.but(args=(rounded_to(fmt)(total.args[0]),)), order=SERIAL)
 
-    for group in sample.sites(lambda n: n.op in ("sum", "dot") and n not in sample.integers):
-        total, detail = group[0], f"{as_written(group[0])} is accumulated in {fmt}"
+    for site in sample.sites(lambda n: n.op in ("sum", "dot") and n not in sample.integers):
+        total, detail = site[0], f"{site} is accumulated in {fmt}"
         if sample.overflows(total, fmt) or sample.overflows(total.args[0], fmt):
             continue
         if not sample.problem.is_bounded:  # size alone seldom points to a type that no tensor has
             extra = 0.8 if fmt in precision.stored_formats(sample.problem) else 3
-            yield precision.by_size(at(group, narrow, detail, prior + extra), _LEAST_USE)
-        for order in _blocked_orders(total) if len(group) == 1 else ():
+            yield precision.by_size(at(site, narrow, detail, prior + extra), _LEAST_USE)
+        for order in _blocked_orders(total) if len(site) == 1 else ():
             if max(order.turns(total.length), order.lanes) <= _MOST_ITERATIONS:
-                yield at(group, partial(narrow, order=order), f"{detail}, {order}", prior)
+                yield at(site, partial(narrow, order=order), f"{detail}, {order}", prior)
                 if order == SERIAL:
-                    yield at(group, of_narrow_terms, f"{detail}, {order}", prior)
+                    yield at(site, of_narrow_terms, f"{detail}, {order}", prior)
 
 
 def _blocked_orders(total: Node) -> Iterator[Order]:
@@ -131,7 +131,12 @@ def _every_sum(sample: Sample, fmt: Format, rank: int) -> Proposals:
     are_right = totals and all(np.mean(abs(one.excess) <= 3 * one.noise) >= 0.9 for one in totals)
     is_hopeless = are_right and sample.actual.shape[1] >= _FEWEST_TO_RECOVER
     # Among hundreds of orders, one would match an output or two by chance.
-    if sample.has_whole_rows and sample.actual.size > 2 and not is_hopeless:
+    if (
+        sample.has_whole_rows
+        and sample.actual.size > 2
+        and not is_hopeless
+        and not (sample.failures and sample.is_blank)
+    ):
         rare = _replays(sample, fmt, rank, in_rare_orders=True)
         yield Family(SEARCH_BITS, rare, is_long_shot=True)
 

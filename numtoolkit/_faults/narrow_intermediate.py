@@ -1,6 +1,5 @@
 """The kernel rounds an input, or a step other than a running sum, to a narrower type."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from numtoolkit._graph.nodes import REDUCTIONS, VIEWS, Node, apply, walk
 from numtoolkit._graph.numerics import SERIAL
 from numtoolkit._graph.structure import inputs_of, is_held_by, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, names_of, rounded_to, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, Site, names_of, rounded_to, with_operand
 from numtoolkit._hypotheses.precision import Narrowing, could_lose, only_origin, stored_formats
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sample import alone_and_together
@@ -79,10 +78,10 @@ def _at_sites(sample: Sample) -> Proposals:
             detail = f"{names_of([tensor])} rounded to {fmt}"
             yield at([tensor], rounded_to(fmt), detail, 6.3, origin=sample.first_use(tensor))
     products = [op for op in ops if op.kind == "contract"]
-    for group in sorted(alone_and_together(products, 4), key=len):
+    for site in sorted(alone_and_together(products, 4), key=len):
         for fmt in dict.fromkeys([TF32, *narrow, *_FLOAT8]):
-            if not all(is_held_by(arg, fmt) for product in group for arg in product.args):
-                yield from _operands(sample, group, fmt)
+            if not all(is_held_by(arg, fmt) for product in site for arg in product.args):
+                yield from _operands(sample, site, fmt)
     if sample.rows is not None:
         yield from _products(sample, products) if products else _loaded(tensors)
     for found in exp_sums(sample.nodes) if sample.has_whole_rows else ():
@@ -91,17 +90,17 @@ def _at_sites(sample: Sample) -> Proposals:
 
 def _results(sample: Sample, nodes: set[Node], fmt: Format, prior: float) -> Proposals:
     edit = partial(Node.using, format=fmt)
-    for group in sample.sites(lambda node: node in nodes and could_lose(node, fmt)):
-        origin = group[0].origin if group[0].args else sample.first_use(group[0])
-        yield at(group, edit, f"{names_of(group[:1])} rounded to {fmt}", prior, origin=origin)
+    for site in sample.sites(lambda node: node in nodes and could_lose(node, fmt)):
+        origin = site[0].origin if site[0].args else sample.first_use(site[0])
+        yield at(site, edit, f"{names_of(site[:1])} rounded to {fmt}", prior, origin=origin)
     ops = [node for node in sample.nodes if node in nodes and node.args]
     uses = ((unviewed(x), n) for n in sample.nodes if n.kind not in VIEWS for x in n.args)
     stretched = {operand for operand, user in uses if operand.size < user.size}
     statistics = [op for op in ops if op in stretched]
-    for words, group in {"every step": ops, "each row's statistic": statistics}.items():
-        if len(group) > 1:
+    for words, site in {"every step": ops, "each row's statistic": statistics}.items():
+        if len(site) > 1:
             detail = f"{words} is rounded to {fmt}"
-            yield (one := at(group, edit, detail, prior, origin=only_origin(group)))
+            yield (one := at(site, edit, detail, prior, origin=only_origin(site)))
             if not sample.problem.is_bounded:
                 yield precision.by_size(one, _LEAST_USE)
 
@@ -116,25 +115,25 @@ def _constants(sample: Sample, fmt: Format) -> Proposals:
         detail = f"the constant {as_written(node)} is rounded to {fmt}"
         yield at([node], rounded_to(fmt), detail, 5.6)
     small = [node for node in numbers if _SMALLEST_COMPLEMENT <= node.value < 0.5]
-    for group in sorted(alone_and_together(small, 12), key=len):
-        detail = f"{as_written(group[0])} is taken as 1 less a number that was rounded to {fmt}"
-        yield at(group, complemented, detail, 5.6)
+    for site in sorted(alone_and_together(small, 12), key=len):
+        detail = f"{site} is taken as 1 less a number that was rounded to {fmt}"
+        yield at(site, complemented, detail, 5.6)
 
 
-def _operands(sample: Sample, group: Sequence[Node], fmt: Format) -> Proposals:
-    what = as_written(group[0]) if len(group) == 1 else "each product"
+def _operands(sample: Sample, site: Site, fmt: Format) -> Proposals:
+    what = as_written(site[0]) if len(site) == 1 else "each product"
     prior, fix, name = (3.4, TF32_FIX, "TF32") if fmt is TF32 else (5.6, "", fmt.name)
     for mode, verb in _LOADINGS.items() if fmt is TF32 else [("nearest_even", "rounded")]:
         edit = partial(_on_operands, (0, 1), rounded_to(fmt, mode))  # type: ignore[arg-type]
-        one = at(group, edit, f"the operands of {what} are {verb} to {name}", prior, fix=fix)
+        one = at(site, edit, f"the operands of {what} are {verb} to {name}", prior, fix=fix)
         yield one
         if sample.problem.is_bounded and not sample.working.is_integer:
             yield Family(prior + 2, _with_truncated_totals(sample, one))
         elif mode == "nearest_even" and fmt not in _FLOAT8:  # whose budget holds other faults too
             yield precision.by_size(one, _LEAST_USE)
-    for side in (0, 1) if fmt is not TF32 and len(group) == 1 else ():
-        detail = f"{as_written(group[0].args[side])} is rounded to {fmt} as an operand"
-        yield at(group, partial(_on_operands, (side,), rounded_to(fmt)), detail, 6.3)
+    for side in (0, 1) if fmt is not TF32 and len(site) == 1 else ():
+        detail = f"{as_written(site[0].args[side])} is rounded to {fmt} as an operand"
+        yield at(site, partial(_on_operands, (side,), rounded_to(fmt)), detail, 6.3)
 
 
 def _on_operands(sides: tuple[int, ...], edit: Edit, product: Node) -> Node:

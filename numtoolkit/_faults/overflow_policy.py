@@ -8,9 +8,8 @@ import numpy as np
 from numtoolkit._floats.formats import FORMATS
 from numtoolkit._graph.nodes import apply
 from numtoolkit._graph.patterns import bare
-from numtoolkit._graph.structure import number_in
+from numtoolkit._graph.structure import clamped, number_in
 from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, at, fault
-from numtoolkit._hypotheses.hypothesis import clamped
 
 
 @fault(

@@ -12,7 +12,7 @@ from numtoolkit._floats.rounding import RoundingMode, spacing
 from numtoolkit._graph.nodes import Node, apply
 from numtoolkit._graph.patterns import bare
 from numtoolkit._hypotheses import Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, rounded_to, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, on_operand, rounded_to
 from numtoolkit._hypotheses.precision import is_conversion
 
 _WORDS: dict[RoundingMode, str] = {  # the commonest first
@@ -86,20 +86,20 @@ def _looks_stochastic(sample: Sample) -> bool:
 
 def _casts(sample: Sample) -> Proposals:
     """Yield other ways to make the roundings on the way to the result."""
-    for group in sample.sites(lambda n: n.kind in ("cast", "convert") and n not in sample.integers):
-        first = group[0]
+    for site in sample.sites(lambda n: n.kind in ("cast", "convert") and n not in sample.integers):
+        first = site[0]
         if first.kind == "cast":
             edit = partial(Node.using, format=first.format, rounding_mode="toward_zero")
-            yield at(group, edit, f"the cast to {first.format} truncates", 6.3)
+            yield at(site, edit, f"the cast to {first.format} truncates", 6.3)
         for mode, words in _WORDS.items() if first.kind == "convert" else ():
             if mode != (first.op or "nearest_even"):
                 detail = f"the cast to {first.format} rounds {words}"
-                yield at(group, partial(Node.but, op=mode), detail, 4.9)
+                yield at(site, partial(Node.but, op=mode), detail, 4.9)
     if (storage := sample.problem.storage) is not None and not sample.problem.is_bounded:
         truncated = rounded_to(storage, "toward_zero")
-        for group in sample.sites(lambda node: node.kind == "contract"):
-            detail = f"the operands of {as_written(group[0])} are truncated to {storage}"
-            yield at(group, lambda n: n.but(args=tuple(map(truncated, n.args))), detail, 6.3)
+        for site in sample.sites(lambda node: node.kind == "contract"):
+            detail = f"the operands of {site} are truncated to {storage}"
+            yield at(site, lambda n: n.but(args=tuple(map(truncated, n.args))), detail, 6.3)
 
 
 def _to_integers(sample: Sample) -> Proposals:
@@ -107,17 +107,16 @@ def _to_integers(sample: Sample) -> Proposals:
         is_integer = node.kind == "convert" and node in sample.integers
         return is_integer and node.args[0] not in sample.integers
 
-    def before(rounding: Edit) -> Edit:
-        return lambda node: with_operand(node, 0, rounding(node.args[0]))
-
-    for group in sample.sites(lambda node: node.is_map(*_TO_INTEGERS) or truncates(node)):
-        x = bare(group[0].args[0])
+    for site in sample.sites(lambda node: node.is_map(*_TO_INTEGERS) or truncates(node)):
+        x = bare(site[0].args[0])
         is_exponent = any(bare(node).is_map("log2") for node in (x, *x.args))
         rule = ", which is the other rule for a block's scale" if is_exponent else ""
         what = f"{as_written(x)} is rounded"
         for other, words in _TO_INTEGERS.items():
-            if other != group[0].op:
-                yield at(group, before(partial(apply, other)), f"{what} {words}{rule}", 4.2)
-        away = before(lambda x: apply("trunc", x + 0.5 * apply("sign", x)))
-        yield at(group, away, f"{what} with ties away from zero", 4.2)
-        yield at(group, before(lambda x: apply("floor", x + 0.5)), f"{what} with ties up", 4.9)
+            if other != site[0].op:
+                yield at(site, on_operand(0, partial(apply, other)), f"{what} {words}{rule}", 4.2)
+        away = on_operand(0, lambda x: apply("trunc", x + 0.5 * apply("sign", x)))
+        yield at(site, away, f"{what} with ties away from zero", 4.2)
+        yield at(
+            site, on_operand(0, lambda x: apply("floor", x + 0.5)), f"{what} with ties up", 4.9
+        )

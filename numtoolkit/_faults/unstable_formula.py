@@ -33,14 +33,16 @@ def _in_form(sample: Sample, form: Form) -> Proposals:
         yield model(root, words, 3, fingerprint=seen, least_use=_LEAST_USE)
     if sample.rows is None:  # where no model has the working precision's roundings
         return
-    yield model(closest(sample, root), words, 3)
+    orders = [root, *in_orders(sample, root, (TREE, SERIAL))]
+    if precision.might_err_like(sample, *orders):
+        yield model(closest(sample, root), words, 3)
     yield model(precision.flushed(root, sample.working), words, 3)
     # The last op, or every op, may be a kernel of its own that reads stored results.
     for fmt in precision.stored_formats(sample.problem):
         operands = [arg for arg in root.args if precision.could_lose(arg, fmt)]
         yield model(precision.held(root, operands, fmt), f"{words} in {fmt}", 7)
         yield model(precision.all_held(root, fmt), f"{words} in {fmt}", 7)
-    if precision.errs_like(sample, root, *in_orders(sample, root, (TREE, SERIAL))):
+    if precision.errs_like(sample, *orders):
         yield model(root, words, 3, fingerprint=seen)
 
 

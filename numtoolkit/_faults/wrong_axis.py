@@ -32,20 +32,18 @@ def wrong_axis(sample: Sample) -> Proposals:
         yield Family(4, _one_maximum(sample))
     totals = [node for node in sample.nodes if node.kind == "reduce" and sample.computes(node)]
     for shape, axes in dict.fromkeys((total.args[0].shape, total.axes) for total in totals):
-        group = [total for total in totals if (total.args[0].shape, total.axes) == (shape, axes)]
+        site = [total for total in totals if (total.args[0].shape, total.axes) == (shape, axes)]
         others = tuple(axis for axis in _long_axes(shape) if axis not in axes)
-        what = as_written(group[0]) if len(group) == 1 else "each reduction"
+        what = as_written(site[0]) if len(site) == 1 else "each reduction"
         for extra in dict.fromkeys([*zip(others), others] if others else []):
-            detail = f"{what} also runs along {_words(extra)}"
-            yield at(group, partial(_widened, extra), detail, 6.5)
+            yield at(site, partial(_widened, extra), f"{what} also runs along {_words(extra)}", 6.5)
     for found in softmaxes(sample.nodes) if sample.rows is None else ():
         for axis in (a for a in _long_axes(found.scores.shape) if a != found.total.axis):
             other = composites.softmax(found.scores, axis, guarded=True)
             yield at([found.result], other, f"the softmax runs along axis {axis}", 6.5)
-    for group in sample.sites(lambda node: node.kind == "scan"):
-        for axis in (axis for axis in range(group[0].ndim) if axis != group[0].axis):
-            detail = f"{as_written(group[0])} runs along axis {axis}"
-            yield at(group, partial(Node.but, axes=(axis,)), detail, 6.5)
+    for site in sample.sites(lambda node: node.kind == "scan"):
+        for axis in (axis for axis in range(site[0].ndim) if axis != site[0].axis):
+            yield at(site, partial(Node.but, axes=(axis,)), f"{site} runs along axis {axis}", 6.5)
 
 
 def _long_axes(shape: Shape) -> Shape:

@@ -30,11 +30,11 @@ _MOST_TRIED_SINGLY = 4  # tensors of one type
 )
 def wrong_format(sample: Sample) -> Proposals:
     yield from _nibbles(sample)
-    for group in sample.sites(lambda node: node.kind == "convert" and node not in sample.integers):
-        for other in _others(own, math.inf) if (own := group[0].format) else ():
+    for site in sample.sites(lambda node: node.kind == "convert" and node not in sample.integers):
+        for other in _others(own, math.inf) if (own := site[0].format) else ():
             if not other.is_integer:
                 detail = f"the kernel converts to {other}, not to {own}"
-                yield at(group, partial(Node.but, format=other), detail, 6.5)
+                yield at(site, partial(Node.but, format=other), detail, 6.5)
     # Misread bits give all sorts of values. Zero and NaN look the same in most types.
     seen = sample.actual[sample.failing]
     if (np.isfinite(seen) & (seen != 0)).any() or not sample.problem.is_bounded:
@@ -70,23 +70,23 @@ def _tensors(sample: Sample) -> Proposals:
         actual = rewrites.each(sample.observed, lambda node: not node.args, partial(read_as, fmt))
         return hypothesis.but(actual=actual, store=_storing(sample.problem.store, fmt))
 
-    def misread(group: Sequence[Node], fmt: Format, other: Format) -> Proposals:
-        detail, edit = f"{names_of(group)} {fmt}, but read as {other}", partial(read_as, other)
-        found = at(group, edit, detail, 3, origin=sample.first_use(group[0]))
+    def misread(site: Sequence[Node], fmt: Format, other: Format) -> Proposals:
+        detail, edit = f"{names_of(site)} {fmt}, but read as {other}", partial(read_as, other)
+        found = at(site, edit, detail, 3, origin=sample.first_use(site[0]))
         yield found.but(reads_unknown_memory=other.dtype.itemsize > fmt.dtype.itemsize)
         if other.dtype.itemsize != fmt.dtype.itemsize:
             return
         if other.has_nan and not other.has_negative_zero:  # whose bits are its NaN
-            yield found.also(dict.fromkeys(group, partial(_without_nan, edit)), prior=5)
+            yield found.also(dict.fromkeys(site, partial(_without_nan, edit)), prior=5)
         # Any wrong bits would match as NaN.
         if fmt == output and not np.isnan(sample.stored[sample.failing].view(other.dtype)).all():
             yield written_as(other, found.but(detail=f"{detail}, and written so", prior=4))
 
     for fmt in dict.fromkeys(tensor.format for tensor in sample.tensors if tensor.format):
         alike = (tensor for tensor in sample.tensors if tensor.format == fmt)
-        for group in alone_and_together(alike, _MOST_TRIED_SINGLY):
-            for other in _others(fmt, max(tensor.size for tensor in group)):
-                yield from misread(group, fmt, other)
+        for site in alone_and_together(alike, _MOST_TRIED_SINGLY):
+            for other in _others(fmt, max(tensor.size for tensor in site)):
+                yield from misread(site, fmt, other)
     for other in _others(output, sample.root.size):
         if other.dtype.itemsize <= output.dtype.itemsize:
             detail = f"the output holds {other} bits, where the case says {output}"

@@ -16,7 +16,7 @@ from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import NEW, Node, apply, constant
 from numtoolkit._graph.structure import number_in, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, names_of, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, Site, names_of, on_operand, with_operand
 from numtoolkit._hypotheses.readings import Reading, in_shape, picking
 from numtoolkit._hypotheses.sample import alone_and_together
 from numtoolkit._hypotheses.tiles import powers_of_two
@@ -46,13 +46,13 @@ def wrong_layout(sample: Sample) -> Proposals:
     # There are hundreds of these, and they seldom give small errors. But a row that is read from
     # another offset has nearly the right sum.
     is_slight = not sample.is_gross
-    has_sums = sample.rows is not None and bool(sample.rows.axes)
+    gives_sums = bool(sample.axes) and sample.actual.shape[1] == 1
     yield Family(3, _loads(sample, readings.transposed))
     yield Family(3, _views(sample))
     yield Family(4, _stores(sample))
     yield Family(5, _loads(sample, slips), is_long_shot=is_slight)
     strides = _loads(sample, readings.with_other_strides)
-    yield Family(6.5, strides, is_long_shot=is_slight and not has_sums)
+    yield Family(6.5, strides, is_long_shot=is_slight and not gives_sums)
     yield Family(6.5, _misplaced_output(sample, slips), is_long_shot=is_slight)
     for find in (_repeats, _pairings, _packings, _chunks, _broadcasts, _indices, _index_origins):
         yield Family(4, find(sample))
@@ -72,8 +72,8 @@ def _loads(sample: Sample, ways: _Ways) -> Proposals:
     for shape in dict.fromkeys(tensor.shape for tensor in sample.tensors if tensor.size > 1):
         alike = tuple(tensor for tensor in sample.tensors if tensor.shape == shape)
         groups = alone_and_together(alike) + ([alike[1:]] if len(alike) == 3 else [])
-        for way, group in itertools.product(ways(shape), groups):
-            yield _misread(sample, dict.fromkeys(group, way.edit), way)
+        for way, site in itertools.product(ways(shape), groups):
+            yield _misread(sample, dict.fromkeys(site, way.edit), way)
 
 
 def _views(sample: Sample) -> Proposals:
@@ -83,8 +83,8 @@ def _views(sample: Sample) -> Proposals:
             for way in readings.without_gaps(values):
                 alike.setdefault(way.words, {})[tensor] = way
     for ways in alike.values():
-        for group in alone_and_together(ways):
-            yield _misread(sample, {tensor: ways[tensor].edit for tensor in group}, ways[group[0]])
+        for site in alone_and_together(ways):
+            yield _misread(sample, {tensor: ways[tensor].edit for tensor in site}, ways[site[0]])
 
 
 def _output_shapes(sample: Sample) -> list[Shape]:
@@ -126,7 +126,7 @@ def _misplaced_output(sample: Sample, ways: _Ways) -> Proposals:
 
 def _looked_up(sample: Sample, shape: Shape) -> Iterator[Reading]:
     """For an elementwise graph: find where in the right answer the output's values lie."""
-    if sample.rows is None or sample.rows.axes or shape != sample.root.shape or shape[-1] < 3:
+    if sample.rows is None or sample.axes or shape != sample.root.shape or shape[-1] < 3:
         return
     truth, actual = sample.all_true.ravel(), sample.all_actual
     allowed = spacing(truth, sample.format) * (1 if sample.format.is_integer else 4)
@@ -168,15 +168,15 @@ def _shuffled(sample: Sample) -> Proposals:
 
 def _broadcasts(sample: Sample) -> Proposals:
     """A vector, such as a weight or a divisor, is stretched along another axis of its length."""
-    for group in sample.sites(lambda node: node.kind == "map" and len(node.args) == 2):
-        last = group[-1]
+    for site in sample.sites(lambda node: node.kind == "map" and len(node.args) == 2):
+        last = site[-1]
         for place, (vector, other) in enumerate(itertools.permutations(last.args)):
             if other.shape == last.shape and vector.size == max(vector.shape, default=0) > 1:
                 own = vector.shape.index(vector.size)
                 for axis in (a for a, n in enumerate(last.shape) if n == vector.size and a != own):
                     detail = f"is broadcast along axis {axis}, and not along axis {own}"
                     edit = partial(_with_vector_turned, place, own, axis)
-                    alike = [node for node in group if node.shape == last.shape]
+                    alike = [node for node in site if node.shape == last.shape]
                     yield at(alike, edit, f"{as_written(vector)} {detail}", 5)
 
 
@@ -191,11 +191,11 @@ def _repeats(sample: Sample) -> Proposals:
         return node.kind == "permute" and node.size > node.args[0].size > 1 and is_merged
 
     fix = "Check the index: i // copies gives groups, and i % count gives turns."
-    for group in sorted(alone_and_together(filter(is_repeat, sample.nodes), 8), key=len):
+    for site in sorted(alone_and_together(filter(is_repeat, sample.nodes), 8), key=len):
         for side, wrong, right in ((-1, "in turn", "in groups"), (1, "in groups", "in turn")):
-            detail = f"{names_of(group)} repeated {wrong}, where the function repeats {right}"
-            if all(0 <= _copying_axis(node) + side < node.ndim for node in group):
-                yield at(group, partial(_repeated_otherwise, side), detail, 4, fix=fix)
+            detail = f"{names_of(site)} repeated {wrong}, where the function repeats {right}"
+            if all(0 <= _copying_axis(node) + side < node.ndim for node in site):
+                yield at(site, partial(_repeated_otherwise, side), detail, 4, fix=fix)
 
 
 def _copying_axis(repeat: Node) -> int:
@@ -226,8 +226,8 @@ def _pairings(sample: Sample) -> Proposals:
             order = np.r_[readings.dealt(hands, np.arange(part)), part:length]
             along = tuple(tensor for tensor, n in lengths.items() if n in (part, length))
             full = tuple(tensor for tensor in along if tensor.shape == shape)
-            for group in filter(None, dict.fromkeys([along, full])):
-                edits = dict.fromkeys(group, picking(order.take, axis))
+            for site in filter(None, dict.fromkeys([along, full])):
+                edits = dict.fromkeys(site, picking(order.take, axis))
                 edits[sample.root] = in_shape(shape, picking(np.argsort(order).take, axis))
                 yield Hypothesis(f"along axis {axis}, {words}", edits, 5.5, cut.origin)
 
@@ -237,24 +237,24 @@ def _packings(sample: Sample) -> Proposals:
         is_merged = node.kind == "reshape" and node.args[0].ndim > node.ndim
         return is_merged and 1 < node.args[0].shape[-1] <= _LONGEST_WORD
 
-    sites = [(group, group[0].args[0].shape) for group in sample.sites(is_unpacked)]
+    sites = [(site, site[0].args[0].shape) for site in sample.sites(is_unpacked)]
     if is_unpacked(build.reshape(sample.root, sample.shape)) and sample.root.kind != "reshape":
-        sites.append(([sample.root], sample.root.shape))
+        sites.append((Site([sample.root]), sample.root.shape))
     fix = "Check which value the kernel takes from the low bits of each word."
-    for group, shape in sites:
+    for site, shape in sites:
         count, values = shape[-1], f"the {shape[-1]} values of each word"
         orders = {"in the opposite order": np.arange(count)[::-1]}
         if count == len(_AWQ):
             orders |= {"in AWQ's order": np.array(_AWQ), "as if in AWQ's order": np.argsort(_AWQ)}
             orders["with each byte's nibbles swapped"] = np.arange(count) ^ 1
-        group = [node for node in group if node.size == math.prod(shape)]
+        site = Site(node for node in site if node.size == math.prod(shape))
         for words, order in orders.items():
             edit = in_shape(shape, picking(order.take, -1))
-            yield at(group, edit, f"{values} come {words}", 4, fix=fix)
+            yield at(site, edit, f"{values} come {words}", 4, fix=fix)
         detail = f"{values} go to {count} blocks, not to neighbours"
-        yield at(group, in_shape(shape, build.transpose), detail, 6.5, fix=fix)
-    for group in sample.sites(lambda node: node.kind == "concatenate" and len(node.args) == 2):
-        yield at(group, lambda n: n.but(args=n.args[::-1]), "the two parts change places", 5.5)
+        yield at(site, in_shape(shape, build.transpose), detail, 6.5, fix=fix)
+    for site in sample.sites(lambda node: node.kind == "concatenate" and len(node.args) == 2):
+        yield at(site, lambda n: n.but(args=n.args[::-1]), "the two parts change places", 5.5)
 
 
 def _chunks(sample: Sample) -> Proposals:
@@ -268,12 +268,8 @@ def _chunks(sample: Sample) -> Proposals:
                 starts = tuple(sorted(unviewed(part.args[1]).value for part in (a, b)))
                 where = f"from {starts[0]} and {starts[1]}"
                 detail = f"the parts of {as_written(source)} {where} change places"
-                swap = {a: _indexed_as(b), b: _indexed_as(a)}
+                swap = {a: on_operand(1, b.args[1]), b: on_operand(1, a.args[1])}
                 yield Hypothesis(detail, swap, 6.5, a.origin, habits=(starts,))
-
-
-def _indexed_as(other: Node) -> Edit:
-    return lambda gather: with_operand(gather, 1, other.args[1])
 
 
 def _indices(sample: Sample) -> Proposals:
@@ -291,8 +287,8 @@ def _indices(sample: Sample) -> Proposals:
             detail = f"`{node.name}` is ignored, and elements are taken in their stored order"
             yield at([node], build.flat_positions(node.shape), detail, 6.5)
             yield at([node], build.positions(node.shape[-1]), detail, 7)
-    for group in sample.sites(lambda node: node.kind == "scan"):
-        yield at(group, _scanned_backwards, f"{as_written(group[0])} runs from the other end", 6.5)
+    for site in sample.sites(lambda node: node.kind == "scan"):
+        yield at(site, _scanned_backwards, f"{site} runs from the other end", 6.5)
 
 
 def _scanned_backwards(scan: Node) -> Node:

@@ -12,7 +12,7 @@ from numtoolkit._graph.nodes import Node, apply, number
 from numtoolkit._graph.primitives import COMPARISONS
 from numtoolkit._graph.structure import inputs_of, number_in
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import with_operand
+from numtoolkit._hypotheses.hypothesis import Site, on_operand
 from numtoolkit._hypotheses.paths import steps_in
 from numtoolkit._hypotheses.tiles import tiles_within
 from numtoolkit._wording import counted
@@ -34,32 +34,32 @@ def _typical(problem: Problem) -> Proposals:
     typical=_typical,
 )
 def wrong_mask(sample: Sample) -> Proposals:
-    for group in steps_in(sample, lambda node: node.is_map(*COMPARISONS)):
-        yield from _comparisons(sample, group)
+    for site in steps_in(sample, lambda node: node.is_map(*COMPARISONS)):
+        yield from _comparisons(sample, site)
     for mask in (node for node in sample.nodes if _is_stored_mask(sample, node)):
         yield Family(4, _stored(sample, mask))
     for source in sample.nodes:
         if source.kind in ("positions", "input") and _only_decides(sample, source):
             yield from _sources(sample, source)
-    for group in steps_in(sample, lambda n: n.is_map("where") and n in sample.carries_data):
-        yield from _choices(sample, group)
+    for site in steps_in(sample, lambda n: n.is_map("where") and n in sample.carries_data):
+        yield from _choices(sample, site)
 
 
-def _comparisons(sample: Sample, group: list[Node]) -> Proposals:
-    if (first := group[0]).op in _ORDERINGS:
-        yield at(group, lambda n: n.but(args=n.args[::-1]), "the comparison is reversed", 8)
+def _comparisons(sample: Sample, site: Site) -> Proposals:
+    if (first := site[0]).op in _ORDERINGS:
+        yield at(site, lambda n: n.but(args=n.args[::-1]), "the comparison is reversed", 8)
     for truth in (0, 1):
         detail = f"the kernel takes the comparison as always {('false', 'true')[truth]}"
-        yield at(group, number(truth), detail, 4)
+        yield at(site, number(truth), detail, 4)
     if not sample.integers.issuperset(first.args):
         return
     for shift, prior in _shifts(first).items():
         words = _shift_words(sample, first, shift)
-        yield at(group, lambda node, n=shift: with_operand(node, 1, node.args[1] + n), words, prior)
+        yield at(site, on_operand(1, partial(apply, "add", shift)), words, prior)
     for tile in tiles_within(max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
         for op in _ORDERINGS if first.op in _ORDERINGS else ():
-            yield at(group, partial(_by_tiles, op, tile), detail, 8)
+            yield at(site, partial(_by_tiles, op, tile), detail, 8)
 
 
 def _shifts(comparison: Node) -> dict[int, float]:
@@ -137,17 +137,17 @@ def _stored(sample: Sample, mask: Node) -> Proposals:
             yield Hypothesis(detail, {mask: apply(op, mask, moved)}, 4, sample.first_use(mask))
 
 
-def _choices(sample: Sample, group: list[Node]) -> Proposals:
-    first = group[0]
+def _choices(sample: Sample, site: Site) -> Proposals:
+    first = site[0]
     for kept, filled in ((1, 2), (2, 1)):
         fill = number_in(first.args[filled])
         if fill is None and (number_in(first.args[kept]) is not None or kept == 2):
             continue
-        unmasked = at(group, lambda node, p=kept: node.args[p], "the mask is not applied", 3.5)
+        unmasked = at(site, lambda node, p=kept: node.args[p], "the mask is not applied", 3.5)
         yield unmasked
         if fill is not None and abs(fill) > -_HIDDEN:
             detail = f"masked elements are set to 0, not to {fill:.6g}"
-            yield at(group, partial(with_operand, place=filled, operand=0), detail, 6.5)
+            yield at(site, on_operand(filled, 0), detail, 6.5)
         if fill == 0:
             yield from _leaks(sample, unmasked)
 

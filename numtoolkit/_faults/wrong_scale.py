@@ -1,19 +1,20 @@
 """The kernel has another constant: a factor, a divisor, an epsilon, a zero point."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from numtoolkit._engine.problem import Problem
 from numtoolkit._graph import composites
-from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, Operand, apply, walk
+from numtoolkit._graph.nodes import LENGTH, REDUCTIONS, Node, apply, walk
+from numtoolkit._graph.patterns import Pattern, op
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import inputs_of, number_in, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, reduction_words, with_operand
-from numtoolkit._hypotheses.paths import means_in, operand, where_alike
+from numtoolkit._hypotheses.hypothesis import Site, on_operand, reduction_words
+from numtoolkit._hypotheses.paths import means_in
 from numtoolkit._hypotheses.sample import FAR, alone_and_together
 from numtoolkit._hypotheses.tiles import TILES, powers_of_two
 
@@ -21,19 +22,21 @@ _GUARD = 1e-2  # a constant below this is an epsilon, which libraries set differ
 _LOG2E = 1 / math.log(2)
 _FACTORS = {-1.0: "-1", 2.0: "2", 0.5: "1/2", _LOG2E: "log2(e)", 1 / _LOG2E: "ln(2)"}
 _OFFSETS = (1.0, -1.0, 8.0, -8.0, 128.0, -128.0)
+_OTHER_BASE = {"exp": "exp2", "exp2": "exp", "log": "log2", "log2": "log"}
 _MOST_USES = 4  # of one constant, that are each tried alone
 _MOST_STEPS = 8  # of a fit
 _LEAST_GAIN = 0.2  # the share of the squared error that its first step must promise to remove
 _NEAR = 0.15  # of the way from the right value, within which a usual mistake is worth a try
 _BITS_A_DIGIT = 3.3
 _BITS_OF_AN_EXPONENT = 4
+_GUARDED_ROOT = op("sqrt|rsqrt", Pattern("x") + op("number").named("guard"))
 
 
 def _typical(problem: Problem) -> Proposals:
     if problem.gives_positions:
         return
     if means := means_in(problem.nodes)[-1:]:
-        yield at(means, _dividing_by(means[0].args[1] - 1), "a divisor off by one", 0)
+        yield at(means, on_operand(1, means[0].args[1] - 1), "a divisor off by one", 0)
     yield at([problem.root], lambda root: root * 1.01, "every output 1% too large", 0)
 
 
@@ -55,16 +58,15 @@ def wrong_scale(sample: Sample) -> Proposals:
     if not sample.problem.gives_positions:
         yield _factor(sample, [sample.root], "every output", 7)
     sums = (*REDUCTIONS, "scan", "scatter")
-    for group in sample.sites(lambda node: node.kind in sums and sample.computes(node)):
-        words = reduction_words(group[:1]) if group[0].kind in REDUCTIONS else as_written(group[0])
-        if not _has_a_factor(sample, group[-1]):
-            yield _factor(sample, group, words, 8)
+    for site in sample.sites(lambda node: node.kind in sums and sample.computes(node)):
+        words = reduction_words(site[:1]) if site[0].kind in REDUCTIONS else as_written(site[0])
+        if not _has_a_factor(sample, site[-1]):
+            yield _factor(sample, site, words, 8)
     for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
         if not _has_a_factor(sample, tensor):
             yield _factor(sample, [tensor], as_written(tensor), 9)
         yield _offset(sample, tensor)
-    for group in sample.sites(lambda node: node.kind == "map" and sample.computes(node)):
-        yield from _misplaced(group)
+    yield from _misplaced(sample)
 
 
 def _has_a_factor(sample: Sample, node: Node) -> bool:
@@ -85,11 +87,11 @@ def _constants(sample: Sample) -> Proposals:
         alike.setdefault((node.name, node.value), []).append(node)
     for same in alike.values():
         lines = (tuple(node for node in same if node.origin == one.origin) for one in same)
-        for group in dict.fromkeys([*lines, tuple(same)]):
-            yield _constant(sample, group)
-            uses = [use for node in group for use in sample.readers[node]]
+        for site in dict.fromkeys([*lines, tuple(same)]):
+            yield _constant(sample, site)
+            uses = [use for node in site for use in sample.readers[node]]
             for use in uses if 1 < len(uses) <= _MOST_USES else ():
-                yield _constant(sample, group, use)
+                yield _constant(sample, site, use)
     if len(parameters := [same for (name, _), same in alike.items() if name]) == 2:
         a, b = (same[0] for same in parameters)
         for values, words, prior in (((b.value, a.value), "swapped", 5), ((1, 0), "ignored", 4)):
@@ -117,9 +119,9 @@ def _mistakes(right: float) -> dict[float, str]:
     return {v: words for v, words in usual.items() if not math.isclose(v, right, rel_tol=1e-6)}
 
 
-def _constant(sample: Sample, group: Sequence[Node], use: Node | None = None) -> Family:
-    right, name = group[0].value, group[0].name
-    usual, reader = _mistakes(right), use or (sample.readers[group[0]] or group)[0]
+def _constant(sample: Sample, site: Sequence[Node], use: Node | None = None) -> Family:
+    right, name = site[0].value, site[0].name
+    usual, reader = _mistakes(right), use or (sample.readers[site[0]] or site)[0]
     where = as_written(reader)
 
     def make(value: float) -> Hypothesis:
@@ -128,22 +130,22 @@ def _constant(sample: Sample, group: Sequence[Node], use: Node | None = None) ->
         if name:
             detail = f"{name}={right:.7g} is taken as {usual.get(value) or f'{value:.7g}'}"
         if use is None:
-            return at(group, partial(Node.but, value=float(value)), detail, 0, origin=reader.origin)
-        place = next(p for p, arg in enumerate(use.args) if arg in group)
-        return at([use], lambda node: with_operand(node, place, value), detail, 0)
+            return at(site, partial(Node.but, value=float(value)), detail, 0, origin=reader.origin)
+        place = next(p for p, arg in enumerate(use.args) if arg in site)
+        return at([use], on_operand(place, value), detail, 0)
 
     prior = (3 if name else 5) + (0 if use is None else 1)
     # A parameter is worth every usual mistake, where a fit could miss one that moves few bits.
     return Family(prior, _fitted(sample, make, right, usual, prior, tries_all=bool(name)))
 
 
-def _factor(sample: Sample, group: list[Node], words: str, prior: float) -> Family:
+def _factor(sample: Sample, site: Sequence[Node], words: str, prior: float) -> Family:
     length = 1 if sample.rows is None else sample.rows.length
     usual = ({float(length): "n", 1 / length: "1/n"} if length > 1 else {}) | _FACTORS
 
     def make(value: float) -> Hypothesis:
         detail = f"{words} is multiplied by {usual.get(value) or f'{value:.6g}'}"
-        return at(group, lambda node: node * value, detail, 0)
+        return at(site, lambda node: node * value, detail, 0)
 
     return Family(prior, _fitted(sample, make, 1.0, usual, prior))
 
@@ -219,32 +221,28 @@ def _loss(errors: np.ndarray) -> tuple[int, float]:
     return int(is_far.sum()), float(np.sum(errors[~is_far] ** 2))
 
 
-def _dividing_by(divisor: Operand) -> Edit:
-    return lambda division: with_operand(division, 1, divisor)
-
-
 def _divisors(sample: Sample) -> Proposals:
     if sample.rows is not None and (means := means_in(sample.nodes)):
         others = _other_lengths(sample.rows)
-        for group in alone_and_together(means):
-            right = sample.exact(group[-1].args[1]).flat[0]
-            what = "each sum" if group[1:] else as_written(group[0].args[0])
+        for site in alone_and_together(means):
+            right = sample.exact(site[-1].args[1]).flat[0]
+            what = "each sum" if site[1:] else as_written(site[0].args[0])
             for count, words in others.items():
                 detail = f"{what} is divided by {words}, where the divisor is {right:,.0f}"
                 if count != right:
-                    yield at(group, _dividing_by(count), detail, 4)
+                    yield at(site, on_operand(1, count), detail, 4)
 
 
 def _counts(sample: Sample) -> Proposals:
     """A mean over some elements is divided by the number of all, masked or padded ones too."""
-    for group in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
-        divisor = group[0].args[1]
+    for site in sample.sites(lambda node: node.is_map("div") and sample.computes(node)):
+        divisor = site[0].args[1]
         is_count = divisor in sample.integers or not inputs_of(divisor)
-        if is_count and number_in(divisor) is None and not means_in(group):
+        if is_count and number_in(divisor) is None and not means_in(site):
             counts = {node.length for node in walk([divisor]) if node.kind == "reduce"}
             for count in counts | {sample.value(divisor).max(initial=1)}:
                 detail = f"the kernel divides by {count:g}, not by the count {as_written(divisor)}"
-                yield at(group, _dividing_by(count), detail, 5.5)
+                yield at(site, on_operand(1, count), detail, 5.5)
 
 
 def _other_lengths(rows: Rows) -> dict[int, str]:
@@ -256,31 +254,30 @@ def _other_lengths(rows: Rows) -> dict[int, str]:
     return others | {length - 1: "n - 1", length: "n", length + 1: "n + 1"}
 
 
-def _misplaced(group: list[Node]) -> Proposals:
-    first = group[0]
-    if first.is_map("exp", "log", "exp2", "log2"):
-        other = first.op.removesuffix("2") if "2" in first.op else f"{first.op}2"
-        detail = f"{other} stands in for {first.op}, without the factor log2(e)"
-        yield at(group, partial(Node.but, op=other), detail, 4.5)
-    if first.is_map("sqrt", "rsqrt") and operand(first, 0).is_map("add"):
-        for place, guard in enumerate(map(unviewed, operand(first, 0).args)):
-            if guard.kind == "number":
-                detail = "is added to the square root, and not under it"
-                edit = where_alike(first, (0, place), partial(_outside_the_root, place))
-                yield at(group, edit, f"{guard.name or 'the epsilon'} {detail}", 4)
-    for place in range(first.is_map("div"), 2) if first.is_map("mul", "div") else ():
-        scale = first.args[place]
-        if number_in(scale) is None and unviewed(scale).size < first.size:
-            for power, words in ((-1, "inverted"), (2, "applied twice")):
-                edit = partial(_raised, place, power)
-                yield at(group, edit, f"the scale {as_written(scale)} is {words}", 5.5)
+def _misplaced(sample: Sample) -> Proposals:
+    def steps(*ops: str) -> Iterator[Site]:
+        return sample.sites(lambda node: node.is_map(*ops) and sample.computes(node))
+
+    for site in steps(*_OTHER_BASE):
+        own, other = site[0].op, _OTHER_BASE[site[0].op]
+        detail = f"{other} stands in for {own}, without the factor log2(e)"
+        yield at(site, partial(Node.but, op=other), detail, 4.5)
+    for site in steps("sqrt", "rsqrt"):
+        if parts := _GUARDED_ROOT.match(site[0]):
+            name = parts["guard"].name or "the epsilon"
+            detail = f"{name} is added to the square root, and not under it"
+            yield at(site, _outside_the_root, detail, 4)
+    for site in steps("mul", "div"):
+        for place in range(site[0].is_map("div"), 2):
+            scale = site[0].args[place]
+            if number_in(scale) is None and unviewed(scale).size < site[0].size:
+                for power, words in ((-1, "inverted"), (2, "applied twice")):
+                    edit = on_operand(place, partial(composites.power, exponent=power))
+                    yield at(site, edit, f"the scale {as_written(scale)} is {words}", 5.5)
 
 
-def _outside_the_root(place: int, root: Node) -> Node:
-    inner = operand(root, 0)
-    result: Node = apply("sqrt", inner.args[1 - place]) + inner.args[place]
+def _outside_the_root(root: Node) -> Node:
+    if (parts := _GUARDED_ROOT.match(root)) is None:
+        return root
+    result: Node = apply("sqrt", parts["x"]) + parts["guard"]
     return result if root.op == "sqrt" else apply("div", 1, result)
-
-
-def _raised(place: int, power: int, node: Node) -> Node:
-    return with_operand(node, place, composites.power(node.args[place], power))

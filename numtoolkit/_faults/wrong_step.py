@@ -10,6 +10,7 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, given
 from numtoolkit._graph.primitives import ACTIVATIONS
 from numtoolkit._graph.structure import subtracted_max, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Site
 from numtoolkit._hypotheses.paths import Path, followed, paths_from, steps_in, where_alike
 
 _OTHERS = {
@@ -30,10 +31,10 @@ _LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
     "reference.",
 )
 def wrong_step(sample: Sample) -> Proposals:
-    for group in steps_in(sample, sample.computes):
-        if subtracted_max(group[0]) is None:
-            yield Family(4, _other_steps(group))
-            yield Family(5.5, _other_orders(group))
+    for site in steps_in(sample, sample.computes):
+        if subtracted_max(site[0]) is None:
+            yield Family(4, _other_steps(site))
+            yield Family(5.5, _other_orders(site))
     yield from _other_activations(sample)
     yield from _other_inputs(sample)
 
@@ -42,24 +43,24 @@ def _is_scale(node: Node) -> bool:
     return node.is_map("mul", "div") and min(unviewed(a).size for a in node.args) < node.size
 
 
-def _other_steps(group: list[Node]) -> Proposals:
-    last = group[-1]
+def _other_steps(site: Site) -> Proposals:
+    last = site[-1]
     if last.kind == "reduce":
         for other in (other for other in ("sum", "max", "min") if other != last.op):
             detail = f"{as_written(last)} is a {other} in the kernel"
-            yield at(group, partial(Node.but, op=other), detail, 9)
+            yield at(site, partial(Node.but, op=other), detail, 9)
     for other in _OTHERS.get(last.op, ()) if last.kind == "map" else ():
         is_inverted = other in ("mul", "div") and _is_scale(last)  # a wrong scale
         if other != last.op and not is_inverted:
             detail = f"the kernel has {as_written(last.but(op=other))} for {as_written(last)}"
             prior = 4 if other in ACTIVATIONS else 6.5
-            yield at(group, partial(Node.but, op=other), detail, prior)
+            yield at(site, partial(Node.but, op=other), detail, prior)
     if last.is_map("sub", "div", "pow"):
         detail = f"the operands of {as_written(last)} are swapped"
-        yield at(group, lambda node: node.but(args=node.args[::-1]), detail, 6.5)
+        yield at(site, lambda node: node.but(args=node.args[::-1]), detail, 6.5)
     if last.is_map("gelu", "gelu_tanh"):
         detail = f"the kernel has `x*sigmoid({_QUICK_GELU}*x)` for {as_written(last)}"
-        yield at(group, lambda n: n.args[0] * apply("sigmoid", n.args[0] * _QUICK_GELU), detail, 5)
+        yield at(site, lambda n: n.args[0] * apply("sigmoid", n.args[0] * _QUICK_GELU), detail, 5)
 
 
 def _other_activations(sample: Sample) -> Proposals:
@@ -77,8 +78,8 @@ def _derivative_of(op: str, derivative: Node) -> Node:
     return composites.derivative(op, composites.argument_of(derivative))
 
 
-def _other_orders(group: list[Node]) -> Proposals:
-    last = group[-1]
+def _other_orders(site: Site) -> Proposals:
+    last = site[-1]
     for path in (path for path in paths_from(last, _LONGEST_MOVE) if len(path) > 1):
         steps = followed(last, path)[:-1]
         if any(node.shape != last.shape for node in steps) or subtracted_max(steps[-1]):
@@ -88,7 +89,7 @@ def _other_orders(group: list[Node]) -> Proposals:
         for order in orders if len({_family(node) for node in steps}) > 1 else ():
             edit = where_alike(last, path, partial(_reordered, path, order))
             detail = f"the kernel has {as_written(edit(last))} for {as_written(last)}"
-            yield at(group, edit, f"{detail}, with the steps in another order", 4.2 + 0.7 * count)
+            yield at(site, edit, f"{detail}, with the steps in another order", 4.2 + 0.7 * count)
 
 
 def _family(node: Node) -> str:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import reduce
+from operator import mul
 from typing import Any, Literal, TypeAlias
 
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._floats.arrays import Uncertainty
 from numtoolkit._floats.formats import Format
 from numtoolkit._floats.rounding import RoundingMode, Store
-from numtoolkit._graph.nodes import Node, Operand, Origin, apply, broadcast, rewrite, written_at
+from numtoolkit._graph.nodes import Node, Operand, Origin, broadcast, rewrite, written_at
 from numtoolkit._graph.primitives import ELEMENTWISE
 from numtoolkit._graph.structure import number_in, subtracted_max, unviewed
-from numtoolkit._hypotheses.sample import Sample
 from numtoolkit._wording import listing
 
 # Gets the node, with its operands already edited. What it returns is broadcast to that shape.
@@ -20,6 +21,13 @@ Verdict: TypeAlias = Literal["imprecise", "convention", "wrong"]
 _LONGEST = 56  # characters
 _NOUNS = {"sum": "sum", "dot": "sum", "prod": "product", "max": "maximum", "min": "minimum"}
 _BINDING = {"add": 1, "sub": 1, "mul": 2, "div": 2, "mod": 2, "neg": 3, "square": 4}
+
+
+class Site(tuple[Node, ...]):
+    """Nodes that a kernel would get wrong together. In a sentence, the first stands for all."""
+
+    def __str__(self) -> str:
+        return as_written(self[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +103,7 @@ class Fault:
     cause: str
     verdict: Verdict
     fix: str  # a template, in which {working} is the working precision
-    propose: Callable[[Sample], Iterable[Proposal]] = lambda _: ()
+    propose: Callable[..., Iterable[Proposal]] = lambda _: ()  # given a `Sample`
     _: KW_ONLY
     fix_in_a_function: str = ""  # where the usual one speaks of a built-in op's parameters
     # Everyday instances, which a test's tolerance ought to catch.
@@ -142,13 +150,14 @@ def with_operand(node: Node, place: int, operand: Operand) -> Node:
     return node.but(args=(*node.args[:place], given, *node.args[place + 1 :]))
 
 
+def on_operand(place: int, edit: Edit | Operand) -> Edit:
+    """Return the edit that makes `edit` to one operand of a node, or puts a value in its place."""
+    return lambda n: with_operand(n, place, edit(n.args[place]) if callable(edit) else edit)
+
+
 def rounded_to(fmt: Format, mode: RoundingMode = "nearest_even") -> Edit:
     """Return the edit that rounds a node's result once more."""
     return lambda x: Node("map", (x,), x.shape, "copy").using(format=fmt, rounding_mode=mode)
-
-
-def clamped(x: Node, lowest: float, largest: float) -> Node:
-    return apply("maximum", apply("minimum", x, largest), lowest)
 
 
 def as_written(node: Node) -> str:
@@ -195,11 +204,7 @@ def _formula(node: Node, depth: int, line: Origin | None) -> tuple[str, int]:
 
 def reduction_words(reductions: Sequence[Node]) -> str:
     """Return a phrase such as "the sum of `dy`"."""
-
-    def terms(node: Node) -> Node:
-        return apply("mul", *node.args) if node.kind == "contract" else node.args[0]
-
-    return listing([f"the {_NOUNS[node.op]} of {as_written(terms(node))}" for node in reductions])
+    return listing([f"the {_NOUNS[n.op]} of {as_written(reduce(mul, n.args))}" for n in reductions])
 
 
 def names_of(tensors: Sequence[Node]) -> str:

@@ -10,22 +10,17 @@ from numtoolkit._graph.nodes import LENGTH, Node, Operand, apply, compact, numbe
 from numtoolkit._graph.primitives import SELECTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import inputs_of, number_in, uncast, unviewed
-from numtoolkit._hypotheses.hypothesis import Edit
+from numtoolkit._hypotheses.hypothesis import Edit, Site
 from numtoolkit._hypotheses.sample import Sample
 
 Path = tuple[int, ...]  # which operand to take at each step
 
 
-def operand(node: Node, place: int) -> Node:
-    """Return an operand as the op before gives it, whatever type it is held in."""
-    return uncast(node.args[place])
-
-
 def followed(node: Node, path: Path) -> list[Node]:
-    """Return `node`, and each one on the way."""
+    """Return `node`, and each one on the way, whatever types they are held in."""
     chain = [node]
     for place in path:
-        chain.append(operand(chain[-1], place))
+        chain.append(uncast(chain[-1].args[place]))
     return chain
 
 
@@ -37,27 +32,22 @@ def where_alike(typical: Node, path: Path, edit: Edit) -> Edit:
         for own, place in zip(followed(typical, path), path, strict=False):
             if (here.kind, here.op) != (own.kind, own.op):
                 return node
-            here = operand(here, place)
+            here = uncast(here.args[place])
         return edit(node)
 
     return checked
 
 
-def paths_from(node: Node, longest: int) -> Iterator[Path]:
-    """Yield the path to each ancestor that elementwise ops lead from, and that is no number."""
-    pending: list[tuple[Node, Path]] = [(node, ())]
-    while pending:
-        one, path = pending.pop(0)
-        if path:
-            yield path
-        if len(path) < longest and one.kind in ("map", "convert"):
-            places = range(one.is_map("where"), len(one.args))
-            pending += [
-                (operand(one, p), (*path, p)) for p in places if number_in(one.args[p]) is None
-            ]
+def paths_from(node: Node, longest: int) -> list[Path]:
+    """Return the path to each ancestor that elementwise ops lead from, and that is no number."""
+    is_step = longest and node.kind in ("map", "convert")
+    places = range(node.is_map("where"), len(node.args) if is_step else 0)
+    operands = {p: uncast(node.args[p]) for p in places if number_in(node.args[p]) is None}
+    paths = ((p, *rest) for p, x in operands.items() for rest in [(), *paths_from(x, longest - 1)])
+    return sorted(paths, key=len)
 
 
-def steps_in(sample: Sample, wanted: Callable[[Node], object]) -> Iterator[list[Node]]:
+def steps_in(sample: Sample, wanted: Callable[[Node], object]) -> Iterator[Site]:
     """Yield the sample's sites, but for those by which an argmax is written as reductions."""
     is_search = sample.problem.gives_positions and bool(sample.reductions)
     own = set(walk(sample.reductions) if is_search else sample.nodes)

@@ -139,11 +139,15 @@ def nearest(sample: Sample, models: Iterable[Narrowing]) -> tuple[Narrowing, Nod
     starts = ranked(sample, models)
     bases = dict.fromkeys(start.base for start in starts)
 
+    def merit(model: Narrowing) -> tuple[float, int]:
+        return _cost(sample, model), len(model.nodes)
+
     def refined(model: Narrowing) -> Narrowing:
-        """Add or drop one narrow node at a time, or change the form, while that helps."""
-        neighbours = [model, *(model.at(model.nodes ^ {node}) for node in model.candidates())]
-        neighbours += map(model.written_as, bases)
-        best = min(neighbours, key=lambda one: (_cost(sample, one), len(one.nodes)))
+        """Add or drop each narrow node in turn, and then change the form, while that helps."""
+        best = model
+        for node in model.candidates():
+            best = min(best, best.at(best.nodes ^ {node}), key=merit)
+        best = min([best, *map(best.written_as, bases)], key=merit)
         return model if best == model else refined(best)
 
     best = ranked(sample, map(refined, starts[:_MOST_REFINED]))[0]

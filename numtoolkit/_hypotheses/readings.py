@@ -12,7 +12,8 @@ from numtoolkit._floats.arrays import Shape, row_major_strides
 from numtoolkit._graph import build
 from numtoolkit._graph.composites import flipped
 from numtoolkit._graph.nodes import Node, apply, broadcast, constant, permute
-from numtoolkit._hypotheses.hypothesis import Edit, clamped
+from numtoolkit._graph.structure import clamped
+from numtoolkit._hypotheses.hypothesis import Edit
 from numtoolkit._hypotheses.tiles import powers_of_two
 
 LARGEST_COPIED = 1 << 24  # elements

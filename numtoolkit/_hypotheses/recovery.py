@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,12 +51,6 @@ def recover(sample: Sample, total: Node) -> Recovered:
     return sample.cache[key]  # type: ignore[no-any-return]
 
 
-def _output_given(sample: Sample, total: Node, value: np.ndarray) -> np.ndarray:
-    """The other reductions keep their true values."""
-    others = (node for node in sample.reductions if node is not total)
-    return sample.exact(sample.root, {**{n: sample.exact(n) for n in others}, total: value})
-
-
 def _fit(sample: Sample, total: Node) -> Recovered:
     true, bound, _ = sample.estimate(sample.problem, total)
     bound = np.zeros_like(true) if bound is None else bound
@@ -65,12 +58,12 @@ def _fit(sample: Sample, total: Node) -> Recovered:
     stays_positive = bare(total.args[0]).op in ("exp", "square", "abs")
 
     def row_sum(values: np.ndarray) -> np.ndarray:
-        return np.asarray(np.where(np.isfinite(values), values, 0).sum(1, keepdims=True))
+        return np.asarray(values.sum(1, keepdims=True, where=np.isfinite(values)))
 
     value = true
     for _ in range(_MOST_STEPS):
         nudge = 1e-6 * (abs(value) + bound) + 1e-300
-        here, there = (_output_given(sample, total, v) for v in (value, value + nudge))
+        here, there = (sample.output_given(total, v) for v in (value, value + nudge))
         residual, derivative = (sample.actual - here) * weight, (there - here) / nudge * weight
         information = row_sum(derivative * derivative + 0 * residual)
         move = row_sum(derivative * residual) / information
@@ -88,22 +81,10 @@ def lone_wrong_sum(sample: Sample) -> Node | None:
     if sample.actual.shape[1] < _FEWEST_OUTPUTS or not np.isfinite(sample.actual).all():
         return None
     for total in reversed(sums_of(sample)):
-        mended = _output_given(sample, total, recover(sample, total).value[:, None])
+        mended = sample.output_given(total, recover(sample, total).value[:, None])
         if (abs(sample.actual - mended) <= 2 * sample.resolution).all():
             return total
     return None
-
-
-def best_matches(sample: Sample, total: Node, excesses: np.ndarray) -> list[int]:
-    """Return the few columns of (rows, candidates) `excesses` that each row's sum is off by."""
-    recovered = recover(sample, total)
-    allowed = 4 * recovered.noise + 2 * recovered.bound
-    if len(sums_of(sample)) > 1:  # if they share the fault, this one is only roughly recovered
-        allowed = allowed + np.median(np.nan_to_num(abs(recovered.excess))) / 3
-    misfit = abs(excesses - recovered.excess[:, None]) / allowed[:, None]
-    known = np.isfinite(misfit)
-    score = np.where(known, misfit**2, 0).sum(0) / known.sum(0)
-    return [int(column) for column in np.argsort(score)[:3] if score[column] < 1]
 
 
 class Subset(NamedTuple):
@@ -151,7 +132,16 @@ def seams(size: int, width: int, prior: float = 0.0) -> Subset:
 def matching(sample: Sample, total: Node, sign: int) -> Iterator[Subset]:
     """Yield the subsets that a sum is off by `sign` times, each with the bits of that choice."""
     terms = sign * np.prod([sample.exact(arg) for arg in total.args], axis=0).astype(float)
-    length, matches = total.length, partial(best_matches, sample, total)
+    length, (_, excess, noise, bound) = total.length, recover(sample, total)
+    allowed = 4 * noise + 2 * bound
+    if len(sums_of(sample)) > 1:  # if they share the fault, this one is only roughly recovered
+        allowed += np.median(np.nan_to_num(abs(excess))) / 3
+
+    def matches(sums: np.ndarray) -> list[int]:
+        """Return the few columns of (rows, candidates) that each row's sum is off by."""
+        misfit = abs(sums - excess[:, None]) / allowed[:, None]
+        score = np.sum(misfit**2, 0, where=np.isfinite(misfit)) / np.isfinite(misfit).sum(0)
+        return [int(column) for column in np.argsort(score)[:3] if score[column] < 1]
 
     def chosen(subset: Subset, choices: int = length) -> Subset:
         return subset._replace(fitted=math.log2(choices) + _READ_OFF)

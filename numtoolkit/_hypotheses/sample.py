@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,10 +21,11 @@ from numtoolkit._engine.views import read
 from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT64, Format
 from numtoolkit._floats.rounding import spacing
-from numtoolkit._graph.nodes import Node, Origin, walk
+from numtoolkit._graph.nodes import Node, Origin
 from numtoolkit._graph.structure import integer_nodes
 from numtoolkit._hypotheses.choosing import LONGEST_WHOLE_ROW, QUICK, sample_box
 from numtoolkit._hypotheses.forms import Form, forms_of
+from numtoolkit._hypotheses.hypothesis import Site
 from numtoolkit._interpreters.bound import Outlook
 from numtoolkit._interpreters.emulation import SharingLanes
 from numtoolkit._interpreters.values import Estimate, Values
@@ -56,10 +57,10 @@ def correction_bits(apart: np.ndarray) -> float:
     return float(np.count_nonzero(apart) + np.log2(1 + apart).sum())
 
 
-def alone_and_together(nodes: Iterable[Node], most: int | None = None) -> list[tuple[Node, ...]]:
-    """Return the nodes as one group, and then each of the first `most` as a group of its own."""
-    every = tuple(nodes)
-    return [every, *zip(every[:most])] if every[1:] else list(zip(every))
+def alone_and_together(nodes: Iterable[Node], most: int | None = None) -> list[Site]:
+    """Return the nodes as one site, and then each of the first `most` as a site of its own."""
+    every = Site(nodes)
+    return [site for site in dict.fromkeys([every, *map(Site, zip(every[:most]))]) if site]
 
 
 @dataclass(eq=False)
@@ -79,7 +80,7 @@ class Sample:
     def __post_init__(self) -> None:
         problem, summary = self.problem, self.summary
         self.root, self.nodes, self.rows = problem.root, problem.nodes, problem.rows
-        self.reductions = problem.reductions
+        self.reductions, self.axes = problem.reductions, () if self.rows is None else self.rows.axes
         self.working, self.format = problem.working, problem.store.format
         worst = [element.flat_index for element in summary.worst]
         failing = summary.suspects
@@ -87,13 +88,12 @@ class Sample:
         self.suspects = list(failing) if failing and self.rows is None else ranked
         self.box = sample_box(problem, self.suspects, self.extra, self.region)
         self._work = work_of(self.root, self.box)
-        self._largest = max(node.size for node in self.nodes)
+        self._is_small = all(node.size <= QUICK for node in self.nodes)
         is_kept = self.rows is None and self._work <= _MOST_REMEMBERED
         self._backend = Backend(Room(_MOST_REMEMBERED, _MOST_REMEMBERED)) if is_kept else HOST
         self._emulators: dict[Any, Evaluator[Estimate]] = {}
         self._costs: dict[int, float] = {}
-        assert problem.actual is not None
-        self.observed = problem.actual  # for a fingerprint to take what it cannot predict
+        self.observed = problem.output  # for a fingerprint to take what it cannot predict
         self.stored = self.read(self.observed)
         self.actual = self.stored.astype(problem.carrier)
         self.judged = self.judge(problem.outlook)
@@ -149,19 +149,19 @@ class Sample:
             node not in self.integers or self.format.is_integer or node in self.carries_data
         )
 
-    def sites(self, wanted: Callable[[Node], object]) -> Iterator[list[Node]]:
+    def sites(self, wanted: Callable[[Node], object]) -> Iterator[Site]:
         """Yield the wanted nodes singly, and together those that one line makes, as in a loop.
 
-        A group is in order. Its last node is the typical one: a first may start from zeros.
+        A site is in order. Its last node is the typical one: a first may start from zeros.
         """
         groups = defaultdict(list)
         for node in filter(wanted, self.nodes):
             groups[node.origin or node, node.kind, node.op].append(node)
         for group in groups.values():
             if len(group) <= _MOST_TRIED_SINGLY:
-                yield from ([node] for node in group)
+                yield from map(Site, zip(group))
             if len(group) > 1:
-                yield group
+                yield Site(group)
 
     @cached_property
     def forms(self) -> list[Form]:
@@ -182,7 +182,7 @@ class Sample:
 
     def by_row(self, array: np.ndarray) -> np.ndarray:
         """Return the sample's part of a node as (rows, length), or (rows, 1) if it has no more."""
-        axes, lengths = () if self.rows is None else self.rows.axes, boxes.lengths(self.box)
+        axes, lengths = self.axes, boxes.lengths(self.box)
         shape = [array.shape[a] if a in axes else n for a, n in enumerate(lengths)]
         if array.shape != tuple(shape):
             array = np.broadcast_to(array, shape)
@@ -216,26 +216,21 @@ class Sample:
         values = Values(carrier=self.problem.carrier)
         return Evaluator(self.problem.inputs, values, self._backend, memo={})
 
-    def exact(self, node: Node, given: Mapping[Node, np.ndarray] | None = None) -> np.ndarray:
-        """Return a node's true values, if those `given`, each as (rows, 1), had these instead."""
+    def exact(self, node: Node) -> np.ndarray:
+        """Return a node's true values."""
         self.keep_time()
-        evaluator = self._exact
-        if given:
-            known = {one: (self.box_of(one), Estimate(self._placed(v))) for one, v in given.items()}
-            changed = set(given)
-            for one in walk([node]):
-                changed.update([one] if changed.intersection(one.args) else [])
-            stale = {one.key for one in changed}
-            memo = {key: found for key, found in (evaluator.memo or {}).items() if key not in stale}
-            evaluator = evaluator.but(known=known, memo=memo)
-        return self.by_row(evaluator(node, self.box_of(node)).value)
+        return self.by_row(self._exact(node, self.box_of(node)).value)
 
-    def _placed(self, rows: np.ndarray) -> np.ndarray:
-        """Undo `by_row`."""
-        axes, lengths = () if self.rows is None else self.rows.axes, boxes.lengths(self.box)
+    def output_given(self, node: Node, values: np.ndarray) -> np.ndarray:
+        """Return the true output if one node had these values, and other reductions their own."""
+        self.keep_time()
+        lengths, axes = boxes.lengths(self.box), self.axes
         kept = [n for a, n in enumerate(lengths) if a not in axes]
-        along = [1 if rows.shape[1] == 1 else (self.rows or self).shape[a] for a in axes]
-        return np.moveaxis(rows.reshape(kept + along), range(-len(axes), 0), axes)
+        along = [1 if values.shape[1] == 1 else lengths[a] for a in axes]
+        placed = np.moveaxis(values.reshape(kept + along), range(-len(axes), 0), axes)
+        known = {n: (self.box_of(n), self._exact(n, self.box_of(n))) for n in self.reductions}
+        known[node] = self.box_of(node), Estimate(placed)
+        return self.by_row(self._exact.but(known=known, memo=None)(self.root, self.box).value)
 
     def value(self, node: Node) -> np.ndarray:
         """Return the true values of all that the sample needs of any node; none if too many."""
@@ -323,7 +318,7 @@ class Sample:
 
     def is_costly(self, model: Problem) -> bool:
         """Whether trying it reads far more than the sample does, as when rows become columns."""
-        if self._largest <= QUICK:
+        if self._is_small:
             return False
         plan = self._emulator(model).plan({model.root: self.box})
         return plan.work > _COSTLY * max(self._work, QUICK)

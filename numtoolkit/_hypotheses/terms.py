@@ -10,13 +10,7 @@ from numtoolkit._graph.nodes import Node, Origin, apply, broadcast, compact, num
 from numtoolkit._graph.primitives import IDENTITY, JOINS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._graph.structure import subtracted_max
-from numtoolkit._hypotheses.hypothesis import (
-    Edit,
-    Hypothesis,
-    as_written,
-    reduction_words,
-    with_operand,
-)
+from numtoolkit._hypotheses.hypothesis import Edit, Hypothesis, reduction_words, with_operand
 from numtoolkit._hypotheses.recovery import Mask, Subset, matching, sums_of
 from numtoolkit._hypotheses.sample import Sample, alone_and_together
 from numtoolkit._hypotheses.tiles import exp_sums, paddings
@@ -65,20 +59,20 @@ def terms_in(sample: Sample) -> list[Terms]:
 
 def _along_rows(sample: Sample) -> Iterator[Terms]:
     """A fault is in every reduction of a kernel, or in one."""
-    for group in alone_and_together(sample.reductions):
-        last, words, prior = group[-1], reduction_words(group), (len(group) > 1) / 4
-        yield Terms(dict.fromkeys(group, last.axes), last.length, words, last.origin, prior)
-        if len(last.axes) > 1 and len(group) == len(sample.reductions):
-            yield from _along_each_axis(group, words, 3)
+    for site in alone_and_together(sample.reductions):
+        last, words, prior = site[-1], reduction_words(site), (len(site) > 1) / 4
+        yield Terms(dict.fromkeys(site, last.axes), last.length, words, last.origin, prior)
+        if len(last.axes) > 1 and len(site) == len(sample.reductions):
+            yield from _along_each_axis(site, words, 3)
 
 
-def _along_each_axis(group: Sequence[Node], words: str, prior: float = 0.0) -> Iterator[Terms]:
-    first = group[0]
+def _along_each_axis(site: Sequence[Node], words: str, prior: float = 0.0) -> Iterator[Terms]:
+    first = site[0]
     for place, axis in enumerate(first.axes):
         length = first.args[0].shape[axis]
-        alike = (node for node in group if len(node.axes) == len(first.axes))
+        alike = (node for node in site if len(node.axes) == len(first.axes))
         axes = {n: (n.axes[place],) for n in alike if n.args[0].shape[n.axes[place]] == length}
-        if length > 1 and (len(axes) > 1 or len(group) == 1):
+        if length > 1 and (len(axes) > 1 or len(site) == 1):
             which = f" along its axis of {length:,}" if len(first.axes) > 1 else ""
             yield Terms(axes, length, words + which, first.origin, prior)
 
@@ -86,13 +80,13 @@ def _along_each_axis(group: Sequence[Node], words: str, prior: float = 0.0) -> I
 def _of_each_line(sample: Sample) -> Iterator[Terms]:
     kinds = ("reduce", "contract", "scatter")
     reductions: dict[int, list[Terms]] = {}
-    for group in sample.sites(lambda node: node.kind in kinds and node in sample.carries_data):
-        first = group[0]
+    for site in sample.sites(lambda node: node.kind in kinds and node in sample.carries_data):
+        first = site[0]
         if any(subtracted_max(reader) for reader in sample.readers[first]):
             continue
-        words = as_written(first) + (" and the others of its line" if group[1:] else "")
-        for terms in _along_each_axis(group, words):
-            if group == [first] and first.kind == "reduce":
+        words = f"{site} and the others of its line" if site[1:] else str(site)
+        for terms in _along_each_axis(site, words):
+            if len(site) == 1 and first.kind == "reduce":
                 reductions.setdefault(terms.length, []).append(terms)
             yield terms
     for length, together in reductions.items():
