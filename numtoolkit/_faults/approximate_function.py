@@ -13,7 +13,7 @@ from numtoolkit._floats.arrays import Uncertainty
 from numtoolkit._floats.formats import FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import RoundingMode
 from numtoolkit._graph import rewrites
-from numtoolkit._graph.nodes import Node, apply, broadcast, given
+from numtoolkit._graph.nodes import Node, apply, broadcast, given, number
 from numtoolkit._graph.primitives import ACTIVATIONS, ELEMENTWISE, FUNCTIONS
 from numtoolkit._graph.rows import Rows
 from numtoolkit._hypotheses import Family, Proposals, Sample, at, fault
@@ -28,7 +28,7 @@ _CRUDEST = 2.0**-4  # the bit trick for exp
 _LEAST_USE = 0.01  # fast functions are mostly better than they promise
 _ROOT_MAGIC = 0x5F3759DF
 _EXP_CORRECTIONS = (486_411, 366_393, 0)  # least in RMS error, least in largest error, and none
-_ONE, _BINADE = 0x3F800000, 1 << 23  # in the bits of a float32
+_BIAS, _BINADE = 127, 1 << 23  # of a float32's exponent, and its bits from one to the next
 _finely = partial(Node.using, format=FLOAT64)
 
 
@@ -137,30 +137,24 @@ def _cut(node: Node, bits: int, mode: RoundingMode = "nearest_even") -> Node:
 
 
 def _bit_tricks(node: Node) -> Iterator[tuple[str, Node]]:
-    """These take a float32's bits, read as an integer, for its logarithm."""
+    """These take a float32's bits for its logarithm. Here they are counted in binades."""
     x = node.args[0]
     if node.op in ("sqrt", "rsqrt"):
-        estimate = _from_bits(_finely(_ROOT_MAGIC - _finely(_to_bits(x) * 0.5)))
+        binade = rounded_to(_with_bits(1), "toward_zero")(x)
+        bits = _finely(apply("log2", binade) + (_BIAS - 1) + x / binade)
+        estimate = _from_bits(_finely(_finely(number(_ROOT_MAGIC / _BINADE)) - _finely(bits / 2)))
         for refined in ("no Newton step", "one Newton step", "two Newton steps"):
             root = estimate if node.op == "rsqrt" else x * estimate
             yield f"is the {_ROOT_MAGIC:#x} bit trick with {refined}", root
             estimate = estimate * (1.5 - 0.5 * x * estimate * estimate)
     elif node.op == "exp":
         for correction in _EXP_CORRECTIONS:
-            bits = x * (_BINADE / math.log(2)) + (_ONE - correction)
+            bits = x * (1 / math.log(2)) + (_BIAS - correction / _BINADE)
             yield "is Schraudolph's bit trick", _from_bits(apply("maximum", bits, 0))
 
 
-def _to_bits(x: Node) -> Node:
-    binade = rounded_to(_with_bits(1), "toward_zero")(x)
-    logarithm = _finely(apply("log2", binade) + _finely(x / binade))
-    return _finely(_finely(logarithm * _BINADE) + (_ONE - _BINADE))
-
-
 def _from_bits(bits: Node) -> Node:
-    logarithm = _finely(_finely(bits - _ONE) / _BINADE)
-    fraction = apply("mod", logarithm, 1)
-    return apply("mul", apply("exp2", _finely(logarithm - fraction)), fraction + 1)
+    return apply("mul", apply("exp2", apply("floor", bits) - _BIAS), apply("mod", bits, 1) + 1)
 
 
 def _on_a_fast_tanh(node: Node) -> Node:

@@ -35,10 +35,9 @@ def _ways(sample: Sample) -> Proposals:
     if not output.is_integer:
         least = output.smallest_normal
         ways = {"results": _flush(root, least), **ways, "inputs and results": _flush(read, least)}
+        ways["results, once rounded,"] = _flush(root, least - output.smallest_subnormal / 2)
     if not working.is_integer:
         ways |= {"steps": flushed(root, working), "inputs and steps": flushed(read, working)}
-    if not output.is_integer:
-        ways["results, once rounded,"] = _flush(root, least - output.smallest_subnormal / 2)
     # Hardware flushes float32. It takes code to flush a type with less range.
     prior = 2 if output.is_integer or output.min_exponent <= working.min_exponent else 4
     keeps_sign = np.signbit(sample.actual[sample.failing]).any()

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from numtoolkit._floats.formats import FLOAT16, FORMATS, Format
-from numtoolkit._graph import rewrites
+from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import Node, apply, number, walk
 from numtoolkit._graph.numerics import SERIAL, TREE
 from numtoolkit._graph.patterns import Pattern, op
@@ -42,13 +42,10 @@ def intermediate_overflow(sample: Sample) -> Proposals:
 
 
 def _wrapped_totals(sample: Sample) -> Proposals:
-    def wrapped(fmt: Format, total: Node) -> Node:
-        return apply("add", apply("mod", total - fmt.lowest, 1 << fmt.bits), fmt.lowest)
-
     for total in filter(rewrites.accumulates, sample.nodes):
         for fmt in (fmt for fmt in FORMATS.values() if fmt.is_integer and 7 <= fmt.precision <= 32):
             detail = f"{as_written(total)} wraps around in {fmt}"
-            yield at([total], partial(wrapped, fmt), detail, 2)
+            yield at([total], partial(build.cast, fmt=fmt), detail, 2)
 
 
 def _exponentials(sample: Sample, fmt: Format) -> Proposals:
@@ -93,8 +90,7 @@ def _steps(sample: Sample, fmt: Format, prior: float) -> Proposals:
         large = [node for node in ops if _can_overflow(sample, node, fmt)]
         is_own = form is sample.root
         words = "" if is_own else f", in the form {as_written(form)}"
-        groups = sorted(alone_and_together(large, _MOST_TRIED_SINGLY), key=len)
-        for rank, site in enumerate(groups):
+        for rank, site in enumerate(alone_and_together(large, _MOST_TRIED_SINGLY)):
             detail = f"{site} overflows {fmt}{words}"
             for root in _overflowing(sample, form, site, fmt):
                 bits = prior + (0 if is_own else 0.5) + rank / 100

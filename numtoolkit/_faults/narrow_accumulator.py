@@ -130,13 +130,9 @@ def _every_sum(sample: Sample, fmt: Format, rank: int) -> Proposals:
     # Where a row has many outputs they give its totals away, and no order mends right totals.
     are_right = totals and all(np.mean(abs(one.excess) <= 3 * one.noise) >= 0.9 for one in totals)
     is_hopeless = are_right and sample.actual.shape[1] >= _FEWEST_TO_RECOVER
-    # Among hundreds of orders, one would match an output or two by chance.
-    if (
-        sample.has_whole_rows
-        and sample.actual.size > 2
-        and not is_hopeless
-        and not (sample.failures and sample.is_blank)
-    ):
+    # Among hundreds of orders, one would match an output or two by chance, and any gives zeros.
+    is_telling = sample.actual.size > 2 and not (sample.failures and sample.is_blank)
+    if sample.has_whole_rows and is_telling and not is_hopeless:
         rare = _replays(sample, fmt, rank, in_rare_orders=True)
         yield Family(SEARCH_BITS, rare, is_long_shot=True)
 
@@ -155,11 +151,11 @@ def _replays(sample: Sample, fmt: Format, rank: int, in_rare_orders: bool) -> Pr
     """Yield the nearest model: first its order is found, and then which other nodes are narrow."""
     starts, ends_narrow = list(_starts(sample, fmt)), is_exact_in(sample.actual, fmt)
 
-    def telling(model: Narrowing) -> tuple[int, ...]:
-        """Return what tells one order from another. Wide steps after the sums move too little."""
+    def telling(model: Narrowing) -> tuple[int, bool]:
+        """Return what tells one order from another. Wide steps after a sum move too little."""
         root = model._replace(order=SERIAL).root()
         is_all = ends_narrow and len(model.nodes) == len(model.candidates())
-        return tuple(node.key for node in ([root] if is_all else _totals(root)))
+        return (root if is_all else _totals(root)[0]).key, bool(model.nodes)
 
     def leaders(orders: Iterable[Order], probes: list[Narrowing], count: int) -> list[Narrowing]:
         best = ranked(sample, (one._replace(order=order) for order in orders for one in probes))

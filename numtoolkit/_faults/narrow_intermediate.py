@@ -14,7 +14,7 @@ from numtoolkit._graph.nodes import REDUCTIONS, VIEWS, Node, apply, walk
 from numtoolkit._graph.numerics import SERIAL
 from numtoolkit._graph.structure import inputs_of, is_held_by, unviewed
 from numtoolkit._hypotheses import Family, Hypothesis, Proposals, Sample, as_written, at, fault
-from numtoolkit._hypotheses.hypothesis import Edit, Site, names_of, rounded_to, with_operand
+from numtoolkit._hypotheses.hypothesis import Edit, Site, names_of, on_operand, rounded_to
 from numtoolkit._hypotheses.precision import Narrowing, could_lose, only_origin, stored_formats
 from numtoolkit._hypotheses.recovery import lone_wrong_sum, recover
 from numtoolkit._hypotheses.sample import alone_and_together
@@ -35,7 +35,7 @@ _LOADINGS: dict[RoundingMode, str] = {
 def _typical(problem: Problem) -> Proposals:
     products = [node for node in problem.nodes if node.kind == "contract"]
     if products and problem.working is FLOAT32 and not stored_formats(problem):
-        yield at(products, partial(_on_operands, (0, 1), rounded_to(TF32)), "TF32 inputs", 4)
+        yield at(products, partial(_on_both_operands, rounded_to(TF32)), "TF32 inputs", 4)
         return
     for fmt in precision.narrow_formats(problem)[:1]:
         model = _all_narrow(problem.root, fmt)
@@ -78,7 +78,7 @@ def _at_sites(sample: Sample) -> Proposals:
             detail = f"{names_of([tensor])} rounded to {fmt}"
             yield at([tensor], rounded_to(fmt), detail, 6.3, origin=sample.first_use(tensor))
     products = [op for op in ops if op.kind == "contract"]
-    for site in sorted(alone_and_together(products, 4), key=len):
+    for site in alone_and_together(products, 4):
         for fmt in dict.fromkeys([TF32, *narrow, *_FLOAT8]):
             if not all(is_held_by(arg, fmt) for product in site for arg in product.args):
                 yield from _operands(sample, site, fmt)
@@ -115,7 +115,7 @@ def _constants(sample: Sample, fmt: Format) -> Proposals:
         detail = f"the constant {as_written(node)} is rounded to {fmt}"
         yield at([node], rounded_to(fmt), detail, 5.6)
     small = [node for node in numbers if _SMALLEST_COMPLEMENT <= node.value < 0.5]
-    for site in sorted(alone_and_together(small, 12), key=len):
+    for site in alone_and_together(small, 12):
         detail = f"{site} is taken as 1 less a number that was rounded to {fmt}"
         yield at(site, complemented, detail, 5.6)
 
@@ -124,7 +124,7 @@ def _operands(sample: Sample, site: Site, fmt: Format) -> Proposals:
     what = as_written(site[0]) if len(site) == 1 else "each product"
     prior, fix, name = (3.4, TF32_FIX, "TF32") if fmt is TF32 else (5.6, "", fmt.name)
     for mode, verb in _LOADINGS.items() if fmt is TF32 else [("nearest_even", "rounded")]:
-        edit = partial(_on_operands, (0, 1), rounded_to(fmt, mode))  # type: ignore[arg-type]
+        edit = partial(_on_both_operands, rounded_to(fmt, mode))  # type: ignore[arg-type]
         one = at(site, edit, f"the operands of {what} are {verb} to {name}", prior, fix=fix)
         yield one
         if sample.problem.is_bounded and not sample.working.is_integer:
@@ -133,13 +133,11 @@ def _operands(sample: Sample, site: Site, fmt: Format) -> Proposals:
             yield precision.by_size(one, _LEAST_USE)
     for side in (0, 1) if fmt is not TF32 and len(site) == 1 else ():
         detail = f"{as_written(site[0].args[side])} is rounded to {fmt} as an operand"
-        yield at(site, partial(_on_operands, (side,), rounded_to(fmt)), detail, 6.3)
+        yield at(site, on_operand(side, rounded_to(fmt)), detail, 6.3)
 
 
-def _on_operands(sides: tuple[int, ...], edit: Edit, product: Node) -> Node:
-    for side in sides:
-        product = with_operand(product, side, edit(product.args[side]))
-    return product.using(truncates=True) if len(sides) == 2 else product
+def _on_both_operands(edit: Edit, product: Node) -> Node:
+    return product.but(args=tuple(map(edit, product.args))).using(truncates=True)
 
 
 def _with_truncated_totals(sample: Sample, rounded: Hypothesis) -> Proposals:

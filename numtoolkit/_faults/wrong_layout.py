@@ -191,7 +191,7 @@ def _repeats(sample: Sample) -> Proposals:
         return node.kind == "permute" and node.size > node.args[0].size > 1 and is_merged
 
     fix = "Check the index: i // copies gives groups, and i % count gives turns."
-    for site in sorted(alone_and_together(filter(is_repeat, sample.nodes), 8), key=len):
+    for site in alone_and_together(filter(is_repeat, sample.nodes), 8):
         for side, wrong, right in ((-1, "in turn", "in groups"), (1, "in groups", "in turn")):
             detail = f"{names_of(site)} repeated {wrong}, where the function repeats {right}"
             if all(0 <= _copying_axis(node) + side < node.ndim for node in site):

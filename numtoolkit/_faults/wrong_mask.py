@@ -53,19 +53,15 @@ def _comparisons(sample: Sample, site: Site) -> Proposals:
         yield at(site, number(truth), detail, 4)
     if not sample.integers.issuperset(first.args):
         return
-    for shift, prior in _shifts(first).items():
+    lengths = [length for length in first.shape if length > 1]
+    corners = {a - b: 4 for a in lengths for b in lengths if a != b}
+    for shift, prior in {2: 9, -2: 9, **corners, 1: 3.5, -1: 3.5}.items():
         words = _shift_words(sample, first, shift)
         yield at(site, on_operand(1, partial(apply, "add", shift)), words, prior)
     for tile in tiles_within(max(first.shape, default=0)):
         detail = f"the mask takes or leaves whole tiles of {tile}, and is not applied within them"
         for op in _ORDERINGS if first.op in _ORDERINGS else ():
             yield at(site, partial(_by_tiles, op, tile), detail, 8)
-
-
-def _shifts(comparison: Node) -> dict[int, float]:
-    lengths = [length for length in comparison.shape if length > 1]
-    corners = {a - b for a in lengths for b in lengths} - {0}
-    return {2: 9.0, -2: 9.0} | dict.fromkeys(corners, 4.0) | {1: 3.5, -1: 3.5}
 
 
 def _shift_words(sample: Sample, comparison: Node, shift: int) -> str:

@@ -21,6 +21,7 @@ _OTHERS = {
     **{"exp": ("expm1",), "expm1": ("exp",), "log": ("log1p",), "log1p": ("log",)},
     **{"erf": ("tanh",), "neg": ("copy",)},
 }
+_COMMUTES_AS = {"sub": "add", "div": "mul"}  # steps of one kind give the same in any order
 _QUICK_GELU = 1.702
 _LONGEST_MOVE = 4  # steps; a mask may pass the three of a soft cap
 
@@ -39,10 +40,6 @@ def wrong_step(sample: Sample) -> Proposals:
     yield from _other_inputs(sample)
 
 
-def _is_scale(node: Node) -> bool:
-    return node.is_map("mul", "div") and min(unviewed(a).size for a in node.args) < node.size
-
-
 def _other_steps(site: Site) -> Proposals:
     last = site[-1]
     if last.kind == "reduce":
@@ -50,8 +47,9 @@ def _other_steps(site: Site) -> Proposals:
             detail = f"{as_written(last)} is a {other} in the kernel"
             yield at(site, partial(Node.but, op=other), detail, 9)
     for other in _OTHERS.get(last.op, ()) if last.kind == "map" else ():
-        is_inverted = other in ("mul", "div") and _is_scale(last)  # a wrong scale
-        if other != last.op and not is_inverted:
+        is_stretched = any(unviewed(arg).size < last.size for arg in last.args)
+        is_wrong_scale = is_stretched and {other, last.op} == {"mul", "div"}
+        if other != last.op and not is_wrong_scale:
             detail = f"the kernel has {as_written(last.but(op=other))} for {as_written(last)}"
             prior = 4 if other in ACTIVATIONS else 6.5
             yield at(site, partial(Node.but, op=other), detail, prior)
@@ -86,15 +84,10 @@ def _other_orders(site: Site) -> Proposals:
             continue
         count = len(steps)
         orders = {(*range(1, count), 0), (count - 1, *range(count - 1))}
-        for order in orders if len({_family(node) for node in steps}) > 1 else ():
+        for order in orders if len({_COMMUTES_AS.get(s.op, s.op) for s in steps}) > 1 else ():
             edit = where_alike(last, path, partial(_reordered, path, order))
             detail = f"the kernel has {as_written(edit(last))} for {as_written(last)}"
             yield at(site, edit, f"{detail}, with the steps in another order", 4.2 + 0.7 * count)
-
-
-def _family(node: Node) -> str:
-    """Steps of one family give the same in any order."""
-    return {"sub": "add", "div": "mul"}.get(node.op, node.op)
 
 
 def _reordered(path: Path, order: tuple[int, ...], node: Node) -> Node:

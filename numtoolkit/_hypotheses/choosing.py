@@ -50,9 +50,8 @@ def _grid(
     def along(axis: int, flat: Sequence[int]) -> list[int]:
         return list(np.unravel_index(np.array(flat, np.intp), problem.shape)[axis].tolist())
 
-    assert problem.rows is not None
     spans: list[Span] = list(within)
-    shortest_first = sorted(problem.rows.kept_axes, key=lambda axis: len(within[axis]))
+    shortest_first = sorted(problem.frame.kept_axes, key=lambda axis: len(within[axis]))
     for done, axis in enumerate(shortest_first):
         own, share = within[axis], round(count ** (1 / (len(shortest_first) - done)))
         if len(own) > share:

@@ -82,10 +82,9 @@ def or_else(index: Node, other: Operand) -> Node:
 
 def holding(sample: Sample, value: float, *, in_the_row: bool) -> Node:
     """Return 1 where any input holds `value`, or where its row does. The graph must be in rows."""
-    assert sample.rows is not None
     stored = (n for n in walk([sample.root], stop=lambda n: n.is_stored) if n.is_stored)
     tensors = (n for n in stored if unviewed(n).format and unviewed(n).name != ACTUAL)
     flags = [apply("equal", compact(tensor), value) for tensor in tensors]
     if in_the_row and sample.reductions:
-        flags = [sample.rows.reduce("max", flag) for flag in flags]
+        flags = [sample.problem.frame.reduce("max", flag) for flag in flags]
     return functools.reduce(functools.partial(apply, "maximum"), flags, number(0, sample.root.ndim))

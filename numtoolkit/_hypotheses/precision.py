@@ -77,9 +77,8 @@ def only_origin(nodes: Iterable[Node]) -> Origin | None:
 
 def holds_anywhere(sample: Sample, condition: Node) -> bool:
     """Whether a condition in the frame of the sample's rows is true of any sampled element."""
-    assert sample.rows is not None
-    if sample.rows.varies(condition) and not sample.rows.varies(sample.root):
-        condition = sample.rows.reduce("max", condition)  # which folds a row too long to hold
+    if (rows := sample.problem.frame).varies(condition) and not rows.varies(sample.root):
+        condition = rows.reduce("max", condition)  # which folds a row too long to hold
     return bool(sample.exact(condition).any())
 
 

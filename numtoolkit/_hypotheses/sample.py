@@ -58,9 +58,9 @@ def correction_bits(apart: np.ndarray) -> float:
 
 
 def alone_and_together(nodes: Iterable[Node], most: int | None = None) -> list[Site]:
-    """Return the nodes as one site, and then each of the first `most` as a site of its own."""
+    """Return each of the first `most` nodes as a site of its own, and then all as one."""
     every = Site(nodes)
-    return [site for site in dict.fromkeys([every, *map(Site, zip(every[:most]))]) if site]
+    return [site for site in dict.fromkeys([*map(Site, zip(every[:most])), every]) if site]
 
 
 @dataclass(eq=False)
@@ -158,10 +158,7 @@ class Sample:
         for node in filter(wanted, self.nodes):
             groups[node.origin or node, node.kind, node.op].append(node)
         for group in groups.values():
-            if len(group) <= _MOST_TRIED_SINGLY:
-                yield from map(Site, zip(group))
-            if len(group) > 1:
-                yield Site(group)
+            yield from alone_and_together(group, 0 if len(group) > _MOST_TRIED_SINGLY else None)
 
     @cached_property
     def forms(self) -> list[Form]:

@@ -58,8 +58,8 @@ def terms_in(sample: Sample) -> list[Terms]:
 
 
 def _along_rows(sample: Sample) -> Iterator[Terms]:
-    """A fault is in every reduction of a kernel, or in one."""
-    for site in alone_and_together(sample.reductions):
+    """A fault is in every reduction of a kernel, which comes first, or in one."""
+    for site in reversed(alone_and_together(sample.reductions)):
         last, words, prior = site[-1], reduction_words(site), (len(site) > 1) / 4
         yield Terms(dict.fromkeys(site, last.axes), last.length, words, last.origin, prior)
         if len(last.axes) > 1 and len(site) == len(sample.reductions):
