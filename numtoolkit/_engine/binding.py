@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build, rewrites
 from numtoolkit._graph.nodes import REDUCTIONS, Node, given, walk
 from numtoolkit._graph.primitives import COMPARISONS, FUNCTIONS
-from numtoolkit._graph.rows import Rows, accepting, in_rows, takes_any_tie
+from numtoolkit._graph.rows import accepting, in_rows, takes_any_tie
 from numtoolkit._graph.structure import quantised_source, unviewed
 from numtoolkit._interpreters.bound import LIBRARY_ULPS
 
@@ -27,13 +26,6 @@ _BOUNDED_OPS = {
 
 _given = lru_cache(256)(given)  # the same node each time, so that its plans are found again
 _recall = Memo(256)
-
-
-class _Form(NamedTuple):
-    root: Node
-    rows: Rows | None
-    is_bounded: bool
-    is_whole: bool  # whether it keeps integers whole
 
 
 def bind(
@@ -53,18 +45,23 @@ def bind(
     """
     root, store = _before_storing(root, store)
     form = _form_of(root, working, storage)
-    if store.format.is_integer and not (form.is_bounded or is_declared) and _is_of_integers(root):
-        form = exact if (exact := _form_of(root, INT64, None)).is_whole else form
-    problem = Problem(form.root, inputs, None, store, working, storage, form.rows, form.is_bounded)
-    if form.is_whole and store.format.is_integer and not (is_declared and problem.computes):
-        problem = problem.but(working=INT64)
-    problem = problem.but(printed=printed or {})
+    if store.format.is_integer:
+        if not (form.is_bounded or is_declared) and _is_of_integers(walk([root])):
+            form = exact if _is_exact(exact := _form_of(root, INT64, None)) else form
+        if _is_exact(form) and not (is_declared and form.computes):
+            working = INT64
+    settings = store, working, storage, form.rows, form.is_bounded
+    problem = Problem(form.root, inputs, None, *settings, printed=printed or {})
     if actual is None:
         return problem
-    stored = _given(ACTUAL, actual.shape, format_of(actual.dtype))
+    stored = input_for(ACTUAL, actual)
     placed = stored if stored.shape == problem.shape else build.reshape(stored, problem.shape)
     problem = problem.but(inputs={**inputs, ACTUAL: actual}, actual=placed)
     return accepting_any_tie(problem) if takes_any_tie(problem.root) else problem
+
+
+def input_for(name: str, tensor: Array) -> Node:
+    return _given(name, tensor.shape, format_of(tensor.dtype))
 
 
 def accepting_any_tie(problem: Problem) -> Problem:
@@ -74,43 +71,46 @@ def accepting_any_tie(problem: Problem) -> Problem:
 
 def _before_storing(root: Node, store: Store) -> tuple[Node, Store]:
     """A last rounding to the output's own type is the store, which every budget allows for."""
-    node, views, fmt = root, [], store.format
-    while node.kind in ("permute", "reshape"):
-        views.append(node)
-        node = node.args[0]
-    if node.kind not in ("cast", "convert") or node.format is not fmt or node.op or fmt.is_bool:
+    if root.kind in ("permute", "reshape"):
+        inner, store = _before_storing(root.args[0], store)
+        return root if inner is root.args[0] else root.but(args=(inner,)), store
+    fmt = store.format
+    if root.kind not in ("cast", "convert") or root.format is not fmt or root.op or fmt.is_bool:
         return root, store
     if fmt.is_integer:
-        if not _form_of(node.args[0], INT64, None).is_bounded:
+        if not _form_of(root.args[0], INT64, None).is_bounded:
             return root, store
-        store = Store(fmt, "toward_zero", "wrap" if _is_of_integers(node) else "default")
-    node = node.args[0]
-    for view in reversed(views):
-        node = view.but(args=(node,))
-    return node, store
+        store = Store(fmt, "toward_zero", "wrap" if _is_of_integers(walk([root])) else "default")
+    return root.args[0], store
 
 
-def _is_of_integers(root: Node) -> bool:
-    return all(node.format.is_integer for node in walk([root]) if node.format and not node.args)
+def _is_of_integers(nodes: list[Node]) -> bool:
+    return all(node.format.is_integer for node in nodes if node.format and not node.args)
 
 
-def _form_of(root: Node, working: Format, storage: Format | None) -> _Form:
+def _is_exact(form: Problem) -> bool:
+    """Return whether it is held to a bound, and makes integers from integers at every step."""
+    return form.is_bounded and _is_of_integers(form.nodes) and all(map(_keeps_whole, form.nodes))
+
+
+def _form_of(root: Node, working: Format, storage: Format | None) -> Problem:
     return _recall.of_graph([root], (root, working, storage), lambda: _form(root, working, storage))
 
 
-def _form(root: Node, working: Format, storage: Format | None) -> _Form:
+def _form(root: Node, working: Format, storage: Format | None) -> Problem:
+    """Return the problem without its tensors: in normal form and with a bound, if it can be."""
+
     def is_idle(node: Node) -> bool:
         is_copy = node.is_map("copy") and not node.name
         return is_copy or (node.kind == "cast" and not is_narrow(node, working))
 
+    form = Problem(root, {}, None, Store(working), working, storage)
     if (found := in_rows(root)) is None:
-        return _Form(root, None, False, False)
-    root, rows = rewrites.each(found[0], is_idle, lambda node: node.args[0]), found[1]
-    probe = Problem(root, {}, None, Store(working), working, storage, rows)
-    if not _suits_a_bound(probe):
-        return _Form(root, rows, False, False)
-    root = rewrites.on_matrix_units(_with_labels(root))
-    return _Form(root, rows, True, _is_of_integers(root) and all(map(_keeps_whole, probe.nodes)))
+        return form
+    form = form.but(root=rewrites.each(found[0], is_idle, lambda n: n.args[0]), rows=found[1])
+    if not _suits_a_bound(form):
+        return form
+    return form.but(root=rewrites.on_matrix_units(_with_labels(form.root)), is_bounded=True)
 
 
 def _suits_a_bound(problem: Problem) -> bool:
@@ -127,7 +127,7 @@ def _suits_a_bound(problem: Problem) -> bool:
         return False  # a kernel multiplies the stored values, and scales their sum
     if not problem.computes or any(node.kind in REDUCTIONS for node in problem.nodes):
         return True
-    if problem.working.is_integer and _is_of_integers(problem.root):
+    if problem.working.is_integer and _is_of_integers(problem.nodes):
         return all(map(_keeps_whole, problem.nodes))  # exact, however it is arranged
     last = problem.last
     is_by_a_number = last.op == "div" and last.args[1].kind == "number"  # taken as its reciprocal

@@ -1,8 +1,9 @@
 """Boxes, which pick positions along each axis, and the box of its operands that a node needs."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from numtoolkit._graph.nodes import NEW, Node
 # Rising positions. A range has a step of 1; a tuple picks scattered ones, as a sample of rows does.
 Span: TypeAlias = range | tuple[int, ...]
 Box: TypeAlias = tuple[Span, ...]
-_ONE = range(1)
+Entry = TypeVar("Entry")
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -37,8 +38,8 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
-def with_span(box: Box, axis: int, span: Span) -> Box:
-    return (*box[:axis], span, *box[axis + 1 :])
+def replaced(entries: tuple[Entry, ...], axis: int, entry: Entry) -> tuple[Entry, ...]:
+    return (*entries[:axis], entry, *entries[axis + 1 :])
 
 
 def is_solid(box: Box) -> bool:
@@ -116,12 +117,19 @@ def around(shape: Shape, index: Sequence[int], elements: int) -> Box:
     return tuple(box)
 
 
+def pieces(box: Box, elements: int) -> Iterator[Box]:
+    """Yield, in order, the parts of a box that have about so many elements and are each one run."""
+    steps = lengths(around(lengths(box), [0] * len(box), elements))
+    pairs = zip(box, steps, strict=True)
+    return itertools.product(*([s[i : i + n] for i in range(0, len(s), n)] for s, n in pairs))
+
+
 def computed_box(node: Node, box: Box) -> Box:
     """Return the box that is made when `box` is asked for. Some nodes give only whole runs."""
     if node.kind == "concatenate":
-        return with_span(box, node.axis, hull(box[node.axis]))
+        return replaced(box, node.axis, hull(box[node.axis]))
     if node.kind in ("scan", "scatter", "argsort"):
-        return with_span(box, node.axis, range(node.shape[node.axis]))
+        return replaced(box, node.axis, range(node.shape[node.axis]))
     return box
 
 
@@ -129,9 +137,10 @@ def operand_boxes(node: Node, box: Box) -> list[tuple[Node, Box]]:
     first, kind = node.args[0], node.kind
     if kind == "permute":
         spans = {axis: span for axis, span in zip(node.axes, box, strict=True) if axis != NEW}
-        return [(first, tuple(spans.get(axis, _ONE) for axis in range(first.ndim)))]
+        return [(first, tuple(spans.get(axis, range(1)) for axis in range(first.ndim)))]
     if kind == "reshape":
-        runs = (_source_run(first.shape[a], node.shape[b], box[b]) for a, b in _groups(node))
+        groups = axis_groups(first.shape, node.shape)
+        runs = (_source_run(first.shape[old], node.shape[new], box[new]) for old, new in groups)
         return [(first, tuple(span for run in runs for span in run))]
     if kind == "concatenate":
         return list(_parts(node, box))
@@ -142,7 +151,7 @@ def operand_boxes(node: Node, box: Box) -> list[tuple[Node, Box]]:
     ]
     if kind == "gather":
         reach = _reach(*boxes[1], first.shape[node.axis])
-        boxes[0] = first, with_span(boxes[0][1], node.axis, reach)
+        boxes[0] = first, replaced(boxes[0][1], node.axis, reach)
     return boxes
 
 
@@ -156,7 +165,7 @@ def _parts(node: Node, box: Box) -> Iterator[tuple[Node, Box]]:
     for arg in node.args:
         length = arg.shape[node.axis]
         if span := range(max(wanted.start - start, 0), min(wanted.stop - start, length)):
-            yield arg, with_span(box, node.axis, span)
+            yield arg, replaced(box, node.axis, span)
         start += length
 
 
@@ -184,10 +193,6 @@ def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
         i, j = stop_i, stop_j
 
 
-def _groups(reshape: Node) -> Iterator[tuple[slice, slice]]:
-    return axis_groups(reshape.args[0].shape, reshape.shape)
-
-
 def offset_of(shape: Shape, index: Sequence[int]) -> int:
     return sum(i * stride for i, stride in zip(index, row_major_strides(shape), strict=True))
 
@@ -209,7 +214,7 @@ def _source_run(old: Shape, new: Shape, box: Box) -> Box:
 def reshape_picks(node: Node, box: Box, held: Box) -> list[tuple[int, np.ndarray | None]]:
     """Return, for each run of axes, how many elements `held` has there, and which `box` takes."""
     picks = []
-    for old, new in _groups(node):
+    for old, new in axis_groups(node.args[0].shape, node.shape):
         count, wanted = volume(held[old]), None
         if count != volume(box[new]):
             start = offset_of(node.args[0].shape[old], [span[0] for span in held[old]])

@@ -19,10 +19,10 @@ from numtoolkit._engine.boxes import Box, volume
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.memo import Memo
 from numtoolkit._engine.plans import Plan, Room
-from numtoolkit._engine.threads import Progress, host_workers, in_order
+from numtoolkit._engine.threads import host_workers, in_order
 from numtoolkit._engine.views import read, viewed
 from numtoolkit._floats.arrays import Array, namespace, widen
-from numtoolkit._graph.nodes import VIEWS, Node
+from numtoolkit._graph.nodes import REDUCTIONS, VIEWS, Node
 from numtoolkit._graph.structure import sources_of
 from numtoolkit._interpreters.values import Estimate, Interpreter, Value, Values
 
@@ -30,8 +30,7 @@ Result = TypeVar("Result")
 _FOLDS_KEPT = 8
 _NOTHING = Node("number", (), (), value=0.0)
 _recall = Memo(128)
-Delivery = tuple[Callable[[np.ndarray], object], Array]
-AWAITED: ContextVar[list[Delivery]] = ContextVar("deliveries")
+AWAITED: ContextVar[list[tuple[Callable[[np.ndarray], object], Array]]] = ContextVar("awaited")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +52,7 @@ class Backend:
         return threaded.threaded(array) if self.is_threaded else array
 
     def map(self, reduce: Callable[["Tile"], Result], tiles: Iterable["Tile"]) -> Iterator[Result]:
-        """Yield what `reduce` makes of each tile, in order."""
+        """Yield what `reduce` makes of each tile, in order. It may be called on several threads."""
         return in_order(reduce, tiles, 1 if self.is_threaded else host_workers())
 
 
@@ -67,7 +66,6 @@ class Tile:
     evaluator: "Evaluator[Any]"
     roots: tuple[Node, ...]
     parts: tuple[Box, ...]
-    share: float = 1.0  # of its pass's work
 
     @property
     def wanted(self) -> list[tuple[Node, Box]]:
@@ -128,7 +126,7 @@ class Evaluator(Generic[Value]):
     known: Mapping[Node, tuple[Box, Value]] = field(default_factory=dict)
     # If given, it gains every value by its node's key, so that a variant is quick to evaluate.
     memo: dict[int, tuple[Box, Value]] | None = None
-    progress: Progress | None = None
+    advance: Callable[[float], object] = lambda share: None  # is told each tile's share of the work
     # The latest folded rows, which the next box along them needs too.
     _folds: dict[Any, Value] = field(default_factory=dict)
 
@@ -217,24 +215,31 @@ class Evaluator(Generic[Value]):
         self, roots: tuple[Node, ...], parts: tuple[Box, ...], share: float = 1.0
     ) -> Iterator[Tile]:
         """Yield tiles that cover a box of each root."""
-        room = self.backend.room
-        whole = Tile(self, roots, parts, share)
+        room, whole = self.backend.room, Tile(self, roots, parts)
         if whole.plan.largest <= room.best:
+            self.advance(share)
             yield whole
             return
-        panels = plans.tiles_of(parts, plans.counts_of_tiles(roots, parts, room, self.plan))
-        first = Tile(self, roots, panels[0])
+        panels = plans.tiles_of(roots, parts, room, self.plan)
+        first, share = Tile(self, roots, panels[0]), share / len(panels)
         is_long = first.plan.largest > room.most and self._foldable(first.plan)
         for panel in panels:
-            tile = Tile(self, roots, panel, share / len(panels))
-            ahead = self._with_long_rows(tile, tile.share / 2) if is_long else self
-            if ahead is self:
-                yield tile
+            tile = Tile(self, roots, panel)
+            if is_long and (ahead := self._with_long_rows(tile, share / 2)) is not self:
+                yield from ahead.tiles(roots, panel, share / 2)
             else:
-                yield from ahead.tiles(roots, panel, tile.share / 2)
+                self.advance(share)
+                yield tile
 
     def _foldable(self, plan: Plan) -> list[Node]:
-        return list(filter(self.interpreter.can_fold, plan.long_reductions(self.backend.room.most)))
+        """Return the reductions whose result can be held, and whose operands cannot."""
+        most = self.backend.room.most
+        return [
+            node
+            for node, box in plan.boxes.items()
+            if node.kind in REDUCTIONS and volume(box) <= most and self.interpreter.can_fold(node)
+            if any(volume(part) > most for _, part in plan.operands.get(node, ()))
+        ]
 
     def _with_long_rows(self, tile: Tile, share: float) -> "Evaluator[Value]":
         """Return an evaluator that knows the tile's reductions of rows that are too long for it."""
@@ -255,11 +260,12 @@ class Evaluator(Generic[Value]):
         # A product does much work for each element that it reads, so its pieces are larger.
         room, interpreter = self.backend.room, self.interpreter
         size = room.most if node.kind == "contract" else room.best
-        pieces = plans.pieces_of(node, [box for _, box in operands], size)
+        pieces = list(plans.pieces_of(node, [box for _, box in operands], size))
         passing = self.but(memo=None)
 
         def tile(parts: tuple[Box, ...]) -> Tile:
-            made = Tile(passing, node.args, parts, share / len(pieces))
+            self.advance(share / len(pieces))
+            made = Tile(passing, node.args, parts)
             ahead = passing._with_long_rows(made, 0.0)
             return made if ahead is passing else replace(made, evaluator=ahead)
 
@@ -270,23 +276,13 @@ class Evaluator(Generic[Value]):
         with self.backend.settings():
             if interpreter.merges:
                 reducer = Reducer(partial, (node.key, interpreter.key([node])), is_small=False)
-                for later in self.map(reducer, tiles):
+                for later in self.backend.map(reducer, tiles):
                     carry = later if carry is None else interpreter.merge(node, carry, later)
             else:
-                for (start, _), args in zip(pieces, self.map(_RESULTS, tiles), strict=True):
+                results = self.backend.map(_RESULTS, tiles)
+                for (start, _), args in zip(pieces, results, strict=True):
                     carry = interpreter.fold(node, args, start, carry)
             return interpreter.finish(node, carry)
-
-    def map(self, reduce: Callable[[Tile], Result], tiles: Iterable[Tile]) -> Iterator[Result]:
-        """Yield what `reduce` makes of each tile, in order. It may be called on several threads."""
-
-        def counted() -> Iterator[Tile]:
-            for tile in tiles:
-                if self.progress is not None:
-                    self.progress.advance(tile.share)
-                yield tile
-
-        return self.backend.map(reduce, counted())
 
 
 def _cropped(held: Box, value: Any, box: Box) -> Any:

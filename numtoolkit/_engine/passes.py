@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,14 +10,13 @@ import numpy as np
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
-from numtoolkit._engine.host.errors import summarise_finite
+from numtoolkit._engine.host.summary import summarise, summarise_finite
 from numtoolkit._engine.placement import belongs_on_gpu, is_diagnosed_on_gpu
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import Summary, relocated, summarise
+from numtoolkit._engine.summary import Summary, relocated
 from numtoolkit._engine.tensors import download, own_jax_settings
 from numtoolkit._engine.threads import Progress
 from numtoolkit._engine.verdicts import Judged, judge
-from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT32
 from numtoolkit._floats.rounding import encode
 from numtoolkit._graph.nodes import Node, constant
@@ -47,9 +45,9 @@ def sweep(
         return tile
 
     with Progress() as progress:
-        evaluator = Evaluator(problem.inputs, interpreter, backend, progress=progress)
+        evaluator = Evaluator(problem.inputs, interpreter, backend, advance=progress.advance)
         tiles = evaluator.tiles((problem.root,), (box,)) if boxes.volume(box) else ()
-        for result in evaluator.map(reduce, map(start, tiles)):
+        for result in backend.map(reduce, map(start, tiles)):
             yield started.popleft(), result
 
 
@@ -58,7 +56,7 @@ def over_verdicts(
 ) -> Iterator[Result]:
     """Yield `visit(box, judged)` for each tile, from several threads or with a GPU's arrays."""
     if box is None and is_diagnosed_on_gpu(problem):
-        from numtoolkit._engine.gpu.diagnosing import verdicts_on_device
+        from numtoolkit._engine.gpu.verdicts import verdicts_on_device
 
         return verdicts_on_device(problem, visit)
     problem = problem.on_host if box is None else problem
@@ -67,13 +65,6 @@ def over_verdicts(
         return visit(tile.parts[0], judge(problem, tile.estimate(), tile.stored(problem.output)))
 
     return (result for _, result in sweep(problem, problem.budget(), reduce, box))
-
-
-def over_marks(
-    problem: Problem, test: Callable[[Problem, Judged], Array]
-) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield each box of the output, and where in it `test` holds."""
-    return over_verdicts(problem, lambda box, found: (box, np.asarray(test(problem, found))))
 
 
 def collect(problem: Problem, pick: Callable[[Judged], np.ndarray], dtype: Any) -> np.ndarray:
@@ -112,10 +103,8 @@ def summarise_on_host(problem: Problem, box: Box | None = None) -> Summary:
             found = summarise(judge(problem, whole, stored), problem.store.format)
         return relocated(found, part, problem.shape)
 
-    # Merging costs less in batches, and the first ones soon show the others what to beat.
-    tiles, batch = sweep(problem, budget, reduce, box), 1
-    while summaries := [summary for _, summary in islice(tiles, batch)]:
-        so_far, batch = Summary.of([so_far, *summaries]), min(2 * batch, 64)
+    for _, summary in sweep(problem, budget, reduce, box):
+        so_far += summary
     return so_far
 
 

@@ -8,8 +8,9 @@ from functools import cache
 
 import numpy as np
 
+from numtoolkit._engine.plans import PRODUCTS_AN_ELEMENT
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.tensors import has_gpu, suits_xla
+from numtoolkit._engine.tensors import device_number, has_gpu, is_resident, suits_xla
 from numtoolkit._errors import InputError
 
 DEVICE_VARIABLE = "NUMTOOLKIT_DEVICE"
@@ -20,7 +21,6 @@ _COMPILE = 1.5
 _LAUNCH = 1e-3
 _UPLOAD_PER_BYTE = 1e-10
 _HOST_PER_ELEMENT = 1.5e-9  # of each node; judging an output counts as four nodes
-_PRODUCTS_AN_ELEMENT = 64
 _TINY = 1 << 14  # elements, for which the estimate would cost more than it could save
 _PATIENCE = 2e-2
 PATIENCE_OF_A_TEST = 1e-3  # which is run by the thousand
@@ -57,7 +57,7 @@ def belongs_on_gpu(problem: Problem, patience: float = _PATIENCE) -> bool:
         and problem.carrier == np.float64
         and all(n.size and suits_xla(n.format) for n in problem.nodes + problem.leaves if n.format)
         and 0 not in problem.shape
-        and not problem.spans_devices
+        and len({device_number(t) for t in problem.tensors if is_resident(t)}) <= 1
         and has_gpu()
     )
 
@@ -76,7 +76,7 @@ def _is_large(problem: Problem) -> bool:
 def _work(problem: Problem) -> int:
     made = (node for node in problem.nodes if node.kind != "permute")
     products = (node.size * node.length for node in problem.nodes if node.kind == "contract")
-    return sum(node.size for node in made) + sum(products) // _PRODUCTS_AN_ELEMENT
+    return sum(node.size for node in made) + sum(products) // PRODUCTS_AN_ELEMENT
 
 
 def _is_due(problem: Problem, patience: float) -> bool:

@@ -3,18 +3,18 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, Span, volume
 from numtoolkit._engine.memo import Memo
-from numtoolkit._graph.nodes import REDUCTIONS, Node, walk
+from numtoolkit._graph.nodes import Node, walk
 
-IsKnown: TypeAlias = Callable[[Node, Box], bool]
-_PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise op
+IsKnown = Callable[[Node, Box], bool]
+PRODUCTS_AN_ELEMENT = 64  # that BLAS does in the time of one elementwise op
 _SPARSE = 4  # a view that takes less than one element in this many is read element by element
 _SHORT_RUN = 512  # elements; to read a run of a tensor costs as much again as reading this many
 _LEAST_CUT = 0.8  # the share of a tile's work that halving it may leave
@@ -87,17 +87,8 @@ class Plan:
         runs = (
             _runs(node, self.boxes[node]) for node in self.sizes if node.format and not node.args
         )
-        extra = sum(products) // _PRODUCTS_AN_ELEMENT + _SHORT_RUN * sum(runs)
+        extra = sum(products) // PRODUCTS_AN_ELEMENT + _SHORT_RUN * sum(runs)
         return sum(self.sizes.values()) + extra
-
-    def long_reductions(self, most: int) -> list[Node]:
-        """Return those whose result can be held, and whose operands cannot."""
-        return [
-            node
-            for node, box in self.boxes.items()
-            if node.kind in REDUCTIONS and volume(box) <= most
-            if any(volume(part) > most for _, part in self.operands.get(node, ()))
-        ]
 
 
 def _is_sparse(node: Node, box: Box, parts: list[tuple[Node, Box]]) -> bool:
@@ -130,53 +121,44 @@ def wanted_of(parts: Iterable[tuple[Node, Box]]) -> dict[Node, Box]:
     return wanted
 
 
-class _Cost(NamedTuple):
+class _Cut(NamedTuple):
+    counts: list[int]  # of tiles along each axis
+    plan: Plan  # of the first tile
     work_an_element: float
-    inner_counts: list[int]  # of equal costs, the cut along an outer axis comes first
-    plan: Plan
 
 
-def counts_of_tiles(
+def tiles_of(
     roots: Sequence[Node], parts: Sequence[Box], room: Room, plan: Callable[[dict[Node, Box]], Plan]
-) -> list[int]:
-    """Return how many tiles to make along each axis, of all the roots at once.
+) -> list[tuple[Box, ...]]:
+    """Return each tile's box of each root. Some of a tile's boxes may be empty, but not all."""
 
-    The first tile is halved again and again, along the axis where that repeats least work.
-    """
-
-    def first_tile(counts: list[int]) -> _Cost:
+    def cut(counts: list[int]) -> _Cut:
         wanted = wanted_of(zip(roots, _tile(parts, counts, [0] * len(counts)), strict=True))
-        made = plan(wanted)
-        return _Cost(made.work / max(sum(map(volume, wanted.values())), 1), counts[::-1], made)
+        first = plan(wanted)
+        return _Cut(counts, first, first.work / max(sum(map(volume, wanted.values())), 1))
 
-    now = first_tile([1] * max(map(len, parts)))
+    uncut = cut([1] * max(map(len, parts)))
     # Planning can take longer than a pass, so graphs with the same boxes share their counts.
-    nodes = (
-        (node.kind, node.axes, box, node in now.plan.known) for node, box in now.plan.boxes.items()
-    )
-    return list(_recall(hash((room, *parts, *nodes)), lambda: _halved(now, room, first_tile)))
+    nodes = ((n.kind, n.axes, box, n in uncut.plan.known) for n, box in uncut.plan.boxes.items())
+    counts = _recall(hash((room, *parts, *nodes)), lambda: _halved(uncut, room, cut))
+    every = (_tile(parts, counts, place) for place in itertools.product(*map(range, counts)))
+    return [tile for tile in every if any(map(volume, tile))]
 
 
-def _halved(now: _Cost, room: Room, first_tile: Callable[[list[int]], _Cost]) -> list[int]:
-    axes = range(len(now.inner_counts))
+def _halved(now: _Cut, room: Room, cut: Callable[[list[int]], _Cut]) -> list[int]:
+    """Return the counts after halving tiles, again and again, where that repeats least work."""
     while now.plan.largest > room.best:
-        counts, work = now.inner_counts[::-1], now.plan.work
-        finer = (first_tile([n << (a == axis) for a, n in enumerate(counts)]) for axis in axes)
+        counts, work = now.counts, now.plan.work
+        finer = (cut([*counts[:a], 2 * n, *counts[a + 1 :]]) for a, n in enumerate(counts))
         useful = [one for one in finer if one.plan.work < _LEAST_CUT * work]
-        best = min(useful, key=lambda one: one[:2], default=None)
+        best = min(useful, key=lambda one: one.work_an_element, default=None)
         # Long operands of a product are folded, and only a result that is too large must be cut.
         is_over = any(node.args and n > room.most for node, n in now.plan.sizes.items())
         allowed = _REPEATED_TO_FIT if is_over else _REPEATED
         if best is None or best.work_an_element > allowed * now.work_an_element:
             break
         now = best
-    return now.inner_counts[::-1]
-
-
-def tiles_of(parts: Sequence[Box], counts: Sequence[int]) -> list[tuple[Box, ...]]:
-    """Return each tile's box of each root. Some of a tile's boxes may be empty, but not all."""
-    every = (_tile(parts, counts, place) for place in itertools.product(*map(range, counts)))
-    return [tile for tile in every if any(map(volume, tile))]
+    return now.counts
 
 
 def _tile(parts: Sequence[Box], counts: Sequence[int], place: Sequence[int]) -> tuple[Box, ...]:
@@ -193,17 +175,11 @@ def _tile(parts: Sequence[Box], counts: Sequence[int], place: Sequence[int]) -> 
 
 def pieces_of(
     reduction: Node, operands: Sequence[Box], elements: int
-) -> list[tuple[int, tuple[Box, ...]]]:
-    """Return runs of a reduction's rows, in order: each one's start, and its operands' boxes."""
-    axes = reduction.axes
-    row = tuple(reduction.args[0].shape[axis] for axis in axes)
-    wanted = max(elements * reduction.length // max(map(volume, operands)), 1)
-    steps = boxes.lengths(boxes.around(row, [0] * len(row), wanted))
-    cuts = ([range(n)[i : i + s] for i in range(0, n, s)] for n, s in zip(row, steps, strict=True))
-
-    def piece(spans: tuple[range, ...]) -> tuple[int, tuple[Box, ...]]:
-        cut = dict(zip(axes, spans, strict=True))
+) -> Iterator[tuple[int, tuple[Box, ...]]]:
+    """Yield runs of a reduction's rows, in order: each one's start, and its operands' boxes."""
+    row = tuple(reduction.args[0].shape[axis] for axis in reduction.axes)
+    length = elements * reduction.length // max(map(volume, operands))
+    for run in boxes.pieces(boxes.whole(row), length):
+        cut = dict(zip(reduction.axes, run, strict=True))
         parts = tuple(tuple(cut.get(a, span) for a, span in enumerate(box)) for box in operands)
-        return boxes.offset_of(row, [span.start for span in spans]), parts
-
-    return list(map(piece, itertools.product(*cuts)))
+        yield boxes.offset_of(row, [span[0] for span in run]), parts

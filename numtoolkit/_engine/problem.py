@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.tensors import device_number, is_resident, native
+from numtoolkit._engine.tensors import is_resident, native
 from numtoolkit._engine.views import tensor_of
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED, Array, Shape, Uncertainty
 from numtoolkit._floats.formats import FLOAT64, TF32, Format
 from numtoolkit._floats.rounding import Store
 from numtoolkit._graph import build
-from numtoolkit._graph.nodes import REDUCTIONS, Node, rewrite, walk
+from numtoolkit._graph.nodes import REDUCTIONS, Node, substitute, walk
 from numtoolkit._graph.patterns import bare
 from numtoolkit._graph.rows import Rows, finds_a_position, gives_positions
 from numtoolkit._graph.structure import integer_nodes, is_held_by, scaled_products
@@ -213,25 +213,16 @@ class Problem:
         sizes = [leaf.size for leaf in self.leaves]
         return bool(sizes) and is_resident(self.tensors[sizes.index(max(sizes))])
 
-    @property
-    def spans_devices(self) -> bool:
-        return len({device_number(tensor) for tensor in self.tensors if is_resident(tensor)}) > 1
-
     @cached_property
     def on_host(self) -> "Problem":
         """The same, with its tensors downloaded."""
         if not any(map(is_resident, self.tensors)):
             return self
-
-        def download(_: Node, node: Node) -> Node:
-            return node.but(value=native(node.value)) if is_resident(node.value) else node
-
         used = {leaf.name for leaf in self.leaves if leaf.kind == "input"}
         inputs = {name: native(t) if name in used else t for name, t in self.inputs.items()}
-        if not any(is_resident(leaf.value) for leaf in self.leaves):
-            return self.but(inputs=inputs)
-        root, *actual = rewrite(list(filter(None, [self.root, self.actual])), download)
-        return self.but(root=root, inputs=inputs, actual=next(iter(actual), None))
+        weights = {n: n.but(value=native(n.value)) for n in self.leaves if is_resident(n.value)}
+        (root,) = substitute([self.root], weights) if weights else [self.root]
+        return self.but(root=root, inputs=inputs)
 
 
 def is_narrow(node: Node, working: Format) -> bool:

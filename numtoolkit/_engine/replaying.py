@@ -1,7 +1,6 @@
 """Hold an output to a model of a faulty kernel: to its very bits, or else to within rounding."""
 
 import math
-import operator
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
 
 _COUNTEREXAMPLES = 6
+_FUSED = 1 << 26  # elements of a tile on a GPU, of which XLA may hold a few float64 copies
 _MOST_TURNS = 1 << 13
 _WIDTH = 1.5  # bounds around a model's output: one for the kernel, and some for the model
 
@@ -32,10 +32,6 @@ class Tally:
     unknown: int = 0  # the elements that depend on memory outside the dump, or have no answer
     unexplained: int = 0
     counterexamples: tuple[int, ...] = ()  # a few flat indices of the unexplained
-
-    def __add__(self, other: "Tally") -> "Tally":
-        joined = Tally(*map(operator.add, vars(self).values(), vars(other).values()))
-        return replace(joined, counterexamples=joined.counterexamples[:_COUNTEREXAMPLES])
 
     @property
     def replay(self) -> float:
@@ -134,14 +130,14 @@ class Replay:
 
     def _counts_on_gpu(self) -> Iterator[Any]:
         from numtoolkit._engine.gpu.backend import Device
-        from numtoolkit._engine.gpu.diagnosing import FUSED, counted
+        from numtoolkit._engine.gpu.verdicts import counted
 
         model, budgets = self.model, self._evaluators
         keys = (budget.interpreter.key(problem.nodes) for problem, budget in budgets.items())
         key = Sorted, model.store, model.is_bounded, self._is_emulated, self.has_unknowns, *keys
         others = (model.output, 0), *((problem.root, 0) for problem in budgets)
         count = Reducer(lambda tile: counted(self.sorted(tile)), key, others)
-        return self._sweep(count, None, Device.of(model, FUSED))
+        return self._sweep(count, None, Device.of(model, _FUSED))
 
     def tally(
         self,
@@ -158,15 +154,16 @@ class Replay:
             examples = places[:: max(len(places) // _COUNTEREXAMPLES, 1)]
             return list(map(np.count_nonzero, flags)), examples
 
-        found, is_on_gpu = Tally(), box is None and self._stays_on_gpu
-        for part, (counts, local) in (
-            self._counts_on_gpu() if is_on_gpu else self._sweep(count, box)
-        ):
-            missed = boxes.flat_indices(part, local[local >= 0], self.model.shape)
-            found += Tally(boxes.volume(part), *map(int, counts), tuple(missed.tolist()))  # type: ignore[arg-type,call-arg]
-            if found.unexplained > most or time.monotonic() > deadline:
+        is_on_gpu = box is None and self._stays_on_gpu
+        tiles = self._counts_on_gpu() if is_on_gpu else self._sweep(count, box)
+        totals, examples = np.zeros(4, int), list[int]()
+        for part, (counts, local) in tiles:
+            totals += boxes.volume(part), *counts
+            examples += boxes.flat_indices(part, local[local >= 0], self.model.shape).tolist()
+            if totals[-1] > most or time.monotonic() > deadline:
                 break
-        return found
+        size, matched, unknown, unexplained = totals.tolist()
+        return Tally(size, matched, unknown, unexplained, tuple(examples[:_COUNTEREXAMPLES]))
 
 
 def _is_short(node: Node) -> bool:

@@ -1,9 +1,10 @@
 """What one pass keeps of a tensor's errors: small, and the same whichever way it was tiled."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from itertools import chain, pairwise
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,17 +45,14 @@ class Summary:
     max_relative_error: float = 0.0
     error_norm: float = 0.0
     reference_norm: float = 0.0
-    histogram: tuple[int, ...] = field(default=(0,) * (len(HISTOGRAM_EDGES) + 2))
+    histogram: tuple[int, ...] = (0,) * (len(HISTOGRAM_EDGES) + 2)
     worst: tuple[Element, ...] = ()  # by |ULP error|, then by index
     suspects: tuple[int, ...] = ()  # flat indices of some elements outside the budget, far apart
 
-    @classmethod
-    def of(cls, parts: Sequence["Summary"]) -> "Summary":
-        """The summary of a whole, from those of its parts."""
-        if len(parts) == 1:
-            return parts[0]
-        columns = {f.name: [getattr(part, f.name) for part in parts] for f in fields(cls)}
-        return cls(**{name: _MERGES.get(name, sum)(column) for name, column in columns.items()})
+    def __add__(self, other: "Summary") -> "Summary":
+        """Return the summary of two parts together."""
+        fields = zip(vars(self).items(), vars(other).values(), strict=True)
+        return Summary(*(_MERGES.get(name, operator.add)(a, b) for (name, a), b in fields))
 
     @classmethod
     def counting(cls, size: int, counts: Iterable[float], **rest: Any) -> "Summary":
@@ -73,9 +71,6 @@ class Summary:
             **rest,
         )
 
-    def __add__(self, other: "Summary") -> "Summary":
-        return Summary.of([self, other])
-
     def to_beat(self, first_index: int) -> float:
         """The smallest error that would be among the worst, at `first_index` or after."""
         if len(self.worst) < WORST_KEPT:
@@ -85,7 +80,7 @@ class Summary:
         return size if first_index < last.flat_index else math.nextafter(size, math.inf)
 
 
-def _rank(element: Element) -> tuple[float, int]:
+def rank(element: Element) -> tuple[float, int]:
     return -abs(element.ulps), element.flat_index
 
 
@@ -94,42 +89,15 @@ def _scatter(index: int) -> int:
     return (index + 1) * 0x9E3779B97F4A7C15 % (1 << 64)
 
 
-_MERGES: dict[str, Callable[[list[Any]], Any]] = {
+_MERGES: dict[str, Callable[[Any, Any], Any]] = {
     "max_absolute_error": max,
     "max_relative_error": max,
-    "error_norm": lambda norms: math.hypot(*norms),
-    "reference_norm": lambda norms: math.hypot(*norms),
-    "histogram": lambda histograms: tuple(map(sum, zip(*histograms, strict=True))),
-    "worst": lambda lists: tuple(sorted(chain(*lists), key=_rank)[:WORST_KEPT]),
-    "suspects": lambda lists: tuple(sorted(chain(*lists), key=_scatter)[:SUSPECTS_KEPT]),
+    "error_norm": math.hypot,
+    "reference_norm": math.hypot,
+    "histogram": lambda a, b: tuple(map(operator.add, a, b)),
+    "worst": lambda a, b: tuple(sorted(a + b, key=rank)[:WORST_KEPT]),
+    "suspects": lambda a, b: tuple(sorted(a + b, key=_scatter)[:SUSPECTS_KEPT]),
 }
-
-
-def worst_of(actual: np.ndarray, reference: np.ndarray, ulps: np.ndarray) -> tuple[Element, ...]:
-    """Return the worst elements of a flat tile, among those that have any error."""
-    size = np.abs(ulps)
-    places = np.flatnonzero(size > 0)
-    if places.size > WORST_KEPT:
-        size = size[places]
-        cut = np.partition(size, -WORST_KEPT)[-WORST_KEPT]
-        places = np.concatenate([places[size > cut], places[size == cut][:WORST_KEPT]])
-    worst = [Element(i, actual[i], reference[i], float(ulps[i])) for i in places.tolist()]
-    return tuple(sorted(worst, key=_rank)[:WORST_KEPT])
-
-
-def suspects_of(outside: np.ndarray) -> tuple[int, ...]:
-    """Some of the places where a flat tile is true: a few dozen, and one if there are any."""
-    count = np.count_nonzero(outside)
-    if not count:
-        return ()
-    stride = count // 256 | 1
-    places = np.flatnonzero(outside[::stride]) * stride
-    return tuple(places[:: max(1, places.size // 32)].tolist()) or (int(outside.argmax()),)
-
-
-def _norm(sizes: np.ndarray) -> float:
-    largest = sizes.max(initial=0)
-    return float(largest * np.sqrt(np.square(sizes / largest).sum())) if largest else 0.0
 
 
 class Terms(NamedTuple):
@@ -153,23 +121,6 @@ class Terms(NamedTuple):
         flags += [*(size > edge for edge in HISTOGRAM_EDGES), broken]
         sizes = (xp.where(finite, abs(x), 0) for x in (actual - reference, reference))
         return cls(flags, xp.where(broken, 0, ulps), *sizes)
-
-
-def summarise(judged: Judged, fmt: Format) -> Summary:
-    """Return the summary of one NumPy tile. Indices are flat within the tile."""
-    flags, ulps, error, reference = Terms.of(judged, fmt)
-    return Summary.counting(
-        ulps.size,
-        map(np.count_nonzero, flags),
-        absolute_ulp_sum=float(abs(ulps).sum()),
-        signed_ulp_sum=float(ulps.sum()),
-        max_absolute_error=float(error.max(initial=0)),
-        max_relative_error=float((error / reference).max(initial=0, where=reference != 0)),
-        error_norm=_norm(error),
-        reference_norm=_norm(reference),
-        worst=worst_of(*map(np.ravel, (judged.actual, judged.reference, judged.ulps))),
-        suspects=suspects_of(np.ravel(judged.outside)),
-    )
 
 
 def relocated(summary: Summary, box: Box, shape: tuple[int, ...]) -> Summary:

@@ -6,20 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.boxes import (
-    Box,
-    coordinates,
-    hull,
-    is_solid,
-    lengths,
-    reshape_picks,
-    slices,
-)
+from numtoolkit._engine import boxes
+from numtoolkit._engine.boxes import Box, lengths, replaced, slices
 from numtoolkit._engine.tensors import Borrowed, elements_at, is_resident, lent, native
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import EXTENDED, Array, is_traced
 from numtoolkit._graph.nodes import NEW, Node
 from numtoolkit._interpreters.values import Interpreter, Value, gathered, value_of
+
+Index = tuple[np.ndarray, ...]  # an array for each axis; they broadcast together
 
 
 def viewed(
@@ -38,7 +33,7 @@ def viewed(
 
         return x.each(permuted)
     if node.kind == "reshape":
-        picks = reshape_picks(node, box, held[0])
+        picks = boxes.reshape_picks(node, box, held[0])
 
         def reshaped(part: Array) -> Array:
             part = part.reshape([count for count, _ in picks])
@@ -48,7 +43,7 @@ def viewed(
 
         return x.each(reshaped)
     if node.kind == "gather":
-        picked = _gather(node, x, args[1].value, hull(held[0][node.axis]))
+        picked = _gather(node, x, args[1].value, boxes.hull(held[0][node.axis]))
         return interpreter.gathered(node, picked, args[1])
     return interpreter.joined(args, partial(xp.concatenate, axis=node.axis))
 
@@ -84,7 +79,7 @@ def read(node: Node, box: Box, inputs: Mapping[str, Array]) -> np.ndarray:
     """Return a box of a stored node on the host, in its own type. No more than that is fetched."""
     if node.kind == "number":
         return np.full(node.shape, node.value)
-    if node.kind in ("input", "constant") and is_solid(box):
+    if node.kind in ("input", "constant") and boxes.is_solid(box):
         tensor = tensor_of(node, inputs)
         if not is_resident(tensor):
             return native(tensor[slices(box)])
@@ -92,11 +87,11 @@ def read(node: Node, box: Box, inputs: Mapping[str, Array]) -> np.ndarray:
             return native(tensor)
         if isinstance(tensor := lent(tensor), Borrowed):
             return native(tensor.cut(slices(box)))
-    return np.broadcast_to(_at(node, coordinates(box), inputs), lengths(box))
+    return np.broadcast_to(_at(node, boxes.coordinates(box), inputs), lengths(box))
 
 
-def _at(node: Node, index: tuple[np.ndarray, ...], inputs: Mapping[str, Array]) -> np.ndarray:
-    """Return a stored node's elements at index arrays that broadcast together."""
+def _at(node: Node, index: Index, inputs: Mapping[str, Array]) -> np.ndarray:
+    """Return a stored node's elements at an index."""
     zero = np.zeros((), np.intp)
     index = tuple(zero if n == 1 else place for place, n in zip(index, node.shape, strict=True))
     args = node.args
@@ -118,24 +113,18 @@ def _at(node: Node, index: tuple[np.ndarray, ...], inputs: Mapping[str, Array]) 
         case "gather":
             picks = _at(args[1], index, inputs).astype(np.intp)
             _require_inside(node, picks)
-            return _at(args[0], _along(index, node.axis, picks), inputs)
+            return _at(args[0], replaced(index, node.axis, picks), inputs)
         case "concatenate":
             return _from_parts(node, index, inputs)
     return np.asarray(value_of(np, node, [_at(arg, index, inputs) for arg in args]))
 
 
-def _along(index: tuple[np.ndarray, ...], axis: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
-    return (*index[:axis], places, *index[axis + 1 :])
-
-
-def _from_parts(
-    node: Node, index: tuple[np.ndarray, ...], inputs: Mapping[str, Array]
-) -> np.ndarray:
+def _from_parts(node: Node, index: Index, inputs: Mapping[str, Array]) -> np.ndarray:
     found, places = np.zeros(()), index[node.axis]
     for part in node.args:
         length = part.shape[node.axis]
         if (is_inside := (places >= 0) & (places < length)).any():
-            values = _at(part, _along(index, node.axis, np.clip(places, 0, length - 1)), inputs)
+            values = _at(part, replaced(index, node.axis, np.clip(places, 0, length - 1)), inputs)
             is_long = values.dtype.kind in "iu" and values.itemsize == 8
             found = np.where(is_inside, values.astype(EXTENDED if is_long else float), found)
         places = places - length

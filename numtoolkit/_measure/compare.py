@@ -2,16 +2,15 @@
 
 import itertools
 
+from numtoolkit._engine.binding import bind, input_for
 from numtoolkit._engine.passes import summarise_problem
-from numtoolkit._engine.problem import ACTUAL, Problem
+from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.summary import HISTOGRAM_EDGES
 from numtoolkit._engine.tensors import as_tensor, borrowed
 from numtoolkit._errors import InputError
 from numtoolkit._floats.arrays import Array
 from numtoolkit._floats.formats import FLOAT64, format_of
 from numtoolkit._floats.rounding import Store
-from numtoolkit._graph.nodes import given
-from numtoolkit._graph.rows import Rows
 from numtoolkit._results.comparison import Comparison
 
 _BINS = (
@@ -56,16 +55,8 @@ def compare_tensors(actual: Array, reference: Array) -> Comparison:
             f"`actual` has shape {shape} but `reference` has shape {tuple(reference.shape)}. "
             "Nothing is broadcast: reshape one, or check which tensors were captured."
         )
-    fmt = format_of(actual.dtype)
-    problem = Problem(
-        given("reference", shape, format_of(reference.dtype)),
-        {"reference": reference, ACTUAL: actual},
-        given(ACTUAL, shape, fmt),
-        Store(fmt),
-        FLOAT64,
-        rows=Rows(shape, ()),
-        is_bounded=True,
-        is_comparison=True,
-    )
+    root, store = input_for("reference", reference), Store(format_of(actual.dtype))
+    problem = bind(root, {"reference": reference}, actual, store, FLOAT64)
+    problem = problem.but(working=FLOAT64, is_comparison=True)
     problem.refuse_unrepresentable()
     return measure(problem, shape)

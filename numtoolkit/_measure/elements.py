@@ -11,9 +11,9 @@ from weakref import WeakSet
 
 import numpy as np
 
-from numtoolkit._engine import boxes, plans
+from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box, lengths, slices, whole
-from numtoolkit._engine.passes import downloaded, over_marks, over_verdicts, replay
+from numtoolkit._engine.passes import downloaded, over_verdicts, replay
 from numtoolkit._engine.placement import is_diagnosed_on_gpu
 from numtoolkit._engine.problem import ACTUAL, Problem
 from numtoolkit._engine.tensors import native
@@ -27,7 +27,6 @@ from numtoolkit._results.investigation import Investigation
 from numtoolkit._wording import listing
 
 _LONGEST_LISTED = 1 << 22  # an axis longer than this is described by its flat indices alone
-_AT_A_TIME = 1 << 17
 MOST_HELD = 1 << 25
 _MOST_SURVEYED = 1 << 28
 _TILE = 1 << 17
@@ -105,22 +104,21 @@ def same_axes(own: Shape, users: Shape) -> dict[int, int]:
 def find_pattern(problem: Problem, shape: tuple[int, ...]) -> FailurePattern:
     """Return where a problem's failing elements lie in the user's `shape`, from one more pass."""
     seen = {axis: np.zeros(n, bool) for axis, n in enumerate(shape) if n <= _LONGEST_LISTED}
-    count, first, last, period, anchor = 0, math.prod(shape), 0, 0, None
-    for box, marks in over_marks(problem.reshaped(shape), lambda _, judged: judged.outside):
+    count, first, last, period = 0, math.prod(shape), 0, 0
+    tiles = over_verdicts(problem.reshaped(shape), lambda box, j: (box, np.asarray(j.outside)))
+    for box, marks in tiles:
         if not (found := int(np.count_nonzero(marks))):
             continue
         for axis, hits in seen.items():
-            others = tuple(other for other in range(marks.ndim) if other != axis)
-            hits[boxes.slices(box)[axis]] |= marks.any(others)
+            hits[slices(box)[axis]] |= marks.any(tuple(a for a in range(marks.ndim) if a != axis))
         flat = marks.ravel()
-        # Once the period is 1, only the first and the last failure of a box can matter.
-        for start in range(0, flat.size, _AT_A_TIME):
-            if period != 1 and (local := np.flatnonzero(flat[start : start + _AT_A_TIME])).size:
-                failing = boxes.flat_indices(box, start + local, shape)
-                anchor = int(failing[0]) if anchor is None else anchor
-                period = math.gcd(period, int(np.gcd.reduce(failing - anchor)))
         ends = np.array([flat.argmax(), flat.tobytes().rindex(1)])
         low, high = boxes.flat_indices(box, ends, shape).tolist()
+        # Once the period is 1, only those two can matter.
+        for start in range(0, flat.size, _TILE):
+            if period != 1:
+                failing = boxes.flat_indices(box, start + flat[start:][:_TILE].nonzero()[0], shape)
+                period = math.gcd(period, np.gcd.reduce(failing - (first if count else low)))
         count, first, last = count + found, min(first, low), max(last, high)
     hit = {axis: np.flatnonzero(marks) for axis, marks in seen.items()}
     return FailurePattern(shape, count, first, last, period, hit)
@@ -168,9 +166,7 @@ def around(index: tuple[int, ...]) -> tuple[range, ...]:
 
 def in_parts(box: Box, work: Callable[[Box], object], size: int = _TILE) -> None:
     """Cut `box` up, and work on the parts in several threads."""
-    steps = lengths(boxes.around(lengths(box), [0] * len(box), size))
-    counts = [-(-len(span) // max(step, 1)) for span, step in zip(box, steps, strict=True)]
-    list(in_order(work, (part for (part,) in plans.tiles_of([box], counts)), host_workers()))
+    list(in_order(work, boxes.pieces(box, size), host_workers()))
 
 
 class Elements:
@@ -180,7 +176,7 @@ class Elements:
         self.errors, problem = errors, errors._problem
         self.shape, self.has_budget = errors.shape or (1,), not problem.is_comparison
         self._expected = None if expected is None else np.asarray(expected).reshape(self.shape)
-        self._held: list[np.ndarray] = []
+        self._held: Verdicts | None = None
         self.long_axes = [axis for axis, size in enumerate(self.shape) if size != 1]
         axes = same_axes(problem.shape, self.shape).items()
         self.row_axes = [user for own, user in axes if problem.rows and own in problem.rows.axes]
@@ -213,7 +209,8 @@ class Elements:
             offer(part, judged.reference, bound, judged.outside, judged.ulps)
 
         if held := self._held:
-            in_parts(box, lambda part: offer(part, *(array[slices(part)] for array in held)))
+            arrays = held.reference, held.bound, held.outside
+            in_parts(box, lambda part: offer(part, *(array[slices(part)] for array in arrays)))
         else:
             list(over_verdicts(self.problem, compute, box))
 
@@ -234,15 +231,22 @@ class Elements:
 
         is_one_tile = all(n.size <= _MOST_SURVEYED and n.kind != "contract" for n in problem.nodes)
         if self._expected is None and is_one_tile and is_diagnosed_on_gpu(problem):
-            from numtoolkit._engine.gpu.diagnosing import survey_on_device
+            from numtoolkit._engine.gpu.verdicts import survey_on_device
 
             if survey_on_device(problem, offer):
                 return
         self.visit(*visitors)
 
     def at(self, box: Box) -> Verdicts:
-        """Return a small box as one tile."""
-        return self._tile(box, *self._gather(box))
+        """Return a box as one tile."""
+        arrays = [np.empty(lengths(box), kind) for kind in (self.problem.carrier, float, bool)]
+
+        def keep(tile: Verdicts) -> None:
+            for array, part in zip(arrays, (tile.reference, tile.bound, tile.outside), strict=True):
+                array[slices(tile.box, box)] = part
+
+        self.visit(keep, box=box)
+        return self._tile(box, *arrays)
 
     def held(self) -> "Elements":
         """Keep the verdicts in memory, if they are few enough: 17 bytes an element, or 25.
@@ -252,20 +256,10 @@ class Elements:
         if self.is_small:
             if sum(holder.errors.size for holder in (self, *_HOLDERS)) > MOST_HELD:
                 while _HOLDERS:
-                    _HOLDERS.pop()._held = []
-            self._held = self._gather(whole(self.shape))
+                    _HOLDERS.pop()._held = None
+            self._held = self.at(whole(self.shape))
             _HOLDERS.add(self)
         return self
-
-    def _gather(self, box: Box) -> list[np.ndarray]:
-        arrays = [np.empty(lengths(box), kind) for kind in (self.problem.carrier, float, bool)]
-
-        def keep(tile: Verdicts) -> None:
-            for array, part in zip(arrays, (tile.reference, tile.bound, tile.outside), strict=True):
-                array[slices(tile.box, box)] = part
-
-        self.visit(keep, box=box)
-        return arrays
 
 
 @dataclass(frozen=True)

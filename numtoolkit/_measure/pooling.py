@@ -11,8 +11,9 @@ from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, slices, whole
+from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, replaced, slices, whole
 from numtoolkit._engine.evaluation import deliver
+from numtoolkit._engine.host.summary import places_of_largest
 from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import ULPS, Elements, Measure, Verdicts, in_parts
 
@@ -69,7 +70,7 @@ class View:
         return (self.columns,) if self.rows is None else (self.rows, self.columns)
 
     def along(self, axis: int, part: range) -> "View":
-        return replace(self, box=(*self.box[:axis], part, *self.box[axis + 1 :]))
+        return replace(self, box=replaced(self.box, axis, part))
 
 
 class Grid:
@@ -170,11 +171,8 @@ class Layer:
 
         def take(part: Box, keys: np.ndarray) -> None:
             flat = keys.ravel()
-            picked = np.flatnonzero(flat >= (-found[-1][0] if len(found) == count else 2))
-            if len(picked) > count:
-                sizes = flat[picked]
-                cut = np.partition(sizes, -count)[-count]
-                picked = np.append(picked[sizes > cut], picked[sizes == cut][:count])
+            to_beat = -found[-1][0] if len(found) == count else 2
+            picked = places_of_largest(flat, flat >= to_beat, count)
             places = flat_indices(part, picked, shape).tolist()
             more = [(-key, i) for key, i in zip(flat[picked].tolist(), places, strict=True)]
             with _LOCK:
@@ -211,7 +209,7 @@ class Histogram:
     _BINS = 2 * TOP_OCTAVE + 3
 
     def __init__(self, of_expected: bool = False) -> None:
-        self._counts = np.zeros((2, self._BINS), np.int64)
+        self.everything, self.outside = np.zeros((2, self._BINS), np.int64)
         self._of_expected = of_expected
 
     def __call__(self, tile: Verdicts) -> None:
@@ -225,16 +223,10 @@ class Histogram:
         deliver(self._add, _counted(bins + self._BINS * tile.outside, 2 * self._BINS))
 
     def _add(self, counts: np.ndarray) -> None:
+        inside, outside = counts.reshape(2, -1)
         with _LOCK:
-            self._counts += counts.reshape(2, -1)
-
-    @property
-    def everything(self) -> np.ndarray:
-        return np.asarray(self._counts.sum(axis=0))
-
-    @property
-    def outside(self) -> np.ndarray:
-        return self._counts[1]
+            self.everything += inside + outside
+            self.outside += outside
 
 
 class ByMagnitude:

@@ -4,8 +4,9 @@ A cheap lower bound on the budget settles most elements, and only the rest get t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +103,8 @@ def gross_errors(problem: Problem, judged: Judged) -> Array:
 
 
 def has_gross_errors(problem: Problem) -> bool:
-    return any(marks.any() for _, marks in passes.over_marks(problem, gross_errors))
+    marks = passes.over_verdicts(problem, lambda _, found: np.asarray(gross_errors(problem, found)))
+    return any(map(np.any, marks))
 
 
 # A row cannot be ruined if each squared error is within half of `RUINED`² times the sum of its
@@ -136,10 +138,9 @@ def _can_be_screened(problem: Problem) -> bool:
 
 def _is_unbiased(problem: Problem) -> bool:
     """A fault can hide inside a bound, so errors must also be of the usual size, and even."""
-    assert problem.rows is not None
     if any(node.numerics.truncates for node in problem.nodes):  # tensor cores have a bias
         return bias_if_usual(problem, by_row=False) is not None
-    count = problem.rows.count
+    count = problem.frame.count
     sampled = min(rows_wanted(problem), count)
     if (bias := bias_if_usual(problem, by_row=sampled > _FEWEST_ROWS)) is None:
         return False
@@ -178,12 +179,11 @@ def bias_if_usual(problem: Problem, by_row: bool) -> Bias | None:
 
 def _box_of(problem: Problem, rows: np.ndarray) -> Box:
     """Return the smallest box of the output that holds these rows."""
-    assert problem.rows is not None
     if not (rows.size and problem.shape):
         return () if rows.size else (range(0),)
-    places = enumerate(np.unravel_index(rows, problem.rows.reduced_shape))
+    places = enumerate(np.unravel_index(rows, problem.frame.reduced_shape))
     whole = boxes.whole(problem.shape)
-    return tuple(whole[a] if a in problem.rows.axes else boxes.span_of(at) for a, at in places)
+    return tuple(whole[a] if a in problem.frame.axes else boxes.span_of(at) for a, at in places)
 
 
 class _Tally(NamedTuple):
@@ -197,7 +197,10 @@ class _Tally(NamedTuple):
 def _tallies(problems: list[Problem]) -> Reducer[Array]:
     """Return the reducer that gives a `_Tally`'s numbers for each output, whose place names it."""
     stores = tuple(problem.store for problem in problems)
-    actuals = [_renamed(problem, f"{ACTUAL}{place}") for place, problem in enumerate(problems)]
+    actuals = [
+        rewrites.each(one.output, lambda n: not n.args, partial(Node.but, name=f"{ACTUAL}{place}"))
+        for place, one in enumerate(problems)
+    ]
 
     def reduce(tile: Tile) -> Array:
         interpreter, rows = tile.evaluator.interpreter, []
@@ -231,15 +234,15 @@ def _tally(store: Store, actual: Array, truth: Estimate) -> Array:
     return xp.asarray(tally, float)
 
 
-def _groups(problems: list[Problem]) -> Iterator[list[Problem]]:
-    """Yield together the outputs that may share nodes, if one interpreter suits them all."""
+def _groups(problems: list[Problem]) -> list[list[Problem]]:
+    """Return together the outputs that may share nodes, if one interpreter suits them all."""
     scaled = scaled_products(walk(problem.root for problem in problems))
     groups: dict[Any, list[Problem]] = {}
     for one in problems:
         is_alone = one.rows or scaled.intersection(one.nodes) != scaled_products(one.nodes)
         kind = one if is_alone else (one.levels[-1], one.store.format.is_integer)
         groups.setdefault(kind, []).append(one)
-    yield from groups.values()
+    return list(groups.values())
 
 
 def _meets_a_level(problems: list[Problem]) -> bool:
@@ -260,7 +263,7 @@ def _meets_a_level(problems: list[Problem]) -> bool:
     inputs = {x.name: p.inputs[x.name] for p in problems for x in p.leaves if x.kind == "input"}
     inputs |= {f"{ACTUAL}{place}": p.inputs[ACTUAL] for place, p in enumerate(problems)}
     reduce, plain = _tallies(problems), Evaluator(inputs, Values(), backend)
-    pending = plans.tiles_of(whole, plans.counts_of_tiles(roots, whole, backend.room, plain.plan))
+    pending = plans.tiles_of(roots, whole, backend.room, plain.plan)
     fits = Tile(plain, roots, pending[0]).plan.largest <= backend.room.most
     if not fits and len(problems) > 1:
         return all(_meets_a_level([problem]) for problem in problems)
@@ -276,10 +279,10 @@ def _meets_a_level(problems: list[Problem]) -> bool:
         evaluator = Evaluator(inputs, budget, backend)
         if fits:
             tiles = [Tile(evaluator, roots, panel) for panel in panels]
-            found = np.array(list(evaluator.map(reduce, tiles)))
+            found = np.array(list(backend.map(reduce, tiles)))
         else:
             found = np.array(
-                [_joined(evaluator.map(reduce, evaluator.tiles(roots, p))) for p in panels]
+                [_joined(backend.map(reduce, evaluator.tiles(roots, p))) for p in panels]
             )
         is_sure = ~_Tally(*found.T).doubtful.any(0)
         tallies = np.concatenate([tallies, found[is_sure]])
@@ -300,15 +303,10 @@ def _meets_a_level(problems: list[Problem]) -> bool:
         pending = left + (doubtful(rest, level, lower=True) if len(left) < _TRIAL else rest)
     if doubtful(pending, levels[-1], lower=False):
         return False
-    total = _Tally(*_joined(iter(tallies)).T)
+    total = _Tally(*_joined(tallies).T)
     return bool((total.excess <= _UNRUINED * total.squares / sizes).all())
 
 
-def _joined(tallies: Iterator[np.ndarray]) -> np.ndarray:
+def _joined(tallies: Iterable[np.ndarray]) -> np.ndarray:
     stacked = np.array(list(tallies))
     return np.concatenate([stacked[..., :-1].sum(0), stacked[..., -1:].max(0)], -1)
-
-
-def _renamed(problem: Problem, name: str) -> Node:
-    assert problem.actual is not None
-    return rewrites.each(problem.actual, lambda node: not node.args, lambda n: n.but(name=name))

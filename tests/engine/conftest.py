@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from numtoolkit._engine import evaluation, passes, placement
+from numtoolkit._engine import evaluation, passes, placement, replaying
 from numtoolkit._engine.host import screen as host_screen
 from numtoolkit._engine.host import threaded
 from numtoolkit._engine.plans import Room
@@ -48,7 +48,7 @@ def on_path(monkeypatch, tmp_path):
 
 def _force_device(patch, elements):
     load_jax()
-    from numtoolkit._engine.gpu import backend, diagnosing, executables, families
+    from numtoolkit._engine.gpu import backend, executables, families
 
     def refuse(*_, **__):
         pytest.fail("The pass left the path under test.")
@@ -63,7 +63,7 @@ def _force_device(patch, elements):
         patch.setitem(executables._OPTIONS, "xla_backend_optimization_level", 0)
     for room in ("UPLOADED", "SHARED", "FUSED"):
         patch.setattr(families, room, elements or 1 << 16)
-    patch.setattr(diagnosing, "FUSED", elements or 1 << 16)
+    patch.setattr(replaying, "_FUSED", elements or 1 << 16)
     patch.setattr(backend, "HELD", elements or 1 << 16)
 
 

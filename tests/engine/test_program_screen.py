@@ -13,6 +13,7 @@ from numtoolkit._engine.evaluation import Evaluator
 from numtoolkit._engine.problem import ACTUAL
 from numtoolkit._engine.tensors import load_jax, own_jax_settings
 from numtoolkit._interpreters.variance import Level, LowerVariance, Variance
+from numtoolkit._measure import screen
 from numtoolkit._measure.screen import surely_passes
 
 BF16, F32 = ml_dtypes.bfloat16, np.float32
@@ -64,13 +65,14 @@ def on_path(on_path):
 @pytest.fixture
 def swept(monkeypatch):
     """How many tiles each interpreter has been given."""
-    counts, over = {Variance: 0, LowerVariance: 0}, Evaluator.map
+    counts, made = {Variance: 0, LowerVariance: 0}, screen.Tile
 
-    def counted(self, reduce, tiles):
-        counts[type(self.interpreter)] += len(tiles := list(tiles))
-        return over(self, reduce, tiles)
+    def counted(evaluator, *boxes):
+        if type(evaluator.interpreter) in counts:
+            counts[type(evaluator.interpreter)] += 1
+        return made(evaluator, *boxes)
 
-    monkeypatch.setattr(Evaluator, "map", counted)
+    monkeypatch.setattr(screen, "Tile", counted)
     return counts
 
 

@@ -51,7 +51,11 @@ def _executable(function: Callable[..., Any], tree: Any, types: Any, device: Any
         )
     executable = lowered.compile(_OPTIONS)
     with contextlib.suppress(OSError, InputError, RuntimeError):
-        _keep(name, serialize_executable.serialize(executable)[0])
+        with replacing(_folder() / name) as file:  # other processes see all of it or none
+            file.write(zlib.compress(serialize_executable.serialize(executable)[0], 1))
+        kept = sorted(_folder().glob("[0-9a-f]" * len(name)), key=os.path.getmtime)
+        for old in kept[:-_MOST_FILES]:
+            old.unlink()
     return executable
 
 
@@ -63,12 +67,3 @@ def _folder() -> Path:
     if not hasattr(os, "getuid") or status.st_uid != os.getuid() or status.st_mode & 0o022:
         raise PermissionError(folder)
     return folder
-
-
-def _keep(name: str, code: bytes) -> None:
-    """Other processes see the whole file or none of it."""
-    folder = _folder()
-    with replacing(folder / name) as file:
-        file.write(zlib.compress(code, 1))
-    for old in sorted(folder.glob("[0-9a-f]" * len(name)), key=os.path.getmtime)[:-_MOST_FILES]:
-        old.unlink()

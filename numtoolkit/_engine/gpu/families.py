@@ -64,8 +64,9 @@ def sweep(
     def of_panel(panel: Box) -> Found:
         parts = {n: _cut(wholes[n], tuple(panel[a] for a in one.axes)) for n, one in leaves.items()}
         extent = [min(len(span), n - span[0]) for span, n in zip(panel, frame.shape, strict=True)]
-        evaluator = Evaluator({}, budget, Device(tensors=parts, extent=extent))
-        (result,) = evaluator.map(each, [Tile(evaluator, (padded.root,), (whole(padded.shape),))])
+        device = Device(tensors=parts, extent=extent)
+        tile = Tile(Evaluator({}, budget, device), (padded.root,), (whole(padded.shape),))
+        (result,) = device.map(each, [tile])
         box = tuple(span[:n] for span, n in zip(panel, padded.shape, strict=True))
         return Found(box, shape, frame, result)
 

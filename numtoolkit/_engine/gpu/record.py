@@ -1,4 +1,4 @@
-"""`summary.summarise` on a device: one small table there, and from it a `Summary` on the host."""
+"""Summarise on a device: one small table there, and from it a `Summary` on the host."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def summarise_on_device(problem: Problem) -> Summary:
     for box, shape, _, table in sweep(problem, _record):
         size = math.prod(min(len(span), n - span[0]) for span, n in zip(box, shape, strict=True))
         parts.append(relocated(_read(table, size), box, shape))
-    return Summary.of(parts)
+    return sum(parts[1:], parts[0])
 
 
 def _record(problem: Problem, tile: Tile) -> Array:

@@ -1,7 +1,8 @@
 """Judge, screen and tally elements on a device, reading each once. Instructions set its pace."""
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numtoolkit._engine import boxes
-from numtoolkit._engine.evaluation import Tile
-from numtoolkit._engine.gpu.backend import device_of, for_xla, unpadded
+from numtoolkit._engine import boxes, passes
+from numtoolkit._engine.boxes import Box
+from numtoolkit._engine.evaluation import AWAITED, Tile
+from numtoolkit._engine.gpu.backend import Device, device_of, for_xla, reducer, unpadded
 from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.host.screen import first_row_is_judged
+from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem
+from numtoolkit._engine.tensors import own_jax_settings
 from numtoolkit._engine.verdicts import Bias, Judged, Screening, judge, screened, takes_lower_bound
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.rounding import binade
@@ -24,6 +28,7 @@ from numtoolkit._interpreters.values import FLOAT64_CARRIER, Estimate
 # Lists of terms to add, and of sizes of which to keep the largest. No size is negative or NaN.
 Statistics = tuple[list[Array], list[Any]]
 _GROUPS = 256  # of a tile's rows; each names its last doubtful one
+_EXAMPLES = 8  # from each tile
 
 
 class Outputs(NamedTuple):
@@ -123,6 +128,51 @@ def _larger(a: Any, b: Any) -> Any:
 
 def _either(is_first: Array, first: Any, second: Any) -> Any:
     return jax.tree.map(partial(jax.lax.select, is_first), first, second)
+
+
+def verdicts_on_device(problem: Problem, visit: Callable[[Box, Judged], Any]) -> Iterator[Any]:
+    """Yield `visit(box, judged)` for each tile. Only what that turns to NumPy is downloaded."""
+    judging = reducer(_judged, problem, is_small=False)
+    for box, judged in passes.sweep(problem, problem.budget(jnp), judging, backend=Device()):
+        with own_jax_settings(), np.errstate(all="ignore"):
+            found = visit(box, judged)
+        yield found
+
+
+def _judged(problem: Problem, tile: Tile) -> Judged:
+    return Outputs.on(problem, tile).judged(problem)
+
+
+def survey_on_device(problem: Problem, visit: Callable[[Judged], object]) -> bool:
+    """Trace `visit` on the whole output as one tile. It must `deliver` what it finds.
+
+    Return False, with nothing delivered, if the device lacks about 30 bytes for each element.
+    """
+
+    def survey(problem: Problem, tile: Tile) -> list[Array]:
+        visit(_judged(problem, tile))
+        return [array for _, array in AWAITED.get()]
+
+    surveyor, device = reducer(survey, problem, object()), Device(Room(sys.maxsize, sys.maxsize))
+    token = AWAITED.set([])
+    try:
+        ((_, arrays),) = passes.sweep(problem, problem.budget(jnp), surveyor, backend=device)
+        for (take, _), array in zip(AWAITED.get(), arrays, strict=True):
+            take(array)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return False
+        raise
+    finally:
+        AWAITED.reset(token)
+    return True
+
+
+def counted(flags: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the count of each flag, and some places that have the last one, padded with -1."""
+    places = jnp.where(flags[-1].ravel(), jnp.arange(flags[-1].size, dtype=np.int32), -1)
+    examples = in_groups(places, -(-places.size // _EXAMPLES), -1).max(1)
+    return jnp.stack([flag.sum(dtype=np.int32) for flag in flags]), examples
 
 
 def screen_on_device(problem: Problem) -> Screening | None:

@@ -9,7 +9,7 @@ import numpy as np
 from numtoolkit._engine import boxes
 from numtoolkit._engine.evaluation import HOST, Backend, Evaluator, Tile
 from numtoolkit._engine.host import threaded
-from numtoolkit._engine.host.errors import Errors, Picker, is_sparse, sum_of
+from numtoolkit._engine.host.summary import Errors, Picker, is_sparse, sum_of
 from numtoolkit._engine.passes import sweep
 from numtoolkit._engine.plans import Room
 from numtoolkit._engine.problem import Problem

@@ -1,8 +1,8 @@
-"""`summarise(judge(...))` in few NumPy passes, for a finite tile that `rounds_plainly`.
+"""Summarise a NumPy tile: any tile, or in few passes a finite one that `rounds_plainly`.
 
-All its errors are found roughly, and exactly only the few on which a figure turns. Rounding never
-changes which of two numbers is the larger, so a rough error can mislead only where it ties with a
-limit or is next to a maximum.
+The quick way finds all errors roughly, and exactly only the few on which a figure turns. Rounding
+never changes which of two numbers is the larger, so a rough error can mislead only where it ties
+with a limit or is next to a maximum.
 """
 
 import math
@@ -12,14 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.summary import (
-    HISTOGRAM_EDGES,
-    WORST_KEPT,
-    Element,
-    Summary,
-    suspects_of,
-    worst_of,
-)
+from numtoolkit._engine.summary import HISTOGRAM_EDGES, WORST_KEPT, Element, Summary, Terms, rank
+from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT32, Format
 from numtoolkit._floats.rounding import Store, spacing
@@ -34,6 +28,55 @@ _INWARD = 1 - 2.0**-25
 _LEAST_BINADE = 2.0**-60  # of a float64 reference whose errors float32 still holds in full
 _EXPONENTS: dict[int, Any] = {4: np.int32(0xFF << 23), 8: np.int64(0x7FF << 52)}
 _NEARLY = 1 - 2.0**-21  # covers the few roundings of a float32 figure
+
+
+def summarise(judged: Judged, fmt: Format) -> Summary:
+    """Return the summary of one NumPy tile. Indices are flat within the tile."""
+    flags, ulps, error, reference = Terms.of(judged, fmt)
+    return Summary.counting(
+        ulps.size,
+        map(np.count_nonzero, flags),
+        absolute_ulp_sum=float(abs(ulps).sum()),
+        signed_ulp_sum=float(ulps.sum()),
+        max_absolute_error=float(error.max(initial=0)),
+        max_relative_error=float((error / reference).max(initial=0, where=reference != 0)),
+        error_norm=_norm(error),
+        reference_norm=_norm(reference),
+        worst=_worst_of(*map(np.ravel, (judged.actual, judged.reference, judged.ulps))),
+        suspects=_suspects_of(np.ravel(judged.outside)),
+    )
+
+
+def places_of_largest(sizes: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
+    """Return where the largest few are, of those that a mask picks. The first wins a tie."""
+    places = np.flatnonzero(among)
+    if places.size > count:
+        picked = sizes[places]
+        cut = np.partition(picked, -count)[-count]
+        places = np.concatenate([places[picked > cut], places[picked == cut][:count]])
+    return places[:count]
+
+
+def _worst_of(actual: np.ndarray, reference: np.ndarray, ulps: np.ndarray) -> tuple[Element, ...]:
+    """Return the worst elements of a flat tile, among those that have any error."""
+    places = places_of_largest(size := abs(ulps), size > 0, WORST_KEPT).tolist()
+    worst = (Element(i, actual[i], reference[i], float(ulps[i])) for i in places)
+    return tuple(sorted(worst, key=rank))
+
+
+def _suspects_of(outside: np.ndarray) -> tuple[int, ...]:
+    """Some of the places where a flat tile is true: a few dozen, and one if there are any."""
+    count = np.count_nonzero(outside)
+    if not count:
+        return ()
+    stride = count // 256 | 1
+    places = np.flatnonzero(outside[::stride]) * stride
+    return tuple(places[:: max(1, places.size // 32)].tolist()) or (int(outside.argmax()),)
+
+
+def _norm(sizes: np.ndarray) -> float:
+    largest = sizes.max(initial=0)
+    return float(largest * np.sqrt(np.square(sizes / largest).sum())) if largest else 0.0
 
 
 def is_sparse(wanted: np.ndarray) -> bool:
@@ -160,7 +203,7 @@ def summarise_finite(
         reference_norm=math.sqrt(reference_squares),
         histogram=(*map(operator.sub, [size.size, *above], [*above, 0]), 0),
         worst=_worst(errors, size, to_beat) if may_be_worst else (),
-        suspects=suspects_of(outside),
+        suspects=_suspects_of(outside),
     )
 
 
@@ -212,7 +255,7 @@ def _worst(errors: Errors, size: np.ndarray, to_beat: float) -> tuple[Element, .
         size = size[places]
         last = np.partition(size, -WORST_KEPT)[-WORST_KEPT]
         places = places[(size >= _NEARLY * last) & (size > 0)]
-    worst = worst_of(*errors.at(places), errors.ulps_at(places))
+    worst = _worst_of(*errors.at(places), errors.ulps_at(places))
     return tuple(replace(each, flat_index=int(places[each.flat_index])) for each in worst)
 
 
