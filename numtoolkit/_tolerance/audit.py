@@ -1,17 +1,16 @@
 """Audit a test's tolerance and expected values against what correct and faulty kernels do."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from decimal import ROUND_UP, Context
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._case.parameters import checked_tolerance
 from numtoolkit._engine import boxes
 from numtoolkit._engine.boxes import Box
 from numtoolkit._engine.evaluation import Evaluator
@@ -42,6 +41,8 @@ from numtoolkit._results.investigation import Audit, ExpectedReview
 from numtoolkit._tolerance.rules import Rule, RuleTally, pair_rule, rule_for
 from numtoolkit._wording import amount, counted, listing
 
+_Pair: TypeAlias = tuple[float, float]  # rtol and atol
+
 _PLANTED_IN_ROWS = 1 << 18  # elements, or eight times as many where a row gives one output
 _PLANTED_OUTPUTS = 1 << 14  # of any other graph
 _LARGEST_KEPT = 1 << 22  # outputs, for each planted fault
@@ -67,7 +68,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
     own = check_instead(case, given)._outputs[check._output]
     errors, outside = own.comparison, own.outside
     if stored is not expected:
-        errors = measure(problem.but(actual=laid_as(expected, problem)), kernel.shape)
+        errors = measure(problem.but(actual=_laid_as(expected, problem)), kernel.shape)
 
     if (printed or problem.printed) and not (outside or check.outside):
         summary = "The printed digits cannot tell whether the test's expected values are closer to "
@@ -77,13 +78,11 @@ def review_expected(check: Check) -> ExpectedReview | None:
     ours, theirs = ((e._summary.histogram[-1], e.mean_ulp) for e in (kernel, errors))
     closer: Literal["actual", "expected", "neither"]
     closer = "actual" if ours < theirs else "expected" if theirs < ours else "neither"
-    figures = (
-        f"{amount(errors.max_ulp)} ULP at worst, against the kernel's {amount(kernel.max_ulp)}"
-    )
     relation = {"actual": "further from", "expected": "closer to", "neither": "as close to"}[closer]
     summary = (
         f"The test's expected values are {relation} the truth "
-        f"{'as' if closer == 'neither' else 'than'} the kernel's output ({figures})."
+        f"{'as' if closer == 'neither' else 'than'} the kernel's output "
+        f"({amount(errors.max_ulp)} ULP at worst, against the kernel's {amount(kernel.max_ulp)})."
     )
     if outside:
         blame = "They are at fault too" if check.outside else "They are the ones at fault"
@@ -93,7 +92,7 @@ def review_expected(check: Check) -> ExpectedReview | None:
     return ExpectedReview(closer, bool(outside), errors.max_ulp, summary)
 
 
-def laid_as(expected: Array, problem: Problem) -> Node:
+def _laid_as(expected: Array, problem: Problem) -> Node:
     return build.reshape(constant(as_tensor(expected, "expected")), problem.shape)
 
 
@@ -116,52 +115,22 @@ def correct_kernel(problem: Problem, level: Level, order: Order | None = None) -
     return problem.but(root=rewrites.as_declared(root) if level is Level.DECLARED else root)
 
 
-class Models:
-    """Each gives the `box` of the output of `whole`, as values of the output's type."""
+def _where_to_plant(whole: Problem) -> tuple[Problem, Box]:
+    """Return the problem and a box of it, or else the start of one huge row, as a row itself."""
+    rows = whole.rows
+    room = _PLANTED_IN_ROWS if rows and rows.shape == whole.shape else 8 * _PLANTED_IN_ROWS
+    box = portion(whole, room if rows else _PLANTED_OUTPUTS)
+    if not rows or boxes.volume(box) <= _LARGEST_KEPT:
+        return whole, box
+    box = boxes.around(whole.shape, [span[0] for span in box], LONGEST_WHOLE_ROW)
 
-    def __init__(self, whole: Problem) -> None:
-        rows, self._problem = whole.rows, whole
-        room = _PLANTED_IN_ROWS if rows and rows.shape == whole.shape else 8 * _PLANTED_IN_ROWS
-        self.box = self._own_box = portion(whole, room if rows else _PLANTED_OUTPUTS)
-        if rows and boxes.volume(self.box) > _LARGEST_KEPT:  # one huge row, so take its start
-            self.box = boxes.around(whole.shape, [span[0] for span in self.box], LONGEST_WHOLE_ROW)
-            start = Rows(boxes.lengths(self.box), rows.axes)
-            self._problem = whole.but(root=resized(whole.root, start, self._cropped), rows=start)
-            self._own_box = boxes.whole(start.shape)
-        budget = self._problem.budget()
-        result = Evaluator(whole.inputs, budget)(self._problem.root, self._own_box)
-        self._estimate = budget.estimate(result)
-
-    def _cropped(self, stored: Node) -> Node:
-        for axis, part in enumerate(boxes.slices(self.box)):
+    def cropped(stored: Node) -> Node:
+        for axis, part in enumerate(boxes.slices(box)):
             stored = stored if stored.shape[axis] == 1 else build.sliced(stored, axis, part)
         return stored
 
-    def judged(self, output: np.ndarray) -> Judged:
-        return judge(self._problem, self._estimate, output)
-
-    def _output_of(self, model: Problem) -> np.ndarray:
-        value = Evaluator(model.inputs, model.emulation())(model.root, self._own_box).value
-        values = np.broadcast_to(np.asarray(value, model.carrier), boxes.lengths(self.box))
-        return np.asarray(model.store.round(values))
-
-    @cached_property
-    @np.errstate(all="ignore")
-    def faulty(self) -> dict[str, np.ndarray]:
-        """The output under each everyday fault that takes it outside the budget, by its name."""
-        typical = (one for fault in FAULTS.values() for one in fault.typical(self._problem))
-        outputs = ((one.detail, self._output_of(one.applied_to(self._problem))) for one in typical)
-        return {name: output for name, output in outputs if self.judged(output).outside.any()}
-
-    @cached_property
-    @np.errstate(all="ignore")
-    def correct(self) -> list[np.ndarray]:
-        """An output for each level of the budget, and in rows for each usual order of adding."""
-        problem = self._problem
-        orders = (None, TREE, Order(32), SERIAL) if problem.rows else (None,)
-        models = (correct_kernel(problem, level, o) for level in problem.levels for o in orders)
-        outputs = map(self._output_of, {model.root.key: model for model in models}.values())
-        return [output for output in outputs if not self.judged(output).outside.any()]
+    start = Rows(boxes.lengths(box), rows.axes)
+    return whole.but(root=resized(whole.root, start, cropped), rows=start), boxes.whole(start.shape)
 
 
 class _Part(NamedTuple):
@@ -198,7 +167,7 @@ def _round_up(value: float) -> float:
 
 
 def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
-    limits = f"rtol={rtol:g}, atol={atol:g}"
+    limits = pair_rule(rtol, atol).words
     if not is_torch:
         return f"np.testing.assert_allclose(actual, expected, {limits})"
     # PyTorch takes no tolerance for one-byte floats.
@@ -209,6 +178,7 @@ def _assertion(rtol: float, atol: float, fmt: Format, is_torch: bool) -> str:
 class Auditor:
     """Plants each everyday fault once, so that any number of tolerances can then be tried."""
 
+    @np.errstate(all="ignore")
     def __init__(self, case: Case, output: str = SINGLE) -> None:
         """Of several outputs, it is about the one named."""
         self._case, self._output, given = case, output, case._problems[output]
@@ -225,18 +195,20 @@ class Auditor:
         printed = {name: one for name, one in given.printed.items() if name != ACTUAL}
         self._blurred = whole.but(printed=printed) if printed else None
         expected = case._expected.get(output)
-        self._expected = None if expected is None else laid_as(expected, whole)
+        self._expected = None if expected is None else _laid_as(expected, whole)
         self._printed_expected = lost = getattr(expected, "uncertainty", None)
         self._printed_outputs = [one for one in (given.printed.get(ACTUAL), lost) if one]
-        assert whole.actual is not None
-        with np.errstate(all="ignore"):
-            self._models = models = Models(whole)
-            judged = models.judged(read(whole.actual, models.box, whole.inputs))
-            self._some = _part(whole, judged)
+        # Kernels are modelled on a box of a problem, whose truth is worked out once.
+        self._modelled, self._box = problem, box = _where_to_plant(whole)
+        budget = problem.budget()
+        estimate = budget.estimate(Evaluator(problem.inputs, budget)(problem.root, box))
+        self._judge = partial(judge, problem, estimate)
+        judged = self._judge(np.zeros(boxes.lengths(box)))
+        self._some = some = _part(problem, judged)
         self._is_judged = ... if judged.unjudged is None else ~judged.unjudged
-        self.is_sampled = boxes.volume(models.box) < whole.root.size
+        self._target = self._faced(box, some) if problem is whole else some.truth
+        self.is_sampled = boxes.volume(box) < whole.root.size
         self.scope = "a sample of these rows" if self.is_sampled else "these inputs"
-        self._target = self._faced(models.box, self._some)
 
     def _over(self, visit: Callable[[Box, Judged], Any]) -> Iterable[Any]:
         return starmap(visit, self._tiles) if self._tiles else over_verdicts(self._whole, visit)
@@ -249,17 +221,61 @@ class Auditor:
         is_printed = self._blurred or self._printed_expected
         return part.truth if is_printed else self._expected_on(box, part)
 
+    # Models of correct and faulty kernels.
+
+    def _output_of(self, model: Problem) -> np.ndarray:
+        value = Evaluator(model.inputs, model.emulation())(model.root, self._box).value
+        values = np.broadcast_to(np.asarray(value, model.carrier), boxes.lengths(self._box))
+        return np.asarray(model.store.round(values))
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def planted(self) -> dict[str, np.ndarray]:
+        """The output under each everyday fault that takes it outside the budget, by its name."""
+        typical = (one for fault in FAULTS.values() for one in fault.typical(self._modelled))
+        outputs = ((one.detail, self._output_of(one.applied_to(self._modelled))) for one in typical)
+        return {name: output for name, output in outputs if self._judge(output).outside.any()}
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _correct(self) -> list[np.ndarray]:
+        """An output for each level of the budget, and in rows for each usual order of adding."""
+        problem = self._modelled
+        orders = (None, TREE, Order(32), SERIAL) if problem.rows else (None,)
+        models = (correct_kernel(problem, level, o) for level in problem.levels for o in orders)
+        outputs = map(self._output_of, {model.root.key: model for model in models}.values())
+        return [output for output in outputs if not self._judge(output).outside.any()]
+
     def _passes(self, rule: Rule, output: np.ndarray, target: np.ndarray) -> bool:
         """Return whether it passes wherever there is a right answer."""
         return rule.passes(output[self._is_judged], np.asarray(target)[self._is_judged])
 
-    @property
-    def planted(self) -> dict[str, np.ndarray]:
-        return self._models.faulty
+    def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
+        """Return the planted faults that `rule` lets through, quickly whatever the case's size."""
+        target = self._target if target is None else target
+        return tuple(name for name, out in self.planted.items() if self._passes(rule, out, target))
 
-    @cached_property
-    def _suggested(self) -> tuple[tuple[float, float] | None, bool]:
-        """The pair that hugs every element's budget most closely, and whether some have none."""
+    def passes_when_healthy(self, rule: Rule) -> bool:
+        return all(self._passes(rule, output, self._target) for output in self._correct)
+
+    # The audit, which takes passes over the whole output.
+
+    @np.errstate(all="ignore")
+    def audit(self, tolerance: _Pair | str | None) -> Audit:
+        pair, has_gaps = self._suggested()
+        missed = self.passing(pair_rule(*pair), self._some.truth) if pair else ()
+        line = pair and _assertion(*pair, self._whole.store.format, tolerance == "torch")
+        advice = tuple(self._advice(pair, has_gaps, missed))
+        if tolerance is None:
+            return Audit(None, None, None, (), pair, line, missed, advice)
+        rule = rule_for(tolerance, self._case, self._output)
+        (tally, too_tight), through = self._on_whole(rule), self.passing(rule)
+        passes, outcome = self._outcome(rule, tally)
+        summary = (outcome, *self._review(rule, too_tight, through), *advice)
+        return Audit(rule.words, passes, too_tight, through, pair, line, missed, summary)
+
+    def _suggested(self) -> tuple[_Pair | None, bool]:
+        """Return the pair that best hugs the elements' budgets, and whether any has none."""
         if self._takes_any_tie:
             return None, False
         whole, allowed = self._whole, self._some.allowed.ravel()
@@ -287,7 +303,7 @@ class Auditor:
         tiles = list(self._over(shortfall))
         atol = _round_up(max((most for most, _ in tiles), default=0.0))
         pair = (rtol, atol) if math.isfinite(rtol + atol) else None
-        return pair, any(has_unjudged for _, has_unjudged in tiles)
+        return pair, any(has_gaps for _, has_gaps in tiles)
 
     def _on_whole(self, rule: Rule) -> tuple[RuleTally, bool]:
         """Return how the output does, and whether the edge of the budget would fail."""
@@ -319,30 +335,6 @@ class Auditor:
 
         return _added(over_verdicts(whole, visit), 2)
 
-    def passing(self, rule: Rule, target: np.ndarray | None = None) -> tuple[str, ...]:
-        """Return the planted faults that `rule` lets through, quickly whatever the case's size."""
-        target = self._target if target is None else target
-        return tuple(name for name, out in self.planted.items() if self._passes(rule, out, target))
-
-    def passes_when_healthy(self, rule: Rule) -> bool:
-        return all(self._passes(rule, output, self._target) for output in self._models.correct)
-
-    @np.errstate(all="ignore")
-    def audit(self, tolerance: tuple[float, float] | str | None) -> Audit:
-        tolerance = checked_tolerance(tolerance)
-        suggested, line = self._suggested[0], None
-        missed = self.passing(pair_rule(*suggested), self._some.truth) if suggested else ()
-        if suggested:
-            line = _assertion(*suggested, self._whole.store.format, tolerance == "torch")
-        advice = tuple(self._advice(suggested, missed))
-        if tolerance is None:
-            return Audit(None, None, None, (), suggested, line, missed, advice)
-        rule = rule_for(tolerance, self._case, self._output)
-        (tally, too_tight), through = self._on_whole(rule), self.passing(rule)
-        passes, outcome = self._outcome(rule, tally)
-        summary = (outcome, *self._review(rule, too_tight, through), *advice)
-        return Audit(rule.words, passes, too_tight, through, suggested, line, missed, summary)
-
     def _outcome(self, rule: Rule, tally: RuleTally) -> tuple[bool | None, str]:
         target = "the reference" if self._expected is None else "the expected values"
         is_printed = self._printed_outputs or self._blurred
@@ -370,13 +362,13 @@ class Auditor:
         elif self.planted:
             yield f"On {self.scope} it catches all {len(self.planted)} faults that we planted."
 
-    def _advice(self, pair: tuple[float, float] | None, missed: tuple[str, ...]) -> Iterator[str]:
+    def _advice(self, pair: _Pair | None, has_gaps: bool, missed: Sequence[str]) -> Iterator[str]:
         if pair is None:
             yield "No (rtol, atol) covers every right answer here. Use nt.assert_accurate."
             return
-        words = f"rtol={pair[0]:g}, atol={pair[1]:g}"
+        words = pair_rule(*pair).words
         yield f"The budget suggests {words}, against a float64 reference cast to the output's type."
-        if self._suggested[1]:
+        if has_gaps:
             yield "First mask out the elements with no right answer, which no tolerance covers."
         if missed:
             yield (

@@ -59,32 +59,28 @@ class Rule:
     infinity_passes: bool = True
     counted_in: Format = FLOAT32  # for "steps"
 
-    def fails(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        """Return which elements fail. A rule on the whole RMS fails only non-finite ones."""
-        carrier = np.result_type(*(_wide(tensor.dtype) for tensor in (actual, expected)))
-        a, e = np.asarray(actual, carrier), np.asarray(expected, carrier)
-        with np.errstate(all="ignore"):
-            error = np.abs(a - e)
-            if self.kind == "sum":
-                close = error <= self.atol + self.rtol * np.abs(e)
-            elif self.kind == "either":
-                close = (error <= self.atol) | (error <= self.rtol * np.abs(e))
-            elif self.kind == "steps":
-                close = np.abs(_rank(a, self.counted_in) - _rank(e, self.counted_in)) <= self.rtol
-            else:
-                close = np.isfinite(error)
-        is_finite = np.isfinite(a) & np.isfinite(e)
-        agrees = (np.isnan(a) & np.isnan(e) & self.nan_passes) | ((a == e) & self.infinity_passes)
-        return np.asarray(~np.where(is_finite, close, agrees))
-
+    @np.errstate(all="ignore")
     def tally(self, actual: np.ndarray, expected: np.ndarray) -> RuleTally:
-        failures = int(np.count_nonzero(self.fails(actual, expected)))
+        """Return the tally of a part. A rule on the whole RMS fails only non-finite elements."""
+        is_long = any(x.dtype in (np.longdouble, np.int64, np.uint64) for x in (actual, expected))
+        carrier = np.longdouble if is_long else np.float64
+        a, e = np.asarray(actual, carrier), np.asarray(expected, carrier)
+        error = np.abs(a - e)
+        if self.kind == "sum":
+            close = error <= self.atol + self.rtol * np.abs(e)
+        elif self.kind == "either":
+            close = (error <= self.atol) | (error <= self.rtol * np.abs(e))
+        elif self.kind == "steps":
+            close = np.abs(_rank(a, self.counted_in) - _rank(e, self.counted_in)) <= self.rtol
+        else:
+            close = np.isfinite(error)
+        agrees = (np.isnan(a) & np.isnan(e) & self.nan_passes) | ((a == e) & self.infinity_passes)
+        failures = int(np.count_nonzero(~np.where(np.isfinite(a) & np.isfinite(e), close, agrees)))
         if self.kind != "rms" or failures:
-            return RuleTally(failures, actual.size)
-        a, e = np.asarray(actual, float), np.asarray(expected, float)
+            return RuleTally(failures, a.size)
         largest = float(max(np.abs(a).max(initial=0), np.abs(e).max(initial=0)))
-        scaled = (a / largest - e / largest) if largest else a
-        return RuleTally(0, a.size, largest * float(np.sqrt(np.square(scaled).sum())), largest)
+        norm = largest * float(np.linalg.norm(error / (largest or 1)))  # lest a square overflow
+        return RuleTally(0, a.size, norm, largest)
 
     def accepts(self, tally: RuleTally) -> bool:
         limit = self.rtol * tally.largest * math.sqrt(tally.size)
@@ -92,11 +88,6 @@ class Rule:
 
     def passes(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         return self.accepts(self.tally(actual, expected))
-
-
-def _wide(dtype: np.dtype) -> type:
-    needs_64_bits = dtype.itemsize > 8 or (dtype.kind in "iu" and dtype.itemsize == 8)
-    return np.longdouble if needs_64_bits else np.float64
 
 
 def _rank(values: np.ndarray, fmt: Format) -> np.ndarray:

@@ -174,3 +174,13 @@ def test_printed_digits_neither_fail_a_tolerance_nor_loosen_the_suggestion(op, w
         assert (found.expected.closer, found.expected.at_fault) == ("neither", False)
     assert finding((0, 1e-2)).audit.passes is True
     assert finding("torch", shift=1e-2).audit.passes is False
+
+
+def test_models_of_the_start_of_a_huge_row_do_not_face_the_whole_rows_values(monkeypatch):
+    monkeypatch.setattr("numtoolkit._tolerance.audit._LARGEST_KEPT", 512)
+    monkeypatch.setattr("numtoolkit._tolerance.audit.LONGEST_WHOLE_ROW", 128)
+    y = Kernel()("softmax", x=X[:1])
+    case = nt.Case("softmax", {"x": X[:1]}, y, expected=y, tolerance=(0.02, 0))
+    result = nt.investigate(case).audit
+    assert "It is too tight" not in " ".join(result.summary)
+    assert "every output 1% too large" in result.lets_through
