@@ -8,8 +8,8 @@ import numpy as np
 
 from numtoolkit._case.case import Case
 from numtoolkit._case.integers import sizes_of
-from numtoolkit._engine import boxes, passes
-from numtoolkit._engine.passes import reference_of
+from numtoolkit._engine import boxes
+from numtoolkit._engine.passes import collect, reference_of, summarise_problem
 from numtoolkit._engine.plans import work_of
 from numtoolkit._engine.problem import Problem
 from numtoolkit._floats.arrays import Shape
@@ -37,8 +37,10 @@ _MARGIN = 2  # over the largest error of a narrow unit in a sample
 def check_output(problem: Problem, shape: Shape, least: Level = Level.WORKING) -> OutputCheck:
     """Return the check at the tightest level, from `least` on, that holds, or else the widest."""
     levels = problem.levels
-    open_levels = levels[sum(level <= least for level in levels) - 1 :]
-    for level in open_levels[_first_likely(problem, open_levels) :]:
+    for level in levels[sum(level <= least for level in levels) - 1 :]:
+        may_skip = level is not levels[-1] and problem.root.size > 4 * _SAMPLE
+        if may_skip and summarise_problem(problem.but(level=level), _middle(problem)).outside:
+            continue  # a level that a sample does not meet is not worth a whole pass
         if not (errors := compare_at(problem, shape, level))._summary.outside:
             break
     else:
@@ -53,18 +55,8 @@ def check_output(problem: Problem, shape: Shape, least: Level = Level.WORKING) -
     return check_output(problem, shape) if found.inconclusive and least else found
 
 
-def sample_of(problem: Problem) -> boxes.Box:
+def _middle(problem: Problem) -> boxes.Box:
     return boxes.around(problem.shape, [length // 2 for length in problem.shape], _SAMPLE)
-
-
-def _first_likely(problem: Problem, levels: list[Level]) -> int:
-    """Return the place of the first level that a sample meets. No other is worth a whole pass."""
-    if problem.root.size <= 4 * _SAMPLE:
-        return 0
-    for place, level in enumerate(levels[:-1]):
-        if not passes.summarise_problem(problem.but(level=level), sample_of(problem)).outside:
-            return place
-    return len(levels) - 1
 
 
 def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
@@ -74,7 +66,7 @@ def compare_at(problem: Problem, shape: Shape, level: Level) -> Comparison:
     guarded = _with_empty_rows_as_zeros(problem.root) if errors.nan_mismatches else problem.root
     if guarded is problem.root:
         return errors
-    is_filled = passes.collect(
+    is_filled = collect(
         problem, lambda j: (j.reference != j.reference) & (j.actual == j.actual), bool
     )
     if not is_filled.any():
@@ -186,7 +178,7 @@ def check_case(case: Case) -> Check:
     def work(name: str) -> int:
         problem = problems[name]
         has_levels = len(problem.levels) > 1 and problem.root.size
-        return work_of(problem.root, sample_of(problem)) if has_levels else 0
+        return work_of(problem.root, _middle(problem)) if has_levels else 0
 
     for name in sorted(problems, key=work) if len(problems) > 1 else problems:
         # A kernel has one precision throughout, so what one output needed is not tried again.
@@ -204,7 +196,7 @@ def check_instead(case: Case, outputs: Mapping[str, np.ndarray]) -> Check:
 def assembled(case: Case, outputs: Mapping[str, OutputCheck]) -> Check:
     """Return the check of a case, which is about the worst of its outputs."""
     values = {name: one for name, one in outputs.items() if name != INDICES}
-    mistyped = wrong_types(case)
+    mistyped = _wrong_types(case)
 
     def gravity(name: str) -> tuple[bool, float, bool, int]:
         one = values[name]
@@ -237,16 +229,15 @@ def stray_addresses(case: Case) -> np.ndarray:
 
 def is_plainly_accurate(case: Case) -> bool:
     """Return whether an investigation is sure to say `rounding`. If not, it still may."""
-    if len(stray_addresses(case)) or wrong_types(case):
+    if len(stray_addresses(case)) or _wrong_types(case):
         return False
     return surely_passes(list(with_our_choices(case._problems, case._program).values()))
 
 
-def wrong_types(case: Case) -> dict[str, str]:
+def _wrong_types(case: Case) -> dict[str, str]:
     """Return what is wrong with each output's type, by name. Our own ops take any type."""
-    if case._function._library == "own":
-        return {}
-    return {name: why for name in case._outputs if (why := _objection(case, name))}
+    typed = () if case._function._library == "own" else case._outputs
+    return {name: why for name in typed if (why := _objection(case, name))}
 
 
 def _objection(case: Case, output: str) -> str | None:

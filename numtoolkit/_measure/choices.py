@@ -6,7 +6,7 @@ tried in vain it fails, and if there are too many to try it is left unjudged.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -24,7 +24,7 @@ from numtoolkit._graph.nodes import Node, apply, broadcast, constant, rewrite, s
 from numtoolkit._graph.program import Program
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.values import Estimate, Values
-from numtoolkit._interpreters.variance import DEVIATIONS, SETTLED, UNKNOWN, Level, Spread
+from numtoolkit._interpreters.variance import SETTLED, UNKNOWN, Level, Spread
 from numtoolkit._measure import alternatives
 from numtoolkit._measure.alternatives import Jumps, Orders, as_lines, choices_in, from_lines
 
@@ -41,7 +41,7 @@ def following_orders(problems: Problems, program: Program) -> Problems:
     """Return the problems with the kernel's choices, wherever they are valid and can be found."""
     ours = with_our_choices(problems, program)
     is_open = any(n.name == SETTLED for problem in ours.values() for n in problem.nodes)
-    return {**ours, **with_the_kernels_choices(_choosing(ours))} if is_open else ours
+    return {**ours, **_with_the_kernels_choices(_choosing(ours))} if is_open else ours
 
 
 def with_our_choices(problems: Problems, program: Program) -> Problems:
@@ -58,7 +58,7 @@ def with_our_choices(problems: Problems, program: Program) -> Problems:
             )
     ours = _with_given_orders(given)
     if choices := choices_in([problem.root for problem in ours.values()]):
-        ours = rewritten(ours, lambda old, new: new.but(name=SETTLED) if old in choices else new)
+        ours = _rewritten(ours, lambda old, new: new.but(name=SETTLED) if old in choices else new)
     return {**problems, **ours}
 
 
@@ -83,8 +83,8 @@ def _with_given_orders(problems: Problems) -> Problems:
             rank = rank.args[0]
         if rank.kind == "argsort" and order.size and problem.store.format.is_integer:
             given = native(problem.inputs[ACTUAL]).astype(np.int64).reshape(order.shape)
-            chosen = constant(_valid_or_ours(problem, rank, _places_in(rank, order), given))
-            problems = rewritten(problems, lambda old, new: chosen if old is order else new)  # noqa: B023
+            chosen = constant(_valid_or_ours(problem, rank, order, given))
+            problems = _rewritten(problems, lambda old, new: chosen if old is order else new)  # noqa: B023
     return problems
 
 
@@ -100,31 +100,27 @@ def _keeps_order(node: Node) -> bool:
     return node.kind in ("reshape", "convert")
 
 
-def _places_in(rank: Node, part: Node) -> np.ndarray:
-    places = broadcast(positions(rank.shape[rank.axis], rank.axis, rank.ndim), rank.shape)
-    return np.asarray(Evaluator({})(substitute([part], {rank: places})[0]).value, np.int64)
-
-
-def _valid_or_ours(
-    problem: Problem, order: Node, places: np.ndarray, given: np.ndarray
-) -> np.ndarray:
+@np.errstate(invalid="ignore")
+def _valid_or_ours(problem: Problem, order: Node, part: Node, given: np.ndarray) -> np.ndarray:
+    """Return a slice of an order: as it is given in the lines where that is valid, else ours."""
     keys, axis = order.args[0], order.axis
+    take = partial(np.take_along_axis, axis=axis)
+    ranks = broadcast(positions(order.shape[axis], axis, order.ndim), order.shape)
+    places = Evaluator({})(substitute([part], {order: ranks})[0]).value.astype(np.int64)
     spread = evaluated(problem, keys, problem.but(level=Level.DECLARED).budget())
-    ours = np.take_along_axis(np.argsort(spread.value, axis, stable=True), places, axis)
-    if order.op == "first" and spread.variance is None:
+    value, reach = spread.value, spread.reach
+    ours = take(np.argsort(value, axis, stable=True), places)
+    if order.op == "first" and reach is None:
         return ours
-    theirs = np.clip(given, 0, keys.shape[axis] - 1)
-    is_distinct = (np.diff(np.sort(theirs, axis), axis=axis) > 0).all(axis, keepdims=True)
-    picked = theirs
+    picked = np.clip(given, 0, keys.shape[axis] - 1)
+    is_distinct = (np.diff(np.sort(picked, axis), axis=axis) > 0).all(axis, keepdims=True)
+    is_possible = is_distinct & (picked == given).all(axis, keepdims=True)
     if order.op == "unordered":
-        rising = np.argsort(np.take_along_axis(spread.value, theirs, axis), axis)
-        picked = np.take_along_axis(theirs, rising, axis)
-    a, b = (spread.each(lambda x, at=at: np.take_along_axis(x, at, axis)) for at in (ours, picked))  # type: ignore[misc]
-    reach = 0 if a.variance is None else DEVIATIONS * np.sqrt(a.variance + b.variance)
-    with np.errstate(invalid="ignore"):
-        is_tied = same_value(a.value, b.value) | (abs(a.value - b.value) <= reach)
-    is_valid = is_distinct & (is_tied & (theirs == given)).all(axis, keepdims=True)
-    return np.where(is_valid, theirs, ours)
+        picked = take(picked, np.argsort(take(value, picked), axis))
+    a, b = take(value, ours), take(value, picked)
+    room = 0 if reach is None else np.hypot(take(reach, ours), take(reach, picked))
+    is_tied = same_value(a, b) | (abs(a - b) <= room)
+    return np.where(is_possible & is_tied.all(axis, keepdims=True), given, ours)
 
 
 class _AsWritten(Values):
@@ -174,8 +170,8 @@ class _Search:
 
     def reached(self, lines: np.ndarray, labels: np.ndarray | float = 1.0) -> np.ndarray:
         """Return the largest label of these lines that each output element depends on, or 0."""
-        marks = np.zeros(self.best.shape)
-        marks[lines] = np.reshape(labels, (-1, 1))
+        marks = np.zeros((len(self.best), 1))
+        marks[lines, 0] = labels
         labelled = constant(from_lines(self.choice, marks))
         roots = alternatives.dependence(self.roots, self.choice, labelled)
         evaluator = self.given(self.best).but(interpreter=Values())
@@ -320,14 +316,15 @@ def _searched(
     return searches, misfits > 0
 
 
-def rewritten(problems: Problems, change: Callable[[Node, Node], Node]) -> Problems:
+def _rewritten(problems: Problems, change: Callable[[Node, Node], Node]) -> Problems:
     """Return the problems with one `rewrite` of all their graphs, which may share nodes."""
     roots = rewrite([problem.root for problem in problems.values()], change)
     pairs = zip(problems.items(), roots, strict=True)
     return {name: problem.but(root=root, rows=None) for (name, problem), root in pairs}
 
 
-def with_the_kernels_choices(problems: Problems) -> Problems:
+@np.errstate(all="ignore")
+def _with_the_kernels_choices(problems: Problems) -> Problems:
     """Return problems whose settled choices are the kernel's, where they can be found."""
     host = [
         problem.but(inputs={name: native(tensor) for name, tensor in problem.inputs.items()})
@@ -335,11 +332,10 @@ def with_the_kernels_choices(problems: Problems) -> Problems:
     ]
     roots = [problem.root for problem in host]
     choices = [node for node in walk(roots) if node.name == SETTLED and node.args]
-    with np.errstate(all="ignore"):
-        # At first the earlier choices get only guesses, since the misfit may be due to the last.
-        searches, is_outside = _searched(host, choices, thorough=choices[-1:])
-        if is_outside.any() and len(choices) > 1:
-            searches, is_outside = _searched(host, choices, thorough=choices)
+    # At first the earlier choices get only guesses, since the misfit may be due to the last.
+    searches, is_outside = _searched(host, choices, thorough=choices[-1:])
+    if is_outside.any() and len(choices) > 1:
+        searches, is_outside = _searched(host, choices, thorough=choices)
     if not searches:
         return problems
     unjudged, unsettled = np.zeros_like(is_outside), {}
@@ -359,12 +355,12 @@ def with_the_kernels_choices(problems: Problems) -> Problems:
         found, doubted = constant(from_lines(old, search.best).astype(np.int64)), new.but(name="")
         for lines, node in ((is_changed, found), (is_open, doubted)):
             if lines.any():
-                mask = from_lines(old, np.broadcast_to(lines[:, None], search.best.shape))
-                new = apply("where", constant(mask.astype(np.int8)), node, new)
+                mask = from_lines(old, lines[:, None]).astype(np.int8)
+                new = apply("where", constant(mask), node, new)
         return new
 
     ends = list(itertools.accumulate(root.size for root in roots))
-    parts = zip(rewritten(problems, change).items(), np.split(unjudged, ends[:-1]), strict=True)
+    parts = zip(_rewritten(problems, change).items(), np.split(unjudged, ends[:-1]), strict=True)
     return {name: _unjudged_at(problem, mask) for (name, problem), mask in parts}
 
 

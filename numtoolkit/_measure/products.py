@@ -17,7 +17,7 @@ from numtoolkit._floats.arrays import same_value
 from numtoolkit._floats.formats import FLOAT32, TF32, Format
 from numtoolkit._floats.rounding import Store, round_to, spacing
 from numtoolkit._graph import build, rewrites
-from numtoolkit._graph.nodes import NEW, Node, broadcast, permute, substitute, walk
+from numtoolkit._graph.nodes import Node, broadcast, substitute, walk
 from numtoolkit._graph.rows import in_rows
 from numtoolkit._graph.structure import quantised_source
 from numtoolkit._interpreters.block_sums import Schedule, load, schedules, usual_schedule
@@ -98,10 +98,6 @@ class Products:
     def may_be_narrow(self) -> bool:
         """Whether some unit would sum them in fewer bits than float32 has."""
         return usual_schedule(self.formats) is not None
-
-    @property
-    def multiplications(self) -> int:
-        return self.problem.root.size * self.nodes[0].length
 
     @np.errstate(all="ignore")
     def replay(self) -> UnitMatch | None:
@@ -195,11 +191,10 @@ class Products:
         ways = [partial(epilogue, root, Emulation(FLOAT32), s) for root in roots for s in scalings]
         if problem.last not in self.nodes or is_scaled:
             ways += [partial(epilogue, problem.root, Values(), s) for s in _FUSED_SCALINGS]
-        assert problem.actual is not None
         return _Block(
             np.stack([grouped(a[0], batch, rows, depth) for a in left]),
             np.stack([grouped(b[0], batch, columns, depth).swapaxes(1, 2) for b in right]),
-            grouped(read(problem.actual, box, problem.inputs), batch, rows, columns),
+            grouped(read(problem.output, box, problem.inputs), batch, rows, columns),
             ways,
         )
 
@@ -230,19 +225,17 @@ def _unscaled(
 
 def _untransposed(problem: Problem) -> Problem:
     root = problem.root
-    if root.kind != "permute" or root.size != root.args[0].size or problem.actual is None:
+    if root.kind != "permute" or root.size != root.args[0].size:
         return problem
-    back = [
-        root.axes.index(axis) if axis in root.axes else NEW for axis in range(root.args[0].ndim)
-    ]
-    return problem.but(root=root.args[0], actual=permute(problem.actual, back))
+    back = build.arranged(problem.output, root.axes, range(root.args[0].ndim))
+    return problem.but(root=root.args[0], actual=back)
 
 
 def _in_frame(problem: Problem, products: list[Node]) -> Problem | None:
     """Return the problem with all that follows its products in normal form, whatever precedes."""
     operands = list(dict.fromkeys(arg for product in products for arg in product.args))
     holes = {x: Node("input", (), x.shape, name=f"@{place}") for place, x in enumerate(operands)}
-    if not set(products).isdisjoint(walk(operands)) or problem.actual is None:
+    if not set(products).isdisjoint(walk(operands)):
         return None
     if (found := in_rows(substitute([problem.root], holes)[0])) is None:
         return None
@@ -250,7 +243,7 @@ def _in_frame(problem: Problem, products: list[Node]) -> Problem | None:
     sides = {tuple(arg.shape for arg in n.args) for n in walk([root]) if n.kind == "contract"}
     if root.shape != found[1].reduced_shape or len(sides) != 1:
         return None
-    return problem.but(root=root, actual=build.reshape(problem.actual, root.shape))
+    return problem.but(root=root, actual=build.reshape(problem.output, root.shape))
 
 
 def _totals(schedule: Schedule, a: np.ndarray, b: np.ndarray) -> np.ndarray:

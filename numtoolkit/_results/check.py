@@ -28,11 +28,6 @@ _FLOAT16_FIX = (
     "Accumulate in float32: `allow_fp16_accumulation = False` in PyTorch, CUBLAS_COMPUTE_32F in "
     "cuBLAS, `out_dtype=tl.float32` in Triton."
 )
-_LOADED = {
-    "toward_zero": "truncated to TF32",
-    "nearest_away": "rounded to TF32",
-    "nearest_even": "rounded to TF32",
-}
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,8 @@ class UnitMatch:
             held = f"the sum of {self.depth:,} float8 products is held in {unit.precision} bits"
             return "narrow_accumulator", f"{held}, and {when}", _PROMOTION_FIX
         if self.cuts_operands:
-            return "narrow_intermediate", f"the operands are {_LOADED[schedule.loading]}", TF32_FIX
+            how = "truncated" if schedule.loading == "toward_zero" else "rounded"
+            return "narrow_intermediate", f"the operands are {how} to TF32", TF32_FIX
         return None
 
     @property
@@ -114,9 +110,7 @@ class UnitMatch:
 
     @property
     def sentence(self) -> str:
-        """A clause with no full stop, for a finding's detail."""
-        if not self.fits:
-            return "no model of a matrix unit gives the output"
+        """A clause with no full stop, for the detail of a finding on a match that fits."""
         # Any unit gives nearly what TF32 or float16 loses, so only every bit can name one.
         names_unit = self.is_exact or self.schedule.unit.is_narrow
         told = [self._fault[1]] if self._fault else []

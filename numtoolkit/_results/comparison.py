@@ -9,9 +9,9 @@ import numpy as np
 
 from numtoolkit._engine.passes import collect
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import Element, Summary
+from numtoolkit._engine.summary import Summary
 from numtoolkit._floats.formats import Format
-from numtoolkit._floats.rounding import Store, hex_bits
+from numtoolkit._floats.rounding import hex_bits
 from numtoolkit._results import Explorable
 from numtoolkit._wording import Figure, amount, as_json, counted, share
 
@@ -55,16 +55,27 @@ class Comparison(Explorable):
         return self._summary.size
 
     @cached_property
+    @np.errstate(all="ignore")
     def worst(self) -> tuple[WorstElement, ...]:
         """Up to ten elements, none of them exact."""
-        return tuple(_describe(e, self._problem.store, self.shape) for e in self._summary.worst)
+        store = self._problem.store
+        return tuple(
+            WorstElement(
+                index_in(self.shape, element.flat_index),
+                element.ulps,
+                plain_number(element.actual, store.format),
+                plain_number(element.reference, store.format),
+                hex_bits(element.actual, store.format),
+                hex_bits(store.round(np.asarray(element.reference)), store.format),
+            )
+            for element in self._summary.worst
+        )
 
     @property
     def worst_index(self) -> tuple[int, ...] | None:
         """The first element with the largest error; None for an empty tensor."""
-        if worst := self._summary.worst:
-            return index_in(self.shape, worst[0].flat_index)
-        return (0,) * len(self.shape) if self.size else None
+        place = worst[0].flat_index if (worst := self._summary.worst) else 0
+        return index_in(self.shape, place) if self.size else None
 
     @cached_property
     def ulps(self) -> np.ndarray:
@@ -117,15 +128,3 @@ def plain_number(value: Any, fmt: Format) -> float | int:
     """Return an int where the format and the value are integers, and else a float."""
     is_integer = fmt.is_integer and math.isfinite(value) and value == int(value)
     return int(value) if is_integer else float(value)
-
-
-def _describe(element: Element, store: Store, shape: tuple[int, ...]) -> WorstElement:
-    with np.errstate(all="ignore"):
-        return WorstElement(
-            index_in(shape, element.flat_index),
-            element.ulps,
-            plain_number(element.actual, store.format),
-            plain_number(element.reference, store.format),
-            hex_bits(element.actual, store.format),
-            hex_bits(store.round(np.asarray(element.reference)), store.format),
-        )

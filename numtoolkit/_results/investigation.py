@@ -150,10 +150,7 @@ class BuildComparison(Shown):
             }
 
         before, after = facts(self.before), facts(self.after)
-        return [
-            ("", "before", "after"),
-            *((label, before[label], after[label]) for label in before),
-        ]
+        return [("", "before", "after"), *((name, before[name], after[name]) for name in before)]
 
     def __repr__(self) -> str:
         return "\n".join([*self.summary, "", *(f"{a:<20}{b:<24}{c}" for a, b, c in self._table())])

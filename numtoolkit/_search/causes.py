@@ -12,47 +12,85 @@ from numtoolkit._engine import passes
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.tensors import native
 from numtoolkit._errors import InputError
-from numtoolkit._faults import FAULTS
-from numtoolkit._floats.formats import format_of
+from numtoolkit._faults import FAULTS, stray_write
+from numtoolkit._floats.formats import BFLOAT16, FLOAT16, format_of
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._graph import build
-from numtoolkit._graph.nodes import constant
+from numtoolkit._graph.nodes import constant, walk
 from numtoolkit._graph.program import INDICES
 from numtoolkit._hypotheses.forms import Form
 from numtoolkit._hypotheses.sample import Sample
-from numtoolkit._measure.check import check_case
+from numtoolkit._importers.tracing import own_outputs
+from numtoolkit._measure.check import check_case, check_instead, stray_addresses
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Investigation
-from numtoolkit._search import evidence, findings, units
+from numtoolkit._search import evidence, units
 from numtoolkit._search.diagnosis import diagnose, diagnose_everything
+from numtoolkit._search.findings import about, is_allowed
 from numtoolkit._search.score import LEFT_OVER, Trial, model_of
 from numtoolkit._search.search import Request
 from numtoolkit._wording import counted
 
 DEFAULT_SECONDS = 20.0
 _LARGEST_PROBE = 1 << 24  # elements of an input, for running the kernel on others like it
+_MOST_RUN = 1 << 28  # elements over all nodes, each of which the library may hold whole
+_FEWEST_SECONDS = 3.0  # to tell the function's own rounding from a difference
+_OWN_ROUNDING = ("intermediate_overflow", "flush_to_zero")  # beside all that is `imprecise`
 
 
-def find(
+def findings_of(
     check: Check, kernel: Kernel | None, seconds: float, explains: bool
 ) -> list[Investigation]:
     """Return a finding for each cause, or one that says how well a healthy kernel fits."""
+    found = _without_false_blame(check, _searched(check, kernel, seconds, explains), seconds)
+    return [*_seen_directly(check), *found]
+
+
+def _seen_directly(check: Check) -> Iterator[Investigation]:
+    if (destination := check.case.destination) is not None and check.stray_writes:
+        written = np.zeros(destination.after.size, bool)
+        destination._view(written)[...] = True
+        inside = "" if check.outside else " The values inside the view are right."
+        yield Investigation(
+            stray_write.FAULT.verdict,
+            stray_write.FAULT.cause,
+            stray_write.describe(stray_addresses(check.case), written),
+            support="fits",
+            evidence=f"Seen directly, by comparing the buffer's bits before and after.{inside}",
+            fix=stray_write.FAULT.fix,
+            _check=check,
+        )
+    for name, detail in check._wrong_types.items():
+        yield about(
+            check._about(name),
+            verdict="wrong",
+            cause="wrong_format",
+            detail=detail,
+            support="fits",
+            evidence="Seen directly, by comparing the types.",
+            fix="Store the output in the function's type. If the kernel's type is meant, end the "
+            "function with a cast to it.",
+        )
+
+
+def _searched(
+    check: Check, kernel: Kernel | None, seconds: float, explains: bool
+) -> list[Investigation]:
     request = _request(check.case, seconds)
     found: list[Investigation] = []
     causes: list[Trial] = []
 
-    def search(about: Check) -> list[Investigation]:
-        with np.errstate(all="ignore"):
-            return list(_findings_in(about, request, kernel, causes))
+    @np.errstate(all="ignore")
+    def search(one: Check) -> list[Investigation]:
+        return list(_findings_in(one, request, kernel, causes))
 
     for output in sorted(check._outputs, key=lambda name: name != check._output):
-        about = check._about(output)
-        is_suspect = about._own.outside or about._own.unit or not (found or check._has_errors)
+        one = check._about(output)
+        is_suspect = one._own.outside or one._own.unit or not (found or check._has_errors)
         # A fault in the values is likely behind their indices' errors; an allowed one excuses none.
-        faults = [f for f in found if f.cause and not findings.is_allowed(f)]
-        is_excused = output == INDICES and faults
-        if is_suspect and not (is_excused or any(_covers(trial, about) for trial in causes)):
-            found += units.find(about, search, explains)
+        is_excused = output == INDICES and any(f.cause and not is_allowed(f) for f in found)
+        if is_suspect and not (is_excused or any(_covers(trial, one) for trial in causes)):
+            found += units.find(one, search, explains)
     return found
 
 
@@ -65,10 +103,11 @@ def shows_again(finding: Investigation, check: Check, output: str) -> bool:
     if finding.cause == "unexplained":
         return bool(check._outputs[output].outside)
     causes = [str(finding.cause), *(other.cause for other in finding.alternatives)]
-    return has_cause(check._about(output), causes)
+    return _has_cause(check._about(output), causes)
 
 
-def has_cause(check: Check, causes: Collection[str]) -> bool:
+@np.errstate(all="ignore")
+def _has_cause(check: Check, causes: Collection[str]) -> bool:
     """Whether one of `causes` explains the check's output. The others are not tried."""
     own = check._own
     if own.unit is not None and own.unit.cause in causes:
@@ -76,8 +115,7 @@ def has_cause(check: Check, causes: Collection[str]) -> bool:
     if not own.comparison.size or not (own.outside or own.comparison._problem.is_bounded):
         return False
     request = _request(check.case, DEFAULT_SECONDS).only(lambda fault: fault.cause in causes)
-    with np.errstate(all="ignore"):
-        return diagnose(_sample(check), replace(request, trusting=True)).best is not None
+    return diagnose(_sample(check), replace(request, trusting=True)).best is not None
 
 
 def _request(case: Case, seconds: float) -> Request:
@@ -127,6 +165,9 @@ def _findings_in(
             yield replace(finding, observations=(*notes, *finding.observations))
 
 
+# Ties, which a live kernel may settle.
+
+
 def _settled(check: Check, tied: Sequence[Trial], kernel: Kernel) -> tuple[list[Trial], str]:
     """Return the tied causes that also predict the kernel on other inputs, and what to say."""
     left, calls = list(tied), 0
@@ -168,7 +209,73 @@ def _predicts(trial: Trial, probe: Check) -> bool:
     problem = probe.comparison._problem
     is_own = all(leaf.kind == "input" or leaf.name for leaf in trial.model.leaves)
     if trial.tally is None or not is_own or probe.case._program.follows_values:
-        return probe.passed or has_cause(probe, [trial.fault.cause])
+        return probe.passed or _has_cause(probe, [trial.fault.cause])
     model = trial.model.but(inputs=problem.inputs)
     tally = Replay(model, problem, trial.hypothesis.reads_unknown_memory).tally()
     return tally.unexplained <= LEFT_OVER * probe._own.outside
+
+
+# A truth that was traced wrongly.
+
+
+def _without_false_blame(
+    check: Check, found: list[Investigation], seconds: float
+) -> list[Investigation]:
+    """Return the faults of outputs whose truth holds, or else a finding that says it does not."""
+    faults = [one for one in found if one.cause is not None]
+    blamed = [name for name in check._outputs if any(f._check._output == name for f in faults)]
+    own = _own_outputs(check.case) if check.outside and blamed else {}
+    far = {n: how for n in blamed if n in own and (how := _how_far(check.case, n, own[n], seconds))}
+    if not far:
+        return found
+    name, how = next(iter(far.items()))
+    detail = (
+        f"the function's own {f'output `{name}`' if name else 'result'} is far from the truth "
+        "that was traced from it, so the kernel cannot be judged by that truth"
+    )
+    if rest := [one for one in faults if one._check._output not in far]:
+        return [replace(one, observations=(*one.observations, f"Also, {detail}.")) for one in rest]
+    seen = f"The function was run on copies of the inputs, and {how}."
+    fix = (
+        "Look for a step that acts otherwise when traced, such as a test of an array's type, "
+        "or for state that has changed since the case was made. If there is none, numtoolkit has "
+        "misread the function: write it in plainer operations, and please report it."
+    )
+    doubted = check._about(name)
+    return [about(doubted, verdict="inconclusive", detail=detail, evidence=seen, fix=fix)]
+
+
+def _own_outputs(case: Case, widened: bool = False) -> dict[str, np.ndarray]:
+    """Return none if there is no code, if it is too large to run, or if it fails."""
+    if not (case._is_function and case._has_code):
+        return {}
+    if sum(node.size for node in case._program.nodes if node.kind != "permute") > _MOST_RUN:
+        return {}
+    try:
+        inputs = {name: np.array(native(tensor)) for name, tensor in case.inputs.items()}
+        if widened:
+            narrow = (n for n, t in inputs.items() if format_of(t.dtype) in (FLOAT16, BFLOAT16))
+            inputs |= {name: inputs[name].astype(np.float32) for name in narrow}
+        return own_outputs(str(case._function._library), replace(case._trace.call, inputs=inputs))
+    except (Exception, SystemExit):  # the finding stands without this second opinion
+        return {}
+
+
+def _how_far(case: Case, name: str, own: np.ndarray, seconds: float) -> str | None:
+    """Return how the function's own output differs, unless its rounding accounts for that."""
+    if own.shape != (traced := case._program.outputs[name].shape):
+        return f"gave the shape {own.shape} for {traced}"
+    if not (check := check_instead(case, {name: own})).outside:
+        return None
+    # A long sum in 16 bits can lose every digit, and in ways that the search cannot name.
+    if any(n.op in ("sum", "dot") for n in walk([case._program.outputs[name]])):
+        wide = _own_outputs(case, widened=True).get(name, own)
+        with np.errstate(all="ignore"):
+            wide = wide.astype(own.dtype)
+        if wide.shape == traced and not check_instead(case, {name: wide}).outside:
+            return None
+    found = _searched(check, None, max(seconds, _FEWEST_SECONDS), explains=False)
+    if all(f.verdict in ("rounding", "imprecise") or f.cause in _OWN_ROUNDING for f in found):
+        return None
+    elements = f"{check.outside:,} of {counted(own.size, 'element')}"
+    return f"is itself outside the error budget at {elements}"

@@ -41,7 +41,8 @@ _UNCHANGED = Fault("", "wrong", "", leaves_blanks=True), Hypothesis("a healthy k
 def diagnose(sample: Sample, request: Request) -> Diagnosis:
     """Return the best single cause: of the whole output, or else of rows around its failures."""
     if not sample.summary.outside:
-        return _inside_budget(sample, request)
+        is_bounded = sample.problem.is_bounded
+        return _inside_budget(sample, request) if is_bounded else Diagnosis(sample, sample.root)
     whole = _outside_budget(sample, request)
     if whole.explanations or whole.timed_out:
         return whole
@@ -50,8 +51,7 @@ def diagnose(sample: Sample, request: Request) -> Diagnosis:
         tried = whole.causes_tried + found.causes_tried
         found = replace(found, causes_tried=tried, region=words)
         # The region was drawn around the failures, so only a model that beats chance will do.
-        sound = [e for e in found.explanations if e.tally and not found.could_be_chance(e)]
-        if sound:
+        if sound := [e for e in found.explanations if e.tally and not found.could_be_chance(e)]:
             return replace(found, explanations=tuple(sound))
         whole = replace(whole, causes_tried=tried, timed_out=found.timed_out)
     return whole
@@ -178,10 +178,7 @@ def diagnose_everything(sample: Sample, request: Request) -> list[Diagnosis]:
 
 def _diagnose_anew(earlier: Sample, problem: Problem, request: Request) -> Diagnosis:
     summary = passes.summarise_problem(problem)
-    sample = Sample(problem, summary, earlier.shape, before=earlier.before)
-    if not (summary.outside or problem.is_bounded):
-        return Diagnosis(sample, sample.root)
-    return diagnose(sample, request)
+    return diagnose(Sample(problem, summary, earlier.shape, before=earlier.before), request)
 
 
 def _as_two_causes(first: Diagnosis, request: Request) -> list[Diagnosis]:

@@ -1,4 +1,4 @@
-"""The parts of a finding that do not depend on the search, and how findings join and differ."""
+"""How findings join into one, and how those of two builds differ."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,25 +6,17 @@ from typing import Any, get_args
 
 import numpy as np
 
-from numtoolkit._faults import stray_write
 from numtoolkit._floats.arrays import EXTENDED, Array, same_value
 from numtoolkit._floats.formats import FLOAT64
 from numtoolkit._graph.program import INDICES, SINGLE
 from numtoolkit._measure.alternatives import choices_in
-from numtoolkit._measure.check import stray_addresses
 from numtoolkit._measure.screen import has_unbounded
 from numtoolkit._results.check import Check
 from numtoolkit._results.investigation import Alternative, BuildComparison, Investigation, Verdict
 from numtoolkit._wording import counted, listing, sentence
 
 _GRAVITY = get_args(Verdict)
-_ALLOWABLE = (
-    "narrow_intermediate",
-    "narrow_accumulator",
-    "approximate_function",
-    "double_rounding",
-)
-_CHUNK = 1 << 20
+_ALLOWABLE = "narrow_intermediate", "narrow_accumulator", "approximate_function", "double_rounding"
 
 
 def about(check: Check, **fields: Any) -> Investigation:
@@ -32,38 +24,6 @@ def about(check: Check, **fields: Any) -> Investigation:
     output = None if check._output in (SINGLE, INDICES) else check._output
     healthy = Investigation("rounding", None, check._headline(), output=output, _check=check)
     return replace(healthy, **fields)
-
-
-def stray_writes(check: Check) -> Iterator[Investigation]:
-    if (destination := check.case.destination) is None or not check.stray_writes:
-        return
-    written = np.zeros(destination.after.size, bool)
-    destination._view(written)[...] = True
-    inside = "" if check.outside else " The values inside the view are right."
-    yield Investigation(
-        stray_write.FAULT.verdict,
-        stray_write.FAULT.cause,
-        stray_write.describe(stray_addresses(check.case), written),
-        support="fits",
-        evidence=f"Seen directly, by comparing the buffer's bits before and after.{inside}",
-        fix=stray_write.FAULT.fix,
-        _check=check,
-    )
-
-
-def wrong_types(check: Check) -> Iterator[Investigation]:
-    for name, detail in check._wrong_types.items():
-        yield Investigation(
-            "wrong",
-            "wrong_format",
-            detail,
-            "fits",
-            evidence="Seen directly, by comparing the types.",
-            fix="Store the output in the function's type. If the kernel's type is meant, end the "
-            "function with a cast to it.",
-            output=name or None,
-            _check=check._about(name),
-        )
 
 
 def is_allowed(finding: Investigation) -> bool:
@@ -78,13 +38,13 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
         (f for f in found if f.cause is not None and f not in allowed),
         key=lambda f: (-_GRAVITY.index(f.verdict), f.cause == "unexplained"),
     )
-    shared: dict[str, Any] = {
-        "allowed": tuple(dict.fromkeys(str(f.cause) for f in allowed)),
-        "timed_out": any(f.timed_out for f in found),
-    }
+    causes = tuple(dict.fromkeys(str(f.cause) for f in allowed))
+    timed_out = any(f.timed_out for f in found)
     if not faults:
-        healthy = _as_allowed(allowed) if allowed else found[0] if found else about(check)
-        return replace(_inconclusive(healthy) if healthy._check.inconclusive else healthy, **shared)
+        healthy = _as_allowed(allowed, causes) if allowed else found[0] if found else about(check)
+        if healthy._check.inconclusive:
+            healthy = replace(healthy, verdict="inconclusive", fix=_to_conclude(healthy._check))
+        return replace(healthy, allowed=causes, timed_out=timed_out)
     first, *rest = faults
     notes = [note for f in faults for note in f.observations]
     notes += [f"Allowed, and also there: {f.cause} ({f.detail})." for f in allowed]
@@ -100,15 +60,16 @@ def gravest(check: Check, found: Sequence[Investigation]) -> Investigation:
     further = dict.fromkeys(f"For {f.cause}: {f.fix}" for f in rest if f.cause != first.cause)
     return replace(
         first,
-        **shared,
+        allowed=causes,
+        timed_out=timed_out,
         fix=" ".join([str(fix), *further]),
         observations=tuple(dict.fromkeys(notes)),
         _further=tuple(Alternative(str(f.cause), f.detail) for f in rest),
     )
 
 
-def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
-    last, causes = allowed[-1], tuple(dict.fromkeys(str(f.cause) for f in allowed))
+def _as_allowed(allowed: Sequence[Investigation], causes: tuple[str, ...]) -> Investigation:
+    last = allowed[-1]
     check = replace(last._check, inconclusive=False, _allowed=causes)
     for output, one in check._outputs.items():
         if has_unbounded(one.comparison):
@@ -123,19 +84,18 @@ def _as_allowed(allowed: Sequence[Investigation]) -> Investigation:
     )
 
 
-def _inconclusive(finding: Investigation) -> Investigation:
-    fix = (
-        "Leave `accumulate` out, so that the search can name the narrow type, and accept that "
-        "with allow=['narrow_accumulator']. Or test with shorter sums."
-        if "accumulate" in finding.case.params
-        else "Test on inputs that leave more digits: smaller offsets and masks, or shorter sums."
-    )
-    if finding.comparison.unjudged and _has_choices(finding._check):
-        fix = (
+def _to_conclude(check: Check) -> str:
+    if check.comparison.unjudged and _has_choices(check):
+        return (
             "Return the chosen indices from both the kernel and the function, or test on inputs "
             "with fewer ties."
         )
-    return replace(finding, verdict="inconclusive", fix=fix)
+    if "accumulate" in check.case.params:
+        return (
+            "Leave `accumulate` out, so that the search can name the narrow type, and accept that "
+            "with allow=['narrow_accumulator']. Or test with shorter sums."
+        )
+    return "Test on inputs that leave more digits: smaller offsets and masks, or shorter sums."
 
 
 def _has_choices(check: Check) -> bool:
@@ -143,32 +103,21 @@ def _has_choices(check: Check) -> bool:
     return not check.comparison._problem.is_bounded and bool(choices_in(roots))
 
 
-def finished(finding: Investigation, seconds: float) -> Investigation:
-    """Return it with the notes that any finding may need."""
-    notes = [*finding.observations, *_asides(finding._check)]
-    if finding.timed_out:
-        notes.append(
-            f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
-            "Pass a larger `seconds`, or bisect the case first."
-        )
-    return replace(finding, observations=tuple(notes))
-
-
-def _asides(check: Check) -> Iterator[str]:
-    errors = check.comparison
+def asides(finding: Investigation, seconds: float) -> Iterator[str]:
+    """Yield the notes that any finding may need."""
+    check, errors, problem = finding._check, finding.comparison, finding.comparison._problem
     if check.outside and check.wrong_indices:
         yield f"The indices are wrong too, in {check.wrong_indices:,} of {errors.size:,}."
     if errors.unjudged:
         why = (
             "that rounding alone could move anywhere, as when a mask swamps a whole row."
-            if errors._problem.store.format.has_nan and errors._problem.store.format.has_zero
+            if problem.store.format.has_nan and problem.store.format.has_zero
             else f"whose true value {errors.dtype} cannot hold. To require saturation, pass "
             "clamp=True."
         )
         if _has_choices(check):
             why = "behind ties or near ties. No way of breaking them that was tried gives these."
         yield f"Not judged: {counted(errors.unjudged, 'element')} {why}"
-    problem = errors._problem
     if printed := [name.lstrip("@") for name in problem.printed]:
         if problem.working is FLOAT64:
             yield "Text with no dtype is read as float64. For another, give nt.load `dtype=`."
@@ -176,16 +125,19 @@ def _asides(check: Check) -> Iterator[str]:
             f"The printed digits of {' and '.join(printed)} do not pin down the bits, so the "
             "budget was widened, and a small fault could hide in it. A binary dump would tell."
         )
+    if finding.timed_out:
+        yield (
+            f"The search ran out of its {seconds:.3g} s, so some causes were not tried. "
+            "Pass a larger `seconds`, or bisect the case first."
+        )
 
 
+@np.errstate(invalid="ignore")
 def _count_changes(before: Array, after: Array) -> int:
-    old, new = np.asarray(before), np.asarray(after)
-    changed = 0
-    for start in range(0, old.size, _CHUNK):
-        with np.errstate(invalid="ignore"):
-            parts = (output.flat[start : start + _CHUNK].astype(EXTENDED) for output in (old, new))
-            changed += int(np.count_nonzero(~same_value(*parts)))
-    return changed
+    pair = np.asarray(before), np.asarray(after).reshape(before.shape)
+    flags = ["external_loop", "buffered", "zerosize_ok"]
+    chunks = np.nditer(pair, flags, op_dtypes=[EXTENDED, EXTENDED], casting="unsafe")
+    return sum(int(np.count_nonzero(~same_value(old, new))) for old, new in chunks)
 
 
 def describe_change(before: Investigation, after: Investigation) -> BuildComparison:

@@ -21,7 +21,7 @@ from numtoolkit._errors import InputError
 from numtoolkit._graph import rewrites
 from numtoolkit._graph.nodes import Node
 from numtoolkit._hypotheses import variants
-from numtoolkit._hypotheses.choosing import portion, sample_box
+from numtoolkit._hypotheses.choosing import portion
 from numtoolkit._hypotheses.hypothesis import Family, Fault, Proposal, in_every_iteration
 from numtoolkit._hypotheses.sample import OutOfTime, Sample
 from numtoolkit._search.score import LEFT_OVER, REPLAYED, Scales, Trial, model_of
@@ -282,8 +282,6 @@ class Search:
         if any(node.numerics.order and variants.is_matrix_product(node) for node in model.nodes):
             box = box or portion(model, _LARGEST_LOOPED)
         allowed = LEFT_OVER * summary.outside
-        if sample.rows is None and not self._holds_elsewhere(replay, allowed):
-            return None
         deadline = max(self.request.deadline, time.monotonic() + _GRACE_SECONDS)
         # A few mismatches could not sink the hypothesis, and are not worth a budget.
         negligible = allowed / summary.size / 5 if model.is_bounded else 0.0
@@ -293,12 +291,3 @@ class Search:
             self.refuted.setdefault(trial.fault.cause, tally.counterexamples)
         holds = tally.unexplained <= allowed * tally.size / summary.size
         return replace(trial, model=model, tally=tally) if holds else None
-
-    def _holds_elsewhere(self, replay: Replay, allowed: float) -> bool:
-        """A run shows only one place, so a few more can save a pass over the whole."""
-        sample = self.sample
-        places = min(sample.suspects), max(sample.suspects), 0, sample.root.size - 1
-        others = dict.fromkeys(sample_box(sample.problem, [place]) for place in places)
-        is_worth_it = sample.root.size > 4 * len(others) * sample.actual.size
-        runs = (box for box in others if is_worth_it and box != sample.box)
-        return all(replay.tally(box).unexplained <= allowed for box in runs)

@@ -50,12 +50,11 @@ def _of_float8(
         given = _as_replayed(check, products, match)
         return [_finding(check, match), *(search(given) if given._own.outside else ())]
     names_a_unit = match.is_telling and (match.is_exact or match.schedule.unit.is_narrow)
-    if match.is_healthy and names_a_unit and not outside:
+    is_lenient = any(node.numerics.narrow_run for node in problem.nodes)
+    if match.is_healthy and (names_a_unit or is_lenient) and not outside:
         return [_finding(check, match)]
-    if outside or not any(node.numerics.narrow_run for node in problem.nodes):
+    if outside or not is_lenient:
         return _corrected(search(check), check, match, products)
-    if match.is_healthy:
-        return [_finding(check, match)]
     if match.is_exact:
         doubt = (
             "A sum that is held in too few bits would give these bits, but on so little data that "
@@ -80,7 +79,8 @@ def _is_worth_a_replay(first: Investigation, products: Products, explains: bool)
         return first.cause in ("narrow_intermediate", "unexplained")
     if first.cause is not None:
         return first.support != "replayed"
-    return explains and (first.replay < 1 or products.multiplications > _SMALL)
+    is_large = first.comparison.size * products.nodes[0].length > _SMALL
+    return explains and (first.replay < 1 or is_large)
 
 
 def _corrected(

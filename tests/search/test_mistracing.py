@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import numtoolkit as nt
-from numtoolkit._search import investigate
+from numtoolkit._search import causes
 
 X = np.random.default_rng(0).standard_normal((8, 16), np.float32)
 LIBRARIES = pytest.mark.parametrize("make", [np.array, jnp.array, torch.tensor])
@@ -61,7 +61,7 @@ def test_the_finding_stands_if_the_function_cannot_be_run(monkeypatch, tmp_path)
     assert nt.investigate(nt.Case(fragile, {"x": X}, 3 * X)).cause == "wrong_scale"
     nt.Case(two_faced, {"x": X}, 3 * X).save(tmp_path / "case.safetensors")
     assert nt.investigate(nt.Case.load(tmp_path / "case.safetensors")).cause == "wrong_scale"
-    monkeypatch.setattr(investigate, "_MOST_RUN", X.size)
+    monkeypatch.setattr(causes, "_MOST_RUN", X.size)
     assert nt.investigate(nt.Case(two_faced, {"x": X}, 3 * X)).cause == "wrong_scale"
 
 
