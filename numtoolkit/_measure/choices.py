@@ -106,7 +106,7 @@ def _valid_or_ours(problem: Problem, order: Node, part: Node, given: np.ndarray)
     keys, axis = order.args[0], order.axis
     take = partial(np.take_along_axis, axis=axis)
     ranks = broadcast(positions(order.shape[axis], axis, order.ndim), order.shape)
-    places = Evaluator({})(substitute([part], {order: ranks})[0]).value.astype(np.int64)
+    places = np.asarray(Evaluator({})(substitute([part], {order: ranks})[0]).value, np.int64)
     spread = evaluated(problem, keys, problem.but(level=Level.DECLARED).budget())
     value, reach = spread.value, spread.reach
     ours = take(np.argsort(value, axis, stable=True), places)

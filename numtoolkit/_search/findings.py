@@ -135,7 +135,7 @@ def asides(finding: Investigation, seconds: float) -> Iterator[str]:
 @np.errstate(invalid="ignore")
 def _count_changes(before: Array, after: Array) -> int:
     pair = np.asarray(before), np.asarray(after).reshape(before.shape)
-    flags = ["external_loop", "buffered", "zerosize_ok"]
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     chunks = np.nditer(pair, flags, op_dtypes=[EXTENDED, EXTENDED], casting="unsafe")
     return sum(int(np.count_nonzero(~same_value(old, new))) for old, new in chunks)
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from numtoolkit._case.case import Case
+from numtoolkit._floats.arrays import EXTENDED
 from numtoolkit._floats.formats import BFLOAT16, FLOAT32, FLOAT64, Format
 from numtoolkit._floats.rounding import encode, round_to
 from numtoolkit._graph.program import SINGLE
@@ -62,8 +63,8 @@ class Rule:
     @np.errstate(all="ignore")
     def tally(self, actual: np.ndarray, expected: np.ndarray) -> RuleTally:
         """Return the tally of a part. A rule on the whole RMS fails only non-finite elements."""
-        is_long = any(x.dtype in (np.longdouble, np.int64, np.uint64) for x in (actual, expected))
-        carrier = np.longdouble if is_long else np.float64
+        is_long = any(x.dtype in (EXTENDED, np.int64, np.uint64) for x in (actual, expected))
+        carrier = EXTENDED if is_long else np.dtype(float)
         a, e = np.asarray(actual, carrier), np.asarray(expected, carrier)
         error = np.abs(a - e)
         if self.kind == "sum":
