@@ -13,7 +13,7 @@ from numtoolkit._graph import build
 from numtoolkit._graph.build import Axes, contract, reduce, reshape, squeeze
 from numtoolkit._graph.nodes import Node, Operand, apply, as_node, broadcast, walk
 from numtoolkit._graph.primitives import ELEMENTWISE
-from numtoolkit._graph.structure import is_held_by, is_typed_as, is_within
+from numtoolkit._graph.structure import extent, is_held_by, is_typed_as, is_within
 
 Labels = Sequence[Hashable]
 # How a window moves along an axis: its stride, the padding at both ends, and its dilation.
@@ -215,6 +215,8 @@ def converted(x: Node, old: Format, new: Format) -> Node:
         return x
     if new.is_bool:
         return truth(x)
+    if new.is_integer and old is FLOAT32 and 2**old.precision < max(map(abs, extent(x))) < math.inf:
+        x = rounded(x, old)  # a long integer has lost its last digits on the way
     # A copy may have changed its sign, and so have left an integer's range.
     fits = is_typed_as(x, new) and (not new.is_integer or is_within(x, new.lowest, new.largest))
     return x if fits else build.cast(x, new)

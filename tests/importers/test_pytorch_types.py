@@ -178,3 +178,10 @@ def test_a_kernel_may_keep_a_stored_scalar_wide(function):
     x = 2 * torch.randn(4096, generator=torch.Generator().manual_seed(0)).bfloat16()
     nt.assert_accurate(function(x), function, {"x": x})
     nt.assert_accurate(function(x.float()).bfloat16(), function, {"x": x})
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("to_float", [torch.Tensor.float, lambda x: x * 1.0, torch.Tensor.double])
+def test_a_long_integer_loses_the_digits_that_its_float_cannot_hold(to_float, dtype):
+    x = torch.tensor([2**24 + 1, -(2**25) - 3, 5], dtype=dtype)
+    assert_is_the_truth(lambda x: to_float(x).to(dtype) + 1, x)
