@@ -97,10 +97,10 @@ def _results(sample: Sample, nodes: set[Node], fmt: Format, prior: float) -> Pro
     uses = ((unviewed(x), n) for n in sample.nodes if n.kind not in VIEWS for x in n.args)
     stretched = {operand for operand, user in uses if operand.size < user.size}
     statistics = [op for op in ops if op in stretched]
-    for words, site in {"every step": ops, "each row's statistic": statistics}.items():
-        if len(site) > 1:
+    for words, group in {"every step": ops, "each row's statistic": statistics}.items():
+        if len(group) > 1:
             detail = f"{words} is rounded to {fmt}"
-            yield (one := at(site, edit, detail, prior, origin=only_origin(site)))
+            yield (one := at(group, edit, detail, prior, origin=only_origin(group)))
             if not sample.problem.is_bounded:
                 yield precision.by_size(one, _LEAST_USE)
 
@@ -121,7 +121,7 @@ def _constants(sample: Sample, fmt: Format) -> Proposals:
 
 
 def _operands(sample: Sample, site: Site, fmt: Format) -> Proposals:
-    what = as_written(site[0]) if len(site) == 1 else "each product"
+    what = site if len(site) == 1 else "each product"
     prior, fix, name = (3.4, TF32_FIX, "TF32") if fmt is TF32 else (5.6, "", fmt.name)
     for mode, verb in _LOADINGS.items() if fmt is TF32 else [("nearest_even", "rounded")]:
         edit = partial(_on_both_operands, rounded_to(fmt, mode))  # type: ignore[arg-type]

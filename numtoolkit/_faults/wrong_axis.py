@@ -11,6 +11,7 @@ from numtoolkit._graph.nodes import Node, broadcast, number
 from numtoolkit._graph.rows import Rows, resized
 from numtoolkit._graph.structure import softmaxes, subtracted_max
 from numtoolkit._hypotheses import Family, Proposals, Sample, as_written, at, fault
+from numtoolkit._hypotheses.hypothesis import Site
 from numtoolkit._hypotheses.variants import adds_in_blocks
 from numtoolkit._interpreters.values import Values
 
@@ -32,9 +33,9 @@ def wrong_axis(sample: Sample) -> Proposals:
         yield Family(4, _one_maximum(sample))
     totals = [node for node in sample.nodes if node.kind == "reduce" and sample.computes(node)]
     for shape, axes in dict.fromkeys((total.args[0].shape, total.axes) for total in totals):
-        site = [total for total in totals if (total.args[0].shape, total.axes) == (shape, axes)]
+        site = Site(t for t in totals if (t.args[0].shape, t.axes) == (shape, axes))
         others = tuple(axis for axis in _long_axes(shape) if axis not in axes)
-        what = as_written(site[0]) if len(site) == 1 else "each reduction"
+        what = site if len(site) == 1 else "each reduction"
         for extra in dict.fromkeys([*zip(others), others] if others else []):
             yield at(site, partial(_widened, extra), f"{what} also runs along {_words(extra)}", 6.5)
     for found in softmaxes(sample.nodes) if sample.rows is None else ():

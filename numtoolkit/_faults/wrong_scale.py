@@ -59,7 +59,7 @@ def wrong_scale(sample: Sample) -> Proposals:
         yield _factor(sample, [sample.root], "every output", 7)
     sums = (*REDUCTIONS, "scan", "scatter")
     for site in sample.sites(lambda node: node.kind in sums and sample.computes(node)):
-        words = reduction_words(site[:1]) if site[0].kind in REDUCTIONS else as_written(site[0])
+        words = reduction_words(site[:1]) if site[0].kind in REDUCTIONS else str(site)
         if not _has_a_factor(sample, site[-1]):
             yield _factor(sample, site, words, 8)
     for tensor in (tensor for tensor in sample.tensors if tensor in sample.carries_data):
