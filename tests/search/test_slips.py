@@ -131,6 +131,12 @@ def test_a_rough_float32_root_in_a_float64_kernel():
     assert "are float32 numbers" in found.evidence
 
 
+def test_the_bit_trick_for_exp_is_replayed():
+    rough = np.int32(F32(12102203) * ROWS + F32(1064866805)).view(F32)
+    found = nt.investigate(nt.Case("exp", {"x": ROWS}, rough))
+    assert (found.cause, found.support) == ("approximate_function", "replayed")
+
+
 def test_rough_steps_in_a_softmax():
     shifted = ROWS - ROWS.max(1, keepdims=True)
     weights = np.int32(F32(12102203) * shifted + F32(1064866805)).view(F32)
