@@ -63,7 +63,7 @@ def heatmap(
                 "and this result has none. Try measure='ulps'."
             )
         elements, title = after_replay(result), "What the model leaves unexplained"
-    view = _view_of(elements.shape, axes)
+    view = View.of(elements.shape) if axes is None else _view_of(elements.shape, axes)
     ax = ax or _new_axes(7.6, 2.3 if view.rows is None else 3.9)
     elements.survey(pool := WorstGrid(view, MEASURES[measure], _room_in(ax)))
     ring = charts.worst_ring(elements.errors, pool.measure)
@@ -132,9 +132,7 @@ def _axis_of(shape: tuple[int, ...], axis: Any) -> int:
     return int(axis) % rank
 
 
-def _view_of(shape: tuple[int, ...], axes: Sequence[int] | None) -> View:
-    if axes is None:
-        return View.of(shape)
+def _view_of(shape: tuple[int, ...], axes: Sequence[int]) -> View:
     chosen = [_axis_of(shape, axis) for axis in axes] if isinstance(axes, tuple | list) else []
     if len(chosen) != 2 or chosen[0] == chosen[1]:
         raise InputError(f"axes={axes!r} must be two different axes, down and across: (0, -1).")

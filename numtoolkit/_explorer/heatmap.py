@@ -117,7 +117,7 @@ class Heatmap(widgets.VBox):
             at = slider.value
             part = range(self.shape[axis]) if is_pooled else range(at, at + 1)
             index = (*self.selected[:axis], at, *self.selected[axis + 1 :])
-            self._select(index, self.view.along(axis, part))
+            self._select(index, self._with({axis: part}))
 
         field, last, start = self.controls.field, self.shape[axis] - 1, self.selected[axis]
         slider = field(widgets.IntSlider, f"axis {axis}", slide, max=last, value=start)
@@ -174,10 +174,9 @@ class Heatmap(widgets.VBox):
             return self._with(parts).box
 
         reaches = (0, 1) if max(self._pool.cells.shape) > _EASY_TO_HIT else (0,)
-        found = [self.layer.worst(cells(reach), 1) for reach in reaches]
-        notable = [one for worst in found for one in worst if not abs(one[1]) <= self._scale.low]
-        chosen = notable or found[0]
-        self._select(chosen[0][0] if chosen else tuple(part.start for part in cells(0)))
+        found = (one for reach in reaches for one in self.layer.worst(cells(reach), 1))
+        notable = [index for index, error in found if not abs(error) <= self._scale.low]
+        self._select(notable[0] if notable else self._worst_in(cells(0)))
 
     def _move(self, move: Sequence[int], within: tuple[range, ...]) -> None:
         """Go to the worst element of the next block, of which a few would cross `within`."""

@@ -216,6 +216,13 @@ class Chart:
         return not self.y.ticks
 
 
+def _marked(flagged: np.ndarray) -> np.ndarray:
+    """Return the indices of flagged cells: of those in a neighbourhood, only the middle one."""
+    cells, steps = np.argwhere(flagged), -(-np.array(flagged.shape) // _MOST_MARKS[-flagged.ndim :])
+    cells = cells[np.argsort(np.abs(cells % steps - steps // 2).sum(axis=1), kind="stable")]
+    return cells[np.unique(cells // steps, axis=0, return_index=True)[1]]
+
+
 def heatmap_chart(
     pool: WorstGrid, ring: Ring | None, title: str = TITLE, scale: Scale | None = None
 ) -> Chart:
@@ -231,11 +238,7 @@ def heatmap_chart(
     size = (1 if view.rows is None else pool.steps[view.rows], pool.steps[view.columns])
 
     def marks(flagged: np.ndarray) -> np.ndarray:
-        """Return the x and y of flagged cells: of those in a neighbourhood, the middle one."""
-        cells, steps = np.argwhere(flagged), -(-np.array(flagged.shape) // _MOST_MARKS)
-        cells = cells[np.argsort(np.abs(cells % steps - steps // 2).sum(axis=1), kind="stable")]
-        _, first = np.unique(cells // steps, axis=0, return_index=True)
-        corners = (y.end, x.start) + cells[first] * size
+        corners = (y.end, x.start) + _marked(flagged) * size
         return (corners + np.minimum(corners + size, (y.start, x.end))).T[::-1] / 2
 
     series = [
@@ -251,7 +254,7 @@ def heatmap_chart(
     return Chart(title, x, y, series, cells, _pooling_note(pool), "" if ring else message)
 
 
-def worst_ring(errors: Comparison, measure: Measure = ULPS) -> Ring | None:
+def worst_ring(errors: Comparison, measure: Measure) -> Ring | None:
     """Return a ring around the worst element, if the measure is in ULPs as its rank is."""
     if errors.max_ulp <= 0.5 or not errors.shape or not measure.is_signed:
         return None
@@ -318,11 +321,10 @@ def _limit(label: str, height: float, x: Axis) -> Series:
     return Series("dashes", label, GREY, np.array([x.start, x.end]), np.full(2, height))
 
 
-def _crosses(places: np.ndarray, is_broken: np.ndarray, y: Axis, most: int = 64) -> Series:
-    """Return marks along the top where a line is broken, far enough apart to tell."""
-    _, first = np.unique(np.flatnonzero(is_broken) * most // len(places), return_index=True)
-    heights = np.full(len(first), y.near_end)
-    return Series("cross", "NaN or infinite", None, places[is_broken][first], heights)
+def _crosses(places: np.ndarray, is_broken: np.ndarray, y: Axis) -> Series:
+    """Return marks along the top where a line is broken."""
+    x = places[_marked(is_broken)[:, 0]]
+    return Series("cross", "NaN or infinite", None, x, np.full(len(x), y.near_end))
 
 
 def magnitude_chart(spread: ByMagnitude, has_budget: bool) -> Chart:
@@ -362,7 +364,7 @@ def profile_chart(profile: Profile, size: int) -> Chart:
     limit = _limit("½ ULP", 0.5, x) if is_in_ulps else _limit("budget", 1, x)
     note = f"Each point covers {profile.step:,} indices. " if profile.step > 1 else ""
     note += f"Below ⅛{unit} is drawn at ⅛."
-    return Chart(title, x, y, [*series, limit, _crosses(places, broken, y, 32)], note=note)
+    return Chart(title, x, y, [*series, limit, _crosses(places, broken, y)], note=note)
 
 
 def bisection_chart(shrunk: Bisection) -> Chart:
