@@ -114,11 +114,8 @@ def case_from(args: argparse.Namespace) -> "nt.Case":
     if args.op is None and (args.backward or args.library):
         raise InputError("--backward and --library describe --op. Give that too.")
     ops = [] if args.op is None else _ops_named(args.op, args.library, args.backward)
-    changes = {
-        role: with_leaves(files, lambda _, file: load_tensor(file))
-        for role, files in outputs.items()
-        if files is not None
-    }
+    given = {role: files for role, files in outputs.items() if files is not None}
+    changes = with_leaves(given, lambda _, file: load_tensor(file))
     if args.tolerance is not None:
         changes["tolerance"] = _value(args.tolerance)
     inputs = inputs_from(args)
@@ -190,12 +187,10 @@ def _pairs(
 
 def _value(text: str) -> Any:
     """Return a Python literal, a fraction such as 1/127, or else the text itself."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
     try:
         return float(Fraction(text)) if "/" in text else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, ArithmeticError):
-        return text
+        return _WORDS.get(text.lower(), text)
 
 
 def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:

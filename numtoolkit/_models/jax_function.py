@@ -26,7 +26,8 @@ def examine(function: Callable[..., Any], judge: Judge, args: Any, kwargs: Any) 
 
     def flat(*tensors: Any) -> list[Any]:
         now = dict(zip(arrays, tensors, strict=True))
-        positional, keywords = tree.unflatten(now.get(n, x) for n, (_, x) in enumerate(leaves))
+        filled = [now.get(n, x) for n, (_, x) in enumerate(leaves)]
+        positional, keywords = jax.tree.unflatten(tree, filled)
         return jax.tree.leaves(function(*positional, **keywords))
 
     if not arrays:

@@ -184,10 +184,9 @@ def triage(
     reasons = {name: why.replace(f"{root}{os.sep}", "") for name, why in sorted(reasons.items())}
     shown = without_folders if values else without_numbers
     digests = {name: reply.pop("digest") for name, reply in done.items()}
-    entries = [
-        TriagedCase(name, **reply | {"causes": tuple(reply["causes"])}, report=_report_of(name))
-        for name, reply in done.items()
-    ]
+    for name, reply in done.items():
+        reply |= {"file": name, "report": _report_of(name), "causes": tuple(reply["causes"])}
+    entries = [TriagedCase(**reply) for reply in done.values()]
     groups = grouped(entries, {name: digest["function"] for name, digest in digests.items()})
     skipped = tuple(Skipped(name, shown(why)) for name, why in reasons.items())
     result = Triage(groups, skipped, len(keys) - len(jobs), target / "index.html", digests)

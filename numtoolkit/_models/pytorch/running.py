@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -70,16 +70,10 @@ def intercept(modules: Modules, around: Around, named_by: Modules | None = None)
         vars(module)["_compiled_call_impl"] = partial(call, name, inner)
 
 
-@contextmanager
-def undone(*roots: object) -> Iterator[None]:
+def undone(*roots: object) -> AbstractContextManager[None]:
     """Put back all that the roots hold, and the global generators, so that runs draw alike."""
-    with restored(*roots), ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        yield
+    generators = random._inst, np.random.mtrand._rand, torch.default_generator
+    return restored(*roots, *generators, *torch.cuda.default_generators)
 
 
 class Saved:
@@ -224,7 +218,9 @@ class Recorder:
         weights, own = dict(module.named_buffers(recurse=False)), module.named_parameters("", False)
         weights |= {name: x for name, x in own if digest(x) != self._digests.get((module, name))}
         state = self._kept(state_of(arguments, self.saved.changes(module)))
-        call = Call(_autocast(ports), self._kept(weights), {p: state[p] for p in ports}, state)
+        casting = filter(torch.is_autocast_enabled, (x.device.type for x in ports.values()))
+        autocast = next(map(torch.get_autocast_dtype, casting), None)
+        call = Call(autocast, self._kept(weights), {p: state[p] for p in ports}, state)
         tapped = mapped(arguments, partial(self._tapped, call.port_gradients))
         histories = {path: (x, x.grad_fn) for path, x in tensors_in(tapped).items()}
         with self._tapped_weights(module, call):
@@ -285,8 +281,3 @@ def _run_backward(outputs: Mapping[str, torch.Tensor]) -> None:
         )
     random = torch.randn(start.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     backward(start, random.to(start) if start.ndim else None)
-
-
-def _autocast(ports: Mapping[str, torch.Tensor]) -> torch.dtype | None:
-    casting = filter(torch.is_autocast_enabled, (x.device.type for x in ports.values()))
-    return next(map(torch.get_autocast_dtype, casting), None)
