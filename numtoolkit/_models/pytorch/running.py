@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -70,10 +70,13 @@ def intercept(modules: Modules, around: Around, named_by: Modules | None = None)
         vars(module)["_compiled_call_impl"] = partial(call, name, inner)
 
 
-def undone(*roots: object) -> AbstractContextManager[None]:
+@contextmanager
+def undone(*roots: object) -> Iterator[None]:
     """Put back all that the roots hold, and the global generators, so that runs draw alike."""
-    generators = random._inst, np.random.mtrand._rand, torch.default_generator
-    return restored(*roots, *generators, *torch.cuda.default_generators)
+    generators = random._inst, torch.default_generator, *torch.cuda.default_generators
+    with restored(*roots, *generators), ExitStack() as undo:
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        yield
 
 
 class Saved:
