@@ -10,8 +10,16 @@ import numpy as np
 from numtoolkit._graph import build
 from numtoolkit._graph.nodes import Node, apply, broadcast, walk
 from numtoolkit._graph.primitives import COMPARISONS, ELEMENTWISE
-from numtoolkit._graph.structure import integer_nodes, number_in, ranked_by, sources_of
-from numtoolkit._interpreters.values import value_of
+from numtoolkit._graph.structure import (
+    integer_nodes,
+    is_exact_where_whole,
+    masks_of,
+    number_in,
+    ranked_by,
+    sources_of,
+    unviewed,
+)
+from numtoolkit._interpreters.values import is_surely_whole, value_of
 from numtoolkit._interpreters.variance import DEVIATIONS, Spread
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
@@ -205,6 +213,11 @@ def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]
     values = [arg.value for arg in args]
     reaches = [0 * x if v is None else DEVIATIONS * v**0.5 for x, v, _ in args]
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
+    for place, mask in enumerate(masks_of(choice)):
+        # A stored tensor has no error, unless it was printed.
+        if unviewed(mask).args and is_exact_where_whole(mask, integer_nodes(walk([mask]))):
+            is_sure = is_surely_whole(values[place], reaches[place])
+            reaches[place] = np.where(is_sure, 0, reaches[place])
     lines = partial(as_lines, choice)
     if choice.kind == "argsort":
         keys = lines(np.nan_to_num(values[0], nan=np.inf, neginf=-np.inf))

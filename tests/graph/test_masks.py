@@ -63,3 +63,12 @@ def test_rounded_terms_that_cancel_leave_a_condition_in_doubt():
     # A fused multiply-add leaves what rounding took from the second square.
     fused = np.where(np.float64(X) ** 2 - X * X > 0, X, 0).sum(1)
     assert nt.check(nt.Case(function, {"x": X, "y": X.copy()}, fused))
+
+
+def test_a_mask_that_is_sure_is_no_choice():
+    def function(x, y, m):
+        return softmax(x + np.where((1 - m).astype(bool), np.float32(-3e38), 0)) @ y.T
+
+    inputs = {"x": X, "y": Y, "m": M.astype(np.float32)}
+    assert nt.check(nt.Case(function, inputs, function(**inputs)))
+    assert not nt.check(nt.Case(function, inputs, softmax(X) @ Y.T))
