@@ -151,11 +151,13 @@ def _replays(sample: Sample, fmt: Format, rank: int, in_rare_orders: bool) -> Pr
     """Yield the nearest model: first its order is found, and then which other nodes are narrow."""
     starts, ends_narrow = list(_starts(sample, fmt)), is_exact_in(sample.actual, fmt)
 
+    def totals_key(model: Narrowing) -> int:
+        return _totals(model._replace(order=SERIAL).root())[0].key
+
     def telling(model: Narrowing) -> tuple[int, bool]:
         """Return what tells one order from another. Wide steps after a sum move too little."""
-        root = model._replace(order=SERIAL).root()
         is_all = ends_narrow and len(model.nodes) == len(model.candidates())
-        return (root if is_all else _totals(root)[0]).key, bool(model.nodes)
+        return model.root().key if is_all else totals_key(model), bool(model.nodes)
 
     def leaders(orders: Iterable[Order], probes: list[Narrowing], count: int) -> list[Narrowing]:
         best = ranked(sample, (one._replace(order=order) for order in orders for one in probes))
@@ -167,7 +169,8 @@ def _replays(sample: Sample, fmt: Format, rank: int, in_rare_orders: bool) -> Pr
     if in_rare_orders and not sample.is_negligible(sample.cost(root)):
         layout = _totals(sample.root)[0].length, variants.adds_in_blocks(sample)
         orders = *_partly_narrow_orders(*layout), *variants.rarer_orders(*layout)
-        probes = variants.distinct([model, *found], telling)[:3]
+        # Each way to form the terms needs a probe, since it decides the totals.
+        probes = variants.distinct([model, *found], totals_key)[:3]
         model, root = precision.nearest(sample, [model, *leaders(orders, probes, 4)])
     others = model._replace(order=None).root()
     if sample.cost(root) < sample.cost(others):  # or else the other narrow nodes explain it all

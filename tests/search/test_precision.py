@@ -1,5 +1,7 @@
 """Faults of precision in functions that have more than one kind of row."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -80,3 +82,10 @@ def test_a_store_that_saturates():
     x = X * 4000
     actual = np.clip(np.maximum(x @ W, 0) @ W.T / 4, -65504, 65504).astype(F16)
     assert found(function, actual, x).cause == "overflow_policy"
+
+
+def test_a_narrow_sum_of_wide_products_is_replayed_in_a_rare_order():
+    case = nt.Case.load(Path(__file__).with_name("softmax_grad_in_warps.safetensors"))
+    finding = nt.investigate(case, seconds=120)
+    assert (finding.cause, finding.support, finding.replay) == ("narrow_accumulator", "replayed", 1)
+    assert "in each warp of 32" in finding.detail
