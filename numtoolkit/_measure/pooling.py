@@ -6,12 +6,12 @@ Each gatherer is called with every tile, from several threads.
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, replaced, slices, whole
+from numtoolkit._engine.boxes import Box, flat_indices, hull, lengths, slices, whole
 from numtoolkit._engine.evaluation import deliver
 from numtoolkit._engine.host.summary import places_of_largest
 from numtoolkit._floats.arrays import Array, namespace
@@ -68,9 +68,6 @@ class View:
     @property
     def shown(self) -> tuple[int, ...]:
         return (self.columns,) if self.rows is None else (self.rows, self.columns)
-
-    def along(self, axis: int, part: range) -> "View":
-        return replace(self, box=replaced(self.box, axis, part))
 
 
 class Grid:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from numtoolkit._case.case import Case
-from numtoolkit._faults import FAULTS
 from numtoolkit._floats.formats import Format
 from numtoolkit._graph.program import INDICES
 from numtoolkit._interpreters.variance import Level
@@ -42,7 +41,6 @@ _FROM_A_MODEL = (
     "Run the kernel on these inputs to confirm it."
 )
 _MOST_LISTED = 16
-_UP_TO_THE_FIX = ("Finding", "Cause", "Also", "Fix")
 
 
 def card(
@@ -179,11 +177,8 @@ def title_of(finding: Investigation) -> str:
 
 
 def sections_of(finding: Investigation) -> list[tuple[str, str]]:
-    """Return the labelled sentences, with a fix for each cause, and the output's origin."""
+    """Return the labelled sentences, and the output's origin."""
     sections = [part for part in finding._sections() if part[1]]
-    others = [cause for cause in finding.causes[1:] if cause in FAULTS]
-    end = max(n for n, (label, _) in enumerate(sections, 1) if label in _UP_TO_THE_FIX)
-    sections[end:end] = [("Fix", f"For {cause}: {FAULTS[cause].fix}") for cause in others]
     if finding.audit and finding.audit.suggested_line:
         sections += [("Tolerance", f"`{finding.audit.suggested_line}`")]
     return sections + _origin_of(finding.case)

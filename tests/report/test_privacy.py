@@ -15,7 +15,6 @@ from support.displays import Page, dropped_tail
 
 import numtoolkit as nt
 from numtoolkit._cli import main
-from numtoolkit._faults import FAULTS
 from numtoolkit._private_paths import file_names, without_folders
 from numtoolkit._report.redaction import without_numbers
 from numtoolkit._results.investigation import Alternative
@@ -98,11 +97,14 @@ def test_counts_places_and_names_stay(text):
     assert without_numbers(text) == text
 
 
-def test_each_cause_has_its_fix(tmp_path):
-    found = replace(nt.investigate(dropped_tail()), _further=(Alternative("tie_order", "too"),))
+def test_each_cause_has_its_fix_once(tmp_path):
+    x = -np.random.default_rng(0).random((16, 300), np.float32)
+    actual = x[:, :256].sum(1), x.max(1, initial=0)
+    found = nt.investigate(nt.Case(lambda x: (x.sum(1), x.max(1)), {"x": x}, actual))
+    assert len(found.causes) == 2
     for text in (*reports(found, tmp_path, ["html", "md"]), Page(found._repr_html_()).text):
-        for fix in (found.fix, f"For tie_order: {FAULTS['tie_order'].fix}"):
-            assert re.sub(r"\W", "", fix) in re.sub(r"\W", "", text)
+        assert re.sub(r"\W", "", found.fix) in re.sub(r"\W", "", text)
+        assert text.count(f"For {found.causes[1]}:") == 1
 
 
 def test_paths_are_cut_and_divisions_are_not():
