@@ -59,6 +59,20 @@ def test_a_large_assertion_is_shared_out_whatever_mode_pytorch_is_in(monkeypatch
     assert types == [torch.float64, torch.float32]
 
 
+def test_a_softmax_among_products_is_shared_out_too(monkeypatch):
+    monkeypatch.setenv("NUMTOOLKIT_DEVICE", "cpu")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    sizes, exp = [], torch.exp
+    monkeypatch.setattr(torch, "exp", lambda x, out: sizes.append(x.numel()) or exp(x, out=out))
+
+    def attention(q):
+        return (q.float() @ q.float().T * 0.3).softmax(-1) @ q.float()
+
+    q = torch.randn(512, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    nt.assert_accurate(attention(q).bfloat16(), attention, {"q": q})
+    assert sum(sizes) >= 512 * 512
+
+
 def test_a_forked_process_keeps_to_numpy(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert threaded.has_threads()

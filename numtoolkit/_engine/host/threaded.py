@@ -64,7 +64,8 @@ class _Threaded(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function is np.where and len(args) == 3 and (chosen := _where(*args)) is not None:
             return threaded(chosen)
-        return super().__array_function__(function, types, args, options)
+        result = super().__array_function__(function, types, args, options)
+        return threaded(result) if function is np.broadcast_to else result  # which unmarks
 
 
 def _called(
