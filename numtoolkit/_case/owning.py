@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numtoolkit._case.case import Case
-from numtoolkit._engine.tensors import is_resident, load_jax, own_jax_settings
+from numtoolkit._engine.tensors import download, is_resident, load_jax, own_jax_settings
 from numtoolkit._files.buffers import is_mapped
 from numtoolkit._floats.arrays import Array
 from numtoolkit._importers.function import Trace
@@ -41,8 +41,8 @@ def on_copies(case: Case) -> Iterator[None]:
 def keep(case: Case) -> None:
     """Have the case keep its copies, or else refuse to be used once its tensors have changed."""
     if not (case._is_copy or case._is_kept):
-        sums = [(tensor, _checksum(tensor)) for tensor in case._tensors()]
-        vars(case)["_has_changed"] = lambda: any(_checksum(t) != before for t, before in sums)
+        before = _checksums(tensors := case._tensors())
+        vars(case)["_has_changed"] = lambda: _checksums(tensors) != before
     vars(case)["_is_kept"] = True
 
 
@@ -77,11 +77,16 @@ def _copied(tensor: Array) -> Array:
     return as_strided(memory, tensor.shape, tensor.strides).view(tensor.dtype)
 
 
-def _checksum(tensor: Array) -> int:
+def _checksums(tensors: list[Array]) -> list[int]:
+    launched = list(map(_checksum, tensors))  # all of them, before waiting for any
+    return [int(download(total)) for total in launched]
+
+
+def _checksum(tensor: Array) -> Array:
     """Return a sum of the tensor's bits and their places, without holding a copy of it."""
     if is_resident(tensor):
         with own_jax_settings():
-            return int(_checksum_on_device()(tensor))
+            return _checksum_on_device()(tensor)
     bits, total = tensor.view(f"u{tensor.itemsize}"), 0
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     reading: Any = ["readonly", "contig"]

@@ -38,7 +38,15 @@ def wrong_format(sample: Sample) -> Proposals:
     # Misread bits give all sorts of values. Zero and NaN look the same in most types.
     seen = sample.actual[sample.failing]
     if (np.isfinite(seen) & (seen != 0)).any() or not sample.problem.is_bounded:
-        yield Family(3, _tensors(sample))
+        yield Family(3, _tensors(sample), is_long_shot=_can_wait(sample))
+
+
+def _can_wait(sample: Sample) -> bool:
+    """Whether to put off downloading large tensors. Misread wide floats seldom err by a little."""
+    formats = {sample.format, *(tensor.format for tensor in sample.tensors if tensor.format)}
+    are_wide_floats = all(not fmt.is_integer and fmt.dtype.itemsize > 1 for fmt in formats)
+    is_large = any(tensor.size > LARGEST_COPIED for tensor in sample.tensors)
+    return is_large and are_wide_floats and not sample.is_gross
 
 
 def _others(fmt: Format, size: float) -> Iterator[Format]:

@@ -107,5 +107,6 @@ def test_a_finding_too_large_to_copy_refuses_once_it_has_changed(monkeypatch, tm
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int8, bool])
 def test_copies_and_checksums_on_the_host_and_the_device(make, dtype):
     x = np.arange(6).reshape(2, 3).astype(dtype)
-    assert owning._checksum(owning._copied(make(x))) == owning._checksum(make(x))
-    assert owning._checksum(make(x[::-1].copy())) != owning._checksum(make(x))
+    tensors = [make(x), owning._copied(make(x)), make(x[::-1].copy())]
+    own, of_copy, of_other = owning._checksums(tensors)
+    assert own == of_copy != of_other

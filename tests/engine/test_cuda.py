@@ -44,11 +44,11 @@ def test_a_kernel_on_a_side_stream_is_waited_for(device, monkeypatch):
 def test_a_checksum_sees_a_tensor_change_in_place(dtype):
     x = (torch.arange(1 << 20, device="cuda") % 7).to(getattr(torch, dtype))
     held = as_tensor(x, "x")
-    before = owning._checksum(held)
-    assert owning._checksum(as_tensor(x.clone(), "x")) == before
+    before = owning._checksums([held])
+    assert owning._checksums([as_tensor(x.clone(), "x")]) == before
     x[-2:] = x[-2:].float().flip(0).to(x.dtype)
     torch.cuda.synchronize()
-    assert owning._checksum(held) != before
+    assert owning._checksums([held]) != before
 
 
 def test_locating_leaves_the_cuda_generator_as_it_was():

@@ -12,6 +12,7 @@ from numtoolkit._engine.passes import evaluated
 from numtoolkit._engine.problem import Problem
 from numtoolkit._engine.replaying import Replay
 from numtoolkit._engine.tensors import load_jax
+from numtoolkit._faults import wrong_format
 from numtoolkit._graph import build
 from numtoolkit._interpreters.values import Values
 from numtoolkit._measure.elements import MEASURES, Elements, find_pattern
@@ -108,6 +109,8 @@ def test_the_finding_is_the_hosts_and_needs_no_download(resident, on_path, monke
     with on_path("numpy"):
         want = nt.investigate(nt.Case(op, {"x": X}, actual, axis=1))
     monkeypatch.setattr(Problem, "on_host", None)
+    monkeypatch.setattr(wrong_format, "LARGEST_COPIED", X.size - 1)
+    monkeypatch.setattr(wrong_format, "native", None)
     with on_path("xla", 8192):
         got = nt.investigate(resident(op, actual))
     assert (got.cause, got.detail, got.replay) == ("dropped_elements", want.detail, want.replay)
