@@ -70,9 +70,9 @@ class Numerics(NamedTuple):
     """The defaults describe a kernel that does everything in the working precision."""
 
     format: Format | None = None  # what the result is rounded to
-    rounding_mode: RoundingMode = "nearest_even"  # also of each addition, if there is an order
-    accumulator: Format | None = None
-    order: Order | None = None  # None adds exactly and rounds once
+    rounding_mode: RoundingMode = "nearest_even"  # into `format`, and into `accumulator`
+    accumulator: Format | None = None  # a scan without one adds exactly
+    order: Order | None = None  # of a reduction or contraction; None adds exactly, rounds once
     fused: bool = False  # a contraction that does not round its products
     products: Format | None = None  # what one rounds them to, if not its accumulator
     skips_nan: bool = False  # a max or min that ignores NaN

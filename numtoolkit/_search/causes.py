@@ -1,5 +1,6 @@
 """From a check to findings: one for each cause in each output, in the user's terms."""
 
+import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -31,6 +32,7 @@ from numtoolkit._search.score import LEFT_OVER, Trial, model_of
 from numtoolkit._search.search import Request
 from numtoolkit._wording import counted
 
+_LOG = logging.getLogger(__name__)
 DEFAULT_SECONDS = 20.0
 _LARGEST_PROBE = 1 << 24  # elements of an input, for running the kernel on others like it
 _MOST_RUN = 1 << 28  # elements over all nodes, each of which the library may hold whole
@@ -150,6 +152,8 @@ def _findings_in(
     check: Check, request: Request, kernel: Kernel | None, causes: list[Trial]
 ) -> Iterator[Investigation]:
     summary, problem = check.comparison._summary, check.comparison._problem
+    if not summary.outside:
+        _LOG.debug("No element fails, so a fault is tried only under a bound, if errors are odd.")
     if not (summary.outside or problem.is_bounded):
         yield evidence.within_a_level(check)
     elif summary.size > summary.unjudged:

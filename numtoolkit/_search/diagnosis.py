@@ -142,8 +142,9 @@ def _inside_budget(sample: Sample, request: Request) -> Diagnosis:
     if sample.rows is not None and sample.has_whole_rows:
         orders = variants.rarer_orders(sample.rows.length, variants.adds_in_blocks(sample))
         others += [rewrites.accumulated(sample.root, order) for order in orders]
-    affordable = (other for other in others if variants.is_affordable(sample, other))
-    healthy = min([healthy, *affordable], key=sample.cost)
+    for other in others:
+        if sample.cost(healthy) and variants.is_affordable(sample, other):
+            healthy = min(healthy, other, key=sample.cost)
     sample.failing = _suspicious(sample)
     if sample.cost(healthy) == 0 or not sample.failures:
         return Diagnosis(sample, healthy)

@@ -158,7 +158,8 @@ class Search:
                     continue
                 self.tried[fault.cause] += 1
                 trial = self.scales.weigh(fault, proposal, model)
-                _LOG.debug("%s, %s: %s", fault.cause, proposal.detail, trial or "no nearer")
+                outcome = trial or "not much nearer than a healthy kernel"
+                _LOG.debug("%s, %s: %s", fault.cause, proposal.detail, outcome)
                 if trial is not None:
                     self._note(replace(trial, prior=trial.prior - self.request.favour(fault)))
 
