@@ -56,7 +56,7 @@ class Summary:
 
     @classmethod
     def counting(cls, size: int, counts: Iterable[float], **rest: Any) -> "Summary":
-        """Return the summary of a tile, from how often each flag of its `Terms` is true."""
+        """Return the summary of a tile, from how often each flag of its `Contribution` is true."""
         wrong, outside, unjudged, signed_zeros, flushed, nans, infinities, *above = map(int, counts)
         return cls(
             size=size,
@@ -100,7 +100,7 @@ _MERGES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Terms(NamedTuple):
+class Contribution(NamedTuple):
     """What each element adds to a summary, on NumPy or under JAX. A true zero adds nothing."""
 
     flags: list[Array]
@@ -109,7 +109,7 @@ class Terms(NamedTuple):
     reference: Array
 
     @classmethod
-    def of(cls, judged: Judged, fmt: Format) -> "Terms":
+    def of(cls, judged: Judged, fmt: Format) -> "Contribution":
         actual, reference, _, ulps, right, outside, unjudged = judged
         xp, size, zero = namespace(ulps), abs(ulps), (actual == 0) & (not fmt.is_integer)
         broken, finite = size == np.inf, xp.isfinite(actual) & xp.isfinite(reference)

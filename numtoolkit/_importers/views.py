@@ -19,7 +19,7 @@ from numtoolkit._graph.nodes import NEW, Node, broadcast, constant, permute, wri
 from numtoolkit._importers.tracing import refusal
 
 
-class View(NamedTuple):
+class Aliasing(NamedTuple):
     show: Callable[[Node], Node]  # gives the view of an array
     merge: Callable[[Node, Node], Node]  # gives the array, after a write to the view
     overlaps: bool = False  # whether it may show an element twice
@@ -31,14 +31,14 @@ class Slot:
 
     node: Node
     parent: "Slot | None" = None
-    view: View | None = None
+    view: Aliasing | None = None
     seen: Node | None = None  # the parent's node that `node` was made from
 
     @property
     def root(self) -> "Slot":
         return self.parent.root if self.parent else self
 
-    def through(self, view: View) -> "Slot":
+    def through(self, view: Aliasing) -> "Slot":
         if self.view and (inner := self.view).overlaps:
             # A write goes around it, since an element's other copies would undo the write.
             around = any_view(lambda whole: view.show(inner.show(whole)))
@@ -47,11 +47,11 @@ class Slot:
 
     def bits(self, read_as: Callable[[Node, Any, Any], Node], own: Any, other: Any) -> "Slot":
         """Return the slot of a view in another dtype. It has no positions by which to go around."""
-        view = View(lambda x: read_as(x, own, other), lambda _, part: read_as(part, other, own))
+        view = Aliasing(lambda x: read_as(x, own, other), lambda _, part: read_as(part, other, own))
         if self.parent and self.view and self.view.overlaps:
             if own.itemsize == other.itemsize:
                 return self.parent.through(view).through(self.view)
-            view = View(view.show, refuse_write)
+            view = Aliasing(view.show, refuse_write)
         return Slot(view.show(self.node), self, view, self.node)
 
     def read(self) -> Node:
@@ -72,17 +72,17 @@ def refuse_write(*_: Node) -> Node:
     raise refusal("writes to memory that has a view with no rule", advice)
 
 
-def any_view(show: Callable[[Node], Node]) -> View:
+def any_view(show: Callable[[Node], Node]) -> Aliasing:
     """Return a view whose writes go to the positions that it shows."""
 
     def merge(whole: Node, part: Node) -> Node:
         places = show(build.flat_positions(whole.shape))
         return build.reshape(indexing.assigned(flattened(whole), [places], part), whole.shape)
 
-    return View(show, merge, overlaps=True)
+    return Aliasing(show, merge, overlaps=True)
 
 
-def picked(picks: np.ndarray) -> View:
+def picked(picks: np.ndarray) -> Aliasing:
     """Return the view of the elements with these numbers, counted from 1. 0 gives a zero."""
     return any_view(lambda x: indexing.moved(x, picks))
 
@@ -94,14 +94,16 @@ def offsets(shape: Shape, strides: Shape, start: int) -> np.ndarray:
 
 
 @functools.lru_cache(4096)
-def strided(base: Shape, shape: Shape, strides: Shape, start: int) -> View:
+def strided(base: Shape, shape: Shape, strides: Shape, start: int) -> Aliasing:
     """Return a view of a row-major array of shape `base`, by the plainest nodes that give it."""
     if 0 in shape:
-        return View(lambda _: broadcast(0, shape), lambda whole, _: whole)
+        return Aliasing(lambda _: broadcast(0, shape), lambda whole, _: whole)
     long = [place for place, length in enumerate(shape) if length > 1]
     is_in_order = all(strides[place] == math.prod(shape[place + 1 :]) for place in long)
     if is_in_order and shape != base and math.prod(shape) == math.prod(base):
-        return View(lambda x: build.reshape(x, shape), lambda _, part: build.reshape(part, base))
+        return Aliasing(
+            lambda x: build.reshape(x, shape), lambda _, part: build.reshape(part, base)
+        )
 
     # Each axis of the view, but for one that is broadcast, should run along one of the base's.
     pending, order, cuts = [place for place in long if strides[place]], [], []
@@ -133,7 +135,7 @@ def strided(base: Shape, shape: Shape, strides: Shape, start: int) -> View:
         return indexing.assigned(whole, [*[None] * axis, constant(offsets(*cuts[axis]))], part)
 
     overlaps = len(order) > len(base) or any(not strides[place] for place in long)
-    return any_view(show) if overlaps else View(show, merge)
+    return any_view(show) if overlaps else Aliasing(show, merge)
 
 
 def _cut(x: Node, axis: int, lengths: Shape, steps: Shape, first: int) -> Node:

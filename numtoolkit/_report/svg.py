@@ -35,7 +35,7 @@ def most_cells(width: int) -> tuple[int, int]:
 
 def as_svg(chart: Chart, width: int = WIDE, height: int = 256, colour: str | None = None) -> Markup:
     """Return SVG whose plot is `height` tall. Without `colour`, text takes that of the page."""
-    frame = _Frame(chart, width, min(height, 64) if chart.cells and chart.is_strip else height)
+    frame = _PlotArea(chart, width, min(height, 64) if chart.cells and chart.is_strip else height)
     picture = chart.cells and frame.picture(chart.cells)
     parts = {"picture": picture, "legend": list(frame.legend(width)), "shapes": _SHAPES}
     return render("chart.svg", chart=chart, frame=frame, width=width, colour=colour, **parts)
@@ -50,7 +50,7 @@ def _png(colours: np.ndarray) -> str:
     return address("image/png", file.getvalue())
 
 
-class _Frame:
+class _PlotArea:
     """The plot's rectangle, and where each part of a chart falls, in pixels."""
 
     def __init__(self, chart: Chart, width: int, height: int) -> None:

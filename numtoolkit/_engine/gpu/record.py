@@ -13,7 +13,14 @@ from numtoolkit._engine.gpu.backend import unpadded
 from numtoolkit._engine.gpu.families import sweep
 from numtoolkit._engine.gpu.verdicts import Entry, Outputs, Ratio, Statistics, in_groups, tally
 from numtoolkit._engine.problem import Problem
-from numtoolkit._engine.summary import SUSPECTS_KEPT, WORST_KEPT, Element, Summary, Terms, relocated
+from numtoolkit._engine.summary import (
+    SUSPECTS_KEPT,
+    WORST_KEPT,
+    Contribution,
+    Element,
+    Summary,
+    relocated,
+)
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Array, Shape, widen
 from numtoolkit._floats.formats import Format
@@ -107,7 +114,7 @@ def _at(array: Array, shape: Shape, index: Array) -> Array:
 
 def _statistics(judged: Judged, earliness: Array, fmt: Format) -> Statistics:
     """`earliness` is the index with its bits inverted. Shuffled, it picks a suspect at random."""
-    flags, ulps, error, reference = Terms.of(judged, fmt)
+    flags, ulps, error, reference = Contribution.of(judged, fmt)
     sums = [*map(jnp.int32, flags), abs(ulps), ulps, error * error, reference * reference]
     suspect = jnp.where(judged.outside, earliness * np.uint32(_SHUFFLE), 0)
     worst = Entry(abs(judged.ulps), earliness)

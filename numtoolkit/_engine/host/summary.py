@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from numtoolkit._engine.summary import HISTOGRAM_EDGES, WORST_KEPT, Element, Summary, Terms, rank
+from numtoolkit._engine.summary import (
+    HISTOGRAM_EDGES,
+    WORST_KEPT,
+    Contribution,
+    Element,
+    Summary,
+    rank,
+)
 from numtoolkit._engine.verdicts import Judged
 from numtoolkit._floats.arrays import Shape
 from numtoolkit._floats.formats import FLOAT32, Format
@@ -32,7 +39,7 @@ _NEARLY = 1 - 2.0**-21  # covers the few roundings of a float32 figure
 
 def summarise(judged: Judged, fmt: Format) -> Summary:
     """Return the summary of one NumPy tile. Indices are flat within the tile."""
-    flags, ulps, error, reference = Terms.of(judged, fmt)
+    flags, ulps, error, reference = Contribution.of(judged, fmt)
     return Summary.counting(
         ulps.size,
         map(np.count_nonzero, flags),

@@ -15,7 +15,7 @@ from numtoolkit._graph import build, indexing
 from numtoolkit._graph.nodes import Node, apply, as_node, broadcast, constant, written_at
 from numtoolkit._importers.elementwise import typed
 from numtoolkit._importers.tracing import current_origin, leaves, mapped, refusal
-from numtoolkit._importers.views import Slot, View, picked, refuse_write, strided
+from numtoolkit._importers.views import Aliasing, Slot, picked, refuse_write, strided
 
 _METHODS = (
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin", "dot"),
@@ -275,7 +275,7 @@ def forbid_writes(view: TracedArray, base: TracedArray) -> TracedArray:
     def show(_: Node) -> Node:
         return snapshot(view.layout) if base.is_constant else refuse_write()
 
-    view.slot = Slot(view.read(), base.slot, View(show, refuse_write), base.read())
+    view.slot = Slot(view.read(), base.slot, Aliasing(show, refuse_write), base.read())
     return view
 
 
