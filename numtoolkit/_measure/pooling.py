@@ -18,6 +18,7 @@ from numtoolkit._floats.arrays import Array, namespace
 from numtoolkit._measure.elements import ULPS, Elements, Measure, Verdicts, in_parts
 
 _POOLED = 1 << 20  # elements pooled at a time, which keeps temporary arrays small
+_LONG_ROW = 256  # elements, across which `reduceat` is several times slower than `reduce`
 TOP_OCTAVE = 66  # the last finite bin of a histogram takes all above 2**64 ULP
 _FRACTION_BITS, _BIAS = 52, 1023
 _COUNTERS = 1 << 18
@@ -85,14 +86,19 @@ class Grid:
             deliver(partial(self._merge, ()), self._pool_on_device(values))
             return
         parts, place = slices(box, self.view.box), [slice(0)] * len(box)
-        # The axis that shrinks most goes first, and leaves little for the others.
-        for axis in np.argsort(-np.minimum(self.steps, values.shape)):
-            part, step = parts[axis], self.steps[axis]
+        # Outer axes go first, since their runs are combined a whole row at a time.
+        for axis, (part, step) in enumerate(zip(parts, self.steps, strict=True)):
             starts = np.arange(-(part.start % step), values.shape[axis], step).clip(0)
             if len(starts) < values.shape[axis]:
-                values = self._combine.reduceat(values, starts, axis)
+                values = self._in_runs(values, starts, axis)
             place[axis] = slice(part.start // step, part.start // step + len(starts))
         self._merge(tuple(place), values)
+
+    def _in_runs(self, values: np.ndarray, starts: np.ndarray, axis: int) -> np.ndarray:
+        if math.prod(values.shape[axis + 1 :]) < _LONG_ROW:
+            return self._combine.reduceat(values, starts, axis)
+        runs = np.split(values, starts[1:], axis)
+        return np.stack([self._combine.reduce(run, axis) for run in runs], axis)
 
     def _merge(self, place: tuple[slice, ...], values: np.ndarray) -> None:
         with _LOCK:

@@ -11,7 +11,7 @@ from numtoolkit._engine.boxes import slices
 from numtoolkit._engine.evaluation import HOST
 from numtoolkit._engine.plans import Room
 from numtoolkit._measure.elements import MEASURES, ULPS, Elements
-from numtoolkit._measure.pooling import Layer, View
+from numtoolkit._measure.pooling import Grid, Layer, View
 
 plt.switch_backend("agg")
 
@@ -201,3 +201,12 @@ def test_a_report_needs_neither_matplotlib_nor_widgets(tmp_path, monkeypatch):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "r.html"])
     assert printed.strip() == b"[]"
+
+
+@pytest.mark.parametrize("width", [7, 300])
+def test_a_cell_holds_the_largest_of_its_elements_however_tiles_cut_it(width):
+    values = np.random.default_rng(0).integers(1 << 30, size=(50, width), dtype=np.uint32)
+    grid = Grid(View.of(values.shape), (10, width), np.maximum, np.uint32)
+    for rows in (range(13), range(13, 14), range(14, 50)):
+        grid.add((rows, range(width)), values[rows])
+    np.testing.assert_array_equal(grid.cells, values.reshape(10, 5, width).max(1))
