@@ -196,13 +196,10 @@ def _value(text: str) -> Any:
 def _ops_named(name: str, library: str | None, is_backward: bool) -> list[Any]:
     """Return the ops to try, in order. Files do not say which library a function is in."""
     from numtoolkit._case.op_imports import import_named
-    from numtoolkit._importers.function import Function
-    from numtoolkit._ops.definition import Op, definition_of, is_program_op
+    from numtoolkit._importers.function import Function, as_function
+    from numtoolkit._ops.definition import Op
 
-    if ":" in name:
-        found = import_named("--op", name)
-    else:
-        found = name if is_program_op(name) else Op(definition_of(name))
+    found: Any = import_named("--op", name) if ":" in name else as_function(name)
     if isinstance(found, str | Op) or (isinstance(found, Function) and found._library):
         ops = [found]
     elif callable(found) or isinstance(found, Function):

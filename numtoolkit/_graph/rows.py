@@ -98,7 +98,7 @@ class _NotInRows(Exception):
 
 def in_rows(root: Node) -> tuple[Node, Rows] | None:
     """Return the normal form and its rows, or None. A reshape of it is `root`."""
-    while root.kind == "reshape" or _only_adds_ones(root):
+    while root.kind == "reshape" or only_adds_ones(root):
         root = root.args[0]
     if root.height >= _MOST_NODES:
         return None
@@ -122,7 +122,7 @@ def in_rows(root: Node) -> tuple[Node, Rows] | None:
     return broadcast(placed, shape), rows
 
 
-def _only_adds_ones(view: Node) -> bool:
+def only_adds_ones(view: Node) -> bool:
     if view.kind != "permute":
         return False
     long = [axis for axis in view.axes if axis != NEW]
@@ -158,7 +158,7 @@ class _Frame:
                 raise _NotInRows  # a reshape of what is broadcast or permuted
             return placed
         if node.kind in REDUCTIONS and Rows.of(node) == rows:
-            if seen.shape != node.shape or (seen.args and not _only_adds_ones(seen)):
+            if seen.shape != node.shape or (seen.args and not only_adds_ones(seen)):
                 raise _NotInRows  # its result moves to other rows
             args = [self.place(arg, lambda x: broadcast(x, rows.shape)) for arg in node.args]
             return node.but(args=tuple(map(rows.stretched, args)))

@@ -20,7 +20,7 @@ from numtoolkit._graph.structure import (
     unviewed,
 )
 from numtoolkit._interpreters.values import is_surely_whole, value_of
-from numtoolkit._interpreters.variance import DEVIATIONS, Spread
+from numtoolkit._interpreters.variance import Spread
 
 LEAST_MASK = 2.0**13  # the size of a number that stands for infinity
 _LONGEST_LISTED = 32  # of an order whose every form may be tried
@@ -211,7 +211,7 @@ def from_lines(choice: Node, lines: np.ndarray) -> np.ndarray:
 def alternatives(choice: Node, args: Sequence[Spread], rounded: list[np.ndarray]) -> Orders | Jumps:
     """Return the ways to make a choice, from its operands, both exact and rounded as written."""
     values = [arg.value for arg in args]
-    reaches = [0 * x if v is None else DEVIATIONS * v**0.5 for x, v, _ in args]
+    reaches = [0 * arg.value if (reach := arg.reach) is None else reach for arg in args]
     reaches = [np.where(np.isfinite(x), r, 0) for x, r in zip(values, reaches, strict=True)]
     for place, mask in enumerate(masks_of(choice)):
         # A stored tensor has no error, unless it was printed.

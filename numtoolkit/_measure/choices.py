@@ -22,6 +22,7 @@ from numtoolkit._floats.rounding import round_to
 from numtoolkit._graph.build import positions, reshape
 from numtoolkit._graph.nodes import Node, apply, broadcast, constant, rewrite, substitute, walk
 from numtoolkit._graph.program import Program
+from numtoolkit._graph.rows import only_adds_ones
 from numtoolkit._graph.structure import unviewed
 from numtoolkit._interpreters.values import Estimate, Values
 from numtoolkit._interpreters.variance import SETTLED, UNKNOWN, Level, Spread
@@ -94,10 +95,7 @@ def _is_slice(node: Node) -> bool:
 
 
 def _keeps_order(node: Node) -> bool:
-    if node.kind == "permute":
-        kept = [axis for axis in node.axes if axis >= 0]
-        return kept == sorted(kept) and node.size == node.args[0].size
-    return node.kind in ("reshape", "convert")
+    return node.kind in ("reshape", "convert") or only_adds_ones(node)
 
 
 @np.errstate(invalid="ignore")
